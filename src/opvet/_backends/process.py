@@ -1,0 +1,197 @@
+"""The life of a worker process, seen from opvet."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import IO, Any
+
+from .._errors import UsageError
+from .._program import dtypes
+from .registry import BackendSpec, install_hint
+from .worker import wire
+
+_MAIN = Path(__file__).with_name("worker") / "__main__.py"
+_START_SECONDS = 300.0
+
+
+class Died(Exception):
+    """The worker ended in the middle of a request."""
+
+
+class Hung(Exception):
+    """The worker did not answer in time, and was killed."""
+
+
+@dataclass(frozen=True)
+class Description:
+    """What an adapter says of itself; `worker.contract.Adapter.describe` explains the fields."""
+
+    dialect: str
+    device: str
+    versions: Mapping[str, str]
+    environment: Mapping[str, str] = field(default_factory=dict)
+    fuses: bool = False
+    pack: int = 1
+    patience: float = 20.0
+    switches: Sequence[Mapping[str, Any]] = ()
+
+
+class Worker:
+    """A backend's process. It starts in the background, and again on the next request after it ends.
+
+    One thread uses it at a time; any thread may `kill` it.
+    """
+
+    def __init__(self, spec: BackendSpec) -> None:
+        self.spec = spec
+        self._process: subprocess.Popen[bytes] | None = None
+        self._log: IO[bytes] | None = None
+        self._description: Description | None = None
+        self._greeted = False
+        self._deadline = float("inf")
+        self._overran = False
+        self.start()
+
+    def __enter__(self) -> Worker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        """Launch the process unless it runs, without waiting for it."""
+        if self._process is not None:
+            return
+        spec = self.spec
+        greeting = {
+            "do": "start",
+            "adapter": spec.adapter,
+            "device": spec.device,
+            "preloads": spec.preloads,
+            "options": dict(spec.options),
+        }
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            self._process = subprocess.Popen(
+                [spec.python, str(_MAIN)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                bufsize=1 << 16,
+                # Idle OpenMP threads would otherwise spin while the reference needs the cores.
+                env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise UsageError(f"Cannot run {spec.python}: {error.strerror}. Check --python.") from error
+        self._greeted = self._overran = False
+        threading.Thread(target=self._watch, args=(self._process,), daemon=True).start()
+        assert self._process.stdin
+        with contextlib.suppress(OSError):  # an early death shows when the answer is read
+            wire.send(self._process.stdin, greeting)
+
+    def describe(self) -> Description:
+        """Raises UsageError if the backend cannot start."""
+        if self._description is None:
+            self._greet()
+        assert self._description
+        return self._description
+
+    def ask(self, request: Mapping[str, Any], seconds: float) -> dict[str, Any]:
+        """The reply to one request. Raises Died or Hung."""
+        self._greet()
+        return self._exchange(request, seconds)
+
+    def kill(self) -> None:
+        """End the process and whatever it started."""
+        if (process := self._process) is not None and process.returncode is None:
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
+
+    def stop(self) -> None:
+        self.kill()
+        process, self._process = self._process, None
+        if process is not None:
+            for stream in (process.stdin, process.stdout, self._log):
+                with contextlib.suppress(OSError):
+                    assert stream
+                    stream.close()
+            process.wait()
+
+    def _greet(self) -> None:
+        self.start()
+        if self._greeted:
+            return
+        spec = self.spec
+        try:
+            reply = self._exchange(None, _START_SECONDS)
+        except (Died, Hung) as error:
+            raise UsageError(
+                f"The process for {spec} did not start: {error}. {spec.python} must be Python 3.9 or later "
+                "with NumPy and the runtime, and each --preload must import in it."
+            ) from error
+        if "error" in reply or "failed" in reply:
+            self.stop()
+            raise UsageError(_start_failure(spec, reply))
+        known = {item.name for item in fields(Description)}
+        self._description = Description(**{key: value for key, value in reply.items() if key in known})
+        self._greeted = True
+
+    def _exchange(self, request: Mapping[str, Any] | None, seconds: float) -> dict[str, Any]:
+        process = self._process
+        assert process and process.stdin and process.stdout
+        self._deadline = time.monotonic() + seconds
+        try:
+            if request is not None:
+                wire.send(process.stdin, request)
+            reply: dict[str, Any] = wire.receive(process.stdout, dtypes.numpy_dtype)
+            return reply
+        except (EOFError, OSError, ValueError):
+            ending = Hung(f"no answer in {seconds:.0f} s") if self._overran else Died(self._last_words())
+            self.stop()
+            raise ending from None
+        except BaseException:
+            self.stop()  # half a message may be left in the pipe
+            raise
+        finally:
+            self._deadline = float("inf")
+
+    def _watch(self, process: subprocess.Popen[bytes]) -> None:
+        while self._process is process:
+            if time.monotonic() > self._deadline:
+                self._overran = True
+                self.kill()
+                return
+            time.sleep(0.1)
+
+    def _last_words(self) -> str:
+        assert self._process and self._log
+        try:
+            status = self._process.wait(2)
+        except subprocess.TimeoutExpired:
+            return "the process sent a garbled reply"
+        try:
+            ending = f"the process was ended by {signal.Signals(-status).name}"
+        except ValueError:
+            ending = f"the process exited with status {status}"
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 16384, 0))
+        said = self._log.read().decode(errors="replace").partition("Fatal Python error")[0].strip()
+        return f"{ending} ({said.splitlines()[-1].strip()[:200]})" if said else ending
+
+
+def _start_failure(spec: BackendSpec, reply: Mapping[str, Any]) -> str:
+    error = reply.get("error") or reply["failed"]
+    if "preload" in reply:
+        return f"--preload {reply['preload']} failed in {spec.python}: {error}. Mend it, or leave it out."
+    if "missing" in reply:
+        return f"{spec} is not installed for {spec.python}: {error}. To get it: {install_hint(spec.name)}."
+    return f"{spec} is not usable: {error}"

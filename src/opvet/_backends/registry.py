@@ -1,0 +1,111 @@
+"""Which backends there are, and what the user asked of one."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
+from importlib.metadata import EntryPoint, entry_points
+from importlib.util import find_spec
+from pathlib import Path
+
+from .._errors import UsageError
+
+_BUILT_IN = {
+    "onnxruntime": "pip install onnxruntime",
+    "torch": "pip install torch",
+    "inductor": "pip install torch, and install a C++ compiler",
+    "openvino": "pip install openvino",
+    "tinygrad": "pip install tinygrad, and install clang",
+}
+
+
+def _plug_ins() -> dict[str, EntryPoint]:
+    return {point.name: point for point in entry_points(group="opvet.backends")}
+
+
+def backend_names() -> list[str]:
+    return list(dict.fromkeys([*_BUILT_IN, *sorted(_plug_ins())]))
+
+
+def install_hint(name: str) -> str:
+    return _BUILT_IN.get(name, "see the package that provides this backend")
+
+
+def _file_of(module: str) -> str | None:
+    """Where a module lies, found without importing its packages: they may import the runtime."""
+    top, *rest = module.split(".")
+    spec = find_spec(top)
+    for part in rest:
+        folders = spec and spec.submodule_search_locations
+        spec = PathFinder.find_spec(part, list(folders)) if folders else None
+    return spec.origin if spec else None
+
+
+@dataclass(frozen=True)
+class BackendSpec:
+    """All that it takes to start a worker."""
+
+    name: str
+    device: str = ""
+    python: str = sys.executable
+    preloads: tuple[str, ...] = ()  # absolute paths, or module names
+    options: Mapping[str, str] = field(default_factory=dict)
+
+    @staticmethod
+    def parse(
+        backend: str,
+        python: str | os.PathLike[str] | None = None,
+        preloads: Iterable[str | os.PathLike[str]] = (),
+        options: Mapping[str, object] | None = None,
+    ) -> BackendSpec:
+        name, _, device = backend.partition(":")
+        if name not in _BUILT_IN and name not in _plug_ins():
+            names = backend_names()
+            guess = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, names, 1))
+            raise UsageError(
+                f"There is no backend {name!r}.{guess} Choose from {', '.join(names)}; "
+                "`opvet backends` shows which are usable here."
+            )
+        settings = {key: str(value) for key, value in (options or {}).items()}
+        return BackendSpec(name, device, _interpreter(python), tuple(map(_preload, preloads)), settings)
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.device}" if self.device else self.name
+
+    @property
+    def adapter(self) -> str:
+        """A module of the worker's package, or the path of a plug-in's file."""
+        if self.name in _BUILT_IN:
+            return f".adapters.{self.name}"
+        module = _plug_ins()[self.name].module
+        path = _file_of(module)
+        if path is None:
+            raise UsageError(
+                f"The backend {self.name!r} names a module {module!r} that is gone. Reinstall it."
+            )
+        return path
+
+
+def _interpreter(python: str | os.PathLike[str] | None) -> str:
+    if python is None:
+        return sys.executable
+    found = shutil.which(os.path.expanduser(python))
+    if found is None:
+        raise UsageError(
+            f"--python {python} is not a program. Name an interpreter, such as .venv/bin/python."
+        )
+    return os.path.abspath(found)  # not resolved: a virtual environment's interpreter is a link
+
+
+def _preload(preload: str | os.PathLike[str]) -> str:
+    path, text = Path(preload).expanduser(), os.fspath(preload)
+    if path.is_file():
+        return os.path.abspath(path)
+    if text.endswith(".py") or not all(part.isidentifier() for part in text.split(".")):
+        raise UsageError(f"--preload {text}: no such file. Name a Python file or an importable module.")
+    return text

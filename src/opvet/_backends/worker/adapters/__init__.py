@@ -1,0 +1,1 @@
+"""One file for each runtime. Each defines `Backend`, as `contract.Adapter` describes."""

@@ -1,0 +1,62 @@
+"""What an adapter's class `Backend` provides. A plug-in needs to import nothing to match it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+
+class Adapter(Protocol):
+    """`options` are the user's `--option` pairs, with those of a switch laid over them.
+
+    An ONNX `case` has "model" (serialised bytes, or the path of the user's own file), "inputs"
+    (pairs of name and array) and "outputs" (names). An ATen `case` is described in `aten_case`.
+
+    Three methods are optional:
+
+    - `precision(loaded)`: `{"everywhere": {"float32": "bfloat16"}, "matrix": {...}}`, the narrower
+      types that the runtime says it computes this case in.
+    - `kernel(loaded)`: `{file name: source}` of the kernels generated for the case just run.
+    - `damage(loaded)`: `[symptom, input name]` if the run changed an input or the memory beside it.
+      Without it, the worker compares the arrays of an ONNX case before and after.
+    """
+
+    def __init__(self, device: str, options: Mapping[str, str]) -> None:
+        """Import the runtime and find the device, which is "" if the user named none.
+
+        An exception ends the command with exit status 2: its message names the cause and the cure.
+        """
+
+    def describe(self) -> dict[str, Any]:
+        """Facts about the backend. Only the first three are required.
+
+        - "dialect": "aten" or "onnx".
+        - "device": the device's name, as it follows the colon in `--backend`.
+        - "versions": version by package.
+        - "environment": hardware, driver and settings that a bug report should state.
+        - "fuses": whether it compiles graphs, so that neighbouring nodes affect each other.
+        - "pack": how many independent cases are best compiled as one graph.
+        - "patience": seconds after which a small case counts as hung.
+        - "switches": settings that may cure a fault, each `{"options": {...}}`, with "finer"
+          switches to try if it does, and "restart": true if it takes effect only in a new process.
+        """
+
+    def load(self, case: Mapping[str, Any], options: Mapping[str, str]) -> Any:
+        """Compile a case. Any exception means that the backend declines it."""
+
+    def run(self, loaded: Any) -> Sequence[np.ndarray]:
+        """The results, in order.
+
+        NotImplementedError declines the case after all, as when it ran on another device.
+        MemoryError does too. Any other exception is a crash.
+        """
+
+    def script(self, options: Mapping[str, str]) -> dict[str, str]:
+        """Lines for `repro.py` that use only the runtime and NumPy: "imports" and "run".
+
+        ONNX: "run" finds the path `model` and the dict `inputs`, and leaves the list `outputs`.
+        ATen: "imports" also sets `device`; "run" is an expression that wraps the function `model`,
+        such as `torch.compile(model)`, or just "model".
+        """

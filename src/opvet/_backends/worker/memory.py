@@ -1,0 +1,37 @@
+"""Poison for host memory, so that a result that is never written cannot be right by luck."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+POISON = 0xFF  # NaN in every float type, and -1 in every signed integer
+_M_PERTURB = -6
+
+
+def _find_mallopt() -> Callable[[int, int], int] | None:
+    try:
+        libc = ctypes.CDLL(None)
+        return libc.mallopt if hasattr(libc, "gnu_get_libc_version") else None
+    except (OSError, TypeError):
+        return None
+
+
+_mallopt = _find_mallopt()
+
+
+def poison(byte: int, sizes: Sequence[int]) -> None:
+    """Have the next allocations hold `byte`. `sizes` are those of the results to come, in bytes."""
+    if _mallopt:
+        # glibc fills each new block with the complement of the low byte; 0 would turn that off.
+        _mallopt(_M_PERTURB, 0x100 | (byte ^ 0xFF))
+    else:
+        blocks = [np.full(size, byte, np.uint8) for size in sizes for _ in range(2)]
+        del blocks
+
+
+def stop_poisoning() -> None:
+    if _mallopt:
+        _mallopt(_M_PERTURB, 0)

@@ -1,0 +1,114 @@
+"""The worker's loop: one reply for each request."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import platform
+import sys
+import time
+from collections.abc import Mapping
+from types import ModuleType
+from typing import IO, Any
+
+import numpy as np
+
+from . import memory, wire
+
+
+def _import_file(path: str) -> ModuleType:
+    stem = os.path.splitext(os.path.basename(path))[0]
+    name = stem if stem.isidentifier() and not _importable(stem) else f"_opvet_loaded_{len(sys.modules)}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise ImportError(f"{path} is not a Python file")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(os.path.dirname(path))
+    spec.loader.exec_module(module)
+    return module
+
+
+def _importable(name: str) -> bool:
+    return name in sys.modules or importlib.util.find_spec(name) is not None
+
+
+def _describe_error(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".strip()[:2000]
+
+
+class Server:
+    def __init__(self) -> None:
+        self.adapter: Any = None
+        self.options: dict[str, str] = {}
+
+    def start(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        for preload in request["preloads"]:
+            try:
+                _import_file(preload) if os.path.isabs(preload) else importlib.import_module(preload)
+            except (Exception, SystemExit) as error:
+                return {"error": _describe_error(error), "preload": preload}
+        self.options = request["options"]
+        source = request["adapter"]
+        try:
+            built_in = source.startswith(".")
+            module = importlib.import_module(source, __package__) if built_in else _import_file(source)
+            self.adapter = module.Backend(request["device"], self.options)
+            facts = self.adapter.describe()
+        except ModuleNotFoundError as error:
+            return {"error": str(error), "missing": error.name}
+        except Exception as error:
+            return {"error": str(error) or type(error).__name__}
+        host = {"os": platform.platform(), "python": platform.python_version(), "numpy": np.__version__}
+        return {**facts, "environment": {**host, **facts.get("environment", {})}}
+
+    def script(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(self.adapter.script({**self.options, **request.get("options", {})}))
+
+    def run(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        adapter, case = self.adapter, request["case"]
+        options = {**self.options, **request.get("options", {})}
+        case["poison"] = request.get("poison", memory.POISON)
+        case["want_kernel"] = request.get("want_kernel", False)
+        watched = [] if hasattr(adapter, "damage") else [(n, a, a.tobytes()) for n, a in case["inputs"]]
+        try:
+            loaded = adapter.load(case, options)
+        except Exception as error:
+            return {"declined": _describe_error(error)}
+        memory.poison(case["poison"], case.get("sizes", ()))
+        started = time.perf_counter()
+        try:
+            results = list(adapter.run(loaded))
+        except (NotImplementedError, MemoryError) as error:
+            return {"declined": str(error)[:2000] or type(error).__name__}
+        except Exception as error:
+            return {"threw": _describe_error(error)}
+        finally:
+            memory.stop_poisoning()
+        reply = {"results": results, "seconds": time.perf_counter() - started}
+        if hasattr(adapter, "damage"):
+            reply["damage"] = adapter.damage(loaded)
+        for name, array, before in watched:
+            if array.tobytes() != before:
+                reply["damage"] = ["input changed", name]
+        if hasattr(adapter, "precision"):
+            reply["precision"] = adapter.precision(loaded)
+        if case["want_kernel"] and hasattr(adapter, "kernel"):
+            reply["kernel"] = adapter.kernel(loaded)
+        return reply
+
+
+def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+    server = Server()
+    handlers = {"start": server.start, "run": server.run, "script": server.script}
+    while True:
+        try:
+            request = wire.receive(requests)
+        except EOFError:
+            return
+        try:
+            wire.send(replies, handlers[request["do"]](request))
+        except BrokenPipeError:
+            return
+        except Exception as error:
+            wire.send(replies, {"failed": _describe_error(error)})

@@ -1,0 +1,243 @@
+"""Program × backend → Outcome: the one question that every feature asks."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ._backends import BackendSpec, Description, Died, Hung, Worker
+from ._dialects import Evaluation, Precision, dialect
+from ._errors import InvalidProgram, Unclaimed, UsageError
+from ._judge import Outcome, Symptom, Verdict, judge
+from ._program import Program, dtypes
+from ._program.cut import pack, pack_prefix
+
+_HISTORY = 64
+_HISTORY_ELEMENTS = 1 << 20
+_ELEMENTS_A_SECOND = 1e6  # what a large case adds to the backend's patience
+
+
+class OutOfTime(Exception):
+    """The command's budget ran out before this case was judged."""
+
+
+class Checker:
+    """Checks Programs on one worker. One thread uses it at a time."""
+
+    def __init__(self, worker: Worker, deadline: float = float("inf")) -> None:
+        self.worker = worker
+        self.deadline = deadline  # on the clock of `time.monotonic`
+        self.patience: float | None = None  # seconds before a case is hung, if not the backend's own
+        self.history: deque[Program] = deque(maxlen=_HISTORY)  # the latest that this process ran
+        self._witness: Worker | None = None
+
+    def __enter__(self) -> Checker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.worker.stop()
+        if self._witness:
+            self._witness.stop()
+
+    @property
+    def backend(self) -> Description:
+        return self.worker.describe()
+
+    def restart(self) -> None:
+        """Have the next case run in a new process."""
+        self.worker.stop()
+        self.worker.start()
+        self.history.clear()
+
+    def check(
+        self,
+        program: Program,
+        *,
+        options: Mapping[str, str] | None = None,
+        poison: int | None = None,
+        original: Mapping[str, Any] | None = None,
+    ) -> Outcome:
+        """Run a Program and judge its results. Raises InvalidProgram or OutOfTime.
+
+        `options` are laid over the user's for this case. `poison` is the byte that free memory
+        holds. `original` is run in the Program's place: see `Model.original`.
+        """
+        self._time_left()
+        try:
+            expected = dialect(program.dialect).evaluate(program)
+        except Unclaimed as error:
+            return Outcome(Verdict.UNDECIDED, f"no reference: {error}")
+        if original is not None:
+            expected = replace(expected, values={name: expected.values[name] for name in program.outputs})
+        settings = {"options": dict(options or {}), **({} if poison is None else {"poison": poison})}
+        return self._judge(program, expected, self._run(program, expected, settings, original))
+
+    def check_all(self, programs: Sequence[Program]) -> list[Outcome | None]:
+        """The outcome of each, or None for an invalid one. Slow compilers get them as one graph.
+
+        Whatever is not `ok` in a pack is checked again alone.
+        """
+        outcomes: dict[int, Outcome | None] = {}
+        groups: dict[object, list[tuple[int, Evaluation]]] = {}
+        for index, program in enumerate(programs):
+            if self.backend.pack > 1 and not program.earlier:
+                self._time_left()
+                try:
+                    expected = dialect(program.dialect).evaluate(program)
+                except (InvalidProgram, Unclaimed):
+                    continue
+                groups.setdefault(tuple(sorted(program.opsets.items())), []).append((index, expected))
+        for group in groups.values():
+            outcomes.update(self._check_pack(programs, group))
+        for index, program in enumerate(programs):
+            if index not in outcomes:
+                try:
+                    outcomes[index] = self.check(program)
+                except InvalidProgram:
+                    outcomes[index] = None
+        return [outcomes[index] for index in range(len(programs))]
+
+    def results(self, program: Program) -> Sequence[np.ndarray]:
+        """What the backend gives, unjudged. Raises Unclaimed if it gives nothing."""
+        reply = self._run(program, None, {})
+        if "results" not in reply:
+            raise Unclaimed("the backend did not run it either")
+        return list(reply["results"])
+
+    def kernel(self, program: Program) -> Mapping[str, str]:
+        """The source that the backend generates for a Program, by file name."""
+        expected = dialect(program.dialect).evaluate(program)
+        return dict(self._run(program, expected, {"want_kernel": True}).get("kernel") or {})
+
+    def script(self) -> Mapping[str, str]:
+        """The backend's lines of a `repro.py`."""
+        return self.worker.ask({"do": "script"}, self.backend.patience)
+
+    def _check_pack(
+        self, programs: Sequence[Program], group: Sequence[tuple[int, Evaluation]]
+    ) -> dict[int, Outcome]:
+        if len(group) < 2:
+            return {}
+        packed = pack([programs[index] for index, _ in group])
+        values = {
+            pack_prefix(place) + name: value
+            for place, (_, expected) in enumerate(group)
+            for name, value in expected.values.items()
+        }
+        reply = self._run(packed, Evaluation(values), {})
+        if len(reply.get("results", ())) != len(values) or reply.get("damage"):
+            middle = len(group) // 2
+            return self._check_pack(programs, group[:middle]) | self._check_pack(programs, group[middle:])
+        results = iter(reply["results"])
+        precision = Precision(**reply.get("precision") or {})
+        passed = {}
+        for index, expected in group:
+            actual = {name: next(results) for name in expected.values}
+            outcome = judge(programs[index], expected, actual, precision)
+            if outcome.verdict is Verdict.OK:
+                passed[index] = outcome
+        return passed
+
+    def _time_left(self) -> float:
+        left = self.deadline - time.monotonic()
+        if left <= 0:
+            raise OutOfTime
+        return left
+
+    def _run(
+        self,
+        program: Program,
+        expected: Evaluation | None,
+        settings: Mapping[str, Any],
+        original: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        for earlier in program.earlier:
+            self._run(earlier, dialect(earlier.dialect).evaluate(earlier), settings)
+        case = dict(original or dialect(program.dialect).encode(program, expected))
+        case["sizes"] = (
+            [_bytes_of(value.data.size, value.dtype) for value in expected.values.values()]
+            if expected
+            else []
+        )
+        elements = program.elements
+        patience = (self.patience or self.backend.patience) * (1 + len(program.nodes) / 20)
+        patience += (elements + sum(case["sizes"])) / _ELEMENTS_A_SECOND
+        left = self._time_left()
+        try:
+            reply = self.worker.ask({"do": "run", "case": case, **settings}, min(patience, left))
+        except Hung as error:
+            self.history.clear()
+            if left < patience:
+                raise OutOfTime from None
+            return {"hung": str(error)}
+        except Died as error:
+            self.history.clear()
+            return {"died": str(error)}
+        if "failed" in reply:
+            raise RuntimeError(f"the adapter for {self.worker.spec} failed: {reply['failed']}")
+        if elements <= _HISTORY_ELEMENTS:
+            self.history.append(program)
+        if "threw" in reply and _spoils_process(reply["threw"]):
+            self.restart()
+        return reply
+
+    def _judge(self, program: Program, expected: Evaluation, reply: Mapping[str, Any]) -> Outcome:
+        if "declined" in reply:
+            return Outcome(Verdict.UNSUPPORTED, _one_line(reply["declined"]), expected=expected)
+        for symptom in (Symptom.THREW, Symptom.DIED, Symptom.HUNG):
+            if symptom.value in reply:
+                return Outcome(Verdict.CRASH, _one_line(reply[symptom.value]), symptom, expected=expected)
+        if len(reply["results"]) != len(expected.values):
+            reason = f"{len(reply['results'])} results came, where {len(expected.values)} should have"
+            return Outcome(Verdict.WRONG, reason, Symptom.SHAPE, expected=expected)
+        actual = dict(zip(expected.values, reply["results"], strict=True))
+        precision = Precision(**reply.get("precision") or {})
+        outcome = judge(program, expected, actual, precision, lambda: self._ask_witness(program, expected))
+        if reply.get("damage") and outcome.verdict is not Verdict.WRONG:
+            kind, name = reply["damage"]
+            symptom = Symptom(kind)
+            what = "the input" if symptom is Symptom.INPUT_CHANGED else "memory beside"
+            reason = f"{what} {name} was written to"
+            outcome = replace(outcome, verdict=Verdict.WRONG, reason=reason, symptom=symptom)
+            outcome = replace(outcome, subject=name, mismatch=None)
+        return replace(outcome, seconds=reply["seconds"])
+
+    def _ask_witness(self, program: Program, expected: Evaluation) -> Mapping[str, np.ndarray] | None:
+        """ONNX Runtime's unoptimised results, as a second opinion on another ONNX runtime."""
+        if program.dialect != "onnx" or self.worker.spec.name == "onnxruntime":
+            return None
+        if self._witness is None:
+            self._witness = Worker(
+                BackendSpec("onnxruntime", options={"graph_optimization_level": "ORT_DISABLE_ALL"})
+            )
+        try:
+            case = dialect("onnx").encode(program, expected)
+            reply = self._witness.ask({"do": "run", "case": case}, min(60, self._time_left()))
+        except (Died, Hung, UsageError):
+            return None
+        return dict(zip(expected.values, reply["results"], strict=True)) if "results" in reply else None
+
+
+def _bytes_of(size: int, dtype: str) -> int:
+    return size * dtypes.numpy_dtype(dtype).itemsize
+
+
+def _spoils_process(error: str) -> bool:
+    """After a device error, such as an illegal memory access, every later call fails too."""
+    return (
+        re.search(r"(?i)accelerator|(cuda|hip|musa|device)[ _-]?(error|lost|side)|_STATUS_|illegal", error)
+        is not None
+    )
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())[:400]

@@ -1,0 +1,91 @@
+"""What each dialect provides."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from .._program import Node, Program
+from .._program.cut import Trace
+
+if TYPE_CHECKING:
+    from .noise import Noise
+
+
+class Trait(enum.Flag):
+    """The properties of an operator that the judge goes by."""
+
+    NONE = 0
+    EXACT = enum.auto()  # moves, selects, compares, casts or rounds to whole numbers: one right answer
+    SUMS = enum.auto()  # a sum of products of its operands: matrix products, convolutions, sums, means
+    MATRIX = enum.auto()  # may use a device's matrix units, whose precision a backend states apart
+    APPROXIMATED = enum.auto()  # runtimes approximate it with an absolute error: tanh, sigmoid, erf, gelu
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A result of the reference: floats in float64 and not yet rounded to `dtype`, the rest in `dtype`."""
+
+    data: np.ndarray
+    dtype: str
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    values: Mapping[str, Value]  # the outputs in order, then the final state of the inputs written to
+    terms: int = 1  # the longest sum behind any one element of any node
+    narrowest: str = "float64"  # the float type with the fewest digits that any node rounds to
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A user's model as a Program."""
+
+    program: Program
+    # How the worker runs the user's own file: a request like `encode`'s, whose results are the
+    # Program's outputs in order. None if only the Program can be run.
+    original: Mapping[str, Any] | None = None
+    notes: Sequence[str] = field(default=())  # what the report should say: inputs were made, and so on
+
+
+class Dialect(Protocol):
+    def evaluate(self, program: Program, noise: Noise | None = None) -> Evaluation:
+        """Run the reference: each node in float64, rounded to its dtype before another node reads it.
+
+        With `noise`, float operands are scaled by `noise.factors`; results that another node reads
+        are too, and moved by `noise.offsets`. Operands that are parameters (an exponent, a scale
+        that sets a shape) are left alone, and noise on a node's own operands never makes a NaN.
+
+        Raises InvalidProgram or Unclaimed, and nothing else.
+        """
+
+    def trace(
+        self, program: Program, stand_in: Callable[[Program], Sequence[np.ndarray]] | None = None
+    ) -> Trace:
+        """Run the reference and keep every operand.
+
+        `stand_in` computes a one-node Program that the reference does not claim, so that later nodes
+        have operands; it raises Unclaimed if it cannot.
+        """
+
+    def traits(self, node: Node) -> Trait: ...
+
+    def open_elements(self, program: Program, actual: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        """Masks of the results that the specification leaves open, and of all that depend on them.
+
+        Where it leaves a choice (ties), an element is open only if `actual` made a lawful one.
+        Asked only once a backend has disagreed with the reference.
+        """
+
+    def stock(self, program: Program) -> Mapping[str, np.ndarray] | None:
+        """What ordinary CPU kernels give in the Program's own dtypes, on contiguous inputs."""
+
+    def second_opinion(self, program: Program) -> Mapping[str, np.ndarray] | None:
+        """The results of an implementation that shares no kernel with the reference, if there is one."""
+
+    def encode(self, program: Program, expected: Evaluation | None) -> dict[str, Any]:
+        """The request that makes a worker run `program` and return `expected.values` in order."""

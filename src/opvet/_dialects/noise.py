@@ -1,0 +1,64 @@
+"""Rounding errors of the size that correct arithmetic may make, for the reference to try."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+
+from .._program import dtypes
+from .contract import Trait
+
+APPROXIMATION_FLOOR = 16 * 2.0**-24
+_POOL = 131_071  # a prime, so that no row length lines up with it
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The narrower types that a backend says it computes in, by declared dtype."""
+
+    everywhere: Mapping[str, str] = field(default_factory=dict)  # any value may be held in it
+    matrix: Mapping[str, str] = field(default_factory=dict)  # only on matrix units, as TF32 is
+
+    def of(self, dtype: str, traits: Trait) -> str:
+        if Trait.MATRIX in traits and dtype in self.matrix:
+            return self.matrix[dtype]
+        return self.everywhere.get(dtype, dtype)
+
+
+@cache
+def _pool() -> np.ndarray:
+    random = np.random.default_rng(0)
+    return random.uniform(0.5, 1.0, _POOL) * random.choice([-1.0, 1.0], _POOL)
+
+
+class Noise:
+    """One run's errors, of `gain` unit roundoffs at most. The opposite gain gives the opposite errors."""
+
+    def __init__(self, seed: int, gain: float, precision: Precision) -> None:
+        self._position = seed * 7919
+        self._gain = gain
+        self._precision = precision
+
+    def factors(self, shape: tuple[int, ...], dtype: str, traits: Trait) -> np.ndarray | None:
+        """What to scale a float value by, at a node with these traits. None leaves it exact."""
+        held = self._precision.of(dtype, traits)
+        if Trait.EXACT in traits and held == dtype:
+            return None
+        return self._draw(shape, dtypes.float_format(held).roundoff, 1.0)
+
+    def offsets(self, shape: tuple[int, ...], traits: Trait) -> np.ndarray | None:
+        """What to add to a float result of a node with these traits."""
+        return self._draw(shape, APPROXIMATION_FLOOR / 2, 0.0) if Trait.APPROXIMATED in traits else None
+
+    def _draw(self, shape: tuple[int, ...], amplitude: float, centre: float) -> np.ndarray:
+        size = math.prod(shape)
+        start = self._position % _POOL
+        self._position += size + 4099
+        pool = _pool()
+        units = pool[start : start + size] if start + size <= _POOL else np.roll(pool, -start)
+        drawn = centre + units * (self._gain * amplitude)
+        return drawn.reshape(shape) if drawn.size == size else np.resize(drawn, shape)

@@ -1,0 +1,70 @@
+"""The answer to "is this Program right on this backend?"."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .._dialects import Evaluation, Precision
+
+
+class Verdict(str, enum.Enum):
+    OK = "ok"
+    IMPRECISE = "imprecise"
+    WRONG = "wrong"
+    CRASH = "crash"
+    UNSUPPORTED = "unsupported"
+    UNDECIDED = "undecided"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def faulty(self) -> bool:
+        return self in (Verdict.IMPRECISE, Verdict.WRONG, Verdict.CRASH)
+
+    @property
+    def judged(self) -> bool:
+        return self is Verdict.OK or self.faulty
+
+
+class Symptom(str, enum.Enum):
+    """How a faulty case shows."""
+
+    VALUES = "values"
+    SHAPE = "shape"
+    DTYPE = "dtype"
+    INPUT_CHANGED = "input changed"
+    STRAY_WRITE = "stray write"  # into memory beside a tensor
+    THREW = "threw"
+    DIED = "died"
+    HUNG = "hung"
+
+
+@dataclass(frozen=True, eq=False)
+class Mismatch:
+    """One result whose values are off. All arrays have its shape; floats are float64."""
+
+    name: str
+    dtype: str
+    expected: np.ndarray
+    actual: np.ndarray
+    allowance: np.ndarray  # the error that is still `ok`; inf where the result is open
+    bad: np.ndarray  # the elements that earn the verdict
+    excess: float  # the largest error among them, in allowances; inf if none was allowed
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    verdict: Verdict
+    reason: str = ""  # one line, for every verdict but `ok`
+    symptom: Symptom | None = None  # for a faulty verdict
+    mismatch: Mismatch | None = None  # the worst result, for Symptom.VALUES
+    subject: str = ""  # the result or input that shows the symptom, if one does
+    expected: Evaluation | None = None
+    actual: Mapping[str, np.ndarray] = field(default_factory=dict)  # in the backend's own dtypes
+    precision: Precision = field(default_factory=Precision)
+    seconds: float = 0.0  # that the backend took to run it, without compiling

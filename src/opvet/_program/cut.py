@@ -1,0 +1,71 @@
+"""Part of a Program as a Program of its own, and several as one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from .graph import Program
+from .tensor import Tensor
+
+
+class Trace:
+    """A Program with the reference's value of each operand, as it was when its node ran.
+
+    `operands[i]` lacks a value that is no tensor, or that the reference could not compute.
+    """
+
+    def __init__(self, program: Program, operands: Sequence[Mapping[str, Tensor]]) -> None:
+        self.program = program
+        self.operands = operands
+
+    @cached_property
+    def readers(self) -> Mapping[str, Sequence[int]]:
+        found: dict[str, list[int]] = {}
+        for index, node in enumerate(self.program.nodes):
+            for name in node.reads:
+                found.setdefault(name, []).append(index)
+        return found
+
+    @cached_property
+    def writer(self) -> Mapping[str, int]:
+        return {name: index for index, node in enumerate(self.program.nodes) for name in node.outputs if name}
+
+    def cut(self, indices: Iterable[int]) -> Program | None:
+        """These nodes, fed with recorded values, with outputs only at their edge.
+
+        None if an operand was not recorded.
+        """
+        chosen = set(indices)
+        program = self.program
+        inputs: dict[str, Tensor] = {}
+        outputs: list[str] = []
+        for index in sorted(chosen):
+            node = program.nodes[index]
+            for name in node.reads:
+                if name not in inputs and self.writer.get(name) not in chosen:
+                    if name not in self.operands[index]:
+                        return None
+                    inputs[name] = self.operands[index][name]
+            for name in filter(None, node.outputs):
+                readers = self.readers.get(name, ())
+                if not readers or name in program.outputs or not chosen.issuperset(readers):
+                    outputs.append(name)
+        nodes = tuple(program.nodes[index] for index in sorted(chosen))
+        return replace(program, inputs=inputs, nodes=nodes, outputs=tuple(outputs))
+
+
+def pack_prefix(index: int) -> str:
+    return f"p{index}_"
+
+
+def pack(programs: Sequence[Program]) -> Program:
+    """Independent Programs of one dialect and opset side by side, each name behind its `pack_prefix`."""
+    parts = [program.renamed(pack_prefix(index).__add__) for index, program in enumerate(programs)]
+    return replace(
+        parts[0],
+        inputs={name: tensor for part in parts for name, tensor in part.inputs.items()},
+        nodes=tuple(node for part in parts for node in part.nodes),
+        outputs=tuple(name for part in parts for name in part.outputs),
+    )

@@ -1,0 +1,82 @@
+"""How a tensor lies in memory, stated so that it survives a change of shape."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The default is contiguous. Only the ATen dialect has others."""
+
+    order: tuple[int, ...] = ()  # axes from outermost to innermost; empty for row-major
+    gaps: tuple[int, ...] = ()  # by axis: unused elements after each step; `x[:, ::2]` has (0, 1)
+    broadcast: tuple[int, ...] = ()  # axes whose stride is 0
+    offset: int = 0  # elements before the first
+
+    @property
+    def plain(self) -> bool:
+        return not (self.order or self.gaps or self.broadcast or self.offset)
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """The ways in which this differs from a contiguous tensor."""
+        rank = len(self.order)
+        permuted = "channels_last" if rank > 3 and self == self._reordered_last(rank) else "transposed"
+        present = {
+            permuted: self.order,
+            "sliced": self.gaps,
+            "broadcast": self.broadcast,
+            "offset": self.offset,
+        }
+        return tuple(kind for kind, value in present.items() if value)
+
+    def _reordered_last(self, rank: int) -> Layout:
+        return Layout(Layout.channels_last(rank).order, self.gaps, self.broadcast, self.offset)
+
+    def strides(self, shape: Sequence[int]) -> tuple[int, ...]:
+        strides = [0] * len(shape)
+        span = 1
+        for axis in reversed(self.order or range(len(shape))):
+            if axis not in self.broadcast:
+                strides[axis] = span + (self.gaps[axis] if self.gaps else 0)
+                span = strides[axis] * max(shape[axis], 1)
+        return tuple(strides)
+
+    def fits(self, rank: int) -> bool:
+        return (
+            (not self.order or sorted(self.order) == list(range(rank)))
+            and (not self.gaps or (len(self.gaps) == rank and min(self.gaps) >= 0))
+            and all(0 <= axis < rank for axis in self.broadcast)
+            and self.offset >= 0
+        )
+
+    @staticmethod
+    def channels_last(rank: int) -> Layout:
+        return Layout((0, *range(2, rank), 1))
+
+    @staticmethod
+    def transposed(rank: int) -> Layout:
+        return Layout((*range(rank - 2), rank - 1, rank - 2))
+
+    @staticmethod
+    def of(shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Layout:
+        """The layout of an existing tensor. Axes that overlap (`unfold`) are laid apart."""
+        rank = len(shape)
+        if 0 in shape:
+            return Layout()
+        broadcast = tuple(axis for axis in range(rank) if strides[axis] == 0 and shape[axis] > 1)
+        moving = [axis for axis in range(rank) if shape[axis] > 1 and strides[axis]]
+        by_stride = sorted(moving, key=lambda axis: -strides[axis])
+        gaps, span = [0] * rank, 1
+        for axis in reversed(by_stride):
+            gaps[axis] = max(strides[axis] - span, 0)
+            span = (span + gaps[axis]) * shape[axis]
+        order: tuple[int, ...] = ()
+        if by_stride != moving:
+            order = Layout.channels_last(rank).order
+            if rank < 4 or [axis for axis in order if axis in moving] != by_stride:
+                places = dict(zip(moving, by_stride, strict=True))
+                order = tuple(places.get(axis, axis) for axis in range(rank))
+        return Layout(order, tuple(gaps) if any(gaps) else (), broadcast, offset)
