@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -57,10 +59,151 @@ def _full(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     return np.full(shape, recipe.high)
 
 
+def _scaled(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Ordinary data with mean `low` and deviation `high`."""
+    return _normal(recipe, shape, dtype) * recipe.high + recipe.low
+
+
+def _spread(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Both signs, with magnitudes from `low` to `high`, as many in each decade."""
+    random = np.random.default_rng(recipe.seed)
+    magnitudes = np.exp(random.uniform(math.log(recipe.low), math.log(recipe.high), shape))
+    return magnitudes if dtype.startswith("uint") else magnitudes * random.choice((-1, 1), shape)
+
+
+def _halves(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Midway between whole numbers, where rules for rounding differ."""
+    return _integers(recipe, shape, dtype) + 0.5
+
+
+def _distinct(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Shuffled steps from `low` to `high`: no ties, as far as the type can tell them apart, and no zero."""
+    size = math.prod(shape)
+    random = np.random.default_rng(recipe.seed)
+    ranks = random.permutation(size).reshape(shape)
+    if not dtypes.is_float(dtype):
+        return ranks if dtype.startswith("uint") else ranks - size // 2
+    # A shift of its own keeps a tensor's steps off those of any other, and off round numbers.
+    return recipe.low + (recipe.high - recipe.low) * (ranks + random.uniform(0.15, 0.35)) / max(size, 1)
+
+
+def _ramp(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """From `low` upwards, in steps of `high`."""
+    return (recipe.low + recipe.high * np.arange(math.prod(shape))).reshape(shape)
+
+
+def _permutation(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Indices from `low` to `high` inclusive, none repeated until all were used."""
+    order = np.random.default_rng(recipe.seed).permutation(int(recipe.high - recipe.low) + 1)
+    return np.resize(order + int(recipe.low), shape)
+
+
+def _among_ordinary(recipe: Recipe, shape: tuple[int, ...], dtype: str, special: np.ndarray) -> np.ndarray:
+    """Ordinary data in which a share `high` of the elements, and at least one, is `special`."""
+    values = np.array(_normal(recipe, shape, dtype), special.dtype).reshape(-1)
+    random = np.random.default_rng([recipe.seed, 1])
+    places = random.permutation(values.size)[: math.ceil(values.size * recipe.high)]
+    values[places] = np.resize(random.permutation(special), places.size)
+    return values.reshape(shape)
+
+
+def _with(*special: float) -> Callable[[Recipe, tuple[int, ...], str], np.ndarray]:
+    def build(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+        wide = np.complex128 if dtype.startswith("complex") else np.float64
+        return _among_ordinary(recipe, shape, dtype, np.array(special, wide))
+
+    return build
+
+
+def _subnormal(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    smallest = dtypes.float_format(dtype if dtypes.is_float(dtype) else "float32").smallest_normal
+    return _spread(Recipe("spread", recipe.seed, 1 / 16, 7 / 8), shape, dtype) * smallest
+
+
+def _extremes(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Ordinary data with the ends of the type's range among it."""
+    if dtypes.is_float(dtype):
+        form = dtypes.float_format(dtype)
+        ends = (form.largest, -form.largest, form.smallest_normal, -form.smallest_normal)
+        return _with(*ends)(recipe, shape, dtype)
+    least, most = dtypes.integer_range(dtype)
+    wide = np.uint64 if dtype == "uint64" else np.int64
+    special = np.array([least, least + 1, most // 2 + 1, most - 1, most], wide)
+    return _among_ordinary(recipe, shape, dtype, special)
+
+
 KINDS: dict[str, Callable[[Recipe, tuple[int, ...], str], np.ndarray]] = {
     "normal": _normal,
     "uniform": _uniform,
     "integers": _integers,
     "signs": _signs,
     "full": _full,
+    "scaled": _scaled,
+    "spread": _spread,
+    "halves": _halves,
+    "distinct": _distinct,
+    "ramp": _ramp,
+    "permutation": _permutation,
+    "zeros": _with(0.0, -0.0),
+    "infinities": _with(math.inf, -math.inf),
+    "masked": _with(-math.inf),
+    "nan": _with(math.nan),
+    "subnormal": _subnormal,
+    "extremes": _extremes,
 }
+
+DISTINCT = Recipe("distinct", 0, -2, 2)
+"""For backward cases, and whatever else must meet no tie."""
+
+
+@cache
+def value_classes(dtype: str) -> Mapping[str, Recipe]:
+    """The unusual data that a type can hold, by name, likeliest to meet a fault first.
+
+    Squares and long sums stay finite in every class but those of OVERFLOWING.
+    """
+    if dtype == "bool":
+        return {"all true": Recipe("full", 0, 0, 1), "all false": Recipe("full", 0, 0, 0)}
+    return _float_classes(dtype) if dtypes.is_float(dtype) else _integer_classes(dtype)
+
+
+OVERFLOWING = frozenset({"huge", "extremes", "past 2^24", "past 2^31", "past 2^53"})
+"""Value classes for operators that move, compare or map elements, not for those that sum them."""
+
+
+def _float_classes(dtype: str) -> dict[str, Recipe]:
+    form = dtypes.float_format(dtype)
+    roomy = form.largest > 1e30
+    mean = 2.0 ** min(form.digits // 2, 10)  # the deviation keeps half of the digits
+    return {
+        "far below zero": Recipe("uniform", 0, -1200, -800) if roomy else Recipe("uniform", 0, -130, -110),
+        "large": Recipe("spread", 0, 10, 1e5 if roomy else 120),
+        "nan": Recipe("nan", 0, 0, 0.1),
+        "infinities": Recipe("infinities", 0, 0, 0.15),
+        "all negative": Recipe("uniform", 0, -4, -0.25),
+        "ties": Recipe("integers", 0, -2, 2),
+        "halves": Recipe("halves", 0, -6, 5),
+        "large mean": Recipe("scaled", 0, mean, 1),
+        "zeros": Recipe("zeros", 0, 0, 0.5),
+        "tiny": Recipe("spread", 0, 1e-9, 1e-4) if roomy else Recipe("spread", 0, 1e-3, 1e-2),
+        "masked": Recipe("masked", 0, 0, 0.4),
+        "all positive": Recipe("uniform", 0, 0.25, 4),
+        "constant": Recipe("full", 0, 0, 3),
+        "huge": Recipe("spread", 0, form.largest**0.4, form.largest / 4),
+        "subnormal": Recipe("subnormal"),
+        "extremes": Recipe("extremes", 0, 0, 0.5),
+    }
+
+
+def _integer_classes(dtype: str) -> dict[str, Recipe]:
+    least, most = dtypes.integer_range(dtype)
+    classes = {"extremes": Recipe("extremes", 0, 0, 0.6)}
+    if least < 0:
+        classes["all negative"] = Recipe("integers", 0, -100, -1)
+    for power in (24, 53, 31):  # where float32, float64 and int32 stop holding them
+        if most > 2 ** (power + 1):
+            classes[f"past 2^{power}"] = Recipe("integers", 0, 2**power + 1, 2**power + 9)
+    classes["huge"] = Recipe("integers", 0, least, most)
+    classes["large"] = Recipe("integers", 0, -min(most, 3000), min(most, 3000))
+    classes["ties"] = Recipe("integers", 0, -1, 1)
+    return classes

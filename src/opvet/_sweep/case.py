@@ -1,0 +1,93 @@
+"""A case of the sweep, and what a source of cases is."""
+
+from __future__ import annotations
+
+import enum
+import random
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from .._program import Program
+
+
+class Kind(str, enum.Enum):
+    """The kind of trigger that a case is aimed at. Coverage is counted by it."""
+
+    PLAIN = "plain"
+    EXTENT = "extent"  # a limit on one extent, or on a product of extents
+    REMAINDER = "remainder"  # of a tile
+    EMPTY = "empty"
+    ATTRIBUTE = "attribute"
+    VALUES = "values"
+    DTYPE = "dtype"
+    LAYOUT = "layout"
+    IN_PLACE = "in-place"
+    OUT = "out="
+    BACKWARD = "backward"
+    CONSTANT = "constant"
+    DYNAMIC = "dynamic"
+    OPSET = "opset"
+    STATE = "state"  # repeats, and near-identical calls in a row
+    GRAPH = "graph"
+    GIANT = "giant"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """A Program that is not built yet, so that listing or skipping it costs little.
+
+    `build` gives the same Program whenever, and in whichever thread, it is called. It gives None if
+    there turns out to be no such case. The reference may still refuse the Program as invalid.
+    """
+
+    ops: tuple[str, ...]  # the operators aimed at, named as in `Node.op`
+    dtype: str  # of the main operand
+    kind: Kind
+    build: Callable[[], Program | None]
+    label: str = ""  # what sets it apart, for `--list`: "out_channels=1025"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What the user asked for, with names resolved."""
+
+    dialect: str
+    seed: int = 0
+    ops: frozenset[str] | None = None  # as in `Node.op`; None for all
+    dtypes: frozenset[str] | None = None
+
+    def wants_op(self, *ops: str) -> bool:
+        """Whether any of these operators was asked for."""
+        return self.ops is None or not self.ops.isdisjoint(ops)
+
+    def wants_dtype(self, dtype: str) -> bool:
+        return self.dtypes is None or dtype in self.dtypes
+
+    def wants(self, case: Case) -> bool:
+        return self.wants_op(*case.ops) and self.wants_dtype(case.dtype)
+
+    def random(self, *key: object) -> random.Random:
+        """Dice that depend only on the seed and on the text of `key`, in any process on any machine."""
+        return random.Random("/".join(map(str, (self.seed, *key))))
+
+
+@dataclass(frozen=True)
+class Source:
+    """A supply of cases, which the plan interleaves with the others.
+
+    `cases` gives only what the selection wants, the most valuable first, and the same sequence for
+    the same selection. It may be endless, but ends if nothing is wanted. Slow preparation belongs
+    inside the iterator, which the plan does not touch before it needs a case.
+    """
+
+    name: str
+    cases: Callable[[Selection], Iterator[Case]]
+    operators: Callable[[str], Iterable[str]]  # all that it has cases for, given a dialect
+
+
+Variation: TypeAlias = Callable[[Program, random.Random], Program | None]
+"""A Program changed in one respect, or None if the change does not apply to it."""
