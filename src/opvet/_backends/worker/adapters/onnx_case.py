@@ -1,0 +1,114 @@
+"""What the adapters of ONNX runtimes share: narrow element types, refusals, and reading a model."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import platform
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from .. import wire
+
+_REFUSAL = re.compile(
+    r"not[ _](yet |currently )?(support|implement)|n't (yet )?support|unsupported|unimplemented|no support"
+    r"|only support|supports? only|\bonly\b.{0,80}\bsupported|supported (only|for)|invalid[ _]?argument",
+    re.IGNORECASE,
+)
+_NO_MEMORY = re.compile(r"bad_alloc|(failed to|cannot) allocate|out of (\w+ )?memory", re.IGNORECASE)
+
+
+@contextlib.contextmanager
+def declining() -> Iterator[None]:
+    """Turn the errors by which a runtime declines a case into those that the worker knows for that."""
+    try:
+        yield
+    except (NotImplementedError, MemoryError):
+        raise
+    except Exception as error:
+        if _NO_MEMORY.search(str(error)):
+            raise MemoryError(str(error)) from error
+        if _REFUSAL.search(str(error)):
+            raise NotImplementedError(str(error)) from error
+        raise
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    by_lower = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower(), by_lower, 1)
+    return f" Did you mean {by_lower[nearest[0]]}?" if nearest else ""
+
+
+def processor() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def bits_of(dtype: str) -> int:
+    narrow = re.fullmatch(r"u?int([24])|float(4)_\w+", dtype)
+    return int(narrow[1] or narrow[2]) if narrow else 8 * wire.carrier(dtype).itemsize
+
+
+def to_bytes(array: np.ndarray) -> np.ndarray:
+    """The elements as ONNX stores them: types of under a byte are packed, low bits first."""
+    data, bits = np.ascontiguousarray(array).reshape(-1).view(np.uint8), bits_of(wire.dtype_name(array.dtype))
+    if bits >= 8:
+        return data
+    return np.packbits(np.unpackbits(data[:, None], axis=1, count=bits, bitorder="little"), bitorder="little")
+
+
+def from_bytes(data: np.ndarray, dtype: str, shape: Iterable[int]) -> np.ndarray:
+    """The inverse of `to_bytes`. The result is a copy."""
+    shape, bits = tuple(shape), bits_of(dtype)
+    if bits < 8:
+        digits = np.unpackbits(data, count=int(np.prod(shape)) * bits, bitorder="little")
+        data = np.packbits(digits.reshape(-1, bits), axis=1, bitorder="little")
+    return data.reshape(-1).view(wire.carrier(dtype)).reshape(shape).copy()
+
+
+def model_bytes(model: bytes | str) -> bytes:
+    if isinstance(model, bytes):
+        return model
+    with open(model, "rb") as file:
+        return file.read()
+
+
+def fields(message: bytes, wanted: int) -> list[bytes]:
+    """The texts or submessages with this field number in a protobuf message: a worker has no onnx."""
+    position, found = 0, []
+
+    def varint() -> int:
+        nonlocal position
+        value = shift = 0
+        while True:
+            byte = message[position]
+            position += 1
+            value |= (byte & 0x7F) << shift
+            shift += 7
+            if byte < 0x80:
+                return value
+
+    while position < len(message):
+        number, kind = divmod(varint(), 8)
+        if kind == 0:
+            varint()
+            continue
+        size = varint() if kind == 2 else {1: 8, 5: 4}[kind]
+        if number == wanted and kind == 2:
+            found.append(message[position : position + size])
+        position += size
+    return found
+
+
+def field(number: int, content: bytes) -> bytes:
+    """A text or submessage as protobuf writes it. Appended to a message, it is merged into it."""
+    head, size = [number << 3 | 2], len(content)
+    while size >= 0x80:
+        head.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*head, size]) + content

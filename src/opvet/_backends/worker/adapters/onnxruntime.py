@@ -1,0 +1,335 @@
+"""ONNX Runtime, on any of its execution providers."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import mmap
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .. import wire
+from . import onnx_case, ort_optimizers
+
+_CPU, _SUFFIX = "CPUExecutionProvider", "ExecutionProvider"
+_PACKAGES = {
+    "cuda": "onnxruntime-gpu",
+    "tensorrt": "onnxruntime-gpu",
+    "dml": "onnxruntime-directml",
+    "openvino": "onnxruntime-openvino",
+    "qnn": "onnxruntime-qnn",
+    "webgpu": "onnxruntime-ep-webgpu",
+}
+_NARROW = {  # the types that NumPy lacks: ONNX's number for each
+    "bfloat16": 16,
+    "float8_e4m3fn": 17,
+    "float8_e4m3fnuz": 18,
+    "float8_e5m2": 19,
+    "float8_e5m2fnuz": 20,
+    "uint4": 21,
+    "int4": 22,
+    "float4_e2m1fn": 23,
+    "float8_e8m0fnu": 24,
+    "uint2": 25,
+    "int2": 26,
+}
+_NARROW_TYPES = {
+    f"tensor({re.sub('_|(?<=e2m1)fn|(?<=e8m0)fnu', '', name)})": name for name in _NARROW
+}  # by ONNX's name
+# Provider, its option and the value of that, then where float32 is narrowed and to what.
+_NARROWING = (
+    ("CUDA", "use_tf32", "1|true", "matrix", "tfloat32"),
+    ("Tensorrt", "", "", "matrix", "tfloat32"),
+    ("Tensorrt", "trt_fp16_enable", "1|true", "everywhere", "float16"),
+    ("Tensorrt", "trt_bf16_enable", "1|true", "everywhere", "bfloat16"),
+    ("MIGraphX", "migraphx_fp16_enable", "1|true", "everywhere", "float16"),
+    ("OpenVINO", "precision", "fp16", "everywhere", "float16"),
+    ("CPU", "mlas.enable_gemm_fastmath_arm64_bfloat16", "1", "matrix", "bfloat16"),
+)
+_TRUTH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+_SMALL = 1 << 16  # bytes of a case for which starting a thread on every core costs more than the run
+# y = Abs(x) on one float, at opset 13.
+_PROBE = bytes.fromhex(
+    "08073a320a0b0a01781201792203416273120167"
+    "5a0f0a0178120a0a08080112040a020801620f0a0179120a0a08080112040a0208014202100d"
+)
+
+
+@dataclass
+class _Settings:
+    attributes: dict[str, Any] = field(default_factory=dict)  # of SessionOptions
+    entries: dict[str, str] = field(default_factory=dict)  # session configuration
+    provider: dict[str, str] = field(default_factory=dict)
+    disabled: list[str] = field(default_factory=list)
+
+
+@dataclass
+class _Loaded:
+    session: Any
+    case: Mapping[str, Any]
+    options: Mapping[str, str]
+
+
+class Backend:
+    def __init__(self, device: str, options: Mapping[str, str]) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        import onnxruntime
+
+        self.ort: Any = onnxruntime
+        self.ort.disable_telemetry_events()
+        self.ort.set_default_logger_severity(3)
+        self.options = options
+        self.plug_in = ""  # the module that brings the provider, if it is not built in
+        self.provider = self._find_provider(device or "cpu")
+        self.name = self.provider.removesuffix(_SUFFIX)
+        self.preloads_libraries = self.name in ("CUDA", "Tensorrt") and hasattr(self.ort, "preload_dlls")
+        if self.preloads_libraries:
+            self.ort.preload_dlls()
+        verbose = _Settings({"log_severity_level": 0})
+        _, log = ort_optimizers.logged(lambda: self._session(_PROBE, verbose, _CPU))
+        self.optimizers = ort_optimizers.optimizers_in(log)
+        self._check(options)
+
+    def describe(self) -> dict[str, Any]:
+        switches = ort_optimizers.switches(self.optimizers, self.options)
+        if self.name == "CUDA":
+            switches.append({"options": {"use_tf32": "0"}})
+        versions = {"onnxruntime": self.ort.__version__}
+        if self.plug_in:
+            from importlib.metadata import version
+
+            versions[self.plug_in.replace("_", "-")] = version(self.plug_in)
+        return {
+            "dialect": "onnx",
+            "device": self.name.lower(),
+            "versions": versions,
+            "environment": {"provider": self.provider, "cpu": onnx_case.processor()},
+            "fuses": True,
+            "pack": 1 if self.provider == _CPU else 16,
+            "patience": 10.0 if self.provider == _CPU else 120.0,
+            "switches": switches,
+        }
+
+    def load(self, case: Mapping[str, Any], options: Mapping[str, str]) -> _Loaded:
+        model, settings = case["model"], self._parse(options)
+        if isinstance(model, bytes):
+            # Without the arena every buffer is a new one, and so is poisoned.
+            settings.attributes.setdefault("enable_cpu_mem_arena", False)
+            if len(model) + sum(array.nbytes for _, array in case["inputs"]) < _SMALL:
+                settings.attributes.setdefault("intra_op_num_threads", 2)
+        if ort_optimizers.KEEP_CASTS in options:
+            model = ort_optimizers.with_casts_kept(onnx_case.model_bytes(model), self._unoptimised(model))
+        if self.provider == _CPU:
+            return _Loaded(self._session(model, settings, _CPU), case, options)
+        if not case["inputs"]:
+            raise NotImplementedError("a graph of constants is folded on the CPU")
+        if isinstance(case["model"], bytes):
+            settings.entries.setdefault("session.disable_cpu_ep_fallback", "1")
+            return _Loaded(self._session(model, settings, self.provider), case, options)
+        # The user's own file runs as it does for them, with shape arithmetic and the like on the CPU.
+        settings.attributes["log_severity_level"] = 0
+        session, log = ort_optimizers.logged(lambda: self._session(model, settings, self.provider))
+        if f"placed on [{self.provider}]" not in log:
+            raise NotImplementedError(f"no node was placed on {self.provider}")
+        return _Loaded(session, case, options)
+
+    def run(self, loaded: _Loaded) -> list[np.ndarray]:
+        session, names = loaded.session, list(loaded.case["outputs"])
+        feed = {name: self._operand(array) for name, array in loaded.case["inputs"]}
+        with onnx_case.declining():
+            if any(output.type in _NARROW_TYPES for output in session.get_outputs()):
+                wrap = self.ort.OrtValue.ortvalue_from_numpy
+                feed = {name: wrap(x) if isinstance(x, np.ndarray) else x for name, x in feed.items()}
+                return [_result(value) for value in session.run_with_ort_values(names, feed)]
+            results = session.run(names, feed)
+        if not all(isinstance(result, (np.ndarray, np.generic)) for result in results):
+            raise NotImplementedError("a result is a sequence, a map or an empty optional")
+        return list(results)
+
+    def precision(self, loaded: _Loaded) -> dict[str, dict[str, str]]:
+        stated = {**loaded.options, **loaded.session.get_provider_options().get(self.provider, {})}
+        return {
+            where: {"float32": dtype}
+            for provider, key, value, where, dtype in _NARROWING
+            if provider == self.name and re.fullmatch(value, stated.get(key, "").lower())
+        }
+
+    def script(self, options: Mapping[str, str]) -> dict[str, str]:
+        settings = self._parse(options)
+        lines = [f"options.{key} = {_source(value)}" for key, value in settings.attributes.items()]
+        lines += [f"options.add_session_config_entry{entry!r}" for entry in settings.entries.items()]
+        imports = ["import onnxruntime as ort"]
+        if self.preloads_libraries:
+            lines.append("ort.preload_dlls()")
+        if self.plug_in:
+            imports.append(f"import {self.plug_in} as plug_in")
+            lines += [
+                f"ort.register_execution_provider_library({self.name!r}, plug_in.get_library_path())",
+                f"devices = [device for device in ort.get_ep_devices() if device.ep_name == {self.provider!r}]",
+                f"options.add_provider_for_devices(devices[:1], {settings.provider!r})",
+            ]
+        arguments = ["model"]
+        if any(line.startswith("options.") for line in lines):
+            lines.insert(0, "options = ort.SessionOptions()")
+            arguments.append("options")
+        if not self.plug_in:
+            chosen = (self.provider, settings.provider) if settings.provider else self.provider
+            arguments.append(f"providers=[{chosen!r}]")
+        if settings.disabled:
+            arguments.append(f"disabled_optimizers={settings.disabled!r}")
+        lines.append(f"session = ort.InferenceSession({', '.join(arguments)})")
+        if self.provider != _CPU:
+            lines.append(f"assert {self.provider!r} in session.get_providers(), 'fell back to the CPU'")
+        lines.append("outputs = session.run(None, inputs)")
+        return {"imports": "\n".join(imports), "run": "\n".join(lines)}
+
+    def _find_provider(self, device: str) -> str:
+        wanted = device.lower().removesuffix(_SUFFIX.lower())
+        usable = {name.removesuffix(_SUFFIX).lower(): name for name in self.ort.get_available_providers()}
+        if wanted in usable:
+            return str(usable[wanted])
+        if wanted.isidentifier() and hasattr(self.ort, "register_execution_provider_library"):
+            with contextlib.suppress(ModuleNotFoundError):
+                module = importlib.import_module(f"onnxruntime_ep_{wanted}")
+                self.ort.register_execution_provider_library(wanted, module.get_library_path())
+                self.plug_in = module.__name__
+                return str(module.get_ep_name())
+        known = [name.removesuffix(_SUFFIX).lower() for name in self.ort.get_all_providers()]
+        here = f"This build of ONNX Runtime {self.ort.__version__} has {', '.join(usable)}."
+        if wanted in _PACKAGES:
+            raise RuntimeError(f"{here} For {wanted}: pip install {_PACKAGES[wanted]}.")
+        if wanted in known:
+            raise RuntimeError(f"{here} Install a build with {wanted}, or name one with --python.")
+        raise RuntimeError(f"there is no provider {device!r}.{onnx_case.suggestion(wanted, known)} {here}")
+
+    def _attributes(self) -> list[str]:
+        members = vars(self.ort.SessionOptions).items()
+        return [name for name, member in members if isinstance(member, property)]
+
+    def _parse(self, options: Mapping[str, str]) -> _Settings:
+        settings = _Settings()
+        for key, text in options.items():
+            if key == "disabled_optimizers":
+                settings.disabled = [name.strip() for name in text.split(",") if name.strip()]
+            elif key in self._attributes():
+                settings.attributes[key] = _typed(key, text, getattr(self.ort.SessionOptions(), key))
+            elif "." in key:
+                settings.entries[key] = text
+            elif key != ort_optimizers.KEEP_CASTS:
+                settings.provider[key] = text
+        return settings
+
+    def _check(self, options: Mapping[str, str]) -> None:
+        """Refuse what ONNX Runtime would pass over in silence, and a provider without its hardware."""
+        settings = self._parse(options)
+        for key in options:
+            if key == ort_optimizers.KEEP_CASTS or (key in settings.provider and self.provider == _CPU):
+                guess = onnx_case.suggestion(key, [*self._attributes(), "disabled_optimizers"])
+                raise ValueError(
+                    f"--option {key} is no setting of ONNX Runtime.{guess} Name an attribute of "
+                    "SessionOptions, a session entry such as session.disable_prepacking, "
+                    "disabled_optimizers, or an option of a provider other than the CPU's."
+                )
+        for name in settings.disabled:
+            if name not in self.optimizers and not self._mentions(name):
+                guess = onnx_case.suggestion(name, self.optimizers) or " Names are like ConstantFolding."
+                raise ValueError(f"--option disabled_optimizers: there is no optimiser {name!r}.{guess}")
+        for key in settings.entries:
+            if not key.startswith("ep.") and not self._mentions(key):
+                raise ValueError(
+                    f"--option {key} is no session entry of ONNX Runtime {self.ort.__version__}. "
+                    "Its onnxruntime_session_options_config_keys.h lists them."
+                )
+        try:
+            self._session(_PROBE, settings, self.provider)
+        except Exception as error:
+            cure = "each --option" if self.provider == _CPU else "the device, its driver and each --option"
+            raise RuntimeError(f"{' '.join(str(error).split())[:400].rstrip('.')}. Check {cure}.") from error
+
+    def _mentions(self, word: str) -> bool:
+        """Whether the runtime's library holds this text. No call lists its keys or its rules."""
+        path = self.ort.capi.onnxruntime_pybind11_state.__file__
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library:
+            return library.find(word.encode() + b"\0") >= 0
+
+    def _session(self, model: bytes | str, settings: _Settings, provider: str) -> Any:
+        options = self.ort.SessionOptions()
+        for key, value in {"log_severity_level": 4, **settings.attributes}.items():
+            setattr(options, key, value)
+        calm = {"session.intra_op.allow_spinning": "0", "session.inter_op.allow_spinning": "0"}
+        for key, text in {**calm, **settings.entries}.items():
+            options.add_session_config_entry(key, text)
+        keywords: dict[str, Any] = {"disabled_optimizers": settings.disabled} if settings.disabled else {}
+        if self.plug_in and provider == self.provider:
+            devices = [device for device in self.ort.get_ep_devices() if device.ep_name == provider]
+            if not devices:
+                raise RuntimeError(f"{provider} found no device")
+            options.add_provider_for_devices(devices[:1], settings.provider)
+        else:
+            keywords["providers"] = [(provider, settings.provider) if settings.provider else provider]
+        session = self.ort.InferenceSession(model, options, **keywords)
+        session.disable_fallback()
+        if provider not in session.get_providers():
+            raise RuntimeError(f"{provider} did not start, and ONNX Runtime fell back to the CPU")
+        return session
+
+    def _unoptimised(self, model: bytes | str) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            path = os.path.join(folder, "model.onnx")
+            options = {"graph_optimization_level": "ORT_DISABLE_ALL", "optimized_model_filepath": path}
+            self._session(model, self._parse(options), _CPU)
+            return onnx_case.model_bytes(path)
+
+    def _operand(self, array: np.ndarray) -> Any:
+        name = wire.dtype_name(array.dtype)
+        if name not in _NARROW:
+            return array
+        wrap = getattr(self.ort.OrtValue, "ortvalue_from_numpy_with_onnx_type", None)
+        if wrap is None:
+            raise NotImplementedError(f"this release takes no {name} from Python")
+        if onnx_case.bits_of(name) >= 8:
+            return wrap(array.view(f"u{array.itemsize}"), _NARROW[name])
+        # The array gives the shape, and only its first bytes are read.
+        packed, holder = onnx_case.to_bytes(array), np.zeros(array.shape, np.uint8)
+        holder.reshape(-1)[: packed.size] = packed
+        try:
+            return wrap(holder, _NARROW[name])
+        except Exception as error:
+            raise NotImplementedError(f"this release takes no {name} from Python") from error
+
+
+def _result(value: Any) -> np.ndarray:
+    if not value.is_tensor():
+        raise NotImplementedError("a result is a sequence, a map or an empty optional")
+    name = _NARROW_TYPES.get(value.data_type())
+    if name is None:
+        return np.array(value.numpy())
+    size = -(-int(np.prod(value.shape())) * onnx_case.bits_of(name) // 8)
+    data = ctypes.string_at(value.data_ptr(), size) if size else b""
+    return onnx_case.from_bytes(np.frombuffer(data, np.uint8), name, value.shape())
+
+
+def _typed(key: str, text: str, default: Any) -> Any:
+    """`text` as a value of the type that a SessionOptions attribute has."""
+    if isinstance(default, str):
+        return text
+    choices = _TRUTH if isinstance(default, bool) else getattr(type(default), "__members__", None)
+    if choices is None:
+        if not re.fullmatch(r"-?\d{1,9}", text):
+            raise ValueError(f"--option {key}={text}: give a whole number.")
+        return int(text)
+    for name, value in choices.items():
+        if text.lower() in (name.lower(), str(int(value))):
+            return value
+    raise ValueError(f"--option {key}={text}: choose from {', '.join(choices)}.")
+
+
+def _source(value: Any) -> str:
+    return f"ort.{type(value).__name__}.{value.name}" if hasattr(value, "name") else repr(value)

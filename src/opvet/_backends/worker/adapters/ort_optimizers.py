@@ -1,0 +1,116 @@
+"""ONNX Runtime's graph optimisers: their names, and how each is kept from acting."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .onnx_case import field, fields
+
+KEEP_CASTS = "keep_chained_casts"
+"""A switch's option, not the runtime's: see `with_casts_kept`."""
+
+# A session's log names its transformers, but not the rules inside the rule-based ones.
+RULES = (
+    "EliminateIdentity",
+    "EliminateSlice",
+    "UnsqueezeElimination",
+    "EliminateDropout",
+    "ExpandElimination",
+    "CastElimination",
+    "CastChainElimination",
+    "PreShapeNodeElimination",
+    "NoopElimination",
+    "DivMulFusion",
+    "FuseReluClip",
+    "GemmSumFusion",
+    "GemmTransposeFusion",
+    "NotWhereFusion",
+    "ConvAddFusion",
+    "ConvMulFusion",
+    "ConvBNFusion",
+    "Pad_Fusion",
+    "MatMul_BatchNormalization_Fusion",
+    "LabelEncoderFusion",
+    "ClipQuantRewrite",
+    "ReluQuantRewrite",
+)
+_GRAPH, _NODE, _GRAPH_OUTPUT, _NAME = 7, 1, 12, 1  # field numbers of onnx.proto
+_NODE_INPUT, _NODE_OUTPUT, _OP_TYPE = 1, 2, 4
+
+
+def logged(action: Callable[[], Any]) -> tuple[Any, str]:
+    """The result of `action`, and what native code wrote to standard error meanwhile."""
+    with tempfile.TemporaryFile() as log:
+        kept = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            result = action()
+        finally:
+            os.dup2(kept, 2)
+            os.close(kept)
+        log.seek(0)
+        return result, log.read().decode(errors="replace").replace("\0", "")
+
+
+def optimizers_in(log: str) -> list[str]:
+    """What `disabled_optimizers` can name, by a verbose session's log. Rules come before what holds them."""
+    found = re.findall(r"Applying graph transformer (\w+) on|GraphTransformer (\w+) modified", log)
+    names = dict.fromkeys([*RULES, *(new or old for new, old in found)])
+    return sorted(names, key=lambda name: "RuleBased" in name)
+
+
+def switches(optimizers: list[str], options: Mapping[str, str]) -> list[dict[str, Any]]:
+    already = [name for name in options.get("disabled_optimizers", "").split(",") if name]
+    finer: list[dict[str, Any]] = [
+        {"options": {"disabled_optimizers": ",".join(dict.fromkeys([*already, *names]))}}
+        for names in [*([name] for name in optimizers), *_kin(optimizers)]
+        if not set(names) <= set(already)
+    ]
+    finer += [{"options": {"graph_optimization_level": f"ORT_ENABLE_{to}"}} for to in ("EXTENDED", "BASIC")]
+    return [
+        {"options": {"graph_optimization_level": "ORT_DISABLE_ALL"}, "finer": finer},
+        {
+            "options": {KEEP_CASTS: "1"},
+            "name": "keeping RemoveDuplicateCastTransformer from merging the Casts "
+            "(no setting turns it off; make the first Cast's result a graph output)",
+        },
+        {"options": {"session.disable_prepacking": "1"}},
+        {"options": {"enable_mem_reuse": "0"}},
+        {"options": {"enable_mem_pattern": "0"}},
+        {"options": {"intra_op_num_threads": "1"}},
+        {"options": {"session.x64quantprecision": "1"}},
+    ]
+
+
+def _kin(optimizers: list[str]) -> list[list[str]]:
+    """Groups in which one does the rewrite if another is off: LayerNormFusionL1 and L2, and so on."""
+    stems = dict.fromkeys(re.sub(r"L\d$", "", name) for name in optimizers)
+    groups = [[name for name in optimizers if name.startswith(stem)] for stem in stems]
+    groups += [[name for name in optimizers if stem in name] for stem in stems]
+    return [list(group) for group in dict.fromkeys(map(tuple, groups)) if len(group) > 1]
+
+
+def with_casts_kept(model: bytes, unoptimised: bytes) -> bytes:
+    """`model`, with the values between Casts that RemoveDuplicateCastTransformer drops made outputs.
+
+    That transformer runs at every level and ignores `disabled_optimizers`, but it spares graph outputs.
+    `unoptimised` is the graph that the runtime saved with every optimiser off, so a Cast missing from
+    it was dropped by this transformer and by no other.
+    """
+    casts = _casts(model)
+    lost = (set(casts) & set(casts.values())) - set(_casts(unoptimised))
+    return model + b"".join(field(_GRAPH, field(_GRAPH_OUTPUT, field(_NAME, name))) for name in sorted(lost))
+
+
+def _casts(model: bytes) -> dict[bytes, bytes]:
+    """The operand of each Cast, by its result."""
+    nodes = [node for graph in fields(model, _GRAPH) for node in fields(graph, _NODE)]
+    return {
+        fields(node, _NODE_OUTPUT)[0]: fields(node, _NODE_INPUT)[0]
+        for node in nodes
+        if fields(node, _OP_TYPE) == [b"Cast"]
+    }
