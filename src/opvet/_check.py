@@ -118,10 +118,6 @@ class Checker:
         expected = dialect(program.dialect).evaluate(program)
         return dict(self._run(program, expected, {"want_kernel": True}).get("kernel") or {})
 
-    def script(self) -> Mapping[str, str]:
-        """The backend's lines of a `repro.py`."""
-        return self.worker.ask({"do": "script"}, self.backend.patience)
-
     def _check_pack(
         self, programs: Sequence[Program], group: Sequence[tuple[int, Evaluation]]
     ) -> dict[int, Outcome]:
@@ -181,6 +177,7 @@ class Checker:
             return {"hung": str(error)}
         except Died as error:
             self.history.clear()
+            self._time_left()  # a run that is cancelled kills its workers, which is no crash
             return {"died": str(error)}
         if "failed" in reply:
             raise RuntimeError(f"the adapter for {self.worker.spec} failed: {reply['failed']}")

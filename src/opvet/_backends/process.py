@@ -43,6 +43,7 @@ class Description:
     pack: int = 1
     patience: float = 20.0
     switches: Sequence[Mapping[str, Any]] = ()
+    script: Mapping[str, str] = field(default_factory=dict)  # its lines of a `repro.py`
 
 
 class Worker:
@@ -98,6 +99,11 @@ class Worker:
         assert self._process.stdin
         with contextlib.suppress(OSError):  # an early death shows when the answer is read
             wire.send(self._process.stdin, greeting)
+
+    @property
+    def description(self) -> Description | None:
+        """What `describe` has learnt so far. It never waits, so any thread may ask."""
+        return self._description
 
     def describe(self) -> Description:
         """Raises UsageError if the backend cannot start."""

@@ -54,16 +54,13 @@ class Server:
             built_in = source.startswith(".")
             module = importlib.import_module(source, __package__) if built_in else _import_file(source)
             self.adapter = module.Backend(request["device"], self.options)
-            facts = self.adapter.describe()
+            facts = {**self.adapter.describe(), "script": self.adapter.script(self.options)}
         except ModuleNotFoundError as error:
             return {"error": str(error), "missing": error.name}
         except Exception as error:
             return {"error": str(error) or type(error).__name__}
         host = {"os": platform.platform(), "python": platform.python_version(), "numpy": np.__version__}
         return {**facts, "environment": {**host, **facts.get("environment", {})}}
-
-    def script(self, request: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(self.adapter.script({**self.options, **request.get("options", {})}))
 
     def run(self, request: Mapping[str, Any]) -> dict[str, Any]:
         adapter, case = self.adapter, request["case"]
@@ -100,7 +97,7 @@ class Server:
 
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     server = Server()
-    handlers = {"start": server.start, "run": server.run, "script": server.script}
+    handlers = {"start": server.start, "run": server.run}
     while True:
         try:
             request = wire.receive(requests)
