@@ -1,0 +1,150 @@
+"""The cheapest remedy that a backend gets right, wherever a finding's trigger holds."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from .._check import Checker
+from .._dialects import dialect
+from .._errors import InvalidProgram, Unclaimed
+from .._judge import Outcome, Verdict
+from .._program import Program
+
+_PAIR_RANK = 20  # what a second step adds beyond its own rank: one step is easier to trust
+_TIMINGS = 3
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """A rewrite that keeps a Program's meaning, and is tied to no particular fault."""
+
+    name: str  # an imperative phrase: "pad explicitly"
+    rank: int  # of expected cost: 1 is a copy, 10 doubles the work, 100 leaves the device
+    # Rewrites the nodes at these indices, and keeps the outputs in order. None declines.
+    rewrite: Callable[[Program, Sequence[int]], Program | None]
+
+
+@dataclass(frozen=True)
+class Cure:
+    """A remedy that passed, with the evidence."""
+
+    remedy: Remedy
+    cases: int  # that it passed
+    seconds: float  # that the backend took for the last required case, remedied
+    plain_seconds: float | None  # for the same case as it was; None if that does not run
+
+
+@dataclass(frozen=True)
+class Search:
+    cure: Cure | None
+    rejected: dict[str, str] = field(default_factory=dict)  # why, by remedy; those that declined are left out
+
+
+def then(first: Remedy, second: Remedy) -> Remedy:
+    """`first`, and then `second` on the nodes that came of it. Either may decline."""
+
+    def rewrite(program: Program, faulty: Sequence[int]) -> Program | None:
+        halfway = first.rewrite(program, faulty)
+        if halfway is None:
+            return second.rewrite(program, faulty)
+        sound = {node.outputs for index, node in enumerate(program.nodes) if index not in faulty}
+        made = [index for index, node in enumerate(halfway.nodes) if node.outputs not in sound]
+        return second.rewrite(halfway, made) or halfway
+
+    return Remedy(f"{first.name}, then {second.name}", first.rank + second.rank + _PAIR_RANK, rewrite)
+
+
+def search(
+    checker: Checker,
+    remedies: Iterable[Remedy],
+    required: Sequence[Program],
+    fresh: Sequence[Program] = (),
+    combine: Callable[[Remedy, Remedy], Remedy] = then,
+) -> Search:
+    """Try remedies, and pairs of them, from the cheapest up. Every node of a case counts as faulty.
+
+    `required` are the finding's smallest case and then the user's own calls: each must be `ok`.
+    So must each of `fresh`, unless it cannot be judged on this backend with or without a remedy.
+    Raises OutOfTime.
+    """
+    singles = sorted(remedies, key=lambda remedy: remedy.rank)
+    order = itertools.count()
+    queue = [(remedy.rank, next(order), remedy, True) for remedy in singles]
+    trial = _Trial(checker, required, fresh)
+    rejected: dict[str, str] = {}
+    while queue:
+        _, _, remedy, single = heapq.heappop(queue)
+        if _rewritten(remedy, required[0]) is None:
+            continue
+        failure = trial.first_failure(remedy)
+        if failure is None:
+            return Search(trial.measured(remedy), rejected)
+        case, reason = failure
+        if not single:
+            continue
+        rejected[remedy.name] = reason
+        alone = _shape_of(_rewritten(remedy, case))
+        for other in singles:
+            pair = combine(remedy, other)
+            if other is not remedy and _shape_of(_rewritten(pair, case)) != alone:
+                heapq.heappush(queue, (pair.rank, next(order), pair, False))
+    return Search(None, rejected)
+
+
+def check_remedied(checker: Checker, remedy: Remedy, case: Program) -> Outcome | None:
+    """Run the rewritten case, and judge it by the reference of the original. None if declined."""
+    rewritten = _rewritten(remedy, case)
+    if rewritten is None:
+        return None
+    return checker.check(case, original=dialect(case.dialect).encode(rewritten, None))
+
+
+def _rewritten(remedy: Remedy, case: Program) -> Program | None:
+    try:
+        return remedy.rewrite(case, range(len(case.nodes)))
+    except (InvalidProgram, Unclaimed):
+        return None
+
+
+def _shape_of(program: Program | None) -> object:
+    """Enough of a Program to tell whether a second remedy did anything."""
+    return program and ([(node.op, node.variant, repr(node.args)) for node in program.nodes], program.opsets)
+
+
+class _Trial:
+    """The cases that a remedy has to pass."""
+
+    def __init__(self, checker: Checker, required: Sequence[Program], fresh: Sequence[Program]) -> None:
+        self._checker = checker
+        self._required = list(required)
+        self._cases = [*required, *fresh]
+
+    def first_failure(self, remedy: Remedy) -> tuple[Program, str] | None:
+        for case in list(self._cases):
+            outcome = check_remedied(self._checker, remedy, case)
+            if outcome is not None and outcome.verdict is Verdict.OK:
+                continue
+            self._cases.remove(case)
+            if case in self._required or not self._tells_nothing(case, outcome):
+                self._cases.insert(0, case)  # what stopped one remedy is the likeliest to stop the next
+                return case, f"{outcome.verdict}: {outcome.reason}" if outcome else "does not fit every case"
+        return None
+
+    def measured(self, remedy: Remedy) -> Cure:
+        case = self._required[-1]
+        remedied = [check_remedied(self._checker, remedy, case) for _ in range(_TIMINGS)]
+        plain = [self._checker.check(case)]
+        if plain[0].verdict is not Verdict.CRASH:
+            plain += [self._checker.check(case) for _ in range(_TIMINGS - 1)]
+        seconds = min(outcome.seconds for outcome in remedied if outcome)
+        return Cure(remedy, len(self._cases), seconds, min(outcome.seconds for outcome in plain) or None)
+
+    def _tells_nothing(self, case: Program, outcome: Outcome | None) -> bool:
+        if outcome is not None and outcome.verdict is Verdict.UNDECIDED:
+            return True
+        if outcome is not None and outcome.verdict.faulty:
+            return False
+        return not self._checker.check(case).verdict.judged
