@@ -15,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from . import memory, wire
+from .adapters import prepare
 
 
 def _import_file(path: str) -> ModuleType:
@@ -43,6 +44,8 @@ class Server:
         self.options: dict[str, str] = {}
 
     def start(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        if step := prepare.STEPS.get(request["adapter"]):
+            step(request["device"], request["options"])
         for preload in request["preloads"]:
             try:
                 _import_file(preload) if os.path.isabs(preload) else importlib.import_module(preload)

@@ -79,7 +79,6 @@ class _Loaded:
 
 class Backend:
     def __init__(self, device: str, options: Mapping[str, str]) -> None:
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
         self.ort: Any = onnxruntime
@@ -172,7 +171,7 @@ class Backend:
             imports.append(f"import {self.plug_in} as plug_in")
             lines += [
                 f"ort.register_execution_provider_library({self.name!r}, plug_in.get_library_path())",
-                f"devices = [device for device in ort.get_ep_devices() if device.ep_name == {self.provider!r}]",
+                f"devices = [each for each in ort.get_ep_devices() if each.ep_name == {self.provider!r}]",
                 f"options.add_provider_for_devices(devices[:1], {settings.provider!r})",
             ]
         arguments = ["model"]

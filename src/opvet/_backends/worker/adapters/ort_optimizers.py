@@ -90,7 +90,7 @@ def _kin(optimizers: list[str]) -> list[list[str]]:
     """Groups in which one does the rewrite if another is off: LayerNormFusionL1 and L2, and so on."""
     stems = dict.fromkeys(re.sub(r"L\d$", "", name) for name in optimizers)
     groups = [[name for name in optimizers if name.startswith(stem)] for stem in stems]
-    groups += [[name for name in optimizers if stem in name] for stem in stems]
+    groups += [[*group, "SimplifiedLayerNormFusion"] for group in groups if "LayerNormFusionL1" in group]
     return [list(group) for group in dict.fromkeys(map(tuple, groups)) if len(group) > 1]
 
 

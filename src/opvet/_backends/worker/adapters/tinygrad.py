@@ -1,0 +1,201 @@
+"""tinygrad, through its OnnxRunner. Its settings are environment variables, which `prepare` has set."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.metadata
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import wire
+from . import onnx_case
+
+# Kernels are cached by only some settings, and others are read once: those need a new process.
+_SWITCHES = (
+    ("NOOPT", "1", False),
+    ("TC", "0", True),
+    ("TRANSCENDENTAL", "0", True),
+    ("TRANSCENDENTAL", "2", True),
+    ("SPLIT_REDUCEOP", "0", True),
+    ("DISABLE_FAST_IDIV", "1", True),
+    ("CORRECT_DIVMOD_FOLDING", "1", True),
+    ("FUSE_ARANGE", "0", True),
+    ("NO_MEMORY_PLANNER", "1", True),
+)
+_NO_COMPUTE = ("NULL", "DISK", "NPY", "TINYFS")
+_NEEDS = {
+    "CPU": "Install clang",
+    "CL": "Install an OpenCL driver",
+    "WEBGPU": "Install dawn-python and a Vulkan driver, and set WEBGPU_PATH",
+}
+
+
+@dataclass
+class _Loaded:
+    outputs: list[Any]
+    case: Mapping[str, Any]
+    options: Mapping[str, str]
+    kernels: dict[str, None] = field(default_factory=dict)  # their sources, in order
+
+
+class Backend:
+    def __init__(self, device: str, options: Mapping[str, str]) -> None:
+        import tinygrad
+
+        self.tg: Any = tinygrad
+        self.root = Path(tinygrad.__file__).parent
+        package = "nn" if (self.root / "nn" / "onnx.py").exists() else "frontend"
+        self.onnx = importlib.import_module(f"tinygrad.{package}.onnx")
+        self.variables = self.tg.helpers.ContextVar._cache
+        self.options = options
+        for key in options:
+            if key not in self.variables and not self._reads(key):
+                raise ValueError(
+                    f"--option {key}: tinygrad reads no such variable."
+                    f"{onnx_case.suggestion(key, self.variables) or ' Its docs/env_vars.md lists them.'}"
+                )
+        self.device = self._open(device.upper())
+
+    def describe(self) -> dict[str, Any]:
+        try:
+            version = importlib.metadata.version("tinygrad")
+        except importlib.metadata.PackageNotFoundError:
+            version = "unknown"
+        renderer = type(self.tg.Device[self.device].renderer).__name__
+        return {
+            "dialect": "onnx",
+            "device": self.device.lower(),
+            "versions": {"tinygrad": version},
+            "environment": {"renderer": renderer, "cpu": onnx_case.processor()},
+            "fuses": True,
+            "patience": 60.0,
+            "switches": [
+                {"options": {key: value}, "restart": restart}
+                for key, value, restart in _SWITCHES
+                if key in self.variables and str(self.variables[key].value) != value
+            ],
+        }
+
+    def load(self, case: Mapping[str, Any], options: Mapping[str, str]) -> _Loaded:
+        model = case["model"]
+        with self._context(options), warnings.catch_warnings():
+            # Where a device lacks a dtype, some releases only warn and compute in another.
+            warnings.filterwarnings("error", ".*is not supported, falling back")
+            runner = self.onnx.OnnxRunner(self.tg.Tensor(model) if isinstance(model, bytes) else model)
+            results = runner({name: self._operand(array) for name, array in case["inputs"]})
+        outputs = [results[name] for name in case["outputs"]]
+        if not all(isinstance(output, self.tg.Tensor) for output in outputs):
+            raise NotImplementedError("a result is no tensor")
+        return _Loaded(outputs, case, options)
+
+    def run(self, loaded: _Loaded) -> list[np.ndarray]:
+        self._poison(loaded.case)
+        with self._context(loaded.options), self._recording(loaded), onnx_case.declining():
+            return [self._result(output) for output in loaded.outputs]
+
+    def precision(self, loaded: _Loaded) -> dict[str, dict[str, str]]:
+        def is_on(key: str) -> bool:
+            return loaded.options.get(key, os.environ.get(key, "0")) != "0"
+
+        stated = {}
+        if is_on("ALLOW_TF32") and self.device.startswith(("CUDA", "NV")):
+            stated["matrix"] = {"float32": "tfloat32"}
+        if is_on("IMAGE") and is_on("FLOAT16"):
+            stated["everywhere"] = {"float32": "float16"}
+        return stated
+
+    def kernel(self, loaded: _Loaded) -> dict[str, str]:
+        suffixes = {"CPU": "c", "CL": "cl", "GPU": "cl", "METAL": "metal", "CUDA": "cu", "WEBGPU": "wgsl"}
+        name = f"kernel.{suffixes.get(self.device.partition(':')[0], 'txt')}"
+        return {name: "\n\n".join(loaded.kernels) + "\n"} if loaded.kernels else {}
+
+    def script(self, options: Mapping[str, str]) -> dict[str, str]:
+        variables = {"DEV": os.environ.get("DEV") or self.device, **options}
+        return {
+            "imports": f"import os\n\nos.environ.update({variables!r})\n"
+            "try:\n    from tinygrad.nn.onnx import OnnxRunner\n"
+            "except ImportError:  # tinygrad 0.11\n    from tinygrad.frontend.onnx import OnnxRunner",
+            "run": "outputs = [result.numpy() for result in OnnxRunner(model)(inputs).values()]",
+        }
+
+    def _reads(self, key: str) -> bool:
+        call = re.compile(rf"""(getenv|ContextVar|environ\.get)\(["']{re.escape(key)}["']""".encode())
+        paths = (path for path in self.root.rglob("*.py") if "autogen" not in path.parts)
+        return key.endswith("_PATH") or any(call.search(path.read_bytes()) for path in paths)
+
+    def _open(self, wanted: str) -> str:
+        known = sorted(path.stem[4:].upper() for path in self.root.glob("runtime/ops_*.py"))
+        known = [name for name in known if name not in _NO_COMPUTE]
+        kind = wanted.partition(":")[0]
+        if wanted and kind not in known:
+            guess = onnx_case.suggestion(kind, known)
+            raise ValueError(f"tinygrad computes on no device {kind}.{guess} Choose from {', '.join(known)}.")
+        try:
+            device = str(self.tg.Device.DEFAULT)
+            (self.tg.Tensor(np.ones(2, np.float32)) + 1).numpy()
+        except Exception as error:
+            cure = _NEEDS.get(kind or "CPU", "Check the device and its driver")
+            said = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+            raise RuntimeError(f"tinygrad cannot run on {kind or 'any device'} ({said}). {cure}.") from error
+        if wanted and device.partition(":")[0] != kind:
+            raise RuntimeError(f"tinygrad was set to {device} by DEV or a preload. Unset that, or name it.")
+        return device
+
+    def _context(self, options: Mapping[str, str]) -> Any:
+        """What a switch changes for one case."""
+        changed = {key: text for key, text in options.items() if self.options.get(key) != text}
+        return self.tg.Context(**{key: type(self.variables[key].value)(changed[key]) for key in changed})
+
+    def _poison(self, case: Mapping[str, Any]) -> None:
+        """The allocator hands out freed buffers by their size: leave it only poisoned ones."""
+        allocator = self.tg.Device[self.device].allocator
+        if hasattr(allocator, "free_cache"):
+            allocator.free_cache()
+            blocks = [np.full(size, case["poison"], np.uint8) for size in case.get("sizes", ()) if size]
+            held = [self.tg.Tensor(block).realize() for block in blocks]
+            del held
+
+    @contextlib.contextmanager
+    def _recording(self, loaded: _Loaded) -> Iterator[None]:
+        """Note the source of each kernel as it is looked up for launch, so also of those already cached."""
+        realize = importlib.import_module("tinygrad.engine.realize")
+        name = "get_runtime" if hasattr(realize, "get_runtime") else "get_runner"
+        look_up = getattr(realize, name, None)
+        if not loaded.case.get("want_kernel") or look_up is None:
+            yield
+            return
+
+        def noting(device: str, program: Any, *args: Any, **kwargs: Any) -> Any:
+            found = look_up(device, program, *args, **kwargs)
+            sources = [part.arg for part in program.src if part.op.name == "SOURCE"]
+            for source in sources or ([found.p.src] if hasattr(found, "p") else []):
+                loaded.kernels[source.strip()] = None
+            return found
+
+        setattr(realize, name, noting)
+        try:
+            yield
+        finally:
+            setattr(realize, name, look_up)
+
+    def _operand(self, array: np.ndarray) -> Any:
+        name = wire.dtype_name(array.dtype)
+        if name == "bfloat16":
+            return self.tg.Tensor(array.view(np.uint16)).bitcast(self.tg.dtypes.bfloat16)
+        if array.dtype.kind not in "biuf":
+            raise NotImplementedError(f"tinygrad's ONNX runner takes no {name}")
+        return array
+
+    def _result(self, tensor: Any) -> np.ndarray:
+        if tensor.dtype == self.tg.dtypes.bfloat16:  # `numpy` would widen it
+            bits = tensor.contiguous().bitcast(self.tg.dtypes.uint16).numpy()
+            return np.array(bits).view(wire.carrier("bfloat16"))
+        return np.array(tensor.numpy())
