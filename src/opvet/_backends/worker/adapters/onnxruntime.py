@@ -237,9 +237,10 @@ class Backend:
                     "disabled_optimizers, or an option of a provider other than the CPU's."
                 )
         for name in settings.disabled:
-            if name not in self.optimizers and not self._mentions(name):
+            newer_rule = re.fullmatch(r"\w+(Fusion|Elimination|Rewrite)", name) and self._mentions(name)
+            if name not in self.optimizers and not newer_rule:
                 guess = onnx_case.suggestion(name, self.optimizers) or " Names are like ConstantFolding."
-                raise ValueError(f"--option disabled_optimizers: there is no optimiser {name!r}.{guess}")
+                raise ValueError(f"--option disabled_optimizers: {name!r} is nothing it can turn off.{guess}")
         for key in settings.entries:
             if not key.startswith("ep.") and not self._mentions(key):
                 raise ValueError(

@@ -177,7 +177,7 @@ class Backend:
         if _NARROW.get(port.get_element_type().get_type_name()) != name:
             raise NotImplementedError(f"OpenVINO takes no {name}")
         tensor = self.ov.Tensor(port.get_element_type(), list(array.shape))
-        tensor.bytes_data[:] = onnx_case.to_bytes(array).view(tensor.bytes_data.dtype)
+        tensor.data.reshape(-1).view(np.uint8)[:] = onnx_case.to_bytes(array)
         return tensor
 
 

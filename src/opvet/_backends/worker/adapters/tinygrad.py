@@ -48,7 +48,10 @@ class _Loaded:
 
 class Backend:
     def __init__(self, device: str, options: Mapping[str, str]) -> None:
-        import tinygrad
+        try:
+            import tinygrad
+        except ValueError as error:
+            raise ValueError(f"{error}. Check each --option: most of tinygrad's take a number.") from error
 
         self.tg: Any = tinygrad
         self.root = Path(tinygrad.__file__).parent
@@ -56,6 +59,7 @@ class Backend:
         self.onnx = importlib.import_module(f"tinygrad.{package}.onnx")
         self.variables = self.tg.helpers.ContextVar._cache
         self.options = options
+        self.compiles: dict[Any, bool] = {}  # by dtype
         for key in options:
             if key not in self.variables and not self._reads(key):
                 raise ValueError(
@@ -94,6 +98,10 @@ class Backend:
         outputs = [results[name] for name in case["outputs"]]
         if not all(isinstance(output, self.tg.Tensor) for output in outputs):
             raise NotImplementedError("a result is no tensor")
+        used = {part.dtype for output in outputs for part in output.uop.toposort()}
+        for dtype in used & {self.tg.dtypes.bfloat16, self.tg.dtypes.float16, self.tg.dtypes.float64}:
+            if not self._compiles(dtype):
+                raise NotImplementedError(f"the compiler for {self.device} has no {dtype}")
         return _Loaded(outputs, case, options)
 
     def run(self, loaded: _Loaded) -> list[np.ndarray]:
@@ -149,6 +157,16 @@ class Backend:
             raise RuntimeError(f"tinygrad was set to {device} by DEV or a preload. Unset that, or name it.")
         return device
 
+    def _compiles(self, dtype: Any) -> bool:
+        """tinygrad emits these types whether or not the compiler at hand knows them."""
+        if dtype not in self.compiles:
+            try:
+                self.tg.Tensor(np.ones(2, np.float32)).cast(dtype).contiguous().realize().float().numpy()
+                self.compiles[dtype] = True
+            except Exception:
+                self.compiles[dtype] = False
+        return self.compiles[dtype]
+
     def _context(self, options: Mapping[str, str]) -> Any:
         """What a switch changes for one case."""
         changed = {key: text for key, text in options.items() if self.options.get(key) != text}
@@ -156,11 +174,13 @@ class Backend:
 
     def _poison(self, case: Mapping[str, Any]) -> None:
         """The allocator hands out freed buffers by their size: leave it only poisoned ones."""
-        allocator = self.tg.Device[self.device].allocator
-        if hasattr(allocator, "free_cache"):
-            allocator.free_cache()
+        device = self.tg.Device[self.device]
+        if hasattr(device.allocator, "free_cache"):
+            device.synchronize()  # a queued kernel may still use a freed buffer
+            device.allocator.free_cache()
             blocks = [np.full(size, case["poison"], np.uint8) for size in case.get("sizes", ()) if size]
             held = [self.tg.Tensor(block).realize() for block in blocks]
+            device.synchronize()
             del held
 
     @contextlib.contextmanager
