@@ -1,0 +1,302 @@
+"""The named facts of a call that a trigger can speak of."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from . import dtypes, roles
+from .graph import Arg, Blob, Node, Symbol, refs_in
+from .layout import Layout
+from .tensor import Tensor
+
+
+class Call:
+    """A node with those of its operands that are known."""
+
+    def __init__(self, node: Node, tensors: Mapping[str, Tensor], opsets: Mapping[str, int]) -> None:
+        self.node = node
+        self.opsets = opsets
+        self.operands = {slot: tensors[name] for slot, name in roles.slots(node) if name in tensors}
+
+    @cached_property
+    def arguments(self) -> Mapping[str, Any]:
+        found = dict(roles.IMPLIED)
+        for key, arg in self.node.args.items():
+            found[key] = self.operands.get(key, arg)
+            if isinstance(arg, tuple) and any(refs_in(arg)):
+                found[key] = [self.operands.get(f"{key}[{index}]") for index in range(len(arg))]
+        return found
+
+    @cached_property
+    def roles(self) -> Mapping[str, str]:
+        return roles.roles_of(self.node)
+
+    def rows(self, slot: str) -> np.ndarray:
+        """An operand's real values in float64, with the axis that the call works along last."""
+        values = self.operands[slot].values
+        if values.dtype.kind in "OUS" or not values.size:
+            raise LookupError(slot)
+        values = np.atleast_1d(dtypes.widen(values).real.astype(np.float64, copy=False))
+        axis = roles.axis_of(self.node)
+        return np.moveaxis(values, -1 if axis is None else axis % values.ndim, -1)
+
+
+@dataclass(frozen=True)
+class Fact:
+    """Something to ask of one call. A value that is the same on every axis reads as one number."""
+
+    kind: str  # a key of KINDS
+    arg: str = ""  # the argument that it reads, such as "weight" or "tensors[1]"; or a role's name
+    axis: int = 0  # of an extent, or the place in an attribute
+    node: int = 0  # which of a trigger's nodes
+    factors: tuple[Fact, ...] = ()  # of a product
+    default: Any = field(default=None, compare=False)  # of an attribute that is left out
+    per_axis: bool = field(default=False, compare=False)  # the attribute is a list
+
+    def read(self, call: Call) -> Any:
+        """Raises LookupError if the call does not tell."""
+        return KINDS[self.kind].read(self, call)
+
+    def __str__(self) -> str:
+        if self.factors:
+            return " * ".join(map(str, self.factors))
+        return KINDS[self.kind].text.format(arg=self.arg, axis=self.axis)
+
+    def source(self, node: Node) -> str | None:
+        """Python for this fact, over the arguments of an ATen call like `node` by their schema names.
+
+        None if the arguments' metadata does not tell, or if this operator has no such thing.
+        """
+        if self.kind == "role":
+            return roles.roles_of(node).get(self.arg)
+        if self.factors:
+            parts = [factor.source(node) for factor in self.factors]
+            return None if None in parts else " * ".join(f"({part})" for part in parts)
+        operands = "".join(f"{slot}, " for slot, _ in roles.slots(node))
+        return KINDS[self.kind].source.format(arg=self.arg, axis=self.axis, operands=operands) or None
+
+
+@dataclass(frozen=True)
+class Kind:
+    read: Callable[[Fact, Call], Any]
+    text: str
+    denial: str = ""  # the text when a yes-or-no fact is false
+    source: str = ""
+    of_values: bool = False  # it reads an operand's elements, which is slow
+
+
+def plain(arg: Arg) -> Any:
+    """An attribute as JSON can hold it; a list of equal items is that item."""
+    if isinstance(arg, tuple | list):
+        items = tuple(map(plain, arg))
+        return items[0] if len(set(items)) == 1 else items
+    if isinstance(arg, Symbol):
+        return arg.name
+    if isinstance(arg, complex | bytes) or (isinstance(arg, float) and not math.isfinite(arg)):
+        return repr(arg)
+    return arg
+
+
+def _argument(fact: Fact, call: Call) -> Any:
+    if fact.arg in call.operands:
+        tensor = call.operands[fact.arg]
+        if tensor.size > 64:
+            raise LookupError(fact.arg)
+        return tuple(tensor.values.ravel().tolist())
+    arg = call.node.args.get(fact.arg)
+    if isinstance(arg, Blob) or any(refs_in(arg)):
+        raise LookupError(fact.arg)
+    return fact.default if arg is None else arg
+
+
+def _item(fact: Fact, call: Call) -> Any:
+    value = plain(_argument(fact, call))
+    return value[fact.axis] if isinstance(value, tuple) else value
+
+
+def _unequal(fact: Fact, call: Call) -> bool:
+    value = plain(_argument(fact, call))
+    return isinstance(value, tuple) and len(value) > 1
+
+
+def _role(fact: Fact, call: Call) -> Any:
+    return plain(roles.evaluate_role(call.roles[fact.arg], call.arguments))
+
+
+def _product(fact: Fact, call: Call) -> int:
+    factors = [factor.read(call) for factor in fact.factors]
+    if not all(isinstance(factor, int) for factor in factors):
+        raise LookupError(fact)
+    return math.prod(factors)
+
+
+def _operand_dtypes(call: Call) -> set[str]:
+    return {call.operands[slot].dtype for slot, _ in roles.slots(call.node)}
+
+
+def _broadcasts(_: Fact, call: Call) -> bool:
+    return len({call.operands[slot].shape for slot, _ in roles.slots(call.node)}) > 1
+
+
+def layout_kinds(tensor: Tensor) -> tuple[str, ...]:
+    """How a tensor really differs from a contiguous one: the order of axes of extent 1 is none."""
+    layout = tensor.layout
+    return () if layout.plain else Layout.of(tensor.shape, layout.strides(tensor.shape), layout.offset).kinds
+
+
+def _of_operand(read: Callable[[Tensor], Any], text: str, denial: str = "", source: str = "") -> Kind:
+    return Kind(lambda fact, call: read(call.operands[fact.arg]), text, denial, source)
+
+
+def _of_layout(kind: str, text: str, source: str) -> Kind:
+    return _of_operand(
+        lambda tensor: kind in layout_kinds(tensor), f"{{arg}} is {text}", f"{{arg}} is not {text}", source
+    )
+
+
+def _of_values(read: Callable[[np.ndarray], Any], text: str, denial: str = "") -> Kind:
+    def quietly(fact: Fact, call: Call) -> Any:
+        with np.errstate(all="ignore"):
+            return np.asarray(read(call.rows(fact.arg))).item()
+
+    return Kind(quietly, text, denial, of_values=True)
+
+
+def _holds(what: str, where: Callable[[np.ndarray], np.ndarray]) -> Kind:
+    return _of_values(lambda rows: where(rows).any(), f"{{arg}} holds {what}", f"{{arg}} is free of {what}")
+
+
+def _finite(rows: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(rows), rows, 0.0)
+
+
+def _mean_over_spread(rows: np.ndarray) -> float:
+    spread = _finite(rows).std(-1)
+    return float(np.where(spread > 0, abs(_finite(rows).mean(-1)) / spread, 0).max())
+
+
+def _tiniest(rows: np.ndarray) -> float:
+    sizes = abs(_finite(rows))
+    return float(sizes[sizes > 0].min(initial=1.0))
+
+
+_STRIDED = "not {arg}.is_contiguous()"
+
+KINDS: Mapping[str, Kind] = {
+    "role": Kind(_role, "{arg}", "not {arg}"),
+    "mixed kinds": Kind(
+        lambda _, call: len(set(map(dtypes.is_float, _operand_dtypes(call)))) > 1,
+        "mixed dtypes (an integer and a float operand)",
+        "the operands are all floats or all integers",
+        "len({{x.is_floating_point() for x in ({operands}) if hasattr(x, 'dtype')}}) > 1",
+    ),
+    "mixed dtypes": Kind(
+        lambda _, call: len(_operand_dtypes(call)) > 1,
+        "mixed dtypes",
+        "the operands have one dtype",
+        "len({{x.dtype for x in ({operands}) if hasattr(x, 'dtype')}}) > 1",
+    ),
+    "given": Kind(
+        lambda fact, call: call.node.args.get(fact.arg) is not None,
+        "{arg} is given",
+        "{arg} is left out",
+        "{arg} is not None",
+    ),
+    "unequal": Kind(
+        _unequal, "{arg} is unequal per axis", "{arg} is equal on every axis", "len(set({arg})) > 1"
+    ),
+    "attribute": Kind(lambda fact, call: plain(_argument(fact, call)), "{arg}", "not {arg}", "{arg}"),
+    "dtype": _of_operand(lambda tensor: tensor.dtype, "{arg}.dtype", source="{arg}.dtype"),
+    "constant": _of_operand(lambda tensor: tensor.constant, "{arg} is a constant", "{arg} is no constant"),
+    "dynamic": _of_operand(
+        lambda tensor: bool(tensor.dynamic), "{arg} has a dynamic shape", "{arg} has a static shape"
+    ),
+    "requires_grad": _of_operand(
+        lambda tensor: tensor.requires_grad, "{arg} requires a gradient", "{arg} requires no gradient"
+    ),
+    "strided": _of_operand(
+        lambda tensor: bool(set(layout_kinds(tensor)) - {"offset"}),
+        "{arg} is not contiguous",
+        "{arg} is contiguous",
+        _STRIDED,
+    ),
+    "channels_last": _of_layout("channels_last", "channels-last", _STRIDED),
+    "transposed": _of_layout("transposed", "transposed", _STRIDED),
+    "sliced": _of_layout("sliced", "sliced with a step", _STRIDED),
+    "broadcast": _of_layout("broadcast", "expanded (a stride is 0)", "0 in {arg}.stride()"),
+    "offset": _of_layout("offset", "offset in its storage", "{arg}.storage_offset() > 0"),
+    "extent": Kind(
+        lambda fact, call: call.operands[fact.arg].shape[fact.axis],
+        "{arg}.shape[{axis}]",
+        source="{arg}.shape[{axis}]",
+    ),
+    "size": _of_operand(lambda tensor: tensor.size, "{arg}.numel()", source="{arg}.numel()"),
+    "rank": _of_operand(lambda tensor: len(tensor.shape), "{arg}.ndim", source="{arg}.ndim"),
+    "item": Kind(_item, "{arg}[{axis}]", source="{arg}[{axis} % len({arg})]"),
+    "broadcasts": Kind(_broadcasts, "the operands' shapes differ", "the operands have one shape"),
+    "opset": Kind(lambda _, call: call.opsets[call.node.variant], "opset"),
+    "product": Kind(_product, ""),
+    "nan": _holds("NaN", np.isnan),
+    "inf": _holds("an infinity", np.isinf),
+    "negative": _holds("a negative value", lambda rows: rows < 0),
+    "negative row": _of_values(
+        lambda rows: (rows < 0).all(-1).any(), "a row of {arg} is all negative", "no row of {arg} is negative"
+    ),
+    "fraction": _holds("a fraction", lambda rows: _finite(rows) % 1 != 0),
+    "half": _holds("a value halfway between integers", lambda rows: _finite(rows) % 1 == 0.5),
+    "zero": _holds("a zero", lambda rows: rows == 0),
+    "negative zero": _holds("-0.0", lambda rows: (rows == 0) & np.signbit(rows)),
+    "ties": _holds("ties", lambda rows: np.diff(np.sort(rows)) == 0),
+    "magnitude": _of_values(lambda rows: abs(_finite(rows)).max(), "max(abs({arg}))"),
+    "largest": _of_values(lambda rows: _finite(rows).max(), "max({arg})"),
+    "least": _of_values(lambda rows: _finite(rows).min(), "min({arg})"),
+    "row maximum": _of_values(
+        lambda rows: np.nan_to_num(rows).max(-1).min(), "a row of {arg} is all negative, with its maximum"
+    ),
+    "large mean": _of_values(_mean_over_spread, "a row of {arg} has mean / spread"),
+    "tiniest": _of_values(_tiniest, "the smallest nonzero abs({arg})"),
+}
+"""Where several facts explain the same evidence, a trigger names the one that comes first here."""
+
+_OF_CALL = ("mixed kinds", "mixed dtypes", "broadcasts", "opset")
+_OF_OPERAND = ("dtype", "constant", "dynamic", "requires_grad", "size", "rank")
+_OF_LAYOUT = ("strided", "channels_last", "transposed", "sliced", "broadcast", "offset")
+
+
+def facts_of(call: Call, index: int, defaults: Mapping[str, Arg], settings: frozenset[str]) -> Iterator[Fact]:
+    """All that can be asked of a trigger's node `index`. `settings` are the values read as attributes."""
+    node = call.node
+    yield from (Fact("role", name, node=index, per_axis=name in roles.PER_AXIS_ROLES) for name in call.roles)
+    yield from (Fact(kind, node=index) for kind in _OF_CALL)
+    names = dict(roles.slots(node))
+    for slot, tensor in call.operands.items():
+        yield Fact("constant", slot, node=index)
+        if names[slot] not in settings:
+            rank = len(tensor.shape)
+            yield from (
+                Fact("extent", slot, axis, index) for axis in (*range(-1, -rank - 1, -1), *range(rank))
+            )
+            yield from (Fact(kind, slot, node=index) for kind in (*_OF_OPERAND, *_OF_LAYOUT))
+            yield from (Fact(kind, slot, node=index) for kind in KINDS if KINDS[kind].of_values)
+    for key in dict.fromkeys([*node.args, *defaults]):
+        arg = node.args.get(key)
+        default = roles.IMPLIED.get(key) if defaults.get(key) is None else defaults[key]
+        if default is None:
+            yield Fact("given", key, node=index)
+        if names.get(key) in settings:
+            arg = tuple(call.operands[key].values.ravel().tolist())
+        if any(refs_in(arg)) or isinstance(arg, Blob) or (key in roles.AXIS_ARGUMENTS and call.roles):
+            continue
+        listed = isinstance(default if arg is None else arg, tuple)
+        yield Fact("attribute", key, node=index, default=plain(default), per_axis=listed)
+        if listed:
+            yield Fact("unequal", key, node=index, default=plain(default))
+            yield from (
+                Fact("item", key, -1 - i, index, default=plain(default)) for i in range(len(arg or ()))
+            )
