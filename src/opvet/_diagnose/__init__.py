@@ -1,0 +1,5 @@
+"""From a case that fails to a finding: the smallest such case, its trigger, its pattern and its cure."""
+
+from .casebook import Casebook
+
+__all__ = ["Casebook"]
