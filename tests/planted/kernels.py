@@ -111,11 +111,19 @@ class _Kernel:
             return self.stock.call_boxed(keyset, *args, **kwargs)
         # A wrapped number arrives as a plain one, which only this way in wraps again.
         generic = torch._C.DispatchKey.CompositeExplicitAutogradNonFunctional
-        if self.op.has_kernel_for_dispatch_key(generic):
+        wraps = torch._C._should_allow_numbers_as_tensors(self.op._opname)
+        if wraps and self.op.has_kernel_for_dispatch_key(generic):
             return self.op._op_dk(generic, *args, **kwargs)
-        args = tuple(_as_tensor(arg) if place in self.tensors else arg for place, arg in enumerate(args))
+        operands = [args[place] for place in self.tensors]
+        dtype = torch.result_type(*operands) if len(operands) == 2 else None
+        args = tuple(
+            _as_tensor(arg, dtype) if place in self.tensors else arg for place, arg in enumerate(args)
+        )
         return self.stock.call_boxed(keyset, *args, **kwargs)
 
 
-def _as_tensor(value: Any) -> torch.Tensor:
-    return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+def _as_tensor(value: Any, dtype: torch.dtype | None) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value
+    exact = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+    return exact.to(dtype or exact.dtype)
