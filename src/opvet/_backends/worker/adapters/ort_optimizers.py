@@ -38,6 +38,7 @@ RULES = (
     "ClipQuantRewrite",
     "ReluQuantRewrite",
 )
+_UNSTOPPABLE = ("RemoveDuplicateCastTransformer", "CastFloat16Transformer", "MemcpyTransformer")
 _GRAPH, _NODE, _GRAPH_OUTPUT, _NAME = 7, 1, 12, 1  # field numbers of onnx.proto
 _NODE_INPUT, _NODE_OUTPUT, _OP_TYPE = 1, 2, 4
 
@@ -60,7 +61,7 @@ def optimizers_in(log: str) -> list[str]:
     """What `disabled_optimizers` can name, by a verbose session's log. Rules come before what holds them."""
     found = re.findall(r"Applying graph transformer (\w+) on|GraphTransformer (\w+) modified", log)
     names = dict.fromkeys([*RULES, *(new or old for new, old in found)])
-    return sorted(names, key=lambda name: "RuleBased" in name)
+    return sorted((name for name in names if name not in _UNSTOPPABLE), key=lambda name: "RuleBased" in name)
 
 
 def switches(optimizers: list[str], options: Mapping[str, str]) -> list[dict[str, Any]]:

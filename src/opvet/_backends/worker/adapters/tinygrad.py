@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import importlib.metadata
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +42,6 @@ class _Loaded:
     outputs: list[Any]
     case: Mapping[str, Any]
     options: Mapping[str, str]
-    kernels: dict[str, None] = field(default_factory=dict)  # their sources, in order
 
 
 class Backend:
@@ -106,7 +104,9 @@ class Backend:
 
     def run(self, loaded: _Loaded) -> list[np.ndarray]:
         self._poison(loaded.case)
-        with self._context(loaded.options), self._recording(loaded), onnx_case.declining():
+        if loaded.case.get("want_kernel"):
+            self._programs().clear()  # so that it holds just this case's kernels afterwards
+        with self._context(loaded.options), onnx_case.declining():
             return [self._result(output) for output in loaded.outputs]
 
     def precision(self, loaded: _Loaded) -> dict[str, dict[str, str]]:
@@ -123,7 +123,8 @@ class Backend:
     def kernel(self, loaded: _Loaded) -> dict[str, str]:
         suffixes = {"CPU": "c", "CL": "cl", "GPU": "cl", "METAL": "metal", "CUDA": "cu", "WEBGPU": "wgsl"}
         name = f"kernel.{suffixes.get(self.device.partition(':')[0], 'txt')}"
-        return {name: "\n\n".join(loaded.kernels) + "\n"} if loaded.kernels else {}
+        sources = dict.fromkeys(_source(program).strip() for program in self._programs().values())
+        return {name: "\n\n".join(sources) + "\n"} if any(sources) else {}
 
     def script(self, options: Mapping[str, str]) -> dict[str, str]:
         variables = {"DEV": os.environ.get("DEV") or self.device, **options}
@@ -183,28 +184,10 @@ class Backend:
             device.synchronize()
             del held
 
-    @contextlib.contextmanager
-    def _recording(self, loaded: _Loaded) -> Iterator[None]:
-        """Note the source of each kernel as it is looked up for launch, so also of those already cached."""
+    def _programs(self) -> dict[Any, Any]:
+        """tinygrad's cache of the kernels that it has generated."""
         realize = importlib.import_module("tinygrad.engine.realize")
-        name = "get_runtime" if hasattr(realize, "get_runtime") else "get_runner"
-        look_up = getattr(realize, name, None)
-        if not loaded.case.get("want_kernel") or look_up is None:
-            yield
-            return
-
-        def noting(device: str, program: Any, *args: Any, **kwargs: Any) -> Any:
-            found = look_up(device, program, *args, **kwargs)
-            sources = [part.arg for part in program.src if part.op.name == "SOURCE"]
-            for source in sources or ([found.p.src] if hasattr(found, "p") else []):
-                loaded.kernels[source.strip()] = None
-            return found
-
-        setattr(realize, name, noting)
-        try:
-            yield
-        finally:
-            setattr(realize, name, look_up)
+        return getattr(realize, "to_program_cache", getattr(realize, "method_cache", {}))
 
     def _operand(self, array: np.ndarray) -> Any:
         name = wire.dtype_name(array.dtype)
@@ -219,3 +202,9 @@ class Backend:
             bits = tensor.contiguous().bitcast(self.tg.dtypes.uint16).numpy()
             return np.array(bits).view(wire.carrier("bfloat16"))
         return np.array(tensor.numpy())
+
+
+def _source(program: Any) -> str:
+    if hasattr(program, "p"):  # tinygrad 0.11
+        return str(program.p.src)
+    return "".join(part.arg for part in program.src if part.op.name == "SOURCE")
