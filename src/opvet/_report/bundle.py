@@ -1,0 +1,70 @@
+"""A finding's own folder: all that a maintainer asks for."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from .._errors import first_line
+from .._finding import Finding
+from .._program import Program
+from .issue import issue_text
+from .listing import listing, samples
+from .record import FindingRecord
+from .repro import REPRO_FILE, repro_files
+from .stored import save_finding
+from .target import Target
+
+
+def record_of(finding: Finding) -> FindingRecord:
+    """Without paths: `write_bundle` adds them."""
+    program, outcome = finding.program, finding.outcome
+    expected, actual = samples(outcome)
+    return FindingRecord(
+        id=finding.id,
+        verdict=outcome.verdict.value,
+        ops=program.ops,
+        nodes=finding.nodes,
+        trigger="" if finding.trigger is None else str(finding.trigger),
+        pattern=finding.pattern,
+        elements=int(program.elements),
+        folder="",
+        repro="",
+        symptom=outcome.symptom.value if outcome.symptom else "",
+        reason=outcome.reason,
+        case=listing(program),
+        expected=expected,
+        actual=actual,
+        neighbour=finding.neighbour,
+        switch=dict(finding.switch),
+        control=finding.control,
+        rate=float(finding.rate),
+        cases=finding.cases,
+        shrunk=finding.shrunk,
+        reaches_output=finding.reaches_output,
+        private=_is_private(program),
+        notes=finding.notes,
+    )
+
+
+def write_bundle(finding: Finding, record: FindingRecord, target: Target, folder: Path) -> FindingRecord:
+    """Fill the finding's empty folder, and return its record with the repro's path."""
+    try:
+        files = repro_files(finding, target)
+        record = replace(record, repro=f"{record.folder}/{REPRO_FILE}")
+    except Exception as error:  # a finding without a script is still a finding
+        files = {}
+        excuse = f"It has no {REPRO_FILE} ({first_line(error)}); `opvet replay` runs it."
+        record = replace(record, notes=(*record.notes, excuse))
+    for name, source in finding.kernels.items():
+        files["kernel-" + re.sub(r"[^A-Za-z0-9_.+-]", "_", name)[-100:]] = source.encode(errors="replace")
+    files["issue.md"] = issue_text(record, target, files).encode()
+    save_finding(finding, target, folder, files)
+    for name, contents in files.items():
+        (folder / name).write_bytes(contents)
+    return record
+
+
+def _is_private(program: Program) -> bool:
+    return any(tensor.private for tensor in program.inputs.values()) or any(map(_is_private, program.earlier))

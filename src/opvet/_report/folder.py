@@ -1,0 +1,160 @@
+"""A run's folder. Nothing in it is replaced or removed unless an earlier run says that it wrote it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import re
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._errors import UsageError, first_line
+from .._finding import Finding
+from .._program import store
+from .bundle import record_of, write_bundle
+from .record import FORMAT, FindingRecord, Report, as_json
+from .stored import listed_files
+from .target import Target
+
+REPORT_FILE = "report.json"
+_FINDING_FOLDER = re.compile(r"findings/[A-Za-z0-9_][A-Za-z0-9_.+-]*")
+_SEVERITY = ("wrong", "crash", "imprecise")
+
+
+def finding_folders(run: Path) -> list[Path]:
+    """The folders that a run's report lists. Raises UsageError if it is no report, or points elsewhere."""
+    with store.reading(run / REPORT_FILE):
+        report = store.read_document(run / REPORT_FILE, FORMAT)
+        store.typed(report["opvet"], str)
+        names = [finding["folder"] for finding in report["findings"] if finding["folder"]]
+        for name in names:
+            if not _FINDING_FOLDER.fullmatch(name) or (run / name).resolve() != run.resolve() / name:
+                raise ValueError(f"{name!r} lies outside the run's folder")
+        return [run / name for name in dict.fromkeys(names)]
+
+
+class RunFolder:
+    """Checked when it is made, and first touched when there is something to write. One thread at a time."""
+
+    def __init__(self, out: Path | None, command: str) -> None:
+        unique = f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{secrets.token_hex(2)}"
+        self.path = out or Path("opvet-runs", unique)
+        self._root = self.path.absolute()  # a model's own code may change the working directory
+        self._stale = self._earlier_findings()
+        self._places: dict[str, Path] = {}
+        self._written: dict[str, tuple[tuple[object, ...], FindingRecord]] = {}
+
+    def is_behind(self, findings: Sequence[Finding]) -> bool:
+        """Whether more than the number of cases and nodes has changed since the findings were written."""
+        written = {key: essence for key, (essence, _) in self._written.items()}
+        return written != {finding.id: _essence(finding) for finding in findings}
+
+    def write_findings(
+        self, findings: Sequence[Finding], target: Target, last: bool
+    ) -> tuple[FindingRecord, ...]:
+        """Make the folder hold these findings and no others. The worst come first."""
+        gone = self._places.keys() - {finding.id for finding in findings}
+        for folder in self._stale:
+            _remove(folder)
+        self._stale = []
+        for finding in findings:
+            essence, record = self._written.get(finding.id, ((), None))
+            recounted = record and (record.cases, record.nodes) != (finding.cases, finding.nodes)
+            if essence != _essence(finding) or (last and recounted):
+                self._written[finding.id] = _essence(finding), self._write_finding(finding, target)
+        for key in gone:
+            _remove(self._places.pop(key))
+        self._written = {finding.id: self._written[finding.id] for finding in findings}
+        records = [record for _, record in self._written.values()]
+        return tuple(sorted(records, key=lambda record: _SEVERITY.index(record.verdict)))
+
+    def write_report(self, report: Report) -> None:
+        """A reader sees the old file or the new one, never a part."""
+        self._root.mkdir(parents=True, exist_ok=True)
+        text = json.dumps(_strict(as_json(report)), indent=2, allow_nan=False) + "\n"
+        draft = self._root / f".{REPORT_FILE}.{secrets.token_hex(4)}"
+        try:
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(self._root / REPORT_FILE)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _earlier_findings(self) -> list[Path]:
+        nearest = next(folder for folder in (self._root, *self._root.parents) if os.path.lexists(folder))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            raise UsageError(
+                f"Cannot write the run's folder {self.path}: {nearest} is no folder that you may write to. "
+                "Name another with --out."
+            )
+        findings = self._root / "findings"
+        if findings.is_symlink() or findings.is_file():
+            raise UsageError(f"{self.path} holds a 'findings' that opvet did not write. Name another --out.")
+        if not os.path.lexists(self._root / REPORT_FILE):
+            return []
+        try:
+            return finding_folders(self._root)
+        except UsageError as error:
+            raise UsageError(
+                f"{self.path} holds a {REPORT_FILE} that this opvet did not write, and will not replace. "
+                "Name another folder with --out."
+            ) from error
+
+    def _write_finding(self, finding: Finding, target: Target) -> FindingRecord:
+        record = record_of(finding)
+        try:
+            if finding.id not in self._places:
+                self._places[finding.id] = self._new_folder(finding.id)
+            folder = self._places[finding.id]
+            _empty(folder)
+            return write_bundle(finding, replace(record, folder=f"findings/{folder.name}"), target, folder)
+        except Exception as error:  # a full disk, say: the finding stays in the report, and the run goes on
+            lost = f"Its files could not be written: {first_line(error)}."
+            return replace(record, notes=(*record.notes, lost))
+
+    def _new_folder(self, finding_id: str) -> Path:
+        stem = re.sub(r"[^A-Za-z0-9_+-]", "_", finding_id).lstrip("+-")[:120] or "finding"
+        folder, attempt = self._root / "findings" / stem, 1
+        while os.path.lexists(folder):  # someone's own files are in it
+            attempt += 1
+            folder = folder.with_name(f"{stem}.{attempt}")
+        folder.mkdir(parents=True)
+        return folder
+
+
+def _essence(finding: Finding) -> tuple[object, ...]:
+    passing = ("cases", "nodes", "first_seen")
+    return tuple(value for key, value in vars(finding).items() if key not in passing)
+
+
+def _empty(folder: Path) -> None:
+    for name in listed_files(folder):
+        with contextlib.suppress(OSError):
+            (folder / name).unlink()
+
+
+def _remove(folder: Path) -> None:
+    _empty(folder)
+    with contextlib.suppress(OSError):  # what someone else put there stays
+        folder.rmdir()
+        folder.parent.rmdir()
+
+
+def _strict(value: Any) -> Any:
+    """`value` in the types that every JSON parser reads."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_strict(item) for item in (value if isinstance(value, list | tuple) else sorted(value))]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    return value if value is None or isinstance(value, str | int) else str(value)

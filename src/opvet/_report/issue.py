@@ -1,0 +1,102 @@
+"""A finding as the text of a bug report, and the sentences that the terminal shares with it."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+
+from .. import __version__
+from .record import FindingRecord
+from .target import Target
+from .text import code_block, code_span, markdown
+
+_SYMPTOMS = {
+    "values": "gives wrong values",
+    "shape": "gives a result of the wrong shape",
+    "dtype": "gives a result of the wrong dtype",
+    "input changed": "changes its input",
+    "stray write": "writes outside its tensors",
+    "threw": "is accepted and then throws",
+    "died": "kills the process",
+    "hung": "hangs",
+}
+_OPS_NAMED = 4
+_LONGEST_REPRO = 200  # lines
+PRIVATE = "The case still holds values from your model or inputs. Look at its files before you share them."
+
+
+def headline(record: FindingRecord) -> str:
+    """Such as "Pad + MaxPool gives wrong values"."""
+    ops = (
+        " + ".join(record.ops) if len(record.ops) <= _OPS_NAMED else f"A graph of {len(record.ops)} operators"
+    )
+    symptom = "loses precision" if record.verdict == "imprecise" else _SYMPTOMS.get(record.symptom, "fails")
+    return f"{ops} {symptom}"
+
+
+def facts(record: FindingRecord) -> dict[str, str]:
+    """What is known beside the case and its results, by label."""
+    known = {
+        "Trigger": record.trigger or "not looked for",
+        "Neighbour": record.neighbour,
+        "Pattern": record.pattern,
+        "Cured by": " ".join(shlex.quote(f"{key}={value}") for key, value in record.switch.items()),
+        "In float32": record.control,
+        "Flaky": f"fails in {record.rate:.0%} of runs" if record.rate < 1 else "",
+    }
+    return {label: text for label, text in known.items() if text}
+
+
+def issue_text(record: FindingRecord, target: Target, files: Mapping[str, bytes]) -> str:
+    title = f"{headline(record)} on {target.name}"
+    if record.trigger and len(record.trigger) <= 80 and record.trigger != "every case tried":
+        title += f" when {record.trigger}"
+    parts = [f"# {markdown(title)}"]
+    if record.private:
+        parts.append(f"> **Before you post this:** {PRIVATE}")
+    parts += [
+        markdown(f"On {target.releases or target.name}: {record.reason.rstrip('.')}."),
+        code_block("\n".join(record.case), "text"),
+    ]
+    if record.expected:
+        parts.append(code_block(f"expected {record.expected}\ngot      {record.actual}", "text"))
+    found = [f"- **{label}:** {markdown(text)}" for label, text in facts(record).items()]
+    found += [f"- {markdown(note)}" for note in record.notes]
+    if not record.shrunk:
+        found.append("- Shrinking did not run to its end, so a smaller case may fail too.")
+    parts += [
+        "## What is known",
+        "\n".join(found),
+        *_reproducing(files),
+        "## Environment",
+        _environment(target),
+    ]
+    parts.append(
+        f"Found by opvet {__version__} as {code_span(record.id)}. The expected values come from its "
+        "reference, which computes floats in float64 on the CPU."
+    )
+    return "\n\n".join(parts) + "\n"
+
+
+def _reproducing(files: Mapping[str, bytes]) -> list[str]:
+    parts = []
+    if script := files.get("repro.py", b"").decode():
+        needs = ", ".join(code_span(name) for name in files if name.endswith((".onnx", ".npz")))
+        how = "It exits 1 while the fault is there, 0 once it is gone, and 2 if it could not run."
+        parts += ["## To reproduce", f"Run `repro.py`{f' with {needs} beside it' if needs else ''}. {how}"]
+        if script.count("\n") <= _LONGEST_REPRO:
+            parts.append(code_block(script, "python"))
+    if kernels := [code_span(name) for name in files if name.startswith("kernel-")]:
+        parts.append(f"The generated source is in {', '.join(kernels)}.")
+    return parts
+
+
+def _environment(target: Target) -> str:
+    rows = [
+        ("backend", target.name),
+        *target.versions.items(),
+        *target.environment.items(),
+        *(("option", f"{key}={value}") for key, value in target.options.items()),
+        *(("preloaded", preload) for preload in target.preloads),
+    ]
+    return "\n".join(f"- {markdown(key)}: {code_span(value)}" for key, value in rows if value)

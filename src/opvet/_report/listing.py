@@ -1,0 +1,113 @@
+"""A failing case in words: its values' names, its calls, and a few of its results."""
+
+from __future__ import annotations
+
+import builtins
+import keyword
+import re
+from collections.abc import Callable
+
+import numpy as np
+
+from .._judge import Outcome, Symptom
+from .._program import GRADIENT, Arg, Blob, Program, Recipe, Ref, Symbol, Tensor, dtypes
+from .._program.graph import refs_in
+from .text import printable
+
+_SHOWN = 6  # values
+_MOST_CALLS = 12
+_USUAL_NAMES = {"self": "x", "input": "x", "data": "x", "tensors": "x", "inputs": "x", "weight": "w"}
+_REPRO_NAMES = """F HERE actual attempt before buffer ctypes data device earlier error expected faulthandler
+    importlib junk kept model np os outputs platform spec specified status subprocess sys tolerance torch
+    wrong"""
+_RESERVED = frozenset([*_REPRO_NAMES.split(), *keyword.kwlist, *dir(builtins)])
+
+
+def tidy_names(program: Program) -> Callable[[str], str]:
+    """Short identifiers for a Program's values, after their roles. They keep nothing of the old names."""
+    names: dict[str, str] = {}
+    taken = set(_RESERVED)
+
+    def give(name: str, role: str) -> None:
+        if name and name not in names:
+            stem = re.sub(r"^[0-9_]+|[^a-z0-9_]|_+$", "", role.lower())[:24] or "t"
+            stem = _USUAL_NAMES.get(stem, stem)
+            numbered = (f"{stem}{number}" for number in range(2, len(taken) + 3))
+            names[name] = stem if stem not in taken else next(one for one in numbered if one not in taken)
+            taken.add(names[name])
+
+    for node in program.nodes:
+        for key, arg in node.args.items():
+            for ref in refs_in(arg):
+                give(ref.name, key)
+        for name in node.outputs:
+            give(name, "grad" if node.op == GRADIENT else "y" if name in program.outputs else "t")
+    for name in program.inputs:
+        give(name, "x")
+    return lambda name: names.get(name, name)
+
+
+def listing(program: Program) -> tuple[str, ...]:
+    """One line for each call. An input is described where it is first used."""
+    earlier = [f"earlier: {line}" for call in program.earlier for line in listing(call)]
+    program = program.renamed(tidy_names(program))
+    undescribed = dict(program.inputs)
+
+    def show(arg: Arg) -> str:
+        if isinstance(arg, Ref):
+            return (
+                f"{arg.name}: {_tensor(undescribed.pop(arg.name))}" if arg.name in undescribed else arg.name
+            )
+        if isinstance(arg, tuple):
+            return f"[{', '.join(map(show, arg))}]"
+        return arg.name if isinstance(arg, Symbol) else "..." if isinstance(arg, Blob) else repr(arg)
+
+    lines = []
+    for node in program.nodes[:_MOST_CALLS]:
+        args = [
+            show(arg) if isinstance(arg, Ref) else f"{key}={show(arg)}"
+            for key, arg in node.args.items()
+            if arg is not None
+        ]
+        lines.append(
+            f"{', '.join(name or '_' for name in node.outputs) or '_'} = {node.op}({', '.join(args)})"
+        )
+    if len(program.nodes) > _MOST_CALLS:
+        lines.append(f"... and {len(program.nodes) - _MOST_CALLS:,} more nodes")
+    return tuple(map(printable, [*earlier[-_MOST_CALLS:], *lines]))
+
+
+def _tensor(tensor: Tensor) -> str:
+    marks = {"constant": tensor.constant, "dynamic": tensor.dynamic, "requires_grad": tensor.requires_grad}
+    words = [*(word for word, present in marks.items() if present), *tensor.layout.kinds]
+    text = " ".join([*words, f"{tensor.dtype}{list(tensor.shape)}"])
+    if 0 < tensor.size <= _SHOWN and not tensor.private:
+        return f"{text} = {_values(tensor.values.reshape(-1), tensor.dtype)}"
+    if isinstance(tensor.data, Recipe) and tensor.data.kind == "full":
+        return f"{text} of {tensor.data.high:g}"
+    return text
+
+
+def samples(outcome: Outcome) -> tuple[str, str]:
+    """What should have come and what came, for the first few elements that are off."""
+    if mismatch := outcome.mismatch:
+        places = np.flatnonzero(mismatch.bad)[:_SHOWN]
+        indices = [[int(axis) for axis in np.unravel_index(place, mismatch.bad.shape)] for place in places]
+        whole = len(places) == mismatch.bad.size
+        more = int(np.count_nonzero(mismatch.bad)) - len(places)
+        where = "" if whole else f" at {', '.join(map(str, indices))}{f' and {more:,} more' if more else ''}"
+        expected = _values(mismatch.expected.reshape(-1)[places], mismatch.dtype)
+        return expected + where, _values(mismatch.actual.reshape(-1)[places], mismatch.dtype)
+    wanted = outcome.expected.values.get(outcome.subject) if outcome.expected else None
+    came = outcome.actual.get(outcome.subject)
+    if outcome.symptom in (Symptom.SHAPE, Symptom.DTYPE) and wanted and came is not None:
+        return f"{wanted.dtype}{list(wanted.data.shape)}", f"{dtypes.name_of(came.dtype)}{list(came.shape)}"
+    return "", ""
+
+
+def _values(values: np.ndarray, dtype: str) -> str:
+    """Floats get the digits that tell their type's values apart, and no more."""
+    if dtypes.is_float(dtype) and dtypes.is_float(dtypes.name_of(values.dtype)):
+        digits = int(dtypes.float_format(dtype).digits * np.log10(2)) + 1
+        return f"[{', '.join(f'{value:.{digits}g}' for value in dtypes.widen(values).tolist())}]"
+    return printable(str(values.tolist()))[:200]

@@ -1,0 +1,114 @@
+"""The report of a run as plain data. Both classes are public, and mirror `report.json`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class FindingRecord:
+    """One fault. Paths are relative to `Report.folder`, and empty if the files could not be written."""
+
+    id: str
+    verdict: str  # "wrong", "crash" or "imprecise"
+    ops: tuple[str, ...]  # of the smallest failing program
+    nodes: tuple[str, ...]  # in the user's model
+    trigger: str  # empty if there was no time to look for it
+    pattern: str
+    elements: int  # in the inputs and constants of the smallest failing program
+    folder: str
+    repro: str
+    symptom: str
+    reason: str
+    case: tuple[str, ...]  # the smallest failing program, a line for each call
+    expected: str  # a few of the values that should have come
+    actual: str  # and those that came in their place
+    neighbour: str  # the nearest case that passes
+    switch: Mapping[str, str]  # the options that cure it
+    control: str  # how the same case fares in float32
+    rate: float  # the share of runs that fail
+    cases: int  # how many checked cases met it
+    shrunk: bool
+    reaches_output: bool | None  # for a model, on the inputs used; None if unknown
+    private: bool  # whether its files hold values from the user's model or inputs
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What a run checked and found."""
+
+    folder: Path
+    command: str
+    backend: str
+    versions: Mapping[str, str]
+    environment: Mapping[str, str]
+    options: Mapping[str, str]
+    preloads: tuple[str, ...]
+    precision: tuple[str, ...]  # the narrower types that the backend said it computes in
+    counts: Mapping[str, int]  # cases by verdict
+    checked_ops: tuple[str, ...]
+    not_checked: tuple[Mapping[str, Any], ...]  # each has "op", "verdict", "reason" and "cases"
+    findings: tuple[FindingRecord, ...]
+    summary: tuple[str, ...]
+    notes: tuple[str, ...]
+    seed: int
+    strict: bool
+    seconds: float
+    state: str  # "running", "finished", "out of time", "interrupted" or "failed"
+    incomplete: bool  # whether it stopped short of what it was asked to check
+    details: Mapping[str, Any] = field(default_factory=dict)  # a command's own sections
+
+    @property
+    def exit_status(self) -> int:
+        """0: checked, and nothing wrong. 1: something is wrong. 3: neither can be said."""
+        failing = ("wrong", "crash", "imprecise") if self.strict else ("wrong", "crash")
+        if self.state == "failed":
+            return 3
+        if any(finding.verdict in failing for finding in self.findings):
+            return 1
+        if any(self.counts[verdict] for verdict in failing):
+            return 1
+        return 3 if self.incomplete or not self.counts["ok"] + self.counts["imprecise"] else 0
+
+    @property
+    def ok(self) -> bool:
+        """Whether something was checked, and nothing was wrong."""
+        return self.exit_status == 0
+
+
+def as_json(report: Report) -> dict[str, Any]:
+    """The contents of `report.json`."""
+    from .. import __version__
+
+    fixed = {
+        "format": FORMAT,
+        "opvet": __version__,
+        "command": report.command,
+        "backend": {
+            "name": report.backend,
+            "versions": report.versions,
+            "environment": report.environment,
+            "options": report.options,
+            "preloads": report.preloads,
+            "precision": report.precision,
+        },
+        "seed": report.seed,
+        "strict": report.strict,
+        "seconds": round(report.seconds, 2),
+        "state": report.state,
+        "incomplete": report.incomplete,
+        "exit_status": report.exit_status,
+        "counts": report.counts,
+        "findings": [asdict(finding) for finding in report.findings],
+        "summary": report.summary,
+        "notes": report.notes,
+        "checked_ops": report.checked_ops,
+        "not_checked": report.not_checked,
+    }
+    return fixed | {key: value for key, value in report.details.items() if key not in fixed}

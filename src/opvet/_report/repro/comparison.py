@@ -1,0 +1,137 @@
+"""The lines of a repro that tell whether the fault is there, by the reference's stored values."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..._judge.outcome import Mismatch
+from ..._program import dtypes
+from .values import Attachments, numpy_source
+
+_MOST_ROOM = 4.0  # allowances that a mended kernel may use; the judge calls that much `imprecise` at worst
+_PRINTED_WHOLE = 64  # elements
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Source lines that read `actual`."""
+
+    expectation: list[str]
+    test: list[str]  # sets `wrong`
+    faulty: str  # an expression
+    printing: list[str]
+
+
+def of_literal(expected: str) -> Comparison:
+    """For a shape, a dtype or a count."""
+    printing = ['print("expected:", expected)', 'print("got:     ", actual)']
+    return Comparison([f"expected = {expected}"], ["wrong = actual != expected"], "wrong", printing)
+
+
+def of_completion(expected: np.ndarray | None, attachments: Attachments) -> Comparison:
+    """For a crash, which is gone once the call returns."""
+    if expected is None:
+        return Comparison([], [], "", ['print("The call returned:", actual)'])
+    printing = ['print("expected:", expected)', 'print("got:     ", actual)', 'print("The call returned.")']
+    return Comparison([f"expected = {numpy_source('expected', expected, attachments)}"], [], "", printing)
+
+
+def of_unchanged(before: np.ndarray, attachments: Attachments) -> Comparison:
+    """For memory that the call must leave alone."""
+    expectation = [f"expected = {numpy_source('expected', readable(before), attachments)}"]
+    return _of_elements(expectation, [f"wrong = {_differs(before.dtype, 0)}"], before.size)
+
+
+def of_values(mismatch: Mismatch, attachments: Attachments) -> Comparison:
+    """Raises ValueError if no tolerance tells the stored result from the right one."""
+    expected, tolerance = _criterion(mismatch)
+    specified = np.isfinite(tolerance)
+    expectation = [f"expected = {numpy_source('expected', expected, attachments)}"]
+    widest = _rounded_up(float(tolerance[specified].max(initial=0)))
+    if not widest or _beyond(mismatch.actual, expected, 2 * widest)[specified & mismatch.bad].any():
+        test = [f"wrong = {_differs(expected.dtype, widest)}"]
+    else:
+        bounded = np.where(specified, tolerance, 0).astype(np.float64)
+        expectation.append(f"tolerance = {numpy_source('tolerance', bounded, attachments)}")
+        test = [
+            f"wrong = {_differs(expected.dtype, 0)}",
+            "wrong &= ~(abs(actual.astype(np.result_type(actual, float)) - expected) <= tolerance)",
+        ]
+    if not specified.all():
+        mask = numpy_source("specified", specified, attachments)
+        expectation.append(f"specified = {mask}  # the other elements have more than one right value")
+        test.append("wrong &= specified")
+    return _of_elements(expectation, test, expected.size)
+
+
+def readable(values: np.ndarray) -> np.ndarray:
+    """`values` in a type that NumPy has, which holds them exactly."""
+    if values.dtype.type.__module__ == "numpy":
+        return values
+    return values.astype(np.float32 if dtypes.is_float(values.dtype.name) else np.int8)
+
+
+def _criterion(mismatch: Mismatch) -> tuple[np.ndarray, np.ndarray]:
+    """The values to expect, and by how much each may be missed: inf where anything goes.
+
+    The room lies between what the judge allows and what the faulty kernel gave.
+    """
+    exact, bad = np.asarray(mismatch.expected), np.asarray(mismatch.bad)
+    allowance = np.asarray(mismatch.allowance, np.float64)
+    rounded = np.asarray(readable(dtypes.convert(exact, mismatch.dtype)))
+    room = min(math.sqrt(max(mismatch.excess, 1)), _MOST_ROOM)
+    for expected, factor in ((rounded, room), (rounded, 1.0), (exact, 1.0)):
+        tolerance = allowance * factor
+        if dtypes.is_float(mismatch.dtype):
+            with np.errstate(invalid="ignore"):
+                moved = np.nan_to_num(abs(dtypes.widen(expected) - exact), posinf=0)
+            tolerance = tolerance + np.where(allowance > 0, moved, 0)
+        beyond = _beyond(mismatch.actual, expected, tolerance)
+        if (beyond & bad).any():
+            # What the judge excused, such as an overflow at the edge of the range, is excused here.
+            return expected, np.where(beyond & ~bad, np.inf, tolerance)
+    raise ValueError("no tolerance tells the wrong result from the right one")
+
+
+def _beyond(actual: np.ndarray, expected: np.ndarray, tolerance: np.ndarray | float) -> np.ndarray:
+    actual, expected = dtypes.widen(np.asarray(actual)), dtypes.widen(expected)
+    differs = np.asarray((actual != expected) & ((actual == actual) | (expected == expected)))
+    if expected.dtype.kind in "OUSb":
+        return differs & np.isfinite(tolerance)
+    with np.errstate(invalid="ignore", over="ignore"):
+        distance = abs(actual.astype(np.result_type(expected, float)) - expected)
+        near = (distance <= tolerance) & (np.asarray(tolerance) > 0)
+    return np.asarray(differs & ~near & np.isfinite(tolerance))
+
+
+def _differs(dtype: np.dtype, tolerance: float) -> str:
+    name = dtypes.name_of(dtype)
+    if not dtypes.is_float(name) and tolerance < 1:
+        return "actual != expected"
+    # NumPy would compare in the narrow type itself, where a small tolerance is 0 and a difference overflows.
+    widened = "actual.astype(float)" if dtype.itemsize < 4 or not dtypes.is_float(name) else "actual"
+    return f"~np.isclose({widened}, expected, rtol=0, atol={tolerance:g}, equal_nan=True)"
+
+
+def _rounded_up(tolerance: float) -> float:
+    """To two digits."""
+    if not 1e-300 < tolerance < 1e300:
+        return tolerance
+    unit = 10.0 ** (math.floor(math.log10(tolerance)) - 1)
+    return math.ceil(tolerance / unit) * unit
+
+
+def _of_elements(expectation: list[str], test: list[str], size: int) -> Comparison:
+    count = 'print(f"{np.sum(wrong)} of {np.size(wrong)} elements are wrong"'
+    if size <= _PRINTED_WHOLE:
+        printing = ['print("expected:", expected, "got:", actual, sep="\\n")', f"{count})"]
+    else:
+        printing = [
+            f'{count}, *np.argwhere(wrong)[:5].tolist(), sep="\\n  at ")',
+            'print("expected:", expected[wrong] if wrong.any() else expected)',
+            'print("got:     ", actual[wrong] if wrong.any() else actual)',
+        ]
+    return Comparison(expectation, test, "wrong.any()", printing)

@@ -1,0 +1,127 @@
+"""A finding on disk: `finding.json`, with its Program in `program.json` and `program.npz`."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from .._dialects import Precision
+from .._errors import UsageError
+from .._finding import Finding
+from .._judge import Outcome, Symptom, Verdict
+from .._program import store
+from .._program.store import all_typed, typed
+from .._program.trigger import Trigger
+from .harmless import require_harmless
+from .target import Target
+
+FORMAT = 1
+FINDING_FILE = "finding.json"
+_PROGRAM_FILES = ("program.json", "program.npz")
+_FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]*")
+
+
+def save_finding(finding: Finding, target: Target, folder: Path, others: Iterable[str] = ()) -> None:
+    """`others` are the further files that opvet will write there. A later run removes only those listed."""
+    outcome = finding.outcome
+    document = {
+        "format": FORMAT,
+        "id": finding.id,
+        "verdict": outcome.verdict.value,
+        "symptom": outcome.symptom and outcome.symptom.value,
+        "reason": outcome.reason,
+        "subject": outcome.subject,
+        "precision": asdict(outcome.precision),
+        "trigger": finding.trigger.to_json() if finding.trigger is not None else None,
+        "neighbour": finding.neighbour,
+        "pattern": finding.pattern,
+        "control": finding.control,
+        "switch": dict(finding.switch),
+        "rate": float(finding.rate),
+        "shrunk": bool(finding.shrunk),
+        "cases": finding.cases,
+        "nodes": finding.nodes,
+        "reaches_output": finding.reaches_output,
+        "notes": finding.notes,
+        "backend": {
+            "name": target.name,
+            "versions": target.versions,
+            "environment": target.environment,
+            "options": target.options,
+            "preloads": target.preloads,
+            "python": target.python,
+        },
+        "files": [*_PROGRAM_FILES, *others],
+    }
+    text = json.dumps(document, indent=1, default=lambda scalar: scalar.item())
+    (folder / FINDING_FILE).write_text(text + "\n", encoding="utf-8")
+    store.save(finding.program, folder / _PROGRAM_FILES[0])
+
+
+def load_finding(folder: Path) -> tuple[Finding, Target]:
+    """A finding and the backend that it was found on. Raises UsageError.
+
+    Its outcome has no arrays: check its Program for those. The target's preloads and interpreter are
+    code that a stranger may have named, so they are for showing, never for running.
+    """
+    with store.reading(folder / FINDING_FILE):
+        document = store.read_document(folder / FINDING_FILE, FORMAT)
+        program = store.load(folder / _PROGRAM_FILES[0])
+        require_harmless(program)
+        outcome = Outcome(
+            Verdict(document["verdict"]),
+            typed(document["reason"], str),
+            Symptom(document["symptom"]) if document["symptom"] else None,
+            subject=typed(document["subject"], str),
+            precision=Precision(**{key: _texts(value) for key, value in document["precision"].items()}),
+        )
+        if not outcome.verdict.faulty or not 0 <= document["rate"] <= 1:
+            raise ValueError("its verdict or rate is not that of a finding")
+        reaches_output = document["reaches_output"]
+        finding = Finding(
+            typed(document["id"], str),
+            program,
+            outcome,
+            None if document["trigger"] is None else Trigger.from_json(document["trigger"]),
+            switch=_texts(document["switch"]),
+            rate=float(document["rate"]),
+            shrunk=typed(document["shrunk"], bool),
+            cases=typed(document["cases"], int),
+            nodes=all_typed(document["nodes"], str),
+            reaches_output=None if reaches_output is None else typed(reaches_output, bool),
+            notes=all_typed(document["notes"], str),
+            neighbour=typed(document["neighbour"], str),
+            pattern=typed(document["pattern"], str),
+            control=typed(document["control"], str),
+        )
+        return finding, read_target(document["backend"])
+
+
+def read_target(backend: Mapping[str, Any]) -> Target:
+    """From the "backend" of a finding or a report. Call it inside `store.reading`."""
+    return Target(
+        typed(backend["name"], str),
+        _texts(backend["versions"]),
+        _texts(backend["environment"]),
+        _texts(backend["options"]),
+        all_typed(backend["preloads"], str),
+        typed(backend.get("python", ""), str),
+    )
+
+
+def listed_files(folder: Path) -> list[str]:
+    """The files that opvet wrote into a finding's folder, the list's own file last."""
+    try:
+        with store.reading(folder):
+            names = all_typed(store.read_document(folder / FINDING_FILE, FORMAT)["files"], str)
+    except UsageError:
+        return []
+    return [*filter(_FILE_NAME.fullmatch, names), FINDING_FILE]
+
+
+def _texts(mapping: object) -> dict[str, str]:
+    return {key: typed(value, str) for key, value in typed(mapping, dict).items()}

@@ -1,0 +1,39 @@
+"""The backend as a report and a finding remember it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from .._backends import BackendSpec, Description
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # with its device, as `--backend` takes it
+    versions: Mapping[str, str] = field(default_factory=dict)
+    environment: Mapping[str, str] = field(default_factory=dict)
+    options: Mapping[str, str] = field(default_factory=dict)
+    preloads: tuple[str, ...] = ()
+    python: str = ""  # the backend's interpreter, if it is not opvet's own
+    script: Mapping[str, str] = field(default_factory=dict)  # the adapter's lines of a repro; not stored
+    patience: float = Description.patience  # seconds after which a small case is hung; not stored
+
+    @staticmethod
+    def of(spec: BackendSpec, description: Description | None) -> Target:
+        """`description` is None if the backend never started."""
+        known = description or Description("", spec.device, {})
+        return Target(
+            f"{spec.name}:{known.device}" if known.device else spec.name,
+            {package: str(version) for package, version in known.versions.items()},
+            {key: str(value) for key, value in known.environment.items()},
+            dict(spec.options),
+            spec.preloads,
+            "" if spec.python == BackendSpec.python else spec.python,
+            known.script,
+            known.patience,
+        )
+
+    @property
+    def releases(self) -> str:
+        return ", ".join(f"{package} {version}" for package, version in self.versions.items())

@@ -1,0 +1,35 @@
+"""Other people's text, made safe for where we write it."""
+
+from __future__ import annotations
+
+import re
+
+
+def printable(text: str) -> str:
+    """One line, with control characters and escape codes spelt out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def markdown(text: str) -> str:
+    """Prose that renders as it is written: no tags, links, emphasis or mentions."""
+    escaped = re.sub(r"[\\`*\[\]|#~$@]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", printable(text))
+    return re.sub(r"<(?![ =])", "&lt;", escaped.replace("&", "&amp;"))
+
+
+def code_span(text: str) -> str:
+    text = printable(text)
+    ticks = _ticks(text, 1)
+    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
+
+
+def code_block(text: str, language: str = "") -> str:
+    fence = _ticks(text, 3)
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

@@ -1,0 +1,1 @@
+"""The commands as functions: budgets, and the order of the stages."""

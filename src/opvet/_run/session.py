@@ -1,0 +1,202 @@
+"""What every command shares: its workers, its budget, its findings and its folder."""
+
+from __future__ import annotations
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from .._backends import BackendSpec, Worker
+from .._check import Checker, OutOfTime
+from .._diagnose.casebook import Casebook
+from .._errors import UsageError, first_line
+from .._finding import Finding
+from .._judge import Outcome
+from .._program import Program
+from .._report.folder import RunFolder
+from .._report.record import Report
+from .._report.target import Target
+from .tally import Tally
+
+_MOST_JOBS = 256
+_OPEN_ENDED = ("sweep",)  # any prefix of these is a whole run
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options that mean the same for every command."""
+
+    backend: BackendSpec
+    strict: bool = False
+    out: Path | None = None
+    seconds: float | None = None  # for the whole command, counted from `started`
+    seed: int = 0
+    jobs: int = 1
+    started: float = field(default_factory=time.monotonic)
+    on_progress: Callable[[str, int, int | None], None] | None = None  # stage, done, total
+
+    def __post_init__(self) -> None:
+        if self.seconds is not None and not 0 < self.seconds < math.inf:
+            raise UsageError(f"--time {self.seconds:g} is no budget. Give a number of seconds above 0.")
+        if not 1 <= self.jobs <= _MOST_JOBS:
+            raise UsageError(f"--jobs {self.jobs} is out of range. Give a number from 1 to {_MOST_JOBS}.")
+        if self.seed < 0:
+            raise UsageError(f"--seed {self.seed} is negative. Give a whole number from 0.")
+
+    @property
+    def deadline(self) -> float:
+        """When checking must end, so that writing the folder and exiting still fit in the budget."""
+        if self.seconds is None:
+            return math.inf
+        return self.started + self.seconds - min(1 + self.seconds / 50, self.seconds / 4, 5)
+
+
+class Session:
+    """One command's run. Entering it launches the workers without waiting for them.
+
+    OutOfTime, Ctrl-C and SIGTERM end the block quietly; other exceptions go on. Either way the workers
+    are stopped, what was found is on disk, and `report` is set. After a signal, every checker raises
+    OutOfTime, so that other threads end too. Any thread may call the methods.
+    """
+
+    report: Report
+
+    def __init__(self, settings: Settings, command: str) -> None:
+        self.settings = settings
+        self.command = command
+        self.deadline = settings.deadline
+        self.checkers: list[Checker] = []
+        self.casebook = Casebook(self._findings_changed)
+        self.details: dict[str, Any] = {}  # further sections of report.json
+        self.summary: list[str] = []  # further lines for the terminal
+        self.incomplete = False  # whether part of what was asked for is left unchecked
+        self._folder = RunFolder(settings.out, command)
+        self._tally = Tally()
+        self._adopted: list[Finding] = []
+        self._notes: dict[str, None] = {}
+        self._handlers: dict[int, Any] = {}
+        self._writing = threading.RLock()
+        self._state = "running"
+        self._interrupted = False
+
+    def __enter__(self) -> Session:
+        try:
+            for _ in range(self.settings.jobs):
+                self.checkers.append(Checker(Worker(self.settings.backend), self.deadline))
+        except BaseException:
+            self._stop_workers()
+            raise
+        self._catch_signals()
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        try:
+            state = self._ending(error)
+            self._state = state
+            self._cancel()
+            findings = (*self._adopted, *self.casebook.findings)
+            if state == "failed" and isinstance(error, UsageError) and not findings:
+                return False  # bad input leaves no folder, and spoils no earlier one
+            if state == "failed":
+                self.note(f"The run ended on an error: {first_line(error or Exception())}")
+            if state != "finished" and self.command not in _OPEN_ENDED:
+                self.incomplete = True
+            self._write(findings)
+            return state != "failed"
+        finally:
+            self._stop_workers()
+            for number, handler in self._handlers.items():
+                signal.signal(number, handler)
+
+    @property
+    def checker(self) -> Checker:
+        return self.checkers[0]
+
+    def count(self, program: Program, outcome: Outcome) -> None:
+        """Enter a case in the report's counts. A faulty one also belongs in the casebook."""
+        self._tally.add(program, outcome)
+
+    def adopt(self, finding: Finding) -> None:
+        """Report a finding as it is, with its id, and without the casebook's diagnosis."""
+        self._adopted.append(finding)
+        self._findings_changed()
+
+    def note(self, text: str) -> None:
+        """Something that the reader of the report should know. Each text is kept once."""
+        self._notes[text] = None
+
+    def progress(self, stage: str, done: int = 0, total: int | None = None) -> None:
+        if self.settings.on_progress:
+            self.settings.on_progress(stage, done, total)
+
+    def _ending(self, error: BaseException | None) -> str:
+        if self._interrupted or isinstance(error, KeyboardInterrupt):
+            return "interrupted"  # whatever else was raised comes from the workers' sudden end
+        if isinstance(error, OutOfTime):
+            return "out of time"
+        return "finished" if error is None else "failed"
+
+    def _catch_signals(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                    self._handlers[number] = signal.signal(number, self._on_signal)
+
+    def _on_signal(self, *_: object) -> None:
+        if self._state == "running":  # otherwise the folder is being finished, which is worth the wait
+            self._interrupted = True
+            self._cancel()
+            raise KeyboardInterrupt
+
+    def _cancel(self) -> None:
+        self.deadline = -math.inf
+        for checker in self.checkers:
+            checker.deadline = self.deadline
+            checker.worker.kill()
+
+    def _stop_workers(self) -> None:
+        for checker in self.checkers:
+            checker.close()
+
+    def _findings_changed(self) -> None:
+        with self._writing:
+            findings = (*self._adopted, *self.casebook.findings)
+            if self._state == "running" and self._folder.is_behind(findings):
+                self._write(findings)
+
+    def _write(self, findings: tuple[Finding, ...]) -> None:
+        settings = self.settings
+        described = (checker.worker.description for checker in self.checkers)
+        target = Target.of(settings.backend, next(filter(None, described), None))
+        with self._writing:
+            records = self._folder.write_findings(findings, target, last=self._state != "running")
+            self.report = Report(
+                folder=self._folder.path,
+                command=self.command,
+                backend=target.name,
+                versions=target.versions,
+                environment=target.environment,
+                options=target.options,
+                preloads=target.preloads,
+                findings=records,
+                summary=tuple(self.summary),
+                notes=tuple(self._notes),
+                seed=settings.seed,
+                strict=settings.strict,
+                seconds=time.monotonic() - settings.started,
+                state=self._state,
+                incomplete=self.incomplete or self._state == "running",
+                # While other threads may be filling them, a command's own sections are left out.
+                details={} if self._state == "running" else dict(self.details),
+                **self._tally.fields(),
+            )
+            try:
+                self._folder.write_report(self.report)
+            except OSError as error:
+                lost = f"{self._folder.path} could not be written: {error.strerror}. Choose another --out."
+                self.report = replace(self.report, notes=(*self.report.notes, lost), incomplete=True)
