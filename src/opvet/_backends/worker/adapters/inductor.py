@@ -1,0 +1,133 @@
+"""`torch.compile` with Inductor."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from . import torch as eager
+
+# isort: split
+import torch
+import torch._dynamo
+import torch._functorch.config
+import torch._inductor.config
+from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
+
+from .. import torch_settings
+
+_KEPT = 256  # compiled functions; the layers of a model repeat
+_SWITCHES = (
+    "pattern_matcher=False",
+    "layout_optimization=False",
+    "inplace_buffers=False",
+    "allow_buffer_reuse=False",
+    "max_fusion_size=1",
+    "split_reductions=False",
+    "constant_and_index_propagation=False",
+    "joint_graph_constant_folding=False",
+    "emulate_precision_casts=True",
+)
+
+
+def _inductor_options(options: Mapping[str, str]) -> dict[str, Any]:
+    own = {key: text for key, text in options.items() if not torch_settings.knows(key)}
+    for key in own:
+        if torch_settings.owner_of(torch._inductor.config, key) is None:
+            raise ValueError(f"Inductor has no setting {key!r}. `torch._inductor.list_options()` lists them.")
+    return {key: torch_settings.parse(text) for key, text in own.items()}
+
+
+class Backend(eager.Backend):
+    def __init__(self, device: str, options: Mapping[str, str]) -> None:
+        super().__init__(device, options)
+        if self.device.type == "cpu":
+            from torch._inductor.cpp_builder import get_cpp_compiler
+
+            try:
+                get_cpp_compiler()
+            except Exception:
+                raise RuntimeError(
+                    "Inductor needs a C++ compiler. Install g++ or clang++, or set CXX."
+                ) from None
+        # These caches are keyed by the graph alone, so they would carry code across a preload's patches.
+        torch._inductor.config.fx_graph_cache = False
+        torch._functorch.config.enable_autograd_cache = False
+        torch._inductor.config.compile_threads = 1
+        torch._dynamo.config.suppress_errors = False
+        for name in ("torch._dynamo", "torch._inductor"):
+            logging.getLogger(name).setLevel(logging.ERROR)
+        self._functions: OrderedDict[str, Callable[..., Sequence[Any]]] = OrderedDict()
+        self._code: list[str] = []
+
+    @contextlib.contextmanager
+    def settings(self, options: Mapping[str, str]) -> Iterator[None]:
+        shared = {key: text for key, text in options.items() if torch_settings.knows(key)}
+        with torch_settings.applied(shared), torch._inductor.config.patch(_inductor_options(options)):
+            yield
+
+    def describe(self) -> dict[str, Any]:
+        facts = super().describe()
+        texts = (*_SWITCHES, "cpp.simdlen=1") if self.device.type == "cpu" else _SWITCHES
+        pairs = [text.split("=") for text in texts]
+        own = [
+            {"options": {key: text}}
+            for key, text in pairs
+            if torch_settings.owner_of(torch._inductor.config, key)
+        ]
+        return {**facts, "fuses": True, "pack": 16, "patience": 300, "switches": own + facts["switches"]}
+
+    def prepare(self, model: Any) -> Any:
+        return torch.compile(model)
+
+    def call(self, loaded: eager.Loaded, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
+        case = loaded.case
+        forms = [(t.dtype, t.shape, t.stride(), t.storage_offset(), t.requires_grad) for t in tensors]
+        dynamic = [entry.get("dynamic", ()) for entry in case["inputs"]]
+        key = repr((case.get("source"), forms, dynamic, loaded.options))
+        for tensor, axes in zip(tensors, dynamic):
+            for axis in axes:
+                torch._dynamo.maybe_mark_dynamic(tensor, axis)
+        if key in self._functions and not case["want_kernel"]:
+            return self._functions[key](*tensors)
+        if len(self._functions) >= _KEPT or case["want_kernel"] or "file" in case:
+            self._functions.clear()
+            torch._dynamo.reset()
+        function = loaded.function if "file" in case else self._compile(loaded)
+        graphs = counters["stats"]["unique_graphs"]
+        try:
+            if case["want_kernel"]:
+                results, self._code = run_and_get_code(function, *tensors)
+            else:
+                results = function(*tensors)
+        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.ShortenTraceback) as error:
+            raise NotImplementedError(f"it does not compile: {error}") from error
+        if counters["stats"]["unique_graphs"] == graphs:
+            raise NotImplementedError("Dynamo ran it eagerly")
+        if "file" not in case:
+            self._functions[key] = function
+        return list(results)
+
+    def _compile(self, loaded: eager.Loaded) -> Callable[..., Sequence[Any]]:
+        # Dynamo keeps its cache, its recompile limit and its guesses at dynamic shapes by code object.
+        function: Any = loaded.function
+        function.__code__ = function.__code__.replace(co_filename=f"<case {counters['frames']['total']}>")
+        dynamic = None if any("dynamic" in entry for entry in loaded.case["inputs"]) else False
+        # `autograd.grad` breaks the graph; the backward that it runs is compiled all the same.
+        return torch.compile(function, fullgraph=not loaded.case["backward"], dynamic=dynamic)
+
+    def kernel(self, loaded: eager.Loaded) -> dict[str, str]:
+        return {
+            f"inductor_{place}.txt" if place else "inductor.txt": code
+            for place, code in enumerate(self._code)
+        }
+
+    def script(self, options: Mapping[str, str]) -> dict[str, str]:
+        own = _inductor_options(options)
+        lines = super().script(options)
+        lines["imports"] += "\ntorch.compiler.config.force_disable_caches = True"
+        return {**lines, "run": f"torch.compile(model, options={own!r})" if own else "torch.compile(model)"}

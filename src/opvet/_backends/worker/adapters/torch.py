@@ -1,0 +1,202 @@
+"""PyTorch's eager kernels, on any device."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+# Read when PyTorch loads. With it on, an operator that MPS lacks would pass on the CPU.
+os.environ["PYTORCH_ENABLE_MPS_FALLBACK"] = "0"
+
+import numpy as np
+import torch
+
+from .. import aten_case, torch_settings, user_model
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|allocate memory|ALLOC_FAILED", re.IGNORECASE)
+_BROKEN = re.compile(
+    r"INTERNAL ASSERT|illegal|misaligned|launch fail|device-side|EXECUTION_FAILED|INTERNAL_ERROR"
+)
+_LACKING = re.compile(
+    r"not (yet |currently )?(implemented|supported|available)|unsupported|n[o']t support|only support|could not run"
+    r"|NOT_SUPPORTED|no available kernel|unable to find an engine",
+    re.IGNORECASE,
+)
+# Eager mode has no step at which it accepts a program, so a device's own argument checks count as declining.
+_REFUSED = re.compile(
+    r"expect|must|require|only|cannot|can't|invalid|should|exceed|too (large|many)", re.IGNORECASE
+)
+_FELL_BACK = r".*fall(ing)? ?back.* (to|on) (run on )?(the )?CPU"
+
+
+@dataclass
+class Loaded:
+    case: Mapping[str, Any]
+    options: Mapping[str, str]
+    function: Callable[..., Sequence[Any]]
+    inputs: list[aten_case.Placed]
+    precision: dict[str, Any]
+
+
+class Backend:
+    def __init__(self, device: str, options: Mapping[str, str]) -> None:
+        self.name = device or "cpu"
+        self.plug_in = _import_plug_in(self.name.partition(":")[0])
+        self.device = _find_device(self.name)
+        self.module: Any = getattr(torch, self.device.type, None)
+        self.options = dict(options)
+        with self.settings(options):
+            pass
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", _FELL_BACK)
+
+    def settings(self, options: Mapping[str, str]) -> contextlib.AbstractContextManager[None]:
+        return torch_settings.applied(options)
+
+    def describe(self) -> dict[str, Any]:
+        versions = {"torch": str(torch.__version__)}
+        if self.plug_in:
+            versions[self.plug_in] = str(getattr(sys.modules[self.plug_in], "__version__", "unknown"))
+        with self.settings(self.options):
+            environment = torch_settings.environment(self.device)
+        return {
+            "dialect": "aten",
+            "device": self.name,
+            "versions": versions,
+            "environment": environment,
+            "switches": torch_settings.switches(self.device),
+        }
+
+    def load(self, case: Mapping[str, Any], options: Mapping[str, str]) -> Loaded:
+        inputs = [aten_case.Placed(entry, self.device, case["poison"]) for entry in case["inputs"]]
+        function = self.open_file(case) if "file" in case else self.define(case)
+        return Loaded(case, options, function, inputs, {})
+
+    def define(self, case: Mapping[str, Any]) -> Callable[..., Sequence[Any]]:
+        scope: dict[str, Any] = {"torch": torch, "device": self.device}
+        exec(_compiled(case["source"]), scope)
+        function: Callable[..., Sequence[Any]] = scope["model"]
+        return function
+
+    def prepare(self, model: Any) -> Any:
+        """The user's model as this backend runs it."""
+        return model
+
+    def open_file(self, case: Mapping[str, Any]) -> Callable[..., Sequence[Any]]:
+        model, call = user_model.open_file(case["file"])
+        if call is None or case["keywords"] is not None:
+            count = len(case["inputs"]) - len(case["keywords"])
+            call = user_model.Call(
+                [torch.empty(0)] * count, {key: torch.empty(0) for key in case["keywords"]}
+            )
+        with torch.no_grad():
+            for name, tensor in user_model.state_of(model).items():
+                tensor.copy_(aten_case.to_torch(case["state"].pop(name)))
+        model = self.prepare(model.to(self.device) if isinstance(model, torch.nn.Module) else model)
+
+        def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            remaining = iter(tensors)
+            placed = call.changed(lambda _: next(remaining))
+            return list(user_model.tensors_of(model(*placed.args, **placed.kwargs)))
+
+        return function
+
+    def run(self, loaded: Loaded) -> list[np.ndarray]:
+        case = loaded.case
+        tensors = [placed.tensor for placed in loaded.inputs]
+        try:
+            self._poison(case)
+            with self.settings(loaded.options), torch.set_grad_enabled(case["backward"]):
+                loaded.precision = torch_settings.precision(self.device, case["ops"])
+                everything = [*self.call(loaded, tensors), *tensors]
+            results = [everything[place] for place in case["results"]]
+            if any(result.device.type != self.device.type for result in results):
+                raise NotImplementedError(f"a result was computed elsewhere than on {self.name}")
+            return [aten_case.to_numpy(result) for result in results]
+        except Exception as error:
+            if self._declines(error, case):
+                raise NotImplementedError(str(error)) from error
+            raise
+
+    def call(self, loaded: Loaded, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
+        return loaded.function(*tensors)
+
+    def damage(self, loaded: Loaded) -> list[str] | None:
+        return aten_case.first_damage(loaded.inputs)
+
+    def precision(self, loaded: Loaded) -> dict[str, Any]:
+        return loaded.precision
+
+    def script(self, options: Mapping[str, str]) -> dict[str, str]:
+        lines = ["import torch", *([f"import {self.plug_in}"] if self.plug_in else []), ""]
+        lines += [*torch_settings.statements(options), f"device = {self.name!r}"]
+        return {"imports": "\n".join(lines), "run": "model"}
+
+    def _declines(self, error: Exception, case: Mapping[str, Any]) -> bool:
+        text = str(error)
+        if isinstance(error, (NotImplementedError, Warning)) or _OUT_OF_MEMORY.search(text):
+            return True
+        if _BROKEN.search(text):
+            return False
+        # A user's file may not be written for this device; its Program is then run in its place.
+        return "file" in case or bool(
+            _LACKING.search(text) or (self.device.type != "cpu" and _REFUSED.search(text))
+        )
+
+    def _poison(self, case: Mapping[str, Any]) -> None:
+        """A caching allocator hands back the block just freed, which may hold the last right answer."""
+        if self.device.type != "cpu":
+            sizes = sorted(case.get("sizes", ()))[-8:]
+            blocks = [
+                torch.full((size,), case["poison"], dtype=torch.uint8, device=self.device)
+                for size in sizes * 2
+            ]
+            del blocks
+
+
+@lru_cache(maxsize=1024)
+def _compiled(source: str) -> Any:
+    return compile(source, "<case>", "exec")
+
+
+def _import_plug_in(kind: str) -> str:
+    """Devices outside PyTorch's tree come as `torch_musa`, `torch_npu` and so on."""
+    name = f"torch_{kind}"
+    if kind not in ("cpu", "cuda", "mps", "xpu", "meta") and kind.isidentifier():
+        try:
+            importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if error.name != name:
+                raise
+    return name if name in sys.modules else ""
+
+
+def _find_device(name: str) -> torch.device:
+    kind = name.partition(":")[0]
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise RuntimeError(
+            f"PyTorch {torch.__version__} knows no device {name!r}. Check the spelling, install the vendor's "
+            f"plug-in (such as torch_{kind}), or name its module with --preload."
+        ) from None
+    cure = "Run where that hardware, its driver and a PyTorch built for it are present (see --python), or use the device cpu."
+    available = getattr(getattr(torch, kind, None), "is_available", None)
+    if available is not None and not available():
+        raise RuntimeError(f"PyTorch {torch.__version__} finds no {kind} device on this machine. {cure}")
+    try:
+        torch.zeros(1).to(device).cpu()
+    except Exception as error:
+        said = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+        raise RuntimeError(
+            f"PyTorch {torch.__version__} cannot use the device {name}: {said}. {cure}"
+        ) from None
+    return device

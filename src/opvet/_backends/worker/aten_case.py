@@ -1,0 +1,94 @@
+"""An ATen case on a device. The device gets only copies and views; all comparing is done here on the host.
+
+A case has "source", the text of `def model(...)`, and "inputs", one entry for each parameter:
+
+- "name" and "values";
+- "strides" and "offset", unless it is contiguous;
+- "requires_grad", "dynamic" (axes) and "written" (the program may change it), where they hold.
+
+"results" picks, by place, from what `model` returns followed by the inputs. "backward" says whether it
+computes gradients, and "ops" lists its operators. In place of "source", "file" names a user's own model:
+see `user_model`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import wire
+
+_BAND = 64  # elements of poison after a tensor that is strided or written to
+_BITS = {1: np.uint8, 2: np.int16}
+
+
+def to_torch(values: np.ndarray) -> torch.Tensor:
+    if values.dtype.names is None:
+        return torch.from_numpy(values)
+    return torch.from_numpy(values.view(_BITS[values.itemsize])).view(getattr(torch, values.dtype.names[0]))
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    dtype = wire.carrier(str(tensor.dtype)[len("torch.") :])
+    if dtype.names is None:
+        return tensor.numpy(force=True)
+    bits = tensor.detach().cpu().view(torch.int16 if dtype.itemsize == 2 else torch.uint8)
+    return bits.numpy().view(dtype)
+
+
+class Placed:
+    """One input on the device, inside a block whose every other byte is poison."""
+
+    def __init__(self, entry: Mapping[str, Any], device: torch.device, poison: int) -> None:
+        self.name = entry["name"]
+        self._written = entry.get("written", False)
+        values = entry["values"]
+        self._shape, self._offset = values.shape, entry.get("offset", 0)
+        self._strides = entry.get("strides")
+        if self._strides is None and (not self._written or not values.size):
+            self._image = values
+            self.tensor = self._block = to_torch(values).to(device, copy=True)
+        else:
+            if self._strides is None:
+                self._strides = [int(np.prod(values.shape[axis + 1 :])) for axis in range(values.ndim)]
+            span = 1 + sum(max(extent - 1, 0) * stride for extent, stride in zip(values.shape, self._strides))
+            filler = poison & 1 if values.dtype == np.bool_ else poison
+            size = (self._offset + span + _BAND) * values.itemsize
+            self._image = np.full(size, filler, np.uint8).view(values.dtype)
+            self._window(self._image)[...] = values
+            self._block = to_torch(self._image).to(device, copy=True)
+            self.tensor = self._block.as_strided(values.shape, self._strides, self._offset).detach()
+        if device.type != "cpu" and self._read().tobytes() != self._image.tobytes():
+            raise NotImplementedError(f"a {self.tensor.dtype} input does not arrive on the device intact")
+        if entry.get("requires_grad"):
+            self.tensor.requires_grad_()
+
+    def damage(self) -> list[str] | None:
+        """What the run did to this input that it had no business doing."""
+        if self._written and self._strides is None:
+            return None
+        now = self._read()
+        if now.tobytes() == self._image.tobytes():
+            return None
+        if self._strides is not None:
+            outside = now.copy()
+            self._window(outside)[...] = self._window(self._image)
+            if outside.tobytes() != self._image.tobytes():
+                return ["stray write", self.name]
+        return None if self._written else ["input changed", self.name]
+
+    def _read(self) -> np.ndarray:
+        return to_numpy(self._block)
+
+    def _window(self, block: np.ndarray) -> np.ndarray:
+        strides = [stride * block.itemsize for stride in self._strides or ()]
+        return np.ndarray(
+            self._shape, block.dtype, block.view(np.uint8), self._offset * block.itemsize, strides
+        )
+
+
+def first_damage(inputs: Sequence[Placed]) -> list[str] | None:
+    return next(filter(None, (placed.damage() for placed in inputs)), None)

@@ -1,0 +1,22 @@
+"""The ATen dialect: PyTorch's operators, above device dispatch. The package is a `Dialect`."""
+
+from .groups import traits
+from .open_results import open_elements
+from .opinions import second_opinion, stock
+from .record import leaves
+from .reference import evaluate
+from .schema import defaults
+from .source import encode
+from .tracing import trace
+
+__all__ = [
+    "defaults",
+    "encode",
+    "evaluate",
+    "leaves",
+    "open_elements",
+    "second_opinion",
+    "stock",
+    "trace",
+    "traits",
+]

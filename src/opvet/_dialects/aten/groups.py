@@ -1,0 +1,133 @@
+"""Operators grouped by the properties that the reference and the judge go by."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from ..._program import GRADIENT, Node
+from ..contract import Trait
+from .arrays import tensors_in
+from .schema import lookup
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+CASTS = _names("to _to_copy type_as copy convert_element_type")
+COMPARISONS = _names("eq ne lt le gt ge greater greater_equal less less_equal not_equal")
+_MOVES = _names("""
+    clone contiguous cat concat concatenate stack hstack vstack dstack column_stack row_stack block_diag
+    repeat tile repeat_interleave roll rot90 flip fliplr flipud tril triu diag diagflat diag_embed
+    index _unsafe_index index_select gather take take_along_dim masked_select embedding one_hot
+    index_fill index_copy masked_fill masked_scatter select_scatter slice_scatter diagonal_scatter
+    as_strided_scatter fill zero fill_diagonal where pad constant_pad_nd reflection_pad1d
+    reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
+    pixel_shuffle pixel_unshuffle channel_shuffle im2col max_unpool2d max_unpool3d
+    zeros ones full eye zeros_like ones_like full_like new_zeros new_ones new_full scalar_tensor
+    atleast_1d atleast_2d atleast_3d broadcast_tensors meshgrid cartesian_prod combinations
+    unsafe_split unsafe_chunk _unsafe_view dropout feature_dropout alpha_dropout lift_fresh_copy
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d requires_grad
+""")
+_SELECTS = _names("""
+    max min amax amin aminmax maximum minimum fmax fmin argmax argmin cummax cummin sort argsort msort
+    topk kthvalue median nanmedian mode clamp clamp_min clamp_max clip relu relu6 hardtanh
+    max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices
+    max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
+    searchsorted bucketize isin nonzero argwhere count_nonzero any all _unique2 unique_dim unique_consecutive
+""")
+_WHOLE = _names("""
+    floor ceil trunc fix neg negative positive copysign signbit sign heaviside nextafter nan_to_num
+    isnan isinf isfinite isposinf isneginf isreal logical_and logical_or logical_xor logical_not
+""")
+_EXACT = CASTS | COMPARISONS | _MOVES | _SELECTS | _WHOLE
+# Exact unless one of these arguments is given.
+_EXACT_WITHOUT = {"round": "decimals", "scatter": "reduce", "index_put": "accumulate", "put": "accumulate"}
+
+CONVOLUTIONS = _names("""
+    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution _convolution
+""")
+# By the operand whose last axis is summed over.
+_PRODUCTS = {
+    **dict.fromkeys(
+        ["mm", "bmm", "matmul", "linalg_matmul", "mv", "dot", "vdot", "inner", "_int_mm"], "self"
+    ),
+    "linear": "input", "addmm": "mat1", "addmv": "mat", "baddbmm": "batch1",
+}
+_OTHER_PRODUCTS = _names("addbmm einsum tensordot bilinear linalg_multi_dot convolution_backward conv_tbc")
+_OTHER_SUMS = _names("""
+    sum nansum mean cumsum trace avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d
+    adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d scatter_add index_add col2im
+""")
+_RECURRENT = _names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+_BUILT_ON_PRODUCTS = _RECURRENT | _names(
+    "scaled_dot_product_attention cdist matrix_power linalg_matrix_power"
+)
+_APPROXIMATED = _RECURRENT | _names("""
+    tanh sigmoid erf erfc gelu silu mish glu softplus log_sigmoid special_expit special_erf special_erfc
+    special_ndtr tanh_backward sigmoid_backward gelu_backward silu_backward mish_backward
+""")
+
+# Their results depend on the dtype's own limits or bits, so float64 would answer another question.
+DTYPE_BOUND = _names("nextafter nan_to_num view_copy")
+
+
+@cache
+def stem(op: str) -> str:
+    """The name that an operator shares with its in-place and list forms: "add" for `aten._foreach_add_`."""
+    name = op.partition(".")[2].removeprefix("_foreach_")
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def traits(node: Node) -> Trait:
+    if node.op == GRADIENT:
+        return Trait.NONE
+    unless = _EXACT_WITHOUT.get(stem(node.op))
+    return Trait.EXACT if unless and not node.args.get(unless) else _traits(node.op, node.variant)
+
+
+@cache
+def _traits(op: str, variant: str) -> Trait:
+    name, declared = stem(op), lookup(op, variant)
+    if name in _EXACT or name.endswith("_copy") or declared.views or declared.reshapes:
+        return Trait.EXACT
+    if name in CONVOLUTIONS or name in _PRODUCTS or name in _OTHER_PRODUCTS:
+        return Trait.SUMS | Trait.MATRIX
+    found = Trait.SUMS if name in _OTHER_SUMS else Trait.NONE
+    if name in _BUILT_ON_PRODUCTS:
+        found |= Trait.MATRIX
+    return found | Trait.APPROXIMATED if name in _APPROXIMATED else found
+
+
+def terms(node: Node, args: Mapping[str, Any], results: Sequence[Any]) -> int:
+    """How many terms the longest sum behind one element has, or a fair bound on that."""
+    name = stem(node.op)
+    if Trait.EXACT in traits(node) or lookup(node.op, node.variant).pointwise:
+        return 1
+    if name in CONVOLUTIONS:
+        weight = args["weight"]
+        if "transpose" in name or args.get("transposed"):
+            return int(weight.shape[0] * math.prod(weight.shape[2:]))
+        return math.prod(weight.shape[1:])
+    if name in _PRODUCTS:
+        return math.prod(args[_PRODUCTS[name]].shape[-1:])
+    operands = list(tensors_in(list(args.values())))
+    sizes = [result.numel() for result in results if isinstance(result, torch.Tensor)]
+    if not operands or not sizes:
+        return 1
+    first = operands[0]
+    if "normalized_shape" in args:
+        return math.prod(args["normalized_shape"])
+    if isinstance(args.get("dim"), int) and first.dim():
+        return max(int(operand.shape[args["dim"]]) for operand in operands if operand.dim() == first.dim())
+    if name.endswith("_norm") and "eps" in args:  # statistics over a channel or a group of channels
+        stored = not args.get("training", args.get("use_input_stats", True))
+        return 1 if stored else first.numel() // max(min(first.shape[:2], default=1), 1)
+    ratio = max(operand.numel() for operand in operands) // max(sizes[0], 1)
+    return max(ratio, *(max(operand.shape, default=1) for operand in operands))

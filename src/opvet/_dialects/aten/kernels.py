@@ -1,0 +1,109 @@
+"""One call on the CPU: as PyTorch computes it, and as the reference does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ..._program import Node
+from ..contract import Trait
+from . import groups
+from .arrays import is_float
+from .schema import Signature, signature
+
+_PROMOTED = frozenset({"mm", "bmm", "addmm", "baddbmm"})
+_WIDEST = {True: torch.complex128, False: torch.float64}
+
+
+def each_tensor(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """`value` with the tensors in it changed."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, (list, tuple)) and not (value and isinstance(value[0], int)):
+        return [each_tensor(change, item) for item in value]
+    return value
+
+
+def native(name: str, declared: Signature, args: Mapping[str, Any]) -> Any:
+    """PyTorch's CPU kernel for the operator with this stem, or what the CPU lacks."""
+    if name in _PROMOTED and "out_dtype" in args:
+        return _product_with_out_dtype(name, dict(args))
+    return declared.overload(**args)
+
+
+def _product_with_out_dtype(name: str, args: dict[str, Any]) -> torch.Tensor:
+    wanted, out = args.pop("out_dtype"), args.pop("out", None)
+    *addend, left, right = (
+        args[key].dtype for key in ("self", "mat1", "batch1", "mat2", "batch2") if key in args
+    )
+    promotes = wanted == torch.float32 and left in (torch.float16, torch.bfloat16)
+    if (
+        left != right
+        or not (promotes or wanted == left)
+        or any(dtype not in (left, wanted) for dtype in addend)
+    ):
+        raise RuntimeError(f"{name} of {left} and {right} cannot give out_dtype {wanted}")
+    promoted = {key: each_tensor(lambda tensor: tensor.to(wanted), value) for key, value in args.items()}
+    packet = getattr(torch.ops.aten, name)
+    result: torch.Tensor = packet.default(**promoted) if out is None else packet.out(**promoted, out=out)
+    return result
+
+
+def widen(tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
+    """Contiguous, and in float64 if it is a float."""
+    dtype = tensor.dtype
+    wide = _WIDEST[dtype.is_complex] if is_float(dtype) else dtype
+    return tensor.to(wide, copy=copy, memory_format=torch.contiguous_format).contiguous()
+
+
+def promote(node: Node, args: dict[str, Any], result: torch.dtype | None) -> None:
+    """Make in `args` the conversions that the operator makes in its own dtype, before float64 hides them."""
+    name, declared = groups.stem(node.op), signature(node)
+    if name == "rms_norm" and args.get("eps") is None:
+        args["eps"] = torch.finfo(torch.promote_types(args["input"].dtype, torch.float32)).eps
+    if not (declared.pointwise or name in groups.COMPARISONS):
+        return
+    exact = Trait.EXACT in groups.traits(node)
+    if name in groups.COMPARISONS:
+        result = torch.result_type(args["self"], args["other"])
+    if result is None or not result.is_floating_point:
+        return
+    for key in ("self", "other"):
+        value = args.get(key)
+        if key in declared.writes:
+            continue
+        if isinstance(value, torch.Tensor):
+            if not is_float(value.dtype):  # a lone number keeps its precision in arithmetic
+                args[key] = value.to(result if exact or value.dim() else torch.float64)
+            elif exact and not value.is_complex():
+                args[key] = value.to(result)
+        elif name in groups.COMPARISONS and isinstance(value, (int, float)):
+            args[key] = torch.tensor(value, dtype=torch.float64).to(result).item()
+
+
+def widen_dtypes(declared: Signature, args: dict[str, Any], result: torch.dtype | None) -> None:
+    """Have the arguments that name a float type name float64."""
+    for key, value in args.items():
+        if isinstance(value, torch.dtype) and is_float(value):
+            args[key] = _WIDEST[value.is_complex]
+    if args.get("half_to_float"):
+        args["half_to_float"] = False
+    made_from_nothing = not any(isinstance(value, torch.Tensor) for value in args.values())
+    if made_from_nothing and result and is_float(result) and "dtype" in declared.names:
+        args["dtype"] = _WIDEST[result.is_complex]
+
+
+def reference(name: str, declared: Signature, args: Mapping[str, Any]) -> Any:
+    """The kernel to trust, on arguments that are already wide."""
+    return _attention(**args) if name == "scaled_dot_product_attention" else native(name, declared, args)
+
+
+def _attention(attn_mask: torch.Tensor | None = None, **args: Any) -> torch.Tensor:
+    """The formula itself. The CPU's fused kernel turns a NaN query into zeros, even in float64."""
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.zeros(attn_mask.shape, dtype=torch.float64).masked_fill(~attn_mask, -math.inf)
+    result: torch.Tensor = torch.ops.aten._scaled_dot_product_attention_math(attn_mask=attn_mask, **args)[0]
+    return result

@@ -1,0 +1,59 @@
+"""Other answers than the reference's: the stock kernels', and the decompositions'."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch._decomp import decomposition_table
+
+from ..._errors import InvalidProgram, Unclaimed
+from ..._program import Layout, Node, Program
+from .arrays import to_numpy
+from .interpreter import Interpreter
+from .reference import Reference
+from .schema import signature, written
+
+
+def stock(program: Program) -> Mapping[str, np.ndarray] | None:
+    inputs = {
+        name: tensor if tensor.layout.plain else replace(tensor, data=tensor.values, layout=Layout())
+        for name, tensor in program.inputs.items()
+    }
+    try:
+        return {
+            name: to_numpy(value)
+            for name, value in Interpreter(replace(program, inputs=inputs)).run().items()
+        }
+    except (InvalidProgram, Unclaimed):
+        return None
+
+
+def second_opinion(program: Program) -> Mapping[str, np.ndarray] | None:
+    decomposed = _Decomposed(program)
+    try:
+        values = decomposed.evaluation().values
+    except (InvalidProgram, Unclaimed):
+        return None
+    return {name: value.data for name, value in values.items()} if decomposed.differs else None
+
+
+class _Decomposed(Reference):
+    differs = False  # whether any node had a decomposition
+
+    def kernel(self, node: Node, args: dict[str, Any]) -> Any:
+        declared = signature(node)
+        decomposition = decomposition_table.get(declared.overload)
+        if decomposition is None or written(node):
+            return super().kernel(node, args)
+        self.differs = True
+        # Decompositions name their positional parameters as they please.
+        count = max((place + 1 for place, key in enumerate(declared.positional) if key in args), default=0)
+        positional = [
+            args[key] if key in args else declared.defaults[key] for key in declared.positional[:count]
+        ]
+        return decomposition(
+            *positional, **{key: args[key] for key in args if key not in declared.positional}
+        )

@@ -1,0 +1,115 @@
+"""What PyTorch says of an operator: its arguments, what it writes to, its tags."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from ..._errors import InvalidProgram
+from ..._program import GRADIENT, Arg, Node, Symbol
+
+REQUIRES_GRAD = "aten.requires_grad_"
+NAMESPACES = ("aten", "prims")
+
+# A stored Program is data, so it may call nothing that reaches outside its tensors.
+_OUTSIDE = frozenset(
+    {"from_file", "save", "_print", "warn", "manual_seed", "backward", "_backward", "set_grad_enabled"}
+)
+_STATISTICS = ("running_mean", "running_var")
+_SYMBOL_TYPES = {"dtype": torch.dtype, "memory_format": torch.memory_format, "layout": torch.layout}
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    overload: Any
+    names: tuple[str, ...]
+    positional: tuple[str, ...]
+    defaults: Mapping[str, Arg]
+    writes: tuple[str, ...]  # as declared; `written` knows more
+    returns: tuple[str, ...]  # the type of each result
+    pointwise: bool
+    views: bool  # may return a view of an operand
+    reshapes: bool  # changes an operand's shape or strides in place, not its values
+    seeded: bool  # may draw random numbers
+
+
+def signature(node: Node) -> Signature:
+    return lookup(node.op, node.variant)
+
+
+@cache
+def lookup(op: str, variant: str = "") -> Signature:
+    """Raises InvalidProgram unless `op` ("aten.add") has that overload ("Tensor", or "")."""
+    namespace, _, name = op.partition(".")
+    overload = None
+    if namespace in NAMESPACES and name.isidentifier() and name not in _OUTSIDE:
+        packet = getattr(getattr(torch.ops, namespace), name, None)
+        if isinstance(packet, torch._ops.OpOverloadPacket) and (variant or "default") in packet.overloads():
+            overload = getattr(packet, variant or "default")
+    if overload is None:
+        raise InvalidProgram(
+            f"PyTorch {torch.__version__} has no tensor operator {op}.{variant or 'default'}"
+        )
+    schema = overload._schema
+    arguments = schema.arguments
+    return Signature(
+        overload,
+        names=tuple(arg.name for arg in arguments),
+        positional=tuple(arg.name for arg in arguments if not arg.kwarg_only),
+        defaults={arg.name: _default_of(arg) for arg in arguments if arg.has_default_value()},
+        writes=tuple(arg.name for arg in arguments if arg.alias_info and arg.alias_info.is_write),
+        returns=tuple(str(result.type) for result in schema.returns),
+        pointwise=torch.Tag.pointwise in overload.tags,
+        views=any(arg.alias_info and not arg.alias_info.is_write for arg in arguments),
+        reshapes=torch.Tag.inplace_view in overload.tags,
+        seeded=torch.Tag.nondeterministic_seeded in overload.tags,
+    )
+
+
+def _default_of(argument: Any) -> Arg:
+    value = argument.default_value
+    if isinstance(value, int) and "MemoryFormat" in str(argument.real_type):
+        return Symbol("memory_format", ("contiguous_format", "preserve_format")[value])
+    if isinstance(value, int) and "ScalarType" in str(argument.real_type):
+        return to_symbol(torch.ops.aten.empty([], dtype=value).dtype)
+    return tuple(value) if isinstance(value, list) else value
+
+
+def defaults(node: Node, opsets: Mapping[str, int] | None = None) -> Mapping[str, Arg]:
+    """The value of each argument that may be left out."""
+    return {} if node.op == GRADIENT else signature(node).defaults
+
+
+def written(node: Node) -> tuple[str, ...]:
+    """The arguments whose values the call changes."""
+    if node.op in (GRADIENT, REQUIRES_GRAD):
+        return ()
+    declared = signature(node)
+    # The normalisations update their statistics without saying so in their schema.
+    updates = "momentum" in declared.names and node.args.get("training", node.args.get("use_input_stats"))
+    if updates:
+        hidden = tuple(name for name in _STATISTICS if node.args.get(name) is not None)
+        return tuple(dict.fromkeys(declared.writes + hidden))
+    return () if declared.reshapes else declared.writes
+
+
+def to_symbol(value: torch.dtype | torch.memory_format | torch.layout | torch.device) -> Symbol:
+    if isinstance(value, torch.device):
+        return Symbol("device", "device")
+    kind = next(kind for kind, cls in _SYMBOL_TYPES.items() if isinstance(value, cls))
+    return Symbol(kind, str(value).removeprefix("torch."))
+
+
+@cache
+def from_symbol(symbol: Symbol) -> Any:
+    """What a Symbol means to the reference, whose device is the CPU."""
+    if symbol.kind == "device":
+        return torch.device("cpu")
+    value = vars(torch).get(symbol.name)
+    if not isinstance(value, _SYMBOL_TYPES.get(symbol.kind, ())):
+        raise InvalidProgram(f"PyTorch has no {symbol.kind} {symbol.name!r}")
+    return value

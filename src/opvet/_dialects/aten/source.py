@@ -1,0 +1,150 @@
+"""A Program as a Python function. Only checked names and literals get into the text."""
+
+from __future__ import annotations
+
+import builtins
+import keyword
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ..._errors import InvalidProgram
+from ..._program import GRADIENT, Arg, Node, Program, Ref, Symbol
+from ..contract import Evaluation
+from .interpreter import differentiated
+from .schema import REQUIRES_GRAD, from_symbol, signature
+
+Spelling = Callable[[Node, Mapping[str, str]], str]
+"""Writes a node's call, given the variable of each value."""
+
+_TAKEN = frozenset({"torch", "F", "np", "device", "model", "_", *keyword.kwlist, *dir(builtins)})
+_GRADIENT_ARGS = ("outputs", "inputs", "grad_outputs", "create_graph")
+
+
+def variables(program: Program) -> dict[str, str]:
+    """A distinct identifier for each value, close to its name."""
+    chosen: dict[str, str] = {}
+    used: set[str] = set()
+    for name in (*program.inputs, *(name for node in program.nodes for name in node.outputs if name)):
+        stem = name if name.isascii() and name.isidentifier() else re.sub(r"\W+", "_", name, flags=re.ASCII)
+        stem = stem if stem[:1].isalpha() else f"v{stem}"
+        variable = stem
+        while variable in used or variable in _TAKEN:
+            variable = f"{variable}_{len(used)}" if variable in used else f"{variable}_"
+        used.add(variable)
+        chosen[name] = variable
+    return chosen
+
+
+def literal(arg: Arg, names: Mapping[str, str]) -> str:
+    if isinstance(arg, Ref):
+        return names[arg.name]
+    if isinstance(arg, tuple):
+        return f"[{', '.join([literal(item, names) for item in arg])}]"
+    if isinstance(arg, Symbol):
+        if arg.kind == "device":
+            return '"cpu"' if arg.name == "cpu" else "device"
+        return str(from_symbol(arg))
+    if isinstance(arg, float):
+        return repr(float(arg)) if math.isfinite(arg) else f'float("{arg}")'
+    if isinstance(arg, complex):
+        return f"complex({literal(arg.real, names)}, {literal(arg.imag, names)})"
+    if arg is None or type(arg) in (bool, int, str):
+        return repr(arg)
+    raise InvalidProgram(f"an argument cannot be a {type(arg).__name__}")
+
+
+def call_source(node: Node, names: Mapping[str, str]) -> str:
+    """A node as a call of exactly its overload."""
+    args = dict(node.args)
+    if node.op == GRADIENT:
+        given = [f"{key}={literal(args[key], names)}" for key in _GRADIENT_ARGS if key in args]
+        return f"torch.autograd.grad({', '.join(given)})"
+    if node.op == REQUIRES_GRAD:
+        return f"{literal(args['self'], names)}.requires_grad_()"
+    declared = signature(node)
+    if not set(args) <= set(declared.names):
+        raise InvalidProgram(f"{node.op} has no such argument")
+    if "device" in declared.names and not node.reads and args.get("device") is None:
+        args["device"] = Symbol("device", "device")
+    parts = []
+    for key in declared.positional:
+        if key not in args:
+            break
+        parts.append(literal(args.pop(key), names))
+    for key, arg in args.items():
+        text = literal(arg, names)
+        parts.append(f"**{{{key!r}: {text}}}" if keyword.iskeyword(key) else f"{key}={text}")
+    return f"torch.ops.{node.op}.{node.variant or 'default'}({', '.join(parts)})"
+
+
+def _statement(node: Node, call: str, names: Mapping[str, str]) -> str:
+    if not any(node.outputs):
+        return call
+    targets = [names[name] if name else "_" for name in node.outputs]
+    if node.op == GRADIENT:
+        return f"{', '.join(targets)} = {call}" if len(targets) > 1 else f"({targets[0]},) = {call}"
+    returns = signature(node).returns
+    lists = any(kind.startswith("List") for kind in returns)
+    if len(returns) == 1 and not lists:
+        return f"{targets[0]} = {call}"
+    if lists and len(returns) > 1:
+        call = f"torch.utils._pytree.tree_leaves({call})"
+    return f"{', '.join([*targets, '*_'] if lists or len(targets) < len(returns) else targets)} = {call}"
+
+
+def function_source(
+    program: Program, results: Sequence[str] | None = None, spell: Spelling = call_source
+) -> str:
+    """`def model(<the inputs>)`, which returns a tuple of `results`: by default, the outputs.
+
+    The text needs the globals `torch` and `device`.
+    """
+    names = variables(program)
+    lines = [f"def model({', '.join(names[name] for name in program.inputs)}):"]
+    gradients = [node for node in program.nodes if node.op == GRADIENT]
+    for node in program.nodes:
+        if node.op == REQUIRES_GRAD and not gradients:
+            continue
+        call = spell(node, names)
+        if node.op == GRADIENT and node is not gradients[-1]:
+            call = f"{call[:-1]}, retain_graph=True)"
+        statement = _statement(node, call, names)
+        if node.no_grad and gradients:
+            lines += ["    with torch.no_grad():", f"        {statement}"]
+        else:
+            lines.append(f"    {statement}")
+    returned = [names[name] for name in (program.outputs if results is None else results)]
+    lines.append(
+        f"    return {', '.join(returned)}"
+        if len(returned) > 1
+        else f"    return ({''.join(returned)}{',' * len(returned)})"
+    )
+    return "\n".join(lines) + "\n"
+
+
+def encode(program: Program, expected: Evaluation | None) -> dict[str, Any]:
+    """The case that `worker.aten_case` describes."""
+    wanted = list(expected.values if expected else program.outputs)
+    gradients = differentiated(program)
+    inputs = []
+    for name, tensor in program.inputs.items():
+        entry: dict[str, Any] = {"name": name, "values": tensor.values}
+        if not tensor.layout.plain:
+            entry |= {"strides": tensor.layout.strides(tensor.shape), "offset": tensor.layout.offset}
+        if name in gradients:
+            entry["requires_grad"] = True
+        if tensor.dynamic:
+            entry["dynamic"] = tensor.dynamic
+        if name in wanted:
+            entry["written"] = True
+        inputs.append(entry)
+    places = {name: place for place, name in reversed(list(enumerate([*program.outputs, *program.inputs])))}
+    return {
+        "source": function_source(program),
+        "inputs": inputs,
+        "results": [places[name] for name in wanted],
+        "backward": any(node.op == GRADIENT for node in program.nodes),
+        "ops": program.ops,
+    }

@@ -1,0 +1,50 @@
+"""The reference's operands at every node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..._errors import Unclaimed
+from ..._program import Node, Program, Tensor
+from ..._program.cut import Trace
+from .arrays import snapshot, storage_of, tensors_in
+from .interpreter import Interpreter
+from .reference import Reference
+from .schema import written
+
+
+def trace(program: Program, stand_in: Callable[[Program], Sequence[np.ndarray]] | None = None) -> Trace:
+    """The stock kernel stands in for what the reference does not claim."""
+    tracer = _Tracer(program)
+    tracer.run()
+    return Trace(program, tracer.operands)
+
+
+class _Tracer(Reference):
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.operands: list[dict[str, Tensor]] = []
+        self._private = any(tensor.private for tensor in program.inputs.values())
+        self._sharing: dict[int, list[tuple[dict[str, Tensor], str]]] = {}  # snapshots, by storage
+
+    def step(self, node: Node, args: dict[str, Any]) -> list[Any]:
+        operands: dict[str, Tensor] = {}
+        for name in node.reads:
+            value, given = self.values[name], self.program.inputs.get(name)
+            if given is not None and storage_of(value) not in self.written and value.shape == given.shape:
+                operands[name] = given
+            else:
+                operands[name] = snapshot(value, requires_grad=value.requires_grad, private=self._private)
+                self._sharing.setdefault(storage_of(value), []).append((operands, name))
+        self.operands.append(operands)
+        for target in tensors_in([args.get(key) for key in written(node)]):
+            for owner, name in self._sharing.pop(storage_of(target), ()):
+                owner[name] = replace(owner[name], data=np.array(owner[name].data))
+        try:
+            return super().step(node, args)
+        except Unclaimed:
+            return Interpreter.call(self, node, args)

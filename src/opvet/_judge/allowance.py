@@ -1,0 +1,246 @@
+"""How far off correct arithmetic may be, for each element, derived from the case itself."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from .._dialects import Evaluation, Noise, Precision, Trait, dialect
+from .._dialects.noise import APPROXIMATION_FLOOR
+from .._errors import InvalidProgram, Unclaimed
+from .._program import GRADIENT, Program, dtypes
+
+TINY = 2.0**-126  # devices may flush what is smaller
+_SINGLE = 2.0**-24  # the unit roundoff of an accumulator
+_RUNS = 4
+_GRAPH_SLACK = 4  # healthy whole models reach three allowances
+_EXACT_DATA_SLACK = 0.25  # admits FFT and Winograd kernels, and no dropped term
+
+
+def distance(left: np.ndarray, right: np.ndarray, dtype: str) -> np.ndarray:
+    """|left − right| in float64. Infinity is the number after the dtype's largest; NaN is far from all else."""
+    if not dtypes.is_float(dtype):
+        differ = np.asarray(left != right)
+        if dtype == "string" or not differ.any():
+            return differ.astype(np.float64)
+        return np.where(differ, np.fmax(np.abs(left.astype(np.float64) - right.astype(np.float64)), 1), 0)
+    if dtype.startswith("complex"):
+        lost = ~np.isfinite(left) & ~np.isfinite(right)
+        parts = [
+            distance(part(left), part(right), f"float{int(dtype[7:]) // 2}") for part in (np.real, np.imag)
+        ]
+        return np.where(lost, 0, np.hypot(*parts))
+    gap = np.asarray(np.abs(left - right))
+    form = dtypes.float_format(dtype)
+    if gap.size == 0 or (gap.max() < math.inf and np.abs(left).max() <= form.largest):
+        return gap
+    beyond = min(form.largest / (1 - form.roundoff), np.finfo(np.float64).max)
+    gap = np.abs(np.clip(left, -beyond, beyond) - np.clip(right, -beyond, beyond))
+    return np.where(np.isnan(gap), np.where(np.isnan(left) & np.isnan(right), 0, math.inf), gap)
+
+
+def finite_size(values: np.ndarray) -> np.ndarray:
+    size = np.abs(values if values.dtype.kind in "fc" else values.astype(np.float64))
+    return np.where(np.isfinite(size), size, 0)
+
+
+def row_rms(sizes: np.ndarray) -> np.ndarray:
+    """The root mean square along the last axis that is longer than 1."""
+    axes = [axis for axis, extent in enumerate(sizes.shape) if extent > 1]
+    if not axes or not sizes.size:
+        return sizes
+    return np.sqrt(np.mean(np.square(np.fmin(sizes, 1e150)), axes[-1], keepdims=True))
+
+
+class Allowances:
+    """Bounds on one case's errors. Each step costs more runs of the reference, and can only widen them."""
+
+    def __init__(self, program: Program, expected: Evaluation, precision: Precision) -> None:
+        self._program, self._expected, self._precision = program, expected, precision
+        self._dialect = dialect(program.dialect)
+        self._traits = [self._dialect.traits(node) for node in program.nodes]
+        self._inexact = [traits for traits in self._traits if Trait.EXACT not in traits]
+        self._any = Trait.NONE
+        for traits in self._traits:
+            self._any |= traits
+        held = [tensor.dtype for tensor in program.inputs.values()] + [expected.narrowest]
+        self.exact = not self._inexact and not any(dtype in precision.everywhere for dtype in held)
+        self._slack = _GRAPH_SLACK if len(self._inexact) > 1 else 1
+        self._envelope: dict[str, np.ndarray] = {}
+        self._jumps: dict[str, np.ndarray] = {}
+
+    def computed_in(self, dtype: str) -> str:
+        """The coarsest type that a result of this dtype may have passed through."""
+        kinds = [self._precision.of(dtype, self._any)] if dtypes.is_float(dtype) else []
+        if len(self._traits) > 1 or not kinds:
+            kinds.append(self._precision.of(self._expected.narrowest, self._any))
+        return min(kinds, key=lambda kind: dtypes.float_format(kind).digits)
+
+    def wrong_beyond(self, name: str) -> float:
+        """How many allowances an error must exceed to be wrong, not imprecise."""
+        dtype = self._expected.values[name].dtype
+        if self.exact or self.whole_numbers or not dtypes.is_float(dtype):
+            return 1
+        return 32 if dtypes.float_format(self.computed_in(dtype)).digits > 16 else 4
+
+    def of(self, name: str) -> np.ndarray:
+        value = self._expected.values[name]
+        envelope, jumps = self._envelope.get(name, 0.0), self._jumps.get(name, 0.0)
+        if not dtypes.is_float(value.dtype):
+            return np.broadcast_to(np.fmax(envelope, jumps), value.data.shape)
+        size = finite_size(value.data)
+        held = self._precision.of(value.dtype, Trait.NONE)
+        spacing = dtypes.ulp(size, held)
+        tiny = TINY if dtypes.float_format(held).smallest_normal >= TINY else 0
+        if self.exact:
+            # Rounding to nearest, once or by way of float32. A value that needs no rounding gets no room.
+            rounds = dtypes.widen(dtypes.convert(value.data, value.dtype)) != value.data
+            return np.where(rounds, spacing * (0.5 + 2.0**-12), 0) + np.where(size < tiny, tiny, 0)
+        roundoff = dtypes.float_format(self.computed_in(value.dtype)).roundoff
+        if self.whole_numbers:
+            return self._of_whole_numbers(name, size, spacing, roundoff)
+        if name in self._envelope:
+            envelope = np.fmax(envelope, row_rms(np.where(np.isfinite(envelope), envelope, 0)))
+        accumulator = min(_SINGLE, roundoff)
+        drift = math.sqrt(self._expected.terms) * accumulator * (size + envelope / roundoff)
+        total = 2 * spacing + 2 * envelope + drift + self._floor(roundoff) + tiny
+        return np.asarray(np.fmax(self._slack * total, jumps))
+
+    def _floor(self, roundoff: float) -> float:
+        floor = APPROXIMATION_FLOOR * min(roundoff / _SINGLE, 1) if Trait.APPROXIMATED in self._any else 0.0
+        if len(self._traits) == 1:
+            return floor
+        # Inside a graph the noise carries the floor. But derivatives are often computed from a rounded
+        # result (1 − tanh²), with an error that scales with the incoming gradient and not with the answer.
+        last = self._program.nodes[-1]
+        if last.op != GRADIENT:
+            return floor if Trait.APPROXIMATED in self._traits[-1] else 0.0
+        if all(Trait.SUMS in traits for traits in self._inexact[:-1]):
+            return 0.0
+        seeds = [self._program.inputs.get(ref.name) for ref in last.args["grad_outputs"]]
+        largest = max(
+            (finite_size(dtypes.widen(seed.values)).max(initial=0) for seed in seeds if seed), default=0
+        )
+        return float(largest) * max(floor, roundoff / 2)
+
+    def _of_whole_numbers(
+        self, name: str, size: np.ndarray, spacing: np.ndarray, roundoff: float
+    ) -> np.ndarray:
+        """Every partial sum is exact in any order, unless it is stored in a type too narrow for it."""
+        assert self.magnitudes
+        magnitude = self.magnitudes[name]
+        slack = min(_EXACT_DATA_SLACK, 256 * roundoff * float(magnitude.max(initial=0)))
+        largest_whole = 1 / roundoff
+        partial = np.fmax(size, 2 * np.sqrt(magnitude) * self._largest_term)
+        partial = np.fmin(np.fmax(partial, row_rms(size)), magnitude)
+        stored = np.where(partial > largest_whole / 2, 4 * roundoff * partial, 0)
+        return np.asarray(slack + stored + np.where(size > largest_whole, spacing, 0))
+
+    @cached_property
+    def _largest_term(self) -> float:
+        floats = [tensor for tensor in self._program.inputs.values() if dtypes.is_float(tensor.dtype)]
+        return max(
+            (float(np.abs(dtypes.widen(tensor.values)).max(initial=0)) for tensor in floats), default=1.0
+        )
+
+    @cached_property
+    def whole_numbers(self) -> bool:
+        """Whether this is one sum of products of small integers, in which rounding vanishes."""
+        program = self._program
+        if len(program.nodes) != 1 or Trait.SUMS not in self._any:
+            return False
+        if any(isinstance(arg, float) and not arg.is_integer() for arg in program.nodes[0].args.values()):
+            return False
+        arrays = [tensor.values for tensor in program.inputs.values() if dtypes.is_float(tensor.dtype)]
+        arrays += [value.data for value in self._expected.values.values()]
+        for part in (np.s_[:8], np.s_[:]):  # ordinary data shows in the first few
+            if not all(_is_whole(dtypes.widen(array.flat[part])) for array in arrays):
+                return False
+        magnitudes = self.magnitudes
+        if magnitudes is None or self._largest_term > 256:
+            return False
+        return all(_is_whole(sums) and sums.max(initial=0) <= 2**24 for sums in magnitudes.values())
+
+    @cached_property
+    def magnitudes(self) -> Mapping[str, np.ndarray] | None:
+        """Σ|a·b| behind each element, if the Program only sums products."""
+        if not all(Trait.SUMS in traits for traits in self._inexact) or not self._inexact:
+            return None
+        program = self._program
+        inputs = {
+            name: replace(tensor, data=np.asarray(np.abs(tensor.values)).astype(tensor.values.dtype))
+            if dtypes.is_float(tensor.dtype)
+            else tensor
+            for name, tensor in program.inputs.items()
+        }
+        nodes = tuple(
+            replace(
+                node,
+                args={key: abs(arg) if key in ("alpha", "beta") else arg for key, arg in node.args.items()},
+            )
+            for node in program.nodes
+        )
+        try:
+            values = self._dialect.evaluate(replace(program, inputs=inputs, nodes=nodes)).values
+        except (InvalidProgram, Unclaimed):
+            return None
+        return {name: finite_size(value.data) for name, value in values.items()}
+
+    def worst_case(self, name: str) -> np.ndarray | float:
+        """K·2⁻²⁴·Σ|a·b|: what a naive sum can drift by, far past √K if the terms are alike."""
+        if self.magnitudes is None or self.whole_numbers:
+            return 0.0
+        dtype = self._expected.values[name].dtype
+        roundoff = dtypes.float_format(self.computed_in(dtype)).roundoff
+        return self._expected.terms * min(_SINGLE, roundoff) * self.magnitudes[name]
+
+    def widen(self) -> Iterator[None]:
+        """Take one more step each time: first the envelope of rounding errors, then what they can tip."""
+        if self.exact or self.whole_numbers:
+            return
+        for seed in range(_RUNS):
+            for name, change in self._changes(seed, 1).items():
+                self._envelope[name] = np.fmax(change, self._envelope.get(name, 0))
+            yield
+        # A floor, a cast or a comparison turns an error too small to see into a whole step. Larger
+        # errors, each in both directions, find the elements that lie near such an edge: their change
+        # is out of all proportion.
+        gain = 32 if dtypes.float_format(self.computed_in("int64")).digits > 16 else 4
+        smooth = {name: 4 * gain * self.of(name) / self._slack for name in self._expected.values}
+        for seed in range(_RUNS, _RUNS + 2):
+            for sign in (1, -1):
+                for name, change in self._changes(seed, sign * gain).items():
+                    integers = not dtypes.is_float(self._expected.values[name].dtype)
+                    jump = change if integers else np.where(change > smooth[name], 2 * change, 0)
+                    self._jumps[name] = np.fmax(jump, self._jumps.get(name, 0))
+            yield
+
+    def _changes(self, seed: int, gain: float) -> dict[str, np.ndarray]:
+        """How far each element moves under one draw of noise; inf where it is lost altogether."""
+        try:
+            values = self._dialect.evaluate(self._program, Noise(seed, gain, self._precision)).values
+        except (InvalidProgram, Unclaimed):
+            return {}
+        changes = {}
+        for name, base in self._expected.values.items():
+            other = values[name].data
+            same_shape = other.shape == base.data.shape
+            changes[name] = (
+                distance(base.data, other, base.dtype) if same_shape else np.full(base.data.shape, math.inf)
+            )
+        return changes
+
+    def shape_is_settled(self, name: str) -> bool:
+        """False if rounding can change a result's shape, as after `nonzero`."""
+        if self.exact or len(self._traits) == 1:
+            return True
+        runs = (self._changes(seed, gain) for seed in range(2) for gain in (32, -32))
+        return not any(name in run and np.isinf(run[name]).all() and run[name].size for run in runs)
+
+
+def _is_whole(values: np.ndarray) -> bool:
+    return values.dtype.kind == "f" and bool(np.isfinite(values).all() and (values == np.rint(values)).all())

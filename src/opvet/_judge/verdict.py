@@ -1,0 +1,200 @@
+"""From a backend's results to a verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .._dialects import Evaluation, Precision, Value, dialect
+from .._program import Program, dtypes
+from .allowance import Allowances, distance, finite_size, row_rms
+from .outcome import Mismatch, Outcome, Symptom, Verdict
+
+Results = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class _Result:
+    """One result that is beyond its allowance somewhere."""
+
+    name: str
+    expected: Value
+    actual: np.ndarray
+    error: np.ndarray
+    allowance: np.ndarray
+    bad: np.ndarray
+
+
+def judge(
+    program: Program,
+    expected: Evaluation,
+    actual: Results,
+    precision: Precision | None = None,
+    witness: Callable[[], Results | None] | None = None,
+) -> Outcome:
+    """Compare `actual` with the reference. `witness` asks one more implementation, should they differ."""
+    precision = precision or Precision()
+    allowances = Allowances(program, expected, precision)
+    with np.errstate(all="ignore"):
+        opinions = [lambda: dialect(program.dialect).second_opinion(program), *([witness] if witness else [])]
+        outcome = _forms(expected, actual, allowances, opinions)
+        outcome = outcome or _values(program, expected, actual, allowances, opinions)
+    return replace(outcome, expected=expected, actual=actual, precision=precision)
+
+
+_IN_DOUBT = Outcome(
+    Verdict.UNDECIDED, "the reference is in doubt: a second implementation sides with the backend"
+)
+
+
+def _forms(
+    expected: Evaluation,
+    actual: Results,
+    allowances: Allowances,
+    opinions: list[Callable[[], Results | None]],
+) -> Outcome | None:
+    for name, value in expected.values.items():
+        got = actual[name]
+        if got.shape != value.data.shape:
+            if not allowances.shape_is_settled(name):
+                return Outcome(Verdict.UNDECIDED, "rounding can change the result's shape")
+            if any((other := ask()) and name in other and other[name].shape == got.shape for ask in opinions):
+                return _IN_DOUBT
+            reason = f"{name} has shape {list(got.shape)}, where it should have {list(value.data.shape)}"
+            return Outcome(Verdict.WRONG, reason, Symptom.SHAPE, subject=name)
+        if dtypes.name_of(got.dtype) != value.dtype:
+            reason = f"{name} is {dtypes.name_of(got.dtype)}, where it should be {value.dtype}"
+            return Outcome(Verdict.WRONG, reason, Symptom.DTYPE, subject=name)
+    return None
+
+
+def _values(
+    program: Program,
+    expected: Evaluation,
+    actual: Results,
+    allowances: Allowances,
+    opinions: list[Callable[[], Results | None]],
+) -> Outcome:
+    wide = {name: dtypes.widen(actual[name]) for name in expected.values}
+    errors = {name: distance(value.data, wide[name], value.dtype) for name, value in expected.values.items()}
+    differing = [name for name, error in errors.items() if error.any()]
+    if not differing:
+        return Outcome(Verdict.OK)
+
+    def beyond() -> list[_Result]:
+        found = []
+        for name in differing:
+            allowance = allowances.of(name)
+            bad = np.asarray(errors[name] > allowance)
+            if bad.any():
+                found.append(_Result(name, expected.values[name], wide[name], errors[name], allowance, bad))
+        return found
+
+    failing, steps = beyond(), allowances.widen()
+    while failing and next(steps, False) is None:
+        failing = beyond()
+    if not failing:
+        if _proves_something(expected, allowances):
+            return Outcome(Verdict.OK)
+        return Outcome(Verdict.UNDECIDED, "rounding errors are as large as the values: all zeros would pass")
+
+    failing = _without(failing, dialect(program.dialect).open_elements(program, actual))
+    if not failing:
+        return Outcome(Verdict.UNDECIDED, "the specification leaves the differing elements open")
+    for ask in opinions:
+        failing = _without(failing, _agreement(failing, ask()))
+        if not failing:
+            return _IN_DOUBT
+
+    wrong = [
+        replace(r, bad=r.bad & (r.error > allowances.wrong_beyond(r.name) * r.allowance)) for r in failing
+    ]
+    if any(result.bad.any() for result in wrong):
+        stock = dialect(program.dialect).stock(program) or {}
+        wrong = [replace(r, bad=r.bad & ~_excused(r, stock.get(r.name), expected, allowances)) for r in wrong]
+    wrong = [result for result in wrong if result.bad.any()]
+    mismatch = max(map(_mismatch, wrong or failing), key=lambda found: found.excess)
+    verdict = Verdict.WRONG if wrong else Verdict.IMPRECISE
+    return Outcome(verdict, _describe(mismatch), Symptom.VALUES, mismatch, mismatch.name)
+
+
+def _proves_something(expected: Evaluation, allowances: Allowances) -> bool:
+    """False if all zeros would pass where zero is not the answer."""
+    nonzero = False
+    for name, value in expected.values.items():
+        if value.dtype == "string":
+            return True
+        size = distance(value.data, np.zeros_like(value.data), value.dtype)
+        if (size > allowances.of(name)).any():
+            return True
+        nonzero |= bool(dtypes.convert(value.data, value.dtype).any())
+    return not nonzero
+
+
+def _without(failing: list[_Result], masks: Results) -> list[_Result]:
+    """The results that still fail if anything goes at the masked elements."""
+    narrowed = [
+        replace(r, bad=r.bad & ~masks[r.name], allowance=np.where(masks[r.name], np.inf, r.allowance))
+        if r.name in masks
+        else r
+        for r in failing
+    ]
+    return [result for result in narrowed if result.bad.any()]
+
+
+def _agreement(failing: list[_Result], other: Results | None) -> Results:
+    """Where another implementation gives what the backend gave, and not what the reference did."""
+    masks = {}
+    for result in failing:
+        values = (other or {}).get(result.name)
+        if values is not None and values.shape == result.actual.shape:
+            values, dtype = dtypes.widen(values), result.expected.dtype
+            near = distance(values, result.actual, dtype) <= result.allowance
+            masks[result.name] = near & (distance(result.expected.data, values, dtype) > result.allowance)
+    return masks
+
+
+def _excused(
+    result: _Result, stock: np.ndarray | None, expected: Evaluation, allowances: Allowances
+) -> np.ndarray:
+    """The errors that are only a loss of digits, however many allowances they span."""
+    dtype, error = result.expected.dtype, result.error
+    if not dtypes.is_float(dtype):
+        return np.zeros(error.shape, bool)
+    size = finite_size(result.expected.data)
+    form = dtypes.float_format(dtype)
+    flushed = (np.abs(result.expected.data) < form.smallest_normal) & (result.actual == 0)
+    if allowances.exact:
+        # A cast that truncates, or one that was skipped because the next undoes it.
+        through_narrower = dtypes.float_format(expected.narrowest).digits < form.digits
+        step = dtypes.ulp(size, expected.narrowest if through_narrower else dtype)
+        return np.asarray(flushed | ((through_narrower | (result.allowance > 0)) & (error <= step)))
+    bound = allowances.worst_case(result.name)
+    if stock is not None and stock.shape == error.shape:
+        own = distance(result.expected.data, dtypes.widen(stock), dtype)
+        own = np.where(np.isfinite(own), own, 0)
+        bound = np.fmax(bound, 2 * np.fmax(own, row_rms(own)))
+    # No excuse covers a NaN for a number, or an error as large as the values round it.
+    return np.asarray(flushed | ((error <= bound) & (error < np.fmax(size, row_rms(size)) / 2)))
+
+
+def _mismatch(result: _Result) -> Mismatch:
+    excess = float(np.max((result.error / result.allowance)[result.bad]))
+    allowance = np.broadcast_to(result.allowance, result.error.shape)
+    expected = result.expected
+    return Mismatch(
+        result.name, expected.dtype, expected.data, result.actual, allowance, np.asarray(result.bad), excess
+    )
+
+
+def _describe(mismatch: Mismatch) -> str:
+    index = tuple(int(place) for place in np.unravel_index(int(np.argmax(mismatch.bad)), mismatch.bad.shape))
+    digits = 17 if mismatch.dtype in ("float64", "complex128") else 8
+    got, wanted = (
+        format(values[index], f".{digits}g" if dtypes.is_float(mismatch.dtype) else "")
+        for values in (mismatch.actual, mismatch.expected)
+    )
+    count = f"{int(mismatch.bad.sum()):,} of {mismatch.bad.size:,} elements off"
+    return f"{mismatch.name}{list(index) if index else ''} is {got}, where it should be {wanted} ({count})"
