@@ -8,9 +8,9 @@ import ml_dtypes
 import numpy as np
 import onnx
 import onnx.parser
+import planted
 import pytest
 
-import planted
 from opvet._backends import BackendSpec, Worker
 from opvet._errors import UsageError
 
@@ -102,7 +102,8 @@ def test_the_script_runs_with_the_runtime_alone(worker, tmp_path):
 
 def test_every_switch_is_accepted(worker):
     switches = worker.describe().switches
-    for switch in [*switches, *(finer for switch in switches for finer in switch.get("finer", ()))]:
+    finer = [each for coarse in switches for each in coarse.get("finer", ())]
+    for switch in [*switches, *finer]:
         graph, inputs = "(float[2] x) => (float[2] y) { y = Neg(x) }", {"x": np.float32([1, 2])}
         assert run(worker, graph, inputs, options=switch["options"])["results"][0].tolist() == [-1, -2]
 
