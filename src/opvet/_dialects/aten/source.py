@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..._errors import InvalidProgram
-from ..._program import GRADIENT, Arg, Node, Program, Ref, Symbol
+from ..._program import GRADIENT, Arg, Node, Program, Ref, Symbol, Tensor
 from ..contract import Evaluation
 from .interpreter import differentiated
 from .schema import REQUIRES_GRAD, from_symbol, signature
@@ -124,22 +124,27 @@ def function_source(
     return "\n".join(lines) + "\n"
 
 
+def encode_input(name: str, tensor: Tensor, *, requires_grad: bool, written: bool) -> dict[str, Any]:
+    entry: dict[str, Any] = {"name": name, "values": tensor.values}
+    if not tensor.layout.plain:
+        entry |= {"strides": tensor.layout.strides(tensor.shape), "offset": tensor.layout.offset}
+    if requires_grad:
+        entry["requires_grad"] = True
+    if tensor.dynamic:
+        entry["dynamic"] = tensor.dynamic
+    if written:
+        entry["written"] = True
+    return entry
+
+
 def encode(program: Program, expected: Evaluation | None) -> dict[str, Any]:
     """The case that `worker.aten_case` describes."""
     wanted = list(expected.values if expected else program.outputs)
     gradients = differentiated(program)
-    inputs = []
-    for name, tensor in program.inputs.items():
-        entry: dict[str, Any] = {"name": name, "values": tensor.values}
-        if not tensor.layout.plain:
-            entry |= {"strides": tensor.layout.strides(tensor.shape), "offset": tensor.layout.offset}
-        if name in gradients:
-            entry["requires_grad"] = True
-        if tensor.dynamic:
-            entry["dynamic"] = tensor.dynamic
-        if name in wanted:
-            entry["written"] = True
-        inputs.append(entry)
+    inputs = [
+        encode_input(name, tensor, requires_grad=name in gradients, written=name in wanted)
+        for name, tensor in program.inputs.items()
+    ]
     places = {name: place for place, name in reversed(list(enumerate([*program.outputs, *program.inputs])))}
     return {
         "source": function_source(program),

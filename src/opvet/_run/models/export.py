@@ -1,0 +1,88 @@
+"""A PyTorch model for an ONNX backend."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import tempfile
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..._backends.worker import user_model
+from ..._dialects import Model
+from ..._dialects.aten.arrays import to_numpy
+from ..._dialects.onnx import load_model
+from ..._errors import UsageError, first_line
+from . import arguments
+from .pytorch import Opened, run_or_refuse
+
+_OPSET = 18  # the exporter's own, which every supported runtime reads
+
+
+class _Flat(torch.nn.Module):
+    """Tensors in, tensors out: the exporter takes no cache objects."""
+
+    def __init__(self, opened: Opened) -> None:
+        super().__init__()
+        self.model = opened.model
+        self.training = False
+        self._call = opened.call
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        remaining = iter(tensors)
+        call = self._call.changed(lambda _: next(remaining))
+        return tuple(user_model.tensors_of(self.model(*call.args, **call.kwargs)))
+
+
+def as_onnx(opened: Opened, seed: int) -> Model:
+    named = dict(arguments.named_tensors(opened.model, opened.call))
+    flat = _Flat(opened)
+
+    def copies() -> tuple[Any, ...]:
+        return tuple(tensor.detach().clone() for tensor in opened.call.tensors())
+
+    run_or_refuse(opened, lambda: flat(*copies()))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "exported.onnx")
+        try:
+            with _silenced(), torch.no_grad():
+                exported = torch.onnx.export(
+                    flat, copies(), input_names=list(named), opset_version=_OPSET, dynamo=True, verbose=False
+                )
+                assert exported
+                exported.save(path)
+        except Exception as error:
+            raise UsageError(
+                f"{opened.label} could not be exported to ONNX for this backend: {first_line(error.__cause__ or error)}. "
+                "Export it yourself and verify the .onnx file, or choose a PyTorch backend, such as -b torch:cpu."
+            ) from error
+        used = {value.name for value in exported.model.graph.inputs}
+        model = load_model(
+            path, {name: to_numpy(tensor) for name, tensor in named.items() if name in used}, {}, seed
+        )
+    note = (
+        f"{opened.label} was exported to ONNX first (torch.onnx.export, opset {_OPSET}). "
+        "The exported graph was checked, and the exporter was not."
+    )
+    return replace(model, original=None, notes=(note, *model.notes))
+
+
+@contextlib.contextmanager
+def _silenced() -> Any:
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with (
+            warnings.catch_warnings(),
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
