@@ -1,0 +1,98 @@
+"""Changes that turn any valid call into others, each aimed at one kind of trigger.
+
+A variation gives None where it does not apply. It keeps to what is specified as far as the reference cannot
+tell; whatever the reference can tell, it may still refuse.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from ..._program import Program
+from ..case import Kind, Variation
+from . import calls, extents, operands, preconditions
+from .operands import in_dtype, main_input, possible_dtypes
+
+__all__ = ["Varying", "in_dtype", "main_input", "possible_dtypes", "variations", "varied"]
+
+
+@dataclass(frozen=True, eq=False)
+class Varying:
+    kind: Kind
+    change: Variation
+    weight: float = 1  # how often it is drawn, beside the others
+
+    @property
+    def label(self) -> str:
+        return self.change.__name__.replace("_", " ")
+
+    def __call__(self, program: Program, dice: random.Random) -> Program | None:
+        changed = self.change(program, dice)
+        return changed if changed is not None and preconditions.divides_safely(changed) else None
+
+
+_RETYPING = Varying(Kind.DTYPE, operands.in_another_dtype, 2)
+
+
+@cache
+def variations(dialect: str) -> Sequence[Varying]:
+    """In the order in which several of them are applied to one Program: none undoes an earlier one."""
+    first = [
+        Varying(Kind.EXTENT, extents.past_a_limit, 0.8),
+        Varying(Kind.EXTENT, extents.product_past_a_limit, 0.2),
+        Varying(Kind.EXTENT, extents.with_an_extent_of_one, 0.4),
+        Varying(Kind.REMAINDER, extents.with_a_remainder, 3),
+        Varying(Kind.REMAINDER, extents.with_a_nearby_extent, 0.4),
+        Varying(Kind.EXTENT, extents.of_higher_rank, 0.3),
+        Varying(Kind.EMPTY, extents.emptied, 0.4),
+        Varying(Kind.ATTRIBUTE, calls.along_another_axis),
+        Varying(Kind.LAYOUT, operands.with_a_broadcast_operand, 0.6),
+        _RETYPING,
+        Varying(Kind.VALUES, operands.with_unusual_values, 4),
+    ]
+    last = [Varying(Kind.STATE, calls.repeated, 0.3), Varying(Kind.STATE, calls.after_a_near_twin, 0.6)]
+    if dialect == "onnx":
+        own = [
+            Varying(Kind.OPSET, calls.in_an_older_opset, 2),
+            Varying(Kind.CONSTANT, operands.with_constants, 2),
+            Varying(Kind.DYNAMIC, operands.with_dynamic_axes),
+        ]
+        return (*first, *own, *last)
+    from . import aten_forms  # imports PyTorch
+
+    own = [
+        Varying(Kind.DTYPE, operands.with_mixed_dtypes),
+        Varying(Kind.IN_PLACE, aten_forms.in_place),
+        Varying(Kind.OUT, aten_forms.into_out, 1.5),
+        Varying(Kind.BACKWARD, aten_forms.backward, 2.5),
+        Varying(Kind.LAYOUT, operands.in_another_layout, 4),
+        Varying(Kind.CONSTANT, operands.with_constants, 0.2),
+        Varying(Kind.DYNAMIC, operands.with_dynamic_axes, 0.2),
+    ]
+    return (*first, *own, *last)
+
+
+def varied(
+    program: Program, chosen: Sequence[Varying], dice: random.Random, dtype: str | None = None
+) -> Program | None:
+    """`program` under these variations, and in `dtype` if one is given.
+
+    None if the first variation does not apply, or the dtype. The others are left out where they do not.
+    """
+    changed: Program | None
+    for varying in variations(program.dialect):
+        if varying is _RETYPING and dtype:
+            changed = in_dtype(program, dtype, dice)
+            if changed is None or not preconditions.divides_safely(changed):
+                return None
+        elif varying in chosen:
+            changed = varying(program, dice)
+            if changed is None and varying is chosen[0]:
+                return None
+        else:
+            continue
+        program = changed or program
+    return program

@@ -1,0 +1,124 @@
+"""Variations of the call itself: its axis, its opset, and what was called before it."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import replace
+
+from ..._program import Arg, Blob, Node, Program, Ref, edits, roles
+from ..._program.graph import refs_in
+from . import operands, preconditions
+from .extents import MOST_ELEMENTS, evaluated, with_a_remainder
+
+_OLDEST_OPSET = 7  # that runtimes still promise to run
+_KEEPS_AXES = ("keepdim", "keepdims")
+# Attributes that say something of the operands, where the rest say what to do with them.
+_PROMISES = frozenset({"assume_unique", "unsafe", "hermitian", "include_last_offset", "sorted"})
+
+
+def along_another_axis(program: Program, dice: random.Random) -> Program | None:
+    """Another axis, counted from either end, and kept or dropped."""
+    node, rank = program.nodes[0], edits.highest_rank(program)
+    if not rank or preconditions.is_rigid(program) or preconditions.ordered_inputs(program):
+        return None
+    args = dict(node.args)
+    for key in ("dim", "axis", "axes"):
+        if type(args.get(key)) is int:
+            args[key] = dice.randrange(-rank, rank)
+        elif isinstance(args.get(key), tuple) and args[key] and not any(refs_in(args[key])):
+            chosen = dice.sample(range(rank), min(len(args[key]), rank))
+            args[key] = tuple(axis - rank * dice.getrandbits(1) for axis in chosen)
+    for key in _KEEPS_AXES:
+        if key in args:
+            args[key] = type(args[key])(dice.getrandbits(1))
+    if args == node.args or roles.index_inputs(program):  # indices are in range only along their own axis
+        return None
+    return replace(program, nodes=(replace(node, args=args), *program.nodes[1:]))
+
+
+def in_an_older_opset(program: Program, dice: random.Random) -> Program | None:
+    """At an opset in which one of its operators had another definition."""
+    import onnx.defs
+
+    current = program.opsets.get("", 0)
+    versions: set[int] = set()
+    for node in program.nodes:
+        if node.variant or any(isinstance(arg, Blob) for arg in node.args.values()):
+            return None
+        version = onnx.defs.get_schema(node.op, current).since_version - 1
+        while version >= _OLDEST_OPSET and onnx.defs.has(node.op, version):
+            versions.add(version)
+            version = onnx.defs.get_schema(node.op, version).since_version - 1
+    if not versions:
+        return None
+    opset = dice.choice(sorted(versions))
+    nodes = [_as_of(node, opset, program) for node in program.nodes]
+    if None in nodes:
+        return None
+    return edits.pruned(
+        replace(program, nodes=tuple(filter(None, nodes)), opsets={**program.opsets, "": opset})
+    )
+
+
+def _as_of(node: Node, opset: int, program: Program) -> Node | None:
+    """The call under an older definition, in which some inputs were still attributes."""
+    import onnx.defs
+
+    if not onnx.defs.has(node.op, opset):
+        return None
+    schema = onnx.defs.get_schema(node.op, opset)
+    formals = iter(formal.name for formal in schema.inputs)
+    args: dict[str, Arg] = {}
+    for key, arg in node.args.items():
+        if isinstance(arg, Ref) and key in schema.attributes:
+            if arg.name not in program.inputs:
+                return None
+            values = program.inputs[arg.name].values.ravel().tolist()
+            listed = schema.attributes[key].type.name.endswith("S")
+            args[key] = tuple(values) if listed or len(values) != 1 else values[0]
+        elif arg is None or any(refs_in(arg)):
+            if (name := next(formals, None)) is not None:
+                args[name] = arg
+            elif arg is not None:
+                return None
+        elif key in schema.attributes:
+            args[key] = arg
+    return None if schema.deprecated else replace(node, args=args)
+
+
+def _with_another_attribute(program: Program, dice: random.Random) -> Program | None:
+    def nudged(arg: Arg) -> Arg:
+        if isinstance(arg, tuple) and arg:
+            return (*arg[:-1], nudged(arg[-1]))
+        if isinstance(arg, bool):
+            return not arg
+        if isinstance(arg, int):
+            return arg - 1 if arg > 1 else arg + 1
+        return arg / 2 + 0.125 if isinstance(arg, float) else arg
+
+    node = program.nodes[0]
+    keys = [key for key, arg in node.args.items() if key not in _PROMISES and nudged(arg) != arg]
+    if not keys or preconditions.is_rigid(program) or roles.index_inputs(program):
+        return None
+    key = dice.choice(keys)
+    return edits.with_argument(program, 0, key, nudged(node.args[key]))
+
+
+def _after(program: Program, earlier: Program | None) -> Program | None:
+    if earlier is None or program.earlier or program.elements > MOST_ELEMENTS or not evaluated(earlier):
+        return None
+    return replace(program, earlier=(earlier,))
+
+
+def repeated(program: Program, dice: random.Random) -> Program | None:
+    """After the same call, on the same values or on others: a buffer may be reused, or a weight cached."""
+    earlier = operands.with_fresh_values(program, dice) if dice.random() < 0.75 else None
+    return _after(program, earlier or program)
+
+
+def after_a_near_twin(program: Program, dice: random.Random) -> Program | None:
+    """After a call that differs in one thing, which a cache's key may leave out."""
+    changes = [_with_another_attribute, along_another_axis, operands.in_another_dtype, with_a_remainder]
+    changes += [operands.in_another_layout] * (program.dialect == "aten")
+    order = [_with_another_attribute] * dice.getrandbits(1) + dice.sample(changes, len(changes))
+    return next(filter(None, (_after(program, change(program, dice)) for change in order)), None)

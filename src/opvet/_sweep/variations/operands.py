@@ -1,0 +1,200 @@
+"""Variations of what the operands hold, and of how they are handed over."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import replace
+
+from ..._program import Layout, Program, Recipe, Tensor, dtypes, edits, roles
+from ..._program.recipes import OVERFLOWING, value_classes
+from . import preconditions
+
+_ATEN_DTYPES = (
+    *("float16", "bfloat16", "float16", "bfloat16", "float32", "float64", "complex64"),
+    *("int64", "int32", "int16", "int8", "uint8", "bool"),
+)
+_ONNX_NAMES = {"float": "float32", "double": "float64"}
+_ORDINARY = frozenset({*_ATEN_DTYPES, "uint16", "uint32", "uint64"})
+
+
+def main_input(program: Program) -> str | None:
+    """The operand that a case's dtype is named after: the first that holds data, and no mask if possible."""
+    names = preconditions.free_inputs(program) or roles.data_inputs(program) or list(program.inputs)
+    return min(names, key=lambda name: program.inputs[name].dtype == "bool", default=None)
+
+
+def in_dtype(program: Program, dtype: str, dice: random.Random) -> Program | None:
+    """With the main operand, and all that share its type, in this type."""
+    name = main_input(program)
+    if name is None:
+        return None
+    old = program.inputs[name].dtype
+    if old == dtype:
+        return program
+    if not (dtypes.is_float(old) and dtypes.is_float(dtype)):
+        free = preconditions.free_inputs(program)
+        if any(
+            program.inputs[other].dtype == old and other not in free for other in roles.data_inputs(program)
+        ):
+            return None
+        program = preconditions.refilled(program, dice)
+    elif preconditions.needs_conditioning(program) and dtypes.float_format(dtype).digits < 24:
+        return None
+    elif dtype.startswith("complex"):
+        fresh = {key: Recipe("normal", dice.getrandbits(24)) for key in preconditions.free_inputs(program)}
+        program = edits.with_inputs(
+            program, {k: edits.with_values(program.inputs[k], v) for k, v in fresh.items()}
+        )
+    return edits.retyped(program, old, dtype)
+
+
+def possible_dtypes(program: Program) -> tuple[str, ...]:
+    """The types that the main operand may have, as far as a schema says."""
+    name = main_input(program)
+    if program.dialect == "aten" or name is None:
+        return _ATEN_DTYPES
+    import onnx.defs
+
+    node = next(node for node in program.nodes if name in node.reads)
+    slot = next(slot for slot, value in roles.slots(node) if value == name).partition("[")[0]
+    try:
+        schema = onnx.defs.get_schema(node.op, program.opsets.get(node.variant, 1), node.variant)
+    except onnx.defs.SchemaError:
+        return ()
+    allowed = (
+        text[len("tensor(") : -1] for formal in schema.inputs if formal.name == slot for text in formal.types
+    )
+    return tuple(sorted(_ORDINARY.intersection(_ONNX_NAMES.get(text, text) for text in allowed)))
+
+
+def in_another_dtype(program: Program, dice: random.Random) -> Program | None:
+    name = main_input(program)
+    others = [dtype for dtype in possible_dtypes(program) if name and dtype != program.inputs[name].dtype]
+    return in_dtype(program, dice.choice(others), dice) if others else None
+
+
+def _beside_the_main(program: Program) -> list[str]:
+    written = preconditions.written_inputs(program)
+    return [name for name in preconditions.free_inputs(program)[1:] if name not in written]
+
+
+def with_mixed_dtypes(program: Program, dice: random.Random) -> Program | None:
+    """One operand in a type of its own, which PyTorch promotes."""
+    names = _beside_the_main(program)
+    if not names:
+        return None
+    name = dice.choice(names)
+    dtype = dice.choice(
+        [other for other in _ATEN_DTYPES if other not in (program.inputs[name].dtype, "complex64")]
+    )
+    return edits.with_dtype(preconditions.refilled(program, dice), [name], dtype)
+
+
+def with_a_broadcast_operand(program: Program, dice: random.Random) -> Program | None:
+    """One operand of an elementwise call as a single number, or without one of its axes."""
+    names = [name for name in preconditions.free_inputs(program) if program.inputs[name].size > 1]
+    if len(names) < 2 or not preconditions.maps_elements(program):
+        return None
+    program, name = preconditions.refilled(program, dice), dice.choice(names)
+    shape = program.inputs[name].shape
+    axis = dice.randrange(len(shape))
+    smaller = dice.choice([(), (1,), shape[1:], (*shape[:axis], 1, *shape[axis + 1 :])])
+    return edits.with_fields(program, [name], shape=smaller, layout=Layout(), dynamic=())
+
+
+def with_unusual_values(program: Program, dice: random.Random) -> Program | None:
+    """A class of values in one operand, mostly the first, or in all."""
+    names = [name for name in preconditions.free_inputs(program) if program.inputs[name].size]
+    if not names:
+        return None
+    names = dice.choice([names[:1], names[:1], [dice.choice(names)], names])
+    dtype = program.inputs[names[0]].dtype
+    if dtype not in _ORDINARY:
+        return None
+    maps = preconditions.maps_elements(program) and not dtype.startswith("complex")
+    recipe = dice.choice(
+        [rule for name, rule in value_classes(dtype).items() if maps or name not in OVERFLOWING]
+    )
+    changed = {
+        name: edits.with_values(program.inputs[name], replace(recipe, seed=dice.getrandbits(24)))
+        for name in names
+        if program.inputs[name].dtype == dtype
+    }
+    return edits.with_inputs(program, changed)
+
+
+def with_fresh_values(program: Program, dice: random.Random) -> Program | None:
+    """Ordinary values again, but other ones."""
+    program = preconditions.refilled(program, dice)
+    changed = {
+        name: replace(tensor, data=replace(tensor.data, seed=dice.getrandbits(24)))
+        for name in preconditions.free_inputs(program)
+        if isinstance((tensor := program.inputs[name]).data, Recipe)
+    }
+    return edits.with_inputs(program, changed) if changed else None
+
+
+def any_layout(tensor: Tensor, dice: random.Random, overlapping: bool) -> Layout:
+    """A layout that is not contiguous. Only an `overlapping` one may hold an element in several places."""
+    rank = len(tensor.shape)
+    choices = [Layout(offset=dice.choice((1, 3, 5)))]
+    if rank:
+        axis = dice.randrange(rank)
+        choices += [Layout(gaps=(0,) * (rank - 1) + (1,))]
+        choices += [
+            Layout(gaps=tuple(3 * (other == axis) for other in range(rank)), offset=dice.choice((0, 2)))
+        ]
+        choices += [Layout(broadcast=(axis,))] * overlapping
+    if rank > 1:
+        order = tuple(dice.sample(range(rank), rank))
+        choices += [Layout.transposed(rank)] * 2 + [Layout(order)] * (
+            rank > 2 and order != tuple(range(rank))
+        )
+    if rank > 3:
+        choices += [Layout.channels_last(rank)] * 3
+    return dice.choice(choices)
+
+
+def in_another_layout(program: Program, dice: random.Random) -> Program | None:
+    """One operand as a view, or several."""
+    names = [name for name, tensor in program.inputs.items() if tensor.size]
+    if not names or preconditions.addresses_storage(program):
+        return None
+    views = [name for name in names if program.inputs[name].size > 1] or names
+    free = () if preconditions.written_inputs(program) else preconditions.free_inputs(program)
+    changed = {
+        name: replace(program.inputs[name], layout=any_layout(program.inputs[name], dice, name in free))
+        for name in (views if dice.random() < 0.25 else [dice.choice(views)])
+    }
+    return edits.with_inputs(program, changed)
+
+
+def with_constants(program: Program, dice: random.Random) -> Program | None:
+    """Other operands known at compile time. One that holds data never is, so nothing folds away."""
+    written = preconditions.written_inputs(program)
+    names = [
+        name for name, tensor in program.inputs.items() if name not in written and not tensor.requires_grad
+    ]
+    data = [name for name in roles.data_inputs(program) if name in names]
+    if len(names) < 2 or not data:
+        return None
+    fed = dice.choice([data[0], dice.choice(data)])
+    others = [name for name in names if name != fed]
+    constants = dice.choice([others, [name for name in others if dice.random() < 0.5]])
+    changed = {
+        name: replace(tensor, constant=name in constants, dynamic=() if name in constants else tensor.dynamic)
+        for name in names
+        if (tensor := program.inputs[name]).constant != (name in constants)
+    }
+    return edits.with_inputs(program, changed) if changed else None
+
+
+def with_dynamic_axes(program: Program, dice: random.Random) -> Program | None:
+    """The first axis of each operand, or all of them, hidden from the compiler."""
+    every = dice.random() < 0.5
+    changed = {
+        name: replace(tensor, dynamic=tuple(range(len(tensor.shape) if every else 1)))
+        for name in roles.data_inputs(program)
+        if (tensor := program.inputs[name]).shape and not tensor.constant
+    }
+    return edits.with_inputs(program, changed) if changed else None
