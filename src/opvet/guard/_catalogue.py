@@ -1,0 +1,59 @@
+"""Known faults, each as a guard. `install(*CATALOGUE)` arms those that this process could meet."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from . import remedies
+from ._guard import Guard
+
+
+def _product_with_out_dtype(op: str, *batch: int) -> Guard:
+    def probe(device: torch.device) -> tuple[Any, ...]:
+        left = torch.arange(1, 13, dtype=torch.float16).reshape(3, 4).repeat(*batch, 1, 1)
+        return left.to(device), left.mT.contiguous().to(device), torch.float32
+
+    return Guard(
+        f"musa-{op}-out-dtype",
+        f"aten.{op}.dtype",
+        "musa",
+        when=lambda self, mat2, out_dtype: (
+            out_dtype == torch.float32 and self.dtype == mat2.dtype in (torch.float16, torch.bfloat16)
+        ),
+        remedy=remedies.widen,
+        probe=probe,
+        package="torch_musa",
+        fixed_in="2.13.0",
+        source="https://github.com/MooreThreads/torchada/pull/116",
+    )
+
+
+def _wide_convolution(device: torch.device) -> tuple[Any, ...]:
+    """In two dimensions, which stayed wrong after one dimension was mended."""
+    data, weight = torch.ones(1, 1, 1, 3), (torch.arange(65537) % 251 + 1.0).reshape(-1, 1, 1, 1)
+    return data.to(device), weight.to(device), None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1
+
+
+CATALOGUE: tuple[Guard, ...] = (
+    Guard(
+        "mps-convolution-out-channels",
+        "aten.convolution",
+        "mps",
+        when=lambda weight, transposed: weight.shape[0] > 65536 and not transposed,
+        remedy=(remedies.split, remedies.on_cpu),
+        probe=_wide_convolution,
+        source="https://github.com/pytorch/pytorch/issues/129207",
+    ),
+    _product_with_out_dtype("mm"),
+    _product_with_out_dtype("bmm", 2),
+    Guard(
+        "cuda-layer-norm-past-2^32",
+        "aten.native_layer_norm",
+        "cuda",
+        when=lambda input: input.numel() >= 2**32,
+        remedy=remedies.split,
+        source="https://github.com/pytorch/pytorch/issues/181555",
+    ),
+)

@@ -1,0 +1,156 @@
+"""A place in PyTorch's dispatcher, just above one device's kernel for one operator."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial, reduce
+from typing import Any
+
+import torch
+
+from ._operator import NUMBERS, Operator, tensors_in
+
+Below = Callable[[Sequence[Any], Mapping[str, Any]], Any]  # the kernel underneath
+PASS = object()  # a handler's way to leave a call alone
+
+
+def dispatch_key(device: str) -> str | None:
+    """None if this process knows no such type of device."""
+    try:
+        key: str = torch._C._dispatch_key_for_device(device)
+    except RuntimeError:
+        return None
+    return key if key in torch._C.DispatchKey.__members__ else "PrivateUse1"
+
+
+def is_composite(op: Operator, key: str) -> bool:
+    """Whether the device runs `op` as other operators. A kernel put there would break its backward."""
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.overload.name())
+    return bool(has("CompositeImplicitAutograd") and not has(key))
+
+
+class Hook:
+    """Offers each call to its handlers in turn, and then to the kernel that was there before.
+
+    A handler has `wants(args, kwargs)`, which must be quick, and `answer(below, args, kwargs)`.
+    """
+
+    def __init__(self, op: Operator, key: str) -> None:
+        self.op, self.key = op, key
+        self.handlers: tuple[Any, ...] = ()
+        self._replaces = hasattr(torch.library, "get_kernel")
+        stock = self._current_kernel()
+        self._boxed = stock.call_boxed if stock else self._refuse
+        self._operands = op.operands
+        # A kernel written in Python can tell a number from a tensor.
+        self._quick_numbers = op.operands == [0, 1] and op.pointwise and ".py:" not in repr(stock)
+        self._library = torch.library.Library(op.overload.namespace, "IMPL")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that a kernel is overridden
+            if self._replaces:
+                self._library.impl(op.overload, self._kernel, key, with_keyset=True, allow_override=True)
+            elif torch._C._dispatch_has_kernel_for_dispatch_key(op.overload.name(), "BackendSelect"):
+                raise RuntimeError(f"Guarding {op.overload} needs a PyTorch with torch.library.get_kernel.")
+            else:
+                self._library.impl(op.overload, self._early_kernel, "BackendSelect")
+        self._mark = repr(self._current_kernel())
+
+    @property
+    def on_top(self) -> bool:
+        """Whether no other kernel has been registered since. Such a one may call this one."""
+        return repr(self._current_kernel()) == self._mark
+
+    def close(self) -> None:
+        self._library._destroy()
+
+    def _current_kernel(self) -> Any:
+        try:
+            return torch.library.get_kernel(self.op.overload, self.key) if self._replaces else None
+        except RuntimeError:
+            return None
+
+    def _kernel(self, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for handler in self.handlers:
+            if handler.wants(args, kwargs):
+                result = handler.answer(partial(self._call_stock, keyset), args, kwargs)
+                if result is not PASS:
+                    return result
+        return self._call_stock(keyset, args, kwargs)
+
+    def _call_stock(self, keyset: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        for place in self._operands:
+            if type(args[place]) in NUMBERS:
+                return self._call_with_number(keyset, args, kwargs, place)
+        return self._boxed(keyset, *args, **kwargs)
+
+    def _call_with_number(
+        self, keyset: Any, args: Sequence[Any], kwargs: Mapping[str, Any], place: int
+    ) -> Any:
+        """The 2 in `x * 2` reaches a Python kernel as a plain number, which the stock kernel refuses."""
+        number = args[place]
+        plain = self._quick_numbers and place == 1 and number and type(number) is not complex
+        if plain and args[0].ndim and args[0].is_floating_point():
+            # Beside such a tensor, one without axes promotes as a number does.
+            return self._boxed(keyset, args[0], _as_tensor(number), *args[2:], **kwargs)
+        with torch._C._EnableTorchFunction():
+            return _ADD(_Carrier(), (self._boxed, (keyset, *args), kwargs))
+
+    def _refuse(self, /, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError(f"Could not run '{self.op.overload.name()}' with '{self.key}' tensors.")
+
+    def _early_kernel(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Without `get_kernel` a replaced kernel is lost, so this one runs a step earlier, on any device."""
+        keys = reduce(
+            lambda left, right: left | right, map(torch._C._dispatch_keys, tensors_in([args, kwargs]))
+        )
+        later = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+        key = (keys & later).highestPriorityTypeId()
+        below = partial(self._call_by_key, key)
+        for handler in self.handlers if key.name == self.key else ():
+            if handler.wants(args, kwargs):
+                result = handler.answer(below, args, kwargs)
+                if result is not PASS:
+                    return result
+        return below(args, kwargs)
+
+    def _call_by_key(self, key: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        overload = self.op.overload
+        return overload._op_dk(torch._ops.resolve_key(overload, key), *self.op.wrap_numbers(args), **kwargs)
+
+
+@lru_cache(maxsize=256, typed=True)
+def _as_tensor(number: Any) -> torch.Tensor:
+    widest = torch.float64 if isinstance(number, float) else None
+    with torch._C.DisableTorchFunction():
+        return torch.tensor(number, dtype=widest, device="cpu")
+
+
+class _Carrier:
+    """Makes a call at a moment when PyTorch takes numbers for tensors.
+
+    No tensor made in Python promotes as a number does in every case. But numbers are wrapped again for
+    as long as a call of `aten.add` lasts, and that call can be intercepted before it adds anything.
+    """
+
+    @classmethod
+    def __torch_function__(cls, _: Any, __: Any, carried: Any, ___: Any = None) -> Any:
+        function, args, kwargs = carried[1]
+        return function(*args, **kwargs)
+
+
+_ADD = torch.ops.aten.add.Tensor._op
+
+
+def _hide_from_dynamo(*functions: Callable[..., Any]) -> None:
+    """Inside `torch.compile` every new Python frame is offered to the compiler, a kernel's too."""
+    frames = torch._C._dynamo.eval_frame
+    for function in functions:
+        if hasattr(frames, "set_code_exec_strategy"):
+            skip = frames._FrameAction.SKIP
+            frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        else:
+            frames.skip_code(function.__code__)
+
+
+_hide_from_dynamo(Hook._kernel, Hook._early_kernel)

@@ -1,0 +1,192 @@
+"""An ATen overload whose arguments go by name, and how a remedy is applied to a call of one."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+Args = dict[str, Any]
+NUMBERS = frozenset({bool, int, float, complex})
+_STATISTICS = ("running_mean", "running_var")  # written in training, though few schemas say so
+
+
+class Operator:
+    """Call it by keyword. `faulty(args)` says whether a call meets the trigger at hand."""
+
+    def __init__(self, overload: Any) -> None:
+        arguments = overload._schema.arguments
+        self.overload = overload
+        self.name: str = overload._schema.name.split("::")[-1]
+        self.names = [argument.name for argument in arguments]
+        self.positional = [argument.name for argument in arguments if not argument.kwarg_only]
+        self.operands = [at for at in range(len(self.positional)) if str(arguments[at].type) == "Tensor"]
+        self.defaults = {argument.name: argument.default_value for argument in arguments}
+        self.targets = [item.name for item in arguments if item.alias_info and item.alias_info.is_write]
+        self.tags = {tag.name for tag in overload.tags}
+        self.pointwise = "pointwise" in self.tags
+        self.random = "nondeterministic_seeded" in self.tags
+        self.stands_in = False  # for the in-place or `out=` form that was called
+        self.faulty: Callable[[Args], Any] = lambda args: False
+        self._instead: Callable[[Args], Any] | None = None
+
+    def __call__(self, /, **args: Any) -> Any:
+        if self._instead is not None:
+            return self._instead({**self.defaults, **args})
+        positional, keywords = self.spread(args)
+        return self.overload(*self.wrap_numbers(positional), **keywords)
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Args:
+        return {**self.defaults, **dict(zip(self.positional, args)), **kwargs}
+
+    def spread(self, args: Mapping[str, Any]) -> tuple[list[Any], Args]:
+        keywords = {**self.defaults, **args}
+        return [keywords.pop(name) for name in self.positional], keywords
+
+    def wrap_numbers(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Numbers in a tensor's place as tensors, unless the operator takes them as they are."""
+        numbers = [place for place in self.operands if type(args[place]) in NUMBERS]
+        if not numbers or torch._C._should_allow_numbers_as_tensors(self.name):
+            return args
+        other = tensors_in(args)[0]
+        return [
+            torch.tensor(arg, dtype=torch.result_type(other, arg)) if place in numbers else arg
+            for place, arg in enumerate(args)
+        ]
+
+    def written(self, args: Args) -> list[str]:
+        statistics = [name for name in _STATISTICS if args.get(name) is not None and args.get("training")]
+        return list(dict.fromkeys(self.targets + statistics))
+
+    def sibling(self, overload: str) -> Operator:
+        return operator(f"{self.overload.namespace}.{self.name}.{overload}")
+
+    def with_trigger(self, faulty: Callable[[Args], Any]) -> Operator:
+        twin = copy.copy(self)
+        twin.faulty = faulty
+        return twin
+
+    def answered_by(self, instead: Callable[[Args], Any]) -> Operator:
+        twin = copy.copy(self)
+        twin._instead = instead
+        return twin
+
+    def on_meta(self, args: Args) -> Any:
+        """The results' shapes, dtypes and strides. No kernel runs, and no mode sees it."""
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            hollow = map_tensors(_hollow, args)
+            if hollow.get("device") is not None:
+                hollow["device"] = torch.device("meta")
+            positional, keywords = self.spread(hollow)
+            return self.overload(*self.wrap_numbers(positional), **keywords)
+
+
+def _hollow(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+@cache
+def operator(name: str) -> Operator:
+    """The overload "aten.mm.dtype"; "aten.mm" is the default one."""
+    namespace, packet, overload = (*name.split("."), "default", "")[:3]
+    try:
+        return Operator(getattr(getattr(getattr(torch.ops, namespace), packet), overload))
+    except (AttributeError, RuntimeError):
+        raise LookupError(f"PyTorch {torch.__version__} has no operator {name!r}") from None
+
+
+def siblings(op: Operator, name: str) -> Iterator[Operator]:
+    """The overloads of `name` that take the same operands, apart from any `out=` tensors."""
+    packet = getattr(getattr(torch.ops, op.overload.namespace), name, None)
+    for overload in packet.overloads() if packet else ():
+        other = operator(f"{op.overload.namespace}.{name}.{overload}")
+        if other.overload is not op.overload and _operands(other) == _operands(op):
+            yield other
+
+
+def _operands(op: Operator) -> list[tuple[str, str]]:
+    arguments = op.overload._schema.arguments
+    return [
+        (item.name, str(item.type)) for item in arguments if not (item.kwarg_only and item.name in op.targets)
+    ]
+
+
+@cache
+def _functional(overload: Any) -> Operator | None:
+    op = Operator(overload)
+    return next((other for other in siblings(op, op.name.rstrip("_")) if not other.targets), None)
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    return [found for item in value for found in tensors_in(item)] if isinstance(value, (list, tuple)) else []
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        return {name: map_tensors(change, item) for name, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        items = [map_tensors(change, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
+
+
+@cache
+def parameters(function: Callable[..., Any]) -> tuple[tuple[str, ...], bool]:
+    """The names that a function needs, and whether it takes all others too."""
+    found = inspect.signature(function).parameters.values()
+    named = tuple(
+        item.name for item in found if item.kind is item.POSITIONAL_OR_KEYWORD and item.default is item.empty
+    )
+    return named, any(item.kind is item.VAR_KEYWORD for item in found)
+
+
+def call_with(function: Callable[..., Any], op: Operator, args: Args) -> Any:
+    named, takes_all = parameters(function)
+    chosen = dict(args) if takes_all else {name: args[name] for name in named if name in args}
+    return function(op=op, **chosen) if "op" in named else function(**chosen)
+
+
+def trigger_test(when: Callable[..., Any], op: Operator) -> Callable[[Args], bool]:
+    """A call that lacks what the trigger reads, an axis or a tensor, does not meet it."""
+
+    def test(args: Args) -> bool:
+        try:
+            return bool(call_with(when, op, args))
+        except (AttributeError, IndexError):
+            return False
+
+    return test
+
+
+def apply(remedy: Callable[..., Any], op: Operator, args: Args) -> Any:
+    """A remedy's answer to a call, or NotImplemented.
+
+    A remedy that takes `op` sees an in-place or `out=` call in its functional form, if there is one.
+    """
+    functional = _functional(op.overload) if op.targets and "op" in parameters(remedy)[0] else None
+    if functional is None:
+        return call_with(remedy, op, args)
+    functional = functional.with_trigger(lambda changed: op.faulty({**args, **changed}))
+    functional.stands_in = True
+    result = call_with(remedy, functional, {name: args[name] for name in functional.names})
+    if result is NotImplemented:
+        return result
+    targets = tensors_in([args[name] for name in op.targets])
+    for target, value in zip(targets, tensors_in(result)):
+        if target.shape != value.shape:
+            if op.name.endswith("_"):
+                raise RuntimeError("an in-place call cannot change its target's shape")
+            target.resize_(value.shape)
+        target.copy_(value)
+    returns = len(op.overload._schema.returns)
+    return None if not returns else targets[0] if returns == 1 else tuple(targets)

@@ -1,0 +1,124 @@
+"""Whether this process's kernel has a guard's fault."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ._operator import Args, Operator, map_tensors, tensors_in
+
+_POISONS = (0xFF, 0x5A)  # NaN or -1, and then something else, in case that was the right answer
+_BLOCKS = 8
+_ULPS = 16
+
+
+class Answer(enum.Enum):
+    BROKEN = "broken"  # the values are wrong
+    MISSHAPEN = "misshapen"  # the shapes or dtypes are
+    FIXED = "fixed"
+
+
+class Undecided(Exception):
+    """The probe could not tell."""
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether kernels are being recorded into a graph, where none runs and nothing can be read back."""
+    asks = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
+    return bool(asks and asks())
+
+
+def probe(
+    op: Operator,
+    build: Callable[[torch.device], Any],
+    device: torch.device,
+    kernel: Callable[[Args], Any],
+    remedy: Callable[[Args], Any],
+) -> Answer:
+    """Compare the kernel with the remedy on a small call. Raises Undecided, and nothing else."""
+    try:
+        with _random_state_kept(device):
+            made = build(device)
+            args = op.bind((), made) if isinstance(made, dict) else op.bind(made, {})
+            if not op.faulty(args):
+                raise Undecided("its call does not meet the trigger")
+            expected = _results(op, remedy, args)
+            if not expected:
+                raise Undecided("no remedy fits its call")
+            for byte in _POISONS:
+                answer = _compare(
+                    _results(op, _after_poisoning(kernel, expected, byte, device), args), expected
+                )
+                if answer is not Answer.FIXED:
+                    return answer
+            return Answer.FIXED
+    except Undecided:
+        raise
+    except Exception as error:
+        raise Undecided(f"{type(error).__name__}: {error}") from error
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides and offset, which `clone` would tidy."""
+    span = sum((extent - 1) * step for extent, step in zip(tensor.shape, tensor.stride())) + 1
+    length = tensor.storage_offset() + span if tensor.numel() else 0
+    memory = tensor.as_strided((length,), (1,), 0).clone()
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _results(op: Operator, run: Callable[[Args], Any], args: Args) -> list[torch.Tensor]:
+    """On the host: what a call returns, and its operands afterwards."""
+    copies = map_tensors(copy_of, args)
+    result = run(copies)
+    return [] if result is NotImplemented else [tensor.cpu() for tensor in tensors_in([result, copies])]
+
+
+def _after_poisoning(
+    kernel: Callable[[Args], Any], expected: list[torch.Tensor], byte: int, device: torch.device
+) -> Callable[[Args], Any]:
+    """A kernel that writes nothing would otherwise be handed the block that held the remedy's answer."""
+
+    def run(args: Args) -> Any:
+        sizes = [tensor.numel() * tensor.element_size() for tensor in expected] * _BLOCKS
+        blocks = [torch.full((size,), byte, dtype=torch.uint8, device=device) for size in sizes]
+        blocks.clear()
+        return kernel(args)
+
+    return run
+
+
+def _compare(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> Answer:
+    if [(item.shape, item.dtype) for item in actual] != [(item.shape, item.dtype) for item in expected]:
+        return Answer.MISSHAPEN
+    return Answer.FIXED if all(map(_close, actual, expected)) else Answer.BROKEN
+
+
+def _close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    """In Python, as the operators that would compare tensors may be the faulty ones."""
+    got, wanted = actual.reshape(-1).tolist(), expected.reshape(-1).tolist()
+    if got == wanted or not (expected.is_floating_point() or expected.is_complex()):
+        return bool(got == wanted)
+    finite = sorted(abs(value) for value in wanted if abs(value) < float("inf")) or [0]
+    typical = finite[len(finite) // 2]
+    share = min(_ULPS * torch.finfo(expected.dtype).eps, 1 / 64)
+    return all(
+        left == right
+        or (left != left and right != right)
+        or abs(left - right) <= share * (abs(right) + typical) < float("inf")
+        for left, right in zip(got, wanted)
+    )
+
+
+@contextlib.contextmanager
+def _random_state_kept(device: torch.device) -> Iterator[None]:
+    module = getattr(torch, device.type, None)
+    keeps_state = device.type != "cpu" and hasattr(module, "get_rng_state")
+    with contextlib.ExitStack() as restoring:
+        restoring.callback(torch.set_rng_state, torch.get_rng_state())
+        if module and keeps_state:
+            restoring.callback(module.set_rng_state, module.get_rng_state(device), device)
+        yield

@@ -1,0 +1,71 @@
+"""Remedies that reach the same result through other kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._operator import Args, Operator, call_with, siblings, tensors_in
+from ._operands import HALVES
+
+
+def out_of_place(op: Operator, **args: Any) -> Any:
+    """Compute it out of place, and copy the result"""
+    return op(**args) if op.stands_in else NotImplemented
+
+
+def through_out(op: Operator, **args: Any) -> Any:
+    """Call the form that takes out="""
+    other = next((other for other in siblings(op, op.name) if other.targets), None)
+    tensors = tensors_in(args)
+    # A generated form only calls the functional one again.
+    if other is None or op.targets or not tensors or "generated" in other.tags:
+        return NotImplemented
+    device = next((item.device for item in tensors if item.device.type != "cpu"), tensors[0].device)
+    try:
+        described = tensors_in(op.on_meta(args))
+    except NotImplementedError:
+        return NotImplemented
+    outs = [torch.empty(item.shape, dtype=item.dtype, device=device) for item in described]
+    return (
+        other(**args, **dict(zip(other.targets, outs))) if len(outs) == len(other.targets) else NotImplemented
+    )
+
+
+def subtract_maximum(op: Operator, **args: Any) -> Any:
+    """Subtract each row's maximum first"""
+    if op.name not in ("_softmax", "_log_softmax") or not args["self"].numel():
+        return NotImplemented
+    scores = args["self"]
+    dtype = torch.float32 if args["half_to_float"] else scores.dtype
+    if scores.dtype in HALVES:  # the difference would be rounded
+        scores = scores.float()
+    shifted = scores - scores.amax(args["dim"], keepdim=True)
+    return op(self=shifted, dim=args["dim"], half_to_float=False).to(dtype)
+
+
+def decompose(op: Operator, **args: Any) -> Any:
+    """Use PyTorch's decomposition"""
+    from torch._decomp import decomposition_table
+
+    parts = decomposition_table.get(op.overload)
+    if parts is None or (op.random and args.get("dropout_p", 1)):
+        return NotImplemented
+    positional, keywords = op.spread(args)
+    return parts(*positional, **{name: value for name, value in keywords.items() if value is not None})
+
+
+def combine(first: Callable[..., Any], second: Callable[..., Any]) -> Callable[..., Any]:
+    """`first`, with `second` applied to the calls of the operator that it makes. Either may decline."""
+
+    def both(op: Operator, **args: Any) -> Any:
+        def inner(args: Args) -> Any:
+            result = call_with(second, op, args)
+            return op(**args) if result is NotImplemented else result
+
+        result = call_with(first, op.answered_by(inner), args)
+        return call_with(second, op, args) if result is NotImplemented else result
+
+    return both
