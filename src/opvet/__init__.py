@@ -1,3 +1,8 @@
 """Find, locate, explain and work around silently wrong kernels."""
 
-__version__ = "0.1.0"
+from ._api import replay, verify
+from ._errors import UsageError
+from ._report.record import FindingRecord, Report
+from ._version import __version__
+
+__all__ = ["FindingRecord", "Report", "UsageError", "__version__", "replay", "verify"]

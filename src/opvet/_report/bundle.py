@@ -10,7 +10,7 @@ from .._errors import first_line
 from .._finding import Finding
 from .._program import Program
 from .issue import issue_text
-from .listing import listing, samples
+from .listing import listing, reason, samples
 from .record import FindingRecord
 from .repro import REPRO_FILE, repro_files
 from .stored import save_finding
@@ -32,7 +32,7 @@ def record_of(finding: Finding) -> FindingRecord:
         folder="",
         repro="",
         symptom=outcome.symptom.value if outcome.symptom else "",
-        reason=outcome.reason,
+        reason=reason(program, outcome),
         case=listing(program),
         expected=expected,
         actual=actual,

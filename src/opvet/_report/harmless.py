@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
+from .._errors import InvalidProgram
 from .._program import GRADIENT, Blob, Node, Program
-
-_ATEN_NAMESPACES = ("aten", "prims", "quantized_decomposed")
-_REACHES_OUT = re.compile(r"(?i)file|path|^_?(save|load|print|warn)$")  # in an operator's or argument's name
 
 
 def require_harmless(program: Program) -> None:
@@ -20,20 +17,13 @@ def require_harmless(program: Program) -> None:
 
 
 def _check_aten(node: Node) -> None:
-    import torch
+    from .._dialects.aten.schema import signature
 
-    if node.op == GRADIENT:
-        return
-    namespace, _, name = node.op.partition(".")
-    schemas = torch._C._jit_get_schemas_for_operator(f"{namespace}::{name}")
-    variant = "" if node.variant == "default" else node.variant
-    schema = next((schema for schema in schemas if schema.overload_name == variant), None)
-    if schema is None or namespace not in _ATEN_NAMESPACES:
-        raise ValueError(f"PyTorch {torch.__version__} has no operator {node.op}.{variant or 'default'}")
-    arguments = [argument.name for argument in schema.arguments]
-    if any(map(_REACHES_OUT.search, [name, *arguments])):
-        raise ValueError(f"it calls {node.op}, which does more than compute")
-    if strange := node.args.keys() - set(arguments):
+    try:
+        known = node.args.keys() if node.op == GRADIENT else signature(node).names
+    except InvalidProgram as error:
+        raise ValueError(str(error)) from error
+    if strange := node.args.keys() - set(known):
         raise ValueError(f"{node.op} has no argument {min(strange)!r}")
 
 

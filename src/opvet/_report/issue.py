@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Mapping
 
-from .. import __version__
+from .._version import __version__
 from .record import FindingRecord
 from .target import Target
 from .text import code_block, code_span, markdown

@@ -18,7 +18,7 @@ _SHOWN = 6  # values
 _MOST_CALLS = 12
 _USUAL_NAMES = {"self": "x", "input": "x", "data": "x", "tensors": "x", "inputs": "x", "weight": "w"}
 _REPRO_NAMES = """F HERE actual attempt before buffer ctypes data device earlier error expected faulthandler
-    importlib junk kept model np os outputs platform spec specified status subprocess sys tolerance torch
+    importlib inside junk model np os outputs platform spec specified status subprocess sys tolerance torch
     wrong"""
 _RESERVED = frozenset([*_REPRO_NAMES.split(), *keyword.kwlist, *dir(builtins)])
 
@@ -88,16 +88,27 @@ def _tensor(tensor: Tensor) -> str:
     return text
 
 
+def reason(program: Program, outcome: Outcome) -> str:
+    """What is amiss, in the names that `listing` gives."""
+    name = tidy_names(program)(outcome.subject)
+    if (mismatch := outcome.mismatch) is None:
+        subject = rf"(?<!\S){re.escape(outcome.subject)}(?= (has|is|was) )"
+        return re.sub(subject, lambda _: name, outcome.reason, count=1) if name else outcome.reason
+    count, size = int(np.count_nonzero(mismatch.bad)), mismatch.bad.size
+    if count == size:
+        return f"{name} is off" if size == 1 else f"all {size:,} elements of {name} are off"
+    places = np.unravel_index(np.flatnonzero(mismatch.bad)[:_SHOWN], mismatch.bad.shape)
+    indices = ", ".join(map(str, np.transpose(places).tolist())) + (", ..." if count > _SHOWN else "")
+    return f"{count:,} of the {size:,} elements of {name} {'is' if count == 1 else 'are'} off: {indices}"
+
+
 def samples(outcome: Outcome) -> tuple[str, str]:
     """What should have come and what came, for the first few elements that are off."""
     if mismatch := outcome.mismatch:
         places = np.flatnonzero(mismatch.bad)[:_SHOWN]
-        indices = [[int(axis) for axis in np.unravel_index(place, mismatch.bad.shape)] for place in places]
-        whole = len(places) == mismatch.bad.size
-        more = int(np.count_nonzero(mismatch.bad)) - len(places)
-        where = "" if whole else f" at {', '.join(map(str, indices))}{f' and {more:,} more' if more else ''}"
-        expected = _values(mismatch.expected.reshape(-1)[places], mismatch.dtype)
-        return expected + where, _values(mismatch.actual.reshape(-1)[places], mismatch.dtype)
+        expected, actual = (np.ravel(values)[places] for values in (mismatch.expected, mismatch.actual))
+        shown = _values(expected, mismatch.dtype), _values(actual, mismatch.dtype)
+        return shown if shown[0] != shown[1] else (_values(expected, "float64"), _values(actual, "float64"))
     wanted = outcome.expected.values.get(outcome.subject) if outcome.expected else None
     came = outcome.actual.get(outcome.subject)
     if outcome.symptom in (Symptom.SHAPE, Symptom.DTYPE) and wanted and came is not None:

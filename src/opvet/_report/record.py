@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .._version import __version__
+
 FORMAT = 1
 
 
@@ -84,8 +86,6 @@ class Report:
 
 def as_json(report: Report) -> dict[str, Any]:
     """The contents of `report.json`."""
-    from .. import __version__
-
     fixed = {
         "format": FORMAT,
         "opvet": __version__,

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..._judge.allowance import finite_size, row_rms
 from ..._judge.outcome import Mismatch
 from ..._program import dtypes
 from .values import Attachments, numpy_source
 
-_MOST_ROOM = 4.0  # allowances that a mended kernel may use; the judge calls that much `imprecise` at worst
 _PRINTED_WHOLE = 64  # elements
 
 
@@ -47,7 +47,8 @@ def of_unchanged(before: np.ndarray, attachments: Attachments) -> Comparison:
 
 def of_values(mismatch: Mismatch, attachments: Attachments) -> Comparison:
     """Raises ValueError if no tolerance tells the stored result from the right one."""
-    expected, tolerance = _criterion(mismatch)
+    with np.errstate(all="ignore"):
+        expected, tolerance = _criterion(mismatch)
     specified = np.isfinite(tolerance)
     expectation = [f"expected = {numpy_source('expected', expected, attachments)}"]
     widest = _rounded_up(float(tolerance[specified].max(initial=0)))
@@ -62,38 +63,48 @@ def of_values(mismatch: Mismatch, attachments: Attachments) -> Comparison:
         ]
     if not specified.all():
         mask = numpy_source("specified", specified, attachments)
-        expectation.append(f"specified = {mask}  # the other elements have more than one right value")
+        expectation.append(f"specified = {mask}  # the rest may rightly differ")
         test.append("wrong &= specified")
     return _of_elements(expectation, test, expected.size)
 
 
+def readable_dtype(name: str) -> str:
+    """A type that NumPy has, and that holds the values of this one exactly."""
+    if dtypes.numpy_dtype(name).type.__module__ == "numpy":
+        return name
+    return "float32" if dtypes.is_float(name) else "int8"
+
+
 def readable(values: np.ndarray) -> np.ndarray:
-    """`values` in a type that NumPy has, which holds them exactly."""
-    if values.dtype.type.__module__ == "numpy":
-        return values
-    return values.astype(np.float32 if dtypes.is_float(values.dtype.name) else np.int8)
+    return dtypes.convert(values, readable_dtype(dtypes.name_of(values.dtype)))
 
 
 def _criterion(mismatch: Mismatch) -> tuple[np.ndarray, np.ndarray]:
-    """The values to expect, and by how much each may be missed: inf where anything goes.
-
-    The room lies between what the judge allows and what the faulty kernel gave.
-    """
-    exact, bad = np.asarray(mismatch.expected), np.asarray(mismatch.bad)
+    """The values to expect, and by how much each may be missed: inf where anything goes."""
+    exact, actual, bad = np.asarray(mismatch.expected), np.asarray(mismatch.actual), np.asarray(mismatch.bad)
     allowance = np.asarray(mismatch.allowance, np.float64)
-    rounded = np.asarray(readable(dtypes.convert(exact, mismatch.dtype)))
-    room = min(math.sqrt(max(mismatch.excess, 1)), _MOST_ROOM)
-    for expected, factor in ((rounded, room), (rounded, 1.0), (exact, 1.0)):
-        tolerance = allowance * factor
-        if dtypes.is_float(mismatch.dtype):
-            with np.errstate(invalid="ignore"):
-                moved = np.nan_to_num(abs(dtypes.widen(expected) - exact), posinf=0)
-            tolerance = tolerance + np.where(allowance > 0, moved, 0)
-        beyond = _beyond(mismatch.actual, expected, tolerance)
+    if not dtypes.is_float(mismatch.dtype):
+        return readable(exact), allowance
+    rounded = readable(dtypes.convert(exact, mismatch.dtype))  # as short to write as the backend's results
+    moved = np.where(allowance > 0, finite_size(dtypes.widen(rounded) - exact), 0)
+    for expected, tolerance in ((rounded, _with_room(mismatch) + moved), (exact, allowance)):
+        beyond = _beyond(actual, expected, tolerance)
         if (beyond & bad).any():
-            # What the judge excused, such as an overflow at the edge of the range, is excused here.
-            return expected, np.where(beyond & ~bad, np.inf, tolerance)
+            # What the judge excused is excused here: a loss of digits, an overflow at the range's edge.
+            error = np.nan_to_num(abs(actual - dtypes.widen(expected)), nan=np.inf, posinf=np.inf)
+            return expected, np.where(beyond & ~bad, 2 * error, tolerance)
     raise ValueError("no tolerance tells the wrong result from the right one")
+
+
+def _with_room(mismatch: Mismatch) -> np.ndarray:
+    """Room for a mended kernel: halfway, by ratio, from what the judge allows to what the faulty one gave.
+
+    It stops where the judge would call an error wrong, and well short of the values themselves.
+    """
+    most = 32 if dtypes.float_format(mismatch.dtype).digits > 16 else 4
+    size = finite_size(np.asarray(mismatch.expected))
+    widened = mismatch.allowance * min(math.sqrt(mismatch.excess), most)
+    return np.asarray(np.fmax(mismatch.allowance, np.fmin(widened, np.fmax(size, row_rms(size)) / 4)))
 
 
 def _beyond(actual: np.ndarray, expected: np.ndarray, tolerance: np.ndarray | float) -> np.ndarray:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import ast
 from dataclasses import replace
 
-import numpy as np
-
 from ..._dialects import Evaluation, Value, dialect
 from ..._finding import Finding
 from ..._program import Blob, Node, Program, Ref, Symbol, dtypes
 from ..listing import listing, tidy_names
 from ..target import Target
-from .comparison import readable
+from .comparison import readable, readable_dtype
 from .script import Steps, indented
 from .symptoms import expectation_of, reading
 from .values import Attachments, numpy_source
@@ -66,7 +64,7 @@ class _Model:
         return self.result(name)
 
     def dtype(self, name: str) -> str:
-        return str(dtypes.numpy_dtype(_readable(name)))
+        return str(dtypes.numpy_dtype(readable_dtype(name)))
 
 
 def _with_readable_edges(program: Program, expected: Evaluation) -> tuple[Program, Evaluation]:
@@ -77,14 +75,14 @@ def _with_readable_edges(program: Program, expected: Evaluation) -> tuple[Progra
 
     inputs, values, before, after = {}, {}, [], []
     for name, tensor in program.inputs.items():
-        wide = _readable(tensor.dtype)
+        wide = readable_dtype(tensor.dtype)
         if tensor.constant or wide == tensor.dtype:
             inputs[name] = tensor
         else:
             inputs[f"{name}_{wide}"] = replace(tensor, dtype=wide, data=readable(tensor.values))
             before.append(cast(f"{name}_{wide}", name, tensor.dtype))
     for name, value in expected.values.items():
-        wide = _readable(value.dtype)
+        wide = readable_dtype(value.dtype)
         if wide == value.dtype:
             values[name] = value
         else:
@@ -92,10 +90,6 @@ def _with_readable_edges(program: Program, expected: Evaluation) -> tuple[Progra
             after.append(cast(name, f"{name}_as_{wide}", wide))
     edged = replace(program, inputs=inputs, nodes=(*before, *program.nodes, *after), outputs=tuple(values))
     return edged, replace(expected, values=values)
-
-
-def _readable(dtype: str) -> str:
-    return dtypes.name_of(readable(np.empty(0, dtypes.numpy_dtype(dtype))).dtype)
 
 
 def _split(run: str) -> tuple[list[str], list[str]]:

@@ -45,7 +45,7 @@ class Steps:
     call: list[str]  # runs the kernels
     reading: list[str]  # sets `actual`
     comparison: Comparison
-    imports: list[str] = field(default_factory=list)  # beside the adapter's own
+    imports: list[str] = field(default_factory=list)  # after the first of the adapter's own
 
 
 def attempts_for(rate: float) -> int:
@@ -82,7 +82,8 @@ def assemble(finding: Finding, target: Target, steps: Steps, attachments: Attach
         *([f"sys.exit(1 if {comparison.faulty} else 0)"] if comparison.faulty else []),
     ]
     start = [_COULD_NOT_RUN, *([_IN_A_CHILD] if outcome.symptom is Symptom.DIED else [])]
-    imports = [*_preloading(target.preloads), "import numpy as np", target.script["imports"], *steps.imports]
+    first, _, rest = target.script["imports"].partition("\n")
+    imports = [*_preloading(target.preloads), "import numpy as np", first, *steps.imports, *rest.splitlines()]
     constants = [f'data = np.load(os.path.join(HERE, "{DATA_FILE}"))'] if attachments.arrays else []
     if attachments.arrays or any("HERE" in line for line in [*steps.definitions, *main]):
         constants.insert(0, "HERE = os.path.dirname(os.path.abspath(__file__))")

@@ -97,6 +97,7 @@ def _literal(element: Any) -> str:
     # PyTorch makes a narrow float by way of float32, and NumPy directly: the literal must suit both.
     with np.errstate(over="ignore"):
         for short in (float(f"{exact:.{digits}g}") for digits in range(1, 10)):
-            if all(float(element.dtype.type(way)) == exact for way in (short, np.float32(short))):
+            reads_back = all(float(element.dtype.type(way)) == exact for way in (short, np.float32(short)))
+            if reads_back and abs(short) <= dtypes.float_format(element.dtype.name).largest:
                 return repr(short)
     return repr(exact)

@@ -1,0 +1,89 @@
+"""The command line: it parses, calls the library and prints.
+
+A command is a function in a file of its name. It imports the library only once it is called, so that
+`--help` answers at once.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+
+from .._errors import UsageError, first_line
+from .._report.text import printable
+from .._version import __version__
+
+_COMMANDS = ("verify", "replay", "backends")
+_EXIT_STATUS = (
+    "Exit status: 0 checked, and nothing wrong; 1 something is wrong or crashes; 2 bad usage or input; "
+    "3 nothing could be checked, or opvet itself failed."
+)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # Without Rich's markup, help is quick and brackets in a user's arguments stay brackets.
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback(epilog=_EXIT_STATUS)(_opvet)
+    for name in _COMMANDS:
+        app.command(name)(_with_exit_status(getattr(import_module(f"{__name__}.{name}"), name)))
+    app(prog_name="opvet")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"opvet {__version__}")
+        raise typer.Exit
+
+
+def _opvet(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Find, locate, explain and work around silently wrong kernels in neural-network runtimes."""
+
+
+def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
+    """Status 1 means a faulty kernel, so no failure of our own may end the way Python's would."""
+
+    @functools.wraps(command)
+    def guarded(**arguments: Any) -> None:
+        try:
+            return command(**arguments)
+        except typer.Exit:
+            raise
+        except UsageError as error:
+            status, message = 2, str(error)
+        except KeyboardInterrupt:
+            status, message = 3, "interrupted."
+        except (Exception, SystemExit) as error:
+            if os.environ.get("OPVET_TRACEBACK"):
+                traceback.print_exc()
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            status = 3
+            message = (
+                f"internal error: {type(error).__name__}: {first_line(error)} "
+                f"({os.path.basename(place.filename)}, line {place.lineno}). "
+                "This says nothing about the backend. Set OPVET_TRACEBACK=1 to see the traceback."
+            )
+        print(f"opvet: {printable(message)}", file=sys.stderr)
+        raise typer.Exit(status)
+
+    return guarded

@@ -1,0 +1,114 @@
+"""The options that mean the same everywhere, declared once."""
+
+import inspect
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, get_type_hints
+
+import typer
+
+from .._errors import UsageError
+from .._report.record import Report
+
+if TYPE_CHECKING:
+    from .._backends import BackendSpec
+    from .._run.session import Settings
+
+_STARTED = time.monotonic()
+
+
+def _option(*names: str, metavar: str | None = None, help: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+Backend = Annotated[
+    str | None,
+    _option("-b", "--backend", metavar="NAME[:DEVICE]", help="Such as torch:cuda; see `opvet backends`."),
+]
+Python = Annotated[
+    str | None,
+    _option("--python", metavar="PATH", help="Run the backend in this interpreter. It needs no opvet."),
+]
+Preload = Annotated[
+    list[str] | None,
+    _option("--preload", metavar="FILE_OR_MODULE", help="Import this in the backend's process. Repeatable."),
+]
+Option = Annotated[
+    list[str] | None,
+    _option("--option", metavar="KEY=VALUE", help="A setting of the runtime's own. Repeatable."),
+]
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What the user gave. A command gets it by `with_shared_options`."""
+
+    backend: Backend = None
+    python: Python = None
+    preload: Preload = None
+    option: Option = None
+    strict: Annotated[bool, _option("--strict", help="Let `imprecise` fail the run too.")] = False
+    out: Annotated[
+        Path | None,
+        _option("--out", metavar="DIR", help="The run's folder. Default: a new one in opvet-runs."),
+    ] = None
+    time: Annotated[
+        float | None, _option("--time", metavar="SECONDS", help="Budget for the whole command.")
+    ] = None
+    seed: Annotated[int, _option("--seed", metavar="N", help="Chooses the cases and inputs. Default: 0.")] = 0
+    jobs: Annotated[int, _option("--jobs", metavar="N", help="Backend processes. Default: 1.")] = 1
+
+    def spec(self, default: str) -> "BackendSpec":
+        """The backend that was asked for, or else `default`."""
+        from .._backends import BackendSpec
+
+        options = pairs("--option", self.option, "KEY=VALUE")
+        return BackendSpec.parse(self.backend or default, self.python, self.preload or (), options)
+
+    def run(self, command: Callable[["Settings"], Report], backend: "BackendSpec") -> NoReturn:
+        """Run a command under a progress bar, print its summary, and exit with its status."""
+        from .._run.session import Settings
+        from .terminal import print_summary, progress_bar
+
+        with progress_bar() as on_progress:
+            shared = (self.strict, self.out, self.time, self.seed, self.jobs)
+            report = command(Settings(backend, *shared, started=_STARTED, on_progress=on_progress))
+        print_summary(report)
+        raise typer.Exit(report.exit_status)
+
+
+def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the fields of `Shared` as options, gathered in its parameter `shared`."""
+    own, common = _parameters(command), _parameters(Shared)
+    del own["shared"]
+
+    def gathering(**arguments: Any) -> None:
+        shared = Shared(**{name: arguments.pop(name) for name in common})
+        command(shared=shared, **arguments)
+
+    parameters = own | common
+    gathering.__doc__ = command.__doc__
+    gathering.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
+    gathering.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
+    return gathering
+
+
+def pairs(option: str, given: Iterable[str] | None, form: str) -> dict[str, str]:
+    """The values of a repeatable option of the form A=B."""
+    found = {}
+    for text in given or ():
+        key, equals, value = text.partition("=")
+        if not (key and equals):
+            raise UsageError(f"{option} {text} is not of the form {form}. Write both parts, joined by '='.")
+        found[key] = value
+    return found
+
+
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    hints = get_type_hints(function, include_extras=True)
+    return {
+        name: parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hints[name])
+        for name, parameter in inspect.signature(function).parameters.items()
+    }
