@@ -1,0 +1,51 @@
+"""The same case in float32, which is the first thing that a maintainer asks about."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from .._check import Checker
+from .._errors import InvalidProgram
+from .._judge import Verdict
+from .._program import Program, Symbol, dtypes, edits, roles
+
+_SAYS = {
+    Verdict.OK: "the same case is right in float32",
+    Verdict.IMPRECISE: "the same case is imprecise in float32",
+    Verdict.WRONG: "the same case is wrong in float32 too",
+    Verdict.CRASH: "the same case crashes in float32",
+    Verdict.UNSUPPORTED: "the backend declines the same case in float32",
+    Verdict.UNDECIDED: "the same case cannot be judged in float32",
+}
+
+
+def float32_control(program: Program, checker: Checker) -> str:
+    """One line on how `program` fares with its numbers in float32."""
+    others = _number_types(program) - {"float32"}
+    if not others:
+        return "the case is in float32 already" if _number_types(program) else "the case holds no numbers"
+    # Integers beside floats may have to stay as they are: a length, a zero point.
+    floats = set(filter(dtypes.is_float, others))
+    for chosen in filter(None, (floats, others - floats and others)):
+        try:
+            return _SAYS[checker.check(_in_float32(program, chosen)).verdict]
+        except InvalidProgram:
+            continue
+    return "the case has no float32 form"
+
+
+def _number_types(program: Program) -> set[str]:
+    """The types of the data, and the float types that arguments name."""
+    held = {program.inputs[name].dtype for name in roles.data_inputs(program)}
+    args = (arg for node in program.nodes for arg in node.args.values())
+    named = {arg.name for arg in args if isinstance(arg, Symbol) and arg.kind == "dtype"}
+    return (held - {"bool", "string"}) | set(filter(dtypes.is_float, named))
+
+
+def _in_float32(program: Program, types: set[str]) -> Program:
+    for old in sorted(types):
+        # Built first, since a recipe gives other values in another type.
+        names = [name for name, tensor in program.inputs.items() if tensor.dtype == old]
+        built = {name: replace(program.inputs[name], data=program.inputs[name].values) for name in names}
+        program = edits.retyped(edits.with_inputs(program, built), old, "float32")
+    return replace(program, earlier=tuple(_in_float32(earlier, types) for earlier in program.earlier))

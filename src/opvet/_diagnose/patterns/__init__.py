@@ -1,0 +1,56 @@
+"""What the wrong values look like, in words that point to a line of a kernel.
+
+A pattern is a function from `Evidence` to its sentence, or to None if it does not fit every failing case.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..._check import Checker
+from ..._judge import Outcome
+from ..._program import Program
+from . import arithmetic, misreadings, places, symptoms
+from .evidence import Evidence, Sample
+
+UNKNOWN = "no known pattern"
+
+PATTERNS: tuple[Callable[[Evidence], str | None], ...] = (
+    arithmetic.negative_rows,
+    misreadings.bias_alone,
+    places.nothing_computed,
+    misreadings.operand_returned,
+    misreadings.earlier_call,
+    misreadings.strides_ignored,
+    misreadings.attribute_misread,
+    misreadings.other_opset,
+    misreadings.node_dropped,
+    misreadings.padding_left_out,
+    misreadings.bits_reinterpreted,
+    places.wrapped,
+    places.shifted,
+    places.part_of_an_axis,
+    arithmetic.saturated,
+    arithmetic.lower_precision,
+    arithmetic.nan_skipped,
+    arithmetic.infinity_spreads,
+    arithmetic.fixed_factor,
+    arithmetic.fixed_difference,
+    places.one_wrong_value,
+)
+"""The first that fits is named, so one that says more stands before one that says less."""
+
+
+def name_pattern(
+    program: Program, outcome: Outcome, checker: Checker, first_seen: Program | None = None
+) -> str:
+    """One line on how the faulty `outcome` of `program` is off. Raises OutOfTime."""
+    if outcome.mismatch is None:
+        return symptoms.statement(outcome) or UNKNOWN
+    if outcome.mismatch.dtype == "string":
+        return UNKNOWN
+    with np.errstate(all="ignore"):
+        evidence = Evidence(Sample.of(program, outcome), checker, first_seen)
+        return next(filter(None, (pattern(evidence) for pattern in PATTERNS)), UNKNOWN)

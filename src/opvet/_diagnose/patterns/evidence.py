@@ -1,0 +1,201 @@
+"""Failing cases of one fault, and the test of a guess against all of them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ..._check import Checker, OutOfTime
+from ..._errors import InvalidProgram
+from ..._judge import Outcome
+from ..._program import Program, dtypes
+from . import variants
+
+_SEARCH_SECONDS = 10.0  # after which no more is spent on growing one extent at a time
+_ENOUGH_DISTINCT = 3
+_ENOUGH_ALIKE = 8
+
+Prediction = np.ndarray | None
+"""What a guess says that the backend gives. Masked elements, or None for all, are not foretold."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One failing case, and its result that is off."""
+
+    program: Program
+    outcome: Outcome
+    name: str
+    dtype: str
+    expected: np.ndarray
+    actual: np.ndarray
+    allowance: np.ndarray
+    bad: np.ndarray
+    varied: bool = False  # it holds values that we drew
+
+    @staticmethod
+    def of(program: Program, outcome: Outcome) -> Sample:
+        off = outcome.mismatch
+        assert off is not None
+        arrays = map(np.asarray, (off.expected, off.actual, off.allowance, off.bad))
+        return Sample(program, outcome, off.name, off.dtype, *arrays)  # type: ignore[arg-type]
+
+    @property
+    def place(self) -> int:
+        """Which of the Program's results this is."""
+        return list(self.outcome.actual).index(self.name)
+
+    def as_if(self, program: Program) -> Prediction:
+        """This result as the reference gives it for another Program, where the two overlap."""
+        results = list((variants.reference(program) or {}).values())
+        if self.place >= len(results) or results[self.place].ndim != self.actual.ndim:
+            return None
+        result = results[self.place]
+        if result.shape == self.actual.shape:
+            return result
+        corner = tuple(slice(min(pair)) for pair in zip(result.shape, self.actual.shape, strict=True))
+        partial = np.ma.masked_array(np.zeros(self.actual.shape, result.dtype), True)
+        partial[corner] = result[corner]
+        return partial
+
+    def matches(self, predicted: np.ndarray) -> np.ndarray:
+        """Where the backend gave this. A wrong element must be far nearer to it than to the right value."""
+        actual = self.actual
+        same = (actual == predicted) | ((actual != actual) & (predicted != predicted))
+        if not dtypes.is_float(self.dtype):
+            return np.asarray(same | np.isinf(self.allowance))
+        predicted = dtypes.widen(np.asarray(predicted)) * 1.0
+        rounded = dtypes.widen(dtypes.convert(predicted, self.dtype))
+        roundoff = dtypes.float_format(self.dtype).roundoff
+        slack = self.allowance + min(32 * roundoff, 2**-6) * (abs(predicted) + typical(predicted))
+        slack = np.where(self.bad, np.fmin(slack, abs(actual - self.expected) / 8), slack)
+        near = np.isfinite(predicted) & (abs(actual - predicted) <= slack)
+        return np.asarray(same | near | (actual == rounded) | np.isinf(self.allowance))
+
+
+def typical(values: np.ndarray) -> float:
+    """The median size of the finite values."""
+    sizes = abs(values[np.isfinite(values)])
+    return float(np.median(sizes)) if sizes.size else 0.0
+
+
+class Evidence:
+    """The case given, larger ones that fail too, and each of these with other values."""
+
+    def __init__(self, given: Sample, checker: Checker, first_seen: Program | None) -> None:
+        self.given = given
+        self.checker = checker
+        now = time.monotonic()
+        self._search_ends = now + min(_SEARCH_SECONDS, (checker.deadline - now) / 4)
+        shapes = [given, *self._larger(first_seen)]
+        # Three draws at least, for a case that stays as small as it is.
+        drawn = [self._refilled(shapes[-1 - seed % len(shapes)], seed) for seed in range(3)]
+        self.samples = sorted(
+            [*shapes, *(new for draw in drawn for new in draw)], key=lambda s: s.actual.size
+        )
+
+    @cached_property
+    def richest(self) -> Sample:
+        return max(self.samples, key=lambda sample: (sample.varied, sample.bad.sum()))
+
+    def check(self, program: Program, poison: int | None = None) -> Outcome | None:
+        """None if the Program is invalid, or too large to run again."""
+        if program.elements > variants.LARGEST:
+            return None
+        try:
+            return self.checker.check(program, poison=poison)
+        except InvalidProgram:
+            return None
+
+    def failing(self, program: Program, varied: bool = False) -> Sample | None:
+        """A sample, if this Program fails in the way that the given one does."""
+        outcome = self.check(program)
+        if outcome is None or outcome.mismatch is None or outcome.verdict is not self.given.outcome.verdict:
+            return None
+        sample = replace(Sample.of(program, outcome), varied=varied)
+        alike = sample.place == self.given.place and sample.actual.ndim == self.given.actual.ndim
+        return sample if alike else None
+
+    def confirms(self, predict: Callable[[Sample], Prediction], samples: Sequence[Sample] = ()) -> bool:
+        """Whether a guess foretells all that it speaks of, and more wrong elements than luck would."""
+        if time.monotonic() > self.checker.deadline:
+            raise OutOfTime
+        explained = []
+        for sample in samples or self.samples:
+            predicted = predict(sample)
+            if predicted is not None:
+                told = ~np.ma.getmaskarray(predicted)
+                if not (sample.matches(np.ma.getdata(predicted)) | ~told).all():
+                    return False
+                explained.append((sample, sample.bad & told))
+        return _beyond_luck(explained)
+
+    @property
+    def ample(self) -> bool:
+        """Whether what all the wrong elements have in common can be more than luck."""
+        return _beyond_luck((sample, sample.bad) for sample in self.samples)
+
+    def _larger(self, first_seen: Program | None) -> Iterator[Sample]:
+        program = self.given.program
+        if program.earlier or program.elements > variants.LARGEST:
+            return  # an earlier call counts because it is alike, and would no longer be
+        variables = variants.growable(program)
+        found = [sample for step in (1, 2) if (sample := self._grown(variables, step))]
+        if not found and first_seen and first_seen is not program and first_seen.ops == program.ops:
+            found = list(filter(None, [self.failing(first_seen)]))
+        yield from found
+
+    def _grown(self, variables: Sequence[variants.Variable], step: int) -> Sample | None:
+        """With every extent larger, or else as many as can be while the fault stays."""
+        start = program = self.given.program
+        room = 8 * max(start.elements, self.given.actual.size)
+        for variable in variables:
+            program = variants.grown(program, variable, variable.extent + 5 * step, room) or program
+        if program is not start and (sample := self.failing(program)):
+            return sample
+        best = self.given
+        for variable in variables:
+            for extent in variants.extents(variable.extent, step):
+                larger = variants.grown(best.program, variable, extent, room)
+                if larger and time.monotonic() < self._search_ends and (sample := self.failing(larger)):
+                    best = sample
+                    break
+        return None if best is self.given else best
+
+    def _refilled(self, sample: Sample, seed: int) -> list[Sample]:
+        """With ordinary values if the fault stays with them; or else with values like those that fail."""
+        if sample.program.elements > variants.LARGEST:
+            return []
+
+        def first(*fillings: variants.Filling) -> list[Sample]:
+            for filling in fillings:
+                program = variants.refilled(sample.program, filling, seed)
+                if _leaves_domain(program, sample):
+                    continue
+                if found := self.failing(program, varied=True):
+                    return [found]
+            return []
+
+        ordinary = first(variants.fresh, variants.fresh_positive)
+        return ordinary or first(variants.nearby, variants.multiples) + first(variants.half_fresh)
+
+
+def _leaves_domain(program: Program, sample: Sample) -> bool:
+    """New NaNs, as from a negative variance, would test another matter."""
+    result = sample.as_if(program)
+    return result is None or bool((result != result).any() and not (sample.expected != sample.expected).any())
+
+
+def _beyond_luck(explained: Iterable[tuple[Sample, np.ndarray]]) -> bool:
+    """Several different errors; or, where there can be only one kind, many of it on values that we drew."""
+    distinct: set[str] = set()
+    drawn = 0
+    for sample, where in explained:
+        pairs = zip(sample.expected[where][:4096].tolist(), sample.actual[where][:4096].tolist(), strict=True)
+        distinct.update(map(repr, pairs))  # as text, NaN equals itself
+        drawn += int(where.sum()) * sample.varied
+    return len(distinct) >= _ENOUGH_DISTINCT or drawn >= _ENOUGH_ALIKE

@@ -1,0 +1,56 @@
+"""The backend's own setting that makes a fault go away."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from .._backends import Worker
+from .._check import Checker
+from .._errors import UsageError
+from .._judge import Verdict
+from .._program import Program
+
+_ROUNDS = 3
+
+
+def find_switch(program: Program, checker: Checker) -> Mapping[str, str]:
+    """The `--option` pairs of the finest switch that cures `program`; empty if none does."""
+    return _finest(checker.backend.switches, program, checker)
+
+
+def _finest(switches: Sequence[Mapping[str, Any]], program: Program, checker: Checker) -> Mapping[str, str]:
+    # Those that need a new process cost the most, so they come last.
+    for switch in sorted(switches, key=lambda switch: bool(switch.get("restart"))):
+        if _cures(switch, program, checker):
+            return _finest(switch.get("finer", ()), program, checker) or dict(switch["options"])
+    return {}
+
+
+def _cures(switch: Mapping[str, Any], program: Program, checker: Checker) -> bool:
+    options, spec = switch["options"], checker.worker.spec
+    if options.items() <= spec.options.items():
+        return False
+    if not switch.get("restart"):
+        return _decides(program, checker, checker, options)
+    try:
+        with Checker(Worker(replace(spec, options={**spec.options, **options})), checker.deadline) as other:
+            other.patience = checker.patience
+            return _decides(program, checker, other, {})
+    except UsageError:  # the backend does not start with it
+        return False
+
+
+def _decides(program: Program, plain: Checker, switched: Checker, options: Mapping[str, str]) -> bool:
+    """Whether the case passes with the switch and fails without, in turn: a flaky fault passes by luck."""
+    for _ in range(_ROUNDS):
+        with_switch = switched.check(program, options=options)
+        if with_switch.verdict is not Verdict.OK:
+            return False
+        without = plain.check(program)
+        if not without.verdict.faulty:
+            return False
+        if without.verdict is Verdict.CRASH:
+            break  # each costs a new process, or all of the backend's patience
+    return True
