@@ -1,0 +1,25 @@
+"""The ONNX dialect. This package is a `Dialect`."""
+
+from .interpreter import evaluate, trace, traits
+from .model import load_model
+from .openness import open_elements
+from .opinions import second_opinion, stock
+from .reading import from_proto
+from .schema import call, defaults, input_names
+from .writing import encode, to_proto
+
+__all__ = [
+    "call",
+    "defaults",
+    "encode",
+    "evaluate",
+    "from_proto",
+    "input_names",
+    "load_model",
+    "open_elements",
+    "second_opinion",
+    "stock",
+    "to_proto",
+    "trace",
+    "traits",
+]

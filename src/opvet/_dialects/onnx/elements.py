@@ -1,0 +1,73 @@
+"""ONNX's element types and tensors, as our dtype names and NumPy arrays."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from ..._errors import InvalidProgram, Unclaimed
+from ..._program import dtypes
+
+NAMES: dict[int, str] = {
+    code: dtypes.name_of(np.dtype(helper.tensor_dtype_to_np_dtype(code)))
+    for code in helper.get_all_tensor_dtypes()
+}
+CODES: dict[str, int] = {name: code for code, name in NAMES.items()}
+SPELLINGS: dict[str, str] = {TensorProto.DataType.Name(code).lower(): name for code, name in NAMES.items()}
+"""Our name for each type, by the name that schemas give it."""
+
+MOST_ELEMENTS = 1 << 30
+"""The largest tensor that the reference builds: 8 GiB in float64."""
+
+
+def dtype_of(code: int) -> str:
+    if code not in NAMES:
+        raise InvalidProgram(f"{code} is no element type")
+    return NAMES[code]
+
+
+def code_of(dtype: str) -> int:
+    if dtype not in CODES:
+        raise InvalidProgram(f"ONNX has no type {dtype}")
+    return CODES[dtype]
+
+
+def bits(dtype: str) -> int:
+    """The width of an element in a file, where those narrower than a byte are packed."""
+    if dtype == "string":
+        raise InvalidProgram("strings have no fixed width")
+    held = dtypes.numpy_dtype(dtype)
+    if held.isbuiltin == 1:
+        return 8 * held.itemsize
+    return int((ml_dtypes.finfo if dtypes.is_float(dtype) else ml_dtypes.iinfo)(held).bits)
+
+
+def within_limit(elements: int) -> None:
+    if elements > MOST_ELEMENTS:
+        raise Unclaimed(f"a tensor of {elements:,} elements is beyond the limit of {MOST_ELEMENTS:,}")
+
+
+def read_tensor(proto: TensorProto) -> np.ndarray:
+    """The values of a tensor that holds its own data."""
+    if proto.data_location == TensorProto.EXTERNAL:
+        raise InvalidProgram(f"the data of tensor {proto.name!r} is in another file")
+    dtype = dtype_of(proto.data_type)
+    if min(proto.dims, default=0) < 0:
+        raise InvalidProgram(f"tensor {proto.name!r} has a negative extent")
+    try:
+        values = numpy_helper.to_array(proto)
+    except (ValueError, TypeError, OverflowError, MemoryError) as error:
+        shape = list(proto.dims)
+        raise InvalidProgram(f"the data of tensor {proto.name!r} does not fit {dtype}{shape}") from error
+    return values.astype(object) if dtype == "string" else values
+
+
+def write_tensor(proto: TensorProto, name: str, values: np.ndarray) -> None:
+    if values.dtype.kind in "biufc" and values.dtype.isbuiltin == 1:
+        proto.name = name
+        proto.data_type = code_of(dtypes.name_of(values.dtype))
+        proto.dims.extend(values.shape)
+        proto.raw_data = values.tobytes()
+    else:
+        proto.CopyFrom(numpy_helper.from_array(values, name))

@@ -1,0 +1,145 @@
+"""A model's file and its external data, read as data from a stranger."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+
+from ..._errors import UsageError
+from ..._program import dtypes
+from . import elements, reading
+
+MOST_NODES = 1_000_000
+MOST_NESTING = 24  # subgraphs within subgraphs
+_MOST_FILE_BYTES = 1 << 31  # protobuf's own limit
+_LFS_POINTER = b"version https://git-lfs"
+_LFS_CURE = "fetch the real file with `git lfs pull`, or download it again"
+
+
+def read_model(path: Path) -> ModelProto:
+    """The model without its external data."""
+    try:
+        if not path.is_file():
+            raise UsageError(f"{path} is not a file: give the path of an .onnx model")
+        if path.stat().st_size >= _MOST_FILE_BYTES:
+            raise UsageError(f"{path} is past ONNX's limit of 2 GiB: save its weights as external data")
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(
+            f"cannot read {path}: {error.strerror}; check the path and its permissions"
+        ) from None
+    if data.startswith(_LFS_POINTER):
+        raise UsageError(f"{path} is a Git LFS pointer, not a model: {_LFS_CURE}")
+    try:
+        model = ModelProto.FromString(data)
+    except (DecodeError, UnicodeDecodeError):
+        model = ModelProto()
+    if not (model.HasField("graph") and model.opset_import):
+        raise UsageError(
+            f"{path} is truncated or is no ONNX model ({len(data):,} bytes): download or export it again"
+        )
+    return model
+
+
+def _graphs(graph: GraphProto, depth: int = 0) -> Iterator[GraphProto]:
+    if depth > MOST_NESTING:
+        raise UsageError(f"the model nests subgraphs more than {MOST_NESTING} deep: verify a part of it")
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            for inner in reading.subgraphs(attribute):
+                yield from _graphs(inner, depth + 1)
+
+
+def check_node_count(model: ModelProto) -> None:
+    """Count the nodes as they will be once local functions are inlined, without inlining them."""
+    bodies = {(function.domain, function.name, function.overload): function for function in model.functions}
+    counts: dict[tuple[str, str, str], int] = {}
+
+    def count(nodes: Iterable[NodeProto], depth: int) -> int:
+        if depth > 4 * MOST_NESTING:
+            raise UsageError("the model's functions call themselves, or nest too deeply: export it again")
+        total = 0
+        for node in nodes:
+            key = (node.domain, node.op_type, node.overload)
+            if key in bodies and key not in counts:
+                counts[key] = count(bodies[key].node, depth + 1)
+            inner = (graph for attribute in node.attribute for graph in reading.subgraphs(attribute))
+            total += counts.get(key, 1) + sum(count(graph.node, depth + 1) for graph in inner)
+        return total
+
+    if count(model.graph.node, 0) > MOST_NODES:
+        raise UsageError(f"the model has more than {MOST_NODES:,} nodes: verify a part of it")
+
+
+def _in_same_cache(model: Path, target: Path) -> bool:
+    """Whether both are blobs of one Hugging Face repository, to which its snapshots link."""
+    return any(
+        folder.name == "snapshots" and target.parent == (folder.parent / "blobs").resolve()
+        for folder in model.parent.resolve().parents
+    )
+
+
+def _locate(model: Path, location: str) -> Path:
+    outside = UsageError(
+        f"{model} keeps data in {location!r}, outside its own folder: put the data beside the model"
+    )
+    if not location or "\0" in location or os.path.isabs(location) or ".." in Path(location).parts:
+        raise outside
+    for folder in dict.fromkeys((model.parent.resolve(), model.resolve().parent)):
+        target = Path(os.path.realpath(folder / location))
+        if not (target.is_relative_to(folder) or _in_same_cache(model, target)):
+            raise outside
+        if target.is_file():
+            return target
+    raise UsageError(f"{model} keeps its weights in {location!r}, which is missing: put that file beside it")
+
+
+def _read_external(model: Path, tensor: TensorProto) -> np.ndarray:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    try:
+        source = _locate(model, entries.get("location", ""))
+        size = source.stat().st_size
+        with source.open("rb") as stream:
+            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise UsageError(f"{source} is a Git LFS pointer, not the model's weights: {_LFS_CURE}")
+        needed = -(-math.prod(tensor.dims) * elements.bits(elements.dtype_of(tensor.data_type)) // 8)
+        offset = int(entries.get("offset", 0))
+        if min(offset, *tensor.dims, 0) < 0 or int(entries.get("length", needed)) < needed:
+            raise ValueError
+        if offset + needed > size:
+            raise UsageError(
+                f"{source} is truncated: tensor {tensor.name!r} ends at byte {offset + needed:,}, "
+                f"and the file has {size:,}; download it again"
+            )
+        return np.fromfile(source, np.uint8, needed, offset=offset)
+    except ValueError:
+        raise UsageError(f"{model} misstates where tensor {tensor.name!r} lies: export it again") from None
+    except OSError as error:
+        raise UsageError(f"cannot read the weights of {model}: {error.strerror}; check the file") from None
+
+
+def load_external(model: ModelProto, path: Path) -> dict[str, np.ndarray]:
+    """The main graph's external initializers. All other external data is moved into `model`."""
+    loaded = {}
+    for graph in _graphs(model.graph):
+        attributes = [attribute for node in graph.node for attribute in node.attribute]
+        others = [tensor for attribute in attributes for tensor in (attribute.t, *attribute.tensors)]
+        for tensor, initializer in [(t, True) for t in graph.initializer] + [(t, False) for t in others]:
+            if tensor.data_location != TensorProto.EXTERNAL:
+                continue
+            data = _read_external(path, tensor)
+            dtype = elements.dtype_of(tensor.data_type)
+            if initializer and graph is model.graph and elements.bits(dtype) >= 8:
+                loaded[tensor.name] = data.view(dtypes.numpy_dtype(dtype)).reshape(tuple(tensor.dims))
+            else:
+                tensor.raw_data = data.tobytes()
+                tensor.data_location = TensorProto.DEFAULT
+                del tensor.external_data[:]
+    return loaded

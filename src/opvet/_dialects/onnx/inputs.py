@@ -1,0 +1,231 @@
+"""A model's inputs: those that the user gives are checked, and the rest are made."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import ValueInfoProto
+
+from ..._errors import UsageError
+from ..._program import Node, Ref, dtypes
+from . import elements
+from .reading import Graph
+
+_KEEPS_INDICES = frozenset(
+    "Cast Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Slice Split Concat Where Pad".split()  # noqa: SIM905
+)
+_RATE = 16_000
+
+
+@dataclass(frozen=True)
+class Declared:
+    """An input as the model states it. A dynamic extent is given by its name."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...] | None  # None if even the rank is not stated
+    wrappers: tuple[str, ...] = ()  # "sequence" or "optional", from the outside in
+
+    def __str__(self) -> str:
+        shape = "" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
+        return f"{self.name!r} {self.dtype}{shape}"
+
+    @property
+    def dynamic(self) -> dict[int, str]:
+        return {axis: extent for axis, extent in enumerate(self.shape or ()) if isinstance(extent, str)}
+
+
+def declared(value: ValueInfoProto) -> Declared:
+    kind, wrappers = value.type, []
+    while (field := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        wrappers.append(field.removesuffix("_type"))
+        kind = getattr(kind, field).elem_type
+    if field != "tensor_type" or wrappers.count("sequence") > 1:
+        raise UsageError(f"input {value.name!r} is no tensor: export the model with tensors as its inputs")
+    shape = tuple(
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else dim.dim_param.strip("?") or f"{value.name}:{axis}"
+        for axis, dim in enumerate(kind.tensor_type.shape.dim)
+    )
+    dtype = elements.dtype_of(kind.tensor_type.elem_type)
+    return Declared(value.name, dtype, shape if kind.tensor_type.HasField("shape") else None, tuple(wrappers))
+
+
+def _converted(values: np.ndarray, wanted: Declared) -> np.ndarray:
+    """The values in the model's type, if that loses nothing but a float's last digits."""
+    given = dtypes.name_of(values.dtype)
+    if "string" in (given, wanted.dtype):
+        fits, result = given == wanted.dtype, values.astype(str).astype(object)
+    elif values.dtype.kind == "V" and values.dtype.isbuiltin != 2:  # how an .npz file holds bfloat16
+        held = dtypes.numpy_dtype(wanted.dtype)
+        fits = held.isbuiltin == 2 and held.itemsize == values.dtype.itemsize
+        result = values.view(held) if fits else values
+    elif values.dtype.kind in "mM" or given.startswith("complex") > wanted.dtype.startswith("complex"):
+        fits, result = False, values
+    else:
+        result = dtypes.convert(values, wanted.dtype)
+        if dtypes.is_float(wanted.dtype):
+            fits = dtypes.is_float(given) and (np.isfinite(result) == np.isfinite(values)).all()
+        else:
+            fits = not dtypes.is_float(given) and (result == values).all()
+    if not fits:
+        raise UsageError(
+            f"the {given} values given do not fit the input {wanted}: save them as {wanted.dtype}"
+        )
+    return result
+
+
+def check_given(
+    inputs: Sequence[Declared],
+    needed: Sequence[str],
+    given: Mapping[str, np.ndarray],
+    extents: dict[str, int],
+) -> dict[str, np.ndarray]:
+    """The user's values in the model's types. The dynamic extents that they settle are added to `extents`."""
+    known = {entry.name: entry for entry in inputs}
+    if list(given) == ["arr_0"] and "arr_0" not in known and len(needed) == 1:
+        given = {needed[0]: given["arr_0"]}
+    asked = dict(extents)
+    checked = {}
+    for name, values in given.items():
+        if name not in known:
+            takes = ", ".join(str(known[name]) for name in needed) or "none"
+            raise UsageError(f"the model has no input {name!r}: name the arrays after its inputs, {takes}")
+        wanted, values = known[name], np.asarray(values)
+        shape = values.shape if wanted.shape is None else wanted.shape
+        pairs = list(zip(shape, values.shape, strict=False))
+        if len(shape) != values.ndim or any(isinstance(a, int) and a != b for a, b in pairs):
+            raise UsageError(
+                f"an array of shape {list(values.shape)} was given for {wanted}: give that shape"
+            )
+        for symbol, extent in pairs:
+            if isinstance(symbol, str):
+                extents.setdefault(symbol, extent)
+                if asked.get(symbol, extent) != extent:
+                    raise UsageError(
+                        f"--dim {symbol}={asked[symbol]} contradicts the array of shape "
+                        f"{list(values.shape)} given for {wanted}: leave --dim out"
+                    )
+        checked[name] = _converted(values, wanted)
+    return checked
+
+
+def extent_guesses(inputs: Sequence[Declared], settled: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """Values for the dynamic extents that are not settled, from small ones up."""
+    places: dict[str, tuple[Declared, int]] = {}
+    for entry in inputs:
+        for axis, symbol in entry.dynamic.items():
+            places.setdefault(symbol, (entry, axis))
+    for batch, rung in [(2, 0), (1, 0), (2, 1), (1, 1), (2, 2), (1, 2), (1, 3), (1, 4), (1, 5)]:
+        extents = dict(settled)
+        for symbol, (entry, axis) in places.items():
+            if symbol not in settled and not _terms(symbol, places):
+                extents[symbol] = _guess(symbol, entry, axis, batch, rung)
+        for symbol in places.keys() - extents.keys():
+            extents[symbol] = sum(int(t) if t.isdigit() else extents[t] for t in _terms(symbol, places))
+        yield extents
+
+
+def _terms(symbol: str, symbols: Mapping[str, object]) -> list[str]:
+    """The parts of a name such as "past_sequence_length + 1", if it is a sum of known ones."""
+    terms = [term.strip() for term in symbol.split("+")]
+    return terms if len(terms) > 1 and all(term.isdigit() or term in symbols for term in terms) else []
+
+
+def _guess(symbol: str, entry: Declared, axis: int, batch: int, rung: int) -> int:
+    rank = len(entry.shape or ())
+    if re.search("(?i)batch", symbol) or (axis == 0 and rank > 1 and not re.search("(?i)seq|len", symbol)):
+        return batch
+    if rank >= 4 and axis == 1 and not re.search("(?i)seq|len|time|frame|height|width", symbol):
+        return (3, 3, 3, 1, 4, 2)[rung]  # channels
+    if rank >= 4 and not re.search("(?i)seq|len", symbol):
+        return (64, 224, 256 if rank == 4 else 32, 64, 64, 2)[rung]  # an image's side
+    return (16, 128, 3000, _RATE, 1, 2)[rung]
+
+
+def _table_rows(name: str, graph: Graph, readers: Mapping[str, Sequence[Node]]) -> int | None:
+    """The extent of the smallest constant table that this input indexes."""
+    rows, reached = [], [name]
+    for value in reached:
+        for node in readers.get(value, ()):
+            table = node.args.get("data")
+            if node.op.startswith("Gather") and node.args.get("indices") == Ref(value):
+                if isinstance(table, Ref) and table.name in graph.constants:
+                    shape, axis = graph.constants[table.name].shape, node.args.get("axis", 0)
+                    rows += (
+                        [shape[axis]] if isinstance(axis, int) and -len(shape) <= axis < len(shape) else []
+                    )
+            elif node.op in _KEEPS_INDICES or node.op == "Gather":
+                reached += [output for output in node.outputs if output not in reached]
+    return min(rows, default=None)
+
+
+def _mask(shape: tuple[int, ...]) -> np.ndarray:
+    """Ones, and then zeros over the last quarter of the last sample: padding, which leaves no row empty."""
+    mask = np.ones(shape, np.int8)
+    if shape and mask.size:
+        last = mask[-1] if mask.ndim > 1 else mask
+        last[..., shape[-1] - shape[-1] // 4 :] = 0
+    return mask
+
+
+def _integers(
+    entry: Declared, shape: tuple[int, ...], rows: int | None, longest: int, random: np.random.Generator
+) -> np.ndarray:
+    name = entry.name.lower()
+    along = np.broadcast_to(np.arange(shape[-1]) if shape else 0, shape)
+    if "position" in name:
+        return along % (rows or longest)
+    if re.search("token_type|segment", name):
+        return (along >= (shape[-1] if shape else 1) / 2) * (rows != 1)
+    if rows:
+        return random.integers(0, min(rows, dtypes.integer_range(entry.dtype)[1]), shape)
+    if re.search(r"len(gth)?s?$", name):
+        return np.full(shape, longest)
+    if entry.dtype in ("int8", "uint8"):
+        return random.integers(*dtypes.integer_range(entry.dtype), shape, endpoint=True)
+    return random.integers(0 if entry.dtype.startswith("u") or len(shape) > 1 else 1, 10, shape)
+
+
+def make_inputs(
+    inputs: Sequence[Declared], extents: Mapping[str, int], graph: Graph, seed: int, tame: bool
+) -> dict[str, np.ndarray]:
+    """Valid values, going by each input's type, name and use. `tame` keeps unexplained integers at 0 and 1."""
+    readers: dict[str, list[Node]] = {}
+    for node in graph.nodes:
+        for name in node.reads:
+            readers.setdefault(name, []).append(node)
+    shapes = {}
+    for entry in inputs:
+        if entry.shape is None:
+            raise UsageError(f"the model states no shape for its input {entry}: give it with --inputs")
+        shapes[entry] = tuple(extents[e] if isinstance(e, str) else e for e in entry.shape)
+        if math.prod(max(extent, 1) for extent in shapes[entry]) > elements.MOST_ELEMENTS:
+            raise UsageError(
+                f"the input {entry} would have the shape {list(shapes[entry])}, past the limit of "
+                f"{elements.MOST_ELEMENTS:,} elements: export the model with smaller inputs, or lower --dim"
+            )
+    longest = next((shape[1] for shape in shapes.values() if len(shape) > 1), 1)
+    made = {}
+    for index, (entry, shape) in enumerate(shapes.items()):
+        random = np.random.default_rng([seed % 2**64, index])
+        if entry.dtype == "string":
+            values = random.choice(np.array(["a", "cat", "Sat", "on the mat"], object), shape)
+        elif "mask" in entry.name.lower():
+            values = _mask(shape)
+        elif entry.dtype == "bool":
+            values = random.random(shape) < 0.5 if math.prod(shape) > 1 else np.zeros(shape)
+        elif dtypes.is_float(entry.dtype):
+            setting = math.prod(shape) <= 4 and re.search("(?i)scale|speed|temperature|rate", entry.name)
+            values = random.uniform(0.5, 1, shape) if setting else random.standard_normal(shape)
+        else:
+            rows = _table_rows(entry.name, graph, readers)
+            values = _integers(entry, shape, rows, max(longest, 1), random)
+            values = values % 2 if tame else values
+        made[entry.name] = dtypes.convert(np.array(values), entry.dtype)
+    return made

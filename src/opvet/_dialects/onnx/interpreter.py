@@ -1,0 +1,294 @@
+"""The reference: a Program run node by node on NumPy, in float64."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from onnx import defs
+
+from ..._errors import InvalidProgram, Unclaimed, first_line
+from ..._program import Blob, Node, Program, Symbol, Tensor, dtypes
+from ..._program.cut import Trace
+from ..contract import Evaluation, Trait, Value
+from ..noise import Noise
+from . import elements, reading, schema
+from .kernels import KERNELS, Call, Doubt, Kernel, Typed
+from .kernels.registry import broadcast
+
+OLDEST_OPSET = 7  # before it, broadcasting was asked for by attribute
+NEWEST_OPSET = 29  # a schema that changed after it may mean something that the kernels do not know
+_MOST_STEPS = 200_000  # nodes run inside control flow
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A node that has been checked against its schema."""
+
+    opset: int
+    signature: schema.Signature
+    kernel: Kernel
+    traits: Trait
+    inputs: tuple[str, ...]  # one for each formal input at least; "" if left out
+    attributes: Mapping[str, Any]
+
+
+_steps: WeakKeyDictionary[Node, Step] = WeakKeyDictionary()
+
+
+def traits(node: Node) -> Trait:
+    kernel = None if node.variant else KERNELS.get(node.op)
+    if kernel is None:
+        return Trait.NONE
+    return kernel.traits if isinstance(kernel.traits, Trait) else kernel.traits(node)
+
+
+def step_of(node: Node, opsets: Mapping[str, int]) -> Step:
+    opset = opsets.get("", 0)
+    step = _steps.get(node)
+    if step is None or step.opset != opset:
+        step = _steps[node] = _bind(node, opset)
+    return step
+
+
+def _bind(node: Node, opset: int) -> Step:
+    if node.variant:
+        raise Unclaimed(f"the domain {node.variant} has no reference")
+    if opset > defs.onnx_opset_version():
+        raise Unclaimed(f"opset {opset} is newer than the installed onnx")
+    signature = schema.signature(node.op, opset)
+    if signature is None:
+        if defs.has(node.op):
+            raise InvalidProgram(f"opset {opset} does not have it")
+        raise Unclaimed("it is no standard operator")
+    inputs, attributes = schema.split_args(node, signature)
+    schema.check_arity(signature, inputs, node.outputs)
+    schema.check_attributes(signature, attributes)
+    if node.op not in KERNELS:
+        raise Unclaimed("the reference does not claim it")
+    if signature.deprecated or opset < OLDEST_OPSET or signature.version > NEWEST_OPSET:
+        raise Unclaimed(f"the reference does not claim it at opset {opset}")
+    for name, value in signature.defaults.items():
+        attributes.setdefault(name, elements.code_of(value.name) if isinstance(value, Symbol) else value)
+    inputs += [""] * (sum(not formal.variadic for formal in signature.inputs) - len(inputs))
+    return Step(opset, signature, KERNELS[node.op], traits(node), tuple(inputs), attributes)
+
+
+def is_tensor(value: Typed) -> bool:
+    return "(" not in value.dtype
+
+
+def rounded(value: Typed) -> Typed:
+    return Typed(dtypes.convert(value.data, value.dtype), value.dtype) if is_tensor(value) else value
+
+
+class Run:
+    """One pass over a Program. Subclasses vary how a node is computed, or how its results are held."""
+
+    def __init__(self, opsets: Mapping[str, int], noise: Noise | None = None) -> None:
+        self.opsets = opsets
+        self.noise = noise
+        self.terms = 1
+        self.narrowest = "float64"
+        self._steps_left = _MOST_STEPS
+
+    def rounds_to(self, dtype: str) -> None:
+        if dtypes.float_format(dtype).digits < dtypes.float_format(self.narrowest).digits:
+            self.narrowest = dtype
+
+    def program(self, program: Program) -> dict[str, Typed]:
+        """The outputs, not yet rounded."""
+        scope = {name: Typed(tensor.values, tensor.dtype) for name, tensor in program.inputs.items()}
+        with np.errstate(all="ignore"):
+            outputs = self.graph(program.nodes, scope, program.outputs)
+        for name, value in outputs.items():
+            if not is_tensor(value):
+                raise Unclaimed(f"output {name!r} is no tensor")
+        return outputs
+
+    def graph(
+        self, nodes: Sequence[Node], scope: dict[str, Typed], outputs: Sequence[str]
+    ) -> dict[str, Typed]:
+        last_reader = {name: node for node in nodes for name in node.reads}
+        found = {name: scope.get(name) for name in outputs}
+        defined = set(scope)
+        for node in nodes:
+            results = self.node(node, scope)
+            for name, result in zip(node.outputs, results, strict=False):
+                if not name:
+                    continue
+                if name in defined:
+                    raise InvalidProgram(f"the value {name!r} is defined twice")
+                defined.add(name)
+                if name in found:
+                    found[name] = result
+                if name in last_reader:
+                    scope[name] = self.hold(result, node)
+            for name in node.reads:
+                if last_reader[name] is node:
+                    del scope[name]
+        for name, value in found.items():
+            if value is None:
+                raise InvalidProgram(f"nothing computes the output {name!r}")
+        return {name: value for name, value in found.items() if value is not None}
+
+    def subgraph(self, body: Blob, inputs: Sequence[Typed], scope: Mapping[str, Typed]) -> list[Typed]:
+        graph = reading.read_subgraph(body.data, tuple(self.opsets.items()))
+        if len(inputs) != len(graph.inputs):
+            raise InvalidProgram(f"a subgraph takes {len(graph.inputs)} inputs, and gets {len(inputs)}")
+        self._steps_left -= len(graph.nodes) + 1
+        if self._steps_left < 0:
+            raise Unclaimed(f"control flow ran more than {_MOST_STEPS:,} nodes")
+        inner = {name: scope[ref.name] for name, ref in body.captures}
+        inner.update((name, Typed(a, dtypes.name_of(a.dtype))) for name, a in graph.constants.items())
+        inner.update(zip(graph.inputs, inputs, strict=True))
+        outputs = self.graph(graph.nodes, inner, graph.outputs)
+        writers = {name: node for node in graph.nodes for name in node.outputs}
+        return [self.hold(outputs[n], writers[n]) if n in writers else outputs[n] for n in graph.outputs]
+
+    def hold(self, result: Typed, node: Node) -> Typed:
+        """A result as later nodes read it."""
+        result = rounded(result)
+        if self.noise is None or not dtypes.is_float(result.dtype):
+            return result
+        node_traits = traits(node)
+        data = self._scaled(result.data, result.dtype, node_traits)
+        offsets = self.noise.offsets(data.shape, node_traits)
+        return Typed(data if offsets is None else np.asarray(data + offsets), result.dtype)
+
+    def widen(self, values: np.ndarray, dtype: str) -> np.ndarray:
+        """A float operand as kernels compute on it."""
+        return dtypes.widen(values)
+
+    def kernel(self, step: Step) -> Kernel:
+        return step.kernel
+
+    def node(self, node: Node, scope: Mapping[str, Typed]) -> list[Typed]:
+        return self.apply(node, scope, [])
+
+    def apply(self, node: Node, scope: Mapping[str, Typed], doubts: list[Doubt]) -> list[Typed]:
+        """A node's results. What its kernel leaves open is added to `doubts`."""
+        try:
+            for name in node.reads:
+                if name not in scope:
+                    raise InvalidProgram(f"nothing before it computes {name!r}")
+            return self._apply(node, step_of(node, self.opsets), scope, doubts)
+        except (InvalidProgram, Unclaimed) as error:
+            raise type(error)(f"{_label(node)}: {error}") from None
+        except Exception as error:  # no answer is better than a doubtful one
+            raise Unclaimed(f"{_label(node)}: the reference failed: {first_line(error)}") from error
+
+    def _apply(self, node: Node, step: Step, scope: Mapping[str, Typed], doubts: list[Doubt]) -> list[Typed]:
+        kernel = self.kernel(step)
+        operands = [scope[name] if name else None for name in step.inputs]
+        types = tuple(operand.dtype if operand else None for operand in operands)
+        settled = schema.result_types(step.signature, types)
+        call = Call(node, step.signature.version, step.attributes, types, step.traits, self, scope, doubts)
+        if kernel.typed:
+            return self._typed(kernel.function(call, *operands), settled, step, node)
+        arrays = [self._operand(operand, kernel) for operand in operands]
+        if kernel.elementwise and len(arrays) > 1:
+            broadcast(*(array.shape for array in arrays if array is not None))
+        if self.noise is None:
+            return self._typed(kernel.function(call, *arrays), settled, step, node)
+        noisy = [
+            self._scaled(array, dtype, step.traits)
+            if dtype and dtypes.is_float(dtype) and index not in kernel.parameters
+            else array
+            for index, (array, dtype) in enumerate(zip(arrays, types, strict=True))
+        ]
+        results = self._typed(kernel.function(call, *noisy), settled, step, node)
+        if any(dtypes.is_float(result.dtype) and np.isnan(result.data).any() for result in results):
+            # Noise must not push an operand out of the operator's domain.
+            plain = self._typed(kernel.function(call, *arrays), settled, step, node)
+            results = [_without_new_nans(*pair) for pair in zip(results, plain, strict=True)]
+        return results
+
+    def _operand(self, operand: Typed | None, kernel: Kernel) -> Any:
+        if operand is None:
+            return None
+        if not dtypes.is_float(operand.dtype) or (kernel.moves and self.noise is None):
+            return operand.data
+        return self.widen(operand.data, operand.dtype)
+
+    def _scaled(self, values: np.ndarray, dtype: str, node_traits: Trait) -> np.ndarray:
+        factors = self.noise.factors(values.shape, dtype, node_traits) if self.noise else None
+        return values if factors is None else np.asarray(dtypes.widen(values) * factors)
+
+    def _typed(self, returned: Any, settled: Sequence[str | None], step: Step, node: Node) -> list[Typed]:
+        given = returned if isinstance(returned, list) else [returned]
+        if any(node.outputs[len(given) :]):
+            raise InvalidProgram(f"it has {len(given)} results, and {len(node.outputs)} outputs")
+        results = []
+        for index, result in enumerate(given[: len(node.outputs)]):
+            formal = min(index, len(settled) - 1)
+            data, dtype = result if isinstance(result, Typed) else (result, settled[formal])
+            if dtype not in step.signature.outputs[formal].types:
+                raise InvalidProgram(f"its result cannot be {dtype} at this opset")
+            if dtypes.is_float(dtype):
+                data = np.asarray(data)
+                if data.dtype.kind in "biu":
+                    data = data.astype(np.float64)
+                if node.outputs[index]:
+                    self.rounds_to(dtype)
+            elif "(" not in dtype:
+                data = dtypes.convert(np.asarray(data), dtype)
+            results.append(Typed(data, dtype))
+        return results
+
+
+def _label(node: Node) -> str:
+    return f"{node.op} {node.name!r}" if node.name else node.op
+
+
+def _without_new_nans(noisy: Typed, plain: Typed) -> Typed:
+    if not dtypes.is_float(noisy.dtype):
+        return noisy
+    return Typed(np.where(np.isnan(noisy.data), plain.data, noisy.data), noisy.dtype)
+
+
+def evaluate(program: Program, noise: Noise | None = None) -> Evaluation:
+    run = Run(program.opsets, noise)
+    try:
+        outputs = run.program(program)
+        values = {name: Value(dtypes.widen(value.data), value.dtype) for name, value in outputs.items()}
+    except MemoryError:
+        raise Unclaimed("the reference ran out of memory") from None
+    return Evaluation(values, run.terms, run.narrowest)
+
+
+def trace(program: Program, stand_in: Callable[[Program], Sequence[np.ndarray]] | None = None) -> Trace:
+    run = Run(program.opsets)
+    tensors = dict(program.inputs)
+    scope = {name: Typed(tensor.values, tensor.dtype) for name, tensor in tensors.items()}
+    operands = []
+    for node in program.nodes:
+        known = {name: tensors[name] for name in node.reads if name in tensors}
+        operands.append(known)
+        results: dict[str, Typed] = {}
+        try:
+            with np.errstate(all="ignore"):
+                results = dict(zip(node.outputs, map(rounded, run.node(node, scope)), strict=False))
+        except (InvalidProgram, Unclaimed):
+            if stand_in and len(known) == len(node.reads):
+                wanted = tuple(filter(None, node.outputs))
+                with suppress(Unclaimed):
+                    arrays = stand_in(replace(program, inputs=known, nodes=(node,), outputs=wanted))
+                    results = {
+                        name: Typed(array, dtypes.name_of(array.dtype))
+                        for name, array in zip(wanted, arrays, strict=False)
+                    }
+        # What follows from constants and shapes alone is known to a compiler, and may have to be.
+        constant = all(tensor.constant for tensor in known.values()) and len(known) == len(node.reads)
+        constant |= node.op in ("Shape", "Size") and not node.variant
+        private = any(tensor.private for tensor in known.values()) or len(known) < len(node.reads)
+        private &= node.op not in ("Shape", "Size")
+        scope.update(results)
+        for name, result in results.items():
+            if name and is_tensor(result):
+                tensors[name] = Tensor.of(result.data, constant=constant, private=private)
+    return Trace(program, operands)

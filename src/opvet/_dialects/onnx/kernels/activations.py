@@ -1,0 +1,160 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...._program import dtypes
+from ...contract import Trait
+from .elementwise import open_at_nan
+from .registry import Call, broadcasts_to, claim, kernel, require, shaped
+
+
+def _each(function: Callable[[float], float], x: np.ndarray) -> np.ndarray:
+    """NumPy has no error function."""
+    flat = np.ascontiguousarray(x, np.float64).reshape(-1)
+    return np.fromiter(map(function, flat.data), x.dtype, x.size).reshape(x.shape)
+
+
+def sigmoid(x: np.ndarray) -> Any:
+    small = np.exp(-np.abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+def softplus(x: np.ndarray) -> Any:
+    return np.logaddexp(x, 0)
+
+
+def _gelu(call: Call, x: np.ndarray) -> Any:
+    if call.choice("approximate", "none", "tanh") == "tanh":
+        return x * sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
+    return 0.5 * x * _each(math.erfc, -x / math.sqrt(2))
+
+
+def _swish(call: Call, x: np.ndarray) -> Any:
+    return x * sigmoid(call["alpha"] * x)
+
+
+def _open_at_infinite_gate(call: Call, x: np.ndarray, result: np.ndarray) -> Any:
+    """Where x·gate(x) is ∞·0, the formula gives NaN and its limit is 0."""
+    call.leave_open(lambda: np.isinf(x) & np.isnan(result))
+    return result
+
+
+_SMOOTH: dict[str, Callable[[np.ndarray], Any]] = {"Tanh": np.tanh, "Sigmoid": sigmoid, "Softplus": softplus}
+_GATED: dict[str, Callable[[Call, np.ndarray], Any]] = {
+    "Gelu": _gelu,
+    "Swish": _swish,
+    "Mish": lambda call, x: x * np.tanh(softplus(x)),
+}
+
+
+@kernel(" ".join(_SMOOTH), Trait.APPROXIMATED, elementwise=True)
+def smooth(call: Call, x: np.ndarray) -> Any:
+    return _SMOOTH[call.node.op](x)
+
+
+@kernel(" ".join(_GATED), Trait.APPROXIMATED, elementwise=True)
+def gated(call: Call, x: np.ndarray) -> Any:
+    return _open_at_infinite_gate(call, x, _GATED[call.node.op](call, x))
+
+
+@kernel("GeGLU SwiGLU", Trait.APPROXIMATED, elementwise=True)
+def gated_unit(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
+    shaped(b, a.shape, "B")
+    return _open_at_infinite_gate(call, a, (_gelu if call.node.op == "GeGLU" else _swish)(call, a) * b)
+
+
+@kernel("Erf", Trait.APPROXIMATED, elementwise=True)
+def erf(call: Call, x: np.ndarray) -> Any:
+    claim(call.floats, "how the error function of an integer is rounded")
+    return _each(math.erf, x)
+
+
+@kernel("Relu", Trait.EXACT, elementwise=True)
+def relu(call: Call, x: np.ndarray) -> Any:
+    open_at_nan(call, x)
+    return np.maximum(x, 0)
+
+
+@kernel("ThresholdedRelu", Trait.EXACT, elementwise=True)
+def thresholded_relu(call: Call, x: np.ndarray) -> Any:
+    open_at_nan(call, x)
+    _open_at_rounded_threshold(call, x, call["alpha"])
+    return np.where(x > call["alpha"], x, 0)
+
+
+def _open_at_rounded_threshold(call: Call, x: np.ndarray, threshold: float) -> None:
+    """The function bodies convert an attribute to the input's type, and the formulas do not."""
+    held = dtypes.widen(dtypes.convert(np.asarray(threshold), call.dtype))
+    if held != threshold:
+        call.leave_open(lambda: x == held)
+
+
+def _leaky(call: Call, x: np.ndarray, slope: Any) -> Any:
+    open_at_nan(call, x)
+    if call.floats:  # max(x, 0) + slope·min(x, 0) is the same function, but for 0·∞
+        call.leave_open(lambda: ~np.isfinite(slope) | (np.isinf(x) & (slope == 0)))
+    return np.where(x < 0, x * slope, x)
+
+
+@kernel("LeakyRelu", elementwise=True)
+def leaky_relu(call: Call, x: np.ndarray) -> Any:
+    return _leaky(call, x, call["alpha"])
+
+
+@kernel("PRelu", elementwise=True)
+def parametric_relu(call: Call, x: np.ndarray, slope: np.ndarray) -> Any:
+    broadcasts_to(slope, x.shape, "slope")
+    return _leaky(call, x, slope)
+
+
+@kernel("Elu Selu", Trait.APPROXIMATED, elementwise=True)
+def elu(call: Call, x: np.ndarray) -> Any:
+    open_at_nan(call, x)
+    return call.attributes.get("gamma", 1.0) * np.where(x < 0, call["alpha"] * np.expm1(x), x)
+
+
+@kernel("Celu", Trait.APPROXIMATED, elementwise=True)
+def celu(call: Call, x: np.ndarray) -> Any:
+    alpha = call["alpha"]
+    require(alpha != 0, "alpha cannot be 0")
+    claim(alpha > 0, "Celu with a negative alpha, where its formula and its function body differ")
+    open_at_nan(call, x)
+    return np.where(x < 0, alpha * np.expm1(x / alpha), x)
+
+
+@kernel("HardSigmoid", elementwise=True)
+def hard_sigmoid(call: Call, x: np.ndarray) -> Any:
+    line = call["alpha"] * x + call["beta"]
+    open_at_nan(call, line)
+    return np.clip(line, 0, 1)
+
+
+@kernel("HardSwish", elementwise=True)
+def hard_swish(call: Call, x: np.ndarray) -> Any:
+    return _open_at_infinite_gate(call, x, x * np.clip(x / 6 + 0.5, 0, 1))
+
+
+@kernel("Softsign", elementwise=True)
+def softsign(call: Call, x: np.ndarray) -> Any:
+    call.leave_open(lambda: np.isinf(x))
+    return x / (1 + np.abs(x))
+
+
+@kernel("Shrink", elementwise=True)
+def shrink(call: Call, x: np.ndarray) -> Any:
+    bias, threshold = call["bias"], call["lambd"]
+    claim(threshold >= 0, "Shrink with a negative lambd")
+    if call.floats:
+        open_at_nan(call, x)
+        _open_at_rounded_threshold(call, np.abs(x), threshold)
+    else:
+        claim(bias == int(bias), "how a fractional bias is added to an integer")
+        bias = np.asarray(int(bias)).astype(x.dtype)
+        call.leave_open(lambda: np.abs(x.astype(np.float64)) < abs(call["bias"]))
+    return np.where(x < -threshold, x + bias, np.where(x > threshold, x - bias, 0))

@@ -1,0 +1,171 @@
+"""Arithmetic, comparisons and logic, element by element."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from ...._program import dtypes
+from ...contract import Trait
+from .registry import Call, kernel, largest, require, scalar
+
+_ROUNDED: dict[str, Callable[..., Any]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Reciprocal": np.reciprocal,
+    "Sqrt": np.sqrt,
+    "Exp": np.exp,
+    "Expm1": np.expm1,
+    "Log": np.log,
+    "Log1p": np.log1p,
+    "Sin": np.sin,
+    "Cos": np.cos,
+    "Tan": np.tan,
+    "Asin": np.arcsin,
+    "Acos": np.arccos,
+    "Atan": np.arctan,
+    "Sinh": np.sinh,
+    "Cosh": np.cosh,
+    "Asinh": np.arcsinh,
+    "Acosh": np.arccosh,
+    "Atanh": np.arctanh,
+}
+_EXACT: dict[str, Callable[..., Any]] = {
+    "Abs": np.abs,
+    "Neg": np.negative,
+    "Floor": np.floor,
+    "Ceil": np.ceil,
+    "Round": np.rint,
+    "IsNaN": np.isnan,
+    "Equal": np.equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Not": np.logical_not,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+    "Xor": np.logical_xor,
+    "BitwiseNot": np.invert,
+    "BitwiseAnd": np.bitwise_and,
+    "BitwiseOr": np.bitwise_or,
+    "BitwiseXor": np.bitwise_xor,
+}
+
+
+@kernel(" ".join(_ROUNDED), elementwise=True)
+def rounded(call: Call, *operands: np.ndarray) -> Any:
+    return _ROUNDED[call.node.op](*operands)
+
+
+@kernel(" ".join(_EXACT), Trait.EXACT, elementwise=True)
+def exact(call: Call, *operands: np.ndarray) -> Any:
+    return _EXACT[call.node.op](*operands)
+
+
+def open_at_nan(call: Call, *operands: np.ndarray) -> None:
+    """An operator that is defined by comparing says nothing of NaN, and hardware differs."""
+    if call.floats:
+        call.leave_open(lambda: reduce(np.logical_or, map(np.isnan, operands)))
+
+
+def _open_at_bad_divisor(call: Call, a: np.ndarray, b: np.ndarray) -> None:
+    least = dtypes.integer_range(call.dtype)[0]
+    call.leave_open(lambda: (b == 0) | ((a == least) & (b == -1) if least else False))
+
+
+@kernel("Div", elementwise=True)
+def divide(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
+    if call.floats:
+        return a / b
+    _open_at_bad_divisor(call, a, b)
+    return (a - np.fmod(a, b)) // b
+
+
+@kernel("Mod", elementwise=True)
+def modulo(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
+    truncates = call.flag("fmod")
+    if call.floats:
+        require(truncates or call.version >= 28, "floats need fmod=1 at this opset")
+    else:
+        _open_at_bad_divisor(call, a, b)
+    return np.fmod(a, b) if truncates else np.mod(a, b)
+
+
+@kernel("Pow", elementwise=True, parameters=(1,))
+def power(call: Call, x: np.ndarray, y: np.ndarray) -> Any:
+    real = np.power(x.astype(np.float64), y.astype(np.float64))
+    if call.floats:
+        if call.types[1] != call.dtype:  # an exponent of another type may be converted to the base's
+            call.allow(lambda: [np.power(x, dtypes.widen(dtypes.convert(y, call.dtype)))])
+        # A square root in place of the power, as most libraries take, differs at -inf.
+        call.leave_open(lambda: np.isneginf(x) & (np.abs(y) == 0.5))
+        return real
+    whole = (y >= 0) & (y == np.floor(y))
+    call.leave_open(lambda: ~(np.abs(real) < largest(call.dtype)) | ~(whole | (np.abs(x) == 1)))
+    exponent = np.where(whole, y, 0).astype(np.uint64)
+    wrapped = np.power(x.astype(np.uint64), exponent).astype(x.dtype)
+    return np.where(whole, wrapped, np.nan_to_num(real).astype(x.dtype))
+
+
+@kernel("BitShift", Trait.EXACT, elementwise=True)
+def shift(call: Call, x: np.ndarray, y: np.ndarray) -> Any:
+    left = call.choice("direction", "LEFT", "RIGHT") == "LEFT"
+    beyond = (y < 0) | (y >= 8 * x.dtype.itemsize)
+    if call.version < 28:
+        call.leave_open(lambda: beyond)
+    if left:
+        return np.where(beyond, x.dtype.type(0), x << y)
+    return np.where(beyond, -(x < 0).astype(x.dtype), x >> y)
+
+
+@kernel("Sign", Trait.EXACT, elementwise=True)
+def sign(call: Call, x: np.ndarray) -> Any:
+    open_at_nan(call, x)
+    return np.sign(x)
+
+
+@kernel("IsInf", Trait.EXACT, elementwise=True)
+def is_infinite(call: Call, x: np.ndarray) -> Any:
+    return (np.isposinf(x) & call.flag("detect_positive")) | (np.isneginf(x) & call.flag("detect_negative"))
+
+
+def _check_variadic(call: Call, operands: tuple[np.ndarray, ...]) -> None:
+    require(call.version >= 8 or len({x.shape for x in operands}) == 1, "shapes must be equal at this opset")
+
+
+@kernel("Max Min", Trait.EXACT, elementwise=True)
+def extreme(call: Call, *operands: np.ndarray) -> Any:
+    _check_variadic(call, operands)
+    open_at_nan(call, *operands)
+    return reduce(np.maximum if call.node.op == "Max" else np.minimum, operands)
+
+
+@kernel("Sum Mean", Trait.SUMS, elementwise=True)
+def total(call: Call, *operands: np.ndarray) -> Any:
+    _check_variadic(call, operands)
+    call.sums(len(operands))
+    result = reduce(np.add, operands)
+    return result / len(operands) if call.node.op == "Mean" else result
+
+
+@kernel("Clip", Trait.EXACT)
+def clip(call: Call, x: np.ndarray, low: Any = None, high: Any = None) -> Any:
+    if call.version < 11:
+        low, high = np.asarray(call["min"], x.dtype), np.asarray(call["max"], x.dtype)
+        unbounded = "min" not in call.node.args, "max" not in call.node.args
+    else:
+        unbounded = low is None, high is None
+    bounds = [scalar(bound, "a bound") for bound in (low, high) if bound is not None]
+    open_at_nan(call, x, *bounds)
+    result = x if unbounded[0] else np.maximum(x, bounds[0])
+    result = result if unbounded[1] else np.minimum(result, bounds[-1])
+    if call.floats and any(unbounded):
+        # A missing bound is the largest finite number by the text, and no bound by ONNX's reference.
+        most = largest("float32" if call.version < 11 else call.dtype)
+        call.allow(lambda: [np.clip(result, -most, most)])
+    return result

@@ -1,0 +1,103 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...contract import Trait
+from .registry import Call, broadcast, broadcasts_to, claim, kernel, require, sized
+
+PRODUCT = Trait.SUMS | Trait.MATRIX
+
+
+def exactly(product: Callable[..., np.ndarray], a: np.ndarray, b: np.ndarray, terms: int) -> np.ndarray:
+    """A sum of products. Integers go through BLAS where float64 holds every partial sum."""
+    if a.dtype.kind == "f" or not (a.size and b.size):
+        return product(a, b)
+    bound = math.prod(max(-int(x.min()), int(x.max())) for x in (a, b)) * terms
+    if bound >= 2**53:
+        return product(a, b)
+    return np.asarray(product(a.astype(np.float64), b.astype(np.float64))).astype(np.int64).astype(a.dtype)
+
+
+def _stacked_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if a.ndim > 2 and b.ndim == 2 and a.size:
+        return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])
+    return np.asarray(a @ b)
+
+
+@kernel("MatMul", PRODUCT)
+def matmul(call: Call, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    require(a.ndim and b.ndim, "an operand is a scalar")
+    terms = a.shape[-1]
+    require(terms == b.shape[-min(b.ndim, 2)], f"cannot multiply {list(a.shape)} by {list(b.shape)}")
+    sized(broadcast(a.shape[:-2], b.shape[:-2]) + a.shape[-2:-1] + b.shape[1:][-1:])
+    call.sums(terms)
+    return exactly(_stacked_product, a, b, terms)
+
+
+@kernel("Gemm", PRODUCT)
+def gemm(call: Call, a: np.ndarray, b: np.ndarray, c: Any) -> Any:
+    require(b.ndim == 2 and (a.ndim == 2 or (a.ndim and call.version >= 29)), "the operands must be matrices")
+    alpha, beta = call["alpha"], call["beta"]
+    if not call.floats:
+        claim(alpha.is_integer() and beta.is_integer(), "how integers are scaled by a fraction")
+        alpha, beta = (np.asarray(int(factor)).astype(a.dtype) for factor in (alpha, beta))
+    a = a.swapaxes(-1, -2) if call.flag("transA") and a.ndim > 1 else a
+    product = matmul(call, a, b.T if call.flag("transB") else b)
+    if call.floats and alpha == 0:  # BLAS does not read an operand whose factor is 0
+        call.leave_open(lambda: ~np.isfinite(product))
+    if c is None:
+        return alpha * product
+    broadcasts_to(c, product.shape, "C")
+    if beta != 0:
+        return alpha * product + beta * c
+    if call.floats and call.version < 29:
+        call.leave_open(lambda: ~np.isfinite(c))
+    return alpha * product
+
+
+@kernel("Einsum", PRODUCT)
+def einsum(call: Call, *operands: np.ndarray) -> Any:
+    equation = call["equation"].replace(" ", "")
+    left, arrow, right = equation.partition("->")
+    terms = left.split(",")
+    well_formed = all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", term) for term in (*terms, right))
+    require(well_formed and len(terms) == len(operands), "the equation does not fit the operands")
+    extents: dict[str, int] = {}
+    batches = []
+    for term, operand in zip(terms, operands, strict=True):
+        head, dots, tail = term.partition("...")
+        spare = operand.ndim - len(head + tail)
+        require(spare >= 0 if dots else spare == 0, f"the term {term!r} does not fit rank {operand.ndim}")
+        if dots:
+            batches.append(operand.shape[len(head) : len(head) + spare])
+        named = operand.shape[: len(head)] + operand.shape[len(head) + spare :]
+        for letter, extent in zip(head + tail, named, strict=True):
+            known = extents.setdefault(letter, extent)
+            require(known == extent or 1 in (known, extent), f"the index {letter} has two extents")
+            claim(known == extent, "whether a named index broadcasts")
+    claim(len({len(batch) for batch in batches}) <= 1, "ellipses of different ranks")
+    batch = broadcast(*batches) if batches else ()
+    claim(not (batch and arrow) or "..." in right, "a sum over an ellipsis")
+    kept = right.replace("...", "") if arrow else [letter for letter in extents if left.count(letter) == 1]
+    require(
+        len(set(kept)) == len(kept) and set(kept) <= set(extents), "the output's indices are not the inputs'"
+    )
+    sized((*batch, *(extents[letter] for letter in kept)))
+    call.sums(math.prod(extent for letter, extent in extents.items() if letter not in kept))
+    return np.einsum(equation, *operands, optimize=call.floats and sum(x.size for x in operands) > 4096)
+
+
+@kernel("Det")
+def determinant(call: Call, x: np.ndarray) -> Any:
+    require(x.ndim >= 2 and x.shape[-1] == x.shape[-2], "the matrices must be square")
+    call.sums(x.shape[-1] ** 2)
+    call.leave_open(lambda: ~np.isfinite(x).all((-1, -2)))
+    # Elimination fills zeros in, so its error goes by the largest element, not by each one.
+    return np.linalg.det(call.jitter(x, call.dtype, np.abs(x).max((-1, -2), keepdims=True, initial=0)))

@@ -1,0 +1,228 @@
+"""Softmax, the normalisations, and the losses built on them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ...._program import dtypes
+from ...contract import Trait
+from .indexing import in_range, open_along_nan
+from .registry import Call, Typed, axes_of, axis_of, broadcasts_to, claim, kernel, largest, require, shaped
+
+
+def _row_axes(call: Call, x: np.ndarray) -> tuple[int, ...]:
+    """Before opset 13, all axes from `axis` on are one row."""
+    axis = axis_of(call["axis"], x.ndim)
+    return (axis,) if call.version >= 13 else tuple(range(axis, x.ndim))
+
+
+def _shifted(call: Call, x: np.ndarray, axes: tuple[int, ...], output: int = 0) -> np.ndarray:
+    call.sums(math.prod(x.shape[axis] for axis in axes))
+    peak = np.max(x, axes, keepdims=True, initial=-np.inf)
+    call.leave_open(lambda: np.isinf(peak), output)  # ∞ − ∞ or ∞ / ∞, as the formula is arranged
+    return np.asarray(x - peak)
+
+
+@kernel("Softmax")
+def softmax(call: Call, x: np.ndarray) -> Any:
+    axes = _row_axes(call, x)
+    powers = np.exp(_shifted(call, x, axes))
+    return powers / powers.sum(axes, keepdims=True)
+
+
+@kernel("LogSoftmax", Trait.APPROXIMATED)
+def log_softmax(call: Call, x: np.ndarray) -> Any:
+    axes = _row_axes(call, x)
+    shifted = _shifted(call, x, axes)
+    return shifted - np.log(np.exp(shifted).sum(axes, keepdims=True))
+
+
+@kernel("Hardmax", Trait.EXACT)
+def hardmax(call: Call, x: np.ndarray) -> Any:
+    axes = _row_axes(call, x)
+    open_along_nan(call, x, axes)
+    if not x.size:
+        return x
+    rows = x.reshape(math.prod(x.shape[: axes[0]]), math.prod(x.shape[axis] for axis in axes), -1)
+    return (np.arange(rows.shape[1])[:, None] == rows.argmax(1, keepdims=True)).reshape(x.shape)
+
+
+def _mean(call: Call, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    count = math.prod(x.shape[axis] for axis in axes)
+    claim(count, "the mean of nothing")
+    call.sums(count)
+    return np.asarray(x.sum(axes, keepdims=True) / count)
+
+
+def _open_beyond_range(call: Call, x: np.ndarray, axes: tuple[int, ...], shape: Any = None) -> None:
+    """Rows whose squares overflow the type that the statistics are kept in, or vanish in it."""
+    held = call.named_type("stash_type") or call.dtype
+    form = dtypes.float_format("float32" if held == "float16" and not call["stash_type"] else held)
+
+    def rows() -> np.ndarray:
+        squares = (x * x).sum(axes, keepdims=True)
+        vanishes = (squares < form.smallest_normal / form.roundoff) & (not call["epsilon"])
+        return np.asarray((squares > form.largest) | vanishes)
+
+    call.leave_open(lambda: np.broadcast_to(rows(), x.shape).reshape(shape or x.shape))
+    if call.node.op == "LayerNormalization":
+        call.leave_open(rows, 1)
+        call.leave_open(rows, 2)
+
+
+def _standardised(call: Call, x: np.ndarray, axes: tuple[int, ...], shape: Any = None) -> list[np.ndarray]:
+    """The rows with mean 0 and variance 1, their means, and the inverses of their deviations."""
+    claim(call["epsilon"] >= 0, "a negative epsilon")
+    _open_beyond_range(call, x, axes, shape)
+    x = call.computed_in(x, call.named_type("stash_type"))
+    mean = _mean(call, x, axes)
+    centred = x - mean
+    inverse = 1 / np.sqrt(_mean(call, centred * centred, axes) + call["epsilon"])
+    return [centred * inverse, mean, inverse]
+
+
+def _per_channel(x: np.ndarray, **parameters: np.ndarray) -> list[np.ndarray]:
+    for name, values in parameters.items():
+        shaped(values, x.shape[1:2] or (1,), name)
+    return [values.reshape(-1, *[1] * (x.ndim - 2)) for values in parameters.values()]
+
+
+@kernel("LayerNormalization")
+def layer_norm(call: Call, x: np.ndarray, scale: np.ndarray, bias: Any) -> Any:
+    axes = tuple(range(axis_of(call["axis"], x.ndim), x.ndim))
+    broadcasts_to(scale, x.shape, "Scale")
+    normal, mean, inverse = _standardised(call, x, axes)
+    result = normal * scale
+    if bias is not None:
+        broadcasts_to(bias, x.shape, "B")
+        result += bias
+    stash = call.named_type("stash_type")
+    require(stash in ("float32", "bfloat16"), f"stash_type cannot be {stash}")
+    return [result, Typed(mean, str(stash)), Typed(inverse, str(stash))]
+
+
+@kernel("RMSNormalization")
+def rms_norm(call: Call, x: np.ndarray, scale: np.ndarray) -> Any:
+    axes = tuple(range(axis_of(call["axis"], x.ndim), x.ndim))
+    broadcasts_to(scale, x.shape, "scale")
+    claim(call.types[1] == call.dtype, "the type of the result, if scale has another than X")
+    claim(call["epsilon"] >= 0, "a negative epsilon")
+    _open_beyond_range(call, x, axes)
+    x = call.computed_in(x, call.named_type("stash_type"))
+    return x / np.sqrt(_mean(call, x * x, axes) + call["epsilon"]) * scale
+
+
+@kernel("InstanceNormalization")
+def instance_norm(call: Call, x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> Any:
+    require(x.ndim >= 3, "the input must have rank 3 or more")
+    scale, bias = _per_channel(x, scale=scale, B=bias)
+    return _standardised(call, x, tuple(range(2, x.ndim)))[0] * scale + bias
+
+
+@kernel("GroupNormalization")
+def group_norm(call: Call, x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> Any:
+    groups = call["num_groups"]
+    require(x.ndim >= 2 and groups > 0 and x.shape[1] % groups == 0, "num_groups must divide the channels")
+    scale, bias = _per_channel(x, scale=scale, bias=bias)
+    rows = x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
+    return _standardised(call, rows, (2,), x.shape)[0].reshape(x.shape) * scale + bias
+
+
+@kernel("BatchNormalization")
+def batch_norm(call: Call, x: np.ndarray, scale: Any, bias: Any, mean: Any, variance: Any) -> Any:
+    require(x.ndim >= 1, "the input must have rank 1 or more")
+    claim(call["spatial"] != 0, "statistics that are not by channel")
+    scale, bias, mean, variance = _per_channel(x, scale=scale, B=bias, mean=mean, var=variance)
+    if not call.flag("training_mode"):
+        claim(call.version >= 14 or len(call.node.outputs) == 1, "the training outputs before opset 14")
+        require(len(call.node.outputs) == 1, "only training has more than one output")
+        factor = scale / np.sqrt(variance + call["epsilon"])
+        # Runtimes fold the mean into the bias, which is the same only while all is finite.
+        call.leave_open(lambda: ~np.isfinite(factor * mean) | (np.abs(x * factor) > largest(call.dtype)))
+        result = x - mean
+        result *= factor
+        result += bias
+        return result
+    require(len(call.node.outputs) == 3, "training has three outputs")
+    axes = (0, *range(2, x.ndim))
+    normal, own_mean, _ = _standardised(call, x, axes)
+    own_variance = _mean(call, (x - own_mean) ** 2, axes)
+    keep = call["momentum"]
+    running = [
+        old.reshape(-1) * keep + new.reshape(-1) * (1 - keep)
+        for old, new in ((mean, own_mean), (variance, own_variance))
+    ]
+    return [normal * scale + bias, *running]
+
+
+@kernel("MeanVarianceNormalization")
+def mean_variance_norm(call: Call, x: np.ndarray) -> Any:
+    axes = axes_of(call["axes"] or range(x.ndim), x.ndim)
+    _open_beyond_range(call, x, axes)
+    mean = _mean(call, x, axes)
+    variance = _mean(call, (x - mean) ** 2, axes)
+    if call.version < 29:  # the function body subtracts the square of the mean from the mean square
+        error = 4 * (variance + mean * mean)
+        call.leave_open(lambda: variance <= error * dtypes.float_format(call.dtype).roundoff)
+        variance = np.abs(call.jitter(variance, call.dtype, error))
+    return (x - mean) / (np.sqrt(variance) + call.attributes.get("epsilon", 1e-9))
+
+
+@kernel("LpNormalization")
+def lp_norm(call: Call, x: np.ndarray) -> Any:
+    axis, order = axis_of(call["axis"], x.ndim), call.choice("p", 2, 1)
+    call.sums(x.shape[axis])
+    _open_beyond_range(call, x, (axis,))
+    norm = (np.abs(x) ** order).sum(axis, keepdims=True) ** (1 / order)
+    return np.where(norm == 0, 0, x / norm)
+
+
+@kernel("LRN")
+def local_response_norm(call: Call, x: np.ndarray) -> Any:
+    size = call["size"]
+    require(x.ndim >= 3 and size > 0, "the input must have rank 3 or more, and size be positive")
+    if not x.size:
+        return x
+    call.sums(size)
+    _open_beyond_range(call, x, (1,))
+    widths = [(0, 0), ((size - 1) // 2, size // 2)] + [(0, 0)] * (x.ndim - 2)
+    squares = sliding_window_view(np.pad(x * x, widths), size, 1).sum(-1)
+    return x / (call["bias"] + call["alpha"] / size * squares) ** call["beta"]
+
+
+def _loss(call: Call, scores: np.ndarray, target: np.ndarray, weight: Any) -> Any:
+    shaped(target, scores.shape[:1] + scores.shape[2:], "the target")
+    shaped(weight, scores.shape[1:2], "the weight")
+    reduction = call.choice("reduction", "mean", "sum", "none")
+    counted = np.ones(target.shape, bool) if call["ignore_index"] is None else target != call["ignore_index"]
+    classes = np.where(counted, target, 0)
+    require((classes >= 0).all(), "a class is negative")
+    classes = in_range(classes, scores.shape[1])
+    weights = np.where(counted, 1.0 if weight is None else weight[classes], 0)
+    losses = np.where(counted, -np.take_along_axis(scores, classes[:, None], 1)[:, 0] * weights, 0)
+    if reduction == "none":
+        return losses
+    call.sums(losses.size)
+    if reduction == "sum":
+        return losses.sum()
+    call.leave_open(lambda: weights.sum() == 0)
+    return losses.sum() / weights.sum()
+
+
+@kernel("NegativeLogLikelihoodLoss")
+def likelihood_loss(call: Call, scores: np.ndarray, target: np.ndarray, weight: Any) -> Any:
+    require(scores.ndim >= 2, "the input must have rank 2 or more")
+    return _loss(call, scores, target, weight)
+
+
+@kernel("SoftmaxCrossEntropyLoss", Trait.APPROXIMATED)
+def cross_entropy_loss(call: Call, scores: np.ndarray, target: np.ndarray, weight: Any) -> Any:
+    require(scores.ndim >= 2, "the scores must have rank 2 or more")
+    shifted = _shifted(call, scores, (1,), output=1)
+    call.leave_open(lambda: np.isinf(scores).any())
+    logs = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+    return [_loss(call, logs, target, weight), logs]

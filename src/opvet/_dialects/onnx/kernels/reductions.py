@@ -1,0 +1,164 @@
+"""Reductions and scans."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...._program import dtypes
+from ...contract import Trait
+from .indexing import open_along_nan
+from .registry import Call, axes_of, axis_of, claim, kernel, largest, scalar, vector
+
+
+def _over(call: Call, x: np.ndarray, axes: Any) -> dict[str, Any]:
+    """NumPy's `axis` and `keepdims` for a reduction."""
+    given = call["axes"] if axes is None else axes
+    listed = [] if given is None else vector(given, "axes")
+    chosen = axes_of(listed or ([] if call.flag("noop_with_empty_axes") else range(x.ndim)), x.ndim)
+    if Trait.EXACT not in call.traits:
+        call.sums(_count(x, chosen))
+    return {"axis": chosen, "keepdims": call.flag("keepdims")}
+
+
+def _count(x: np.ndarray, axes: tuple[int, ...]) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def _open_at_overflow(call: Call, size: Callable[[], Any]) -> None:
+    """Runtimes accumulate in a type of their choice, so one wraps where another saturates."""
+    call.leave_open(lambda: size() > largest(call.dtype))
+
+
+def _sum(call: Call, x: np.ndarray, over: dict[str, Any], power: int = 1) -> Any:
+    if not call.floats or power > 1:
+        _open_at_overflow(call, lambda: (np.abs(x.astype(np.float64)) ** power).sum(**over))
+    return np.sum(x * x if power == 2 else x, dtype=x.dtype, **over)
+
+
+def _from_real(call: Call, result: Any) -> Any:
+    """No rule says how a fractional result of integers is rounded."""
+    if call.floats:
+        return result
+    call.leave_open(lambda: ~(np.abs(result) < min(largest(call.dtype), 2**24)))
+    call.allow(lambda: [np.ceil(result * (1 + 1e-6)), np.floor(result * (1 - 1e-6)), np.rint(result)])
+    return np.trunc(np.nan_to_num(result))
+
+
+@kernel("ReduceSum", Trait.SUMS)
+def reduce_sum(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+    return _sum(call, x, _over(call, x, axes))
+
+
+@kernel("ReduceL1", Trait.SUMS)
+def reduce_l1(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+    over = _over(call, x, axes)
+    if not call.floats:
+        _open_at_overflow(call, lambda: np.abs(x.astype(np.float64)).sum(**over))
+    return np.sum(np.abs(x), dtype=x.dtype, **over)
+
+
+@kernel("ReduceSumSquare", Trait.SUMS)
+def reduce_sum_square(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+    return _sum(call, x, _over(call, x, axes), power=2)
+
+
+@kernel("ReduceMean", Trait.SUMS)
+def reduce_mean(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+    over = _over(call, x, axes)
+    total, count = _sum(call, x, over), _count(x, over["axis"])
+    if not count:
+        call.leave_open(lambda: True)
+    if call.floats:
+        return total / count
+    wide = total.astype(np.uint64 if x.dtype.kind == "u" else np.int64)
+    down, rest = np.divmod(wide, wide.dtype.type(max(count, 1)))
+    call.allow(lambda: [down, down + (rest != 0)])
+    return down + ((rest != 0) & (total < 0))
+
+
+@kernel("ReduceL2")
+def reduce_l2(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+    over = _over(call, x, axes)
+    squares = _sum(call, x if call.floats else x.astype(np.float64), over, power=2)
+    if call.floats:  # the function body squares in the input's type, where tiny values vanish
+        form = dtypes.float_format(call.dtype)
+        call.leave_open(lambda: (squares < form.smallest_normal * _count(x, over["axis"])) & x.any(**over))
+    return _from_real(call, np.sqrt(squares))
+
+
+@kernel("ReduceLogSum", Trait.APPROXIMATED)
+def reduce_log_sum(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+    over = _over(call, x, axes)
+    real = x if call.floats else x.astype(np.float64)
+    _open_at_overflow(call, lambda: np.abs(np.nan_to_num(real, posinf=0, neginf=0)).sum(**over))
+    return _from_real(call, np.log(real.sum(**over)))
+
+
+@kernel("ReduceLogSumExp", Trait.APPROXIMATED)
+def reduce_log_sum_exp(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+    over = _over(call, x, axes)
+    claim(call.floats, "how the exponentials of integers are rounded")
+    peak = np.max(x, over["axis"], keepdims=True, initial=-np.inf)
+    shift = np.where(np.isfinite(peak), peak, 0)
+    total = np.exp(x - shift).sum(**over)
+    return np.log(total) + shift.reshape(total.shape)
+
+
+@kernel("ReduceProd")
+def reduce_product(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+    over = _over(call, x, axes)
+    _open_at_extreme_product(call, x, lambda logs: logs.sum(**over))
+    return np.prod(x, dtype=x.dtype, **over)
+
+
+def _open_at_extreme_product(call: Call, x: np.ndarray, total: Callable[[np.ndarray], Any]) -> None:
+    """Where a partial product, in some order, leaves the type's range."""
+
+    def mask() -> Any:
+        logs = np.nan_to_num(np.log2(np.abs(x.astype(np.float64))), posinf=0, neginf=0)
+        least = dtypes.float_format(call.dtype).smallest_normal if call.floats else 1
+        high = total(np.maximum(logs, 0)) >= math.log2(largest(call.dtype))
+        return high | (total(np.minimum(logs, 0)) < math.log2(least))
+
+    call.leave_open(mask)
+
+
+@kernel("ReduceMax ReduceMin", Trait.EXACT)
+def reduce_extreme(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+    over = _over(call, x, axes)
+    open_along_nan(call, x, over["axis"], over["keepdims"])
+    if call.version < 18 and not _count(x, over["axis"]):
+        call.leave_open(lambda: True)
+    low, high = (-np.inf, np.inf) if call.floats else dtypes.integer_range(call.dtype)
+    return np.max(x, initial=low, **over) if call.node.op == "ReduceMax" else np.min(x, initial=high, **over)
+
+
+def _scan(call: Call, x: np.ndarray, axis: np.ndarray, operation: np.ufunc) -> np.ndarray:
+    along = axis_of(int(scalar(axis, "axis")), x.ndim)
+    call.sums(x.shape[along])
+    rows = np.moveaxis(x, along, 0)[:: -1 if call.flag("reverse") else 1]
+    if call.flag("exclusive"):
+        rows = np.concatenate([np.full_like(rows[:1], operation.identity), rows[:-1]])
+    return np.moveaxis(operation.accumulate(rows, dtype=x.dtype)[:: -1 if call["reverse"] else 1], 0, along)
+
+
+@kernel("CumSum", Trait.SUMS)
+def cumulative_sum(call: Call, x: np.ndarray, axis: np.ndarray) -> Any:
+    return _scan(call, x, axis, np.add)
+
+
+@kernel("CumProd")
+def cumulative_product(call: Call, x: np.ndarray, axis: np.ndarray) -> Any:
+    _open_at_extreme_product(call, x, lambda logs: _scan(call, logs, axis, np.add))
+    return _scan(call, x, axis, np.multiply)
+
+
+@kernel("LogCumSumExp", Trait.APPROXIMATED)
+def log_cumulative_sum_exp(call: Call, x: np.ndarray) -> Any:
+    axis = axis_of(call["axis"], x.ndim)
+    call.sums(x.shape[axis])
+    return np.logaddexp.accumulate(x, axis)

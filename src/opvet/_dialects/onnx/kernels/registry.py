@@ -1,0 +1,229 @@
+"""How a reference kernel is declared, and what it may ask of the call that it serves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from ...._errors import InvalidProgram, Unclaimed
+from ...._program import Blob, Node, dtypes
+from ...contract import Trait
+from ...noise import Noise
+from .. import elements
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Typed(NamedTuple):
+    """A value with its ONNX type. A sequence is a tuple of arrays; an empty optional is None."""
+
+    data: Any
+    dtype: str  # "float32", "seq(float32)", "optional(float32)"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`function(call, *inputs)` gets floats in float64, and None for an input left out.
+
+    It returns an array, or a list of them for several outputs. Where the schema does not settle a
+    result's type, it returns a Typed.
+    """
+
+    function: Callable[..., Any]
+    traits: Trait | Callable[[Node], Trait] = Trait.NONE
+    parameters: tuple[int, ...] = ()  # the inputs that noise leaves alone
+    moves: bool = False  # it does no arithmetic, and so takes floats in whatever type holds them
+    typed: bool = False  # it takes its inputs as Typed, untouched
+    elementwise: bool = False  # its inputs broadcast, and each result depends on its own elements alone
+    contested: bool = False  # the specification is loose enough for onnx.reference's reading to count
+
+
+KERNELS: dict[str, Kernel] = {}
+
+
+def kernel(ops: str, traits: Any = Trait.NONE, **properties: Any) -> Callable[[Function], Function]:
+    """Declare a function as the reference for these operators, which spaces separate."""
+
+    def register(function: Function) -> Function:
+        KERNELS.update(dict.fromkeys(ops.split(), Kernel(function, traits, **properties)))
+        return function
+
+    return register
+
+
+class Host(Protocol):
+    """The run that a call is part of."""
+
+    opsets: Mapping[str, int]
+    noise: Noise | None
+    terms: int
+
+    def rounds_to(self, dtype: str) -> None: ...
+
+    def subgraph(self, body: Blob, inputs: Sequence[Typed], scope: Mapping[str, Typed]) -> list[Typed]: ...
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """What the specification leaves open about one result. Both are computed only if needed."""
+
+    output: int
+    mask: Callable[[], Any] | None = None  # elements that may be anything
+    choices: Callable[[], Iterable[np.ndarray]] | None = None  # other lawful results
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    node: Node
+    version: int  # of the operator's schema
+    attributes: Mapping[str, Any]  # with the defaults
+    types: tuple[str | None, ...]  # of the inputs
+    traits: Trait
+    host: Host
+    scope: Mapping[str, Typed]
+    doubts: list[Doubt]
+
+    def __getitem__(self, name: str) -> Any:
+        """An attribute, or None."""
+        return self.attributes.get(name)
+
+    @property
+    def dtype(self) -> str:
+        """The type of the first input."""
+        return self.types[0] or ""
+
+    @property
+    def floats(self) -> bool:
+        return dtypes.is_float(self.dtype)
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.node.outputs) and bool(self.node.outputs[output])
+
+    def flag(self, name: str) -> bool:
+        value = self.attributes.get(name, 0)
+        require(value in (0, 1), f"{name} must be 0 or 1")
+        return bool(value)
+
+    def choice(self, name: str, *allowed: Any) -> Any:
+        """An attribute with few values. The first is the default where the schema has none."""
+        value = self.attributes.get(name, allowed[0])
+        if value not in allowed:
+            raise InvalidProgram(f"{name} cannot be {value!r}")
+        return value
+
+    def named_type(self, name: str) -> str | None:
+        return elements.dtype_of(self[name]) if self[name] else None
+
+    def sums(self, terms: int) -> None:
+        """Say that each result is a sum of this many terms."""
+        self.host.terms = max(self.host.terms, terms)
+
+    def leave_open(self, mask: Callable[[], Any], output: int = 0) -> None:
+        self.doubts.append(Doubt(output, mask=mask))
+
+    def allow(self, choices: Callable[[], Iterable[np.ndarray]], output: int = 0) -> None:
+        self.doubts.append(Doubt(output, choices=choices))
+
+    def jitter(self, values: np.ndarray, dtype: str, scale: Any = None, exact: Any = False) -> np.ndarray:
+        """A value computed on the way, with the error that rounding `scale` to `dtype` makes.
+
+        Where it is `exact`, only a backend that computes in a narrower type makes one.
+        """
+        noise = self.host.noise
+        if noise is None:
+            return values
+        shape = np.shape(values)
+        rounded: Any = noise.factors(shape, dtype, self.traits & ~Trait.EXACT)
+        held = noise.factors(shape, dtype, self.traits | Trait.EXACT)
+        errors = np.where(exact, 1.0 if held is None else held, rounded) - 1
+        return np.where(np.isfinite(values), values + errors * (values if scale is None else scale), values)
+
+    def computed_in(self, values: np.ndarray, dtype: str | None) -> np.ndarray:
+        """A value that the operator is told to convert to `dtype`, which may be narrower than its own."""
+        if dtype is None:
+            return values
+        require(dtypes.is_float(dtype), f"cannot compute in {dtype}")
+        if dtypes.float_format(dtype).digits >= dtypes.float_format(self.dtype).digits:
+            return values
+        self.host.rounds_to(dtype)
+        return self.jitter(values, dtype)
+
+
+def require(condition: Any, reason: str) -> None:
+    if not condition:
+        raise InvalidProgram(reason)
+
+
+def claim(condition: Any, subject: str) -> None:
+    """Refuse to answer unless the condition holds. `subject` is what the specification leaves open."""
+    if not condition:
+        raise Unclaimed(f"the specification does not settle {subject}")
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise InvalidProgram(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def axes_of(axes: Iterable[int], rank: int) -> tuple[int, ...]:
+    found = tuple(axis_of(axis, rank) for axis in axes)
+    require(len(set(found)) == len(found), "an axis is repeated")
+    return found
+
+
+def vector(values: Any, name: str) -> list[Any]:
+    """The items of a list that is an attribute at one opset and an input at another."""
+    if isinstance(values, np.ndarray):
+        require(values.ndim == 1, f"{name} must have rank 1")
+        return list(values.tolist())
+    return list(values)
+
+
+def scalar(values: np.ndarray, name: str) -> np.ndarray:
+    """Exporters often write a vector of one element where a scalar is asked for."""
+    require(values.size == 1 and values.ndim <= 1, f"{name} must be a scalar")
+    return values.reshape(())
+
+
+def sized(shape: Iterable[int]) -> tuple[int, ...]:
+    """A result's shape, if it can be built."""
+    extents = tuple(shape)
+    require(min(extents, default=0) >= 0, "an extent of the result is negative")
+    elements.within_limit(math.prod(extents))
+    return extents
+
+
+def broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    rank = max(map(len, shapes))
+    result = []
+    for extents in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        others = set(extents) - {1}
+        if len(others) > 1:
+            raise InvalidProgram(f"the shapes {', '.join(str(list(s)) for s in shapes)} do not broadcast")
+        result.append(others.pop() if others else 1)
+    return sized(result)
+
+
+def broadcasts_to(values: np.ndarray, shape: tuple[int, ...], name: str) -> None:
+    require(broadcast(values.shape, shape) == shape, f"{name} does not broadcast to {list(shape)}")
+
+
+def shaped(values: np.ndarray | None, shape: tuple[int, ...], name: str) -> None:
+    if values is not None and values.shape != shape:
+        raise InvalidProgram(f"{name} has the shape {list(values.shape)}, and must have {list(shape)}")
+
+
+def largest(dtype: str) -> float:
+    return dtypes.float_format(dtype).largest if dtypes.is_float(dtype) else dtypes.integer_range(dtype)[1]
+
+
+def power_of_two(values: Any) -> Any:
+    """Where multiplying or dividing by these makes no rounding error."""
+    return np.abs(np.frexp(values)[0]) == 0.5

@@ -1,0 +1,188 @@
+"""A user's .onnx file as a Program, with inputs that it runs on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from onnx import ModelProto
+
+from ..._errors import InvalidProgram, Unclaimed, UsageError
+from ..._program import Node, Program, Tensor
+from ..contract import Model
+from . import files, reading, schema
+from .inputs import Declared, check_given, declared, extent_guesses, make_inputs
+from .interpreter import Run, rounded, step_of
+from .kernels import Typed
+
+_WRAPPERS = {"sequence": "SequenceConstruct", "optional": "Optional"}
+
+
+def load_model(
+    path: Path, given: Mapping[str, np.ndarray] | None, dims: Mapping[str, int], seed: int
+) -> Model:
+    """Raises UsageError for a model or inputs that no backend is obliged to run."""
+    try:
+        return _load(path, given or {}, dims, seed)
+    except InvalidProgram as error:
+        raise UsageError(f"{path} is not a valid ONNX model: {error}; export it again") from None
+
+
+def _load(path: Path, given: Mapping[str, np.ndarray], dims: Mapping[str, int], seed: int) -> Model:
+    proto = files.read_model(path)
+    files.check_node_count(proto)
+    proto = reading.inlined(proto)
+    opsets = reading.opsets_of(proto)
+    graph = reading.read_graph(proto.graph, opsets, files.load_external(proto, path))
+    graph = replace(graph, nodes=reading.uniquely_named(_in_order(graph)))
+    _check_nodes(graph.nodes, opsets)
+    listed = [declared(value) for value in proto.graph.input if value.name in (*graph.inputs, *given)]
+    outputs, notes = _tensor_outputs(proto)
+    del proto
+
+    _check_dims(listed, dims)
+    settled = dict(dims)
+    checked = check_given(listed, graph.inputs, given, settled)
+    missing = [entry for entry in listed if entry.name not in checked]
+    failures = []
+    for made in _attempts(missing, settled, graph, seed):
+        program = _program(graph, listed, checked, made, outputs, opsets)
+        try:
+            _try(program)
+            break
+        except InvalidProgram as error:
+            failures.append(f"({_shapes({**checked, **made})}): {error}")
+    else:
+        if missing:
+            cure = "give inputs with --inputs, or extents with --dim"
+            raise UsageError(f"{path} does not run on the inputs made for it {failures[0]}; {cure}")
+        raise UsageError(f"{path} does not run on its inputs {failures[0]}; check the inputs and the model")
+
+    if made:
+        notes.append(f"Inputs were made from seed {seed}: {_shapes(made)}.")
+    if any(entry.wrappers for entry in listed):
+        notes.append("An input is a sequence or an optional, so a copy of the model was run, not the file.")
+        return Model(program, None, tuple(notes))
+    feeds = [(entry.name, program.inputs[entry.name].values) for entry in listed]
+    original = {"model": str(path.absolute()), "inputs": feeds, "outputs": list(outputs)}
+    return Model(program, original, tuple(notes))
+
+
+def _shapes(arrays: Mapping[str, np.ndarray]) -> str:
+    shown = [f"{name} {values.dtype.name}{list(values.shape)}" for name, values in arrays.items()]
+    return ", ".join(shown[:6] + [f"and {len(shown) - 6} more"] * (len(shown) > 6)) or "none"
+
+
+def _in_order(graph: reading.Graph) -> list[Node]:
+    """The nodes, each after those that it reads. Runtimes accept files in which they are not."""
+    ready = {*graph.inputs, *graph.constants}
+    waiting: dict[str, list[Node]] = {}
+    ordered = []
+    stack = list(reversed(graph.nodes))
+    while stack:
+        node = stack.pop()
+        lacking = next((name for name in node.reads if name not in ready), None)
+        if lacking is not None:
+            waiting.setdefault(lacking, []).append(node)
+            continue
+        ordered.append(node)
+        for name in filter(None, node.outputs):
+            if name in ready:
+                raise InvalidProgram(f"the value {name!r} is defined twice")
+            ready.add(name)
+            stack += reversed(waiting.pop(name, ()))
+    for name in (*waiting, *graph.outputs):
+        if name not in ready:
+            raise InvalidProgram(f"nothing computes the value {name!r}, or it depends on itself")
+    return ordered
+
+
+def _check_nodes(nodes: Sequence[Node], opsets: Mapping[str, int]) -> None:
+    for node in nodes:
+        try:
+            if node.variant not in opsets:
+                raise InvalidProgram(f"the model imports no opset for the domain {node.variant!r}")
+            with suppress(Unclaimed):
+                step_of(node, opsets)
+        except InvalidProgram as error:
+            raise InvalidProgram(f"{node.op} {node.name!r}: {error}") from None
+
+
+def _tensor_outputs(proto: ModelProto) -> tuple[tuple[str, ...], list[str]]:
+    """The outputs that can be compared, and a note on the others."""
+    kinds = {value.name: value.type.WhichOneof("value") for value in proto.graph.output}
+    if not kinds:
+        raise InvalidProgram("it has no outputs")
+    outputs = tuple(name for name, kind in kinds.items() if kind in ("tensor_type", None))
+    others = ", ".join(name for name in kinds if name not in outputs)
+    return outputs, [f"Outputs that are no tensors were not compared: {others}."] if others else []
+
+
+def _check_dims(inputs: Sequence[Declared], dims: Mapping[str, int]) -> None:
+    symbols = dict.fromkeys(symbol for entry in inputs for symbol in entry.dynamic.values())
+    for name, extent in dims.items():
+        if name not in symbols:
+            cure = (
+                f"use one of {', '.join(map(repr, symbols))}"
+                if symbols
+                else "it has none, so leave --dim out"
+            )
+            raise UsageError(f"the model has no dynamic dimension {name!r}: {cure}")
+        if extent < 0:
+            raise UsageError(f"--dim {name}={extent} is negative: give an extent of 0 or more")
+
+
+def _attempts(
+    missing: Sequence[Declared], settled: Mapping[str, int], graph: reading.Graph, seed: int
+) -> Iterator[dict[str, np.ndarray]]:
+    """Values for the missing inputs, each unlike those before."""
+    tried = []
+    integers = any(entry.dtype.startswith(("int", "uint")) for entry in missing)
+    for extents in extent_guesses(missing, settled):
+        if extents not in tried:
+            tried.append(extents)
+            for tame in (False, True)[: 1 + integers]:
+                yield make_inputs(missing, extents, graph, seed, tame)
+
+
+def _program(
+    graph: reading.Graph,
+    listed: Sequence[Declared],
+    given: Mapping[str, np.ndarray],
+    made: Mapping[str, np.ndarray],
+    outputs: tuple[str, ...],
+    opsets: Mapping[str, int],
+) -> Program:
+    tensors, wrapping = {}, []
+    for entry in listed:
+        name = entry.name
+        for wrapper in entry.wrappers:
+            inner = f"{name}.item"
+            node = schema.call(_WRAPPERS[wrapper], opsets.get("", 0), inner, outputs=[name])
+            wrapping.insert(0, replace(node, name=f"{name}.{wrapper}"))
+            name = inner
+        private = entry.name in given
+        values = (given if private else made)[entry.name]
+        tensors[name] = Tensor.of(values, dynamic=tuple(entry.dynamic), private=private)
+    used = {*outputs, *(name for node in graph.nodes for name in node.reads)}
+    for name, values in graph.constants.items():
+        if name in used and name not in tensors:
+            tensors[name] = Tensor.of(values, constant=True, private=name in graph.weights)
+    return Program("onnx", tensors, (*wrapping, *graph.nodes), outputs, opsets)
+
+
+def _try(program: Program) -> None:
+    """Run all that the reference claims, to see that the inputs suit the model. Raises InvalidProgram."""
+    run = Run(program.opsets)
+    scope = {name: Typed(tensor.values, tensor.dtype) for name, tensor in program.inputs.items()}
+    last_reader = {name: node for node in program.nodes for name in node.reads}
+    for node in program.nodes:
+        if all(name in scope for name in node.reads):
+            with suppress(Unclaimed), np.errstate(all="ignore"):
+                scope.update(zip(node.outputs, map(rounded, run.node(node, scope)), strict=False))
+        for name in node.reads:
+            if last_reader[name] is node:
+                scope.pop(name, None)

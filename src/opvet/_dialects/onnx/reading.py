@@ -1,0 +1,189 @@
+"""ONNX graphs as Programs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, inliner
+
+from ..._errors import InvalidProgram, first_line
+from ..._program import Arg, Blob, Node, Program, Ref, Tensor
+from . import elements, schema
+
+_FEW = 16
+_CONSTANT_LISTS = {"value_int": np.int64, "value_float": np.float32, "value_string": object}
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[str, ...]  # without those that have an initializer
+    constants: Mapping[str, np.ndarray]  # the initializers, and the values of Constant nodes
+    weights: frozenset[str]  # the constants that may be a user's own: all but Constant nodes of a few numbers
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+
+
+def domain_of(spelling: str) -> str:
+    return "" if spelling == "ai.onnx" else spelling
+
+
+def opsets_of(model: ModelProto) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in model.opset_import}
+
+
+def subgraphs(attribute: AttributeProto) -> Sequence[GraphProto]:
+    return [attribute.g] if attribute.HasField("g") else list(attribute.graphs)
+
+
+def defined_names(graph: GraphProto) -> set[str]:
+    return {
+        *(value.name for value in graph.input),
+        *(tensor.name for tensor in graph.initializer),
+        *(tensor.values.name for tensor in graph.sparse_initializer),
+        *(name for node in graph.node for name in node.output),
+    }
+
+
+def _free_names(graph: GraphProto) -> Iterator[str]:
+    """The values that a subgraph reads from the graphs round it."""
+    defined = defined_names(graph) | {""}
+    used = [value.name for value in graph.output]
+    for node in graph.node:
+        used += node.input
+        for attribute in node.attribute:
+            used += (name for inner in subgraphs(attribute) for name in _free_names(inner))
+    return (name for name in used if name not in defined)
+
+
+def _read_attribute(attribute: AttributeProto, standard: bool) -> Arg:
+    value = schema.plain_value(attribute, attribute.name if standard else "")
+    if value is not None and (standard or value != ()):  # only a schema tells an empty list's type
+        return value
+    free = dict.fromkeys(name for graph in subgraphs(attribute) for name in _free_names(graph))
+    return Blob(attribute.SerializeToString(), tuple((name, Ref(name)) for name in free))
+
+
+def read_node(proto: NodeProto, opsets: Mapping[str, int]) -> Node:
+    domain = domain_of(proto.domain)
+    found = schema.signature(proto.op_type, opsets.get(domain, 0), domain)
+    args = schema.name_inputs(found, proto.input)
+    for attribute in proto.attribute:
+        args[attribute.name] = _read_attribute(attribute, found is not None)
+    return Node(proto.op_type, args, tuple(proto.output), domain, proto.name)
+
+
+def _read_sparse(proto: SparseTensorProto) -> np.ndarray:
+    values, indices = elements.read_tensor(proto.values), elements.read_tensor(proto.indices)
+    if not 0 <= math.prod(proto.dims) <= elements.MOST_ELEMENTS:
+        raise InvalidProgram(f"sparse tensor {proto.values.name!r} declares the shape {list(proto.dims)}")
+    try:
+        dense = np.full(tuple(proto.dims), "" if values.dtype == object else 0, values.dtype)
+        dense.reshape(-1)[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)] = (
+            values
+        )
+    except (ValueError, IndexError, TypeError) as error:
+        raise InvalidProgram(f"sparse tensor {proto.values.name!r}: {first_line(error)}") from error
+    return dense
+
+
+def parse_attribute(data: bytes) -> AttributeProto:
+    try:
+        return AttributeProto.FromString(data)
+    except DecodeError as error:
+        raise InvalidProgram("an attribute is garbled") from error
+
+
+def _tensor_in(attribute: AttributeProto) -> np.ndarray:
+    if attribute.HasField("sparse_tensor"):
+        return _read_sparse(attribute.sparse_tensor)
+    return elements.read_tensor(attribute.t)
+
+
+def constant_value(name: str, arg: Arg) -> np.ndarray:
+    """The tensor that an attribute of Constant or ConstantOfShape stands for."""
+    if isinstance(arg, Blob):
+        return _tensor_in(parse_attribute(arg.data))
+    if name.removesuffix("s") not in _CONSTANT_LISTS:
+        raise InvalidProgram(f"Constant has no attribute {name} of this type")
+    return np.array(arg, _CONSTANT_LISTS[name.removesuffix("s")])
+
+
+def read_graph(
+    graph: GraphProto, opsets: Mapping[str, int], loaded: Mapping[str, np.ndarray] | None = None
+) -> Graph:
+    """`loaded` has the initializers whose data is not in the graph."""
+    constants = dict(loaded or {})
+    for tensor in graph.initializer:
+        if tensor.name not in constants:
+            constants[tensor.name] = elements.read_tensor(tensor)
+    constants.update((tensor.values.name, _read_sparse(tensor)) for tensor in graph.sparse_initializer)
+    initializers = set(constants)
+    nodes = []
+    for proto in graph.node:
+        node = read_node(proto, opsets)
+        if (node.op, node.variant, len(proto.attribute), len(node.outputs)) == ("Constant", "", 1, 1):
+            constants[node.outputs[0]] = constant_value(*list(node.args.items())[-1])
+        else:
+            nodes.append(node)
+    inputs = tuple(value.name for value in graph.input if value.name not in constants)
+    weights = frozenset(
+        name for name, values in constants.items() if name in initializers or values.size > _FEW
+    )
+    return Graph(inputs, constants, weights, tuple(nodes), tuple(value.name for value in graph.output))
+
+
+@lru_cache(maxsize=256)
+def read_subgraph(data: bytes, opsets: tuple[tuple[str, int], ...]) -> Graph:
+    attribute = parse_attribute(data)
+    if not attribute.HasField("g"):
+        raise InvalidProgram(f"attribute {attribute.name} is no graph")
+    return read_graph(attribute.g, dict(opsets))
+
+
+def inlined(model: ModelProto) -> ModelProto:
+    """The model with the calls of its local functions replaced by their bodies."""
+    if not model.functions:
+        return model
+    try:
+        return inliner.inline_local_functions(model)
+    except Exception as error:  # the inliner raises whatever its C++ does
+        raise InvalidProgram(f"its local functions cannot be inlined: {first_line(error)}") from error
+
+
+def uniquely_named(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """Each node keeps its name if it is the first to have it; the others are named by position."""
+    reserved = {node.name for node in nodes}
+    taken = {""}
+    named = []
+    for index, node in enumerate(nodes):
+        if node.name in taken:
+            name = f"{node.name or node.op}#{index}"
+            while name in reserved:
+                name += "'"
+            node = replace(node, name=name)
+        taken.add(node.name)
+        named.append(node)
+    return tuple(named)
+
+
+def from_proto(model: ModelProto, inputs: Mapping[str, np.ndarray]) -> Program:
+    """A model that holds its own data, with a value for each input. Raises InvalidProgram."""
+    model = inlined(model)
+    opsets = opsets_of(model)
+    graph = read_graph(model.graph, opsets)
+    tensors = {}
+    for name in graph.inputs:
+        if not isinstance(inputs.get(name), (np.ndarray, np.generic)):
+            raise InvalidProgram(f"no tensor was given for input {name!r}")
+    for value in model.graph.input:
+        if value.name in inputs:
+            given = np.asarray(inputs[value.name])
+            tensors[value.name] = Tensor.of(given.astype(object) if given.dtype.kind in "US" else given)
+    for name, values in graph.constants.items():
+        tensors.setdefault(name, Tensor.of(values, constant=True))
+    return Program("onnx", tensors, uniquely_named(graph.nodes), graph.outputs, opsets)
