@@ -63,6 +63,22 @@ def load(path: Path) -> Program:
             return _read_program(document, _Arrays(archive), 0)
 
 
+def to_text(program: Program) -> str:
+    """A small Program as one JSON text, its values included."""
+    arrays: dict[str, Any] = {}
+    entry = _write_program(program, arrays)
+    packed = {
+        key: [array.dtype.str, base64.b64encode(array.tobytes()).decode()] for key, array in arrays.items()
+    }
+    return json.dumps([entry, packed], allow_nan=False)
+
+
+def from_text(text: str) -> Program:
+    """The inverse of `to_text`. Call it inside `reading`."""
+    entry, packed = json.loads(text)
+    return _read_program(entry, _InlineArrays(packed), 0)
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turns whatever is amiss with a stored file into one UsageError."""
@@ -225,6 +241,18 @@ class _Arrays:
             _require(alike and fits, f"the array {key} is not the {dtype_name}{list(shape)} that is declared")
             values = np.frombuffer(bytearray(stream.read(size)), found).reshape(shape)
         return values.astype(object) if dtype_name == "string" else values.view(dtype)
+
+
+class _InlineArrays(_Arrays):
+    def __init__(self, packed: Mapping[str, Any]) -> None:
+        self._packed = packed
+
+    def take(self, key: str, shape: tuple[int, ...], dtype_name: str) -> np.ndarray:
+        stored, data = all_typed(self._packed[key], str)
+        values = np.frombuffer(bytearray(base64.b64decode(data)), stored).reshape(shape)
+        return (
+            values.astype(object) if dtype_name == "string" else values.view(dtypes.numpy_dtype(dtype_name))
+        )
 
 
 def _read_program(entry: Mapping[str, Any], arrays: _Arrays, depth: int) -> Program:
