@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -16,13 +16,13 @@ from .._program import GRADIENT, Program, dtypes
 
 TINY = 2.0**-126  # devices may flush what is smaller
 _SINGLE = 2.0**-24  # the unit roundoff of an accumulator
-_RUNS = 4
+_RUNS, _MOST_RUNS = 4, 12
 _GRAPH_SLACK = 4  # healthy whole models reach three allowances
 _EXACT_DATA_SLACK = 0.25  # admits FFT and Winograd kernels, and no dropped term
 
 
 def distance(left: np.ndarray, right: np.ndarray, dtype: str) -> np.ndarray:
-    """|left − right| in float64. Infinity is the number after the dtype's largest; NaN is far from all else."""
+    """|left − right|. Infinity is the number after the dtype's largest; NaN is far from all else."""
     if not dtypes.is_float(dtype):
         differ = np.asarray(left != right)
         if dtype == "string" or not differ.any():
@@ -198,26 +198,39 @@ class Allowances:
         roundoff = dtypes.float_format(self.computed_in(dtype)).roundoff
         return self._expected.terms * min(_SINGLE, roundoff) * self.magnitudes[name]
 
-    def widen(self) -> Iterator[None]:
-        """Take one more step each time: first the envelope of rounding errors, then what they can tip."""
+    def widen(self, excess: Callable[[], float]) -> None:
+        """Run the reference under noise for as long as that may cover `excess`: the worst error, in allowances."""
         if self.exact or self.whole_numbers:
             return
-        for seed in range(_RUNS):
+        for seed in range(_MOST_RUNS):
             for name, change in self._changes(seed, 1).items():
                 self._envelope[name] = np.fmax(change, self._envelope.get(name, 0))
-            yield
-        # A floor, a cast or a comparison turns an error too small to see into a whole step. Larger
-        # errors, each in both directions, find the elements that lie near such an edge: their change
-        # is out of all proportion.
+            # The envelope is a sample, and among many elements some draw only small changes. The closer
+            # the call, the more runs it gets.
+            worst = excess()
+            if worst <= 1:
+                return
+            if seed + 1 >= (_MOST_RUNS if worst < 3 else _RUNS if worst < 1000 else _RUNS // 2):
+                break
+        if not all(Trait.SUMS in traits for traits in self._traits):
+            self._find_jumps(excess)
+
+    def _find_jumps(self, excess: Callable[[], float]) -> None:
+        """A floor, a cast or a comparison turns an error too small to see into a whole step.
+
+        Larger errors, each in both directions, find the elements that lie near such an edge: their
+        change is out of all proportion.
+        """
         gain = 32 if dtypes.float_format(self.computed_in("int64")).digits > 16 else 4
         smooth = {name: 4 * gain * self.of(name) / self._slack for name in self._expected.values}
-        for seed in range(_RUNS, _RUNS + 2):
+        for seed in range(_MOST_RUNS, _MOST_RUNS + 2):
             for sign in (1, -1):
                 for name, change in self._changes(seed, sign * gain).items():
                     integers = not dtypes.is_float(self._expected.values[name].dtype)
                     jump = change if integers else np.where(change > smooth[name], 2 * change, 0)
                     self._jumps[name] = np.fmax(jump, self._jumps.get(name, 0))
-            yield
+            if excess() <= 1:
+                return
 
     def _changes(self, seed: int, gain: float) -> dict[str, np.ndarray]:
         """How far each element moves under one draw of noise; inf where it is lost altogether."""

@@ -83,18 +83,19 @@ def _values(
     if not differing:
         return Outcome(Verdict.OK)
 
-    def beyond() -> list[_Result]:
-        found = []
+    failing: list[_Result] = []
+
+    def excess() -> float:
+        failing.clear()
         for name in differing:
             allowance = allowances.of(name)
             bad = np.asarray(errors[name] > allowance)
             if bad.any():
-                found.append(_Result(name, expected.values[name], wide[name], errors[name], allowance, bad))
-        return found
+                failing.append(_Result(name, expected.values[name], wide[name], errors[name], allowance, bad))
+        return max(map(_excess, failing), default=0.0)
 
-    failing, steps = beyond(), allowances.widen()
-    while failing and next(steps, False) is None:
-        failing = beyond()
+    if excess():
+        allowances.widen(excess)
     if not failing:
         if _proves_something(expected, allowances):
             return Outcome(Verdict.OK)
@@ -180,8 +181,12 @@ def _excused(
     return np.asarray(flushed | ((error <= bound) & (error < np.fmax(size, row_rms(size)) / 2)))
 
 
+def _excess(result: _Result) -> float:
+    return float(np.max(np.where(result.bad, result.error / result.allowance, 0)))
+
+
 def _mismatch(result: _Result) -> Mismatch:
-    excess = float(np.max((result.error / result.allowance)[result.bad]))
+    excess = _excess(result)
     allowance = np.broadcast_to(result.allowance, result.error.shape)
     expected = result.expected
     return Mismatch(
