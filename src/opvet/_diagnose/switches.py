@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 from .._backends import Worker
 from .._check import Checker
 from .._errors import UsageError
-from .._judge import Verdict
+from .._judge import Symptom, Verdict
 from .._program import Program
 
-_ROUNDS = 3
+_FEWEST_ROUNDS, _MOST_ROUNDS = 2, 8
+_CHEAP_SECONDS = 0.5
 
 
 def find_switch(program: Program, checker: Checker) -> Mapping[str, str]:
@@ -44,13 +46,15 @@ def _cures(switch: Mapping[str, Any], program: Program, checker: Checker) -> boo
 
 def _decides(program: Program, plain: Checker, switched: Checker, options: Mapping[str, str]) -> bool:
     """Whether the case passes with the switch and fails without, in turn: a flaky fault passes by luck."""
-    for _ in range(_ROUNDS):
-        with_switch = switched.check(program, options=options)
-        if with_switch.verdict is not Verdict.OK:
+    cheap_until = time.monotonic() + _CHEAP_SECONDS
+    for done in range(_MOST_ROUNDS):
+        if done >= _FEWEST_ROUNDS and time.monotonic() > cheap_until:
+            break
+        if switched.check(program, options=options).verdict is not Verdict.OK:
             return False
         without = plain.check(program)
         if not without.verdict.faulty:
             return False
-        if without.verdict is Verdict.CRASH:
-            break  # each costs a new process, or all of the backend's patience
+        if without.symptom is Symptom.HUNG:
+            break  # each costs all of the backend's patience
     return True

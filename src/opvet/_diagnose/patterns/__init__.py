@@ -34,6 +34,7 @@ PATTERNS: tuple[Callable[[Evidence], str | None], ...] = (
     places.part_of_an_axis,
     arithmetic.saturated,
     arithmetic.lower_precision,
+    arithmetic.cut_to_32_bits,
     arithmetic.nan_skipped,
     arithmetic.infinity_spreads,
     arithmetic.fixed_factor,

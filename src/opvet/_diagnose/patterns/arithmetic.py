@@ -103,24 +103,30 @@ def _bounds(dtype: str) -> Iterator[tuple[float, float, str]]:
 
 def lower_precision(evidence: Evidence) -> str | None:
     dtype = evidence.given.dtype
+    if dtype == "bool" or dtype.startswith("complex"):
+        return None
+    rights = np.concatenate([sample.expected[sample.bad] for sample in evidence.samples])
     for narrow, called in _NARROW_FLOATS.items():
-        subject = "computed in" if dtypes.is_float(dtype) else "integers pass through"
-        ways = {
-            f"{subject} {narrow}: the result has only its digits": partial(_held_in, narrow),
-            f"{subject} a lower precision: the operands are rounded to {called}": partial(_read_in, narrow),
-        }
-        if not dtypes.is_float(dtype):
-            ways = {
-                f"{subject} {narrow}, and lose their low digits": way for way in [partial(_any_of, narrow)]
-            }
-        for words, predict in ways.items():
-            if not dtype.startswith("complex") and evidence.confirms(predict):
-                return words
-    narrowed = partial(
-        _mapped, change=lambda values: values.astype(np.int32) if values.dtype.kind in "iu" else values
-    )
-    if evidence.confirms(lambda sample: sample.as_if(narrowed(sample.program))):
+        too_fine = (_rounded(narrow, rights) != rights).mean() > 0.5  # or any result would fit the type
+        read, held = partial(_read_in, narrow), partial(_held_in, narrow)
+        if dtypes.is_integer(dtype):
+            if evidence.confirms(read) or (too_fine and evidence.confirms(held)):
+                return f"integers pass through {narrow}, and lose their low digits"
+        elif too_fine and evidence.confirms(held):
+            return f"computed in {narrow}: the result has only its digits"
+        elif evidence.confirms(read):
+            return f"computed in a lower precision: the operands are rounded to {called}"
+    return None
+
+
+def cut_to_32_bits(evidence: Evidence) -> str | None:
+    def cut(values: np.ndarray) -> np.ndarray:
+        return values.astype(np.int32) if values.dtype.kind in "iu" else values
+
+    if evidence.confirms(lambda sample: sample.as_if(_mapped(sample.program, cut))):
         return "the operands are cut to 32-bit integers"
+    if evidence.confirms(lambda sample: cut(sample.expected)):
+        return "the result is cut to a 32-bit integer"
     return None
 
 
@@ -136,19 +142,17 @@ def _rounded(narrow: str, values: np.ndarray) -> np.ndarray:
 def _held_in(narrow: str, sample: Sample) -> Prediction:
     """The backend's own result, if it fits the narrow type and is as good as that type allows."""
     actual, expected = sample.actual, sample.expected
-    slack = 8 * dtypes.float_format(narrow).roundoff * (abs(expected * 1.0) + typical(expected * 1.0))
+    size = abs(expected * 1.0)
+    uncancelled = sample.as_if(_mapped(sample.program, abs))
+    if uncancelled is not None:
+        size = np.fmax(size, abs(np.ma.getdata(uncancelled) * 1.0))
+    slack = 8 * dtypes.float_format(narrow).roundoff * (size + typical(size))
     fits = (_rounded(narrow, actual) == actual) & (abs(actual * 1.0 - expected * 1.0) <= slack)
-    needs_more = (_rounded(narrow, expected) != expected)[sample.bad].mean() > 0.5
-    return np.where(fits & needs_more, actual, expected)
+    return np.where(fits, actual, expected)
 
 
 def _read_in(narrow: str, sample: Sample) -> Prediction:
     return sample.as_if(_mapped(sample.program, partial(_rounded, narrow)))
-
-
-def _any_of(narrow: str, sample: Sample) -> Prediction:
-    read, held = _read_in(narrow, sample), _held_in(narrow, sample)
-    return held if read is None else np.where(read == sample.actual, read, held)
 
 
 def nan_skipped(evidence: Evidence) -> str | None:

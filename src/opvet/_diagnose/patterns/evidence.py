@@ -12,10 +12,11 @@ import numpy as np
 from ..._check import Checker, OutOfTime
 from ..._errors import InvalidProgram
 from ..._judge import Outcome
-from ..._program import Program, dtypes
+from ..._program import Program, dtypes, edits
 from . import variants
 
-_SEARCH_SECONDS = 10.0  # after which no more is spent on growing one extent at a time
+_SEARCH_SECONDS = 10.0  # after which no more samples are sought than a guess needs at the least
+_MOST_DRAWS = 12
 _ENOUGH_DISTINCT = 3
 _ENOUGH_ALIKE = 8
 
@@ -92,11 +93,12 @@ class Evidence:
         now = time.monotonic()
         self._search_ends = now + min(_SEARCH_SECONDS, (checker.deadline - now) / 4)
         shapes = [given, *self._larger(first_seen)]
-        # Three draws at least, for a case that stays as small as it is.
-        drawn = [self._refilled(shapes[-1 - seed % len(shapes)], seed) for seed in range(3)]
-        self.samples = sorted(
-            [*shapes, *(new for draw in drawn for new in draw)], key=lambda s: s.actual.size
-        )
+        drawn: list[Sample] = []
+        for seed in range(_MOST_DRAWS):
+            scarce = sum(sample.bad.sum() for sample in drawn) < 2 * _ENOUGH_ALIKE
+            if seed < 2 or ((seed < 3 or scarce) and time.monotonic() < self._search_ends):
+                drawn += self._refilled(shapes[-1 - seed % len(shapes)], seed)
+        self.samples = sorted([*shapes, *drawn], key=lambda sample: sample.actual.size)
 
     @cached_property
     def richest(self) -> Sample:
@@ -185,9 +187,18 @@ class Evidence:
 
 
 def _leaves_domain(program: Program, sample: Sample) -> bool:
-    """New NaNs, as from a negative variance, would test another matter."""
+    """New NaNs, as from a negative variance, or a new overflow would test another matter."""
     result = sample.as_if(program)
-    return result is None or bool((result != result).any() and not (sample.expected != sample.expected).any())
+    if result is None:
+        return True
+    if not dtypes.is_integer(sample.dtype):
+        return bool((result != result).any() and (sample.expected == sample.expected).all())
+
+    def overflows(program: Program, result: np.ndarray) -> bool:
+        exact = sample.as_if(edits.retyped(program, sample.dtype, "int64"))
+        return exact is not None and bool((exact != result).any())
+
+    return overflows(program, result) and not overflows(sample.program, sample.expected)
 
 
 def _beyond_luck(explained: Iterable[tuple[Sample, np.ndarray]]) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._backends.worker.memory import POISON
 from ..._program import GRADIENT, Arg, Blob, Layout, Node, Program, Ref, Symbol, Tensor, dtypes, edits, roles
 from ..._program.graph import refs_in
 from . import variants
@@ -128,28 +129,28 @@ def _addresses(tensor: Tensor) -> np.ndarray:
     return sum((place * stride for place, stride in zip(places, strides, strict=True)), np.zeros((), int))
 
 
-def _memory(values: np.ndarray, tensor: Tensor, filler: int) -> np.ndarray:
-    """What a kernel sees that takes `values`, laid out like `tensor`, for contiguous."""
+def _memory(values: np.ndarray, tensor: Tensor, byte: int) -> np.ndarray:
+    """What a kernel sees that takes `values`, laid out like `tensor` among these bytes, for contiguous."""
     addresses = _addresses(tensor)
-    memory = np.full(max(addresses.max(initial=0) + 1, values.size), filler).astype(values.dtype)
+    size = max(addresses.max(initial=0) + 1, values.size)
+    memory = np.full(size * values.itemsize, byte, np.uint8).view(values.dtype)
     memory[addresses] = values
     return memory[: values.size].reshape(values.shape)
 
 
 def _read_row_major(names: list[str], sample: Sample) -> Prediction:
-    """Nothing is foretold of what depends on the memory between the elements."""
-    program, results = sample.program, []
-    for filler in (0, 1, -7):
-        seen = {name: _memory(program.inputs[name].values, program.inputs[name], filler) for name in names}
-        results.append(
-            sample.as_if(variants.with_values(edits.with_fields(program, names, layout=Layout()), seen))
-        )
-    first, *others = (
-        (result for result in results if result is not None) if results[0] is not None else [None]
-    )
-    if first is None:
-        return None
-    return np.ma.masked_array(first, np.any([other != first for other in others], 0))
+    """Between the elements lies poison; but a kernel may have got them by way of other memory."""
+    program = edits.with_fields(sample.program, names, layout=Layout())
+    tensors = {name: sample.program.inputs[name] for name in names}
+
+    def result(byte: int) -> Prediction:
+        seen = {name: _memory(tensor.values, tensor, byte) for name, tensor in tensors.items()}
+        return sample.as_if(variants.with_values(program, seen))
+
+    poisoned, zeroed = result(POISON), result(0)
+    if poisoned is None or zeroed is None:
+        return zeroed
+    return np.ma.masked_array(poisoned, (poisoned != zeroed) & ~sample.matches(poisoned))
 
 
 def _result_mislaid(name: str, strided_write: bool, sample: Sample) -> Prediction:
@@ -184,15 +185,15 @@ def _becomes(number: int) -> Callable[[str, Arg], Arg]:
 
 
 _LEFT_OUT: Any = object()
-_MISREADINGS: dict[str, Callable[[str, Arg], Arg]] = {
-    "{key} is ignored": lambda key, arg: _LEFT_OUT,
-    "{key} of the first axis is used for every axis": _per_axis(lambda items: items[:1] * len(items)),
-    "{key} of the last axis is used for every axis": _per_axis(lambda items: items[-1:] * len(items)),
-    "{key} is applied to the axes in reverse order": _per_axis(lambda items: items[::-1]),
-    "{key} is ignored: the result is that for {value}": _becomes(0),
-    "{key} is ignored: the result is that for {value} ": _becomes(1),
-    "{key} is ignored: the last axis is used": lambda key, arg: -1 if key in roles.AXIS_ARGUMENTS else arg,
-}
+_MISREADINGS: tuple[tuple[str, Callable[[str, Arg], Arg]], ...] = (
+    ("is ignored", lambda key, arg: _LEFT_OUT),
+    ("is ignored: the last axis is used", lambda key, arg: -1 if key in roles.AXIS_ARGUMENTS else arg),
+    ("of the first axis is used for every axis", _per_axis(lambda items: items[:1] * len(items))),
+    ("of the last axis is used for every axis", _per_axis(lambda items: items[-1:] * len(items))),
+    ("is applied to the axes in reverse order", _per_axis(lambda items: items[::-1])),
+    ("is ignored: the result is that for {}", _becomes(0)),
+    ("is ignored: the result is that for {}", _becomes(1)),
+)
 
 
 def attribute_misread(evidence: Evidence) -> str | None:
@@ -203,7 +204,7 @@ def attribute_misread(evidence: Evidence) -> str | None:
         if op == GRADIENT or arg is None or isinstance(arg, Blob) or key == "out":
             continue
         other_values: list[Sample] | None = None
-        for words, misread in _MISREADINGS.items():
+        for words, misread in _MISREADINGS:
             value = misread(key, arg)
             if value == arg or (value is not _LEFT_OUT and any(refs_in(arg))):
                 continue
@@ -215,7 +216,7 @@ def attribute_misread(evidence: Evidence) -> str | None:
                 other_values = [] if _increased(key, arg) == arg else [evidence.failing(larger, varied=True)]
             if evidence.confirms(predict, [*evidence.samples, *filter(None, other_values)]):
                 called = f"`{key}`" if len(program.ops) == 1 else f"`{key}` of {op}"
-                return words.format(key=called, value=value).strip()
+                return f"{called} {words.format(value)}"
     return None
 
 
