@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _Path = str | os.PathLike[str]
 
+SWEEP_SECONDS = 60.0
+
 
 def verify(
     model: Any,
@@ -44,6 +46,37 @@ def verify(
     return run(_path_or_object(model), _path_or_object(inputs), dict(dims or {}), settings)
 
 
+def sweep(
+    *,
+    backend: str | None = None,
+    ops: str | Iterable[str] = (),
+    dtypes: str | Iterable[object] = (),
+    like: _Path | None = None,
+    giant: bool = False,
+    cases: int | None = None,
+    python: _Path | None = None,
+    preload: _Path | Iterable[_Path] = (),
+    options: Mapping[str, object] | None = None,
+    strict: bool = False,
+    out: _Path | None = None,
+    time: float | None = None,
+    seed: int = 0,
+    jobs: int = 1,
+) -> Report:
+    """Find the operators that are wrong on a backend. Raises UsageError for bad input.
+
+    `ops` and `dtypes` are lists of names, or texts with commas. It runs for 60 seconds unless `time`
+    or `cases` says otherwise. `backend` defaults to "onnxruntime". The rest are the command's options.
+    """
+    seconds = SWEEP_SECONDS if time is None and cases is None else time
+    backend = backend or default_backend(like)
+    settings = _settings(backend, python, preload, options, strict, out, seconds, seed, jobs)
+    from ._run.sweep import sweep as run
+    from ._sweep.plan import Request
+
+    return run(Request(split_names(ops), split_names(dtypes), _path_or_object(like), giant, cases), settings)
+
+
 def replay(
     finding: _Path,
     *,
@@ -70,6 +103,11 @@ def default_backend(model: object) -> str:
     if isinstance(model, str | os.PathLike):
         return "torch:cpu" if Path(model).suffix.lower() in (".py", ".pt2") else "onnxruntime"
     return "torch:cpu" if callable(model) else "onnxruntime"
+
+
+def split_names(given: str | Iterable[object]) -> tuple[str, ...]:
+    texts = [given] if isinstance(given, str) else map(str, given)
+    return tuple(name.strip() for text in texts for name in text.split(",") if name.strip())
 
 
 def _path_or_object(given: Any) -> Any:

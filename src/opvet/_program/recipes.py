@@ -98,6 +98,19 @@ def _permutation(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarr
     return np.resize(order + int(recipe.low), shape)
 
 
+def _latin(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Indices from `low` to `high` inclusive, none repeated along any axis that is short enough."""
+    order = _permutation(recipe, (int(recipe.high - recipe.low) + 1,), dtype)
+    return np.asarray(order[sum(np.indices(shape, sparse=True)) % order.size])
+
+
+def _mask(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """`low` or `high` at random, with a `high` in every row."""
+    draws = np.random.default_rng(recipe.seed).random(shape)
+    highest = draws.max(axis=-1, keepdims=True, initial=0) if shape else draws
+    return np.where((draws > 0.4) | (draws == highest), recipe.high, recipe.low)
+
+
 def _among_ordinary(recipe: Recipe, shape: tuple[int, ...], dtype: str, special: np.ndarray) -> np.ndarray:
     """Ordinary data in which a share `high` of the elements, and at least one, is `special`."""
     values = np.array(_normal(recipe, shape, dtype), special.dtype).reshape(-1)
@@ -113,6 +126,16 @@ def _with(*special: float) -> Callable[[Recipe, tuple[int, ...], str], np.ndarra
         return _among_ordinary(recipe, shape, dtype, np.array(special, wide))
 
     return build
+
+
+_LANDMARKS = (0.0, 1e-3, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 6.0, 12.0, 25.0, 100.0)
+
+
+def _assorted(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Ordinary data among the finite numbers at which functions turn, round or saturate."""
+    if not dtypes.is_float(dtype):
+        return _normal(recipe, shape, dtype)
+    return _with(*_LANDMARKS, *(-number for number in _LANDMARKS))(recipe, shape, dtype)
 
 
 def _subnormal(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -144,10 +167,14 @@ KINDS: dict[str, Callable[[Recipe, tuple[int, ...], str], np.ndarray]] = {
     "distinct": _distinct,
     "ramp": _ramp,
     "permutation": _permutation,
+    "latin": _latin,
+    "mask": _mask,
     "zeros": _with(0.0, -0.0),
     "infinities": _with(math.inf, -math.inf),
     "masked": _with(-math.inf),
     "nan": _with(math.nan),
+    "non-finite": _with(math.nan, math.inf, -math.inf, 0.0, -0.0),
+    "assorted": _assorted,
     "subnormal": _subnormal,
     "extremes": _extremes,
 }
@@ -160,7 +187,7 @@ DISTINCT = Recipe("distinct", 0, -2, 2)
 def value_classes(dtype: str) -> Mapping[str, Recipe]:
     """The unusual data that a type can hold, by name, likeliest to meet a fault first.
 
-    Squares and long sums stay finite in every class but those of OVERFLOWING.
+    Squares stay finite in every class but those of OVERFLOWING.
     """
     if dtype == "bool":
         return {"all true": Recipe("full", 0, 0, 1), "all false": Recipe("full", 0, 0, 0)}
@@ -176,6 +203,7 @@ def _float_classes(dtype: str) -> dict[str, Recipe]:
     roomy = form.largest > 1e30
     mean = 2.0 ** min(form.digits // 2, 10)  # the deviation keeps half of the digits
     return {
+        "non-finite": Recipe("non-finite", 0, 0, 0.3),
         "far below zero": Recipe("uniform", 0, -1200, -800) if roomy else Recipe("uniform", 0, -130, -110),
         "large": Recipe("spread", 0, 10, 1e5 if roomy else 120),
         "nan": Recipe("nan", 0, 0, 0.1),

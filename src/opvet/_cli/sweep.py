@@ -1,0 +1,85 @@
+"""`opvet sweep`."""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from .._api import SWEEP_SECONDS, default_backend, split_names
+from .._errors import UsageError
+from .options import Shared, with_shared_options
+
+if TYPE_CHECKING:
+    from .._backends import BackendSpec
+    from .._sweep.plan import Request
+
+_LISTED = 5000
+
+Ops = Annotated[
+    list[str] | None,
+    typer.Option("--ops", metavar="NAMES", help="Only these families or operators: conv,aten.mm,Softmax."),
+]
+Dtypes = Annotated[
+    list[str] | None, typer.Option("--dtypes", metavar="NAMES", help="Only these: float16,bfloat16.")
+]
+Like = Annotated[
+    Path | None, typer.Option("--like", metavar="MODEL", help="Sweep round the calls that this model makes.")
+]
+Giant = Annotated[bool, typer.Option("--giant", help="Check tensors past 2^31 and 2^32 elements instead.")]
+Cases = Annotated[
+    int | None,
+    typer.Option("--cases", metavar="N", help="Stop after this many cases, however long they take."),
+]
+List = Annotated[bool, typer.Option("--list", help=f"Print the first {_LISTED:,} cases, and run none.")]
+
+
+@with_shared_options
+def sweep(
+    shared: Shared,
+    ops: Ops = None,
+    dtypes: Dtypes = None,
+    like: Like = None,
+    giant: Giant = False,
+    cases: Cases = None,
+    list_cases: List = False,
+) -> None:
+    """Find the operators that are wrong on a backend.
+
+    Runs for 60 seconds unless --time or --cases says otherwise. Without --backend, it checks onnxruntime.
+    """
+    backend = shared.spec(default_backend(like))
+    from .._run.sweep import sweep as run
+    from .._sweep.plan import Request
+
+    request = Request(_names("--ops", ops), _names("--dtypes", dtypes), like, giant, cases)
+    if list_cases:
+        _list(request, backend, shared.seed)
+        return
+    if shared.time is None and cases is None:
+        shared = replace(shared, time=SWEEP_SECONDS)
+    shared.run(lambda settings: run(request, settings), backend)
+
+
+def _names(option: str, given: list[str] | None) -> tuple[str, ...]:
+    names = split_names(given or ())
+    if given and not names:
+        raise UsageError(f"{option} is empty. Give names with commas between them, or leave it out.")
+    return names
+
+
+def _list(request: "Request", backend: "BackendSpec", seed: int) -> None:
+    from .._report.text import printable
+    from .._run.session import Settings
+    from .._run.sweep import listing
+
+    try:
+        for case, program in listing(request, Settings(backend, seed=seed), request.cases or _LISTED):
+            shapes = " ".join(str(list(tensor.shape)).replace(" ", "") for tensor in program.inputs.values())
+            columns = f"{' + '.join(program.ops):<28} {case.dtype:<9} {case.kind.value:<10} {shapes}"
+            print(printable(f"{columns}  {case.label}".rstrip()))
+        sys.stdout.flush()
+    except BrokenPipeError:  # `| head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

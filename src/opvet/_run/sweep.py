@@ -1,0 +1,179 @@
+"""Run a sweep's plan on the workers, and diagnose what it finds within a share of the time."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+from .._backends import Worker
+from .._check import Checker, OutOfTime
+from .._errors import UsageError
+from .._judge import Outcome
+from .._program import Program
+from .._report.record import Report
+from .._sweep.backoff import Backoff
+from .._sweep.case import Case
+from .._sweep.coverage import Coverage
+from .._sweep.names import dtypes_named
+from .._sweep.plan import Plan, Request, plan
+from .session import Session, Settings
+
+_DIAGNOSIS_SHARE = 0.3  # of the time, while there are cases left to check
+_CLOSING_SHARE = 0.1  # of the budget: at its end, waiting findings come before new cases
+_DIAGNOSIS_SECONDS = (2.0, 30.0)  # for one finding: a twelfth of the budget, within these
+_MOST_IDLE = 20_000  # cases in a row that were skipped or did not exist, before the plan counts as spent
+_MOST_PACKED_ELEMENTS = 1 << 20
+
+
+def sweep(request: Request, settings: Settings) -> Report:
+    """Raises UsageError for bad input. Without `settings.seconds` or `request.cases` it runs until stopped."""
+    _check(request)
+    with Session(settings, "sweep") as session:
+        session.progress("starting")
+        _Sweep(session, plan(request, session.checker.backend, settings.seed), request.cases).run()
+    return session.report
+
+
+def listing(request: Request, settings: Settings, count: int) -> Iterator[tuple[Case, Program]]:
+    """The first cases that `sweep` would check on a backend that fails and declines none."""
+    _check(request)
+    with Worker(settings.backend) as worker:
+        backend = worker.describe()
+    return islice(_built(plan(request, backend, settings.seed)), count)
+
+
+def _check(request: Request) -> None:
+    dtypes_named(request.dtypes)
+    if request.cases is not None and request.cases < 1:
+        raise UsageError(f"--cases {request.cases} checks nothing. Give a number from 1.")
+
+
+def _built(planned: Plan) -> Iterator[tuple[Case, Program]]:
+    idle = 0
+    for case in planned.cases():
+        program = case.build()
+        idle = 0 if program else idle + 1
+        if program:
+            yield case, program
+        elif idle > _MOST_IDLE:
+            return
+
+
+class _Sweep:
+    """Each worker has a thread, which takes cases from the one plan."""
+
+    def __init__(self, session: Session, planned: Plan, limit: int | None) -> None:
+        self._session = session
+        self._plan = planned
+        self._limit = limit
+        self._cases = planned.cases()
+        self._coverage = Coverage()
+        self._backoff = Backoff()
+        self._lock = threading.Lock()
+        self._taken = self._done = 0
+        self._failed = False
+
+    def run(self) -> None:
+        session = self._session
+        for note in self._plan.notes:
+            session.note(note)
+        planned = self._plan.operators()
+        with ThreadPoolExecutor(len(session.checkers)) as pool:
+            others = [pool.submit(self._work, checker) for checker in session.checkers[1:]]
+            try:
+                self._work(session.checker)
+            finally:
+                with self._lock:
+                    session.details["coverage"] = self._coverage.as_json(planned)
+                    session.summary += self._coverage.summary(planned)
+            for other in others:
+                other.result()
+        if not self._taken:
+            raise UsageError("No case has these operators in these dtypes. Widen --ops or --dtypes.")
+
+    def _work(self, checker: Checker) -> None:
+        try:
+            self._check_and_diagnose(checker)
+        except OutOfTime:
+            raise
+        except BaseException:
+            self._failed = True
+            raise
+
+    def _check_and_diagnose(self, checker: Checker) -> None:
+        session, casebook = self._session, self._session.casebook
+        budget = session.settings.seconds or math.inf
+        least, most = _DIAGNOSIS_SECONDS
+        allowed = min(max(budget / 12, least), most)
+        closing = session.deadline - _CLOSING_SHARE * budget if budget < math.inf else math.inf
+        started, diagnosing = time.monotonic(), 0.0
+        while not self._failed:
+            now = time.monotonic()
+            if casebook.pending and (diagnosing <= _DIAGNOSIS_SHARE * (now - started) or now > closing):
+                self._diagnose(checker, allowed)
+                diagnosing += time.monotonic() - now
+            elif batch := self._take(checker.backend.pack):
+                self._check(checker, batch)
+            else:
+                break
+        while casebook.pending and not self._failed:
+            self._diagnose(checker, allowed)
+
+    def _diagnose(self, checker: Checker, allowed: float) -> None:
+        session = self._session
+        left = session.deadline - time.monotonic()
+        if left <= 0:
+            raise OutOfTime
+        session.progress("diagnosing", self._done, self._limit)
+        session.casebook.diagnose_next(checker, min(allowed, max(left / max(session.casebook.pending, 1), 1)))
+
+    def _take(self, count: int) -> list[tuple[Case, Program]]:
+        """The next cases worth checking; none once the plan is spent."""
+        batch: list[tuple[Case, Program]] = []
+        elements = idle = 0
+        with self._lock:
+            while len(batch) < count and elements < _MOST_PACKED_ELEMENTS and idle < _MOST_IDLE:
+                if time.monotonic() > self._session.deadline:
+                    raise OutOfTime
+                if self._taken == self._limit or (case := next(self._cases, None)) is None:
+                    break
+                idle += 1
+                if program := self._worth_checking(case):
+                    batch.append((case, program))
+                    elements += program.elements
+                    self._taken += 1
+                    idle = 0
+        return batch
+
+    def _worth_checking(self, case: Case) -> Program | None:
+        if self._backoff.skips(case):
+            self._coverage.skipped["like those that the backend kept refusing"] += 1
+            return None
+        program = case.build()
+        if program and self._session.casebook.covering(program):
+            self._coverage.skipped["within a finding's trigger"] += 1
+            return None
+        return program
+
+    def _check(self, checker: Checker, batch: list[tuple[Case, Program]]) -> None:
+        history = tuple(checker.history)
+        outcomes = checker.check_all([program for _, program in batch])
+        for (case, program), outcome in zip(batch, outcomes, strict=True):
+            self._enter(case, program, outcome)
+            if outcome and outcome.verdict.faulty:
+                self._session.casebook.add(program, outcome, history=history)
+        self._session.progress("sweeping", self._done, self._limit)
+
+    def _enter(self, case: Case, program: Program, outcome: Outcome | None) -> None:
+        with self._lock:
+            if outcome is None:  # the reference refused it, so it was no case
+                self._taken -= 1
+                return
+            self._done += 1
+            self._session.count(program, outcome)
+            self._coverage.add(case, program, outcome)
+            self._backoff.note(case, outcome)

@@ -1,0 +1,164 @@
+"""The conditions that a form's cases are aimed at: one list for each kind of trigger."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations, product
+from typing import Any
+
+from .._program.recipes import value_classes
+from .case import Kind
+from .draft import EVERY_OPERAND
+from .form import Form
+
+_TILES = (16, 64, 256, 4, 32, 128, 8)
+REMAINDERS = tuple(
+    dict.fromkeys(
+        (
+            1,
+            *(tile + step for step in (1, -1, 0) for tile in _TILES),
+            *range(2, 33),
+            *(tile + tile // 2 + step for step in (0, 2) for tile in _TILES),
+            *(511, 512, 513),
+        )
+    )
+)
+# One case past a limit meets every fault of "this extent or more", so those come before the limit itself.
+SHORT_LIMITS = (4097, 1025, 2049, 1024, 2048, 1023, 2047, 4096, 8193, 16385)
+LONG_LIMITS = (65537, 65536, 32769, 32768, 65535, 32767, 131073)
+_PRODUCTS = (2**16, 2**20, 2**22, 2**24)
+
+
+@dataclass(frozen=True)
+class Aim:
+    """What is fixed in a case. The rest of it is left to the dice."""
+
+    settings: Mapping[str, Any] = field(default_factory=dict)  # of roles and attributes
+    dtype: str = ""
+    value_class: str = ""
+    operand: int = EVERY_OPERAND
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (*(f"{k}={v}" for k, v in self.settings.items()), self.value_class)))
+
+
+Aims = Callable[[Form, Sequence[str], random.Random], Iterator[Aim]]
+"""One pass over a kind of trigger, given the dtypes that may be used."""
+
+
+def classes_for(form: Form, dtype: str) -> list[str]:
+    """The value classes that the form specifies a result for, likeliest first."""
+    known = value_classes(dtype)
+    names = dict.fromkeys((*form.data.first, *known))
+    return [name for name in names if name in known and name not in form.data.avoid]
+
+
+def _plain(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
+    """Default attributes and the round extents of real models, which take a backend's fast paths."""
+    defaults = {name: values[0] for name, values in form.attributes.items()}
+    for extents in ((8, 16), (16, 32, 64), (4, 8, 64, 128)):
+        roles = {name: dice.choice(extents) for name in list(form.roles)[:3]}
+        yield Aim(roles | defaults)
+        yield Aim(roles)
+
+
+def _attributes(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
+    """Each value off its default, and then pairs of them, the likeliest first."""
+    attributes = form.attributes
+    longest = max(map(len, attributes.values()), default=0)
+    for rank in range(1, longest):
+        for name, values in attributes.items():
+            if rank < len(values):
+                yield Aim({name: values[rank]})
+        for (one, ones), (other, others) in combinations(attributes.items(), 2):
+            for i in range(1, rank - 1):
+                if i < len(ones) and rank - 1 - i < len(others) and rank < 7:
+                    yield Aim({one: ones[i], other: others[rank - 1 - i]})
+    for (one, ones), (other, others) in combinations(attributes.items(), 2):
+        for first, second in product(ones[1:3], others[1:3]):
+            yield Aim({one: first, other: second})
+
+
+def _values(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
+    """Each class in the usual dtype and in an integer one, on all operands and then on each."""
+    integer = next((dtype for dtype in dtypes[1:] if "int" in dtype), None)
+    lists = [[(dtype, name) for name in classes_for(form, dtype)] for dtype in (dtypes[0], integer) if dtype]
+    ranked = sorted(
+        (rank * (1 + place), place, *pair)
+        for place, pairs in enumerate(lists)
+        for rank, pair in enumerate(pairs)
+    )
+    each = range(form.operands)
+    for operand in each if form.data.sums or form.operands == 1 else (EVERY_OPERAND, *each):
+        for _, _, dtype, name in ranked:
+            yield Aim(dtype=dtype, value_class=name, operand=operand)
+
+
+def _values_in_tiles(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
+    """The lanes of a partly filled tile hold something, and only some values show what."""
+    role = next(iter(form.roles))
+    for name in classes_for(form, dtypes[0])[:3]:
+        for extent in (*dice.sample(range(1, 18), 17), 31, 33, 63, 65, 129, 257):
+            yield Aim({role: extent}, dtypes[0], name, 0)
+
+
+def _dtypes(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
+    yield from (Aim(dtype=dtype) for dtype in dtypes[1:])
+    for dtype in dtypes[1:]:
+        yield Aim({next(iter(form.roles)): dice.choice(SHORT_LIMITS[:3])}, dtype)
+        for name in classes_for(form, dtype)[:2]:
+            yield Aim(dtype=dtype, value_class=name, operand=0)
+
+
+def _on_each_role(extents: Sequence[int]) -> Aims:
+    def aims(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
+        for extent, (name, role) in product(extents, form.roles.items()):
+            if role.least <= extent <= role.most:
+                yield Aim({name: extent})
+
+    return aims
+
+
+def _tiled(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
+    """Several roles at once past a tile or two: blocked kernels start only there."""
+    names = list(form.roles)
+    for count in (2, 3, 2, len(names)):
+        chosen = dice.sample(names, min(count, len(names)))
+        most = {1: 1000, 2: 280, 3: 72}.get(len(chosen), 20)
+        yield Aim({name: dice.randint(most // 8, most) for name in names if name in chosen})
+
+
+def _products(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
+    """Products of extents just past a limit that no one of them comes near."""
+    names = list(form.roles)
+    groups = [*([tuple(names)] if len(names) != 2 else []), *combinations(names, 2)]
+    for limit in _PRODUCTS:
+        for group in groups if limit < 2**22 else groups[:2]:
+            extent = math.floor(limit ** (1 / len(group)) + 1e-6) + 1
+            yield Aim(dict.fromkeys(group, extent))
+
+
+@dataclass(frozen=True)
+class Lane:
+    kind: Kind
+    aims: Aims
+    share: float  # of a form's weight
+    passes: float = math.inf
+
+
+LANES = {
+    "attributes": Lane(Kind.ATTRIBUTE, _attributes, 0.05),  # for each attribute
+    "values": Lane(Kind.VALUES, _values, 0.16),
+    "dtypes": Lane(Kind.DTYPE, _dtypes, 0.11),
+    "remainders": Lane(Kind.REMAINDER, _on_each_role(REMAINDERS), 0.12),
+    "short limits": Lane(Kind.EXTENT, _on_each_role(SHORT_LIMITS), 0.08),
+    "long limits": Lane(Kind.EXTENT, _on_each_role(LONG_LIMITS), 0.18),
+    "products": Lane(Kind.EXTENT, _products, 0.12),
+    "tiled": Lane(Kind.REMAINDER, _tiled, 0.06),
+    "values in tiles": Lane(Kind.VALUES, _values_in_tiles, 0.06),
+    "plain": Lane(Kind.PLAIN, _plain, 0.04),
+    "empty": Lane(Kind.EMPTY, _on_each_role((0,)), 0.02, passes=6),
+}

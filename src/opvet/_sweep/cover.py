@@ -1,0 +1,155 @@
+"""From families to cases: every kind of trigger on every form, each getting its share of any prefix."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import count
+
+from .._program import Program
+from .aims import LANES, Aim, Lane
+from .case import Case, Kind, Selection, Source
+from .draft import Draft, Point
+from .form import Family, Form
+from .points import draw
+from .schedule import interleave
+from .variations import Varying, variations, varied
+
+# How many elements cost as much as the fixed part of a case, which for ONNX includes loading a model.
+_ELEMENTS_A_CASE = {"aten": 20_000, "onnx": 60_000}
+_MOST_WORK = 1 << 25
+_ATTEMPTS = 5
+_VARIATION_SHARE = 0.05  # of a form's weight, for each unit of a variation's own
+_TAME_VARIATIONS = 3
+
+
+@dataclass(frozen=True)
+class _Priced:
+    case: Case
+    cost: float
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """A form as one run covers it."""
+
+    form: Form
+    dtypes: Sequence[str]
+    selection: Selection
+    kind: Kind | None
+
+    def dice(self, lane: str) -> random.Random:
+        return self.selection.random(self.form.op, self.form.name, *self.form.also, lane)
+
+
+def source(name: str, families: Sequence[Family]) -> Source:
+    def operators(dialect: str) -> set[str]:
+        return {
+            op for family in families for form in family.forms if form.dialect == dialect for op in form.ops
+        }
+
+    return Source(name, partial(_cases, families), operators)
+
+
+def _cases(families: Sequence[Family], selection: Selection) -> Iterator[Case]:
+    subjects = [
+        _Subject(form, dtypes, selection, family.kind)
+        for family in families
+        for form in family.forms
+        if form.dialect == selection.dialect
+        and selection.wants_op(*form.ops)
+        and (dtypes := [dtype for dtype in form.dtypes if selection.wants_dtype(dtype)])
+    ]
+    subjects.sort(key=lambda subject: -subject.form.weight)
+    # However short the run, each form is tried once before the light ones have earned a turn.
+    first_looks = (
+        case for subject in subjects if (case := _priced(subject, Aim(), Kind.PLAIN, subject.dice("")))
+    )
+    lanes = interleave((lane for subject in subjects for lane in _lanes(subject)), lambda priced: priced.cost)
+    for priced in interleave(((1, first_looks), (1, lanes))):
+        yield priced.case
+
+
+def _lanes(subject: _Subject) -> Iterator[tuple[float, Iterator[_Priced]]]:
+    form = subject.form
+    for name, lane in LANES.items():
+        share = lane.share
+        if lane.kind is Kind.ATTRIBUTE:
+            share *= sum(len(values) > 1 for values in form.attributes.values())
+        if share:
+            yield form.weight * share, _lane(subject, name, lane)
+    for varying in _variations(form.dialect):
+        yield form.weight * _VARIATION_SHARE * varying.weight, _varied_lane(subject, varying)
+
+
+@cache
+def _variations(dialect: str) -> list[Varying]:
+    """Those for the kinds of trigger that a form does not describe itself."""
+    described = {lane.kind for lane in LANES.values()}
+    return [varying for varying in variations(dialect) if varying.kind not in described]
+
+
+def _varied_lane(subject: _Subject, varying: Varying) -> Iterator[_Priced]:
+    dice = subject.dice(varying.label)
+    for done in count():
+        rich = done >= _TAME_VARIATIONS and done % 2 == 1
+        if priced := _priced(subject, Aim(), varying.kind, dice, rich, (varying,)):
+            yield priced
+
+
+def _lane(subject: _Subject, name: str, lane: Lane) -> Iterator[_Priced]:
+    """The first pass changes little besides what it aims at. Later ones are where the dice come in."""
+    dice = subject.dice(name)
+    for done in count():
+        idle = True
+        for aim in lane.aims(subject.form, subject.dtypes, dice):
+            if priced := _priced(subject, aim, lane.kind, dice, rich=done > 0):
+                idle = False
+                yield priced
+        if idle or done + 1 >= lane.passes:
+            return
+
+
+def _priced(
+    subject: _Subject,
+    aim: Aim,
+    kind: Kind,
+    dice: random.Random,
+    rich: bool = False,
+    first: Sequence[Varying] = (),
+) -> _Priced | None:
+    """A case for the aim, redrawn if its attributes make it far larger than its extents call for."""
+    form = subject.form
+    drawn = []
+    for _ in range(_ATTEMPTS):
+        point = draw(form, aim, subject.dtypes, dice, rich)
+        drawn.append((*_written(form, point), point))
+        if drawn[-1][0] <= 50_000 + 8 * math.prod(point.settings[role] for role in point.aimed):
+            break
+    work, program, point = min(drawn, key=lambda attempt: attempt[0])
+    if work > _MOST_WORK:
+        return None
+    chosen = list(first)
+    if rich and dice.random() < 0.4:
+        others = [varying for varying in _variations(form.dialect) if varying not in first]
+        chosen += dice.choices(others, [varying.weight for varying in others])
+
+    def build() -> Program | None:
+        changed = varied(program, chosen, random.Random(point.seed)) if chosen else program
+        return changed if first else changed or program
+
+    label = " ".join(filter(None, (form.name, str(aim), *(varying.label for varying in first))))
+    case = Case(program.ops, point.dtype, subject.kind or kind, build, label)
+    return _Priced(case, 1 + work / _ELEMENTS_A_CASE[form.dialect])
+
+
+def _written(form: Form, point: Point) -> tuple[int, Program]:
+    """The Program, whose values are still recipes, and about how many elements checking it will handle."""
+    draft = Draft(form.op, point, form.opset)
+    form.write(draft)
+    program = draft.program()
+    extents = sorted(point.settings[role] for role in form.roles)
+    return max(program.elements, draft.work, math.prod(extents[-2:]), math.prod(extents) // 16), program

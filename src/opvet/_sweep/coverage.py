@@ -1,0 +1,61 @@
+"""Which operators a run checked under which kinds of trigger, and which it did not reach."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from .._judge import Outcome
+from .._program import Program
+from .case import Case, Kind
+
+_NAMED = 6
+
+
+class Coverage:
+    def __init__(self) -> None:
+        self.skipped: Counter[str] = Counter()  # cases, by reason
+        self._judged: defaultdict[str, Counter[Kind]] = defaultdict(Counter)
+        self._tried: set[str] = set()
+        self._kinds: set[Kind] = set()
+
+    def add(self, case: Case, program: Program, outcome: Outcome) -> None:
+        self._kinds.add(case.kind)
+        self._tried.update(program.ops)
+        if outcome.verdict.judged:
+            for op in program.ops:
+                self._judged[op][case.kind] += 1
+
+    def as_json(self, planned: Collection[str]) -> dict[str, Any]:
+        """`planned` are the operators that the plan has cases for."""
+        kinds = [kind for kind in Kind if kind in self._kinds]
+        judged = sorted(self._judged.items())
+        return {
+            "judged": {
+                op: {kind.value: cases[kind] for kind in kinds if cases[kind]} for op, cases in judged
+            },
+            "kinds_not_judged": {
+                op: missing for op, cases in judged if (missing := [k.value for k in kinds if not cases[k]])
+            },
+            "never_judged": sorted(self._tried - set(self._judged)),
+            "not_reached": sorted(set(planned) - self._tried),
+            "skipped": dict(self.skipped),
+        }
+
+    def summary(self, planned: Collection[str]) -> list[str]:
+        operators = Counter(kind for cases in self._judged.values() for kind in cases)
+        lines = []
+        if operators:
+            by_kind = ", ".join(f"{kind} {operators[kind]}" for kind in Kind if operators[kind])
+            lines.append(f"operators by kind of trigger: {by_kind}")
+        if missed := sorted(set(planned) - self._tried):
+            lines.append(f"not reached: {_some(missed)}")
+        if self.skipped:
+            lines.append("skipped: " + ", ".join(f"{cases:,} {why}" for why, cases in self.skipped.items()))
+        return lines
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more

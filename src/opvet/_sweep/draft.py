@@ -1,0 +1,142 @@
+"""A Program being written, for one point in a form's space."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._program import Arg, Node, Program, Recipe, Ref, Tensor, dtypes
+from .._program.recipes import value_classes
+
+EVERY_OPERAND = -1
+
+
+def split_op(op: str) -> tuple[str, str]:
+    """An operator's name and its overload."""
+    if op.count(".") < 2:
+        return op, ""
+    name, _, overload = op.rpartition(".")
+    return name, overload
+
+
+@dataclass(frozen=True)
+class Point:
+    """All the choices behind one case."""
+
+    settings: Mapping[str, Any]  # of roles and attributes
+    dtype: str
+    seed: int = 0
+    usual: Recipe = field(default=Recipe())
+    value_class: str = ""
+    unusual_operand: int = EVERY_OPERAND  # the one that takes the value class
+    aimed: tuple[str, ...] = ()  # roles that must show in the Program as they are
+
+
+class Draft:
+    """What a form's `write` function is given. `draft["name"]` reads a role or an attribute."""
+
+    def __init__(self, op: str, point: Point, opset: int = 19) -> None:
+        self.op = op
+        self.point = point
+        self.dtype = point.dtype
+        self.aten = op.startswith("aten.")
+        self.opset: int = point.settings.get("opset", opset)
+        self.work = 0  # elements that the reference handles besides the inputs, where those are many
+        self._inputs: dict[str, Tensor] = {}
+        self._nodes: list[Node] = []
+        self._kept: set[str] = set()
+        self._operands = 0
+
+    def __getitem__(self, name: str) -> Any:
+        return self.point.settings[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.point.settings.get(name, default)
+
+    def pick(self, *names: str) -> dict[str, Any]:
+        """Those of these attributes that the form has and that are not None, as keyword arguments."""
+        return {name: self[name] for name in names if self.get(name) is not None}
+
+    @cached_property
+    def dice(self) -> random.Random:
+        return random.Random(self.point.seed)
+
+    def operand(
+        self, name: str, shape: Sequence[int], dtype: str = "", usual: Recipe | None = None, **fields: Any
+    ) -> Ref:
+        """An input that holds the case's data, unusual or not."""
+        point, dtype = self.point, dtype or self.dtype
+        recipe = usual or point.usual
+        if point.value_class and point.unusual_operand in (EVERY_OPERAND, self._operands):
+            recipe = value_classes(dtype).get(point.value_class, recipe)
+        self._operands += 1
+        return self.given(name, shape, recipe, dtype, **fields)
+
+    def weight(self, name: str, shape: Sequence[int], dtype: str = "", usual: Recipe | None = None) -> Ref:
+        """An operand that an ONNX model would mostly hold as a constant."""
+        return self.operand(name, shape, dtype, usual, constant=self.constant_weights)
+
+    def parameter(
+        self, name: str, shape: Sequence[int], recipe: Recipe | None = None, dtype: str = ""
+    ) -> Ref:
+        """A weight that never takes a value class."""
+        return self.given(name, shape, recipe or self.point.usual, dtype, constant=self.constant_weights)
+
+    @property
+    def constant_weights(self) -> bool:
+        return bool(self.get("constant_weights", not self.aten and self.point.seed % 4 > 0))
+
+    def given(self, name: str, shape: Sequence[int], recipe: Recipe, dtype: str = "", **fields: Any) -> Ref:
+        """An input whose values follow this recipe, whatever the case is aimed at."""
+        seeded = Recipe(recipe.kind, self.point.seed + len(self._inputs), recipe.low, recipe.high)
+        return self._add(name, Tensor(tuple(shape), dtype or self.dtype, seeded, **fields))
+
+    def indices(
+        self, name: str, shape: Sequence[int], extent: int, *, unique: bool = False, negative: bool = False
+    ) -> Ref:
+        """Indices into an axis. `negative` ones count from its end."""
+        low = -extent if negative else 0
+        high = -1 if negative and unique else extent - 1
+        recipe = Recipe("permutation" if unique else "integers", 0, low, max(high, low))
+        return self.given(name, shape, recipe, self.get("index_dtype", "int64"))
+
+    def literal(self, name: str, values: Any, dtype: str = "int64") -> Ref:
+        """A constant with these values."""
+        return self._add(name, Tensor.of(dtypes.convert(np.asarray(values), dtype), constant=not self.aten))
+
+    def call(self, op: str = "", /, **args: Arg) -> Ref:
+        """Add a call of the form's operator, or of another."""
+        return self.call_many(1, op, **args)[0]
+
+    def call_many(self, results: int, op: str = "", /, **args: Arg) -> tuple[Ref, ...]:
+        name, overload = split_op(op or self.op)
+        stem = f"y{len(self._nodes) or ''}"
+        outputs = (stem,) if results == 1 else tuple(f"{stem}_{index}" for index in range(results))
+        self._nodes.append(Node(name, args, outputs, overload))
+        return tuple(map(Ref, outputs))
+
+    def keep(self, value: Ref) -> None:
+        """Make a result an output although a later node reads it."""
+        self._kept.add(value.name)
+
+    def program(self) -> Program:
+        read = {name for node in self._nodes for name in node.reads}
+        written = (name for node in self._nodes for name in node.outputs)
+        return Program(
+            "aten" if self.aten else "onnx",
+            {name: tensor for name, tensor in self._inputs.items() if name in read},
+            tuple(self._nodes),
+            tuple(name for name in written if name not in read or name in self._kept),
+            {} if self.aten else {"": self.opset},
+        )
+
+    def _add(self, name: str, tensor: Tensor) -> Ref:
+        if name in self._inputs:
+            name = f"{name}{len(self._inputs)}"
+        self._inputs[name] = tensor
+        return Ref(name)

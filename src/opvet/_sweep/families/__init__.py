@@ -1,0 +1,42 @@
+"""The operators where faults cluster, described by role. A new family is one file, named here."""
+
+from . import (
+    attention,
+    casts,
+    comparisons,
+    convolution,
+    elementwise,
+    indexing,
+    matrix,
+    movement,
+    normalisation,
+    padding,
+    pooling,
+    quantised,
+    reduction,
+    resizing,
+    softmax,
+    sorting,
+)
+
+FAMILIES = tuple(
+    module.FAMILY
+    for module in (
+        matrix,
+        convolution,
+        elementwise,
+        softmax,
+        attention,
+        normalisation,
+        reduction,
+        pooling,
+        comparisons,
+        casts,
+        indexing,
+        movement,
+        resizing,
+        padding,
+        sorting,
+        quantised,
+    )
+)

@@ -1,0 +1,174 @@
+"""Reductions and scans."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..._program import Recipe, Ref, Symbol
+from ..._program.recipes import OVERFLOWING
+from ..draft import Draft
+from ..form import (
+    EVERY_DTYPE,
+    FLOATS,
+    MAGNITUDES,
+    NON_FINITE,
+    NORMALISED,
+    NUMBERS,
+    ORDINARY,
+    POSITIVE,
+    SELECTED,
+    SIGNS,
+    SUMMED,
+    TIES,
+    Data,
+    Family,
+    Form,
+    Role,
+)
+from .axes import ALONG, PLACES, along
+from .softmax import SCORES
+
+_ONE_AXIS = PLACES | {"keep": (False, True)}
+_AXES = _ONE_AXIS | {"axes": ("one", "all", "with first", "with last")}
+_MAY_BE_EMPTY = ALONG | {"length": Role(ALONG["length"].usual, least=0)}
+_WIDE = ("float32", "int64", "float16", "int32", "bfloat16", "float64")
+
+_RANKED = replace(SELECTED, usual=(ORDINARY, TIES))
+_FLAGS = Data((Recipe("zeros", 0, 0, 0.9), Recipe("zeros", 0, 0, 0.02)), MAGNITUDES)
+_SQUARED = replace(NORMALISED, usual=(SIGNS, ORDINARY), first=("all negative",))
+# A long product stays in range only if its factors are ±1.
+_MULTIPLIED = Data((SIGNS,), OVERFLOWING | MAGNITUDES | NON_FINITE | {"tiny", "subnormal"})
+_LOGGED = Data((POSITIVE,), _MULTIPLIED.avoid | {"all negative", "ties", "halves", "zeros"}, sums=True)
+
+
+def _operand(draft: Draft, shape: tuple[int, ...]) -> Ref:
+    if "prod" in draft.op.lower():
+        if math.prod(shape) > 64 or not draft.dtype.startswith(("float32", "float64")):
+            return draft.given("x", shape, SIGNS)
+        return draft.operand("x", shape, usual=Recipe("spread", 0, 0.5, 2))
+    return draft.operand("x", shape)
+
+
+def _axes(draft: Draft, rank: int, axis: int) -> tuple[int, ...] | None:
+    """None stands for all axes."""
+    second = {"with first": 0, "with last": rank - 1}.get(draft["axes"], axis)
+    if draft["axes"] == "all":
+        return None
+    return (axis,) if second % rank == axis % rank else (axis, second)
+
+
+def _options(draft: Draft) -> dict[str, Any]:
+    options = draft.pick("correction", "ord")
+    if draft.get("result") and draft.dtype != "float64":
+        options["dtype"] = Symbol("dtype", draft["result"])
+    return options
+
+
+def _over_axes(results: int = 1) -> Callable[[Draft], None]:
+    def write(draft: Draft) -> None:
+        shape, axis = along(draft)
+        axes = _axes(draft, len(shape), axis) or tuple(range(len(shape)))
+        draft.call_many(
+            results, self=_operand(draft, shape), dim=axes, keepdim=draft["keep"], **_options(draft)
+        )
+
+    return write
+
+
+def _over_axis(results: int = 1) -> Callable[[Draft], None]:
+    def write(draft: Draft) -> None:
+        shape, axis = along(draft)
+        keep = {"keepdim": draft["keep"]} if "keep" in draft.point.settings else {}
+        draft.call_many(results, self=_operand(draft, shape), dim=axis, **keep, **_options(draft))
+
+    return write
+
+
+def _whole(draft: Draft) -> None:
+    draft.call(self=_operand(draft, along(draft)[0]))
+
+
+def _onnx_reduce(draft: Draft) -> None:
+    shape, axis = along(draft)
+    axes = _axes(draft, len(shape), axis)
+    args: dict[str, Any] = {"data": _operand(draft, shape)}
+    as_input = draft.opset >= (13 if draft.op == "ReduceSum" else 18)
+    if axes:
+        args["axes"] = draft.literal("axes", axes) if as_input else axes
+    elif as_input and draft["noop"]:
+        args["noop_with_empty_axes"] = 1
+    draft.call(**args, keepdims=int(draft["keep"]))
+
+
+def _onnx_arg(draft: Draft) -> None:
+    shape, axis = along(draft)
+    x = draft.operand("x", shape)
+    draft.call(data=x, axis=axis, keepdims=int(draft["keep"]), **draft.pick("select_last_index"))
+
+
+def _onnx_cumsum(draft: Draft) -> None:
+    shape, axis = along(draft)
+    x = draft.operand("x", shape)
+    draft.call(x=x, axis=draft.literal("axis", axis), **draft.pick("exclusive", "reverse"))
+
+
+def _aten_forms() -> Iterator[Form]:
+    widened: Mapping[str, Sequence[Any]] = {"result": (None, "float32", "float64")}
+    corrected = _AXES | {"correction": (None, 0, 2)}
+    norms = _AXES | {"ord": (None, 1, math.inf, 0, -math.inf)}
+    long = ALONG | {"length": Role((4, 17), least=3)}
+    summed = replace(SUMMED, first=("all positive",))  # no cancellation, so a narrow accumulator shows
+    yield Form("aten.sum.dim_IntList", _over_axes(), _MAY_BE_EMPTY, _AXES | widened, EVERY_DTYPE, summed, 10)
+    yield Form("aten.mean.dim", _over_axes(), ALONG, _AXES | widened, FLOATS, summed, 6)
+    yield Form("aten.nansum", _over_axes(), ALONG, _AXES, FLOATS, replace(SUMMED, first=("nan",)), 0.5)
+    yield Form("aten.logsumexp", _over_axes(), ALONG, _AXES, FLOATS, SCORES, 2)
+    yield Form("aten.linalg_vector_norm", _over_axes(), ALONG, norms, FLOATS, _SQUARED, 2)
+    yield Form("aten.prod.dim_int", _over_axis(), _MAY_BE_EMPTY, _ONE_AXIS, NUMBERS, _MULTIPLIED, 1.5)
+    for name, results, weight in (("var", 1, 3), ("std", 1, 2), ("var_mean", 2, 1)):
+        yield Form(
+            f"aten.{name}.correction", _over_axes(results), long, corrected, FLOATS, NORMALISED, weight
+        )
+    for name in ("max", "min"):
+        weight = 3 if name == "max" else 2
+        yield Form(f"aten.a{name}", _over_axes(), ALONG, _AXES, EVERY_DTYPE, _RANKED, weight)
+        yield Form(f"aten.{name}.dim", _over_axis(2), ALONG, _ONE_AXIS, EVERY_DTYPE, _RANKED, weight)
+        yield Form(f"aten.arg{name}", _over_axis(), ALONG, _ONE_AXIS, NUMBERS, _RANKED, weight + 1)
+        yield Form(f"aten.{name}", _whole, ALONG, PLACES, EVERY_DTYPE, _RANKED)
+        yield Form(f"aten.cum{name}", _over_axis(2), ALONG, PLACES, NUMBERS, _RANKED)
+    for name in ("any", "all"):
+        flags = ("bool", *NUMBERS)
+        yield Form(f"aten.{name}.dim", _over_axis(), _MAY_BE_EMPTY, _ONE_AXIS, flags, _FLAGS)
+    yield Form("aten.sum", _whole, _MAY_BE_EMPTY, PLACES, EVERY_DTYPE, summed, 2)
+    yield Form("aten.mean", _whole, ALONG, PLACES, FLOATS, summed)
+    yield Form("aten.count_nonzero", _over_axis(), ALONG, PLACES, EVERY_DTYPE, _FLAGS, 0.5)
+    yield Form("aten.cumsum", _over_axis(), _MAY_BE_EMPTY, PLACES | widened, EVERY_DTYPE, SUMMED, 6)
+    yield Form("aten.cumprod", _over_axis(), ALONG, PLACES, NUMBERS, _MULTIPLIED, 1.5)
+    yield Form("aten.logcumsumexp", _over_axis(), ALONG, PLACES, FLOATS, SCORES, 0.7)
+
+
+def _onnx_forms() -> Iterator[Form]:
+    reducing = _AXES | {"opset": (19, 13, 11)}
+    for op, dtypes, data, weight in (
+        ("ReduceSum", _WIDE, SUMMED, 4),
+        ("ReduceMean", FLOATS, SUMMED, 4),
+        ("ReduceMax", NUMBERS[:-1], _RANKED, 3),
+        ("ReduceMin", NUMBERS[:-1], _RANKED, 2),
+        ("ReduceProd", _WIDE, _MULTIPLIED, 1.5),
+        ("ReduceL1", _WIDE, _SQUARED, 1),
+        ("ReduceL2", FLOATS, _SQUARED, 1.5),
+        ("ReduceSumSquare", _WIDE, _SQUARED, 1),
+        ("ReduceLogSum", FLOATS, _LOGGED, 0.7),
+        ("ReduceLogSumExp", FLOATS, SCORES, 1.5),
+    ):
+        roles = ALONG if op in ("ReduceMean", "ReduceLogSum") else _MAY_BE_EMPTY
+        yield Form(op, _onnx_reduce, roles, reducing | {"noop": (False, True)}, dtypes, data, weight)
+    for op in ("ArgMax", "ArgMin"):
+        yield Form(op, _onnx_arg, ALONG, _ONE_AXIS | {"select_last_index": (None, 1)}, NUMBERS, _RANKED, 2)
+    scanning = PLACES | {"exclusive": (None, 1), "reverse": (None, 1)}
+    yield Form("CumSum", _onnx_cumsum, ALONG, scanning, _WIDE, SUMMED, 2.5)
+
+
+FAMILY = Family("reduction", (*_aten_forms(), *_onnx_forms()), ("reduce", "scan"))

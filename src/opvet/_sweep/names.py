@@ -1,0 +1,87 @@
+"""What the names given to `--ops` and `--dtypes` select."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+from .._errors import UsageError
+from .._program import dtypes
+from .case import Source
+from .families import FAMILIES
+
+DIALECTS = {"aten": "PyTorch", "onnx": "ONNX"}
+
+_FAMILIES = {name: family for family in FAMILIES for name in (family.name, *family.aliases)}
+_DTYPE_NAMES = {
+    **dict.fromkeys(("float", "fp32", "f32"), "float32"),
+    **dict.fromkeys(("half", "fp16", "f16"), "float16"),
+    **dict.fromkeys(("double", "fp64", "f64"), "float64"),
+    "bf16": "bfloat16",
+    "long": "int64",
+}
+_COMMON_DTYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int8", "uint8", "bool")
+
+
+def dtypes_named(names: Sequence[str]) -> frozenset[str] | None:
+    """None for no names. Raises UsageError for one that is no element type."""
+    return frozenset(map(_dtype_named, names)) or None
+
+
+def _dtype_named(name: str) -> str:
+    plain = name.lower().removeprefix("torch.")
+    dtype = _DTYPE_NAMES.get(plain, plain)
+    try:
+        dtypes.numpy_dtype(dtype if dtype.isidentifier() else "?!")
+    except TypeError:
+        raise UsageError(
+            f"--dtypes {name}: there is no such dtype.{_guess(plain, _COMMON_DTYPES)} "
+            f"The common ones are {', '.join(_COMMON_DTYPES)}."
+        ) from None
+    return dtype
+
+
+def operators_named(
+    names: Sequence[str], dialect: str, sources: Sequence[Source]
+) -> tuple[frozenset[str] | None, list[str]]:
+    """The operators meant (None for no names), and the names that only the other dialect knows.
+
+    Raises UsageError for a name that neither knows, or if nothing is left.
+    """
+    meant = {name: _meaning(name, dialect, sources) for name in names}
+    foreign = [name for name, ops in meant.items() if not ops]
+    other = next(name for name in DIALECTS if name != dialect)
+    for name in foreign:
+        if not _meaning(name, other, sources):
+            known = [*(op for source in sources for op in sorted(source.operators(dialect))), *_FAMILIES]
+            raise UsageError(
+                f"--ops {name}: there is no such operator or family.{_guess(name, known)} The families are "
+                f"{', '.join(family.name for family in FAMILIES)}; `opvet sweep --list` shows operators."
+            )
+    if names and len(foreign) == len(meant):
+        raise UsageError(
+            f"--ops {','.join(names)}: this backend runs {DIALECTS[dialect]} operators, and none is named. "
+            "Name a family, such as conv, or choose another --backend."
+        )
+    return frozenset(op for ops in meant.values() for op in ops) or None, foreign
+
+
+def _meaning(name: str, dialect: str, sources: Sequence[Source]) -> set[str]:
+    """A family in lower case (`softmax`), else an operator in any spelling (`Softmax`, `aten::mm.default`)."""
+    if name not in _FAMILIES:
+        for source in sources:  # the later ones are slow to ask
+            if ops := {op for op in source.operators(dialect) if _key(op) == _key(name)}:
+                return ops
+    family = _FAMILIES.get(name.lower())
+    return {form.ops[0] for form in family.forms if form.dialect == dialect} if family else set()
+
+
+def _key(name: str) -> str:
+    plain = name.replace("::", ".").removeprefix("torch.").removeprefix("ops.")
+    return plain.removeprefix("aten.").partition(".")[0].lower()
+
+
+def _guess(name: str, known: Iterable[str]) -> str:
+    by_key = {_key(candidate): candidate for candidate in known}
+    near = [by_key[key] for key in difflib.get_close_matches(_key(name), by_key, 3)]
+    return f" Did you mean {' or '.join(near)}?" if near else ""
