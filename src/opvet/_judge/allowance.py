@@ -17,6 +17,7 @@ from .._program import GRADIENT, Program, dtypes
 TINY = 2.0**-126  # devices may flush what is smaller
 _SINGLE = 2.0**-24  # the unit roundoff of an accumulator
 _RUNS, _MOST_RUNS = 4, 12
+_SATURATED = 8.0
 _GRAPH_SLACK = 4  # healthy whole models reach three allowances
 _EXACT_DATA_SLACK = 0.25  # admits FFT and Winograd kernels, and no dropped term
 
@@ -34,9 +35,10 @@ def distance(left: np.ndarray, right: np.ndarray, dtype: str) -> np.ndarray:
             distance(part(left), part(right), f"float{int(dtype[7:]) // 2}") for part in (np.real, np.imag)
         ]
         return np.where(lost, 0, np.hypot(*parts))
-    gap = np.asarray(np.abs(left - right))
+    gap = np.asarray(left - right)
+    np.abs(gap, out=gap)
     form = dtypes.float_format(dtype)
-    if gap.size == 0 or (gap.max() < math.inf and np.abs(left).max() <= form.largest):
+    if gap.size == 0 or (gap.max() < math.inf and max(left.max(), -left.min()) <= form.largest):
         return gap
     beyond = min(form.largest / (1 - form.roundoff), np.finfo(np.float64).max)
     gap = np.abs(np.clip(left, -beyond, beyond) - np.clip(right, -beyond, beyond))
@@ -44,8 +46,9 @@ def distance(left: np.ndarray, right: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def finite_size(values: np.ndarray) -> np.ndarray:
-    size = np.abs(values if values.dtype.kind in "fc" else values.astype(np.float64))
-    return np.where(np.isfinite(size), size, 0)
+    """Magnitudes in a new array, with 0 for what is not finite."""
+    size = np.asarray(np.abs(values if values.dtype.kind in "fc" else values.astype(np.float64)))
+    return size if size.max(initial=0) < math.inf else np.where(np.isfinite(size), size, 0)
 
 
 def row_rms(sizes: np.ndarray) -> np.ndarray:
@@ -53,7 +56,11 @@ def row_rms(sizes: np.ndarray) -> np.ndarray:
     axes = [axis for axis, extent in enumerate(sizes.shape) if extent > 1]
     if not axes or not sizes.size:
         return sizes
-    return np.sqrt(np.mean(np.square(np.fmin(sizes, 1e150)), axes[-1], keepdims=True))
+    rows = sizes.reshape(-1, sizes.shape[axes[-1]])
+    rms = np.sqrt(np.einsum("ij,ij->i", rows, rows) / rows.shape[1])
+    if not rms.max() < math.inf:  # the squares overflow
+        rms = np.fmin(rms, rows.max(1))
+    return rms.reshape(*sizes.shape[: axes[-1]], *[1] * (sizes.ndim - axes[-1]))
 
 
 class Allowances:
@@ -72,6 +79,8 @@ class Allowances:
         self._slack = _GRAPH_SLACK if len(self._inexact) > 1 else 1
         self._envelope: dict[str, np.ndarray] = {}
         self._jumps: dict[str, np.ndarray] = {}
+        self._unperturbed: dict[str, np.ndarray] = {}
+        self._current: dict[str, np.ndarray] = {}
 
     def computed_in(self, dtype: str) -> str:
         """The coarsest type that a result of this dtype may have passed through."""
@@ -88,10 +97,33 @@ class Allowances:
         return 32 if dtypes.float_format(self.computed_in(dtype)).digits > 16 else 4
 
     def of(self, name: str) -> np.ndarray:
+        if name not in self._current:
+            self._current[name] = self._derive(name)
+        return self._current[name]
+
+    def _derive(self, name: str) -> np.ndarray:
         value = self._expected.values[name]
-        envelope, jumps = self._envelope.get(name, 0.0), self._jumps.get(name, 0.0)
+        envelope, jumps = self._envelope.get(name), self._jumps.get(name)
         if not dtypes.is_float(value.dtype):
-            return np.broadcast_to(np.fmax(envelope, jumps), value.data.shape)
+            moved = np.fmax(0.0 if envelope is None else envelope, 0.0 if jumps is None else jumps)
+            return np.broadcast_to(moved, value.data.shape)
+        if name not in self._unperturbed:
+            self._unperturbed[name] = self._from_values(name)
+        if envelope is None:
+            return self._unperturbed[name]
+        roundoff = dtypes.float_format(self.computed_in(value.dtype)).roundoff
+        total = np.asarray(np.fmax(envelope, row_rms(finite_size(envelope))))
+        total *= self._slack * (2 + self._drift(roundoff) / roundoff)
+        total += self._unperturbed[name]
+        return total if jumps is None else np.fmax(total, jumps)
+
+    def _drift(self, roundoff: float) -> float:
+        """The relative error of a sum whose roundings do not conspire."""
+        return math.sqrt(self._expected.terms) * min(_SINGLE, roundoff)
+
+    def _from_values(self, name: str) -> np.ndarray:
+        """The part of a float's allowance that takes no further run."""
+        value = self._expected.values[name]
         size = finite_size(value.data)
         held = self._precision.of(value.dtype, Trait.NONE)
         spacing = dtypes.ulp(size, held)
@@ -103,17 +135,20 @@ class Allowances:
         roundoff = dtypes.float_format(self.computed_in(value.dtype)).roundoff
         if self.whole_numbers:
             return self._of_whole_numbers(name, size, spacing, roundoff)
-        if name in self._envelope:
-            envelope = np.fmax(envelope, row_rms(np.where(np.isfinite(envelope), envelope, 0)))
-        accumulator = min(_SINGLE, roundoff)
-        drift = math.sqrt(self._expected.terms) * accumulator * (size + envelope / roundoff)
-        total = 2 * spacing + 2 * envelope + drift + self._floor(roundoff) + tiny
-        return np.asarray(np.fmax(self._slack * total, jumps))
+        spacing *= 2 * self._slack
+        size *= self._drift(roundoff) * self._slack
+        spacing += size
+        spacing += (self._floor(size.shape, roundoff) + tiny) * self._slack
+        return spacing
 
-    def _floor(self, roundoff: float) -> float:
+    def _floor(self, shape: tuple[int, ...], roundoff: float) -> np.ndarray | float:
         floor = APPROXIMATION_FLOOR * min(roundoff / _SINGLE, 1) if Trait.APPROXIMATED in self._any else 0.0
         if len(self._traits) == 1:
-            return floor
+            operand = next(iter(self._program.inputs.values()), None)
+            if not floor or operand is None or operand.shape != shape:
+                return floor
+            # x·Φ(x) multiplies the error of Φ, until Φ saturates.
+            return floor * np.clip(finite_size(dtypes.widen(operand.values)), 1, _SATURATED)
         # Inside a graph the noise carries the floor. But derivatives are often computed from a rounded
         # result (1 − tanh²), with an error that scales with the incoming gradient and not with the answer.
         last = self._program.nodes[-1]
@@ -204,7 +239,10 @@ class Allowances:
             return
         for seed in range(_MOST_RUNS):
             for name, change in self._changes(seed, 1).items():
-                self._envelope[name] = np.fmax(change, self._envelope.get(name, 0))
+                self._envelope[name] = (
+                    np.fmax(change, self._envelope[name]) if name in self._envelope else change
+                )
+            self._current.clear()
             # The envelope is a sample, and among many elements some draw only small changes. The closer
             # the call, the more runs it gets.
             worst = excess()
@@ -229,6 +267,7 @@ class Allowances:
                     integers = not dtypes.is_float(self._expected.values[name].dtype)
                     jump = change if integers else np.where(change > smooth[name], 2 * change, 0)
                     self._jumps[name] = np.fmax(jump, self._jumps.get(name, 0))
+            self._current.clear()
             if excess() <= 1:
                 return
 

@@ -127,9 +127,10 @@ def _proves_something(expected: Evaluation, allowances: Allowances) -> bool:
     for name, value in expected.values.items():
         if value.dtype == "string":
             return True
-        size = distance(value.data, np.zeros_like(value.data), value.dtype)
-        if (size > allowances.of(name)).any():
-            return True
+        for part in (np.s_[:64], np.s_[:]):  # the first few nearly always settle it
+            data = value.data.flat[part]
+            if (distance(data, np.zeros_like(data), value.dtype) > allowances.of(name).flat[part]).any():
+                return True
         nonzero |= bool(dtypes.convert(value.data, value.dtype).any())
     return not nonzero
 
@@ -182,7 +183,9 @@ def _excused(
 
 
 def _excess(result: _Result) -> float:
-    return float(np.max(np.where(result.bad, result.error / result.allowance, 0)))
+    return float(
+        np.max(result.error[result.bad] / np.broadcast_to(result.allowance, result.bad.shape)[result.bad])
+    )
 
 
 def _mismatch(result: _Result) -> Mismatch:

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 _PARTS = {"complex64": "float32", "complex128": "float64"}
+_EXPONENT_BITS = 0x7FF << 52
 
 
 @cache
@@ -85,5 +86,8 @@ def convert(values: np.ndarray, name: str) -> np.ndarray:
 def ulp(magnitude: np.ndarray, name: str) -> np.ndarray:
     """The spacing of a float type at these magnitudes."""
     form = float_format(name)
-    _, exponent = np.frexp(np.fmin(np.fmax(magnitude, form.smallest_normal), form.largest))
-    return np.ldexp(1.0, exponent - form.digits)
+    spacing = np.asarray(np.fmax(magnitude, form.smallest_normal), np.float64)
+    np.fmin(spacing, form.largest, out=spacing)
+    spacing.view(np.int64)[...] &= _EXPONENT_BITS  # down to the power of two
+    spacing *= 2 * form.roundoff
+    return spacing
