@@ -36,7 +36,8 @@ def is_representable(tensor: torch.Tensor) -> bool:
         dtypes.numpy_dtype(dtype_name(tensor.dtype))
     except TypeError:
         return False
-    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+    dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+    return dense and tensor.dtype != torch.complex32
 
 
 def from_numpy(values: np.ndarray) -> torch.Tensor:
