@@ -20,7 +20,7 @@ from . import elements, reading, schema
 from .kernels import KERNELS, Call, Doubt, Kernel, Typed
 from .kernels.registry import broadcast
 
-OLDEST_OPSET = 7  # before it, broadcasting was asked for by attribute
+OLDEST_OPSET = 7  # a schema that was replaced by then asks for broadcasting by attribute, and so on
 NEWEST_OPSET = 29  # a schema that changed after it may mean something that the kernels do not know
 _MOST_STEPS = 200_000  # nodes run inside control flow
 
@@ -70,7 +70,9 @@ def _bind(node: Node, opset: int) -> Step:
     schema.check_attributes(signature, attributes)
     if node.op not in KERNELS:
         raise Unclaimed("the reference does not claim it")
-    if signature.deprecated or opset < OLDEST_OPSET or signature.version > NEWEST_OPSET:
+    current = schema.signature(node.op, max(opset, OLDEST_OPSET))
+    outdated = current is None or current.version != signature.version
+    if signature.deprecated or outdated or signature.version > NEWEST_OPSET:
         raise Unclaimed(f"the reference does not claim it at opset {opset}")
     for name, value in signature.defaults.items():
         attributes.setdefault(name, elements.code_of(value.name) if isinstance(value, Symbol) else value)

@@ -6,24 +6,76 @@ import warnings
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto
+from onnx import GraphProto, NodeProto, checker, defs, helper, shape_inference
 
-from .registry import Call
+from ...._errors import InvalidProgram, first_line
+from ...contract import Trait
+from .. import elements, writing
+from .registry import Call, broadcast, claim, kernel, require
+
+_MOST_ELEMENTS = 1 << 16  # it loops over elements in Python
+
+
+def _proto(call: Call) -> NodeProto:
+    node = NodeProto()
+    writing.write_node(node, call.node, call.host.opsets)
+    node.input[:] = [name and f"input{index}" for index, name in enumerate(node.input)]
+    node.output[:] = [f"output{index}" for index in range(len(node.output))]
+    return node
 
 
 def onnx_reference(call: Call, *operands: np.ndarray | None) -> list[Any]:
     from onnx.reference import ReferenceEvaluator
 
-    from ..writing import write_node
-
-    graph = GraphProto()
-    write_node(graph.node.add(), call.node, call.host.opsets)
-    node = graph.node[0]
-    node.input[:] = [name and f"input{index}" for index, name in enumerate(node.input)]
-    node.output[:] = [f"output{index}" for index in range(len(node.output))]
-    feeds = {name: operand for name, operand in zip(node.input, operands, strict=False) if name}
+    graph = GraphProto(node=[_proto(call)])
+    feeds = {name: operand for name, operand in zip(graph.node[0].input, operands, strict=False) if name}
     for name in feeds:
         graph.input.add(name=name)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return list(ReferenceEvaluator(graph, opsets=dict(call.host.opsets)).run(list(node.output), feeds))
+        evaluator = ReferenceEvaluator(graph, opsets=dict(call.host.opsets))
+        return list(evaluator.run(list(graph.node[0].output), feeds))
+
+
+def _checked(call: Call, *operands: Any) -> list[Any]:
+    """onnx.reference checks little, so the schema's own inference judges the shapes first."""
+    claim(sum(x.size for x in operands if x is not None) <= _MOST_ELEMENTS, "so large a case")
+    node = _proto(call)
+    types = {
+        name: helper.make_tensor_type_proto(elements.code_of(str(dtype)), operand.shape)
+        for name, dtype, operand in zip(node.input, call.types, operands, strict=False)
+        if name
+    }
+    try:
+        shape_inference.infer_node_outputs(defs.get_schema(node.op_type, call.version), node, types)
+    except (shape_inference.InferenceError, checker.ValidationError) as error:
+        raise InvalidProgram(first_line(error)) from None
+    return onnx_reference(call, *operands)
+
+
+@kernel("StringConcat", Trait.EXACT)
+def concat_strings(call: Call, x: np.ndarray, y: np.ndarray) -> Any:
+    broadcast(x.shape, y.shape)
+    return np.asarray(x + y, object)
+
+
+@kernel("StringSplit TfIdfVectorizer", Trait.EXACT)
+def text(call: Call, x: np.ndarray) -> Any:
+    claim(x.size and not call["weights"], "an empty input, or how weights are rounded")
+    return _checked(call, x)
+
+
+@kernel("GroupedMatMul", Trait.SUMS | Trait.MATRIX)
+def grouped_matmul(call: Call, x: np.ndarray, weights: np.ndarray, groups: np.ndarray, bias: Any) -> Any:
+    require(x.ndim == 2 and weights.ndim == 3, "the input must have rank 2, and the weights rank 3")
+    require(((groups >= 0) & (groups < len(weights))).all(), "a group is out of range")
+    call.sums(x.shape[1])
+    return _checked(call, x, weights, groups, bias)
+
+
+@kernel("CausalConvWithState", Trait.APPROXIMATED | Trait.MATRIX)
+def causal_conv(call: Call, *operands: Any) -> Any:
+    require(operands[0].ndim == operands[1].ndim == 3, "the input and the weight must have rank 3")
+    call.sums(operands[1].shape[2])
+    call.leave_open(lambda: not all(np.isfinite(x).all() for x in operands if x is not None))
+    return _checked(call, *operands)

@@ -37,8 +37,14 @@ def softmax(call: Call, x: np.ndarray) -> Any:
 @kernel("LogSoftmax", Trait.APPROXIMATED)
 def log_softmax(call: Call, x: np.ndarray) -> Any:
     axes = _row_axes(call, x)
-    shifted = _shifted(call, x, axes)
-    return shifted - np.log(np.exp(shifted).sum(axes, keepdims=True))
+    return _log_probabilities(_shifted(call, x, axes), axes)
+
+
+def _log_probabilities(shifted: np.ndarray, axes: tuple[int, ...]) -> Any:
+    """The largest term, which is 1, stays out of the sum so that the smallest keep their digits."""
+    peaks = shifted == 0
+    rest = np.where(peaks, 0, np.exp(shifted)).sum(axes, keepdims=True)
+    return shifted - np.log1p(rest + (peaks.sum(axes, shifted.dtype, keepdims=True) - 1))
 
 
 @kernel("Hardmax", Trait.EXACT)
@@ -224,5 +230,5 @@ def cross_entropy_loss(call: Call, scores: np.ndarray, target: np.ndarray, weigh
     require(scores.ndim >= 2, "the scores must have rank 2 or more")
     shifted = _shifted(call, scores, (1,), output=1)
     call.leave_open(lambda: np.isinf(scores).any())
-    logs = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+    logs = _log_probabilities(shifted, (1,))
     return [_loss(call, logs, target, weight), logs]

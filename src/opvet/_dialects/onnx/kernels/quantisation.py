@@ -13,8 +13,6 @@ from .convolution import convolve
 from .matrices import matmul
 from .registry import Call, Typed, axis_of, claim, kernel, largest, power_of_two, require, scalar, shaped
 
-_ROUNDINGS = 3  # a scale is formed, perhaps inverted, and applied
-
 
 def _single(values: np.ndarray) -> bool:
     return values.size == 1 and values.ndim <= 1
@@ -43,7 +41,9 @@ def _spread(call: Call, x: np.ndarray, scale: np.ndarray, zero: Any) -> tuple[np
 def _requantise(call: Call, real: Any, zero: Any, dtype: str, held: str, exact: Any) -> Typed:
     """Round a quotient that is computed in the type `held`, add the zero point, and saturate."""
     call.host.rounds_to(held)
-    real = call.jitter(real, held, _ROUNDINGS * (np.abs(real) + np.abs(zero)), exact)
+    stored = dtypes.widen(dtypes.convert(np.asarray(real), held))
+    stored = np.where(np.isfinite(stored), stored, real)
+    real = call.jitter(stored, held, 2 * np.abs(real) + np.abs(zero), exact)
     if dtypes.is_float(dtype):
         return Typed(to_small_float(call, np.asarray(real + zero), dtype), dtype)
     call.leave_open(lambda: np.isnan(real) | (np.isfinite(real) & (np.abs(real) > largest(held))))
@@ -61,13 +61,6 @@ def quantise(call: Call, x: np.ndarray, scale: np.ndarray, zero: Any) -> Typed:
     held = "float32" if held == "float8_e8m0fnu" else held
     scale, zero = _spread(call, x, scale.astype(np.float64), zero)
     call.leave_open(lambda: ~(np.isfinite(scale) & (scale > 0)))
-    if held != "float32" and not dtypes.is_float(dtype):  # the quotient may be rounded to `held` first
-        bounds = dtypes.integer_range(dtype)
-        call.allow(
-            lambda: [
-                np.clip(np.rint(dtypes.widen(dtypes.convert(np.asarray(x / scale), held))) + zero, *bounds)
-            ]
-        )
     exact = power_of_two(scale) & (held == call.dtype)
     return _requantise(call, x / scale, zero, dtype, held, exact)
 

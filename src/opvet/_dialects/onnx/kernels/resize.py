@@ -31,7 +31,7 @@ class _Scaling:
     extent: int
     count: int
     scale: float
-    length: float  # of the result, before it is rounded to `count`
+    length: float  # of the result, for aligning corners
     start: float
     end: float
     transform: str
@@ -67,10 +67,12 @@ class _Scaling:
             return at
         snapped = np.round(at * 2) / 2
         at = np.where(np.abs(at - snapped) < 1e-9, snapped, at)
-        spread = self.extent if self.transform in ("tf_crop_and_resize", "half_pixel_symmetric") else 0
-        return at + self.lean * _COORDINATE_ERROR * np.where(
-            at == 0, spread + ("half" in self.transform), np.abs(at) + 1 + spread
-        )
+        return np.asarray(at + self.lean * _COORDINATE_ERROR * self.error_scale(at))
+
+    def error_scale(self, at: np.ndarray) -> np.ndarray:
+        """The size of the numbers that a coordinate is computed from."""
+        whole_axis = self.transform in ("tf_crop_and_resize", "half_pixel_symmetric")
+        return np.asarray(np.abs(at) + (self.extent if whole_axis else "half_pixel" in self.transform))
 
 
 def _counts(call: Call, extents: list[int], scales: Any, sizes: Any) -> list[tuple[int, float]]:
@@ -118,19 +120,8 @@ def _scalings(call: Call, x: np.ndarray, roi: Any, scales: Any, sizes: Any) -> l
         bounds = roi.tolist()
     extents = [x.shape[axis] for axis in axes]
     counts = _counts(call, extents, scales, sizes)
-    stretched = scales is None and call["keep_aspect_ratio_policy"] in (None, "stretch")
     return [
-        _Scaling(
-            axis,
-            extent,
-            count,
-            scale,
-            count if stretched else extent * scale,
-            start,
-            end,
-            transform,
-            rounding,
-        )
+        _Scaling(axis, extent, count, scale, count, start, end, transform, rounding)
         for axis, extent, (count, scale), start, end in zip(
             axes, extents, counts, bounds, bounds[len(axes) :], strict=False
         )
@@ -138,10 +129,8 @@ def _scalings(call: Call, x: np.ndarray, roi: Any, scales: Any, sizes: Any) -> l
     ]
 
 
-def _weights(call: Call, distance: np.ndarray) -> np.ndarray:
-    if call["mode"] == "linear":
-        return np.maximum(1 - distance, 0)
-    a = call["cubic_coeff_a"]
+def cubic(call: Call, distance: np.ndarray, a: float) -> np.ndarray:
+    """The weight of a tap at this distance from the sample."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
     # The terms of these polynomials cancel, so their error is not relative to the weight.
@@ -151,13 +140,14 @@ def _weights(call: Call, distance: np.ndarray) -> np.ndarray:
 
 def _interpolate(call: Call, x: np.ndarray, scaling: _Scaling) -> np.ndarray:
     at, exact = scaling.coordinates()
-    spread = scaling.extent if scaling.transform in ("tf_crop_and_resize", "half_pixel_symmetric") else 1
-    at = call.jitter(at, "float32", 2 * (np.abs(at) + spread), exact)
+    at = call.jitter(at, "float32", 2 * scaling.error_scale(at), exact)
     squeeze = min(scaling.scale, 1) if call.flag("antialias") else 1
     reach = math.ceil((1 if call["mode"] == "linear" else 2) / squeeze)
     sized((scaling.count, 2 * reach))
     taps = np.floor(at)[:, None] + np.arange(1 - reach, reach + 1)
-    weights = _weights(call, np.abs(taps - at[:, None]) * squeeze)
+    distance = np.abs(taps - at[:, None]) * squeeze
+    linear = call["mode"] == "linear"
+    weights = np.maximum(1 - distance, 0) if linear else cubic(call, distance, call["cubic_coeff_a"])
     if call.flag("exclude_outside"):
         weights = weights * ((taps >= 0) & (taps < scaling.extent))
     if call["exclude_outside"] or call["antialias"]:
@@ -188,9 +178,10 @@ def _readings(call: Call, scalings: list[_Scaling]) -> Iterator[list[_Scaling]]:
     """The other ways in which the specification can be read, and in which coordinates may round."""
     readings = [
         scalings,
+        # Earlier releases of ONNX's tests aligned the corners of a fractional length.
+        [replace(s, length=s.extent * s.scale) for s in scalings],
         # The text defines the scale as the ratio of the extents, and ONNX's tests use the one given.
-        [replace(s, length=s.count) for s in scalings],
-        [replace(s, length=s.count, scale=s.count / s.extent) for s in scalings],
+        [replace(s, scale=s.count / s.extent) for s in scalings],
     ]
     if call.version < 11:  # no transformation is stated at all
         readings += [[replace(s, rounding="ceil" if s.scale < 1 else "floor") for s in scalings]]

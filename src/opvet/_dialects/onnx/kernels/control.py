@@ -1,0 +1,105 @@
+"""Control flow. A subgraph runs on the same kernels as the graph round it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from ...._program import Blob
+from .movement import join
+from .registry import Call, Typed, axis_of, claim, kernel, require, scalar
+from .sequences import items_of, sequence
+
+
+def _run(call: Call, name: str, inputs: Sequence[Typed]) -> list[Typed]:
+    require(isinstance(call[name], Blob), f"{name} is no graph")
+    return call.host.subgraph(call[name], inputs, call.scope)
+
+
+def _truth(value: Typed) -> bool:
+    require(value.dtype == "bool" and value.data.size == 1, "a condition must be one boolean")
+    return bool(value.data.item())
+
+
+def _stacked(steps: Sequence[Typed], axis: int = 0) -> Typed:
+    claim(steps, "the shape of a scan output after no iterations")
+    require(all(isinstance(step.data, np.ndarray) for step in steps), "a scan output is no tensor")
+    axis = axis_of(axis, steps[0].data.ndim + 1)
+    return Typed(join([np.expand_dims(step.data, axis) for step in steps], axis), steps[0].dtype)
+
+
+def _carried(call: Call, results: list[Typed], state: Sequence[Typed]) -> list[Typed]:
+    require(len(results) == len(call.node.outputs) >= len(state), "the body's outputs are not the node's")
+    for new, old in zip(results, state, strict=False):
+        require(
+            new.dtype in (old.dtype, old.dtype.removeprefix("optional(")[:-1]), "a state changes its type"
+        )
+    return results[: len(state)]
+
+
+@kernel("If", typed=True)
+def branch(call: Call, condition: Typed) -> Any:
+    results = _run(call, "then_branch" if _truth(condition) else "else_branch", [])
+    require(len(results) == len(call.node.outputs), "the branch's outputs are not the node's")
+    return results
+
+
+@kernel("Loop", typed=True)
+def loop(call: Call, limit: Typed | None, condition: Typed | None, *initial: Typed) -> Any:
+    trips = count() if limit is None else range(int(scalar(limit.data, "M")))
+    going = condition or Typed(np.array(True), "bool")
+    state, scans = list(initial), []
+    for trip in trips:
+        if not _truth(going):
+            claim(condition, "whether a body's condition ends a loop that was given none")
+            break
+        going, *results = _run(call, "body", [Typed(np.array(trip, np.int64), "int64"), going, *state])
+        state = _carried(call, results, state)
+        scans.append(results[len(state) :])
+    scanned = range(len(call.node.outputs) - len(state))
+    return state + [_stacked([scan[index] for scan in scans]) for index in scanned]
+
+
+def _each(call: Call, name: str, number: int) -> Sequence[int]:
+    values: Sequence[int] = call[name] or (0,) * number
+    require(len(values) == number, f"{name} must have {number} items")
+    require("axes" in name or set(values) <= {0, 1}, "a direction must be 0 or 1")
+    return values
+
+
+@kernel("Scan", typed=True)
+def scan(call: Call, *operands: Typed) -> Any:
+    claim(call.version >= 9, "Scan's batches at opset 8")
+    number = call["num_scan_inputs"]
+    require(0 < number <= len(operands), "num_scan_inputs does not fit the inputs")
+    state = list(operands[:-number])
+    ways = _each(call, "scan_input_axes", number), _each(call, "scan_input_directions", number)
+    streams = [
+        Typed(np.moveaxis(data, axis_of(axis, data.ndim), 0)[:: -1 if backward else 1], dtype)
+        for (data, dtype), axis, backward in zip(operands[-number:], *ways, strict=True)
+    ]
+    require(len({len(stream.data) for stream in streams}) == 1, "the scan inputs differ in length")
+    scans = []
+    for time in range(len(streams[0].data)):
+        results = _run(call, "body", state + [Typed(data[time, ...], dtype) for data, dtype in streams])
+        state = _carried(call, results, state)
+        scans.append(results[len(state) :])
+    number = len(call.node.outputs) - len(state)
+    ways = _each(call, "scan_output_axes", number), _each(call, "scan_output_directions", number)
+    return state + [
+        _stacked([scan[index] for scan in scans][:: -1 if backward else 1], axis)
+        for index, (axis, backward) in enumerate(zip(*ways, strict=True))
+    ]
+
+
+@kernel("SequenceMap", typed=True)
+def map_sequence(call: Call, *operands: Typed) -> Any:
+    length = len(operands[0].data)
+    claim(length, "the type of an empty sequence's image")
+    columns = [items_of(value) if value.dtype.startswith("seq") else [value] * length for value in operands]
+    require({len(column) for column in columns} == {length}, "the sequences differ in length")
+    rows = [_run(call, "body", row) for row in zip(*columns, strict=True)]
+    return [sequence([item.data for item in column], column[0].dtype) for column in zip(*rows, strict=True)]
