@@ -8,7 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from packaging.version import InvalidVersion, Version
+try:
+    from packaging.version import InvalidVersion, Version
+except ImportError:  # a copy of this package may run where there is nothing but PyTorch
+    from torch._vendor.packaging.version import InvalidVersion, Version  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)

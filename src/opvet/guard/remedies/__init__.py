@@ -5,7 +5,16 @@ They are values for `Guard.remedy`, and none is tied to a particular fault.
 
 from ._axes import pad_to_multiple, split, split_sum
 from ._convolution import as_matrix_product, pad_explicitly, untranspose
-from ._operands import cast_in_steps, contiguous, on_cpu, promote, widen, widen_to_float64, wrap_indices
+from ._operands import (
+    cast_in_steps,
+    contiguous,
+    copy_operands,
+    on_cpu,
+    promote,
+    widen,
+    widen_to_float64,
+    wrap_indices,
+)
 from ._routes import combine, decompose, out_of_place, subtract_maximum, through_out
 
 __all__ = [
@@ -13,6 +22,7 @@ __all__ = [
     "cast_in_steps",
     "combine",
     "contiguous",
+    "copy_operands",
     "decompose",
     "on_cpu",
     "out_of_place",

@@ -21,9 +21,7 @@ def _pieces(op: Operator, args: Args, axis: Axis) -> list[Args] | None:
     while length and length < axis.extent <= length * _MOST_PIECES:
         starts = range(0, axis.extent, length)
         spans = [(start, min(length, axis.extent - start)) for start in starts]
-        with torch._C.DisableTorchFunction():  # these are only looked at
-            clear = not any(op.faulty(axis.piece(args, *span)) for span in (spans[0], spans[-1]))
-        if clear:
+        if not any(op.faulty(axis.piece(args, *span)) for span in (spans[0], spans[-1])):
             return [axis.piece(args, *span) for span in spans]
         length //= 2
     return None

@@ -18,6 +18,7 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _BOUND_TO_DTYPE = frozenset(
     {"nextafter", "nan_to_num", "frexp", "_to_copy", "copy", "rms_norm", "_fused_rms_norm", "linalg_pinv"}
     | {"bitwise_left_shift", "bitwise_right_shift", "__lshift__", "__rshift__"}
+    | {"complex", "polar", "_fft_r2c", "histc", "_embedding_bag", "_embedding_bag_forward_only"}
 )
 _DTYPE_ARGUMENTS = ("dtype", "input_dtype")
 
@@ -47,6 +48,13 @@ def contiguous(op: Operator, **args: Any) -> Any:
         return NotImplemented
     row_major = torch.contiguous_format
     return _on_changed(op, args, lambda item: item if _is_tidy(item) else item.clone(memory_format=row_major))
+
+
+def copy_operands(op: Operator, **args: Any) -> Any:
+    """Hand it copies of the operands"""
+    if not tensors_in(args) or "as_strided" in op.name:
+        return NotImplemented
+    return _on_changed(op, args, lambda item: item.clone(memory_format=torch.contiguous_format))
 
 
 def promote(op: Operator, **args: Any) -> Any:
@@ -115,7 +123,10 @@ def widen(op: Operator, **args: Any) -> Any:
         type(item) is int and not limits.min <= item <= limits.max for item in args.values()
     ):
         return NotImplemented  # such a number wraps round first
-    narrow = iter(tensors_in(op.on_meta(args)))
+    try:
+        narrow = iter(tensors_in(op.on_meta(args)))
+    except RuntimeError:  # the results' shapes depend on the values
+        return NotImplemented
     return map_tensors(lambda item: item.to(next(narrow).dtype), op(**map_tensors(torch.Tensor.long, args)))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -50,11 +51,20 @@ def decompose(op: Operator, **args: Any) -> Any:
     """Use PyTorch's decomposition"""
     from torch._decomp import decomposition_table
 
+    if op.overload.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        positional, keywords = op.spread(args)
+        return op.overload.decompose(*positional, **keywords)
     parts = decomposition_table.get(op.overload)
-    if parts is None or (op.random and args.get("dropout_p", 1)):
+    # That of attention serves export only, and returns other things than the kernel does.
+    if parts is None or op.random or "attention" in op.name:
         return NotImplemented
     positional, keywords = op.spread(args)
-    return parts(*positional, **{name: value for name, value in keywords.items() if value is not None})
+    keywords = {name: value for name, value in keywords.items() if value is not None}
+    try:
+        inspect.signature(parts).bind(*positional, **keywords)
+    except TypeError:
+        return NotImplemented
+    return parts(*positional, **keywords)
 
 
 def combine(first: Callable[..., Any], second: Callable[..., Any]) -> Callable[..., Any]:

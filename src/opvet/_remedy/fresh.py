@@ -1,0 +1,119 @@
+"""New cases across a trigger's region, to show that a remedy mends more than the one case found."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+
+from .._dialects import dialect
+from .._errors import InvalidProgram, Unclaimed
+from .._program import Program, Recipe, dtypes, edits, resize, roles
+
+Edit = Callable[[Program, random.Random], Iterator[Program]]
+"""Proposes changed cases, the likeliest to be valid first."""
+
+_PROPOSALS = 12  # of one edit
+_ATTEMPTS = 12  # for each case wanted
+_ROOM = 1 << 14  # elements that a case may have beyond a few times its root's
+_FLOATS = ("float32", "float16", "bfloat16", "float64")
+_INTEGERS = ("int64", "int32", "int16", "int8", "uint8")
+
+
+def _other_extent(program: Program, chance: random.Random) -> Iterator[Program]:
+    if axes := resize.free_axes(program):
+        name, axis = chance.choice(axes)
+        old = program.inputs[name].shape[axis]
+        choices = (
+            old + 1,
+            old + 2,
+            old + 4,
+            2 * old,
+            2 * old + 1,
+            3 * old,
+            old + 16,
+            max(old - 1, 1),
+            2,
+            3,
+            7,
+        )
+        yield from resize.resized(program, name, axis, chance.choice(choices))
+
+
+def _other_rank(program: Program, chance: random.Random) -> Iterator[Program]:
+    if edits.highest_rank(program) < 5:
+        yield from edits.with_axis(program, 0)
+
+
+def _other_values(program: Program, chance: random.Random) -> Iterator[Program]:
+    names = roles.data_inputs(program)
+    for chosen in (names, chance.sample(names, min(len(names), 1))):
+        drawn = {name: Recipe("normal", chance.getrandbits(30)) for name in chosen}
+        changed = {name: edits.with_values(program.inputs[name], recipe) for name, recipe in drawn.items()}
+        yield edits.with_inputs(program, changed)
+
+
+def _other_dtype(program: Program, chance: random.Random) -> Iterator[Program]:
+    if names := roles.data_inputs(program):
+        old = program.inputs[chance.choice(names)].dtype
+        yield edits.retyped(program, old, chance.choice(_FLOATS if dtypes.is_float(old) else _INTEGERS))
+
+
+def _other_layout(program: Program, chance: random.Random) -> Iterator[Program]:
+    if program.dialect == "aten" and program.inputs:
+        name = chance.choice(list(program.inputs))
+        layouts = list(edits.layouts(len(program.inputs[name].shape)))
+        yield edits.with_fields(program, [name], layout=chance.choice(layouts))
+
+
+def _other_attribute(program: Program, chance: random.Random) -> Iterator[Program]:
+    index = chance.randrange(len(program.nodes))
+    node = program.nodes[index]
+    given = {**dialect(program.dialect).defaults(node, program.opsets), **node.args}  # type: ignore[attr-defined]
+    numbers = {key: arg for key, arg in given.items() if type(arg) in (bool, int) or _is_list(arg)}
+    if numbers:
+        key, arg = chance.choice(list(numbers.items()))
+        if isinstance(arg, tuple):
+            changed: object = tuple(item + chance.randrange(3) for item in arg)
+        else:
+            changed = not arg if isinstance(arg, bool) else arg + chance.choice((1, -1))
+        yield edits.with_argument(program, index, key, changed)
+
+
+def _is_list(arg: object) -> bool:
+    return isinstance(arg, tuple) and bool(arg) and all(type(item) is int for item in arg)
+
+
+_EDITS: Sequence[Edit] = (
+    *[_other_extent] * 4,
+    *[_other_values] * 2,
+    _other_rank,
+    _other_dtype,
+    _other_layout,
+    *[_other_attribute] * 2,
+)
+
+
+def fresh_cases(root: Program, meets: Callable[[Program], bool], count: int, seed: int = 0) -> list[Program]:
+    """Up to `count` valid cases that `meets` accepts, on a walk that starts again from `root` at times."""
+    chance = random.Random(seed)
+    most = 4 * root.elements + _ROOM
+    found: list[Program] = []
+    for _ in range(count * _ATTEMPTS):
+        if len(found) == count:
+            break
+        start = chance.choice([root, *found[-3:], *found[-1:] * 4])
+        proposals = islice(chance.choice(_EDITS)(start, chance), _PROPOSALS)
+        fitting = (
+            case for case in proposals if case.elements <= most and meets(case) and _is_valid(case, most)
+        )
+        found += islice(fitting, 1)
+    return found
+
+
+def _is_valid(program: Program, most: int) -> bool:
+    try:
+        values = dialect(program.dialect).evaluate(program).values.values()
+    except (InvalidProgram, Unclaimed):
+        return False
+    return sum(value.data.size for value in values) <= 8 * most
