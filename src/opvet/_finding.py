@@ -27,6 +27,7 @@ class Finding:
     nodes: tuple[str, ...] = ()  # the nodes of the user's model that meet it
     reaches_output: bool | None = None  # for a model, on the inputs used; None if unknown
     first_seen: Program | None = None  # the case before shrinking; not stored
+    also_seen: tuple[Program, ...] = ()  # unlike cases that met it; stored without the user's values
     notes: tuple[str, ...] = ()
 
     @property

@@ -63,10 +63,10 @@ def load(path: Path) -> Program:
             return _read_program(document, _Arrays(archive), 0)
 
 
-def to_text(program: Program) -> str:
-    """A small Program as one JSON text, its values included."""
+def to_text(program: Program, recipes_alone: bool = False) -> str:
+    """A small Program as one JSON text, its values included unless a recipe alone may stand for them."""
     arrays: dict[str, Any] = {}
-    entry = _write_program(program, arrays)
+    entry = _write_program(program, arrays, -1 if recipes_alone else LITERAL_ELEMENTS)
     packed = {
         key: [array.dtype.str, base64.b64encode(array.tobytes()).decode()] for key, array in arrays.items()
     }
@@ -144,22 +144,22 @@ def _require(condition: object, otherwise: str) -> None:
         raise ValueError(otherwise)
 
 
-def _write_program(program: Program, arrays: dict[str, Any]) -> dict[str, Any]:
+def _write_program(program: Program, arrays: dict[str, Any], most: int = LITERAL_ELEMENTS) -> dict[str, Any]:
     return {
         "dialect": program.dialect,
         "opsets": {domain: int(version) for domain, version in program.opsets.items()},
-        "inputs": {name: _write_tensor(tensor, arrays) for name, tensor in program.inputs.items()},
+        "inputs": {name: _write_tensor(tensor, arrays, most) for name, tensor in program.inputs.items()},
         "nodes": [_write_node(node) for node in program.nodes],
         "outputs": program.outputs,
-        "earlier": [_write_program(earlier, arrays) for earlier in program.earlier],
+        "earlier": [_write_program(earlier, arrays, most) for earlier in program.earlier],
     }
 
 
-def _write_tensor(tensor: Tensor, arrays: dict[str, Any]) -> dict[str, Any]:
+def _write_tensor(tensor: Tensor, arrays: dict[str, Any], most: int) -> dict[str, Any]:
     entry: dict[str, Any] = {"shape": list(map(int, tensor.shape)), "dtype": tensor.dtype}
     if isinstance(tensor.data, Recipe):
         entry["recipe"] = {key: write_arg(value) for key, value in asdict(tensor.data).items()}
-    if "recipe" not in entry or tensor.size <= LITERAL_ELEMENTS:
+    if "recipe" not in entry or tensor.size <= most:
         entry["values"] = f"t{len(arrays)}"
         arrays[entry["values"]] = portable(np.asarray(tensor.values, order="C"))
     optional = {

@@ -130,7 +130,7 @@ class RunFolder:
 
 
 def _essence(finding: Finding) -> tuple[object, ...]:
-    passing = ("cases", "nodes", "first_seen")
+    passing = ("cases", "nodes", "first_seen", "also_seen")
     return tuple(value for key, value in vars(finding).items() if key not in passing)
 
 

@@ -17,6 +17,8 @@ from .._program import store
 from .._program.store import all_typed, typed
 from .._program.trigger import Trigger
 from .harmless import require_harmless
+from .seal import seal_of
+from .seen import SEEN_FILE, load_seen, save_seen
 from .target import Target
 
 FORMAT = 1
@@ -28,6 +30,7 @@ _FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]*")
 def save_finding(finding: Finding, target: Target, folder: Path, others: Iterable[str] = ()) -> None:
     """`others` are the further files that opvet will write there. A later run removes only those listed."""
     outcome = finding.outcome
+    seen = finding.also_seen if finding.program.dialect == "aten" else ()  # only guards need them
     document = {
         "format": FORMAT,
         "id": finding.id,
@@ -54,19 +57,22 @@ def save_finding(finding: Finding, target: Target, folder: Path, others: Iterabl
             "options": target.options,
             "preloads": target.preloads,
             "python": target.python,
+            "seal": seal_of(target),
         },
-        "files": [*_PROGRAM_FILES, *others],
+        "files": [*_PROGRAM_FILES, *([SEEN_FILE] if seen else []), *others],
     }
     text = json.dumps(document, indent=1, default=lambda scalar: scalar.item())
     (folder / FINDING_FILE).write_text(text + "\n", encoding="utf-8")
     store.save(finding.program, folder / _PROGRAM_FILES[0])
+    if seen:
+        save_seen(seen, folder)
 
 
 def load_finding(folder: Path) -> tuple[Finding, Target]:
     """A finding and the backend that it was found on. Raises UsageError.
 
     Its outcome has no arrays: check its Program for those. The target's preloads and interpreter are
-    code that a stranger may have named, so they are for showing, never for running.
+    code that a stranger may have named, so they are for showing, unless `seal.is_own` vouches for them.
     """
     with store.reading(folder / FINDING_FILE):
         document = store.read_document(folder / FINDING_FILE, FORMAT)
@@ -93,6 +99,7 @@ def load_finding(folder: Path) -> tuple[Finding, Target]:
             cases=typed(document["cases"], int),
             nodes=all_typed(document["nodes"], str),
             reaches_output=None if reaches_output is None else typed(reaches_output, bool),
+            also_seen=load_seen(folder),
             notes=all_typed(document["notes"], str),
             neighbour=typed(document["neighbour"], str),
             pattern=typed(document["pattern"], str),
@@ -110,6 +117,7 @@ def read_target(backend: Mapping[str, Any]) -> Target:
         _texts(backend["options"]),
         all_typed(backend["preloads"], str),
         typed(backend.get("python", ""), str),
+        seal=typed(backend.get("seal", ""), str),
     )
 
 

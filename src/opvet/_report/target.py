@@ -18,6 +18,7 @@ class Target:
     python: str = ""  # the backend's interpreter, if it is not opvet's own
     script: Mapping[str, str] = field(default_factory=dict)  # the adapter's lines of a repro; not stored
     patience: float = Description.patience  # seconds after which a small case is hung; not stored
+    seal: str = ""  # as stored: see `seal.is_own`
 
     @staticmethod
     def of(spec: BackendSpec, description: Description | None) -> Target:

@@ -44,7 +44,10 @@ def load(path: Path) -> Saved:
     if not (folder / REPORT_FILE).exists():
         problem = f"holds neither {FINDING_FILE} nor {REPORT_FILE}" if path.exists() else "does not exist"
         raise UsageError(f"{path} {problem}. Name a run's folder, or one in its findings folder.")
-    findings = tuple(load_finding(one)[0] for one in finding_folders(folder))
+    loaded = [load_finding(one) for one in finding_folders(folder)]
+    findings = tuple(finding for finding, _ in loaded)
+    if loaded:  # a finding knows more of its backend than the report does
+        return Saved(folder, findings, loaded[0][1])
     with store.reading(folder / REPORT_FILE):
         return Saved(
             folder, findings, read_target(store.read_document(folder / REPORT_FILE, FORMAT)["backend"])
@@ -53,16 +56,10 @@ def load(path: Path) -> Saved:
 
 def replay(saved: Saved, settings: Settings) -> Report:
     """Those that still fail are the new run's findings, under their old ids."""
-    if settings.out and settings.out.resolve() in (
-        saved.folder.resolve(),
-        saved.folder.resolve().parent.parent,
-    ):
-        raise UsageError(
-            f"--out {settings.out} would replace the findings being replayed. Name another folder."
-        )
-    backend, notes = _with_stored_options(settings.backend, saved.target)
+    refuse_to_replace(saved, settings.out)
+    backend, notes = as_stored(settings.backend, saved.target)
     with Session(replace(settings, backend=backend), "replay") as session:
-        for note in (*notes, *_code_left_out(backend, saved.target)):
+        for note in notes:
             session.note(note)
         if not saved.findings:
             session.note(f"{saved.folder} holds no findings, so there is nothing to replay.")
@@ -70,7 +67,7 @@ def replay(saved: Saved, settings: Settings) -> Report:
         replayed = session.details["replayed"] = []
         for done, finding in enumerate(saved.findings):
             session.progress("replaying", done, len(saved.findings))
-            outcome, runs = _run_again(finding, session.checker)
+            outcome, runs = run_again(finding, session.checker)
             session.count(finding.program, outcome)
             if outcome.verdict.faulty:
                 session.adopt(_found_again(finding, outcome, saved.target, session.checker))
@@ -82,6 +79,17 @@ def replay(saved: Saved, settings: Settings) -> Report:
                 f"{finding.id}: was {was}, is {now}" + (f" ({runs} runs)" if runs > 1 else "")
             )
     return session.report
+
+
+def refuse_to_replace(saved: Saved, out: Path | None) -> None:
+    if out and out.resolve() in (saved.folder.resolve(), saved.folder.resolve().parent.parent):
+        raise UsageError(f"--out {out} would replace the findings being replayed. Name another folder.")
+
+
+def as_stored(backend: BackendSpec, stored: Target) -> tuple[BackendSpec, list[str]]:
+    """The backend with the stored settings that are safe to use, and notes on those that are not."""
+    backend, notes = _with_stored_options(backend, stored)
+    return backend, notes + _code_left_out(backend, stored)
 
 
 def _with_stored_options(backend: BackendSpec, stored: Target) -> tuple[BackendSpec, list[str]]:
@@ -127,7 +135,7 @@ def _require_dialect(saved: Saved, checker: Checker) -> None:
         )
 
 
-def _run_again(finding: Finding, checker: Checker) -> tuple[Outcome, int]:
+def run_again(finding: Finding, checker: Checker) -> tuple[Outcome, int]:
     """A flaky finding runs until it fails, or until a miss is unlikely."""
     for runs in range(1, attempts_for(finding.rate) + 1):
         if finding.program.earlier and checker.history:

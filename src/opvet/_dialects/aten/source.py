@@ -11,9 +11,10 @@ from typing import Any
 
 from ..._errors import InvalidProgram
 from ..._program import GRADIENT, Arg, Node, Program, Ref, Symbol, Tensor
+from ..._program.graph import refs_in
 from ..contract import Evaluation
 from .interpreter import differentiated
-from .schema import REQUIRES_GRAD, from_symbol, signature
+from .schema import REQUIRES_GRAD, from_symbol, signature, written
 
 Spelling = Callable[[Node, Mapping[str, str]], str]
 """Writes a node's call, given the variable of each value."""
@@ -141,8 +142,11 @@ def encode(program: Program, expected: Evaluation | None) -> dict[str, Any]:
     """The case that `worker.aten_case` describes."""
     wanted = list(expected.values if expected else program.outputs)
     gradients = differentiated(program)
+    targets = {
+        ref.name for node in program.nodes for key in written(node) for ref in refs_in(node.args.get(key))
+    }
     inputs = [
-        encode_input(name, tensor, requires_grad=name in gradients, written=name in wanted)
+        encode_input(name, tensor, requires_grad=name in gradients, written=name in wanted or name in targets)
         for name, tensor in program.inputs.items()
     ]
     places = {name: place for place, name in reversed(list(enumerate([*program.outputs, *program.inputs])))}
