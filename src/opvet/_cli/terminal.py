@@ -165,7 +165,9 @@ def _conclusion(report: Report) -> Text:
         f"{counted(len(verdicts), 'finding')} ({_listed({kind: verdicts.count(kind) for kind in _STYLES})})"
     )
     status = report.exit_status
-    if status == 1:
+    if report._ruling:
+        words, style = printable(report._ruling[1]), {0: "green", 1: "red"}.get(status, "yellow")
+    elif status == 1:
         words, style = found if verdicts else "Some cases were faulty, but no finding was made of them", "red"
     elif status == 3:
         unfinished = report.incomplete and any(report.counts.values())

@@ -63,17 +63,18 @@ def search(
     required: Sequence[Program],
     fresh: Sequence[Program] = (),
     combine: Callable[[Remedy, Remedy], Remedy] = then,
+    wherever: Sequence[Program] = (),
 ) -> Search:
     """Try remedies, and pairs of them, from the cheapest up. Every node of a case counts as faulty.
 
     `required` are the finding's smallest case and then the user's own calls: each must be `ok`.
     So must each of `fresh`, unless it cannot be judged on this backend with or without a remedy.
-    Raises OutOfTime.
+    `wherever` are fresh cases that a remedy may also decline. Raises OutOfTime.
     """
     singles = sorted(remedies, key=lambda remedy: remedy.rank)
     order = itertools.count()
     queue = [(remedy.rank, next(order), remedy, True) for remedy in singles]
-    trial = _Trial(checker, required, fresh)
+    trial = _Trial(checker, required, fresh, wherever)
     rejected: dict[str, str] = {}
     while queue:
         _, _, remedy, single = heapq.heappop(queue)
@@ -117,15 +118,27 @@ def _shape_of(program: Program | None) -> object:
 class _Trial:
     """The cases that a remedy has to pass."""
 
-    def __init__(self, checker: Checker, required: Sequence[Program], fresh: Sequence[Program]) -> None:
+    def __init__(
+        self,
+        checker: Checker,
+        required: Sequence[Program],
+        fresh: Sequence[Program],
+        wherever: Sequence[Program],
+    ) -> None:
         self._checker = checker
         self._required = list(required)
-        self._cases = [*required, *fresh]
+        self._wherever = wherever
+        self._cases = [*wherever[:1], *required, *fresh, *wherever[1:]]
+        self._passed = 0  # cases, by the latest remedy
 
     def first_failure(self, remedy: Remedy) -> tuple[Program, str] | None:
+        self._passed = 0
         for case in list(self._cases):
             outcome = check_remedied(self._checker, remedy, case)
+            if outcome is None and case in self._wherever:
+                continue
             if outcome is not None and outcome.verdict is Verdict.OK:
+                self._passed += 1
                 continue
             self._cases.remove(case)
             if case in self._required or not self._tells_nothing(case, outcome):
@@ -140,7 +153,7 @@ class _Trial:
         if plain[0].verdict is not Verdict.CRASH:
             plain += [self._checker.check(case) for _ in range(_TIMINGS - 1)]
         seconds = min(outcome.seconds for outcome in remedied if outcome)
-        return Cure(remedy, len(self._cases), seconds, min(outcome.seconds for outcome in plain) or None)
+        return Cure(remedy, self._passed, seconds, min(outcome.seconds for outcome in plain) or None)
 
     def _tells_nothing(self, case: Program, outcome: Outcome | None) -> bool:
         if outcome is not None and outcome.verdict is Verdict.UNDECIDED:

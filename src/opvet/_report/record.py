@@ -65,6 +65,7 @@ class Report:
     state: str  # "running", "finished", "out of time", "interrupted" or "failed"
     incomplete: bool  # whether it stopped short of what it was asked to check
     details: Mapping[str, Any] = field(default_factory=dict)  # a command's own sections
+    _ruling: tuple[int, str] | None = field(default=None, repr=False)  # see `Session.ruling`
 
     @property
     def exit_status(self) -> int:
@@ -72,6 +73,8 @@ class Report:
         failing = ("wrong", "crash", "imprecise") if self.strict else ("wrong", "crash")
         if self.state == "failed":
             return 3
+        if self._ruling:
+            return self._ruling[0]
         if any(finding.verdict in failing for finding in self.findings):
             return 1
         if any(self.counts[verdict] for verdict in failing):

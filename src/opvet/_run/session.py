@@ -75,6 +75,7 @@ class Session:
         self.details: dict[str, Any] = {}  # further sections of report.json
         self.summary: list[str] = []  # further lines for the terminal
         self.incomplete = False  # whether part of what was asked for is left unchecked
+        self.ruling: tuple[int, str] | None = None  # exit status and last words, if not by the findings
         self._folder = RunFolder(settings.out, command)
         self._tally = Tally()
         self._adopted: list[Finding] = []
@@ -191,6 +192,7 @@ class Session:
                 seconds=time.monotonic() - settings.started,
                 state=self._state,
                 incomplete=self.incomplete or self._state == "running",
+                _ruling=self.ruling if self._state == "finished" else None,
                 # While other threads may be filling them, a command's own sections are left out.
                 details={} if self._state == "running" else dict(self.details),
                 **self._tally.fields(),

@@ -33,8 +33,8 @@ def verify(model: Any, inputs: Any, dims: Mapping[str, int], settings: Settings)
     return session.report
 
 
-def examine(session: Session, model: Model) -> None:
-    """Check a model and all its parts, and diagnose what fails."""
+def examine(session: Session, model: Model) -> tuple[Search, Outcome]:
+    """Check a model and all its parts, and diagnose what fails. Gives the search, and the whole's outcome."""
     for note in model.notes:
         session.note(note)
     session.progress("recording the reference")
@@ -66,6 +66,7 @@ def examine(session: Session, model: Model) -> None:
         _mark_reach(session, model, whole, search)
     finally:
         _summarise(session, search, whole)
+    return search, whole
 
 
 def _check_whole(session: Session, model: Model) -> Outcome:

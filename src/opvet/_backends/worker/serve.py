@@ -86,6 +86,10 @@ class Server:
         finally:
             memory.stop_poisoning()
         reply = {"results": results, "seconds": time.perf_counter() - started}
+        for _ in range(request.get("repeats", 0)):  # for a latency: warm, and without the poison's cost
+            started = time.perf_counter()
+            adapter.run(loaded)
+            reply["seconds"] = min(reply["seconds"], time.perf_counter() - started)
         if hasattr(adapter, "damage"):
             reply["damage"] = adapter.damage(loaded)
         for name, array, before in watched:

@@ -103,11 +103,13 @@ class Backend:
         return _Loaded(outputs, case, options)
 
     def run(self, loaded: _Loaded) -> list[np.ndarray]:
+        # tinygrad keeps a result once it is computed, so a second run needs a new graph.
+        outputs, loaded.outputs = loaded.outputs or self.load(loaded.case, loaded.options).outputs, []
         self._poison(loaded.case)
         if loaded.case.get("want_kernel"):
             self._programs().clear()  # so that it holds just this case's kernels afterwards
         with self._context(loaded.options), onnx_case.declining():
-            return [self._result(output) for output in loaded.outputs]
+            return [self._result(output) for output in outputs]
 
     def precision(self, loaded: _Loaded) -> dict[str, dict[str, str]]:
         def is_on(key: str) -> bool:

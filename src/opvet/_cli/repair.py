@@ -1,0 +1,27 @@
+"""`opvet repair`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .._api import default_backend
+from .options import Shared, with_shared_options
+from .verify import Dim, Inputs, extents
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file. It is never changed.")]
+Output = Annotated[
+    Path, typer.Option("-o", "--output", metavar="FIXED", help="Where to write the repaired model.")
+]
+
+
+@with_shared_options
+def repair(shared: Shared, model: Model, output: Output, inputs: Inputs = None, dim: Dim = None) -> None:
+    """Rewrite a model's faulty nodes, so that it is right on a backend.
+
+    Exits 0 only if the written model passes `verify` there, with the same inputs and settings.
+    """
+    dims, backend = extents(dim), shared.spec(default_backend(model))
+    from .._run.repair import repair as run
+
+    shared.run(lambda settings: run(model, output, inputs, dims, settings), backend)

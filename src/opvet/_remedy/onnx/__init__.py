@@ -1,0 +1,9 @@
+"""Remedies for ONNX Programs. Each file has a kind of rewrite, and lists its `REMEDIES`."""
+
+from . import barriers, decompositions, formulas, functions, integers, padding, splitting, values, widths
+
+REMEDIES = tuple(
+    remedy
+    for kind in (barriers, values, widths, padding, splitting, formulas, decompositions, functions, integers)
+    for remedy in kind.REMEDIES
+)

@@ -1,0 +1,78 @@
+"""Copies that keep an optimiser from fusing nodes, or from seeing that an operand is constant."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from ..._program import Program, dtypes
+from ..search import Remedy
+from .draft import Draft, Term, Unfit, require, rewritten
+
+_SMALL = 64  # elements of an integer constant that may well be a shape, and so has to stay constant
+
+
+def _joined_to_nothing(x: Term) -> Term:
+    require(x.rank)
+    return x.then("Concat", axis=0)
+
+
+def _gathered(x: Term) -> Term:
+    """Element 0 of a list that holds only `x`, where the 0 is not known until the model runs."""
+    draft = x.draft
+    nodes, inputs = draft.program.nodes, draft.program.inputs
+    # In a whole model, an input of a later node may itself depend on this one.
+    at_hand = [name for node in nodes[: nodes.index(draft.node) + 1] for name in node.reads if name in inputs]
+    varying = [name for name in at_hand if not inputs[name].constant and inputs[name].dtype != "string"]
+    require(varying)
+    source = draft.term(min(varying, key=lambda name: inputs[name].size))
+    first = source.then("Reshape", (-1,)).slice(0, 0, 1).cast("float32")
+    never_empty = first.then("Concat", (0,), axis=0).slice(0, 0, 1)
+    zero = ((never_empty > 0) & (never_empty < 0)).cast("int64").then("Squeeze", axes=(0,))
+    return x.then("Unsqueeze", axes=(0,)).then("Gather", zero, axis=0)
+
+
+def _with_copies(draft: Draft, chosen: Callable[[str], bool], copy: Callable[[Term], Term]) -> Sequence[Term]:
+    copies = {}
+    for name in filter(chosen, draft.node.reads):
+        try:
+            copies[name] = copy(draft.term(name)).name
+        except Unfit:
+            continue
+    require(copies)
+    outputs = tuple(name and next(draft.names) for name in draft.node.outputs)
+    draft.nodes.append(replace(draft.node.renamed(lambda name: copies.get(name, name)), outputs=outputs))
+    return [Term(draft, name, "") for name in outputs]
+
+
+def _between(
+    program: Program, faulty: Sequence[int], copy: Callable[[Term], Term], every: bool
+) -> Program | None:
+    inner = {name for index in faulty for name in program.nodes[index].outputs}
+    readers = [index for index in faulty if inner.intersection(program.nodes[index].reads)]
+    if every and len(readers) < 2:
+        return None  # the same as the first alone
+    rewrite = partial(_with_copies, chosen=inner.__contains__, copy=copy)
+    return rewritten(program, readers if every else readers[:1], rewrite)
+
+
+def _operands(program: Program, faulty: Sequence[int], constant: bool) -> Program | None:
+    def chosen(name: str) -> bool:
+        tensor = program.inputs.get(name)
+        if tensor is None or tensor.constant != constant:
+            return False
+        return not constant or dtypes.is_float(tensor.dtype) or tensor.size > _SMALL or name in indices
+
+    indices = {ref.name for node in program.nodes if (ref := node.args.get("indices"))}
+    return rewritten(program, faulty, partial(_with_copies, chosen=chosen, copy=_gathered))
+
+
+REMEDIES = (
+    Remedy("break the fusion with a copy", 2, partial(_between, copy=_joined_to_nothing, every=False)),
+    Remedy("break every fusion with copies", 4, partial(_between, copy=_joined_to_nothing, every=True)),
+    Remedy("break the fusion with an opaque copy", 5, partial(_between, copy=_gathered, every=False)),
+    Remedy("break every fusion with opaque copies", 9, partial(_between, copy=_gathered, every=True)),
+    Remedy("pass constants through an opaque copy", 8, partial(_operands, constant=True)),
+    Remedy("pass operands through an opaque copy", 8, partial(_operands, constant=False)),
+)

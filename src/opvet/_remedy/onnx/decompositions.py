@@ -1,0 +1,234 @@
+"""Operators that work across elements, in terms of other operators or of another form of themselves."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import reduce
+
+import numpy as np
+
+from .draft import Draft, Term, by_operator, remedy, require
+from .kinds import ELEMENTWISE, REDUCTIONS, SOFTMAXES
+from .padding import Window, counted_cells, cropped, lowest, transposed_crop, window_of
+from .values import coordinates, indices_along_axis, normalised_axes, softmax_axes
+
+_MOST_TAPS = 128
+
+
+def _rows(draft: Draft) -> Term:
+    """On the last axis of a matrix, the forms of every opset agree."""
+    (x,), axes = draft.inputs, softmax_axes(draft)
+    require(x.rank != 2 or axes != (1,))
+    order = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
+    moved = x if order == sorted(order) else x.then("Transpose", perm=order)
+    result = draft.again(moved.then("Flatten", axis=x.rank - len(axes)), axis=1).shaped_as(moved)
+    return result if moved is x else result.then("Transpose", perm=np.argsort(order).tolist())
+
+
+def _broadcast(draft: Draft) -> Term:
+    inputs = draft.inputs
+    require(draft.node.op != "Clip" and len(inputs) > 1)
+    require(len({x.shape for x in inputs}) > 1 or None in inputs[0].shape)
+    shape = reduce(lambda first, other: first.then("Expand", other.then("Shape")), inputs).then("Shape")
+    return draft.again(*(x.then("Expand", shape) for x in inputs))
+
+
+def _softmax(draft: Draft) -> Term:
+    (x,), axes = draft.inputs, softmax_axes(draft)
+    shifted = x - x.then("ReduceMax", axes=axes)
+    powers = shifted.then("Exp")
+    total = powers.then("ReduceSum", axes=axes)
+    return powers / total if draft.node.op == "Softmax" else shifted - total.then("Log")
+
+
+def _by_channel(values: Term, rank: int) -> Term:
+    return values.then("Reshape", (-1, *(1,) * (rank - 2)))
+
+
+def _normalised(draft: Draft) -> Term:
+    (x, scale, bias), axes = draft.inputs, normalised_axes(draft)
+    wide = x if x.dtype == "float64" else x.cast("float32")
+    centred = wide - wide.then("ReduceMean", axes=axes)
+    variance = (centred * centred).then("ReduceMean", axes=axes)
+    unit = (centred * (variance + draft.attribute("epsilon")).then("Sqrt").then("Reciprocal")).cast(x.dtype)
+    if draft.node.op == "InstanceNormalization":
+        scale, bias = _by_channel(scale, x.rank), _by_channel(bias, x.rank)
+    return unit * scale + bias if bias else unit * scale
+
+
+def _batch_norm(draft: Draft) -> Term:
+    require(not draft.attribute("training_mode"))
+    x, *others = draft.inputs
+    scale, bias, mean, variance = (_by_channel(other.cast(x.dtype), x.rank) for other in others)
+    return (x - mean) * (scale / (variance + draft.attribute("epsilon")).then("Sqrt")) + bias
+
+
+def _gemm(draft: Draft) -> Term:
+    a, b, c = draft.inputs
+    alpha, beta = draft.attribute("alpha"), draft.attribute("beta")
+    require("float" in a.dtype or alpha == beta == 1)
+    a, b = (x.then("Transpose") if draft.attribute(key) else x for x, key in ((a, "transA"), (b, "transB")))
+    product = a.then("MatMul", b)
+    product = product if alpha == 1 else product * alpha
+    return product + (c if beta == 1 else c * beta) if c and beta else product
+
+
+def _matmul_swapped(draft: Draft) -> Term:
+    def transposed(x: Term, rank: int) -> Term:
+        return x.then("Transpose", perm=[*range(rank - 2), rank - 1, rank - 2])
+
+    a, b = draft.inputs
+    require(min(a.rank, b.rank) > 1)
+    return transposed(draft.again(transposed(b, b.rank), transposed(a, a.rank)), max(a.rank, b.rank))
+
+
+def _matmul_summed(draft: Draft) -> Term:
+    a, b = draft.inputs
+    require(min(a.rank, b.rank) > 1)
+    products = a.then("Unsqueeze", axes=(a.rank,)) * b.then("Unsqueeze", axes=(b.rank - 2,))
+    return products.then("ReduceSum", axes=(max(a.rank, b.rank) - 1,), keepdims=0)
+
+
+def _taps(padded: Term, window: Window) -> Iterator[tuple[Sequence[int], Term]]:
+    """For each place in the kernel, the elements that it meets as the window slides."""
+    require(math.prod(window.kernel) <= _MOST_TAPS)
+    for place in itertools.product(*map(range, window.kernel)):
+        seen = padded
+        for axis, index in enumerate(place):
+            start = index * window.dilations[axis]
+            seen = seen.slice(2 + axis, start, start + 1 - window.spans[axis] or None, window.strides[axis])
+        yield place, seen
+
+
+def _convolution(draft: Draft) -> Term:
+    (x, w, bias), window, groups = draft.inputs, window_of(draft), draft.attribute("group")
+    depthwise = w.fixed(0) == groups and w.fixed(1) == 1
+    require(depthwise or math.prod(window.kernel) > 1 or max(window.strides) > 1)
+    terms = []
+    for place, seen in _taps(window.pad(x), window):
+        tap = w
+        for axis, index in enumerate(place):
+            tap = tap.slice(2 + axis, index, index + 1)
+        terms.append(seen * _by_channel(tap, x.rank) if depthwise else seen.then("Conv", tap, group=groups))
+    return reduce(Term.__add__, [*terms, _by_channel(bias, x.rank)] if bias else terms)
+
+
+def _convolution_transposed(draft: Draft) -> Term:
+    """A plain convolution, by the flipped kernel, of the input with zeros between its elements."""
+    (x, w, bias), groups = draft.inputs, draft.attribute("group")
+    count = x.rank - 2
+    kernel = [w.fixed(2 + axis) for axis in range(count)]
+    strides, dilations = (draft.attribute(key, (1,) * count) for key in ("strides", "dilations"))
+    spread, flipped = x, w
+    for axis, stride in enumerate(strides, 2):
+        flipped = flipped.then("Gather", np.arange(kernel[axis - 2])[::-1], axis=axis)
+        if stride > 1:
+            zeros = [(stride - 1) * (each == axis + 1) for each in range(x.rank + 1)]
+            shape = spread.then("Shape") * [stride if each == axis else 1 for each in range(x.rank)]
+            spread = spread.then("Unsqueeze", axes=(axis + 1,)).padded((0,) * len(zeros), zeros)
+            spread = spread.then("Reshape", shape).slice(axis, 0, 1 - stride)
+    by_group = flipped.then("Reshape", (groups, w.fixed(0) // groups, w.fixed(1), -1))
+    weight = by_group.then("Transpose", perm=(0, 2, 1, 3)).then("Reshape", (groups * w.fixed(1), -1, *kernel))
+    reach = [(size - 1) * step for size, step in zip(kernel, dilations, strict=True)]
+    full = spread.then("Conv", weight, group=groups, dilations=dilations, pads=reach * 2)
+    return cropped(full, *transposed_crop(draft), bias)
+
+
+def _max_pool(draft: Draft) -> Term:
+    (x,), window = draft.inputs, window_of(draft)
+    return draft.op("Max", *(seen for _, seen in _taps(window.pad(x, lowest(x.dtype)), window)))
+
+
+def _average_pool(draft: Draft) -> Term:
+    (x,), window = draft.inputs, window_of(draft)
+    total, count = (
+        reduce(Term.__add__, (seen for _, seen in _taps(padded, window)))
+        for padded in (window.pad(x), counted_cells(draft))
+    )
+    return total / count
+
+
+def _global_pool(draft: Draft) -> Term:
+    (x,) = draft.inputs
+    return x.then("ReduceMax" if "Max" in draft.node.op else "ReduceMean", axes=range(2, x.rank))
+
+
+def _reduced(draft: Draft, op: str, x: Term, **changed: int) -> Term:
+    """Another reduction along the node's own axes."""
+    _, *given = draft.inputs
+    axes = given[0] if given and given[0] else draft.attribute("axes")
+    require(not draft.attribute("noop_with_empty_axes"))
+    return x.then(op, axes=axes, **{"keepdims": draft.attribute("keepdims"), **changed})
+
+
+def _reduction(draft: Draft) -> Term:
+    x, op = draft.inputs[0], draft.node.op
+    require("float" in x.dtype)
+    if op in ("ReduceMax", "ReduceMin"):
+        return -_reduced(draft, "ReduceMin" if op == "ReduceMax" else "ReduceMax", -x)
+    if op == "ReduceLogSumExp":
+        top = _reduced(draft, "ReduceMax", x, keepdims=1)
+        shift = (abs(top) < math.inf).choose(top, 0)
+        total = _reduced(draft, "ReduceSum", (x - shift).then("Exp"))
+        return total.then("Log") + shift.shaped_as(total)
+    wide = x if x.dtype == "float64" else x.cast("float32")
+    terms = {"ReduceL1": abs(wide), "ReduceL2": wide * wide, "ReduceSumSquare": wide * wide}.get(op, wide)
+    total = _reduced(draft, "ReduceSum", terms)
+    count = x.then("Size").cast(wide.dtype) / total.then("Size").cast(wide.dtype)
+    results = {"ReduceMean": total / count, "ReduceL2": total.then("Sqrt"), "ReduceLogSum": total.then("Log")}
+    return results.get(op, total).cast(x.dtype)
+
+
+def _gather_elements(draft: Draft) -> Term:
+    data, indices = draft.inputs
+    along, flat = draft.attribute("axis") % data.rank, draft.constant(0, "int64")
+    for axis in range(data.rank):
+        if axis == along:
+            place = indices_along_axis(draft).cast("int64")
+        else:
+            steps = draft.op("Range", 0, indices.then("Shape").then("Gather", axis), 1)
+            place = steps.then("Reshape", (-1, *(1,) * (data.rank - 1 - axis)))
+        flat = flat * data.then("Shape").then("Gather", axis) + place
+    return data.then("Reshape", (-1,)).then("Gather", flat)
+
+
+def _gather_nd(draft: Draft) -> Term:
+    data, indices = draft.inputs
+    require(not draft.attribute("batch_dims"))
+    depth, places, flat = indices.fixed(-1), coordinates(draft), draft.constant(0, "int64")
+    for axis in range(depth):
+        flat = flat * data.then("Shape").then("Gather", axis) + places.then(
+            "Gather", axis, axis=indices.rank - 1
+        )
+    shape = draft.constant((-1,), "int64").then("Concat", data.then("Shape").slice(0, depth, None), axis=0)
+    return data.then("Reshape", shape if depth < data.rank else (-1,)).then("Gather", flat)
+
+
+REMEDIES = (
+    remedy("work on the rows of a matrix, where all opsets agree", 4, _rows, SOFTMAXES),
+    remedy("broadcast explicitly", 7, _broadcast, ELEMENTWISE),
+    remedy("multiply the transposes", 14, _matmul_swapped, ["MatMul"]),
+    by_operator(
+        "decompose into simpler operators",
+        16,
+        {
+            "Softmax LogSoftmax": _softmax,
+            "LayerNormalization InstanceNormalization": _normalised,
+            "BatchNormalization": _batch_norm,
+            "Gemm": _gemm,
+            "GlobalAveragePool GlobalMaxPool": _global_pool,
+            " ".join(REDUCTIONS - {"ReduceSum", "ReduceProd"}): _reduction,
+            "GatherElements": _gather_elements,
+            "GatherND": _gather_nd,
+            "ConvTranspose": _convolution_transposed,
+        },
+    ),
+    by_operator(
+        "take the kernel a tap at a time",
+        45,
+        {"Conv": _convolution, "MaxPool": _max_pool, "AveragePool": _average_pool},
+    ),
+    remedy("multiply elementwise and sum", 80, _matmul_summed, ["MatMul"]),
+)

@@ -1,0 +1,113 @@
+"""Exact integer arithmetic on a runtime that takes some of it through float32.
+
+These need only that adding, subtracting and multiplying are exact, and that a sign is read rightly.
+Every node that they add is right on such a runtime by itself, so a repaired model verifies.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from .draft import Draft, Term, by_operator, remedy, require
+from .kinds import MOVES
+
+_BYTES = {"int32": 4, "int64": 8}
+_LIMB = 256
+_SHY = 1 - 2.0**-20  # outweighs the roundings of an estimate
+
+
+def _pair(draft: Draft) -> tuple[Term, Term]:
+    require(len(draft.inputs) == 2 and draft.inputs[0].dtype in _BYTES)
+    return draft.inputs[0], draft.inputs[1]
+
+
+def _sign(x: Term) -> Term:
+    return 1 - 2 * (x < 0).cast(x.dtype)
+
+
+def _estimate(a: Term, b: Term | float) -> Term:
+    """A quotient that is good to some 19 bits, and never too far from zero."""
+    return (a.cast("float32") * _SHY / b).cast(a.dtype)
+
+
+def _quotient(a: Term, b: Term) -> Term:
+    """Each estimate is made of what those before it left over; the last unit is settled by signs."""
+    divisor = b.cast("float32")
+    quotient = _estimate(a, divisor)
+    for _ in range(_BYTES[a.dtype] // 2 - 1):
+        quotient = quotient + _estimate(a - quotient * b, divisor)
+    unit = _sign(a) * _sign(b)
+    beyond = (a - quotient * b - unit * b) * _sign(a)
+    return quotient + (~(beyond < 0)).cast(a.dtype) * unit
+
+
+def _remainder(draft: Draft) -> Term:
+    a, b = _pair(draft)
+    rest = a - _quotient(a, b) * b
+    if draft.attribute("fmod"):
+        return rest
+    return rest + (((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))).cast(a.dtype) * b
+
+
+def _less(a: Term, b: Term) -> Term:
+    opposed = (a < 0) ^ (b < 0)  # only then can the difference overflow
+    return (opposed & (a < 0)) | (~opposed & (a - b < 0))
+
+
+def _select(a: Term, b: Term, first: Term) -> Term:
+    return b + first.cast(a.dtype) * (a - b)
+
+
+def _of_pair(function: Callable[[Term, Term], Term]) -> Callable[[Draft], Term]:
+    return lambda draft: function(*_pair(draft))
+
+
+def _limbs(x: Term) -> list[Term]:
+    """Numbers of about a byte, lowest first, whose sum with weights that are powers of 256 is `x`."""
+    require(x.dtype in _BYTES)
+    limbs = []
+    for place in range(_BYTES[x.dtype] - 1, 0, -1):
+        limbs.append(_estimate(x, float(_LIMB**place)))
+        x = x - limbs[-1] * _LIMB**place
+    return [x, *reversed(limbs)]
+
+
+def _joined(limbs: Sequence[Term]) -> Term:
+    return reduce(lambda high, low: high * _LIMB + low, reversed(limbs))
+
+
+def _product_in_limbs(draft: Draft) -> Term:
+    left, right = map(_limbs, _pair(draft))
+    places = range(len(left))  # higher ones wrap away
+    products = [[draft.again(left[low], right[place - low]) for low in range(place + 1)] for place in places]
+    return _joined([reduce(Term.__add__, terms) for terms in products])
+
+
+def _linear_in_limbs(draft: Draft) -> Term:
+    require(draft.attribute("reduction", "none") in ("none", "add"))
+    inputs, limbs = draft.inputs, {index: _limbs(x) for index, x in draft.carried.items()}
+    require(limbs)
+    layers = [dict(zip(limbs, layer, strict=True)) for layer in zip(*limbs.values(), strict=True)]
+    return _joined([draft.again(*(layer.get(i, x) for i, x in enumerate(inputs))) for layer in layers])
+
+
+REMEDIES = (
+    by_operator(
+        "correct the integer result by exact steps",
+        20,
+        {
+            "Div": _of_pair(_quotient),
+            "Mod": _remainder,
+            "Equal": _of_pair(lambda a, b: (a - b).equals(0)),
+            "Less": _of_pair(_less),
+            "Greater": _of_pair(lambda a, b: _less(b, a)),
+            "LessOrEqual": _of_pair(lambda a, b: ~_less(b, a)),
+            "GreaterOrEqual": _of_pair(lambda a, b: ~_less(a, b)),
+            "Min": _of_pair(lambda a, b: _select(a, b, _less(a, b))),
+            "Max": _of_pair(lambda a, b: _select(a, b, _less(b, a))),
+        },
+    ),
+    remedy("work on integers a byte at a time", 40, _linear_in_limbs, MOVES | {"CumSum", "ReduceSum"}),
+    remedy("multiply integers a byte at a time", 60, _product_in_limbs, ["MatMul"]),
+)

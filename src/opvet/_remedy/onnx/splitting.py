@@ -1,0 +1,163 @@
+"""One call as several smaller ones, side by side along an axis that the operator does not mix."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial, reduce
+
+from ..search import Remedy
+from .draft import Draft, Term, remedy, require
+from .kinds import ELEMENTWISE, POOLS, REDUCTIONS, SOFTMAXES
+
+_MOST_PIECES = 64
+
+
+@dataclass(frozen=True)
+class _Way:
+    """Units along which a call can be cut."""
+
+    units: int
+    operands: Mapping[int, tuple[int, int]]  # by position: the axis to cut, and its extent for each unit
+    result_axis: int | None  # None if the pieces' results add up
+    counted_by: str = ""  # the attribute that holds the number of units
+
+
+def _along(draft: Draft, result_axis: int | None, axes: Mapping[int, int]) -> _Way:
+    """The way that cuts these axes of these operands, but for those that are broadcast along it."""
+    inputs = draft.inputs
+    present = {i: axis for i, axis in axes.items() if inputs[i] and -inputs[i].rank <= axis < inputs[i].rank}
+    extents = {index: inputs[index].fixed(axis) for index, axis in present.items()}
+    cut = {index: (present[index], 1) for index, extent in extents.items() if extent != 1}
+    require(cut)
+    return _Way(extents[next(iter(cut))], cut, result_axis)
+
+
+def _convolution(draft: Draft) -> Mapping[str, Callable[[], _Way]]:
+    _, w, bias = draft.inputs
+    groups, transposed = draft.attribute("group"), draft.node.op == "ConvTranspose"
+
+    def by_groups() -> _Way:
+        first, second = w.fixed(0) // groups, w.fixed(1)
+        taken, given = (first, second) if transposed else (second, first)
+        return _Way(groups, {0: (1, taken), 1: (0, first), **({2: (0, given)} if bias else {})}, 1, "group")
+
+    ways = {"outer": lambda: _along(draft, 0, {0: 0})}
+    if groups > 1:
+        return {**ways, "inner": by_groups}
+    return {
+        **ways,
+        "inner": lambda: _along(draft, 1, {1: int(transposed), 2: 0}),
+        "summed": lambda: _along(draft, None, {0: 1, 1: int(not transposed)}),
+    }
+
+
+def _matmul(draft: Draft) -> Mapping[str, Callable[[], _Way]]:
+    a, b = draft.inputs
+    require(min(a.rank, b.rank) > 1)
+    rank = max(a.rank, b.rank)
+    return {
+        "outer": lambda: _along(draft, -2, {0: -2}),
+        "inner": lambda: _along(draft, -1, {1: -1}),
+        "summed": lambda: _along(draft, None, {0: -1, 1: -2}),
+        "batch": lambda: _along(draft, -rank, {0: -rank, 1: -rank} if rank > 2 else {}),
+    }
+
+
+def _gemm(draft: Draft) -> Mapping[str, Callable[[], _Way]]:
+    rows, columns = draft.attribute("transA"), 1 - draft.attribute("transB")
+    return {
+        "outer": lambda: _along(draft, 0, {0: rows, 2: -2}),
+        "inner": lambda: _along(draft, 1, {1: columns, 2: -1}),
+        "summed": lambda: _along(draft, None, {0: 1 - rows, 1: 1 - columns}),
+    }
+
+
+def _elementwise(draft: Draft) -> Mapping[str, Callable[[], _Way]]:
+    rank = max(operand.rank for operand in draft.inputs if operand)
+    axes = {"inner": -1, "outer": -rank, "batch": 1 - rank}  # the last, the first and the second
+    every = range(len(draft.inputs))
+    return {
+        role: partial(_along, draft, axis, dict.fromkeys(every, axis))
+        for role, axis in list(axes.items())[:rank]
+    }
+
+
+def _by_channel(draft: Draft) -> Mapping[str, Callable[[], _Way]]:
+    channels = {0: 1, **dict.fromkeys(range(1, len(draft.inputs)), 0)}
+    return {"outer": lambda: _along(draft, 0, {0: 0}), "inner": lambda: _along(draft, 1, channels)}
+
+
+def _by_row(draft: Draft) -> Mapping[str, Callable[[], _Way]]:
+    """For operators that work along the axes from `axis` on, or along some of them."""
+    x, *others = draft.inputs
+    require(x.rank and draft.attribute("axis") % x.rank and all(not o or o.rank < x.rank for o in others))
+    return {"outer": lambda: _along(draft, 0, {0: 0})}
+
+
+def _reduction(draft: Draft) -> Mapping[str, Callable[[], _Way]]:
+    x, *others = draft.inputs
+    axes = draft.attribute("axes", ())
+    if others and others[0]:
+        given = draft.program.inputs.get(others[0].name)
+        axes = given.values.tolist() if given and given.constant else ()
+    require(axes)
+    kept = [axis for axis in range(x.rank) if axis not in {each % x.rank for each in axes}]
+    require(kept)
+    places = kept if draft.attribute("keepdims") else range(len(kept))
+    return {
+        "outer": lambda: _along(draft, places[0], {0: kept[0]}),
+        "inner": lambda: _along(draft, places[-1], {0: kept[-1]}),
+    }
+
+
+_WAYS = {
+    "Conv": _convolution,
+    "ConvTranspose": _convolution,
+    "MatMul": _matmul,
+    "Gemm": _gemm,
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    **dict.fromkeys([*POOLS, "BatchNormalization", "InstanceNormalization"], _by_channel),
+    **dict.fromkeys([*SOFTMAXES, "LayerNormalization", "RMSNormalization"], _by_row),
+    **dict.fromkeys(REDUCTIONS, _reduction),
+}
+
+
+def _split(draft: Draft, role: str, most: int | None) -> Term:
+    ways = _WAYS[draft.node.op](draft)
+    require(role in ways and not draft.attribute("training_mode"))
+    way = ways[role]()
+    size = most or -(-way.units // 2)
+    require(0 < size < way.units <= size * _MOST_PIECES)
+    pieces = []
+    for start in range(0, way.units, size):
+        stop, inputs = min(start + size, way.units), draft.inputs
+        for index, (axis, extent) in way.operands.items():
+            inputs[index] = inputs[index].slice(axis % inputs[index].rank, start * extent, stop * extent)
+        if way.result_axis is None and start:
+            inputs = inputs[:2]  # the bias is added once
+        pieces.append(draft.again(*inputs, **({way.counted_by: stop - start} if way.counted_by else {})))
+    if way.result_axis is None:
+        return reduce(Term.__add__, pieces)
+    return draft.op("Concat", *pieces, axis=way.result_axis)
+
+
+def _remedies(role: str, words: str, rank: int) -> list[Remedy]:
+    sizes = {32768: 0, 1024: 2, None: 3, 64: 8, 4: 20, 1: 40}  # and what each adds to the rank
+    return [
+        remedy(
+            f"split {words} " + (f"into pieces of {most:,}" if most else "in two"),
+            rank + extra,
+            partial(_split, role=role, most=most),
+            _WAYS,
+        )
+        for most, extra in sizes.items()
+    ]
+
+
+REMEDIES = (
+    *_remedies("inner", "the channels, groups or columns", 11),
+    *_remedies("outer", "the batch or rows", 11),
+    *_remedies("batch", "another leading axis", 12),
+    *_remedies("summed", "the sum", 13),
+)

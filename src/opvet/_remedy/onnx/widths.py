@@ -1,0 +1,81 @@
+"""The same operator in a wider type, and casts by another route."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+from ..._program import dtypes
+from .draft import Draft, Term, formal, remedy, require
+
+_HALVES = ("float16", "bfloat16")
+_SHORT = ("int8", "uint8", "int16", "uint16")
+# The width of these operators' types is part of what they mean.
+_BOUND_TO_WIDTH = frozenset(
+    ["BitCast", "BitShift", "CastLike", "DequantizeLinear", "EyeLike", "QuantizeLinear", "If", "Loop", "Scan"]
+)
+
+
+def _widened(draft: Draft, wider: Mapping[str, str]) -> list[Term]:
+    require(draft.node.op not in _BOUND_TO_WIDTH)
+    schema, inputs, narrow = draft.signature, draft.inputs, {}
+    for index, operand in enumerate(inputs):
+        if operand is not None and operand.dtype in wider:
+            narrow[formal(schema.inputs, index).variable] = operand.dtype
+            inputs[index] = operand.cast(wider[operand.dtype])
+    require(narrow)
+    return [
+        result.cast(narrow.get(formal(schema.outputs, index).variable, result.dtype))
+        for index, result in enumerate(draft.again_all(*inputs))
+    ]
+
+
+def _ends_of_cast(draft: Draft) -> tuple[Term, str]:
+    return draft.inputs[0], draft.attribute("to").name
+
+
+def _through_int64(draft: Draft) -> Term:
+    x, to = _ends_of_cast(draft)
+    # The upper half of uint64 is out of int64's range for a float, and negative for a cast to one.
+    require("int64" not in (x.dtype, to) and "uint64" not in (x.dtype, to) and "string" not in (x.dtype, to))
+    require(dtypes.is_integer(to) or not dtypes.is_float(x.dtype))
+    return x.cast("int64").cast(to)
+
+
+def _wrapped(draft: Draft) -> Term:
+    x, to = _ends_of_cast(draft)
+    require(dtypes.is_integer(x.dtype) and to in _SHORT)
+    least, most = dtypes.integer_range(to)
+    wide = x.cast("int32") if x.dtype in _SHORT else x
+    rest = wide.then("Mod", most - least + 1).cast("int32")
+    return ((rest > most).choose(rest - (most - least + 1), rest) if least else rest).cast(to)
+
+
+def _by_comparison(draft: Draft) -> Term:
+    x, to = _ends_of_cast(draft)
+    if x.dtype == "bool":
+        return x.choose(draft.constant(1, to), 0)
+    require(to == "bool")
+    return ~x.equals(0)
+
+
+def _truncated(draft: Draft) -> Term:
+    x, to = _ends_of_cast(draft)
+    require(dtypes.is_float(x.dtype) and dtypes.is_integer(to))
+    return (x < 0).choose(x.then("Ceil"), x.then("Floor")).cast(to)
+
+
+REMEDIES = (
+    remedy("cast through int64", 3, _through_int64, ["Cast"]),
+    remedy("cast by comparing or selecting", 3, _by_comparison, ["Cast"]),
+    remedy("wrap integers before narrowing them", 5, _wrapped, ["Cast"]),
+    remedy("truncate before casting", 5, _truncated, ["Cast"]),
+    remedy("compute in float32", 10, partial(_widened, wider=dict.fromkeys(_HALVES, "float32"))),
+    remedy("compute in int32", 10, partial(_widened, wider=dict.fromkeys((*_SHORT, "bool"), "int32"))),
+    remedy(
+        "compute in int64", 14, partial(_widened, wider=dict.fromkeys((*_SHORT, "int32", "uint32"), "int64"))
+    ),
+    remedy(
+        "compute in float64", 30, partial(_widened, wider=dict.fromkeys((*_HALVES, "float32"), "float64"))
+    ),
+)
