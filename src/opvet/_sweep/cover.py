@@ -39,28 +39,26 @@ class _Subject:
     form: Form
     dtypes: Sequence[str]
     selection: Selection
-    kind: Kind | None
+    family: Family
 
     def dice(self, lane: str) -> random.Random:
-        return self.selection.random(self.form.op, self.form.name, *self.form.also, lane)
+        return self.selection.random(self.form.op, self.form.name, lane)
 
 
 def source(name: str, families: Sequence[Family]) -> Source:
     def operators(dialect: str) -> set[str]:
-        return {
-            op for family in families for form in family.forms if form.dialect == dialect for op in form.ops
-        }
+        return {form.operator for family in families for form in family.forms if form.dialect == dialect}
 
     return Source(name, partial(_cases, families), operators)
 
 
 def _cases(families: Sequence[Family], selection: Selection) -> Iterator[Case]:
     subjects = [
-        _Subject(form, dtypes, selection, family.kind)
+        _Subject(form, dtypes, selection, family)
         for family in families
         for form in family.forms
         if form.dialect == selection.dialect
-        and selection.wants_op(*form.ops)
+        and selection.wants_op(form.operator)
         and (dtypes := [dtype for dtype in form.dtypes if selection.wants_dtype(dtype)])
     ]
     subjects.sort(key=lambda subject: -subject.form.weight)
@@ -76,19 +74,19 @@ def _cases(families: Sequence[Family], selection: Selection) -> Iterator[Case]:
 def _lanes(subject: _Subject) -> Iterator[tuple[float, Iterator[_Priced]]]:
     form = subject.form
     for name, lane in LANES.items():
-        share = lane.share
+        share = lane.share * subject.family.lanes.get(name, 1)
         if lane.kind is Kind.ATTRIBUTE:
             share *= sum(len(values) > 1 for values in form.attributes.values())
         if share:
             yield form.weight * share, _lane(subject, name, lane)
-    for varying in _variations(form.dialect):
+    for varying in _variations(form.dialect, subject.family.without):
         yield form.weight * _VARIATION_SHARE * varying.weight, _varied_lane(subject, varying)
 
 
 @cache
-def _variations(dialect: str) -> list[Varying]:
+def _variations(dialect: str, without: frozenset[Kind]) -> list[Varying]:
     """Those for the kinds of trigger that a form does not describe itself."""
-    described = {lane.kind for lane in LANES.values()}
+    described = {lane.kind for lane in LANES.values()} | without
     return [varying for varying in variations(dialect) if varying.kind not in described]
 
 
@@ -134,7 +132,9 @@ def _priced(
         return None
     chosen = list(first)
     if rich and dice.random() < 0.4:
-        others = [varying for varying in _variations(form.dialect) if varying not in first]
+        others = [
+            varying for varying in _variations(form.dialect, subject.family.without) if varying not in first
+        ]
         chosen += dice.choices(others, [varying.weight for varying in others])
 
     def build() -> Program | None:
@@ -142,7 +142,7 @@ def _priced(
         return changed if first else changed or program
 
     label = " ".join(filter(None, (form.name, str(aim), *(varying.label for varying in first))))
-    case = Case(program.ops, point.dtype, subject.kind or kind, build, label)
+    case = Case(program.ops, point.dtype, subject.family.kind or kind, build, label)
     return _Priced(case, 1 + work / _ELEMENTS_A_CASE[form.dialect])
 
 

@@ -73,11 +73,11 @@ class Form:
     operands: int = 1  # how many take a value class
     opset: int = 19  # unless there is an attribute "opset"
     name: str = ""  # tells forms of one operator apart
-    also: tuple[str, ...] = ()  # further operators, in a form that writes a graph
 
     @cached_property
-    def ops(self) -> tuple[str, ...]:
-        return (split_op(self.op)[0], *self.also)
+    def operator(self) -> str:
+        """Its name without the overload."""
+        return split_op(self.op)[0]
 
     @property
     def dialect(self) -> str:
@@ -90,6 +90,8 @@ class Family:
     forms: Sequence[Form]
     aliases: tuple[str, ...] = ()  # other names for `--ops`
     kind: Kind | None = None  # if all of its cases are of one kind
+    lanes: Mapping[str, float] = field(default_factory=dict)  # factors on the shares of `aims.LANES`
+    without: frozenset[Kind] = frozenset()  # the kinds of variation that its cases never get
 
 
 def per_axis(rank: int, *values: int) -> tuple[tuple[int, ...], ...]:

@@ -73,7 +73,7 @@ def _meaning(name: str, dialect: str, sources: Sequence[Source]) -> set[str]:
             if ops := {op for op in source.operators(dialect) if _key(op) == _key(name)}:
                 return ops
     family = _FAMILIES.get(name.lower())
-    return {form.ops[0] for form in family.forms if form.dialect == dialect} if family else set()
+    return {form.operator for form in family.forms if form.dialect == dialect} if family else set()
 
 
 def _key(name: str) -> str:

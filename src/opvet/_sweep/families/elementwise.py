@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from ..._program import Recipe, dtypes
@@ -46,7 +47,8 @@ def _attributes(draft: Draft) -> dict[str, Any]:
     return draft.pick(*(name for name in draft.point.settings if name not in _SHAPING | set(ELEMENTS)))
 
 
-def _onnx_inputs(op: str) -> list[str]:
+@cache
+def onnx_inputs(op: str) -> list[str]:
     from onnx.defs import get_schema
 
     return [formal.name for formal in get_schema(op).inputs]
@@ -54,7 +56,7 @@ def _onnx_inputs(op: str) -> list[str]:
 
 def unary() -> Callable[[Draft], None]:
     def write(draft: Draft) -> None:
-        name = "self" if draft.aten else _onnx_inputs(draft.op)[0]
+        name = "self" if draft.aten else onnx_inputs(draft.op)[0]
         draft.call(**{name: draft.operand("x", elements(draft))}, **_attributes(draft))
 
     return write
@@ -64,7 +66,7 @@ def binary(right: Recipe | None = None, second: str = "other") -> Callable[[Draf
     """`right` gives the second operand of a call on integers."""
 
     def write(draft: Draft) -> None:
-        names = ("self", second) if draft.aten else _onnx_inputs(draft.op)
+        names = ("self", second) if draft.aten else onnx_inputs(draft.op)
         operands = pair(draft, None if dtypes.is_float(draft.dtype) else right)
         draft.call(**dict(zip(names, operands, strict=True)), **_attributes(draft))
 

@@ -1,0 +1,55 @@
+"""Short graphs, for backends that fuse, rewrite and plan memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from .. import cover
+from ..case import Case, Kind, Selection, Source
+from ..draft import Draft, Point
+from ..form import Family
+from . import aliasing, chains, patterns
+from .flow import Flow
+from .steps import STEPS, Step
+
+NAMES = ("graph", "graphs", "fusion")
+"""For `--ops`."""
+
+# What goes wrong in a graph depends on its structure far more than on its extents.
+_LANES = {
+    "long limits": 0,
+    "products": 0,
+    "empty": 0,
+    "values in tiles": 0,
+    "short limits": 0.1,
+    "values": 0.2,
+}
+_LANES |= {"remainders": 0.3, "tiled": 0.3, "dtypes": 0.6, "attributes": 2}
+# Whatever its inputs, a graph can bring a value to a tie or a kink, where no gradient is specified.
+_WITHOUT = frozenset({Kind.BACKWARD, Kind.OUT, Kind.STATE})
+
+
+def source(around: bool) -> Source:
+    """Graphs of the selected operators; if `around`, of any operators round a selected one."""
+    return Source("graphs", partial(_cases, around), lambda dialect: ())
+
+
+def _cases(around: bool, selection: Selection) -> Iterator[Case]:
+    op = "aten.graph" if selection.dialect == "aten" else "Graph"
+    fits = any if around else all
+    steps = [step for step in STEPS if around or all(map(selection.wants_op, _ops_of(step, op)))]
+    if not steps:
+        return
+    forms = (*patterns.forms(op), *aliasing.forms(op), *chains.forms(op, steps))
+    family = Family(NAMES[0], forms, kind=Kind.GRAPH, lanes=_LANES, without=_WITHOUT)
+    for case in cover.source(family.name, [family]).cases(replace(selection, ops=None)):
+        # One that is left out still takes its turn, so that a narrow selection cannot stall the plan.
+        yield case if fits(map(selection.wants_op, case.ops)) else replace(case, build=lambda: None)
+
+
+def _ops_of(step: Step, op: str) -> tuple[str, ...]:
+    draft = Draft(op, Point({}, "float32"))
+    step(Flow.operand(draft, "x", (1, 4, 4, 4)))
+    return draft.program().ops

@@ -1,0 +1,75 @@
+"""A producer and a consumer, alone or with a third step, a second reader or a twin."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from ..._program import Recipe
+from ..draft import Draft
+from ..form import FILTERED, MAGNITUDES, ORDINARY, Data, Form, Role
+from .flow import Flow
+from .steps import FUSES_WITH, Step
+
+ROLES = {
+    "width": Role((2, 8), most=2049),
+    "height": Role((2, 6), most=2049),
+    "channels": Role((2, 8), most=2049),
+}
+DTYPES = ("float32", "int32", "float16", "int64")
+# Small whole numbers keep most graphs exact. A graph's own products must not overflow either.
+DATA = Data((Recipe("integers", 0, -3, 3), ORDINARY), FILTERED.avoid | MAGNITUDES, sums=True)
+SHAPES = {"rank": (4, 3, 2), "cube": (False, True), "opset": (19, 17)}
+
+
+def start(draft: Draft, name: str = "x") -> Flow:
+    """In a cube, a rewrite that confuses two axes still gives the right shape, so nothing stops it."""
+    extents = (draft["channels"], draft["height"], draft["width"])
+    batch = 1 + draft.point.seed % 2
+    if draft["cube"] and not draft.point.aimed:
+        batch = 2 + draft["width"] % 3
+        extents = (batch,) * 3
+    return Flow.operand(draft, name, (batch, *extents)[-draft["rank"] :])
+
+
+def _next(after: Step, steps: Sequence[Step], draft: Draft) -> Step:
+    weights = [_affinity(after, step) for step in steps]
+    return draft.dice.choices(steps, weights)[0]
+
+
+def _affinity(producer: Step, consumer: Step) -> float:
+    return consumer.weight * (6 if consumer.group in FUSES_WITH[producer.group] else 1)
+
+
+def _chain(producer: Step, steps: Sequence[Step], draft: Draft) -> None:
+    x = start(draft)
+    middle = producer(x)
+    consumer = draft["consumer"] or _next(producer, steps, draft)
+    result, fork = consumer(middle), draft["fork"]
+    if fork == "kept":
+        middle.keep()
+    elif fork == "second reader":
+        _next(producer, steps, draft)(middle)
+    elif fork == "twin":  # the same step with other attributes, which must not be merged with the first
+        consumer(middle)
+    elif fork == "twin producer":
+        consumer(producer(x))
+    elif fork == "residual":
+        alike = [flow for flow in (x, middle) if (flow.shape, flow.dtype) == (result.shape, result.dtype)]
+        result = result + alike[0] if alike and result.dtype != "bool" else result
+    for _ in range(draft["further"]):
+        consumer = producer if draft.dice.random() < 0.25 else _next(consumer, steps, draft)
+        result = consumer(result)
+
+
+def forms(op: str, steps: Sequence[Step]) -> Iterator[Form]:
+    for producer in steps:
+        attributes = {
+            "consumer": (None, *sorted(steps, key=lambda step: -_affinity(producer, step))),
+            "further": (0, 1, 2),
+            "fork": (None, "kept", "twin", "second reader", "residual", "twin producer"),
+            **SHAPES,
+        }
+        dtypes = [dtype for dtype in DTYPES if producer.takes != "floats" or "float" in dtype]
+        write = partial(_chain, producer, steps)
+        yield Form(op, write, ROLES, attributes, dtypes, DATA, producer.weight, name=f"after {producer}")
