@@ -164,6 +164,16 @@ OTHERS = [
     (call("index_select", self=of([1, np.inf]), dim=0, index=of([0], "int64")), "an infinity turns results"),
     (call("hypot", self=full(1), other=full(1)), "every wrong element is 0.5 times the right one"),
     (call("trunc", self=of([-0.5])), "every wrong element is 1 too low"),
+    (call("round", self=of([0.5])), "every wrong element is 1 too far from zero"),
+    (
+        call("threshold", self=of([-1]), threshold=0, value=2.0),
+        "`value` is ignored: the result is that for 0.0",
+    ),
+    (
+        call("mean.dim", self=full(33), dim=(0,)),
+        "`self`, the elements past the last multiple of 32 are left out",
+    ),
+    (call("bitwise_xor.Tensor", self=of([2**32], "int64"), other=of([1], "int64")), "cut to 32-bit integers"),
     (call("tanh", self=of([45])), "every wrong element is NaN"),
     (call("neg", self=full(1)), "the input self is overwritten"),
 ]
@@ -202,6 +212,12 @@ def test_onnx_faults_get_the_same_patterns(faulty_onnx):
     assert pattern(constant, faulty_onnx) == "the backend accepts the program, then throws when it is run"
 
 
+def test_an_operator_computed_by_the_rules_of_another_opset_is_named(tmp_path):
+    program = replace(call("Softmax", input=full(1, 1, 2), axis=1), opsets={"": 11})
+    with checker_for("onnxruntime", planted.preload(tmp_path, "ort_assumes_opset_13")) as checker:
+        assert pattern(program, checker).startswith("computed as opset 13 defines it")
+
+
 @pytest.mark.parametrize(("program", "words"), OTHERS, ids=name_of)
 def test_each_pattern_is_named_where_it_is_planted(faulty, program, words):
     assert words in pattern(program, faulty)
@@ -214,6 +230,10 @@ def test_a_guess_that_fits_only_the_shrunk_case_is_not_printed(faulty, program):
 
 def test_nan_at_each_low_element_is_not_blamed_on_its_row(faulty):
     assert pattern(call("logcumsumexp", self=of([-60]), dim=0), faulty) == "every wrong element is NaN"
+
+
+def test_an_attribute_is_not_called_ignored_if_another_value_of_it_has_an_effect(faulty):
+    assert "ignored" not in pattern(call("pow.Tensor_Scalar", self=of([4]), exponent=0.5), faulty)
 
 
 def test_running_out_of_time_is_not_taken_for_having_no_pattern(faulty, monkeypatch):

@@ -36,6 +36,7 @@ ONNX Runtime (these need `onnx` too):
     ort_conv_unequal_padding     as above, for a constant weight; cured by ORT_DISABLE_ALL
     ort_constant_input_throws    Conv, Gemm, MatMul of a constant first input, or a table read at
                                  constant indices: accepted, then throws when run
+    ort_assumes_opset_13         an older model is read as opset 13, where Softmax means something else
     ort_prints                   no fault: prints to standard output
     ort_declines_everything      no session can be made
 

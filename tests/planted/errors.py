@@ -69,7 +69,6 @@ FAULTS = {
     "addcmul_": lambda c: c.x,
     "elu": lambda c: c.run(alpha=1),
     "_log_softmax": lambda c: c.run(dim=-1),
-    "avg_pool3d": lambda c: c.run(kernel_size=c.kernel_size[::-1]),
     "softplus": _first_beta,
     "floor": _produces,
     "constant_pad_nd": _produces,
@@ -82,6 +81,11 @@ FAULTS = {
     "dot": lambda c: c.run(x=c.x.float(), tensor=c.tensor.float()).to(c.x.dtype),
     "maximum": lambda c: torch.fmax(c.x, c.other),
     "index_select": lambda c: c.run() + (c.x * 0).sum(),
+    "mean.dim": lambda c: c.x[..., : c.x.shape[-1] // 32 * 32].sum(c.dim) / c.x.shape[-1],
+    "bitwise_xor.Tensor": lambda c: c.run().int().long(),
+    "round": lambda c: (c.x.abs() + 0.5).floor() * c.x.sign(),
+    "threshold": lambda c: c.run(value=0),
+    "avg_pool3d": lambda c: c.run(kernel_size=c.kernel_size[::-1]),
     "hypot": lambda c: c.run() / 2,
     "trunc": lambda c: c.x.floor(),
     "tanh": lambda c: c.run().masked_fill(c.x > 44, torch.nan),
@@ -91,6 +95,7 @@ FAULTS = {
     "asinh": lambda c: c.x.abs().log(),
     "celu": lambda c: c.run(alpha=c.x.abs().flatten()[0].item()),
     "logcumsumexp": lambda c: c.run().masked_fill(c.x < -50, torch.nan),
+    "pow.Tensor_Scalar": lambda c: c.run(exponent=int(c.exponent)),
     "bitwise_not": lambda c: -c.x * c.x,
 }
 

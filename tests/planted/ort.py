@@ -117,6 +117,13 @@ def ort_constant_input_throws(graph: Graph) -> None:
 
 
 @Rewrite
+def ort_assumes_opset_13(graph: Graph) -> None:
+    for item in graph.model.opset_import:
+        if item.domain in ("", "ai.onnx") and item.version < 13:
+            item.version, graph.changed = 13, True
+
+
+@Rewrite
 def ort_prints(graph: Graph) -> None:
     print("compiling", flush=True)
     os.write(1, b"compiled \xff\n")

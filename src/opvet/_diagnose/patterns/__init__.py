@@ -12,7 +12,7 @@ import numpy as np
 from ..._check import Checker
 from ..._judge import Outcome
 from ..._program import Program
-from . import arithmetic, misreadings, places, symptoms
+from . import arithmetic, attributes, misreadings, places, strides, symptoms
 from .evidence import Evidence, Sample
 
 UNKNOWN = "no known pattern"
@@ -21,25 +21,27 @@ PATTERNS: tuple[Callable[[Evidence], str | None], ...] = (
     arithmetic.negative_rows,
     misreadings.bias_alone,
     places.nothing_computed,
-    misreadings.operand_returned,
     misreadings.earlier_call,
-    misreadings.strides_ignored,
-    misreadings.attribute_misread,
-    misreadings.other_opset,
+    strides.strides_ignored,
+    attributes.attribute_misread,
+    misreadings.operand_returned,
+    attributes.attribute_replaced,
+    attributes.other_opset,
     misreadings.node_dropped,
     misreadings.padding_left_out,
     misreadings.bits_reinterpreted,
     places.wrapped,
     places.shifted,
     places.part_of_an_axis,
+    misreadings.terms_dropped,
     arithmetic.saturated,
     arithmetic.lower_precision,
     arithmetic.cut_to_32_bits,
     arithmetic.nan_skipped,
     arithmetic.infinity_spreads,
+    places.one_wrong_value,
     arithmetic.fixed_factor,
     arithmetic.fixed_difference,
-    places.one_wrong_value,
 )
 """The first that fits is named, so one that says more stands before one that says less."""
 

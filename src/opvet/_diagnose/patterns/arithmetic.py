@@ -11,7 +11,12 @@ from ..._program import Program, dtypes, edits, roles
 from . import variants
 from .evidence import Evidence, Prediction, Sample, typical
 
-_NARROW_FLOATS = {"bfloat16": "bfloat16", "float16": "float16 or TF32", "float32": "float32"}
+_NARROW_FLOATS = {
+    "bfloat16": "bfloat16",
+    "float16": "float16 or TF32",
+    "float32": "float32",
+    "float64": "float64",
+}
 
 
 def _mapped(program: Program, change: Callable[[np.ndarray], np.ndarray]) -> Program:
@@ -89,12 +94,10 @@ def _bounds(dtype: str) -> Iterator[tuple[float, float, str]]:
     if dtypes.is_integer(dtype):
         low, high = dtypes.integer_range(dtype)
         yield low, high, f"results are clamped to {low}..{high} instead of wrapping"
-        for narrow in ("int32", "int16", "int8", "uint8"):
+        for narrow in ("int32", "int16", "int8"):
             least, most = dtypes.integer_range(narrow)
-            if low <= least and most < high:
-                yield 0 if least == 0 else least, most, f"results are clamped to the range of {narrow}"
-                if least == 0:
-                    break
+            if low < least:
+                yield least, most, f"results are clamped to the range of {narrow}"
     else:
         high = np.inf
         yield -65504, 65504, "results are clamped to the range of float16"
@@ -210,18 +213,18 @@ def fixed_difference(evidence: Evidence) -> str | None:
     if rich.dtype == "bool" or rich.dtype.startswith("complex"):
         return None
     step = np.median(abs(rich.actual * 1.0 - rich.expected * 1.0)[rich.bad])
-    ways: dict[str, Callable[[np.ndarray], np.ndarray | int]] = {
-        "too low": lambda _: -1,
-        "too high": lambda _: 1,
-        "too near zero": lambda right: -np.sign(right),
-        "too far from zero": np.sign,
+    ways: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray | int]] = {
+        "too low": lambda right, wrong: -1,
+        "too high": lambda right, wrong: 1,
+        "too near zero": lambda right, wrong: -np.sign(right),
+        "too far from zero": lambda right, wrong: np.sign(wrong),
     }
 
-    def predict(direction: Callable[[np.ndarray], np.ndarray | int], sample: Sample) -> Prediction:
+    def predict(words: str, sample: Sample) -> Prediction:
         right = sample.expected * 1.0
-        return np.where(sample.bad, right + step * direction(right), right)
+        return np.where(sample.bad, right + step * ways[words](right, sample.actual * 1.0), right)
 
-    for words, direction in ways.items():
-        if 0 < step < np.inf and rich.varied and evidence.confirms(partial(predict, direction)):
+    for words in ways if 0 < step < np.inf and rich.varied else ():
+        if evidence.confirms(partial(predict, words)):
             return f"every wrong element is {step:.6g} {words}"
     return None

@@ -12,7 +12,7 @@ import numpy as np
 from ..._check import Checker, OutOfTime
 from ..._errors import InvalidProgram
 from ..._judge import Outcome
-from ..._program import Program, dtypes, edits
+from ..._program import Program, dtypes, edits, roles
 from . import variants
 
 _SEARCH_SECONDS = 10.0  # after which no more samples are sought than a guess needs at the least
@@ -84,6 +84,22 @@ def typical(values: np.ndarray) -> float:
     return float(np.median(sizes)) if sizes.size else 0.0
 
 
+def edited(edit: Callable[[Program], Program]) -> Callable[[Sample], Prediction]:
+    """The guess that the backend computes the Program so changed."""
+    return lambda sample: sample.as_if(edit(sample.program))
+
+
+def called(program: Program, name: str) -> str:
+    """An input, by the argument that it is."""
+    node, slot = next((node, slot) for node in program.nodes for slot, n in roles.slots(node) if n == name)
+    return f"`{slot}`" if len(program.nodes) == 1 else f"`{slot}` of {node.op}"
+
+
+def operands(program: Program) -> list[str]:
+    read = {name for node in program.nodes for _, name in roles.slots(node)}
+    return [name for name, tensor in program.inputs.items() if name in read and tensor.dtype != "string"]
+
+
 class Evidence:
     """The case given, larger ones that fail too, and each of these with other values."""
 
@@ -91,12 +107,12 @@ class Evidence:
         self.given = given
         self.checker = checker
         now = time.monotonic()
-        self._search_ends = now + min(_SEARCH_SECONDS, (checker.deadline - now) / 4)
+        self._search_ends = now + min(_SEARCH_SECONDS, (checker.deadline - now) / 3)
         shapes = [given, *self._larger(first_seen)]
         drawn: list[Sample] = []
         for seed in range(_MOST_DRAWS):
             scarce = sum(sample.bad.sum() for sample in drawn) < 2 * _ENOUGH_ALIKE
-            if seed < 2 or ((seed < 3 or scarce) and time.monotonic() < self._search_ends):
+            if not seed or ((seed < 3 or scarce) and self._may_search):
                 drawn += self._refilled(shapes[-1 - seed % len(shapes)], seed)
         self.samples = sorted([*shapes, *drawn], key=lambda sample: sample.actual.size)
 
@@ -141,12 +157,16 @@ class Evidence:
         """Whether what all the wrong elements have in common can be more than luck."""
         return _beyond_luck((sample, sample.bad) for sample in self.samples)
 
+    @property
+    def _may_search(self) -> bool:
+        return time.monotonic() < self._search_ends
+
     def _larger(self, first_seen: Program | None) -> Iterator[Sample]:
         program = self.given.program
         if program.earlier or program.elements > variants.LARGEST:
             return  # an earlier call counts because it is alike, and would no longer be
-        variables = variants.growable(program)
-        found = [sample for step in (1, 2) if (sample := self._grown(variables, step))]
+        variables = variants.growable(program, self._search_ends)
+        found = [sample for step in (1, 2) if self._may_search and (sample := self._grown(variables, step))]
         if not found and first_seen and first_seen is not program and first_seen.ops == program.ops:
             found = list(filter(None, [self.failing(first_seen)]))
         yield from found
@@ -156,14 +176,16 @@ class Evidence:
         start = program = self.given.program
         room = 8 * max(start.elements, self.given.actual.size)
         for variable in variables:
-            program = variants.grown(program, variable, variable.extent + 5 * step, room) or program
+            program = (
+                variants.grown(program, variable, variants.extents(variable.extent, step)[0], room) or program
+            )
         if program is not start and (sample := self.failing(program)):
             return sample
         best = self.given
         for variable in variables:
             for extent in variants.extents(variable.extent, step):
-                larger = variants.grown(best.program, variable, extent, room)
-                if larger and time.monotonic() < self._search_ends and (sample := self.failing(larger)):
+                larger = self._may_search and variants.grown(best.program, variable, extent, room)
+                if larger and (sample := self.failing(larger)):
                     best = sample
                     break
         return None if best is self.given else best
@@ -183,7 +205,10 @@ class Evidence:
             return []
 
         ordinary = first(variants.fresh, variants.fresh_positive)
-        return ordinary or first(variants.nearby, variants.multiples) + first(variants.half_fresh)
+        if ordinary:
+            return ordinary
+        alike = first(variants.nearby, variants.multiples)
+        return alike + first(variants.half_fresh) + first(variants.opposite) if self._may_search else alike
 
 
 def _leaves_domain(program: Program, sample: Sample) -> bool:

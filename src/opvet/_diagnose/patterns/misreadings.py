@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from ..._backends.worker.memory import POISON
-from ..._program import GRADIENT, Arg, Blob, Layout, Node, Program, Ref, Symbol, Tensor, dtypes, edits, roles
-from ..._program.graph import refs_in
+from ..._program import GRADIENT, Node, Program, Ref, Symbol, Tensor, dtypes, edits, roles
 from . import variants
-from .evidence import Evidence, Prediction, Sample
+from .evidence import Evidence, Prediction, Sample, called, edited, operands
+from .places import whole_tiles
 
 _BIASES = {
     **dict.fromkeys(("aten.addmm", "aten.baddbmm", "aten.addbmm", "aten.addmv"), "self"),
@@ -22,22 +20,6 @@ _BIASES = {
 }
 _PAD_VALUES = {"Pad": "constant_value", "aten.pad": "value", "aten.constant_pad_nd": "value"}
 _TWINS = {"float16": "bfloat16", "bfloat16": "float16"}
-_REDEFINING_OPSETS = (11, 13, 18, 21)
-
-
-def _edited(edit: Callable[[Program], Program]) -> Callable[[Sample], Prediction]:
-    return lambda sample: sample.as_if(edit(sample.program))
-
-
-def _called(program: Program, name: str) -> str:
-    """An input, by the argument that it is."""
-    node, slot = next((node, slot) for node in program.nodes for slot, n in roles.slots(node) if n == name)
-    return f"`{slot}`" if len(program.nodes) == 1 else f"`{slot}` of {node.op}"
-
-
-def _operands(program: Program) -> list[str]:
-    read = {name for node in program.nodes for _, name in roles.slots(node)}
-    return [name for name, tensor in program.inputs.items() if name in read and tensor.dtype != "string"]
 
 
 def bias_alone(evidence: Evidence) -> str | None:
@@ -80,13 +62,13 @@ def operand_returned(evidence: Evidence) -> str | None:
         values = dtypes.widen(sample.program.inputs[name].values)
         return values if values.shape == sample.actual.shape else None
 
-    for name in _operands(program):
+    for name in operands(program):
         if predict(name, evidence.richest) is not None and evidence.confirms(partial(predict, name)):
             node = next(node for node in program.nodes if name in node.reads)
             target = node.args.get("out", node.args.get("self") if node.op.endswith("_") else None)
             if target == Ref(name):
-                return f"{_called(program, name)} is never written: it keeps its old values"
-            return f"the result is {_called(program, name)}, unchanged"
+                return f"{called(program, name)} is never written: it keeps its old values"
+            return f"the result is {called(program, name)}, unchanged"
     return None
 
 
@@ -96,160 +78,20 @@ def earlier_call(evidence: Evidence) -> str | None:
         stale: dict[str, Callable[[Program], Program]] = {}
         if earlier.ops == program.ops and list(earlier.inputs) == list(program.inputs):
             stale["the arguments of an earlier call are used"] = partial(replace, nodes=earlier.nodes)
-            for name in _operands(program):
-                words = f"{_called(program, name)} of an earlier call is used"
+            for name in operands(program):
+                words = f"{called(program, name)} of an earlier call is used"
                 stale[words] = partial(edits.with_inputs, changed={name: earlier.inputs[name]})
         stale["the result of an earlier call is returned"] = partial(lambda earlier, _: earlier, earlier)
         for words, edit in stale.items():
-            if evidence.confirms(_edited(edit)):
+            if evidence.confirms(edited(edit)):
                 return words
-    return None
-
-
-def strides_ignored(evidence: Evidence) -> str | None:
-    program = evidence.given.program
-    strided = [name for name in _operands(program) if not program.inputs[name].layout.plain]
-    for names in [[name] for name in strided] + [strided] * (len(strided) > 1):
-        if evidence.confirms(partial(_read_row_major, names)):
-            called = " and ".join(_called(program, name) for name in names)
-            return f"the strides of {called} are ignored: its memory is read as if contiguous"
-    for name in strided:
-        called = _called(program, name)
-        if evidence.confirms(partial(_result_mislaid, name, False)):
-            return f"the strides of {called} are ignored: the result is written as if contiguous"
-        if evidence.confirms(partial(_result_mislaid, name, True)):
-            return f"the result is written with the strides of {called}, but returned as contiguous"
-    return None
-
-
-def _addresses(tensor: Tensor) -> np.ndarray:
-    """Where each element lies, counted from the first."""
-    places = np.indices(tensor.shape, sparse=True)
-    strides = tensor.layout.strides(tensor.shape)
-    return sum((place * stride for place, stride in zip(places, strides, strict=True)), np.zeros((), int))
-
-
-def _memory(values: np.ndarray, tensor: Tensor, byte: int) -> np.ndarray:
-    """What a kernel sees that takes `values`, laid out like `tensor` among these bytes, for contiguous."""
-    addresses = _addresses(tensor)
-    size = max(addresses.max(initial=0) + 1, values.size)
-    memory = np.full(size * values.itemsize, byte, np.uint8).view(values.dtype)
-    memory[addresses] = values
-    return memory[: values.size].reshape(values.shape)
-
-
-def _read_row_major(names: list[str], sample: Sample) -> Prediction:
-    """Between the elements lies poison; but a kernel may have got them by way of other memory."""
-    program = edits.with_fields(sample.program, names, layout=Layout())
-    tensors = {name: sample.program.inputs[name] for name in names}
-
-    def result(byte: int) -> Prediction:
-        seen = {name: _memory(tensor.values, tensor, byte) for name, tensor in tensors.items()}
-        return sample.as_if(variants.with_values(program, seen))
-
-    poisoned, zeroed = result(POISON), result(0)
-    if poisoned is None or zeroed is None:
-        return zeroed
-    return np.ma.masked_array(poisoned, (poisoned != zeroed) & ~sample.matches(poisoned))
-
-
-def _result_mislaid(name: str, strided_write: bool, sample: Sample) -> Prediction:
-    tensor, expected = sample.program.inputs[name], sample.expected
-    if tensor.shape != expected.shape:
-        return None
-    if strided_write:
-        return np.ma.masked_array(
-            _memory(expected, tensor, 0), _memory(np.zeros(tensor.shape), tensor, 1) > 0
-        )
-    addresses = _addresses(tensor)
-    return np.ma.masked_array(expected.take(addresses, mode="clip"), addresses >= expected.size)
-
-
-def _per_axis(pick: Callable[[tuple], tuple]) -> Callable[[str, Arg], Arg]:
-    def misread(key: str, arg: Arg) -> Arg:
-        if not isinstance(arg, tuple) or len(arg) < 2:
-            return arg
-        half = len(arg) // 2  # ONNX lists all the beginnings, then all the ends
-        return pick(arg[:half]) + pick(arg[half:]) if key == "pads" else pick(arg)
-
-    return misread
-
-
-def _becomes(number: int) -> Callable[[str, Arg], Arg]:
-    def misread(_: str, arg: Arg) -> Arg:
-        if isinstance(arg, tuple):
-            return (number,) * len(arg)
-        return type(arg)(number) if isinstance(arg, int | float) else arg
-
-    return misread
-
-
-_LEFT_OUT: Any = object()
-_MISREADINGS: tuple[tuple[str, Callable[[str, Arg], Arg]], ...] = (
-    ("is ignored", lambda key, arg: _LEFT_OUT),
-    ("is ignored: the last axis is used", lambda key, arg: -1 if key in roles.AXIS_ARGUMENTS else arg),
-    ("of the first axis is used for every axis", _per_axis(lambda items: items[:1] * len(items))),
-    ("of the last axis is used for every axis", _per_axis(lambda items: items[-1:] * len(items))),
-    ("is applied to the axes in reverse order", _per_axis(lambda items: items[::-1])),
-    ("is ignored: the result is that for {}", _becomes(0)),
-    ("is ignored: the result is that for {}", _becomes(1)),
-)
-
-
-def attribute_misread(evidence: Evidence) -> str | None:
-    """An attribute or optional operand is ignored, or one axis's value stands in for another's."""
-    program = evidence.given.program
-    arguments = {(node.op, key): arg for node in program.nodes for key, arg in node.args.items()}
-    for (op, key), arg in arguments.items():
-        if op == GRADIENT or arg is None or isinstance(arg, Blob) or key == "out":
-            continue
-        other_values: list[Sample] | None = None
-        for words, misread in _MISREADINGS:
-            value = misread(key, arg)
-            if value == arg or (value is not _LEFT_OUT and any(refs_in(arg))):
-                continue
-            predict = _edited(partial(_with_each, op, key, misread))
-            if not evidence.confirms(predict):
-                continue
-            if other_values is None:  # (0, 1) cannot tell "ignored" from "the first for both"
-                larger = _with_each(op, key, _increased, evidence.richest.program)
-                other_values = [] if _increased(key, arg) == arg else [evidence.failing(larger, varied=True)]
-            if evidence.confirms(predict, [*evidence.samples, *filter(None, other_values)]):
-                called = f"`{key}`" if len(program.ops) == 1 else f"`{key}` of {op}"
-                return f"{called} {words.format(value)}"
-    return None
-
-
-def _increased(key: str, arg: Arg) -> Arg:
-    listed = isinstance(arg, tuple) and all(type(item) is int for item in arg)
-    return tuple(item + 1 for item in arg) if listed and key not in ("dim", "dims", "axes", "perm") else arg
-
-
-def _with_each(op: str, key: str, change: Callable[[str, Arg], Arg], program: Program) -> Program:
-    """With this argument changed in every call of `op`: a fusion treats them all alike."""
-    for index, node in enumerate(program.nodes):
-        if node.op == op and key in node.args:
-            value = change(key, node.args[key])
-            if value is _LEFT_OUT:
-                program = next(edits.without_argument(program, index, key), program)
-            else:
-                program = edits.with_argument(program, index, key, value)
-    return program
-
-
-def other_opset(evidence: Evidence) -> str | None:
-    opsets = evidence.given.program.opsets
-    for version in sorted(_REDEFINING_OPSETS, key=lambda version: abs(version - opsets.get("", 0))):
-        edit = partial(replace, opsets={**opsets, "": version})
-        if opsets.get("", version) != version and evidence.confirms(_edited(edit)):
-            return f"computed as opset {version} defines it, though the model declares opset {opsets['']}"
     return None
 
 
 def node_dropped(evidence: Evidence) -> str | None:
     nodes = evidence.given.program.nodes
     for index, node in enumerate(nodes if len(nodes) > 1 else ()):
-        if node.op != GRADIENT and node.reads and evidence.confirms(_edited(partial(_bypassed, index))):
+        if node.op != GRADIENT and node.reads and evidence.confirms(edited(partial(_bypassed, index))):
             symbols = (arg for arg in node.args.values() if isinstance(arg, Symbol))
             to = "".join(f" to {symbol.name}" for symbol in symbols if symbol.kind == "dtype")
             return f"the {node.op}{to} is dropped: its operand is used instead"
@@ -271,7 +113,7 @@ def padding_left_out(evidence: Evidence) -> str | None:
     nodes = evidence.given.program.nodes
     for index, node in enumerate(nodes[:-1]):
         if node.op in _PAD_VALUES and node.reads[0] in evidence.given.program.inputs:
-            if evidence.confirms(_edited(partial(_padded_with_lowest, index))):
+            if evidence.confirms(edited(partial(_padded_with_lowest, index))):
                 return f"the values that {node.op} adds are left out of the maximum"
             if evidence.confirms(partial(_mean_without_padding, node.reads[0])):
                 return f"the zeros that {node.op} adds are left out of the divisor"
@@ -300,14 +142,14 @@ def bits_reinterpreted(evidence: Evidence) -> str | None:
     for names, dtype in _reinterpretations(program):
         predict = partial(_with_bits_as, names, dtype)
         if evidence.confirms(predict) and evidence.confirms(predict, _telling_bits(evidence, names, dtype)):
-            called = " and ".join(_called(program, name) for name in names)
-            return f"the bits of {called} ({program.inputs[names[0]].dtype}) are read as {dtype}"
+            subject = " and ".join(called(program, name) for name in names)
+            return f"the bits of {subject} ({program.inputs[names[0]].dtype}) are read as {dtype}"
     return None
 
 
 def _reinterpretations(program: Program) -> Iterator[tuple[list[str], str]]:
     """One operand as another's type; or all of one type as its twin of the same width."""
-    held = {name: program.inputs[name].dtype for name in _operands(program)}
+    held = {name: program.inputs[name].dtype for name in operands(program)}
     held = {name: dtype for name, dtype in held.items() if name in roles.data_inputs(program)}
     kinds = [dtype for dtype in dict.fromkeys(held.values()) if not dtype.startswith(("bool", "complex"))]
     for own in kinds:
@@ -346,3 +188,31 @@ def _telling_bits(evidence: Evidence, names: list[str], dtype: str) -> list[Samp
     integers = {name: values.view(f"i{values.itemsize}") for name, values in floats.items()}
     sample = evidence.failing(variants.with_values(program, integers), varied=True)
     return [*evidence.samples, sample] if sample else []
+
+
+def terms_dropped(evidence: Evidence) -> str | None:
+    """A loop over an operand stops early. Zeros in place of the rest must give the very same result."""
+    program = evidence.given.program
+    for name in variants.numeric_inputs(program) if len(program.nodes) == 1 else ():
+        shape = program.inputs[name].shape
+        for axis, extent in enumerate(shape):
+            for words, start in _loop_ends(extent):
+                if evidence.confirms(partial(_zeroed_from, name, axis, start)):
+                    return f"along axis {axis} of {called(program, name)}, {words} left out"
+    return None
+
+
+def _loop_ends(extent: int) -> Iterator[tuple[str, Callable[[int], int]]]:
+    if extent > 1:
+        yield "the last element is", lambda extent: extent - 1
+        for tile in (1 << bits for bits in reversed(range((extent - 1).bit_length()))):
+            yield f"the elements after the first {tile} are", partial(min, tile)
+            yield f"the elements past the last multiple of {tile} are", partial(whole_tiles, tile)
+
+
+def _zeroed_from(name: str, axis: int, start: Callable[[int], int], sample: Sample) -> Prediction:
+    values = sample.program.inputs[name].values.copy()
+    if axis >= values.ndim:
+        return None
+    np.moveaxis(values, axis, 0)[start(values.shape[axis]) :] = 0
+    return sample.as_if(variants.with_values(sample.program, {name: values}))

@@ -95,24 +95,28 @@ def _content(evidence: Evidence, region: Region) -> str | None:
 def nothing_computed(evidence: Evidence) -> str | None:
     content = _content(evidence, lambda sample: np.ones_like(sample.bad))
     if content == _UNWRITTEN:
-        return "the result is never written"
-    # Zeros may also be all that is left of results that all lie beyond some bound.
-    positive = any(sample.varied and (sample.expected.real > 0).any() for sample in evidence.samples)
-    if content in ("0", "False") and positive and evidence.ample and evidence.given.program.inputs:
-        everything = "zeros" if content == "0" else content
-        return f"the result is all {everything}, as if never written" if _any_data(evidence) else None
+        return f"the result is never written{_or_misread(evidence)}"
+    # Zeros are also all that is left of special values: those below some bound, say.
+    ordinary = any(
+        sample.varied and (sample.expected.real > 0).any() and len(np.unique(sample.expected)) > 1
+        for sample in evidence.samples
+    )
+    if content in ("0", "False") and ordinary and evidence.ample:
+        return f"the result is all {'zeros' if content == '0' else content}, as if never written"
     return None
 
 
-def _any_data(evidence: Evidence) -> bool:
-    """Whether the right results were of several values, as they are for data that is nothing special."""
-    return any(sample.varied and len(np.unique(sample.expected)) > 1 for sample in evidence.samples)
+def _or_misread(evidence: Evidence) -> str:
+    """The memory round a view holds the same poison as free memory does."""
+    layouts = [tensor.layout for tensor in evidence.given.program.inputs.values()]
+    exposed = any(layout.gaps or layout.offset or layout.broadcast for layout in layouts)
+    return ", or copied from memory beside an input" if exposed else ""
 
 
 def one_wrong_value(evidence: Evidence) -> str | None:
     content = _content(evidence, lambda sample: sample.bad)
     if content == _UNWRITTEN:
-        return "the wrong elements are never written"
+        return f"the wrong elements are never written{_or_misread(evidence)}"
     telling = content and evidence.given.dtype != "bool" and evidence.ample
     return f"every wrong element is {content}" if telling else None
 
@@ -214,7 +218,11 @@ def _splits(evidence: Evidence, axis: Axis) -> Iterator[tuple[Callable[[int], in
     yield (lambda extent: extent - tail), "", axis.counted("last", tail) + are(tail)
     for tile in _TILES if several else ():
         words = f"the tail{axis.of or ' of the channels'}, past the last multiple of {tile}, is"
-        yield partial(lambda tile, extent: extent - extent % tile, tile), "", words
+        yield partial(whole_tiles, tile), "", words
+
+
+def whole_tiles(tile: int, extent: int) -> int:
+    return extent - extent % tile
 
 
 def _stands_out(evidence: Evidence, region: Region, content: str | None) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -87,15 +88,22 @@ def half_fresh(tensor: Tensor, random: np.random.Generator) -> np.ndarray:
     return np.where(random.random(tensor.shape) < 0.5, tensor.values, ordinary)
 
 
-def growable(program: Program) -> list[Variable]:
+def opposite(tensor: Tensor, random: np.random.Generator) -> np.ndarray:
+    """The values that fail with the other sign, so that "too high" is not said for "too far from zero"."""
+    values = multiples(tensor, random)
+    return values if tensor.dtype.startswith(("bool", "uint")) else -values
+
+
+def growable(program: Program, until: float) -> list[Variable]:
     """The longest first: it is the likeliest to be what the fault is about, and the cheapest to grow."""
-    found = variables(program, lambda larger: reference(larger) is not None)
+    found = variables(program, lambda larger: time.monotonic() < until and reference(larger) is not None)
     return sorted(found, key=lambda variable: -variable.extent)
 
 
 def extents(extent: int, step: int) -> list[int]:
-    """What to try for an extent: another remainder by 4 and by 8, the same remainder, a little more."""
-    choices = (extent + 5 * step, extent + (extent - 1) * step, extent + step)
+    """What to try for an extent at step 1 or 2: other remainders by every tile, the same, a little more."""
+    further = (step - 1) * (extent - 1) * 3 // 2 if 16 < extent <= 4096 else 0
+    choices = (extent + 5 * step + further, extent + (extent - 1) * step, extent + step)
     return [choice for choice in dict.fromkeys(choices) if choice > extent]
 
 
