@@ -29,6 +29,8 @@ _EXIT_STATUS = (
 
 
 def main() -> None:
+    # The reference meets every deprecation that PyTorch has, and C++ would print each to the terminal.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

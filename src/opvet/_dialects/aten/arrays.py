@@ -65,7 +65,8 @@ def lay_out(tensor: Tensor) -> torch.Tensor:
         raise ValueError(f"{layout} does not fit the shape {tensor.shape}")
     strides = layout.strides(tensor.shape)
     span = 1 + sum(max(extent - 1, 0) * stride for extent, stride in zip(tensor.shape, strides, strict=True))
-    storage = torch.zeros(layout.offset + span, dtype=values.dtype)
+    # Room for a stock kernel that ignores the strides, so that it reads nothing of opvet's own.
+    storage = torch.zeros(layout.offset + max(span, tensor.size), dtype=values.dtype)
     first = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)
     view = storage.as_strided(tensor.shape, strides, layout.offset)
     view[first] = values[first]

@@ -13,7 +13,7 @@ from ..._errors import Unclaimed
 from ..._program import GRADIENT, Node, Program, dtypes
 from ..contract import Evaluation, Trait, Value
 from ..noise import Noise
-from . import groups, kernels
+from . import groups, kernels, preconditions
 from .arrays import dtype_name, flatten, is_float, storage_of, tensors_in, to_numpy
 from .interpreter import Interpreter
 from .kernels import each_tensor
@@ -66,6 +66,8 @@ class Reference(Interpreter):
             return super().call(node, args)
         if name.removeprefix("new_").startswith("empty"):
             raise Unclaimed(f"{node.op} leaves its result uninitialised")
+        if check := preconditions.check_of(name):
+            check(args)
         targets = written(node)
         if targets:
             _refuse_overlap(node, args, targets)
@@ -78,6 +80,8 @@ class Reference(Interpreter):
         for key in targets:
             for target, result in zip(tensors_in(args[key]), tensors_in(wide_args[key]), strict=True):
                 if target.shape != result.shape:
+                    if target.numel():  # PyTorch has deprecated this, and it spills out of a view
+                        raise InvalidProgram(f"{node.op} would resize {key}")
                     target.resize_(result.shape)
                 changed[id(result)] = target.copy_(self._disturb_result(node, result, target.dtype))
         results = []

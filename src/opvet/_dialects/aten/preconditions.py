@@ -1,0 +1,96 @@
+"""What PyTorch's kernels take for granted. A call without it would corrupt or end opvet's own process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+
+from ..._errors import InvalidProgram, Unclaimed
+
+Check = Callable[[Mapping[str, Any]], None]
+_MOST_MADE = 1 << 27  # elements of a result whose size follows from its operands' values
+
+
+def _require(condition: Any, otherwise: str) -> None:
+    if not condition:
+        raise InvalidProgram(otherwise)
+
+
+def _one_for_each_channel(args: Mapping[str, Any]) -> None:
+    source = args["input"]
+    _require(source.dim() > 1, "the input has no channels")
+    for key in ("weight", "bias", "running_mean", "running_var"):
+        _require(
+            args.get(key) is None or args[key].shape == source.shape[1:2], f"{key} does not fit the channels"
+        )
+    if "HxW" in args:
+        sizes = (args["N"], args["C"], args["N"] * args["C"] * args["HxW"])
+        _require(sizes == (*source.shape[:2], source.numel()), "N, C and HxW do not describe the input")
+        _require(
+            args["group"] > 0 and args["C"] % args["group"] == 0, "the groups do not divide the channels"
+        )
+    elif not args.get("training", "training" not in args):
+        _require(all(args.get(key) is not None for key in ("running_mean", "running_var")), "no statistics")
+    else:
+        _require(source.numel() or "cudnn_enabled" in args, "there is nothing to take statistics of")
+
+
+def _quotient_fits(args: Mapping[str, Any]) -> None:
+    dividend, divisor = args.get("self"), args.get("other")
+    if not isinstance(dividend, torch.Tensor) or dividend.dtype not in (torch.int32, torch.int64):
+        return
+    if isinstance(divisor, int) or (isinstance(divisor, torch.Tensor) and not divisor.is_floating_point()):
+        traps = (dividend == torch.iinfo(dividend.dtype).min) & (divisor == -1)
+        if traps.any():
+            raise Unclaimed("the least integer divided by −1 has no result")
+
+
+def _labels_exist(args: Mapping[str, Any]) -> None:
+    labels = args["targets"]
+    _require(((labels >= 0) & (labels < args["log_probs"].shape[-1])).all(), "a label is out of range")
+
+
+def _pivots_exist(args: Mapping[str, Any]) -> None:
+    rows, pivots = args["LD"].shape[-1], args["pivots"].abs()
+    _require(((pivots >= 1) & (pivots <= rows)).all(), "a pivot is out of range")
+
+
+def _few_classes(args: Mapping[str, Any]) -> None:
+    labels = args["self"]
+    if labels.numel() and not labels.is_floating_point() and int(labels.max()) > _MOST_MADE // labels.numel():
+        raise Unclaimed("the result is too large for the reference")
+
+
+def _few_repeats(args: Mapping[str, Any]) -> None:
+    repeats = args["repeats"]
+    if isinstance(repeats, torch.Tensor) and repeats.numel() and repeats.double().sum() > _MOST_MADE:
+        raise Unclaimed("the result is too large for the reference")
+
+
+def _modest_degree(args: Mapping[str, Any]) -> None:
+    degrees = torch.as_tensor(args["n"]).double()
+    if not (degrees.abs() <= 10_000).all():  # each degree is a turn of a loop, and NaN is none at all
+        raise Unclaimed("the degree is no modest number")
+
+
+_CHECKS: Mapping[str, Check] = {
+    **dict.fromkeys(
+        ["native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"], _one_for_each_channel
+    ),
+    **dict.fromkeys(["_native_batch_norm_legit_no_training", "_batch_norm_no_update"], _one_for_each_channel),
+    **dict.fromkeys(["_batch_norm_impl_index", "native_group_norm"], _one_for_each_channel),
+    **dict.fromkeys(["div", "divide", "floor_divide", "fmod", "remainder"], _quotient_fits),
+    **dict.fromkeys(["ctc_loss", "_ctc_loss"], _labels_exist),
+    **dict.fromkeys(["bincount", "one_hot"], _few_classes),
+    "linalg_ldl_solve": _pivots_exist,
+    "repeat_interleave": _few_repeats,
+}
+
+
+@cache
+def check_of(name: str) -> Check | None:
+    """For the operator with this stem: what raises InvalidProgram or Unclaimed, if it needs that."""
+    return _modest_degree if "_polynomial_" in name else _CHECKS.get(name)
