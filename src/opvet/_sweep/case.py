@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -87,6 +87,7 @@ class Source:
     name: str
     cases: Callable[[Selection], Iterator[Case]]
     operators: Callable[[str], Iterable[str]]  # all that it has cases for, given a dialect
+    notes: Sequence[str] = ()  # for the report, read when the run ends
 
 
 Variation: TypeAlias = Callable[[Program, random.Random], Program | None]

@@ -29,12 +29,14 @@ class Varying:
     def label(self) -> str:
         return self.change.__name__.replace("_", " ")
 
+    @property
+    def retypes(self) -> bool:
+        """Whether it changes the dtype that a case is named after."""
+        return self.change is operands.in_another_dtype
+
     def __call__(self, program: Program, dice: random.Random) -> Program | None:
         changed = self.change(program, dice)
         return changed if changed is not None and preconditions.divides_safely(changed) else None
-
-
-_RETYPING = Varying(Kind.DTYPE, operands.in_another_dtype, 2)
 
 
 @cache
@@ -50,7 +52,7 @@ def variations(dialect: str) -> Sequence[Varying]:
         Varying(Kind.EMPTY, extents.emptied, 0.4),
         Varying(Kind.ATTRIBUTE, calls.along_another_axis),
         Varying(Kind.LAYOUT, operands.with_a_broadcast_operand, 0.6),
-        _RETYPING,
+        Varying(Kind.DTYPE, operands.in_another_dtype, 2),
         Varying(Kind.VALUES, operands.with_unusual_values, 4),
     ]
     last = [Varying(Kind.STATE, calls.repeated, 0.3), Varying(Kind.STATE, calls.after_a_near_twin, 0.6)]
@@ -84,7 +86,7 @@ def varied(
     """
     changed: Program | None
     for varying in variations(program.dialect):
-        if varying is _RETYPING and dtype:
+        if varying.retypes and dtype:
             changed = in_dtype(program, dtype, dice)
             if changed is None or not preconditions.divides_safely(changed):
                 return None

@@ -15,6 +15,7 @@ from . import preconditions
 from .extents import evaluated
 from .operands import any_layout
 
+_OPTIONS = ("layout", "device", "pin_memory", "dtype")
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -28,7 +29,8 @@ def _sibling(op: str, variant: str, name: str, outs: int) -> tuple[str, tuple[st
         results = tuple(arg.name for arg in found._schema.arguments if arg.is_out)
         rest = {arg.name: str(arg.type) for arg in found._schema.arguments if not arg.is_out}
         # The `out=` form of a factory takes its type and device from `out`.
-        alike = rest == {key: kind for key, kind in own.items() if key in rest or "layout" not in own}
+        options = _OPTIONS if "layout" in own else ()
+        alike = rest == {key: kind for key, kind in own.items() if key in rest or key not in options}
         # A generated form only calls the plain one and copies, and Python has no way to call it.
         if alike and len(results) == outs and torch.Tag.generated not in found.tags:
             return ("" if overload == "default" else overload), results

@@ -49,9 +49,10 @@ def in_an_older_opset(program: Program, dice: random.Random) -> Program | None:
         while version >= _OLDEST_OPSET and onnx.defs.has(node.op, version):
             versions.add(version)
             version = onnx.defs.get_schema(node.op, version).since_version - 1
-    if not versions:
-        return None
-    opset = dice.choice(sorted(versions))
+    return at_opset(program, dice.choice(sorted(versions))) if versions else None
+
+
+def at_opset(program: Program, opset: int) -> Program | None:
     nodes = [_as_of(node, opset, program) for node in program.nodes]
     if None in nodes:
         return None

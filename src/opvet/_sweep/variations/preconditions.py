@@ -57,7 +57,7 @@ _ORDERED = _names("""
 _RIGID = re.compile(
     r"as_strided|resize|^set$|^_unsafe_(masked_)?index|ctc_loss|segment_reduce|multilabel_margin|embedding_bag"
     r"|lu_solve|ldl_solve|lu_unpack|ormqr|orgqr|householder|cholesky_(solve|inverse)|tensor(inv|solve)"
-    r"|fractional_max_pool|max_unpool|MaxUnpool|RoiAlign|MaxRoiPool|NonMaxSuppression|^(If|Loop|Scan)$"
+    r"|_backward|fractional_max_pool|max_unpool|MaxUnpool|RoiAlign|MaxRoiPool|NonMaxSuppression|^(If|Loop|Scan)$"
 )
 # Operators that are only as accurate as their matrix is well conditioned, or need it positive definite.
 _CONDITIONED = re.compile(
