@@ -31,7 +31,8 @@ def softplus(x: np.ndarray) -> Any:
 
 def _gelu(call: Call, x: np.ndarray) -> Any:
     if call.choice("approximate", "none", "tanh") == "tanh":
-        return x * sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
+        inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)
+        return x * sigmoid(2 * call.computed_in(inner, "float32"))  # the function body's constants are in it
     return 0.5 * x * _each(math.erfc, -x / math.sqrt(2))
 
 
@@ -137,7 +138,8 @@ def hard_sigmoid(call: Call, x: np.ndarray) -> Any:
 
 @kernel("HardSwish", elementwise=True)
 def hard_swish(call: Call, x: np.ndarray) -> Any:
-    return _open_at_infinite_gate(call, x, x * np.clip(x / 6 + 0.5, 0, 1))
+    slope = call.computed_in(x / 6, "float32")  # the function body's constant is in it
+    return _open_at_infinite_gate(call, x, x * np.clip(slope + 0.5, 0, 1))
 
 
 @kernel("Softsign", elementwise=True)

@@ -33,7 +33,7 @@ def _bias(call: Call, shape: tuple[int, ...], mask: Any, past: int, valid: Any) 
     bias = np.zeros((), np.float32)
     if mask is not None:
         claim(mask.dtype == bool or call.types[3] == call.dtype, "a mask of another type than the queries")
-        claim(mask.ndim >= 2, "a mask of rank below 2")
+        require(mask.ndim, "attn_mask is a scalar")
         bias = np.where(mask, 0, np.float32(-np.inf)) if mask.dtype == bool else mask
         short = keys - mask.shape[-1]
         if short > 0:
@@ -74,6 +74,7 @@ def attention(
     if past_key is not None:
         require(past_key.ndim == 4, "past_key must have rank 4")
         past = past_key.shape[2]
+        claim(not call["is_causal"] or queries == k.shape[2], "which corner a causal mask over a cache meets")
         shaped(past_key, (*k.shape[:2], past, size), "past_key")
         shaped(past_value, (*v.shape[:2], past, v.shape[3]), "past_value")
         k, v = np.concatenate([past_key, k], 2), np.concatenate([past_value, v], 2)
@@ -95,7 +96,7 @@ def attention(
     def capped(scores: np.ndarray) -> np.ndarray:
         return cap * call.jitter(np.tanh(scores / cap), "float32", 4) if cap else scores
 
-    raw = q @ keys.swapaxes(-1, -2) * scale
+    raw = call.computed_in(q @ keys.swapaxes(-1, -2) * scale, "float32")  # the type of the scale and its root
     stages = [raw, capped(raw)]
     stages.append(stages[1] + bias)
     stages.append(weights_of(stages[2]))

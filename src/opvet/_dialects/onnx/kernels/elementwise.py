@@ -10,7 +10,7 @@ import numpy as np
 
 from ...._program import dtypes
 from ...contract import Trait
-from .registry import Call, kernel, largest, require, scalar
+from .registry import Call, claim, kernel, largest, require, scalar
 
 _ROUNDED: dict[str, Callable[..., Any]] = {
     "Add": np.add,
@@ -73,16 +73,18 @@ def open_at_nan(call: Call, *operands: np.ndarray) -> None:
         call.leave_open(lambda: reduce(np.logical_or, map(np.isnan, operands)))
 
 
-def _open_at_bad_divisor(call: Call, a: np.ndarray, b: np.ndarray) -> None:
+def _claim_divisor(call: Call, a: np.ndarray, b: np.ndarray) -> None:
+    """A runtime may stop at such a division, so not even the other elements can be asked for."""
     least = dtypes.integer_range(call.dtype)[0]
-    call.leave_open(lambda: (b == 0) | ((a == least) & (b == -1) if least else False))
+    claim(b.all() or not a.size, "an integer division by zero")
+    claim(not (least and ((a == least) & (b == -1)).any()), "the least integer divided by -1")
 
 
 @kernel("Div", elementwise=True)
 def divide(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
     if call.floats:
         return a / b
-    _open_at_bad_divisor(call, a, b)
+    _claim_divisor(call, a, b)
     return (a - np.fmod(a, b)) // b
 
 
@@ -92,7 +94,7 @@ def modulo(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
     if call.floats:
         require(truncates or call.version >= 28, "floats need fmod=1 at this opset")
     else:
-        _open_at_bad_divisor(call, a, b)
+        _claim_divisor(call, a, b)
     return np.fmod(a, b) if truncates else np.mod(a, b)
 
 

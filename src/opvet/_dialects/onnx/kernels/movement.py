@@ -248,10 +248,14 @@ def pad(call: Call, x: np.ndarray, pads: Any = None, value: Any = None, axes: An
         claim(left >= 0, "removing more than the axis has")
         kept[axis] = slice(max(-before, 0), x.shape[axis] + min(after, 0))
         widths[axis] = (max(before, 0), max(after, 0))
-        if mode != "constant" and max(widths[axis]):
-            require(left, f"an empty axis cannot be padded in {mode} mode")
+        if mode != "constant" and (before or after):
+            require(left or not max(widths[axis]), f"an empty axis cannot be padded in {mode} mode")
+            claim(left, f"removing a whole axis in {mode} mode")
             claim(mode != "reflect" or max(widths[axis]) < left, "a reflection longer than the axis")
-            claim(mode != "wrap" or left == x.shape[axis], "whether an axis wraps before it is cropped")
+            claim(
+                mode != "wrap" or left == x.shape[axis] or not max(widths[axis]),
+                "whether an axis wraps before it is cropped",
+            )
     x = x[(*kept, ...)]
     shape = sized(extent + sum(width) for extent, width in zip(x.shape, widths, strict=True))
     if mode != "constant":

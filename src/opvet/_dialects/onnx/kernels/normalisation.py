@@ -84,11 +84,12 @@ def _standardised(call: Call, x: np.ndarray, axes: tuple[int, ...], shape: Any =
     """The rows with mean 0 and variance 1, their means, and the inverses of their deviations."""
     claim(call["epsilon"] >= 0, "a negative epsilon")
     _open_beyond_range(call, x, axes, shape)
-    x = call.computed_in(x, call.named_type("stash_type"))
-    mean = _mean(call, x, axes)
+    stash = call.named_type("stash_type")
+    x = call.computed_in(x, stash)
+    mean = call.computed_in(call.jitter(_mean(call, x, axes), call.dtype), stash)
     centred = x - mean
     inverse = 1 / np.sqrt(_mean(call, centred * centred, axes) + call["epsilon"])
-    return [centred * inverse, mean, inverse]
+    return [call.computed_in(centred * inverse, stash), mean, inverse]
 
 
 def _per_channel(x: np.ndarray, **parameters: np.ndarray) -> list[np.ndarray]:
@@ -119,7 +120,8 @@ def rms_norm(call: Call, x: np.ndarray, scale: np.ndarray) -> Any:
     claim(call["epsilon"] >= 0, "a negative epsilon")
     _open_beyond_range(call, x, axes)
     x = call.computed_in(x, call.named_type("stash_type"))
-    return x / np.sqrt(_mean(call, x * x, axes) + call["epsilon"]) * scale
+    normal = x / np.sqrt(_mean(call, x * x, axes) + call["epsilon"])
+    return call.computed_in(normal, call.named_type("stash_type")) * scale
 
 
 @kernel("InstanceNormalization")

@@ -24,7 +24,8 @@ def _spread(call: Call, x: np.ndarray, scale: np.ndarray, zero: Any) -> tuple[np
     zero = zero if zero.dtype.kind == "f" else as_numbers(zero).astype(np.float64)
     block = call["block_size"] or 0
     require(block >= 0, "block_size is negative")
-    if _single(scale) and not block:
+    if _single(scale):
+        claim(not block, "whether a single scale is for the tensor or for a block")
         return scale.reshape(()), scalar(zero, "the zero point")
     require(call.version >= 13, "the scale must be a scalar at this opset")
     shaped(zero, scale.shape, "the zero point")

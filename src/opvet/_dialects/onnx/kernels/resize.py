@@ -135,7 +135,7 @@ def cubic(call: Call, distance: np.ndarray, a: float) -> np.ndarray:
     far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
     # The terms of these polynomials cancel, so their error is not relative to the weight.
     weights = np.where(distance <= 1, near, np.where(distance < 2, far, 0))
-    return call.jitter(weights, "float32", 8.0 * (distance < 2))
+    return call.jitter(weights, "float32", 16.0 * (distance < 2))
 
 
 def _interpolate(call: Call, x: np.ndarray, scaling: _Scaling) -> np.ndarray:
@@ -188,7 +188,7 @@ def _readings(call: Call, scalings: list[_Scaling]) -> Iterator[list[_Scaling]]:
         readings += [[replace(s, transform="half_pixel", rounding="round_prefer_floor") for s in scalings]]
     steps = call["mode"] == "nearest" or call["coordinate_transformation_mode"] == "tf_crop_and_resize"
     for reading in dict.fromkeys(map(tuple, readings)):
-        sides = [(-1, 1) if steps and not s.coordinates()[1] else (0,) for s in reading]
+        sides = [(-1, 0, 1) if steps and not s.coordinates()[1] else (0,) for s in reading]
         for leans in product(*sides):
             yield [replace(s, lean=lean) for s, lean in zip(reading, leans, strict=True)]
 

@@ -30,7 +30,7 @@ def _parts(call: Call, spectrum: np.ndarray, axis: int, length: int) -> np.ndarr
     parts = np.stack([spectrum.real, spectrum.imag], -1) if np.iscomplexobj(spectrum) else spectrum[..., None]
     size = np.sqrt(np.mean(np.abs(spectrum) ** 2, axis, keepdims=True))[..., None]
     call.leave_open(lambda: ~(size * length < dtypes.float_format(call.dtype).largest))
-    return call.jitter(parts, call.dtype, size * np.log2(2 * length))
+    return call.jitter(parts, call.dtype, 4 * size * np.log2(2 * length))
 
 
 @kernel("DFT")
@@ -43,6 +43,7 @@ def fourier_transform(call: Call, x: np.ndarray, length: Any, axis: Any = None) 
     usual = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
     points = usual if length is None else int(scalar(length, "dft_length"))
     require(points > 0, "dft_length must be positive")
+    claim(not (inverse and onesided) or points // 2 + 1 == x.shape[along], "how half a spectrum is resized")
     sized((x.size // x.shape[along], points))
     transforms: Any = ((np.fft.fft, np.fft.rfft), (np.fft.ifft, np.fft.irfft))
     return _parts(call, transforms[inverse][onesided](signal, points, along), along, points)

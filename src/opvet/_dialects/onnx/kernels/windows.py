@@ -78,7 +78,7 @@ def geometry(call: Call, extents: tuple[int, ...], taps: tuple[int, ...]) -> lis
             count = -(-extent // stride)
             total = (count - 1) * stride + span - extent
             # The pools' formula lets the padding be negative, and runtimes read that in both ways.
-            claim(total >= -1 or "Conv" in call.node.op, "SAME padding that is negative")
+            claim(total >= 0 or "Conv" in call.node.op, "SAME padding that is negative")
             before, after = halves(max(total, 0), mode)
         else:
             room = extent + before + after - span
