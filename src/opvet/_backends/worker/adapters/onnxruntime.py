@@ -92,7 +92,10 @@ class Backend:
         if self.preloads_libraries:
             self.ort.preload_dlls()
         verbose = _Settings({"log_severity_level": 0})
-        _, log = ort_optimizers.logged(lambda: self._session(_PROBE, verbose, _CPU))
+        log, self.takes_probe = "", False
+        with contextlib.suppress(Exception):  # a build with few operators; each case says why it is declined
+            _, log = ort_optimizers.logged(lambda: self._session(_PROBE, verbose, _CPU))
+            self.takes_probe = True
         self.optimizers = ort_optimizers.optimizers_in(log)
         self._check(options)
 
@@ -248,7 +251,8 @@ class Backend:
                     "Its onnxruntime_session_options_config_keys.h lists them."
                 )
         try:
-            self._session(_PROBE, settings, self.provider)
+            if self.takes_probe or self.provider != _CPU:
+                self._session(_PROBE, settings, self.provider)
         except Exception as error:
             cure = "each --option" if self.provider == _CPU else "the device, its driver and each --option"
             raise RuntimeError(f"{' '.join(str(error).split())[:400].rstrip('.')}. Check {cure}.") from error
