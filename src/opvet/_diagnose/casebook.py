@@ -2,67 +2,186 @@
 
 from __future__ import annotations
 
-import hashlib
-import re
 import threading
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from .._check import Checker
+from .._check import Checker, OutOfTime
 from .._finding import Finding
 from .._judge import Outcome, Verdict
 from .._program import Program
+from .identity import accounts_for, identify, meets, merged, same_fault
+from .pipeline import NOT_AGAIN, Diagnosis
+
+
+@dataclass(frozen=True, eq=False)
+class _Case:
+    seen: Finding  # not shrunk; its id is shared by the waiting cases of the same operators and symptom
+    history: Sequence[Program]
+    again: bool = False  # shrinking it has led to another fault once already
 
 
 class Casebook:
-    """Any thread may use it. `on_change` is called, without the lock held, when `findings` changed."""
+    """Any thread may use it. `on_change` is called, with no lock held, after `findings` has changed."""
 
     def __init__(self, on_change: Callable[[], None] = lambda: None) -> None:
         self._on_change = on_change
         self._lock = threading.RLock()
-        self._findings: dict[str, Finding] = {}
-        self._waiting: list[str] = []
+        self._diagnosed: dict[str, Finding] = {}
+        self._waiting: list[_Case] = []
+        self._active: list[_Case] = []
+        self._amended: dict[str, dict[str, Any]] = {}  # fields for findings that still wait
+        self._renamed: dict[str, str] = {}
+        self._attempts: dict[str, int] = {}
 
     def add(
         self, program: Program, outcome: Outcome, nodes: Sequence[str] = (), history: Sequence[Program] = ()
     ) -> None:
-        """File a faulty case. `history` is what the backend's process ran before it."""
-        digest = hashlib.sha256(repr((program.ops, outcome.verdict, outcome.symptom)).encode()).hexdigest()
-        name = re.sub(r"[^a-z0-9_]", "", program.ops[0].removeprefix("aten.").lower()) + "-" + digest[:6]
+        """File a faulty case. `history` is `checker.history`: what the backend's process ran up to it."""
+        seen = Finding(
+            identify(program, outcome, None), program, outcome, nodes=tuple(nodes), first_seen=program
+        )
+        case = _Case(seen, tuple(history))
         with self._lock:
-            if known := self._findings.get(name):
-                joined = tuple(dict.fromkeys((*known.nodes, *nodes)))
-                self._findings[name] = replace(known, cases=known.cases + 1, nodes=joined)
-            else:
-                self._findings[name] = Finding(name, program, outcome, nodes=tuple(nodes), first_seen=program)
-                self._waiting.append(name)
+            if not self._join(case, through_leaves=False):
+                self._waiting.append(case)
         self._on_change()
 
     def covering(self, program: Program) -> Finding | None:
-        for finding in self.findings:
-            if (
-                finding.verdict is not Verdict.IMPRECISE
-                and finding.trigger
-                and finding.trigger.matches(program)
-            ):
-                return finding
-        return None
+        """The finding whose trigger a Program meets. An `imprecise` one is none: worse may lie within it."""
+        with self._lock:
+            findings = list(self._diagnosed.values())
+        serious = (finding for finding in findings if finding.verdict is not Verdict.IMPRECISE)
+        return next((finding for finding in serious if meets(finding.trigger, program)), None)
 
     @property
     def pending(self) -> int:
+        """How many cases wait for `diagnose_next`."""
         return len(self._waiting)
-
-    def diagnose_next(self, checker: Checker, seconds: float) -> Finding | None:
-        with self._lock:
-            return self._findings[self._waiting.pop(0)] if self._waiting else None
 
     @property
     def findings(self) -> list[Finding]:
+        """Cases that still wait are among them, not shrunk: one finding for each operator and symptom."""
         with self._lock:
-            return list(self._findings.values())
+            found = dict(self._diagnosed)
+            groups: dict[str, list[Finding]] = {}
+            for case in (*self._active, *self._waiting):
+                groups.setdefault(case.seen.id, []).append(case.seen)
+            for name, group in groups.items():
+                group += [found[name]] if name in found else []
+                found[name] = replace(
+                    min(group, key=lambda seen: seen.program.elements),
+                    cases=sum(seen.cases for seen in group),
+                    nodes=tuple(dict.fromkeys(node for seen in group for node in seen.nodes)),
+                    **self._amended.get(name, {}),
+                )
+            return list(found.values())
 
     def amend(self, id: str, **fields: Any) -> None:
+        """Set fields of a finding, also by an id that it had before it was diagnosed or merged."""
         with self._lock:
-            self._findings[id] = replace(self._findings[id], **fields)
+            while id not in self._diagnosed and id in self._renamed and not self._waits(id):
+                id = self._renamed[id]
+            if id in self._diagnosed:
+                self._diagnosed[id] = replace(self._diagnosed[id], **fields)
+            else:
+                self._amended.setdefault(id, {}).update(fields)
         self._on_change()
+
+    def diagnose_next(self, checker: Checker, seconds: float) -> Finding | None:
+        """Shrink and explain the next waiting case within `seconds`; None if no case waits.
+
+        What is known by then is filed, also when the command's own time ends (OutOfTime goes on) or on Ctrl-C.
+        """
+        with self._lock:
+            case = self._take()
+            if case is None:
+                return None
+            others = [finding.trigger for finding in self._diagnosed.values() if finding.trigger]
+        known = [trigger for trigger in others if not meets(trigger, case.seen.program)]
+        diagnosis = Diagnosis(case.seen, case.history, known, checker)
+        deadline, started = checker.deadline, time.monotonic()
+        own = checker.deadline = min(deadline, started + seconds)
+        try:
+            diagnosis.run(own - started)
+        except OutOfTime:
+            if checker.deadline != own or own == deadline:
+                raise
+        finally:
+            if checker.deadline == own:  # otherwise the run was cancelled meanwhile
+                checker.deadline = deadline
+            finding = self._file(case, diagnosis.finding)
+            self._on_change()
+        return finding
+
+    def _waits(self, id: str) -> bool:
+        return any(case.seen.id == id for case in (*self._waiting, *self._active))
+
+    def _take(self) -> _Case | None:
+        """The gravest case of the operators that have had the fewest turns, and of those the smallest."""
+        busy = {case.seen.id for case in self._active}
+
+        def turn(case: _Case) -> tuple[object, ...]:
+            seen = case.seen
+            size = len(seen.program.nodes), seen.program.elements
+            return seen.id in busy, seen.verdict is Verdict.IMPRECISE, self._attempts.get(seen.id, 0), size
+
+        case = min(self._waiting, key=turn, default=None)
+        if case is not None:
+            self._waiting.remove(case)
+            self._active.append(case)
+            self._attempts[case.seen.id] = self._attempts.get(case.seen.id, 0) + 1
+        return case
+
+    def _join(self, case: _Case, through_leaves: bool) -> bool:
+        """Count a case for the finding that accounts for it, if there is one."""
+        seen = case.seen
+        for name, finding in self._diagnosed.items():
+            if meets(finding.trigger, seen.program, through_leaves) and accounts_for(finding, seen.outcome):
+                nodes = tuple(dict.fromkeys((*finding.nodes, *seen.nodes)))
+                self._diagnosed[name] = replace(finding, cases=finding.cases + seen.cases, nodes=nodes)
+                return True
+        return False
+
+    def _file(self, case: _Case, finding: Finding) -> Finding:
+        seen = case.seen
+        with self._lock:
+            self._active.remove(case)
+            if finding.trigger and not finding.program.earlier and not meets(finding.trigger, seen.program):
+                finding = self._part(case, finding)
+            else:
+                finding = replace(finding, **self._amended.get(seen.id, {}))
+            names = {finding.id}
+            while other := self._same_as(finding):
+                del self._diagnosed[other.id]
+                finding = merged(other, finding)
+                names.add(other.id)
+            self._diagnosed[finding.id] = finding
+            self._renamed.update(dict.fromkeys({seen.id, *names} - {finding.id}, finding.id))
+            self._renamed.pop(finding.id, None)
+            self._waiting = [other for other in self._waiting if not self._join(other, through_leaves=True)]
+            return self._diagnosed[finding.id]
+
+    def _same_as(self, finding: Finding) -> Finding | None:
+        for other in self._diagnosed.values():
+            stale = (
+                other.program.earlier
+                and NOT_AGAIN in finding.notes
+                and other.program.ops == finding.program.ops
+            )
+            if stale or same_fault(other, finding):
+                return other
+        return None
+
+    def _part(self, case: _Case, finding: Finding) -> Finding:
+        """The trigger does not cover the case first seen, so shrinking may have reached a second fault.
+
+        The case then waits again, to be shrunk while it stays clear of that trigger.
+        """
+        if not case.again:
+            self._waiting.append(replace(case, again=True))
+            return replace(finding, cases=0, nodes=())
+        note = "The case first seen lies outside this trigger, so the fault reaches further than it says."
+        return replace(finding, notes=(*finding.notes, note))

@@ -39,6 +39,24 @@ def with_argument(program: Program, index: int, key: str, arg: Arg) -> Program:
     return _with_node(program, index, args={**node.args, key: arg})
 
 
+def setting(program: Program, index: int, key: str) -> Arg:
+    """An argument's value, also where ONNX passes it as an input such as `pads`."""
+    arg = program.nodes[index].args.get(key)
+    if isinstance(arg, Ref) and arg.name in roles.setting_inputs(program):
+        values = program.inputs[arg.name].values
+        return tuple(values.tolist()) if values.ndim else values.item()
+    return arg
+
+
+def with_setting(program: Program, index: int, key: str, value: Arg) -> Program:
+    """The counterpart of `setting`."""
+    arg = program.nodes[index].args.get(key)
+    if not isinstance(arg, Ref):
+        return with_argument(program, index, key, value)
+    values = dtypes.convert(np.asarray(value), program.inputs[arg.name].dtype)
+    return with_fields(program, [arg.name], shape=values.shape, data=values)
+
+
 def without_argument(program: Program, index: int, key: str) -> Iterator[Program]:
     """An attribute back at its default, or an optional operand left out."""
     node = program.nodes[index]

@@ -1,0 +1,135 @@
+"""Which values a fault depends on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from .._judge import Verdict
+from .._program import Program, Recipe, Tensor, dtypes, edits, roles
+from .._program.resize import resize, variables
+from .._program.trigger import Condition
+from .evidence import Sample
+from .extents import roomy
+from .survey import Survey, filled
+
+_SEEDS = 6
+_STEPS = 9
+
+_ORDINARY: Sequence[tuple[Recipe, float]] = (
+    (Recipe("integers", 0, 1, 3), 1),
+    (Recipe("integers", 0, -3, -1), 1),
+    (Recipe("integers", 0, 1, 7), 0.25),
+    (Recipe("integers", 0, -7, -1), 0.25),
+)
+"""Whole numbers and quarters of either sign. They are few, so that equal values meet too."""
+
+
+def _changed(program: Program, name: str, change: Callable[[np.ndarray], np.ndarray]) -> Program:
+    tensor = program.inputs[name]
+    with np.errstate(all="ignore"):
+        return edits.with_inputs(
+            program, {name: edits.with_values(tensor, change(dtypes.widen(tensor.values)))}
+        )
+
+
+def _numbers(program: Program) -> list[str]:
+    return [
+        name for name in roles.data_inputs(program) if program.inputs[name].dtype not in ("string", "bool")
+    ]
+
+
+def _ordinary(program: Program, recipe: Recipe, step: float, seed: int) -> Program:
+    program = filled(program, Recipe(recipe.kind, seed, recipe.low, recipe.high))
+    for name in _numbers(program):
+        if step != 1 and dtypes.is_float(program.inputs[name].dtype):
+            program = _changed(program, name, lambda values: values * step)
+    return program
+
+
+def _record(survey: Survey, program: Program) -> bool | None:
+    """Note how other values fare. Between right and wrong lies `imprecise`, the same fault's fringe."""
+    failed = survey.fails(program)
+    if failed is None and survey.look.verdict is Verdict.WRONG and survey.valid(program):
+        outcome = survey.lab.outcome(program)
+        failed = (outcome is not None and outcome.verdict is Verdict.IMPRECISE) or None
+    if failed is not None:
+        survey.samples.append(Sample(program, failed, of_values=True))
+    return failed
+
+
+def vary_values(survey: Survey) -> None:
+    """Try ordinary values; if some kind of them passes, take the case's own values apart."""
+    program = survey.program
+    larger = roomy(survey, program)
+    bases = [larger, program] if larger is not program and survey.fails(larger) else [program]
+    spared = False
+    for recipe, step in _ORDINARY[: 2 if survey.few else None]:
+        if recipe.high < 0 and all(
+            program.inputs[name].dtype.startswith("uint") for name in _numbers(program)
+        ):
+            continue
+        seeds = range(2 if survey.few else _SEEDS)
+        cases = [
+            _ordinary(base, recipe, step, seed) for seed in seeds for base in bases[: 1 if survey.few else 2]
+        ]
+        failing = next(filter(survey.fails, cases), None)
+        spared |= _record(survey, failing or cases[0]) is False
+    for name in roles.index_inputs(program):
+        if (program.inputs[name].values < 0).any():
+            _record(survey, _changed(program, name, lambda places: np.where(places < 0, -1 - places, places)))
+    if spared:
+        for name in _numbers(program):
+            if (dtypes.widen(program.inputs[name].values) != 1).any():
+                for changed in _taken_apart(survey, program, name):
+                    _record(survey, changed)
+
+
+def _taken_apart(survey: Survey, program: Program, name: str) -> Iterator[Program]:
+    tensor = program.inputs[name]
+    yield _changed(program, name, np.ones_like)
+    if not tensor.dtype.startswith("uint"):
+        yield _changed(program, name, np.negative)
+    if tensor.dtype.startswith("complex"):
+        return
+    if not survey.few:
+        yield _changed(program, name, lambda values: values * 4)
+        yield _changed(program, name, lambda values: values - values.mean() + 1)
+    # With ones beside them: is it one element that matters, or the whole row?
+    for variable in variables(program, survey.valid)[-2:]:
+        if any(name == other for other, _ in variable.axes):
+            grown = resize(program, variable, 2 * variable.extent)
+            if survey.fails(grown):
+                yield edits.with_inputs(grown, {name: _in_corner(tensor, grown.inputs[name])})
+
+
+def _in_corner(small: Tensor, large: Tensor) -> Tensor:
+    values = np.ones(large.shape, small.values.dtype)
+    values[tuple(slice(extent) for extent in small.shape)] = small.values
+    return edits.with_values(large, values)
+
+
+def tighten_values(survey: Survey, condition: Condition) -> None:
+    """Bisect, by orders of magnitude, between the values that fail and those that pass."""
+    fact, edge = condition.fact, survey.nearest_failure(condition)
+    name = dict(roles.slots(edge.program.nodes[fact.node])).get(fact.arg, "")
+    own = edge.value(fact)
+    if condition.test not in (">=", "<=") or name not in _numbers(edge.program) or not own:
+        return
+    whole = not dtypes.is_float(edge.program.inputs[name].dtype)
+
+    def scaled(values: np.ndarray, power: float) -> np.ndarray:
+        factor = 2.0**power / abs(own)
+        if fact.kind == "large mean":
+            return values + values.mean() * (factor - 1)
+        if whole:  # just past a power of two, where a float's digits run out
+            return np.where(abs(values) == abs(values).max(), np.sign(values) * (2 ** int(power) + 1), values)
+        return values * factor
+
+    failing, passing = math.log2(abs(own)), 0.0
+    for _ in range(_STEPS // 2 if survey.few else _STEPS):
+        middle = (failing + passing) / 2
+        failed = _record(survey, _changed(edge.program, name, lambda values: scaled(values, middle)))  # noqa: B023
+        failing, passing = (middle, passing) if failed else (failing, middle)

@@ -1,0 +1,173 @@
+"""From cases that fail and cases that pass, the plainest conditions that tell them apart."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .._dialects import dialect
+from .._program import GRADIENT, Program, roles
+from .._program.facts import KINDS, Call, Fact, facts_of
+from .._program.trigger import Condition
+
+UNKNOWN = object()
+
+_ORDER = {kind: place for place, kind in enumerate(KINDS)}
+_COUNTING = ("role", "extent", "size", "attribute", "item", "product")
+_MODULI = (2, 4, 8, 16, 32, 64, 128, 256, 3)
+_LONGEST_SET = 3
+_BOUNDS = {"magnitude": ">=", "largest": ">=", "large mean": ">="} | dict.fromkeys(
+    ("least", "row maximum", "tiniest"), "<="
+)
+
+
+class Sample:
+    """A case that was tried. All samples of one fault have the same nodes."""
+
+    def __init__(self, program: Program, failed: bool, of_values: bool = False) -> None:
+        self.program = program
+        self.failed = failed
+        self.of_values = of_values  # it differs from a failing case in its values alone
+        self.calls = [Call(node, program.inputs, program.opsets) for node in program.nodes]
+        self._values: dict[Fact, Any] = {}
+
+    def value(self, fact: Fact) -> Any:
+        if fact not in self._values:
+            try:
+                self._values[fact] = fact.read(self.calls[fact.node])
+            except LookupError:
+                self._values[fact] = UNKNOWN
+        return self._values[fact]
+
+    def breaks(self, condition: Condition) -> bool:
+        """Whether the condition is a reason why this case would pass."""
+        if KINDS[condition.fact.kind].of_values and not self.of_values:
+            return False
+        found = self.value(condition.fact)
+        return found is not UNKNOWN and not condition.admits(found)
+
+
+def all_facts(sample: Sample) -> list[Fact]:
+    program = sample.program
+    settings = roles.setting_inputs(program)
+    found: list[Fact] = []
+    for index, call in enumerate(sample.calls):
+        defaults = (
+            {} if call.node.op == GRADIENT else dialect(program.dialect).defaults(call.node, program.opsets)
+        )
+        facts = list(dict.fromkeys(facts_of(call, index, defaults, settings)))
+        named = [fact for fact in facts if fact.kind == "role" and type(sample.value(fact)) is int]
+        factors = named or [fact for fact in facts if fact.kind == "extent" and fact.axis < 0][:8]
+        for count in (2, 3):
+            facts += [
+                Fact("product", node=index, factors=part) for part in itertools.combinations(factors, count)
+            ]
+        found += facts
+    return sorted(found, key=lambda fact: _ORDER[fact.kind])
+
+
+def induce(facts: Sequence[Fact], samples: Sequence[Sample]) -> tuple[list[Condition], list[Sample]]:
+    """Conditions that every failing sample meets, and the passing samples that meet them all too.
+
+    Each step takes the condition that accounts for the most passing samples for its complexity.
+    """
+    failing = [sample for sample in samples if sample.failed]
+    passing = [sample for sample in samples if not sample.failed]
+    about_values = any(sample.of_values for sample in passing)
+    options = [
+        (condition, cost, excluded)
+        for fact in facts
+        if about_values or not KINDS[fact.kind].of_values
+        for condition, cost in _candidates(fact, failing, passing)
+        if (excluded := {sample for sample in passing if sample.breaks(condition)})
+    ]
+    left = set(passing)
+    chosen: list[tuple[Condition, set[Sample]]] = []
+    while options := [option for option in options if option[2] & left]:
+        condition, _, excluded = max(options, key=lambda option: len(option[2] & left) / option[1])
+        chosen.append((condition, excluded))
+        left -= excluded
+    for entry in list(chosen):  # later choices can make an earlier one idle
+        if entry[1] <= {sample for other in chosen if other is not entry for sample in other[1]}:
+            chosen.remove(entry)
+    conditions = sorted(
+        (condition for condition, _ in chosen), key=lambda condition: facts.index(condition.fact)
+    )
+    return conditions, [sample for sample in passing if sample in left]
+
+
+def _candidates(
+    fact: Fact, failing: Sequence[Sample], passing: Sequence[Sample]
+) -> Iterator[tuple[Condition, float]]:
+    """The conditions on a fact that all failing samples meet, each with its complexity."""
+    seen = list(dict.fromkeys(sample.value(fact) for sample in failing))
+    if UNKNOWN in seen:
+        return
+    if all(isinstance(value, bool) for value in seen):
+        if len(seen) == 1 and (seen[0] or not KINDS[fact.kind].of_values):
+            yield Condition(fact, "==", seen[0]), 1.0 if seen[0] else 1.2
+        return
+    if test := _BOUNDS.get(fact.kind):
+        bound = min(seen) if test == ">=" else max(seen)
+        if fact.kind != "row maximum" or bound < 0:
+            yield Condition(fact, test, _outwards(bound, test)), 1.1
+        return
+    cost = {"product": 1.2 + len(fact.factors) / 10, "item": 1.2}.get(fact.kind, 1.0)
+    numbers = all(type(value) in (int, float) for value in seen)
+    if fact.per_axis and not numbers and all(_whole_numbers(value) for value in seen):
+        yield Condition(fact, ">=", min(max(_items(value)) for value in seen)), cost
+    if numbers and (len(seen) > 1 or fact.kind != "attribute"):
+        yield Condition(fact, ">=", min(seen)), cost
+        yield Condition(fact, "<=" if len(seen) > 1 else "==", max(seen)), cost * 1.05
+    if fact.kind in _COUNTING and len(seen) > 2 and all(type(value) is int for value in seen):
+        yield from ((condition, cost * 1.5) for condition in _residues(fact, seen))
+    if fact.kind in ("product", "size"):
+        return
+    named = all(isinstance(value, str | None) for value in seen)
+    if len(seen) == 1:
+        yield Condition(fact, "==", seen[0]), cost * 1.1
+    elif named or len(seen) <= _LONGEST_SET:
+        yield Condition(fact, "in", _sorted(seen)), cost * (1.1 if named else 1.0 + len(seen))
+    if not named and len(seen) > 2:
+        spared = {sample.value(fact) for sample in passing} - {UNKNOWN, *seen}
+        if len(spared) == 1:
+            yield Condition(fact, "!=", *spared), cost * 1.6
+        elif 1 < len(spared) <= _LONGEST_SET:
+            yield Condition(fact, "not in", _sorted(list(spared))), cost * (1 + 0.45 * len(spared))
+
+
+def _items(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _whole_numbers(value: Any) -> bool:
+    return bool(_items(value)) and all(type(item) is int for item in _items(value))
+
+
+def _sorted(values: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(
+        sorted(values, key=lambda value: (0, value) if type(value) in (int, float) else (1, str(value)))
+    )
+
+
+def _residues(fact: Fact, seen: Sequence[int]) -> Iterator[Condition]:
+    for modulus in _MODULI:
+        if max(seen) > modulus:
+            residues = {value % modulus for value in seen}
+            if len(residues) == 1:
+                yield Condition(fact, "==", *residues, modulus)
+            elif 0 not in residues and len(residues) > min(modulus - 2, 3):
+                yield Condition(fact, "!=", 0, modulus)
+            elif len(residues) <= _LONGEST_SET < len(seen) - 2 and modulus >= 8:
+                yield Condition(fact, "in", tuple(sorted(residues)), modulus)
+
+
+def _outwards(bound: float, test: str) -> float | int:
+    """A measured bound in few digits, still met by the case that set it."""
+    if float(bound).is_integer() and abs(bound) < 1e15:
+        return int(bound)
+    unit = 10.0 ** (math.floor(math.log10(abs(bound))) - 2)
+    near = float(f"{(math.floor if test == '>=' else math.ceil)(bound / unit) * unit:.3g}")
+    return near if (near <= bound if test == ">=" else near >= bound) else bound

@@ -1,0 +1,141 @@
+"""A fault's trigger: vary one thing at a time round its smallest case, and claim only what was tried."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .._judge import Outcome
+from .._program import Program
+from .._program.facts import KINDS, Fact
+from .._program.trigger import Condition, Trigger, show
+from . import classes, extents, probes, spellings
+from .evidence import Sample, induce
+from .lab import Lab, StageOver
+from .survey import Survey
+
+_ROUNDS = 4
+
+
+@dataclass(frozen=True)
+class Explanation:
+    trigger: Trigger | None  # None if time ran out before every kind of condition was tried
+    neighbour: str = ""
+    notes: tuple[str, ...] = ()
+
+
+def explain(
+    lab: Lab, program: Program, outcome: Outcome, first: Program | None = None, known: Sequence[Trigger] = ()
+) -> Explanation:
+    """`first` is a larger failing case of the same nodes; `known` are the triggers of other faults."""
+    if program.earlier:  # each probe would need a process of its own
+        return Explanation(Trigger.of(program), "it fails after the earlier call; alone it passes")
+    survey = Survey(lab, program, outcome, known)
+    try:
+        extents.go_below(survey)
+        for vary in probes.SETTINGS:
+            for proposals in vary(program, survey.few):
+                survey.record(survey.first_valid(proposals))
+        classes.vary_values(survey)
+        extents.vary_extents(survey)
+    except StageOver:
+        return Explanation(None, _neighbours(survey, survey.conditions()))
+    notes = ["Time ran out while the trigger was tested, so the fault may reach further than it says."]
+    trigger = None
+    with contextlib.suppress(StageOver):
+        _refine(survey, first)
+        trigger = _with_siblings(survey, survey.conditions())
+        notes.clear()
+    conditions, unexplained = induce(survey.facts, survey.samples)
+    if unexplained:
+        tried = len(survey.samples)
+        notes.append(f"{len(unexplained)} of {tried} nearby cases meet the trigger and pass all the same.")
+    return Explanation(
+        trigger or Trigger.of(program, conditions), _neighbours(survey, conditions), tuple(notes)
+    )
+
+
+def _refine(survey: Survey, first: Program | None) -> None:
+    """Attack each condition until the conditions stay the same."""
+    extents.give_room(survey, survey.conditions())
+    if first is not None and first.ops == survey.program.ops:
+        _admit(survey, first)
+    tested: set[Condition] = set()
+    for _ in range(_ROUNDS):
+        conditions = survey.conditions()
+        new = [condition for condition in conditions if condition not in tested]
+        if not new:
+            return
+        for condition in new:
+            of_values = KINDS[condition.fact.kind].of_values
+            (classes.tighten_values if of_values else extents.tighten)(survey, condition)
+        tested.update(new)
+        conditions = survey.conditions()
+        extents.challenge(survey, conditions)
+
+
+def _admit(survey: Survey, first: Program) -> None:
+    """Count the case first seen as evidence, unless it only fits as another fault."""
+    before = len(induce(survey.facts, survey.samples)[1])
+    samples = [*survey.samples, Sample(first, failed=True)]
+    if len(induce(survey.facts, samples)[1]) <= before:
+        survey.samples = samples
+
+
+def _with_siblings(survey: Survey, conditions: Sequence[Condition]) -> Trigger:
+    """The trigger, also for each related operator that fails and passes where this one does."""
+    program = survey.program
+    trigger = Trigger.of(program, conditions)
+    if len(program.nodes) > 1 or not conditions:
+        return trigger
+    passing = [near.program for each in conditions if (near := survey.nearest_pass(each, conditions))]
+    ops = [program.nodes[0].op]
+    for op in spellings.siblings(ops[0]):
+        own = replace(trigger, ops=((op,),))
+        proposals = (case for case in spellings.respelt(program, op) if own.matches(case))
+        sample = survey.judge(survey.first_valid(proposals))
+        if sample is not None and sample.failed:
+            controls = (survey.judge(survey.first_valid(spellings.respelt(case, op))) for case in passing)
+            if not any(control is not None and control.failed for control in controls):
+                ops.append(op)
+    return replace(trigger, ops=(tuple(ops),))
+
+
+def _neighbours(survey: Survey, conditions: Sequence[Condition]) -> str:
+    texts = []
+    for condition in conditions:
+        if near := survey.nearest_pass(condition, conditions):
+            texts.append(_contrast(condition, survey.nearest_failure(condition), near))
+    return ". ".join(dict.fromkeys(texts))
+
+
+def _contrast(condition: Condition, failing: Sample, passing: Sample) -> str:
+    fact = condition.fact
+    if fact.kind in ("mixed kinds", "mixed dtypes"):
+        bad, good = (
+            " with ".join(tensor.dtype for tensor in sample.calls[fact.node].operands.values())
+            for sample in (failing, passing)
+        )
+        return f"{bad} fails; {good} passes"
+    if fact.kind == "unequal":
+        fact = replace(fact, kind="attribute")
+        if given := passing.calls[fact.node].node.args.get(fact.arg):
+            good = given if isinstance(given, tuple) else passing.value(fact)
+            return f"{fact} {_number(failing.value(fact))} fails; {_number(good)} passes"
+    elif isinstance(condition.value, bool):
+        return f"it passes when {replace(condition, value=not condition.value)}"
+    return f"{_subject(fact)} {_number(failing.value(fact))} fails; {_number(passing.value(fact))} passes"
+
+
+def _subject(fact: Fact) -> str:
+    return f"a row of {fact.arg} with the maximum" if fact.kind == "row maximum" else str(fact)
+
+
+def _number(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        value = int(value)
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return f"{value:,}" if type(value) is int else show(value)

@@ -1,0 +1,152 @@
+"""Which extents a fault depends on: thresholds, residues, sets and products."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from .._program import Program, edits
+from .._program.resize import Variable, resize, variables
+from .._program.trigger import Condition
+from .evidence import Sample
+from .gradients import refitted
+from .survey import Survey
+
+_GLANCE = (2, 3, 4, 8, 33, 256)
+_QUICK_GLANCE = (3, 16)
+_SCAN = (*range(1, 18), 24, 31, 32, 40, 48, 63, 64, 65, 96, 127, 128, 129, 255, 257)
+_QUICK_SCAN = (1, 2, 4, 5, 7, 8, 32, 33)
+_ROOMY = 3
+
+
+def _variables(survey: Survey, program: Program) -> list[Variable]:
+    incoming = {ref.name for node in program.nodes for ref in node.args.get("grad_outputs") or () if ref}
+    found = variables(program, lambda grown: survey.lab.valid(refitted(grown)))
+    return [variable for variable in found if any(name not in incoming for name, _ in variable.axes)]
+
+
+def _square(found: Sequence[Variable]) -> Iterator[Variable]:
+    """Spatial axes together, as in a 3x3 kernel."""
+    by_inputs: dict[object, list[Variable]] = {}
+    for variable in found:
+        if all(axis >= 2 for _, axis in variable.axes):
+            by_inputs.setdefault((variable.extent, *(name for name, _ in variable.axes)), []).append(variable)
+    for group in by_inputs.values():
+        if len(group) > 1:
+            axes = tuple(axis for variable in group for axis in variable.axes)
+            numbers = tuple(dict.fromkeys(number for variable in group for number in variable.numbers))
+            yield Variable(group[0].extent, axes, numbers)
+
+
+def _lifted(survey: Survey, program: Program) -> Iterator[tuple[Program, Variable]]:
+    """A new first axis, which tells the last extent from the number of elements."""
+    lifted = survey.first_valid(edits.with_axis(program, 0))
+    if lifted is not None:
+        highest = edits.highest_rank(lifted)
+        for variable in _variables(survey, lifted):
+            if all(axis == 0 and len(lifted.inputs[name].shape) == highest for name, axis in variable.axes):
+                yield lifted, variable
+                return
+
+
+def _ways_to_grow(survey: Survey, program: Program) -> list[tuple[Program, Variable]]:
+    found = _variables(survey, program)
+    return [*((program, variable) for variable in (*found, *_square(found))), *_lifted(survey, program)]
+
+
+def roomy(survey: Survey, program: Program) -> Program:
+    """A case with a few elements along every axis that had one: on a single element, many errors vanish."""
+    for variable in _variables(survey, program):
+        if variable.extent == 1 and not variable.numbers:
+            shapes = (program.inputs[name].shape[axis] for name, axis in variable.axes)
+            if all(extent == 1 for extent in shapes) and survey.valid(
+                grown := resize(program, variable, _ROOMY)
+            ):
+                program = grown
+    return program
+
+
+def go_below(survey: Survey) -> None:
+    """One less along each axis, which is where the shrinker stopped."""
+    for variable in _variables(survey, survey.program):
+        if variable.extent > 1:
+            for extent in dict.fromkeys((variable.extent - 1, 1)):
+                survey.record(resize(survey.program, variable, extent))
+
+
+def vary_extents(survey: Survey) -> None:
+    """Glance along each axis, and scan it if anything there passes."""
+    for program, variable in _ways_to_grow(survey, survey.program):
+        own = variable.extent
+        glance, scan = (_QUICK_GLANCE, _QUICK_SCAN) if survey.few else (_GLANCE, _SCAN)
+        if own > 1:  # the threshold may be a residue: see the next few, and round numbers above
+            above = 1 << own.bit_length()
+            glance = (
+                (own + 1, above) if survey.few else (*range(own + 1, own + 4), above, 2 * own + 1, 2 * above)
+            )
+            glance += tuple(extent for extent in _GLANCE[: 2 if survey.few else None] if extent > own)
+            scan = (
+                *(extent for extent in scan if extent > own),
+                *range(own + 4, own + (4 if survey.few else 17)),
+            )
+        glance = tuple(dict.fromkeys(glance))
+        samples = [survey.record(resize(program, variable, extent)) for extent in glance if extent != own]
+        if any(sample and not sample.failed for sample in samples):
+            for extent in dict.fromkeys(scan):
+                if extent != own and extent not in glance:
+                    survey.record(resize(program, variable, extent))
+
+
+def challenge(survey: Survey, conditions: Sequence[Condition]) -> None:
+    """Grow the nearest passing cases along other axes. If one then fails, a product is what counts."""
+    for condition in conditions:
+        near = survey.nearest_pass(condition, conditions)
+        if near is None or condition.fact.kind not in ("role", "extent", "size", "product"):
+            continue
+        if type(near.value(condition.fact)) is not int or condition.test not in (">=", "<="):
+            continue
+        for program, variable in _ways_to_grow(survey, near.program):
+            if not variable.numbers and (variable.extent < 8 or not survey.few):
+                survey.record(resize(program, variable, 2 * variable.extent))
+
+
+def give_room(survey: Survey, conditions: Sequence[Condition]) -> None:
+    """Try again, with more elements, the passing cases that a condition rests on."""
+    tried = []
+    for condition in conditions:
+        resting = [
+            sample
+            for sample in survey.samples
+            if not sample.failed and not sample.of_values and sample.breaks(condition)
+        ]
+        near = survey.nearest_pass(condition, conditions)
+        for sample in list(dict.fromkeys([near, *resting]))[: 1 if survey.few else 3]:
+            if sample is not None and not sample.of_values:
+                grown = survey.judge(roomy(survey, sample.program))
+                if grown is not None and grown.breaks(condition):
+                    tried.append((sample, grown))
+    # Where room makes everything fail, it is another fault that room brings on.
+    if not all(grown.failed for _, grown in tried):
+        for sample, grown in tried:
+            if grown.failed and sample in survey.samples:
+                survey.samples.remove(sample)
+            survey.samples.append(grown)
+
+
+def tighten(survey: Survey, condition: Condition) -> None:
+    """Bisect between the last extent that fails and the first that passes."""
+    fact, edge = condition.fact, survey.nearest_failure(condition)
+    near = survey.nearest_pass(condition, [condition])
+    if near is None or condition.test not in (">=", "<=") or type(near.value(fact)) is not int:
+        return
+    if type(edge.value(fact)) is not int or abs(edge.value(fact) - near.value(fact)) < 2:
+        return
+    program = edge.program
+    for variable in sorted(_variables(survey, program), key=lambda variable: -variable.extent):
+        if Sample(resize(program, variable, variable.extent + 1), True).value(fact) != edge.value(fact):
+            failing = variable.extent
+            passing = near.value(fact) * failing // max(edge.value(fact), 1)
+            while abs(failing - passing) > 1:
+                middle = (failing + passing) // 2
+                sample = survey.record(resize(program, variable, middle))
+                failing, passing = (middle, passing) if sample and sample.failed else (failing, middle)
+            return

@@ -1,0 +1,69 @@
+"""Keeping a backward pass in step with its forward nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from .._dialects import Value, dialect
+from .._errors import InvalidProgram, Unclaimed
+from .._program import GRADIENT, Node, Program, Recipe, Ref, Tensor, dtypes, edits
+from .._program.resize import with_extent
+
+
+def gradient_index(program: Program) -> int | None:
+    return next((index for index, node in enumerate(program.nodes) if node.op == GRADIENT), None)
+
+
+def _results(program: Program) -> Mapping[str, Value] | None:
+    try:
+        return dialect(program.dialect).evaluate(program).values
+    except (InvalidProgram, Unclaimed):
+        return None
+
+
+def refitted(program: Program) -> Program:
+    """With each incoming gradient in the shape and type that its forward result has now."""
+    index = gradient_index(program)
+    if index is None:
+        return program
+    args = program.nodes[index].args
+    names = tuple(ref.name for ref in args["outputs"])
+    results = _results(edits.pruned(replace(program, nodes=program.nodes[:index], outputs=names)))
+    if results is None:
+        return program
+    for name, incoming in zip(names, args.get("grad_outputs") or (), strict=False):
+        if incoming is not None and incoming.name in program.inputs:
+            tensor = _shaped(program.inputs[incoming.name], results[name].data.shape)
+            program = edits.with_inputs(program, {incoming.name: tensor})
+            if tensor.dtype != results[name].dtype:
+                program = edits.with_dtype(program, [incoming.name], results[name].dtype)
+    return program
+
+
+def _shaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if len(shape) != len(tensor.shape):
+        return Tensor(shape, tensor.dtype, Recipe("integers", 0, 1, 9))
+    for axis, extent in enumerate(shape):
+        if extent != tensor.shape[axis]:
+            tensor = with_extent(tensor, axis, extent)
+    return tensor
+
+
+def differentiated(forward: Program) -> Program | None:
+    """A Program without a gradient node, followed by the gradients of all its float inputs."""
+    results = _results(forward)
+    wanted = [name for name in forward.outputs if results and dtypes.is_float(results[name].dtype)]
+    floats = [name for name, tensor in forward.inputs.items() if dtypes.is_float(tensor.dtype)]
+    sources = [name for name in floats if forward.inputs[name].requires_grad] or floats
+    if not (results and wanted and sources):
+        return None
+    incoming = {
+        f"grad_of_{name}": Tensor(results[name].data.shape, results[name].dtype, Recipe("normal", seed))
+        for seed, name in enumerate(wanted, 1)
+    }
+    args = {"outputs": wanted, "inputs": sources, "grad_outputs": list(incoming)}
+    outputs = tuple(f"grad_for_{name}" for name in sources)
+    node = Node(GRADIENT, {key: tuple(map(Ref, names)) for key, names in args.items()}, outputs)
+    program = edits.with_inputs(edits.with_fields(forward, sources, requires_grad=True), incoming)
+    return replace(program, nodes=(*forward.nodes, node), outputs=outputs)

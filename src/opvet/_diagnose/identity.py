@@ -1,0 +1,182 @@
+"""When two findings are one fault, and the id that a fault has in every run."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from weakref import WeakKeyDictionary
+
+from .._dialects import dialect
+from .._errors import InvalidProgram, Unclaimed
+from .._finding import Finding
+from .._judge import Outcome, Symptom, Verdict
+from .._program import GRADIENT, Program
+from .._program.cut import Trace
+from .._program.trigger import Condition, Trigger
+from .look import Look
+from .spellings import family_of
+
+_NO_PATTERN = ("", "no known pattern")
+_TRACED_NODES = 32
+
+_leaves: WeakKeyDictionary[Program, Program | None] = WeakKeyDictionary()
+
+
+def identify(program: Program, outcome: Outcome, trigger: Trigger | None) -> str:
+    """Made of what the fault is, not of the case that met it: thresholds and sizes are left out."""
+    names = [_short(op) for op in program.ops]
+    if trigger is not None and len(trigger.ops) == 1 and len(trigger.ops[0]) > 1:
+        names = [family_of(trigger.ops[0][0]) or names[0]]
+    conditions = sorted(map(_essence, trigger.conditions)) if trigger else None
+    parts = (
+        program.dialect,
+        names,
+        str(outcome.verdict),
+        outcome.symptom and outcome.symptom.value,
+        conditions,
+    )
+    digest = hashlib.sha256(repr((*parts, bool(program.earlier))).encode()).hexdigest()
+    return f"{'-'.join(names[:2])[:48] or 'graph'}-{digest[:6]}"
+
+
+def _short(op: str) -> str:
+    name = "backward" if op == GRADIENT else op.removeprefix("aten.")
+    return re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_") or "op"
+
+
+def _essence(condition: Condition) -> tuple[str, ...]:
+    value = condition.value
+    named = isinstance(value, str | bool) or (
+        isinstance(value, tuple) and all(isinstance(v, str) for v in value)
+    )
+    return str(condition.fact.node), str(condition.fact), condition.test, repr(value) if named else ""
+
+
+def leaves(program: Program) -> Program | None:
+    """The calls that the device runs for a Program, if they are other ones than it names."""
+    if program not in _leaves:
+        small = program.dialect == "aten" and len(program.nodes) <= _TRACED_NODES
+        found = dialect("aten").leaves(program) if small else None  # type: ignore[attr-defined]
+        _leaves[program] = found if found is not None and found.ops != program.ops else None
+    return _leaves[program]
+
+
+def _tracer(program: Program) -> Callable[[], Trace]:
+    @cache
+    def trace() -> Trace:
+        try:
+            return dialect(program.dialect).trace(program)
+        except (InvalidProgram, Unclaimed):
+            return Trace(program, [{}] * len(program.nodes))
+
+    return trace
+
+
+def meets(trigger: Trigger | None, program: Program, through_leaves: bool = False) -> bool:
+    """Whether a trigger is met anywhere in a Program, also by the values between its nodes."""
+    if trigger is None:
+        return False
+    if trigger.matches(program, _tracer(program)):
+        return True
+    lowered = leaves(program) if through_leaves else None
+    return lowered is not None and trigger.matches(lowered, _tracer(lowered))
+
+
+def accounts_for(finding: Finding, outcome: Outcome) -> bool:
+    """Whether a case within a finding's trigger, with this outcome, shows nothing new."""
+    if outcome.verdict is Verdict.IMPRECISE:
+        return finding.outcome.symptom is Symptom.VALUES
+    if finding.verdict is Verdict.IMPRECISE:
+        return False
+    # Whatever spoils a result can spoil the nodes behind it in any way.
+    return Look.of(finding.outcome).resembles(Look.of(outcome)) or Symptom.DIED in (
+        finding.outcome.symptom,
+        outcome.symptom,
+    )
+
+
+def _pattern(finding: Finding) -> str | None:
+    """The kind of pattern, without its numbers and dtypes; None if none is known."""
+    text = finding.pattern.lower().rstrip(".")
+    if text.startswith(_NO_PATTERN[1]) or not text:
+        return None
+    return re.sub(r"\b(b?float|u?int)\d+\b|[\d,.-]+", "#", text)
+
+
+def same_fault(first: Finding, second: Finding) -> bool:
+    if first.id == second.id:
+        return True
+    patterns = {_pattern(first), _pattern(second)}
+    for wide, narrow in ((first, second), (second, first)):
+        if (
+            accounts_for(wide, narrow.outcome)
+            and (len(patterns - {None}) < 2 or wide.verdict is not narrow.verdict)
+            and meets(wide.trigger, narrow.program, through_leaves=True)
+        ):
+            return True
+    if not (first.trigger and second.trigger and Look.of(first.outcome).resembles(Look.of(second.outcome))):
+        return False
+    if len(patterns) > 1 or first.switch != second.switch or not _share_kernel(first.program, second.program):
+        return False
+    if None in patterns:
+        return bool(first.trigger.conditions) and set(first.trigger.conditions) == set(
+            second.trigger.conditions
+        )
+    return _shape(first.trigger) == _shape(second.trigger)
+
+
+def _shape(trigger: Trigger) -> set[tuple[object, ...]]:
+    """A trigger's conditions, whatever the spelling calls its operands and whichever dtypes it has."""
+    return {
+        (each.fact.kind, each.fact.arg * (each.fact.kind == "role"), each.test, each.modulus)
+        for each in trigger.conditions
+        if each.fact.kind != "dtype" and "dtype" not in each.fact.arg and each.fact.arg != "to"
+    }
+
+
+def _share_kernel(first: Program, second: Program) -> bool:
+    def families(program: Program) -> list[str]:
+        return [family_of(op) or op.rstrip("_") for op in program.ops]
+
+    def last_leaf(program: Program) -> str:
+        return (leaves(program) or program).nodes[-1].op
+
+    alone = len(first.nodes) == len(second.nodes) == 1
+    return families(first) == families(second) or (alone and last_leaf(first) == last_leaf(second))
+
+
+def merged(first: Finding, second: Finding) -> Finding:
+    """One finding for both. Which of them came first does not decide its id."""
+
+    def standing(finding: Finding) -> tuple[object, ...]:
+        other = second if finding is first else first
+        covers = meets(finding.trigger, other.program)
+        return finding.verdict is Verdict.IMPRECISE, finding.trigger is None, not finding.shrunk, not covers
+
+    kept, other = sorted((first, second), key=lambda one: (standing(one), one.id, one.program.elements))
+    reaches = {first.reaches_output, second.reaches_output}
+    return replace(
+        kept,
+        trigger=_either(kept.trigger, other.trigger, meets(kept.trigger, other.program)),
+        cases=first.cases + second.cases,
+        nodes=tuple(dict.fromkeys((*first.nodes, *second.nodes))),
+        reaches_output=True if True in reaches else None if None in reaches else False,
+    )
+
+
+def _either(kept: Trigger | None, other: Trigger | None, covered: bool) -> Trigger | None:
+    if kept is None or other is None:
+        return kept or other
+    ways = list(kept.ways)
+    for way in other.ways[covered:]:
+        alike = (
+            place for place, own in enumerate(ways) if len(way.ops) == 1 and replace(own, ops=way.ops) == way
+        )
+        if (place := next(alike, None)) is not None and len(ways[place].ops) == 1:
+            ways[place] = replace(way, ops=(tuple(dict.fromkeys(ways[place].ops[0] + way.ops[0])),))
+        elif way not in ways:
+            ways.append(way)
+    return replace(ways[0], others=tuple(ways[1:]))

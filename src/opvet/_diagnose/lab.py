@@ -1,0 +1,134 @@
+"""The checks of one diagnosis: cached, repeated for a flaky fault, and within its time."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import time
+from collections.abc import Hashable
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from .._check import Checker
+from .._dialects import dialect
+from .._errors import InvalidProgram, Unclaimed
+from .._judge import Outcome, Symptom
+from .._program import Program, Recipe, Tensor
+
+_SLOW_SECONDS = 0.1
+_KEPT_ELEMENTS = 1 << 17
+_MISS = 0.001  # the chance allowed that a flaky case passes every try
+_MOST_TRIES = 60
+
+
+class StageOver(Exception):
+    """This stage of the diagnosis has used its share of the time."""
+
+
+class Lab:
+    def __init__(self, checker: Checker) -> None:
+        self.checker = checker
+        self.until = math.inf  # when the current stage ends
+        self.checks = 0
+        self.tries = 1
+        self.fresh = False  # the fault shows only in a new process
+        self._quickest_failure = math.inf
+        self._outcomes: dict[Hashable, Outcome | None] = {}
+        self._valid: dict[Hashable, bool] = {}
+        self._digests: WeakKeyDictionary[Tensor, Hashable] = WeakKeyDictionary()
+        self._fatal = False
+
+    @property
+    def slow(self) -> bool:
+        """Whether failing cases are dear, so that few should be tried."""
+        return self.fatal or _SLOW_SECONDS < self._quickest_failure < math.inf
+
+    @property
+    def fatal(self) -> bool:
+        """Whether a failing case costs a new process, and so far more than a passing one."""
+        return self._fatal or self.fresh
+
+    def expect_rate(self, rate: float) -> None:
+        """From now on, a case passes only if it does so often enough for a fault this rare."""
+        if 0 < rate < 1:
+            self.tries = min(math.ceil(math.log(_MISS) / math.log(1 - rate)), _MOST_TRIES)
+            self._outcomes.clear()
+
+    def restart(self) -> None:
+        self.mind_time()
+        self.checker.restart()
+
+    def mind_time(self) -> None:
+        if time.monotonic() > self.until:
+            raise StageOver
+
+    def once(self, program: Program) -> Outcome | None:
+        """One new run; None if the Program is invalid."""
+        self.mind_time()
+        if self.fresh and self.checker.history:
+            self.restart()
+        started = time.monotonic()
+        try:
+            outcome = self.checker.check(program)
+        except InvalidProgram:
+            return None
+        self.checks += 1
+        if outcome.verdict.faulty:
+            self._quickest_failure = min(self._quickest_failure, time.monotonic() - started)
+            self._fatal |= outcome.symptom in (Symptom.DIED, Symptom.HUNG)
+        return outcome
+
+    def outcome(self, program: Program) -> Outcome | None:
+        """How a Program fares; None if it is invalid."""
+        key = self._fingerprint(program)
+        if key in self._outcomes:
+            return self._outcomes[key]
+        if not self._valid.get(key, True):
+            return None
+        for _ in range(self.tries):
+            outcome = self.once(program)
+            if outcome is None or outcome.verdict.faulty or not outcome.verdict.judged:
+                break
+        self._valid[key] = outcome is not None and outcome.expected is not None
+        if outcome is not None and not outcome.verdict.faulty:
+            self._outcomes[key] = Outcome(outcome.verdict, outcome.reason)
+        elif outcome is not None and program.elements + _result_size(outcome) <= _KEPT_ELEMENTS:
+            self._outcomes[key] = outcome
+        return outcome
+
+    def valid(self, program: Program) -> bool:
+        """Whether the reference has an answer. The backend is not asked."""
+        key = self._fingerprint(program)
+        if key not in self._valid:
+            self.mind_time()
+            try:
+                dialect(program.dialect).evaluate(program)
+                self._valid[key] = True
+            except (InvalidProgram, Unclaimed):
+                self._valid[key] = False
+        return self._valid[key]
+
+    def _fingerprint(self, program: Program) -> Hashable:
+        return (
+            tuple((name, self._digest(tensor)) for name, tensor in program.inputs.items()),
+            repr([(node.op, node.variant, node.args, node.outputs) for node in program.nodes]),
+            program.outputs,
+            tuple(program.opsets.items()),
+            tuple(map(self._fingerprint, program.earlier)),
+        )
+
+    def _digest(self, tensor: Tensor) -> Hashable:
+        if tensor not in self._digests:
+            data = tensor.data
+            if isinstance(data, Recipe) or data.dtype.kind == "O":
+                content: Hashable = repr(data if isinstance(data, Recipe) else data.tolist())
+            else:
+                content = hashlib.sha1(np.ascontiguousarray(data).view(np.uint8).data).digest()
+            flags = (tensor.constant, tensor.requires_grad, tensor.dynamic)
+            self._digests[tensor] = (tensor.shape, tensor.dtype, tensor.layout, flags, content)
+        return self._digests[tensor]
+
+
+def _result_size(outcome: Outcome) -> int:
+    return sum(result.size for result in outcome.actual.values())

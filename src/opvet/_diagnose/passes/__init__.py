@@ -1,0 +1,1 @@
+"""The shrinker's passes: plain functions that propose simpler cases to a Search."""

@@ -1,0 +1,133 @@
+"""The neighbours of a case that differ from it in one setting: a dtype, an attribute, a layout, a flag.
+
+Each function yields groups of proposals, of which the first valid one is tried. With `few`, checks are dear.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from .._dialects import dialect
+from .._program import GRADIENT, Arg, Layout, Program, Symbol, dtypes, edits, roles
+
+Probes = Iterator[Iterable[Program]]
+
+_FLOATS = ("float32", "float16", "bfloat16", "float64")
+_INTEGERS = ("int32", "int64", "int8", "uint8", "int16", "bool")
+_OPSETS = (11, 13, 18, 21)
+_UNVARIED = frozenset({"kernel_shape", "group", "groups", "num_groups", "stash_type"})  # they follow extents
+
+
+def _other_dtypes(dtype: str, few: bool) -> list[str]:
+    near, far = (_FLOATS, _INTEGERS) if dtypes.is_float(dtype) else (_INTEGERS, _FLOATS)
+    others = [other for other in near if other != dtype]
+    return [others[0], far[0]] if few else [*others, *far]
+
+
+def of_dtypes(program: Program, few: bool) -> Probes:
+    data = roles.data_inputs(program)
+    present = list(dict.fromkeys(program.inputs[name].dtype for name in data))
+    for dtype in present:
+        names = [name for name in data if program.inputs[name].dtype == dtype]
+        for other in dict.fromkeys(
+            [*(other for other in present if other != dtype), *_other_dtypes(dtype, few)]
+        ):
+            yield edits.with_dtype(program, names, other), edits.retyped(program, dtype, other)
+    for index, node in enumerate(program.nodes):
+        for key, arg in node.args.items():
+            if isinstance(arg, Symbol) and arg.kind == "dtype":
+                for other in _other_dtypes(arg.name, few):
+                    yield [edits.with_argument(program, index, key, Symbol("dtype", other))]
+
+
+def of_attributes(program: Program, few: bool) -> Probes:
+    for index, node in enumerate(program.nodes):
+        if node.op == GRADIENT:
+            continue
+        defaults = dialect(program.dialect).defaults(node, program.opsets)
+        for key in dict.fromkeys([*node.args, *defaults]):
+            given = node.args.get(key) is not None
+            if given:
+                yield edits.without_argument(program, index, key)
+            if key in _UNVARIED and not (given and key == "kernel_shape" and len(node.reads) == 1):
+                continue
+            value = edits.setting(program, index, key) if given else defaults.get(key)
+            if given or not few:
+                for other in list(_other_values(program, key, value))[: 3 if few else None]:
+                    yield [edits.with_setting(program, index, key, other)]
+
+
+def _other_values(program: Program, key: str, value: Arg) -> Iterator[Arg]:
+    rank = edits.highest_rank(program)
+    options: list[Arg] = []
+    if key in roles.AXIS_ARGUMENTS and type(value) is int:
+        options = [value - rank if value >= 0 else value + rank, *range(rank)]
+    elif isinstance(value, bool) or (type(value) is int and program.dialect == "onnx" and value in (0, 1)):
+        options = [type(value)(not value)]
+    elif type(value) is int:
+        options = [value - 1, value + 1, 0, 1, 2, 3, 2 * value]
+    elif type(value) is float:
+        options = [2 * value, 1.0, 0.5, 0.0, -value]
+    elif isinstance(value, tuple) and value and all(type(item) is int for item in value):
+        options = _other_lists(value * (rank - 2) if len(value) == 1 and rank > 3 else value)
+    return (option for option in dict.fromkeys(options) if option != value)
+
+
+def _other_lists(items: tuple[int, ...]) -> list[tuple[int, ...]]:
+    return [
+        (max(items),) * len(items),
+        items[::-1],
+        tuple(item + 1 for item in items),
+        *((number,) * len(items) for number in range(4)),
+        (*items[:-1], items[-1] + 1),
+        (items[0] + 1, *items[1:]),
+        tuple(2 * item for item in items),
+    ]
+
+
+def of_layouts(program: Program, few: bool) -> Probes:
+    for name, tensor in program.inputs.items():
+        if not tensor.layout.plain:
+            for layout in (Layout(), *(() if few else edits.layouts(len(tensor.shape)))):
+                yield [edits.with_fields(program, [name], layout=layout, data=tensor.values)]
+
+
+def of_flags(program: Program, few: bool) -> Probes:
+    settings = roles.setting_inputs(program)
+    for name, tensor in program.inputs.items():
+        if tensor.constant or (program.dialect == "onnx" and not few and name not in settings):
+            flipped = edits.with_fields(program, [name], constant=not tensor.constant)
+            if not all(other.constant for other in flipped.inputs.values()):  # or it would be folded
+                yield [flipped]
+        if tensor.dynamic:
+            yield [edits.with_fields(program, [name], dynamic=())]
+        if tensor.requires_grad:
+            yield [edits.with_fields(program, [name], requires_grad=False)]
+
+
+def of_ranks(program: Program, few: bool) -> Probes:
+    rank = edits.highest_rank(program)
+    shapes = [tensor.shape for tensor in program.inputs.values() if len(tensor.shape) == rank]
+    for axis in range(rank if rank > 1 else 0):
+        if all(shape[axis] == 1 for shape in shapes):
+            yield edits.without_axis(program, axis)
+    for axis in (0,) if few else (0, rank):
+        yield edits.with_axis(program, axis)
+
+
+def of_opsets(program: Program, few: bool) -> Probes:
+    current = program.opsets.get("")
+    if current is not None and not (few and current >= _OPSETS[1]):
+        for version in _OPSETS[1:2] if few else (12, *_OPSETS):
+            yield [replace(program, opsets={**program.opsets, "": version})]
+
+
+SETTINGS: tuple[Callable[[Program, bool], Probes], ...] = (
+    of_attributes,
+    of_layouts,
+    of_flags,
+    of_dtypes,
+    of_ranks,
+    of_opsets,
+)

@@ -1,0 +1,124 @@
+"""What it takes to make a fault show again: nothing, several tries, or an earlier call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from .._judge import Outcome, Symptom
+from .._program import Program
+from .._program.resize import with_extent
+from .lab import Lab
+from .look import Look
+
+_RUNS = 20
+_SLOW_RUNS = 4
+_RATE_RUNS = 48
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    program: Program  # with the earlier calls that it needs
+    outcome: Outcome
+    rate: float = 1.0
+
+
+def failure(lab: Lab, program: Program, look: Look) -> Outcome | None:
+    """One new run's outcome, if it shows this fault."""
+    outcome = lab.once(program)
+    return outcome if outcome is not None and look.resembles(Look.of(outcome)) else None
+
+
+def fresh_failure(lab: Lab, program: Program, look: Look) -> Outcome | None:
+    lab.restart()
+    return failure(lab, program, look)
+
+
+def recur(lab: Lab, program: Program, seen: Outcome, history: Sequence[Program]) -> Recurrence | None:
+    """The case in a form that fails in a new process, as a repro must. None if none was found."""
+    look, alone = Look.of(seen), replace(program, earlier=())
+    if seen.symptom is Symptom.HUNG and not program.earlier:
+        outcome = failure(lab, alone, look)  # the hang has ended the process that it was seen in
+    else:
+        outcome = fresh_failure(lab, alone, look)
+    if outcome:
+        return Recurrence(alone, outcome)
+    runs = _SLOW_RUNS if seen.seconds > 0.1 or lab.checker.backend.pack > 1 else _RUNS
+    if failures := [outcome for _ in range(runs) if (outcome := failure(lab, alone, look))]:
+        repeated = replace(alone, earlier=(alone,))
+        if len(failures) == runs and (outcome := fresh_failure(lab, repeated, look)):
+            return Recurrence(repeated, outcome)
+        return Recurrence(alone, failures[0], len(failures) / (runs + 1))
+    others = [replace(other, earlier=()) for other in history if other is not program]
+    related = [other for other in others if not set(other.ops).isdisjoint(program.ops)]
+    twins = [other for other in related if _are_twins(other, program)]
+    for earlier in dict.fromkeys(map(tuple, (program.earlier, twins, related, others))):
+        if earlier and (outcome := fresh_failure(lab, replace(alone, earlier=earlier), look)):
+            return Recurrence(replace(alone, earlier=earlier), outcome)
+    return None
+
+
+def fewer_earlier(lab: Lab, found: Recurrence) -> Recurrence | None:
+    """The case with some of its earlier calls left out, if it still fails in a new process."""
+    earlier, look = found.program.earlier, Look.of(found.outcome)
+    half = len(earlier) // 2
+    parts = [earlier[:half], earlier[half:]] if half else []
+    if 2 < len(earlier) <= 4:
+        parts += [earlier[:index] + earlier[index + 1 :] for index in range(len(earlier))]
+    for part in parts:
+        if outcome := fresh_failure(lab, program := replace(found.program, earlier=part), look):
+            return Recurrence(program, outcome)
+    return None
+
+
+def failure_rate(lab: Lab, program: Program, look: Look) -> float:
+    """The share of runs that fail. Few are spent on a case that fails each time."""
+    if lab.fatal and lab.tries == 1:
+        return 1.0
+    first, most = (1, _SLOW_RUNS * 2) if lab.slow else (_RATE_RUNS // 4, _RATE_RUNS)
+    results = [failure(lab, program, look) is not None for _ in range(first)]
+    if lab.tries > 1 or not all(results):
+        results += [failure(lab, program, look) is not None for _ in range(most - first)]
+    return sum(results) / len(results)
+
+
+def _are_twins(first: Program, second: Program) -> bool:
+    """Whether they differ in nothing but attributes, types and values."""
+    return all(
+        [part(item) for item in items(first)] == [part(item) for item in items(second)]
+        for items, part in (
+            (lambda program: program.nodes, lambda node: node.op),
+            (lambda program: program.inputs.values(), lambda tensor: tensor.shape),
+        )
+    )
+
+
+def mirrored(earlier: Program, old: Program, new: Program) -> Program:
+    """An earlier call that is the twin of `old`, changed as `old` was into `new`.
+
+    A cache that is keyed too coarsely confuses two calls only while they stay alike.
+    """
+    if not _are_twins(earlier, old) or len(new.nodes) != len(old.nodes):
+        return earlier
+    names = dict(zip(earlier.inputs, old.inputs, strict=True))
+    for own, other in zip(earlier.nodes, old.nodes, strict=True):
+        names.update(zip(own.outputs, other.outputs, strict=False))
+    earlier = earlier.renamed(lambda name: names.get(name, name))
+    inputs = {}
+    for name, tensor in new.inputs.items():
+        own_tensor, before = earlier.inputs.get(name), old.inputs.get(name)
+        if own_tensor is None or before is None or len(tensor.shape) != len(before.shape):
+            inputs[name] = tensor
+            continue
+        for axis, extent in enumerate(tensor.shape):
+            own_tensor = with_extent(own_tensor, axis, extent)
+        alike = (own_tensor.dtype, own_tensor.layout) == (before.dtype, before.layout)
+        inputs[name] = tensor if alike and not own_tensor.constant else own_tensor
+    nodes = []
+    for own, was, now in zip(earlier.nodes, old.nodes, new.nodes, strict=True):
+        differing = {key for key in {*own.args, *was.args} if own.args.get(key) != was.args.get(key)}
+        args = {key: arg for key, arg in now.args.items() if key not in differing}
+        nodes.append(
+            replace(now, args=args | {key: arg for key, arg in own.args.items() if key in differing})
+        )
+    return replace(new, inputs=inputs, nodes=tuple(nodes), earlier=())

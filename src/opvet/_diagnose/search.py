@@ -1,0 +1,91 @@
+"""The simplest failing case so far, and the one place that decides whether a proposal replaces it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from .._judge import Outcome
+from .._program import Program
+from .._program.trigger import Trigger
+from .gradients import refitted
+from .lab import Lab
+from .look import Look
+from .recurrence import mirrored
+from .simplicity import FEW_ELEMENTS, simplicity
+
+
+class Likeness(enum.Enum):
+    """How closely a proposal's failure must match the last one."""
+
+    VERDICT = enum.auto()  # other nodes give other results, so only the kind of failure can be compared
+    KEPT = enum.auto()  # it shows nothing new
+    WHOLE = enum.auto()  # and nothing less: plainer values must not hide a part of the fault
+
+
+class Search:
+    def __init__(self, lab: Lab, program: Program, outcome: Outcome, avoid: Sequence[Trigger] = ()) -> None:
+        self.lab = lab
+        self.best = program
+        self.outcome = outcome
+        self.first = program  # the first failing case that had the nodes of `best`
+        self.lenient = False  # whether a far smaller case may show other wrong values
+        self._avoid = avoid  # the triggers of other faults
+        self._look = Look.of(outcome)
+        self._simplicity = simplicity(program)
+
+    def attempt(self, candidate: Program | None, likeness: Likeness = Likeness.KEPT) -> bool:
+        """Make a proposal the best case, if it is simpler and fails in the same way."""
+        if candidate is None:
+            return False
+        candidate = self._completed(candidate)
+        order = simplicity(candidate)
+        if order >= self._simplicity or any(trigger.matches(candidate) for trigger in self._avoid):
+            return False
+        outcome = self.lab.outcome(candidate)
+        if outcome is None or not outcome.verdict.faulty:
+            return False
+        look = Look.of(outcome)
+        if not self._accepts(candidate, look, likeness):
+            return False
+        if len(candidate.nodes) != len(self.best.nodes):
+            self.first = candidate
+        self.best, self.outcome, self._look, self._simplicity = candidate, outcome, look, order
+        return True
+
+    def attempt_any(self, candidates: Iterable[Program | None], likeness: Likeness = Likeness.KEPT) -> bool:
+        return any(self.attempt(candidate, likeness) for candidate in candidates)
+
+    def valid(self, candidate: Program) -> bool:
+        return self.lab.valid(self._completed(candidate))
+
+    def descend(self, rungs: Sequence[int], reaches: Callable[[int], bool]) -> None:
+        """Get to the lowest of these ascending rungs that `reaches` can, with few checks."""
+        if self.lab.fatal:  # passing cases are the cheap ones: climb until one fails
+            any(map(reaches, rungs))
+        else:
+            self.bisect(rungs, reaches)
+
+    @staticmethod
+    def bisect(rungs: Sequence[int], reaches: Callable[[int], bool]) -> None:
+        low, high = 0, len(rungs)
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if reaches(rungs[middle]) else (middle + 1, high)
+
+    def _completed(self, candidate: Program) -> Program:
+        candidate = refitted(candidate)
+        if not candidate.earlier:
+            return candidate
+        return replace(
+            candidate, earlier=tuple(mirrored(earlier, self.best, candidate) for earlier in candidate.earlier)
+        )
+
+    def _accepts(self, candidate: Program, look: Look, likeness: Likeness) -> bool:
+        known = self._look
+        if likeness is Likeness.VERDICT and not known.message:
+            return look.verdict is known.verdict
+        if self.lenient and self.best.elements > max(FEW_ELEMENTS, 2 * candidate.elements - 1):
+            return known.resembles(look)
+        return known.is_kept_by(look) and (likeness is not Likeness.WHOLE or look.signs == known.signs)

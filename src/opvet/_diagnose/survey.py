@@ -1,0 +1,111 @@
+"""The cases tried round a fault's smallest one, and how each fared."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from .._judge import Outcome, Verdict
+from .._program import Program, Recipe, edits, roles
+from .._program.trigger import Condition, Trigger
+from .evidence import Sample, all_facts, induce
+from .gradients import refitted
+from .lab import Lab
+from .look import Look
+
+_ROOM = 1 << 16  # elements that a probe may have, however small the smallest case is
+_GROWTH = 4.5  # or so many times the smallest case's
+
+
+class Survey:
+    def __init__(self, lab: Lab, program: Program, outcome: Outcome, known: Sequence[Trigger] = ()) -> None:
+        self.lab = lab
+        self.program = program
+        self.look = Look.of(outcome)
+        self.samples = [Sample(program, failed=True)]
+        self.facts = all_facts(self.samples[0])
+        self._known = [trigger for trigger in known if not trigger.matches(program)]  # of other faults
+        self._most_elements = max(_ROOM, _GROWTH * program.elements)
+
+    @property
+    def few(self) -> bool:
+        return self.lab.slow
+
+    def conditions(self) -> list[Condition]:
+        return induce(self.facts, self.samples)[0]
+
+    def valid(self, program: Program) -> bool:
+        return program.elements <= self._most_elements and self.lab.valid(refitted(program))
+
+    def first_valid(self, proposals: Iterable[Program]) -> Program | None:
+        return next(filter(self.valid, proposals), None)
+
+    def fails(self, program: Program) -> bool | None:
+        """Whether a case shows the fault; None if it tells nothing either way."""
+        if program.elements > self._most_elements:
+            return None
+        outcome = self.lab.outcome(program)
+        if outcome is None or not outcome.verdict.judged:
+            return None
+        if outcome.verdict is Verdict.OK:
+            return False
+        if any(trigger.matches(program) for trigger in self._known):
+            return None
+        return self.look.resembles(Look.of(outcome)) or None
+
+    def judge(self, program: Program | None) -> Sample | None:
+        """A case as a sample. It passes only if it does on other values too, as it may pass by luck."""
+        if program is None:
+            return None
+        program = refitted(program)
+        failed = self.fails(program)
+        if failed:
+            return Sample(program, True)
+        if self.look.signs:
+            for refilled in self._refilled(program):
+                if self.fails(refilled):
+                    return Sample(refilled, True)
+        return None if failed is None else Sample(program, False)
+
+    def record(self, program: Program | None) -> Sample | None:
+        sample = self.judge(program)
+        if sample is not None:
+            self.samples.append(sample)
+        return sample
+
+    def _refilled(self, program: Program) -> Iterator[Program]:
+        if not self.valid(program):
+            return
+        yield filled(program, Recipe("integers", 1, -3, 3))
+        if not self.few:
+            yield filled(program, Recipe("normal", 2))
+            yield filled(program, Recipe("integers", 3, -2, 2))
+
+    def nearest_pass(self, condition: Condition, conditions: Sequence[Condition]) -> Sample | None:
+        """The passing case that is closest to meeting the trigger, and misses it on this condition."""
+
+        def distance(sample: Sample) -> tuple[int, float]:
+            found, own = sample.value(condition.fact), self.samples[0].value(condition.fact)
+            target = condition.value if condition.test in (">=", "<=") else own
+            numbers = type(found) in (int, float) and type(target) in (int, float)
+            return sum(map(sample.breaks, conditions)), abs(found - target) if numbers else 0
+
+        missing = (sample for sample in self.samples if not sample.failed and sample.breaks(condition))
+        return min(missing, key=distance, default=None)
+
+    def nearest_failure(self, condition: Condition) -> Sample:
+        """The failing case that sets a condition's bound; for other conditions, the smallest."""
+        failing = [sample for sample in self.samples if sample.failed]
+        bounded = [sample for sample in failing if type(sample.value(condition.fact)) in (int, float)]
+        if condition.test not in (">=", "<=") or not bounded:
+            return failing[0]
+        return min(bounded, key=lambda sample: abs(sample.value(condition.fact) - condition.value))
+
+
+def filled(program: Program, recipe: Recipe) -> Program:
+    """Every data input from this recipe, each with a seed of its own."""
+    inputs = {}
+    for place, name in enumerate(roles.data_inputs(program)):
+        if program.inputs[name].dtype != "string":
+            own = Recipe(recipe.kind, 100 * recipe.seed + place, recipe.low, recipe.high)
+            inputs[name] = edits.with_values(program.inputs[name], own)
+    return edits.with_inputs(program, inputs)
