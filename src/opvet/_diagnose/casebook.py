@@ -12,7 +12,7 @@ from .._check import Checker, OutOfTime
 from .._finding import Finding
 from .._judge import Outcome, Verdict
 from .._program import Program
-from .identity import accounts_for, identify, meets, merged, same_fault
+from .identity import accounts_for, identify, meets, merged, same_fault, unlike
 from .pipeline import NOT_AGAIN, Diagnosis
 
 
@@ -41,7 +41,12 @@ class Casebook:
     ) -> None:
         """File a faulty case. `history` is `checker.history`: what the backend's process ran up to it."""
         seen = Finding(
-            identify(program, outcome, None), program, outcome, nodes=tuple(nodes), first_seen=program
+            identify(program, outcome, None),
+            program,
+            outcome,
+            nodes=tuple(nodes),
+            first_seen=program,
+            also_seen=unlike([program]),
         )
         case = _Case(seen, tuple(history))
         with self._lock:
@@ -141,7 +146,12 @@ class Casebook:
         for name, finding in self._diagnosed.items():
             if meets(finding.trigger, seen.program, through_leaves) and accounts_for(finding, seen.outcome):
                 nodes = tuple(dict.fromkeys((*finding.nodes, *seen.nodes)))
-                self._diagnosed[name] = replace(finding, cases=finding.cases + seen.cases, nodes=nodes)
+                self._diagnosed[name] = replace(
+                    finding,
+                    cases=finding.cases + seen.cases,
+                    nodes=nodes,
+                    also_seen=unlike([*finding.also_seen, seen.program]),
+                )
                 return True
         return False
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from weakref import WeakKeyDictionary
@@ -21,6 +21,7 @@ from .spellings import family_of
 
 _NO_PATTERN = ("", "no known pattern")
 _TRACED_NODES = 32
+_KEPT_CASES = 24
 
 _leaves: WeakKeyDictionary[Program, Program | None] = WeakKeyDictionary()
 
@@ -162,9 +163,23 @@ def merged(first: Finding, second: Finding) -> Finding:
         kept,
         trigger=_either(kept.trigger, other.trigger, meets(kept.trigger, other.program)),
         cases=first.cases + second.cases,
+        also_seen=unlike([other.program, *kept.also_seen, *other.also_seen]),
         nodes=tuple(dict.fromkeys((*first.nodes, *second.nodes))),
         reaches_output=True if True in reaches else None if None in reaches else False,
     )
+
+
+def unlike(cases: Sequence[Program]) -> tuple[Program, ...]:
+    """A few PyTorch cases for guards to be proved on: one of each overload and dtype, then other shapes."""
+    kinds: dict[object, Program] = {}
+    calls: dict[object, Program] = {}
+    for case in cases:
+        if case.dialect == "aten" and len(case.nodes) <= _TRACED_NODES:
+            tensors = case.inputs.values()
+            kind = (*((node.op, node.variant) for node in case.nodes), *(tensor.dtype for tensor in tensors))
+            kinds.setdefault(kind, case)
+            calls.setdefault((kind, *((tensor.shape, tensor.layout) for tensor in tensors)), case)
+    return tuple(dict.fromkeys([*kinds.values(), *calls.values()]))[:_KEPT_CASES]
 
 
 def _either(kept: Trigger | None, other: Trigger | None, covered: bool) -> Trigger | None:
