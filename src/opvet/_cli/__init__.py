@@ -21,7 +21,7 @@ from .._errors import UsageError, first_line
 from .._report.text import printable
 from .._version import __version__
 
-_COMMANDS = ("verify", "sweep", "replay", "repair", "backends")
+_COMMANDS = ("verify", "sweep", "replay", "repair", "guard", "backends")
 _EXIT_STATUS = (
     "Exit status: 0 checked, and nothing wrong; 1 something is wrong or crashes; 2 bad usage or input; "
     "3 nothing could be checked, or opvet itself failed."

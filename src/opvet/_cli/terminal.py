@@ -105,7 +105,7 @@ def _finding(finding: FindingRecord, report: Report) -> list[Text]:
         "Result": finding.reason,
         "Expected": finding.expected,
         "Got": finding.actual,
-        **facts(finding),
+        **{label: text for label, text in facts(finding).items() if not text.endswith("float32 already")},
         "Nodes": ", ".join(finding.nodes[:_MOST_NODES]) + (f" and {more:,} more" if more > 0 else ""),
         "Output": _REACH[finding.reaches_output],
         "Note": [*finding.notes, PRIVATE if finding.private else ""],

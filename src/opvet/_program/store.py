@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from . import dtypes
 from .graph import Arg, Blob, Node, Program, Ref, Symbol
 from .layout import Layout
 from .recipes import KINDS, Recipe
-from .tensor import Tensor
+from .tensor import Repeat, Tensor
 
 FORMAT = 1
 LITERAL_ELEMENTS = 1 << 24  # a larger tensor that has a recipe is stored as the recipe alone
@@ -48,7 +48,7 @@ def save(program: Program, path: Path) -> None:
     """Write `path`, a `.json` file, and the `.npz` file beside it."""
     arrays: dict[str, Any] = {}
     document = {"format": FORMAT, **_write_program(program, arrays)}
-    np.savez_compressed(path.with_suffix(".npz"), **arrays)
+    write_arrays(path.with_suffix(".npz"), arrays)
     path.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n", encoding="utf-8")
 
 
@@ -121,6 +121,17 @@ def all_typed(values: object, kind: type[T]) -> tuple[T, ...]:
     return tuple(typed(value, kind) for value in typed(values, list))
 
 
+def write_arrays(file: Path | IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:
+    """An `.npz` file. Weights would take seconds to compress and hardly shrink, so a sample decides."""
+    with zipfile.ZipFile(file, "w", compresslevel=1) as archive:
+        for key, values in arrays.items():
+            sample = values.flat[: 1 << 12].tobytes()
+            shrinks = len(zlib.compress(sample, 1)) < len(sample) / 2
+            archive.compression = zipfile.ZIP_DEFLATED if shrinks else zipfile.ZIP_STORED
+            with archive.open(f"{key}.npy", "w", force_zip64=values.nbytes > 1 << 30) as stream:
+                np.lib.format.write_array(stream, values, allow_pickle=False)
+
+
 def portable(values: np.ndarray) -> np.ndarray:
     """`values` in a type that NumPy stores by itself: text as Unicode, ml_dtypes' types as their bits."""
     if values.dtype.kind in "OS":
@@ -159,15 +170,16 @@ def _write_tensor(tensor: Tensor, arrays: dict[str, Any], most: int) -> dict[str
     entry: dict[str, Any] = {"shape": list(map(int, tensor.shape)), "dtype": tensor.dtype}
     if isinstance(tensor.data, Recipe):
         entry["recipe"] = {key: write_arg(value) for key, value in asdict(tensor.data).items()}
-    if "recipe" not in entry or tensor.size <= most:
+    if "recipe" not in entry or tensor.tile.size <= most:
         entry["values"] = f"t{len(arrays)}"
-        arrays[entry["values"]] = portable(np.asarray(tensor.values, order="C"))
+        arrays[entry["values"]] = portable(np.asarray(tensor.tile.values, order="C"))
     optional = {
         "layout": {key: write_arg(value) for key, value in asdict(tensor.layout).items() if value},
         "constant": bool(tensor.constant),
         "requires_grad": bool(tensor.requires_grad),
         "dynamic": write_arg(tensor.dynamic),
         "private": bool(tensor.private),
+        "repeat": tensor.repeat and asdict(tensor.repeat),
     }
     return entry | {key: value for key, value in optional.items() if value}
 
@@ -301,8 +313,13 @@ def _read_tensor(entry: Mapping[str, Any], arrays: _Arrays) -> Tensor:
     constant, requires_grad, private = (
         typed(entry.get(key, False), bool) for key in ("constant", "requires_grad", "private")
     )
-    data = _read_data(entry, shape, dtype, arrays)
-    return Tensor(shape, dtype, data, layout, constant, requires_grad, dynamic, private)
+    repeat = None
+    if "repeat" in entry:
+        repeat = Repeat(*(typed(entry["repeat"][key], int) for key in ("axis", "period")))
+        fits = 0 <= repeat.axis < len(shape) and 1 < repeat.period <= shape[repeat.axis]
+        _require(fits and not (gaps or broadcast), f"a tile does not fit the shape {list(shape)}")
+    data = _read_data(entry, repeat.shape(shape, repeat.period) if repeat else shape, dtype, arrays)
+    return Tensor(shape, dtype, data, layout, constant, requires_grad, dynamic, private, repeat)
 
 
 def _read_data(entry: Mapping[str, Any], shape: tuple[int, ...], dtype: str, arrays: _Arrays) -> Any:

@@ -41,7 +41,7 @@ def facts(record: FindingRecord) -> dict[str, str]:
         "Neighbour": record.neighbour,
         "Pattern": record.pattern,
         "Cured by": " ".join(shlex.quote(f"{key}={value}") for key, value in record.switch.items()),
-        "In float32": record.control,
+        "Control": record.control,
         "Flaky": f"fails in {record.rate:.0%} of runs" if record.rate < 1 else "",
     }
     return {label: text for label, text in known.items() if text}
@@ -55,7 +55,7 @@ def issue_text(record: FindingRecord, target: Target, files: Mapping[str, bytes]
     if record.private:
         parts.append(f"> **Before you post this:** {PRIVATE}")
     parts += [
-        markdown(f"On {target.releases or target.name}: {record.reason.rstrip('.')}."),
+        markdown(f"On {target.releases or target.name}: {record.reason.removesuffix('.')}."),
         code_block("\n".join(record.case), "text"),
     ]
     if record.expected:

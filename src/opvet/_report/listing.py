@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import builtins
-import keyword
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -14,24 +12,21 @@ from .._program import GRADIENT, Arg, Blob, Program, Recipe, Ref, Symbol, Tensor
 from .._program.graph import refs_in
 from .text import printable
 
-_SHOWN = 6  # values
+_SHOWN = 4  # wrong elements
+_LISTED = 8  # elements of an input
 _MOST_CALLS = 12
-_USUAL_NAMES = {"self": "x", "input": "x", "data": "x", "tensors": "x", "inputs": "x", "weight": "w"}
-_REPRO_NAMES = """F HERE actual attempt before buffer ctypes data device earlier error expected faulthandler
-    importlib inside junk model np os outputs platform spec specified status subprocess sys tolerance torch
-    wrong"""
-_RESERVED = frozenset([*_REPRO_NAMES.split(), *keyword.kwlist, *dir(builtins)])
 
 
-def tidy_names(program: Program) -> Callable[[str], str]:
-    """Short identifiers for a Program's values, after their roles. They keep nothing of the old names."""
+def role_names(
+    program: Program, respell: Callable[[str], str] = str, reserved: Collection[str] = ()
+) -> Callable[[str], str]:
+    """Identifiers for a Program's values, after the arguments that they are. None keeps its old name."""
     names: dict[str, str] = {}
-    taken = set(_RESERVED)
+    taken = set(reserved)
 
     def give(name: str, role: str) -> None:
         if name and name not in names:
-            stem = re.sub(r"^[0-9_]+|[^a-z0-9_]|_+$", "", role.lower())[:24] or "t"
-            stem = _USUAL_NAMES.get(stem, stem)
+            stem = respell(re.sub(r"^[0-9_]+|[^A-Za-z0-9_]|_+$", "", role)[:24] or "t")
             numbered = (f"{stem}{number}" for number in range(2, len(taken) + 3))
             names[name] = stem if stem not in taken else next(one for one in numbered if one not in taken)
             taken.add(names[name])
@@ -50,7 +45,7 @@ def tidy_names(program: Program) -> Callable[[str], str]:
 def listing(program: Program) -> tuple[str, ...]:
     """One line for each call. An input is described where it is first used."""
     earlier = [f"earlier: {line}" for call in program.earlier for line in listing(call)]
-    program = program.renamed(tidy_names(program))
+    program = program.renamed(role_names(program))
     undescribed = dict(program.inputs)
 
     def show(arg: Arg) -> str:
@@ -81,7 +76,7 @@ def _tensor(tensor: Tensor) -> str:
     marks = {"constant": tensor.constant, "dynamic": tensor.dynamic, "requires_grad": tensor.requires_grad}
     words = [*(word for word, present in marks.items() if present), *tensor.layout.kinds]
     text = " ".join([*words, f"{tensor.dtype}{list(tensor.shape)}"])
-    if 0 < tensor.size <= _SHOWN and not tensor.private:
+    if 0 < tensor.size <= _LISTED and not tensor.private:
         return f"{text} = {_values(tensor.values.reshape(-1), tensor.dtype)}"
     if isinstance(tensor.data, Recipe) and tensor.data.kind == "full":
         return f"{text} of {tensor.data.high:g}"
@@ -90,15 +85,15 @@ def _tensor(tensor: Tensor) -> str:
 
 def reason(program: Program, outcome: Outcome) -> str:
     """What is amiss, in the names that `listing` gives."""
-    name = tidy_names(program)(outcome.subject)
+    name = role_names(program)(outcome.subject)
     if (mismatch := outcome.mismatch) is None:
         subject = rf"(?<!\S){re.escape(outcome.subject)}(?= (has|is|was) )"
         return re.sub(subject, lambda _: name, outcome.reason, count=1) if name else outcome.reason
     count, size = int(np.count_nonzero(mismatch.bad)), mismatch.bad.size
     if count == size:
-        return f"{name} is off" if size == 1 else f"all {size:,} elements of {name} are off"
+        return f"{name} is off" if size == 1 else f"every element of {name} is off"
     places = np.unravel_index(np.flatnonzero(mismatch.bad)[:_SHOWN], mismatch.bad.shape)
-    indices = ", ".join(map(str, np.transpose(places).tolist())) + (", ..." if count > _SHOWN else "")
+    indices = ", ".join(map(str, np.transpose(places).tolist())) + (" and more" if count > _SHOWN else "")
     return f"{count:,} of the {size:,} elements of {name} {'is' if count == 1 else 'are'} off: {indices}"
 
 
@@ -119,6 +114,5 @@ def samples(outcome: Outcome) -> tuple[str, str]:
 def _values(values: np.ndarray, dtype: str) -> str:
     """Floats get the digits that tell their type's values apart, and no more."""
     if dtypes.is_float(dtype) and dtypes.is_float(dtypes.name_of(values.dtype)):
-        digits = int(dtypes.float_format(dtype).digits * np.log10(2)) + 1
-        return f"[{', '.join(f'{value:.{digits}g}' for value in dtypes.widen(values).tolist())}]"
+        return f"[{', '.join(str(value).removesuffix('.0') for value in dtypes.convert(values, dtype))}]"
     return printable(str(values.tolist()))[:200]

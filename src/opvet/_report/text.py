@@ -11,8 +11,15 @@ def printable(text: str) -> str:
 
 
 def markdown(text: str) -> str:
-    """Prose that renders as it is written: no tags, links, emphasis or mentions."""
-    escaped = re.sub(r"[\\`*\[\]|#~$@]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", printable(text))
+    """Prose that renders as it is written: no tags, links, emphasis or mentions. A `name` stays code."""
+    parts = re.split(r"((?<![`\\])`[A-Za-z0-9_.]+`(?!`))", text)
+    return "".join(part if place % 2 else _escaped(part) for place, part in enumerate(parts))
+
+
+def _escaped(text: str) -> str:
+    escaped = re.sub(
+        r"[\\`*|#~$@]|(?<=\])[(\[:]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", printable(text)
+    )
     return re.sub(r"<(?![ =])", "&lt;", escaped.replace("&", "&amp;"))
 
 

@@ -22,9 +22,25 @@ from .source import Spelling, call_source, literal
 from .tracing import trace
 
 _INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "floor_divide": "//", "remainder": "%", "pow": "**",
-    "matmul": "@", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=",
-    "__and__": "&", "__or__": "|", "__xor__": "^", "__lshift__": "<<", "__rshift__": ">>",
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "floor_divide": "//",
+    "remainder": "%",
+    "pow": "**",
+    "matmul": "@",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
+    "eq": "==",
+    "ne": "!=",
+    "__and__": "&",
+    "__or__": "|",
+    "__xor__": "^",
+    "__lshift__": "<<",
+    "__rshift__": ">>",
 }
 _PREFIX = {"neg": "-", "bitwise_not": "~"}
 _SUBMODULES = ("linalg", "special", "fft")
@@ -142,6 +158,8 @@ class _Listener(TorchDispatchMode):
         self.calls: list[tuple[str, Any]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.detach.default and self.calls:
+            return args[0]  # a factory's Python binding detaches what a mode gives it
         arguments = func._schema.arguments
         values = dict(zip((argument.name for argument in arguments), args, strict=False)) | (kwargs or {})
         targets = [values[item.name] for item in arguments if item.alias_info and item.alias_info.is_write]

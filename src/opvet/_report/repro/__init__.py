@@ -8,6 +8,7 @@ from __future__ import annotations
 from importlib import import_module
 
 from ..._finding import Finding
+from ..._program.giant import is_giant
 from ..target import Target
 from .script import assemble
 from .values import Attachments
@@ -18,6 +19,6 @@ REPRO_FILE = "repro.py"
 def repro_files(finding: Finding, target: Target) -> dict[str, bytes]:
     """The script and the files that it reads, by name."""
     attachments = Attachments()
-    writer = import_module(f"{__name__}.{finding.program.dialect}")
+    writer = import_module(f"{__name__}.{'giant' if is_giant(finding.program) else finding.program.dialect}")
     script = assemble(finding, target, writer.steps(finding, target, attachments), attachments)
     return {REPRO_FILE: script.encode(), **attachments.contents()}

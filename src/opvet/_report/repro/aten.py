@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import builtins
+import keyword
 import math
 import re
 
@@ -13,7 +15,7 @@ from ..._dialects.aten.spelling import speller
 from ..._finding import Finding
 from ..._judge import Symptom
 from ..._program import Program, Tensor, dtypes
-from ..listing import tidy_names
+from ..listing import role_names
 from ..target import Target
 from . import comparison
 from .script import Steps, could_pass_by_luck
@@ -21,7 +23,10 @@ from .symptoms import expectation_of, reading
 from .values import Attachments, factory_of, nested, numpy_source, uniform
 
 _BAND = 64  # elements after a tensor that a stray write may hit
-_UNTOUCHED = 7  # fills the memory round it; every type has this value, or is bool
+_USUAL_NAMES = {"self": "x", "input": "x", "tensors": "x", "inputs": "x", "weight": "w"}
+_SCRIPT_NAMES = """actual attempt buffer ctypes data device error expected faulthandler importlib inside junk
+    model np os outputs platform spec specified status subprocess sys tolerance torch wrong"""
+_RESERVED = frozenset([*_SCRIPT_NAMES.split(), *keyword.kwlist, *dir(builtins)])
 _FROM_NUMPY_ONLY = ("uint16", "uint32", "uint64")
 
 
@@ -38,7 +43,7 @@ def steps(finding: Finding, target: Target, attachments: Attachments) -> Steps:
     setup += model.inputs(attachments, watched)
     call = [f"outputs = {model.call(wrapper)}"]
     if target.name.partition(":")[2] != "cpu":
-        if could_pass_by_luck(outcome):
+        if could_pass_by_luck(finding):
             setup += _poisoning(finding)
         if outcome.symptom in (Symptom.THREW, Symptom.HUNG):
             call.append("outputs = [output.cpu() for output in outputs]  # waits for the device")
@@ -55,7 +60,7 @@ class _Function:
     """One Program as a function and its inputs."""
 
     def __init__(self, program: Program, name: str) -> None:
-        self._tidy = tidy_names(program)
+        self._tidy = role_names(program, lambda role: _USUAL_NAMES.get(role, role.lower()), _RESERVED)
         self._program = program.renamed(self._tidy)
         self._variables = variables(self._program)
         self._name = name
@@ -150,9 +155,18 @@ def _as_strided(tensor: Tensor) -> str:
     return f".as_strided({tensor.shape}, {tensor.layout.strides(tensor.shape)}{offset})"
 
 
+def _untouched(dtype: str) -> int:
+    """Fills the memory round a tensor. A stray write may be a NaN, so floats get an unlikely number."""
+    if dtypes.is_float(dtype):
+        return -109
+    least, most = dtypes.integer_range(dtype)
+    return -1 if least else most  # the worker's poison, which the write is known to change
+
+
 def _buffer_round(name: str, tensor: Tensor, attachments: Attachments) -> list[str]:
+    size = _span(tensor) + _BAND
     return [
-        f"buffer = torch.full(({_span(tensor) + _BAND},), {_UNTOUCHED}, dtype=torch.{tensor.dtype})",
+        f"buffer = torch.full(({size},), {_untouched(tensor.dtype)}, dtype=torch.{tensor.dtype})",
         f"inside = torch.arange(len(buffer)){_as_strided(tensor)}",
         f"buffer[inside] = {_dense(name, tensor.values, attachments)}.cpu()",
         "buffer = buffer.to(device)",
@@ -162,7 +176,7 @@ def _buffer_round(name: str, tensor: Tensor, attachments: Attachments) -> list[s
 def _beside(tensor: Tensor, attachments: Attachments) -> tuple[list[str], comparison.Comparison]:
     """The elements of the buffer that are not the tensor's."""
     own = math.prod(extent for axis, extent in enumerate(tensor.shape) if axis not in tensor.layout.broadcast)
-    untouched = dtypes.convert(np.full(_span(tensor) + _BAND - own, _UNTOUCHED), tensor.dtype)
+    untouched = dtypes.convert(np.full(_span(tensor) + _BAND - own, _untouched(tensor.dtype)), tensor.dtype)
     actual = f"actual = np.delete({_as_array('buffer', tensor.dtype)}, inside.flatten().numpy())"
     return [f"{actual}  # the memory round the tensor"], comparison.of_unchanged(untouched, attachments)
 

@@ -12,6 +12,7 @@ from ..._judge.outcome import Mismatch
 from ..._program import dtypes
 from .values import Attachments, numpy_source
 
+_FLUSHED = 1e-36  # so little is allowed only for flushing tiny values to 0
 _PRINTED_WHOLE = 64  # elements
 
 
@@ -52,6 +53,8 @@ def of_values(mismatch: Mismatch, attachments: Attachments) -> Comparison:
     specified = np.isfinite(tolerance)
     expectation = [f"expected = {numpy_source('expected', expected, attachments)}"]
     widest = _rounded_up(float(tolerance[specified].max(initial=0)))
+    if 0 < widest < _FLUSHED and not ((expected != 0) & (abs(expected) < _FLUSHED / 1e-8)).any():
+        widest = 0
     if not widest or _beyond(mismatch.actual, expected, 2 * widest)[specified & mismatch.bad].any():
         test = [f"wrong = {_differs(expected.dtype, widest)}"]
     else:
@@ -142,7 +145,7 @@ def _of_elements(expectation: list[str], test: list[str], size: int) -> Comparis
     else:
         printing = [
             f'{count}, *np.argwhere(wrong)[:5].tolist(), sep="\\n  at ")',
-            'print("expected:", expected[wrong] if wrong.any() else expected)',
-            'print("got:     ", actual[wrong] if wrong.any() else actual)',
+            'print("expected:", expected[wrong][:5] if wrong.any() else expected)',
+            'print("got:     ", actual[wrong][:5] if wrong.any() else actual)',
         ]
     return Comparison(expectation, test, "wrong.any()", printing)

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from ..._dialects import Evaluation, Value, dialect
 from ..._finding import Finding
-from ..._program import Blob, Node, Program, Ref, Symbol, dtypes
-from ..listing import listing, tidy_names
+from ..._program import Node, Program, Ref, Symbol, dtypes
+from ..listing import listing, role_names
 from ..target import Target
 from .comparison import readable, readable_dtype
 from .script import Steps, indented
@@ -34,20 +34,18 @@ class _Model:
     """One Program as a file and its inputs."""
 
     def __init__(self, program: Program, expected: Evaluation) -> None:
-        # A subgraph has names of its own, which a new name outside it could meet.
-        has_subgraph = any(isinstance(arg, Blob) for node in program.nodes for arg in node.args.values())
-        self._rename = str if has_subgraph else tidy_names(program)
+        self._rename = role_names(program)
         self._results = list(expected.values)
         self._listing = listing(replace(program, earlier=()))
         renamed = {self._rename(name): value for name, value in expected.values.items()}
+        program = replace(program, nodes=tuple(replace(node, name="") for node in program.nodes))
         self._case = dialect("onnx").encode(
             *_with_readable_edges(program.renamed(self._rename), replace(expected, values=renamed))
         )
 
     def setup(self, file: str, attachments: Attachments) -> list[str]:
         feeds = [
-            f"{_quoted(name)}: {numpy_source(f'input{number}', values, attachments)}"
-            for number, (name, values) in enumerate(self._case["inputs"])
+            f'"{name}": {numpy_source(name, values, attachments)}' for name, values in self._case["inputs"]
         ]
         inputs = [f"inputs = {{{', '.join(feeds)}}}"]
         if len(feeds) > 1 and len(inputs[0]) > 100:
@@ -58,7 +56,7 @@ class _Model:
     def result(self, name: str) -> str:
         if name in self._results:
             return f"outputs[{self._results.index(name)}]"
-        return f"inputs[{_quoted(self._rename(name))}]"
+        return f'inputs["{self._rename(name)}"]'
 
     def array(self, name: str, dtype: str) -> str:
         return self.result(name)
@@ -101,7 +99,3 @@ def _split(run: str) -> tuple[list[str], list[str]]:
     )
     lines = run.splitlines()
     return lines[: start - 1], lines[start - 1 :]
-
-
-def _quoted(name: str) -> str:
-    return f'"{name}"' if name.isascii() and name.isidentifier() else ascii(name)

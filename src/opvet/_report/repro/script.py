@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from ..._finding import Finding
-from ..._judge import Outcome, Symptom
+from ..._judge import Symptom
 from ..._program import dtypes
 from ..target import Target
 from ..text import printable
@@ -55,16 +55,22 @@ def attempts_for(rate: float) -> int:
     return min(math.ceil(math.log(_MISS) / math.log1p(-max(rate, 1e-6) / 2)), _MOST_ATTEMPTS)
 
 
-def could_pass_by_luck(outcome: Outcome) -> bool:
-    """Whether the wrong elements look like the poison in free memory, or should be 0, as new memory is."""
-    mismatch = outcome.mismatch
+def could_pass_by_luck(finding: Finding) -> bool:
+    """Whether the wrong elements may come from memory that was never written, as the worker's poison does."""
+    mismatch = finding.outcome.mismatch
     if mismatch is None or mismatch.dtype == "string":
         return False
-    actual, expected = np.asarray(mismatch.actual)[mismatch.bad], np.asarray(mismatch.expected)[mismatch.bad]
-    if dtypes.is_float(mismatch.dtype):
-        return bool(np.isnan(actual).any() or not expected.any())
-    poison = dtypes.integer_range(mismatch.dtype)[1] if mismatch.dtype.startswith(("uint", "bool")) else -1
-    return bool((actual == poison).any() or not expected.any())
+    actual = np.asarray(mismatch.actual)[mismatch.bad]
+    if "never written" in finding.pattern:
+        return True
+    if not dtypes.is_float(mismatch.dtype):
+        least, most = dtypes.integer_range(mismatch.dtype)
+        return bool((actual == (-1 if least else most)).any())
+    nans = np.ascontiguousarray(actual[np.isnan(actual)]).view(np.uint64)
+    # Arithmetic makes NaNs with an empty payload, and rounding to a narrow type may empty it.
+    return bool(
+        nans.size and (dtypes.float_format(mismatch.dtype).digits < 24 or (nans << np.uint64(13)).any())
+    )
 
 
 def assemble(finding: Finding, target: Target, steps: Steps, attachments: Attachments) -> str:
@@ -82,12 +88,17 @@ def assemble(finding: Finding, target: Target, steps: Steps, attachments: Attach
         *([f"sys.exit(1 if {comparison.faulty} else 0)"] if comparison.faulty else []),
     ]
     start = [_COULD_NOT_RUN, *([_IN_A_CHILD] if outcome.symptom is Symptom.DIED else [])]
-    first, _, rest = target.script["imports"].partition("\n")
-    imports = [*_preloading(target.preloads), "import numpy as np", first, *steps.imports, *rest.splitlines()]
+    own = (
+        line
+        for line in target.script["imports"].splitlines()
+        if line.removeprefix("import ") not in _STANDARD_MODULES
+    )
+    first, *rest = own
+    imports = [*_preloading(target.preloads), "import numpy as np", first, *steps.imports, *rest]
     constants = [f'data = np.load(os.path.join(HERE, "{DATA_FILE}"))'] if attachments.arrays else []
     if attachments.arrays or any("HERE" in line for line in [*steps.definitions, *main]):
         constants.insert(0, "HERE = os.path.dirname(os.path.abspath(__file__))")
-    if could_pass_by_luck(outcome):
+    if could_pass_by_luck(finding):
         constants.append(_POISON)
     body = _paragraphs([*start, *imports], constants, steps.definitions, [*main, *ending])
     return _paragraphs([_docstring(finding, target), *_standard_imports(body)], [body]) + "\n"

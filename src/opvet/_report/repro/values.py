@@ -12,14 +12,14 @@ from ..._program import dtypes, store
 
 DATA_FILE = "data.npz"
 _INLINE_ELEMENTS = 64
-_INLINE_CHARACTERS = 400
+_INLINE_CHARACTERS = 320
 
 
 class Attachments:
     """The files beside a script."""
 
     def __init__(self) -> None:
-        self.arrays: dict[str, Any] = {}
+        self.arrays: dict[str, np.ndarray] = {}
         self._files: dict[str, bytes] = {}
 
     def file(self, name: str, contents: bytes) -> str:
@@ -37,7 +37,7 @@ class Attachments:
         if not self.arrays:
             return self._files
         packed = io.BytesIO()
-        np.savez_compressed(packed, **self.arrays)
+        store.write_arrays(packed, self.arrays)
         return {**self._files, DATA_FILE: packed.getvalue()}
 
 
