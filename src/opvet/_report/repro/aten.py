@@ -6,6 +6,7 @@ import builtins
 import keyword
 import math
 import re
+from collections.abc import Callable
 
 import numpy as np
 
@@ -25,7 +26,8 @@ from .values import Attachments, factory_of, nested, numpy_source, uniform
 _BAND = 64  # elements after a tensor that a stray write may hit
 _USUAL_NAMES = {"self": "x", "input": "x", "tensors": "x", "inputs": "x", "weight": "w"}
 _SCRIPT_NAMES = """actual attempt buffer ctypes data device error expected faulthandler importlib inside junk
-    model np os outputs platform spec specified status subprocess sys tolerance torch wrong"""
+    model np os outputs platform spec specified status subprocess sys tolerance torch wrong
+    chunk_rows repeated window"""
 _RESERVED = frozenset([*_SCRIPT_NAMES.split(), *keyword.kwlist, *dir(builtins)])
 _FROM_NUMPY_ONLY = ("uint16", "uint32", "uint64")
 
@@ -56,11 +58,16 @@ def steps(finding: Finding, target: Target, attachments: Attachments) -> Steps:
     return Steps([text], setup, call, actual, compared, imports)
 
 
+def tidy_names(program: Program) -> Callable[[str], str]:
+    """The names that a person would choose, and that the rest of the script does not use."""
+    return role_names(program, lambda role: _USUAL_NAMES.get(role, role.lower()), _RESERVED)
+
+
 class _Function:
     """One Program as a function and its inputs."""
 
     def __init__(self, program: Program, name: str) -> None:
-        self._tidy = role_names(program, lambda role: _USUAL_NAMES.get(role, role.lower()), _RESERVED)
+        self._tidy = tidy_names(program)
         self._program = program.renamed(self._tidy)
         self._variables = variables(self._program)
         self._name = name

@@ -13,7 +13,6 @@ from ..._finding import Finding
 from ..._judge import Symptom
 from ..._judge.giant import Tiling
 from ..._program import dtypes, giant
-from ..listing import tidy_names
 from ..target import Target
 from . import aten, comparison
 from .script import Steps
@@ -25,7 +24,7 @@ _COPIED = ("repeated", "chunk_rows", "window")
 
 def steps(finding: Finding, target: Target, attachments: Attachments) -> Steps:
     program, outcome = finding.program, finding.outcome
-    tiling, extent, tidy = Tiling.of(program), giant.extent_of(program), tidy_names(program)
+    tiling, extent, tidy = Tiling.of(program), giant.extent_of(program), aten.tidy_names(program)
     small = replace(finding, program=tiling.tile, outcome=replace(outcome, expected=tiling.expected))
     found = aten.steps(small, target, attachments)
     names, gradients = variables(program.renamed(tidy)), differentiated(program)
