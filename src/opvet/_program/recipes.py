@@ -138,6 +138,24 @@ def _assorted(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     return _with(*_LANDMARKS, *(-number for number in _LANDMARKS))(recipe, shape, dtype)
 
 
+def _magnitudes(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Every order of magnitude that the type has, with ordinary data in a share 1 − `high` of the places."""
+    size = max(math.prod(shape), 1)
+    if dtypes.is_float(dtype):
+        form = dtypes.float_format(dtype)
+        wide = _spread(
+            Recipe("spread", recipe.seed, form.smallest_normal**0.3, form.largest / 4), (size,), dtype
+        )
+        return _with(*wide[:4096])(recipe, shape, dtype)
+    # Half of these have nothing in their low bits, so that cutting off the high ones leaves 0.
+    least, most = dtypes.integer_range(dtype)
+    random = np.random.default_rng([recipe.seed, 2])
+    count, kind = min(size, 4096), np.uint64 if dtype == "uint64" else np.int64
+    powers = np.left_shift(kind(1), random.integers(0, most.bit_length(), count).astype(kind))
+    wide = powers + random.integers(0, powers, dtype=kind) * random.integers(0, 2, count).astype(kind)
+    return _among_ordinary(recipe, shape, dtype, wide * random.choice((-1, 1), count) if least else wide)
+
+
 def _subnormal(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     smallest = dtypes.float_format(dtype if dtypes.is_float(dtype) else "float32").smallest_normal
     return _spread(Recipe("spread", recipe.seed, 1 / 16, 7 / 8), shape, dtype) * smallest
@@ -175,6 +193,7 @@ KINDS: dict[str, Callable[[Recipe, tuple[int, ...], str], np.ndarray]] = {
     "nan": _with(math.nan),
     "non-finite": _with(math.nan, math.inf, -math.inf, 0.0, -0.0),
     "assorted": _assorted,
+    "magnitudes": _magnitudes,
     "subnormal": _subnormal,
     "extremes": _extremes,
 }
@@ -194,7 +213,9 @@ def value_classes(dtype: str) -> Mapping[str, Recipe]:
     return _float_classes(dtype) if dtypes.is_float(dtype) else _integer_classes(dtype)
 
 
-OVERFLOWING = frozenset({"huge", "extremes", "past 2^24", "past 2^31", "past 2^53"})
+OVERFLOWING = frozenset(
+    {"huge", "extremes", "all magnitudes", "all widths", "past 2^24", "past 2^31", "past 2^53"}
+)
 """Value classes for operators that move, compare or map elements, not for those that sum them."""
 
 
@@ -217,6 +238,7 @@ def _float_classes(dtype: str) -> dict[str, Recipe]:
         "masked": Recipe("masked", 0, 0, 0.4),
         "all positive": Recipe("uniform", 0, 0.25, 4),
         "constant": Recipe("full", 0, 0, 3),
+        "all magnitudes": Recipe("magnitudes", 0, 0, 0.6),
         "huge": Recipe("spread", 0, form.largest**0.4, form.largest / 4),
         "subnormal": Recipe("subnormal"),
         "extremes": Recipe("extremes", 0, 0, 0.5),
@@ -225,7 +247,7 @@ def _float_classes(dtype: str) -> dict[str, Recipe]:
 
 def _integer_classes(dtype: str) -> dict[str, Recipe]:
     least, most = dtypes.integer_range(dtype)
-    classes = {"extremes": Recipe("extremes", 0, 0, 0.6)}
+    classes = {"all widths": Recipe("magnitudes", 0, 0, 0.8), "extremes": Recipe("extremes", 0, 0, 0.6)}
     if least < 0:
         classes["all negative"] = Recipe("integers", 0, -100, -1)
     for power in (24, 53, 31):  # where float32, float64 and int32 stop holding them

@@ -56,6 +56,16 @@ def classes_for(form: Form, dtype: str) -> list[str]:
     return [name for name in names if name in known and name not in form.data.avoid]
 
 
+def first_looks(form: Form, dtype: str, dice: random.Random) -> list[Aim]:
+    """The two cases that tell most of a form: a few vectors and a remainder, of its likeliest values.
+
+    Unusual values would drown the rest of a sum, so there they come second.
+    """
+    role = next(iter(form.roles))
+    classes = [*[""] * form.data.sums, *classes_for(form, dtype), ""]
+    return [Aim({role: dice.randint(17, 39)}, dtype, name, 0) for name in classes[:2]]
+
+
 def _plain(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
     """Default attributes and the round extents of real models, which take a backend's fast paths."""
     defaults = {name: values[0] for name, values in form.attributes.items()}
@@ -106,10 +116,14 @@ def _values_in_tiles(form: Form, dtypes: Sequence[str], dice: random.Random) -> 
 
 
 def _dtypes(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
-    yield from (Aim(dtype=dtype) for dtype in dtypes[1:])
+    """Each dtype: with ordinary data, with its likeliest value classes, and along a long axis."""
+    for dtype in dtypes[1:]:
+        yield Aim(dtype=dtype)
+        for name in classes_for(form, dtype)[:1] if "int" in dtype else ():
+            yield Aim(dtype=dtype, value_class=name, operand=0)
     for dtype in dtypes[1:]:
         yield Aim({next(iter(form.roles)): dice.choice(SHORT_LIMITS[:3])}, dtype)
-        for name in classes_for(form, dtype)[:2]:
+        for name in classes_for(form, dtype)[:3]:
             yield Aim(dtype=dtype, value_class=name, operand=0)
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import random
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import count
 
 from .._program import Program
-from .aims import LANES, Aim, Lane
+from .aims import LANES, Aim, Lane, first_looks
 from .case import Case, Kind, Selection, Source
 from .draft import Draft, Point
 from .form import Family, Form
@@ -22,6 +23,7 @@ from .variations import Varying, variations, varied
 _ELEMENTS_A_CASE = {"aten": 20_000, "onnx": 60_000}
 _MOST_WORK = 1 << 25
 _ATTEMPTS = 5
+_OPENING_SHARE = 2
 _VARIATION_SHARE = 0.05  # of a form's weight, for each unit of a variation's own
 _TAME_VARIATIONS = 3
 
@@ -42,7 +44,7 @@ class _Subject:
     family: Family
 
     def dice(self, lane: str) -> random.Random:
-        return self.selection.random(self.form.op, self.form.name, lane)
+        return self.selection.random(self.form.op, self.form.name, self.form.dtypes[0], lane)
 
 
 def source(name: str, families: Sequence[Family]) -> Source:
@@ -62,13 +64,23 @@ def _cases(families: Sequence[Family], selection: Selection) -> Iterator[Case]:
         and (dtypes := [dtype for dtype in form.dtypes if selection.wants_dtype(dtype)])
     ]
     subjects.sort(key=lambda subject: -subject.form.weight)
-    # However short the run, each form is tried once before the light ones have earned a turn.
-    first_looks = (
-        case for subject in subjects if (case := _priced(subject, Aim(), Kind.PLAIN, subject.dice("")))
-    )
     lanes = interleave((lane for subject in subjects for lane in _lanes(subject)), lambda priced: priced.cost)
-    for priced in interleave(((1, first_looks), (1, lanes))):
+    for priced in interleave(((_OPENING_SHARE, _opening(subjects)), (1, lanes))):
         yield priced.case
+
+
+def _opening(subjects: Sequence[_Subject]) -> Iterator[_Priced]:
+    """However short the run, each operator is tried before the light ones have earned a turn."""
+    seen: Counter[str] = Counter()
+    looks = []
+    for subject in subjects:
+        dice, operator = subject.dice("opening"), subject.form.operator
+        for turn, aim in enumerate(first_looks(subject.form, subject.dtypes[0], dice)):
+            looks.append((turn + (seen[operator] > 0), subject, aim, dice))
+        seen[operator] += 1
+    for _, subject, aim, dice in sorted(looks, key=lambda look: look[0]):
+        if priced := _priced(subject, aim, Kind.VALUES if aim.value_class else Kind.REMAINDER, dice):
+            yield priced
 
 
 def _lanes(subject: _Subject) -> Iterator[tuple[float, Iterator[_Priced]]]:
@@ -144,6 +156,11 @@ def _priced(
     label = " ".join(filter(None, (form.name, str(aim), *(varying.label for varying in first))))
     case = Case(program.ops, point.dtype, subject.family.kind or kind, build, label)
     return _Priced(case, 1 + work / _ELEMENTS_A_CASE[form.dialect])
+
+
+def example(form: Form, dtype: str, dice: random.Random) -> Program:
+    """A small call with ordinary values."""
+    return _written(form, draw(form, Aim(dtype=dtype), [dtype], dice, rich=False))[1]
 
 
 def _written(form: Form, point: Point) -> tuple[int, Program]:

@@ -50,10 +50,12 @@ class Data:
     sums: bool = False  # elements add up, so large ones must be few
 
 
-MOVED = Data(avoid=MAGNITUDES | {"halves", "tiny", "all positive", "constant"})
-MAPPED = Data((ASSORTED, ORDINARY))
+MOVED = Data(avoid=MAGNITUDES | {"halves", "tiny", "all positive", "constant", "huge"})
+MAPPED = Data((ASSORTED, ORDINARY), first=("all magnitudes", "all widths"))
 SELECTED = Data(first=("all negative", "ties", "nan"))
-SUMMED = Data((SIGNS, ORDINARY), OVERFLOWING - {"past 2^24", "past 2^53"} | {"subnormal"}, sums=True)
+SUMMED = Data(
+    (SIGNS, ORDINARY), OVERFLOWING - {"past 2^24", "past 2^53"} | {"subnormal"}, ("past 2^24",), sums=True
+)
 # A transform (FFT, Winograd) or a tap of weight 0 lawfully spreads one NaN over its neighbours.
 FILTERED = Data((SIGNS, ORDINARY), OVERFLOWING | NON_FINITE | {"subnormal"}, sums=True)
 NORMALISED = Data(avoid=FILTERED.avoid, first=("large mean", "tiny"), sums=True)
@@ -73,6 +75,7 @@ class Form:
     operands: int = 1  # how many take a value class
     opset: int = 19  # unless there is an attribute "opset"
     name: str = ""  # tells forms of one operator apart
+    off_default: tuple[float, ...] = (0.15, 0.45, 0.55)  # each case takes one as its rate for attributes
 
     @cached_property
     def operator(self) -> str:

@@ -15,7 +15,6 @@ Choice = TypeVar("Choice")
 
 _ROOM = 6000  # for the product of all roles, unless the aim needs more
 _FEW = 512  # terms that can be large without their sum leaving the range of a narrow type
-_OFF_DEFAULT = 0.45
 
 
 def early(dice: random.Random, choices: Sequence[Choice]) -> Choice:
@@ -31,8 +30,9 @@ def draw(form: Form, aim: Aim, dtypes: Sequence[str], dice: random.Random, rich:
         name = early(dice, list(roles))
         fixed.setdefault(name, _within(roles[name], _notable(dice, long=not fixed)))
     extents = _extents(form, fixed, dice)
+    rate = dice.choice(form.off_default)
     settings: dict[str, Any] = {
-        name: early(dice, values[1:]) if len(values) > 1 and dice.random() < _OFF_DEFAULT else values[0]
+        name: early(dice, values[1:]) if len(values) > 1 and dice.random() < rate else values[0]
         for name, values in form.attributes.items()
     }
     dtype = aim.dtype or dtypes[0]

@@ -11,7 +11,7 @@ from .axes import ELEMENTS, RANKS, elements
 from .elementwise import binary, unary
 from .operands import BROADCAST, MIXED, SCALAR, pair
 
-_COMPARED = Data((TIES, ASSORTED), first=("non-finite", "past 2^24", "extremes"))
+_COMPARED = Data((TIES, ASSORTED), first=("non-finite", "past 2^24", "all widths"))
 _BOUNDS = {"bounds": ((-1, 1), (0, 6), (None, 0.5), (-0.5, None), (2, -1), (0, 0), (None, None)), **RANKS}
 
 

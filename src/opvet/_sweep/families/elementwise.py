@@ -36,10 +36,10 @@ _DIVISOR = Recipe("spread", 0, 2, 9)  # an integer divided by 0, or the least on
 _SHIFT = Recipe("integers", 0, 0, 6)
 
 # A function that turns quickly, or a remainder of a large quotient, has no digits left to check.
-_MODERATE = replace(MAPPED, avoid=frozenset({"huge", "extremes", "subnormal"}))
-_ABOVE_ZERO = Data((Recipe("uniform", 0, 0.01, 30), *MAPPED.usual))
+_MODERATE = replace(MAPPED, avoid=frozenset({"huge", "extremes", "all magnitudes", "subnormal"}))
+_ABOVE_ZERO = replace(MAPPED, usual=(Recipe("uniform", 0, 0.01, 30), *MAPPED.usual))
 _WITHIN_ONE = Data((Recipe("uniform", 0, -0.99, 0.99), *MAPPED.usual))
-_ROUNDED = replace(MAPPED, first=("halves", "large", "huge"))
+_ROUNDED = replace(MAPPED, first=("halves", "all magnitudes"))
 _PRODUCTS = replace(MAPPED, avoid=OVERFLOWING | MAGNITUDES)  # for formulas with a product inside
 
 

@@ -66,6 +66,19 @@ def _global(draft: Draft) -> None:
     draft.call(X=_image(draft, spatial(draft)), **draft.pick("p"))
 
 
+def _unpool(draft: Draft) -> None:
+    kernel, extents = draft["kernel"], spatial(draft)
+    whole = tuple(n * k for n, k in zip(extents, kernel, strict=True))
+    x, shape = _image(draft, extents), (draft["batch"], draft["channels"], *extents)
+    draft.work = math.prod(shape) * math.prod(kernel)
+    if draft.aten:  # its indices count within one channel
+        index = draft.indices("index", shape, math.prod(whole), unique=True)
+        draft.call(self=x, indices=index, output_size=whole)
+    else:
+        index = draft.indices("index", shape, draft.work, unique=True)
+        draft.call(X=x, I=index, kernel_shape=kernel, strides=kernel)
+
+
 def _forms() -> Iterator[Form]:
     for rank, share in ((2, 1.0), (1, 0.4), (3, 0.3)):
         roles = {**spatial_roles(rank, (3, 6) if rank == 3 else (4, 11)), "channels": Role(), "batch": BATCH}
@@ -98,4 +111,10 @@ def _forms() -> Iterator[Form]:
             yield Form(op, write, roles, attributes, dtypes, data, weight * share, name=f"{rank}d")
 
 
-FAMILY = Family("pooling", tuple(_forms()), ("pool",))
+def _unpooling() -> Iterator[Form]:
+    roles = {**spatial_roles(2, (2, 5)), "channels": Role((1, 3)), "batch": Role((1, 2))}
+    for op in ("aten.max_unpool2d", "MaxUnpool"):
+        yield Form(op, _unpool, roles, {"kernel": per_axis(2, 2, 3)}, weight=0.6)
+
+
+FAMILY = Family("pooling", (*_forms(), *_unpooling()), ("pool",))

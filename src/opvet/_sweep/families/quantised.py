@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..._program import Recipe, Ref, dtypes
+from ..._program.recipes import OVERFLOWING
 from ..draft import Draft
 from ..form import NON_FINITE, Data, Family, Form, Role
 from . import convolution
@@ -16,7 +17,7 @@ WHOLE_RANGE = Recipe("integers", 0, -128, 255)
 # Scales are powers of two and data are quarters of a step, so that a tie is a tie in any arithmetic.
 _STEPS = Data(
     (Recipe("halves", 0, -40, 40), Recipe("integers", 0, -300, 300)),
-    NON_FINITE | {"huge", "extremes", "subnormal"},
+    NON_FINITE | OVERFLOWING | {"subnormal"},
     ("large",),
 )
 _CODES = Data((WHOLE_RANGE, Recipe("normal")), first=("extremes",))

@@ -10,7 +10,7 @@ from .. import cover
 from ..case import Case, Kind, Selection, Source
 from ..draft import Draft, Point
 from ..form import Family
-from . import aliasing, chains, patterns
+from . import aliasing, chains, formulas, rewrites
 from .flow import Flow
 from .steps import STEPS, Step
 
@@ -42,7 +42,8 @@ def _cases(around: bool, selection: Selection) -> Iterator[Case]:
     steps = [step for step in STEPS if around or all(map(selection.wants_op, _ops_of(step, op)))]
     if not steps:
         return
-    forms = (*patterns.forms(op), *aliasing.forms(op), *chains.forms(op, steps))
+    patterns = (pattern.form(op) for pattern in (*formulas.PATTERNS, *rewrites.PATTERNS))
+    forms = (*patterns, *aliasing.forms(op), *chains.forms(op, steps))
     family = Family(NAMES[0], forms, kind=Kind.GRAPH, lanes=_LANES, without=_WITHOUT)
     for case in cover.source(family.name, [family]).cases(replace(selection, ops=None)):
         # One that is left out still takes its turn, so that a narrow selection cannot stall the plan.

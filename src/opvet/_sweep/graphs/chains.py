@@ -22,14 +22,14 @@ DATA = Data((Recipe("integers", 0, -3, 3), ORDINARY), FILTERED.avoid | MAGNITUDE
 SHAPES = {"rank": (4, 3, 2), "cube": (False, True), "opset": (19, 17)}
 
 
-def start(draft: Draft, name: str = "x") -> Flow:
+def start(draft: Draft, cube: bool = False) -> Flow:
     """In a cube, a rewrite that confuses two axes still gives the right shape, so nothing stops it."""
     extents = (draft["channels"], draft["height"], draft["width"])
     batch = 1 + draft.point.seed % 2
-    if draft["cube"] and not draft.point.aimed:
+    if (cube or draft["cube"]) and not draft.point.aimed:
         batch = 2 + draft["width"] % 3
         extents = (batch,) * 3
-    return Flow.operand(draft, name, (batch, *extents)[-draft["rank"] :])
+    return Flow.operand(draft, "x", (batch, *extents)[-draft["rank"] :])
 
 
 def _next(after: Step, steps: Sequence[Step], draft: Draft) -> Step:
@@ -38,7 +38,7 @@ def _next(after: Step, steps: Sequence[Step], draft: Draft) -> Step:
 
 
 def _affinity(producer: Step, consumer: Step) -> float:
-    return consumer.weight * (6 if consumer.group in FUSES_WITH[producer.group] else 1)
+    return consumer.weight * (8 if consumer.group in FUSES_WITH[producer.group] else 1)
 
 
 def _chain(producer: Step, steps: Sequence[Step], draft: Draft) -> None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ..._program import Recipe
+from ..draft import Draft
 from ..form import POSITIVE
 from .flow import Flow
 
@@ -12,10 +15,7 @@ from .flow import Flow
 def as_image(x: Flow) -> Flow:
     if x.rank == 4:
         return x
-    merged = 1
-    for extent in x.shape[:-3]:
-        merged *= extent
-    return x.reshape((merged, *(1, 1, 1, *x.shape)[-3:]))
+    return x.reshape((math.prod(x.shape[:-3]), *(1, 1, 1, *x.shape)[-3:]))
 
 
 def _window(x: Flow, kernels: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
@@ -41,7 +41,7 @@ def _filters(x: Flow, grouped: bool) -> tuple[int, int]:
     return 1, dice.choice((channels, 1, 3, 8, 16))
 
 
-def convolve(x: Flow, grouped: bool = False, weigh: Any = None) -> Flow:
+def convolve(x: Flow, grouped: bool = False, weigh: Callable[[Sequence[int]], Flow] | None = None) -> Flow:
     """`weigh` turns the weight's shape into the weight, if it is to be more than a constant."""
     x = as_image(x)
     kernel, stride, padding = _window(x, (1, 3, 3, 2))
@@ -106,7 +106,7 @@ def layer_norm(x: Flow) -> Flow:
 
 def upsample(x: Flow) -> Flow:
     x = as_image(x)
-    factors = x.draft.dice.choice(((2, 2), (1, 2), (2, 1)))
+    factors = x.draft.dice.choice(((2, 2), (2, 2), (1, 2), (4, 1)))
     shape = (*x.shape[:2], *(n * factor for n, factor in zip(x.shape[2:], factors, strict=True)))
     mode = x.draft.dice.choice(("nearest", "linear"))
     if not x.draft.aten:
@@ -121,9 +121,7 @@ def upsample(x: Flow) -> Flow:
 def linear(x: Flow) -> Flow:
     """A matrix product with its own addend."""
     dice, width = x.draft.dice, x.shape[-1]
-    rows = 1
-    for extent in x.shape[:-1]:
-        rows *= extent
+    rows = math.prod(x.shape[:-1])
     x = x if x.rank == 2 else x.reshape((rows, width))
     columns = dice.choice((rows, width, 3, 8))
     alpha, beta = dice.choice(((1.0, 1.0), (1.0, 1.0), (2.0, 1.0), (-0.5, 2.0)))
@@ -137,11 +135,22 @@ def linear(x: Flow) -> Flow:
     return x.then("Gemm", shape, **operands, transB=transposed, alpha=alpha, beta=beta)
 
 
-def through_codes(x: Flow, scale: float | None = None) -> Flow:
-    """Quantised and dequantised again. The steps are powers of two, so that dividing by one is exact."""
-    draft, dice = x.draft, x.draft.dice
-    scale = scale or dice.choice((0.125, 0.125, 0.5, 2**-6))
-    codes, zero = dice.choice((("uint8", 128), ("int8", 0), ("uint8", 0), ("uint8", 20), ("int8", -100)))
+class Coding(NamedTuple):
+    scale: float
+    codes: str
+    zero: int
+
+
+def coding(draft: Draft) -> Coding:
+    """The steps are powers of two, so that dividing by one is exact."""
+    origins = (("uint8", 128), ("int8", 0), ("uint8", 0), ("uint8", 20), ("int8", -100))
+    return Coding(draft.dice.choice((0.125, 0.125, 0.5, 2**-6)), *draft.dice.choice(origins))
+
+
+def through_codes(x: Flow, how: Coding | None = None) -> Flow:
+    """Quantised and dequantised again."""
+    draft = x.draft
+    scale, codes, zero = how or coding(draft)
     if draft.aten:
         least, most = (0, 255) if codes == "uint8" else (-128, 127)
         args = {"scale": scale, "zero_point": zero, "quant_min": least, "quant_max": most}

@@ -34,7 +34,10 @@ class Step:
 
 
 def _axis(x: Flow) -> int:
-    return x.draft.dice.randrange(-x.rank, x.rank)
+    """Mostly the same one all along a chain, as steps interact most where they share an axis."""
+    dice = x.draft.dice
+    axis = x.draft.point.seed // 2 % 4 if dice.random() < 0.7 else dice.randrange(x.rank)
+    return axis % x.rank - dice.choice((0, 0, x.rank))
 
 
 def partner(
@@ -171,7 +174,7 @@ def _join(x: Flow) -> Flow:
 
 
 def _split(x: Flow) -> Flow:
-    axis = x.shape.index(max(x.shape)) if x.shape[_axis(x)] < 2 else _axis(x)
+    axis = _axis(x)
     extent, dice = x.shape[axis], x.draft.dice
     parts = x.split((extent // 2, extent - extent // 2) if extent > 1 else (1,), axis)
     return parts[-1].join(parts[:-1], axis) if len(parts) > 1 and dice.random() < 0.3 else dice.choice(parts)
@@ -262,7 +265,7 @@ STEPS = (
     Step("Reshape", "move", _reshape, 2.5, "anything"),
     Step("Slice", "move", _slice, 2, "anything"),
     Step("Gather", "move", _take, 1.5, "anything"),
-    Step("Concat", "move", _join, 1.5, "anything"),
+    Step("Concat", "move", _join, 2, "anything"),
     Step("Split", "move", _split, 0.8, "anything"),
     Step("Unsqueeze", "move", _unsqueeze, 0.8, "anything"),
     Step("Squeeze", "move", _squeeze, 0.8, "anything"),
@@ -285,7 +288,7 @@ STEPS = (
     Step("ConvTranspose", "product", layers.convolve_transposed, 0.8),
     Step("MaxPool", "window", partial(layers.pool, average=False), 1.5),
     Step("AveragePool", "window", partial(layers.pool, average=True), 1.5),
-    Step("Resize", "window", layers.upsample, 0.5),
+    Step("Resize", "window", layers.upsample, 0.8),
 )
 
 # By a producer's group, the consumers that an optimiser is likeliest to merge it with.
