@@ -64,7 +64,8 @@ def without_argument(program: Program, index: int, key: str) -> Iterator[Program
     operand = isinstance(node.args[key], Ref)
     if not (operand and program.dialect == "onnx"):  # ONNX inputs go by position
         yield _with_node(program, index, args=rest)
-    if operand or program.dialect == "aten":
+    # PyTorch takes None for a flag that is not optional, and reads it as False.
+    if operand or (program.dialect == "aten" and not isinstance(node.args[key], bool)):
         yield with_argument(program, index, key, None)
     if program.dialect == "aten" and node.variant:  # `out` and `out_dtype` make overloads of their own
         stem = node.variant.removesuffix("out").removesuffix("_")
