@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .._check import Checker, OutOfTime
+from .._errors import UsageError, first_line
 from .._finding import Finding
 from .._judge import Outcome, Verdict
 from .._program import Program
@@ -98,7 +99,7 @@ class Casebook:
     def diagnose_next(self, checker: Checker, seconds: float) -> Finding | None:
         """Shrink and explain the next waiting case within `seconds`; None if no case waits.
 
-        What is known by then is filed, also when the command's own time ends (OutOfTime goes on) or on Ctrl-C.
+        What is known by then is filed, also on Ctrl-C and when the command's time ends; those two go on.
         """
         with self._lock:
             case = self._take()
@@ -114,6 +115,12 @@ class Casebook:
         except OutOfTime:
             if checker.deadline != own or own == deadline:
                 raise
+        except UsageError:
+            raise
+        except Exception as error:  # a case that trips opvet up must not cost the run its other findings
+            diagnosis.note(
+                f"The diagnosis ended on an error in opvet: {type(error).__name__}: {first_line(error)}"
+            )
         finally:
             if checker.deadline == own:  # otherwise the run was cancelled meanwhile
                 checker.deadline = deadline

@@ -55,6 +55,8 @@ def _record(survey: Survey, program: Program) -> bool | None:
     if failed is None and survey.look.verdict is Verdict.WRONG and survey.valid(program):
         outcome = survey.lab.outcome(program)
         failed = (outcome is not None and outcome.verdict is Verdict.IMPRECISE) or None
+    if failed is False and survey.is_masked(program):
+        return None
     if failed is not None:
         survey.samples.append(Sample(program, failed, of_values=True))
     return failed

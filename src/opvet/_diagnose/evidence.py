@@ -116,9 +116,9 @@ def _candidates(
         return
     cost = {"product": 1.2 + len(fact.factors) / 10, "item": 1.2}.get(fact.kind, 1.0)
     numbers = all(type(value) in (int, float) for value in seen)
-    if fact.per_axis and not numbers and all(_whole_numbers(value) for value in seen):
+    if fact.per_axis and all(_whole_numbers(value) for value in seen):
         yield Condition(fact, ">=", min(max(_items(value)) for value in seen)), cost
-    if numbers and (len(seen) > 1 or fact.kind != "attribute"):
+    if numbers and (len(seen) > 1 or fact.kind != "attribute" or fact.per_axis):
         yield Condition(fact, ">=", min(seen)), cost
         yield Condition(fact, "<=" if len(seen) > 1 else "==", max(seen)), cost * 1.05
     if fact.kind in _COUNTING and len(seen) > 2 and all(type(value) is int for value in seen):

@@ -121,9 +121,9 @@ def _contrast(condition: Condition, failing: Sample, passing: Sample) -> str:
         return f"{bad} fails; {good} passes"
     if fact.kind == "unequal":
         fact = replace(fact, kind="attribute")
-        if given := passing.calls[fact.node].node.args.get(fact.arg):
-            good = given if isinstance(given, tuple) else passing.value(fact)
-            return f"{fact} {_number(failing.value(fact))} fails; {_number(good)} passes"
+        bad, good = failing.value(fact), passing.value(fact)
+        if isinstance(bad, tuple) and isinstance(good, int):
+            return f"{fact} {bad} fails; {(good,) * len(bad)} passes"
     elif isinstance(condition.value, bool):
         return f"it passes when {replace(condition, value=not condition.value)}"
     return f"{_subject(fact)} {_number(failing.value(fact))} fails; {_number(passing.value(fact))} passes"
@@ -136,6 +136,8 @@ def _subject(fact: Fact) -> str:
 def _number(value: Any) -> str:
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         value = int(value)
+    if value is None:
+        return "left out"
     if isinstance(value, float):
         return f"{value:.4g}"
     return f"{value:,}" if type(value) is int else show(value)

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from .._check import Checker
-from .._dialects import dialect
+from .._dialects import Evaluation, dialect
 from .._errors import InvalidProgram, Unclaimed
 from .._judge import Outcome, Symptom
 from .._program import Program, Recipe, Tensor
@@ -35,7 +35,7 @@ class Lab:
         self.fresh = False  # the fault shows only in a new process
         self._quickest_failure = math.inf
         self._outcomes: dict[Hashable, Outcome | None] = {}
-        self._valid: dict[Hashable, bool] = {}
+        self._sizes: dict[Hashable, int | None] = {}
         self._digests: WeakKeyDictionary[Tensor, Hashable] = WeakKeyDictionary()
         self._fatal = False
 
@@ -81,41 +81,43 @@ class Lab:
 
     def outcome(self, program: Program) -> Outcome | None:
         """How a Program fares; None if it is invalid."""
-        key = self._fingerprint(program)
+        key = self.fingerprint(program)
         if key in self._outcomes:
             return self._outcomes[key]
-        if not self._valid.get(key, True):
+        if self._sizes.get(key, 0) is None:
             return None
         for _ in range(self.tries):
             outcome = self.once(program)
             if outcome is None or outcome.verdict.faulty or not outcome.verdict.judged:
                 break
-        self._valid[key] = outcome is not None and outcome.expected is not None
+        size = self._sizes[key] = _size(program, outcome and outcome.expected)
         if outcome is not None and not outcome.verdict.faulty:
             self._outcomes[key] = Outcome(outcome.verdict, outcome.reason)
-        elif outcome is not None and program.elements + _result_size(outcome) <= _KEPT_ELEMENTS:
+        elif outcome is not None and (size or 0) <= _KEPT_ELEMENTS:
             self._outcomes[key] = outcome
         return outcome
 
-    def valid(self, program: Program) -> bool:
-        """Whether the reference has an answer. The backend is not asked."""
-        key = self._fingerprint(program)
-        if key not in self._valid:
+    def size(self, program: Program) -> int | None:
+        """The elements of inputs and results; None if the reference has no answer. The backend is not asked."""
+        key = self.fingerprint(program)
+        if key not in self._sizes:
             self.mind_time()
             try:
-                dialect(program.dialect).evaluate(program)
-                self._valid[key] = True
+                self._sizes[key] = _size(program, dialect(program.dialect).evaluate(program))
             except (InvalidProgram, Unclaimed):
-                self._valid[key] = False
-        return self._valid[key]
+                self._sizes[key] = None
+        return self._sizes[key]
 
-    def _fingerprint(self, program: Program) -> Hashable:
+    def valid(self, program: Program) -> bool:
+        return self.size(program) is not None
+
+    def fingerprint(self, program: Program) -> Hashable:
         return (
             tuple((name, self._digest(tensor)) for name, tensor in program.inputs.items()),
             repr([(node.op, node.variant, node.args, node.outputs) for node in program.nodes]),
             program.outputs,
             tuple(program.opsets.items()),
-            tuple(map(self._fingerprint, program.earlier)),
+            tuple(map(self.fingerprint, program.earlier)),
         )
 
     def _digest(self, tensor: Tensor) -> Hashable:
@@ -130,5 +132,5 @@ class Lab:
         return self._digests[tensor]
 
 
-def _result_size(outcome: Outcome) -> int:
-    return sum(result.size for result in outcome.actual.values())
+def _size(program: Program, expected: Evaluation | None) -> int | None:
+    return expected and program.elements + sum(value.data.size for value in expected.values.values())

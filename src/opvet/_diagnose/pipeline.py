@@ -72,6 +72,9 @@ class Diagnosis:
                 self._explain(self._search)
             self._describe()
 
+    def note(self, text: str) -> None:
+        self._learn(notes=(*self._finding.notes, text))
+
     def _learn(self, **fields: Any) -> None:
         self._finding = replace(self._finding, **fields)
 
@@ -91,7 +94,7 @@ class Diagnosis:
         lab, seen = self._lab, self._finding
         found = recur(lab, seen.program, seen.outcome, self._history)
         if found is None:
-            self._learn(notes=(*seen.notes, NOT_AGAIN))
+            self.note(NOT_AGAIN)
             return False
         self._learn(program=found.program, outcome=found.outcome, rate=found.rate)
         if found.program.earlier:

@@ -28,6 +28,13 @@ def _other_dtypes(dtype: str, few: bool) -> list[str]:
 def of_dtypes(program: Program, few: bool) -> Probes:
     data = roles.data_inputs(program)
     present = list(dict.fromkeys(program.inputs[name].dtype for name in data))
+    if len(present) == 2:
+        swapped = program
+        for old, new in (present, present[::-1]):
+            swapped = edits.with_dtype(
+                swapped, [name for name in data if program.inputs[name].dtype == old], new
+            )
+        yield [swapped]
     for dtype in present:
         names = [name for name in data if program.inputs[name].dtype == dtype]
         for other in dict.fromkeys(
@@ -55,7 +62,16 @@ def of_attributes(program: Program, few: bool) -> Probes:
             value = edits.setting(program, index, key) if given else defaults.get(key)
             if given or not few:
                 for other in list(_other_values(program, key, value))[: 3 if few else None]:
-                    yield [edits.with_setting(program, index, key, other)]
+                    changed = edits.with_setting(program, index, key, other)
+                    yield changed, _with_more_room(changed, index, key)
+
+
+def _with_more_room(program: Program, index: int, kept: str) -> Program:
+    """One list may bound another, as the stride does `output_padding`, and the kernel the padding."""
+    for key, arg in program.nodes[index].args.items():
+        if key != kept and isinstance(arg, tuple) and all(type(item) is int for item in arg):
+            program = edits.with_argument(program, index, key, tuple(2 * item for item in arg))
+    return program
 
 
 def _other_values(program: Program, key: str, value: Arg) -> Iterator[Arg]:
@@ -82,6 +98,8 @@ def _other_lists(items: tuple[int, ...]) -> list[tuple[int, ...]]:
         *((number,) * len(items) for number in range(4)),
         (*items[:-1], items[-1] + 1),
         (items[0] + 1, *items[1:]),
+        (0, *items[1:]),
+        (*items[:-1], 0),
         tuple(2 * item for item in items),
     ]
 

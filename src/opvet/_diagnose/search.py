@@ -31,6 +31,8 @@ class Search:
         self.outcome = outcome
         self.first = program  # the first failing case that had the nodes of `best`
         self.lenient = False  # whether a far smaller case may show other wrong values
+        self.balked = False  # whether such a case was refused
+        self._unlike: set[object] = set()  # proposals that fail in another way
         self._avoid = avoid  # the triggers of other faults
         self._look = Look.of(outcome)
         self._simplicity = simplicity(program)
@@ -43,11 +45,14 @@ class Search:
         order = simplicity(candidate)
         if order >= self._simplicity or any(trigger.matches(candidate) for trigger in self._avoid):
             return False
-        outcome = self.lab.outcome(candidate)
+        question = self.lab.fingerprint(candidate), likeness, self.lenient
+        outcome = None if question in self._unlike else self.lab.outcome(candidate)
         if outcome is None or not outcome.verdict.faulty:
             return False
         look = Look.of(outcome)
         if not self._accepts(candidate, look, likeness):
+            self._unlike.add(question)
+            self.balked |= self._is_far_smaller(candidate) and self._look.resembles(look)
             return False
         if len(candidate.nodes) != len(self.best.nodes):
             self.first = candidate
@@ -82,10 +87,13 @@ class Search:
             candidate, earlier=tuple(mirrored(earlier, self.best, candidate) for earlier in candidate.earlier)
         )
 
+    def _is_far_smaller(self, candidate: Program) -> bool:
+        return self.best.elements > max(FEW_ELEMENTS, 2 * candidate.elements - 1)
+
     def _accepts(self, candidate: Program, look: Look, likeness: Likeness) -> bool:
         known = self._look
         if likeness is Likeness.VERDICT and not known.message:
             return look.verdict is known.verdict
-        if self.lenient and self.best.elements > max(FEW_ELEMENTS, 2 * candidate.elements - 1):
+        if self.lenient and self._is_far_smaller(candidate):
             return known.resembles(look)
         return known.is_kept_by(look) and (likeness is not Likeness.WHOLE or look.signs == known.signs)

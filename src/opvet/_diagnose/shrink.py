@@ -10,6 +10,8 @@ from .simplicity import FEW_ELEMENTS
 
 Pass = Callable[[Search], None]
 
+_CHEAP_ELEMENTS = 1 << 14
+
 _STAGES: Sequence[Sequence[Pass]] = (
     (nodes.keep_wrong_output, nodes.cut_nodes),
     # Big steps come first, as they make every later check cheap.
@@ -29,17 +31,22 @@ _STAGES: Sequence[Sequence[Pass]] = (
 def shrink(search: Search) -> None:
     """Run the passes until none of them makes the case simpler."""
     _settle(search)
-    if search.best.elements > FEW_ELEMENTS:
+    if search.balked and search.best.elements > FEW_ELEMENTS:
         search.lenient = True  # garbage may look otherwise at another size
         _settle(search)
 
 
 def _settle(search: Search) -> None:
-    before = None
-    while search.best is not before:
+    while True:
+        first, *later = _STAGES
+        _repeat(search, first)
         before = search.best
-        for stage in _STAGES:
+        for stage in later:
             _repeat(search, stage)
+        # A second round seldom gains much, so it is made only where it is cheap or may shed a node.
+        dear = search.lab.slow or search.best.elements > _CHEAP_ELEMENTS
+        if search.best is before or (dear and len(search.best.nodes) == len(before.nodes) <= 2):
+            return
 
 
 def _repeat(search: Search, passes: Sequence[Pass]) -> None:

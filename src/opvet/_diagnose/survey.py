@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from .._dialects import dialect
 from .._judge import Outcome, Verdict
 from .._program import Program, Recipe, edits, roles
 from .._program.trigger import Condition, Trigger
@@ -12,7 +13,8 @@ from .gradients import refitted
 from .lab import Lab
 from .look import Look
 
-_ROOM = 1 << 16  # elements that a probe may have, however small the smallest case is
+_LUCKY_SIZE = 256  # elements, below which a case may well pass by luck twice
+_ROOM = 1 << 15  # elements that a probe may have, however small the smallest case is
 _GROWTH = 4.5  # or so many times the smallest case's
 
 
@@ -21,27 +23,32 @@ class Survey:
         self.lab = lab
         self.program = program
         self.look = Look.of(outcome)
+        self._mismatch = outcome.mismatch
         self.samples = [Sample(program, failed=True)]
         self.facts = all_facts(self.samples[0])
         self._known = [trigger for trigger in known if not trigger.matches(program)]  # of other faults
-        self._most_elements = max(_ROOM, _GROWTH * program.elements)
+        self._size = lab.size(program) or 0
+        self._most_elements = max(_ROOM, _GROWTH * self._size)
 
     @property
     def few(self) -> bool:
-        return self.lab.slow
+        """Whether checks are dear."""
+        return self.lab.slow or self._size > _ROOM
 
     def conditions(self) -> list[Condition]:
         return induce(self.facts, self.samples)[0]
 
     def valid(self, program: Program) -> bool:
-        return program.elements <= self._most_elements and self.lab.valid(refitted(program))
+        """Whether a case is valid, and not too large to try."""
+        size = self.lab.size(refitted(program)) if program.elements <= self._most_elements else None
+        return size is not None and size <= self._most_elements
 
     def first_valid(self, proposals: Iterable[Program]) -> Program | None:
         return next(filter(self.valid, proposals), None)
 
     def fails(self, program: Program) -> bool | None:
         """Whether a case shows the fault; None if it tells nothing either way."""
-        if program.elements > self._most_elements:
+        if not self.valid(program):
             return None
         outcome = self.lab.outcome(program)
         if outcome is None or not outcome.verdict.judged:
@@ -51,6 +58,15 @@ class Survey:
         if any(trigger.matches(program) for trigger in self._known):
             return None
         return self.look.resembles(Look.of(outcome)) or None
+
+    def is_masked(self, program: Program) -> bool:
+        """Whether the right result is the very value that the fault gives, so that passing says nothing."""
+        mismatch = self._mismatch
+        if mismatch is None:
+            return False
+        right = dialect(program.dialect).evaluate(program).values.get(mismatch.name)
+        wrong = mismatch.actual[mismatch.bad][:1]
+        return right is not None and bool((right.data == wrong).all())
 
     def judge(self, program: Program | None) -> Sample | None:
         """A case as a sample. It passes only if it does on other values too, as it may pass by luck."""
@@ -76,7 +92,7 @@ class Survey:
         if not self.valid(program):
             return
         yield filled(program, Recipe("integers", 1, -3, 3))
-        if not self.few:
+        if not self.few and (self.lab.size(program) or 0) < _LUCKY_SIZE:
             yield filled(program, Recipe("normal", 2))
             yield filled(program, Recipe("integers", 3, -2, 2))
 
@@ -87,7 +103,7 @@ class Survey:
             found, own = sample.value(condition.fact), self.samples[0].value(condition.fact)
             target = condition.value if condition.test in (">=", "<=") else own
             numbers = type(found) in (int, float) and type(target) in (int, float)
-            return sum(map(sample.breaks, conditions)), abs(found - target) if numbers else 0
+            return sum(map(sample.breaks, conditions)), abs(found - target) if numbers else found is None
 
         missing = (sample for sample in self.samples if not sample.failed and sample.breaks(condition))
         return min(missing, key=distance, default=None)

@@ -169,7 +169,11 @@ def _of_values(read: Callable[[np.ndarray], Any], text: str, denial: str = "") -
 
 
 def _holds(what: str, where: Callable[[np.ndarray], np.ndarray]) -> Kind:
-    return _of_values(lambda rows: where(rows).any(), f"{{arg}} holds {what}", f"{{arg}} is free of {what}")
+    return _of_values(
+        lambda rows: where(rows).any(),
+        f"{{arg}} holds {what}",
+        f"{{arg}} holds no {what.removeprefix('a ').removeprefix('an ')}",
+    )
 
 
 def _finite(rows: np.ndarray) -> np.ndarray:
@@ -191,7 +195,7 @@ _STRIDED = "not {arg}.is_contiguous()"
 KINDS: Mapping[str, Kind] = {
     "role": Kind(_role, "{arg}", "not {arg}"),
     "mixed kinds": Kind(
-        lambda _, call: len(set(map(dtypes.is_float, _operand_dtypes(call)))) > 1,
+        lambda _, call: len(set(map(dtypes.is_float, _operand_dtypes(call) - {"bool"}))) > 1,
         "mixed dtypes (an integer and a float operand)",
         "the operands are all floats or all integers",
         "len({{x.is_floating_point() for x in ({operands}) if hasattr(x, 'dtype')}}) > 1",
