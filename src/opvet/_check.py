@@ -15,12 +15,14 @@ from ._backends import BackendSpec, Description, Died, Hung, Worker
 from ._dialects import Evaluation, Precision, dialect
 from ._errors import InvalidProgram, Unclaimed, UsageError
 from ._judge import Outcome, Symptom, Verdict, judge
-from ._program import Program, dtypes
+from ._judge.giant import Tiling, judge_giant
+from ._program import Program, dtypes, giant
 from ._program.cut import pack, pack_prefix
 
 _HISTORY = 64
 _HISTORY_ELEMENTS = 1 << 20
 _ELEMENTS_A_SECOND = 1e6  # what a large case adds to the backend's patience
+_GIANT_ELEMENTS_A_SECOND = {"cpu": 1e7, "device": 4e8}
 
 
 class OutOfTime(Exception):
@@ -73,6 +75,8 @@ class Checker:
         """
         self._time_left()
         try:
+            if giant.is_giant(program):
+                return self._check_giant(program, Tiling.of(program), options)
             expected = dialect(program.dialect).evaluate(program)
         except Unclaimed as error:
             return Outcome(Verdict.UNDECIDED, f"no reference: {error}")
@@ -118,6 +122,26 @@ class Checker:
         expected = dialect(program.dialect).evaluate(program)
         return dict(self._run(program, expected, {"want_kernel": True}).get("kernel") or {})
 
+    def _check_giant(self, program: Program, tiling: Tiling, options: Mapping[str, str] | None) -> Outcome:
+        """A tile that fails by itself gives its own outcome: that fault needs no giant."""
+        small = self.check(tiling.tile, options=options)
+        if small.verdict not in (Verdict.OK, Verdict.IMPRECISE):
+            return small
+        case = dialect("aten").encode(tiling.tile, tiling.expected) | {
+            "giant": tiling.request(program, small)
+        }
+        rate = _GIANT_ELEMENTS_A_SECOND["cpu" if self.backend.device.startswith("cpu") else "device"]
+        longer = (
+            max(program.elements, *(size * giant.extent_of(program) for size, _ in tiling.row_sizes())) / rate
+        )
+        reply = self._run(tiling.tile, tiling.expected, {"options": dict(options or {})}, case, longer)
+        if "hung" in reply:
+            return Outcome(Verdict.UNDECIDED, f"{reply['hung']}, but a giant case may only be slow")
+        if "results" not in reply:
+            return self._judge(tiling.tile, tiling.expected, reply)
+        outcome = judge_giant(tiling, giant.extent_of(program), small, reply["results"])
+        return replace(outcome, seconds=reply["seconds"])
+
     def _check_pack(
         self, programs: Sequence[Program], group: Sequence[tuple[int, Evaluation]]
     ) -> dict[int, Outcome]:
@@ -155,6 +179,7 @@ class Checker:
         expected: Evaluation | None,
         settings: Mapping[str, Any],
         original: Mapping[str, Any] | None = None,
+        longer: float = 0,
     ) -> dict[str, Any]:
         for earlier in program.earlier:
             self._run(earlier, dialect(earlier.dialect).evaluate(earlier), settings)
@@ -166,7 +191,7 @@ class Checker:
         )
         elements = program.elements
         patience = (self.patience or self.backend.patience) * (1 + len(program.nodes) / 20)
-        patience += (elements + sum(case["sizes"])) / _ELEMENTS_A_SECOND
+        patience += longer + (elements + sum(case["sizes"])) / _ELEMENTS_A_SECOND
         left = self._time_left()
         try:
             reply = self.worker.ask({"do": "run", "case": case, **settings}, min(patience, left))

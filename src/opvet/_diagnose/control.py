@@ -46,6 +46,6 @@ def _in_float32(program: Program, types: set[str]) -> Program:
     for old in sorted(types):
         # Built first, since a recipe gives other values in another type.
         names = [name for name, tensor in program.inputs.items() if tensor.dtype == old]
-        built = {name: replace(program.inputs[name], data=program.inputs[name].values) for name in names}
+        built = {name: replace(program.inputs[name], data=program.inputs[name].tile.values) for name in names}
         program = edits.retyped(edits.with_inputs(program, built), old, "float32")
     return replace(program, earlier=tuple(_in_float32(earlier, types) for earlier in program.earlier))

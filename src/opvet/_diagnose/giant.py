@@ -1,4 +1,4 @@
-"""Diagnosing a giant case. Each try takes seconds, so it is only asked from which size on it fails, and how."""
+"""Diagnosing a giant case. A try takes seconds, so we only ask from which size on it fails, and how."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .._finding import Finding
 from .._judge import Mismatch, Outcome, Symptom, Verdict
 from .._judge.allowance import distance
 from .._judge.giant import Tiling
-from .._program import Program, dtypes, giant, roles
+from .._program import dtypes, giant, roles
 from .._program.facts import Fact
 from .._program.trigger import Condition, Trigger
 from .control import float32_control
@@ -52,7 +52,7 @@ def explain_giant(finding: Finding, checker: Checker) -> Iterator[Finding]:
         outcome = checker.check(smaller)
         if fails(outcome):
             failing = extent
-            # A small case that is silently wrong says more than a large one that crashes, and not the reverse.
+            # A case that is silently wrong says more than one that crashes.
             if outcome.verdict is Verdict.WRONG or finding.verdict is Verdict.CRASH:
                 finding = replace(
                     finding, program=smaller, outcome=outcome, pattern=finding.pattern or pattern_of(outcome)

@@ -57,6 +57,22 @@ class Mismatch:
     excess: float  # the largest error among them, in allowances; inf if none was allowed
 
 
+@dataclass(frozen=True)
+class StrayRows:
+    """The rows of a giant tensor that are off."""
+
+    axis: int
+    extent: int  # of that axis
+    size: int  # of a row, in elements
+    first: int
+    last: int
+    count: int
+
+    def __str__(self) -> str:
+        which = f"row {self.first:,}" if self.count == 1 else f"from {self.first:,} to {self.last:,}"
+        return f"{self.count:,} of its {self.extent:,} rows along axis {self.axis} ({which})"
+
+
 @dataclass(frozen=True, eq=False)
 class Outcome:
     verdict: Verdict
@@ -68,3 +84,6 @@ class Outcome:
     actual: Mapping[str, np.ndarray] = field(default_factory=dict)  # in the backend's own dtypes
     precision: Precision = field(default_factory=Precision)
     seconds: float = 0.0  # that the backend took to run it, without compiling
+    stray: StrayRows | None = (
+        None  # of a giant case, whose arrays above hold one period, lined up with its tile
+    )

@@ -3,15 +3,31 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from .._errors import Unclaimed
 from . import dtypes
 from .layout import Layout
 from .recipes import Recipe
+
+
+class TooLarge(Unclaimed, LookupError):
+    """The values of a giant tensor were asked for, which only a device holds."""
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """A giant tensor's data is that of one tile, which repeats along this axis."""
+
+    axis: int
+    period: int
+
+    def shape(self, shape: tuple[int, ...], extent: int) -> tuple[int, ...]:
+        return (*shape[: self.axis], extent, *shape[self.axis + 1 :])
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +40,7 @@ class Tensor:
     requires_grad: bool = False
     dynamic: tuple[int, ...] = ()  # axes whose extent the compiler is not told
     private: bool = False  # the values come from a user's model or inputs
+    repeat: Repeat | None = None  # only in a giant Program
 
     @staticmethod
     def of(values: Any, **fields: Any) -> Tensor:
@@ -35,9 +52,18 @@ class Tensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def tile(self) -> Tensor:
+        """One period of a giant tensor. Any other is its own tile."""
+        if self.repeat is None:
+            return self
+        return replace(self, shape=self.repeat.shape(self.shape, self.repeat.period), repeat=None)
+
     @cached_property
     def values(self) -> np.ndarray:
         """The elements, in `dtype`. The array is shared: never write to it."""
+        if self.repeat:
+            raise TooLarge("a giant tensor is never built on the host")
         values = self.data.build(self.shape, self.dtype) if isinstance(self.data, Recipe) else self.data
         if self.layout.broadcast:
             axes = range(len(self.shape))

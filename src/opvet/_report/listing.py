@@ -86,7 +86,7 @@ def _tensor(tensor: Tensor) -> str:
 def reason(program: Program, outcome: Outcome) -> str:
     """What is amiss, in the names that `listing` gives."""
     name = role_names(program)(outcome.subject)
-    if (mismatch := outcome.mismatch) is None:
+    if (mismatch := outcome.mismatch) is None or outcome.stray:
         subject = rf"(?<!\S){re.escape(outcome.subject)}(?= (has|is|was) )"
         return re.sub(subject, lambda _: name, outcome.reason, count=1) if name else outcome.reason
     count, size = int(np.count_nonzero(mismatch.bad)), mismatch.bad.size

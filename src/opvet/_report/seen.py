@@ -46,7 +46,7 @@ def _anonymous(case: Program) -> Program:
 
 def _like(tensor: Tensor, seed: int) -> Recipe:
     """Values of about the same range. Integers keep within theirs, as they may be indices."""
-    values = tensor.values.reshape(-1)[:: max(tensor.size // _SAMPLED, 1)]
+    values = tensor.tile.values.reshape(-1)[:: max(tensor.tile.size // _SAMPLED, 1)]
     if not dtypes.is_float(tensor.dtype):
         return Recipe("integers", seed, int(values.min()), int(values.max())) if values.size else Recipe()
     values = dtypes.widen(values).real

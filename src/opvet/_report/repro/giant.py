@@ -1,4 +1,4 @@
-"""A giant finding's repro: that of its tile, with the inputs repeated and one period of the results read back."""
+"""A giant finding's repro: its tile's, with the inputs repeated and one period of the results read."""
 
 from __future__ import annotations
 
@@ -35,9 +35,8 @@ def steps(finding: Finding, target: Target, attachments: Attachments) -> Steps:
         if tensor.repeat:
             variable, axis = names[tidy(name)], tensor.repeat.axis
             given, kept = (".detach()", ".requires_grad_()") if name in gradients else ("", "")
-            setup.append(
-                f"{variable} = repeated({variable}{given}, {axis}, {extent}, device){kept}  # {list(tensor.shape)}"
-            )
+            whole = f"repeated({variable}{given}, {axis}, {extent}, device){kept}"
+            setup.append(f"{variable} = {whole}  # {list(tensor.shape)}")
             if name == outcome.subject:
                 reading.append(f"{variable} = window({variable}, {axis}, {row}, {tiling.period})")
     if not target.name.endswith(":cpu"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cache
 
@@ -89,12 +90,17 @@ def into_out(program: Program, dice: random.Random) -> Program | None:
 
 def backward(program: Program, dice: random.Random) -> Program | None:
     """The gradients of some of the operands, at values that are off every tie and kink."""
+    return gradients(program, dice, program.inputs)
+
+
+def gradients(program: Program, dice: random.Random, among: Collection[str]) -> Program | None:
     statistics = {ref.name for node in program.nodes for key in _STATISTICS if (ref := node.args.get(key))}
     if program.nodes[-1].op == GRADIENT or preconditions.written_inputs(program) - statistics:
         return None
     free = preconditions.free_inputs(program)
     floats = [name for name, tensor in program.inputs.items() if dtypes.is_float(tensor.dtype)]
     floats = [name for name in floats if name not in statistics and (name in free or name == floats[0])]
+    floats = [name for name in floats if name in among]
     if not floats:
         return None
     linear = preconditions.all_have(program, Trait.SUMS)
@@ -124,7 +130,5 @@ def backward(program: Program, dice: random.Random) -> Program | None:
         "inputs": tuple(map(Ref, wanted)),
         "grad_outputs": tuple(Ref(f"{name}_grad") for name in outputs),
     }
-    gradients = tuple(f"{name}_gradient" for name in wanted)
-    return replace(
-        program, inputs=inputs, nodes=(*program.nodes, Node(GRADIENT, args, gradients)), outputs=gradients
-    )
+    found = tuple(f"{name}_gradient" for name in wanted)
+    return replace(program, inputs=inputs, nodes=(*program.nodes, Node(GRADIENT, args, found)), outputs=found)

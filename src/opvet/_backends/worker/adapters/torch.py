@@ -19,9 +19,9 @@ os.environ["PYTORCH_ENABLE_MPS_FALLBACK"] = "0"
 import numpy as np
 import torch
 
-from .. import aten_case, torch_settings, user_model
+from .. import aten_case, giant, torch_settings, user_model
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|allocate memory|ALLOC_FAILED", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"out of memory|allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 _BROKEN = re.compile(
     r"INTERNAL ASSERT|illegal|misaligned|launch fail|device-side|EXECUTION_FAILED|INTERNAL_ERROR"
 )
@@ -113,18 +113,24 @@ class Backend:
         case = loaded.case
         tensors = [placed.tensor for placed in loaded.inputs]
         try:
+            if "giant" in case:
+                return giant.run(case, tensors, self.device, lambda whole: self._results(loaded, whole))
             self._poison(case)
-            with self.settings(loaded.options), torch.set_grad_enabled(case["backward"]):
-                loaded.precision = torch_settings.precision(self.device, case["ops"])
-                everything = [*self.call(loaded, tensors), *tensors]
-            results = [everything[place] for place in case["results"]]
-            if any(result.device.type != self.device.type for result in results):
-                raise NotImplementedError(f"a result was computed elsewhere than on {self.name}")
-            return [aten_case.to_numpy(result) for result in results]
+            return [aten_case.to_numpy(result) for result in self._results(loaded, tensors)]
         except Exception as error:
             if self._declines(error, case):
                 raise NotImplementedError(str(error)) from error
             raise
+
+    def _results(self, loaded: Loaded, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        case = loaded.case
+        with self.settings(loaded.options), torch.set_grad_enabled(case["backward"]):
+            loaded.precision = torch_settings.precision(self.device, case["ops"])
+            everything = [*self.call(loaded, tensors), *tensors]
+        results = [everything[place] for place in case["results"]]
+        if any(result.device.type != self.device.type for result in results):
+            raise NotImplementedError(f"a result was computed elsewhere than on {self.name}")
+        return results
 
     def call(self, loaded: Loaded, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
         return loaded.function(*tensors)
@@ -142,7 +148,7 @@ class Backend:
 
     def _declines(self, error: Exception, case: Mapping[str, Any]) -> bool:
         text = str(error)
-        if isinstance(error, (NotImplementedError, Warning)) or _OUT_OF_MEMORY.search(text):
+        if isinstance(error, (NotImplementedError, Warning, MemoryError)) or _OUT_OF_MEMORY.search(text):
             return True
         if _BROKEN.search(text):
             return False
