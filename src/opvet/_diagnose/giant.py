@@ -22,13 +22,16 @@ _FROM_THE_TOP = 4  # tries at the limits next below the failing size, before hal
 _CLOSE_ENOUGH = 64  # away from those limits, the search ends within this share of the size
 
 
-def fails(outcome: Outcome) -> bool:
+def _fails(outcome: Outcome) -> bool:
     return outcome.verdict in (Verdict.WRONG, Verdict.CRASH)
 
 
 def explain_giant(finding: Finding, checker: Checker) -> Iterator[Finding]:
-    """The finding, again each time that more is known of it. Its tile alone must be right."""
+    """The finding, again each time that more is known of it. One that its tile shows is no giant any more."""
     program, tiling = finding.program, Tiling.of(finding.program)
+    if finding.outcome.stray is None and (small := checker.check(tiling.tile)).verdict is finding.verdict:
+        yield replace(finding, program=tiling.tile, outcome=small, first_seen=tiling.tile)
+        return
     rows = [tensor.tile.size // tiling.period for tensor in program.inputs.values() if tensor.repeat]
     rows += [size for size, _ in tiling.row_sizes()]
     marks = sorted(
@@ -43,19 +46,19 @@ def explain_giant(finding: Finding, checker: Checker) -> Iterator[Finding]:
     passing, failing = tiling.period, giant.extent_of(program)
     first = finding.outcome.stray.first if finding.outcome.stray else 0
     hints = [first + 1, first]
-    finding = replace(finding, pattern=pattern_of(finding.outcome))
+    finding = replace(finding, pattern=_pattern(finding.outcome))
     yield finding
     tries = 0
     while extent := _next_extent(passing, failing, hints, marks, tries):
         tries += 1
         smaller = giant.with_extent(program, extent)
         outcome = checker.check(smaller)
-        if fails(outcome):
+        if _fails(outcome):
             failing = extent
             # A case that is silently wrong says more than one that crashes.
             if outcome.verdict is Verdict.WRONG or finding.verdict is Verdict.CRASH:
                 finding = replace(
-                    finding, program=smaller, outcome=outcome, pattern=finding.pattern or pattern_of(outcome)
+                    finding, program=smaller, outcome=outcome, pattern=finding.pattern or _pattern(outcome)
                 )
                 hints += [outcome.stray.first + 1, outcome.stray.first] if outcome.stray and not first else []
         elif outcome.verdict is Verdict.OK:
@@ -82,7 +85,7 @@ def _next_extent(passing: int, failing: int, hints: list[int], marks: list[int],
 
 
 def _with_trigger(finding: Finding, passing: int, failing: int, rows: list[int]) -> Finding:
-    """All that is larger than the largest size known to pass, so that a guard is never too narrow."""
+    """From the largest size known to pass, so that a guard is not too narrow, unless that is far below."""
     program = finding.program
     operands = [
         (index, slot, program.inputs[name])
@@ -97,9 +100,10 @@ def _with_trigger(finding: Finding, passing: int, failing: int, rows: list[int])
     # A grid has 65,535 blocks along most axes: a limit that counts rows, whatever they hold.
     if failing - passing == 1 and passing in (2**16 - 1, 2**16) and max(rows) * failing < 2**31:
         fact, row = Fact("extent", slot, tensor.repeat.axis, index), 1
+    least = passing * row + 1 if failing <= 3 * passing else failing * row
     return replace(
         finding,
-        trigger=Trigger.of(program, [Condition(fact, ">=", passing * row + 1)]),
+        trigger=Trigger.of(program, [Condition(fact, ">=", least)]),
         neighbour=f"{fact} {_counted(failing * row)} fails; {_counted(passing * row)} passes",
     )
 
@@ -109,7 +113,7 @@ def _counted(count: int) -> str:
     return f"{count:,} (2^{power})" if count == 2**power and power > 20 else f"{count:,}"
 
 
-def pattern_of(outcome: Outcome) -> str:
+def _pattern(outcome: Outcome) -> str:
     stray, mismatch = outcome.stray, outcome.mismatch
     if stray is None or mismatch is None or outcome.symptom is not Symptom.VALUES:
         return ""

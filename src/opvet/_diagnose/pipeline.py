@@ -12,9 +12,11 @@ from .._check import Checker
 from .._finding import Finding
 from .._judge import Symptom
 from .._program import Program
+from .._program.giant import is_giant
 from .._program.trigger import Trigger
 from . import control, patterns, switches
 from .explain import explain
+from .giant import explain_giant
 from .identity import identify
 from .lab import Lab, StageOver
 from .look import Look
@@ -60,6 +62,11 @@ class Diagnosis:
     def run(self, seconds: float) -> None:
         """Raises OutOfTime when the checker's deadline passes."""
         lab, started = self._lab, time.monotonic()
+        if is_giant(self._finding.program):
+            for self._finding in explain_giant(self._finding, lab.checker):
+                pass
+            if is_giant(self._finding.program):
+                return
         with self._impatient():
             lab.until = started + _SHRINKING * seconds
             with contextlib.suppress(StageOver):
