@@ -72,15 +72,15 @@ class Sample:
         predicted = dtypes.widen(np.asarray(predicted)) * 1.0
         rounded = dtypes.widen(dtypes.convert(predicted, self.dtype))
         roundoff = dtypes.float_format(self.dtype).roundoff
-        slack = self.allowance + min(32 * roundoff, 2**-6) * (abs(predicted) + typical(predicted))
+        slack = self.allowance + min(1024 * roundoff, 2**-6) * (abs(predicted) + typical(predicted))
         slack = np.where(self.bad, np.fmin(slack, abs(actual - self.expected) / 8), slack)
         near = np.isfinite(predicted) & (abs(actual - predicted) <= slack)
         return np.asarray(same | near | (actual == rounded) | np.isinf(self.allowance))
 
 
 def typical(values: np.ndarray) -> float:
-    """The median size of the finite values."""
-    sizes = abs(values[np.isfinite(values)])
+    """The median size of the values that are finite and not 0."""
+    sizes = abs(values[np.isfinite(values) & (values != 0)])
     return float(np.median(sizes)) if sizes.size else 0.0
 
 
@@ -174,7 +174,7 @@ class Evidence:
     def _grown(self, variables: Sequence[variants.Variable], step: int) -> Sample | None:
         """With every extent larger, or else as many as can be while the fault stays."""
         start = program = self.given.program
-        room = 8 * max(start.elements, self.given.actual.size)
+        room = 3 * max(start.elements, self.given.actual.size)
         for variable in variables:
             program = (
                 variants.grown(program, variable, variants.extents(variable.extent, step)[0], room) or program

@@ -12,8 +12,8 @@ from ..._errors import InvalidProgram, Unclaimed
 from ..._program import Program, Tensor, dtypes, edits, roles
 from ..._program.resize import Variable, resize, variables
 
-LARGEST = 1 << 23  # the elements of a case that is still worth running again
-_ROOM = 1 << 18
+LARGEST = 1 << 21  # the elements of a case that is still worth running again
+_ROOM = 1 << 13  # what any case may grow to; judging a wrong one takes many runs of the reference
 
 Filling = Callable[[Tensor, np.random.Generator], np.ndarray]
 
