@@ -7,9 +7,10 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import islice
 
-from .._backends import Worker
+from .._backends import Description, Worker
 from .._check import Checker, OutOfTime
 from .._errors import UsageError
 from .._judge import Outcome
@@ -20,6 +21,7 @@ from .._sweep.case import Case
 from .._sweep.coverage import Coverage
 from .._sweep.names import dtypes_named
 from .._sweep.plan import Plan, Request, plan
+from . import models
 from .session import Session, Settings
 
 _DIAGNOSIS_SHARE = 0.3  # of the time, while there are cases left to check
@@ -34,7 +36,7 @@ def sweep(request: Request, settings: Settings) -> Report:
     _check(request)
     with Session(settings, "sweep") as session:
         session.progress("starting")
-        _Sweep(session, plan(request, session.checker.backend, settings.seed), request.cases).run()
+        _Sweep(session, _plan(request, session.checker.backend, settings), request.cases).run()
     return session.report
 
 
@@ -43,7 +45,12 @@ def listing(request: Request, settings: Settings, count: int) -> Iterator[tuple[
     _check(request)
     with Worker(settings.backend) as worker:
         backend = worker.describe()
-    return islice(_built(plan(request, backend, settings.seed)), count)
+    return islice(_built(_plan(replace(request, cases=count), backend, settings)), count)
+
+
+def _plan(request: Request, backend: Description, settings: Settings) -> Plan:
+    model = request.like and models.load(request.like, None, {}, settings.seed, backend.dialect)
+    return plan(request, backend, settings.seed, model.program if model else None, settings.deadline)
 
 
 def _check(request: Request) -> None:
@@ -81,13 +88,15 @@ class _Sweep:
         session = self._session
         for note in self._plan.notes:
             session.note(note)
-        planned = self._plan.operators()
         with ThreadPoolExecutor(len(session.checkers)) as pool:
             others = [pool.submit(self._work, checker) for checker in session.checkers[1:]]
             try:
                 self._work(session.checker)
             finally:
                 with self._lock:
+                    planned = self._plan.operators()
+                    for note in (note for _, source in self._plan.sources for note in source.notes):
+                        session.note(note)
                     session.details["coverage"] = self._coverage.as_json(planned)
                     session.summary += self._coverage.summary(planned)
             for other in others:

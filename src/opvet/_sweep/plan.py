@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._backends import Description
-from . import cover
+from .._errors import UsageError
+from .._program import Program
+from . import borrowed, cover, giant, graphs
 from .case import Case, Selection, Source
 from .families import FAMILIES
 from .names import DIALECTS, dtypes_named, operators_named
@@ -40,12 +43,36 @@ class Plan:
         return set(filter(self.selection.wants_op, known))
 
 
-def plan(request: Request, backend: Description, seed: int) -> Plan:
-    """Raises UsageError for a name that selects nothing."""
+def plan(
+    request: Request,
+    backend: Description,
+    seed: int,
+    model: Program | None = None,
+    deadline: float = math.inf,
+) -> Plan:
+    """`model` is the one that `request.like` names. Raises UsageError for a name that selects nothing."""
     dialect = backend.dialect
     sources = [(6.0, cover.source("families", FAMILIES))]
-    ops, foreign = operators_named(request.ops, dialect, [source for _, source in sources])
+    if model:
+        sources.append((18.0, borrowed.of_model(model)))
+    names = [name for name in request.ops if name.lower() not in graphs.NAMES]
+    ops, foreign = operators_named(names, dialect, [*(source for _, source in sources), borrowed.STANDARD])
+    if model:
+        ops = frozenset(op for op in model.ops if ops is None or op in ops)
+    selection = Selection(dialect, seed, ops, dtypes_named(request.dtypes))
     note = f"Left out, as this backend runs {DIALECTS[dialect]} operators: {', '.join(foreign)}."
-    return Plan(
-        Selection(dialect, seed, ops, dtypes_named(request.dtypes)), sources, (note,) if foreign else ()
-    )
+    notes = (note,) if foreign else ()
+    if request.giant:
+        if dialect != "aten":
+            raise UsageError(
+                "--giant builds and compares its tensors on the device, which takes PyTorch. "
+                "Choose a backend such as torch:cuda."
+            )
+        return Plan(selection, [(1.0, giant.source(deadline))], notes)
+    around = len(names) < len(request.ops)
+    if around and not names:
+        return Plan(selection, [(1.0, graphs.source(around))], notes)
+    alone = not any(next(source.cases(selection), None) for _, source in sources)
+    sources.append((2.5, borrowed.installed(dialect, deadline, patient=alone or request.cases is not None)))
+    sources.append((3.5 if backend.fuses or around else 0.3, graphs.source(around)))
+    return Plan(selection, sources, notes)
