@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections import Counter
@@ -10,7 +11,7 @@ from typing import Any
 
 from .._backends import BackendSpec, Worker
 from .._check import Checker, OutOfTime
-from .._dialects import Model, dialect
+from .._dialects import Model, Trait, dialect
 from .._errors import InvalidProgram, Unclaimed, UsageError
 from .._finding import Finding
 from .._judge import Outcome, Verdict
@@ -20,6 +21,7 @@ from . import models
 from .session import Session, Settings
 
 _DIAGNOSIS_SECONDS = 600.0  # for one finding, when the command has no budget
+_MARGINAL_SECONDS = 3.0  # for all marginal findings together, at least
 
 
 def verify(model: Any, inputs: Any, dims: Mapping[str, int], settings: Settings) -> Report:
@@ -97,15 +99,24 @@ def _blame_the_whole(session: Session, model: Model, whole: Outcome) -> Outcome:
 
 
 def _diagnose(session: Session) -> None:
+    """Every node has been checked by now, so the run is complete even if the time ends here."""
     casebook, done = session.casebook, 0
-    while casebook.pending:
-        session.progress("shrinking", done, done + casebook.pending)
-        left = session.deadline - time.monotonic()
-        if left <= 0:
-            raise OutOfTime
-        kinds = len({finding.program.ops for finding in casebook.findings if not finding.trigger})
-        casebook.diagnose_next(session.checker, min(left / max(kinds, 1), _DIAGNOSIS_SECONDS))
-        done += 1
+    spare = max(_MARGINAL_SECONDS, (time.monotonic() - session.settings.started) / 10)
+    with contextlib.suppress(OutOfTime):
+        while casebook.pending and spare > 0 and (left := session.deadline - time.monotonic()) > 0:
+            session.progress("shrinking", done, done + casebook.pending)
+            waiting = [finding for finding in casebook.findings if not finding.trigger]
+            seconds = min(left / max(len(waiting), 1), _DIAGNOSIS_SECONDS)
+            marginal = all(_is_marginal(finding.outcome) for finding in waiting)
+            started = time.monotonic()
+            casebook.diagnose_next(session.checker, min(seconds, spare) if marginal else seconds)
+            spare -= time.monotonic() - started if marginal else 0
+            done += 1
+
+
+def _is_marginal(outcome: Outcome) -> bool:
+    """So near its allowance that it comes and goes with the values, and has no trigger to find."""
+    return outcome.verdict is Verdict.IMPRECISE and bool(outcome.mismatch and outcome.mismatch.excess < 4)
 
 
 def _mark_reach(session: Session, model: Model, whole: Outcome, search: Search) -> None:
@@ -132,6 +143,10 @@ def _summarise(session: Session, search: Search, whole: Outcome | None) -> None:
         nodes_not_judged=dict(left),
         whole={"verdict": str(whole.verdict), "reason": whole.reason} if whole else None,
     )
+    traits = dialect(search.parts.trace.program.dialect).traits
+    computing = {index for index, node in enumerate(search.parts.nodes) if Trait.EXACT not in traits(node)}
+    if computing and computing.isdisjoint(search.judged) and not (whole and whole.verdict.judged):
+        session.incomplete = True  # that data can be moved says nothing of the model
     others = "".join(f", {count:,} {verdict}" for verdict, count in left.most_common())
     session.summary.append(f"Nodes: {judged:,} of {total:,} judged{others}.")
     if whole is None:
