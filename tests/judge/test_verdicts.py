@@ -1,0 +1,155 @@
+"""The judge on results made by hand: lawful ones pass, and faulty ones do not."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from opvet._dialects import Precision, aten
+from opvet._dialects.aten.arrays import to_numpy
+from opvet._dialects.aten.record import record
+from opvet._judge import Symptom, Verdict, judge
+
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def normal(*shape, dtype=torch.float32, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape))).to(dtype)
+
+
+def judged(function, inputs, backend, precision=None, witness=None):
+    """The outcome if a backend computed `function` as `backend` does."""
+    program = record(function, inputs).program
+    results = backend(*inputs)
+    results = results if isinstance(results, (tuple, list)) else [results]
+    actual = dict(zip(program.outputs, map(to_numpy, results), strict=True))
+    return judge(program, aten.evaluate(program), actual, precision, witness)
+
+
+def verdict(*args, **kwargs):
+    return judged(*args, **kwargs).verdict
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("terms", [7, 4099])
+@pytest.mark.parametrize("data", [lambda x: x, torch.sign], ids=["ordinary", "signs"])
+def test_another_order_of_summation_is_ok(dtype, terms, data):
+    inputs = data(normal(9, terms, dtype=dtype)), data(normal(terms, 11, dtype=dtype))
+    assert (
+        verdict(torch.mm, inputs, lambda a, b: (a.flip(1).float() @ b.flip(0).float()).to(dtype))
+        is Verdict.OK
+    )
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("terms", [7, 4099])
+def test_one_dropped_term_is_wrong_on_exact_data(dtype, terms):
+    inputs = normal(9, terms, dtype=dtype).sign(), normal(terms, 11, dtype=dtype).sign()
+    assert verdict(torch.mm, inputs, lambda a, b: a[:, :-1] @ b[:-1]) is Verdict.WRONG
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    "function", [torch.exp, F.gelu, lambda x: x.softmax(-1), lambda x: F.layer_norm(x, [33])]
+)
+def test_stock_kernels_are_ok_and_one_misplaced_element_is_wrong(dtype, function):
+    def misplaced(x):
+        result = function(x)
+        result.view(-1)[result.argmax()] = result.min()
+        return result
+
+    inputs = (normal(5, 33, dtype=dtype),)
+    assert verdict(function, inputs, function) is Verdict.OK
+    assert verdict(function, inputs, misplaced) is Verdict.WRONG
+
+
+def test_an_error_grows_from_ok_through_imprecise_to_wrong():
+    def off_by(ulps):
+        return verdict(
+            torch.exp, (normal(200).clamp(-1, 1),), lambda x: (x.double().exp() * (1 + ulps * 2**-23)).float()
+        )
+
+    assert [off_by(2), off_by(40), off_by(4000)] == [Verdict.OK, Verdict.IMPRECISE, Verdict.WRONG]
+
+
+def test_a_stated_precision_is_judged_by_that_precision():
+    def through_half(a, b):
+        return a.half().float() @ b.half().float()
+
+    inputs = normal(8, 32), normal(32, 8)
+    assert verdict(torch.mm, inputs, through_half) is Verdict.WRONG
+    assert verdict(torch.mm, inputs, through_half, Precision(matrix={"float32": "tfloat32"})) is Verdict.OK
+
+
+def test_exact_operators_get_no_room():
+    halves = (torch.tensor([0.5, 1.5, 2.5]),)
+    assert verdict(torch.round, halves, lambda x: (x + 0.5).floor()) is Verdict.WRONG
+    assert verdict(lambda x: x.flip(0), halves, lambda x: x.flip(0).nextafter(x * 9)) is Verdict.WRONG
+
+
+def test_a_comparison_is_made_in_the_operands_own_dtype():
+    inputs = (torch.tensor([0.1, 0.2], dtype=torch.float16),)
+    assert verdict(lambda x: x == 0.1, inputs, lambda x: torch.tensor([True, False])) is Verdict.OK
+
+
+def test_a_quantiser_may_tip_either_way_at_an_edge_and_nowhere_else():
+    def quantise(x):
+        return (x * 1.1 * 10).to(torch.int32).float()
+
+    edges = (torch.arange(1, 2001) / 11,)
+    assert verdict(quantise, edges, lambda x: (x * 11).to(torch.int32).float()) is Verdict.OK
+    assert verdict(quantise, (edges[0] + 0.06,), lambda x: (x * 11).round()) is Verdict.WRONG
+
+
+def test_only_out_of_range_casts_are_open():
+    def saturating(x):
+        return x.clamp(-128, 127).to(torch.int8)
+
+    def cast(x):
+        return x.to(torch.int8)
+
+    assert verdict(cast, (torch.tensor([300.0, 5.0]),), saturating) is Verdict.UNDECIDED
+    assert verdict(cast, (torch.tensor([300.0, -5.0]),), lambda x: saturating(x).abs()) is Verdict.WRONG
+    assert verdict(cast, (torch.tensor([300, 5]),), saturating) is Verdict.WRONG
+
+
+def test_ties_are_free_unless_the_sort_is_stable():
+    inputs = (torch.tensor([2.0, 1.0, 2.0]),)
+
+    def giving(*indices):
+        return lambda x: (x.sort().values, torch.tensor(indices))
+
+    assert not verdict(torch.sort, inputs, giving(1, 2, 0)).faulty
+    assert verdict(torch.sort, inputs, giving(1, 2, 2)) is Verdict.WRONG
+    assert verdict(torch.sort, inputs, giving(0, 1, 2)) is Verdict.WRONG
+    assert verdict(lambda x: x.sort(stable=True), inputs, giving(1, 2, 0)) is Verdict.WRONG
+
+
+def test_a_case_that_zeros_would_pass_is_undecided():
+    def cancelling(x):
+        return (x + 1e9) - 1e9 + x * 1e-3
+
+    assert verdict(cancelling, (normal(16),), lambda x: x * 1.1e-3) is Verdict.UNDECIDED
+
+
+def test_a_second_implementation_that_sides_with_the_backend_leaves_it_undecided():
+    inputs = (normal(4),)
+    shifted = {"exp": to_numpy(inputs[0].exp() + 1)}
+    assert verdict(torch.exp, inputs, lambda x: x.exp() + 1, witness=lambda: shifted) is Verdict.UNDECIDED
+
+
+def test_nan_for_a_number_and_a_number_for_nan_are_wrong():
+    assert verdict(torch.exp, (normal(4),), lambda x: x * np.nan) is Verdict.WRONG
+    assert verdict(torch.exp, (normal(4) * np.nan,), torch.zeros_like) is Verdict.WRONG
+
+
+def test_shape_and_dtype_are_judged():
+    assert judged(torch.exp, (normal(4),), lambda x: x.exp()[None]).symptom is Symptom.SHAPE
+    assert judged(torch.exp, (normal(4),), lambda x: x.exp().double()).symptom is Symptom.DTYPE
+
+
+def test_a_naive_sum_of_equal_terms_is_not_wrong_but_zero_is():
+    inputs = (torch.full((200_000,), 0.1),)
+    naive = torch.tensor(np.cumsum(inputs[0].numpy(), dtype=np.float32)[-1])
+    assert verdict(torch.sum, inputs, lambda x: naive) is not Verdict.WRONG
+    assert verdict(torch.sum, inputs, lambda x: naive * 0) is Verdict.WRONG
