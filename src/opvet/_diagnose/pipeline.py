@@ -63,8 +63,8 @@ class Diagnosis:
         """Raises OutOfTime when the checker's deadline passes."""
         lab, started = self._lab, time.monotonic()
         if is_giant(self._finding.program):
-            for self._finding in explain_giant(self._finding, lab.checker):
-                pass
+            for finding in explain_giant(self._finding, lab.checker):
+                self._finding = finding
             if is_giant(self._finding.program):
                 return
         with self._impatient():
