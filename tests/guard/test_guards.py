@@ -386,3 +386,21 @@ assert not {"onnx", "onnxruntime", "ml_dtypes", "rich", "typer"} & set(sys.modul
     subprocess.run(
         [sys.executable, "-W", "error::RuntimeWarning", "-c", script], cwd=tests, check=True, timeout=120
     )
+
+
+def test_on_a_vendors_device_the_catalogue_applies_and_the_cpu_is_the_last_resort():
+    script = """
+import torch, fake_musa
+from opvet import guard
+half = torch.full((2, 2), 300.0).half().to("musa")
+product = lambda: torch.mm(half, half, out_dtype=torch.float32).cpu().tolist()
+assert product() == [[0.0] * 2] * 2
+last_resort = guard.Guard("scan", "aten.cumsum", "musa", lambda: True, guard.remedies.on_cpu)
+guard.install(*guard.CATALOGUE, last_resort)
+assert product() == [[180000.0] * 2] * 2
+scanned = half.cumsum(0)
+assert (scanned.device.type, scanned.cpu().tolist()) == ("musa", [[300.0] * 2, [600.0] * 2])
+assert [status.name for status in guard.status() if status.hits] == ["musa-mm-out-dtype", "scan"]
+"""
+    command = [sys.executable, "-W", "error::RuntimeWarning", "-c", script]
+    subprocess.run(command, cwd=Path(__file__).parent, check=True, timeout=120)

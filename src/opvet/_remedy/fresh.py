@@ -74,10 +74,17 @@ def _other_attribute(program: Program, chance: random.Random) -> Iterator[Progra
     if numbers:
         key, arg = chance.choice(list(numbers.items()))
         if isinstance(arg, tuple):
-            changed: object = tuple(item + chance.randrange(3) for item in arg)
+            changed: object = tuple(max(item + chance.randrange(-1, 3), min(item, 0)) for item in arg)
         else:
             changed = not arg if isinstance(arg, bool) else arg + chance.choice((1, -1))
         yield edits.with_argument(program, index, key, changed)
+
+
+def _other_order(program: Program, chance: random.Random) -> Iterator[Program]:
+    names = roles.data_inputs(program)
+    if len(names) > 1:
+        first, second = chance.sample(names, 2)
+        yield edits.with_inputs(program, {first: program.inputs[second], second: program.inputs[first]})
 
 
 def _is_list(arg: object) -> bool:
@@ -90,6 +97,7 @@ _EDITS: Sequence[Edit] = (
     _other_rank,
     _other_dtype,
     _other_layout,
+    _other_order,
     *[_other_attribute] * 2,
 )
 
@@ -99,16 +107,30 @@ def fresh_cases(root: Program, meets: Callable[[Program], bool], count: int, see
     chance = random.Random(seed)
     most = 4 * root.elements + _ROOM
     found: list[Program] = []
+    roots = [root, _roomy(root, meets, most)] if meets(root) else [root]
     for _ in range(count * _ATTEMPTS):
         if len(found) == count:
             break
-        start = chance.choice([root, *found[-3:], *found[-1:] * 4])
+        start = chance.choice([*roots, *roots[1:], *found[-3:], *found[-1:] * 4])
         proposals = islice(chance.choice(_EDITS)(start, chance), _PROPOSALS)
         fitting = (
             case for case in proposals if case.elements <= most and meets(case) and _is_valid(case, most)
         )
         found += islice(fitting, 1)
     return found
+
+
+def _roomy(case: Program, meets: Callable[[Program], bool], most: int) -> Program:
+    """A smallest case leaves most attributes no room to matter, or to be valid."""
+    for name, axis in reversed(resize.free_axes(case)):
+        if case.inputs[name].shape[axis] < 3:
+            extent = 9 if name == next(iter(case.inputs)) and axis > 1 else 3
+            proposals = islice(resize.resized(case, name, axis, extent), _PROPOSALS)
+            fitting = (
+                new for new in proposals if new.elements <= most and meets(new) and _is_valid(new, most)
+            )
+            case = next(fitting, case)
+    return case
 
 
 def _is_valid(program: Program, most: int) -> bool:

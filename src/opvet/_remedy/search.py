@@ -88,10 +88,11 @@ def search(
             continue
         rejected[remedy.name] = reason
         alone = _shape_of(_rewritten(remedy, case))
+        stand_in = alone is None  # a second remedy for the cases that the first declines is no second step
         for other in singles:
             pair = combine(remedy, other)
             if other is not remedy and _shape_of(_rewritten(pair, case)) != alone:
-                heapq.heappush(queue, (pair.rank, next(order), pair, False))
+                heapq.heappush(queue, (pair.rank - _PAIR_RANK * stand_in, next(order), pair, False))
     return Search(None, rejected)
 
 

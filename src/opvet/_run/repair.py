@@ -30,7 +30,7 @@ from .models.files import check_readable
 from .session import Session, Settings
 from .verify import examine
 
-_EDITORS = {".onnx": ".._remedy.onnx.editor"}  # by suffix, the module of an `Editor`
+_EDITORS = {".onnx": ".._remedy.onnx.editor", ".pt2": ".._remedy.aten.editor"}  # modules of an `Editor`
 _ROUNDS = 4  # a rewrite may uncover a fault, or meet one together with its neighbours
 _TIMING_SECONDS = 1.0
 _MOST_REPEATS = 30

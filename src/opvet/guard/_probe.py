@@ -64,6 +64,8 @@ def probe(
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides and offset, which `clone` would tidy."""
+    if tensor.is_contiguous() and not tensor.storage_offset():
+        return tensor.clone()
     span = sum((extent - 1) * step for extent, step in zip(tensor.shape, tensor.stride())) + 1
     length = tensor.storage_offset() + span if tensor.numel() else 0
     memory = tensor.as_strided((length,), (1,), 0).clone()

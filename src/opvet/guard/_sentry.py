@@ -66,7 +66,7 @@ class Sentry:
         with self._at_kernel_level():
             error = _error_of(lambda: self.op.faulty(args))
             if error:
-                return self._unmended(kernel, args, f"its trigger raised {error!r}")
+                return self._unmended(args, f"its trigger raised {error!r}")
             capturing = is_capturing(device)
             if not capturing:
                 self._probe(device, kernel)
@@ -83,7 +83,7 @@ class Sentry:
             failure = error
         else:
             if result is NotImplemented:
-                return self._unmended(kernel, args, "no remedy fits it")
+                return self._unmended(args, "no remedy fits it")
             with self._counting:
                 self.hits += 1
             return result if self.op.targets else _laid_out(result, layouts, args)
@@ -98,8 +98,8 @@ class Sentry:
                 return result
         return NotImplemented
 
-    def _unmended(self, kernel: Kernel, args: Args, why: str) -> Any:
-        result = kernel(args)
+    def _unmended(self, args: Args, why: str) -> Any:
+        result = self.op(**args)  # past this guard, but not past the others
         self._warn_once("unmended", f"left a call of {self.guard.op} as it was, and it may be wrong: {why}")
         return result
 

@@ -84,7 +84,7 @@ class _Function:
                 lines += _buffer_round(variable, tensor, attachments)
                 source = f"buffer{_as_strided(tensor)}"
             else:
-                source = _laid_out(variable, tensor, attachments)
+                source = laid_out(variable, tensor, attachments)
             remark = (
                 f"  # {', '.join(tensor.layout.kinds)}"
                 if "as_strided" in source and tensor.layout.kinds
@@ -133,7 +133,7 @@ def _dense(name: str, values: np.ndarray, attachments: Attachments) -> str:
     return f"torch.from_numpy({bits}).view(torch.{dtype}).to(device)"
 
 
-def _laid_out(name: str, tensor: Tensor, attachments: Attachments) -> str:
+def laid_out(name: str, tensor: Tensor, attachments: Attachments) -> str:
     """Views are made on the device, since a copy to it may tidy them."""
     layout, shape, values = tensor.layout, tensor.shape, tensor.values
     if layout.plain or not tensor.size:

@@ -15,6 +15,11 @@ _MOST_PIECES = 4096
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128, 256)
 
 
+def _static(axes: Sequence[Axis]) -> list[Axis]:
+    """In an exported graph an extent may be a symbol."""
+    return [axis for axis in axes if isinstance(axis.extent, int) and axis.extent]
+
+
 def _pieces(op: Operator, args: Args, axis: Axis) -> list[Args] | None:
     """The fewest pieces that are clear of the trigger, each a power of two long but for the last."""
     length = 1 << max((axis.extent - 1).bit_length() - 1, 0)
@@ -28,7 +33,7 @@ def _pieces(op: Operator, args: Args, axis: Axis) -> list[Args] | None:
 
 
 def _fewest_pieces(op: Operator, args: Args, axes: Sequence[Axis]) -> tuple[Axis, list[Args]] | None:
-    ways = [(axis, pieces) for axis in axes if (pieces := _pieces(op, args, axis))]
+    ways = [(axis, pieces) for axis in _static(axes) if (pieces := _pieces(op, args, axis))]
     return min(ways, key=lambda way: len(way[1]), default=None)
 
 
@@ -44,7 +49,7 @@ def split(op: Operator, **args: Any) -> Any:
     return tuple(torch.cat(parts, axis.result) for parts in zip(*results))
 
 
-def _summed_axes(op: Operator, args: Args) -> Iterator[Axis]:
+def summed_axes(op: Operator, args: Args) -> Iterator[Axis]:
     if factors_of(op):
         left, right, *_ = factors_of(op)
         yield Axis(args[left].shape[-1], {left: -1, right: -2}, 0)
@@ -64,7 +69,7 @@ def split_sum(op: Operator, **args: Any) -> Any:
     if dtype in HALVES and all(item.dtype == dtype for item in operands):  # each part would be rounded
         result = split_sum(op, **map_tensors(torch.Tensor.float, args))
         return result if result is NotImplemented else result.to(dtype)
-    way = _fewest_pieces(op, args, list(_summed_axes(op, args)))
+    way = _fewest_pieces(op, args, list(summed_axes(op, args)))
     if way is None:
         return NotImplemented
     axis, (first, *rest) = way
@@ -100,7 +105,7 @@ def _would_be_clear(op: Operator, args: Args, axis: Axis, extent: int) -> bool:
 
 def pad_to_multiple(op: Operator, **args: Any) -> Any:
     """Pad an independent axis to a multiple, and slice the result"""
-    axes = [axis for axis in independent_axes(op, args) if axis.extent]
+    axes = _static(independent_axes(op, args))
     for multiple in _MULTIPLES:
         for axis in axes:
             extent = -(-axis.extent // multiple) * multiple

@@ -24,12 +24,12 @@ def through_out(op: Operator, **args: Any) -> Any:
     # A generated form only calls the functional one again.
     if other is None or op.targets or not tensors or "generated" in other.tags:
         return NotImplemented
-    device = next((item.device for item in tensors if item.device.type != "cpu"), tensors[0].device)
+    placed = next((item for item in tensors if item.device.type != "cpu"), tensors[0])
     try:
         described = tensors_in(op.on_meta(args))
     except NotImplementedError:
         return NotImplemented
-    outs = [torch.empty(item.shape, dtype=item.dtype, device=device) for item in described]
+    outs = [placed.new_empty(item.shape, dtype=item.dtype) for item in described]
     return (
         other(**args, **dict(zip(other.targets, outs))) if len(outs) == len(other.targets) else NotImplemented
     )

@@ -1,0 +1,143 @@
+"""Remedies for the nodes of an exported graph. No trigger is at hand there, so each brings its own."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..._dialects.aten.arrays import lay_out
+from ..._program import Program
+from ...guard import remedies
+from ...guard._operator import Args, Operator, map_tensors, operator
+from ...guard.remedies._axes import summed_axes
+from ...guard.remedies._independence import independent_axes
+from ..search import Remedy
+from .rewriting import RANKS, Mending, Method, function_of, mended
+
+_LIMITS = (32768, 1024, 32, 4, 1)
+_MULTIPLES = (4, 32)
+_MOST_PIECES = 256
+
+
+@dataclass(frozen=True)
+class Step:
+    """A method for every kernel call that meets `faulty`."""
+
+    method: Method
+    faulty: Callable[[Operator, Args], Any] = lambda op, args: True
+
+    def plan(self, func: Any) -> tuple[Operator, Method] | None:
+        composite = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+        if func.namespace != "aten" or func.is_view or composite or torch.Tag.inplace_view in func.tags:
+            return None
+        op = operator(str(func))
+        return op.with_trigger(lambda args: self.faulty(op, args)), self.method
+
+
+@dataclass(frozen=True, eq=False)
+class Rewritten(Program):
+    """Its extents are numbers where a graph's may be symbols, so a graph takes the steps, not the nodes."""
+
+    steps: tuple[Step, ...] = ()
+
+
+@contextlib.contextmanager
+def on_any_device() -> Iterator[None]:
+    """Taking attention apart would otherwise name a kernel that only the CPU has."""
+    with sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
+def _opaque_operands(op: Operator, **args: Any) -> Any:
+    """Read the operands through a copy that no compiler fuses"""
+
+    def copied(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.masked_scatter(tensor.new_zeros((), dtype=torch.bool), tensor.new_zeros(1))
+
+    written = op.written(args)
+    read = {name: map_tensors(copied, value) for name, value in args.items() if name not in written}
+    return op(**{**args, **read})
+
+
+def _of_axis(
+    axes: Callable[..., Any], place: int, test: Callable[[int], bool]
+) -> Callable[[Operator, Args], bool]:
+    def faulty(op: Operator, args: Args) -> bool:
+        found = list(axes(op, args))
+        return len(found) >= -place and isinstance(found[place].extent, int) and test(found[place].extent)
+
+    return faulty
+
+
+def _steps() -> Iterator[tuple[str, int, Step]]:
+    by_extent = (remedies.split, remedies.split_sum, remedies.pad_to_multiple)
+    for function, rank in {**RANKS, _opaque_operands: 4}.items():
+        if function not in by_extent:
+            method = Method((function,))
+            yield method.name, rank, Step(method)
+    split, split_sum, pad = (Method((function,)) for function in by_extent)
+    for dearer, limit in enumerate(_LIMITS):
+
+        def over(extent: int, limit: int = limit) -> bool:
+            return limit < extent <= limit * _MOST_PIECES
+
+        rank = RANKS[remedies.split] + 2 * dearer
+        for place in (-1, -2, -3):
+            name = f"split independent axis {place} into pieces of {limit:,}"
+            yield name, rank, Step(split, _of_axis(independent_axes, place, over))
+        yield (
+            f"add up a sum in parts of {limit:,}",
+            rank + 1,
+            Step(split_sum, _of_axis(summed_axes, -1, over)),
+        )
+    for multiple in _MULTIPLES:
+        for place in (-1, -2):
+            test = _of_axis(
+                independent_axes, place, lambda extent, multiple=multiple: bool(extent % multiple)
+            )  # type: ignore[misc]
+            name = f"pad independent axis {place} to a multiple of {multiple}, and slice the result"
+            yield name, RANKS[remedies.pad_to_multiple], Step(pad, test)
+
+
+def _remedy(name: str, rank: int, step: Step) -> Remedy:
+    def rewrite(program: Program, _: Sequence[int]) -> Program | None:
+        with on_any_device():
+            result = mended(program, step.plan)
+            if result is None or not _suits_every_extent(program, step):
+                return None
+        steps = (*getattr(program, "steps", ()), step)
+        return Rewritten(result.dialect, result.inputs, result.nodes, result.outputs, steps=steps)
+
+    return Remedy(name, rank, rewrite)
+
+
+def _suits_every_extent(program: Program, step: Step) -> bool:
+    """Whether the step assumes no more of the dynamic axes than the nodes themselves do."""
+    if not any(tensor.dynamic for tensor in program.inputs.values()):
+        return True
+    shapes = ShapeEnv()
+    mode, model = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True), function_of(program)
+    inputs = []
+    for tensor in program.inputs.values():
+        axes = range(len(tensor.shape))
+        kinds = [DimDynamic.DUCK if axis in tensor.dynamic else DimDynamic.STATIC for axis in axes]
+        inputs.append(mode.from_tensor(lay_out(tensor), symbolic_context=StatelessSymbolicContext(kinds)))
+    try:
+        with mode, torch.no_grad():
+            model(*inputs)
+            assumed = len(shapes.guards)
+            with torch._C._AutoDispatchBelowAutograd(), Mending(step.plan) as mending:
+                model(*inputs)
+    except Exception:
+        return False
+    return bool(mending.mended) and len(shapes.guards) == assumed
+
+
+REMEDIES = tuple(_remedy(*entry) for entry in _steps())

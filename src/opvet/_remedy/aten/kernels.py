@@ -1,0 +1,246 @@
+"""From failing cases to faulty kernels, each with a trigger on the arguments that the kernel gets."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+
+from ..._check import Checker
+from ..._diagnose import spellings
+from ..._diagnose.explain import explain
+from ..._diagnose.giant import explain_giant
+from ..._diagnose.lab import Lab, StageOver
+from ..._diagnose.search import Search
+from ..._diagnose.shrink import shrink
+from ..._dialects import dialect
+from ..._dialects.aten import leaves
+from ..._errors import InvalidProgram, Unclaimed
+from ..._finding import Finding
+from ..._judge import Outcome
+from ..._program import GRADIENT, Program, giant
+from ..._program.tensor import Repeat
+from ..._program.trigger import Trigger
+from ...guard._operator import Operator, trigger_test
+from ..fresh import fresh_cases
+from .rewriting import call_of
+
+_SECONDS = 120.0  # for one kernel's trigger
+_INSIDE, _OUTSIDE = 10, 4  # cases within a trigger, and for each of them cases just beyond it
+_MOST_GAPS = 3  # that one round closes for each kernel
+_KNOWN_NAMES = {"torch": torch, **{item.__name__: item for item in (any, hasattr, len, max, set, tuple)}}
+
+
+@dataclass(eq=False)
+class FaultyKernel:
+    """The calls of one overload that meet a trigger."""
+
+    finding: Finding
+    trigger: Trigger
+    smallest: Program  # one call that fails
+    outcome: Outcome  # of `smallest`
+    seen: list[Program] = field(
+        default_factory=list
+    )  # further calls within the trigger, the user's among them
+
+    @cached_property
+    def when(self) -> str:
+        """Source of the trigger as a function, without the conditions that a kernel cannot see."""
+        (node,) = self.smallest.nodes
+        test = ast.parse(self.trigger.source(node))
+        used = {item.id for item in ast.walk(test) if isinstance(item, ast.Name)}
+        names = ", ".join(name for name in call_of(self.smallest)[0].names if name in used)
+        return f"{f'lambda {names}'.strip()}: {ast.unparse(test)}"
+
+    @cached_property
+    def op(self) -> Operator:
+        # A trigger's text is made of tables and checked names, whatever a stored finding holds.
+        when = eval(self.when, {"__builtins__": {}, **_KNOWN_NAMES})
+        op = call_of(self.smallest)[0]
+        return op.with_trigger(trigger_test(when, op))
+
+    @property
+    def giant(self) -> bool:
+        return giant.is_giant(self.smallest)
+
+    def covers(self, call: Program) -> bool:
+        if _overload(call) != _overload(self.smallest):
+            return False
+        try:
+            return bool(self.op.faulty(call_of(call)[1]))
+        except (NameError, TypeError, RuntimeError, ZeroDivisionError):
+            return False
+
+
+def _overload(call: Program) -> tuple[str, str]:
+    return call.nodes[0].op, call.nodes[0].variant
+
+
+def kernel_calls(case: Program) -> Iterator[Program]:
+    """Each call that a case makes to a kernel, alone, with the operands that it should get."""
+    if giant.is_giant(case):
+        yield from filter(None, (_as_giant(call, case) for call in kernel_calls(giant.tile_of(case))))
+        return
+    lowered = leaves(case)
+    if lowered is None:
+        return
+    try:
+        trace = dialect("aten").trace(lowered)
+    except (InvalidProgram, Unclaimed):
+        return
+    for index in range(len(lowered.nodes)):
+        call = trace.cut([index])
+        if call and call.inputs and not call_of(call)[0].overload.is_view:
+            yield call
+
+
+def _as_giant(call: Program, case: Program) -> Program | None:
+    """A call of a giant case's tile, grown again. Its rows may have been merged with another axis."""
+    period, inputs = giant.period_of(case), dict(call.inputs)
+    for name, tensor in call.inputs.items():
+        for axis, extent in enumerate(tensor.shape):
+            if extent and extent % period == 0:
+                repeat = Repeat(axis, extent)
+                shape = repeat.shape(tensor.shape, extent // period * giant.extent_of(case))
+                inputs[name] = replace(tensor, shape=shape, repeat=repeat)
+    grown = replace(call, inputs=inputs)
+    return grown if giant.is_giant(grown) else None
+
+
+class KernelSearch:
+    """Collects the faulty kernels behind a run's findings. Its methods raise OutOfTime."""
+
+    def __init__(self, checker: Checker) -> None:
+        self.kernels: list[FaultyKernel] = []
+        self._checker = checker
+        self._challenged: set[FaultyKernel] = set()
+
+    def of(self, finding: Finding) -> list[FaultyKernel]:
+        return [kernel for kernel in self.kernels if kernel.finding is finding]
+
+    def follow(self, finding: Finding, case: Program) -> None:
+        """Find the kernels that make a case of the finding fail."""
+        met = [self._blame(finding, call, related=False) for call in kernel_calls(case)]
+        if not any(met) and len(case.nodes) == 1 and case.nodes[0].op != GRADIENT:
+            self._blame(finding, case, related=False)  # a vendor's own kernel for what the CPU does in parts
+
+    def try_related(self, finding: Finding, case: Program) -> None:
+        """The same for a related case, which may well be right."""
+        for call in kernel_calls(case):
+            self._blame(finding, call, related=True)
+
+    def challenge(self, guarded: Checker, seed: int) -> None:
+        """Add the kernels of calls just outside a trigger that still fail under the guards.
+
+        A trigger claims only what was tried, and a guard must not stop short of the fault.
+        """
+        for kernel in list(self.kernels):
+            if kernel not in self._challenged and not kernel.smallest.earlier and not kernel.giant:
+                self._challenged.add(kernel)
+                self._close_gaps(kernel, guarded, seed)
+
+    def _close_gaps(self, kernel: FaultyKernel, guarded: Checker, seed: int) -> None:
+        finding, lab, found = kernel.finding, self._lab(kernel.finding, guarded), 0
+
+        def outside(call: Program) -> bool:
+            return not any(own.covers(call) for own in self.of(finding))
+
+        for place, inside in enumerate(fresh_cases(kernel.smallest, kernel.covers, _INSIDE, seed)):
+            for call in filter(outside, fresh_cases(inside, outside, _OUTSIDE, seed + place)):
+                if _fails_alike(lab.outcome(call), kernel.outcome):
+                    outcome = self._lab(finding, self._checker).outcome(call)
+                    if outcome and outcome.verdict.faulty:
+                        self._add(self._explained(finding, call, outcome))
+                    if (found := found + 1) == _MOST_GAPS:
+                        return
+
+    def _lab(self, finding: Finding, checker: Checker) -> Lab:
+        lab = Lab(checker)
+        lab.expect_rate(finding.rate)
+        return lab
+
+    def _blame(self, finding: Finding, call: Program, related: bool) -> bool:
+        """Whether the call is that of a faulty kernel."""
+        covering = [kernel for kernel in self.kernels if kernel.covers(call)]
+        # A finding's smallest case shows its own fault, even within the trigger of another.
+        if covering and self.of(finding):
+            for kernel in () if related else covering:
+                kernel.seen.append(call)
+            return True
+        outcome = self._lab(finding, self._checker).outcome(call)
+        if outcome is None or not _fails_alike(outcome, finding.outcome if related else outcome):
+            return False
+        self._add(self._explained(finding, call, outcome))
+        return True
+
+    def _add(self, kernel: FaultyKernel) -> None:
+        """In the place of those whose triggers were only a part of its own."""
+        for old in self.of(kernel.finding):
+            wider = set(kernel.trigger.conditions) <= set(old.trigger.conditions) and not old.trigger.others
+            if wider and all(map(kernel.covers, (old.smallest, *old.seen))):
+                kernel.seen += [old.smallest, *old.seen]
+                self.kernels.remove(old)
+        self.kernels.append(kernel)
+
+    def _explained(self, finding: Finding, call: Program, outcome: Outcome) -> FaultyKernel:
+        borrowed = (
+            FaultyKernel(finding, trigger, call, outcome) for trigger in self._borrowed(finding, call)
+        )
+        kernel = next((kernel for kernel in borrowed if kernel.covers(call)), None)
+        if kernel and (kernel.giant or call.elements <= finding.program.elements):
+            return kernel
+        if giant.is_giant(call):
+            steps = explain_giant(Finding(finding.id, call, outcome), self._checker)
+            for found in steps:
+                if found.shrunk:  # what follows is its float32 control
+                    break
+            return _widened(
+                FaultyKernel(finding, found.trigger or Trigger.of(call), found.program, found.outcome)
+            )
+        lab = self._lab(finding, self._checker)
+        known = [other.trigger for other in self.kernels if not other.covers(call)]
+        search = Search(lab, call, outcome, known)
+        lab.until = time.monotonic() + _SECONDS
+        with contextlib.suppress(StageOver):
+            shrink(search)
+        if len(search.best.nodes) > 1 or _overload(search.best) != _overload(call):
+            search = Search(lab, call, outcome)
+        lab.until = time.monotonic() + _SECONDS
+        if kernel and kernel.covers(search.best):
+            trigger = kernel.trigger
+        else:
+            trigger = explain(lab, search.best, search.outcome, call, known).trigger or Trigger.of(call)
+        return _widened(FaultyKernel(finding, trigger, search.best, search.outcome, [call]))
+
+    def _borrowed(self, finding: Finding, call: Program) -> Iterator[Trigger]:
+        """Triggers already found for this operator, its other forms, or its pointwise relatives."""
+        op = call.nodes[0].op
+        kin = {op, op.removesuffix("_")}
+        if call_of(call)[0].pointwise:
+            kin.update(spellings.siblings(op.removesuffix("_")))
+        for trigger in filter(None, [finding.trigger, *(kernel.trigger for kernel in self.of(finding))]):
+            ways = [way for way in trigger.ways if len(way.ops) == 1 and kin & set(way.ops[0])]
+            if ways:
+                first, *others = (replace(way, ops=((op,),)) for way in ways)
+                yield replace(first, others=tuple(others))
+
+
+def _fails_alike(outcome: Outcome | None, known: Outcome) -> bool:
+    return outcome is not None and outcome.verdict.faulty and outcome.verdict is known.verdict
+
+
+def _widened(kernel: FaultyKernel) -> FaultyKernel:
+    """Without the conditions that a call known to fail does not meet."""
+    calls: Sequence[Program] = (kernel.smallest, *kernel.seen)
+
+    def holds(trigger: Trigger) -> bool:
+        return all(map(replace(kernel, trigger=trigger).covers, calls))
+
+    trigger = kernel.trigger
+    kept = tuple(each for each in trigger.conditions if holds(replace(trigger, conditions=(each,))))
+    return replace(kernel, trigger=replace(trigger, conditions=kept))

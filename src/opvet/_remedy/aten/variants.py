@@ -1,0 +1,102 @@
+"""The cases that a finding stands for. Each overload of an operator is a kernel of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+
+from ..._diagnose import spellings
+from ..._dialects import dialect
+from ..._errors import InvalidProgram, Unclaimed
+from ..._finding import Finding
+from ..._program import GRADIENT, Node, Program, Recipe, Ref, Tensor, edits, giant, roles
+from ...guard._operator import Operator, operator, siblings
+
+_SMALL = 1 << 18  # elements
+
+
+def known_cases(finding: Finding) -> list[Program]:
+    """The smallest case, and then those that met the fault as they were first seen."""
+    return [
+        case for case in (finding.program, *finding.also_seen) if giant.is_giant(case) or _results_of(case)
+    ]
+
+
+def neighbours(finding: Finding) -> list[Program]:
+    """The smallest case and one of the user's, as calls of each related operator in each of its forms."""
+    roots = [case for case in known_cases(finding) if len(case.nodes) == 1 and case.elements <= _SMALL]
+    if finding.program.earlier or roots[:1] != [finding.program] or finding.program.nodes[0].op == GRADIENT:
+        return []
+    forms = [form for root in roots[:2] for form in _forms(root)]
+    return [case for form in forms for case in (form, *filter(_results_of, _other_values(form)))]
+
+
+def _other_values(program: Program) -> Iterator[Program]:
+    """The values that show a fault in one operator may be right by luck in another."""
+    names, number = roles.data_inputs(program), program.nodes[0].args.get("other")
+    equal = Recipe("full", 0, 0, number if isinstance(number, int | float) else 1)
+    for recipes in ([equal] * len(names), [Recipe("integers", seed, -2, 2) for seed in range(len(names))]):
+        pairs = zip(names, recipes, strict=True)
+        yield edits.with_inputs(
+            program, {name: edits.with_values(program.inputs[name], data) for name, data in pairs}
+        )
+
+
+def _forms(program: Program) -> list[Program]:
+    spelt = [program]
+    for op in spellings.siblings(program.nodes[0].op):
+        spelt += islice(filter(_results_of, spellings.respelt(program, op)), 1)
+    operands = [case for own in spelt for case in (own, *filter(_results_of, _other_operand(own)))]
+    return [*operands[1:], *(case for own in operands for case in filter(_results_of, _writing(own)))]
+
+
+def _results_of(program: Program) -> list[Tensor]:
+    """Empty if the case is invalid."""
+    try:
+        values = dialect("aten").evaluate(program).values.values()
+    except (InvalidProgram, Unclaimed):
+        return []
+    return [Tensor(value.data.shape, value.dtype, Recipe("full", 0, 0, 1)) for value in values]
+
+
+def _with(program: Program, added: dict[str, Tensor], node: Node) -> Program:
+    return edits.pruned(replace(program, inputs={**program.inputs, **added}, nodes=(node,)))
+
+
+def _other_operand(program: Program) -> Iterator[Program]:
+    """A number where the second operand is a tensor, and the reverse."""
+    (node,) = program.nodes
+    first, other = node.args.get("self"), node.args.get("other")
+    if not isinstance(first, Ref) or other is None or node.variant not in ("Tensor", "Scalar"):
+        return
+    if not isinstance(other, Ref):
+        tensor = replace(program.inputs[first.name], data=Recipe("full", 0, 0, other), private=False)
+        yield _with(
+            program,
+            {"_other": tensor},
+            replace(node, args={**node.args, "other": Ref("_other")}, variant="Tensor"),
+        )
+    elif program.inputs[other.name].size:
+        number = program.inputs[other.name].values.flat[0].item()
+        yield _with(program, {}, replace(node, args={**node.args, "other": number}, variant="Scalar"))
+
+
+def _writing(program: Program) -> Iterator[Program]:
+    """In place, and with `out=`."""
+    (node,) = program.nodes
+    op = operator(f"{node.op}.{node.variant or 'default'}")
+    if op.targets:
+        return
+    for other in siblings(op, f"{op.name}_"):
+        yield _with(program, {}, _as(node, other))
+    results = _results_of(program)
+    for other in siblings(op, op.name):
+        if len(other.targets) == len(results) and "generated" not in other.tags:
+            outs = {f"_{name}": result for name, result in zip(other.targets, results, strict=True)}
+            args = {**node.args, **{name[1:]: Ref(name) for name in outs}}
+            yield _with(program, outs, replace(_as(node, other), args=args))
+
+
+def _as(node: Node, op: Operator) -> Node:
+    return replace(node, op=f"aten.{op.name}", variant=op.overload._schema.overload_name)
