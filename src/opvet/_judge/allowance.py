@@ -138,10 +138,10 @@ class Allowances:
         spacing *= 2 * self._slack
         size *= self._drift(roundoff) * self._slack
         spacing += size
-        spacing += (self._floor(size.shape, roundoff) + tiny) * self._slack
+        spacing += (self._floor(name, size.shape, roundoff) + tiny) * self._slack
         return spacing
 
-    def _floor(self, shape: tuple[int, ...], roundoff: float) -> np.ndarray | float:
+    def _floor(self, name: str, shape: tuple[int, ...], roundoff: float) -> np.ndarray | float:
         floor = APPROXIMATION_FLOOR * min(roundoff / _SINGLE, 1) if Trait.APPROXIMATED in self._any else 0.0
         if len(self._traits) == 1:
             operand = next(iter(self._program.inputs.values()), None)
@@ -153,7 +153,9 @@ class Allowances:
         # result (1 − tanh²), with an error that scales with the incoming gradient and not with the answer.
         last = self._program.nodes[-1]
         if last.op != GRADIENT:
-            return floor if Trait.APPROXIMATED in self._traits[-1] else 0.0
+            pairs = zip(self._program.nodes, self._traits, strict=True)
+            own = next((traits for node, traits in pairs if name in node.outputs), self._traits[-1])
+            return floor if Trait.APPROXIMATED in own else 0.0
         if all(Trait.SUMS in traits for traits in self._inexact[:-1]):
             return 0.0
         seeds = [self._program.inputs.get(ref.name) for ref in last.args["grad_outputs"]]
