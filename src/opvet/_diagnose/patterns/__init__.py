@@ -52,7 +52,7 @@ def name_pattern(
     """One line on how the faulty `outcome` of `program` is off. Raises OutOfTime."""
     if outcome.mismatch is None:
         return symptoms.statement(outcome) or UNKNOWN
-    if outcome.mismatch.dtype == "string":
+    if outcome.mismatch.dtype == "string" or not program.nodes:
         return UNKNOWN
     with np.errstate(all="ignore"):
         evidence = Evidence(Sample.of(program, outcome), checker, first_seen)

@@ -202,8 +202,9 @@ def fixed_factor(evidence: Evidence) -> str | None:
     if evidence.confirms(lambda sample: np.where(sample.bad, sample.expected * factor, sample.expected)):
         return f"every wrong element is {factor:.4g} times the right one"
     other = evidence.failing(variants.refilled(rich.program, variants.fresh, 9), varied=True)
-    alike = other is not None and other.actual.shape == factors.shape
-    if other and alike and evidence.confirms(lambda sample: sample.expected * factors, [other]):
+    if other is None or other.actual.shape != factors.shape or (other.expected == rich.expected).all():
+        return None
+    if evidence.confirms(lambda sample: sample.expected * factors, [other]):
         return "the wrong elements are off by factors that depend on their place, not on the values"
     return None
 

@@ -106,6 +106,7 @@ class Evidence:
     def __init__(self, given: Sample, checker: Checker, first_seen: Program | None) -> None:
         self.given = given
         self.checker = checker
+        self._drawn: set[int] = set()
         now = time.monotonic()
         self._search_ends = now + min(_SEARCH_SECONDS, (checker.deadline - now) / 3)
         shapes = [given, *self._larger(first_seen)]
@@ -198,9 +199,12 @@ class Evidence:
         def first(*fillings: variants.Filling) -> list[Sample]:
             for filling in fillings:
                 program = variants.refilled(sample.program, filling, seed)
-                if _leaves_domain(program, sample):
+                inputs = program.inputs.values()
+                key = hash((*(tensor.values.tobytes() for tensor in inputs), sample.actual.shape))
+                if key in self._drawn:  # as for an infinity: the same case again would prove no more
                     continue
-                if found := self.failing(program, varied=True):
+                self._drawn.add(key)
+                if not _leaves_domain(program, sample) and (found := self.failing(program, varied=True)):
                     return [found]
             return []
 
