@@ -21,6 +21,10 @@ MOST_ELEMENTS = 1 << 30
 """The largest tensor that the reference builds: 8 GiB in float64."""
 
 
+class TooLarge(Unclaimed):
+    """A result past the limit, which no backend should be asked to allocate either."""
+
+
 def dtype_of(code: int) -> str:
     if code not in NAMES:
         raise InvalidProgram(f"{code} is no element type")
@@ -45,7 +49,7 @@ def bits(dtype: str) -> int:
 
 def within_limit(elements: int) -> None:
     if elements > MOST_ELEMENTS:
-        raise Unclaimed(f"a tensor of {elements:,} elements is beyond the limit of {MOST_ELEMENTS:,}")
+        raise TooLarge(f"a tensor of {elements:,} elements is beyond the limit of {MOST_ELEMENTS:,}")
 
 
 def read_tensor(proto: TensorProto) -> np.ndarray:

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto
 
 from ..._errors import UsageError
 from ..._program import dtypes
 from . import elements, reading
 
 MOST_NODES = 1_000_000
-MOST_NESTING = 24  # subgraphs within subgraphs
+MOST_NESTING = 64  # subgraphs and functions within each other
+_MOST_SHARING = 16  # how many times over the tensors may read their files
 _MOST_FILE_BYTES = 1 << 31  # protobuf's own limit
+_COMMENTS = frozenset(["doc_string", "metadata_props", "producer_name", "producer_version", "value_info"])
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_CURE = "fetch the real file with `git lfs pull`, or download it again"
 
@@ -44,17 +48,22 @@ def read_model(path: Path) -> ModelProto:
         raise UsageError(
             f"{path} is truncated or is no ONNX model ({len(data):,} bytes): download or export it again"
         )
+    if not _is_text(model):
+        raise UsageError(f"{path} is damaged: a name in it is not UTF-8; download or export it again")
     return model
 
 
-def _graphs(graph: GraphProto, depth: int = 0) -> Iterator[GraphProto]:
-    if depth > MOST_NESTING:
-        raise UsageError(f"the model nests subgraphs more than {MOST_NESTING} deep: verify a part of it")
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            for inner in reading.subgraphs(attribute):
-                yield from _graphs(inner, depth + 1)
+def _is_text(message: Any) -> bool:
+    """Whether all names are text. Protobuf hands over those that are not as bytes."""
+    for field in message.DESCRIPTOR.fields:
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name not in _COMMENTS:
+            if not field.has_presence:
+                items = getattr(message, field.name)
+            else:
+                items = [getattr(message, field.name)] if message.HasField(field.name) else []
+            if not all(_is_text(item) if field.message_type else isinstance(item, str) for item in items):
+                return False
+    return True
 
 
 def check_node_count(model: ModelProto) -> None:
@@ -63,7 +72,7 @@ def check_node_count(model: ModelProto) -> None:
     counts: dict[tuple[str, str, str], int] = {}
 
     def count(nodes: Iterable[NodeProto], depth: int) -> int:
-        if depth > 4 * MOST_NESTING:
+        if depth > MOST_NESTING:
             raise UsageError("the model's functions call themselves, or nest too deeply: export it again")
         total = 0
         for node in nodes:
@@ -101,7 +110,8 @@ def _locate(model: Path, location: str) -> Path:
     raise UsageError(f"{model} keeps its weights in {location!r}, which is missing: put that file beside it")
 
 
-def _read_external(model: Path, tensor: TensorProto) -> np.ndarray:
+def _read_external(model: Path, tensor: TensorProto, read: Counter[Path]) -> np.ndarray:
+    """The bytes of a tensor. `read` counts those taken from each file."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     try:
         source = _locate(model, entries.get("location", ""))
@@ -118,6 +128,9 @@ def _read_external(model: Path, tensor: TensorProto) -> np.ndarray:
                 f"{source} is truncated: tensor {tensor.name!r} ends at byte {offset + needed:,}, "
                 f"and the file has {size:,}; download it again"
             )
+        read[source] += needed
+        if read[source] > _MOST_SHARING * size:
+            raise ValueError
         return np.fromfile(source, np.uint8, needed, offset=offset)
     except ValueError:
         raise UsageError(f"{model} misstates where tensor {tensor.name!r} lies: export it again") from None
@@ -128,18 +141,18 @@ def _read_external(model: Path, tensor: TensorProto) -> np.ndarray:
 def load_external(model: ModelProto, path: Path) -> dict[str, np.ndarray]:
     """The main graph's external initializers. All other external data is moved into `model`."""
     loaded = {}
-    for graph in _graphs(model.graph):
-        attributes = [attribute for node in graph.node for attribute in node.attribute]
-        others = [tensor for attribute in attributes for tensor in (attribute.t, *attribute.tensors)]
-        for tensor, initializer in [(t, True) for t in graph.initializer] + [(t, False) for t in others]:
-            if tensor.data_location != TensorProto.EXTERNAL:
-                continue
-            data = _read_external(path, tensor)
-            dtype = elements.dtype_of(tensor.data_type)
-            if initializer and graph is model.graph and elements.bits(dtype) >= 8:
-                loaded[tensor.name] = data.view(dtypes.numpy_dtype(dtype)).reshape(tuple(tensor.dims))
-            else:
-                tensor.raw_data = data.tobytes()
-                tensor.data_location = TensorProto.DEFAULT
-                del tensor.external_data[:]
+    read: Counter[Path] = Counter()
+    attributes = (attribute for node in model.graph.node for attribute in node.attribute)
+    inner = [tensor for attribute in attributes for tensor in reading.tensors_in(attribute)]
+    for index, tensor in enumerate([*inner, *model.graph.initializer]):
+        if tensor.data_location != TensorProto.EXTERNAL:
+            continue
+        data = _read_external(path, tensor, read)
+        dtype = elements.dtype_of(tensor.data_type)
+        if index >= len(inner) and elements.bits(dtype) >= 8:
+            loaded[tensor.name] = data.view(dtypes.numpy_dtype(dtype)).reshape(tuple(tensor.dims))
+        else:
+            tensor.raw_data = data.tobytes()
+            tensor.data_location = TensorProto.DEFAULT
+            del tensor.external_data[:]
     return loaded

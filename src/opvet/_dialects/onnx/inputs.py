@@ -15,10 +15,10 @@ from ..._program import Node, Ref, dtypes
 from . import elements
 from .reading import Graph
 
-_KEEPS_INDICES = frozenset(
-    "Cast Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Slice Split Concat Where Pad".split()  # noqa: SIM905
+_KEEPS_INDICES = re.compile(
+    "Cast|Identity|Reshape|Flatten|Squeeze|Unsqueeze|Transpose|Expand|Tile|Slice|Split|Concat|Where|Gather"
 )
-_RATE = 16_000
+_RATE = 16_000  # a second of speech
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,7 @@ def _table_rows(name: str, graph: Graph, readers: Mapping[str, Sequence[Node]]) 
                     rows += (
                         [shape[axis]] if isinstance(axis, int) and -len(shape) <= axis < len(shape) else []
                     )
-            elif node.op in _KEEPS_INDICES or node.op == "Gather":
+            elif _KEEPS_INDICES.fullmatch(node.op):
                 reached += [output for output in node.outputs if output not in reached]
     return min(rows, default=None)
 
@@ -195,7 +195,7 @@ def _integers(
 def make_inputs(
     inputs: Sequence[Declared], extents: Mapping[str, int], graph: Graph, seed: int, tame: bool
 ) -> dict[str, np.ndarray]:
-    """Valid values, going by each input's type, name and use. `tame` keeps unexplained integers at 0 and 1."""
+    """Valid values, going by each input's type, name and use. `tame` keeps integers at 0 and 1."""
     readers: dict[str, list[Node]] = {}
     for node in graph.nodes:
         for name in node.reads:

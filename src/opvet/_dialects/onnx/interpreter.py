@@ -22,6 +22,7 @@ from .kernels.registry import broadcast
 
 OLDEST_OPSET = 7  # a schema that was replaced by then asks for broadcasting by attribute, and so on
 NEWEST_OPSET = 29  # a schema that changed after it may mean something that the kernels do not know
+_WHOLE = 256  # every type that a backend computes in holds the whole numbers up to it
 _MOST_STEPS = 200_000  # nodes run inside control flow
 
 
@@ -154,12 +155,12 @@ class Run:
 
     def hold(self, result: Typed, node: Node) -> Typed:
         """A result as later nodes read it."""
-        result = rounded(result)
+        held = rounded(result)
         if self.noise is None or not dtypes.is_float(result.dtype):
-            return result
-        node_traits = traits(node)
-        data = self._scaled(result.data, result.dtype, node_traits)
-        offsets = self.noise.offsets(data.shape, node_traits)
+            return held
+        step = step_of(node, self.opsets)
+        data = self._scaled(held.data, result.dtype, step, result.data)
+        offsets = self.noise.offsets(data.shape, step.traits)
         return Typed(data if offsets is None else np.asarray(data + offsets), result.dtype)
 
     def widen(self, values: np.ndarray, dtype: str) -> np.ndarray:
@@ -198,7 +199,7 @@ class Run:
         if self.noise is None:
             return self._typed(kernel.function(call, *arrays), settled, step, node)
         noisy = [
-            self._scaled(array, dtype, step.traits)
+            self._scaled(array, dtype, step, array)
             if dtype and dtypes.is_float(dtype) and index not in kernel.parameters
             else array
             for index, (array, dtype) in enumerate(zip(arrays, types, strict=True))
@@ -217,9 +218,14 @@ class Run:
             return operand.data
         return self.widen(operand.data, operand.dtype)
 
-    def _scaled(self, values: np.ndarray, dtype: str, node_traits: Trait) -> np.ndarray:
-        factors = self.noise.factors(values.shape, dtype, node_traits) if self.noise else None
-        return values if factors is None else np.asarray(dtypes.widen(values) * factors)
+    def _scaled(self, values: np.ndarray, dtype: str, step: Step, unrounded: np.ndarray) -> np.ndarray:
+        factors = self.noise.factors(values.shape, dtype, step.traits) if self.noise else None
+        if factors is None:
+            return values
+        if (step.kernel.keeps_whole or Trait.EXACT in step.traits) and values.dtype.kind != "c":
+            # An error in 1 − mask would be multiplied by the −10³⁸ that hides a token.
+            factors = np.where(np.clip(np.rint(unrounded), -_WHOLE, _WHOLE) == unrounded, 1.0, factors)
+        return np.asarray(dtypes.widen(values) * factors)
 
     def _typed(self, returned: Any, settled: Sequence[str | None], step: Step, node: Node) -> list[Typed]:
         given = returned if isinstance(returned, list) else [returned]
@@ -275,8 +281,8 @@ def trace(program: Program, stand_in: Callable[[Program], Sequence[np.ndarray]] 
         try:
             with np.errstate(all="ignore"):
                 results = dict(zip(node.outputs, map(rounded, run.node(node, scope)), strict=False))
-        except (InvalidProgram, Unclaimed):
-            if stand_in and len(known) == len(node.reads):
+        except (InvalidProgram, Unclaimed) as error:
+            if stand_in and len(known) == len(node.reads) and not isinstance(error, elements.TooLarge):
                 wanted = tuple(filter(None, node.outputs))
                 with suppress(Unclaimed):
                     arrays = stand_in(replace(program, inputs=known, nodes=(node,), outputs=wanted))

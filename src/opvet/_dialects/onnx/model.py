@@ -14,6 +14,7 @@ from ..._errors import InvalidProgram, Unclaimed, UsageError
 from ..._program import Node, Program, Tensor
 from ..contract import Model
 from . import files, reading, schema
+from .elements import TooLarge
 from .inputs import Declared, check_given, declared, extent_guesses, make_inputs
 from .interpreter import Run, rounded, step_of
 from .kernels import Typed
@@ -39,7 +40,8 @@ def _load(path: Path, given: Mapping[str, np.ndarray], dims: Mapping[str, int], 
     graph = reading.read_graph(proto.graph, opsets, files.load_external(proto, path))
     graph = replace(graph, nodes=reading.uniquely_named(_in_order(graph)))
     _check_nodes(graph.nodes, opsets)
-    listed = [declared(value) for value in proto.graph.input if value.name in (*graph.inputs, *given)]
+    fed = {*graph.inputs, *given}
+    listed = [declared(value) for value in proto.graph.input if value.name in fed]
     outputs, notes = _tensor_outputs(proto)
     del proto
 
@@ -181,8 +183,13 @@ def _try(program: Program) -> None:
     last_reader = {name: node for node in program.nodes for name in node.reads}
     for node in program.nodes:
         if all(name in scope for name in node.reads):
-            with suppress(Unclaimed), np.errstate(all="ignore"):
-                scope.update(zip(node.outputs, map(rounded, run.node(node, scope)), strict=False))
+            try:
+                with np.errstate(all="ignore"):
+                    scope.update(zip(node.outputs, map(rounded, run.node(node, scope)), strict=False))
+            except TooLarge as error:
+                raise InvalidProgram(str(error)) from None
+            except Unclaimed:
+                pass  # its dependants go unchecked
         for name in node.reads:
             if last_reader[name] is node:
                 scope.pop(name, None)

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, inliner
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, inliner
 
 from ..._errors import InvalidProgram, first_line
 from ..._program import Arg, Blob, Node, Program, Ref, Tensor
@@ -38,6 +38,17 @@ def opsets_of(model: ModelProto) -> dict[str, int]:
 
 def subgraphs(attribute: AttributeProto) -> Sequence[GraphProto]:
     return [attribute.g] if attribute.HasField("g") else list(attribute.graphs)
+
+
+def tensors_in(attribute: AttributeProto) -> Iterator[TensorProto]:
+    """Every tensor in an attribute, however deep in subgraphs."""
+    sparse = [attribute.sparse_tensor, *attribute.sparse_tensors]
+    yield from (attribute.t, *attribute.tensors)
+    for graph in subgraphs(attribute):
+        sparse += graph.sparse_initializer
+        yield from graph.initializer
+        yield from (tensor for node in graph.node for inner in node.attribute for tensor in tensors_in(inner))
+    yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
 
 
 def defined_names(graph: GraphProto) -> set[str]:

@@ -51,6 +51,8 @@ def write_node(proto: NodeProto, node: Node, opsets: Mapping[str, int]) -> None:
         if isinstance(value, Blob):
             attribute = reading.parse_attribute(value.data)
             attribute.name = name
+            if any(tensor.data_location == tensor.EXTERNAL for tensor in reading.tensors_in(attribute)):
+                raise InvalidProgram(f"attribute {name} refers to a file")
             captures = {inner: ref.name for inner, ref in value.captures}
             for graph in reading.subgraphs(attribute):
                 _rename(graph, captures, f"{next(filter(None, node.outputs), '')}/{name}/")

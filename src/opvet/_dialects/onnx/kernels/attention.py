@@ -112,7 +112,7 @@ def attention(
 
     y = stages[3] @ values
     call.leave_open(lambda: _like(np.broadcast_to(unsettled(), y.shape), query))
-    # Releases of the specification differ on whether the mask or the cap comes first, and so on modes 1 and 2.
+    # Releases of the specification differ on whether the mask or the cap comes first.
     call.leave_open(lambda: unsettled() | (mode in (1, 2)) & ((bias != 0) | bool(cap)), 3)
     if cap:
         call.allow(lambda: [_like(weights_of(capped(raw + bias)) @ values, query)])

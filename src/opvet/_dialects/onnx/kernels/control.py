@@ -34,9 +34,7 @@ def _stacked(steps: Sequence[Typed], axis: int = 0) -> Typed:
 def _carried(call: Call, results: list[Typed], state: Sequence[Typed]) -> list[Typed]:
     require(len(results) == len(call.node.outputs) >= len(state), "the body's outputs are not the node's")
     for new, old in zip(results, state, strict=False):
-        require(
-            new.dtype in (old.dtype, old.dtype.removeprefix("optional(")[:-1]), "a state changes its type"
-        )
+        require(old.dtype in (new.dtype, f"optional({new.dtype})"), "a state changes its type")
     return results[: len(state)]
 
 
@@ -56,6 +54,8 @@ def loop(call: Call, limit: Typed | None, condition: Typed | None, *initial: Typ
         if not _truth(going):
             claim(condition, "whether a body's condition ends a loop that was given none")
             break
+        # A state that enters as an optional may leave the body as its element.
+        state = [Typed(value.data, first.dtype) for value, first in zip(state, initial, strict=True)]
         going, *results = _run(call, "body", [Typed(np.array(trip, np.int64), "int64"), going, *state])
         state = _carried(call, results, state)
         scans.append(results[len(state) :])

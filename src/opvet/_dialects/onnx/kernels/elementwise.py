@@ -12,10 +12,8 @@ from ...._program import dtypes
 from ...contract import Trait
 from .registry import Call, claim, kernel, largest, require, scalar
 
+_ARITHMETIC: dict[str, Callable[..., Any]] = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}
 _ROUNDED: dict[str, Callable[..., Any]] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
     "Reciprocal": np.reciprocal,
     "Sqrt": np.sqrt,
     "Exp": np.exp,
@@ -55,6 +53,11 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "BitwiseOr": np.bitwise_or,
     "BitwiseXor": np.bitwise_xor,
 }
+
+
+@kernel(" ".join(_ARITHMETIC), elementwise=True, keeps_whole=True)
+def arithmetic(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
+    return _ARITHMETIC[call.node.op](a, b)
 
 
 @kernel(" ".join(_ROUNDED), elementwise=True)

@@ -176,6 +176,13 @@ def arg_extreme(call: Call, x: np.ndarray) -> Any:
     return find(x, axis, keepdims=keep)
 
 
+def _allow_any_order(call: Call, chosen: np.ndarray, axis: int, output: int) -> None:
+    if chosen.size * chosen.shape[axis] > 1 << 24:
+        call.leave_open(lambda: True, output)
+    else:
+        call.allow(lambda: (np.roll(chosen, turn, axis) for turn in range(1, chosen.shape[axis])), output)
+
+
 @kernel("TopK", Trait.EXACT)
 def top_k(call: Call, x: np.ndarray, count: Any = None) -> Any:
     axis = axis_of(call["axis"], x.ndim)
@@ -186,13 +193,14 @@ def top_k(call: Call, x: np.ndarray, count: Any = None) -> Any:
     keys = (-x if call.floats else ~x) if descending else x
     indices = np.take(np.argsort(keys, axis, kind="stable"), np.arange(k), axis)
     values = np.take_along_axis(x, indices, axis)
-    for output, result in enumerate((values, indices)):
-        open_along_nan(call, x, axis, output=output)
-        if call.version >= 11 and not call.flag("sorted"):
-            if k <= 256:  # any of the chosen may stand in any place
-                call.allow(lambda r=result: (np.roll(r, turn, axis) for turn in range(1, k)), output)  # type: ignore[misc]
-            else:
-                call.leave_open(lambda: True, output)
+    open_along_nan(call, x, axis)
+    open_along_nan(call, x, axis, output=1)
+    if call.version >= 11 and not call.flag("sorted") and k:
+        _allow_any_order(call, values, axis, 0)
+        _allow_any_order(call, indices, axis, 1)
+        last = np.take(values, [-1], axis)  # the tie-breaker is a rule for the order, which is open here
+        tied = (x == last).sum(axis, keepdims=True) > (values == last).sum(axis, keepdims=True)
+        call.leave_open(lambda: tied, 1)
     return [values, indices]
 
 

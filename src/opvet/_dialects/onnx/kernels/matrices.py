@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...contract import Trait
-from .registry import Call, broadcast, broadcasts_to, claim, kernel, require, sized
+from .registry import Call, broadcast, broadcasts_to, claim, kernel, largest, require, sized
 
 PRODUCT = Trait.SUMS | Trait.MATRIX
 
@@ -41,6 +41,10 @@ def matmul(call: Call, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return exactly(_stacked_product, a, b, terms)
 
 
+def _finite_size(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), np.abs(values), 0)
+
+
 @kernel("Gemm", PRODUCT)
 def gemm(call: Call, a: np.ndarray, b: np.ndarray, c: Any) -> Any:
     require(b.ndim == 2 and (a.ndim == 2 or (a.ndim and call.version >= 29)), "the operands must be matrices")
@@ -49,9 +53,11 @@ def gemm(call: Call, a: np.ndarray, b: np.ndarray, c: Any) -> Any:
         claim(alpha.is_integer() and beta.is_integer(), "how integers are scaled by a fraction")
         alpha, beta = (np.asarray(int(factor)).astype(a.dtype) for factor in (alpha, beta))
     a = a.swapaxes(-1, -2) if call.flag("transA") and a.ndim > 1 else a
-    product = matmul(call, a, b.T if call.flag("transB") else b)
-    if call.floats and alpha == 0:  # BLAS does not read an operand whose factor is 0
-        call.leave_open(lambda: ~np.isfinite(product))
+    b = b.T if call.flag("transB") else b
+    product = matmul(call, a, b)
+    if call.floats:  # alpha may be applied last, and BLAS does not read an operand whose factor is 0
+        call.leave_open(lambda: (alpha == 0) & ~np.isfinite(product))
+        call.leave_open(lambda: _finite_size(a) @ _finite_size(b) > largest(call.dtype))
     if c is None:
         return alpha * product
     broadcasts_to(c, product.shape, "C")
@@ -91,13 +97,20 @@ def einsum(call: Call, *operands: np.ndarray) -> Any:
     )
     sized((*batch, *(extents[letter] for letter in kept)))
     call.sums(math.prod(extent for letter, extent in extents.items() if letter not in kept))
-    return np.einsum(equation, *operands, optimize=call.floats and sum(x.size for x in operands) > 4096)
+    result = np.einsum(equation, *operands, optimize=call.floats and sum(x.size for x in operands) > 4096)
+    if call.floats and len(operands) > 1:  # a sum may be taken before a product, which infinities feel
+        call.leave_open(lambda: ~np.isfinite(result))
+    if not call.floats:  # as in the reductions, the accumulator is the runtime's choice
+        sizes = (np.abs(x.astype(np.float64)) for x in operands)
+        call.leave_open(lambda: np.einsum(equation, *sizes) >= largest(call.dtype))
+    return result
 
 
 @kernel("Det")
 def determinant(call: Call, x: np.ndarray) -> Any:
     require(x.ndim >= 2 and x.shape[-1] == x.shape[-2], "the matrices must be square")
     call.sums(x.shape[-1] ** 2)
-    call.leave_open(lambda: ~np.isfinite(x).all((-1, -2)))
     # Elimination fills zeros in, so its error goes by the largest element, not by each one.
-    return np.linalg.det(call.jitter(x, call.dtype, np.abs(x).max((-1, -2), keepdims=True, initial=0)))
+    size = np.abs(x).max((-1, -2), keepdims=True, initial=0)
+    call.leave_open(lambda: ~((2 * size[..., 0, 0]) ** x.shape[-1] < largest(call.dtype)))
+    return np.linalg.det(call.jitter(x, call.dtype, size))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -80,16 +81,43 @@ def _open_beyond_range(call: Call, x: np.ndarray, axes: tuple[int, ...], shape: 
         call.leave_open(rows, 2)
 
 
+def _moments(call: Call, x: np.ndarray, axes: tuple[int, ...], one_pass: bool) -> list[np.ndarray]:
+    """The mean and variance of each row.
+
+    `one_pass`: the function body takes the squared mean from the mean square, which cancels, and the
+    text asks for no better.
+    """
+    stash = call.named_type("stash_type")
+    mean = _mean(call, x, axes)
+    variance = _mean(call, (x - mean) ** 2, axes)
+    if one_pass:
+        held, squares = stash or call.dtype, 2 * (variance + mean * mean)
+        floor = variance + call.attributes.get("epsilon", 0)
+        lost = (floor <= 4 * squares * dtypes.float_format(held).roundoff).any()
+        call.leave_open(lambda: lost)  # the variance may come out negative
+        variance = np.abs(call.jitter(variance, held, squares))
+    # Runtimes fold the mean into the bias, and so round it on its own.
+    return [call.computed_in(call.jitter(mean, call.dtype), stash), variance]
+
+
 def _standardised(call: Call, x: np.ndarray, axes: tuple[int, ...], shape: Any = None) -> list[np.ndarray]:
     """The rows with mean 0 and variance 1, their means, and the inverses of their deviations."""
     claim(call["epsilon"] >= 0, "a negative epsilon")
     _open_beyond_range(call, x, axes, shape)
     stash = call.named_type("stash_type")
     x = call.computed_in(x, stash)
-    mean = call.computed_in(call.jitter(_mean(call, x, axes), call.dtype), stash)
-    centred = x - mean
-    inverse = 1 / np.sqrt(_mean(call, centred * centred, axes) + call["epsilon"])
-    return [call.computed_in(centred * inverse, stash), mean, inverse]
+    mean, variance = _moments(call, x, axes, one_pass=call.node.op == "GroupNormalization")
+    inverse = 1 / np.sqrt(variance + call["epsilon"])
+    return [call.computed_in((x - mean) * inverse, stash), mean, inverse]
+
+
+def _open_if_folded(call: Call, x: np.ndarray, factor: Callable[[], np.ndarray], mean: np.ndarray) -> None:
+    """x·f + (b − mean·f) is the same as (x − mean)·f + b only while all its terms are finite."""
+    call.leave_open(
+        lambda: (
+            ~(np.fmax(np.abs(x) + np.abs(mean), 1) * np.abs(factor()) < largest(call.dtype)) & ~np.isnan(x)
+        )
+    )
 
 
 def _per_channel(x: np.ndarray, **parameters: np.ndarray) -> list[np.ndarray]:
@@ -128,7 +156,9 @@ def rms_norm(call: Call, x: np.ndarray, scale: np.ndarray) -> Any:
 def instance_norm(call: Call, x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> Any:
     require(x.ndim >= 3, "the input must have rank 3 or more")
     scale, bias = _per_channel(x, scale=scale, B=bias)
-    return _standardised(call, x, tuple(range(2, x.ndim)))[0] * scale + bias
+    normal, mean, inverse = _standardised(call, x, tuple(range(2, x.ndim)))
+    _open_if_folded(call, x, lambda: inverse * scale, mean)
+    return normal * scale + bias
 
 
 @kernel("GroupNormalization")
@@ -137,7 +167,10 @@ def group_norm(call: Call, x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -
     require(x.ndim >= 2 and groups > 0 and x.shape[1] % groups == 0, "num_groups must divide the channels")
     scale, bias = _per_channel(x, scale=scale, bias=bias)
     rows = x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
-    return _standardised(call, rows, (2,), x.shape)[0].reshape(x.shape) * scale + bias
+    normal, *statistics = _standardised(call, rows, (2,), x.shape)
+    mean, inverse = (np.broadcast_to(values, rows.shape).reshape(x.shape) for values in statistics)
+    _open_if_folded(call, x, lambda: inverse * scale, mean)
+    return normal.reshape(x.shape) * scale + bias
 
 
 @kernel("BatchNormalization")
@@ -149,16 +182,18 @@ def batch_norm(call: Call, x: np.ndarray, scale: Any, bias: Any, mean: Any, vari
         claim(call.version >= 14 or len(call.node.outputs) == 1, "the training outputs before opset 14")
         require(len(call.node.outputs) == 1, "only training has more than one output")
         factor = scale / np.sqrt(variance + call["epsilon"])
-        # Runtimes fold the mean into the bias, which is the same only while all is finite.
-        call.leave_open(lambda: ~np.isfinite(factor * mean) | (np.abs(x * factor) > largest(call.dtype)))
+        _open_if_folded(call, x, lambda: factor, mean)
         result = x - mean
         result *= factor
         result += bias
         return result
     require(len(call.node.outputs) == 3, "training has three outputs")
     axes = (0, *range(2, x.ndim))
-    normal, own_mean, _ = _standardised(call, x, axes)
+    normal, own_mean, inverse = _standardised(call, x, axes)
+    _open_if_folded(call, x, lambda: inverse * scale, own_mean)
     own_variance = _mean(call, (x - own_mean) ** 2, axes)
+    for output in (1, 2):
+        call.leave_open(lambda: ~((x * x).sum(axes) < largest(call.dtype)), output)
     keep = call["momentum"]
     running = [
         old.reshape(-1) * keep + new.reshape(-1) * (1 - keep)
@@ -171,12 +206,9 @@ def batch_norm(call: Call, x: np.ndarray, scale: Any, bias: Any, mean: Any, vari
 def mean_variance_norm(call: Call, x: np.ndarray) -> Any:
     axes = axes_of(call["axes"] or range(x.ndim), x.ndim)
     _open_beyond_range(call, x, axes)
-    mean = _mean(call, x, axes)
-    variance = _mean(call, (x - mean) ** 2, axes)
-    if call.version < 29:  # the function body subtracts the square of the mean from the mean square
-        error = 4 * (variance + mean * mean)
-        call.leave_open(lambda: variance <= error * dtypes.float_format(call.dtype).roundoff)
-        variance = np.abs(call.jitter(variance, call.dtype, error))
+    mean, variance = _moments(call, x, axes, one_pass=call.version < 29)
+    if call.version < 29:  # the function body has an epsilon, and the text none
+        call.allow(lambda: [(x - mean) / np.sqrt(variance)])
     return (x - mean) / (np.sqrt(variance) + call.attributes.get("epsilon", 1e-9))
 
 
@@ -215,6 +247,7 @@ def _loss(call: Call, scores: np.ndarray, target: np.ndarray, weight: Any) -> An
     if reduction == "none":
         return losses
     call.sums(losses.size)
+    call.leave_open(lambda: np.abs(losses).sum() + np.abs(weights).sum() > largest(call.dtype))
     if reduction == "sum":
         return losses.sum()
     call.leave_open(lambda: weights.sum() == 0)

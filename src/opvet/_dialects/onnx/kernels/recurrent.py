@@ -12,6 +12,7 @@ from ...contract import Trait
 from .activations import sigmoid, softplus
 from .registry import Call, claim, kernel, require, shaped
 
+_TAME = 2.0**32  # below it, no product on the way overflows
 Activation = Callable[[np.ndarray], np.ndarray]
 _ACTIVATIONS: dict[str, Activation] = {
     "Sigmoid": sigmoid,
@@ -124,9 +125,9 @@ def recurrent(
             y[time, index] = np.where(live[time], state[0], 0)
         finals.append(state)
 
-    floats = [array for array in (x, w, r, bias, peepholes, *initial) if array is not None]
+    floats = [array for array in (x, w, r, bias, peepholes, *initial, y) if array is not None]
     for output in range(1 + len(initial)):
-        call.leave_open(lambda: not all(np.isfinite(array).all() for array in floats), output)
+        call.leave_open(lambda: not all((np.abs(array) < _TAME).all() for array in floats), output)
     past_the_end = ~live[:, None]  # nothing says what Y holds there
     call.leave_open(lambda: past_the_end.transpose(2, 0, 1, 3) if batch_first else past_the_end)
     states = [np.stack(state, int(batch_first)) for state in zip(*finals, strict=True)]

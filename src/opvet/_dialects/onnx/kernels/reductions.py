@@ -21,6 +21,8 @@ def _over(call: Call, x: np.ndarray, axes: Any) -> dict[str, Any]:
     chosen = axes_of(listed or ([] if call.flag("noop_with_empty_axes") else range(x.ndim)), x.ndim)
     if Trait.EXACT not in call.traits:
         call.sums(_count(x, chosen))
+    if not listed and call["noop_with_empty_axes"]:  # earlier releases had this return the input as it is
+        call.allow(lambda: [x])
     return {"axis": chosen, "keepdims": call.flag("keepdims")}
 
 
@@ -30,7 +32,7 @@ def _count(x: np.ndarray, axes: tuple[int, ...]) -> int:
 
 def _open_at_overflow(call: Call, size: Callable[[], Any]) -> None:
     """Runtimes accumulate in a type of their choice, so one wraps where another saturates."""
-    call.leave_open(lambda: size() > largest(call.dtype))
+    call.leave_open(lambda: size() >= largest(call.dtype))
 
 
 def _sum(call: Call, x: np.ndarray, over: dict[str, Any], power: int = 1) -> Any:

@@ -39,6 +39,7 @@ class Kernel:
     moves: bool = False  # it does no arithmetic, and so takes floats in whatever type holds them
     typed: bool = False  # it takes its inputs as Typed, untouched
     elementwise: bool = False  # its inputs broadcast, and each result depends on its own elements alone
+    keeps_whole: bool = False  # on small whole numbers it makes no error, in any type
     contested: bool = False  # the specification is loose enough for onnx.reference's reading to count
 
 

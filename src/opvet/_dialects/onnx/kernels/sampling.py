@@ -149,7 +149,8 @@ def suppress(call: Call, boxes: np.ndarray, scores: np.ndarray, most: Any, overl
     overlap = 0.0 if overlap is None else float(scalar(overlap, "iou_threshold"))
     least = -np.inf if least is None else float(scalar(least, "score_threshold"))
     require(0 <= overlap <= 1, "iou_threshold must be in [0, 1]")
-    claim(np.isfinite(boxes).all() and np.isfinite(scores).all(), "boxes or scores that are not finite")
+    measurable = (boxes == 0) | ((np.abs(boxes) > 1e-15) & (np.abs(boxes) < 1e15))
+    claim(measurable.all() and np.isfinite(scores).all(), "areas or scores beyond float32")
     claim((scores != least).all(), "a score that equals the threshold")
     first, second = boxes[..., :2], boxes[..., 2:]
     if call.flag("center_point_box"):

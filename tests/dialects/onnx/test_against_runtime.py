@@ -1,0 +1,42 @@
+"""The reference against ONNX Runtime, on random attributes, opsets and types."""
+
+import pytest
+from dialects.onnx.random_calls import MAKERS, random_call
+
+from opvet._errors import InvalidProgram
+from opvet._judge import Verdict
+
+
+def _runtime_departs_from_the_specification(program):
+    """The faults of ONNX Runtime itself that these calls meet, each read against the specification."""
+    (node,), dtype = program.nodes, program.inputs["x0"].dtype
+    given = node.args.get
+    if node.op.endswith("Pool"):  # SAME padding ignores the dilation
+        return given("auto_pad", "").startswith("SAME") and max(given("dilations", [1])) > 1
+    if node.op == "Resize":
+        return (
+            (given("axes") and given("keep_aspect_ratio_policy"))  # a negative axis is not resized
+            or ("int" in dtype and (given("antialias") or given("mode") == "cubic"))  # negatives become 0
+            or given("coordinate_transformation_mode")
+            == "tf_crop_and_resize"  # an equal extent is not cropped
+        )
+    if node.op == "Pow":  # through double
+        return dtype == "int64"
+    return node.op in ("Shrink", "DFT", "STFT") and dtype == "float64"  # partly in float32
+
+
+@pytest.mark.parametrize("op", MAKERS)
+def test_the_reference_agrees_with_onnx_runtime(runtime, op):
+    agreed = 0
+    for seed in range(30):
+        program = random_call(op, seed)
+        if _runtime_departs_from_the_specification(program):
+            continue
+        try:
+            outcome = runtime.check(program)
+        except InvalidProgram:
+            continue
+        assert outcome.verdict is not Verdict.WRONG, (seed, outcome.reason)
+        assert "the reference failed" not in outcome.reason, seed
+        agreed += outcome.verdict is Verdict.OK
+    assert agreed >= 3
