@@ -17,8 +17,15 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 8
 _CHEAP_SECONDS = 0.5
 
 
-def find_switch(program: Program, checker: Checker) -> Mapping[str, str]:
-    """The `--option` pairs of the finest switch that cures `program`; empty if none does."""
+def find_switch(
+    program: Program, checker: Checker, first: Mapping[str, str] | None = None
+) -> Mapping[str, str]:
+    """The `--option` pairs of the finest switch that cures `program`; empty if none does.
+
+    `first` is a guess, which is the answer if it cures.
+    """
+    if first and any(_cures({"options": first, "restart": anew}, program, checker) for anew in (False, True)):
+        return first
     return _finest(checker.backend.switches, program, checker)
 
 

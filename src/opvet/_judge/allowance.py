@@ -172,9 +172,9 @@ class Allowances:
         magnitude = self.magnitudes[name]
         slack = min(_EXACT_DATA_SLACK, 256 * roundoff * float(magnitude.max(initial=0)))
         largest_whole = 1 / roundoff
-        partial = np.fmax(size, 2 * np.sqrt(magnitude) * self._largest_term)
+        partial = np.fmax(1.25 * size, 3 * np.sqrt(magnitude * self._largest_term))  # a random walk's reach
         partial = np.fmin(np.fmax(partial, row_rms(size)), magnitude)
-        stored = np.where(partial > largest_whole / 2, 4 * roundoff * partial, 0)
+        stored = np.where(partial > largest_whole, 4 * roundoff * partial, 0)
         return np.asarray(slack + stored + np.where(size > largest_whole, spacing, 0))
 
     @cached_property

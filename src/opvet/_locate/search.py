@@ -48,6 +48,7 @@ class Search:
         self.sites: list[Site] = []
         self.alone: dict[int, Verdict] = {}  # by node
         self.judged: set[int] = set()  # alone, or in a window
+        self.surroundings: dict[Window, Program] = {}  # by site: a wider window whose only fault it is
         self._observer, self._on_site = observer, on_site
         self._usable = set(range(len(self.parts.nodes)))  # those that a window may hold
         self._passed: set[Window] = set()
@@ -151,10 +152,11 @@ class Search:
         windows = [self._still_usable(window) for window in batch]
         programs = [self.parts.case(window) if len(window) > 1 else None for window in windows]
         for window, program, outcome in zip(windows, programs, self._check(programs, checker), strict=True):
+            narrowed: list[tuple[Window, Program]] = []
             while program and outcome:
                 rest = self._still_usable(window)
                 if rest == window and outcome.verdict.faulty:
-                    self._narrow(window, program, outcome, checker)
+                    narrowed.append((self._narrow(window, program, outcome, checker), program))
                     rest = self._still_usable(window)
                 elif rest == window:
                     self._enter(window, program, outcome, checker)
@@ -164,12 +166,14 @@ class Search:
                     break
                 window, program = rest, self.parts.case(rest)
                 (outcome,) = self._check([program], checker)
+            if narrowed and len(narrowed[-1][0]) < len(narrowed[-1][1].nodes):
+                self.surroundings.setdefault(*narrowed[-1])
 
     def _still_usable(self, window: Window) -> Window:
         with self._lock:
             return window & self._usable
 
-    def _narrow(self, window: Window, program: Program, outcome: Outcome, checker: Checker) -> None:
+    def _narrow(self, window: Window, program: Program, outcome: Outcome, checker: Checker) -> Window:
         smallest = window, program, outcome
         # Rounding noise and a crash are other faults than the wrong value that is being followed.
         same = (
@@ -196,6 +200,7 @@ class Search:
                 fails(behind)
         narrow(smallest[0], fails)
         self._enter(*smallest, checker)
+        return smallest[0]
 
     def _enter(self, window: Window, program: Program, outcome: Outcome, checker: Checker) -> None:
         self._observer.count(program, outcome)

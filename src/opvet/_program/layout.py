@@ -37,17 +37,19 @@ class Layout:
 
     def strides(self, shape: Sequence[int]) -> tuple[int, ...]:
         strides = [0] * len(shape)
-        span = 1
+        span = reach = 1
         for axis in reversed(self.order or range(len(shape))):
             if axis not in self.broadcast:
-                strides[axis] = span + (self.gaps[axis] if self.gaps else 0)
+                # A gap is negative where an inner axis's last step is cut short; elements never overlap.
+                strides[axis] = max(span + (self.gaps[axis] if self.gaps else 0), reach)
                 span = strides[axis] * max(shape[axis], 1)
+                reach += span - strides[axis]
         return tuple(strides)
 
     def fits(self, rank: int) -> bool:
         return (
             (not self.order or sorted(self.order) == list(range(rank)))
-            and (not self.gaps or (len(self.gaps) == rank and min(self.gaps) >= 0))
+            and len(self.gaps) in (0, rank)
             and all(0 <= axis < rank for axis in self.broadcast)
             and self.offset >= 0
         )
@@ -69,10 +71,11 @@ class Layout:
         broadcast = tuple(axis for axis in range(rank) if strides[axis] == 0 and shape[axis] > 1)
         moving = [axis for axis in range(rank) if shape[axis] > 1 and strides[axis]]
         by_stride = sorted(moving, key=lambda axis: -strides[axis])
-        gaps, span = [0] * rank, 1
+        gaps, span, reach = [0] * rank, 1, 1
         for axis in reversed(by_stride):
-            gaps[axis] = max(strides[axis] - span, 0)
-            span = (span + gaps[axis]) * shape[axis]
+            stride = max(strides[axis], reach)
+            gaps[axis], span = stride - span, stride * shape[axis]
+            reach += span - stride
         order: tuple[int, ...] = ()
         if by_stride != moving:
             order = Layout.channels_last(rank).order

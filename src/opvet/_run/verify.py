@@ -11,6 +11,7 @@ from typing import Any
 
 from .._backends import BackendSpec, Worker
 from .._check import Checker, OutOfTime
+from .._diagnose.switches import find_switch
 from .._dialects import Model, Trait, dialect
 from .._errors import InvalidProgram, Unclaimed, UsageError
 from .._finding import Finding
@@ -65,7 +66,7 @@ def examine(session: Session, model: Model) -> tuple[Search, Outcome]:
                 whole = _blame_the_whole(session, model, whole)
         session.count(model.program, whole)
         _diagnose(session)
-        _mark_reach(session, model, whole, search)
+        _relate_to_the_model(session, model, whole, search)
     finally:
         _summarise(session, search, whole)
     return search, whole
@@ -119,16 +120,31 @@ def _is_marginal(outcome: Outcome) -> bool:
     return outcome.verdict is Verdict.IMPRECISE and bool(outcome.mismatch and outcome.mismatch.excess < 4)
 
 
-def _mark_reach(session: Session, model: Model, whole: Outcome, search: Search) -> None:
+def _relate_to_the_model(session: Session, model: Model, whole: Outcome, search: Search) -> None:
     findings = session.casebook.findings
-    for done, finding in enumerate(findings):
-        session.progress("following faults to the output", done, len(findings))
-        if time.monotonic() > session.deadline:
-            return
-        sites = [site for site in search.sites if set(site.nodes) & set(finding.nodes)]
-        own = [site for site in sites if set(site.nodes) <= set(finding.nodes)] or sites
-        alone = len(findings) == 1 and whole.verdict.faulty
-        session.casebook.amend(finding.id, reaches_output=alone or reaches_output(model.program, whole, own))
+    with contextlib.suppress(OutOfTime):
+        for done, finding in enumerate(findings):
+            session.progress("following faults to the output", done, len(findings))
+            if time.monotonic() > session.deadline:
+                return
+            sites = [site for site in search.sites if set(site.nodes) & set(finding.nodes)]
+            own = [site for site in sites if set(site.nodes) <= set(finding.nodes)] or sites
+            alone = len(findings) == 1 and whole.verdict.faulty
+            session.casebook.amend(
+                finding.id, reaches_output=alone or reaches_output(model.program, whole, own)
+            )
+            wider = [search.surroundings[site.indices] for site in own if site.indices in search.surroundings]
+            if finding.switch and wider:
+                _confirm_switch(session, finding, wider[0])
+
+
+def _confirm_switch(session: Session, finding: Finding, surroundings: Program) -> None:
+    """With their neighbours, the same nodes may be taken by another optimiser that has the same fault."""
+    switch = find_switch(surroundings, session.checker, first=finding.switch)
+    if switch != finding.switch:
+        smallest = " ".join(f"{key}={value}" for key, value in finding.switch.items())
+        note = f"{smallest} cures the smallest case, but not these nodes among their neighbours in the model."
+        session.casebook.amend(finding.id, switch=switch, notes=(*finding.notes, note))
 
 
 def _summarise(session: Session, search: Search, whole: Outcome | None) -> None:
