@@ -68,6 +68,12 @@ class Casebook:
         return len(self._waiting)
 
     @property
+    def pending_serious(self) -> int:
+        """How many of those are `wrong` or `crash`. They are taken first."""
+        with self._lock:
+            return sum(case.seen.verdict is not Verdict.IMPRECISE for case in self._waiting)
+
+    @property
     def findings(self) -> list[Finding]:
         """Cases that still wait are among them, not shrunk: one finding for each operator and symptom."""
         with self._lock:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import time
 from collections.abc import Iterator
@@ -21,18 +20,16 @@ from .._sweep.case import Case
 from .._sweep.coverage import Coverage
 from .._sweep.names import dtypes_named
 from .._sweep.plan import Plan, Request, plan
+from .._sweep.timetable import Timetable
 from . import models
 from .session import Session, Settings
 
-_DIAGNOSIS_SHARE = 0.3  # of the time, while there are cases left to check
-_CLOSING_SHARE = 0.1  # of the budget: at its end, waiting findings come before new cases
-_DIAGNOSIS_SECONDS = (2.0, 30.0)  # for one finding: a twelfth of the budget, within these
 _MOST_IDLE = 20_000  # cases in a row that were skipped or did not exist, before the plan counts as spent
 _MOST_PACKED_ELEMENTS = 1 << 20
 
 
 def sweep(request: Request, settings: Settings) -> Report:
-    """Raises UsageError for bad input. Without `settings.seconds` or `request.cases` it runs until stopped."""
+    """Raises UsageError for bad input. With no limit on seconds or cases, it runs until it is stopped."""
     _check(request)
     with Session(settings, "sweep") as session:
         session.progress("starting")
@@ -115,30 +112,20 @@ class _Sweep:
 
     def _check_and_diagnose(self, checker: Checker) -> None:
         session, casebook = self._session, self._session.casebook
-        budget = session.settings.seconds or math.inf
-        least, most = _DIAGNOSIS_SECONDS
-        allowed = min(max(budget / 12, least), most)
-        closing = session.deadline - _CLOSING_SHARE * budget if budget < math.inf else math.inf
-        started, diagnosing = time.monotonic(), 0.0
-        while not self._failed:
-            now = time.monotonic()
-            if casebook.pending and (diagnosing <= _DIAGNOSIS_SHARE * (now - started) or now > closing):
-                self._diagnose(checker, allowed)
-                diagnosing += time.monotonic() - now
+        timetable = Timetable(time.monotonic(), session.deadline)
+        spent = False
+        while not self._failed and (casebook.pending or not spent):
+            now, serious = time.monotonic(), casebook.pending_serious
+            if now > session.deadline:
+                raise OutOfTime
+            if casebook.pending and (spent or timetable.diagnosis_is_due(now, serious)):
+                session.progress("diagnosing", self._done, self._limit)
+                casebook.diagnose_next(checker, timetable.allowed(serious > 0))
+                timetable.charge(serious > 0, time.monotonic() - now)
             elif batch := self._take(checker.backend.pack):
                 self._check(checker, batch)
             else:
-                break
-        while casebook.pending and not self._failed:
-            self._diagnose(checker, allowed)
-
-    def _diagnose(self, checker: Checker, allowed: float) -> None:
-        session = self._session
-        left = session.deadline - time.monotonic()
-        if left <= 0:
-            raise OutOfTime
-        session.progress("diagnosing", self._done, self._limit)
-        session.casebook.diagnose_next(checker, min(allowed, max(left / max(session.casebook.pending, 1), 1)))
+                spent = True
 
     def _take(self, count: int) -> list[tuple[Case, Program]]:
         """The next cases worth checking; none once the plan is spent."""

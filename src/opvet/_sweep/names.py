@@ -67,7 +67,7 @@ def operators_named(
 
 
 def _meaning(name: str, dialect: str, sources: Sequence[Source]) -> set[str]:
-    """A family in lower case (`softmax`), else an operator in any spelling (`Softmax`, `aten::mm.default`)."""
+    """A family in lower case (`softmax`), else an operator in any spelling (`Softmax`, `aten::mm`)."""
     if name not in _FAMILIES:
         for source in sources:  # the later ones are slow to ask
             if ops := {op for op in source.operators(dialect) if _key(op) == _key(name)}:

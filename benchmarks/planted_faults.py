@@ -1,0 +1,233 @@
+"""How many planted faults a blind `opvet sweep -b torch:cpu` finds, beside OpInfo's own inputs.
+
+    python -m benchmarks.planted_faults                  # the faults of benchmarks/planted, 300 s each side
+    python -m benchmarks.planted_faults lawful           # its lawful variants: none may be `wrong`
+    python -m benchmarks.planted_faults founding --seed 1    # those of tests/planted, 120 s
+
+Run it from the repository's root. A finding is credited to a plant if its repro passes with no plant and
+fails with that one alone. The exit status is 1 if a target is missed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import multiprocessing
+import os
+import runpy
+import sys
+import tempfile
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import opvet
+
+from . import planted
+
+_TESTS = Path(__file__).resolve().parents[1] / "tests"
+_FOUNDING_PRELOAD = f"""import os, sys
+sys.path.insert(0, {str(_TESTS)!r})
+import planted
+planted.install(*(name for name in os.environ["PLANTS"].split(",") if name != "none"))
+"""
+_TARGET = 0.9
+
+
+def _forked(function: Callable[..., Any], *args: Any) -> Any:
+    """A plant lasts as long as its process. The result is None if the process dies."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=lambda: sender.send(function(*args)))
+    process.start()
+    sender.close()
+    try:
+        return receiver.recv()
+    except EOFError:
+        return None
+    finally:
+        process.join()
+
+
+def _repro_status(repro: Path, plants: str, log: str = "") -> object:
+    os.environ.update(PLANTS=plants, PLANTS_LOG=log)
+    sys.argv = [str(repro)]
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        try:
+            runpy.run_path(str(repro), run_name="__main__")
+        except SystemExit as stop:
+            return stop.code or 0
+        except Exception:
+            return 2
+    return 0
+
+
+def _fails(repro: Path, plants: str, log: str = "") -> bool:
+    return _forked(_repro_status, repro, plants, log) in (1, None)
+
+
+def _culprits(repro: Path, names: Sequence[str], logs: bool) -> list[str]:
+    """The plants that make a repro fail, each alone. None do if it fails without any."""
+    if _fails(repro, "none"):
+        return []
+    if logs:
+        with tempfile.NamedTemporaryFile("r") as log:
+            _fails(repro, ",".join(names), log.name)
+            names = sorted(set(log.read().split()))
+    return [name for name in names if _fails(repro, name)]
+
+
+def _sweep(names: Sequence[str], preload: Path, arguments: argparse.Namespace) -> dict[str, list[str]]:
+    """The triggers of the `wrong` and `crash` findings, by plant. Each finding counts once."""
+
+    def run() -> tuple[list[tuple[Path, str]], dict[str, int]]:
+        os.environ["PLANTS"] = ",".join(names)
+        options = {"time": arguments.time, "seed": arguments.seed, "out": arguments.out}
+        report = opvet.sweep(backend="torch:cpu", preload=preload, **options)
+        serious = (finding for finding in report.findings if finding.verdict != "imprecise")
+        return [(report.folder / f.repro, f"{f.id}: {f.trigger}") for f in serious], dict(report.counts)
+
+    findings, counts = _forked(run)
+    print(
+        f"opvet sweep, {arguments.time:g} s, seed {arguments.seed}: {sum(counts.values()):,} cases, {counts}"
+    )
+    found: dict[str, list[str]] = {name: [] for name in names}
+    blamed = [(_culprits(repro, names, preload == planted.PRELOAD), text) for repro, text in findings]
+    for culprits, text in sorted(blamed, key=lambda pair: len(pair[0])):
+        if culprits:
+            found[min(culprits, key=lambda name: len(found[name]))].append(text)
+    print(f"{sum(not culprits for culprits, _ in blamed)} of {len(findings)} findings come from no one plant")
+    return found
+
+
+def _opinfo_calls() -> Iterator[Callable[[], Any]]:
+    """Every sample in every dtype, float32 first: as it is, not contiguous, and backward."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    def call(op: Any, sample: Any, backward: bool) -> Any:
+        torch.manual_seed(0)
+        result = op(sample.input, *sample.args, **sample.kwargs)
+        if not backward:
+            return result
+        leaves = torch.utils._pytree.tree_leaves
+        outputs = [x for x in leaves(result) if getattr(x, "requires_grad", False)]
+        inputs = [
+            x
+            for x in leaves((sample.input, sample.args, sample.kwargs))
+            if getattr(x, "requires_grad", False)
+        ]
+        return torch.autograd.grad(outputs, inputs, list(map(torch.randn_like, outputs)), allow_unused=True)
+
+    floats = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+    others = (torch.int64, torch.int32, torch.uint8, torch.int8, torch.bool, torch.int16, torch.complex64)
+    for dtype in (floats[0], *others[:1], *floats[1:], *others[1:]):
+        for op in op_db:
+            if not op.supports_dtype(dtype, "cpu") or "empty" in op.name:
+                continue
+            backward = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+            with contextlib.suppress(Exception):  # some samples need a library that is not installed
+                for sample in op.sample_inputs("cpu", dtype, requires_grad=backward):
+                    for form in (sample, sample.noncontiguous()):
+                        for differentiate in (False, True)[: 1 + backward]:
+                            yield lambda op=op, form=form, grad=differentiate: call(op, form, grad)
+
+
+def _opinfo(seconds: float) -> tuple[set[str], int, bool]:
+    """The plants that made `assert_close` fail, the number of calls, and whether those were all."""
+    deadline, met, found = time.monotonic() + seconds, set(), set()
+    armed = [False]
+
+    def watched(entry: planted.Entry) -> planted.Entry:
+        def behaviour(call: Any) -> Any:
+            met.add(entry.name)
+            return entry.behaviour(call)
+
+        return replace(entry, when=lambda call: armed[0] and entry.when(call), behaviour=behaviour)
+
+    for entry in planted.FAULTS:
+        watched(entry).install()
+    warnings.simplefilter("ignore")
+    calls = 0
+    for calls, call in enumerate(_opinfo_calls(), 1):
+        met.clear()
+        with contextlib.suppress(Exception):  # a call that raises shows no wrong result
+            try:
+                armed[0] = True
+                actual = call()
+            finally:
+                armed[0] = False
+            if not met <= found:
+                try:
+                    torch.testing.assert_close(actual, call(), equal_nan=True)
+                except AssertionError:
+                    found |= met
+        if time.monotonic() > deadline:
+            return found, calls, False
+    return found, calls, True
+
+
+def _faults(arguments: argparse.Namespace) -> bool:
+    found = _sweep([entry.name for entry in planted.FAULTS], planted.PRELOAD, arguments)
+    by_opinfo: set[str] = set()
+    if not arguments.alone:
+        by_opinfo, calls, whole = _forked(_opinfo, arguments.time)
+        print(f"OpInfo: {calls:,} calls, {'all that it has' if whole else 'until the time ran out'}")
+    kinds = Counter(entry.kind for entry in planted.FAULTS)
+    print(f"\n{'kind of trigger':18}{'planted':>8}{'opvet':>7}{'OpInfo':>8}  missed by opvet")
+    for kind in (*kinds, "all"):
+        names = [entry.name for entry in planted.FAULTS if kind in (entry.kind, "all")]
+        missed = [name for name in names if not found[name]]
+        peer = "-" if arguments.alone else len(by_opinfo.intersection(names))
+        listed = "" if kind == "all" else ", ".join(missed)
+        print(f"{kind:18}{len(names):8}{len(names) - len(missed):7}{peer:>8}  {listed}")
+    print(f"{sum(map(len, found.values()))} findings for them")
+    return sum(map(bool, found.values())) >= _TARGET * len(found)
+
+
+def _lawful(arguments: argparse.Namespace) -> bool:
+    found = _sweep([entry.name for entry in planted.LAWFUL], planted.PRELOAD, arguments)
+    for name, findings in found.items():
+        print(f"{name:36}{'; '.join(findings) or 'not accused'}")
+    return not any(found.values())
+
+
+def _founding(arguments: argparse.Namespace) -> bool:
+    """One depthwise fault hides the other, so odd seeds plant the hidden one."""
+    left_out = ("depthwise_first_channels", "depthwise_bias_alone")[arguments.seed % 2]
+    names = [
+        name for name in runpy.run_path(str(_TESTS / "planted/__init__.py"))["FOUNDING"] if name != left_out
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        preload = Path(folder) / "founding.py"
+        preload.write_text(_FOUNDING_PRELOAD)
+        found = _sweep(names, preload, arguments)
+    for name, findings in found.items():
+        print(f"{name:28}{len(findings)}  {'; '.join(findings)}")
+    return all(found.values())
+
+
+def main() -> int:
+    sets = {"faults": _faults, "lawful": _lawful, "founding": _founding}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("plants", nargs="?", choices=sets, default="faults")
+    parser.add_argument("--time", type=float, help="seconds; default 300, or 120 for founding")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", type=Path, help="the run's folder")
+    parser.add_argument("--alone", action="store_true", help="leave OpInfo out")
+    arguments = parser.parse_args()
+    arguments.time = arguments.time or (120 if arguments.plants == "founding" else 300)
+    torch.set_num_threads(1)
+    return 0 if sets[arguments.plants](arguments) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

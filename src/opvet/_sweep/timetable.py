@@ -1,0 +1,36 @@
+"""How one worker's time is divided between new cases and the diagnosis of faulty ones."""
+
+from __future__ import annotations
+
+_SERIOUS_SHARE = 0.35  # of the time so far, for `wrong` and `crash` findings
+_IMPRECISE_SHARE = 0.05
+_CLOSING_SHARE = 0.2  # the most, at the budget's end, that is kept for the serious ones that still wait
+_LEAST_SECONDS, _MOST_SECONDS = 3.0, 30.0  # for one finding
+
+
+class Timetable:
+    """Times are on the clock of `time.monotonic`. The deadline may be infinite."""
+
+    def __init__(self, started: float, deadline: float) -> None:
+        self._started = started
+        self._deadline = deadline
+        self._spent = {True: 0.0, False: 0.0}  # on serious findings, and on the others
+        self._serious_done = 0
+
+    def allowed(self, serious: bool) -> float:
+        """The seconds that one diagnosis may take."""
+        share = (self._deadline - self._started) / (12 if serious else 40)
+        return min(max(share, _LEAST_SECONDS), _MOST_SECONDS)
+
+    def charge(self, serious: bool, seconds: float) -> None:
+        self._spent[serious] += seconds
+        self._serious_done += serious
+
+    def diagnosis_is_due(self, now: float, serious: int) -> bool:
+        """Whether a waiting case comes before the next new one, given how many serious ones wait."""
+        elapsed = now - self._started
+        if not serious:
+            return self._spent[False] <= _IMPRECISE_SHARE * elapsed
+        usual = self._spent[True] / max(self._serious_done, 1)
+        kept = min(2 * usual * serious, _CLOSING_SHARE * (self._deadline - self._started))
+        return self._spent[True] <= _SERIOUS_SHARE * elapsed or self._deadline - now < kept
