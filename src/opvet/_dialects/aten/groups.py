@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 
 from ..._program import GRADIENT, Node
 from ..contract import Trait
-from .arrays import tensors_in
+from .arrays import is_float, tensors_in
 from .schema import lookup
 
 
@@ -58,7 +59,10 @@ _PRODUCTS = {
     **dict.fromkeys(
         ["mm", "bmm", "matmul", "linalg_matmul", "mv", "dot", "vdot", "inner", "_int_mm"], "self"
     ),
-    "linear": "input", "addmm": "mat1", "addmv": "mat", "baddbmm": "batch1",
+    "linear": "input",
+    "addmm": "mat1",
+    "addmv": "mat",
+    "baddbmm": "batch1",
 }
 _OTHER_PRODUCTS = _names("addbmm einsum tensordot bilinear linalg_multi_dot convolution_backward conv_tbc")
 _OTHER_SUMS = _names("""
@@ -73,6 +77,15 @@ _APPROXIMATED = _RECURRENT | _names("""
     tanh sigmoid erf erfc gelu silu mish glu softplus log_sigmoid special_expit special_erf special_erfc
     special_ndtr tanh_backward sigmoid_backward gelu_backward silu_backward mish_backward
 """)
+
+# Summed from a series, a continued fraction or a recurrence, each step of which rounds.
+_SERIES = re.compile(r"special_|(di|poly|l|mvl|i)gammac?$|i0$|erfinv$")
+_SERIES_TERMS = 64
+_INTERPOLATES = re.compile(r"_?upsample_(linear|bilinear|bicubic|trilinear)|grid_sampler")
+_FACTORISES = re.compile(
+    r"_?(linalg_)?(p?inv|solve|triangular_solve|lstsq|cholesky|s?(log)?det|eig|svd|qr|geqrf|ormqr|lu|ldl|cond"
+    r"|householder|tensor(inv|solve)|matrix_(exp|power|norm)|nuclear_norm)"
+)
 
 # Their results depend on the dtype's own limits or bits, so float64 would answer another question.
 DTYPE_BOUND = _names("nextafter nan_to_num view_copy")
@@ -105,9 +118,23 @@ def _traits(op: str, variant: str) -> Trait:
     return found | Trait.APPROXIMATED if name in _APPROXIMATED else found
 
 
+def backward_error(node: Node, args: Mapping[str, Any], dtype: torch.dtype) -> float:
+    """By how many of its roundoffs a correct kernel's result is that of other operands."""
+    name = stem(node.op)
+    if not (_INTERPOLATES.match(name) or _FACTORISES.match(name)) or not is_float(dtype):
+        return 1
+    source = next(tensors_in(list(args.values())))
+    if _FACTORISES.match(name):  # the error of a stable method grows with the order of the matrix
+        return max(4, *source.shape[-2:])
+    # A source coordinate is a float32 as large as the extent, and its rounding error goes into the weights.
+    return 1 + max(source.shape[2:], default=1) * min(2.0**-23 / torch.finfo(dtype).eps, 1)
+
+
 def terms(node: Node, args: Mapping[str, Any], results: Sequence[Any]) -> int:
     """How many terms the longest sum behind one element has, or a fair bound on that."""
     name = stem(node.op)
+    if _SERIES.match(name):
+        return _SERIES_TERMS
     if Trait.EXACT in traits(node) or lookup(node.op, node.variant).pointwise:
         return 1
     if name in CONVOLUTIONS:

@@ -14,6 +14,7 @@ from ..._program import Node, Program, dtypes
 from ..contract import Trait
 from . import groups
 from .arrays import dtype_name, from_numpy, is_float, tensors_in
+from .factorisations import FACTORISATIONS
 from .kernels import each_tensor
 from .reference import Reference, evaluate
 from .schema import signature
@@ -26,6 +27,7 @@ class Call:
     args: Mapping[str, Any]  # wide, as they were before the call
     results: Sequence[Any]  # wide
     actual: Sequence[torch.Tensor | None]  # the backend's, for the results that are the Program's outputs
+    roundoff: float  # of the coarsest float type among the Program's inputs
 
     def arg(self, key: str) -> Any:
         return self.args.get(key, signature(self.node).defaults.get(key))
@@ -143,28 +145,24 @@ def _indeterminate_forms(call: Call) -> Masks:
             masks[place] = result.isnan() & infinite & (sum(operand.isnan() for operand in operands) == 0)
         elif any(operand.isinf().any() for operand in operands):
             masks[place] = result.isnan()
+            if actual is not None and groups.traits(call.node) == Trait.MATRIX:
+                # A weight that is computed may underflow to 0 before it meets the infinity.
+                masks[place] |= result.isinf() & actual.isnan()
     return masks
 
 
-# By the results that are unique.
-_FACTORISATIONS = {
-    "linalg_eigh": (0,), "_linalg_eigh": (0,), "svd": (1,), "linalg_svd": (1,), "_linalg_svd": (1,),
-    **dict.fromkeys(
-        ["linalg_eig", "linalg_eigvals", "linalg_qr", "qr", "geqrf", "linalg_lu", "linalg_lu_factor"], ()
-    ),
-    **dict.fromkeys(
-        ["linalg_lu_factor_ex", "_lu_with_info", "linalg_ldl_factor", "linalg_ldl_factor_ex"], ()
-    ),
-}
-
-
 def _factors(call: Call) -> Masks:
-    """Signs, order and pivots of a factorisation are the implementation's to choose."""
-    unique = _FACTORISATIONS.get(call.name, range(len(call.results)))
+    """Any factors will do that multiply out to the matrix."""
+    found = FACTORISATIONS.get(call.name)
+    if found is None:
+        return {}
+    factors = [factor for factor in call.actual if factor is not None]
+    if len(factors) == len(call.results) and not found.holds(call.args, factors, call.roundoff):
+        return {}
     return {
         place: torch.ones(result.shape, dtype=torch.bool)
         for place, result in enumerate(call.results)
-        if place not in unique and result is not None
+        if place not in found.unique and result is not None
     }
 
 
@@ -221,6 +219,8 @@ class _Otherwise(Reference):
         self.changed = False
         self._actual = actual
         self._direction = direction
+        floats = (tensor.dtype for tensor in program.inputs.values() if dtypes.is_float(tensor.dtype))
+        self._roundoff = max((dtypes.float_format(dtype).roundoff for dtype in floats), default=2.0**-24)
         self._masks: dict[int, torch.Tensor] = {}
 
     def kernel(self, node: Node, args: dict[str, Any]) -> Any:
@@ -238,7 +238,7 @@ class _Otherwise(Reference):
             and results[0] is not None
         ):
             actual = [self._actual_for(node, place, item) for place, item in enumerate(results)]
-            call = Call(node, groups.stem(node.op), before, results, actual)
+            call = Call(node, groups.stem(node.op), before, results, actual, self._roundoff)
             with torch.no_grad():
                 for rule in RULES:
                     for place, mask in rule(call).items():
@@ -261,6 +261,8 @@ class _Otherwise(Reference):
                 self.changed = True
                 self._unrounded.pop(name, None)
                 result.data.copy_(torch.where(mask, self._another(result.detach()), result.detach()))
+                if result.requires_grad and groups.stem(node.op) in FACTORISATIONS:
+                    results[place] = result * torch.nan  # a gradient through a factor depends on the choice
         return results
 
     def _another(self, value: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -48,6 +48,12 @@ def _quotient_fits(args: Mapping[str, Any]) -> None:
             raise Unclaimed("the least integer divided by −1 has no result")
 
 
+def _magnitudes_fit(args: Mapping[str, Any]) -> None:
+    for operand in (args["self"], args["other"]):
+        if operand.dtype.is_signed and (operand == torch.iinfo(operand.dtype).min).any():
+            raise Unclaimed("the least integer has no magnitude of its own type")
+
+
 def _labels_exist(args: Mapping[str, Any]) -> None:
     labels = args["targets"]
     _require(((labels >= 0) & (labels < args["log_probs"].shape[-1])).all(), "a label is out of range")
@@ -76,6 +82,33 @@ def _modest_degree(args: Mapping[str, Any]) -> None:
         raise Unclaimed("the degree is no modest number")
 
 
+def _windows_meet_the_image(axes: int, args: Mapping[str, Any]) -> None:
+    """The index of a window that holds only padding points anywhere, and backward writes there."""
+    if any(step > 1 for step in torch.as_tensor(args.get("dilation", 1)).flatten().tolist()):
+        settings = {
+            key: args[key]
+            for key in ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
+            if key in args
+        }
+        pool = getattr(torch.ops.aten, f"max_pool{axes}d").default
+        if pool(torch.zeros(1, *args["self"].shape[-axes:]), **settings).isinf().any():
+            raise Unclaimed("a window holds only padding")
+
+
+def _stays_within_itself(copies: bool, args: Mapping[str, Any]) -> None:
+    """What lies beside a tensor in its storage is no part of a Program."""
+    source = args["self"]
+    own = source.storage_offset()
+    first = own if args.get("storage_offset") is None else args["storage_offset"]
+    last = first + sum(
+        (extent - 1) * stride for extent, stride in zip(args["size"], args["stride"], strict=True)
+    )
+    dense = source.permute(source.dim_order()).is_contiguous()
+    beside = not dense or first < own or last >= own + source.numel()
+    if 0 not in args["size"] and (beside or (copies and (own or not source.is_contiguous()))):
+        raise Unclaimed("it reads storage by address")
+
+
 _CHECKS: Mapping[str, Check] = {
     **dict.fromkeys(
         ["native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"], _one_for_each_channel
@@ -83,8 +116,16 @@ _CHECKS: Mapping[str, Check] = {
     **dict.fromkeys(["_native_batch_norm_legit_no_training", "_batch_norm_no_update"], _one_for_each_channel),
     **dict.fromkeys(["_batch_norm_impl_index", "native_group_norm"], _one_for_each_channel),
     **dict.fromkeys(["div", "divide", "floor_divide", "fmod", "remainder"], _quotient_fits),
+    **dict.fromkeys(["gcd", "lcm"], _magnitudes_fit),
     **dict.fromkeys(["ctc_loss", "_ctc_loss"], _labels_exist),
     **dict.fromkeys(["bincount", "one_hot"], _few_classes),
+    **{
+        f"max_pool{axes}d{suffix}": partial(_windows_meet_the_image, axes)
+        for axes in (1, 2, 3)
+        for suffix in ("", "_with_indices")
+    },
+    "as_strided": partial(_stays_within_itself, False),
+    **dict.fromkeys(["as_strided_copy", "as_strided_scatter"], partial(_stays_within_itself, True)),
     "linalg_ldl_solve": _pivots_exist,
     "repeat_interleave": _few_repeats,
 }

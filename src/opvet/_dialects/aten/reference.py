@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._errors import Unclaimed
+from ..._errors import InvalidProgram, Unclaimed
 from ..._program import GRADIENT, Node, Program, dtypes
 from ..contract import Evaluation, Trait, Value
 from ..noise import Noise
@@ -58,16 +58,22 @@ class Reference(Interpreter):
     def step(self, node: Node, args: dict[str, Any]) -> list[Any]:
         if node.op == GRADIENT:
             self.terms = max(self.terms, *(output.numel() for output in args["outputs"]))
+            if self.noise and any(Trait.EXACT in groups.traits(other) for other in self.program.nodes):
+                # What an exact call copies, its backward adds up. Half a step would be rounded away.
+                seeds = args["grad_outputs"]
+                args["grad_outputs"] = [
+                    self._scale(node, kernels.widen(seed), seed.dtype, 2).to(seed.dtype) for seed in seeds
+                ]
         return super().step(node, args)
 
     def call(self, node: Node, args: dict[str, Any]) -> list[Any]:
         declared, name = signature(node), groups.stem(node.op)
+        if check := preconditions.check_of(name):
+            check(args)
         if declared.reshapes or (declared.views and name not in groups.CASTS):
             return super().call(node, args)
         if name.removeprefix("new_").startswith("empty"):
             raise Unclaimed(f"{node.op} leaves its result uninitialised")
-        if check := preconditions.check_of(name):
-            check(args)
         targets = written(node)
         if targets:
             _refuse_overlap(node, args, targets)
@@ -124,7 +130,11 @@ class Reference(Interpreter):
             def prepare(tensor: torch.Tensor, copy: bool) -> torch.Tensor:
                 wide = kernels.widen(tensor, copy)
                 held = dtype if dtype and is_float(dtype) else tensor.dtype
-                return self._scale(node, wide, held) if noisy else wide
+                if not noisy:
+                    return wide
+                if tensor is given.get("grid"):  # a coordinate is measured from the corner at −1
+                    return self._scale(node, wide + 1, held) - 1
+                return self._scale(node, wide, held, groups.backward_error(node, args, held))
 
             wide_args = {
                 key: each_tensor(lambda tensor: prepare(tensor, key in targets), value)  # noqa: B023
@@ -148,11 +158,13 @@ class Reference(Interpreter):
                     result.data.copy_(torch.where(result.isnan(), plain[place].detach(), result))
         return wide_args, wide
 
-    def _scale(self, node: Node, wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def _scale(self, node: Node, wide: torch.Tensor, dtype: torch.dtype, gain: float = 1) -> torch.Tensor:
         if self.noise is None or not is_float(wide.dtype) or not is_float(dtype):
             return wide
         factors = self.noise.factors(tuple(wide.shape), dtype_name(dtype), groups.traits(node))
-        return wide if factors is None else wide * torch.from_numpy(np.asarray(factors))
+        if factors is None:
+            return wide
+        return wide * torch.from_numpy(np.asarray(factors if gain == 1 else 1 + (factors - 1) * gain))
 
     def _disturb_result(self, node: Node, wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         if self.noise is None or not is_float(wide.dtype):
@@ -185,7 +197,7 @@ def _forms(node: Node, args: dict[str, Any], targets: Sequence[str]) -> list[_Fo
         key: each_tensor(torch.Tensor.detach, value) if torch.is_grad_enabled() else value
         for key, value in args.items()
     }
-    scratch |= {key: each_tensor(torch.clone, scratch[key]) for key in targets}
+    scratch |= {key: each_tensor(_spare, scratch[key]) for key in targets}
     state = torch.get_rng_state() if declared.seeded else None
     try:
         results = flatten(kernels.native(name, declared, scratch))
@@ -210,6 +222,17 @@ def _forms(node: Node, args: dict[str, Any], targets: Sequence[str]) -> list[_Fo
         _FORMS.clear()
     _FORMS[key] = forms
     return forms
+
+
+def _spare(target: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, which a kernel may refuse, and with room for one that ignores them."""
+    if target.is_contiguous():
+        return target.clone()
+    span = 1 + sum(
+        (extent - 1) * stride for extent, stride in zip(target.shape, target.stride(), strict=True)
+    )
+    block = torch.zeros(max(span, target.numel()), dtype=target.dtype)
+    return block.as_strided(target.shape, target.stride()).copy_(target)
 
 
 def _form(result: torch.Tensor) -> _Form:

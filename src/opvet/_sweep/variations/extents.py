@@ -15,6 +15,7 @@ from . import preconditions
 MOST_ELEMENTS = 1 << 19  # of the inputs, and of the results
 _MOST_PRODUCTS = 1 << 25
 _LARGEST_MATRIX = 130  # factorisations take cubic time
+_MOST_PIECES = 2100
 _MOST_TIES = 24
 _TILES = (4, 8, 8, 16, 16, 32, 32, 64, 128, 256)
 _LIMITS = (2**10, 2**10, 2**11, 2**11, 2**12, 2**15, 2**16, 2**16)
@@ -124,7 +125,7 @@ def with_extent(program: Program, name: str, axis: int, extent: int, dice: rando
     if found and not found.fits(4 * extent):
         program = slimmed(program, name, axis)
         found = growth(program, name, axis)
-    if found is None or not found.fits(extent):
+    if found is None or not found.fits(extent) or (extent > _MOST_PIECES and preconditions.splits(program)):
         return None
     if preconditions.needs_conditioning(program) and extent > _LARGEST_MATRIX:
         matrix_axes = (at >= len(program.inputs[key].shape) - 2 for key, at in found.variable.axes)

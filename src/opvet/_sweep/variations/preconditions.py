@@ -64,6 +64,10 @@ _CONDITIONED = re.compile(
     r"^_?(linalg_)?(inv|inverse|p(inv|inverse)|solve|triangular_solve|lstsq|cholesky|s?(log)?det|eig[a-z]*"
     r"|svd[a-z]*|qr|geqrf|lu|ldl|cond|matrix_(rank|power|exp|norm)|nuclear_norm)(_[a-z_]+)?$|^Det$"
 )
+# Elementwise, but by a formula whose own steps overflow.
+_FORMULAS = re.compile(r"^special_|gamma|^sinc$|^i0$")
+# Each step of their extent is a result of its own.
+_SPLITS = re.compile(r"unbind|split|chunk")
 _DIVISIONS = _names("div divide floor_divide fmod remainder Div Mod")
 _ONNX_MAPS = _names("""
     Abs Acos Acosh Add Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Celu Cos Cosh
@@ -85,6 +89,10 @@ def is_rigid(program: Program) -> bool:
 def addresses_storage(program: Program) -> bool:
     """Whether its results depend on how an operand lies in memory."""
     return any(_stem(node).startswith(("as_strided", "resize", "set")) for node in program.nodes)
+
+
+def splits(program: Program) -> bool:
+    return any(_SPLITS.search(_stem(node)) for node in program.nodes)
 
 
 def needs_conditioning(program: Program) -> bool:
@@ -140,7 +148,8 @@ def maps_elements(program: Program) -> bool:
     from ..._dialects.aten.schema import signature
 
     operands = sum(dtypes.is_float(tensor.dtype) for tensor in program.inputs.values())
-    return all_have(program, Trait.EXACT) or (signature(node).pointwise and operands <= 2)
+    simple = signature(node).pointwise and operands <= 2 and not _FORMULAS.search(_stem(node))
+    return simple or all_have(program, Trait.EXACT)
 
 
 def divides_safely(program: Program) -> bool:
