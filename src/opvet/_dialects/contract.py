@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from .._program import Node, Program
+from .._program import Arg, Node, Program
 from .._program.cut import Trace
 
 if TYPE_CHECKING:
@@ -73,6 +73,9 @@ class Dialect(Protocol):
         """
 
     def traits(self, node: Node) -> Trait: ...
+
+    def defaults(self, node: Node, opsets: Mapping[str, int]) -> Mapping[str, Arg]:
+        """The value of each argument that may be left out."""
 
     def open_elements(self, program: Program, actual: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         """Masks of the results that the specification leaves open, and of all that depend on them.
