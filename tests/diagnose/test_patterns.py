@@ -107,6 +107,21 @@ FOUNDING = [
         ),
         "the result is shifted by +1 along the last axis",
     ),
+    (
+        call("to.dtype", self=of(-1, "int8"), dtype=Symbol("dtype", "uint8")),
+        "saturated: results are clamped to 0..255 instead of wrapping",
+    ),
+    (
+        call(
+            "conv_transpose2d.input",
+            input=full(1, 1, 1),
+            weight=full(1, 1, 1, 1),
+            stride=(2,),
+            output_padding=(1,),
+        ),
+        "the result is shifted by +1 along axis 1 and by +1 along the last axis",
+    ),
+    (call("add.Tensor", self=of(1, "uint8"), other=of(1)), "the bits of `self` (uint8) are read as float32"),
     (padded_conv((0, 1)), f"`padding` {FIRST_FOR_ALL}"),
     (padded_conv((1, 0)), f"`padding` {FIRST_FOR_ALL}"),
     (call("softmax.int", self=of([-88]), dim=0), "NaN exactly where a row is all negative, far below zero"),

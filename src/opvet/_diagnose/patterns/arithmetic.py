@@ -79,7 +79,9 @@ def saturated(evidence: Evidence) -> str | None:
     def predict(low: float, high: float, sample: Sample) -> Prediction:
         wrapping = dtypes.is_integer(dtype) and not dtype.endswith("64")
         exact = sample.as_if(edits.retyped(sample.program, dtype, "int64")) if wrapping else sample.expected
-        return None if exact is None else np.where(exact < low, low, np.where(exact > high, high, exact))
+        if exact is None:
+            return None
+        return np.where(exact < low, low, exact if high == np.inf else np.where(exact > high, high, exact))
 
     # Results that all lie beyond the bound cannot tell it from a constant.
     if not any((~sample.bad & (sample.actual != 0)).any() for sample in evidence.samples):
@@ -99,9 +101,8 @@ def _bounds(dtype: str) -> Iterator[tuple[float, float, str]]:
             if low < least:
                 yield least, most, f"results are clamped to the range of {narrow}"
     else:
-        high = np.inf
         yield -65504, 65504, "results are clamped to the range of float16"
-    yield 0, high, "negative results become 0"
+    yield 0, np.inf, "negative results become 0"
 
 
 def lower_precision(evidence: Evidence) -> str | None:

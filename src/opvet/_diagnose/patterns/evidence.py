@@ -109,7 +109,8 @@ class Evidence:
         self._drawn: set[int] = set()
         now = time.monotonic()
         self._search_ends = now + min(_SEARCH_SECONDS, (checker.deadline - now) / 3)
-        shapes = [given, *self._larger(first_seen)]
+        self.given = self._with_an_axis() or given
+        shapes = [self.given, *self._larger(first_seen)]
         drawn: list[Sample] = []
         for seed in range(_MOST_DRAWS):
             scarce = sum(sample.bad.sum() for sample in drawn) < 2 * _ENOUGH_ALIKE
@@ -161,6 +162,15 @@ class Evidence:
     @property
     def _may_search(self) -> bool:
         return time.monotonic() < self._search_ends
+
+    def _with_an_axis(self) -> Sample | None:
+        """A case of scalars has no extent that could grow."""
+        program = self.given.program
+        if edits.highest_rank(program) or program.earlier or not program.inputs:
+            return None
+        outcome = self.check(lifted := next(edits.with_axis(program, 0)))
+        alike = outcome and outcome.mismatch and outcome.verdict is self.given.outcome.verdict
+        return Sample.of(lifted, outcome) if outcome and alike else None
 
     def _larger(self, first_seen: Program | None) -> Iterator[Sample]:
         program = self.given.program

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -19,6 +20,9 @@ _BIASES = {
     "Gemm": "C",
 }
 _PAD_VALUES = {"Pad": "constant_value", "aten.pad": "value", "aten.constant_pad_nd": "value"}
+_OTHER_KIND = {
+    f"{a}{bits}": f"{b}{bits}" for a, b in (("int", "float"), ("float", "int")) for bits in (16, 32, 64)
+}
 _TWINS = {"float16": "bfloat16", "bfloat16": "float16"}
 
 
@@ -139,8 +143,10 @@ def _mean_without_padding(name: str, sample: Sample) -> Prediction:
 
 def bits_reinterpreted(evidence: Evidence) -> str | None:
     program = evidence.given.program
-    for names, dtype in _reinterpretations(program):
-        predict = partial(_with_bits_as, names, dtype)
+    for (names, dtype), view in itertools.product(
+        _reinterpretations(program), (_each_viewed, _buffer_viewed)
+    ):
+        predict = partial(_with_bits_as, view, names, dtype)
         if evidence.confirms(predict) and evidence.confirms(predict, _telling_bits(evidence, names, dtype)):
             subject = " and ".join(called(program, name) for name in names)
             return f"the bits of {subject} ({program.inputs[names[0]].dtype}) are read as {dtype}"
@@ -154,13 +160,16 @@ def _reinterpretations(program: Program) -> Iterator[tuple[list[str], str]]:
     kinds = [dtype for dtype in dict.fromkeys(held.values()) if not dtype.startswith(("bool", "complex"))]
     for own in kinds:
         names = [name for name, dtype in held.items() if dtype == own]
-        yield from (([name], other) for name in names for other in kinds if other != own)
+        others = [other for other in kinds if other != own]
+        if others and own in _OTHER_KIND:
+            others = list(dict.fromkeys([*others, _OTHER_KIND[own]]))
+        yield from (([name], other) for name in names for other in others)
         signs = own[1:] if own.startswith("uint") else f"u{own}"
         if twin := signs if dtypes.is_integer(own) else _TWINS.get(own):
             yield names, twin
 
 
-def _viewed(values: np.ndarray, dtype: str) -> np.ndarray:
+def _each_viewed(values: np.ndarray, dtype: str) -> np.ndarray:
     """A type of another width is first brought to this one's, as a GPU without 64 bits does."""
     target = dtypes.numpy_dtype(dtype)
     if values.itemsize != target.itemsize:
@@ -169,11 +178,18 @@ def _viewed(values: np.ndarray, dtype: str) -> np.ndarray:
     return values.view(target)
 
 
-def _with_bits_as(names: list[str], dtype: str, sample: Sample) -> Prediction:
+def _buffer_viewed(values: np.ndarray, dtype: str) -> np.ndarray:
+    """As many elements of this type as there should be, from the start of the same bytes."""
+    target = dtypes.numpy_dtype(dtype)
+    raw = values.tobytes().ljust(values.size * target.itemsize, b"\0")
+    return np.frombuffer(raw, target, values.size).reshape(values.shape).copy()
+
+
+def _with_bits_as(
+    view: Callable[[np.ndarray, str], np.ndarray], names: list[str], dtype: str, sample: Sample
+) -> Prediction:
     inputs = sample.program.inputs
-    seen = {
-        name: replace(inputs[name], dtype=dtype, data=_viewed(inputs[name].values, dtype)) for name in names
-    }
+    seen = {name: replace(inputs[name], dtype=dtype, data=view(inputs[name].values, dtype)) for name in names}
     result = sample.as_if(edits.with_inputs(sample.program, seen))
     return result if result is None or dtypes.is_float(sample.dtype) else dtypes.convert(result, sample.dtype)
 

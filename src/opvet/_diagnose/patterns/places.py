@@ -123,7 +123,7 @@ def one_wrong_value(evidence: Evidence) -> str | None:
 
 def _limits(extent: int) -> list[int]:
     """The sizes at which an index may run out of bits, or a grid out of blocks."""
-    powers = (1 << bits for bits in reversed(range(2, extent.bit_length())))
+    powers = (1 << bits for bits in reversed(range(4, extent.bit_length())))
     return [limit for power in powers for limit in (power, power - 1) if extent <= 4 * limit < 4 * extent]
 
 
@@ -135,10 +135,14 @@ def wrapped(evidence: Evidence) -> str | None:
             if evidence.confirms(partial(_read_wrapped, axis, limit)):
                 return f"{unit} repeats {axis.unit} 0, and so on: the index wraps at {limit}"
             if evidence.confirms(partial(_written_wrapped, axis, limit)):
-                content = _content(evidence, partial(_from, axis, lambda _, limit=limit: limit))
-                rest = f"{axis.counted('last', extent - limit)} {'is' if extent == limit + 1 else 'are'}"
-                left = content if content == _UNWRITTEN else f"left at {content}"
-                return f"{unit} is written to {axis.unit} 0" + (f"; {rest} {left}" if content else "")
+                beyond = partial(_from, axis, partial(min, limit))
+                moved = f"{unit} is written to {axis.unit} 0"
+                if content := _content(evidence, beyond):
+                    rest = f"{axis.counted('last', extent - limit)} {'is' if extent == limit + 1 else 'are'}"
+                    return f"{moved}; {rest} {content if content == _UNWRITTEN else f'left at {content}'}"
+                if not any((sample.bad & beyond(sample)).any() for sample in evidence.samples):
+                    return f"{moved} too"
+                return f"{moved}; what stands in its own place is wrong"
     return None
 
 
