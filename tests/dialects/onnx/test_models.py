@@ -16,7 +16,8 @@ SCALE = "g (float[batch, 2] x) => (float[batch, 2] y) <float[2] w = {2, 3}> { y 
 TEXT = """
 g (int64[batch, length] input_ids, int64[batch, length] attention_mask, int64[batch, length] token_type_ids)
     => (float[batch, length] y) <float[5] words = {1, 2, 3, 4, 5}, float[2] kinds = {0, 1}> {
-    ids = Cast<to=6>(input_ids) a = Gather(words, ids) b = Gather(kinds, token_type_ids)
+    ids = Cast<to=6>(input_ids) table = Identity(words)
+    a = Gather(table, ids) b = Gather(kinds, token_type_ids)
     m = Cast<to=1>(attention_mask) s = Add(a, b) y = Mul(s, m)
 }"""
 
@@ -85,14 +86,15 @@ def test_dynamic_extents_grow_until_the_model_runs(save):
         load(path, samples=3)
 
 
-def test_a_dimension_that_is_a_sum_of_others_is_honoured(save):
+@pytest.mark.parametrize("name", ["past_n + n", "total_n"])
+def test_a_dimension_that_is_a_sum_of_others_is_honoured(save, name):
     path = save(
-        """g (float[past] a, float[new] b, float[all] c) => (float[all] y) {
+        """g (float[past_n] a, float[n] b, float[all] c) => (float[all] y) {
         t = Concat<axis=0>(a, b) y = Add(t, c) }"""
     )
     proto = onnx.load_from_string(path.read_bytes())
-    proto.graph.input[2].type.tensor_type.shape.dim[0].dim_param = "past + new"
-    assert load(save(proto), past=3, new=4).program.inputs["c"].shape == (7,)
+    proto.graph.input[2].type.tensor_type.shape.dim[0].dim_param = name
+    assert load(save(proto), past_n=3, n=4).program.inputs["c"].shape == (7,)
 
 
 def test_given_inputs_are_converted_and_settle_the_extents_of_the_rest(save):

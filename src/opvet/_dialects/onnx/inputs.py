@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -127,14 +127,18 @@ def extent_guesses(inputs: Sequence[Declared], settled: Mapping[str, int]) -> It
             if symbol not in settled and not _terms(symbol, places):
                 extents[symbol] = _guess(symbol, entry, axis, batch, rung)
         for symbol in places.keys() - extents.keys():
-            extents[symbol] = sum(int(t) if t.isdigit() else extents[t] for t in _terms(symbol, places))
+            extents[symbol] = sum(int(t) if t.isdecimal() else extents[t] for t in _terms(symbol, places))
         yield extents
 
 
-def _terms(symbol: str, symbols: Mapping[str, object]) -> list[str]:
-    """The parts of a name such as "past_sequence_length + 1", if it is a sum of known ones."""
-    terms = [term.strip() for term in symbol.split("+")]
-    return terms if len(terms) > 1 and all(term.isdigit() or term in symbols for term in terms) else []
+def _terms(symbol: str, symbols: Collection[str]) -> list[str]:
+    """The known parts that a name such as "past_length + 1" or "total_length" says it is the sum of."""
+    rest = symbol.removeprefix("total_")
+    terms = [f"past_{rest}", rest] if rest != symbol else [term.strip() for term in symbol.split("+")]
+    known = all(
+        term.isdecimal() or (term in symbols and not re.search(r"\+|^total_", term)) for term in terms
+    )
+    return terms if len(terms) > 1 and known else []
 
 
 def _guess(symbol: str, entry: Declared, axis: int, batch: int, rung: int) -> int:
@@ -148,18 +152,31 @@ def _guess(symbol: str, entry: Declared, axis: int, batch: int, rung: int) -> in
     return (16, 128, 3000, _RATE, 1, 2)[rung]
 
 
-def _table_rows(name: str, graph: Graph, readers: Mapping[str, Sequence[Node]]) -> int | None:
-    """The extent of the smallest constant table that this input indexes."""
+def _table_shapes(graph: Graph) -> dict[str, tuple[int, ...]]:
+    """The shapes of the constants, also as they are once converted or dequantised."""
+    shapes = {name: values.shape for name, values in graph.constants.items()}
+    for node in graph.nodes:
+        if node.op in ("Cast", "Identity", "QuantizeLinear", "DequantizeLinear"):
+            shapes.update(
+                (name, shapes[source])
+                for name, source in zip(node.outputs, node.reads[:1], strict=False)
+                if source in shapes
+            )
+    return shapes
+
+
+def _table_rows(
+    name: str, tables: Mapping[str, tuple[int, ...]], readers: Mapping[str, Sequence[Node]]
+) -> int | None:
+    """The extent of the smallest table that this input indexes."""
     rows, reached = [], [name]
     for value in reached:
         for node in readers.get(value, ()):
-            table = node.args.get("data")
+            table, axis = node.args.get("data"), node.args.get("axis", 0)
             if node.op.startswith("Gather") and node.args.get("indices") == Ref(value):
-                if isinstance(table, Ref) and table.name in graph.constants:
-                    shape, axis = graph.constants[table.name].shape, node.args.get("axis", 0)
-                    rows += (
-                        [shape[axis]] if isinstance(axis, int) and -len(shape) <= axis < len(shape) else []
-                    )
+                shape = tables.get(table.name, ()) if isinstance(table, Ref) else ()
+                if isinstance(axis, int) and -len(shape) <= axis < len(shape):
+                    rows.append(shape[axis])
             elif _KEEPS_INDICES.fullmatch(node.op):
                 reached += [output for output in node.outputs if output not in reached]
     return min(rows, default=None)
@@ -200,7 +217,7 @@ def make_inputs(
     for node in graph.nodes:
         for name in node.reads:
             readers.setdefault(name, []).append(node)
-    shapes = {}
+    tables, shapes = _table_shapes(graph), {}
     for entry in inputs:
         if entry.shape is None:
             raise UsageError(f"the model states no shape for its input {entry}: give it with --inputs")
@@ -224,7 +241,7 @@ def make_inputs(
             setting = math.prod(shape) <= 4 and re.search("(?i)scale|speed|temperature|rate", entry.name)
             values = random.uniform(0.5, 1, shape) if setting else random.standard_normal(shape)
         else:
-            rows = _table_rows(entry.name, graph, readers)
+            rows = _table_rows(entry.name, tables, readers)
             values = _integers(entry, shape, rows, max(longest, 1), random)
             values = values % 2 if tame else values
         made[entry.name] = dtypes.convert(np.array(values), entry.dtype)

@@ -196,7 +196,7 @@ class Run:
         arrays = [self._operand(operand, kernel) for operand in operands]
         if kernel.elementwise and len(arrays) > 1:
             broadcast(*(array.shape for array in arrays if array is not None))
-        if self.noise is None:
+        if self.noise is None or kernel.moves:  # what is only moved takes its noise as a result
             return self._typed(kernel.function(call, *arrays), settled, step, node)
         noisy = [
             self._scaled(array, dtype, step, array)
@@ -214,7 +214,7 @@ class Run:
     def _operand(self, operand: Typed | None, kernel: Kernel) -> Any:
         if operand is None:
             return None
-        if not dtypes.is_float(operand.dtype) or (kernel.moves and self.noise is None):
+        if not dtypes.is_float(operand.dtype) or kernel.moves:
             return operand.data
         return self.widen(operand.data, operand.dtype)
 

@@ -107,6 +107,7 @@ def _check_nodes(nodes: Sequence[Node], opsets: Mapping[str, int]) -> None:
         try:
             if node.variant not in opsets:
                 raise InvalidProgram(f"the model imports no opset for the domain {node.variant!r}")
+            schema.split_args(node, schema.signature_of(node, opsets))
             with suppress(Unclaimed):
                 step_of(node, opsets)
         except InvalidProgram as error:
@@ -158,7 +159,8 @@ def _program(
     outputs: tuple[str, ...],
     opsets: Mapping[str, int],
 ) -> Program:
-    tensors, wrapping = {}, []
+    tensors = {}
+    wrapping: list[Node] = []
     for entry in listed:
         name = entry.name
         for wrapper in entry.wrappers:

@@ -17,7 +17,8 @@ from . import elements
 
 _OPTION = defs.OpSchema.FormalParameterOption
 _TYPE_ATTRIBUTES = frozenset(["to", "dtype", "output_dtype", "output_datatype", "output_type"])
-_ITEMS = {
+_NUMBERS = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.FLOATS)
+_ITEMS: dict[int, int] = {
     AttributeProto.INTS: AttributeProto.INT,
     AttributeProto.FLOATS: AttributeProto.FLOAT,
     AttributeProto.STRINGS: AttributeProto.STRING,
@@ -67,7 +68,7 @@ def _formal(parameter: Any) -> Formal:
 def signature(op: str, opset: int, domain: str = "") -> Signature | None:
     """None if the installed onnx knows no such operator at that opset."""
     try:
-        schema = defs.get_schema(op, opset, domain)
+        schema: Any = defs.get_schema(op, opset, domain)
     except (defs.SchemaError, TypeError):
         return None
     return Signature(
@@ -76,7 +77,7 @@ def signature(op: str, opset: int, domain: str = "") -> Signature | None:
         tuple(map(_formal, schema.inputs)),
         tuple(map(_formal, schema.outputs)),
         {parameter.name: index for index, parameter in enumerate(schema.inputs)},
-        {name: int(attribute.type) for name, attribute in schema.attributes.items()},
+        {name: attribute.type.value for name, attribute in schema.attributes.items()},
         frozenset(name for name, attribute in schema.attributes.items() if attribute.required),
         {
             name: plain_value(attribute.default_value, name)
@@ -174,7 +175,7 @@ def split_args(node: Node, found: Signature | None) -> tuple[list[str], dict[str
 def _coerced(name: str, arg: Arg, kind: int | None) -> Any:
     if isinstance(arg, Symbol):
         arg = elements.code_of(arg.name)
-    if kind is None or isinstance(arg, Blob):
+    if kind is None or (isinstance(arg, Blob) and kind not in _NUMBERS):
         return arg
     if kind in _ITEMS and isinstance(arg, (tuple, list)):
         return tuple(_coerced(name, item, _ITEMS[kind]) for item in arg)

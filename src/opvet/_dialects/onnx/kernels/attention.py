@@ -133,11 +133,9 @@ def rotary_embedding(call: Call, x: np.ndarray, cos: np.ndarray, sin: np.ndarray
         cos, sin = (cache[in_range(positions, len(cache))] for cache in (cos, sin))
     shaped(cos, (batch, length, turned // 2), "cos_cache")
     cos, sin = cos[:, None], sin[:, None]
-    if call.flag("interleaved"):
-        first, second = np.s_[..., 0:turned:2], np.s_[..., 1:turned:2]
-    else:
-        first, second = np.s_[..., : turned // 2], np.s_[..., turned // 2 : turned]
+    pairs = np.arange(turned)
+    first, second = pairs.reshape(-1, 2).T if call.flag("interleaved") else pairs.reshape(2, -1)
     result = heads.copy()
-    result[first] = cos * heads[first] - sin * heads[second]
-    result[second] = sin * heads[first] + cos * heads[second]
+    result[..., first] = cos * heads[..., first] - sin * heads[..., second]
+    result[..., second] = sin * heads[..., first] + cos * heads[..., second]
     return _like(result, x)

@@ -86,7 +86,7 @@ def cast(call: Call, x: np.ndarray, like: Any = None) -> Typed:
     return Typed((_to_float if dtypes.is_float(dtype) else _to_integer)(call, x, dtype), dtype)
 
 
-@kernel("BitCast", Trait.EXACT, moves=True, parameters=(0,))
+@kernel("BitCast", Trait.EXACT, moves=True)
 def bit_cast(call: Call, x: np.ndarray) -> Typed:
     dtype = call.named_type("to") or "string"
     require(

@@ -10,7 +10,7 @@ import numpy as np
 from ...contract import Trait
 from .matrices import PRODUCT, exactly
 from .registry import Call, claim, kernel, require, shaped, sized, vector
-from .windows import Axis, geometry, halves, in_chunks, padding, per_axis, unfold
+from .windows import Axis, geometry, halves, in_chunks, interior, padding, per_axis, unfold
 
 
 def _check(call: Call, x: np.ndarray, w: np.ndarray) -> int:
@@ -102,8 +102,8 @@ def _fold(columns: np.ndarray, axes: list[Axis]) -> np.ndarray:
             slice(at * gap, at * gap + (count - 1) * step + 1, step)
             for at, (_, gap), (count, step) in zip(tap, taps, windows, strict=True)
         )
-        result[(..., *places)] += columns[(slice(None), slice(None), *tap)]
-    return result[(..., *(slice(axis.before, axis.before + axis.extent) for axis in axes))]
+        result[(slice(None), slice(None), *places)] += columns[(slice(None), slice(None), *tap)]
+    return result[interior(axes)]
 
 
 @kernel("ConvTranspose", PRODUCT)

@@ -37,7 +37,7 @@ def _element_index(call: Call, data: np.ndarray, indices: np.ndarray) -> tuple[n
     require(indices.ndim == data.ndim, "indices must have the rank of the data")
     fits = all(indices.shape[other] <= data.shape[other] for other in range(data.ndim) if other != axis)
     require(fits, "indices is larger than the data off the axis")
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
     index[axis] = in_range(indices, data.shape[axis])
     return tuple(index)
 
@@ -143,7 +143,7 @@ def non_zero(call: Call, x: np.ndarray) -> Any:
     return np.array(np.nonzero(x))
 
 
-@mover("OneHot", parameters=(0, 1))
+@mover("OneHot")
 def one_hot(call: Call, indices: np.ndarray, depth: np.ndarray, values: np.ndarray) -> Any:
     shaped(values, (2,), "values")
     classes = int(scalar(depth, "depth"))

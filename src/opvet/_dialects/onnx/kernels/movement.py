@@ -26,8 +26,8 @@ from .registry import (
 )
 
 
-def mover(ops: str, **properties: Any) -> Any:
-    return kernel(ops, Trait.EXACT, moves=True, **properties)
+def mover(ops: str) -> Any:
+    return kernel(ops, Trait.EXACT, moves=True)
 
 
 def blank(values: np.ndarray) -> np.ndarray:
@@ -44,7 +44,7 @@ def identity(call: Call, x: Any) -> Typed:
     return Typed(x, call.dtype)
 
 
-@mover("Dropout", parameters=(1,))
+@mover("Dropout")
 def dropout(call: Call, x: np.ndarray, ratio: Any = None, training: Any = None) -> Any:
     rate = 0.5 if ratio is None else float(scalar(ratio, "ratio"))
     require(0 <= call.attributes.get("ratio", rate) < 1, "ratio must be in [0, 1)")
@@ -90,16 +90,16 @@ def arange(call: Call, *operands: np.ndarray) -> Any:
     # The function body adds `delta` again and again, so the error grows with the index.
     whole = all(float(value * 256).is_integer() for value in (start, delta))
     return call.jitter(
-        start + index * delta, call.dtype, (abs(start) + index * abs(delta)) * (1 if whole else index), False
+        start + index * delta, call.dtype, (abs(start) + index * abs(delta)) * (1 if whole else index)
     )
 
 
-@mover("Shape", parameters=(0,))
+@mover("Shape")
 def shape_of(call: Call, x: np.ndarray) -> Any:
     return np.array(x.shape[call["start"] : call["end"]], np.int64)
 
 
-@mover("Size", parameters=(0,))
+@mover("Size")
 def size_of(call: Call, x: np.ndarray) -> Any:
     return x.size
 
@@ -230,7 +230,7 @@ def cut(
             claim(start >= -x.shape[axis] or end >= -x.shape[axis], "a backward slice from before the start")
             claim(end not in (2**31 - 1, 2**63 - 1), "a backward slice that ends at INT_MAX")
         index[axis] = slice(start, end, step)
-    return x[(*index, ...)]
+    return x[tuple(index)]
 
 
 @mover("Pad")
@@ -256,7 +256,7 @@ def pad(call: Call, x: np.ndarray, pads: Any = None, value: Any = None, axes: An
                 mode != "wrap" or left == x.shape[axis] or not max(widths[axis]),
                 "whether an axis wraps before it is cropped",
             )
-    x = x[(*kept, ...)]
+    x = np.asarray(x[tuple(kept)], x.dtype)
     shape = sized(extent + sum(width) for extent, width in zip(x.shape, widths, strict=True))
     if mode != "constant":
         return np.pad(x, widths, mode) if x.size and x.ndim else np.resize(x, shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -14,7 +14,7 @@ from ...._program import dtypes
 from .registry import Call, axes_of, claim, kernel, power_of_two, require, sized, vector
 
 _TRANSFORMS = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize")
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
@@ -86,7 +86,7 @@ def _counts(call: Call, extents: list[int], scales: Any, sizes: Any) -> list[tup
         require(call.node.op == "Resize" or min(given) >= 1, "Upsample cannot shrink")
         claim(policy == "stretch", "keep_aspect_ratio_policy with scales")
         counts = [math.floor(extent * scale) for extent, scale in zip(extents, given, strict=True)]
-        single = np.floor(np.float32(extents) * np.float32(given))
+        single = np.floor(np.array(extents, np.float32) * np.array(given, np.float32))
         claim(single.tolist() == counts, "an extent that is within rounding of a whole number")
         return list(zip(counts, given, strict=True))
     require(min(given) >= 0, "a size is negative")

@@ -38,7 +38,7 @@ def _grid_taps(call: Call, mode: str, at: np.ndarray, extent: int) -> list[tuple
         at = bounded(at)
         taps = [(np.floor(at) + step, 1 - np.abs(np.floor(at) + step - at)) for step in (0, 1)]
     else:
-        taps = [(np.rint(bounded(at)), 1.0)]
+        taps = [(np.rint(bounded(at)), np.ones_like(at))]
     return [(np.clip(p, 0, extent - 1).astype(np.intp), w * ((p >= 0) & (p < extent))) for p, w in taps]
 
 
@@ -66,7 +66,7 @@ def grid_sample(call: Call, x: np.ndarray, grid: np.ndarray) -> Any:
     call.sums(len(axes[0]) ** rank)
     image, batch = np.moveaxis(x, 1, -1), np.arange(len(x)).reshape(-1, *[1] * rank)
     total = sum(
-        image[(batch, *(place for place, _ in taps))] * math.prod(weight for _, weight in taps)[..., None]
+        image[(batch, *(place for place, _ in taps))] * np.prod([weight for _, weight in taps], 0)[..., None]
         for taps in product(*axes)
     )
     return np.moveaxis(np.asarray(total), -1, 1)

@@ -30,7 +30,7 @@ def _parts(call: Call, spectrum: np.ndarray, axis: int, length: int) -> np.ndarr
     parts = np.stack([spectrum.real, spectrum.imag], -1) if np.iscomplexobj(spectrum) else spectrum[..., None]
     size = np.sqrt(np.mean(np.abs(spectrum) ** 2, axis, keepdims=True))[..., None]
     form = dtypes.float_format(call.dtype)
-    tiny = (size < form.smallest_normal * length) & spectrum.any(axis, keepdims=True)[..., None]
+    tiny = (size < form.smallest_normal * length) & (parts != 0).any((axis, -1), keepdims=True)
     call.leave_open(lambda: tiny | ~(size * length < form.largest))
     return call.jitter(parts, call.dtype, 4 * size * np.log2(2 * length))
 

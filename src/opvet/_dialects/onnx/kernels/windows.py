@@ -94,13 +94,18 @@ def geometry(call: Call, extents: tuple[int, ...], taps: tuple[int, ...]) -> lis
     return axes
 
 
+def interior(axes: list[Axis]) -> tuple[Any, ...]:
+    """The index that takes the padding off."""
+    return (..., *(slice(axis.before, axis.before + axis.extent) for axis in axes))
+
+
 def unfold(x: np.ndarray, axes: list[Axis], fill: Any) -> np.ndarray:
     """A view of shape (batch, channels, *taps, *windows)."""
     reach = [(axis.count - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1 for axis in axes]
     needed = [max(end, axis.before + axis.extent) for end, axis in zip(reach, axes, strict=True)]
     if tuple(needed) != x.shape[2:]:
         padded = np.full(sized((*x.shape[:2], *needed)), fill, x.dtype)
-        padded[(..., *(slice(axis.before, axis.before + axis.extent) for axis in axes))] = x
+        padded[interior(axes)] = x
         x = padded
     steps = list(zip(x.strides[2:], axes, strict=True))
     return as_strided(
