@@ -251,6 +251,10 @@ def test_an_attribute_is_not_called_ignored_if_another_value_of_it_has_an_effect
     assert "ignored" not in pattern(call("pow.Tensor_Scalar", self=of([4]), exponent=0.5), faulty)
 
 
+def test_a_minimum_that_starts_at_zero_is_not_blamed_on_one_element(faulty):
+    assert "left out" not in pattern(call("amin", self=full(37, dtype="uint8"), dim=(0,)), faulty)
+
+
 def test_running_out_of_time_is_not_taken_for_having_no_pattern(faulty, monkeypatch):
     outcome = faulty.check(OUT_DTYPE)
     monkeypatch.setattr(faulty, "deadline", time.monotonic())

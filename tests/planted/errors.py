@@ -96,6 +96,7 @@ FAULTS = {
     "celu": lambda c: c.run(alpha=c.x.abs().flatten()[0].item()),
     "logcumsumexp": lambda c: c.run().masked_fill(c.x < -50, torch.nan),
     "pow.Tensor_Scalar": lambda c: c.run(exponent=int(c.exponent)),
+    "amin": lambda c: c.run().clamp(max=0),
     "bitwise_not": lambda c: -c.x * c.x,
 }
 

@@ -208,6 +208,8 @@ def _telling_bits(evidence: Evidence, names: list[str], dtype: str) -> list[Samp
 
 def terms_dropped(evidence: Evidence) -> str | None:
     """A loop over an operand stops early. Zeros in place of the rest must give the very same result."""
+    if len(np.unique(np.concatenate([sample.actual[sample.bad] for sample in evidence.samples]))) < 2:
+        return None  # a zero anywhere explains a minimum or a product of 0
     program = evidence.given.program
     for name in variants.numeric_inputs(program) if len(program.nodes) == 1 else ():
         shape = program.inputs[name].shape
