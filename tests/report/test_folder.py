@@ -243,3 +243,21 @@ def test_the_first_format_can_still_be_replayed(tmp_path):
     frozen, now = stored(FROZEN), stored(tmp_path / "again")
     assert frozen.keys() - {"model"} <= now.keys()
     assert frozen["findings"][0].keys() <= now["findings"][0].keys()
+
+
+def test_replay_does_not_build_inputs_that_exceed_the_machine(tmp_path):
+    huge = replace(NEG, inputs={"x": Tensor((1 << 18, 1 << 18), "float32")})
+    save_finding(replace(finding(), program=huge), Target("onnxruntime"), tmp_path)
+    report = opvet.replay(tmp_path, out=tmp_path / "again")
+    assert report.exit_status == 3 and "more memory" in report.not_checked[0]["reason"]
+
+
+def test_cases_that_join_a_finding_late_reach_both_files(tmp_path):
+    with session_in(tmp_path) as session:
+        assert session.checker.backend
+        for node in ("a", "b"):
+            session.casebook.add(NEG, finding().outcome, [node])
+    [record] = session.report.findings
+    assert load_finding(tmp_path / record.folder)[0].nodes == record.nodes == ("a", "b")
+    run(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["report.json"]

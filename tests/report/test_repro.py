@@ -161,6 +161,8 @@ def test_a_result_that_is_never_written_does_not_pass_as_zeros(torch_checker, sc
     assert "mallopt" in assert_tells_faulty_from_fixed(
         scripts, tmp_path, finding, target_of(torch_checker), fixed
     )
+    on_a_device = write(tmp_path / "device", finding, replace(target_of(torch_checker), name="torch:cpu:0"))
+    assert "del junk" in on_a_device.read_text() and scripts.run(on_a_device)[0] == 1
     declined = write(tmp_path / "stock", finding, replace(target_of(torch_checker), preloads=()))
     assert scripts.run(declined)[0] == 2
 

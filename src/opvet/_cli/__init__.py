@@ -6,7 +6,9 @@ A command is a function in a file of its name. It imports the library only once 
 
 from __future__ import annotations
 
+import atexit
 import functools
+import gc
 import io
 import os
 import sys
@@ -29,6 +31,9 @@ _EXIT_STATUS = (
 
 
 def main() -> None:
+    atexit.register(
+        gc.freeze
+    )  # collecting PyTorch's objects on the way out would cost a second of the budget
     # The reference meets every deprecation that PyTorch has, and C++ would print each to the terminal.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     for stream in (sys.stdout, sys.stderr):

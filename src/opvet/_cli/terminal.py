@@ -155,8 +155,11 @@ def _unchecked(report: Report) -> list[str]:
 
 
 def _cut(reason: str, width: int = 160) -> str:
-    """A runtime's message starts with its source file, and ends with the cause."""
-    return reason if len(reason) <= width else f"{reason[: width // 4]} ... {reason[-width * 3 // 4 :]}"
+    """Its first sentence, or else both ends: some runtimes name a source file first, and the cause last."""
+    sentence = reason.partition(". ")[0]
+    if len(reason) <= width or width // 4 < len(sentence) <= width:
+        return reason if len(reason) <= width else sentence
+    return f"{reason[: width // 3]} ... {reason[-width * 2 // 3 :]}"
 
 
 def _conclusion(report: Report) -> Text:

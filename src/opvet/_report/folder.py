@@ -21,7 +21,7 @@ from .._finding import Finding
 from .._program import store
 from .bundle import record_of, write_bundle
 from .record import FORMAT, FindingRecord, Report, as_json
-from .stored import listed_files
+from .stored import listed_files, save_facts
 from .target import Target
 
 REPORT_FILE = "report.json"
@@ -50,30 +50,39 @@ class RunFolder:
         self._root = self.path.absolute()  # a model's own code may change the working directory
         self._stale = self._earlier_findings()
         self._places: dict[str, Path] = {}
-        self._written: dict[str, tuple[tuple[object, ...], FindingRecord]] = {}
+        self._written: dict[str, tuple[Finding, FindingRecord]] = {}
 
     def is_behind(self, findings: Sequence[Finding]) -> bool:
-        """Whether more than the number of cases and nodes has changed since the findings were written."""
-        written = {key: essence for key, (essence, _) in self._written.items()}
+        """Whether more has changed since the findings were written than where they were met."""
+        written = {key: _essence(finding) for key, (finding, _) in self._written.items()}
         return written != {finding.id: _essence(finding) for finding in findings}
 
     def write_findings(
         self, findings: Sequence[Finding], target: Target, last: bool
     ) -> tuple[FindingRecord, ...]:
         """Make the folder hold these findings and no others. The worst come first."""
-        gone = self._places.keys() - {finding.id for finding in findings}
+        gone = {*self._written, *self._places} - {finding.id for finding in findings}
         for folder in self._stale:
             _remove(folder)
         self._stale = []
         for finding in findings:
-            essence, record = self._written.get(finding.id, ((), None))
-            recounted = record and (record.cases, record.nodes) != (finding.cases, finding.nodes)
-            if essence != _essence(finding) or (last and recounted):
-                self._written[finding.id] = _essence(finding), self._write_finding(finding, target)
+            written, _ = self._written.get(finding.id, (None, None))
+            if written is None or _essence(written) != _essence(finding):
+                self._written[finding.id] = finding, self._write_finding(finding, target)
+            elif last and vars(written) != vars(finding) and finding.id in self._places:
+                folder = self._places[finding.id]
+                with contextlib.suppress(OSError):  # the report has the new figures all the same
+                    save_facts(finding, target, folder, listed_files(folder))
         for key in gone:
-            _remove(self._places.pop(key))
-        self._written = {finding.id: self._written[finding.id] for finding in findings}
-        records = [record for _, record in self._written.values()]
+            if key in self._places:
+                _remove(self._places.pop(key))
+            self._written.pop(key, None)
+        records = [
+            replace(
+                self._written[now.id][1], cases=now.cases, nodes=now.nodes, reaches_output=now.reaches_output
+            )
+            for now in findings
+        ]
         return tuple(sorted(records, key=lambda record: _SEVERITY.index(record.verdict)))
 
     def write_report(self, report: Report) -> None:
@@ -130,7 +139,7 @@ class RunFolder:
 
 
 def _essence(finding: Finding) -> tuple[object, ...]:
-    passing = ("cases", "nodes", "first_seen", "also_seen")
+    passing = ("cases", "nodes", "reaches_output", "first_seen", "also_seen")
     return tuple(value for key, value in vars(finding).items() if key not in passing)
 
 

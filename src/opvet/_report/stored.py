@@ -29,6 +29,12 @@ _FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]*")
 
 def save_finding(finding: Finding, target: Target, folder: Path, others: Iterable[str] = ()) -> None:
     """`others` are the further files that opvet will write there. A later run removes only those listed."""
+    save_facts(finding, target, folder, others)
+    store.save(finding.program, folder / _PROGRAM_FILES[0])
+
+
+def save_facts(finding: Finding, target: Target, folder: Path, others: Iterable[str]) -> None:
+    """All but the Program, which may be large."""
     outcome = finding.outcome
     seen = finding.also_seen if finding.program.dialect == "aten" else ()  # only guards need them
     document = {
@@ -59,11 +65,10 @@ def save_finding(finding: Finding, target: Target, folder: Path, others: Iterabl
             "python": target.python,
             "seal": seal_of(target),
         },
-        "files": [*_PROGRAM_FILES, *([SEEN_FILE] if seen else []), *others],
+        "files": sorted({*_PROGRAM_FILES, *([SEEN_FILE] if seen else []), *others} - {FINDING_FILE}),
     }
     text = json.dumps(document, indent=1, default=lambda scalar: scalar.item())
     (folder / FINDING_FILE).write_text(text + "\n", encoding="utf-8")
-    store.save(finding.program, folder / _PROGRAM_FILES[0])
     if seen:
         save_seen(seen, folder)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
 import shlex
 from dataclasses import dataclass, replace
@@ -12,7 +14,7 @@ from .._check import Checker
 from .._errors import InvalidProgram, UsageError
 from .._finding import Finding
 from .._judge import Outcome, Verdict
-from .._program import store
+from .._program import Program, store
 from .._report.folder import REPORT_FILE, finding_folders
 from .._report.record import FORMAT, Report
 from .._report.repro.script import attempts_for
@@ -25,6 +27,7 @@ _REACHES_OUT = re.compile(
     r"(?i)path|file|dir|lib|cxx|compiler|flags|prefix|dump|cache|(^|[._])(cc|ld)([._]|$)"
 )
 _PLAIN_VALUE = re.compile(r"[A-Za-z0-9_.,+-]*")
+_BYTES_AN_ELEMENT = 16  # the least that it takes: the values, and a float64 copy for the reference
 _INHERITED = "All but the result itself is carried over from the run on "
 
 
@@ -137,6 +140,8 @@ def _require_dialect(saved: Saved, checker: Checker) -> None:
 
 def run_again(finding: Finding, checker: Checker) -> tuple[Outcome, int]:
     """A flaky finding runs until it fails, or until a miss is unlikely."""
+    if not _fits_in_memory(finding.program):
+        return Outcome(Verdict.UNDECIDED, "its inputs need more memory than this machine has"), 0
     for runs in range(1, attempts_for(finding.rate) + 1):
         if finding.program.earlier and checker.history:
             checker.restart()  # its fault depends on what the process ran before
@@ -147,6 +152,20 @@ def run_again(finding: Finding, checker: Checker) -> tuple[Outcome, int]:
         if outcome.verdict is not Verdict.OK:
             break
     return outcome, runs
+
+
+def _fits_in_memory(program: Program) -> bool:
+    """A few bytes of recipe can declare any size. Of a giant case the host holds only a tile."""
+    with contextlib.suppress(AttributeError, ValueError):  # not every system says
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        tensors = [tensor.tile for tensor in program.inputs.values()]
+        spans = (
+            tensor.size + tensor.layout.offset + sum(tensor.layout.strides(tensor.shape))
+            for tensor in tensors
+        )
+        if sum(spans) * _BYTES_AN_ELEMENT > memory:
+            return False
+    return all(map(_fits_in_memory, program.earlier))
 
 
 def _found_again(finding: Finding, outcome: Outcome, stored: Target, checker: Checker) -> Finding:

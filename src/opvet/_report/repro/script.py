@@ -91,7 +91,7 @@ def assemble(finding: Finding, target: Target, steps: Steps, attachments: Attach
     own = (
         line
         for line in target.script["imports"].splitlines()
-        if line.removeprefix("import ") not in _STANDARD_MODULES
+        if line and line.removeprefix("import ") not in _STANDARD_MODULES
     )
     first, *rest = own
     imports = [*_preloading(target.preloads), "import numpy as np", first, *steps.imports, *rest]
@@ -101,7 +101,7 @@ def assemble(finding: Finding, target: Target, steps: Steps, attachments: Attach
     if could_pass_by_luck(finding):
         constants.append(_POISON)
     body = _paragraphs([*start, *imports], constants, steps.definitions, [*main, *ending])
-    return _paragraphs([_docstring(finding, target), *_standard_imports(body)], [body]) + "\n"
+    return _paragraphs([_docstring(finding, target), _standard_imports(body)], [body]) + "\n"
 
 
 def indented(lines: list[str]) -> list[str]:
@@ -132,8 +132,8 @@ def _watched(call: list[str], finding: Finding, target: Target) -> list[str]:
 
 def _docstring(finding: Finding, target: Target) -> str:
     what = f"{' + '.join(finding.program.ops[:6])} on {target.name} ({target.releases})"
-    title = f"{what}: {finding.trigger}" if finding.trigger is not None else what
-    safe = textwrap.shorten(printable(title), 300).replace("\\", "\\\\").replace('"', '\\"')
+    title = f"{what}. Trigger: {finding.trigger}" if finding.trigger is not None else what
+    safe = textwrap.fill(printable(title), 100, max_lines=2).replace("\\", "\\\\").replace('"', '\\"')
     return f'"""{safe}\nExits 1 while the fault is there, 0 once it is gone, and 2 if it could not run."""'
 
 
@@ -170,8 +170,9 @@ def _imports_by_name(path: Path, preloads: tuple[str, ...]) -> bool:
     return found is not None and found.origin == str(path)
 
 
-def _standard_imports(body: str) -> list[str]:
-    return [f"import {name}" for name in _STANDARD_MODULES if re.search(rf"(?<![\w.]){name}\.", body)]
+def _standard_imports(body: str) -> str:
+    used = [name for name in _STANDARD_MODULES if re.search(rf"(?<![\w.]){name}\.", body)]
+    return f"import {', '.join(used)}"
 
 
 def _paragraphs(*groups: list[str]) -> str:
