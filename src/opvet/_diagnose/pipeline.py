@@ -143,5 +143,7 @@ class Diagnosis:
         if finding.rate == 1 and not program.earlier:  # otherwise one passing run proves nothing
             self._learn(control=control.float32_control(program, checker))
             self._learn(switch=switches.find_switch(program, checker))
+            if meaning := switches.explanation(self.finding.switch, checker.backend.switches):
+                self.note(f"It is cured by {meaning}.")
         if not self._lab.fatal:
             self._learn(kernels=checker.kernel(program))

@@ -29,6 +29,15 @@ def find_switch(
     return _finest(checker.backend.switches, program, checker)
 
 
+def explanation(options: Mapping[str, str], switches: Sequence[Mapping[str, Any]]) -> str:
+    """What a backend says of a switch that is no setting of the runtime's own, or ""."""
+    for switch in switches:
+        own = switch.get("name", "") if switch["options"] == options else ""
+        if found := own or explanation(options, switch.get("finer", ())):
+            return str(found)
+    return ""
+
+
 def _finest(switches: Sequence[Mapping[str, Any]], program: Program, checker: Checker) -> Mapping[str, str]:
     # Those that need a new process cost the most, so they come last.
     for switch in sorted(switches, key=lambda switch: bool(switch.get("restart"))):

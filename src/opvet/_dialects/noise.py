@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from .contract import Trait
 
 APPROXIMATION_FLOOR = 16 * 2.0**-24
 _POOL = 131_071  # a prime, so that no row length lines up with it
+_REPEATS = 24
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,12 @@ class Precision:
 def _pool() -> np.ndarray:
     random = np.random.default_rng(0)
     return random.uniform(0.5, 1.0, _POOL) * random.choice([-1.0, 1.0], _POOL)
+
+
+@lru_cache(maxsize=2)
+def _tiled(centre: float, scale: float, repeats: int) -> np.ndarray:
+    """Shared by the large tensors of a run, which take slices of it and never write to them."""
+    return np.tile(centre + _pool() * scale, repeats)
 
 
 class Noise:
@@ -58,7 +65,10 @@ class Noise:
         size = math.prod(shape)
         start = self._position % _POOL
         self._position += size + 4099
-        pool = _pool()
-        units = pool[start : start + size] if start + size <= _POOL else np.roll(pool, -start)
-        drawn = centre + units * (self._gain * amplitude)
-        return drawn.reshape(shape) if drawn.size == size else np.resize(drawn, shape)
+        scale = self._gain * amplitude
+        if size <= _POOL // 8:
+            units = _pool()[start : start + size] if start + size <= _POOL else _pool()[-size - 1 : -1]
+            return np.asarray(centre + units * scale).reshape(shape)
+        repeats = max((start + size) // _POOL + 1, _REPEATS)
+        tiled = _tiled if repeats == _REPEATS else _tiled.__wrapped__
+        return tiled(centre, scale, repeats)[start : start + size].reshape(shape)

@@ -236,7 +236,7 @@ class Allowances:
         return self._expected.terms * min(_SINGLE, roundoff) * self.magnitudes[name]
 
     def widen(self, excess: Callable[[], float]) -> None:
-        """Run the reference under noise for as long as that may cover `excess`: the worst error, in allowances."""
+        """Run the reference under noise while that may cover `excess`: the worst error, in allowances."""
         if self.exact or self.whole_numbers:
             return
         for seed in range(_MOST_RUNS):
@@ -250,7 +250,8 @@ class Allowances:
             worst = excess()
             if worst <= 1:
                 return
-            if seed + 1 >= (_MOST_RUNS if worst < 3 else _RUNS if worst < 1000 else _RUNS // 2):
+            close = worst * self._slack < 3
+            if seed + 1 >= (_MOST_RUNS if close else _RUNS if worst < 1000 else _RUNS // 2):
                 break
         if not all(Trait.SUMS in traits for traits in self._traits):
             self._find_jumps(excess)

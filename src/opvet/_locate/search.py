@@ -16,7 +16,7 @@ from .._program import GRADIENT, Program
 from .._program.cut import Trace
 from .narrow import narrow
 from .parts import Parts, backward_case
-from .windows import Window, cone, stretches
+from .windows import Window, cone, neighbourhood, stretches
 
 _PACK_ELEMENTS = 1 << 22
 _Item = TypeVar("_Item")
@@ -48,7 +48,6 @@ class Search:
         self.sites: list[Site] = []
         self.alone: dict[int, Verdict] = {}  # by node
         self.judged: set[int] = set()  # alone, or in a window
-        self.surroundings: dict[Window, Program] = {}  # by site: a wider window whose only fault it is
         self._observer, self._on_site = observer, on_site
         self._usable = set(range(len(self.parts.nodes)))  # those that a window may hold
         self._passed: set[Window] = set()
@@ -80,6 +79,11 @@ class Search:
     def check_rest(self) -> None:
         """All the nodes not blamed so far, together, until they pass."""
         self._spread("the rest", [frozenset(self._usable)], self._check_windows)
+
+    def surroundings(self, site: Site) -> Program | None:
+        """A site among its neighbours, clear of every other site."""
+        others = {index for other in self.sites if other is not site for index in other.indices}
+        return self.parts.case(neighbourhood(self.parts, site.indices, self._usable - others))
 
     def _spread(
         self, stage: str, windows: Sequence[Window], work: Callable[[Sequence[Window], Checker], None]
@@ -152,11 +156,10 @@ class Search:
         windows = [self._still_usable(window) for window in batch]
         programs = [self.parts.case(window) if len(window) > 1 else None for window in windows]
         for window, program, outcome in zip(windows, programs, self._check(programs, checker), strict=True):
-            narrowed: list[tuple[Window, Program]] = []
             while program and outcome:
                 rest = self._still_usable(window)
                 if rest == window and outcome.verdict.faulty:
-                    narrowed.append((self._narrow(window, program, outcome, checker), program))
+                    self._narrow(window, program, outcome, checker)
                     rest = self._still_usable(window)
                 elif rest == window:
                     self._enter(window, program, outcome, checker)
@@ -166,14 +169,12 @@ class Search:
                     break
                 window, program = rest, self.parts.case(rest)
                 (outcome,) = self._check([program], checker)
-            if narrowed and len(narrowed[-1][0]) < len(narrowed[-1][1].nodes):
-                self.surroundings.setdefault(*narrowed[-1])
 
     def _still_usable(self, window: Window) -> Window:
         with self._lock:
             return window & self._usable
 
-    def _narrow(self, window: Window, program: Program, outcome: Outcome, checker: Checker) -> Window:
+    def _narrow(self, window: Window, program: Program, outcome: Outcome, checker: Checker) -> None:
         smallest = window, program, outcome
         # Rounding noise and a crash are other faults than the wrong value that is being followed.
         same = (
@@ -200,7 +201,6 @@ class Search:
                 fails(behind)
         narrow(smallest[0], fails)
         self._enter(*smallest, checker)
-        return smallest[0]
 
     def _enter(self, window: Window, program: Program, outcome: Outcome, checker: Checker) -> None:
         self._observer.count(program, outcome)

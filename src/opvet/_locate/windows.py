@@ -38,6 +38,20 @@ def cone(parts: Parts, last: int, usable: Collection[int]) -> Window:
     return frozenset(chosen)
 
 
+def neighbourhood(parts: Parts, window: Window, usable: Collection[int]) -> Window:
+    """A window with the cheap nodes up to three steps before and after it."""
+    traits = dialect(parts.trace.program.dialect).traits
+    chosen = set(window)
+    for _ in range(3):
+        near = {producer for index in chosen for producer in parts.producers(index)}
+        outputs = [name for index in chosen for name in parts.nodes[index].outputs]
+        near.update(reader for name in outputs for reader in parts.trace.readers.get(name, ()))
+        chosen.update(
+            index for index in near if index in usable and Trait.MATRIX not in traits(parts.nodes[index])
+        )
+    return frozenset(chosen)
+
+
 def stretches(parts: Parts, usable: Collection[int]) -> Iterator[Window]:
     """Long runs of nodes that overlap by half, for patterns and lifetimes that no cone holds."""
     order = [index for index in _order(parts) if index in usable]

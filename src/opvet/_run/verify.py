@@ -17,6 +17,7 @@ from .._errors import InvalidProgram, Unclaimed, UsageError
 from .._finding import Finding
 from .._judge import Outcome, Verdict
 from .._locate import Search, Site, reaches_output
+from .._program import Program
 from .._report.record import Report
 from . import models
 from .session import Session, Settings
@@ -81,7 +82,7 @@ def _check_whole(session: Session, model: Model) -> Outcome:
     if outcome.verdict is not Verdict.UNSUPPORTED or model.program.dialect == "onnx":
         return outcome
     session.note(
-        f"The backend's process could not run the model's file, so the whole was run as recorded: {outcome.reason}"
+        f"The backend could not run the model's file, so the whole was run as recorded: {outcome.reason}"
     )
     return checker.check(model.program)
 
@@ -133,13 +134,14 @@ def _relate_to_the_model(session: Session, model: Model, whole: Outcome, search:
             session.casebook.amend(
                 finding.id, reaches_output=alone or reaches_output(model.program, whole, own)
             )
-            wider = [search.surroundings[site.indices] for site in own if site.indices in search.surroundings]
-            if finding.switch and wider:
-                _confirm_switch(session, finding, wider[0])
+            if finding.switch and own and len(own[0].indices) > 1:
+                _confirm_switch(session, finding, search.surroundings(own[0]))
 
 
-def _confirm_switch(session: Session, finding: Finding, surroundings: Program) -> None:
+def _confirm_switch(session: Session, finding: Finding, surroundings: Program | None) -> None:
     """With their neighbours, the same nodes may be taken by another optimiser that has the same fault."""
+    if surroundings is None or not session.checker.check(surroundings).verdict.faulty:
+        return
     switch = find_switch(surroundings, session.checker, first=finding.switch)
     if switch != finding.switch:
         smallest = " ".join(f"{key}={value}" for key, value in finding.switch.items())

@@ -10,7 +10,7 @@ from typing import Any
 
 from .onnx_case import field, fields
 
-KEEP_CASTS = "keep_chained_casts"
+KEEP_CASTS = "keep_casts_from"
 """A switch's option, not the runtime's: see `with_casts_kept`."""
 
 # A session's log names its transformers, but not the rules inside the rule-based ones.
@@ -75,7 +75,7 @@ def switches(optimizers: list[str], options: Mapping[str, str]) -> list[dict[str
     return [
         {"options": {"graph_optimization_level": "ORT_DISABLE_ALL"}, "finer": finer},
         {
-            "options": {KEEP_CASTS: "1"},
+            "options": {KEEP_CASTS: "RemoveDuplicateCastTransformer"},
             "name": "keeping RemoveDuplicateCastTransformer from merging the Casts "
             "(no setting turns it off; make the first Cast's result a graph output)",
         },
