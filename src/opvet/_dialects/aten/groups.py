@@ -87,6 +87,9 @@ _FACTORISES = re.compile(
     r"|householder|tensor(inv|solve)|matrix_(exp|power|norm)|nuclear_norm)"
 )
 
+# Correctly rounded, so that sums and products of 0 and 1 are exact.
+KEEP_WHOLE = _names("add sub rsub mul")
+
 # Their results depend on the dtype's own limits or bits, so float64 would answer another question.
 DTYPE_BOUND = _names("nextafter nan_to_num view_copy")
 

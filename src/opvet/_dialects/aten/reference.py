@@ -164,7 +164,11 @@ class Reference(Interpreter):
         factors = self.noise.factors(tuple(wide.shape), dtype_name(dtype), groups.traits(node))
         if factors is None:
             return wide
-        return wide * torch.from_numpy(np.asarray(factors if gain == 1 else 1 + (factors - 1) * gain))
+        scaled = wide * torch.from_numpy(np.asarray(factors if gain == 1 else 1 + (factors - 1) * gain))
+        if groups.stem(node.op) in groups.KEEP_WHOLE and len(self.program.nodes) > 1 and not self.backward:
+            # An error in 1 − mask would be multiplied by the −10³⁸ that hides a token.
+            return torch.where(wide == 1, wide, scaled)
+        return scaled
 
     def _disturb_result(self, node: Node, wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         if self.noise is None or not is_float(wide.dtype):
