@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,7 +15,6 @@ from .arrays import is_float
 from .schema import Signature, signature
 
 _PROMOTED = frozenset({"mm", "bmm", "addmm", "baddbmm"})
-_POOL_BACKWARD = re.compile(r"\w*max_pool(\d)d\w*_backward")
 _WIDEST = {True: torch.complex128, False: torch.float64}
 
 
@@ -33,20 +31,7 @@ def native(name: str, declared: Signature, args: Mapping[str, Any]) -> Any:
     """PyTorch's CPU kernel for the operator with this stem, or what the CPU lacks."""
     if name in _PROMOTED and "out_dtype" in args:
         return _product_with_out_dtype(name, dict(args))
-    if pooled := _POOL_BACKWARD.fullmatch(name):
-        _check_pool_indices(int(pooled[1]), args)
     return declared.overload(**args)
-
-
-def _check_pool_indices(axes: int, args: Mapping[str, Any]) -> None:
-    """These kernels write wherever `indices` point, unchecked: a bad one would corrupt this process."""
-    image, gradient, indices = args["self"], args["grad_output"], args["indices"]
-    if indices.shape != gradient.shape or indices.shape[:-axes] != image.shape[:-axes]:
-        raise RuntimeError("the shapes of self, grad_output and indices do not agree")
-    if indices.numel() and not indices.is_meta:
-        low, high = map(int, indices.aminmax())
-        if low < 0 or high >= math.prod(image.shape[-axes:]):
-            raise RuntimeError("an index lies outside self")
 
 
 def _product_with_out_dtype(name: str, args: dict[str, Any]) -> torch.Tensor:

@@ -62,6 +62,19 @@ def _labels_exist(args: Mapping[str, Any]) -> None:
 def _pivots_exist(args: Mapping[str, Any]) -> None:
     rows, pivots = args["LD"].shape[-1], args["pivots"].abs()
     _require(((pivots >= 1) & (pivots <= rows)).all(), "a pivot is out of range")
+    _require(pivots.shape == args["LD"].shape[:-1], "there is not one pivot for each row")
+    paired = args["pivots"] < 0  # a block of 2×2 has two negative pivots, side by side
+    half_open = paired.cumsum(-1) % 2 == 1
+    _require(
+        not (half_open & ~paired).any() and not half_open[..., -1:].any(), "a block lacks its second row"
+    )
+
+
+def _indices_in_image(axes: int, args: Mapping[str, Any]) -> None:
+    image, gradient, indices = args["self"], args["grad_output"], args["indices"]
+    agree = indices.shape == gradient.shape and indices.shape[:-axes] == image.shape[:-axes]
+    _require(agree, "the shapes of self, grad_output and indices do not agree")
+    _require(((indices >= 0) & (indices < image.shape[-axes:].numel())).all(), "an index lies outside self")
 
 
 def _few_classes(args: Mapping[str, Any]) -> None:
@@ -126,6 +139,15 @@ _CHECKS: Mapping[str, Check] = {
     },
     "as_strided": partial(_stays_within_itself, False),
     **dict.fromkeys(["as_strided_copy", "as_strided_scatter"], partial(_stays_within_itself, True)),
+    **{
+        name.format(axes): partial(_indices_in_image, axes)
+        for name in (
+            "max_pool{}d_with_indices_backward",
+            "adaptive_max_pool{}d_backward",
+            "fractional_max_pool{}d_backward",
+        )
+        for axes in (2, 3)
+    },
     "linalg_ldl_solve": _pivots_exist,
     "repeat_interleave": _few_repeats,
 }
