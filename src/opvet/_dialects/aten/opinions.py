@@ -46,7 +46,11 @@ class _Decomposed(Reference):
     def kernel(self, node: Node, args: dict[str, Any]) -> Any:
         declared = signature(node)
         decomposition = decomposition_table.get(declared.overload)
-        if decomposition is None or written(node):
+        # A decomposition states the forward pass, and leaves out what shapes only the gradient.
+        shapes_gradient = self.backward and (
+            args.get("padding_idx", -1) != -1 or args.get("scale_grad_by_freq")
+        )
+        if decomposition is None or written(node) or shapes_gradient:
             return super().kernel(node, args)
         self.differs = True
         # Decompositions name their positional parameters as they please.
