@@ -153,3 +153,12 @@ def test_a_naive_sum_of_equal_terms_is_not_wrong_but_zero_is():
     naive = torch.tensor(np.cumsum(inputs[0].numpy(), dtype=np.float32)[-1])
     assert verdict(torch.sum, inputs, lambda x: naive) is not Verdict.WRONG
     assert verdict(torch.sum, inputs, lambda x: naive * 0) is Verdict.WRONG
+
+
+def test_the_norm_of_one_value_may_round_its_folded_mean_and_no_more():
+    def norm(x, weight):
+        return F.group_norm(x, 3, weight)
+
+    inputs = normal(2, 3) * 3, normal(3)
+    assert not verdict(norm, inputs, norm).faulty
+    assert verdict(norm, inputs, lambda x, weight: x * weight) is Verdict.WRONG

@@ -31,9 +31,11 @@ _EXIT_STATUS = (
 
 
 def main() -> None:
-    atexit.register(
-        gc.freeze
-    )  # collecting PyTorch's objects on the way out would cost a second of the budget
+    # Collecting PyTorch's objects on the way out would cost a second of the budget.
+    atexit.register(gc.freeze)
+    # The reference and the backend take turns, so the idle one's threads should sleep, not spin.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "12")
     # The reference meets every deprecation that PyTorch has, and C++ would print each to the terminal.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     for stream in (sys.stdout, sys.stderr):

@@ -17,7 +17,7 @@ from .._errors import InvalidProgram, Unclaimed, UsageError
 from .._finding import Finding
 from .._judge import Outcome, Verdict
 from .._locate import Search, Site, reaches_output
-from .._program import Program
+from .._program import GRADIENT, Program
 from .._report.record import Report
 from . import models
 from .session import Session, Settings
@@ -151,6 +151,8 @@ def _confirm_switch(session: Session, finding: Finding, surroundings: Program | 
 
 def _summarise(session: Session, search: Search, whole: Outcome | None) -> None:
     total = len(search.parts.nodes)
+    if whole and whole.verdict.judged:  # a backward pass has a meaning only with its forward pass
+        search.judged |= {index for index, node in enumerate(search.parts.nodes) if node.op == GRADIENT}
     judged = len(search.judged)
     left = Counter(
         str(search.alone.get(index, "not reached")) for index in range(total) if index not in search.judged

@@ -76,6 +76,7 @@ _BUILT_ON_PRODUCTS = _RECURRENT | _names(
 _APPROXIMATED = _RECURRENT | _names("""
     tanh sigmoid erf erfc gelu silu mish glu softplus log_sigmoid special_expit special_erf special_erfc
     special_ndtr tanh_backward sigmoid_backward gelu_backward silu_backward mish_backward
+    hann_window hamming_window blackman_window bartlett_window
 """)
 
 # Summed from a series, a continued fraction or a recurrence, each step of which rounds.
@@ -131,6 +132,15 @@ def backward_error(node: Node, args: Mapping[str, Any], dtype: torch.dtype) -> f
         return max(4, *source.shape[-2:])
     # A source coordinate is a float32 as large as the extent, and its rounding error goes into the weights.
     return 1 + max(source.shape[2:], default=1) * min(2.0**-23 / torch.finfo(dtype).eps, 1)
+
+
+def normalises_one_value(node: Node, args: Mapping[str, Any]) -> bool:
+    """Whether a mean and a variance are taken of a single element."""
+    name = stem(node.op).removeprefix("native_")
+    if name == "layer_norm":
+        return bool(math.prod(args["normalized_shape"]) == 1)
+    groups = args.get("num_groups", args.get("group"))
+    return name == "group_norm" and math.prod(args["input"].shape[1:]) == groups
 
 
 def terms(node: Node, args: Mapping[str, Any], results: Sequence[Any]) -> int:

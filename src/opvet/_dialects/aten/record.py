@@ -133,6 +133,8 @@ class _Recorder(TorchDispatchMode):
         try:
             declared = lookup(op, variant)
         except InvalidProgram:
+            if "Tensor" not in str(func._schema):  # a profiler's mark, or the like
+                return func(*args, **kwargs)
             changed = [
                 arg.alias_info is not None and arg.alias_info.is_write for arg in func._schema.arguments
             ]

@@ -141,7 +141,10 @@ class Reference(Interpreter):
                 for key, value in given.items()
             }
             kernels.widen_dtypes(signature(node), wide_args, dtype)
-            return wide_args, flatten(self.kernel(node, wide_args))
+            results = flatten(self.kernel(node, wide_args))
+            if noisy and groups.normalises_one_value(node, args):
+                results[0] = results[0] + self._error_of_folded_mean(node, wide_args)
+            return wide_args, results
 
         if self.noise is None:
             return attempt(False)
@@ -157,6 +160,13 @@ class Reference(Interpreter):
                     result = wide[place].detach()
                     result.data.copy_(torch.where(result.isnan(), plain[place].detach(), result))
         return wide_args, wide
+
+    def _error_of_folded_mean(self, node: Node, args: dict[str, Any]) -> torch.Tensor:
+        """Kernels compute x·f − mean·f. Where the mean is x itself, noise on x cancels and this does not."""
+        x, weight = args["input"], args.get("weight")
+        held = torch.float64 if self.values[node.args["input"].name].dtype == torch.float64 else torch.float32
+        error = (self._scale(node, x, held) - x) / (args.get("eps", 1e-5) or 1) ** 0.5
+        return error if weight is None or not weight.numel() else error * weight.abs().max()
 
     def _scale(self, node: Node, wide: torch.Tensor, dtype: torch.dtype, gain: float = 1) -> torch.Tensor:
         if self.noise is None or not is_float(wide.dtype) or not is_float(dtype):
