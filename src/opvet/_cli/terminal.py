@@ -154,12 +154,9 @@ def _unchecked(report: Report) -> list[str]:
     return [f"{counted(sum(counts.values()), 'case')}: {_listed(counts)}", *lines] if entries else []
 
 
-def _cut(reason: str, width: int = 160) -> str:
-    """Its first sentence, or else both ends: some runtimes name a source file first, and the cause last."""
-    sentence = reason.partition(". ")[0]
-    if len(reason) <= width or width // 4 < len(sentence) <= width:
-        return reason if len(reason) <= width else sentence
-    return f"{reason[: width // 3]} ... {reason[-width * 2 // 3 :]}"
+def _cut(reason: str, width: int = 180) -> str:
+    """Both ends: some runtimes start with the cause, and others with a source file."""
+    return reason if len(reason) <= width else f"{reason[: width // 2]} ... {reason[-width // 2 :]}"
 
 
 def _conclusion(report: Report) -> Text:
