@@ -82,6 +82,11 @@ class Allowances:
         self._unperturbed: dict[str, np.ndarray] = {}
         self._current: dict[str, np.ndarray] = {}
 
+    @property
+    def known(self) -> bool:
+        """After `widen`: False if the reference refused every run under noise, so that nothing bounds rounding."""
+        return self.exact or self.whole_numbers or bool(self._envelope)
+
     def computed_in(self, dtype: str) -> str:
         """The coarsest type that a result of this dtype may have passed through."""
         kinds = [self._precision.of(dtype, self._any)] if dtypes.is_float(dtype) else []

@@ -101,6 +101,8 @@ def _values(
             return Outcome(Verdict.OK)
         return Outcome(Verdict.UNDECIDED, "rounding errors are as large as the values: all zeros would pass")
 
+    if not allowances.known:
+        return Outcome(Verdict.UNDECIDED, "rounding errors alone make the program invalid")
     failing = _without(failing, dialect(program.dialect).open_elements(program, actual))
     if not failing:
         return Outcome(Verdict.UNDECIDED, "the specification leaves the differing elements open")

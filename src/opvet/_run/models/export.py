@@ -7,10 +7,12 @@ import io
 import logging
 import tempfile
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 
 from ..._backends.worker import user_model
@@ -30,7 +32,7 @@ class _Flat(torch.nn.Module):
     def __init__(self, opened: Opened) -> None:
         super().__init__()
         self.model = opened.model
-        self.training = False
+        self.training = getattr(opened.model, "training", False)
         self._call = opened.call
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -49,22 +51,25 @@ def as_onnx(opened: Opened, seed: int) -> Model:
     run_or_refuse(opened, lambda: flat(*copies()))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "exported.onnx")
-        try:
-            with _silenced(), torch.no_grad():
-                exported = torch.onnx.export(
-                    flat, copies(), input_names=list(named), opset_version=_OPSET, dynamo=True, verbose=False
-                )
-                assert exported
-                exported.save(path)
-        except Exception as error:
+        failures = []
+        # The older exporter traces, and so takes TorchScript and control flow that depends on data.
+        for dynamo in (True, False):
+            try:
+                with _silenced(), torch.no_grad():
+                    module = opened.model if isinstance(opened.model, torch.jit.ScriptModule) else flat
+                    settings: dict[str, Any] = {"opset_version": _OPSET, "dynamo": dynamo, "verbose": False}
+                    torch.onnx.export(module, copies(), str(path), input_names=list(named), **settings)
+                break
+            except Exception as error:
+                failures.append(first_line(error.__cause__ or error))
+        else:
             raise UsageError(
-                f"{opened.label} could not be exported to ONNX for this backend: {first_line(error.__cause__ or error)}. "
-                "Export it yourself and verify the .onnx file, or choose a PyTorch backend, such as -b torch:cpu."
-            ) from error
-        used = {value.name for value in exported.model.graph.inputs}
-        model = load_model(
-            path, {name: to_numpy(tensor) for name, tensor in named.items() if name in used}, {}, seed
-        )
+                f"{opened.label} could not be exported to ONNX for this backend: {failures[0]} Export it "
+                "yourself and verify the .onnx file, or choose a PyTorch backend, such as -b torch:cpu."
+            )
+        used = {value.name for value in onnx.load(path, load_external_data=False).graph.input}
+        given = {name: to_numpy(tensor) for name, tensor in named.items() if name in used}
+        model = load_model(path, given, {}, seed)
     note = (
         f"{opened.label} was exported to ONNX first (torch.onnx.export, opset {_OPSET}). "
         "The exported graph was checked, and the exporter was not."
@@ -73,7 +78,7 @@ def as_onnx(opened: Opened, seed: int) -> Model:
 
 
 @contextlib.contextmanager
-def _silenced() -> Any:
+def _silenced() -> Iterator[None]:
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
