@@ -98,12 +98,25 @@ def widen_dtypes(declared: Signature, args: dict[str, Any], result: torch.dtype 
 
 def reference(name: str, declared: Signature, args: Mapping[str, Any]) -> Any:
     """The kernel to trust, on arguments that are already wide."""
-    return _attention(**args) if name == "scaled_dot_product_attention" else native(name, declared, args)
+    return _attention(**args)[0] if name == "scaled_dot_product_attention" else native(name, declared, args)
 
 
-def _attention(attn_mask: torch.Tensor | None = None, **args: Any) -> torch.Tensor:
-    """The formula itself. The CPU's fused kernel turns a NaN query into zeros, even in float64."""
+def _attention(attn_mask: torch.Tensor | None = None, **args: Any) -> Any:
+    """The result and the weights, by the formula. The CPU's fused kernel turns a NaN query into zeros."""
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros(attn_mask.shape, dtype=torch.float64).masked_fill(~attn_mask, -math.inf)
-    result: torch.Tensor = torch.ops.aten._scaled_dot_product_attention_math(attn_mask=attn_mask, **args)[0]
-    return result
+    return torch.ops.aten._scaled_dot_product_attention_math(attn_mask=attn_mask, **args)
+
+
+def attention_shift(query: torch.Tensor, key: torch.Tensor, **args: Any) -> torch.Tensor:
+    """Zero for each query, with the gradient of the logarithm of its softmax's denominator.
+
+    A fused backward takes a row's Σ dO·O from the stored, rounded result. The error reaches the scores so.
+    """
+    with torch.no_grad():
+        weights = _attention(query=query, key=key, **args)[1]
+    if args.get("enable_gqa"):
+        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
+    scale = query.shape[-1] ** -0.5 if args.get("scale") is None else args["scale"]
+    shift: torch.Tensor = (weights * (query @ key.mT) * scale).sum(-1, keepdim=True)
+    return shift - shift.detach()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -77,7 +78,7 @@ class Reference(Interpreter):
         targets = written(node)
         if targets:
             _refuse_overlap(node, args, targets)
-        forms = _forms(node, args, targets)
+        forms = _forms(node, args, targets, any(name in self.last_read for name in node.outputs))
         if forms is None:
             return super().call(node, args)
         wide_args, wide = self._compute(node, args, targets, forms)
@@ -144,6 +145,10 @@ class Reference(Interpreter):
             results = flatten(self.kernel(node, wide_args))
             if noisy and groups.normalises_one_value(node, args):
                 results[0] = results[0] + self._error_of_folded_mean(node, wide_args)
+            if noisy and self.backward and dtype and groups.stem(node.op) == "scaled_dot_product_attention":
+                stored = results[0].detach()
+                error = self._scale(node, stored, dtype) - stored
+                results[0] = results[0] + error * kernels.attention_shift(**wide_args)
             return wide_args, results
 
         if self.noise is None:
@@ -198,20 +203,27 @@ def _round(wide: torch.Tensor, form: _Form) -> torch.Tensor:
     return torch.empty_strided(form.shape, form.strides, dtype=form.dtype).copy_(wide)
 
 
-def _forms(node: Node, args: dict[str, Any], targets: Sequence[str]) -> list[_Form | None] | None:
-    """Ask the stock kernel whether a call is valid, and what it gives. None if it gives views."""
+def _forms(node: Node, args: dict[str, Any], targets: Sequence[str], read: bool) -> list[_Form | None] | None:
+    """Ask the stock kernel whether a call is valid, and what it gives. None if it gives views.
+
+    The results' strides are right only if they are `read` by a later node.
+    """
     declared, name = signature(node), groups.stem(node.op)
     described = [
         each_tensor(lambda t: (t.dtype, tuple(t.shape), t.stride()), value) for value in args.values()
     ]
-    key = repr((node.op, node.variant, tuple(args), described))
+    key = repr((node.op, node.variant, tuple(args), described, read))
     if key in _FORMS:
         return _FORMS[key]
     scratch = {
         key: each_tensor(torch.Tensor.detach, value) if torch.is_grad_enabled() else value
         for key, value in args.items()
     }
-    scratch |= {key: each_tensor(_spare, scratch[key]) for key in targets}
+    # A stock kernel that ignores strides may corrupt this process, so it gets them only where they matter.
+    tidy = partial(torch.clone, memory_format=torch.contiguous_format)
+    if not (read or name in groups.CASTS):
+        scratch = {key: each_tensor(torch.Tensor.contiguous, value) for key, value in scratch.items()}
+    scratch |= {key: each_tensor(tidy, scratch[key]) for key in targets}
     state = torch.get_rng_state() if declared.seeded else None
     try:
         results = flatten(kernels.native(name, declared, scratch))
@@ -236,17 +248,6 @@ def _forms(node: Node, args: dict[str, Any], targets: Sequence[str]) -> list[_Fo
         _FORMS.clear()
     _FORMS[key] = forms
     return forms
-
-
-def _spare(target: torch.Tensor) -> torch.Tensor:
-    """A copy with the same strides, which a kernel may refuse, and with room for one that ignores them."""
-    if target.is_contiguous():
-        return target.clone()
-    span = 1 + sum(
-        (extent - 1) * stride for extent, stride in zip(target.shape, target.stride(), strict=True)
-    )
-    block = torch.zeros(max(span, target.numel()), dtype=target.dtype)
-    return block.as_strided(target.shape, target.stride()).copy_(target)
 
 
 def _form(result: torch.Tensor) -> _Form:

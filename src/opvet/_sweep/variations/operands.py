@@ -13,6 +13,7 @@ _ATEN_DTYPES = (
     *("float16", "bfloat16", "float16", "bfloat16", "float32", "float64", "complex64"),
     *("int64", "int32", "int16", "int8", "uint8", "bool"),
 )
+_AT_THE_ENDS = OVERFLOWING | {"subnormal"}  # of the range, which a product or a sum leaves
 _ONNX_NAMES = {"float": "float32", "double": "float64"}
 _ORDINARY = frozenset({*_ATEN_DTYPES, "uint16", "uint32", "uint64"})
 
@@ -81,7 +82,7 @@ def _beside_the_main(program: Program) -> list[str]:
 def with_mixed_dtypes(program: Program, dice: random.Random) -> Program | None:
     """One operand in a type of its own, which PyTorch promotes."""
     names = _beside_the_main(program)
-    if not names:
+    if not names or not preconditions.promotes_first(program):
         return None
     name = dice.choice(names)
     dtype = dice.choice(
@@ -113,7 +114,7 @@ def with_unusual_values(program: Program, dice: random.Random) -> Program | None
         return None
     maps = preconditions.maps_elements(program) and not dtype.startswith("complex")
     recipe = dice.choice(
-        [rule for name, rule in value_classes(dtype).items() if maps or name not in OVERFLOWING]
+        [rule for name, rule in value_classes(dtype).items() if maps or name not in _AT_THE_ENDS]
     )
     changed = {
         name: edits.with_values(program.inputs[name], replace(recipe, seed=dice.getrandbits(24)))

@@ -152,6 +152,16 @@ def maps_elements(program: Program) -> bool:
     return simple or all_have(program, Trait.EXACT)
 
 
+def promotes_first(program: Program) -> bool:
+    """Whether operands of mixed dtypes are computed on in their common type. A composite may not be."""
+    from ..._dialects.aten.schema import signature
+
+    single = len(program.nodes) == 1 and (
+        signature(program.nodes[0]).pointwise or "_foreach_" in program.ops[0]
+    )
+    return single or all_have(program, Trait.EXACT) or all_have(program, Trait.SUMS)
+
+
 def divides_safely(program: Program) -> bool:
     """False for an integer division by zero, or of the least integer by −1: the processor traps on both."""
     for node in program.nodes:
