@@ -84,7 +84,7 @@ class Allowances:
 
     @property
     def known(self) -> bool:
-        """After `widen`: False if the reference refused every run under noise, so that nothing bounds rounding."""
+        """After `widen`: False if the reference refused every noisy run, so nothing bounds rounding."""
         return self.exact or self.whole_numbers or bool(self._envelope)
 
     def computed_in(self, dtype: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from .tensor import Tensor
 
 GRADIENT = "autograd.grad"
-"""The ATen node that runs backward. Its arguments `outputs`, `inputs` and `grad_outputs` are tuples of Refs."""
+"""The ATen node that runs backward. Its `outputs`, `inputs` and `grad_outputs` are tuples of Refs."""
 
 
 @dataclass(frozen=True)

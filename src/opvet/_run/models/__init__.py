@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..._dialects import Model
 from ..._errors import UsageError
 from .files import check_readable, read_inputs
@@ -46,8 +48,9 @@ def load(
     if is_onnx(model):
         if wanted() != "onnx":
             raise UsageError(
-                f"{model.name} is an ONNX model, and this backend runs PyTorch operators. opvet does not translate "
-                "it, as that would test the translator. Choose an ONNX backend, such as -b onnxruntime."
+                f"{model.name} is an ONNX model, and this backend runs PyTorch operators. opvet does "
+                "not translate it, as that would test the translator. "
+                "Choose an ONNX backend, such as -b onnxruntime."
             )
         from ..._dialects.onnx import load_model
 
@@ -68,8 +71,6 @@ def _by_name(inputs: Any) -> dict[str, Any] | None:
     """Inputs given by position get the names that `numpy.savez` gives them."""
     if inputs is None:
         return None
-    import numpy as np
-
     if not isinstance(inputs, Mapping):
         given = inputs if isinstance(inputs, (tuple, list)) else (inputs,)
         inputs = {f"arr_{place}": value for place, value in enumerate(given)}

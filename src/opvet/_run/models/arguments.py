@@ -29,7 +29,7 @@ def _parameters(model: Any) -> list[str]:
 
 
 def named_tensors(model: Any, call: Call) -> list[tuple[str, torch.Tensor]]:
-    """The call's tensors in order, each by its parameter's name: `x`, or `x_0` and `x_1` within a container."""
+    """The call's tensors in order, by parameter: `x`, or `x_0` and `x_1` within a container."""
     names = _parameters(model)
     values = [
         (names[place] if place < len(names) else f"arg{place}", arg) for place, arg in enumerate(call.args)
@@ -86,7 +86,8 @@ def _like(name: str, tensor: torch.Tensor, example: torch.Tensor) -> torch.Tenso
     converted = tensor.to(example.dtype)
     if not example.is_floating_point() and not example.is_complex() and not (converted == tensor).all():
         raise UsageError(
-            f"The input {name!r} has values that {dtype_name(example.dtype)} cannot hold. Save it in that dtype."
+            f"The input {name!r} has values that {dtype_name(example.dtype)} cannot hold. "
+            "Save it in that dtype."
         )
     return converted.requires_grad_(example.requires_grad)
 

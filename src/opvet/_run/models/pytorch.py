@@ -89,7 +89,8 @@ def _open_file(path: Path) -> tuple[Any, Call | None]:
         ) from error
     if not callable(model):
         raise UsageError(
-            f"{path} defines no `model`. Set it to an nn.Module or a function, and `inputs` to a tuple or a dict."
+            f"{path} defines no `model`. Set it to an nn.Module or a function, "
+            "and `inputs` to a tuple or a dict."
         )
     return model, call
 
@@ -111,8 +112,8 @@ def _quiet() -> Iterator[None]:
 
 def run_or_refuse(opened: Opened, run: Callable[[], Any]) -> Any:
     """Run the model without gradients, as for inference, unless it turns out to need them."""
-    needs = any(tensor.requires_grad for tensor in opened.call.tensors())
-    for gradients in (True,) if needs else (False, True):
+    gradients = any(tensor.requires_grad for tensor in opened.call.tensors())
+    while True:
         try:
             with _quiet(), torch.inference_mode(False), torch.set_grad_enabled(gradients):
                 return run()
@@ -122,6 +123,7 @@ def run_or_refuse(opened: Opened, run: Callable[[], Any]) -> Any:
                     f"{opened.label} does not run on the CPU with these inputs{_where(error, opened.path)}. "
                     f"Check their names, shapes and dtypes: {arguments.describe(opened.model, opened.call)}."
                 ) from error
+            gradients = True
 
 
 def as_program(opened: Opened) -> Model:
@@ -146,7 +148,8 @@ def as_program(opened: Opened) -> Model:
     notes += [f"Not checked, {count} call(s): {reason}." for reason, count in recording.frozen.items()]
     if any("random" in reason for reason in recording.frozen):
         notes.append(
-            "The model draws random numbers, so it was run as recorded, with one fixed draw. Is it in training mode?"
+            "The model draws random numbers, so it was run as recorded, with one fixed draw. "
+            "Is it in training mode?"
         )
         return Model(recording.program, None, notes)
     if opened.path is None:
