@@ -9,7 +9,7 @@ from .._api import default_backend
 from .options import Shared, with_shared_options
 from .verify import Dim, Inputs, extents
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file. It is never changed.")]
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or .pt2 file. It is never changed.")]
 Output = Annotated[
     Path, typer.Option("-o", "--output", metavar="FIXED", help="Where to write the repaired model.")
 ]

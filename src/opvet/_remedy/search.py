@@ -6,6 +6,7 @@ import heapq
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from .._check import Checker
 from .._dialects import dialect
@@ -43,11 +44,17 @@ class Search:
     rejected: dict[str, str] = field(default_factory=dict)  # why, by remedy; those that declined are left out
 
 
+@lru_cache(maxsize=2)
+def _first_step(remedy: Remedy, program: Program, faulty: tuple[int, ...]) -> Program | None:
+    """Kept, since every other remedy is tried on top of it in turn."""
+    return remedy.rewrite(program, faulty)
+
+
 def then(first: Remedy, second: Remedy) -> Remedy:
     """`first`, and then `second` on the nodes that came of it. Either may decline."""
 
     def rewrite(program: Program, faulty: Sequence[int]) -> Program | None:
-        halfway = first.rewrite(program, faulty)
+        halfway = _first_step(first, program, tuple(faulty))
         if halfway is None:
             return second.rewrite(program, faulty)
         sound = {node.outputs for index, node in enumerate(program.nodes) if index not in faulty}
@@ -73,26 +80,29 @@ def search(
     """
     singles = sorted(remedies, key=lambda remedy: remedy.rank)
     order = itertools.count()
-    queue = [(remedy.rank, next(order), remedy, True) for remedy in singles]
+    # A pair comes with the case that stopped its first remedy, and with what that made of it.
+    queue: list[tuple[int, int, Remedy, tuple[Program, object] | None]] = [
+        (remedy.rank, next(order), remedy, None) for remedy in singles
+    ]
     trial = _Trial(checker, required, fresh, wherever)
     rejected: dict[str, str] = {}
     while queue:
-        _, _, remedy, single = heapq.heappop(queue)
+        _, _, remedy, stopped = heapq.heappop(queue)
+        if stopped and _shape_of(_rewritten(remedy, stopped[0])) == stopped[1]:
+            continue
         if _rewritten(remedy, required[0]) is None:
             continue
         failure = trial.first_failure(remedy)
         if failure is None:
             return Search(trial.measured(remedy), rejected)
-        case, reason = failure
-        if not single:
-            continue
-        rejected[remedy.name] = reason
-        alone = _shape_of(_rewritten(remedy, case))
-        stand_in = alone is None  # a second remedy for the cases that the first declines is no second step
-        for other in singles:
-            pair = combine(remedy, other)
-            if other is not remedy and _shape_of(_rewritten(pair, case)) != alone:
-                heapq.heappush(queue, (pair.rank - _PAIR_RANK * stand_in, next(order), pair, False))
+        if stopped is None:
+            case, rejected[remedy.name] = failure
+            alone = _shape_of(_rewritten(remedy, case))
+            saved = (
+                _PAIR_RANK if alone is None else 0
+            )  # standing in where the first declines is no second step
+            for pair in (combine(remedy, other) for other in singles if other is not remedy):
+                heapq.heappush(queue, (pair.rank - saved, next(order), pair, (case, alone)))
     return Search(None, rejected)
 
 

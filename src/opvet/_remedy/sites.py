@@ -1,4 +1,4 @@
-"""A remedy for one place in a model: right across the finding's trigger if any is, else right for that place."""
+"""A remedy for one place in a model: right across the finding's trigger if any is, else right there."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from .._check import Checker, OutOfTime
 from .._dialects import dialect
 from .._errors import InvalidProgram, Unclaimed
 from .._finding import Finding
+from .._judge import Verdict
+from .._locate.parts import Parts
 from .._program import Program, Tensor, dtypes, edits, resize, roles
 from .fresh import fresh_cases
 from .search import Remedy, Search, search
@@ -21,12 +23,20 @@ _ACROSS_CASES = 10
 _ACROSS_SECONDS = 60.0
 _SMALL = 1 << 16  # elements of a place that is cheap to try again and again
 _PROPOSALS = 8
+_OUT_OF_TIME = "out of time"
 
 
 @dataclass(frozen=True)
 class Treatment:
     search: Search
     general: bool  # whether the remedy also passed the finding, and fresh cases across its trigger
+
+    @property
+    def why_not(self) -> str:
+        rejected = self.search.rejected
+        if _OUT_OF_TIME in rejected:
+            return "the search for a remedy ran out of time"
+        return f"no remedy passed (tried: {'; '.join(rejected)})" if rejected else "no remedy fits it"
 
 
 class Clinic:
@@ -42,33 +52,63 @@ class Clinic:
             fresh = fresh_cases(finding.program, finding.trigger.matches, _ACROSS_CASES, seed)
             self._across = [finding.program, *fresh]
 
-    def treat(self, place: Program) -> Treatment:
-        """Raises OutOfTime."""
+    def treat(self, place: Program, seconds: float) -> Treatment:
+        """`seconds` bounds the search. Raises OutOfTime if the command's own time has ended."""
         own = list(_variants(place, self._seed))
         for remedy, general in self._known:
             if (found := search(self._checker, [remedy], [place], own[:2])).cure:
                 return Treatment(found, general)
-        found, general = self._across_the_trigger(place, own), True
+        found, general = Search(None), bool(self._across)
+        if general:
+            found = self._search(place, own, self._across, min(_ACROSS_SECONDS, seconds / 2))
         if not found.cure:
-            self._across = []  # it would fail again for the next place
-            found, general = search(self._checker, self._remedies, [place], own), False
+            self._across, general = [], False  # it would fail again for the next place
+            found = self._search(place, own, (), seconds)
         if found.cure:
             self._known.append((found.cure.remedy, general))
         return Treatment(found, general)
 
-    def _across_the_trigger(self, place: Program, own: Sequence[Program]) -> Search:
+    def _search(
+        self, place: Program, own: Sequence[Program], across: Sequence[Program], seconds: float
+    ) -> Search:
+        """A remedy that adds a faulty node is kept only if no other passes: a later round may mend that."""
         checker, deadline = self._checker, self._checker.deadline
-        if not self._across:
-            return Search(None)
-        now = time.monotonic()
-        share = checker.deadline = now + min(_ACROSS_SECONDS, (deadline - now) / 3)
+        remedies, best, now = list(self._remedies), Search(None), time.monotonic()
+        if deadline <= now:
+            raise OutOfTime
+        share = checker.deadline = now + min(seconds, (deadline - now) / 2)
         try:
-            return search(checker, self._remedies, [place], own, wherever=self._across)
+            while (found := search(checker, remedies, [place], own, wherever=across)).cure:
+                remedy = found.cure.remedy
+                best = best if best.cure else found
+                if self._adds_no_fault(remedy, place):
+                    return found
+                if remedy not in remedies:
+                    break
+                remedies.remove(remedy)
+            return best if best.cure else found
         except OutOfTime:
-            return Search(None)
+            return best if best.cure else Search(None, {_OUT_OF_TIME: ""})
         finally:
             if checker.deadline == share:  # otherwise the run was cancelled meanwhile
                 checker.deadline = deadline
+
+    def _adds_no_fault(self, remedy: Remedy, place: Program) -> bool:
+        """Whether one of each kind of its new nodes is right alone, as `verify` will ask."""
+        after = remedy.rewrite(place, range(len(place.nodes)))
+        assert after
+        try:
+            parts = Parts(dialect(after.dialect).trace(after))
+        except (InvalidProgram, Unclaimed):
+            return False
+        kinds = {
+            (node.op, *(tensor.dtype for tensor in parts.trace.operands[index].values())): index
+            for index, node in enumerate(after.nodes)
+            if node not in place.nodes
+        }
+        cases = [case for index in kinds.values() if (case := parts.case([index]))]
+        verdicts = {outcome.verdict for outcome in self._checker.check_all(cases) if outcome}
+        return verdicts.isdisjoint((Verdict.WRONG, Verdict.CRASH))
 
 
 def _variants(place: Program, seed: int) -> Iterator[Program]:

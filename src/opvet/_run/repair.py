@@ -22,7 +22,7 @@ from .._locate import Search, Site
 from .._program import Program
 from .._program.cut import Trace
 from .._remedy.search import Remedy
-from .._remedy.sites import Clinic, Treatment
+from .._remedy.sites import Clinic
 from .._report.record import Report
 from .._report.text import counted
 from . import models
@@ -32,6 +32,8 @@ from .verify import examine
 
 _EDITORS = {".onnx": ".._remedy.onnx.editor", ".pt2": ".._remedy.aten.editor"}  # modules of an `Editor`
 _ROUNDS = 4  # a rewrite may uncover a fault, or meet one together with its neighbours
+_SEARCH_SECONDS = 300.0  # for one place
+_FEW_NODES = 12
 _TIMING_SECONDS = 1.0
 _MOST_REPEATS = 30
 
@@ -160,11 +162,11 @@ class _Repair:
         session.progress("loading the repaired model")
         given = inputs if editor.inputs is None else editor.inputs
         model = models.load(path, given, dims, session.settings.seed, latest.model.program.dialect)
-        reach = {finding.id: finding.reaches_output for finding in session.casebook.findings}
+        known = session.casebook.findings
         session.summary.clear()
         self.latest = _Version(path, model, *examine(session, model))
-        for finding, reaches in reach.items():  # of the model as it was given
-            session.casebook.amend(finding, reaches_output=reaches)
+        for finding in known:  # these speak of the model as it was given
+            session.casebook.amend(finding.id, reaches_output=finding.reaches_output)
         return True
 
     def deliver(self, scratch: Path, target: Path, shown: str) -> None:
@@ -216,13 +218,17 @@ class _Repair:
         """The names of the nodes that were rewritten."""
         finding, session = self._finding_of(site), self.session
         name = finding.id if finding else ""
+        pressing = session.settings.strict or site.outcome.verdict is not Verdict.IMPRECISE
+        if not pressing and len(site.nodes) > _FEW_NODES:
+            self.untreated[site.nodes] = "digits lost over so many nodes are treated only under --strict"
+            return ()
         if name not in self.clinics:
             self.clinics[name] = Clinic(session.checker, editor.remedies, finding, session.settings.seed)
         place = editor.generalised(site.program)
-        treatment = self.clinics[name].treat(place)
+        treatment = self.clinics[name].treat(place, _SEARCH_SECONDS if pressing else _SEARCH_SECONDS / 10)
         cure = treatment.search.cure
         if cure is None:
-            self.untreated[site.nodes] = _why_not(treatment)
+            self.untreated[site.nodes] = treatment.why_not
             return ()
         after = cure.remedy.rewrite(place, range(len(place.nodes)))
         assert after
@@ -249,7 +255,7 @@ class _Repair:
     def _remaining(self, whole: Outcome) -> list[tuple[Verdict, str]]:
         latest = self.latest
         remaining = [
-            (site.outcome.verdict, f"{', '.join(site.nodes)}: {site.outcome.verdict}; {self._why(site)}.")
+            (site.outcome.verdict, f"{_listed(site.nodes)}: {site.outcome.verdict}; {self._why(site)}.")
             for site in latest.search.sites
         ]
         for outcome in (whole, latest.whole):
@@ -292,20 +298,18 @@ def _request(model: Model) -> Mapping[str, Any]:
     return model.original or dialect(model.program.dialect).encode(model.program, None)
 
 
-def _why_not(treatment: Treatment) -> str:
-    rejected = treatment.search.rejected
-    return f"no remedy passed (tried: {'; '.join(rejected)})" if rejected else "no remedy fits it"
+def _listed(nodes: Sequence[str]) -> str:
+    return ", ".join(nodes[:3]) + (f" and {len(nodes) - 3:,} more" if nodes[3:] else "")
 
 
 def _describe(rewrite: Rewrite) -> str:
-    nodes = ", ".join(rewrite.nodes[:3]) + (
-        f" and {len(rewrite.nodes) - 3:,} more" if rewrite.nodes[3:] else ""
-    )
+    nodes = _listed(rewrite.nodes)
     scope = (
         "across the trigger" if rewrite.across_trigger else "of these nodes' shapes and range of values only"
     )
     cost = _ms(rewrite.seconds) + (f", was {_ms(rewrite.plain_seconds)}" if rewrite.plain_seconds else "")
-    return f"Rewrote {nodes}: {rewrite.remedy}. It passed {counted(rewrite.cases, 'case')} {scope}; alone: {cost}."
+    evidence = f"It passed {counted(rewrite.cases, 'case')} {scope}"
+    return f"Rewrote {nodes}: {rewrite.remedy}. {evidence}; alone: {cost}."
 
 
 def _ms(seconds: float) -> str:
@@ -323,7 +327,7 @@ def _save(editor: Editor, path: Path) -> None:
 
 
 def _install(staged: Sequence[Path], targets: Sequence[Path]) -> None:
-    """Copy the files beside their targets, then rename them: no link is written through, no half file left."""
+    """Move the files beside their targets, then rename: no link is written through, no half file left."""
     folder = targets[-1].parent
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -188,7 +188,10 @@ def _gather_elements(draft: Draft) -> Term:
         if axis == along:
             place = indices_along_axis(draft).cast("int64")
         else:
-            steps = draft.op("Range", 0, indices.then("Shape").then("Gather", axis), 1)
+            if (extent := indices.shape[axis]) is None:
+                steps = draft.op("Range", 0, indices.then("Shape").then("Gather", axis), 1)
+            else:
+                steps = draft.constant(np.arange(extent), "int64")
             place = steps.then("Reshape", (-1, *(1,) * (data.rank - 1 - axis)))
         flat = flat * data.then("Shape").then("Gather", axis) + place
     return data.then("Reshape", (-1,)).then("Gather", flat)

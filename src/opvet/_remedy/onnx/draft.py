@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from ..._dialects.onnx.interpreter import step_of
 from ..._dialects.onnx.schema import Formal, Signature, signature
 from ..._errors import InvalidProgram, Unclaimed
 from ..._program import Node, Program, Ref, Symbol, Tensor, dtypes
@@ -166,7 +168,7 @@ class Draft:
 
     def attribute(self, key: str, default: Any = None) -> Any:
         """The attribute as given, or else the schema's default, or else `default`."""
-        if self.node.args.get(key) is not None:
+        if key in self.signature.attributes and self.node.args.get(key) is not None:
             return self.node.args[key]
         return self.signature.defaults.get(key, default)
 
@@ -221,6 +223,8 @@ class Draft:
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):
                 needed.update(node.reads)
+                with suppress(Unclaimed):
+                    step_of(node, self.program.opsets)  # raises InvalidProgram if this opset refuses it
                 kept.append(replace(node.renamed(lambda name: names.get(name, name)), name=self.node.name))
         return kept[::-1]
 

@@ -9,7 +9,7 @@ from functools import reduce
 from ..._program import dtypes
 from .draft import Draft, Rewrite, Term, by_operator, require
 
-_TERMS = range(8)
+_TERMS = range(16)
 _ASINH = [(-1) ** n * math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in _TERMS]
 _ATANH = [1 / (2 * n + 1) for n in _TERMS]
 _SINH = [1 / math.factorial(2 * n + 1) for n in _TERMS]
@@ -22,6 +22,7 @@ def _roundoff(x: Term) -> float:
 
 def _odd(x: Term, series: Sequence[float], of_size: Callable[[Term], Term]) -> Term:
     """An odd function: its series near zero, where a closed form cancels, and `of_size(|x|)` elsewhere."""
+    series = series if x.dtype == "float64" else series[: len(series) // 2]
     reach = min((_roundoff(x) / abs(series[-1])) ** (1 / (2 * len(series) - 2)), 1.0)
     square, total = x * x, x.draft.constant(series[-1], x.dtype)
     for coefficient in reversed(series[:-1]):

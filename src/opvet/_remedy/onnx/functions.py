@@ -5,9 +5,20 @@ from __future__ import annotations
 import onnx
 
 from ..._dialects.onnx import elements, reading, writing
-from ..._dialects.onnx.interpreter import step_of
 from ..._program import dtypes
 from .draft import Draft, Term, remedy, require
+
+# Their bodies overflow in an exponential, or take a variance as the difference of two means.
+_UNSTABLE = frozenset(
+    [
+        "GroupNormalization",
+        "LayerNormalization",
+        "MeanVarianceNormalization",
+        "Mish",
+        "ReduceLogSumExp",
+        "Softplus",
+    ]
+)
 
 
 def _body(draft: Draft, call: onnx.NodeProto) -> onnx.FunctionProto:
@@ -42,7 +53,7 @@ def _bind(node: onnx.NodeProto, given: dict[str, onnx.AttributeProto]) -> None:
 
 def _inlined(draft: Draft) -> list[Term]:
     opsets, call = draft.program.opsets, onnx.NodeProto()
-    require(draft.signature)
+    require(draft.signature and draft.node.op not in _UNSTABLE)
     writing.write_node(call, draft.node, opsets)
     body = _body(draft, call)
     given = {
@@ -62,7 +73,6 @@ def _inlined(draft: Draft) -> list[Term]:
         proto.output[:] = [names[name] for name in proto.output]
         node = reading.read_node(proto, opsets)
         require(not any(reading.subgraphs(attribute) for attribute in proto.attribute))
-        step_of(node, opsets)  # the body may be written for an older opset
         draft.nodes.append(node)
     return [Term(draft, names.get(name, ""), "") for name in body.output]
 

@@ -18,7 +18,7 @@ MOVES = frozenset(
     ScatterElements ScatterND Slice SpaceToDepth Tile Transpose Trilu Where
     """.split()  # noqa: SIM905
 )
-"""Each result is zero, or a copy of an element of an operand of its type (for a scatter, with no reduction)."""
+"""Each result is zero, or a copy of an element of an operand; for a scatter, if it has no reduction."""
 
 REDUCTIONS = frozenset(
     f"Reduce{what}"

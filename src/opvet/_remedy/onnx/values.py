@@ -65,7 +65,7 @@ def _axes_from_the_front(draft: Draft) -> list[Term]:
 
 
 def _finite_apart(draft: Draft) -> Term:
-    """Move the finite values, and a code for the others: a kernel that selects by multiplying spreads them."""
+    """Move the finite values, and a code for the others, which selecting by multiplication would spread."""
     require(draft.attribute("reduction", "none") == "none")
     finite, codes = draft.inputs, draft.inputs
     for index, x in draft.carried.items():
