@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -24,6 +26,8 @@ from .rewriting import RANKS, Mending, Method, function_of, mended
 _LIMITS = (32768, 1024, 32, 4, 1)
 _MULTIPLES = (4, 32)
 _MOST_PIECES = 256
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")  # prints every error that it raises
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,11 @@ class Step:
     faulty: Callable[[Operator, Args], Any] = lambda op, args: True
 
     def plan(self, func: Any) -> tuple[Operator, Method] | None:
-        composite = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-        if func.namespace != "aten" or func.is_view or composite or torch.Tag.inplace_view in func.tags:
+        if (
+            func.is_view
+            or torch.Tag.inplace_view in func.tags
+            or func.has_kernel_for_dispatch_key(_COMPOSITE)
+        ):
             return None
         op = operator(str(func))
         return op.with_trigger(lambda args: self.faulty(op, args)), self.method
@@ -129,15 +136,21 @@ def _suits_every_extent(program: Program, step: Step) -> bool:
         axes = range(len(tensor.shape))
         kinds = [DimDynamic.DUCK if axis in tensor.dynamic else DimDynamic.STATIC for axis in axes]
         inputs.append(mode.from_tensor(lay_out(tensor), symbolic_context=StatelessSymbolicContext(kinds)))
+    was_silent, _FAKE_LOG.disabled = _FAKE_LOG.disabled, True
     try:
-        with mode, torch.no_grad():
+        with mode, enable_python_dispatcher(), torch.no_grad():
             model(*inputs)
             assumed = len(shapes.guards)
             with torch._C._AutoDispatchBelowAutograd(), Mending(step.plan) as mending:
                 model(*inputs)
     except Exception:
         return False
-    return bool(mending.mended) and len(shapes.guards) == assumed
+    finally:
+        _FAKE_LOG.disabled = was_silent
+    # PyTorch itself compares extents to choose among kernels, which binds nothing.
+    orders = ("<", "<=", ">", ">=")
+    new = [guard.expr for guard in shapes.guards[assumed:]]
+    return bool(mending.mended) and all(getattr(test, "rel_op", "") in orders for test in new)
 
 
 REMEDIES = tuple(_remedy(*entry) for entry in _steps())

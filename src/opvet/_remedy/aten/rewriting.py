@@ -85,6 +85,8 @@ class Mending(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, result = kwargs or {}, NotImplemented
+        if func.namespace != "aten" or func._opname.startswith("sym_"):
+            return func(*args, **kwargs)
         if plan := self._plans(func):
             op, method = plan
             if op.faulty(bound := op.bind(args, kwargs)):
