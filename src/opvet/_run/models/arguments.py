@@ -106,7 +106,7 @@ def make(model: Any, own: Call | None, dims: Mapping[str, int], seed: int) -> tu
     extents = _extents({name: form for name, form in forms.items() if isinstance(form, torch.Tensor)}, dims)
     examples = iter(own.tensors() if own else ())
     generator = torch.Generator().manual_seed(seed)
-    values = []
+    values: list[Any] = []
     for name, form in forms.items():
         if isinstance(form, torch.Tensor):
             shape = [_extent(size, extents) for size in form.shape]
