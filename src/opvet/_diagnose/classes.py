@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from .._judge import Verdict
 from .._program import Program, Recipe, Tensor, dtypes, edits, roles
 from .._program.resize import resize, variables
 from .._program.trigger import Condition
 from .evidence import Sample
 from .extents import roomy
-from .survey import Survey, filled
+from .survey import Survey, filled, free_inputs
 
 _SEEDS = 6
 _STEPS = 9
@@ -36,9 +35,7 @@ def _changed(program: Program, name: str, change: Callable[[np.ndarray], np.ndar
 
 
 def _numbers(program: Program) -> list[str]:
-    return [
-        name for name in roles.data_inputs(program) if program.inputs[name].dtype not in ("string", "bool")
-    ]
+    return [name for name in free_inputs(program) if program.inputs[name].dtype not in ("string", "bool")]
 
 
 def _ordinary(program: Program, recipe: Recipe, step: float, seed: int) -> Program:
@@ -50,16 +47,21 @@ def _ordinary(program: Program, recipe: Recipe, step: float, seed: int) -> Progr
 
 
 def _record(survey: Survey, program: Program) -> bool | None:
-    """Note how other values fare. Between right and wrong lies `imprecise`, the same fault's fringe."""
+    """Note how other values fare."""
     failed = survey.fails(program)
-    if failed is None and survey.look.verdict is Verdict.WRONG and survey.valid(program):
-        outcome = survey.lab.outcome(program)
-        failed = (outcome is not None and outcome.verdict is Verdict.IMPRECISE) or None
-    if failed is False and survey.is_masked(program):
+    if failed is None or (not failed and survey.is_masked(program)):
         return None
-    if failed is not None:
-        survey.samples.append(Sample(program, failed, of_values=True))
+    survey.samples.append(Sample(program, failed, of_values=True))
     return failed
+
+
+def _try_class(survey: Survey, bases: Sequence[Program], recipe: Recipe, step: float) -> bool | None:
+    """Whether any draw of these values fails."""
+    seeds = range(2 if survey.few else _SEEDS)
+    cases = [_ordinary(base, recipe, step, seed) for seed in seeds for base in bases]
+    if failing := next(filter(survey.fails, cases), None):
+        return _record(survey, failing)
+    return next((False for case in cases if _record(survey, case) is False), None)
 
 
 def vary_values(survey: Survey) -> None:
@@ -67,18 +69,17 @@ def vary_values(survey: Survey) -> None:
     program = survey.program
     larger = roomy(survey, program)
     bases = [larger, program] if larger is not program and survey.fails(larger) else [program]
+    bases = bases[: 1 if survey.few else None]
+    signed = not all(program.inputs[name].dtype.startswith("uint") for name in _numbers(program))
     spared = False
     for recipe, step in _ORDINARY[: 2 if survey.few else None]:
-        if recipe.high < 0 and all(
-            program.inputs[name].dtype.startswith("uint") for name in _numbers(program)
-        ):
-            continue
-        seeds = range(2 if survey.few else _SEEDS)
-        cases = [
-            _ordinary(base, recipe, step, seed) for seed in seeds for base in bases[: 1 if survey.few else 2]
-        ]
-        failing = next(filter(survey.fails, cases), None)
-        spared |= _record(survey, failing or cases[0]) is False
+        if signed or recipe.low > 0:
+            failed = _try_class(survey, bases, recipe, step)
+            if failed is None and step == 1:  # every draw had the same right result; zeros may vary it
+                failed = _try_class(
+                    survey, bases, Recipe("integers", 0, min(recipe.low, 0), max(recipe.high, 0)), 1
+                )
+            spared |= failed is False
     for name in roles.index_inputs(program):
         if (program.inputs[name].values < 0).any():
             _record(survey, _changed(program, name, lambda places: np.where(places < 0, -1 - places, places)))
@@ -104,13 +105,18 @@ def _taken_apart(survey: Survey, program: Program, name: str) -> Iterator[Progra
         if any(name == other for other, _ in variable.axes):
             grown = resize(program, variable, 2 * variable.extent)
             if survey.fails(grown):
-                yield edits.with_inputs(grown, {name: _in_corner(tensor, grown.inputs[name])})
+                ends = [edits.with_inputs(grown, {name: end}) for end in _at_ends(tensor, grown.inputs[name])]
+                yield next(filter(survey.fails, ends), ends[0])
 
 
-def _in_corner(small: Tensor, large: Tensor) -> Tensor:
-    values = np.ones(large.shape, small.values.dtype)
-    values[tuple(slice(extent) for extent in small.shape)] = small.values
-    return edits.with_values(large, values)
+def _at_ends(small: Tensor, large: Tensor) -> Iterator[Tensor]:
+    for corner in (
+        [slice(extent) for extent in small.shape],
+        [slice(-extent, None) for extent in small.shape],
+    ):
+        values = np.ones(large.shape, small.values.dtype)
+        values[tuple(corner)] = small.values
+        yield edits.with_values(large, values)
 
 
 def tighten_values(survey: Survey, condition: Condition) -> None:

@@ -18,6 +18,7 @@ _ORDER = {kind: place for place, kind in enumerate(KINDS)}
 _COUNTING = ("role", "extent", "size", "attribute", "item", "product")
 _MODULI = (2, 4, 8, 16, 32, 64, 128, 256, 3)
 _LONGEST_SET = 3
+_ORDINARY = 3  # values up to here are no large ones
 _BOUNDS = {"magnitude": ">=", "largest": ">=", "large mean": ">="} | dict.fromkeys(
     ("least", "row maximum", "tiniest"), "<="
 )
@@ -111,7 +112,8 @@ def _candidates(
         return
     if test := _BOUNDS.get(fact.kind):
         bound = min(seen) if test == ">=" else max(seen)
-        if fact.kind != "row maximum" or bound < 0:
+        unusual = bound < 0.2 if fact.kind == "tiniest" else (bound if test == ">=" else -bound) > _ORDINARY
+        if unusual:
             yield Condition(fact, test, _outwards(bound, test)), 1.1
         return
     cost = {"product": 1.2 + len(fact.factors) / 10, "item": 1.2}.get(fact.kind, 1.0)
@@ -123,11 +125,11 @@ def _candidates(
         yield Condition(fact, "<=" if len(seen) > 1 else "==", max(seen)), cost * 1.05
     if fact.kind in _COUNTING and len(seen) > 2 and all(type(value) is int for value in seen):
         yield from ((condition, cost * 1.5) for condition in _residues(fact, seen))
-    if fact.kind in ("product", "size"):
+    if fact.kind in ("product", "size") or (fact.per_axis and fact.kind != "role" and len(seen) > 1):
         return
     named = all(isinstance(value, str | None) for value in seen)
     if len(seen) == 1:
-        yield Condition(fact, "==", seen[0]), cost * 1.1
+        yield Condition(fact, "==", seen[0]), cost * (2.5 if isinstance(seen[0], tuple) else 1.1)
     elif named or len(seen) <= _LONGEST_SET:
         yield Condition(fact, "in", _sorted(seen)), cost * (1.1 if named else 1.0 + len(seen))
     if not named and len(seen) > 2:

@@ -78,9 +78,12 @@ def _refine(survey: Survey, first: Program | None) -> None:
 
 def _admit(survey: Survey, first: Program) -> None:
     """Count the case first seen as evidence, unless it only fits as another fault."""
-    before = len(induce(survey.facts, survey.samples)[1])
+
+    def unexplained(samples: Sequence[Sample]) -> int:
+        return sum(not sample.of_values for sample in induce(survey.facts, samples)[1])
+
     samples = [*survey.samples, Sample(first, failed=True)]
-    if len(induce(survey.facts, samples)[1]) <= before:
+    if unexplained(samples) <= unexplained(survey.samples):
         survey.samples = samples
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from .._program import Program, edits
+from .._program import Program, edits, roles
 from .._program.resize import Variable, resize, variables
 from .._program.trigger import Condition
 from .evidence import Sample
@@ -18,9 +18,9 @@ _QUICK_SCAN = (1, 2, 4, 5, 7, 8, 32, 33)
 _ROOMY = 3
 
 
-def _variables(survey: Survey, program: Program) -> list[Variable]:
+def _variables(survey: Survey, program: Program, apart: bool = False) -> list[Variable]:
     incoming = {ref.name for node in program.nodes for ref in node.args.get("grad_outputs") or () if ref}
-    found = variables(program, lambda grown: survey.lab.valid(refitted(grown)))
+    found = variables(program, lambda grown: survey.lab.valid(refitted(grown)), apart)
     return [variable for variable in found if any(name not in incoming for name, _ in variable.axes)]
 
 
@@ -104,9 +104,20 @@ def challenge(survey: Survey, conditions: Sequence[Condition]) -> None:
             continue
         if type(near.value(condition.fact)) is not int or condition.test not in (">=", "<="):
             continue
+        _untie(survey, survey.nearest_failure(condition).program, near.program)
         for program, variable in _ways_to_grow(survey, near.program):
             if not variable.numbers and (variable.extent < 8 or not survey.few):
                 survey.record(resize(program, variable, 2 * variable.extent))
+
+
+def _untie(survey: Survey, failing: Program, passing: Program) -> None:
+    """Where several extents changed together between these two, change each without the others."""
+    ranks = [{name: len(tensor.shape) for name, tensor in each.inputs.items()} for each in (failing, passing)]
+    if ranks[0] == ranks[1] and any(map(roles.has_named_extents, failing.nodes)):
+        for variable in _variables(survey, failing, apart=True):
+            name, axis = variable.axes[0]
+            if (extent := passing.inputs[name].shape[axis]) != failing.inputs[name].shape[axis]:
+                survey.record(resize(failing, variable, extent))
 
 
 def give_room(survey: Survey, conditions: Sequence[Condition]) -> None:
@@ -120,9 +131,11 @@ def give_room(survey: Survey, conditions: Sequence[Condition]) -> None:
         ]
         near = survey.nearest_pass(condition, conditions)
         for sample in list(dict.fromkeys([near, *resting]))[: 1 if survey.few else 3]:
-            if sample is not None and not sample.of_values:
+            if sample in survey.samples and not sample.of_values:
                 grown = survey.judge(roomy(survey, sample.program))
-                if grown is not None and grown.breaks(condition):
+                if grown and not grown.failed and survey.always_masked(grown.program):
+                    survey.samples.remove(sample)
+                elif grown is not None and grown.breaks(condition):
                     tried.append((sample, grown))
     # Where room makes everything fail, it is another fault that room brings on.
     if not all(grown.failed for _, grown in tried):

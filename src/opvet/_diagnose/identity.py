@@ -15,6 +15,7 @@ from .._finding import Finding
 from .._judge import Outcome, Symptom, Verdict
 from .._program import GRADIENT, Program
 from .._program.cut import Trace
+from .._program.facts import KINDS
 from .._program.trigger import Condition, Trigger
 from .look import Look
 from .spellings import family_of
@@ -31,7 +32,7 @@ def identify(program: Program, outcome: Outcome, trigger: Trigger | None) -> str
     names = [_short(op) for op in program.ops]
     if trigger is not None and len(trigger.ops) == 1 and len(trigger.ops[0]) > 1:
         names = [family_of(trigger.ops[0][0]) or names[0]]
-    conditions = sorted(map(_essence, trigger.conditions)) if trigger else None
+    conditions = trigger and sorted(_essence(each) for each in trigger.conditions if not _is_room(each))
     parts = (
         program.dialect,
         names,
@@ -46,6 +47,14 @@ def identify(program: Program, outcome: Outcome, trigger: Trigger | None) -> str
 def _short(op: str) -> str:
     name = "backward" if op == GRADIENT else op.removeprefix("aten.")
     return re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_") or "op"
+
+
+def _is_room(condition: Condition) -> bool:
+    """Whether it only says that an error needs a second element to show."""
+    return condition.fact.kind in ("extent", "size", "product") and (condition.test, condition.value) == (
+        ">=",
+        2,
+    )
 
 
 def _essence(condition: Condition) -> tuple[str, ...]:
@@ -118,6 +127,8 @@ def same_fault(first: Finding, second: Finding) -> bool:
             and meets(wide.trigger, narrow.program, through_leaves=True)
         ):
             return True
+    if _is_fringe(first, second) or _is_fringe(second, first):
+        return True
     if not (first.trigger and second.trigger and Look.of(first.outcome).resembles(Look.of(second.outcome))):
         return False
     if len(patterns) > 1 or first.switch != second.switch or not _share_kernel(first.program, second.program):
@@ -127,6 +138,16 @@ def same_fault(first: Finding, second: Finding) -> bool:
             second.trigger.conditions
         )
     return _shape(first.trigger) == _shape(second.trigger)
+
+
+def _is_fringe(near: Finding, far: Finding) -> bool:
+    """Whether `near` is where the results of `far` only begin to drift, as the values become unusual."""
+    return (
+        (near.verdict, far.verdict) == (Verdict.IMPRECISE, Verdict.WRONG)
+        and near.trigger is not None
+        and any(KINDS[each.fact.kind].of_values for each in near.trigger.conditions)
+        and meets(near.trigger, far.program)
+    )
 
 
 def _shape(trigger: Trigger) -> set[tuple[object, ...]]:

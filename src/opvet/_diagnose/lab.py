@@ -97,8 +97,12 @@ class Lab:
             self._outcomes[key] = outcome
         return outcome
 
+    def known(self, program: Program) -> Outcome | None:
+        """How a Program fared, if it was checked."""
+        return self._outcomes.get(self.fingerprint(program))
+
     def size(self, program: Program) -> int | None:
-        """The elements of inputs and results; None if the reference has no answer. The backend is not asked."""
+        """The elements of inputs and results; None if the reference has no answer."""
         key = self.fingerprint(program)
         if key not in self._sizes:
             self.mind_time()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from .._dialects import dialect
-from .._program import GRADIENT, Arg, Layout, Program, Symbol, dtypes, edits, roles
+from .._program import GRADIENT, Arg, Layout, Program, Ref, Symbol, dtypes, edits, roles
 
 Probes = Iterator[Iterable[Program]]
 
@@ -61,7 +61,10 @@ def of_attributes(program: Program, few: bool) -> Probes:
                 continue
             value = edits.setting(program, index, key) if given else defaults.get(key)
             if given or not few:
-                for other in list(_other_values(program, key, value))[: 3 if few else None]:
+                others = list(_other_values(program, key, value))
+                if isinstance(value, tuple) and isinstance(node.args.get(key), Ref):
+                    others = [tuple(factor * item for item in value) for factor in (0, 2)]  # a shape, or pads
+                for other in others[: 3 if few else None]:
                     changed = edits.with_setting(program, index, key, other)
                     yield changed, _with_more_room(changed, index, key)
 
@@ -84,9 +87,12 @@ def _other_values(program: Program, key: str, value: Arg) -> Iterator[Arg]:
     elif type(value) is int:
         options = [value - 1, value + 1, 0, 1, 2, 3, 2 * value]
     elif type(value) is float:
-        options = [2 * value, 1.0, 0.5, 0.0, -value]
+        options = [2 * value, 0.5, 0.0, -value]
     elif isinstance(value, tuple) and value and all(type(item) is int for item in value):
         options = _other_lists(value * (rank - 2) if len(value) == 1 and rank > 3 else value)
+        if key == "pads":
+            half, most = len(value) // 2, max(*value, 1)
+            options[1:1] = [(0,) * half + (most,) * half, (*(0,) * (half - 1), most) * 2]
     return (option for option in dict.fromkeys(options) if option != value)
 
 

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from .._judge import Outcome
+from .._judge import Outcome, Verdict
 from .._program import Program
 from .._program.trigger import Trigger
 from .gradients import refitted
@@ -14,6 +14,9 @@ from .lab import Lab
 from .look import Look
 from .recurrence import mirrored
 from .simplicity import FEW_ELEMENTS, simplicity
+
+
+_CURES_KEPT = 2
 
 
 class Likeness(enum.Enum):
@@ -33,6 +36,7 @@ class Search:
         self.lenient = False  # whether a far smaller case may show other wrong values
         self.balked = False  # whether such a case was refused
         self._unlike: set[object] = set()  # proposals that fail in another way
+        self._cures: list[Callable[[Program], Iterable[Program]]] = []
         self._avoid = avoid  # the triggers of other faults
         self._look = Look.of(outcome)
         self._simplicity = simplicity(program)
@@ -56,11 +60,30 @@ class Search:
             return False
         if len(candidate.nodes) != len(self.best.nodes):
             self.first = candidate
+            self._cures.clear()
         self.best, self.outcome, self._look, self._simplicity = candidate, outcome, look, order
         return True
 
     def attempt_any(self, candidates: Iterable[Program | None], likeness: Likeness = Likeness.KEPT) -> bool:
         return any(self.attempt(candidate, likeness) for candidate in candidates)
+
+    def attempt_cure(self, edit: Callable[[Program], Iterable[Program]]) -> None:
+        """Attempt an edit that takes a feature away. If the case then passes, the fault needs that feature."""
+        for candidate in edit(self.best):
+            if self.attempt(candidate):
+                return
+            known = self.lab.known(self._completed(candidate))
+            if known is not None and known.verdict is Verdict.OK:
+                self._cures.append(edit)
+                return
+
+    def _is_still_cured(self, candidate: Program) -> bool:
+        """New values that fail without a feature that the old ones needed have met another fault."""
+        for edit in self._cures[: 1 if self.lab.slow else _CURES_KEPT]:
+            cured = next(filter(self.valid, edit(candidate)), None)
+            if cured and (outcome := self.lab.outcome(self._completed(cured))) and outcome.verdict.faulty:
+                return False
+        return True
 
     def valid(self, candidate: Program) -> bool:
         return self.lab.valid(self._completed(candidate))
@@ -93,7 +116,13 @@ class Search:
     def _accepts(self, candidate: Program, look: Look, likeness: Likeness) -> bool:
         known = self._look
         if likeness is Likeness.VERDICT and not known.message:
-            return look.verdict is known.verdict
+            # Fewer nodes are allowed less error, so what was imprecise among many may be plainly wrong.
+            return look.verdict is known.verdict or (known.verdict, look.verdict) == (
+                Verdict.IMPRECISE,
+                Verdict.WRONG,
+            )
         if self.lenient and self._is_far_smaller(candidate):
             return known.resembles(look)
-        return known.is_kept_by(look) and (likeness is not Likeness.WHOLE or look.signs == known.signs)
+        if likeness is not Likeness.WHOLE:
+            return known.is_kept_by(look)
+        return known.is_kept_by(look) and look.signs == known.signs and self._is_still_cured(candidate)

@@ -68,6 +68,9 @@ class Survey:
         wrong = mismatch.actual[mismatch.bad][:1]
         return right is not None and bool((right.data == wrong).all())
 
+    def always_masked(self, program: Program) -> bool:
+        return all(map(self.is_masked, filter(self.valid, (program, *self._refilled(program)))))
+
     def judge(self, program: Program | None) -> Sample | None:
         """A case as a sample. It passes only if it does on other values too, as it may pass by luck."""
         if program is None:
@@ -76,11 +79,13 @@ class Survey:
         failed = self.fails(program)
         if failed:
             return Sample(program, True)
-        if self.look.signs:
-            for refilled in self._refilled(program):
-                if self.fails(refilled):
-                    return Sample(refilled, True)
-        return None if failed is None else Sample(program, False)
+        refills = list(self._refilled(program)) if self.look.signs else []
+        if failing := next(filter(self.fails, refills), None):
+            return Sample(failing, True)
+        if failed is None:
+            return None
+        retyped = _dtypes(program) != _dtypes(self.program)  # which changes the values too
+        return Sample(program, False, of_values=retyped)
 
     def record(self, program: Program | None) -> Sample | None:
         sample = self.judge(program)
@@ -117,10 +122,21 @@ class Survey:
         return min(bounded, key=lambda sample: abs(sample.value(condition.fact) - condition.value))
 
 
+def _dtypes(program: Program) -> set[str]:
+    return {tensor.dtype for tensor in program.inputs.values()}
+
+
+def free_inputs(program: Program) -> list[str]:
+    """The data inputs, but for the scalars of a graph: optimisers match on those, as on attributes."""
+    return [
+        name for name in roles.data_inputs(program) if program.inputs[name].shape or len(program.nodes) == 1
+    ]
+
+
 def filled(program: Program, recipe: Recipe) -> Program:
     """Every data input from this recipe, each with a seed of its own."""
     inputs = {}
-    for place, name in enumerate(roles.data_inputs(program)):
+    for place, name in enumerate(free_inputs(program)):
         if program.inputs[name].dtype != "string":
             own = Recipe(recipe.kind, 100 * recipe.seed + place, recipe.low, recipe.high)
             inputs[name] = edits.with_values(program.inputs[name], own)

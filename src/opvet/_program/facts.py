@@ -122,7 +122,16 @@ def _item(fact: Fact, call: Call) -> Any:
 
 def _unequal(fact: Fact, call: Call) -> bool:
     value = plain(_argument(fact, call))
-    return isinstance(value, tuple) and len(value) > 1
+    if not isinstance(value, tuple):
+        return False
+    half = len(value) // 2
+    return len(set(zip(value[:half], value[half:], strict=False) if fact.arg == "pads" else value)) > 1
+
+
+def _asymmetric(fact: Fact, call: Call) -> bool:
+    """ONNX lists all the beginnings, then all the ends."""
+    value = plain(_argument(fact, call))
+    return isinstance(value, tuple) and value[: len(value) // 2] != value[len(value) // 2 :]
 
 
 def _role(fact: Fact, call: Call) -> Any:
@@ -215,6 +224,7 @@ KINDS: Mapping[str, Kind] = {
     "unequal": Kind(
         _unequal, "{arg} is unequal per axis", "{arg} is equal on every axis", "len(set({arg})) > 1"
     ),
+    "asymmetric": Kind(_asymmetric, "{arg} differs between the ends of an axis", "{arg} is symmetric"),
     "attribute": Kind(lambda fact, call: plain(_argument(fact, call)), "{arg}", "not {arg}", "{arg}"),
     "dtype": _of_operand(lambda tensor: tensor.dtype, "{arg}.dtype", source="{arg}.dtype"),
     "constant": _of_operand(lambda tensor: tensor.constant, "{arg} is a constant", "{arg} is no constant"),
@@ -248,11 +258,14 @@ KINDS: Mapping[str, Kind] = {
     "product": Kind(_product, ""),
     "nan": _holds("NaN", np.isnan),
     "inf": _holds("an infinity", np.isinf),
+    "positive inf": _holds("+inf", np.isposinf),
+    "negative inf": _holds("-inf", np.isneginf),
     "negative": _holds("a negative value", lambda rows: rows < 0),
     "negative row": _of_values(
         lambda rows: (rows < 0).all(-1).any(), "a row of {arg} is all negative", "no row of {arg} is negative"
     ),
     "fraction": _holds("a fraction", lambda rows: _finite(rows) % 1 != 0),
+    "positive": _holds("a positive value", lambda rows: rows > 0),
     "half": _holds("a value halfway between integers", lambda rows: _finite(rows) % 1 == 0.5),
     "zero": _holds("a zero", lambda rows: rows == 0),
     "negative zero": _holds("-0.0", lambda rows: (rows == 0) & np.signbit(rows)),
@@ -299,8 +312,9 @@ def facts_of(call: Call, index: int, defaults: Mapping[str, Arg], settings: froz
             continue
         listed = isinstance(default if arg is None else arg, tuple)
         yield Fact("attribute", key, node=index, default=plain(default), per_axis=listed)
-        if listed:
-            yield Fact("unequal", key, node=index, default=plain(default))
+        if listed and names.get(key) not in settings:
+            for kind in ("unequal", "asymmetric") if key == "pads" else ("unequal",):
+                yield Fact(kind, key, node=index, default=plain(default))
             yield from (
                 Fact("item", key, -1 - i, index, default=plain(default)) for i in range(len(arg or ()))
             )

@@ -187,13 +187,17 @@ def resized(program: Program, name: str, axis: int, extent: int) -> Iterator[Pro
     return (resize(program, variable, extent) for variable in ties(program, name, axis))
 
 
-def variables(program: Program, valid: Callable[[Program], bool]) -> list[Variable]:
-    """For each axis, the first tie that `valid` lets grow; each such variable once."""
+def variables(program: Program, valid: Callable[[Program], bool], apart: bool = False) -> list[Variable]:
+    """For each axis, the first tie that `valid` lets grow; each such variable once.
+
+    With `apart`, the tie of the fewest axes: operands of one shape then need not keep it.
+    """
     found: list[Variable] = []
     for name, axis in free_axes(program):
         if not any((name, axis) in variable.axes for variable in found):
             extent = program.inputs[name].shape[axis]
             larger = 2 * extent + 1 if extent < 64 else extent + 1
-            growing = (tie for tie in ties(program, name, axis) if valid(resize(program, tie, larger)))
+            options = sorted(ties(program, name, axis), key=lambda tie: apart and len(tie.axes))
+            growing = (tie for tie in options if valid(resize(program, tie, larger)))
             found.extend(itertools.islice(growing, 1))
     return found

@@ -113,6 +113,10 @@ def roles_of(node: Node) -> Mapping[str, str]:
     return {**_ROLES.get(node.op, {}), **_axis_roles(node)}
 
 
+def has_named_extents(node: Node) -> bool:
+    return node.op in _ROLES
+
+
 def axis_of(node: Node) -> int | None:
     """The one axis that a call works along, if it names one."""
     for key in AXIS_ARGUMENTS:

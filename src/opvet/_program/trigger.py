@@ -194,16 +194,16 @@ class Trigger:
 
     def _text(self) -> str:
         names = ["backward" if choice[0] == GRADIENT else choice[0] for choice in self.ops]
-        parts = [" -> ".join(names)] if len(names) > 1 else []
-        for condition in self.conditions:
-            step = condition.fact.node
-            owner = names[step]
-            if names.count(owner) > 1:
-                owner += f" #{names[: step + 1].count(owner)}"
-            parts.append(f"{condition} (in {owner})" if len(names) > 1 else str(condition))
+        parts = [
+            " and ".join(str(condition) for condition in self.conditions if condition.fact.node == step)
+            for step in range(len(names))
+        ]
+        if len(names) > 1:
+            steps = (f"{name} [{own}]" if own else name for name, own in zip(names, parts, strict=True))
+            parts = [" -> ".join(steps)]
         if self.earlier:
             parts.append(f"after an earlier call of {', '.join(self.earlier)}")
-        return " and ".join(parts) or "every case tried"
+        return " and ".join(filter(None, parts)) or "every case tried"
 
     def source(self, node: Node) -> str:
         """A Python predicate on the arguments of an ATen call like `node`, by their schema names.

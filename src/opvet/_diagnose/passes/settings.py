@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from ..._program import GRADIENT, Arg, Layout, Program, dtypes, edits, roles
 from ..search import Search
@@ -20,9 +21,14 @@ def drop_arguments(search: Search) -> None:
     """Attributes back to their defaults; optional operands, and items of operand lists, left out."""
     for index, key in _arguments(search.best):
         if search.best.nodes[index].args.get(key) is not None:
-            search.attempt_any(edits.without_argument(search.best, index, key))
+            search.attempt_cure(partial(_without, index, key))
         while search.attempt_any(_shorter_lists(search.best, index, key)):
             pass
+
+
+def _without(index: int, key: str, program: Program) -> Iterator[Program]:
+    if key in program.nodes[index].args:
+        yield from edits.without_argument(program, index, key)
 
 
 def _shorter_lists(program: Program, index: int, key: str) -> Iterator[Program]:

@@ -20,7 +20,11 @@ _ANONYMOUS_DIGITS = 2  # a few numbers this short tell nothing of a model
 def _numeric(program: Program) -> list[str]:
     settings = roles.setting_inputs(program)
     names = [name for name, tensor in program.inputs.items() if tensor.dtype != "string" and tensor.size]
-    return [name for name in names if name not in settings]
+    # Optimisers match on a graph's scalars, such as an exponent of 2: another number may meet another fault.
+    fixed = {name for name in names if len(program.nodes) > 1 and not program.inputs[name].shape}
+    return [
+        name for name in names if name not in settings and (name not in fixed or program.inputs[name].private)
+    ]
 
 
 def _filled(program: Program, names: Sequence[str], data: Recipe | np.ndarray) -> Program:
@@ -158,17 +162,21 @@ def _simplify(search: Search, name: str, place: int) -> None:
 def _disown(search: Search, name: str) -> None:
     """An input is the user's no more once only a few short numbers, or a single one, are left of it."""
     tensor = search.best.inputs[name]
-    if tensor.private:
+    if tensor.private and tensor.size and not tensor.dtype.startswith("complex"):
         odd = [float(number) for number in dtypes.widen(tensor.values).flat if number != 1]
-        short = all(
-            not math.isfinite(number) or _short(number, _ANONYMOUS_DIGITS) == number for number in odd
+        rounded = dtypes.convert(
+            np.array([_short(number, _ANONYMOUS_DIGITS) for number in odd]), tensor.dtype
         )
+        short = np.array_equal(rounded.astype(np.float64), odd, equal_nan=True)
         if short or (len(odd) == 1 and not dtypes.is_float(tensor.dtype)):
             search.attempt(edits.with_fields(search.best, [name], private=False))
 
 
 def disown_settings(search: Search) -> None:
-    """A shape or a list of axes is as public as an attribute."""
+    """A shape, a list of axes or a round scalar is as public as an attribute."""
     names = [name for name in roles.setting_inputs(search.best) if search.best.inputs[name].private]
     names += [name for name, tensor in search.best.inputs.items() if tensor.private and not tensor.size]
     search.attempt(edits.with_fields(search.best, names, private=False))
+    for name in _numeric(search.best):
+        if not search.best.inputs[name].shape:
+            _disown(search, name)
