@@ -224,7 +224,7 @@ def _float_classes(dtype: str) -> dict[str, Recipe]:
     roomy = form.largest > 1e30
     mean = 2.0 ** min(form.digits // 2, 10)  # the deviation keeps half of the digits
     return {
-        "non-finite": Recipe("non-finite", 0, 0, 0.3),
+        "non-finite": Recipe("non-finite", 0, 0, 0.5),
         "far below zero": Recipe("uniform", 0, -1200, -800) if roomy else Recipe("uniform", 0, -130, -110),
         "large": Recipe("spread", 0, 10, 1e5 if roomy else 120),
         "nan": Recipe("nan", 0, 0, 0.1),

@@ -25,6 +25,7 @@ from . import models
 from .session import Session, Settings
 
 _MOST_IDLE = 20_000  # cases in a row that were skipped or did not exist, before the plan counts as spent
+_IDLE_AN_INVALID_CASE = 10  # as the reference has to run to tell
 _MOST_PACKED_ELEMENTS = 1 << 20
 
 
@@ -78,28 +79,28 @@ class _Sweep:
         self._coverage = Coverage()
         self._backoff = Backoff()
         self._lock = threading.Lock()
-        self._taken = self._done = 0
+        self._taken = self._done = self._invalid = 0
         self._failed = False
 
     def run(self) -> None:
-        session = self._session
-        for note in self._plan.notes:
-            session.note(note)
-        with ThreadPoolExecutor(len(session.checkers)) as pool:
-            others = [pool.submit(self._work, checker) for checker in session.checkers[1:]]
-            try:
-                self._work(session.checker)
-            finally:
-                with self._lock:
-                    planned = self._plan.operators()
-                    for note in (note for _, source in self._plan.sources for note in source.notes):
-                        session.note(note)
-                    session.details["coverage"] = self._coverage.as_json(planned)
-                    session.summary += self._coverage.summary(planned)
-            for other in others:
-                other.result()
+        checkers = self._session.checkers
+        try:
+            with ThreadPoolExecutor(len(checkers)) as pool:
+                others = [pool.submit(self._work, checker) for checker in checkers[1:]]
+                self._work(checkers[0])
+                for other in others:
+                    other.result()
+        finally:
+            self._conclude()
         if not self._taken:
             raise UsageError("No case has these operators in these dtypes. Widen --ops or --dtypes.")
+
+    def _conclude(self) -> None:
+        session, planned = self._session, self._plan.operators()
+        for note in (*self._plan.notes, *(note for _, source in self._plan.sources for note in source.notes)):
+            session.note(note)
+        session.details["coverage"] = self._coverage.as_json(planned)
+        session.summary += self._coverage.summary(planned)
 
     def _work(self, checker: Checker) -> None:
         try:
@@ -130,8 +131,9 @@ class _Sweep:
     def _take(self, count: int) -> list[tuple[Case, Program]]:
         """The next cases worth checking; none once the plan is spent."""
         batch: list[tuple[Case, Program]] = []
-        elements = idle = 0
+        elements = 0
         with self._lock:
+            idle = self._invalid * _IDLE_AN_INVALID_CASE
             while len(batch) < count and elements < _MOST_PACKED_ELEMENTS and idle < _MOST_IDLE:
                 if time.monotonic() > self._session.deadline:
                     raise OutOfTime
@@ -168,7 +170,9 @@ class _Sweep:
         with self._lock:
             if outcome is None:  # the reference refused it, so it was no case
                 self._taken -= 1
+                self._invalid += 1
                 return
+            self._invalid = 0
             self._done += 1
             self._session.count(program, outcome)
             self._coverage.add(case, program, outcome)

@@ -56,6 +56,11 @@ def classes_for(form: Form, dtype: str) -> list[str]:
     return [name for name in names if name in known and name not in form.data.avoid]
 
 
+def _first_operands(form: Form) -> int:
+    """Unusual values meet each other too, except where their products would overflow."""
+    return 0 if form.data.sums else EVERY_OPERAND
+
+
 def first_looks(form: Form, dtype: str, dice: random.Random) -> list[Aim]:
     """The two cases that tell most of a form: a few vectors and a remainder, of its likeliest values.
 
@@ -63,7 +68,7 @@ def first_looks(form: Form, dtype: str, dice: random.Random) -> list[Aim]:
     """
     role = next(iter(form.roles))
     classes = [*[""] * form.data.sums, *classes_for(form, dtype), ""]
-    return [Aim({role: dice.randint(17, 39)}, dtype, name, 0) for name in classes[:2]]
+    return [Aim({role: dice.randint(17, 39)}, dtype, name, _first_operands(form)) for name in classes[:2]]
 
 
 def _plain(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
@@ -116,15 +121,19 @@ def _values_in_tiles(form: Form, dtypes: Sequence[str], dice: random.Random) -> 
 
 
 def _dtypes(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
-    """Each dtype: with ordinary data, with its likeliest value classes, and along a long axis."""
+    """Each dtype, an integer one with wide values; then past a tile, along a long axis, and with other values."""
+    roles, operand = list(form.roles), _first_operands(form)
     for dtype in dtypes[1:]:
-        yield Aim(dtype=dtype)
-        for name in classes_for(form, dtype)[:1] if "int" in dtype else ():
-            yield Aim(dtype=dtype, value_class=name, operand=0)
+        classes = classes_for(form, dtype) if "int" in dtype else []
+        yield Aim(dtype=dtype, value_class=classes[0] if classes else "", operand=operand)
     for dtype in dtypes[1:]:
-        yield Aim({next(iter(form.roles)): dice.choice(SHORT_LIMITS[:3])}, dtype)
+        yield Aim(
+            {role: dice.choice(REMAINDERS[1:8]) for role in dice.sample(roles, min(2, len(roles)))}, dtype
+        )
+    for dtype in dtypes[1:]:
+        yield Aim({roles[0]: dice.choice(SHORT_LIMITS[:3])}, dtype)
         for name in classes_for(form, dtype)[:3]:
-            yield Aim(dtype=dtype, value_class=name, operand=0)
+            yield Aim(dtype=dtype, value_class=name, operand=operand)
 
 
 def _on_each_role(extents: Sequence[int]) -> Aims:
@@ -159,18 +168,26 @@ def _products(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterato
 class Lane:
     kind: Kind
     aims: Aims
-    share: float  # of a form's weight
+    base: float  # its share of a form's weight
+    choices: Callable[[Form], int] = lambda form: 1  # if the share grows with the form
     passes: float = math.inf
+
+    def share(self, form: Form) -> float:
+        return self.base * self.choices(form)
+
+
+def _free_attributes(form: Form) -> int:
+    return sum(len(values) > 1 for values in form.attributes.values())
 
 
 LANES = {
-    "attributes": Lane(Kind.ATTRIBUTE, _attributes, 0.05),  # for each attribute
+    "attributes": Lane(Kind.ATTRIBUTE, _attributes, 0.04, _free_attributes),
     "values": Lane(Kind.VALUES, _values, 0.16),
-    "dtypes": Lane(Kind.DTYPE, _dtypes, 0.11),
+    "dtypes": Lane(Kind.DTYPE, _dtypes, 0.035, lambda form: len(form.dtypes) - 1),
     "remainders": Lane(Kind.REMAINDER, _on_each_role(REMAINDERS), 0.12),
     "short limits": Lane(Kind.EXTENT, _on_each_role(SHORT_LIMITS), 0.08),
     "long limits": Lane(Kind.EXTENT, _on_each_role(LONG_LIMITS), 0.18),
-    "products": Lane(Kind.EXTENT, _products, 0.12),
+    "products": Lane(Kind.EXTENT, _products, 0.1),
     "tiled": Lane(Kind.REMAINDER, _tiled, 0.06),
     "values in tiles": Lane(Kind.VALUES, _values_in_tiles, 0.06),
     "plain": Lane(Kind.PLAIN, _plain, 0.04),

@@ -20,18 +20,19 @@ from .schedule import interleave
 from .variations import Varying, variations, varied
 
 # How many elements cost as much as the fixed part of a case, which for ONNX includes loading a model.
-_ELEMENTS_A_CASE = {"aten": 20_000, "onnx": 60_000}
+_ELEMENTS_A_CASE = {"aten": 50_000, "onnx": 100_000}
 _MOST_WORK = 1 << 25
 _ATTEMPTS = 5
 _OPENING_SHARE = 2
 _VARIATION_SHARE = 0.05  # of a form's weight, for each unit of a variation's own
-_TAME_VARIATIONS = 3
+_SATURATION = 100  # cases of one form, after which the next is worth half as much
 
 
 @dataclass(frozen=True)
 class _Priced:
     case: Case
-    cost: float
+    cost: float  # in small cases
+    staleness: float = 1
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,13 @@ def _cases(families: Sequence[Family], selection: Selection) -> Iterator[Case]:
         and (dtypes := [dtype for dtype in form.dtypes if selection.wants_dtype(dtype)])
     ]
     subjects.sort(key=lambda subject: -subject.form.weight)
-    lanes = interleave((lane for subject in subjects for lane in _lanes(subject)), lambda priced: priced.cost)
+    lanes = interleave((lane for subject in subjects for lane in _lanes(subject)), _price)
     for priced in interleave(((_OPENING_SHARE, _opening(subjects)), (1, lanes))):
         yield priced.case
+
+
+def _price(priced: _Priced) -> float:
+    return priced.cost * priced.staleness
 
 
 def _opening(subjects: Sequence[_Subject]) -> Iterator[_Priced]:
@@ -85,14 +90,17 @@ def _opening(subjects: Sequence[_Subject]) -> Iterator[_Priced]:
 
 def _lanes(subject: _Subject) -> Iterator[tuple[float, Iterator[_Priced]]]:
     form = subject.form
+    taken = count()
+
+    def saturating(lane: Iterator[_Priced]) -> Iterator[_Priced]:
+        """The longer a run, the more of it goes to the lighter forms."""
+        return (_Priced(priced.case, priced.cost, 1 + next(taken) / _SATURATION) for priced in lane)
+
     for name, lane in LANES.items():
-        share = lane.share * subject.family.lanes.get(name, 1)
-        if lane.kind is Kind.ATTRIBUTE:
-            share *= sum(len(values) > 1 for values in form.attributes.values())
-        if share:
-            yield form.weight * share, _lane(subject, name, lane)
+        if share := lane.share(form) * subject.family.lanes.get(name, 1):
+            yield form.weight * share, saturating(_lane(subject, name, lane))
     for varying in _variations(form.dialect, subject.family.without):
-        yield form.weight * _VARIATION_SHARE * varying.weight, _varied_lane(subject, varying)
+        yield form.weight * _VARIATION_SHARE * varying.weight, saturating(_varied_lane(subject, varying))
 
 
 @cache
@@ -104,19 +112,27 @@ def _variations(dialect: str, without: frozenset[Kind]) -> list[Varying]:
 
 def _varied_lane(subject: _Subject, varying: Varying) -> Iterator[_Priced]:
     dice = subject.dice(varying.label)
+    layouts = [
+        other
+        for other in _variations(subject.form.dialect, subject.family.without)
+        if other.kind is Kind.LAYOUT
+    ]
+    other_kernel = varying.kind in (Kind.BACKWARD, Kind.IN_PLACE)  # which reads strides in a way of its own
     for done in count():
-        rich = done >= _TAME_VARIATIONS and done % 2 == 1
-        if priced := _priced(subject, Aim(), varying.kind, dice, rich, (varying,)):
+        views = (
+            dice.choices(layouts, [other.weight for other in layouts]) if other_kernel and done % 2 else []
+        )
+        if priced := _priced(subject, Aim(), varying.kind, dice, done % 3 == 2, (varying, *views)):
             yield priced
 
 
 def _lane(subject: _Subject, name: str, lane: Lane) -> Iterator[_Priced]:
-    """The first pass changes little besides what it aims at. Later ones are where the dice come in."""
+    """The first pass mostly changes little besides what it aims at. Later ones leave more to the dice."""
     dice = subject.dice(name)
     for done in count():
         idle = True
         for aim in lane.aims(subject.form, subject.dtypes, dice):
-            if priced := _priced(subject, aim, lane.kind, dice, rich=done > 0):
+            if priced := _priced(subject, aim, lane.kind, dice, rich=done > 0 or dice.random() < 0.3):
                 idle = False
                 yield priced
         if idle or done + 1 >= lane.passes:

@@ -160,7 +160,7 @@ _ALPHAS = (None, 0.5, 2.0)
 _ACTIVATIONS: tuple[tuple[str, float, Attributes], ...] = (
     ("aten.gelu", 3, {"approximate": (None, "tanh")}),
     ("aten.leaky_relu", 1, {"negative_slope": (*_ALPHAS, -1.0)}),
-    ("aten.elu", 0.8, {"alpha": _ALPHAS}),
+    ("aten.elu", 1, {"alpha": _ALPHAS}),
     ("aten.celu", 0.4, {"alpha": _ALPHAS}),
     ("aten.softplus", 1, {"beta": _ALPHAS, "threshold": (None, 1.25)}),
     ("aten.hardtanh", 1, {"min_val": (None, 0.0, -3.0), "max_val": (None, 6.0)}),
@@ -217,7 +217,9 @@ def _binary_forms() -> Iterator[Form]:
     yield _form("aten.div.Tensor_mode", binary(_DIVISOR), 2, rounding | MIXED, data=_MODERATE)
     yield _form("aten.floor_divide", binary(_DIVISOR), 1, MIXED, data=_MODERATE)
     yield _form("aten.pow.Tensor_Tensor", _power, 1.5, whole | BROADCAST, data=_PRODUCTS)
-    yield _form("aten.pow.Tensor_Scalar", binary(second="exponent"), 2, SCALAR, FLOATS)
+    yield _form(
+        "aten.pow.Tensor_Scalar", binary(second="exponent"), 2, SCALAR, (*FLOATS, "int64", "int32"), _PRODUCTS
+    )
     for name in ("atan2", "hypot", "copysign.Tensor", "logaddexp", "xlogy.Tensor"):
         yield _form(f"aten.{name}", binary(), 0.5, BROADCAST, FLOATS)
     for name in ("and", "or", "xor"):

@@ -40,17 +40,20 @@ def _pad(draft: Draft) -> None:
 
 
 def _forms() -> Iterator[Form]:
-    for rank, weight in ((2, 6.0), (1, 3.0), (3, 1.0)):
+    for rank, weight in ((2, 6.0), (1, 4.0), (3, 1.0)):
         roles = {**spatial_roles(rank, (3, 8)), "channels": Role((1, 4)), "batch": BATCH}
-        attributes = {
-            "mode": tuple(_ONNX_MODES),
+        attributes: dict[str, tuple[Any, ...]] = {
             "before": per_axis(rank, 1, 0, 2, -1, 5),
             "after": per_axis(rank, 1, 2, 0, -2, 4),
             "value": (None, 1.5, -7.0),
         }
-        onnx = attributes | {"with_axes": (False, True), "pad_channels": (False, True)}
-        yield Form("aten.pad", _pad, roles, attributes, NUMBERS, weight=weight, name=f"{rank}d")
-        yield Form("Pad", _pad, roles, onnx, EVERY_DTYPE, weight=weight * 0.6, name=f"{rank}d")
+        for mode, share in zip(
+            _ONNX_MODES, (0.4, 0.3, 0.2, 0.1), strict=True
+        ):  # each has a kernel of its own
+            aten, name = {**attributes, "mode": (mode,)}, f"{rank}d {mode}"
+            onnx = aten | {"with_axes": (False, True), "pad_channels": (False, True)}
+            yield Form("aten.pad", _pad, roles, aten, NUMBERS, weight=weight * share, name=name)
+            yield Form("Pad", _pad, roles, onnx, EVERY_DTYPE, weight=weight * share * 0.6, name=name)
 
 
 FAMILY = Family("padding", tuple(_forms()), ("pad",))

@@ -71,6 +71,7 @@ def variations(dialect: str) -> Sequence[Varying]:
         Varying(Kind.OUT, aten_forms.into_out, 1.5),
         Varying(Kind.BACKWARD, aten_forms.backward, 2.5),
         Varying(Kind.LAYOUT, operands.in_another_layout, 4),
+        Varying(Kind.LAYOUT, operands.in_channels_last, 1.5),
         Varying(Kind.CONSTANT, operands.with_constants, 0.2),
         Varying(Kind.DYNAMIC, operands.with_dynamic_axes, 0.2),
     ]

@@ -170,6 +170,20 @@ def in_another_layout(program: Program, dice: random.Random) -> Program | None:
     return edits.with_inputs(program, changed)
 
 
+def in_channels_last(program: Program, dice: random.Random) -> Program | None:
+    """Every image and filter, as in a model that was converted as a whole."""
+    changed = {
+        name: replace(tensor, layout=Layout.channels_last(len(tensor.shape)))
+        for name, tensor in program.inputs.items()
+        if len(tensor.shape) in (4, 5) and tensor.size
+    }
+    return (
+        edits.with_inputs(program, changed)
+        if changed and not preconditions.addresses_storage(program)
+        else None
+    )
+
+
 def with_constants(program: Program, dice: random.Random) -> Program | None:
     """Other operands known at compile time. One that holds data never is, so nothing folds away."""
     written = preconditions.written_inputs(program)
