@@ -76,8 +76,8 @@ CALLS = [
     "x float32[1,1,1]; W float32[40000,1,1]: y = Conv(x, W)",
     "x float32[N,3,M,6]; W float32[5,3,2,3]; B float32[5]:"
     " y = Conv<pads = [1, 2, 0, 1], dilations = [2, 1]>(x, W, B)",
-    'x float32[N,6,7,M]; W float32[6,1,2,2]:"
-    " y = Conv<group = 6, auto_pad = "SAME_LOWER", strides = [2, 1]>(x, W)',
+    "x float32[N,6,7,M]; W float32[6,1,2,2]:"
+    ' y = Conv<group = 6, auto_pad = "SAME_LOWER", strides = [2, 1]>(x, W)',
     "x float32[N,4,M]; W float32[6,2,3]; B float32[6]: y = Conv<group = 2, strides = [2]>(x, W, B)",
     "x float32[N,4,M,3]; W float32[4,3,3,2]; B float32[6]:"
     " y = ConvTranspose<group = 2, strides = [2, 3], pads = [1, 0, 0, 1], output_padding = [1, 2]>(x, W, B)",
