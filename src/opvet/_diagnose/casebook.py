@@ -107,6 +107,8 @@ class Casebook:
 
         What is known by then is filed, also on Ctrl-C and when the command's time ends; those two go on.
         """
+        if self._waiting and time.monotonic() >= checker.deadline:
+            raise OutOfTime
         with self._lock:
             case = self._take()
             if case is None:

@@ -15,7 +15,6 @@ from .look import Look
 from .recurrence import mirrored
 from .simplicity import FEW_ELEMENTS, simplicity
 
-
 _CURES_KEPT = 2
 
 
@@ -68,7 +67,7 @@ class Search:
         return any(self.attempt(candidate, likeness) for candidate in candidates)
 
     def attempt_cure(self, edit: Callable[[Program], Iterable[Program]]) -> None:
-        """Attempt an edit that takes a feature away. If the case then passes, the fault needs that feature."""
+        """Attempt an edit that takes a feature away. If the case then passes, the fault needs it."""
         for candidate in edit(self.best):
             if self.attempt(candidate):
                 return

@@ -233,7 +233,8 @@ class Trigger:
 
 
 def _feeds(producer: Node, consumer: Node) -> bool:
-    return any(name in consumer.reads for name in producer.outputs)
+    """A backward pass runs through every forward node, however far from it."""
+    return consumer.op == GRADIENT or any(name in consumer.reads for name in producer.outputs)
 
 
 def _to_json(item: Any) -> Any:

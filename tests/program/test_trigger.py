@@ -1,0 +1,69 @@
+import json
+from functools import partial
+
+import pytest
+import torch
+
+from opvet._dialects import dialect
+from opvet._program import Node, Program, Ref, Tensor
+from opvet._program.facts import Fact
+from opvet._program.trigger import Condition, Trigger
+
+KERNEL = Condition(Fact("role", "kernel", per_axis=True), "not in", (3, 5))
+CHANNELS = Condition(Fact("role", "out_channels"), "!=", 0, modulus=4)
+PADDING = Condition(Fact("unequal", "padding", default=0), "==", True)
+TRIGGER = Trigger((("aten.conv2d",),), (KERNEL, CHANNELS, PADDING))
+
+
+def convolution(weight, **attributes):
+    inputs = {"x": Tensor((1, 1, 9, 9), "float32"), "w": Tensor(weight, "float32")}
+    node = Node("aten.conv2d", {"input": Ref("x"), "weight": Ref("w"), **attributes}, ("y",))
+    return Program("aten", inputs, (node,), ("y",))
+
+
+def chain(extent, *ops):
+    nodes = tuple(Node(op, {"self": Ref(f"v{i}")}, (f"v{i + 1}",)) for i, op in enumerate(ops))
+    return Program("aten", {"v0": Tensor((extent,), "float32")}, nodes, nodes[-1].outputs)
+
+
+@pytest.mark.parametrize(
+    ("weight", "padding", "met"),
+    [
+        ((6, 1, 7, 7), (1, 2), True),
+        ((6, 1, 3, 5), (1, 2), True),
+        ((6, 1, 3, 3), (1, 2), False),
+        ((8, 1, 7, 7), (1, 2), False),
+        ((6, 1, 7, 7), (2, 2), False),
+    ],
+)
+def test_a_trigger_and_its_python_predicate_agree(weight, padding, met):
+    program = convolution(weight, padding=padding)
+    arguments = {"weight": torch.empty(weight), "padding": list(padding), "groups": 1}
+    assert TRIGGER.matches(program) is met
+    assert eval(TRIGGER.source(program.nodes[0]), arguments) is met
+
+
+def test_a_trigger_reads_as_a_sentence_and_survives_json():
+    assert str(TRIGGER) == "kernel not in (3, 5) and out_channels % 4 != 0 and padding is unequal per axis"
+    assert repr(Trigger.from_json(json.loads(json.dumps(TRIGGER.to_json())))) == repr(TRIGGER)
+
+
+def test_a_stored_trigger_cannot_carry_code_into_a_guard():
+    data = TRIGGER.to_json()
+    data["conditions"][2]["fact"]["arg"] = "print('hello')"
+    with pytest.raises(ValueError, match="no fact"):
+        Trigger.from_json(data)
+
+
+def test_joined_nodes_are_found_inside_a_larger_program():
+    trigger = Trigger.of(chain(3, "aten.neg", "aten.exp"))
+    assert trigger.matches(chain(3, "aten.sin", "aten.neg", "aten.exp", "aten.cos"))
+    assert not trigger.matches(chain(3, "aten.neg", "aten.sin", "aten.exp"))
+
+
+def test_a_condition_on_a_value_between_nodes_needs_a_trace():
+    trigger = Trigger((("aten.exp",),), (Condition(Fact("extent", "self", -1), ">=", 5),))
+    long, short = (chain(extent, "aten.neg", "aten.exp") for extent in (5, 4))
+    assert not trigger.matches(long)
+    assert trigger.matches(long, partial(dialect("aten").trace, long))
+    assert not trigger.matches(short, partial(dialect("aten").trace, short))
