@@ -107,7 +107,7 @@ def fresh_cases(root: Program, meets: Callable[[Program], bool], count: int, see
     chance = random.Random(seed)
     most = 4 * root.elements + _ROOM
     found: list[Program] = []
-    roots = [root, _roomy(root, meets, most)] if meets(root) else [root]
+    roots = [root, roomy(root, meets)] if meets(root) else [root]
     for _ in range(count * _ATTEMPTS):
         if len(found) == count:
             break
@@ -120,8 +120,9 @@ def fresh_cases(root: Program, meets: Callable[[Program], bool], count: int, see
     return found
 
 
-def _roomy(case: Program, meets: Callable[[Program], bool], most: int) -> Program:
+def roomy(case: Program, meets: Callable[[Program], bool]) -> Program:
     """A smallest case leaves most attributes no room to matter, or to be valid."""
+    most = 4 * case.elements + _ROOM
     for name, axis in reversed(resize.free_axes(case)):
         if case.inputs[name].shape[axis] < 3:
             extent = 9 if name == next(iter(case.inputs)) and axis > 1 else 3

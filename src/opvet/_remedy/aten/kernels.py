@@ -8,11 +8,12 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain, islice
 
 import torch
 
 from ..._check import Checker
-from ..._diagnose import spellings
+from ..._diagnose import probes, spellings
 from ..._diagnose.explain import explain
 from ..._diagnose.giant import explain_giant
 from ..._diagnose.lab import Lab, StageOver
@@ -27,11 +28,11 @@ from ..._program import GRADIENT, Program, giant
 from ..._program.tensor import Repeat
 from ..._program.trigger import Trigger
 from ...guard._operator import Operator, trigger_test
-from ..fresh import fresh_cases
+from ..fresh import fresh_cases, roomy
 from .rewriting import call_of
 
 _SECONDS = 120.0  # for one kernel's trigger
-_INSIDE, _OUTSIDE = 10, 4  # cases within a trigger, and for each of them cases just beyond it
+_OUTSIDE = 16  # random cases beyond a trigger, after those that change one setting
 _MOST_GAPS = 3  # that one round closes for each kernel
 _KNOWN_NAMES = {"torch": torch, **{item.__name__: item for item in (any, hasattr, len, max, set, tuple)}}
 
@@ -69,7 +70,7 @@ class FaultyKernel:
         return giant.is_giant(self.smallest)
 
     def covers(self, call: Program) -> bool:
-        if _overload(call) != _overload(self.smallest):
+        if len(call.nodes) > 1 or _overload(call) != _overload(self.smallest):
             return False
         try:
             return bool(self.op.faulty(call_of(call)[1]))
@@ -148,16 +149,19 @@ class KernelSearch:
         finding, lab, found = kernel.finding, self._lab(kernel.finding, guarded), 0
 
         def outside(call: Program) -> bool:
-            return not any(own.covers(call) for own in self.of(finding))
+            same = _overload(call) == _overload(kernel.smallest)
+            return same and not any(own.covers(call) for own in self.of(finding))
 
-        for place, inside in enumerate(fresh_cases(kernel.smallest, kernel.covers, _INSIDE, seed)):
-            for call in filter(outside, fresh_cases(inside, outside, _OUTSIDE, seed + place)):
-                if _fails_alike(lab.outcome(call), kernel.outcome):
-                    outcome = self._lab(finding, self._checker).outcome(call)
-                    if outcome and outcome.verdict.faulty:
-                        self._add(self._explained(finding, call, outcome))
-                    if (found := found + 1) == _MOST_GAPS:
-                        return
+        root = roomy(kernel.smallest, kernel.covers)
+        groups = (group for vary in probes.SETTINGS for group in vary(root, False))
+        varied = (call for group in groups for call in islice(filter(lab.valid, filter(outside, group)), 1))
+        for call in filter(outside, chain(varied, fresh_cases(root, outside, _OUTSIDE, seed))):
+            if _fails_alike(lab.outcome(call), kernel.outcome):
+                outcome = self._lab(finding, self._checker).outcome(call)
+                if outcome and outcome.verdict.faulty:
+                    self._add(self._explained(finding, call, outcome))
+                if (found := found + 1) == _MOST_GAPS:
+                    return
 
     def _lab(self, finding: Finding, checker: Checker) -> Lab:
         lab = Lab(checker)
