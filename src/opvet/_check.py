@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from ._judge.giant import Tiling, judge_giant
 from ._program import Program, dtypes, giant
 from ._program.cut import pack, pack_prefix
 
+_BATCH = 32
 _HISTORY = 64
 _HISTORY_ELEMENTS = 1 << 20
 _ELEMENTS_A_SECOND = 1e6  # what a large case adds to the backend's patience
@@ -27,6 +29,17 @@ _GIANT_ELEMENTS_A_SECOND = {"cpu": 1e7, "device": 4e8}
 
 class OutOfTime(Exception):
     """The command's budget ran out before this case was judged."""
+
+
+@dataclass(frozen=True)
+class _Ready:
+    """A case of a batch that waits for its turn on the worker."""
+
+    place: int
+    program: Program
+    expected: Evaluation
+    request: Mapping[str, Any]
+    patience: float
 
 
 class Checker:
@@ -54,6 +67,12 @@ class Checker:
     def backend(self) -> Description:
         return self.worker.describe()
 
+    @property
+    def batch(self) -> int:
+        """How many Programs `check_all` is quickest with."""
+        backend = self.backend
+        return _BATCH if backend.dialect == "aten" and not backend.fuses else backend.pack
+
     def restart(self) -> None:
         """Have the next case run in a new process."""
         self.worker.stop()
@@ -79,7 +98,7 @@ class Checker:
                 return self._check_giant(program, Tiling.of(program), options)
             expected = dialect(program.dialect).evaluate(program)
         except Unclaimed as error:
-            return Outcome(Verdict.UNDECIDED, f"no reference: {error}")
+            return _without_reference(error)
         if original is not None:
             expected = replace(expected, values={name: expected.values[name] for name in program.outputs})
         settings = {"options": dict(options or {}), **({} if poison is None else {"poison": poison})}
@@ -90,6 +109,8 @@ class Checker:
 
         Whatever is not `ok` in a pack is checked again alone.
         """
+        if self.backend.pack == 1 and len(programs) > 1:
+            return self._check_in_turn(programs)
         outcomes: dict[int, Outcome | None] = {}
         groups: dict[object, list[tuple[int, Evaluation]]] = {}
         for index, program in enumerate(programs):
@@ -142,6 +163,54 @@ class Checker:
         outcome = judge_giant(tiling, giant.extent_of(program), small, reply["results"])
         return replace(outcome, seconds=reply["seconds"])
 
+    def _check_in_turn(self, programs: Sequence[Program]) -> list[Outcome | None]:
+        """As `check` would, but each stage for many at once, so that both processes stay in cache."""
+        outcomes: list[Outcome | None] = []
+        ready: list[_Ready] = []
+
+        def flush() -> None:
+            for case, reply in zip(ready, self._run_in_turn(ready), strict=True):
+                outcomes[case.place] = self._judge(case.program, case.expected, reply)
+            ready.clear()
+
+        for program in programs:
+            self._time_left()
+            outcomes.append(None)
+            try:
+                if program.earlier or giant.is_giant(program):
+                    flush()
+                    outcomes[-1] = self.check(program)
+                else:
+                    expected = dialect(program.dialect).evaluate(program)
+                    ready.append(
+                        _Ready(len(outcomes) - 1, program, expected, *self._request(program, expected, {}))
+                    )
+            except Unclaimed as error:
+                outcomes[-1] = _without_reference(error)
+            except InvalidProgram:
+                continue
+        flush()
+        return outcomes
+
+    def _run_in_turn(self, cases: Sequence[_Ready]) -> list[dict[str, Any]]:
+        """The worker answers each by itself, and stops after one that throws."""
+        replies: list[dict[str, Any]] = []
+        stopped = True
+        try:
+            for done, case in enumerate(cases):
+                wait = self.worker.next_reply
+                if stopped:
+                    wait = partial(
+                        self.worker.ask, {"do": "each", "requests": [each.request for each in cases[done:]]}
+                    )
+                replies.append(self._reply(case.program, case.patience, wait))
+                stopped = not ("results" in replies[-1] or "declined" in replies[-1])
+        except BaseException:
+            if not stopped:
+                self.worker.stop()  # replies are left in the pipe
+            raise
+        return replies
+
     def _check_pack(
         self, programs: Sequence[Program], group: Sequence[tuple[int, Evaluation]]
     ) -> dict[int, Outcome]:
@@ -183,18 +252,33 @@ class Checker:
     ) -> dict[str, Any]:
         for earlier in program.earlier:
             self._run(earlier, dialect(earlier.dialect).evaluate(earlier), settings)
+        request, patience = self._request(program, expected, settings, original)
+        return self._reply(program, patience + longer, partial(self.worker.ask, request))
+
+    def _request(
+        self,
+        program: Program,
+        expected: Evaluation | None,
+        settings: Mapping[str, Any],
+        original: Mapping[str, Any] | None = None,
+    ) -> tuple[dict[str, Any], float]:
+        """With the seconds after which it counts as hung."""
         case = dict(original or dialect(program.dialect).encode(program, expected))
         case["sizes"] = (
             [_bytes_of(value.data.size, value.dtype) for value in expected.values.values()]
             if expected
             else []
         )
-        elements = program.elements
         patience = (self.patience or self.backend.patience) * (1 + len(program.nodes) / 20)
-        patience += longer + (elements + sum(case["sizes"])) / _ELEMENTS_A_SECOND
+        patience += (program.elements + sum(case["sizes"])) / _ELEMENTS_A_SECOND
+        return {"do": "run", "case": case, **settings}, patience
+
+    def _reply(
+        self, program: Program, patience: float, wait: Callable[[float], dict[str, Any]]
+    ) -> dict[str, Any]:
         left = self._time_left()
         try:
-            reply = self.worker.ask({"do": "run", "case": case, **settings}, min(patience, left))
+            reply = wait(min(patience, left))
         except Hung as error:
             self.history.clear()
             if left < patience:
@@ -206,7 +290,7 @@ class Checker:
             return {"died": str(error)}
         if "failed" in reply:
             raise RuntimeError(f"the adapter for {self.worker.spec} failed: {reply['failed']}")
-        if elements <= _HISTORY_ELEMENTS:
+        if program.elements <= _HISTORY_ELEMENTS:
             self.history.append(program)
         if "threw" in reply and _spoils_process(reply["threw"]):
             self.restart()
@@ -247,6 +331,10 @@ class Checker:
         except (Died, Hung, UsageError):
             return None
         return dict(zip(expected.values, reply["results"], strict=True)) if "results" in reply else None
+
+
+def _without_reference(error: Unclaimed) -> Outcome:
+    return Outcome(Verdict.UNDECIDED, f"no reference: {error}")
 
 
 def _bytes_of(size: int, dtype: str) -> int:

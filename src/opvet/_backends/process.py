@@ -117,6 +117,10 @@ class Worker:
         self._greet()
         return self._exchange(request, seconds)
 
+    def next_reply(self, seconds: float) -> dict[str, Any]:
+        """A further reply to a request that has several. Raises Died or Hung."""
+        return self._exchange(None, seconds)
+
     def kill(self) -> None:
         """End the process and whatever it started."""
         if (process := self._process) is not None and process.returncode is None:

@@ -24,6 +24,7 @@ from .._report.text import printable
 from .._version import __version__
 
 _COMMANDS = ("verify", "sweep", "replay", "repair", "guard", "backends")
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at the default of 700, a tenth of a sweep goes to walking PyTorch
 _EXIT_STATUS = (
     "Exit status: 0 checked, and nothing wrong; 1 something is wrong or crashes; 2 bad usage or input; "
     "3 nothing could be checked, or opvet itself failed."
@@ -31,6 +32,7 @@ _EXIT_STATUS = (
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # Collecting PyTorch's objects on the way out would cost a second of the budget.
     atexit.register(gc.freeze)
     # The reference and the backend take turns, so the idle one's threads should sleep, not spin.

@@ -123,7 +123,7 @@ class _Sweep:
                 session.progress("diagnosing", self._done, self._limit)
                 casebook.diagnose_next(checker, timetable.allowed(serious > 0))
                 timetable.charge(serious > 0, time.monotonic() - now)
-            elif batch := self._take(checker.backend.pack):
+            elif batch := self._take(checker.batch):
                 self._check(checker, batch)
             else:
                 spent = True
@@ -158,12 +158,16 @@ class _Sweep:
         return program
 
     def _check(self, checker: Checker, batch: list[tuple[Case, Program]]) -> None:
-        history = tuple(checker.history)
+        history = checker.history.copy()
         outcomes = checker.check_all([program for _, program in batch])
         for (case, program), outcome in zip(batch, outcomes, strict=True):
             self._enter(case, program, outcome)
             if outcome and outcome.verdict.faulty:
-                self._session.casebook.add(program, outcome, history=history)
+                self._session.casebook.add(program, outcome, history=tuple(history))
+            if outcome and outcome.expected and checker.backend.pack == 1:  # it ran before the next one
+                history.extend(
+                    one for one in (*program.earlier, program) if one.elements <= _MOST_PACKED_ELEMENTS
+                )
         self._session.progress("sweeping", self._done, self._limit)
 
     def _enter(self, case: Case, program: Program, outcome: Outcome | None) -> None:

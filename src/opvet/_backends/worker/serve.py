@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import importlib.util
 import os
@@ -62,6 +63,7 @@ class Server:
             return {"error": str(error), "missing": error.name}
         except Exception as error:
             return {"error": str(error) or type(error).__name__}
+        gc.freeze()  # or each full collection would walk all that the runtime has imported
         host = {"os": platform.platform(), "python": platform.python_version(), "numpy": np.__version__}
         return {**facts, "environment": {**host, **facts.get("environment", {})}}
 
@@ -111,7 +113,11 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         except EOFError:
             return
         try:
-            wire.send(replies, handlers[request["do"]](request))
+            for each in request["requests"] if request["do"] == "each" else [request]:
+                reply = handlers[each["do"]](each)
+                wire.send(replies, reply)
+                if "threw" in reply:  # the process may be spoilt, which is for opvet to say
+                    break
         except BrokenPipeError:
             return
         except Exception as error:

@@ -1,0 +1,108 @@
+"""Cases a CPU second on torch:cpu, beside OpInfo's samples under a plain `allclose`.
+
+    python benchmarks/throughput.py [--cases 12000] [--seed 0]
+
+opvet's side is the default plan's small cases, planned, built, run in the worker and judged, with every check
+on; the CPU time of both processes counts. Neither side's imports or first calls do: each is warmed up on a
+quarter as many cases first. It needs Linux, whose /proc gives a running worker's CPU time.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import itertools
+import os
+import time
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from opvet._backends import BackendSpec, Worker
+from opvet._check import Checker
+from opvet._program import Program
+from opvet._sweep.plan import Request, plan
+
+SMALL = 4096  # elements, of all inputs together
+
+
+def cpu_of_children() -> float:
+    """Of the processes that this one started and that still run."""
+    pids = [pid for file in Path("/proc/self/task").glob("*/children") for pid in file.read_text().split()]
+    fields = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids]
+    return sum(int(each[11]) + int(each[12]) for each in fields) / os.sysconf("SC_CLK_TCK")
+
+
+def opvet_side(count: int, seed: int) -> str:
+    with Checker(Worker(BackendSpec.parse("torch:cpu"))) as checker:
+        built = (case.build() for case in plan(Request(cases=count), checker.backend, seed).cases())
+        sizes: Counter[bool] = Counter()
+
+        def small() -> Iterator[Program]:
+            for program in filter(None, built):
+                sizes[program.elements <= SMALL] += 1
+                if program.elements <= SMALL:
+                    yield program
+
+        def check(programs: Iterator[Program], wanted: int) -> int:
+            done = 0
+            while done < wanted:
+                done += sum(map(bool, checker.check_all(list(itertools.islice(programs, checker.batch)))))
+            return done
+
+        programs = small()
+        check(programs, count // 4)
+        own, workers = time.process_time(), cpu_of_children()
+        done = check(programs, count)
+        own, workers = time.process_time() - own, cpu_of_children() - workers
+    share = sizes[True] / sizes.total()
+    spent = f"{own:.1f} s in opvet, {workers:.1f} s in the worker"
+    return f"{done / (own + workers):,.0f} ({spent}; {share:.0%} of the plan is small)"
+
+
+def opinfo_side(count: int) -> str:
+    """Each float32 sample against the same call in float64."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    def compared() -> Iterator[bool]:
+        for entry in itertools.cycle(entry for entry in op_db if torch.float32 in entry.dtypes):
+            try:
+                for sample in itertools.islice(entry.sample_inputs("cpu", torch.float32, set_seed=False), 20):
+                    call = (sample.input, *sample.args), sample.kwargs
+                    wide = tree_map_only(
+                        torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, call
+                    )
+                    pairs = zip(
+                        *(tree_leaves(entry.op(*args, **keys)) for args, keys in (call, wide)), strict=True
+                    )
+                    yield all(
+                        torch.allclose(a, b.to(a.dtype), 1e-4, 1e-5, True)
+                        for a, b in pairs
+                        if torch.is_tensor(a)
+                    )
+            except Exception:  # sparse results, and calls that float64 does not suit
+                continue
+
+    results = compared()
+    sum(itertools.islice(results, count // 4))
+    started = time.process_time()
+    sum(itertools.islice(results, count))
+    return f"{count / (time.process_time() - started):,.0f}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--cases", type=int, default=12_000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    gc.set_threshold(50_000)  # as the command line does; both sides gain from it
+    print("opvet, cases a CPU second: ", opvet_side(arguments.cases, arguments.seed))
+    print("OpInfo, cases a CPU second:", opinfo_side(arguments.cases))
