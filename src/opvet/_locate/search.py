@@ -19,6 +19,8 @@ from .parts import Parts, backward_case
 from .windows import Window, cone, neighbourhood, stretches
 
 _PACK_ELEMENTS = 1 << 22
+_LONG = 16  # nodes of a window that is dear to judge when it is only just off
+_LONG_TRIES = 4  # of such windows while narrowing, in a whole search
 _Item = TypeVar("_Item")
 
 
@@ -51,6 +53,7 @@ class Search:
         self._observer, self._on_site = observer, on_site
         self._usable = set(range(len(self.parts.nodes)))  # those that a window may hold
         self._passed: set[Window] = set()
+        self._long_tries = 0
         self._lock = threading.RLock()
 
     def check_nodes(self) -> None:
@@ -160,6 +163,8 @@ class Search:
                 rest = self._still_usable(window)
                 if rest == window and outcome.verdict.faulty:
                     self._narrow(window, program, outcome, checker)
+                    if outcome.verdict is Verdict.IMPRECISE and len(window) > _LONG:
+                        break  # nothing in it was worse than that
                     rest = self._still_usable(window)
                 elif rest == window:
                     self._enter(window, program, outcome, checker)
@@ -186,6 +191,10 @@ class Search:
             case = self.parts.case(subset)
             if case is None or subset in self._passed:
                 return False
+            if outcome.verdict is Verdict.IMPRECISE and len(subset) > _LONG:
+                self._long_tries += 1
+                if self._long_tries > _LONG_TRIES:
+                    return False
             try:
                 result = checker.check(case)
             except InvalidProgram:
