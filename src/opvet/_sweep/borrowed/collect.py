@@ -1,4 +1,4 @@
-"""The child process that fills a shelf. Its arguments are a dialect, a folder and the parts to write."""
+"""The child that fills a shelf. It is given a collector, a folder, how many parts there are and which."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ def _leave_with_parent() -> None:
 
 
 def main() -> None:
-    dialect, folder, *parts = sys.argv[1:]
+    collector, folder, count, *parts = sys.argv[1:]
     threading.Thread(target=_leave_with_parent, daemon=True).start()
     warnings.simplefilter("ignore")
     try:
-        collect = import_module(shelf.collector(dialect)).collect
+        collect = import_module(collector).collect
         for part in map(int, parts):
-            shelf.write_part(Path(folder), part, collect(part, shelf.PARTS[dialect]))
+            shelf.write_part(Path(folder), part, collect(part, int(count)))
     except Exception:
         traceback.print_exc()
         os._exit(shelf.CANNOT_COLLECT)

@@ -172,8 +172,9 @@ class Shelf:
         )
         # With one thread and no GPU, every machine collects the same samples.
         settings = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONHASHSEED": "0"}
+        arguments = (collector(self.dialect), self._writable_folder(), PARTS[self.dialect], *parts)
         self._child = subprocess.Popen(
-            [sys.executable, "-c", command, self.dialect, str(self._writable_folder()), *map(str, parts)],
+            [sys.executable, "-c", command, *map(str, arguments)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=self._log,
