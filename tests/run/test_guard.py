@@ -36,10 +36,9 @@ seen["faulty"] = is_right()
 runpy.run_path(sys.argv[3])
 seen["guarded"] = [is_right(), states()]
 seen["mended"] = sorted({status.name.partition(".")[0] for status in guard.status() if status.hits})
-seen["other forms"] = [
-    (torch.ones(3) <= torch.ones(3)).tolist(), (torch.ones(2) + torch.arange(2)).tolist(),
-    torch.conv_transpose2d(torch.ones(1, 1, 2, 2), torch.ones(1, 1, 1, 1), None, 2, (1, 0), 1)[0, 0, 1].tolist(),
-]
+spread = torch.conv_transpose2d(torch.ones(1, 1, 2, 2), torch.ones(1, 1, 1, 1), None, 2, (1, 0), 1)
+others = [torch.zeros(3) < 1, torch.ones(2) + torch.arange(2), spread[0, 0, 1]]
+seen["other forms"] = [result.tolist() for result in others]
 print(json.dumps(seen))
 """
 
@@ -104,11 +103,10 @@ def test_a_giant_fault_is_split_with_no_probe_and_stored_text_stays_text(giant_r
     assert (report.exit_status, entry["op"], entry["probe"]) == (0, "aten.native_layer_norm.default", False)
 
     script = (
-        "import sys; sys.modules['opvet'] = None; import guards; print(ascii(guards.guard.status()[0].name))"
+        "import sys; sys.modules['opvet'] = None\nimport guards; print(ascii(guards.guard.status()[0].name))"
     )
-    said = subprocess.run(
-        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=120
-    )
+    command = [sys.executable, "-c", script]
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert said.stdout.strip() == ascii(giant_run[1])
 
 

@@ -24,7 +24,10 @@ Layouts = Sequence[tuple[torch.Size, tuple[int, ...]]]  # the shape and strides 
 
 
 class _Thread(threading.local):
-    inside = False  # in this guard's own remedy or probe, whose calls it leaves alone
+    inside = False  # in a guard's remedy or probe. The guard itself leaves those calls alone
+
+
+_any_guard = _Thread()
 
 
 class Sentry:
@@ -63,12 +66,14 @@ class Sentry:
         def kernel(args: Args) -> Any:
             return below(*self.op.spread(args))
 
+        nested = _any_guard.inside
         with self._at_kernel_level():
             error = _error_of(lambda: self.op.faulty(args))
             if error:
                 return self._unmended(args, f"its trigger raised {error!r}")
             capturing = is_capturing(device)
-            if not capturing:
+            # Within another kernel, a vendor's may be in a state that hides the fault from a probe.
+            if not capturing and not nested:
                 self._probe(device, kernel)
             answer = self.answers.get(device)
             if answer is Answer.FIXED:
@@ -150,13 +155,14 @@ class Sentry:
     @contextlib.contextmanager
     def _at_kernel_level(self) -> Iterator[None]:
         """Autograd, autocast and modes have seen the call already, and must not see its parts."""
-        self._thread.inside = True
+        nested = _any_guard.inside
+        self._thread.inside = _any_guard.inside = True
         try:
             with torch._C._AutoDispatchBelowAutograd(), torch._C._DisableAutocast():  # noqa: SIM117
                 with torch._C._ExcludeDispatchKeyGuard(_VIEWS), torch._C.DisableTorchFunction():
                     yield
         finally:
-            self._thread.inside = False
+            self._thread.inside, _any_guard.inside = False, nested
 
     def _warn_once(self, topic: str, text: str) -> None:
         if topic not in self._warned:

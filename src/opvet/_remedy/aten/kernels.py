@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice
@@ -23,8 +23,8 @@ from ..._dialects import dialect
 from ..._dialects.aten import leaves
 from ..._errors import InvalidProgram, Unclaimed
 from ..._finding import Finding
-from ..._judge import Outcome
-from ..._program import GRADIENT, Program, giant
+from ..._judge import Outcome, Verdict
+from ..._program import GRADIENT, Program, Recipe, edits, giant, roles
 from ..._program.tensor import Repeat
 from ..._program.trigger import Trigger
 from ...guard._operator import Operator, trigger_test
@@ -35,6 +35,8 @@ _SECONDS = 120.0  # for one kernel's trigger
 _OUTSIDE = 16  # random cases beyond a trigger, after those that change one setting
 _MOST_GAPS = 3  # that one round closes for each kernel
 _KNOWN_NAMES = {"torch": torch, **{item.__name__: item for item in (any, hasattr, len, max, set, tuple)}}
+
+Meets = Callable[[Program], bool]
 
 
 @dataclass(eq=False)
@@ -147,21 +149,30 @@ class KernelSearch:
 
     def _close_gaps(self, kernel: FaultyKernel, guarded: Checker, seed: int) -> None:
         finding, lab, found = kernel.finding, self._lab(kernel.finding, guarded), 0
+        plain = self._lab(finding, self._checker)
 
         def outside(call: Program) -> bool:
             same = _overload(call) == _overload(kernel.smallest)
             return same and not any(own.covers(call) for own in self.of(finding))
 
-        root = roomy(kernel.smallest, kernel.covers)
-        groups = (group for vary in probes.SETTINGS for group in vary(root, False))
-        varied = (call for group in groups for call in islice(filter(lab.valid, filter(outside, group)), 1))
-        for call in filter(outside, chain(varied, fresh_cases(root, outside, _OUTSIDE, seed))):
+        for call in _near(kernel.smallest, kernel.covers, outside, plain, seed):
             if _fails_alike(lab.outcome(call), kernel.outcome):
-                outcome = self._lab(finding, self._checker).outcome(call)
+                outcome = plain.outcome(call)
                 if outcome and outcome.verdict.faulty:
-                    self._add(self._explained(finding, call, outcome))
+                    self._add(self._loosened(kernel, call, seed) or self._explained(finding, call, outcome))
                 if (found := found + 1) == _MOST_GAPS:
                     return
+
+    def _loosened(self, kernel: FaultyKernel, call: Program, seed: int) -> FaultyKernel | None:
+        """Without the conditions that `call` breaks, if nothing that this lets in is seen to pass."""
+        wider, lab = _widened(replace(kernel, seen=[call])), self._lab(kernel.finding, self._checker)
+
+        def let_in(other: Program) -> bool:
+            return wider.covers(other) and not kernel.covers(other)
+
+        outcomes = map(lab.outcome, _near(call, let_in, let_in, lab, seed))
+        passes = any(outcome and outcome.verdict is Verdict.OK for outcome in outcomes)
+        return None if passes else wider
 
     def _lab(self, finding: Finding, checker: Checker) -> Lab:
         lab = Lab(checker)
@@ -232,6 +243,21 @@ class KernelSearch:
             if ways:
                 first, *others = (replace(way, ops=((op,),)) for way in ways)
                 yield replace(first, others=tuple(others))
+
+
+def _near(call: Program, stays: Meets, wanted: Meets, lab: Lab, seed: int) -> Iterator[Program]:
+    """`call` with room and ordinary values, changed in each setting in turn, and then at random."""
+    root = roomy(call, stays)
+    drawn = {
+        name: edits.with_values(root.inputs[name], Recipe("uniform", place, 1, 9))
+        for place, name in enumerate(roles.data_inputs(root))
+    }
+    outcome = lab.outcome(edits.with_inputs(root, drawn))
+    if outcome and outcome.verdict.faulty:
+        root = edits.with_inputs(root, drawn)
+    groups = (group for vary in probes.SETTINGS for group in vary(root, False))
+    varied = (case for group in groups for case in islice(filter(lab.valid, filter(wanted, group)), 1))
+    return filter(wanted, chain(varied, fresh_cases(root, wanted, _OUTSIDE, seed)))
 
 
 def _fails_alike(outcome: Outcome | None, known: Outcome) -> bool:
