@@ -24,6 +24,7 @@ class Trait(enum.Flag):
     SUMS = enum.auto()  # a sum of products of its operands: matrix products, convolutions, sums, means
     MATRIX = enum.auto()  # may use a device's matrix units, whose precision a backend states apart
     APPROXIMATED = enum.auto()  # runtimes approximate it with an absolute error: tanh, sigmoid, erf, gelu
+    TRANSFORMED = enum.auto()  # may go through an FFT or Winograd, which spreads rounding over the image
 
 
 @dataclass(frozen=True, eq=False)

@@ -118,6 +118,10 @@ class Allowances:
             return self._unperturbed[name]
         roundoff = dtypes.float_format(self.computed_in(value.dtype)).roundoff
         total = np.asarray(np.fmax(envelope, row_rms(finite_size(envelope))))
+        if Trait.TRANSFORMED in self._any and total.ndim > 2:  # a whole row may lie in the padding
+            images = finite_size(envelope).reshape(*total.shape[:2], math.prod(total.shape[2:]))
+            spread = np.broadcast_to(row_rms(images), images.shape) if images.shape[2] > 1 else images
+            total = np.fmax(total, spread.reshape(total.shape))
         total *= self._slack * (2 + self._drift(roundoff) / roundoff)
         total += self._unperturbed[name]
         return total if jumps is None else np.fmax(total, jumps)

@@ -114,7 +114,9 @@ def _traits(op: str, variant: str) -> Trait:
     name, declared = stem(op), lookup(op, variant)
     if name in _EXACT or name.endswith("_copy") or declared.views or declared.reshapes:
         return Trait.EXACT
-    if name in CONVOLUTIONS or name in _PRODUCTS or name in _OTHER_PRODUCTS:
+    if name in CONVOLUTIONS:
+        return Trait.SUMS | Trait.MATRIX | Trait.TRANSFORMED
+    if name in _PRODUCTS or name in _OTHER_PRODUCTS:
         return Trait.SUMS | Trait.MATRIX
     found = Trait.SUMS if name in _OTHER_SUMS else Trait.NONE
     if name in _BUILT_ON_PRODUCTS:

@@ -36,7 +36,7 @@ def _biased(result: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
     return result
 
 
-@kernel("Conv", PRODUCT)
+@kernel("Conv", PRODUCT | Trait.TRANSFORMED)
 def convolve(call: Call, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
     groups = _check(call, x, w)
     require(x.shape[1] == w.shape[1] * groups, f"{x.shape[1]} channels do not fit the weight {list(w.shape)}")
@@ -106,7 +106,7 @@ def _fold(columns: np.ndarray, axes: list[Axis]) -> np.ndarray:
     return result[interior(axes)]
 
 
-@kernel("ConvTranspose", PRODUCT)
+@kernel("ConvTranspose", PRODUCT | Trait.TRANSFORMED)
 def convolve_transposed(call: Call, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None) -> Any:
     groups = _check(call, x, w)
     require(x.shape[1] == len(w), f"{x.shape[1]} channels do not fit the weight {list(w.shape)}")
