@@ -121,7 +121,7 @@ def _values_in_tiles(form: Form, dtypes: Sequence[str], dice: random.Random) -> 
 
 
 def _dtypes(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
-    """Each dtype, an integer one with wide values; then past a tile, along a long axis, and with other values."""
+    """Each dtype, an integer one with wide values; then past a tile, on a long axis, with other values."""
     roles, operand = list(form.roles), _first_operands(form)
     for dtype in dtypes[1:]:
         classes = classes_for(form, dtype) if "int" in dtype else []

@@ -25,6 +25,7 @@ _MOST_WORK = 1 << 25
 _ATTEMPTS = 5
 _OPENING_SHARE = 2
 _VARIATION_SHARE = 0.05  # of a form's weight, for each unit of a variation's own
+_FAVOURED = {Kind.IN_PLACE: 2.5}  # few forms have it, and the others spend nothing on it
 _SATURATION = 100  # cases of one form, after which the next is worth half as much
 
 
@@ -100,7 +101,10 @@ def _lanes(subject: _Subject) -> Iterator[tuple[float, Iterator[_Priced]]]:
         if share := lane.share(form) * subject.family.lanes.get(name, 1):
             yield form.weight * share, saturating(_lane(subject, name, lane))
     for varying in _variations(form.dialect, subject.family.without):
-        yield form.weight * _VARIATION_SHARE * varying.weight, saturating(_varied_lane(subject, varying))
+        yield (
+            form.weight * _VARIATION_SHARE * varying.weight * _FAVOURED.get(varying.kind, 1),
+            saturating(_varied_lane(subject, varying)),
+        )
 
 
 @cache

@@ -97,6 +97,7 @@ def _onnx(draft: Draft) -> None:
 
 _CHANNELS = {
     "": ({"out_channels": Role((2, 6)), "in_channels": Role((2, 5))}, {}),
+    "pointwise": ({"in_channels": Role((2, 20)), "out_channels": Role((2, 12))}, {}),
     "depthwise": ({"channels": Role((2, 9))}, {"multiplier": (1, 2, 3)}),
     "grouped": ({"out_channels": Role((1, 4)), "in_channels": Role((2, 4))}, {"groups": (2, 3, 4, 8)}),
 }
@@ -117,6 +118,15 @@ def space(rank: int, grouping: str = "") -> tuple[dict[str, Role], dict[str, Any
         roles["kernel_width"] = Role((1, 7))
     else:
         attributes["kernel"] = per_axis(2, 3, 1, 2, 5, 7, 4) + _LONG if rank == 2 else per_axis(3, 3, 1, 2, 4)
+    if grouping == "pointwise":  # a matrix product in disguise, with a kernel of its own
+        ones = (1,) * rank
+        attributes |= {
+            "kernel": (ones,),
+            "dilation": (ones,),
+            "padding": ((0,) * rank,),
+            "stride": (ones, (2,) * rank),
+        }
+        roles.pop("kernel_width", None)
     return roles, attributes
 
 
@@ -126,7 +136,7 @@ _ONNX_PADDING = {"more_after": (0, 1, -1, 2), "auto_pad": (None, "SAME_UPPER", "
 
 def _forms() -> Iterator[Form]:
     for rank, share in ((2, 1), (1, 0.5), (3, 0.25)):
-        for grouping, weight in (("", 20), ("depthwise", 10), ("grouped", 6)):
+        for grouping, weight in (("", 20), ("depthwise", 10), ("grouped", 6), ("pointwise", 5)):
             roles, shared = space(rank, grouping)
             transposed = {"output_padding": per_axis(rank, 0, 1, 2)}
             unbatched = {"unbatched": (False, True)}
@@ -137,6 +147,8 @@ def _forms() -> Iterator[Form]:
                 ("Conv", _onnx, _ONNX_PADDING, 0.6),
                 ("ConvTranspose", _onnx, _ONNX_PADDING | transposed, 0.3),
             ):
+                if grouping == "pointwise" and "output_padding" in own:
+                    continue
                 yield Form(
                     op,
                     write,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..._program import Recipe
 from ..draft import Draft
-from ..form import POSITIVE
+from ..form import POSITIVE, TIES
 from .flow import Flow
 
 
@@ -47,7 +47,8 @@ def convolve(x: Flow, grouped: bool = False, weigh: Callable[[Sequence[int]], Fl
     kernel, stride, padding = _window(x, (1, 3, 3, 2))
     groups, each = _filters(x, grouped)
     weight = (weigh or x.beside)((groups * each, x.shape[1] // groups, *kernel))
-    bias = x.beside((groups * each,)).ref if x.draft.dice.random() < 0.6 else None
+    # An integer kernel holds its bias in steps of its operands' scales, so beside codes it is whole.
+    bias = x.beside((groups * each,), TIES if weigh else None).ref if x.draft.dice.random() < 0.6 else None
     shape = (x.shape[0], groups * each, *_swept(x, kernel, stride, padding))
     if x.draft.aten:
         args = {"stride": stride, "padding": padding, "groups": groups}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Collection
 from dataclasses import replace
@@ -107,7 +108,11 @@ def gradients(program: Program, dice: random.Random, among: Collection[str]) -> 
     inputs = dict(program.inputs)
     for name in floats:
         if name in free and not linear and not inputs[name].dtype.startswith("complex"):
-            distinct = Recipe("distinct", dice.getrandbits(24), *preconditions.span(inputs[name]))
+            low, high = preconditions.span(inputs[name])
+            # A derivative is stored before it is multiplied, and e^x must still fit there.
+            room = math.log(dtypes.float_format(inputs[name].dtype).largest) * 0.7
+            shrink = min(room / max(abs(low), abs(high), 1), 1)
+            distinct = Recipe("distinct", dice.getrandbits(24), low * shrink, high * shrink)
             inputs[name] = edits.with_values(inputs[name], distinct)
     results = evaluated(replace(program, inputs=inputs))
     outputs = [name for name in program.outputs if results and dtypes.is_float(results.values[name].dtype)]
