@@ -159,7 +159,7 @@ def _residues(fact: Fact, seen: Sequence[int]) -> Iterator[Condition]:
         if max(seen) > modulus:
             residues = {value % modulus for value in seen}
             if len(residues) == 1:
-                yield Condition(fact, "==", *residues, modulus)
+                yield Condition(fact, "==", min(residues), modulus)
             elif 0 not in residues and len(residues) > min(modulus - 2, 3):
                 yield Condition(fact, "!=", 0, modulus)
             elif len(residues) <= _LONGEST_SET < len(seen) - 2 and modulus >= 8:

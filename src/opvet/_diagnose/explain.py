@@ -39,12 +39,12 @@ def explain(
             for proposals in vary(program, survey.few):
                 survey.record(survey.first_valid(proposals))
         classes.vary_values(survey)
-        extents.vary_extents(survey)
     except StageOver:
         return Explanation(None, _neighbours(survey, survey.conditions()))
-    notes = ["Time ran out while the trigger was tested, so the fault may reach further than it says."]
+    notes = ["Time ran out while the trigger was tested, so it may be too narrow or too wide."]
     trigger = None
     with contextlib.suppress(StageOver):
+        extents.vary_extents(survey)
         _refine(survey, first)
         trigger = _with_siblings(survey, survey.conditions())
         notes.clear()

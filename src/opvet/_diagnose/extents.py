@@ -77,6 +77,8 @@ def vary_extents(survey: Survey) -> None:
     """Glance along each axis, and scan it if anything there passes."""
     for program, variable in _ways_to_grow(survey, survey.program):
         own = variable.extent
+        glance: tuple[int, ...]
+        scan: tuple[int, ...]
         glance, scan = (_QUICK_GLANCE, _QUICK_SCAN) if survey.few else (_GLANCE, _SCAN)
         if own > 1:  # the threshold may be a residue: see the next few, and round numbers above
             above = 1 << own.bit_length()

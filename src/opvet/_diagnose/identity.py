@@ -32,7 +32,7 @@ def identify(program: Program, outcome: Outcome, trigger: Trigger | None) -> str
     names = [_short(op) for op in program.ops]
     if trigger is not None and len(trigger.ops) == 1 and len(trigger.ops[0]) > 1:
         names = [family_of(trigger.ops[0][0]) or names[0]]
-    conditions = trigger and sorted(_essence(each) for each in trigger.conditions if not _is_room(each))
+    conditions = trigger and sorted(map(_essence, _telling(trigger.conditions)))
     parts = (
         program.dialect,
         names,
@@ -49,12 +49,15 @@ def _short(op: str) -> str:
     return re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_") or "op"
 
 
-def _is_room(condition: Condition) -> bool:
-    """Whether it only says that an error needs a second element to show."""
-    return condition.fact.kind in ("extent", "size", "product") and (condition.test, condition.value) == (
-        ">=",
-        2,
-    )
+def _telling(conditions: Sequence[Condition]) -> Sequence[Condition]:
+    """Without those that depend on where shrinking happened to end, if any others are left."""
+
+    def incidental(condition: Condition) -> bool:
+        second_element = (condition.test, condition.value) == (">=", 2)
+        kind = condition.fact.kind
+        return kind in ("rank", "item") or (second_element and kind in ("extent", "size", "product"))
+
+    return [condition for condition in conditions if not incidental(condition)] or conditions
 
 
 def _essence(condition: Condition) -> tuple[str, ...]:

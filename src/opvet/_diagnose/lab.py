@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import statistics
 import time
 from collections.abc import Hashable
 from weakref import WeakKeyDictionary
@@ -17,6 +18,7 @@ from .._judge import Outcome, Symptom
 from .._program import Program, Recipe, Tensor
 
 _SLOW_SECONDS = 0.1
+_SMALL_ELEMENTS = 1 << 12
 _KEPT_ELEMENTS = 1 << 17
 _MISS = 0.001  # the chance allowed that a flaky case passes every try
 _MOST_TRIES = 60
@@ -30,10 +32,9 @@ class Lab:
     def __init__(self, checker: Checker) -> None:
         self.checker = checker
         self.until = math.inf  # when the current stage ends
-        self.checks = 0
         self.tries = 1
         self.fresh = False  # the fault shows only in a new process
-        self._quickest_failure = math.inf
+        self._seconds: list[float] = []  # that each small new case took
         self._outcomes: dict[Hashable, Outcome | None] = {}
         self._sizes: dict[Hashable, int | None] = {}
         self._digests: WeakKeyDictionary[Tensor, Hashable] = WeakKeyDictionary()
@@ -41,8 +42,8 @@ class Lab:
 
     @property
     def slow(self) -> bool:
-        """Whether failing cases are dear, so that few should be tried."""
-        return self.fatal or _SLOW_SECONDS < self._quickest_failure < math.inf
+        """Whether checks are dear, so that few should be tried."""
+        return self.fatal or (len(self._seconds) > 2 and statistics.median(self._seconds) > _SLOW_SECONDS)
 
     @property
     def fatal(self) -> bool:
@@ -68,15 +69,11 @@ class Lab:
         self.mind_time()
         if self.fresh and self.checker.history:
             self.restart()
-        started = time.monotonic()
         try:
             outcome = self.checker.check(program)
         except InvalidProgram:
             return None
-        self.checks += 1
-        if outcome.verdict.faulty:
-            self._quickest_failure = min(self._quickest_failure, time.monotonic() - started)
-            self._fatal |= outcome.symptom in (Symptom.DIED, Symptom.HUNG)
+        self._fatal |= outcome.symptom in (Symptom.DIED, Symptom.HUNG)
         return outcome
 
     def outcome(self, program: Program) -> Outcome | None:
@@ -86,11 +83,14 @@ class Lab:
             return self._outcomes[key]
         if self._sizes.get(key, 0) is None:
             return None
-        for _ in range(self.tries):
+        for attempt in range(self.tries):
+            started = time.monotonic()
             outcome = self.once(program)
+            if outcome and not attempt and program.elements <= _SMALL_ELEMENTS:
+                self._seconds.append(time.monotonic() - started)
             if outcome is None or outcome.verdict.faulty or not outcome.verdict.judged:
                 break
-        size = self._sizes[key] = _size(program, outcome and outcome.expected)
+        size = self._sizes[key] = _size(program, outcome.expected if outcome else None)
         if outcome is not None and not outcome.verdict.faulty:
             self._outcomes[key] = Outcome(outcome.verdict, outcome.reason)
         elif outcome is not None and (size or 0) <= _KEPT_ELEMENTS:
@@ -137,4 +137,6 @@ class Lab:
 
 
 def _size(program: Program, expected: Evaluation | None) -> int | None:
-    return expected and program.elements + sum(value.data.size for value in expected.values.values())
+    if expected is None:
+        return None
+    return program.elements + sum(value.data.size for value in expected.values.values())

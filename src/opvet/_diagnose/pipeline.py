@@ -139,7 +139,9 @@ class Diagnosis:
     def _describe(self) -> None:
         finding, checker = self.finding, self._lab.checker
         program, search = finding.program, self._search
-        self._learn(pattern=patterns.name_pattern(program, finding.outcome, checker, search and search.first))
+        self._learn(
+            pattern=patterns.name_pattern(program, finding.outcome, checker, search.first if search else None)
+        )
         if finding.rate == 1 and not program.earlier:  # otherwise one passing run proves nothing
             self._learn(control=control.float32_control(program, checker))
             self._learn(switch=switches.find_switch(program, checker))

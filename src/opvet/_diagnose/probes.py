@@ -22,7 +22,7 @@ _UNVARIED = frozenset({"kernel_shape", "group", "groups", "num_groups", "stash_t
 def _other_dtypes(dtype: str, few: bool) -> list[str]:
     near, far = (_FLOATS, _INTEGERS) if dtypes.is_float(dtype) else (_INTEGERS, _FLOATS)
     others = [other for other in near if other != dtype]
-    return [others[0], far[0]] if few else [*others, *far]
+    return [others[0], far[0]] if few else [*others, *(other for other in far if other != "bool")]
 
 
 def of_dtypes(program: Program, few: bool) -> Probes:
@@ -92,7 +92,8 @@ def _other_values(program: Program, key: str, value: Arg) -> Iterator[Arg]:
         options = _other_lists(value * (rank - 2) if len(value) == 1 and rank > 3 else value)
         if key == "pads":
             half, most = len(value) // 2, max(*value, 1)
-            options[1:1] = [(0,) * half + (most,) * half, (*(0,) * (half - 1), most) * 2]
+            axes_swapped = value[:half][::-1] + value[half:][::-1]
+            options[1:1] = [axes_swapped, (0,) * half + (most,) * half, (*(0,) * (half - 1), most) * 2]
     return (option for option in dict.fromkeys(options) if option != value)
 
 

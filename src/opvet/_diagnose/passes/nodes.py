@@ -67,7 +67,9 @@ def cut_nodes(search: Search) -> None:
             return False
         # The old gradient node speaks of values that are gone, so what is left gets one of its own.
         forward = trace.cut([index for index in indices if index < gradient])
-        return bool(forward and forward.nodes) and search.attempt(differentiated(forward), Likeness.VERDICT)
+        if forward is None or not forward.nodes:
+            return False
+        return search.attempt(differentiated(forward), Likeness.VERDICT)
 
     kept = list(range(len(program.nodes)))
     size = (len(kept) + 1) // 2
