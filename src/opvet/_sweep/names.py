@@ -56,7 +56,8 @@ def operators_named(
             known = [*(op for source in sources for op in sorted(source.operators(dialect))), *_FAMILIES]
             raise UsageError(
                 f"--ops {name}: there is no such operator or family.{_guess(name, known)} The families are "
-                f"{', '.join(family.name for family in FAMILIES)}; `opvet sweep --list` shows operators."
+                f"{', '.join(family.name for family in FAMILIES)} and graph; `opvet sweep --list` "
+                "shows operators."
             )
     if names and len(foreign) == len(meant):
         raise UsageError(

@@ -54,12 +54,12 @@ def _forms() -> Iterator[Form]:
     for name in ("and", "or", "xor"):
         yield Form(f"aten.logical_{name}", binary(), ELEMENTS, MIXED, flags, _COMPARED, 0.5, 2)
         yield Form(name.title(), binary(), ELEMENTS, BROADCAST, ("bool",), weight=0.4, operands=2)
-    yield Form("aten.logical_not", unary(), ELEMENTS, RANKS, flags, _COMPARED, 0.5)
-    yield Form("Not", unary(), ELEMENTS, RANKS, ("bool",), weight=0.3)
+    yield Form("aten.logical_not", unary, ELEMENTS, RANKS, flags, _COMPARED, 0.5)
+    yield Form("Not", unary, ELEMENTS, RANKS, ("bool",), weight=0.3)
     for op in ("aten.isnan", "aten.isinf", "aten.isfinite", "IsNaN"):
-        yield Form(op, unary(), ELEMENTS, RANKS, FLOATS, MAPPED, 0.5)
+        yield Form(op, unary, ELEMENTS, RANKS, FLOATS, MAPPED, 0.5)
     signed = RANKS | {"detect_negative": (None, 0), "detect_positive": (None, 0)}
-    yield Form("IsInf", unary(), ELEMENTS, signed, ("float32", "float64"), MAPPED, 0.6)
+    yield Form("IsInf", unary, ELEMENTS, signed, ("float32", "float64"), MAPPED, 0.6)
 
     masks = {"mask": ("full", "row", "column", "scalar")}
     yield Form("aten.where.self", _where, ELEMENTS, MIXED | masks, EVERY_DTYPE, weight=4, operands=2)

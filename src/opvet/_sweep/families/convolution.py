@@ -95,7 +95,7 @@ def _onnx(draft: Draft) -> None:
     draft.call(**args, **onnx_attributes(draft, call), **extra)
 
 
-_CHANNELS = {
+_CHANNELS: dict[str, tuple[dict[str, Role], dict[str, Any]]] = {
     "": ({"out_channels": Role((2, 6)), "in_channels": Role((2, 5))}, {}),
     "pointwise": ({"in_channels": Role((2, 20)), "out_channels": Role((2, 12))}, {}),
     "depthwise": ({"channels": Role((2, 9))}, {"multiplier": (1, 2, 3)}),

@@ -54,12 +54,9 @@ def onnx_inputs(op: str) -> list[str]:
     return [formal.name for formal in get_schema(op).inputs]
 
 
-def unary() -> Callable[[Draft], None]:
-    def write(draft: Draft) -> None:
-        name = "self" if draft.aten else onnx_inputs(draft.op)[0]
-        draft.call(**{name: draft.operand("x", elements(draft))}, **_attributes(draft))
-
-    return write
+def unary(draft: Draft) -> None:
+    name = "self" if draft.aten else onnx_inputs(draft.op)[0]
+    draft.call(**{name: draft.operand("x", elements(draft))}, **_attributes(draft))
 
 
 def binary(right: Recipe | None = None, second: str = "other") -> Callable[[Draft], None]:
@@ -180,9 +177,9 @@ _ACTIVATIONS: tuple[tuple[str, float, Attributes], ...] = (
 def _unary_forms() -> Iterator[Form]:
     for aten, onnx, weight, types, data in _FUNCTIONS:
         for op in filter(None, (aten and f"aten.{aten}", onnx)):
-            yield Form(op, unary(), ELEMENTS, RANKS, types, data, weight)
+            yield Form(op, unary, ELEMENTS, RANKS, types, data, weight)
     for op, weight, attributes in _ACTIVATIONS:
-        yield Form(op, unary(), ELEMENTS, {**attributes, **RANKS}, FLOATS, MAPPED, weight)
+        yield Form(op, unary, ELEMENTS, {**attributes, **RANKS}, FLOATS, MAPPED, weight)
     slopes = {"shared": (False, True), "between": ((3,), (), (2, 2))}
     yield Form("aten.prelu", _prelu, ELEMENTS, slopes, FLOATS, MAPPED)
     yield Form("PRelu", _prelu, ELEMENTS, slopes | {"by_column": (False, True)}, FLOATS, MAPPED, 1.5)

@@ -35,10 +35,7 @@ def _zero_point(draft: Draft, dtype: str, shape: tuple[int, ...] = (), name: str
 
 
 def _scale(draft: Draft, shape: tuple[int, ...] = (), dtype: str = "float32", name: str = "scale") -> Ref:
-    scale = draft["scale"]
-    recipe = Recipe("mask", 0, scale * 2, scale) if len(shape) > 1 else Recipe("ramp", 0, scale, 0)
-    if len(shape) == 1:
-        recipe = Recipe("mask", 0, scale / 2, scale)
+    recipe = Recipe("mask", 0, draft["scale"] / 2, draft["scale"])  # one or the other, at random
     return draft.given(name, shape, recipe, dtype, constant=not draft.aten)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -116,7 +116,7 @@ def _onnx_cumsum(draft: Draft) -> None:
 
 
 def _aten_forms() -> Iterator[Form]:
-    widened: Mapping[str, Sequence[Any]] = {"result": (None, "float32", "float64")}
+    widened: dict[str, Any] = {"result": (None, "float32", "float64")}
     corrected = _AXES | {"correction": (None, 0, 2)}
     norms = _AXES | {"ord": (None, 1, math.inf, 0, -math.inf)}
     long = ALONG | {"length": Role((4, 17), least=3)}

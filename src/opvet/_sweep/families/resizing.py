@@ -113,8 +113,11 @@ def _forms() -> Iterator[Form]:
         "with_axes": (False, True),
         "keep_aspect_ratio_policy": (None, "not_larger", "not_smaller"),
     }
-    nearest = {"mode": ("nearest",), "nearest_mode": (None, "floor", "round_prefer_ceil", "ceil")}
-    linear_mode = {"mode": ("linear",), "antialias": (None, 1)}
+    nearest: dict[str, Any] = {
+        "mode": ("nearest",),
+        "nearest_mode": (None, "floor", "round_prefer_ceil", "ceil"),
+    }
+    linear_mode: dict[str, Any] = {"mode": ("linear",), "antialias": (None, 1)}
     cubic = {**linear_mode, "mode": ("cubic",), "cubic_coeff_a": (None, -0.5), "exclude_outside": (None, 1)}
     for rank, share in ((2, 1.0), (1, 0.25), (3, 0.25)):
         for own, dtypes, data, weight in (
