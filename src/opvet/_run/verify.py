@@ -24,6 +24,7 @@ from .session import Session, Settings
 
 _DIAGNOSIS_SECONDS = 600.0  # for one finding, when the command has no budget
 _MARGINAL_SECONDS = 3.0  # for all marginal findings together, at least
+_MANY_NODES = 16
 
 
 def verify(model: Any, inputs: Any, dims: Mapping[str, int], settings: Settings) -> Report:
@@ -109,16 +110,18 @@ def _diagnose(session: Session) -> None:
             session.progress("shrinking", done, done + casebook.pending)
             waiting = [finding for finding in casebook.findings if not finding.trigger]
             seconds = min(left / max(len(waiting), 1), _DIAGNOSIS_SECONDS)
-            marginal = all(_is_marginal(finding.outcome) for finding in waiting)
+            marginal = all(map(_is_marginal, waiting))
             started = time.monotonic()
             casebook.diagnose_next(session.checker, min(seconds, spare) if marginal else seconds)
             spare -= time.monotonic() - started if marginal else 0
             done += 1
 
 
-def _is_marginal(outcome: Outcome) -> bool:
-    """So near its allowance that it comes and goes with the values, and has no trigger to find."""
-    return outcome.verdict is Verdict.IMPRECISE and bool(outcome.mismatch and outcome.mismatch.excess < 4)
+def _is_marginal(finding: Finding) -> bool:
+    """So near its allowance, or gathered over so many nodes, that it comes and goes with the values."""
+    mismatch = finding.outcome.mismatch
+    near = bool(mismatch and mismatch.excess < 4)
+    return finding.verdict is Verdict.IMPRECISE and (near or len(finding.program.nodes) > _MANY_NODES)
 
 
 def _relate_to_the_model(session: Session, model: Model, whole: Outcome, search: Search) -> None:
