@@ -67,7 +67,8 @@ def _try_class(survey: Survey, bases: Sequence[Program], recipe: Recipe, step: f
 def vary_values(survey: Survey) -> None:
     """Try ordinary values; if some kind of them passes, take the case's own values apart."""
     program = survey.program
-    larger = roomy(survey, program)
+    # Tiled indices repeat, which is a matter of its own to an operator that writes to them.
+    larger = program if roles.index_inputs(program) else roomy(survey, program)
     bases = [larger, program] if larger is not program and survey.fails(larger) else [program]
     bases = bases[: 1 if survey.few else None]
     signed = not all(program.inputs[name].dtype.startswith("uint") for name in _numbers(program))
