@@ -332,6 +332,15 @@ def test_an_in_place_call_is_mended_in_place(vendor):
     assert target.tolist() == [3.0] * 3
 
 
+def test_a_kernel_that_changes_its_operands_never_gets_the_users(vendor):
+    vendor.spoil(aten.neg.default, lambda result, operand: (operand.zero_(), result)[1])
+    guard.install(
+        guard.Guard("neg", "aten.neg", "cpu", lambda: True, remedies.copy_operands, lambda _: [torch.ones(1)])
+    )
+    operand = torch.ones(2)
+    assert ((-operand).tolist(), operand.tolist(), only().state) == ([-1.0] * 2, [1.0] * 2, "on")
+
+
 def test_a_call_that_cannot_be_mended_is_passed_on_with_one_warning(faulty_mm):
     guard.install(columns_guard(remedy=remedies.subtract_maximum, probe=None))
     with pytest.warns(RuntimeWarning, match="no remedy fits") as caught:

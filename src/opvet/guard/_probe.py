@@ -18,7 +18,7 @@ _ULPS = 16
 
 class Answer(enum.Enum):
     BROKEN = "broken"  # the values are wrong
-    MISSHAPEN = "misshapen"  # the shapes or dtypes are
+    WORSE = "worse"  # the shapes or dtypes are, or the operands are changed
     FIXED = "fixed"
 
 
@@ -46,14 +46,14 @@ def probe(
             args = op.bind((), made) if isinstance(made, dict) else op.bind(made, {})
             if not op.faulty(args):
                 raise Undecided("its call does not meet the trigger")
-            expected = _results(op, remedy, args)
+            expected, operands = _results(op, remedy, args)
             if not expected:
                 raise Undecided("no remedy fits its call")
             for byte in _POISONS:
-                answer = _compare(
-                    _results(op, _after_poisoning(kernel, expected, byte, device), args), expected
-                )
-                if answer is not Answer.FIXED:
+                actual, after = _results(op, _after_poisoning(kernel, expected, byte, device), args)
+                if _compare(after, operands) is not Answer.FIXED:
+                    return Answer.WORSE
+                if (answer := _compare(actual, expected)) is not Answer.FIXED:
                     return answer
             return Answer.FIXED
     except Undecided:
@@ -72,11 +72,13 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def _results(op: Operator, run: Callable[[Args], Any], args: Args) -> list[torch.Tensor]:
-    """On the host: what a call returns, and its operands afterwards."""
+def _results(op: Operator, run: Callable[[Args], Any], args: Args) -> list[list[torch.Tensor]]:
+    """On the host: what a call returns or writes, and its other operands afterwards."""
     copies = map_tensors(copy_of, args)
     result = run(copies)
-    return [] if result is NotImplemented else [tensor.cpu() for tensor in tensors_in([result, copies])]
+    written = [copies.pop(name) for name in op.written(args)]
+    parts = ([] if result is NotImplemented else [result, written], copies)
+    return [[tensor.cpu() for tensor in tensors_in(part)] for part in parts]
 
 
 def _after_poisoning(
@@ -95,7 +97,7 @@ def _after_poisoning(
 
 def _compare(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> Answer:
     if [(item.shape, item.dtype) for item in actual] != [(item.shape, item.dtype) for item in expected]:
-        return Answer.MISSHAPEN
+        return Answer.WORSE
     return Answer.FIXED if all(map(_close, actual, expected)) else Answer.BROKEN
 
 

@@ -46,9 +46,8 @@ class Method:
 
     @property
     def name(self) -> str:
-        return ", then ".join(
-            (step.__doc__ or step.__name__).lower().replace("cpu", "CPU") for step in self.steps
-        )
+        phrases = (step.__doc__ or step.__name__ for step in self.steps)
+        return ", then ".join(phrase[0].lower() + phrase[1:] for phrase in phrases)
 
     @property
     def function(self) -> Callable[..., Any]:
