@@ -82,7 +82,7 @@ _APPROXIMATED = _RECURRENT | _names("""
 # Summed from a series, a continued fraction or a recurrence, each step of which rounds.
 _SERIES = re.compile(r"special_|(di|poly|l|mvl|i)gammac?$|i0$|erfinv$")
 _SERIES_TERMS = 64
-_INTERPOLATES = re.compile(r"_?upsample_(linear|bilinear|bicubic|trilinear)|grid_sampler")
+INTERPOLATES = re.compile(r"_?upsample_(linear|bilinear|bicubic|trilinear)|grid_sampler")
 _FACTORISES = re.compile(
     r"_?(linalg_)?(p?inv|solve|triangular_solve|lstsq|cholesky|s?(log)?det|eig|svd|qr|geqrf|ormqr|lu|ldl|cond"
     r"|householder|tensor(inv|solve)|matrix_(exp|power|norm)|nuclear_norm)"
@@ -127,7 +127,7 @@ def _traits(op: str, variant: str) -> Trait:
 def backward_error(node: Node, args: Mapping[str, Any], dtype: torch.dtype) -> float:
     """By how many of its roundoffs a correct kernel's result is that of other operands."""
     name = stem(node.op)
-    if not (_INTERPOLATES.match(name) or _FACTORISES.match(name)) or not is_float(dtype):
+    if not (INTERPOLATES.match(name) or _FACTORISES.match(name)) or not is_float(dtype):
         return 1
     source = next(tensors_in(list(args.values())))
     if _FACTORISES.match(name):  # the error of a stable method grows with the order of the matrix

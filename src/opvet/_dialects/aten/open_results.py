@@ -137,8 +137,9 @@ def _indeterminate_forms(call: Call) -> Masks:
     for place, (result, actual) in enumerate(zip(call.results, call.actual, strict=True)):
         if not isinstance(result, torch.Tensor) or not is_float(result.dtype):
             continue
-        if call.name in groups.CONVOLUTIONS and not all(operand.isfinite().all() for operand in operands):
-            # Transforms spread one such value over a whole tile, and padding may or may not be multiplied.
+        filters = call.name in groups.CONVOLUTIONS or groups.INTERPOLATES.match(call.name)
+        if filters and not all(operand.isfinite().all() for operand in operands):
+            # Transforms spread one such value over a tile, and a tap of weight 0 may be multiplied or not.
             masks[place] = result.isnan() if actual is None else result.isnan() | actual.isnan()
         elif signature(call.node).pointwise and operands:
             infinite = sum(operand.isinf() for operand in operands) > 0

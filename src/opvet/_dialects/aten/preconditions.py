@@ -59,6 +59,11 @@ def _labels_exist(args: Mapping[str, Any]) -> None:
     _require(((labels >= 0) & (labels < args["log_probs"].shape[-1])).all(), "a label is out of range")
 
 
+def _has_a_batch(args: Mapping[str, Any]) -> None:
+    if not args["self"].numel() and args.get("reduction", 1):
+        raise Unclaimed("the CPU's kernel leaves the loss of an empty batch uninitialised")
+
+
 def _pivots_exist(args: Mapping[str, Any]) -> None:
     rows, pivots = args["LD"].shape[-1], args["pivots"].abs()
     _require(((pivots >= 1) & (pivots <= rows)).all(), "a pivot is out of range")
@@ -148,6 +153,7 @@ _CHECKS: Mapping[str, Check] = {
         )
         for axes in (2, 3)
     },
+    **dict.fromkeys(["multi_margin_loss", "multilabel_margin_loss"], _has_a_batch),
     "linalg_ldl_solve": _pivots_exist,
     "repeat_interleave": _few_repeats,
 }

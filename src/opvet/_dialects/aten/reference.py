@@ -133,8 +133,8 @@ class Reference(Interpreter):
                 held = dtype if dtype and is_float(dtype) else tensor.dtype
                 if not noisy:
                     return wide
-                if tensor is given.get("grid"):  # a coordinate is measured from the corner at −1
-                    return self._scale(node, wide + 1, held) - 1
+                if tensor is given.get("grid"):  # measured from the corner at −1, in three rounded steps
+                    return self._scale(node, wide + 1, held, 3) - 1
                 return self._scale(node, wide, held, groups.backward_error(node, args, held))
 
             wide_args = {

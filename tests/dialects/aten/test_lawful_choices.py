@@ -1,0 +1,76 @@
+"""What the reference refuses to run, and which other results than its own the judge admits."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from opvet._dialects import dialect
+from opvet._dialects.aten.record import record
+from opvet._errors import InvalidProgram, Unclaimed
+from opvet._judge import Verdict, judge
+from opvet._program import Node, Program, Ref, Tensor
+
+ATEN = dialect("aten")
+MATRIX = torch.randn(2, 5, 5, generator=torch.Generator().manual_seed(0))
+
+
+def verdict_on(function, *results):
+    program = record(function, [MATRIX]).program
+    expected = ATEN.evaluate(program)
+    actual = dict(zip(expected.values, (result.numpy() for result in results), strict=True))
+    return judge(program, expected, actual).verdict
+
+
+def test_other_signs_pass_if_the_factors_multiply_out():
+    q, r = torch.linalg.qr(MATRIX)
+    assert not verdict_on(torch.linalg.qr, -q, -r).faulty
+    assert verdict_on(torch.linalg.qr, -q, r) is Verdict.WRONG
+    u, s, vh = torch.linalg.svd(MATRIX)
+    assert not verdict_on(torch.linalg.svd, -u, s, -vh).faulty
+    assert verdict_on(torch.linalg.svd, u.flip(-1), s, vh) is Verdict.WRONG
+
+
+def test_eigenvalues_may_come_in_any_order_but_must_all_come():
+    values = torch.linalg.eigvals(MATRIX)
+    assert not verdict_on(torch.linalg.eigvals, values.flip(-1)).faulty
+    assert verdict_on(torch.linalg.eigvals, values[:, :1].repeat(1, 5)) is Verdict.WRONG
+
+
+def test_a_sum_in_the_backward_of_a_copy_may_round():
+    source = torch.zeros(400, 1, requires_grad=True)
+    seed = torch.randn(400, 50, generator=torch.Generator().manual_seed(0))
+    program = record(lambda x, g: torch.autograd.grad(x.repeat(1, 50), x, g), [source, seed]).program
+    summed = seed.flip(1).numpy().cumsum(1)[:, -1:]
+    assert judge(program, ATEN.evaluate(program), {program.outputs[0]: summed}).verdict is Verdict.OK
+
+
+def test_a_pooling_window_of_padding_alone_never_reaches_backward():
+    program = record(lambda x: F.max_pool1d(x, 2, 1, 1, 2), [torch.ones(1, 3)]).program
+    with pytest.raises(Unclaimed, match="only padding"):
+        ATEN.evaluate(replace(program, inputs=dict.fromkeys(program.inputs, Tensor((1, 1), "float32"))))
+
+
+def test_statistics_that_do_not_fit_the_channels_never_reach_a_kernel():
+    args = {
+        "input": Ref("x"),
+        "weight": None,
+        "bias": None,
+        "running_mean": Ref("m"),
+        "running_var": Ref("v"),
+    }
+    node = Node("aten.native_batch_norm", {**args, "training": True, "momentum": 0.1, "eps": 1e-5}, ("y",))
+    inputs = {"x": Tensor((2, 900), "float32"), "m": Tensor((1,), "float32"), "v": Tensor((1,), "float32")}
+    with pytest.raises(InvalidProgram, match="does not fit"):
+        ATEN.evaluate(Program("aten", inputs, (node,), ("y",)))
+
+
+@pytest.mark.parametrize("op", ["aten.lcm", "aten.floor_divide"])
+def test_integer_operands_that_would_trap_are_unclaimed(op):
+    inputs = {"a": Tensor.of(np.array([-(2**63)])), "b": Tensor.of(np.array([-1]))}
+    with pytest.raises(Unclaimed):
+        ATEN.evaluate(
+            Program("aten", inputs, (Node(op, {"self": Ref("a"), "other": Ref("b")}, ("y",)),), ("y",))
+        )
