@@ -21,6 +21,10 @@ from .worker import wire
 
 _MAIN = Path(__file__).with_name("worker") / "__main__.py"
 _START_SECONDS = 300.0
+_ENVIRONMENT = {
+    "OMP_WAIT_POLICY": "PASSIVE",  # idle OpenMP threads would spin while the reference needs the cores
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0",  # small blocks from that cache escape the poison
+}
 
 
 class Died(Exception):
@@ -88,8 +92,7 @@ class Worker:
                 stdout=subprocess.PIPE,
                 stderr=self._log,
                 bufsize=1 << 16,
-                # Idle OpenMP threads would otherwise spin while the reference needs the cores.
-                env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
+                env={**_ENVIRONMENT, **os.environ},
                 start_new_session=True,
             )
         except OSError as error:
