@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ from ._program import Program, dtypes, giant
 from ._program.cut import pack, pack_prefix
 
 _BATCH = 32
+_IMPATIENCE = 0.1  # of the backend's own patience
 _HISTORY = 64
 _HISTORY_ELEMENTS = 1 << 20
 _ELEMENTS_A_SECOND = 1e6  # what a large case adds to the backend's patience
@@ -72,6 +74,17 @@ class Checker:
         """How many Programs `check_all` is quickest with."""
         backend = self.backend
         return _BATCH if backend.dialect == "aten" and not backend.fuses else backend.pack
+
+    @contextlib.contextmanager
+    def impatient(self, expects_hang: bool) -> Iterator[None]:
+        """Wait less for cases that are like one which has hung already."""
+        patience = self.patience
+        if expects_hang:
+            self.patience = min(patience or float("inf"), self.backend.patience * _IMPATIENCE)
+        try:
+            yield
+        finally:
+            self.patience = patience
 
     def restart(self) -> None:
         """Have the next case run in a new process."""

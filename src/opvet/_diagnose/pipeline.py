@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +25,6 @@ from .search import Search
 from .shrink import shrink
 
 _SHRINKING, _EXPLAINING = 0.55, 0.85  # the share of the time by which each must end
-_PATIENCE = 0.1  # of the backend's own, once a case is known to hang
 
 NOT_AGAIN = (
     "It did not fail again in a new process, alone or after the calls that came before it. "
@@ -67,7 +66,7 @@ class Diagnosis:
                 self._finding = finding
             if is_giant(self._finding.program):
                 return
-        with self._impatient():
+        with lab.checker.impatient(self._finding.outcome.symptom is Symptom.HUNG):
             lab.until = started + _SHRINKING * seconds
             with contextlib.suppress(StageOver):
                 if not self._shrink():
@@ -84,17 +83,6 @@ class Diagnosis:
 
     def _learn(self, **fields: Any) -> None:
         self._finding = replace(self._finding, **fields)
-
-    @contextlib.contextmanager
-    def _impatient(self) -> Iterator[None]:
-        checker = self._lab.checker
-        patience = checker.patience
-        if self._finding.outcome.symptom is Symptom.HUNG:
-            checker.patience = min(patience or float("inf"), checker.backend.patience * _PATIENCE)
-        try:
-            yield
-        finally:
-            checker.patience = patience
 
     def _shrink(self) -> bool:
         """False if the fault cannot be made to show again."""

@@ -238,11 +238,13 @@ class Allowances:
 
     def worst_case(self, name: str) -> np.ndarray | float:
         """K·2⁻²⁴·Σ|a·b|: what a naive sum can drift by, far past √K if the terms are alike."""
-        if self.magnitudes is None or self.whole_numbers:
+        if self.magnitudes is None:
             return 0.0
         dtype = self._expected.values[name].dtype
         roundoff = dtypes.float_format(self.computed_in(dtype)).roundoff
-        return self._expected.terms * min(_SINGLE, roundoff) * self.magnitudes[name]
+        drift = self._expected.terms * min(_SINGLE, roundoff) * self.magnitudes[name]
+        # A mean of whole numbers may scale each term first, and then drifts like any other sum.
+        return np.fmin(drift, _EXACT_DATA_SLACK) if self.whole_numbers else drift
 
     def widen(self, excess: Callable[[], float]) -> None:
         """Run the reference under noise while that may cover `excess`: the worst error, in allowances."""

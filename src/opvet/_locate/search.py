@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 
 from .._check import Checker
 from .._errors import InvalidProgram
-from .._judge import Outcome, Verdict
+from .._judge import Outcome, Symptom, Verdict
 from .._program import GRADIENT, Program
 from .._program.cut import Trace
 from .narrow import narrow
@@ -55,6 +55,12 @@ class Search:
         self._passed: set[Window] = set()
         self._long_tries = 0
         self._lock = threading.RLock()
+
+    @property
+    def hung(self) -> set[tuple[str, ...]]:
+        """The operators of the sites that hang."""
+        with self._lock:
+            return {site.program.ops for site in self.sites if site.outcome.symptom is Symptom.HUNG}
 
     def check_nodes(self) -> None:
         """Every node alone. One of each kind comes first, in case the time runs out."""
@@ -132,7 +138,9 @@ class Search:
         return packs
 
     def _check(self, programs: Sequence[Program | None], checker: Checker) -> list[Outcome | None]:
-        outcomes = iter(checker.check_all([program for program in programs if program]))
+        present = [program for program in programs if program]
+        with checker.impatient(all(program.ops in self.hung for program in present)):
+            outcomes = iter(checker.check_all(present))
         return [next(outcomes) if program else None for program in programs]
 
     def _check_alone(self, batch: Sequence[Window], checker: Checker) -> None:

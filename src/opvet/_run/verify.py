@@ -59,7 +59,8 @@ def examine(session: Session, model: Model) -> tuple[Search, Outcome]:
         # The parts come first: they are cheaper than the whole, and say more if the time runs out.
         search.check_nodes()
         session.progress("the whole model")
-        whole = _check_whole(session, model)
+        with session.checker.impatient(bool(search.hung)):
+            whole = _check_whole(session, model)
         if session.checker.backend.fuses:
             search.check_windows()
         if whole.verdict.faulty:
