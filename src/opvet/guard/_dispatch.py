@@ -144,7 +144,7 @@ _ADD = torch.ops.aten.add.Tensor._op
 
 def _hide_from_dynamo(*functions: Callable[..., Any]) -> None:
     """Inside `torch.compile` every new Python frame is offered to the compiler, a kernel's too."""
-    frames = torch._C._dynamo.eval_frame
+    frames: Any = torch._C._dynamo.eval_frame
     for function in functions:
         if hasattr(frames, "set_code_exec_strategy"):
             skip = frames._FrameAction.SKIP

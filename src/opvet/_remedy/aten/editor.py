@@ -146,7 +146,7 @@ def _traced(node: fx.Node, step: Step) -> fx.GraphModule | None:
         with torch._C._AutoDispatchBelowAutograd(), mending:
             result = overload(*args, **kwargs)
         old = node.meta.get("val")
-        return _laid_out_like(result, old) if isinstance(result, torch.Tensor) else result
+        return _laid_out_like(result, old) if isinstance(old, torch.Tensor) else result
 
     values = [operand.meta.get("val") for operand in operands]
     if not any(isinstance(value, torch.Tensor) for value in values):

@@ -105,12 +105,13 @@ def _steps() -> Iterator[tuple[str, int, Step]]:
             Step(split_sum, _of_axis(summed_axes, -1, over)),
         )
     for multiple in _MULTIPLES:
+
+        def ragged(extent: int, multiple: int = multiple) -> bool:
+            return extent % multiple != 0
+
         for place in (-1, -2):
-            test = _of_axis(
-                independent_axes, place, lambda extent, multiple=multiple: bool(extent % multiple)
-            )  # type: ignore[misc]
             name = f"pad independent axis {place} to a multiple of {multiple}, and slice the result"
-            yield name, RANKS[remedies.pad_to_multiple], Step(pad, test)
+            yield name, RANKS[remedies.pad_to_multiple], Step(pad, _of_axis(independent_axes, place, ragged))
 
 
 def _remedy(name: str, rank: int, step: Step) -> Remedy:
