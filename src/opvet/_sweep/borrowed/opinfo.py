@@ -17,8 +17,10 @@ from .sample import Sample, most_unlike, single_calls
 
 _RARE = ("_foreach_", "linalg.", "fft.", "special.", "masked.", "signal.", "sparse.")  # the rarest last
 _TRIED = (torch.float32, torch.int64, torch.complex64, torch.bool)
-_USUAL = ("float16", "bfloat16", "float32", "float64", "complex64")
-_USUAL += ("int64", "int32", "int16", "int8", "uint8", "bool")
+_USUAL = (
+    *("float16", "bfloat16", "float32", "float64", "complex64"),
+    *("int64", "int32", "int16", "int8", "uint8", "bool"),
+)
 _MOST_EXAMINED = 64
 _MOST_KEPT = 20
 _MOST_KEPT_OF_PARTS = 2  # of a function that is written in Python, and calls several operators

@@ -220,7 +220,7 @@ def refilled(program: Program, dice: random.Random) -> Program:
 
 def conditioned(program: Program, seed: int) -> Program:
     """With matrices whose singular values are all near 1; the square ones are positive definite."""
-    changed = {}
+    changed: dict[str, Tensor] = {}
     for name, tensor in program.inputs.items():
         if len(tensor.shape) >= 2 and dtypes.is_float(tensor.dtype) and tensor.size:
             rows, columns = tensor.shape[-2:]
