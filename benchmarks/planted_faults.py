@@ -73,14 +73,23 @@ def _fails(repro: Path, plants: str, log: str = "") -> bool:
     return _forked(_repro_status, repro, plants, log) in (1, None)
 
 
+def _first_culprit(repro: Path, names: Sequence[str]) -> list[str]:
+    """By halving, which takes fewer runs than trying each."""
+    if len(names) == 1:
+        return [name for name in names if _fails(repro, name)]
+    first, second = names[: len(names) // 2], names[len(names) // 2 :]
+    return _first_culprit(repro, first if _fails(repro, ",".join(first)) else second)
+
+
 def _culprits(repro: Path, names: Sequence[str], logs: bool) -> list[str]:
     """The plants that make a repro fail, each alone. None do if it fails without any."""
     if _fails(repro, "none"):
         return []
-    if logs:
-        with tempfile.NamedTemporaryFile("r") as log:
-            _fails(repro, ",".join(names), log.name)
-            names = sorted(set(log.read().split()))
+    if not logs:
+        return _first_culprit(repro, names)
+    with tempfile.NamedTemporaryFile("r") as log:
+        _fails(repro, ",".join(names), log.name)
+        names = sorted(set(log.read().split()))
     return [name for name in names if _fails(repro, name)]
 
 

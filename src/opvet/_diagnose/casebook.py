@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from .._check import Checker, OutOfTime
 from .._errors import UsageError, first_line
 from .._finding import Finding
-from .._judge import Outcome, Verdict
+from .._judge import Outcome, Symptom, Verdict
 from .._program import Program
 from .identity import accounts_for, identify, meets, merged, same_fault, unlike
 from .pipeline import NOT_AGAIN, Diagnosis
@@ -140,13 +141,19 @@ class Casebook:
         return any(case.seen.id == id for case in (*self._waiting, *self._active))
 
     def _take(self) -> _Case | None:
-        """The gravest case of the operators that have had the fewest turns, and of those the smallest."""
+        """The smallest case of the operators that most cases wait for, less so with each turn that they had.
+
+        A trigger found for those settles most. An error that was thrown is no secret, so it can wait.
+        """
         busy = {case.seen.id for case in self._active}
+        crowd = Counter(case.seen.id for case in self._waiting)
 
         def turn(case: _Case) -> tuple[object, ...]:
             seen = case.seen
             size = len(seen.program.nodes), seen.program.elements
-            return seen.id in busy, seen.verdict is Verdict.IMPRECISE, self._attempts.get(seen.id, 0), size
+            urgency = crowd[seen.id] ** 0.5 / (1 + self._attempts.get(seen.id, 0))
+            urgency /= 4 if seen.outcome.symptom is Symptom.THREW else 1
+            return seen.id in busy, seen.verdict is Verdict.IMPRECISE, -urgency, size
 
         case = min(self._waiting, key=turn, default=None)
         if case is not None:
