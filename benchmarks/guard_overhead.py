@@ -1,8 +1,10 @@
-"""What a guard costs calls that it leaves alone, beside a TorchDispatchMode that does nothing.
+"""What a guard costs calls that it leaves alone, beside the least that any Python hook costs.
 
     python benchmarks/guard_overhead.py [DEVICE]
 
-Each figure is the least of many short runs, taken in turn so that load falls on all alike.
+"bare" is the stock kernel called through the dispatcher's Python interface, with no Python code in between.
+"a mode" is a TorchDispatchMode that does nothing.
+Each figure is the least of many short runs in CPU time, taken in turn so that load falls on all alike.
 Exits 1 if a miss costs over 8 µs more, or if installing runs a kernel.
 """
 
@@ -19,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opvet import guard
 
-ROUNDS, CALLS, LIMIT = 60, 200, 8.0
+ROUNDS, CALLS, LIMIT = 100, 60, 8.0
 DEVICE = sys.argv[1] if len(sys.argv) > 1 else "cpu"
 TRIGGERS = {
     "aten.mm": lambda mat2: mat2.shape[-1] >= 65537,
@@ -41,11 +43,20 @@ def guarded() -> Iterator[None]:
     guard.remove()
 
 
+@contextlib.contextmanager
+def bare() -> Iterator[None]:
+    key = DEVICE.upper()
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for op in (torch.ops.aten.mm.default, torch.ops.aten.convolution.default):
+            library.impl(op, torch.library.get_kernel(op, key).call_boxed, key, with_keyset=True)
+        yield
+
+
 def microseconds(call: Callable[[], object]) -> float:
-    started = time.perf_counter()
+    started = time.thread_time()
     for _ in range(CALLS):
         call()
-    return (time.perf_counter() - started) / CALLS * 1e6
+    return (time.thread_time() - started) / CALLS * 1e6
 
 
 def main() -> int:
@@ -62,16 +73,17 @@ def main() -> int:
         "x + y, unguarded": lambda: matrix + matrix,
     }
     worst = 0.0
-    print(f"{'µs a call':18} {'plain':>7} {'guards':>7} {'a mode':>7}")
+    print(f"{'µs a call':18} {'plain':>7} {'guards':>7} {'bare':>7} {'a mode':>7}")
     for name, call in calls.items():
-        times: dict[object, list[float]] = {contextlib.nullcontext: [], guarded: [], Idle: []}
+        times: dict[object, list[float]] = {contextlib.nullcontext: [], guarded: [], bare: [], Idle: []}
         for _ in range(ROUNDS):
             for setting, taken in times.items():
                 with setting():
                     taken.append(microseconds(call))
-        plain, guards, mode = map(min, times.values())
+        plain, guards, least, mode = map(min, times.values())
         worst = max(worst, guards - plain)
-        print(f"{name:18} {plain:7.1f} {guards - plain:+7.1f} {mode - plain:+7.1f}")
+        floor = f"{least - plain:+7.1f}" if name.startswith(("mm", "conv")) else ""
+        print(f"{name:18} {plain:7.1f} {guards - plain:+7.1f} {floor:7} {mode - plain:+7.1f}")
     return int(worst > LIMIT or bool(profile.events()))
 
 

@@ -88,11 +88,11 @@ class Hook:
         self, keyset: Any, args: Sequence[Any], kwargs: Mapping[str, Any], place: int
     ) -> Any:
         """The 2 in `x * 2` reaches a Python kernel as a plain number, which the stock kernel refuses."""
-        number = args[place]
-        plain = self._quick_numbers and place == 1 and number and type(number) is not complex
-        if plain and args[0].ndim and args[0].is_floating_point():
-            # Beside such a tensor, one without axes promotes as a number does.
-            return self._boxed(keyset, args[0], _as_tensor(number), *args[2:], **kwargs)
+        if self._quick_numbers and place == 1:
+            tensor, number, *rest = args
+            # Beside floats with axes, a tensor with none promotes as a number does. Zero has two signs.
+            if number and type(number) is not complex and tensor.ndim and tensor.dtype.is_floating_point:
+                return self._boxed(keyset, tensor, _as_tensor(number), *rest, **kwargs)
         with torch._C._EnableTorchFunction():
             return _ADD(_Carrier(), (self._boxed, (keyset, *args), kwargs))
 
