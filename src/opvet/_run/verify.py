@@ -138,7 +138,7 @@ def _relate_to_the_model(session: Session, model: Model, whole: Outcome, search:
             session.casebook.amend(
                 finding.id, reaches_output=alone or reaches_output(model.program, whole, own)
             )
-            if finding.switch and own and len(own[0].indices) > 1:
+            if finding.switch and own and 1 < len(own[0].indices) <= _MANY_NODES:
                 _confirm_switch(session, finding, search.surroundings(own[0]))
 
 
