@@ -36,7 +36,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     if dtype.names is None:
         return tensor.numpy(force=True)
     bits = tensor.detach().cpu().view(torch.int16 if dtype.itemsize == 2 else torch.uint8)
-    return bits.numpy().view(dtype)
+    return bits.numpy(force=True).view(dtype)
 
 
 class Placed:
