@@ -79,6 +79,7 @@ class Allowances:
         self._slack = _GRAPH_SLACK if len(self._inexact) > 1 else 1
         self._envelope: dict[str, np.ndarray] = {}
         self._jumps: dict[str, np.ndarray] = {}
+        self._tipped: dict[str, np.ndarray] = {}
         self._unperturbed: dict[str, np.ndarray] = {}
         self._current: dict[str, np.ndarray] = {}
 
@@ -281,9 +282,18 @@ class Allowances:
                     integers = not dtypes.is_float(self._expected.values[name].dtype)
                     jump = change if integers else np.where(change > smooth[name], 2 * change, 0)
                     self._jumps[name] = np.fmax(jump, self._jumps.get(name, 0))
+                    self._tipped[name] = np.fmax(2 * change, self._tipped.get(name, 0))
             self._current.clear()
             if excess() <= 1:
                 return
+
+    def tipped(self, name: str) -> np.ndarray | float:
+        """How far the larger errors moved each element of a graph's result.
+
+        Where many steps tip and later nodes mix them, none stands out as a jump. This clears an
+        element that would be imprecise, and never one that is wrong.
+        """
+        return self._tipped.get(name, 0.0) if self._slack > 1 else 0.0
 
     def _changes(self, seed: int, gain: float) -> dict[str, np.ndarray]:
         """How far each element moves under one draw of noise; inf where it is lost altogether."""

@@ -97,9 +97,7 @@ def _values(
     if excess():
         allowances.widen(excess)
     if not failing:
-        if _proves_something(expected, allowances):
-            return Outcome(Verdict.OK)
-        return Outcome(Verdict.UNDECIDED, "rounding errors are as large as the values: all zeros would pass")
+        return _passed(expected, allowances)
 
     if not allowances.known:
         return Outcome(Verdict.UNDECIDED, "rounding errors alone make the program invalid")
@@ -118,9 +116,20 @@ def _values(
         stock = dialect(program.dialect).stock(program) or {}
         wrong = [replace(r, bad=r.bad & ~_excused(r, stock.get(r.name), expected, allowances)) for r in wrong]
     wrong = [result for result in wrong if result.bad.any()]
+    if not wrong:
+        failing = [replace(r, bad=r.bad & (r.error > allowances.tipped(r.name))) for r in failing]
+        failing = [result for result in failing if result.bad.any()]
+        if not failing:
+            return _passed(expected, allowances)
     mismatch = max(map(_mismatch, wrong or failing), key=lambda found: found.excess)
     verdict = Verdict.WRONG if wrong else Verdict.IMPRECISE
     return Outcome(verdict, _describe(mismatch), Symptom.VALUES, mismatch, mismatch.name)
+
+
+def _passed(expected: Evaluation, allowances: Allowances) -> Outcome:
+    if _proves_something(expected, allowances):
+        return Outcome(Verdict.OK)
+    return Outcome(Verdict.UNDECIDED, "rounding errors are as large as the values: all zeros would pass")
 
 
 def _proves_something(expected: Evaluation, allowances: Allowances) -> bool:
