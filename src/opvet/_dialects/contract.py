@@ -23,6 +23,7 @@ class Trait(enum.Flag):
     EXACT = enum.auto()  # moves, selects, compares, casts or rounds to whole numbers: one right answer
     SUMS = enum.auto()  # a sum of products of its operands: matrix products, convolutions, sums, means
     MATRIX = enum.auto()  # may use a device's matrix units, whose precision a backend states apart
+    SAVES = enum.auto()  # its results after the first are for backward, in a form that the device chooses
     APPROXIMATED = enum.auto()  # runtimes approximate it with an absolute error: tanh, sigmoid, erf, gelu
     TRANSFORMED = enum.auto()  # may go through an FFT or Winograd, which spreads rounding over the image
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._dialects import Evaluation, Precision, Value, dialect
+from .._dialects import Evaluation, Precision, Trait, Value, dialect
 from .._program import Program, dtypes
 from .allowance import Allowances, distance, finite_size, row_rms
 from .outcome import Mismatch, Outcome, Symptom, Verdict
@@ -36,12 +36,24 @@ def judge(
 ) -> Outcome:
     """Compare `actual` with the reference. `witness` asks one more implementation, should they differ."""
     precision = precision or Precision()
+    actual = _in_the_reference_form(program, expected, actual)
     allowances = Allowances(program, expected, precision)
     with np.errstate(all="ignore"):
         opinions = [lambda: dialect(program.dialect).second_opinion(program), *([witness] if witness else [])]
         outcome = _forms(expected, actual, allowances, opinions)
         outcome = outcome or _values(program, expected, actual, allowances, opinions)
     return replace(outcome, expected=expected, actual=actual, precision=precision)
+
+
+def _in_the_reference_form(program: Program, expected: Evaluation, actual: Results) -> Results:
+    """What is saved for backward may be wider. If it has a shape of its own, it is not compared."""
+    traits = dialect(program.dialect).traits
+    saved = [name for node in program.nodes if Trait.SAVES in traits(node) for name in node.outputs[1:]]
+    reformed = dict(actual)
+    for name in expected.values.keys() & saved:
+        value, got = expected.values[name], actual[name]
+        reformed[name] = dtypes.convert(got if got.shape == value.data.shape else value.data, value.dtype)
+    return reformed
 
 
 _IN_DOUBT = Outcome(

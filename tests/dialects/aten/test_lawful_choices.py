@@ -74,3 +74,23 @@ def test_integer_operands_that_would_trap_are_unclaimed(op):
         ATEN.evaluate(
             Program("aten", inputs, (Node(op, {"self": Ref("a"), "other": Ref("b")}, ("y",)),), ("y",))
         )
+
+
+def test_statistics_saved_for_backward_may_be_wider_but_not_wrong():
+    program = record(lambda x: torch.native_layer_norm(x.half(), [5], None, None, 1e-5), [MATRIX]).program
+    result, mean, scale = torch.native_layer_norm(MATRIX.half().float(), [5], None, None, 1e-5)
+
+    def verdict(*results):
+        actual = dict(zip(program.outputs, (each.numpy() for each in results), strict=True))
+        return judge(program, ATEN.evaluate(program), actual).verdict
+
+    assert verdict(result.half(), mean, scale) is Verdict.OK
+    assert verdict(result.half(), mean + 1, scale) is Verdict.WRONG
+    assert verdict(result, mean, scale) is Verdict.WRONG
+
+
+@pytest.mark.parametrize(("value", "index", "faulty"), [(2.0, 3, False), (2.0, 0, True), (3.0, 4, True)])
+def test_mode_may_be_any_of_the_most_frequent_values(value, index, faulty):
+    program = record(torch.mode, [torch.tensor([[1.0, 1, 2, 2, 3]])]).program
+    actual = dict(zip(program.outputs, (np.float32([value]), np.int64([index])), strict=True))
+    assert judge(program, ATEN.evaluate(program), actual).verdict.faulty is faulty

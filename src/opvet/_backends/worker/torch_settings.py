@@ -92,7 +92,7 @@ def precision(device: torch.device, ops: Sequence[str]) -> dict[str, Any]:
         modes = ["tf32" if getattr(getattr(torch.backends, "mudnn", None), "allow_tf32", False) else ""]
     if not any(modes):
         return {}
-    return {"matrix": {"float32": "bfloat16" if "bf16" in modes else "tfloat32"}}
+    return {"matrix": dict.fromkeys(("float32", "complex64"), "bfloat16" if "bf16" in modes else "tfloat32")}
 
 
 def switches(device: torch.device) -> list[dict[str, Any]]:

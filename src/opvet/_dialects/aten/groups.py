@@ -82,6 +82,9 @@ _APPROXIMATED = _RECURRENT | _names("""
 # Summed from a series, a continued fraction or a recurrence, each step of which rounds.
 _SERIES = re.compile(r"special_|(di|poly|l|mvl|i)gammac?$|i0$|erfinv$")
 _SERIES_TERMS = 64
+_SAVES = re.compile(
+    r"_?(native_(batch|layer|group)|batch|fused_rms)_norm(?!_backward)(_|$)|_?embedding_bag(_forward_only)?$"
+)
 INTERPOLATES = re.compile(r"_?upsample_(linear|bilinear|bicubic|trilinear)|grid_sampler")
 _FACTORISES = re.compile(
     r"_?(linalg_)?(p?inv|solve|triangular_solve|lstsq|cholesky|s?(log)?det|eig|svd|qr|geqrf|ormqr|lu|ldl|cond"
@@ -119,6 +122,8 @@ def _traits(op: str, variant: str) -> Trait:
     if name in _PRODUCTS or name in _OTHER_PRODUCTS:
         return Trait.SUMS | Trait.MATRIX
     found = Trait.SUMS if name in _OTHER_SUMS else Trait.NONE
+    if _SAVES.match(name):
+        found |= Trait.SAVES
     if name in _BUILT_ON_PRODUCTS:
         found |= Trait.MATRIX
     return found | Trait.APPROXIMATED if name in _APPROXIMATED else found

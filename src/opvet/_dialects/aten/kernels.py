@@ -64,7 +64,9 @@ def promote(node: Node, args: dict[str, Any], result: torch.dtype | None) -> Non
     name, declared = groups.stem(node.op), signature(node)
     if name == "rms_norm" and args.get("eps") is None:
         args["eps"] = torch.finfo(torch.promote_types(args["input"].dtype, torch.float32)).eps
-    if not (declared.pointwise or name in groups.COMPARISONS):
+    if name.startswith("fft_") and result and is_float(result) and not is_float(args["self"].dtype):
+        args["self"] = args["self"].double()  # or it would be transformed in the default dtype
+    if not (declared.pointwise or name in groups.COMPARISONS or name == "floor_divide"):
         return
     exact = Trait.EXACT in groups.traits(node)
     if name in groups.COMPARISONS:

@@ -138,9 +138,12 @@ def _indeterminate_forms(call: Call) -> Masks:
         if not isinstance(result, torch.Tensor) or not is_float(result.dtype):
             continue
         filters = call.name in groups.CONVOLUTIONS or groups.INTERPOLATES.match(call.name)
+        filters = filters or call.name.startswith("fft_")
         if filters and not all(operand.isfinite().all() for operand in operands):
             # Transforms spread one such value over a tile, and a tap of weight 0 may be multiplied or not.
             masks[place] = result.isnan() if actual is None else result.isnan() | actual.isnan()
+        elif call.arg("alpha") == 0 and Trait.MATRIX in groups.traits(call.node):
+            masks[place] = result.isnan()  # BLAS does not read what it scales by 0
         elif signature(call.node).pointwise and operands:
             infinite = sum(operand.isinf() for operand in operands) > 0
             masks[place] = result.isnan() & infinite & (sum(operand.isnan() for operand in operands) == 0)
@@ -150,6 +153,28 @@ def _indeterminate_forms(call: Call) -> Masks:
                 # A weight that is computed may underflow to 0 before it meets the infinity.
                 masks[place] |= result.isinf() & actual.isnan()
     return masks
+
+
+def _equally_frequent(call: Call) -> Masks:
+    """`mode` may give any of the values that occur most often."""
+    if call.name != "mode" or not call.args["self"].dim() or any(each is None for each in call.actual):
+        return {}
+    source, dim = call.args["self"], call.arg("dim")
+    values, indices, wanted = (
+        each if each.dim() == source.dim() else each.unsqueeze(dim)
+        for each in (*call.actual, call.results[0])
+        if each is not None
+    )
+    inside = (indices >= 0) & (indices < source.shape[dim])
+    lawful = inside & (source.gather(dim, indices * inside) == values)
+    lawful &= (source == values).sum(dim, keepdim=True) == (source == wanted).sum(dim, keepdim=True)
+    return dict.fromkeys((0, 1), lawful.reshape(call.results[0].shape))
+
+
+def _bookkeeping(call: Call) -> Masks:
+    """Beside its result, `embedding_bag` gives what the device's own backward needs."""
+    places = range(1, len(call.results)) if "embedding_bag" in call.name else ()
+    return {place: torch.ones(call.results[place].shape, dtype=torch.bool) for place in places}
 
 
 def _factors(call: Call) -> Masks:
@@ -173,6 +198,8 @@ RULES: Sequence[Callable[[Call], Masks]] = (
     _ties_in_a_window,
     _repeated_targets,
     _indeterminate_forms,
+    _equally_frequent,
+    _bookkeeping,
     _factors,
 )
 
@@ -264,6 +291,9 @@ class _Otherwise(Reference):
                 result.data.copy_(torch.where(mask, self._another(result.detach()), result.detach()))
                 if result.requires_grad and groups.stem(node.op) in FACTORISATIONS:
                     results[place] = result * torch.nan  # a gradient through a factor depends on the choice
+        tied = self._masks.get(1) if groups.stem(node.op) in _TIES_ALONG_AN_AXIS else None
+        if tied is not None and results[0].requires_grad:  # and so does which of the equal values gets it
+            results[0] = results[0] * torch.where(tied, torch.nan, 1).to(results[0].dtype)
         return results
 
     def _another(self, value: torch.Tensor) -> torch.Tensor:

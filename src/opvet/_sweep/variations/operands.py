@@ -110,7 +110,7 @@ def with_unusual_values(program: Program, dice: random.Random) -> Program | None
         return None
     names = dice.choice([names[:1], names[:1], [dice.choice(names)], names])
     dtype = program.inputs[names[0]].dtype
-    if dtype not in _ORDINARY:
+    if dtype not in _ORDINARY or preconditions.is_special(program):
         return None
     maps = preconditions.maps_elements(program) and not dtype.startswith("complex")
     recipe = dice.choice(

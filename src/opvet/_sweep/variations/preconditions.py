@@ -91,6 +91,11 @@ def addresses_storage(program: Program) -> bool:
     return any(_stem(node).startswith(("as_strided", "resize", "set")) for node in program.nodes)
 
 
+def is_special(program: Program) -> bool:
+    """Whether it is a special function, whose series overflows or takes minutes far from zero."""
+    return any(_FORMULAS.search(_stem(node)) for node in program.nodes)
+
+
 def splits(program: Program) -> bool:
     return any(_SPLITS.search(_stem(node)) for node in program.nodes)
 
@@ -148,7 +153,7 @@ def maps_elements(program: Program) -> bool:
     from ..._dialects.aten.schema import signature
 
     operands = sum(dtypes.is_float(tensor.dtype) for tensor in program.inputs.values())
-    simple = signature(node).pointwise and operands <= 2 and not _FORMULAS.search(_stem(node))
+    simple = signature(node).pointwise and operands <= 2 and not is_special(program)
     return simple or all_have(program, Trait.EXACT)
 
 

@@ -32,7 +32,7 @@ _LACKING = re.compile(
 )
 # Eager mode has no step at which it accepts a program, so a device's own argument checks count as declining.
 _REFUSED = re.compile(
-    r"expect|must|require|only|cannot|can't|invalid|should|exceed|too (large|many)", re.IGNORECASE
+    r"expect|must|require|only|cannot|can't|invalid|should|needs to|exceed|too (large|many)", re.IGNORECASE
 )
 _FELL_BACK = r".*fall(ing)? ?back.* (to|on) (run on )?(the )?CPU"
 
@@ -72,6 +72,8 @@ class Backend:
             "device": self.name,
             "versions": versions,
             "environment": environment,
+            # CUDA compiles some kernels when they are first called.
+            "patience": 20 if self.device.type == "cpu" else 90,
             "switches": torch_settings.switches(self.device),
         }
 
