@@ -22,7 +22,7 @@ from .._report.record import Report
 from . import models
 from .session import Session, Settings
 
-_DIAGNOSIS_SECONDS = 600.0  # for one finding, when the command has no budget
+_DIAGNOSIS_SECONDS = 240.0  # for one finding, when the command has no budget
 _MARGINAL_SECONDS = 3.0  # for all marginal findings together, at least
 _MANY_NODES = 16
 

@@ -52,7 +52,8 @@ def _applied(options: Mapping[str, str]) -> Iterator[None]:
             found = owner_of(torch.backends, _path(key))
             if found is None:
                 raise ValueError(
-                    f"PyTorch has no setting {key!r}. Name one under torch.backends, such as cudnn.allow_tf32=False."
+                    f"PyTorch has no setting {key!r}. Name one under torch.backends, "
+                    "such as cudnn.allow_tf32=False."
                 )
             stack.callback(setattr, *found, getattr(*found))
             setattr(*found, parse(text))

@@ -26,8 +26,8 @@ _BROKEN = re.compile(
     r"INTERNAL ASSERT|illegal|misaligned|launch fail|device-side|EXECUTION_FAILED|INTERNAL_ERROR"
 )
 _LACKING = re.compile(
-    r"not (yet |currently )?(implemented|supported|available)|unsupported|n[o']t support|only support|could not run"
-    r"|NOT_SUPPORTED|no available kernel|unable to find an engine|(be|expected) (\S+ )?contiguous",
+    r"not (yet |currently )?(implemented|supported|available)|unsupported|n[o']t support|only support"
+    r"|could not run|NOT_SUPPORTED|no available kernel|unable to find an engine|(be|expected) (\S+ )?contiguous",
     re.IGNORECASE,
 )
 # Eager mode has no step at which it accepts a program, so a device's own argument checks count as declining.
@@ -44,6 +44,7 @@ class Loaded:
     function: Callable[..., Sequence[Any]]
     inputs: list[aten_case.Placed]
     precision: dict[str, Any]
+    compiled: bool = False  # whether a compiler has run `function` once
 
 
 class Backend:
@@ -196,7 +197,7 @@ def _find_device(name: str) -> torch.device:
             f"PyTorch {torch.__version__} knows no device {name!r}. Check the spelling, install the vendor's "
             f"plug-in (such as torch_{kind}), or name its module with --preload."
         ) from None
-    cure = "Run where that hardware, its driver and a PyTorch built for it are present (see --python), or use the device cpu."
+    cure = "Run where that hardware and a PyTorch built for it are present (see --python), or use the cpu."
     available = getattr(getattr(torch, kind, None), "is_available", None)
     if available is not None and not available():
         raise RuntimeError(f"PyTorch {torch.__version__} finds no {kind} device on this machine. {cure}")
