@@ -19,6 +19,7 @@ from .control import float32_control
 
 _POWERS = range(15, 37)  # of two, at which an index or a grid's axis may run out, in elements or in bytes
 _FROM_THE_TOP = 4  # tries at the limits next below the failing size, before halving
+_FROM_BELOW = 5  # a crash is approached from this fraction of its size
 _CLOSE_ENOUGH = 64  # away from those limits, the search ends within this share of the size
 
 
@@ -49,7 +50,7 @@ def explain_giant(finding: Finding, checker: Checker) -> Iterator[Finding]:
     finding = replace(finding, pattern=_pattern(finding.outcome))
     yield finding
     tries = 0
-    while extent := _next_extent(passing, failing, hints, marks, tries):
+    while extent := _next_extent(passing, failing, hints, marks, tries, finding.verdict is Verdict.CRASH):
         tries += 1
         smaller = giant.with_extent(program, extent)
         outcome = checker.check(smaller)
@@ -72,12 +73,17 @@ def explain_giant(finding: Finding, checker: Checker) -> Iterator[Finding]:
     yield replace(finding, control=float32_control(finding.program, checker))
 
 
-def _next_extent(passing: int, failing: int, hints: list[int], marks: list[int], tries: int) -> int:
+def _next_extent(
+    passing: int, failing: int, hints: list[int], marks: list[int], tries: int, crashes: bool
+) -> int:
     """0 once the boundary is known well enough."""
     for hint in hints:
         if passing < hint < failing:
             return hint
     between = [mark for mark in marks if passing < mark < failing]
+    near = [mark for mark in between if mark * _FROM_BELOW >= failing]
+    if crashes and near:  # each crash costs a new process, and a pass a fraction of that
+        return near[0]
     if between:
         return between[-1 if tries < _FROM_THE_TOP else len(between) // 2]
     # A kernel that is right up to a limit may still be right for a few rows past it.
