@@ -14,7 +14,7 @@ from .._errors import UsageError, first_line
 from .._finding import Finding
 from .._judge import Outcome, Symptom, Verdict
 from .._program import Program
-from .identity import accounts_for, identify, meets, merged, same_fault, unlike
+from .identity import accounts_for, identify, meets, merged, same_fault, unlike, widened
 from .pipeline import NOT_AGAIN, Diagnosis
 
 
@@ -37,6 +37,7 @@ class Casebook:
         self._amended: dict[str, dict[str, Any]] = {}  # fields for findings that still wait
         self._renamed: dict[str, str] = {}
         self._attempts: dict[str, int] = {}
+        self._of_model = False  # the cases are parts of a user's model
 
     def add(
         self, program: Program, outcome: Outcome, nodes: Sequence[str] = (), history: Sequence[Program] = ()
@@ -52,6 +53,7 @@ class Casebook:
         )
         case = _Case(seen, tuple(history))
         with self._lock:
+            self._of_model |= bool(nodes)
             if not self._join(case, through_leaves=False):
                 self._waiting.append(case)
         self._on_change()
@@ -76,9 +78,12 @@ class Casebook:
 
     @property
     def findings(self) -> list[Finding]:
-        """Cases that still wait are among them, not shrunk: one finding for each operator and symptom."""
+        """Cases that still wait are among them, not shrunk: one finding for each operator and symptom.
+
+        A fault that shrinking came upon, and that no node of the model meets, is not.
+        """
         with self._lock:
-            found = dict(self._diagnosed)
+            found = {name: each for name, each in self._diagnosed.items() if each.cases or not self._of_model}
             groups: dict[str, list[Finding]] = {}
             for case in (*self._active, *self._waiting):
                 groups.setdefault(case.seen.id, []).append(case.seen)
@@ -116,7 +121,7 @@ class Casebook:
                 return None
             others = [finding.trigger for finding in self._diagnosed.values() if finding.trigger]
         known = [trigger for trigger in others if not meets(trigger, case.seen.program)]
-        diagnosis = Diagnosis(case.seen, case.history, known, checker)
+        diagnosis = Diagnosis(case.seen, case.history, known, checker, one_fault=case.again)
         deadline, started = checker.deadline, time.monotonic()
         own = checker.deadline = min(deadline, started + seconds)
         try:
@@ -215,5 +220,7 @@ class Casebook:
         if not case.again:
             self._waiting.append(replace(case, again=True))
             return replace(finding, cases=0, nodes=())
+        if finding.trigger and (wider := widened(finding.trigger, case.seen.program)):
+            return replace(finding, trigger=wider)
         note = "The case first seen lies outside this trigger, so the fault reaches further than it says."
         return replace(finding, notes=(*finding.notes, note))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +17,14 @@ from .survey import Survey, filled, free_inputs
 
 _SEEDS = 6
 _STEPS = 9
+
+_WITHOUT: Mapping[str, Callable[[np.ndarray], np.ndarray]] = {
+    "negative": np.abs,
+    "positive": lambda values: -abs(values),
+    "zero": lambda values: np.where(values == 0, 1, values),
+    "fraction": np.trunc,
+}
+"""For each kind of value that is common, the least change that takes it away."""
 
 _ORDINARY: Sequence[tuple[Recipe, float]] = (
     (Recipe("integers", 0, 1, 3), 1),
@@ -84,11 +93,37 @@ def vary_values(survey: Survey) -> None:
     for name in roles.index_inputs(program):
         if (program.inputs[name].values < 0).any():
             _record(survey, _changed(program, name, lambda places: np.where(places < 0, -1 - places, places)))
+        _part_indices(survey, name)
     if spared:
+        for changed in _mirrored(program):
+            if survey.fails(changed):
+                _record(survey, changed)
         for name in _numbers(program):
             if (dtypes.widen(program.inputs[name].values) != 1).any():
                 for changed in _taken_apart(survey, program, name):
                     _record(survey, changed)
+
+
+def _part_indices(survey: Survey, name: str) -> None:
+    """Indices that repeat, and then the same case with each of them once."""
+    places = survey.program.inputs[name].values
+    if len(np.unique(places)) < places.size and survey.fails(larger := roomy(survey, survey.program)):
+        apart = _changed(larger, name, lambda values: np.arange(values.size))
+        if not survey.fails(filled(apart, Recipe("integers", 1, 1, 9))):
+            _record(survey, apart)
+
+
+def _mirrored(program: Program) -> Iterator[Program]:
+    """The fault may lie in either of two operands, or in their signs together."""
+    names = _numbers(program)
+    if len(names) != 2:
+        return
+    first, second = (program.inputs[name] for name in names)
+    if (first.shape, first.dtype) == (second.shape, second.dtype):
+        swapped = edits.with_values(first, second.values), edits.with_values(second, first.values)
+        yield edits.with_inputs(program, dict(zip(names, swapped, strict=True)))
+    if not any(tensor.dtype.startswith("uint") for tensor in (first, second)):
+        yield _changed(_changed(program, names[0], np.negative), names[1], np.negative)
 
 
 def _taken_apart(survey: Survey, program: Program, name: str) -> Iterator[Program]:
@@ -121,11 +156,22 @@ def _at_ends(small: Tensor, large: Tensor) -> Iterator[Tensor]:
 
 
 def tighten_values(survey: Survey, condition: Condition) -> None:
-    """Bisect, by orders of magnitude, between the values that fail and those that pass."""
+    """Bisect, by orders of magnitude, between the values that fail and those that pass.
+
+    A common kind of value is taken out of a failing case, which may well fail without it.
+    """
     fact, edge = condition.fact, survey.nearest_failure(condition)
-    name = dict(roles.slots(edge.program.nodes[fact.node])).get(fact.arg, "")
-    own = edge.value(fact)
-    if condition.test not in (">=", "<=") or name not in _numbers(edge.program) or not own:
+    own, names = edge.value(fact), dict(roles.slots(edge.program.nodes[fact.node]))
+    slot = fact.arg or next((slot for slot in names if edge.value(replace(fact, arg=slot)) == own), "")
+    name = names.get(slot, "")
+    if name not in _numbers(edge.program) or not own:
+        return
+    if condition.test not in (">=", "<="):
+        if fact.kind in _WITHOUT and not edge.program.inputs[name].dtype.startswith("complex"):
+            _record(survey, _changed(edge.program, name, _WITHOUT[fact.kind]))
+        if fact.kind == "fraction":  # any fraction, or a half?
+            for change in (lambda values: values + 0.125, lambda values: values - 0.125):
+                _record(survey, _changed(edge.program, name, change))
         return
     whole = not dtypes.is_float(edge.program.inputs[name].dtype)
 
@@ -142,3 +188,10 @@ def tighten_values(survey: Survey, condition: Condition) -> None:
         middle = (failing + passing) / 2
         failed = _record(survey, _changed(edge.program, name, lambda values: scaled(values, middle)))  # noqa: B023
         failing, passing = (middle, passing) if failed else (failing, middle)
+    if whole and fact.kind != "large mean":  # and the power of two itself, where a sign bit begins
+        edge = survey.nearest_failure(condition)
+        _record(survey, _changed(edge.program, name, _one_less))
+
+
+def _one_less(values: np.ndarray) -> np.ndarray:
+    return np.where(abs(values) == abs(values).max(), values - np.sign(values), values)

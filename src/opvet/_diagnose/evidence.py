@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from .._dialects import dialect
-from .._program import GRADIENT, Program, roles
+from .._program import GRADIENT, Program, edits, roles
 from .._program.facts import KINDS, Call, Fact, facts_of
 from .._program.trigger import Condition
 
@@ -18,6 +19,9 @@ _ORDER = {kind: place for place, kind in enumerate(KINDS)}
 _COUNTING = ("role", "extent", "size", "attribute", "item", "product")
 _MODULI = (2, 4, 8, 16, 32, 64, 128, 256, 3)
 _LONGEST_SET = 3
+_COSTS = {"item": 1.2, "rank": 1.3}
+_CEILING_COST = 1.2
+_SUPPORT = 2  # passing cases that a ceiling must account for by itself
 _ORDINARY = 3  # values up to here are no large ones
 _BOUNDS = {"magnitude": ">=", "largest": ">=", "large mean": ">="} | dict.fromkeys(
     ("least", "row maximum", "tiniest"), "<="
@@ -31,6 +35,7 @@ class Sample:
         self.program = program
         self.failed = failed
         self.of_values = of_values  # it differs from a failing case in its values alone
+        self.untied = False  # it passes only while an extent differs from that of another operand
         self.calls = [Call(node, program.inputs, program.opsets) for node in program.nodes]
         self._values: dict[Fact, Any] = {}
 
@@ -46,7 +51,14 @@ class Sample:
         """Whether the condition is a reason why this case would pass."""
         if KINDS[condition.fact.kind].of_values and not self.of_values:
             return False
+        if self.untied and not isinstance(condition.value, bool):
+            return False
+        return self.misses(condition)
+
+    def misses(self, condition: Condition) -> bool:
         found = self.value(condition.fact)
+        if condition.modulus and not isinstance(found, int):
+            return False
         return found is not UNKNOWN and not condition.admits(found)
 
 
@@ -69,34 +81,73 @@ def all_facts(sample: Sample) -> list[Fact]:
     return sorted(found, key=lambda fact: _ORDER[fact.kind])
 
 
-def induce(facts: Sequence[Fact], samples: Sequence[Sample]) -> tuple[list[Condition], list[Sample]]:
+def is_ceiling(condition: Condition) -> bool:
+    """Whether a condition keeps a size or an attribute small. A false one shuts out real models."""
+    sized = condition.fact.kind in ("role", "extent", "size", "product", "rank")
+    bounded = condition.test in ("<=", "==", "in") and not condition.modulus
+    limited = condition.fact.kind in ("attribute", "item") and condition.test == "<="
+    return limited or (sized and bounded and not isinstance(condition.value, bool))
+
+
+@dataclass(frozen=True, eq=False)
+class _Option:
+    condition: Condition
+    cost: float
+    excluded: set[Sample]  # the passing samples that it accounts for
+
+
+def induce(
+    facts: Sequence[Fact], samples: Sequence[Sample], unbounded: Collection[Fact] = ()
+) -> tuple[list[Condition], list[Sample]]:
     """Conditions that every failing sample meets, and the passing samples that meet them all too.
 
-    Each step takes the condition that accounts for the most passing samples for its complexity.
+    No ceiling is put on the facts in `unbounded`.
     """
     failing = [sample for sample in samples if sample.failed]
     passing = [sample for sample in samples if not sample.failed]
     about_values = any(sample.of_values for sample in passing)
     options = [
-        (condition, cost, excluded)
+        _Option(condition, cost * (_CEILING_COST if is_ceiling(condition) else 1), excluded)
         for fact in facts
         if about_values or not KINDS[fact.kind].of_values
         for condition, cost in _candidates(fact, failing, passing)
+        if not (is_ceiling(condition) and fact in unbounded)
         if (excluded := {sample for sample in passing if sample.breaks(condition)})
     ]
-    left = set(passing)
-    chosen: list[tuple[Condition, set[Sample]]] = []
-    while options := [option for option in options if option[2] & left]:
-        condition, _, excluded = max(options, key=lambda option: len(option[2] & left) / option[1])
-        chosen.append((condition, excluded))
-        left -= excluded
-    for entry in list(chosen):  # later choices can make an earlier one idle
-        if entry[1] <= {sample for other in chosen if other is not entry for sample in other[1]}:
-            chosen.remove(entry)
-    conditions = sorted(
-        (condition for condition, _ in chosen), key=lambda condition: facts.index(condition.fact)
-    )
-    return conditions, [sample for sample in passing if sample in left]
+    options = [each for each in options if len(each.excluded) >= _SUPPORT or not is_ceiling(each.condition)]
+    chosen = _choose(options, passing)
+    for option in reversed(list(chosen)):  # later choices can make an earlier one idle, or a plainer one do
+        chosen.remove(option)
+        own = {
+            sample for sample in option.excluded if not any(_accounts_for(other, sample) for other in chosen)
+        }
+        enough = [
+            other
+            for other in (option, *options)
+            if own and own <= other.excluded and (len(own) >= _SUPPORT or not is_ceiling(other.condition))
+        ]
+        if enough and (option in enough or not is_ceiling(option.condition)):
+            chosen.append(min(enough, key=lambda other: other.cost))
+    conditions = sorted((each.condition for each in chosen), key=lambda each: facts.index(each.fact))
+    meeting = (sample for sample in passing if not any(map(sample.misses, conditions)))
+    return conditions, [sample for sample in meeting if not any(_accounts_for(o, sample) for o in chosen)]
+
+
+def _choose(options: Sequence[_Option], passing: Sequence[Sample]) -> list[_Option]:
+    """Each step takes the condition that accounts for the most passing samples for its complexity."""
+    left, chosen = set(passing), []
+    while options := [option for option in options if option.excluded & left]:
+        chosen.append(max(options, key=lambda option: len(option.excluded & left) / option.cost))
+        left -= chosen[-1].excluded
+    return chosen
+
+
+def _accounts_for(option: _Option, sample: Sample) -> bool:
+    """A sample that lacks the operand or the values which the fault needs is no evidence for more."""
+    condition = option.condition
+    if sample.value(condition.fact) is UNKNOWN:
+        return True
+    return sample in option.excluded or (KINDS[condition.fact.kind].of_values and sample.misses(condition))
 
 
 def _candidates(
@@ -108,7 +159,7 @@ def _candidates(
         return
     if all(isinstance(value, bool) for value in seen):
         if len(seen) == 1 and (seen[0] or not KINDS[fact.kind].of_values):
-            yield Condition(fact, "==", seen[0]), 1.0 if seen[0] else 1.2
+            yield Condition(fact, "==", seen[0]), 1.0 if seen[0] or fact.kind == "floating" else 1.2
         return
     if test := _BOUNDS.get(fact.kind):
         bound = min(seen) if test == ">=" else max(seen)
@@ -116,24 +167,28 @@ def _candidates(
         if unusual:
             yield Condition(fact, test, _outwards(bound, test)), 1.1
         return
-    cost = {"product": 1.2 + len(fact.factors) / 10, "item": 1.2}.get(fact.kind, 1.0)
-    numbers = all(type(value) in (int, float) for value in seen)
-    if fact.per_axis and all(_whole_numbers(value) for value in seen):
+    cost = 1.2 + len(fact.factors) / 10 if fact.factors else _COSTS.get(fact.kind, 1.0)
+    ordered = fact.arg not in edits.AXIS_NUMBERS
+    numbers = ordered and all(type(value) in (int, float) for value in seen)
+    if ordered and fact.per_axis and all(_whole_numbers(value) for value in seen):
         yield Condition(fact, ">=", min(max(_items(value)) for value in seen)), cost
     if numbers and (len(seen) > 1 or fact.kind != "attribute" or fact.per_axis):
         yield Condition(fact, ">=", min(seen)), cost
         yield Condition(fact, "<=" if len(seen) > 1 else "==", max(seen)), cost * 1.05
-    if fact.kind in _COUNTING and len(seen) > 2 and all(type(value) is int for value in seen):
+    counting = numbers and fact.kind in _COUNTING and all(factor.kind == "role" for factor in fact.factors)
+    if counting and len(seen) > 2 and all(type(value) is int for value in seen):
         yield from ((condition, cost * 1.5) for condition in _residues(fact, seen))
     if fact.kind in ("product", "size") or (fact.per_axis and fact.kind != "role" and len(seen) > 1):
         return
     named = all(isinstance(value, str | None) for value in seen)
+    spared = {sample.value(fact) for sample in passing} - {UNKNOWN, *seen}
+    if named and len(seen) > _LONGEST_SET + 1 and len(spared) < _LONGEST_SET:
+        named = False  # most of what was tried fails, so the few that pass are named instead
     if len(seen) == 1:
         yield Condition(fact, "==", seen[0]), cost * (2.5 if isinstance(seen[0], tuple) else 1.1)
     elif named or len(seen) <= _LONGEST_SET:
         yield Condition(fact, "in", _sorted(seen)), cost * (1.1 if named else 1.0 + len(seen))
     if not named and len(seen) > 2:
-        spared = {sample.value(fact) for sample in passing} - {UNKNOWN, *seen}
         if len(spared) == 1:
             yield Condition(fact, "!=", *spared), cost * 1.6
         elif 1 < len(spared) <= _LONGEST_SET:

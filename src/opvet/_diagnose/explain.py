@@ -12,11 +12,12 @@ from .._program import Program
 from .._program.facts import KINDS, Fact
 from .._program.trigger import Condition, Trigger, show
 from . import classes, extents, probes, spellings
-from .evidence import Sample, induce
+from .evidence import Sample, is_ceiling
 from .lab import Lab, StageOver
 from .survey import Survey
 
 _ROUNDS = 4
+_INCIDENTAL = ("extent", "size", "product", "rank", "item", "broadcasts")  # to where shrinking ended
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,18 @@ class Explanation:
 
 
 def explain(
-    lab: Lab, program: Program, outcome: Outcome, first: Program | None = None, known: Sequence[Trigger] = ()
+    lab: Lab,
+    program: Program,
+    outcome: Outcome,
+    first: Program | None = None,
+    known: Sequence[Trigger] = (),
+    *,
+    one_fault: bool = False,
 ) -> Explanation:
-    """`first` is a larger failing case of the same nodes; `known` are the triggers of other faults."""
+    """`first` is a larger failing case of the same nodes; `known` are the triggers of other faults.
+
+    With `one_fault`, the trigger covers `first` even if that looks like another fault.
+    """
     if program.earlier:  # each probe would need a process of its own
         return Explanation(Trigger.of(program), "it fails after the earlier call; alone it passes")
     survey = Survey(lab, program, outcome, known)
@@ -42,26 +52,26 @@ def explain(
     except StageOver:
         return Explanation(None, _neighbours(survey, survey.conditions()))
     notes = ["Time ran out while the trigger was tested, so it may be too narrow or too wide."]
-    trigger = None
+    seen = Sample(first, failed=True) if first is not None and first.ops == program.ops else None
     with contextlib.suppress(StageOver):
         extents.vary_extents(survey)
-        _refine(survey, first)
-        trigger = _with_siblings(survey, survey.conditions())
+        extents.give_room(survey, survey.conditions())
+        _admit(survey, seen, one_fault)
+        _refine(survey)
         notes.clear()
-    conditions, unexplained = induce(survey.facts, survey.samples)
+    _admit(survey, seen, one_fault)
+    conditions, unexplained = survey.induced()
+    trigger = Trigger.of(program, conditions)
+    with contextlib.suppress(StageOver):
+        trigger = _with_siblings(survey, conditions)
     if unexplained:
         tried = len(survey.samples)
         notes.append(f"{len(unexplained)} of {tried} nearby cases meet the trigger and pass all the same.")
-    return Explanation(
-        trigger or Trigger.of(program, conditions), _neighbours(survey, conditions), tuple(notes)
-    )
+    return Explanation(trigger, _neighbours(survey, conditions), tuple(notes))
 
 
-def _refine(survey: Survey, first: Program | None) -> None:
+def _refine(survey: Survey) -> None:
     """Attack each condition until the conditions stay the same."""
-    extents.give_room(survey, survey.conditions())
-    if first is not None and first.ops == survey.program.ops:
-        _admit(survey, first)
     tested: set[Condition] = set()
     for _ in range(_ROUNDS):
         conditions = survey.conditions()
@@ -74,17 +84,22 @@ def _refine(survey: Survey, first: Program | None) -> None:
         tested.update(new)
         conditions = survey.conditions()
         extents.challenge(survey, conditions)
+    while untested := {each.fact for each in survey.conditions() if is_ceiling(each) and each not in tested}:
+        survey.unbounded |= untested
 
 
-def _admit(survey: Survey, first: Program) -> None:
-    """Count the case first seen as evidence, unless it only fits as another fault."""
+def _admit(survey: Survey, seen: Sample | None, one_fault: bool) -> None:
+    """Count the case first seen as evidence, unless a trigger that explains all else has no room for it."""
+    if seen is None or seen in survey.samples:
+        return
 
-    def unexplained(samples: Sequence[Sample]) -> int:
-        return sum(not sample.of_values for sample in induce(survey.facts, samples)[1])
+    def is_clean(*more: Sample) -> bool:
+        return all(sample.of_values for sample in survey.induced(*more)[1])
 
-    samples = [*survey.samples, Sample(first, failed=True)]
-    if unexplained(samples) <= unexplained(survey.samples):
-        survey.samples = samples
+    missed = filter(seen.misses, survey.conditions())
+    firm = any(not is_ceiling(each) and each.fact.kind not in _INCIDENTAL for each in missed)
+    if one_fault or not firm or not is_clean() or is_clean(seen):
+        survey.samples.append(seen)
 
 
 def _with_siblings(survey: Survey, conditions: Sequence[Condition]) -> Trigger:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from .._program import Program, edits, roles
-from .._program.resize import Variable, resize, variables
+from .._program.facts import Fact
+from .._program.resize import Variable, free_axes, resize, variables
 from .._program.trigger import Condition
-from .evidence import Sample
+from .evidence import Sample, is_ceiling
 from .gradients import refitted
 from .survey import Survey
 
@@ -69,8 +71,10 @@ def go_below(survey: Survey) -> None:
     """One less along each axis, which is where the shrinker stopped."""
     for variable in _variables(survey, survey.program):
         if variable.extent > 1:
-            for extent in dict.fromkeys((variable.extent - 1, 1)):
-                survey.record(resize(survey.program, variable, extent))
+            lower = dict.fromkeys((variable.extent - 1, 1))
+            samples = [survey.record(resize(survey.program, variable, extent)) for extent in lower]
+            if variable.extent > 3 and samples[-1] is None:  # one element left nothing to compute
+                survey.record(resize(survey.program, variable, 2))
 
 
 def vary_extents(survey: Survey) -> None:
@@ -91,11 +95,32 @@ def vary_extents(survey: Survey) -> None:
                 *range(own + 4, own + (4 if survey.few else 17)),
             )
         glance = tuple(dict.fromkeys(glance))
-        samples = [survey.record(resize(program, variable, extent)) for extent in glance if extent != own]
-        if any(sample and not sample.failed for sample in samples):
+        samples = {at: survey.record(resize(program, variable, at)) for at in glance if at != own}
+        passing = {at: sample for at, sample in samples.items() if sample and not sample.failed}
+        if passing and _fails_in_step(survey, program, variable, min(passing)):
+            for sample in passing.values():
+                sample.untied = True
+        elif passing:
             for extent in dict.fromkeys(scan):
                 if extent != own and extent not in glance:
                     survey.record(resize(program, variable, extent))
+
+
+def _fails_in_step(survey: Survey, program: Program, variable: Variable, extent: int) -> bool:
+    """Whether an extent that passes does fail once the other operands have it too, and none is broadcast."""
+    shapes = {name: tensor.shape for name, tensor in program.inputs.items()}
+    places = {axis - len(shapes[name]) for name, axis in variable.axes}
+    others = tuple(
+        (name, axis)
+        for name, axis in free_axes(program)
+        if axis - len(shapes[name]) in places
+        and shapes[name][axis] == variable.extent == 1
+        and (name, axis) not in variable.axes
+    )
+    if not others:
+        return False
+    sample = survey.record(resize(program, replace(variable, axes=variable.axes + others), extent))
+    return sample is not None and sample.failed
 
 
 def challenge(survey: Survey, conditions: Sequence[Condition]) -> None:
@@ -109,7 +134,10 @@ def challenge(survey: Survey, conditions: Sequence[Condition]) -> None:
         _untie(survey, survey.nearest_failure(condition).program, near.program)
         for program, variable in _ways_to_grow(survey, near.program):
             if not variable.numbers and (variable.extent < 8 or not survey.few):
-                survey.record(resize(program, variable, 2 * variable.extent))
+                sample = survey.record(resize(program, variable, 2 * variable.extent))
+                if sample and sample.failed and is_ceiling(condition) and sample.misses(condition):
+                    survey.unbounded.add(condition.fact)  # or the ceiling would be chased upwards
+                    break
 
 
 def _untie(survey: Survey, failing: Program, passing: Program) -> None:
@@ -150,18 +178,46 @@ def give_room(survey: Survey, conditions: Sequence[Condition]) -> None:
 def tighten(survey: Survey, condition: Condition) -> None:
     """Bisect between the last extent that fails and the first that passes."""
     fact, edge = condition.fact, survey.nearest_failure(condition)
-    near = survey.nearest_pass(condition, [condition])
+    if condition.modulus:
+        _test_residue(survey, condition)
+        return
+    near = survey.nearest_pass(condition, survey.conditions())
     if near is None or condition.test not in (">=", "<=") or type(near.value(fact)) is not int:
         return
     if type(edge.value(fact)) is not int or abs(edge.value(fact) - near.value(fact)) < 2:
         return
-    program = edge.program
+    if variable := _mover(survey, edge, fact):
+        failing = variable.extent
+        passing = near.value(fact) * failing // max(edge.value(fact), 1)
+        while abs(failing - passing) > 1:
+            middle = (failing + passing) // 2
+            sample = survey.record(resize(edge.program, variable, middle))
+            failing, passing = (middle, passing) if sample and sample.failed else (failing, middle)
+
+
+def _mover(survey: Survey, sample: Sample, fact: Fact) -> Variable | None:
+    """The longest variable that a fact changes with."""
+    program = sample.program
     for variable in sorted(_variables(survey, program), key=lambda variable: -variable.extent):
-        if Sample(resize(program, variable, variable.extent + 1), True).value(fact) != edge.value(fact):
-            failing = variable.extent
-            passing = near.value(fact) * failing // max(edge.value(fact), 1)
-            while abs(failing - passing) > 1:
-                middle = (failing + passing) // 2
-                sample = survey.record(resize(program, variable, middle))
-                failing, passing = (middle, passing) if sample and sample.failed else (failing, middle)
-            return
+        if Sample(resize(program, variable, variable.extent + 1), True).value(fact) != sample.value(fact):
+            return variable
+    return None
+
+
+def _test_residue(survey: Survey, condition: Condition) -> None:
+    """Does a residue fail below the smallest case too? And is the true modulus a multiple of this one?"""
+    base, modulus = survey.samples[0], condition.modulus
+    own = base.value(condition.fact)
+    variable = _mover(survey, base, condition.fact)
+    if variable is None or variable.extent != own:
+        return
+
+    def fails(extent: int) -> bool:
+        sample = survey.record(resize(base.program, variable, extent))
+        return sample is not None and sample.failed
+
+    if below := next(filter(condition.admits, range(own - 1, 1, -1)), None):
+        fails(below)
+    if condition.test == "!=":
+        while modulus < own and fails(((own // modulus + 1) | 1) * modulus):  # the next odd multiple
+            modulus *= 2

@@ -98,6 +98,15 @@ def meets(trigger: Trigger | None, program: Program, through_leaves: bool = Fals
     return lowered is not None and trigger.matches(lowered, _tracer(lowered))
 
 
+def widened(trigger: Trigger, program: Program) -> Trigger | None:
+    """Without the conditions that a Program does not meet; None if it lacks even the operators."""
+    wider = replace(trigger, conditions=())
+    for condition in trigger.conditions:
+        if meets(narrower := replace(wider, conditions=(*wider.conditions, condition)), program):
+            wider = narrower
+    return wider if meets(wider, program) else None
+
+
 def accounts_for(finding: Finding, outcome: Outcome) -> bool:
     """Whether a case within a finding's trigger, with this outcome, shows nothing new."""
     if outcome.verdict is Verdict.IMPRECISE:
@@ -120,7 +129,7 @@ def _pattern(finding: Finding) -> str | None:
 
 
 def same_fault(first: Finding, second: Finding) -> bool:
-    if first.id == second.id:
+    if first.id == second.id or _share_site(first, second):
         return True
     patterns = {_pattern(first), _pattern(second)}
     for wide, narrow in ((first, second), (second, first)):
@@ -141,6 +150,15 @@ def same_fault(first: Finding, second: Finding) -> bool:
             second.trigger.conditions
         )
     return _shape(first.trigger) == _shape(second.trigger)
+
+
+def _share_site(first: Finding, second: Finding) -> bool:
+    """Whether the same operators go wrong in the same way at one place of a model."""
+    return (
+        not set(first.nodes).isdisjoint(second.nodes)
+        and first.program.ops == second.program.ops
+        and Look.of(first.outcome).resembles(Look.of(second.outcome))
+    )
 
 
 def _is_fringe(near: Finding, far: Finding) -> bool:

@@ -36,8 +36,14 @@ class Diagnosis:
     """Work on one faulty case. Whenever it is cut short, `finding` holds all that is known so far."""
 
     def __init__(
-        self, seen: Finding, history: Sequence[Program], known: Sequence[Trigger], checker: Checker
+        self,
+        seen: Finding,
+        history: Sequence[Program],
+        known: Sequence[Trigger],
+        checker: Checker,
+        one_fault: bool = False,
     ) -> None:
+        self._one_fault = one_fault  # the trigger is to cover the case first seen, whatever the evidence
         self._finding = seen
         self._history = history
         self._known = known  # the triggers of other faults, which shrinking must not walk into
@@ -121,7 +127,9 @@ class Diagnosis:
         self._learn(shrunk=outcome is not None)
 
     def _explain(self, search: Search) -> None:
-        found = explain(self._lab, search.best, search.outcome, search.first, self._known)
+        found = explain(
+            self._lab, search.best, search.outcome, search.first, self._known, one_fault=self._one_fault
+        )
         self._learn(trigger=found.trigger, neighbour=found.neighbour, notes=self._finding.notes + found.notes)
 
     def _describe(self) -> None:

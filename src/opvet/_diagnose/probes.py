@@ -14,15 +14,33 @@ from .._program import GRADIENT, Arg, Layout, Program, Ref, Symbol, dtypes, edit
 Probes = Iterator[Iterable[Program]]
 
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
-_INTEGERS = ("int32", "int64", "int8", "uint8", "int16", "bool")
+_INTEGERS = ("int32", "int64", "int8", "uint8", "int16")
 _OPSETS = (11, 13, 18, 21)
-_UNVARIED = frozenset({"kernel_shape", "group", "groups", "num_groups", "stash_type"})  # they follow extents
+# They follow extents, or make the result random.
+_UNVARIED = frozenset({"kernel_shape", "group", "groups", "num_groups", "stash_type", "dropout_p"})
+_WORDS = (
+    ("sum", "mean", "amax", "amin", "prod"),
+    ("none", "add", "mul", "max", "min"),
+    ("add", "multiply"),
+    ("none", "tanh"),
+    ("floor", "trunc"),
+    ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil"),
+    ("constant", "reflect", "replicate", "circular", "edge", "wrap"),
+    ("zeros", "border", "reflection"),
+    ("nearest", "linear", "cubic"),
+    ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel"),
+    ("same", "valid"),
+    ("SAME_UPPER", "SAME_LOWER", "VALID"),
+    ("DCR", "CRD"),
+    ("LEFT", "RIGHT"),
+)
+"""The words that stand in for each other. The reference says which of them an operator takes."""
 
 
 def _other_dtypes(dtype: str, few: bool) -> list[str]:
     near, far = (_FLOATS, _INTEGERS) if dtypes.is_float(dtype) else (_INTEGERS, _FLOATS)
     others = [other for other in near if other != dtype]
-    return [others[0], far[0]] if few else [*others, *(other for other in far if other != "bool")]
+    return [others[0], far[0]] if few else [*others, *far]
 
 
 def of_dtypes(program: Program, few: bool) -> Probes:
@@ -85,7 +103,9 @@ def _other_values(program: Program, key: str, value: Arg) -> Iterator[Arg]:
     elif isinstance(value, bool) or (type(value) is int and program.dialect == "onnx" and value in (0, 1)):
         options = [type(value)(not value)]
     elif type(value) is int:
-        options = [value - 1, value + 1, 0, 1, 2, 3, 2 * value]
+        options = [value - 1, value + 1, 0, 1, 2, 3, 2 * value, -value]
+    elif isinstance(value, str):
+        options = [word for words in _WORDS if value in words for word in words]
     elif type(value) is float:
         options = [2 * value, 0.5, 0.0, -value]
     elif isinstance(value, tuple) and value and all(type(item) is int for item in value):
@@ -107,6 +127,7 @@ def _other_lists(items: tuple[int, ...]) -> list[tuple[int, ...]]:
         (items[0] + 1, *items[1:]),
         (0, *items[1:]),
         (*items[:-1], 0),
+        (*items[:-2], *items[:-3:-1]),
         tuple(2 * item for item in items),
     ]
 
@@ -123,12 +144,18 @@ def of_flags(program: Program, few: bool) -> Probes:
     for name, tensor in program.inputs.items():
         if tensor.constant or (program.dialect == "onnx" and not few and name not in settings):
             flipped = edits.with_fields(program, [name], constant=not tensor.constant)
-            if not all(other.constant for other in flipped.inputs.values()):  # or it would be folded
+            if _folded(flipped) <= _folded(program):
                 yield [flipped]
         if tensor.dynamic:
             yield [edits.with_fields(program, [name], dynamic=())]
         if tensor.requires_grad:
             yield [edits.with_fields(program, [name], requires_grad=False)]
+
+
+def _folded(program: Program) -> int:
+    """How many nodes read constants alone. An optimiser computes those beforehand."""
+    constants = {name for name, tensor in program.inputs.items() if tensor.constant}
+    return sum(constants.issuperset(node.reads) for node in program.nodes)
 
 
 def of_ranks(program: Program, few: bool) -> Probes:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
 
 from .._dialects import dialect
-from .._judge import Outcome, Verdict
+from .._judge import Mismatch, Outcome, Verdict
 from .._program import Program, Recipe, edits, roles
+from .._program.facts import Fact
 from .._program.trigger import Condition, Trigger
 from .evidence import Sample, all_facts, induce
 from .gradients import refitted
 from .lab import Lab
 from .look import Look
+from .trivial import is_trivial
 
 _LUCKY_SIZE = 256  # elements, below which a case may well pass by luck twice
 _ROOM = 1 << 15  # elements that a probe may have, however small the smallest case is
@@ -26,6 +32,7 @@ class Survey:
         self._mismatch = outcome.mismatch
         self.samples = [Sample(program, failed=True)]
         self.facts = all_facts(self.samples[0])
+        self.unbounded: set[Fact] = set()  # a ceiling on these has given way
         self._known = [trigger for trigger in known if not trigger.matches(program)]  # of other faults
         self._size = lab.size(program) or 0
         self._most_elements = max(_ROOM, _GROWTH * self._size)
@@ -36,7 +43,18 @@ class Survey:
         return self.lab.slow or self._size > _ROOM
 
     def conditions(self) -> list[Condition]:
-        return induce(self.facts, self.samples)[0]
+        return self.induced()[0]
+
+    def induced(self, *more: Sample) -> tuple[list[Condition], list[Sample]]:
+        """The conditions, and the samples that meet them and pass."""
+        return induce(self.facts, [*self.samples, *more], self.unbounded)
+
+    @cached_property
+    def _computes(self) -> bool:
+        return self._mismatch is not None and not is_trivial(self.program, self._mismatch.name)
+
+    def _has_become_trivial(self, program: Program) -> bool:
+        return self._mismatch is not None and self._computes and is_trivial(program, self._mismatch.name)
 
     def valid(self, program: Program) -> bool:
         """Whether a case is valid, and not too large to try."""
@@ -66,7 +84,13 @@ class Survey:
             return False
         right = dialect(program.dialect).evaluate(program).values.get(mismatch.name)
         wrong = mismatch.actual[mismatch.bad][:1]
-        return right is not None and bool((right.data == wrong).all())
+        if right is None:
+            return False
+        if right.data.dtype.kind == "f" and "lost" not in self.look.signs and np.isnan(right.data).all():
+            return True
+        # Where all results are alike, none can be seen to be misplaced.
+        misplaced = right.data.dtype.kind == "f" and right.data.size > 1 and _is_shuffled(mismatch)
+        return bool((right.data == (right.data.flat[0] if misplaced else wrong)).all())
 
     def always_masked(self, program: Program) -> bool:
         return all(map(self.is_masked, filter(self.valid, (program, *self._refilled(program)))))
@@ -82,7 +106,7 @@ class Survey:
         refills = list(self._refilled(program)) if self.look.signs else []
         if failing := next(filter(self.fails, refills), None):
             return Sample(failing, True)
-        if failed is None:
+        if failed is None or self._has_become_trivial(program):
             return None
         retyped = _dtypes(program) != _dtypes(self.program)  # which changes the values too
         return Sample(program, False, of_values=retyped)
@@ -97,9 +121,18 @@ class Survey:
         if not self.valid(program):
             return
         yield filled(program, Recipe("integers", 1, -3, 3))
+        yield from self._reindexed(program)
         if not self.few and (self.lab.size(program) or 0) < _LUCKY_SIZE:
             yield filled(program, Recipe("normal", 2))
             yield filled(program, Recipe("integers", 3, -2, 2))
+
+    def _reindexed(self, program: Program) -> Iterator[Program]:
+        """A change of size or attribute may only have moved the fault away from the indices."""
+        for name in sorted(roles.index_inputs(program) & set(self.program.inputs)):
+            tensor, own = program.inputs[name], self.program.inputs[name]
+            if tensor.shape == own.shape and own.values.any():
+                for places in (own.values, np.zeros_like(own.values))[: 1 if self.few else None]:
+                    yield edits.with_inputs(program, {name: edits.with_values(tensor, places)})
 
     def nearest_pass(self, condition: Condition, conditions: Sequence[Condition]) -> Sample | None:
         """The passing case that is closest to meeting the trigger, and misses it on this condition."""
@@ -108,7 +141,8 @@ class Survey:
             found, own = sample.value(condition.fact), self.samples[0].value(condition.fact)
             target = condition.value if condition.test in (">=", "<=") else own
             numbers = type(found) in (int, float) and type(target) in (int, float)
-            return sum(map(sample.breaks, conditions)), abs(found - target) if numbers else found is None
+            gap = abs(found - target) if numbers else 0 if type(found) is type(own) else math.inf
+            return sum(map(sample.breaks, conditions)), gap
 
         missing = (sample for sample in self.samples if not sample.failed and sample.breaks(condition))
         return min(missing, key=distance, default=None)
@@ -120,6 +154,10 @@ class Survey:
         if condition.test not in (">=", "<=") or not bounded:
             return failing[0]
         return min(bounded, key=lambda sample: abs(sample.value(condition.fact) - condition.value))
+
+
+def _is_shuffled(mismatch: Mismatch) -> bool:
+    return np.array_equal(np.sort(mismatch.expected, None), np.sort(mismatch.actual, None))
 
 
 def _dtypes(program: Program) -> set[str]:

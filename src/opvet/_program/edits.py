@@ -14,7 +14,7 @@ from .layout import Layout
 from .recipes import Recipe
 from .tensor import Tensor
 
-_AXIS_NUMBERS = frozenset({"dim", "dims", "dim0", "dim1", "dim2", "axis", "axes", "perm"})
+AXIS_NUMBERS = frozenset({"dim", "dims", "dim0", "dim1", "dim2", "axis", "axes", "perm"})
 _PERMUTATIONS = frozenset({"dims", "perm"})
 
 
@@ -199,9 +199,9 @@ def _following(program: Program, rank: int, axis: int, grow: bool) -> Iterator[P
 
 def _follow(key: str, arg: Arg, rank: int, axis: int, grow: bool, lists: bool) -> Arg:
     numbers = isinstance(arg, tuple) and all(type(item) in (int, float) for item in arg)
-    if key in _AXIS_NUMBERS and type(arg) is int:
+    if key in AXIS_NUMBERS and type(arg) is int:
         return _renumbered(arg, rank, axis, grow)
-    if key in _AXIS_NUMBERS and numbers:
+    if key in AXIS_NUMBERS and numbers:
         kept = [_renumbered(item, rank, axis, grow) for item in arg if grow or item % max(rank, 1) != axis]
         if grow and key in _PERMUTATIONS and len(arg) == rank:
             kept.insert(axis, axis)

@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from . import dtypes, roles
-from .graph import Arg, Blob, Node, Symbol, refs_in
+from .graph import GRADIENT, Arg, Blob, Node, Symbol, refs_in
 from .layout import Layout
 from .tensor import Tensor
+
+ANY_OPERAND = "an operand"  # what a fact of values speaks of if it names no argument
 
 
 class Call:
@@ -38,7 +40,12 @@ class Call:
         return roles.roles_of(self.node)
 
     def rows(self, slot: str) -> np.ndarray:
-        """An operand's real values in float64, with the axis that the call works along last."""
+        """An operand's real values in float64, with the axis that the call works along last.
+
+        Without a slot, the values of all data operands as one row.
+        """
+        if not slot and (data := roles.data_slots(self.node)):
+            return np.concatenate([self.rows(each).ravel() for each in data])
         values = self.operands[slot].values
         if values.dtype.kind in "OUS" or not values.size:
             raise LookupError(slot)
@@ -66,7 +73,7 @@ class Fact:
     def __str__(self) -> str:
         if self.factors:
             return " * ".join(map(str, self.factors))
-        return KINDS[self.kind].text.format(arg=self.arg, axis=self.axis)
+        return KINDS[self.kind].text.format(arg=self.arg or ANY_OPERAND, axis=self.axis)
 
     def source(self, node: Node) -> str | None:
         """Python for this fact, over the arguments of an ATen call like `node` by their schema names.
@@ -78,7 +85,7 @@ class Fact:
         if self.factors:
             parts = [factor.source(node) for factor in self.factors]
             return None if None in parts else " * ".join(f"({part})" for part in parts)
-        operands = "".join(f"{slot}, " for slot, _ in roles.slots(node))
+        operands = "".join(f"{slot}, " for slot in roles.data_slots(node))
         return KINDS[self.kind].source.format(arg=self.arg, axis=self.axis, operands=operands) or None
 
 
@@ -146,11 +153,11 @@ def _product(fact: Fact, call: Call) -> int:
 
 
 def _operand_dtypes(call: Call) -> set[str]:
-    return {call.operands[slot].dtype for slot, _ in roles.slots(call.node)}
+    return {call.operands[slot].dtype for slot in roles.data_slots(call.node)}
 
 
 def _broadcasts(_: Fact, call: Call) -> bool:
-    return len({call.operands[slot].shape for slot, _ in roles.slots(call.node)}) > 1
+    return len({call.operands[slot].shape for slot in roles.data_slots(call.node)}) > 1
 
 
 def layout_kinds(tensor: Tensor) -> tuple[str, ...]:
@@ -226,6 +233,12 @@ KINDS: Mapping[str, Kind] = {
     ),
     "asymmetric": Kind(_asymmetric, "{arg} differs between the ends of an axis", "{arg} is symmetric"),
     "attribute": Kind(lambda fact, call: plain(_argument(fact, call)), "{arg}", "not {arg}", "{arg}"),
+    "floating": _of_operand(
+        lambda tensor: dtypes.is_float(tensor.dtype),
+        "{arg} has a float dtype",
+        "{arg} has an integer dtype",
+        "({arg}.is_floating_point() or {arg}.is_complex())",
+    ),
     "dtype": _of_operand(lambda tensor: tensor.dtype, "{arg}.dtype", source="{arg}.dtype"),
     "constant": _of_operand(lambda tensor: tensor.constant, "{arg} is a constant", "{arg} is no constant"),
     "dynamic": _of_operand(
@@ -281,8 +294,9 @@ KINDS: Mapping[str, Kind] = {
 }
 """Where several facts explain the same evidence, a trigger names the one that comes first here."""
 
-_OF_CALL = ("mixed kinds", "mixed dtypes", "broadcasts", "opset")
-_OF_OPERAND = ("dtype", "constant", "dynamic", "requires_grad", "size", "rank")
+_OF_CALL = ("mixed kinds", "mixed dtypes", "opset")
+_OF_ANY_OPERAND = ("nan", "inf", "positive inf", "negative inf", "negative", "negative zero", "magnitude")
+_OF_OPERAND = ("floating", "dtype", "constant", "dynamic", "requires_grad", "size", "rank")
 _OF_LAYOUT = ("strided", "channels_last", "transposed", "sliced", "broadcast", "offset")
 
 
@@ -290,7 +304,13 @@ def facts_of(call: Call, index: int, defaults: Mapping[str, Arg], settings: froz
     """All that can be asked of a trigger's node `index`. `settings` are the values read as attributes."""
     node = call.node
     yield from (Fact("role", name, node=index, per_axis=name in roles.PER_AXIS_ROLES) for name in call.roles)
+    if node.op == GRADIENT:  # the rest of an incoming gradient follows from the forward call
+        incoming = (slot for slot in call.operands if slot.startswith("grad_outputs"))
+        yield from (Fact(kind, slot, node=index) for slot in incoming for kind in (*_OF_LAYOUT, "nan", "inf"))
+        return
     yield from (Fact(kind, node=index) for kind in _OF_CALL)
+    if not roles.has_named_extents(node):  # whose operands differ in shape as a matter of course
+        yield Fact("broadcasts", node=index)
     names = dict(roles.slots(node))
     for slot, tensor in call.operands.items():
         yield Fact("constant", slot, node=index)
@@ -301,6 +321,8 @@ def facts_of(call: Call, index: int, defaults: Mapping[str, Arg], settings: froz
             )
             yield from (Fact(kind, slot, node=index) for kind in (*_OF_OPERAND, *_OF_LAYOUT))
             yield from (Fact(kind, slot, node=index) for kind in KINDS if KINDS[kind].of_values)
+    if len(roles.data_slots(node)) > 1:
+        yield from (Fact(kind, node=index) for kind in _OF_ANY_OPERAND)
     for key in dict.fromkeys([*node.args, *defaults]):
         arg = node.args.get(key)
         default = roles.IMPLIED.get(key) if defaults.get(key) is None else defaults[key]

@@ -11,7 +11,7 @@ from functools import cache
 from types import CodeType
 from typing import Any
 
-from .graph import Node, Program, Ref
+from .graph import GRADIENT, Node, Program, Ref
 
 
 def _convolution(data: str, weight: str, groups: str, transposed: bool | str) -> dict[str, str]:
@@ -39,7 +39,8 @@ def _product(left: str, columns: str) -> dict[str, str]:
 
 def _batched(left: str, right: str) -> dict[str, str]:
     columns = f"({right}.shape[-1] if len({right}.shape) > 1 else 1)"
-    return {**_product(left, columns), "batch": f"(1, 1, *{left}.shape)[-3]"}
+    outer = (f"max((1, 1, 1, *{left}.shape)[{axis}], (1, 1, 1, *{right}.shape)[{axis}])" for axis in (-4, -3))
+    return {**_product(left, columns), "batch": f"({' * '.join(outer)})"}
 
 
 def _attention(query: str, key: str) -> dict[str, str]:
@@ -48,6 +49,8 @@ def _attention(query: str, key: str) -> dict[str, str]:
         "queries": f"{query}.shape[-2]",
         "keys": f"{key}.shape[-2]",
         "heads": f"(1, *{query}.shape)[-3]",
+        "fewer_queries_than_keys": f"{query}.shape[-2] < {key}.shape[-2]",
+        "more_queries_than_keys": f"{query}.shape[-2] > {key}.shape[-2]",
     }
 
 
@@ -96,6 +99,7 @@ _SETTINGS = frozenset(
     {"shape", "pads", "axes", "axis", "starts", "ends", "steps", "sizes", "scales", "roi", "split"}
     | {"repeats", "K", "k", "depth", "output_shape", "image_shape", "block_shape", "size"}
 )
+_NO_DATA = _INDICES | _SETTINGS | {"condition", "mask", "offsets"}
 _LONGEST_SETTING = 32
 
 
@@ -106,6 +110,11 @@ def slots(node: Node) -> Iterator[tuple[str, str]]:
             yield key, arg.name
         elif isinstance(arg, tuple):
             yield from ((f"{key}[{i}]", item.name) for i, item in enumerate(arg) if isinstance(item, Ref))
+
+
+def data_slots(node: Node) -> list[str]:
+    """The operands that a call computes on: no indices, masks or shapes."""
+    return [slot for slot, _ in slots(node) if slot.partition("[")[0] not in _NO_DATA]
 
 
 def roles_of(node: Node) -> Mapping[str, str]:
@@ -181,6 +190,13 @@ def setting_inputs(program: Program) -> frozenset[str]:
         and len(program.inputs[name].shape) <= 1
         and program.inputs[name].size <= _LONGEST_SETTING
     )
+
+
+def matched_scalars(program: Program) -> frozenset[str]:
+    """A graph's constant scalars, such as an exponent of 2. Optimisers match on them, as on attributes."""
+    if sum(node.op != GRADIENT for node in program.nodes) < 2:
+        return frozenset()
+    return frozenset(name for name, tensor in program.inputs.items() if tensor.constant and not tensor.shape)
 
 
 def data_inputs(program: Program) -> list[str]:

@@ -91,10 +91,10 @@ def plain_layouts(search: Search) -> None:
 
 def plain_flags(search: Search) -> None:
     """Static shapes, inputs in place of constants, and no gradient."""
-    settings = roles.setting_inputs(search.best)
+    fixed = roles.setting_inputs(search.best) | roles.matched_scalars(search.best)
     for flag, plain in (("dynamic", ()), ("constant", False), ("requires_grad", False)):
         inputs = search.best.inputs
-        names = [name for name in inputs if getattr(inputs[name], flag) and name not in settings]
+        names = [name for name in inputs if getattr(inputs[name], flag) and name not in fixed]
         _together_then_alone(search, names, **{flag: plain})
 
 

@@ -18,13 +18,9 @@ _ANONYMOUS_DIGITS = 2  # a few numbers this short tell nothing of a model
 
 
 def _numeric(program: Program) -> list[str]:
-    settings = roles.setting_inputs(program)
+    fixed = roles.setting_inputs(program) | roles.matched_scalars(program)
     names = [name for name, tensor in program.inputs.items() if tensor.dtype != "string" and tensor.size]
-    # Optimisers match on a graph's scalars, such as an exponent of 2: another number may meet another fault.
-    fixed = {name for name in names if len(program.nodes) > 1 and not program.inputs[name].shape}
-    return [
-        name for name in names if name not in settings and (name not in fixed or program.inputs[name].private)
-    ]
+    return [name for name in names if name not in fixed]
 
 
 def _filled(program: Program, names: Sequence[str], data: Recipe | np.ndarray) -> Program:
@@ -173,8 +169,9 @@ def _disown(search: Search, name: str) -> None:
 
 
 def disown_settings(search: Search) -> None:
-    """A shape, a list of axes or a round scalar is as public as an attribute."""
-    names = [name for name in roles.setting_inputs(search.best) if search.best.inputs[name].private]
+    """A shape, a list of axes, a graph's constant scalar or a round one is as public as an attribute."""
+    fixed = roles.setting_inputs(search.best) | roles.matched_scalars(search.best)
+    names = [name for name in fixed if search.best.inputs[name].private]
     names += [name for name, tensor in search.best.inputs.items() if tensor.private and not tensor.size]
     search.attempt(edits.with_fields(search.best, names, private=False))
     for name in _numeric(search.best):

@@ -1,0 +1,103 @@
+"""Triggers of faults unlike the founding ones: they claim what is so, and cover the user's call."""
+
+import numpy as np
+import planted
+import pytest
+
+from opvet._backends import BackendSpec, Worker
+from opvet._check import Checker
+from opvet._diagnose import Casebook
+from opvet._diagnose.gradients import differentiated
+from opvet._program import Layout, Node, Program, Recipe, Ref, Tensor
+
+FAULTS = """
+import torch
+from planted.kernels import plant
+
+@plant("native_layer_norm", when=lambda c: c.x.shape[-1] > 64 and c.x.shape[-1] % 32)
+def tail(c):
+    result, *rest = c.run()
+    result[..., c.x.shape[-1] // 32 * 32 :] = 7
+    return result, *rest
+
+@plant("bmm", when=lambda c: c.x.shape[0] > 1 and not c.mat2.is_contiguous())
+def strides(c):
+    return c.run(mat2=c.mat2.mT.reshape(c.mat2.shape))
+
+@plant("maximum", when=lambda c: c.x.is_floating_point())
+def nan(c):
+    return torch.fmax(c.x, c.other)
+
+@plant("index_add", when=lambda c: c.index.unique().numel() < c.index.numel())
+def repeats(c):
+    c.run()
+    return c.x.index_copy(c.dim, c.index.long(), c.x.index_select(c.dim, c.index) + c.alpha * c.source)
+
+@plant("adaptive_max_pool3d_backward", when=lambda c: not c.self.is_contiguous())
+def scattered(c):
+    return c.run().contiguous().as_strided(c.self.shape, c.self.stride())
+
+for fault in (tail, strides, nan, repeats, scattered):
+    fault.install()
+"""
+
+
+@pytest.fixture(scope="module")
+def checker(tmp_path_factory):
+    path = tmp_path_factory.mktemp("plants") / "faults.py"
+    path.write_text(planted.source("conv_unequal_padding", "depthwise_bias_alone") + FAULTS)
+    with Checker(Worker(BackendSpec.parse("torch:cpu", preloads=[path]))) as checker:
+        yield checker
+
+
+def user(*shape, **fields):
+    return Tensor(
+        shape, "float32", Recipe("normal", sum(shape)).build(shape, "float32"), private=True, **fields
+    )
+
+
+def call(op, outputs=("y",), **args):
+    inputs = {key: arg for key, arg in args.items() if isinstance(arg, Tensor)}
+    node = Node(f"aten.{op}", {key: Ref(key) if key in inputs else arg for key, arg in args.items()}, outputs)
+    return Program("aten", inputs, (node,), outputs[:1])
+
+
+def only_finding(checker, program):
+    outcome, casebook = checker.check(program), Casebook()
+    assert outcome.verdict.faulty
+    casebook.add(program, outcome, ["layer"])
+    while casebook.pending:
+        casebook.diagnose_next(checker, 600)
+    (finding,) = casebook.findings
+    assert finding.nodes == ("layer",)
+    assert finding.trigger.matches(program)
+    return finding
+
+
+CASES = {
+    "normalized_shape % 32 != 0 and input.shape[-1] >= 65": call(
+        "layer_norm", input=user(2, 5, 72), normalized_shape=(72,), weight=user(72)
+    ),
+    "batch >= 2 and other is not contiguous": call(
+        "matmul", self=user(2, 5, 8), other=user(2, 8, 5, layout=Layout.transposed(3))
+    ),
+    "an operand holds NaN": call("maximum", self=user(2), other=Tensor.of(np.float32([1, np.nan]))),
+    "index holds ties": call("index_add", self=user(4), dim=0, index=Tensor.of([1, 1, 3]), source=user(3)),
+}
+
+
+@pytest.mark.parametrize("trigger", CASES)
+def test_a_trigger_holds_the_true_conditions_and_no_others(checker, trigger):
+    assert str(only_finding(checker, CASES[trigger]).trigger) == trigger
+
+
+def test_a_backward_fault_is_told_by_its_forward_call(checker):
+    volume = user(1, 3, 4, 4, 4, layout=Layout.channels_last(5))
+    forward = call("adaptive_max_pool3d", ("y", "places"), self=volume, output_size=(2, 2, 2))
+    trigger = only_finding(checker, differentiated(forward)).trigger
+    assert "grad_outputs" not in str(trigger)
+
+
+def test_a_fault_that_only_shrinking_meets_is_no_finding_of_the_model(checker):
+    layer = call("conv2d", input=user(1, 8, 9, 9), weight=user(8, 1, 3, 3), padding=(1, 2), groups=8)
+    assert "padding is unequal per axis" in str(only_finding(checker, layer).trigger)
