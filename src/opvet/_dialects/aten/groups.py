@@ -146,6 +146,9 @@ def normalises_one_value(node: Node, args: Mapping[str, Any]) -> bool:
     name = stem(node.op).removeprefix("native_")
     if name == "layer_norm":
         return bool(math.prod(args["normalized_shape"]) == 1)
+    if name in ("batch_norm", "instance_norm") and args.get("training", args.get("use_input_stats")):
+        shape = args["input"].shape
+        return bool(math.prod(shape[2:]) == 1 and (name == "instance_norm" or shape[0] == 1))
     groups = args.get("num_groups", args.get("group"))
     return name == "group_norm" and math.prod(args["input"].shape[1:]) == groups
 
