@@ -27,7 +27,8 @@ _BROKEN = re.compile(
 )
 _LACKING = re.compile(
     r"not (yet |currently )?(implemented|supported|available)|unsupported|n[o']t support|only support"
-    r"|could not run|NOT_SUPPORTED|no available kernel|unable to find an engine|(be|expected) (\S+ )?contiguous",
+    r"|could not run|NOT_SUPPORTED|no available kernel|unable to find an engine"
+    r"|(be|expected) (\S+ )?contiguous",
     re.IGNORECASE,
 )
 # Eager mode has no step at which it accepts a program, so a device's own argument checks count as declining.
