@@ -47,7 +47,8 @@ class Tiling:
             if not _same(one.take(rows, grown[0]), more, value.dtype):
                 raise InvalidProgram(f"the rows of {name} depend on one another")
             axes[name] = grown[0]
-        held = [value.dtype for value in (*expected.values.values(), *program.inputs.values())]
+        held = [value.dtype for value in expected.values.values()]
+        held += [tensor.dtype for tensor in program.inputs.values()]
         if any(dtype.startswith(_UNORDERED) for dtype in held):
             raise InvalidProgram("a device cannot hold its values between bounds")
         return Tiling(tile, period, expected, axes)

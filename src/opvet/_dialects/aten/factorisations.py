@@ -107,7 +107,8 @@ class Factorisation:
         size = float(matrix.abs().max())
         try:
             return all(
-                not got.numel() or bool((got - wanted).abs().max() <= room * max(size, wanted.abs().max()))
+                not got.numel()
+                or bool((got - wanted).abs().max() <= room * max(size, float(wanted.abs().max())))
                 for got, wanted in self.products(matrix, args, *factors)
             )
         except RuntimeError:  # pivots that are none

@@ -137,7 +137,7 @@ def _indeterminate_forms(call: Call) -> Masks:
     for place, (result, actual) in enumerate(zip(call.results, call.actual, strict=True)):
         if not isinstance(result, torch.Tensor) or not is_float(result.dtype):
             continue
-        filters = call.name in groups.CONVOLUTIONS or groups.INTERPOLATES.match(call.name)
+        filters = call.name in groups.CONVOLUTIONS or bool(groups.INTERPOLATES.match(call.name))
         filters = filters or call.name.startswith("fft_")
         if filters and not all(operand.isfinite().all() for operand in operands):
             # Transforms spread one such value over a tile, and a tap of weight 0 may be multiplied or not.

@@ -75,10 +75,7 @@ def _as_of(node: Node, opset: int, program: Program) -> Node | None:
             if arg.name not in program.inputs:
                 return None
             values = program.inputs[arg.name].values.ravel().tolist()
-            listed = int(schema.attributes[key].type) in (
-                onnx.AttributeProto.INTS,
-                onnx.AttributeProto.FLOATS,
-            )
+            listed = str(schema.attributes[key].type).endswith("S")  # INTS, FLOATS
             args[key] = tuple(values) if listed or len(values) != 1 else values[0]
         elif arg is None or any(refs_in(arg)):
             if (name := next(formals, None)) is not None:
