@@ -51,6 +51,8 @@ class Call:
             raise LookupError(slot)
         values = np.atleast_1d(dtypes.widen(values).real.astype(np.float64, copy=False))
         axis = roles.axis_of(self.node)
+        if axis is None:  # none is named, and a single element is no row
+            values = np.atleast_1d(values.squeeze())
         return np.moveaxis(values, -1 if axis is None else axis % values.ndim, -1)
 
 
