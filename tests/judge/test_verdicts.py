@@ -162,3 +162,13 @@ def test_the_norm_of_one_value_may_round_its_folded_mean_and_no_more():
     inputs = normal(2, 3) * 3, normal(3)
     assert not verdict(norm, inputs, norm).faulty
     assert verdict(norm, inputs, lambda x, weight: x * weight) is Verdict.WRONG
+
+
+def test_the_mean_of_two_neighbouring_values_may_be_rounded():
+    def rounding(x):
+        centred = x.float() - x.mean(-1, keepdim=True).float()
+        return (centred / (x.float().var(-1, correction=0, keepdim=True) + 1e-5).sqrt()).bfloat16()
+
+    inputs = (torch.tensor([[[2.0, 2.015625], [-1.0, 1.0]]]).bfloat16(),)
+    assert not verdict(F.instance_norm, inputs, rounding).faulty
+    assert verdict(F.instance_norm, inputs, lambda x: -rounding(x)) is Verdict.WRONG

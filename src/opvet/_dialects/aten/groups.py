@@ -141,16 +141,23 @@ def backward_error(node: Node, args: Mapping[str, Any], dtype: torch.dtype) -> f
     return 1 + max(source.shape[2:], default=1) * min(2.0**-23 / torch.finfo(dtype).eps, 1)
 
 
-def normalises_one_value(node: Node, args: Mapping[str, Any]) -> bool:
-    """Whether a mean and a variance are taken of a single element."""
-    name = stem(node.op).removeprefix("native_")
-    if name == "layer_norm":
-        return bool(math.prod(args["normalized_shape"]) == 1)
-    if name in ("batch_norm", "instance_norm") and args.get("training", args.get("use_input_stats")):
-        shape = args["input"].shape
-        return bool(math.prod(shape[2:]) == 1 and (name == "instance_norm" or shape[0] == 1))
-    groups = args.get("num_groups", args.get("group"))
-    return name == "group_norm" and math.prod(args["input"].shape[1:]) == groups
+def statistics_of(node: Node, args: Mapping[str, Any]) -> tuple[int, int, int] | None:
+    """A shape for a normalisation's input in which it takes a mean for each index of the middle axis."""
+    name = stem(node.op)
+    if "norm" not in name or "backward" in name or args.get("input") is None or not args["input"].numel():
+        return None
+    size, (batch, channels, *_) = args["input"].numel(), (*args["input"].shape, 1, 1)
+    if "batch_norm" in name and args.get("training", name.endswith("with_update")):
+        return batch, channels, size // (batch * channels)
+    if "layer_norm" in name:
+        count = size // math.prod(args["normalized_shape"])
+    elif "group_norm" in name:
+        count = batch * args.get("num_groups", args.get("group"))
+    elif args.get("use_input_stats"):
+        count = batch * channels
+    else:
+        return None
+    return 1, count, size // count
 
 
 def terms(node: Node, args: Mapping[str, Any], results: Sequence[Any]) -> int:

@@ -32,6 +32,7 @@ class _Form:
 
 _FORMS: dict[str, list[_Form | None]] = {}  # by call, so that the stock kernel need not run again
 _MOST_FORMS = 4096
+_FEW_VALUES = 3
 
 
 def evaluate(program: Program, noise: Noise | None = None) -> Evaluation:
@@ -143,8 +144,9 @@ class Reference(Interpreter):
             }
             kernels.widen_dtypes(signature(node), wide_args, dtype)
             results = flatten(self.kernel(node, wide_args))
-            if noisy and groups.normalises_one_value(node, args):
-                results[0] = results[0] + self._error_of_folded_mean(node, wide_args)
+            shape = groups.statistics_of(node, args) if noisy else None
+            if shape and shape[0] * shape[2] <= _FEW_VALUES:
+                results[0] = results[0] + self._error_of_mean(node, wide_args, shape, args["input"].dtype)
             if noisy and self.backward and dtype and groups.stem(node.op) == "scaled_dot_product_attention":
                 stored = results[0].detach()
                 error = self._scale(node, stored, dtype) - stored
@@ -166,11 +168,16 @@ class Reference(Interpreter):
                     result.data.copy_(torch.where(result.isnan(), plain[place].detach(), result))
         return wide_args, wide
 
-    def _error_of_folded_mean(self, node: Node, args: dict[str, Any]) -> torch.Tensor:
-        """Kernels compute x·f − mean·f. Where the mean is x itself, noise on x cancels and this does not."""
-        x, weight = args["input"], args.get("weight")
-        held = torch.float64 if self.values[node.args["input"].name].dtype == torch.float64 else torch.float32
-        error = (self._scale(node, x, held) - x) / (args.get("eps", 1e-5) or 1) ** 0.5
+    def _error_of_mean(
+        self, node: Node, args: dict[str, Any], shape: tuple[int, int, int], dtype: torch.dtype
+    ) -> torch.Tensor:
+        """Kernels round a mean on its own. Noise on few values moves their mean along, and hides that."""
+        x, weight = args["input"].reshape(shape), args.get("weight")
+        if shape[0] * shape[2] == 1:  # that mean is exact, but x·f − mean·f is not
+            dtype = torch.promote_types(dtype, torch.float32)
+        variance = x.detach().var((0, 2), correction=0, keepdim=True) + args.get("eps", 1e-5)
+        error = (self._scale(node, x, dtype) - x) * torch.where(variance > 0, variance.rsqrt(), 0)
+        error = error.reshape(args["input"].shape)
         return error if weight is None or not weight.numel() else error * weight.abs().max()
 
     def _scale(self, node: Node, wide: torch.Tensor, dtype: torch.dtype, gain: float = 1) -> torch.Tensor:
