@@ -195,6 +195,32 @@ def test_a_rejected_argument_declines_and_another_error_crashes(workers, tmp_pat
         assert "threw" in run(worker, product, inputs)
 
 
+def test_a_kernels_limit_on_shapes_declines(workers):
+    graph = "(float[1, 1, 1, 1, 1] x) => (float[1, 1, 1, 1, 1] y) { y = LRN <size = 1> (x) }"
+    assert "declined" in run(workers["onnxruntime"], graph, {"x": np.ones((1,) * 5, np.float32)})
+
+
+_LIMITED_WHEN_OPTIMISED = """
+import onnxruntime as ort
+
+stock = ort.InferenceSession.run
+
+def run(session, *arguments):
+    if session.get_session_options().graph_optimization_level != ort.GraphOptimizationLevel.ORT_DISABLE_ALL:
+        raise RuntimeError("shape.NumDimensions() == 4 was false.")
+    return stock(session, *arguments)
+
+ort.InferenceSession.run = run
+"""
+
+
+def test_a_limit_that_only_the_optimised_graph_meets_crashes(tmp_path):
+    preload = tmp_path / "limited.py"
+    preload.write_text(_LIMITED_WHEN_OPTIMISED)
+    with Worker(BackendSpec.parse("onnxruntime", preloads=[str(preload)])) as worker:
+        assert "threw" in run(worker, "(float[1] x) => (float[1] y) { y = Abs(x) }", {"x": np.float32([1])})
+
+
 def test_openvino_states_that_it_narrows_doubles(workers):
     reply = run(
         workers["openvino"], "(double[1] x) => (double[1] y) { y = Add(x, x) }", {"x": np.array([0.1])}

@@ -53,6 +53,8 @@ _NARROWING = (
     ("OpenVINO", "precision", "fp16", "everywhere", "float16"),
     ("CPU", "mlas.enable_gemm_fastmath_arm64_bfloat16", "1", "matrix", "bfloat16"),
 )
+# A kernel's own check that an operand has a rank that it is written for, or is not empty.
+_SHAPE_LIMIT = re.compile(r"(?:(?:NumDimensions\(\)|rank) (?:==|[<>]=?) \d+|[sS]ize(?:\(\))? > 0) was false")
 _TRUTH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 _SMALL = 1 << 16  # bytes of a case for which starting a thread on every core costs more than the run
 # y = Abs(x) on one float, at opset 13.
@@ -143,17 +145,12 @@ class Backend:
         return _Loaded(session, case, options)
 
     def run(self, loaded: _Loaded) -> list[np.ndarray]:
-        session, names = loaded.session, list(loaded.case["outputs"])
-        feed = {name: self._operand(array) for name, array in loaded.case["inputs"]}
-        with onnx_case.declining():
-            if any(output.type in _NARROW_TYPES for output in session.get_outputs()):
-                wrap = self.ort.OrtValue.ortvalue_from_numpy
-                feed = {name: wrap(x) if isinstance(x, np.ndarray) else x for name, x in feed.items()}
-                return [_result(value) for value in session.run_with_ort_values(names, feed)]
-            results = session.run(names, feed)
-        if not all(isinstance(result, (np.ndarray, np.generic)) for result in results):
-            raise NotImplementedError("a result is a sequence, a map or an empty optional")
-        return list(results)
+        try:
+            return self._results(loaded)
+        except Exception as error:
+            if _SHAPE_LIMIT.search(str(error)) and not self._runs_as_written(loaded):
+                raise NotImplementedError(str(error)) from error
+            raise
 
     def precision(self, loaded: _Loaded) -> dict[str, dict[str, str]]:
         stated = {**loaded.options, **loaded.session.get_provider_options().get(self.provider, {})}
@@ -191,6 +188,28 @@ class Backend:
             lines.append(f"assert {self.provider!r} in session.get_providers(), 'fell back to the CPU'")
         lines.append("outputs = session.run(None, inputs)")
         return {"imports": "\n".join(imports), "run": "\n".join(lines)}
+
+    def _results(self, loaded: _Loaded) -> list[np.ndarray]:
+        session, names = loaded.session, list(loaded.case["outputs"])
+        feed = {name: self._operand(array) for name, array in loaded.case["inputs"]}
+        with onnx_case.declining():
+            if any(output.type in _NARROW_TYPES for output in session.get_outputs()):
+                wrap = self.ort.OrtValue.ortvalue_from_numpy
+                feed = {name: wrap(x) if isinstance(x, np.ndarray) else x for name, x in feed.items()}
+                return [_result(value) for value in session.run_with_ort_values(names, feed)]
+            results = session.run(names, feed)
+        if not all(isinstance(result, (np.ndarray, np.generic)) for result in results):
+            raise NotImplementedError("a result is a sequence, a map or an empty optional")
+        return list(results)
+
+    def _runs_as_written(self, loaded: _Loaded) -> bool:
+        """If so, it was the optimiser that chose a kernel whose limits the case is beyond."""
+        options = {**loaded.options, "graph_optimization_level": "ORT_DISABLE_ALL"}
+        try:
+            self._results(self.load(loaded.case, options))
+        except Exception:
+            return False
+        return True
 
     def _find_provider(self, device: str) -> str:
         wanted = device.lower().removesuffix(_SUFFIX.lower())
