@@ -363,4 +363,6 @@ def _spoils_process(error: str) -> bool:
 
 
 def _one_line(text: str) -> str:
-    return " ".join(text.split())[:400]
+    """A runtime's error often ends with its reason, after a long C++ signature."""
+    line = " ".join(text.split())
+    return line if len(line) <= 400 else f"{line[:200]} ... {line[-195:]}"

@@ -87,7 +87,7 @@ class Server:
             return {"threw": _describe_error(error)}
         finally:
             memory.stop_poisoning()
-        reply = {"results": results, "seconds": time.perf_counter() - started}
+        reply: dict[str, Any] = {"results": results, "seconds": time.perf_counter() - started}
         for _ in range(request.get("repeats", 0)):  # for a latency: warm, and without the poison's cost
             started = time.perf_counter()
             adapter.run(loaded)

@@ -146,7 +146,8 @@ def statistics_of(node: Node, args: Mapping[str, Any]) -> tuple[int, int, int] |
     name = stem(node.op)
     if "norm" not in name or "backward" in name or args.get("input") is None or not args["input"].numel():
         return None
-    size, (batch, channels, *_) = args["input"].numel(), (*args["input"].shape, 1, 1)
+    size, shape = args["input"].numel(), [*args["input"].shape, 1, 1]
+    batch, channels = shape[:2]
     if "batch_norm" in name and args.get("training", name.endswith("with_update")):
         return batch, channels, size // (batch * channels)
     if "layer_norm" in name:
