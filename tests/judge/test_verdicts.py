@@ -172,3 +172,15 @@ def test_the_mean_of_two_neighbouring_values_may_be_rounded():
     inputs = (torch.tensor([[[2.0, 2.015625], [-1.0, 1.0]]]).bfloat16(),)
     assert not verdict(F.instance_norm, inputs, rounding).faulty
     assert verdict(F.instance_norm, inputs, lambda x: -rounding(x)) is Verdict.WRONG
+
+
+def test_a_half_gradient_may_overflow_where_its_formula_does_and_nowhere_else():
+    def gradient(top, bottom):
+        bottom = bottom.detach().requires_grad_()
+        result = torch.addcdiv(top, top, bottom, value=0.25)
+        return torch.autograd.grad(result, bottom, torch.ones_like(result))[0]
+
+    inputs = torch.tensor([0.001, 1.0]).half(), torch.tensor([0.0001, 2.0]).half()
+    assert gradient(*inputs)[0].isinf()
+    assert verdict(gradient, inputs, gradient) is Verdict.IMPRECISE
+    assert verdict(gradient, inputs, lambda *args: gradient(*args) * np.inf) is Verdict.WRONG

@@ -88,6 +88,16 @@ class Allowances:
         """After `widen`: False if the reference refused every noisy run, so nothing bounds rounding."""
         return self.exact or self.whole_numbers or bool(self._envelope)
 
+    @property
+    def narrow_backward(self) -> bool:
+        """Whether autograd's formulas run in a half type.
+
+        They cancel and overflow on the way, on every device alike: where the stock kernels lose a
+        value altogether, that is the formula's doing.
+        """
+        narrow = dtypes.float_format(self._expected.narrowest).digits <= 16
+        return narrow and any(node.op == GRADIENT for node in self._program.nodes)
+
     def computed_in(self, dtype: str) -> str:
         """The coarsest type that a result of this dtype may have passed through."""
         kinds = [self._precision.of(dtype, self._any)] if dtypes.is_float(dtype) else []

@@ -199,6 +199,8 @@ def _excused(
     bound = allowances.worst_case(result.name)
     if stock is not None and stock.shape == error.shape:
         own = distance(result.expected.data, dtypes.widen(stock), dtype)
+        if allowances.narrow_backward:
+            flushed = flushed | (error <= 2 * own)
         own = np.where(np.isfinite(own), own, 0)
         bound = np.fmax(bound, 2 * np.fmax(own, row_rms(own)))
     # No excuse covers a NaN for a number, or an error as large as the values round it.
