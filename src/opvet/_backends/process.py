@@ -48,6 +48,7 @@ class Description:
     patience: float = 20.0
     switches: Sequence[Mapping[str, Any]] = ()
     script: Mapping[str, str] = field(default_factory=dict)  # its lines of a `repro.py`
+    host_only: str = ""
 
 
 class Worker:

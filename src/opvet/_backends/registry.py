@@ -21,6 +21,8 @@ _BUILT_IN = {
     "inductor": "pip install torch, and install a C++ compiler",
     "openvino": "pip install openvino",
     "tinygrad": "pip install tinygrad, and install clang",
+    "executorch": "pip install executorch",
+    "migraphx": "install MIGraphX from ROCm, and put /opt/rocm/lib on PYTHONPATH",
 }
 
 

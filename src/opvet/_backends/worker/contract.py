@@ -41,6 +41,8 @@ class Adapter(Protocol):
         - "patience": seconds after which a small case counts as hung.
         - "switches": settings that may cure a fault, each `{"options": {...}}`, with "finer"
           switches to try if it does, and "restart": true if it takes effect only in a new process.
+        - "host_only": for an ATen delegate, an operator of one float tensor that it leaves to the host,
+          such as "aten.erfinv". `opvet backends --check` requires a graph that holds it to be declined.
         """
 
     def load(self, case: Mapping[str, Any], options: Mapping[str, str]) -> Any:

@@ -1,0 +1,42 @@
+"""What one check of an adapter comes to."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..._check import Checker
+from ..._judge import Verdict
+from ..._program import Program
+
+
+class State(enum.Enum):
+    OK = "ok"
+    DECLINED = "declined"  # lawful: such cases will be `unsupported`
+    WARNING = "warning"  # verdicts stand, but a user may be misled
+    FAILED = "FAILED"
+
+
+@dataclass(frozen=True)
+class Result:
+    subject: str
+    state: State = State.OK
+    reason: str = ""
+
+
+def by_any(checker: Checker, subject: str, programs: Iterable[Program]) -> Result:
+    """Each Program tests the same thing through another operator.
+
+    One that passes clears the adapter: what went wrong in another is then a kernel's fault, for a sweep.
+    """
+    failure, refusal = "", ""
+    for program in programs:
+        outcome = checker.check(program)
+        if outcome.verdict is Verdict.OK:
+            return Result(subject)
+        if outcome.verdict.faulty:
+            failure = failure or f"{' + '.join(program.ops)} is {outcome.verdict}: {outcome.reason}"
+        else:
+            refusal = refusal or outcome.reason
+    return Result(subject, State.FAILED, failure) if failure else Result(subject, State.DECLINED, refusal)
