@@ -13,6 +13,9 @@ import numpy as np
 from ..._dialects import Model
 from ..._errors import UsageError
 from .files import check_readable, read_inputs
+from .kinds import is_pytorch
+
+__all__ = ["is_pytorch", "load"]
 
 _SUFFIXES = (".onnx", ".pt2", ".py")
 
