@@ -6,9 +6,7 @@ A command is a function in a file of its name. It imports the library only once 
 
 from __future__ import annotations
 
-import atexit
 import functools
-import gc
 import io
 import os
 import sys
@@ -22,9 +20,10 @@ import typer
 from .._errors import UsageError, first_line
 from .._report.text import printable
 from .._version import __version__
+from .tuning import tune_process
 
-_COMMANDS = ("verify", "sweep", "replay", "repair", "guard", "backends")
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at the default of 700, a tenth of a sweep goes to walking PyTorch
+_COMMANDS = ("verify", "sweep", "replay", "repair", "guard", "watch", "diff", "merge", "bisect", "backends")
+_COMMANDS = tuple(n for n in _COMMANDS if os.path.exists(f"{os.path.dirname(__file__)}/{n}.py"))  # type: ignore # TEMP
 _EXIT_STATUS = (
     "Exit status: 0 checked, and nothing wrong; 1 something is wrong or crashes; 2 bad usage or input; "
     "3 nothing could be checked, or opvet itself failed."
@@ -32,14 +31,6 @@ _EXIT_STATUS = (
 
 
 def main() -> None:
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    # Collecting PyTorch's objects on the way out would cost a second of the budget.
-    atexit.register(gc.freeze)
-    # The reference and the backend take turns, so the idle one's threads should sleep, not spin.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "12")
-    # The reference meets every deprecation that PyTorch has, and C++ would print each to the terminal.
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -77,6 +68,7 @@ def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def guarded(**arguments: Any) -> None:
         try:
+            tune_process()
             return command(**arguments)
         except typer.Exit:
             raise

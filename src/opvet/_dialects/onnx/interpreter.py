@@ -222,9 +222,10 @@ class Run:
         factors = self.noise.factors(values.shape, dtype, step.traits) if self.noise else None
         if factors is None:
             return values
-        if (step.kernel.keeps_whole or Trait.EXACT in step.traits) and values.dtype.kind != "c":
+        keeps_whole = (step.kernel.keeps_whole or Trait.EXACT in step.traits) and values.dtype.kind != "c"
+        if keeps_whole and _may_be_a_mask(unrounded):
             # An error in 1 − mask would be multiplied by the −10³⁸ that hides a token.
-            factors = np.where(np.clip(np.rint(unrounded), -_WHOLE, _WHOLE) == unrounded, 1.0, factors)
+            factors = np.where(_is_small_and_whole(unrounded), 1.0, factors)
         return np.asarray(dtypes.widen(values) * factors)
 
     def _typed(self, returned: Any, settled: Sequence[str | None], step: Step, node: Node) -> list[Typed]:
@@ -251,6 +252,16 @@ class Run:
 
 def _label(node: Node) -> str:
     return f"{node.op} {node.name!r}" if node.name else node.op
+
+
+def _is_small_and_whole(values: np.ndarray) -> np.ndarray:
+    return np.asarray(np.clip(np.rint(values), -_WHOLE, _WHOLE) == values)
+
+
+def _may_be_a_mask(values: np.ndarray) -> bool:
+    """A large tensor goes by a sample: ordinary data has no whole numbers but 0, which noise leaves alone."""
+    sample = values.flat[:: values.size // 4096 | 1]
+    return bool((_is_small_and_whole(sample) & (sample != 0)).any() or _is_small_and_whole(sample).all())
 
 
 def _without_new_nans(noisy: Typed, plain: Typed) -> Typed:

@@ -61,6 +61,7 @@ class _Doubting(Run):
         self._plain = Run(program.opsets)
         self._depth = 0
         self._inner_doubt = False
+        self.met_subnormals = False
         self.masks: dict[str, np.ndarray] = {}  # as later nodes must take them
         self.free: dict[str, np.ndarray] = {}  # without the elements that have only a few choices
         self.choices: dict[str, list[np.ndarray]] = {}
@@ -75,6 +76,9 @@ class _Doubting(Run):
     def node(self, node: Node, scope: Mapping[str, Typed]) -> list[Typed]:
         doubts: list[Doubt] = []
         results = self.apply(node, scope, doubts)
+        self.met_subnormals = self.met_subnormals or any(
+            map(_has_subnormals, (*(scope[name] for name in node.reads), *results))
+        )
         free = [np.zeros(result.data.shape if is_tensor(result) else (), bool) for result in results]
         choices: list[list[np.ndarray]] = [[] for _ in results]
         for doubt in doubts:
@@ -210,10 +214,19 @@ class _Flushing(Run):
         return super().node(node, flushed)
 
 
-def _lawful_runs(program: Program) -> Iterator[Run]:
-    yield _Flushing(program.opsets)
+def _has_subnormals(value: Typed) -> bool:
+    if not is_tensor(value) or not dtypes.is_float(value.dtype):
+        return False
+    size = np.abs(value.data)
+    return bool(((size < dtypes.float_format(value.dtype).smallest_normal) & (size > 0)).any())
+
+
+def _lawful_runs(program: Program, met_subnormals: bool) -> Iterator[Run]:
+    if met_subnormals:
+        yield _Flushing(program.opsets)
     if len(program.nodes) > 1:
-        yield _Habit(program, _late_underflow)
+        if met_subnormals:
+            yield _Habit(program, _late_underflow)
         if {"Div", "Reciprocal", "Pow", "BitCast"} & set(program.ops):
             yield _Habit(program, _other_zero)
 
@@ -222,7 +235,7 @@ def open_elements(program: Program, actual: Mapping[str, np.ndarray]) -> Mapping
     run = _Doubting(program)
     expected = run.program(program)
     choices = {name: list(run.choices.get(name, ())) for name in expected}
-    for other in _lawful_runs(program):
+    for other in _lawful_runs(program, run.met_subnormals):
         with suppress(InvalidProgram, Unclaimed):
             for name, value in other.program(program).items():
                 choices[name].append(value.data)
