@@ -55,5 +55,15 @@ CATALOGUE: tuple[Guard, ...] = (
         when=lambda input: input.numel() >= 2**32,
         remedy=remedies.split,
         source="https://github.com/pytorch/pytorch/issues/181555",
+        confirmed_on="NVIDIA H200, PyTorch 2.11",
+    ),
+    Guard(
+        "cuda-rms-norm-past-2^32",
+        "aten._fused_rms_norm",
+        "cuda",
+        when=lambda input: input.numel() >= 2**32,
+        remedy=remedies.split,
+        source="opvet sweep -b torch:cuda --giant",
+        confirmed_on="NVIDIA H200, PyTorch 2.11",
     ),
 )
