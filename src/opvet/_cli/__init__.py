@@ -24,6 +24,7 @@ from .tuning import tune_process
 
 _COMMANDS = ("verify", "sweep", "replay", "repair", "guard", "watch", "diff", "merge", "bisect", "backends")
 _COMMANDS = tuple(n for n in _COMMANDS if os.path.exists(f"{os.path.dirname(__file__)}/{n}.py"))  # type: ignore # TEMP
+INHERITED = dict(os.environ)  # before opvet adds to it: what a watched script gets
 _EXIT_STATUS = (
     "Exit status: 0 checked, and nothing wrong; 1 something is wrong or crashes; 2 bad usage or input; "
     "3 nothing could be checked, or opvet itself failed."
@@ -44,7 +45,10 @@ def main() -> None:
     )
     app.callback(epilog=_EXIT_STATUS)(_opvet)
     for name in _COMMANDS:
-        app.command(name)(_with_exit_status(getattr(import_module(f"{__name__}.{name}"), name)))
+        module = import_module(f"{__name__}.{name}")
+        parsing = {"allow_interspersed_args": name != "watch"}  # options after a script's name are its own
+        declare = app.command(name, cls=getattr(module, "Command", None), context_settings=parsing)
+        declare(_with_exit_status(getattr(module, name)))
     app(prog_name="opvet")
 
 

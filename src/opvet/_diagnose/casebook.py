@@ -14,6 +14,7 @@ from .._errors import UsageError, first_line
 from .._finding import Finding
 from .._judge import Outcome, Symptom, Verdict
 from .._program import Program
+from .._program.trigger import Trigger
 from .identity import accounts_for, identify, meets, merged, same_fault, unlike, widened
 from .pipeline import NOT_AGAIN, Diagnosis
 
@@ -29,6 +30,8 @@ class Casebook:
     """Any thread may use it. `on_change` is called, with no lock held, after `findings` has changed."""
 
     def __init__(self, on_change: Callable[[], None] = lambda: None) -> None:
+        self.avoided: Sequence[Trigger] = ()  # of faults that are filed elsewhere; shrinking stays clear
+        self.diagnosis: Callable[..., Diagnosis] = Diagnosis  # a sweep journals it, or has it done elsewhere
         self._on_change = on_change
         self._lock = threading.RLock()
         self._diagnosed: dict[str, Finding] = {}
@@ -97,6 +100,19 @@ class Casebook:
                 )
             return list(found.values())
 
+    @property
+    def waiting(self) -> list[Program]:
+        with self._lock:
+            return [case.seen.program for case in self._waiting]
+
+    def refile(self, program: Program, finding: Finding) -> None:
+        """File what an earlier run's diagnosis made of a case that waits."""
+        with self._lock:
+            case = next(case for case in self._waiting if case.seen.program is program)
+            self._waiting.remove(case)
+            self._active.append(case)
+            self._file(case, replace(finding, first_seen=program))
+
     def amend(self, id: str, **fields: Any) -> None:
         """Set fields of a finding, also by an id that it had before it was diagnosed or merged."""
         with self._lock:
@@ -120,8 +136,8 @@ class Casebook:
             if case is None:
                 return None
             others = [finding.trigger for finding in self._diagnosed.values() if finding.trigger]
-        known = [trigger for trigger in others if not meets(trigger, case.seen.program)]
-        diagnosis = Diagnosis(case.seen, case.history, known, checker, one_fault=case.again)
+        known = [trigger for trigger in (*others, *self.avoided) if not meets(trigger, case.seen.program)]
+        diagnosis = self.diagnosis(case.seen, case.history, known, checker, one_fault=case.again)
         deadline, started = checker.deadline, time.monotonic()
         own = checker.deadline = min(deadline, started + seconds)
         try:

@@ -14,7 +14,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -169,17 +168,17 @@ def _write_program(program: Program, arrays: dict[str, Any], most: int = LITERAL
 def _write_tensor(tensor: Tensor, arrays: dict[str, Any], most: int) -> dict[str, Any]:
     entry: dict[str, Any] = {"shape": list(map(int, tensor.shape)), "dtype": tensor.dtype}
     if isinstance(tensor.data, Recipe):
-        entry["recipe"] = {key: write_arg(value) for key, value in asdict(tensor.data).items()}
+        entry["recipe"] = {key: write_arg(value) for key, value in vars(tensor.data).items()}
     if "recipe" not in entry or tensor.tile.size <= most:
         entry["values"] = f"t{len(arrays)}"
         arrays[entry["values"]] = portable(np.asarray(tensor.tile.values, order="C"))
     optional = {
-        "layout": {key: write_arg(value) for key, value in asdict(tensor.layout).items() if value},
+        "layout": {key: write_arg(value) for key, value in vars(tensor.layout).items() if value},
         "constant": bool(tensor.constant),
         "requires_grad": bool(tensor.requires_grad),
         "dynamic": write_arg(tensor.dynamic),
         "private": bool(tensor.private),
-        "repeat": tensor.repeat and asdict(tensor.repeat),
+        "repeat": tensor.repeat and dict(vars(tensor.repeat)),
     }
     return entry | {key: value for key, value in optional.items() if value}
 
