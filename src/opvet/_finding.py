@@ -5,9 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ._judge import Outcome, Verdict
+from ._judge import Mismatch, Outcome, Verdict
 from ._program import Program
 from ._program.trigger import Trigger
+
+
+@dataclass(frozen=True)
+class Releases:
+    """The releases of a package that have a fault, as `opvet bisect` found them."""
+
+    package: str
+    first_faulty: str  # the oldest that was seen to fail
+    last_faulty: str
+    since: str | None = None  # the one after the last that passes; None if no older one was seen to pass
+    fixed_in: str | None = None  # the first later one that was seen to pass
+
+    @property
+    def specifier(self) -> str:
+        """Such as ">=1.17.0,<1.22.0". Releases that could not be tried count as faulty."""
+        ends = ((">=", self.since), ("<", self.fixed_in))
+        return ",".join(test + release for test, release in ends if release)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +44,10 @@ class Finding:
     nodes: tuple[str, ...] = ()  # the nodes of the user's model that meet it
     reaches_output: bool | None = None  # for a model, on the inputs used; None if unknown
     first_seen: Program | None = None  # the case before shrinking; not stored
+    first_mismatch: Mismatch | None = None  # of `first_seen`; not stored
     also_seen: tuple[Program, ...] = ()  # unlike cases that met it; stored without the user's values
     notes: tuple[str, ...] = ()
+    releases: Releases | None = None
 
     @property
     def verdict(self) -> Verdict:

@@ -10,6 +10,7 @@ import textwrap
 from collections.abc import Sequence
 
 from .._dialects.aten.source import literal
+from .._finding import Releases
 from .._program import Program, Tensor
 from .._remedy.aten.plans import Plan
 from .._remedy.aten.rewriting import LAST_RESORT
@@ -64,9 +65,16 @@ def _guard(name: str, plan: Plan, device: str, plug_ins: Sequence[str]) -> list[
             if plan.unprobed
             else _probe(kernel.smallest)
         ),
-        *(f"package={package!r}," for package in plug_ins[:1]),
+        *_releases(kernel.finding.releases, plug_ins),
     ]
     return ["guard.Guard(", *(f"    {field}" for field in fields), "),"]
+
+
+def _releases(bisected: Releases | None, plug_ins: Sequence[str]) -> list[str]:
+    if bisected is None:
+        return [f"package={package!r}," for package in plug_ins[:1]]
+    fields = {"package": bisected.package, "since": bisected.since, "fixed_in": bisected.fixed_in}
+    return [f"{key}={value!r}," for key, value in fields.items() if value]
 
 
 def _when(source: str) -> list[str]:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import json
 import re
+import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
+
 from .._dialects import Precision
 from .._errors import UsageError
-from .._finding import Finding
+from .._finding import Finding, Releases
 from .._judge import Outcome, Symptom, Verdict
 from .._program import store
 from .._program.store import all_typed, typed
@@ -56,6 +59,7 @@ def save_facts(finding: Finding, target: Target, folder: Path, others: Iterable[
         "nodes": finding.nodes,
         "reaches_output": finding.reaches_output,
         "notes": finding.notes,
+        "releases": finding.releases and asdict(finding.releases),
         "backend": {
             "name": target.name,
             "versions": target.versions,
@@ -63,7 +67,7 @@ def save_facts(finding: Finding, target: Target, folder: Path, others: Iterable[
             "options": target.options,
             "preloads": target.preloads,
             "python": target.python,
-            "seal": seal_of(target),
+            "seal": target.seal or seal_of(target),  # code that another run named is not ours to vouch for
         },
         "files": sorted({*_PROGRAM_FILES, *([SEEN_FILE] if seen else []), *others} - {FINDING_FILE}),
     }
@@ -71,6 +75,17 @@ def save_facts(finding: Finding, target: Target, folder: Path, others: Iterable[
     (folder / FINDING_FILE).write_text(text + "\n", encoding="utf-8")
     if seen:
         save_seen(seen, folder)
+
+
+def save_releases(releases: Releases, folder: Path) -> None:
+    """Add the range to a stored finding, in one step, and leave all else as it is. Raises OSError."""
+    document = store.read_document(folder / FINDING_FILE, FORMAT) | {"releases": asdict(releases)}
+    draft = folder / f".{FINDING_FILE}.{secrets.token_hex(4)}"
+    try:
+        draft.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+        draft.replace(folder / FINDING_FILE)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def load_finding(folder: Path) -> tuple[Finding, Target]:
@@ -109,6 +124,7 @@ def load_finding(folder: Path) -> tuple[Finding, Target]:
             neighbour=typed(document["neighbour"], str),
             pattern=typed(document["pattern"], str),
             control=typed(document["control"], str),
+            releases=_releases(document.get("releases")),
         )
         return finding, read_target(document["backend"])
 
@@ -134,6 +150,16 @@ def listed_files(folder: Path) -> list[str]:
     except UsageError:
         return []
     return [*filter(_FILE_NAME.fullmatch, names), FINDING_FILE]
+
+
+def _releases(stored: Mapping[str, Any] | None) -> Releases | None:
+    if stored is None:
+        return None
+    if not _FILE_NAME.fullmatch(stored["package"]):
+        raise ValueError(f"{stored['package']!r} is no package's name")
+    first, last = (str(Version(stored[key])) for key in ("first_faulty", "last_faulty"))
+    since, fixed_in = (str(Version(stored[key])) if stored[key] else None for key in ("since", "fixed_in"))
+    return Releases(stored["package"], first, last, since, fixed_in)
 
 
 def _texts(mapping: object) -> dict[str, str]:
