@@ -49,6 +49,8 @@ class Description:
     switches: Sequence[Mapping[str, Any]] = ()
     script: Mapping[str, str] = field(default_factory=dict)  # its lines of a `repro.py`
     host_only: str = ""
+    lowers: bool = False
+    axes: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 class Worker:

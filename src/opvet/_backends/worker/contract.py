@@ -14,13 +14,16 @@ class Adapter(Protocol):
     An ONNX `case` has "model" (serialised bytes, or the path of the user's own file), "inputs"
     (pairs of name and array) and "outputs" (names). An ATen `case` is described in `aten_case`.
 
-    Three methods are optional:
+    These methods are optional:
 
     - `precision(loaded)`: `{"everywhere": {"float32": "bfloat16"}, "matrix": {...}}`, the narrower
       types that the runtime says it computes this case in.
     - `kernel(loaded)`: `{file name: source}` of the kernels generated for the case just run.
     - `damage(loaded)`: `[symptom, input name]` if the run changed an input or the memory beside it.
       Without it, the worker compares the arrays of an ONNX case before and after.
+    - `left_out(loaded)`: `[node index, reason]` for each node of which a part ran on the host. Such a case
+      can fail, but not pass. An exception of `load` may hold the same as its attribute `left_out`: the
+      nodes for whose sake it declines, so that the rest of a pack can go on.
     """
 
     def __init__(self, device: str, options: Mapping[str, str]) -> None:
@@ -43,6 +46,9 @@ class Adapter(Protocol):
           switches to try if it does, and "restart": true if it takes effect only in a new process.
         - "host_only": for an ATen delegate, an operator of one float tensor that it leaves to the host,
           such as "aten.erfinv". `opvet backends --check` requires a graph that holds it to be declined.
+        - "lowers": whether it exports an ATen case for inference, and hands nodes to a delegate. A sweep then
+          makes weights constants, and leaves out strided inputs and gradients.
+        - "axes": the values of each option that a sweep tries besides the default.
         """
 
     def load(self, case: Mapping[str, Any], options: Mapping[str, str]) -> Any:

@@ -76,7 +76,7 @@ class Server:
         try:
             loaded = adapter.load(case, options)
         except Exception as error:
-            return {"declined": _describe_error(error)}
+            return {"declined": _describe_error(error), "left_out": getattr(error, "left_out", ())}
         memory.poison(case["poison"], case.get("sizes", ()))
         started = time.perf_counter()
         try:
@@ -97,6 +97,8 @@ class Server:
         for name, array, before in watched:
             if array.tobytes() != before:
                 reply["damage"] = ["input changed", name]
+        if hasattr(adapter, "left_out"):
+            reply["left_out"] = adapter.left_out(loaded)
         if hasattr(adapter, "precision"):
             reply["precision"] = adapter.precision(loaded)
         if case["want_kernel"] and hasattr(adapter, "kernel"):
