@@ -24,6 +24,11 @@ def dispatch_key(device: str) -> str | None:
     return key if key in torch._C.DispatchKey.__members__ else "PrivateUse1"
 
 
+def has_kernels(key: str) -> bool:
+    """False for CUDA in a build for the CPU, say."""
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key("aten::empty_strided", key))
+
+
 def is_composite(op: Operator, key: str) -> bool:
     """Whether the device runs `op` as other operators. A kernel put there would break its backward."""
     has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.overload.name())

@@ -7,7 +7,7 @@ import threading
 import warnings
 from dataclasses import dataclass
 
-from ._dispatch import Hook, dispatch_key, is_composite
+from ._dispatch import Hook, dispatch_key, has_kernels, is_composite
 from ._guard import Guard, excused_by_release
 from ._operator import Operator, operator, parameters
 from ._probe import Answer
@@ -96,6 +96,8 @@ def _entry_for(guard: Guard) -> _Entry:
         op = operator(guard.op)
     except LookupError as error:
         return _absent(guard, str(error))
+    if is_composite(op, key) and (guard.source or not has_kernels(key)):
+        return _absent(guard, f"this PyTorch has no {guard.device} kernel for {guard.op}")
     _check(guard, op, key)
     sentry = Sentry(guard, op)
     fitting = (hook for hook in reversed(_hooks) if (hook.op, hook.key) == (op, key))
