@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..._check import Checker
+from ..._errors import InvalidProgram
 from ..._judge import Verdict
 from ..._program import Program
 
@@ -32,7 +33,10 @@ def by_any(checker: Checker, subject: str, programs: Iterable[Program]) -> Resul
     """
     failure, refusal = "", ""
     for program in programs:
-        outcome = checker.check(program)
+        try:
+            outcome = checker.check(program)
+        except InvalidProgram:  # this operator does not take the dtype
+            continue
         if outcome.verdict is Verdict.OK:
             return Result(subject)
         if outcome.verdict.faulty:

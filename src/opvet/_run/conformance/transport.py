@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..._check import Checker
-from ..._program import Layout
+from ..._program import Layout, Tensor
 from ..._program.cut import pack as packed
 from . import samples
 from .result import Result, State, by_any
@@ -29,7 +29,7 @@ _LAYOUTS = {
 }
 
 
-def _round_trip(checker: Checker, subject: str, tensor: samples.Tensor) -> Result:
+def _round_trip(checker: Checker, subject: str, tensor: Tensor) -> Result:
     return by_any(checker, subject, samples.round_trips(checker.backend.dialect, tensor))
 
 
@@ -43,7 +43,19 @@ def _required(result: Result) -> Result:
 def element_types(checker: Checker) -> Iterator[Result]:
     for dtype in samples.DTYPES[checker.backend.dialect]:
         result = _round_trip(checker, dtype, samples.telling(dtype))
+        if result.state is State.FAILED and dtype in ("int64", "uint64"):
+            result = _as_narrowed(checker, dtype, result)
         yield _required(result) if dtype == "float32" else result
+
+
+def _as_narrowed(checker: Checker, dtype: str, failure: Result) -> Result:
+    """Several runtimes hold 64-bit integers in 32 bits, and no adapter can help that."""
+    halved = Tensor.of(samples.telling(dtype.replace("64", "32")).values.astype(dtype))
+    if _round_trip(checker, dtype, halved).state is not State.OK:
+        return failure
+    return Result(
+        dtype, State.WARNING, "only values of 32 bits survive; a sweep will report the rest as wrong"
+    )
 
 
 def shapes(checker: Checker) -> Iterator[Result]:
