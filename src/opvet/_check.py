@@ -133,7 +133,8 @@ class Checker:
                     expected = dialect(program.dialect).evaluate(program)
                 except (InvalidProgram, Unclaimed):
                     continue
-                groups.setdefault(tuple(sorted(program.opsets.items())), []).append((index, expected))
+                alike = (*sorted(program.opsets.items()), *sorted(program.options.items()))
+                groups.setdefault(alike, []).append((index, expected))
         for group in groups.values():
             outcomes.update(self._check_pack(programs, group))
         for index, program in enumerate(programs):
@@ -236,6 +237,17 @@ class Checker:
             for name, value in expected.values.items()
         }
         reply = self._run(packed, Evaluation(values), {})
+        owners = [index for index, _ in group for _ in programs[index].nodes]
+        left_out = {owners[node]: reason for node, reason in reply.get("left_out") or ()}
+        if "declined" in reply and left_out:
+            rest = self._check_pack(programs, [member for member in group if member[0] not in left_out])
+            return rest | {
+                index: self._judge(programs[index], expected, {"declined": left_out[index]})
+                for index, expected in group
+                if index in left_out
+            }
+        if "died" in reply or "hung" in reply:
+            return {}  # halving would cost a new process at every step
         if len(reply.get("results", ())) != len(values) or reply.get("damage"):
             middle = len(group) // 2
             return self._check_pack(programs, group[:middle]) | self._check_pack(programs, group[middle:])
@@ -246,7 +258,7 @@ class Checker:
             actual = {name: next(results) for name in expected.values}
             outcome = judge(programs[index], expected, actual, precision)
             if outcome.verdict is Verdict.OK:
-                passed[index] = outcome
+                passed[index] = _unless_left_out(outcome, left_out.get(index))
         return passed
 
     def _time_left(self) -> float:
@@ -284,7 +296,10 @@ class Checker:
         )
         patience = (self.patience or self.backend.patience) * (1 + len(program.nodes) / 20)
         patience += (program.elements + sum(case["sizes"])) / _ELEMENTS_A_SECOND
-        return {"do": "run", "case": case, **settings}, patience
+        # A stored Program may come from a stranger, or from another backend.
+        own = {key: text for key, text in program.options.items() if text in self.backend.axes.get(key, ())}
+        options = {**own, **settings.get("options", {})}
+        return {"do": "run", "case": case, **settings, "options": options}, patience
 
     def _reply(
         self, program: Program, patience: float, wait: Callable[[float], dict[str, Any]]
@@ -328,6 +343,7 @@ class Checker:
             reason = f"{what} {name} was written to"
             outcome = replace(outcome, verdict=Verdict.WRONG, reason=reason, symptom=symptom)
             outcome = replace(outcome, subject=name, mismatch=None)
+        outcome = _unless_left_out(outcome, next((why for _, why in reply.get("left_out") or ()), None))
         return replace(outcome, seconds=reply["seconds"])
 
     def _ask_witness(self, program: Program, expected: Evaluation) -> Mapping[str, np.ndarray] | None:
@@ -344,6 +360,13 @@ class Checker:
         except (Died, Hung, UsageError):
             return None
         return dict(zip(expected.values, reply["results"], strict=True)) if "results" in reply else None
+
+
+def _unless_left_out(outcome: Outcome, reason: str | None) -> Outcome:
+    """What ran partly on the host can be wrong, but it cannot pass for the delegate."""
+    if reason is None or outcome.verdict.faulty:
+        return outcome
+    return Outcome(Verdict.UNSUPPORTED, _one_line(reason), expected=outcome.expected)
 
 
 def _without_reference(error: Unclaimed) -> Outcome:

@@ -36,7 +36,7 @@ class Sample:
         self.failed = failed
         self.of_values = of_values  # it differs from a failing case in its values alone
         self.untied = False  # it passes only while an extent differs from that of another operand
-        self.calls = [Call(node, program.inputs, program.opsets) for node in program.nodes]
+        self.calls = [Call(node, program.inputs, program) for node in program.nodes]
         self._values: dict[Fact, Any] = {}
 
     def value(self, fact: Fact) -> Any:

@@ -120,7 +120,7 @@ class Lab:
             tuple((name, self._digest(tensor)) for name, tensor in program.inputs.items()),
             repr([(node.op, node.variant, node.args, node.outputs) for node in program.nodes]),
             program.outputs,
-            tuple(program.opsets.items()),
+            (*program.opsets.items(), *program.options.items()),
             tuple(map(self.fingerprint, program.earlier)),
         )
 

@@ -140,6 +140,7 @@ def of_layouts(program: Program, few: bool) -> Probes:
 
 
 def of_flags(program: Program, few: bool) -> Probes:
+    yield from ([edits.without_option(program, key)] for key in program.options)
     settings = roles.setting_inputs(program)
     for name, tensor in program.inputs.items():
         if tensor.constant or (program.dialect == "onnx" and not few and name not in settings):

@@ -24,6 +24,7 @@ def simplicity(program: Program) -> tuple[Any, ...]:
         len(program.earlier),
         len(program.nodes),
         len(program.outputs),
+        len(program.options),
         program.elements,
         sum(len(tensor.shape) + sum(tensor.shape) for tensor in tensors),
         len(args),

@@ -22,6 +22,10 @@ def with_inputs(program: Program, changed: Mapping[str, Tensor]) -> Program:
     return replace(program, inputs={**program.inputs, **changed})
 
 
+def without_option(program: Program, key: str) -> Program:
+    return replace(program, options={other: text for other, text in program.options.items() if other != key})
+
+
 def with_fields(program: Program, names: Iterable[str], **fields: Any) -> Program:
     """These inputs with other fields, such as `layout=Layout()` or `constant=True`."""
     return with_inputs(program, {name: replace(program.inputs[name], **fields) for name in names})

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from . import dtypes, roles
-from .graph import GRADIENT, Arg, Blob, Node, Symbol, refs_in
+from .graph import GRADIENT, Arg, Blob, Node, Program, Symbol, refs_in
 from .layout import Layout
 from .tensor import Tensor
 
@@ -21,9 +21,9 @@ ANY_OPERAND = "an operand"  # what a fact of values speaks of if it names no arg
 class Call:
     """A node with those of its operands that are known."""
 
-    def __init__(self, node: Node, tensors: Mapping[str, Tensor], opsets: Mapping[str, int]) -> None:
+    def __init__(self, node: Node, tensors: Mapping[str, Tensor], program: Program) -> None:
         self.node = node
-        self.opsets = opsets
+        self.opsets, self.options = program.opsets, program.options
         self.operands = {slot: tensors[name] for slot, name in roles.slots(node) if name in tensors}
 
     @cached_property
@@ -211,6 +211,7 @@ def _tiniest(rows: np.ndarray) -> float:
 _STRIDED = "not {arg}.is_contiguous()"
 
 KINDS: Mapping[str, Kind] = {
+    "option": Kind(lambda fact, call: call.options.get(fact.arg, "default"), "{arg}"),
     "role": Kind(_role, "{arg}", "not {arg}"),
     "mixed kinds": Kind(
         lambda _, call: len(set(map(dtypes.is_float, _operand_dtypes(call) - {"bool"}))) > 1,
@@ -311,6 +312,7 @@ def facts_of(call: Call, index: int, defaults: Mapping[str, Arg], settings: froz
         yield from (Fact(kind, slot, node=index) for slot in incoming for kind in (*_OF_LAYOUT, "nan", "inf"))
         return
     yield from (Fact(kind, node=index) for kind in _OF_CALL)
+    yield from (Fact("option", key) for key in call.options)
     if not roles.has_named_extents(node):  # whose operands differ in shape as a matter of course
         yield Fact("broadcasts", node=index)
     names = dict(roles.slots(node))

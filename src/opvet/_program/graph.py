@@ -102,6 +102,7 @@ class Program:
     outputs: tuple[str, ...]
     opsets: Mapping[str, int] = field(default_factory=dict)  # ONNX: version by domain
     earlier: tuple[Program, ...] = ()  # run first in the same process, their results unread
+    options: Mapping[str, str] = field(default_factory=dict)  # its own choices among a backend's `axes`
 
     @property
     def ops(self) -> tuple[str, ...]:

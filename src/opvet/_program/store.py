@@ -162,6 +162,7 @@ def _write_program(program: Program, arrays: dict[str, Any], most: int = LITERAL
         "nodes": [_write_node(node) for node in program.nodes],
         "outputs": program.outputs,
         "earlier": [_write_program(earlier, arrays, most) for earlier in program.earlier],
+        **({"options": dict(program.options)} if program.options else {}),
     }
 
 
@@ -277,6 +278,7 @@ def _read_program(entry: Mapping[str, Any], arrays: _Arrays, depth: int) -> Prog
         all_typed(entry["outputs"], str),
         {domain: typed(version, int) for domain, version in entry["opsets"].items()},
         tuple(_read_program(earlier, arrays, depth + 1) for earlier in entry["earlier"]),
+        {key: typed(value, str) for key, value in entry.get("options", {}).items()},
     )
     _require(all(earlier.dialect == program.dialect for earlier in program.earlier), "it mixes dialects")
     defined = set(program.inputs)

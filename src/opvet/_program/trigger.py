@@ -158,7 +158,7 @@ class Trigger:
         node = program.nodes[index]
         if node.op not in self.ops[step]:
             return False
-        call = Call(node, program.inputs, program.opsets)
+        call = Call(node, program.inputs, program)
         conditions = [condition for condition in self.conditions if condition.fact.node == step]
         unknown = []
         for condition in sorted(conditions, key=lambda condition: KINDS[condition.fact.kind].of_values):
@@ -171,7 +171,7 @@ class Trigger:
             return True
         if trace is None or all(name in program.inputs for name in node.reads):
             return False
-        call = Call(node, trace().operands[index], program.opsets)
+        call = Call(node, trace().operands[index], program)
         try:
             return all(condition.admits(condition.fact.read(call)) for condition in unknown)
         except LookupError:

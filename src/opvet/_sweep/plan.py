@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from .._backends import Description
@@ -15,6 +16,7 @@ from .case import Case, Selection, Source
 from .families import FAMILIES
 from .names import DIALECTS, dtypes_named, operators_named
 from .schedule import interleave
+from .variations import deployed
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,10 @@ class Plan:
     selection: Selection
     sources: Sequence[tuple[float, Source]]  # each with its share of the cases
     notes: tuple[str, ...] = ()
+    fit: Callable[[Iterator[Case]], Iterator[Case]] = iter  # to the form in which the backend gets models
 
     def cases(self) -> Iterator[Case]:
-        return interleave((share, source.cases(self.selection)) for share, source in self.sources)
+        return self.fit(interleave((share, source.cases(self.selection)) for share, source in self.sources))
 
     def operators(self) -> set[str]:
         """Those that it has cases for."""
@@ -69,10 +72,11 @@ def plan(
                 "Choose a backend such as torch:cuda."
             )
         return Plan(selection, [(1.0, giant.source(deadline))], notes)
+    fit = partial(deployed.fitted, backend, selection)
     around = len(names) < len(request.ops)
     if around and not names:
-        return Plan(selection, [(1.0, graphs.source(around))], notes)
+        return Plan(selection, [(1.0, graphs.source(around))], notes, fit)
     alone = not any(next(source.cases(selection), None) for _, source in sources)
     sources.append((2.5, borrowed.installed(dialect, deadline, patient=alone or request.cases is not None)))
     sources.append((3.5 if backend.fuses or around else 0.3, graphs.source(around)))
-    return Plan(selection, sources, notes)
+    return Plan(selection, sources, notes, fit)

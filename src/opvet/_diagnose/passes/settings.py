@@ -89,6 +89,12 @@ def plain_layouts(search: Search) -> None:
             search.attempt(edits.with_inputs(search.best, {name: replace(written_out[name], layout=layout)}))
 
 
+def default_options(search: Search) -> None:
+    """The backend's own choice on each of its axes."""
+    for key in search.best.options:
+        search.attempt(edits.without_option(search.best, key))
+
+
 def plain_flags(search: Search) -> None:
     """Static shapes, inputs in place of constants, and no gradient."""
     fixed = roles.setting_inputs(search.best) | roles.matched_scalars(search.best)
