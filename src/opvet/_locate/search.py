@@ -16,6 +16,7 @@ from .._program import GRADIENT, Program
 from .._program.cut import Trace
 from .narrow import narrow
 from .parts import Parts, backward_case
+from .profile import relative_error
 from .windows import Window, cone, neighbourhood, stretches
 
 _PACK_ELEMENTS = 1 << 22
@@ -49,6 +50,7 @@ class Search:
         self.parts = Parts(trace)
         self.sites: list[Site] = []
         self.alone: dict[int, Verdict] = {}  # by node
+        self.errors: dict[int, float | None] = {}  # by node, alone
         self.judged: set[int] = set()  # alone, or in a window
         self._observer, self._on_site = observer, on_site
         self._usable = set(range(len(self.parts.nodes)))  # those that a window may hold
@@ -155,6 +157,7 @@ class Search:
             elif outcome.expected is None:  # without a reference for it, no window that holds it has one
                 self._usable.discard(index)
             self.alone[index] = outcome.verdict
+            self.errors[index] = relative_error(outcome)
             self._enter(window, program, outcome, checker)
             if outcome.verdict is Verdict.OK and outcome.expected:
                 backward.append((window, backward_case(program, outcome.expected)))

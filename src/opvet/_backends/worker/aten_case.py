@@ -4,11 +4,15 @@ A case has "source", the text of `def model(...)`, and "inputs", one entry for e
 
 - "name" and "values";
 - "strides" and "offset", unless it is contiguous;
-- "requires_grad", "dynamic" (axes) and "written" (the program may change it), where they hold.
+- "constant", "requires_grad", "dynamic" (axes) and "written" (the program may change it), where they hold.
 
 "results" picks, by place, from what `model` returns followed by the inputs. "backward" says whether it
 computes gradients, and "ops" lists its operators. In place of "source", "file" names a user's own model:
 see `user_model`.
+
+Without gradients, each node is one statement of the source, but for those whose indices "silent" lists.
+A backend that lowers may also be sent "whole" (the host may run what the delegate leaves), "fallback" (even
+if that is everything) or "survey" (only say what the delegate leaves).
 """
 
 from __future__ import annotations

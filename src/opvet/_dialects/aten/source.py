@@ -131,6 +131,8 @@ def encode_input(name: str, tensor: Tensor, *, requires_grad: bool, written: boo
         entry |= {"strides": tensor.layout.strides(tensor.shape), "offset": tensor.layout.offset}
     if requires_grad:
         entry["requires_grad"] = True
+    if tensor.constant:
+        entry["constant"] = True
     if tensor.dynamic:
         entry["dynamic"] = tensor.dynamic
     if written:
@@ -156,4 +158,5 @@ def encode(program: Program, expected: Evaluation | None) -> dict[str, Any]:
         "results": [places[name] for name in wanted],
         "backward": any(node.op == GRADIENT for node in program.nodes),
         "ops": program.ops,
+        "silent": [index for index, node in enumerate(program.nodes) if node.op == REQUIRES_GRAD],
     }

@@ -27,24 +27,24 @@ _BAND = 64  # elements after a tensor that a stray write may hit
 _USUAL_NAMES = {"self": "x", "input": "x", "tensors": "x", "inputs": "x", "weight": "w"}
 _SCRIPT_NAMES = """actual attempt buffer ctypes data device error expected faulthandler importlib inside junk
     model np os outputs platform spec specified status subprocess sys tolerance torch wrong
-    chunk_rows repeated window"""
+    chunk_rows repeated window config ct exir execute lowered options partitioners vk"""
 _RESERVED = frozenset([*_SCRIPT_NAMES.split(), *keyword.kwlist, *dir(builtins)])
 _FROM_NUMPY_ONLY = ("uint16", "uint32", "uint64")
 
 
 def steps(finding: Finding, target: Target, attachments: Attachments) -> Steps:
     outcome, wrapper = finding.outcome, target.script["run"]
-    definitions, setup = [], []
+    definitions, setup = _of_the_backend(finding.program, target), []
     for number, earlier in enumerate(finding.program.earlier, 1):
-        before = _Function(earlier, f"earlier_{number}")
+        before = _Function(earlier, f"earlier_{number}", wrapper)
         definitions.append(before.definition)
-        setup += [*before.inputs(attachments), f"{before.call(wrapper)}  # the fault needs this call first"]
-    model = _Function(finding.program, "model")
+        setup += [*before.inputs(attachments), f"{before.call()}  # the fault needs this call first"]
+    model = _Function(finding.program, "model", wrapper)
     definitions.append(model.definition)
     watched = outcome.subject if outcome.symptom is Symptom.STRAY_WRITE else None
     setup += model.inputs(attachments, watched)
-    call = [f"outputs = {model.call(wrapper)}"]
-    if target.name.partition(":")[2] != "cpu":
+    call = [f"outputs = {model.call()}"]
+    if target.name.partition(":")[2] != "cpu" and "definitions" not in target.script:
         if could_pass_by_luck(finding):
             setup += _poisoning(finding)
         if outcome.symptom in (Symptom.THREW, Symptom.HUNG):
@@ -58,6 +58,13 @@ def steps(finding: Finding, target: Target, attachments: Attachments) -> Steps:
     return Steps([text], setup, call, actual, compared, imports)
 
 
+def _of_the_backend(program: Program, target: Target) -> list[str]:
+    """The adapter's own definitions, with its line for each option that the case sets and the user does not."""
+    script = target.script
+    own = [script.get(f"{key}={text}") for key, text in program.options.items() if key not in target.options]
+    return [f"{text}\n" for text in ("\n".join(filter(None, own)), script.get("definitions")) if text]
+
+
 def tidy_names(program: Program) -> Callable[[str], str]:
     """The names that a person would choose, and that the rest of the script does not use."""
     return role_names(program, lambda role: _USUAL_NAMES.get(role, role.lower()), _RESERVED)
@@ -66,11 +73,11 @@ def tidy_names(program: Program) -> Callable[[str], str]:
 class _Function:
     """One Program as a function and its inputs."""
 
-    def __init__(self, program: Program, name: str) -> None:
+    def __init__(self, program: Program, name: str, wrapper: str = "model") -> None:
         self._tidy = tidy_names(program)
         self._program = program.renamed(self._tidy)
         self._variables = variables(self._program)
-        self._name = name
+        self._name, self._wrapper = name, wrapper
         source = function_source(self._program, spell=speller(self._program))
         self.definition = source.replace("def model(", f"def {name}(", 1).rstrip()
 
@@ -91,12 +98,19 @@ class _Function:
                 else ""
             )
             lines.append(f"{variable} = {source}{'.requires_grad_()' if name in gradients else ''}{remark}")
-            lines += [f"torch._dynamo.maybe_mark_dynamic({variable}, {axis})" for axis in tensor.dynamic]
+            marked = () if "DYNAMIC" in self._wrapper else tensor.dynamic
+            lines += [f"torch._dynamo.maybe_mark_dynamic({variable}, {axis})" for axis in marked]
         return lines
 
-    def call(self, wrapper: str) -> str:
+    def call(self) -> str:
         arguments = ", ".join(self._variables[name] for name in self._program.inputs)
-        return re.sub(r"\bmodel\b", self._name, wrapper, count=1) + f"({arguments})"
+        inputs = list(enumerate(self._program.inputs.values()))
+        words = {
+            "model": self._name,
+            "CONSTANTS": str([place for place, tensor in inputs if tensor.constant]),
+            "DYNAMIC": str({place: tensor.dynamic for place, tensor in inputs if tensor.dynamic}),
+        }
+        return re.sub(rf"\b({'|'.join(words)})\b", lambda word: words[word[0]], self._wrapper) + f"({arguments})"
 
     def result(self, name: str) -> str:
         name, outputs = self._tidy(name), self._program.outputs

@@ -88,13 +88,14 @@ def assemble(finding: Finding, target: Target, steps: Steps, attachments: Attach
         *([f"sys.exit(1 if {comparison.faulty} else 0)"] if comparison.faulty else []),
     ]
     start = [_COULD_NOT_RUN, *([_IN_A_CHILD] if outcome.symptom is Symptom.DIED else [])]
-    own = (
+    own = [
         line
         for line in target.script["imports"].splitlines()
         if line and line.removeprefix("import ") not in _STANDARD_MODULES
-    )
-    first, *rest = own
-    imports = [*_preloading(target.preloads), "import numpy as np", first, *steps.imports, *rest]
+    ]
+    settings = [line for line in own if line.startswith("os.environ")]  # read when the runtime loads
+    first, *rest = (line for line in own if line not in settings)
+    imports = [*settings, *_preloading(target.preloads), "import numpy as np", first, *steps.imports, *rest]
     constants = [f'data = np.load(os.path.join(HERE, "{DATA_FILE}"))'] if attachments.arrays else []
     if attachments.arrays or any("HERE" in line for line in [*steps.definitions, *main]):
         constants.insert(0, "HERE = os.path.dirname(os.path.abspath(__file__))")

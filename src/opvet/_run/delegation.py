@@ -1,0 +1,50 @@
+"""A model on a backend that hands some of its nodes to a delegate, and keeps the others on the host."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+
+from .._backends import Died, Hung
+from .._check import Checker
+from .._dialects import dialect
+from .._judge import Outcome
+from .._program import Program
+from .session import Session
+
+_LISTED = 6
+
+
+def check_whole(checker: Checker, program: Program) -> Outcome:
+    """A recorded model as it would be deployed: with the nodes that the delegate leaves, on the host."""
+    if not checker.backend.lowers:
+        return checker.check(program)
+    return checker.check(program, original=dialect(program.dialect).encode(program, None) | {"whole": True})
+
+
+def summarise(session: Session, program: Program) -> None:
+    """Say which nodes the delegate takes when it is given the whole model."""
+    checker = session.checker
+    if not checker.backend.lowers:
+        return
+    case = dialect(program.dialect).encode(program, None) | {"survey": True}
+    seconds = min(checker.backend.patience * (1 + len(program.nodes) / 20), checker.deadline - time.monotonic())
+    try:
+        reply = checker.worker.ask({"do": "run", "case": case}, seconds)
+    except (Died, Hung):
+        return
+    if "results" not in reply:
+        session.note(f"It is not known which nodes were delegated: {reply.get('declined', 'no answer')}")
+        return
+    left = {index: reason for index, reason in reply["left_out"]}
+    nodes = program.nodes
+    taken = [node for index, node in enumerate(nodes) if index not in left]
+    session.details.setdefault("model", {})["delegation"] = {
+        "delegated": [node.name for node in taken],
+        "not_delegated": {nodes[index].name: reason for index, reason in left.items()},
+    }
+    for title, part in (("Delegated", taken), ("Not delegated", [nodes[index] for index in left])):
+        ops = Counter(node.op.removeprefix("aten.") for node in part).most_common()
+        listed = ", ".join(f"{count:,} {op}" for op, count in ops[:_LISTED]) + (", ..." * bool(ops[_LISTED:]))
+        if part or title == "Delegated":
+            session.summary.append(f"{title}: {len(part):,} of {len(nodes):,} nodes{listed and f' ({listed})'}.")
