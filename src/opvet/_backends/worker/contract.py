@@ -64,6 +64,8 @@ class Adapter(Protocol):
     def script(self, options: Mapping[str, str]) -> dict[str, str]:
         """Lines for `repro.py` that use only the runtime and NumPy: "imports" and "run".
 
+        The repro imports `os`, `sys` and `platform` itself, and sets `os.environ` ahead of any preload.
+
         ONNX: "run" finds the path `model` and the dict `inputs`, and leaves the list `outputs`.
         ATen: "imports" also sets `device`; "run" is an expression that wraps the function `model`,
         such as `torch.compile(model)`, or just "model".

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 
 import torch
 
+from .torch_devices import empty_cache
+
 
 def free_bytes(device: torch.device) -> int:
     """Raises NotImplementedError if the device does not tell."""
     module = getattr(torch, device.type, None)
-    if hasattr(module, "empty_cache"):
-        module.empty_cache()  # type: ignore[union-attr]
-    if device.type == "mps":
+    empty_cache(device)
+    if hasattr(module, "recommended_max_memory"):  # MPS
         return int(torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory())
     if hasattr(module, "mem_get_info"):
         return int(module.mem_get_info(device)[0])  # type: ignore[union-attr]

@@ -1,20 +1,28 @@
-"""PyTorch's own settings: as `--option` sets them, as they bear on precision, and as a report states them.
+"""PyTorch's own settings: as `--option` sets them, and as they bear on precision.
 
-An option is a path under `torch.backends`, such as `cudnn.allow_tf32=False`.
+An option is a path under `torch.backends`, such as `cudnn.allow_tf32=False`, or under `torch.npu`, which
+keeps its own. A few are environment variables, which `prepare` has set.
 """
 
 from __future__ import annotations
 
 import ast
 import contextlib
-import platform
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from .adapters.prepare import TORCH_VARIABLES
+
 _CONVOLVES = re.compile(r"conv(\dd|_|olution)|lstm|gru|rnn")  # cuDNN's share of the work
+# Each lets float32 products keep 11 digits or so. muDNN's, and the NPU's for convolutions, are on by default.
+_NARROWING = {
+    "xpu": ("mkldnn.allow_tf32",),
+    "musa": ("mudnn.allow_tf32",),
+    "npu": ("npu.conv.allow_hf32", "npu.matmul.allow_hf32"),
+}
 
 
 def parse(text: str) -> Any:
@@ -38,18 +46,27 @@ def owner_of(root: Any, key: str) -> tuple[Any, str] | None:
 
 
 def _path(key: str) -> str:
-    return re.sub(r"^(torch\.)?backends\.", "", key)
+    """From `torch`."""
+    key = re.sub(r"^torch\.", "", key)
+    return key if key.startswith(("backends.", "npu.")) else f"backends.{key}"
+
+
+def _value(key: str) -> Any:
+    found = owner_of(torch, _path(key))
+    return found and getattr(*found)
 
 
 def knows(key: str) -> bool:
-    return owner_of(torch.backends, _path(key)) is not None
+    return key in TORCH_VARIABLES or owner_of(torch, _path(key)) is not None
 
 
 @contextlib.contextmanager
 def _applied(options: Mapping[str, str]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for key, text in options.items():
-            found = owner_of(torch.backends, _path(key))
+            if key in TORCH_VARIABLES:
+                continue
+            found = owner_of(torch, _path(key))
             if found is None:
                 raise ValueError(
                     f"PyTorch has no setting {key!r}. Name one under torch.backends, "
@@ -65,7 +82,13 @@ def applied(options: Mapping[str, str]) -> contextlib.AbstractContextManager[Non
 
 
 def statements(options: Mapping[str, str]) -> list[str]:
-    return [f"torch.backends.{_path(key)} = {parse(text)!r}" for key, text in options.items() if knows(key)]
+    return [
+        f"os.environ[{key!r}] = {text!r}"
+        if key in TORCH_VARIABLES
+        else f"torch.{_path(key)} = {parse(text)!r}"
+        for key, text in options.items()
+        if knows(key)
+    ]
 
 
 def _float32_mode(*path: str) -> str:
@@ -89,15 +112,17 @@ def precision(device: torch.device, ops: Sequence[str]) -> dict[str, Any]:
             modes.append(_float32_mode("cudnn", "conv"))
     elif device.type in ("cpu", "xpu"):
         modes = [_float32_mode("mkldnn", kind) for kind in ("matmul", "conv")[: 1 + convolves]]
-    else:  # torch_musa's muDNN has a flag like cuDNN's
-        modes = ["tf32" if getattr(getattr(torch.backends, "mudnn", None), "allow_tf32", False) else ""]
+    else:
+        modes = []
+    flags = _NARROWING.get(device.type, ())
+    modes += ["tf32" for key in flags if (convolves or ".conv." not in key) and _value(key)]
     if not any(modes):
         return {}
     return {"matrix": dict.fromkeys(("float32", "complex64"), "bfloat16" if "bf16" in modes else "tfloat32")}
 
 
 def switches(device: torch.device) -> list[dict[str, Any]]:
-    keys = {
+    keys: dict[str, Sequence[str]] = {
         "cpu": ["mkldnn.enabled"],
         "cuda": [
             "cudnn.allow_tf32",
@@ -106,26 +131,8 @@ def switches(device: torch.device) -> list[dict[str, Any]]:
             "cuda.matmul.allow_bf16_reduced_precision_reduction",
             "cudnn.enabled",
         ],
-        "musa": ["mudnn.allow_tf32"],
+        **_NARROWING,
     }
+    if device.type == "mps":  # Metal's own kernels for matrix products, in place of MPSGraph's
+        return [{"options": {"PYTORCH_MPS_PREFER_METAL": "1"}, "restart": True}]
     return [{"options": {key: "False"}} for key in keys.get(device.type, ()) if knows(key)]
-
-
-def environment(device: torch.device) -> dict[str, str]:
-    facts = {"cpu": f"{_processor()} ({torch.backends.cpu.get_cpu_capability()})"}
-    module: Any = getattr(torch, device.type, None)
-    if device.type != "cpu":
-        with contextlib.suppress(Exception):
-            facts["device"] = str(module.get_device_name(device))
-    if device.type == "cuda":
-        facts["toolkit"] = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-        facts["cudnn"] = str(torch.backends.cudnn.version())
-        with contextlib.suppress(OSError, IndexError), open("/proc/driver/nvidia/version") as file:
-            facts["driver"] = re.findall(r"\d+\.\d+(?:\.\d+)?", file.readline())[0]
-    return facts
-
-
-def _processor() -> str:
-    with contextlib.suppress(OSError, IndexError), open("/proc/cpuinfo") as file:
-        return str(re.findall(r"model name\s*:\s*(.*)", file.read())[0])
-    return platform.processor() or platform.machine()

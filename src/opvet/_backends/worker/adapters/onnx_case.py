@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import difflib
-import platform
 import re
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from .. import wire
+from ..host import processor as processor
 
 _REFUSAL = re.compile(
     r"not[ _](yet |currently )?(support|implement)|n't (yet )?support|unsupported|unimplemented|no support"
@@ -39,14 +39,6 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(word.lower(), by_lower, 1)
     return f" Did you mean {by_lower[nearest[0]]}?" if nearest else ""
-
-
-def processor() -> str:
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
-        for line in lines:
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
 
 
 def bits_of(dtype: str) -> int:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import wire
+from .. import host, wire
 from . import onnx_case, ort_optimizers
 
 _CPU, _SUFFIX = "CPUExecutionProvider", "ExecutionProvider"
@@ -26,6 +26,10 @@ _PACKAGES = {
     "openvino": "onnxruntime-openvino",
     "qnn": "onnxruntime-qnn",
     "webgpu": "onnxruntime-ep-webgpu",
+}
+_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
+_NEEDS = {
+    "WebGpu": f" Without a GPU, it needs a recent lavapipe (conda-forge's mesa-lavapipe) and {_SOFTWARE}=1."
 }
 _NARROW = {  # the types that NumPy lacks: ONNX's number for each
     "bfloat16": 16,
@@ -105,6 +109,8 @@ class Backend:
         switches = ort_optimizers.switches(self.optimizers, self.options)
         if self.name == "CUDA":
             switches.append({"options": {"use_tf32": "0"}})
+        if self.name == "WebGpu":
+            switches.append({"options": {"preferredLayout": "NCHW"}})
         versions = {"onnxruntime": self.ort.__version__}
         if self.plug_in:
             from importlib.metadata import version
@@ -114,7 +120,7 @@ class Backend:
             "dialect": "onnx",
             "device": self.name.lower(),
             "versions": versions,
-            "environment": {"provider": self.provider, "cpu": onnx_case.processor()},
+            "environment": {"provider": self.provider, "cpu": host.processor()},
             "fuses": True,
             "pack": 1 if self.provider == _CPU else 16,
             "patience": 10.0 if self.provider == _CPU else 120.0,
@@ -165,6 +171,8 @@ class Backend:
         lines = [f"options.{key} = {_source(value)}" for key, value in settings.attributes.items()]
         lines += [f"options.add_session_config_entry{entry!r}" for entry in settings.entries.items()]
         imports = ["import onnxruntime as ort"]
+        if self.name == "WebGpu" and _SOFTWARE in os.environ:
+            imports[:0] = ["import os", f"os.environ.setdefault({_SOFTWARE!r}, {os.environ[_SOFTWARE]!r})"]
         if self.preloads_libraries:
             lines.append("ort.preload_dlls()")
         if self.plug_in:
@@ -258,6 +266,11 @@ class Backend:
                     "SessionOptions, a session entry such as session.disable_prepacking, "
                     "disabled_optimizers, or an option of a provider other than the CPU's."
                 )
+        for key in settings.provider if self.name == "WebGpu" else ():
+            if not self._mentions(f".{key}"):
+                raise ValueError(
+                    f"--option {key} is no option of WebGPU. Its webgpu_provider_options.h lists them."
+                )
         for name in settings.disabled:
             newer_rule = re.fullmatch(r"\w+(Fusion|Elimination|Rewrite)", name) and self._mentions(name)
             if name not in self.optimizers and not newer_rule:
@@ -274,11 +287,15 @@ class Backend:
                 self._session(_PROBE, settings, self.provider)
         except Exception as error:
             cure = "each --option" if self.provider == _CPU else "the device, its driver and each --option"
-            raise RuntimeError(f"{' '.join(str(error).split())[:400].rstrip('.')}. Check {cure}.") from error
+            said = " ".join(str(error).split()).rstrip(".")  # the reason follows a long C++ signature
+            said = said if len(said) < 300 else f"... {said[-200:].partition(' ')[2]}"
+            raise RuntimeError(f"{said}. Check {cure}.{_NEEDS.get(self.name, '')}") from error
 
     def _mentions(self, word: str) -> bool:
         """Whether the runtime's library holds this text. No call lists its keys or its rules."""
         path = self.ort.capi.onnxruntime_pybind11_state.__file__
+        if self.plug_in and word.startswith("."):  # the end of one of the provider's keys
+            path = importlib.import_module(self.plug_in).get_library_path()
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library:
             return library.find(word.encode() + b"\0") >= 0
 

@@ -6,6 +6,7 @@ import importlib
 import importlib.metadata
 import os
 import re
+import sys
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import wire
-from . import onnx_case
+from .. import host, wire
+from . import onnx_case, tinygrad_devices
 
 # Kernels are cached by only some settings, and others are read once: those need a new process.
 _SWITCHES = (
@@ -30,11 +31,8 @@ _SWITCHES = (
     ("NO_MEMORY_PLANNER", "1", True),
 )
 _NO_COMPUTE = ("NULL", "DISK", "NPY", "TINYFS")
-_NEEDS = {
-    "CPU": "Install clang",
-    "CL": "Install an OpenCL driver",
-    "WEBGPU": "Install dawn-python and a Vulkan driver, and set WEBGPU_PATH",
-}
+# A device's own limits, such as WebGPU's on the buffers of one kernel.
+_LIMIT = re.compile(r"exceeds? the max|larger than the max|local size .* bigger than|OUT_OF_RESOURCES", re.I)
 
 
 @dataclass
@@ -64,19 +62,25 @@ class Backend:
                     f"--option {key}: tinygrad reads no such variable."
                     f"{onnx_case.suggestion(key, self.variables) or ' Its docs/env_vars.md lists them.'}"
                 )
-        self.device = self._open(device.upper())
+        self.device = self._open(tinygrad_devices.variables(device).get("DEV", ""))
+        self.kind = self.device.partition(":")[0]
+        self.name = (device or self.device).lower()  # with the renderer, if one was named
 
     def describe(self) -> dict[str, Any]:
         try:
             version = importlib.metadata.version("tinygrad")
         except importlib.metadata.PackageNotFoundError:
             version = "unknown"
-        renderer = type(self.tg.Device[self.device].renderer).__name__
+        device = self.tg.Device[self.device]
+        hardware = {
+            "renderer": type(device.renderer).__name__,
+            **tinygrad_devices.hardware(self.kind, device),
+        }
         return {
             "dialect": "onnx",
-            "device": self.device.lower(),
+            "device": self.name,
             "versions": {"tinygrad": version},
-            "environment": {"renderer": renderer, "cpu": onnx_case.processor()},
+            "environment": {**hardware, "cpu": host.processor()},
             "fuses": True,
             "patience": 60.0,
             "switches": [
@@ -109,7 +113,12 @@ class Backend:
         if loaded.case.get("want_kernel"):
             self._programs().clear()  # so that it holds just this case's kernels afterwards
         with self._context(loaded.options), onnx_case.declining():
-            return [self._result(output) for output in outputs]
+            try:
+                return [self._result(output) for output in outputs]
+            except RuntimeError as error:
+                if _LIMIT.search(str(error)):
+                    raise NotImplementedError(str(error)) from error
+                raise
 
     def precision(self, loaded: _Loaded) -> dict[str, dict[str, str]]:
         def is_on(key: str) -> bool:
@@ -123,15 +132,16 @@ class Backend:
         return stated
 
     def kernel(self, loaded: _Loaded) -> dict[str, str]:
-        suffixes = {"CPU": "c", "CL": "cl", "GPU": "cl", "METAL": "metal", "CUDA": "cu", "WEBGPU": "wgsl"}
-        name = f"kernel.{suffixes.get(self.device.partition(':')[0], 'txt')}"
+        name = f"kernel.{tinygrad_devices.SUFFIXES.get(self.kind, 'txt')}"
         sources = dict.fromkeys(_source(program).strip() for program in self._programs().values())
         return {name: "\n\n".join(sources) + "\n"} if any(sources) else {}
 
     def script(self, options: Mapping[str, str]) -> dict[str, str]:
         variables = {"DEV": os.environ.get("DEV") or self.device, **options}
+        dawn = tinygrad_devices.FIND_DAWN if self.kind == "WEBGPU" else ""
         return {
-            "imports": f"import os\n\nos.environ.update({variables!r})\n"
+            "imports": f"import importlib.util\nimport os\nimport platform\nimport sys\n\n"
+            f"os.environ.update({variables!r})\n{dawn}"
             "try:\n    from tinygrad.nn.onnx import OnnxRunner\n"
             "except ImportError:  # tinygrad 0.11\n    from tinygrad.frontend.onnx import OnnxRunner",
             "run": "outputs = [result.numpy() for result in OnnxRunner(model)(inputs).values()]",
@@ -149,11 +159,13 @@ class Backend:
         if wanted and kind not in known:
             guess = onnx_case.suggestion(kind, known)
             raise ValueError(f"tinygrad computes on no device {kind}.{guess} Choose from {', '.join(known)}.")
+        if kind == "METAL" and sys.platform != "darwin":
+            raise RuntimeError(f"this system has no Metal. {tinygrad_devices.NEEDS[kind]}.")
         try:
             device = str(self.tg.Device.DEFAULT)
             (self.tg.Tensor(np.ones(2, np.float32)) + 1).numpy()
         except Exception as error:
-            cure = _NEEDS.get(kind or "CPU", "Check the device and its driver")
+            cure = tinygrad_devices.NEEDS.get(kind or "CPU", "Check the device and its driver")
             said = " ".join(f"{type(error).__name__}: {error}".split())[:300]
             raise RuntimeError(f"tinygrad cannot run on {kind or 'any device'} ({said}). {cure}.") from error
         if wanted and device.partition(":")[0] != kind:

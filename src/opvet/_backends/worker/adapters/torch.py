@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
-import os
 import re
-import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-# Read when PyTorch loads. With it on, an operator that MPS lacks would pass on the CPU.
-os.environ["PYTORCH_ENABLE_MPS_FALLBACK"] = "0"
-
 import numpy as np
 import torch
 
-from .. import aten_case, giant, torch_settings, user_model
+from .. import aten_case, giant, torch_devices, torch_settings, user_model, wire
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 _BROKEN = re.compile(
@@ -28,7 +22,8 @@ _BROKEN = re.compile(
 _LACKING = re.compile(
     r"not (yet |currently )?(implemented|supported|available)|unsupported|n[o']t support|only support"
     r"|could not run|NOT_SUPPORTED|no available kernel|unable to find an engine"
-    r"|(be|expected) (\S+ )?contiguous",
+    r"|(be|expected) (\S+ )?contiguous|not have support"
+    r"|create function state object",  # how MPS says that it has no Metal kernel for these dtypes
     re.IGNORECASE,
 )
 # Eager mode has no step at which it accepts a program, so a device's own argument checks count as declining.
@@ -36,6 +31,7 @@ _REFUSED = re.compile(
     r"expect|must|require|only|cannot|can't|invalid|should|needs to|exceed|too (large|many)", re.IGNORECASE
 )
 _FELL_BACK = r".*fall(ing)? ?back.* (to|on) (run on )?(the )?CPU"
+_RUNS_A_CACHE = 512  # a sweep's sizes seldom repeat, and on MPS their cached blocks take the host's memory
 
 
 @dataclass
@@ -51,13 +47,16 @@ class Loaded:
 class Backend:
     def __init__(self, device: str, options: Mapping[str, str]) -> None:
         self.name = device or "cpu"
-        self.plug_in = _import_plug_in(self.name.partition(":")[0])
-        self.device = _find_device(self.name)
-        self.module: Any = getattr(torch, self.device.type, None)
+        self.plug_in = torch_devices.import_plug_in(self.name.partition(":")[0])
+        self.device = torch_devices.find(self.name)
+        self.runs = 0
         self.options = dict(options)
         with self.settings(options):
             pass
         warnings.simplefilter("ignore")
+        if self.device.type != "cpu":
+            torch_devices.block_fallback(self.device)
+            torch.set_warn_always(True)  # MPS and XPU would warn only of their first fallback
         warnings.filterwarnings("error", _FELL_BACK)
 
     def settings(self, options: Mapping[str, str]) -> contextlib.AbstractContextManager[None]:
@@ -66,9 +65,9 @@ class Backend:
     def describe(self) -> dict[str, Any]:
         versions = {"torch": str(torch.__version__)}
         if self.plug_in:
-            versions[self.plug_in] = str(getattr(sys.modules[self.plug_in], "__version__", "unknown"))
+            versions[self.plug_in] = torch_devices.version_of(self.plug_in)
         with self.settings(self.options):
-            environment = torch_settings.environment(self.device)
+            environment = torch_devices.environment(self.device)
         return {
             "dialect": "aten",
             "device": self.name,
@@ -80,6 +79,11 @@ class Backend:
         }
 
     def load(self, case: Mapping[str, Any], options: Mapping[str, str]) -> Loaded:
+        dtypes = [wire.dtype_name(entry["values"].dtype) for entry in case["inputs"]]
+        torch_devices.refuse_doubles(self.device, dtypes, case.get("source", ""))
+        self.runs += 1
+        if self.runs % _RUNS_A_CACHE == 0:
+            torch_devices.empty_cache(self.device)
         inputs = [aten_case.Placed(entry, self.device, case["poison"]) for entry in case["inputs"]]
         function = self.open_file(case) if "file" in case else self.define(case)
         return Loaded(case, options, function, inputs, {})
@@ -122,6 +126,8 @@ class Backend:
             self._poison(case)
             return [aten_case.to_numpy(result) for result in self._results(loaded, tensors)]
         except Exception as error:
+            if _OUT_OF_MEMORY.search(str(error)):
+                self.runs = -1  # the next case starts with an empty cache
             if self._declines(error, case):
                 raise NotImplementedError(str(error)) from error
             raise
@@ -131,6 +137,7 @@ class Backend:
         with self.settings(loaded.options), torch.set_grad_enabled(case["backward"]):
             loaded.precision = torch_settings.precision(self.device, case["ops"])
             everything = [*self.call(loaded, tensors), *tensors]
+            torch_devices.synchronise(self.device)
         results = [everything[place] for place in case["results"]]
         if any(result.device.type != self.device.type for result in results):
             raise NotImplementedError(f"a result was computed elsewhere than on {self.name}")
@@ -169,44 +176,10 @@ class Backend:
                 torch.full((size,), case["poison"], dtype=torch.uint8, device=self.device)
                 for size in sizes * 2
             ]
+            torch_devices.synchronise(self.device)  # MPS would not hand out a block that is still in use
             del blocks
 
 
 @lru_cache(maxsize=1024)
 def _compiled(source: str) -> Any:
     return compile(source, "<case>", "exec")
-
-
-def _import_plug_in(kind: str) -> str:
-    """Devices outside PyTorch's tree come as `torch_musa`, `torch_npu` and so on."""
-    name = f"torch_{kind}"
-    if kind not in ("cpu", "cuda", "mps", "xpu", "meta") and kind.isidentifier():
-        try:
-            importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            if error.name != name:
-                raise
-    return name if name in sys.modules else ""
-
-
-def _find_device(name: str) -> torch.device:
-    kind = name.partition(":")[0]
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise RuntimeError(
-            f"PyTorch {torch.__version__} knows no device {name!r}. Check the spelling, install the vendor's "
-            f"plug-in (such as torch_{kind}), or name its module with --preload."
-        ) from None
-    cure = "Run where that hardware and a PyTorch built for it are present (see --python), or use the cpu."
-    available = getattr(getattr(torch, kind, None), "is_available", None)
-    if available is not None and not available():
-        raise RuntimeError(f"PyTorch {torch.__version__} finds no {kind} device on this machine. {cure}")
-    try:
-        torch.zeros(1).to(device).cpu()
-    except Exception as error:
-        said = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
-        raise RuntimeError(
-            f"PyTorch {torch.__version__} cannot use the device {name}: {said}. {cure}"
-        ) from None
-    return device

@@ -1,0 +1,181 @@
+"""What differs from one PyTorch device to the next: how it is found, named, waited for and kept honest."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.metadata
+import platform
+import re
+import sys
+from typing import Any
+
+import torch
+
+from .host import processor
+
+_IN_TREE = ("cpu", "cuda", "mps", "xpu", "meta")
+_PLUG_INS = {"hpu": "habana_frameworks.torch"}  # the rest are called torch_<device>
+_NEEDS = {
+    "cuda": "an NVIDIA or AMD GPU, its driver, and a PyTorch built for CUDA or ROCm",
+    "mps": "a Mac with a Metal GPU, and PyTorch's wheel for macOS",
+    "xpu": "an Intel GPU, its driver, and a PyTorch built for XPU",
+    "musa": "a Moore Threads GPU, the MUSA toolkit, and the plug-in torch_musa",
+    "npu": "an Ascend NPU, the CANN toolkit, and the plug-in torch_npu",
+}
+# MPS refuses doubles, and torch_npu makes floats of them with a warning that Python never sees.
+_WITHOUT_DOUBLES = ("mps", "npu")
+_DOUBLES = re.compile(r"\btorch\.(float64|complex128)\b")
+_COMPOSITE = ("ImplicitAutograd", "ExplicitAutograd", "ExplicitAutogradNonFunctional")
+_FEWEST_KERNELS = 100  # of a real device; a simulator has a handful, and runs on its fallback
+_libraries: list[torch.library.Library] = []  # a kernel lasts as long as its library
+
+
+def import_plug_in(kind: str) -> str:
+    """The name of the module that brings a device from outside PyTorch's tree, or ""."""
+    name = _PLUG_INS.get(kind, f"torch_{kind}")
+    if kind not in _IN_TREE and kind.isidentifier():
+        try:
+            importlib.import_module(name)
+        except (Exception, SystemExit) as error:  # torch_npu exits if its toolkit is missing
+            if not (isinstance(error, ModuleNotFoundError) and error.name in (name, name.partition(".")[0])):
+                cure = f"It needs {_NEEDS[kind]}" if kind in _NEEDS else "Check its toolkit and driver"
+                raise RuntimeError(f"{name} does not import ({_said(error)}). {cure}.") from None
+    return name if name in sys.modules else ""
+
+
+def version_of(plug_in: str) -> str:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return str(getattr(sys.modules[plug_in], "__version__", "") or importlib.metadata.version(plug_in))
+    return "unknown"
+
+
+def find(name: str) -> torch.device:
+    """Raises RuntimeError with what is missing."""
+    kind, release = name.partition(":")[0], f"PyTorch {torch.__version__}"
+    needs = _NEEDS.get(kind, "that hardware, and a PyTorch or a plug-in built for it")
+    cure = f"It needs {needs}. --python can name an interpreter that has them."
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        if name not in _NEEDS:
+            cure = (
+                f"Check the spelling, install the vendor's plug-in (such as torch_{kind}), "
+                "or name its module with --preload."
+            )
+        raise RuntimeError(f"{release} knows no device {name!r}. {cure}") from None
+    available = getattr(getattr(torch, kind, None), "is_available", None)
+    if available is not None and not available():
+        raise RuntimeError(f"{release} finds no {kind} device on this machine. {cure}")
+    try:
+        torch.zeros(1).to(device).cpu()
+    except Exception as error:
+        raise RuntimeError(f"{release} cannot use the device {name}: {_said(error)}. {cure}") from None
+    return device
+
+
+def _said(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+def refuse_doubles(device: torch.device, dtypes: list[str], source: str) -> None:
+    if device.type in _WITHOUT_DOUBLES and (_DOUBLES.search(source) or {"float64", "complex128"} & {*dtypes}):
+        raise NotImplementedError(f"{device.type} has no float64")
+
+
+def synchronise(device: torch.device) -> None:
+    """Wait for the device, so that an error of a queued kernel is raised in the case that queued it."""
+    wait = getattr(getattr(torch, device.type, None), "synchronize", None)
+    if wait is not None and device.type != "cpu":
+        wait() if device.type == "mps" or device.index is None else wait(device)
+
+
+def empty_cache(device: torch.device) -> None:
+    release = getattr(getattr(torch, device.type, None), "empty_cache", None)
+    if release is not None:
+        release()
+
+
+def block_fallback(device: torch.device) -> None:
+    """Have each operator that the device would leave to the CPU raise instead.
+
+    torch_npu has no switch for its fallback, and warns of each operator only once.
+    """
+    if device.type in _IN_TREE:
+        return
+    key = torch._C._dispatch_key_for_device(device.type)
+    key = key if key in torch._C.DispatchKey.__members__ else "PrivateUse1"
+    own = set(torch._C._dispatch_get_registrations_for_dispatch_key(key))
+    if len(own) < _FEWEST_KERNELS or not _falls_back(device):
+        return
+    for kind in _COMPOSITE:
+        own.update(torch._C._dispatch_get_registrations_for_dispatch_key(f"Composite{kind}"))
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    for name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
+        if name.startswith("aten::") and name not in own:
+            library.impl(name, _refusal(name, device.type), key)
+
+
+def _refusal(name: str, kind: str) -> Any:
+    def refuse(*_: Any, **__: Any) -> None:
+        raise NotImplementedError(f"{kind} has no kernel for {name}, and would run it on the CPU")
+
+    return refuse
+
+
+def _falls_back(device: torch.device) -> bool:
+    """Whether an operator that has only a CPU kernel runs on the device's tensors."""
+    reached = []
+
+    def kernel(tensor: torch.Tensor) -> torch.Tensor:
+        reached.append(True)
+        return tensor.clone()
+
+    _libraries.append(library := torch.library.Library("opvet_probe", "FRAGMENT"))
+    library.define("host_only(Tensor x) -> Tensor")
+    library.impl("host_only", kernel, "CPU")
+    with contextlib.suppress(Exception):
+        torch.ops.opvet_probe.host_only(torch.zeros(1).to(device))
+    return bool(reached)
+
+
+def environment(device: torch.device) -> dict[str, str]:
+    """Hardware, driver and toolkit, as far as the device tells."""
+    module: Any = getattr(torch, device.type, None)
+    backends: Any = torch.backends
+    questions: dict[str, dict[str, Any]] = {
+        "cuda": {
+            "toolkit": _cuda_toolkit,
+            "cudnn": lambda: backends.cudnn.version(),
+            "driver": _nvidia_driver,
+        },
+        "mps": {"device": _apple_gpu, "macos": lambda: platform.mac_ver()[0]},
+        "xpu": {"driver": lambda: module.get_device_properties(device).driver_version},
+        "musa": {
+            "toolkit": lambda: f"MUSA {vars(torch.version)['musa']}",
+            "mudnn": lambda: backends.mudnn.version(),
+        },
+        "npu": {"toolkit": lambda: f"CANN {vars(torch.version)['cann']}"},
+    }
+    facts = {"cpu": f"{processor()} ({backends.cpu.get_cpu_capability()})"}
+    for key, ask in {
+        "device": lambda: module.get_device_name(device),
+        **questions.get(device.type, {}),
+    }.items():
+        with contextlib.suppress(Exception):
+            facts[key] = str(ask())
+    return facts
+
+
+def _cuda_toolkit() -> str:
+    return f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+
+
+def _nvidia_driver() -> str:
+    with open("/proc/driver/nvidia/version") as file:
+        return str(re.findall(r"\d+\.\d+(?:\.\d+)?", file.readline())[0])
+
+
+def _apple_gpu() -> str:
+    """Older releases do not name it; on Apple silicon it is part of the processor."""
+    return str(getattr(torch.backends.mps, "get_name", processor)())
