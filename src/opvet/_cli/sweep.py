@@ -2,18 +2,18 @@
 
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .._api import SWEEP_SECONDS, default_backend, split_names
+from .._api import default_backend, split_names
 from .._errors import UsageError
 from .options import Shared, with_shared_options
 
 if TYPE_CHECKING:
     from .._backends import BackendSpec
+    from .._sweep.deal import Shard
     from .._sweep.plan import Request
 
 _LISTED = 5000
@@ -31,9 +31,18 @@ Like = Annotated[
 Giant = Annotated[bool, typer.Option("--giant", help="Check tensors past 2^31 and 2^32 elements instead.")]
 Cases = Annotated[
     int | None,
-    typer.Option("--cases", metavar="N", help="Stop after this many cases, however long they take."),
+    typer.Option("--cases", metavar="N", help="Check a fixed set of N cases, however long they take."),
 ]
 List = Annotated[bool, typer.Option("--list", help=f"Print the first {_LISTED:,} cases, and run none.")]
+ShardOption = Annotated[
+    str | None,
+    typer.Option("--shard", metavar="I/N", help="Check only this part, such as 2/4. See `opvet merge`."),
+]
+Resume = Annotated[bool, typer.Option("--resume", help="Carry on with the sweep in --out, if there is one.")]
+Ray = Annotated[
+    str | None,
+    typer.Option("--ray", metavar="ADDRESS", help="Check on this Ray cluster, with --jobs on each device."),
+]
 
 
 @with_shared_options
@@ -45,22 +54,25 @@ def sweep(
     giant: Giant = False,
     cases: Cases = None,
     list_cases: List = False,
+    shard: ShardOption = None,
+    resume: Resume = False,
+    ray: Ray = None,
 ) -> None:
     """Find the operators that are wrong on a backend.
 
     Runs for 60 seconds unless --time or --cases says otherwise. Without --backend, it checks onnxruntime.
     """
     backend = shared.spec(default_backend(like))
+    from .._run.sweep import Spread
     from .._run.sweep import sweep as run
     from .._sweep.plan import Request
 
     request = Request(_names("--ops", ops), _names("--dtypes", dtypes), like, giant, cases)
+    spread = Spread.parse(shard, resume, ray)
     if list_cases:
-        _list(request, backend, shared.seed)
+        _list(request, backend, shared.seed, spread.shard)
         return
-    if shared.time is None and cases is None:
-        shared = replace(shared, time=SWEEP_SECONDS)
-    shared.run(lambda settings: run(request, settings), backend)
+    shared.run(lambda settings: run(request, settings, spread), backend)
 
 
 def _names(option: str, given: list[str] | None) -> tuple[str, ...]:
@@ -70,13 +82,13 @@ def _names(option: str, given: list[str] | None) -> tuple[str, ...]:
     return names
 
 
-def _list(request: "Request", backend: "BackendSpec", seed: int) -> None:
+def _list(request: "Request", backend: "BackendSpec", seed: int, shard: "Shard | None") -> None:
     from .._report.text import printable
     from .._run.session import Settings
     from .._run.sweep import listing
 
     try:
-        for case, program in listing(request, Settings(backend, seed=seed), request.cases or _LISTED):
+        for case, program in listing(request, Settings(backend, seed=seed), request.cases or _LISTED, shard):
             shapes = " ".join(str(list(tensor.shape)).replace(" ", "") for tensor in program.inputs.values())
             columns = f"{' + '.join(program.ops):<28} {case.dtype:<9} {case.kind.value:<10} {shapes}"
             print(printable(f"{columns}  {case.label}".rstrip()))

@@ -2,48 +2,92 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from itertools import islice
+from dataclasses import dataclass, replace
 
 from .._backends import Description, Worker
 from .._check import Checker, OutOfTime
 from .._errors import UsageError
-from .._judge import Outcome
+from .._fleet.journal import Contents, Ending, Fault, Journal
+from .._fleet.terms import Terms
+from .._judge import Outcome, Symptom
 from .._program import Program
 from .._report.record import Report
+from .._report.target import Target
 from .._sweep.backoff import Backoff
 from .._sweep.case import Case
-from .._sweep.coverage import Coverage
+from .._sweep.deal import Deal, Shard
 from .._sweep.names import dtypes_named
 from .._sweep.plan import Plan, Request, plan
 from .._sweep.timetable import Timetable
-from . import models
+from . import models, resume
+from .docket import Docket
+from .ledger import Checked, Ledger, Refiling
 from .session import Session, Settings
 
-_MOST_IDLE = 20_000  # cases in a row that were skipped or did not exist, before the plan counts as spent
-_IDLE_AN_INVALID_CASE = 10  # as the reference has to run to tell
+_SECONDS = 60.0
 _MOST_PACKED_ELEMENTS = 1 << 20
 
+_Taken = tuple[int, Case, Program]
 
-def sweep(request: Request, settings: Settings) -> Report:
-    """Raises UsageError for bad input. With no limit on seconds or cases, it runs until it is stopped."""
-    _check(request)
-    with Session(settings, "sweep") as session:
+
+@dataclass(frozen=True)
+class Spread:
+    """Which part of a sweep this run is, and where it is done."""
+
+    shard: Shard | None = None
+    resume: bool = False
+    ray: str | None = None  # a cluster's address
+
+    @staticmethod
+    def parse(shard: str | None, resume: bool, ray: str | None) -> Spread:
+        return Spread(None if shard is None else Shard.parse(shard), resume, ray)
+
+
+def sweep(request: Request, settings: Settings, spread: Spread | None = None) -> Report:
+    """Raises UsageError for bad input. With no limit on seconds or cases, it runs for a minute."""
+    spread = spread or Spread()
+    earlier = resume.earlier_run(settings.out) if spread.resume else None
+    shard = spread.shard or Shard()
+    if earlier:
+        request, settings, shard = resume.continued(earlier.terms, request, settings, spread.shard)
+    _check(request, shard)
+    if settings.seconds is None and request.cases is None:
+        settings = replace(settings, seconds=_SECONDS)
+    with Session(settings, "sweep", local=spread.ray is None) as session, contextlib.ExitStack() as stack:
         session.progress("starting")
-        _Sweep(session, _plan(request, session.checker.backend, settings), request.cases).run()
+        journal = stack.enter_context(contextlib.closing(Journal(session.folder, earlier)))
+        if spread.ray is not None:
+            from .cluster import join
+
+            join(session, spread.ray, stack)
+        backend = session.checker.backend
+        planned = _plan(request, backend, settings)
+        target = Target.of(settings.backend, backend)
+        terms = Terms.of(request, settings.seed, shard, settings.seconds, target, backend.dialect)
+        if earlier:
+            resume.require_same(earlier.terms, terms, session.folder)
+        elif spread.resume:
+            session.note(f"{session.folder} held no sweep to resume, so this one began at the start.")
+        journal.begin(terms)
+        _Sweep(session, planned, terms, journal).run(earlier)
     return session.report
 
 
-def listing(request: Request, settings: Settings, count: int) -> Iterator[tuple[Case, Program]]:
-    """The first cases that `sweep` would check on a backend that fails and declines none."""
-    _check(request)
+def listing(
+    request: Request, settings: Settings, count: int, shard: Shard | None = None
+) -> Iterator[tuple[Case, Program]]:
+    """The cases that `sweep` would check of the first `count`, if the reference refused none."""
+    request, shard = replace(request, cases=count), shard or Shard()
+    _check(request, shard)
     with Worker(settings.backend) as worker:
         backend = worker.describe()
-    return islice(_built(_plan(replace(request, cases=count), backend, settings)), count)
+    return _built(Deal(_plan(request, backend, settings), shard, count))
 
 
 def _plan(request: Request, backend: Description, settings: Settings) -> Plan:
@@ -51,56 +95,101 @@ def _plan(request: Request, backend: Description, settings: Settings) -> Plan:
     return plan(request, backend, settings.seed, model.program if model else None, settings.deadline)
 
 
-def _check(request: Request) -> None:
+def _check(request: Request, shard: Shard) -> None:
     dtypes_named(request.dtypes)
     if request.cases is not None and request.cases < 1:
         raise UsageError(f"--cases {request.cases} checks nothing. Give a number from 1.")
+    if not any(shard.quotas(request.cases)):
+        raise UsageError(
+            f"--cases {request.cases} leaves none for shard {shard}. It counts those of all shards."
+        )
 
 
-def _built(planned: Plan) -> Iterator[tuple[Case, Program]]:
-    idle = 0
-    for case in planned.cases():
+def _built(deal: Deal) -> Iterator[tuple[Case, Program]]:
+    while found := deal.take(math.inf):
+        place, case = found
         program = case.build()
-        idle = 0 if program else idle + 1
+        deal.settle(place, valid=program is not None, ran=False)
         if program:
             yield case, program
-        elif idle > _MOST_IDLE:
-            return
 
 
 class _Sweep:
-    """Each worker has a thread, which takes cases from the one plan."""
+    """Each worker has a thread, which takes cases from the one plan.
 
-    def __init__(self, session: Session, planned: Plan, limit: int | None) -> None:
+    A counted sweep skips nothing, since what is worth skipping depends on what else a process has met.
+    """
+
+    def __init__(self, session: Session, planned: Plan, terms: Terms, journal: Journal) -> None:
         self._session = session
         self._plan = planned
-        self._limit = limit
-        self._cases = planned.cases()
-        self._coverage = Coverage()
+        self._journal = journal
+        self._shard = terms.shard
+        self._counted = terms.cases is not None
+        self._total = int(sum(terms.shard.quotas(terms.cases))) if self._counted else None
+        self._deal = Deal(planned, terms.shard, terms.cases)
+        self._ledger = Ledger(session, journal)
+        self._docket = Docket(session, self._ledger, self._frontier if self._counted else None)
         self._backoff = Backoff()
         self._lock = threading.Lock()
-        self._taken = self._done = self._invalid = 0
-        self._failed = False
+        self._hangs = self._failed = False
 
-    def run(self) -> None:
-        checkers = self._session.checkers
+    def run(self, earlier: Contents | None) -> None:
+        session, complete = self._session, False
         try:
-            with ThreadPoolExecutor(len(checkers)) as pool:
-                others = [pool.submit(self._work, checker) for checker in checkers[1:]]
-                self._work(checkers[0])
+            if earlier:
+                self._resume(earlier)
+            session.recall(self._plan.operators)
+            with ThreadPoolExecutor(len(session.checkers)) as pool:
+                others = [pool.submit(self._work, checker) for checker in session.checkers[1:]]
+                self._work(session.checker)
                 for other in others:
                     other.result()
+            self._work(session.checker)  # a case may have come due while this thread was leaving
+            complete = True
+        except OutOfTime:
+            complete = not session.incomplete and session.deadline > -math.inf
+            raise
         finally:
-            self._conclude()
-        if not self._taken:
+            self._conclude(complete)
+        if not self._ledger.cases:
             raise UsageError("No case has these operators in these dtypes. Widen --ops or --dtypes.")
 
-    def _conclude(self) -> None:
-        session, planned = self._session, self._plan.operators()
-        for note in (*self._plan.notes, *(note for _, source in self._plan.sources for note in source.notes)):
-            session.note(note)
-        session.details["coverage"] = self._coverage.as_json(planned)
-        session.summary += self._coverage.summary(planned)
+    def _resume(self, earlier: Contents) -> None:
+        session, results = self._session, earlier.results
+        refiling = Refiling(session, {session.folder: earlier})
+        faults = {event.place: event for event in earlier.events if isinstance(event, Fault)}
+        self._ledger.restore(results)
+        session.summary.append(f"resumed after {self._ledger.cases:,} cases")
+        settled = {place: result.verdict is not None for place, result in results.items()}
+        try:
+            for done, (place, case) in enumerate(self._deal.catch_up(settled, session.deadline)):
+                session.progress("resuming", done, self._ledger.cases)
+                program, verdict = case.build(), results[place].verdict
+                if program is None or verdict is None or program.ops != results[place].ops:
+                    raise resume.other_plan(session.folder)
+                session.witness(program, faults[place].outcome if place in faults else Outcome(verdict))
+                if place in faults and not faults[place].exact:
+                    refiling.programs[place] = program
+        except (OutOfTime, KeyboardInterrupt):
+            self._docket.restore(refiling, earlier.events)
+            raise
+        self._docket.restore(refiling, earlier.events)
+
+    def _conclude(self, complete: bool) -> None:
+        session, plan, journal = self._session, self._plan, self._journal
+        planned = plan.operators()
+        notes = (*plan.notes, *(note for _, source in plan.sources for note in source.notes))
+        self._docket.close()
+        journal.end(Ending(complete, tuple(sorted(planned)), notes))
+        self._ledger.conclude(planned, (*notes, *filter(None, [journal.problem])))
+        if self._shard.count > 1:
+            session.details["shard"] = str(self._shard)
+            session.summary.insert(0, f"shard {self._shard}; `opvet merge` joins it with the others")
+
+    def _frontier(self) -> float:
+        with self._lock:
+            return self._deal.frontier
 
     def _work(self, checker: Checker) -> None:
         try:
@@ -112,72 +201,73 @@ class _Sweep:
             raise
 
     def _check_and_diagnose(self, checker: Checker) -> None:
-        session, casebook = self._session, self._session.casebook
-        timetable = Timetable(time.monotonic(), session.deadline)
+        timetable = Timetable(time.monotonic(), self._session.deadline)
         spent = False
-        while not self._failed and (casebook.pending or not spent):
-            now, serious = time.monotonic(), casebook.pending_serious
-            if now > session.deadline:
-                raise OutOfTime
-            if casebook.pending and (spent or timetable.diagnosis_is_due(now, serious)):
-                session.progress("diagnosing", self._done, self._limit)
-                casebook.diagnose_next(checker, timetable.allowed(serious > 0))
-                timetable.charge(serious > 0, time.monotonic() - now)
-            elif batch := self._take(checker.batch):
+        while not self._failed:
+            if self._docket.diagnose_if_due(checker, timetable, idle=spent):
+                continue
+            if spent:
+                return
+            if batch := self._take(checker.batch):
                 self._check(checker, batch)
             else:
                 spent = True
 
-    def _take(self, count: int) -> list[tuple[Case, Program]]:
+    def _take(self, count: int) -> list[_Taken]:
         """The next cases worth checking; none once the plan is spent."""
-        batch: list[tuple[Case, Program]] = []
+        batch: list[_Taken] = []
         elements = 0
         with self._lock:
-            idle = self._invalid * _IDLE_AN_INVALID_CASE
-            while len(batch) < count and elements < _MOST_PACKED_ELEMENTS and idle < _MOST_IDLE:
-                if time.monotonic() > self._session.deadline:
-                    raise OutOfTime
-                if self._taken == self._limit or (case := next(self._cases, None)) is None:
+            while len(batch) < count and elements < _MOST_PACKED_ELEMENTS:
+                if (found := self._deal.take(self._session.deadline)) is None:
                     break
-                idle += 1
-                if program := self._worth_checking(case):
-                    batch.append((case, program))
+                place, case = found
+                program, excuse = self._worth_checking(case)
+                if program:
+                    batch.append((place, case, program))
                     elements += program.elements
-                    self._taken += 1
-                    idle = 0
+                else:
+                    self._deal.settle(place, valid=False, ran=False)
+                    self._ledger.pass_over(place, excuse)
         return batch
 
-    def _worth_checking(self, case: Case) -> Program | None:
+    def _worth_checking(self, case: Case) -> tuple[Program | None, str]:
+        if self._counted:
+            return case.build(), ""
         if self._backoff.skips(case):
-            self._coverage.skipped["like those that the backend kept refusing"] += 1
-            return None
+            return None, "like those that the backend kept refusing"
         program = case.build()
         if program and self._session.casebook.covering(program):
-            self._coverage.skipped["within a finding's trigger"] += 1
-            return None
-        return program
+            return None, "within a finding's trigger"
+        return program, ""
 
-    def _check(self, checker: Checker, batch: list[tuple[Case, Program]]) -> None:
+    def _check(self, checker: Checker, batch: list[_Taken]) -> None:
+        if self._hangs and (hanging := [taken for taken in batch if self._will_hang(taken[2])]):
+            batch = [taken for taken in batch if taken not in hanging]
+            with checker.impatient(True):
+                self._check_together(checker, hanging)
+        self._check_together(checker, batch)
+        self._session.progress("sweeping", self._ledger.cases, self._total)
+
+    def _will_hang(self, program: Program) -> bool:
+        finding = self._session.casebook.covering(program)
+        return finding is not None and finding.outcome.symptom is Symptom.HUNG
+
+    def _check_together(self, checker: Checker, batch: list[_Taken]) -> None:
         history = checker.history.copy()
-        outcomes = checker.check_all([program for _, program in batch])
-        for (case, program), outcome in zip(batch, outcomes, strict=True):
-            self._enter(case, program, outcome)
+        outcomes = checker.check_all([program for _, _, program in batch])
+        checked = [Checked(*taken, outcome) for taken, outcome in zip(batch, outcomes, strict=True)]
+        self._ledger.enter(checked)
+        for place, _, program, outcome in checked:
             if outcome and outcome.verdict.faulty:
-                self._session.casebook.add(program, outcome, history=tuple(history))
+                self._hangs |= self._counted and outcome.symptom is Symptom.HUNG
+                self._docket.add(place, program, outcome, tuple(history))
             if outcome and outcome.expected and checker.backend.pack == 1:  # it ran before the next one
                 history.extend(
                     one for one in (*program.earlier, program) if one.elements <= _MOST_PACKED_ELEMENTS
                 )
-        self._session.progress("sweeping", self._done, self._limit)
-
-    def _enter(self, case: Case, program: Program, outcome: Outcome | None) -> None:
         with self._lock:
-            if outcome is None:  # the reference refused it, so it was no case
-                self._taken -= 1
-                self._invalid += 1
-                return
-            self._invalid = 0
-            self._done += 1
-            self._session.count(program, outcome)
-            self._coverage.add(case, program, outcome)
-            self._backoff.note(case, outcome)
+            for place, case, _, outcome in checked:
+                self._deal.settle(place, valid=outcome is not None, ran=True)
+                if outcome and not self._counted:
+                    self._backoff.note(case, outcome)

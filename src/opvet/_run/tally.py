@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from .._dialects import Precision
@@ -25,17 +26,20 @@ class Tally:
         self._precision: set[str] = set()
 
     def add(self, program: Program, outcome: Outcome) -> None:
-        verdict, precision = outcome.verdict, outcome.precision
+        self.enter(program.ops, outcome.verdict, outcome.reason, statements(outcome.precision))
+
+    def enter(
+        self, ops: Sequence[str], verdict: Verdict, reason: str, precision: Sequence[str], cases: int = 1
+    ) -> None:
         with self._lock:
-            self._counts[verdict] += 1
+            self._counts[verdict] += cases
             if verdict.judged:
-                self._checked.update(node.op for node in program.nodes)
+                self._checked.update(ops)
             else:
-                reasons = self._unchecked.setdefault((_subject(program), verdict), Counter())
-                room = outcome.reason in reasons or len(reasons) < _REASONS_AN_OPERATOR
-                reasons[outcome.reason if room else "other reasons"] += 1
-            if precision.everywhere or precision.matrix:
-                self._precision.update(_statements(precision))
+                reasons = self._unchecked.setdefault((_subject(ops), verdict), Counter())
+                room = reason in reasons or len(reasons) < _REASONS_AN_OPERATOR
+                reasons[reason if room else "other reasons"] += cases
+            self._precision.update(precision)
 
     def fields(self) -> dict[str, Any]:
         """Its part of a `Report`."""
@@ -53,16 +57,17 @@ class Tally:
             }
 
 
-def _subject(program: Program) -> str:
-    ops = program.ops
+def _subject(ops: Sequence[str]) -> str:
     return " + ".join(ops) if 0 < len(ops) <= _OPERATORS_NAMED else "(a larger graph)"
 
 
-def _statements(precision: Precision) -> list[str]:
+def statements(precision: Precision) -> tuple[str, ...]:
+    if not (precision.everywhere or precision.matrix):
+        return ()
     places = {"": precision.everywhere, " in matrix products and convolutions": precision.matrix}
-    return [
+    return tuple(
         f"{declared} as {held}{place}"
         for place, narrowed in places.items()
         for declared, held in narrowed.items()
         if declared != held
-    ]
+    )

@@ -6,9 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from .._judge import Outcome
-from .._program import Program
-from .case import Case, Kind
+from .._judge import Verdict
+from .case import Kind
 
 _NAMED = 6
 
@@ -20,12 +19,12 @@ class Coverage:
         self._tried: set[str] = set()
         self._kinds: set[Kind] = set()
 
-    def add(self, case: Case, program: Program, outcome: Outcome) -> None:
-        self._kinds.add(case.kind)
-        self._tried.update(program.ops)
-        if outcome.verdict.judged:
-            for op in program.ops:
-                self._judged[op][case.kind] += 1
+    def add(self, ops: Sequence[str], kind: Kind, verdict: Verdict, cases: int = 1) -> None:
+        self._kinds.add(kind)
+        self._tried.update(ops)
+        if verdict.judged:
+            for op in ops:
+                self._judged[op][kind] += cases
 
     def as_json(self, planned: Collection[str]) -> dict[str, Any]:
         """`planned` are the operators that the plan has cases for."""

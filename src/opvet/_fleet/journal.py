@@ -1,0 +1,235 @@
+"""A sweep's finished cases and diagnoses, appended to a file as they come. docs/fleet.md has the format."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import filelock
+
+from .._errors import UsageError, first_line
+from .._finding import Finding
+from .._judge import Outcome, Verdict
+from .._program import Program, store
+from .._program.store import typed
+from .._sweep.case import Kind
+from .codec import decoded, encoded
+from .terms import Terms
+
+FORMAT = 1
+JOURNAL_FILE = "journal.jsonl"
+_OPENING = b'{"opvet journal":'
+_SYNC_SECONDS = 10.0  # what a power cut may cost; a killed process loses nothing
+
+
+@dataclass(frozen=True)
+class Result:
+    """What became of a place in the plan. Many share one, so it is written once."""
+
+    verdict: Verdict | None = None  # None if it was skipped, or held no valid case
+    ops: tuple[str, ...] = ()
+    kind: Kind = Kind.PLAIN
+    reason: str = ""  # for which it was not judged, or skipped
+    precision: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Fault:
+    place: int  # negative for a case that is not the plan's, such as that of a known failure
+    case: str  # as `store.to_text` gives it
+    outcome: Outcome
+    exact: bool = True  # False if other values stand in for private or very many ones
+
+
+@dataclass(frozen=True, eq=False)
+class Diagnosed:
+    """What the diagnosis of one case gave, before it was held against the other findings."""
+
+    place: int
+    finding: Finding
+    cut_short: bool = False  # by the end of the run
+
+
+@dataclass(frozen=True)
+class Ending:
+    complete: bool
+    planned: tuple[str, ...]  # the operators that the plan has cases for
+    notes: tuple[str, ...]
+
+
+@dataclass
+class Contents:
+    terms: Terms
+    results: dict[int, Result] = field(default_factory=dict)  # by place
+    events: list[Fault | Diagnosed] = field(default_factory=list)
+    ending: Ending | None = None  # None if the run was killed, or still goes on
+    numbered: list[Result] = field(default_factory=list)
+    size: int = 0  # in bytes, without a line that a kill tore
+
+
+def read(folder: Path) -> Contents | None:
+    """None if there is no journal, or not a line of one. Raises UsageError."""
+    path = folder / JOURNAL_FILE
+    if not os.path.lexists(path):
+        return None
+    _require_ours(path)
+    with store.reading(path), path.open("rb") as file:
+        first = file.readline()
+        if not first.endswith(b"\n"):
+            return None
+        head = json.loads(first)
+        if typed(head["opvet journal"], int) > FORMAT:
+            raise UsageError(f"{path} is in a later format than this opvet reads. Upgrade opvet.")
+        contents = Contents(decoded(head["terms"], Terms), size=len(first))
+        for line in file:
+            if line.endswith(b"\n"):
+                _take(typed(json.loads(line), dict), contents)
+                contents.size += len(line)
+        return contents
+
+
+def program_of(fault: Fault) -> Program:
+    """Call it inside `store.reading`."""
+    return decoded(fault.case, Program)
+
+
+def _take(line: dict[str, Any], contents: Contents) -> None:
+    contents.numbered += [decoded(entry, Result) for entry in line.get("results", ())]
+    for place, number in line.get("cases", ()):
+        contents.results[typed(place, int)] = contents.numbered[number]
+    contents.events += [decoded(entry, Fault) for entry in line.get("faults", ())]
+    if "diagnosed" in line:
+        contents.events.append(decoded(line["diagnosed"], Diagnosed))
+    contents.ending = decoded(line["ending"], Ending) if "ending" in line else None
+
+
+def _require_ours(path: Path) -> None:
+    with store.reading(path):
+        if path.is_file() and not path.is_symlink():
+            with path.open("rb") as file:
+                if _OPENING.startswith(file.read(len(_OPENING))):
+                    return
+    raise UsageError(f"{path} is no journal that opvet wrote, and is left alone. Name another folder.")
+
+
+class Journal:
+    """Any thread may write. The folder is first touched when a case has been checked.
+
+    If writing fails, the run goes on without it, and `problem` says so.
+    """
+
+    def __init__(self, folder: Path, earlier: Contents | None) -> None:
+        """It goes on from `earlier`, or replaces what is there. Raises UsageError if that is in use."""
+        self.problem = ""
+        self._path = folder.absolute() / JOURNAL_FILE
+        self._owner = filelock.FileLock(self._path.with_name(".journal.lock"), 0, thread_local=False)
+        self._lock = threading.Lock()
+        self._file: IO[bytes] | None = None
+        self._stopped = False  # for good, as a later line might refer to the one that is missing
+        self._unwritten: list[bytes] = []
+        self._numbers = {result: number for number, result in enumerate(earlier.numbered if earlier else ())}
+        self._kept = earlier.size if earlier else 0
+        self._synced = time.monotonic()
+        if os.path.lexists(self._path):
+            _require_ours(self._path)
+            self._claim()
+
+    def begin(self, terms: Terms) -> None:
+        if not self._kept:
+            self._unwritten.append(_line({"opvet journal": FORMAT, "terms": encoded(terms)}))
+
+    def add_cases(self, cases: Sequence[tuple[int, Result]], faults: Sequence[Fault] = ()) -> None:
+        """Places with their results. All are kept, or none."""
+        with self._writing() as line:
+            rows = line["cases"] = []
+            for place, result in cases:
+                if (number := self._numbers.get(result)) is None:
+                    number = self._numbers[result] = len(self._numbers)
+                    line.setdefault("results", []).append(encoded(result))
+                rows.append((place, number))
+            if faults:
+                line["faults"] = [encoded(fault) for fault in faults]
+            if self._file is None and any(result.verdict for _, result in cases):
+                self._open()
+
+    def add_diagnosed(self, diagnosed: Diagnosed) -> None:
+        with self._writing() as line:
+            line["diagnosed"] = encoded(diagnosed)
+
+    def end(self, ending: Ending) -> None:
+        with self._writing() as line:
+            line["ending"] = encoded(ending)
+
+    def close(self) -> None:
+        with self._lock:
+            self._stopped = True
+            if self._file:
+                self._file.close()
+            self._owner.release()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[dict[str, Any]]:
+        line: dict[str, Any] = {}
+        with self._lock:
+            try:
+                yield line
+                if not self._stopped:
+                    self._unwritten.append(_line(line))
+                    self._flush()
+            except UsageError:
+                raise
+            except KeyboardInterrupt:
+                self._stopped = True
+                raise
+            except Exception as error:
+                self._stopped = True
+                self.problem = self.problem or (
+                    f"The journal ends early ({first_line(error)}), so --resume would repeat the cases "
+                    "after that, and a merge would lack them."
+                )
+
+    def _claim(self) -> None:
+        try:
+            self._owner.acquire()
+        except filelock.Timeout:
+            raise UsageError(
+                f"Another sweep is still writing to {self._path.parent}. Stop it, or name another --out."
+            ) from None
+        except (OSError, NotImplementedError):  # some network file systems have no locks
+            pass
+
+    def _open(self) -> None:
+        if self._stopped:
+            return
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        if not self._owner.is_locked:
+            self._claim()
+        self._file = self._path.open("ab", buffering=0)
+        self._file.truncate(self._kept)
+
+    def _flush(self) -> None:
+        if self._file is None and self._kept:
+            self._open()
+        if self._file is None:
+            return
+        data = memoryview(b"".join(self._unwritten))
+        self._unwritten.clear()
+        while data:
+            data = data[self._file.write(data) :]
+        if time.monotonic() > self._synced + _SYNC_SECONDS:
+            os.fsync(self._file.fileno())
+            self._synced = time.monotonic()
+
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+
+
+def _line(document: dict[str, Any]) -> bytes:
+    return _ENCODER.encode(document).encode() + b"\n"

@@ -1,0 +1,191 @@
+"""A sweep's accounts: what became of each case goes into the report and the journal, and comes back."""
+
+from __future__ import annotations
+
+import threading
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from .._diagnose.identity import accounts_for, meets, unlike, widened
+from .._finding import Finding
+from .._fleet.journal import JOURNAL_FILE, Contents, Diagnosed, Fault, Journal, Result, program_of
+from .._judge import Outcome
+from .._program import Program, Recipe, store
+from .._report.seen import _anonymous as anonymous
+from .._sweep.case import Case
+from .._sweep.coverage import Coverage
+from .session import Session
+from .tally import statements
+
+_NO_CASE = Result()
+_MOST_LITERALS = 1 << 16  # in one input of a faulty case
+_MOST_KEPT = 1 << 18  # elements of a case that is written with its results
+
+
+class Checked(NamedTuple):
+    place: int
+    case: Case
+    program: Program
+    outcome: Outcome | None  # None if the reference refused it, so that it was no case
+
+
+class Ledger:
+    """Any thread may use it."""
+
+    def __init__(self, session: Session, journal: Journal | None = None) -> None:
+        self.cases = 0
+        self._session = session
+        self._journal = journal
+        self._coverage = Coverage()
+        self._lock = threading.Lock()
+        self._passed_over: list[tuple[int, Result]] = []  # not worth a line of their own
+        self._smallest: dict[object, int] = {}  # faulty case so far, by operators and symptom
+
+    def pass_over(self, place: int, reason: str = "") -> None:
+        """A place that was skipped for this reason or, without one, held no case."""
+        with self._lock:
+            self._passed_over.append((place, Result(reason=reason) if reason else _NO_CASE))
+            if reason:
+                self._coverage.skipped[reason] += 1
+
+    def enter(self, batch: Sequence[Checked]) -> None:
+        with self._lock:
+            rows, self._passed_over, faults = self._passed_over, [], []
+            for each in batch:
+                if (outcome := each.outcome) is None:
+                    rows.append((each.place, _NO_CASE))
+                    continue
+                verdict, ops = outcome.verdict, each.program.ops
+                reason = "" if verdict.judged else outcome.reason
+                result = Result(verdict, ops, each.case.kind, reason, statements(outcome.precision))
+                rows.append((each.place, result))
+                if verdict.faulty:
+                    faults.append(self._fault(each.place, each.program, outcome))
+                self.cases += 1
+                self._session.count(each.program, outcome)
+                self._coverage.add(ops, each.case.kind, verdict)
+            if self._journal:
+                self._journal.add_cases(rows, faults)
+
+    def enter_diagnosis(self, place: int | None, seen: Finding, finding: Finding, cut_short: bool) -> None:
+        """`seen` is the case, as the casebook holds it. Without a place, it did not come from the plan."""
+        if self._journal is None:
+            return
+        if place is None:
+            with self._lock:
+                fault = self._fault(0, seen.program, seen.outcome)
+                place = -1 - zlib.crc32(fault.case.encode())
+                self._journal.add_cases((), [replace(fault, place=place)])
+        first, mismatch = finding.first_seen, finding.first_mismatch
+        shown = first and mismatch and mismatch.bad.size <= _MOST_KEPT and not _is_private(first)
+        kept = replace(
+            finding,
+            first_seen=None,
+            first_mismatch=mismatch if shown else None,
+            also_seen=tuple(anonymous(case) for case in finding.also_seen if case is not first),
+        )
+        self._journal.add_diagnosed(Diagnosed(place, kept, cut_short))
+
+    def restore(self, results: Mapping[int, Result]) -> None:
+        """Count the cases of an earlier run."""
+        for result, cases in Counter(results[place] for place in sorted(results)).items():
+            if result.verdict:
+                self.cases += cases
+                self._session.tally.enter(result.ops, result.verdict, result.reason, result.precision, cases)
+                self._coverage.add(result.ops, result.kind, result.verdict, cases)
+            elif result.reason:
+                self._coverage.skipped[result.reason] += cases
+
+    def conclude(self, planned: Collection[str], notes: Iterable[str]) -> None:
+        session = self._session
+        for note in notes:
+            session.note(note)
+        session.details["coverage"] = self._coverage.as_json(planned)
+        session.summary += self._coverage.summary(planned)
+
+    def _fault(self, place: int, program: Program, outcome: Outcome) -> Fault:
+        """Of cases that are never diagnosed, a report shows the smallest. Only it needs its results."""
+        if _is_private(program) or _has_many_literals(program):
+            return Fault(place, store.to_text(anonymous(program), True), _without_arrays(outcome), False)
+        key, size = (program.ops, outcome.verdict, outcome.symptom), program.elements
+        results = (
+            sum(value.data.size for value in outcome.expected.values.values()) if outcome.expected else 0
+        )
+        if size + results <= _MOST_KEPT and size < self._smallest.get(key, _MOST_KEPT):
+            self._smallest[key] = size
+            return Fault(place, store.to_text(program), outcome)
+        return Fault(place, store.to_text(program, recipes_alone=True), _without_arrays(outcome))
+
+
+class Refiling:
+    """Puts the faulty cases and the diagnoses of journals before a casebook again. It needs no backend."""
+
+    def __init__(self, session: Session, journals: Mapping[Path, Contents]) -> None:
+        self.programs: dict[int, Program] = {}  # of the faulty cases, by place
+        self._casebook = session.casebook
+        self._outcomes: dict[int, Outcome] = {}
+        self._diagnoses: list[Diagnosed] = []
+        for folder, contents in journals.items():
+            with store.reading(folder / JOURNAL_FILE):
+                for event in contents.events:
+                    if isinstance(event, Fault):
+                        self.programs[event.place] = program_of(event)
+                    elif event.place not in self.programs:
+                        raise ValueError("it holds a diagnosis without its case")
+                    else:
+                        self._diagnoses.append(event)
+
+    def file(self, event: Fault | Diagnosed) -> None:
+        program = self.programs[event.place]
+        if isinstance(event, Fault):
+            self._outcomes[event.place] = event.outcome
+            self._casebook.add(program, event.outcome)
+        elif self.waits(event.place):
+            self._refile(program, event)
+
+    def waits(self, place: int) -> bool:
+        return self.programs[place] in self._casebook.waiting
+
+    def borrow(self, place: int, own: Collection[int]) -> None:
+        """For a case that its shard counted for a finding which the whole run has not made so far.
+
+        `own` are the places of that shard.
+        """
+        program, outcome = self.programs[place], self._outcomes[place]
+
+        def fits(event: Diagnosed) -> bool:
+            trigger = event.finding.trigger
+            if not (trigger and event.place in own and accounts_for(event.finding, outcome)):
+                return False
+            if meets(trigger, program, through_leaves=True):
+                return True
+            # Its shard widened the trigger to cover the case that it came from.
+            return bool((wider := widened(trigger, self.programs[event.place])) and meets(wider, program))
+
+        if self.waits(place) and (event := next(filter(fits, self._diagnoses), None)):
+            for _ in range(2):  # a case outside the trigger gets a second turn
+                if self.waits(place):
+                    self._refile(program, event)
+
+    def _refile(self, program: Program, event: Diagnosed) -> None:
+        finding = event.finding
+        self._casebook.refile(program, replace(finding, also_seen=unlike([program, *finding.also_seen])))
+
+
+def _without_arrays(outcome: Outcome) -> Outcome:
+    return replace(outcome, mismatch=None, expected=None, actual={})
+
+
+def _is_private(program: Program) -> bool:
+    return any(tensor.private for one in (program, *program.earlier) for tensor in one.inputs.values())
+
+
+def _has_many_literals(program: Program) -> bool:
+    tensors = (tensor for one in (program, *program.earlier) for tensor in one.inputs.values())
+    return any(
+        tensor.tile.size > _MOST_LITERALS and not isinstance(tensor.data, Recipe) for tensor in tensors
+    )
