@@ -1,0 +1,263 @@
+"""ExecuTorch: a case is exported, lowered to a delegate, and run in this process or by a runner program."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import inspect
+import io
+import logging
+import os
+import re
+import shlex
+import shutil
+import warnings
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+import executorch.exir
+import numpy as np
+import torch
+from executorch.runtime import Runtime
+
+from .. import aten_case
+from . import executorch_export as exporting
+from . import executorch_lowering as lowering
+from . import executorch_runner as runners
+from .executorch_delegates import DELEGATES
+
+_KEPT = 32  # lowered cases; shrinking changes values far more often than shapes
+_KEPT_BYTES = 1 << 22
+# 0x10 to 0x14 and 0x21: not supported, not implemented, invalid argument or type, no kernel, no memory.
+_LACKING = re.compile(
+    r"(error|status|failed)\W{0,3}0x:?(1[0-4]|21)\b|not (yet |currently )?(implemented|supported)|unsupported"
+    r"|only supports?|unhandled dtype|missing operator|does not support|OUT_OF_(HOST|DEVICE)_MEMORY|bad_alloc",
+    re.IGNORECASE,
+)
+_PROBE = "def model(x):\n    y = torch.ops.aten.mul.Tensor(x, x)\n    return (y,)\n"
+_LOWERED = """\
+def lowered(function, constants=(), dynamic={{}}):  # both give inputs by their places
+    def call(*tensors):
+        fed = [place for place in range(len(tensors)) if place not in constants]
+
+        class Module(torch.nn.Module):
+            def forward(self, *given):
+                inputs = {{**dict(zip(fed, given)), **dict(zip(constants, self.buffers()))}}
+                return function(*(inputs[place] for place in sorted(inputs)))
+
+        module, shapes = Module(), torch.export.ShapesCollection()
+        for place in constants:
+            module.register_buffer(f"constant_{{place}}", tensors[place].contiguous())
+        arguments = [tensors[place].contiguous() for place in fed]
+        for place, tensor in zip(fed, arguments):
+            shapes[tensor] = {{
+                axis: torch.export.Dim.AUTO(max=2 * tensor.shape[axis] + 3) for axis in dynamic.get(place, ())
+            }}
+        try:
+            exported = torch.export.export(module, tuple(arguments), dynamic_shapes=shapes)
+            program = exir.to_edge_transform_and_lower(exported, partitioner=partitioners()).to_executorch()
+        except Exception as error:
+            raise NotImplementedError("it does not lower") from error
+        if partitioners() and not program.executorch_program.execution_plan[0].delegates:
+            raise NotImplementedError("no node is delegated")
+        outputs = list({execute})
+        signature = program.exported_program().graph_signature
+        for name in signature.user_inputs_to_mutate.values():
+            tensors[fed[signature.user_inputs.index(name)]].copy_(outputs.pop(0))
+        return outputs
+
+    return call"""
+
+
+@dataclass
+class Loaded:
+    case: Mapping[str, Any]
+    tensors: list[torch.Tensor]
+    narrowed: Mapping[str, str]
+    left_out: Mapping[int, str]
+    lowered: lowering.Lowered | None = None  # None for a survey
+    texts: dict[str, str] = field(default_factory=dict)
+    method: Any = None
+
+
+class _Log(io.StringIO):
+    """The runtime gives its reason in its log. If it then aborts, the log must have left the process."""
+
+    def write(self, text: str) -> int:
+        os.write(2, text.encode(errors="replace"))
+        return super().write(text)
+
+
+class Backend:
+    def __init__(self, device: str, options: Mapping[str, str]) -> None:
+        name = device.lower() or "portable"
+        if name not in DELEGATES:
+            raise ValueError(f"ExecuTorch has no delegate {device!r} here. Choose from {', '.join(DELEGATES)}.")
+        self.delegate, self.options = DELEGATES[name], dict(options)
+        known = ["runner", "runner_shell", *["keep"] * self.delegate.keeps, *self.delegate.settings]
+        if unknown := [key for key in options if key not in known]:
+            raise ValueError(f"it has no option {unknown[0]!r}. Choose from {', '.join(known)}.")
+        self.runner, self.shell = _runner(options)
+        backends = Runtime.get().backend_registry.registered_backend_names
+        if self.delegate.runtime and not self.runner and self.delegate.runtime not in backends:
+            raise RuntimeError(
+                f"the runtime of ExecuTorch {version('executorch')} here has no {self.delegate.runtime}. "
+                "Use a build that has it (--python), a library that registers it (--preload), or an "
+                "executor_runner built with it (--option runner=PATH)."
+            )
+        warnings.simplefilter("ignore")
+        logging.disable(logging.WARNING)
+        try:
+            self._partitioning(options)["partitioners"]()
+        except (ImportError, AttributeError) as error:
+            raise RuntimeError(
+                f"ExecuTorch {version('executorch')} cannot lower to {name} with these options: {error}. "
+                "Check them, and that this release and the delegate's own packages are installed."
+            ) from None
+        lowering.spare_repeated_work()
+        self._lowered: OrderedDict[str, lowering.Lowered] = OrderedDict()
+        if self.runner or name not in ("portable", "xnnpack"):
+            self._try_out()
+
+    def _try_out(self) -> None:
+        """Without its device, a delegate would seem to crash on every case."""
+        case = {"source": _PROBE, "inputs": [{"values": np.ones(4, np.float32)}], "results": [0], "ops": ()}
+        try:
+            self.run(self.load({**case, "backward": False, "want_kernel": False, "fallback": True}, self.options))
+        except Exception as error:
+            what = f"the runner {self.runner}" if self.runner else "the delegate"
+            raise RuntimeError(
+                f"{what} does not run a single multiplication: {error}. Check that it was built from this "
+                f"release, with {self.delegate.runtime or 'the portable kernels'}, and that its device is there."
+            ) from None
+
+    def describe(self) -> dict[str, Any]:
+        delegate = self.delegate
+        drivers = ("VK_ICD_FILENAMES", "VK_DRIVER_FILES") if delegate.name == "vulkan" else ()
+        switches = (text.split("=") for text in delegate.switches)
+        return {
+            "dialect": "aten",
+            "device": delegate.name,
+            "versions": {"executorch": version("executorch"), "torch": str(torch.__version__)},
+            "environment": {
+                "runtime": shlex.join([*self.shell, self.runner]) if self.runner else "in process",
+                **{key: os.environ[key] for key in drivers if key in os.environ},
+            },
+            "fuses": True,
+            "lowers": True,
+            "pack": 24,
+            "patience": 120,
+            "host_only": "aten.erfinv",
+            "axes": {key: values for key, values in delegate.axes.items() if key not in self.options},
+            "switches": [{"options": {key: text}} for key, text in switches],
+        }
+
+    def _partitioning(self, options: Mapping[str, str]) -> dict[str, Any]:
+        scope: dict[str, Any] = {"exir": executorch.exir}
+        exec("\n".join(self.delegate.source(options)), scope)
+        return scope
+
+    def load(self, case: Mapping[str, Any], options: Mapping[str, str]) -> Loaded:
+        tensors, scope = exporting.tensors_of(case), self._partitioning(options)
+        narrowed = self.delegate.narrows(scope.get("options", {}))
+        if case.get("survey"):
+            found = lowering.survey(exporting.export(case, tensors), scope["partitioners"]())
+            texts = {"operators": ",".join(found["operators"]), "partitioner": self.delegate.source(options)[-1]}
+            return Loaded(case, tensors, narrowed, found["left_out"], texts=texts)
+        key = _key(case, options)
+        lowered = self._lowered.pop(key, None) or lowering.lower(
+            exporting.export(case, tensors), scope["partitioners"](), case, here=not self.runner
+        )
+        if len(lowered.program.buffer) <= _KEPT_BYTES and key:
+            self._lowered[key] = lowered
+            if len(self._lowered) > _KEPT:
+                self._lowered.popitem(last=False)
+        return Loaded(case, tensors, narrowed, lowered.left_out, lowered, {"lowered.txt": lowered.graph})
+
+    def run(self, loaded: Loaded) -> list[np.ndarray]:
+        lowered, tensors = loaded.lowered, list(loaded.tensors)
+        if lowered is None:
+            return []
+        arguments = [tensors[place] if isinstance(place, int) else place[0] for place in lowered.arguments]
+        log = _Log()
+        try:
+            with contextlib.redirect_stderr(log):
+                outputs = list(self._execute(loaded, lowered.program, arguments))
+        except (NotImplementedError, MemoryError):
+            raise
+        except Exception as error:
+            text = " ".join([str(error), *log.getvalue().splitlines()[:2]])
+            raise (NotImplementedError if _LACKING.search(text) else RuntimeError)(text) from None
+        signature = lowered.program.exported_program().graph_signature
+        for name in signature.user_inputs_to_mutate.values():
+            tensors[lowered.arguments[signature.user_inputs.index(name)]] = outputs.pop(0)
+        everything = [*(output for output in outputs if isinstance(output, torch.Tensor)), *tensors]
+        return [aten_case.to_numpy(everything[place]) for place in loaded.case["results"]]
+
+    def _execute(self, loaded: Loaded, program: Any, arguments: list[Any]) -> Any:
+        if self.runner:
+            return runners.execute(program, arguments, self.runner, self.shell)
+        # The partitioner has accepted these nodes, so a delegate that fails to load them has crashed.
+        loaded.method = loaded.method or Runtime.get().load_program(program.buffer).load_method("forward")
+        return loaded.method.execute(arguments)
+
+    def damage(self, loaded: Loaded) -> None:
+        """None can be seen: the runtime works on copies of its inputs, in memory that it has planned."""
+
+    def left_out(self, loaded: Loaded) -> list[Any]:
+        return [[index, reason] for index, reason in loaded.left_out.items()]
+
+    def precision(self, loaded: Loaded) -> dict[str, Any]:
+        return {"everywhere": dict(loaded.narrowed)}
+
+    def kernel(self, loaded: Loaded) -> dict[str, str]:
+        return loaded.texts
+
+    def script(self, options: Mapping[str, str]) -> dict[str, str]:
+        imports = ["import torch", "from executorch import exir", "from executorch.runtime import Runtime"]
+        execute = 'Runtime.get().load_program(program.buffer).load_method("forward").execute(arguments)'
+        definitions = []
+        if self.runner:
+            text = inspect.getsource(runners)
+            definitions, imports = [text[text.index("\nimport ") :].strip()], imports[:2]
+            execute = f"execute(program, arguments, {self.runner!r}, {self.shell!r})"
+        axes = self.delegate.axes
+        return {
+            "imports": "\n".join([*imports, *self.delegate.source(options), 'device = "cpu"']),
+            "definitions": "\n\n\n".join([*definitions, _LOWERED.format(execute=execute)]),
+            "run": "lowered(model, CONSTANTS, DYNAMIC)",
+            **{f"{key}={text}": self.delegate.setting(key, text) for key in axes for text in axes[key]},
+        }
+
+
+def _runner(options: Mapping[str, str]) -> tuple[str, list[str]]:
+    """The program, and the words of the command that it is behind."""
+    runner, shell = options.get("runner", ""), shlex.split(options.get("runner_shell", ""), posix=os.name != "nt")
+    if shell and not runner:
+        raise ValueError("runner_shell needs a program to run there. Name it with --option runner=PATH.")
+    if shell and not shutil.which(shell[0]):
+        raise ValueError(f"runner_shell: there is no program {shell[0]!r}. Install it, or give its path.")
+    if shell or not runner:
+        return runner, shell
+    if not (found := shutil.which(os.path.expanduser(runner))):
+        raise ValueError(
+            f"runner={runner} is no program on this machine. Give the path of an executor_runner; if that is "
+            "on a device, add --option 'runner_shell=adb shell'."
+        )
+    return os.path.abspath(found), []
+
+
+def _key(case: Mapping[str, Any], options: Mapping[str, str]) -> str:
+    """Equal for cases that lower alike. Empty for a user's file, which may change."""
+    if "file" in case or "giant" in case:
+        return ""
+    modes = [case.get(key) for key in ("source", "whole", "fallback", "want_kernel")]
+    digest = hashlib.sha256(repr((modes, sorted(options.items()))).encode())
+    for entry in case["inputs"]:
+        values, constant = entry["values"], exporting.is_constant(entry)
+        digest.update(repr((values.shape, values.dtype, constant, entry.get("dynamic"), "strides" in entry)).encode())
+        digest.update(values.tobytes() if constant else b"")
+    return digest.hexdigest()

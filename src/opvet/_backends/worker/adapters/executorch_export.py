@@ -1,0 +1,183 @@
+"""An ATen case as an exported program, whose every node remembers the node of the case that it came from."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx._pytree import tree_flatten_spec
+
+from .. import aten_case, user_model
+
+_STORAGE_READERS = ("aten.as_strided", "aten.resize", "aten.set")
+
+
+class Declined(NotImplementedError):
+    """Some nodes of a case cannot run here. A pack goes on without the cases that hold them."""
+
+    def __init__(self, reasons: Mapping[int, str]) -> None:
+        super().__init__(next(iter(reasons.values())))
+        self.left_out = [[index, reason] for index, reason in reasons.items() if index >= 0]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One statement of a case's source."""
+
+    reads: frozenset[str]
+    writes: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Exported:
+    program: torch.export.ExportedProgram
+    # What its method is called with: the place of one of the case's inputs, or a plain value in a list.
+    arguments: Sequence[Any]
+    steps: Mapping[int, Step] = field(default_factory=dict)  # by node; none for a user's own file
+
+
+def tensors_of(case: Mapping[str, Any]) -> list[torch.Tensor]:
+    """Contiguous, as every tensor between two of ExecuTorch's kernels is."""
+    tensors = [aten_case.to_torch(entry["values"].copy()) for entry in case["inputs"]]
+    for place, entry in enumerate(case["inputs"]):
+        if "file" in case and "strides" in entry and entry["values"].ndim == 4:
+            channels_last = tensors[place].contiguous(memory_format=torch.channels_last)
+            if tuple(entry["strides"]) == channels_last.stride():
+                tensors[place] = channels_last
+    return tensors
+
+
+def is_constant(entry: Mapping[str, Any]) -> bool:
+    return bool(entry.get("constant")) and not entry.get("written")
+
+
+def origin(node: torch.fx.Node) -> int:
+    """The index of the case's node that this one came from; -1 if it is not known."""
+    for near in (node, *node.users):  # a pass may insert a cast, and leave it without a history
+        for path, _ in (near.meta.get("nn_module_stack") or {}).values():
+            if path.startswith("node_"):
+                return int(path[len("node_") :])
+    return -1
+
+
+class _Statement(torch.nn.Module):
+    """A module's path is the one note on a node that all of ExecuTorch's passes keep."""
+
+    def __init__(self, statement: ast.stmt) -> None:
+        super().__init__()
+        self._code = compile(ast.Module([statement], []), "<case>", "exec")
+
+    def forward(self, scope: dict[str, Any]) -> None:
+        exec(self._code, scope)
+
+
+class _Case(torch.nn.Module):
+    def __init__(self, case: Mapping[str, Any], tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        function: Any = ast.parse(case["source"]).body[0]
+        *statements, last = function.body
+        self._returned = compile(ast.Expression(last.value), "<case>", "eval")
+        self._names = [parameter.arg for parameter in function.args.args]
+        self._constant = [is_constant(entry) for entry in case["inputs"]]
+        for place in itertools.compress(itertools.count(), self._constant):
+            self.register_buffer(f"constant_{place}", tensors[place])
+        indices = (index for index in itertools.count() if index not in case.get("silent", ()))
+        self._statements = dict(zip(indices, statements))
+        for index, statement in self._statements.items():
+            self.add_module(f"node_{index}", _Statement(statement))
+
+    def steps(self) -> dict[int, Step]:
+        def names(statement: ast.stmt, use: type) -> frozenset[str]:
+            found = (part for part in ast.walk(statement) if isinstance(part, ast.Name))
+            return frozenset(name.id for name in found if isinstance(name.ctx, use))
+
+        return {
+            index: Step(names(statement, ast.Load), names(statement, ast.Store))
+            for index, statement in self._statements.items()
+        }
+
+    def forward(self, *fed: torch.Tensor) -> Any:
+        scope: dict[str, Any] = {"torch": torch, "device": torch.device("cpu")}
+        remaining = iter(fed)
+        for place, name in enumerate(self._names):
+            scope[name] = getattr(self, f"constant_{place}") if self._constant[place] else next(remaining)
+        for index in self._statements:
+            try:
+                getattr(self, f"node_{index}")(scope)
+            except Exception as error:
+                raise Declined({index: f"it does not export: {error}"}) from None
+        return eval(self._returned, scope)
+
+
+class _Flat(torch.nn.Module):
+    """Tensors in, tensors out: export takes no cache objects."""
+
+    def __init__(self, model: Any, call: user_model.Call) -> None:
+        super().__init__()
+        self.model, self._call = model, call
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        call = _filled(self._call, tensors)
+        return tuple(user_model.tensors_of(self.model(*call.args, **call.kwargs)))
+
+
+def _filled(call: user_model.Call, values: Sequence[Any]) -> user_model.Call:
+    remaining = iter(values)
+    return call.changed(lambda _: next(remaining))
+
+
+def export(case: Mapping[str, Any], tensors: Sequence[torch.Tensor]) -> Exported:
+    if case["backward"] or "giant" in case:
+        raise NotImplementedError("ExecuTorch is checked for inference, on tensors that fit the host")
+    if any(op.startswith(_STORAGE_READERS) for op in case["ops"]) and "file" not in case:
+        if any("strides" in entry for entry in case["inputs"]):
+            raise NotImplementedError("it addresses the storage of a view, and ExecuTorch takes no views")
+    with torch.no_grad():
+        return _export_file(case, tensors) if "file" in case else _export_source(case, tensors)
+
+
+def _export_source(case: Mapping[str, Any], tensors: Sequence[torch.Tensor]) -> Exported:
+    module = _Case(case, tensors)
+    fed = [place for place, entry in enumerate(case["inputs"]) if not is_constant(entry)]
+    shapes = torch.export.ShapesCollection()
+    for place in fed:
+        # The bound lies above the extent, so that the runtime has to resize.
+        if axes := case["inputs"][place].get("dynamic"):
+            bounds = {axis: 2 * tensors[place].shape[axis] + 3 for axis in axes}
+            shapes[tensors[place]] = {axis: torch.export.Dim.AUTO(max=most) for axis, most in bounds.items()}
+    program = torch.export.export(
+        module, tuple(tensors[place] for place in fed), dynamic_shapes=shapes if len(shapes) else None
+    )
+    unsized = [node for node in program.graph.nodes if _has_unknown_extent(node.meta.get("val"))]
+    if unsized:
+        raise Declined({origin(node): "the shape of its result depends on data" for node in unsized})
+    return Exported(program, fed, module.steps())
+
+
+def _has_unknown_extent(value: Any) -> bool:
+    extents = (extent for tensor in user_model.tensors_of(value) for extent in tensor.shape)
+    return any(isinstance(extent, torch.SymInt) and extent.node.hint is None for extent in extents)
+
+
+def _export_file(case: Mapping[str, Any], tensors: Sequence[torch.Tensor]) -> Exported:
+    program = None
+    if case["file"].lower().endswith(".pt2"):  # as it stands, with its dynamic axes
+        with open(case["file"], "rb") as file:
+            program = torch.export.load(file)
+        call = program.example_inputs and user_model.Call(*program.example_inputs)
+    else:
+        model, call = user_model.open_file(case["file"])
+    if call is None or case["keywords"] is not None:
+        count = len(tensors) - len(case["keywords"])
+        call = user_model.Call(tensors[:count], dict(zip(case["keywords"], tensors[count:])))
+    if program is None:
+        for name, tensor in user_model.state_of(model).items():
+            tensor.copy_(aten_case.to_torch(case["state"][name]))
+        return Exported(torch.export.export(_Flat(model, call), tuple(tensors)), range(len(tensors)))
+    call, places = _filled(call, tensors), {id(tensor): place for place, tensor in enumerate(tensors)}
+    leaves = tree_flatten_spec((call.args, call.kwargs), program.call_spec.in_spec)
+    return Exported(program, [places.get(id(leaf), [leaf]) for leaf in leaves])
