@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from .._errors import first_line
 from .._finding import Finding
 from .._program import Program
-from .issue import issue_text
+from .issue import DRIVER_FILE, issue_text
 from .listing import listing, reason, samples
 from .record import FindingRecord
 from .repro import REPRO_FILE, repro_files
@@ -58,7 +59,13 @@ def write_bundle(finding: Finding, record: FindingRecord, target: Target, folder
         excuse = f"It has no {REPRO_FILE} ({first_line(error)}); `opvet replay` runs it."
         record = replace(record, notes=(*record.notes, excuse))
     for name, source in finding.kernels.items():
-        files["kernel-" + re.sub(r"[^A-Za-z0-9_.+-]", "_", name)[-100:]] = source.encode(errors="replace")
+        safe = name if name == DRIVER_FILE else "kernel-" + re.sub(r"[^A-Za-z0-9_.+-]", "_", name)[-100:]
+        files[safe] = source.encode(errors="replace")
+    if target.name.partition(":")[0] == "migraphx" and finding.program.dialect == "onnx":
+        from .._dialects.onnx.migraphx.source import program_source
+
+        with suppress(Exception):  # likewise
+            files[DRIVER_FILE] = program_source(finding.program).encode()
     files["issue.md"] = issue_text(record, target, files).encode()
     save_finding(finding, target, folder, files)
     for name, contents in files.items():

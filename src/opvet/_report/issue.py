@@ -22,6 +22,7 @@ _SYMPTOMS = {
 }
 _OPS_NAMED = 4
 _LONGEST_REPRO = 200  # lines
+DRIVER_FILE = "migraphx_program.py"
 PRIVATE = "The case still holds values from your model or inputs. Look at its files before you share them."
 
 
@@ -86,6 +87,11 @@ def _reproducing(files: Mapping[str, bytes]) -> list[str]:
         parts += ["## To reproduce", f"Run `repro.py`{f' with {needs} beside it' if needs else ''}. {how}"]
         if script.count("\n") <= _LONGEST_REPRO:
             parts.append(code_block(script, "python"))
+    if program := files.get(DRIVER_FILE, b"").decode():
+        command = code_span(f"migraphx-driver verify {DRIVER_FILE}")
+        parts.append(f"The same case as a MIGraphX program, for {command}, which makes inputs of its own.")
+        if len(program) <= 100 * _LONGEST_REPRO:
+            parts.append(code_block(program, "python"))
     if kernels := [code_span(name) for name in files if name.startswith("kernel-")]:
         parts.append(f"The generated source is in {', '.join(kernels)}.")
     return parts

@@ -17,9 +17,10 @@ from .._errors import InvalidProgram, Unclaimed, UsageError
 from .._finding import Finding
 from .._judge import Outcome, Verdict
 from .._locate import Search, Site, reaches_output
+from .._locate.profile import profile
 from .._program import GRADIENT, Program
 from .._report.record import Report
-from . import models
+from . import delegation, driver, models
 from .session import Session, Settings
 
 _DIAGNOSIS_SECONDS = 240.0  # for one finding, when the command has no budget
@@ -27,14 +28,26 @@ _MARGINAL_SECONDS = 3.0  # for all marginal findings together, at least
 _MANY_NODES = 16
 
 
-def verify(model: Any, inputs: Any, dims: Mapping[str, int], settings: Settings) -> Report:
+def verify(
+    model: Any,
+    inputs: Any,
+    dims: Mapping[str, int],
+    settings: Settings,
+    options: models.DriverOptions | None = None,
+) -> Report:
+    options = options or models.DriverOptions()
     with Session(settings, "verify") as session:
         session.progress("loading the model")
-        loaded = models.load(model, inputs, dims, settings.seed, lambda: session.checker.backend.dialect)
+        loaded = models.load(
+            model, inputs, dims, settings.seed, lambda: session.checker.backend.dialect, options
+        )
         session.details["model"] = {
             "path": os.fspath(model) if isinstance(model, (str, os.PathLike)) else None
         }
-        examine(session, loaded)
+        ready = driver.prepared(session, loaded, options.conversions)
+        session.recall(lambda: ready.program.ops)
+        _, whole = examine(session, ready)
+        driver.conclude(session, loaded, whole)
     return session.report
 
 
@@ -61,6 +74,7 @@ def examine(session: Session, model: Model) -> tuple[Search, Outcome]:
         session.progress("the whole model")
         with session.checker.impatient(bool(search.hung)):
             whole = _check_whole(session, model)
+        delegation.summarise(session, model.program)
         if session.checker.backend.fuses:
             search.check_windows()
         if whole.verdict.faulty:
@@ -79,14 +93,18 @@ def _check_whole(session: Session, model: Model) -> Outcome:
     """The user's own file where the backend's interpreter can run it, else the recorded Program."""
     checker = session.checker
     if model.original is None:
-        return checker.check(model.program)
+        return delegation.check_whole(checker, model.program)
     outcome = checker.check(model.program, original=model.original)
-    if outcome.verdict is not Verdict.UNSUPPORTED or model.program.dialect == "onnx":
+    if outcome.verdict is not Verdict.UNSUPPORTED or _is_onnx_file(model):
         return outcome
     session.note(
         f"The backend could not run the model's file, so the whole was run as recorded: {outcome.reason}"
     )
-    return checker.check(model.program)
+    return delegation.check_whole(checker, model.program)
+
+
+def _is_onnx_file(model: Model) -> bool:
+    return model.program.dialect == "onnx" and "model" in (model.original or ())
 
 
 def _blame_the_whole(session: Session, model: Model, whole: Outcome) -> Outcome:
@@ -97,6 +115,8 @@ def _blame_the_whole(session: Session, model: Model, whole: Outcome) -> Outcome:
                 reason = "the model's file does not repeat its recording, even on the stock CPU kernels"
                 return Outcome(Verdict.UNDECIDED, reason)
     note = "The whole model fails and no part of it does, so this finding holds all of it."
+    if model.program.dialect == "onnx" and model.original is not None and not _is_onnx_file(model):
+        note += " It was run as MIGraphX instructions; if repro.py passes, your own file is the repro."
     session.note(note)
     session.adopt(Finding("model", model.program, whole, reaches_output=True, notes=(note,)))
     return whole
@@ -164,6 +184,7 @@ def _summarise(session: Session, search: Search, whole: Outcome | None) -> None:
     session.details.setdefault("model", {}).update(
         nodes=total,
         nodes_judged=judged,
+        profile=profile(search.parts.nodes, search.alone, search.errors),
         nodes_not_judged=dict(left),
         whole={"verdict": str(whole.verdict), "reason": whole.reason} if whole else None,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import ValueInfoProto
@@ -37,6 +37,12 @@ class Declared:
     @property
     def dynamic(self) -> dict[int, str]:
         return {axis: extent for axis, extent in enumerate(self.shape or ()) if isinstance(extent, str)}
+
+    def admits(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None:
+            return True
+        pairs = zip(self.shape, shape, strict=False)
+        return len(self.shape) == len(shape) and all(isinstance(a, str) or a == b for a, b in pairs)
 
 
 def declared(value: ValueInfoProto) -> Declared:
@@ -80,6 +86,38 @@ def _converted(values: np.ndarray, wanted: Declared) -> np.ndarray:
     return result
 
 
+def _named(inputs: Sequence[Declared], name: str, option: str) -> Declared:
+    for entry in inputs:
+        if entry.name == name:
+            return entry
+    takes = ", ".join(map(str, inputs)) or "none"
+    raise UsageError(f"{option} {name}: the model has no such input. It takes {takes}.")
+
+
+def check_fills(inputs: Sequence[Declared], fills: Mapping[str, int]) -> None:
+    for name, value in fills.items():
+        if _named(inputs, name, f"--fill{value}").dtype == "string":
+            raise UsageError(f"--fill{value} {name}: that input takes text. Give it with --inputs.")
+
+
+def reshaped(
+    inputs: Sequence[Declared], shapes: Mapping[str, tuple[int, ...]], extents: dict[str, int]
+) -> list[Declared]:
+    """The inputs with these shapes. An extent that they settle stays dynamic, and is added to `extents`."""
+    changed = {}
+    for name, shape in shapes.items():
+        entry = _named(inputs, name, "--input-dim")
+        if entry.shape == () and shape == (1,):  # which is how MIGraphX spells a scalar
+            continue
+        if entry.shape is not None and len(entry.shape) != len(shape):
+            raise UsageError(
+                f"--input-dim gives {len(shape)} extents for the input {entry}. Give each axis one."
+            )
+        symbols = {a: s for a, s in entry.dynamic.items() if extents.setdefault(s, shape[a]) == shape[a]}
+        changed[name] = replace(entry, shape=tuple(symbols.get(a, extent) for a, extent in enumerate(shape)))
+    return [changed.get(entry.name, entry) for entry in inputs]
+
+
 def check_given(
     inputs: Sequence[Declared],
     needed: Sequence[str],
@@ -97,19 +135,17 @@ def check_given(
             takes = ", ".join(str(known[name]) for name in needed) or "none"
             raise UsageError(f"the model has no input {name!r}: name the arrays after its inputs, {takes}")
         wanted, values = known[name], np.asarray(values)
-        shape = values.shape if wanted.shape is None else wanted.shape
-        pairs = list(zip(shape, values.shape, strict=False))
-        if len(shape) != values.ndim or any(isinstance(a, int) and a != b for a, b in pairs):
+        if not wanted.admits(values.shape):
             raise UsageError(
                 f"an array of shape {list(values.shape)} was given for {wanted}: give that shape"
             )
-        for symbol, extent in pairs:
+        for symbol, extent in zip(wanted.shape or (), values.shape, strict=False):
             if isinstance(symbol, str):
                 extents.setdefault(symbol, extent)
                 if asked.get(symbol, extent) != extent:
                     raise UsageError(
-                        f"--dim {symbol}={asked[symbol]} contradicts the array of shape "
-                        f"{list(values.shape)} given for {wanted}: leave --dim out"
+                        f"{symbol}={asked[symbol]} contradicts the array of shape "
+                        f"{list(values.shape)} given for {wanted}: leave --dim or --input-dim out"
                     )
         checked[name] = _converted(values, wanted)
     return checked

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,24 +15,39 @@ from ..._program import Node, Program, Tensor
 from ..contract import Model
 from . import files, reading, schema
 from .elements import TooLarge
-from .inputs import Declared, check_given, declared, extent_guesses, make_inputs
+from .inputs import Declared, check_fills, check_given, declared, extent_guesses, make_inputs, reshaped
 from .interpreter import Run, rounded, step_of
 from .kernels import Typed
 
 _WRAPPERS = {"sequence": "SequenceConstruct", "optional": "Optional"}
 
 
+@dataclass(frozen=True)
+class Feeding:
+    """What the user said of the inputs."""
+
+    given: Mapping[str, np.ndarray] = field(default_factory=dict)
+    dims: Mapping[str, int] = field(default_factory=dict)  # by the name of a dynamic extent
+    seed: int = 0
+    fills: Mapping[str, int] = field(default_factory=dict)  # the one value of an input, by its name
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # in place of the declared ones
+
+
 def load_model(
     path: Path, given: Mapping[str, np.ndarray] | None, dims: Mapping[str, int], seed: int
 ) -> Model:
+    return open_model(path, Feeding(given or {}, dims, seed))
+
+
+def open_model(path: Path, feeding: Feeding) -> Model:
     """Raises UsageError for a model or inputs that no backend is obliged to run."""
     try:
-        return _load(path, given or {}, dims, seed)
+        return _load(path, feeding)
     except InvalidProgram as error:
         raise UsageError(f"{path} is not a valid ONNX model: {error}; export it again") from None
 
 
-def _load(path: Path, given: Mapping[str, np.ndarray], dims: Mapping[str, int], seed: int) -> Model:
+def _load(path: Path, feeding: Feeding) -> Model:
     proto = files.read_model(path)
     files.check_node_count(proto)
     proto = reading.inlined(proto)
@@ -40,18 +55,39 @@ def _load(path: Path, given: Mapping[str, np.ndarray], dims: Mapping[str, int], 
     graph = reading.read_graph(proto.graph, opsets, files.load_external(proto, path))
     graph = replace(graph, nodes=reading.uniquely_named(_in_order(graph)))
     _check_nodes(graph.nodes, opsets)
-    fed = {*graph.inputs, *given}
+    fed = {*graph.inputs, *feeding.given, *feeding.fills, *feeding.shapes}
     listed = [declared(value) for value in proto.graph.input if value.name in fed]
     outputs, notes = _tensor_outputs(proto)
     del proto
 
-    _check_dims(listed, dims)
-    settled = dict(dims)
-    checked = check_given(listed, graph.inputs, given, settled)
+    model = with_inputs(path, replace(graph, outputs=outputs), listed, opsets, feeding)
+    program, notes = model.program, [*notes, *model.notes]
+    if any(entry.wrappers for entry in listed):
+        notes.append("An input is a sequence or an optional, so a copy of the model was run, not the file.")
+        return Model(program, None, tuple(notes))
+    if not all(entry.admits(program.inputs[entry.name].shape) for entry in listed):
+        notes.append("--input-dim changes an extent that the file fixes, so a copy of the model was run.")
+        return Model(program, None, tuple(notes))
+    feeds = [(entry.name, program.inputs[entry.name].values) for entry in listed]
+    original = {"model": str(path.absolute()), "inputs": feeds, "outputs": list(outputs)}
+    return Model(program, original, tuple(notes))
+
+
+def with_inputs(
+    path: Path, graph: reading.Graph, listed: Sequence[Declared], opsets: Mapping[str, int], feeding: Feeding
+) -> Model:
+    """The graph with inputs that it runs on: those given, and others that are made."""
+    _check_dims(listed, feeding.dims)
+    settled = dict(feeding.dims)
+    listed = reshaped(listed, feeding.shapes, settled)
+    checked = check_given(listed, graph.inputs, feeding.given, settled)
+    check_fills(listed, feeding.fills)
+    checked = {name: values for name, values in checked.items() if name not in feeding.fills}
     missing = [entry for entry in listed if entry.name not in checked]
     failures = []
-    for made in _attempts(missing, settled, graph, seed):
-        program = _program(graph, listed, checked, made, outputs, opsets)
+    for made in _attempts(missing, settled, graph, feeding.seed):
+        made.update({name: np.full_like(made[name], value) for name, value in feeding.fills.items()})
+        program = _program(graph, listed, checked, made, opsets)
         try:
             _try(program)
             break
@@ -59,18 +95,16 @@ def _load(path: Path, given: Mapping[str, np.ndarray], dims: Mapping[str, int], 
             failures.append(f"({_shapes({**checked, **made})}): {error}")
     else:
         if missing:
-            cure = "give inputs with --inputs, or extents with --dim"
+            cure = "give inputs with --inputs, or extents with --dim or --input-dim"
             raise UsageError(f"{path} does not run on the inputs made for it {failures[0]}; {cure}")
         raise UsageError(f"{path} does not run on its inputs {failures[0]}; check the inputs and the model")
 
-    if made:
-        notes.append(f"Inputs were made from seed {seed}: {_shapes(made)}.")
-    if any(entry.wrappers for entry in listed):
-        notes.append("An input is a sequence or an optional, so a copy of the model was run, not the file.")
-        return Model(program, None, tuple(notes))
-    feeds = [(entry.name, program.inputs[entry.name].values) for entry in listed]
-    original = {"model": str(path.absolute()), "inputs": feeds, "outputs": list(outputs)}
-    return Model(program, original, tuple(notes))
+    drawn = {name: values for name, values in made.items() if name not in feeding.fills}
+    notes = [f"Inputs were made from seed {feeding.seed}: {_shapes(drawn)}."] if drawn else []
+    for value in sorted(set(feeding.fills.values())):
+        filled = {name: made[name] for name, each in feeding.fills.items() if each == value}
+        notes.append(f"Filled with {value}: {_shapes(filled)}.")
+    return Model(program, None, tuple(notes))
 
 
 def _shapes(arrays: Mapping[str, np.ndarray]) -> str:
@@ -156,7 +190,6 @@ def _program(
     listed: Sequence[Declared],
     given: Mapping[str, np.ndarray],
     made: Mapping[str, np.ndarray],
-    outputs: tuple[str, ...],
     opsets: Mapping[str, int],
 ) -> Program:
     tensors = {}
@@ -171,11 +204,11 @@ def _program(
         private = entry.name in given
         values = (given if private else made)[entry.name]
         tensors[name] = Tensor.of(values, dynamic=tuple(entry.dynamic), private=private)
-    used = {*outputs, *(name for node in graph.nodes for name in node.reads)}
+    used = {*graph.outputs, *(name for node in graph.nodes for name in node.reads)}
     for name, values in graph.constants.items():
         if name in used and name not in tensors:
             tensors[name] = Tensor.of(values, constant=True, private=name in graph.weights)
-    return Program("onnx", tensors, (*wrapping, *graph.nodes), outputs, opsets)
+    return Program("onnx", tensors, (*wrapping, *graph.nodes), graph.outputs, opsets)
 
 
 def _try(program: Program) -> None:

@@ -12,33 +12,37 @@ import numpy as np
 
 from ..._dialects import Model
 from ..._errors import UsageError
+from .driver import DriverOptions, MigraphxModel
 from .files import check_readable, read_inputs
-from .kinds import is_pytorch
+from .kinds import is_migraphx, is_pytorch
 
-__all__ = ["is_pytorch", "load"]
+__all__ = ["DriverOptions", "MigraphxModel", "is_pytorch", "load"]
 
-_SUFFIXES = (".onnx", ".pt2", ".py")
-
-
-def is_onnx(model: Any) -> bool:
-    return isinstance(model, (str, os.PathLike)) and Path(model).suffix.lower() == ".onnx"
+_SUFFIXES = (".onnx", ".pt2", ".py", ".mxr")
 
 
 def load(
-    model: Any, inputs: Any, dims: Mapping[str, int], seed: int, dialect: str | Callable[[], str]
+    model: Any,
+    inputs: Any,
+    dims: Mapping[str, int],
+    seed: int,
+    dialect: str | Callable[[], str],
+    driver: DriverOptions | None = None,
 ) -> Model:
     """`model` is a path, a module or a function; `inputs` a path, a tuple, a dict or None.
 
     `dialect` may be a function that waits for the backend to start, so that loading need not.
     """
     wanted = (lambda: dialect) if isinstance(dialect, str) else dialect
+    driver = driver or DriverOptions()
     if isinstance(model, (str, os.PathLike)):
         model = Path(os.path.abspath(Path(model).expanduser()))
         check_readable(model, "model")
         if model.suffix.lower() not in _SUFFIXES:
             raise UsageError(
                 f"{model} is no kind of model that opvet reads. Give an .onnx file, a .pt2 file from "
-                "torch.export.save, or a .py file that defines `model` and `inputs`."
+                "torch.export.save, a .py file that defines `model` and `inputs`, or a MIGraphX program "
+                "in a .py or .mxr file."
             )
     elif not callable(model):
         raise UsageError(f"The model is a {type(model).__name__}. Give a path, an nn.Module or a function.")
@@ -48,25 +52,36 @@ def load(
         if extent < 0:
             raise UsageError(f"--dim {name}={extent} is negative. Give an extent from 0.")
 
-    if is_onnx(model):
+    if isinstance(model, Path) and not is_pytorch(model):
+        kind = "a MIGraphX program" if is_migraphx(model) else "an ONNX model"
         if wanted() != "onnx":
             raise UsageError(
-                f"{model.name} is an ONNX model, and this backend runs PyTorch operators. opvet does "
+                f"{model.name} is {kind}, and this backend runs PyTorch operators. opvet does "
                 "not translate it, as that would test the translator. "
                 "Choose an ONNX backend, such as -b onnxruntime."
             )
-        from ..._dialects.onnx import load_model
+        from ..._dialects.onnx.model import Feeding, open_model
 
-        return load_model(model, _by_name(inputs), dims, seed)
+        feeding = Feeding(_by_name(inputs) or {}, dims, seed, driver.fills, driver.shapes)
+        if not is_migraphx(model):
+            return open_model(model, feeding)
+        from .migraphx import open_program
+
+        return open_program(model, feeding)
 
     from . import pytorch
 
     opened = pytorch.open_model(model, inputs, dims, seed)
     if wanted() == "aten":
+        if driver.flags:
+            raise UsageError(
+                f"{driver.flags[0]} is for ONNX backends, and this one runs PyTorch operators. "
+                "Convert the model or set its inputs in its own file, or choose -b onnxruntime."
+            )
         return pytorch.as_program(opened)
     from .export import as_onnx
 
-    exported = as_onnx(opened, seed)
+    exported = as_onnx(opened, seed, driver)
     return replace(exported, notes=(*opened.notes, *exported.notes))
 
 

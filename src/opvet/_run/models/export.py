@@ -18,9 +18,10 @@ import torch
 from ..._backends.worker import user_model
 from ..._dialects import Model
 from ..._dialects.aten.arrays import to_numpy
-from ..._dialects.onnx import load_model
+from ..._dialects.onnx.model import Feeding, open_model
 from ..._errors import UsageError, first_line
 from . import arguments
+from .driver import DriverOptions
 from .pytorch import Opened, run_or_refuse
 
 _OPSET = 18  # the exporter's own, which every supported runtime reads
@@ -41,7 +42,7 @@ class _Flat(torch.nn.Module):
         return tuple(user_model.tensors_of(self.model(*call.args, **call.kwargs)))
 
 
-def as_onnx(opened: Opened, seed: int) -> Model:
+def as_onnx(opened: Opened, seed: int, driver: DriverOptions) -> Model:
     named = dict(arguments.named_tensors(opened.model, opened.call))
     flat = _Flat(opened)
 
@@ -68,8 +69,12 @@ def as_onnx(opened: Opened, seed: int) -> Model:
                 "yourself and verify the .onnx file, or choose a PyTorch backend, such as -b torch:cpu."
             )
         used = {value.name for value in onnx.load(path, load_external_data=False).graph.input}
-        given = {name: to_numpy(tensor) for name, tensor in named.items() if name in used}
-        model = load_model(path, given, {}, seed)
+        given = {
+            name: to_numpy(tensor)
+            for name, tensor in named.items()
+            if name in used and driver.shapes.get(name, tensor.shape) == tensor.shape
+        }
+        model = open_model(path, Feeding(given, {}, seed, driver.fills, driver.shapes))
     note = (
         f"{opened.label} was exported to ONNX first (torch.onnx.export, opset {_OPSET}). "
         "The exported graph was checked, and the exporter was not."

@@ -1,0 +1,65 @@
+"""An ONNX case as a MIGraphX program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .. import wire
+from .onnx_case import field, fields, model_bytes
+
+_GRAPH, _OPSETS = 7, 8  # fields of a model
+_NODE, _INITIALIZER, _INPUT, _OUTPUT = 1, 5, 11, 12  # of a graph
+# Its shapes do not depend on values, so it pads these operators' results to their largest size.
+_PADDED = frozenset([b"NonZero", b"NonMaxSuppression", b"Loop"])
+
+
+def parse(
+    migraphx: Any, model: bytes | str, feeds: Mapping[str, np.ndarray]
+) -> tuple[Any, dict[str, np.ndarray], list[int | None]]:
+    """The program, what to feed it, and the rank that each output declares."""
+    data, feeds = model_bytes(model), dict(feeds)
+    graph = b"".join(fields(data, _GRAPH))
+    for op in _PADDED.intersection(op for node in fields(graph, _NODE) for op in fields(node, 4)):
+        raise NotImplementedError(f"MIGraphX gives {op.decode()} a result of a fixed size")
+    if any(not array.size for array in feeds.values()):
+        raise NotImplementedError("MIGraphX takes an empty tensor for one that is left out")
+    if any(_name(tensor, 8) in feeds for tensor in fields(graph, _INITIALIZER)):
+        raise NotImplementedError("MIGraphX takes no input in place of an initializer")
+    narrow = [name for name, array in feeds.items() if wire.dtype_name(array.dtype) == "bfloat16"]
+    if narrow and isinstance(model, bytes):
+        model = _fed_in_float32(data, graph, narrow, feeds)
+    shapes = {name: list(array.shape) for name, array in feeds.items() if array.ndim}
+    parser = migraphx.parse_onnx_buffer if isinstance(model, bytes) else migraphx.parse_onnx
+    return parser(model, map_input_dims=shapes), feeds, [_rank(value) for value in fields(graph, _OUTPUT)]
+
+
+def _name(message: bytes, number: int) -> str:
+    return b"".join(fields(message, number)).decode()
+
+
+def _rank(value: bytes) -> int | None:
+    shapes = [shape for kind in fields(value, 2) for tensor in fields(kind, 1) for shape in fields(tensor, 2)]
+    return len(fields(shapes[0], 1)) if shapes else None
+
+
+def _fed_in_float32(model: bytes, graph: bytes, names: list[str], feeds: dict[str, np.ndarray]) -> bytes:
+    """Its Python API has no bfloat16 buffers, so these inputs come as float32, through an exact Cast."""
+    to_bfloat16 = field(1, b"to") + bytes([0x18, 16, 0xA0, 0x01, 2])  # i = BFLOAT16, type = INT
+    parts = []
+    for name in names:
+        narrow = feeds.pop(name)
+        wide = np.asarray(narrow.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
+        if np.isinf(wide).any():
+            raise NotImplementedError("an infinity in bfloat16 cannot be handed to MIGraphX")
+        feeds[f"{name}.float32"] = wide
+        source = f"{name}.float32".encode()
+        cast = field(1, source) + field(2, name.encode()) + field(4, b"Cast") + field(5, to_bfloat16)
+        kind = field(1, bytes([0x08, 1]) + field(2, b""))  # a tensor of FLOAT; `map_input_dims` shapes it
+        parts += [field(_NODE, cast), field(_INPUT, field(1, source) + field(2, kind))]
+    for number in (_NODE, _INITIALIZER, _INPUT, _OUTPUT):
+        kept = (item for item in fields(graph, number) if number != _INPUT or _name(item, 1) not in names)
+        parts += [field(number, item) for item in kept]
+    return b"".join([field(_GRAPH, b"".join(parts)), *(field(_OPSETS, o) for o in fields(model, _OPSETS))])

@@ -1,0 +1,185 @@
+"""Instructions as an ONNX graph."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ...._errors import InvalidProgram, first_line
+from ...._program import Node, dtypes
+from .. import reading
+from ..inputs import Declared
+from .builder import OPSET, Builder, UntakenType, Value, need
+from .instructions import Instruction, Module, Shape, Unmapped, ancestors
+from .operators import RULES
+
+_COMMON_OPSET = 19  # every supported runtime reads it, and only bfloat16 and float8 need a later one
+_FUSED = ("pointwise", "fused_reduce", "group")  # each applies a module to its operands
+_REMARKS = ("normalize_axes", "normalize_padding", "tag")  # attributes that change no result
+_MOST_NESTING = 8
+_Result = Value | tuple[Value, ...]
+
+_signature = cache(inspect.signature)
+
+
+class Lowering:
+    """Lowers on demand, since a script may ask an instruction for its shape while it builds."""
+
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """`shapes` replace those that parameters declare."""
+        self._shapes = shapes
+        self._builder = Builder()
+        self._results: dict[Instruction, _Result] = {}
+        self._inputs: dict[Instruction, Declared] = {}
+        self._weights: set[str] = set()
+        self._types: set[str] = set()
+
+    def result(self, instruction: Instruction) -> _Result:
+        """Raises Unmapped or InvalidProgram."""
+        return self._lower((instruction,), self._results, 0)[0]
+
+    def shape_of(self, parameter: Instruction) -> Shape:
+        """The shape that a parameter is fed in."""
+        shape, lens = parameter.shape, self._shapes.get(parameter.label)
+        assert shape
+        return shape if lens in (None, shape.lens, shape.compact) else Shape.dense(shape.dtype, lens or (1,))
+
+    def graph(self, main: Module) -> tuple[reading.Graph, list[Declared], dict[str, int]]:
+        """With its inputs and opsets. Raises Unmapped or InvalidProgram."""
+        if unknown := dict.fromkeys(_unknown(main.results, 0)):
+            raise Unmapped(", ".join(unknown))
+        self._lower(tuple(main.parameters), self._results, 0)
+        inputs = [self._inputs[parameter] for parameter in main.parameters]
+        taken = {entry.name for entry in inputs}
+        need(len(taken) == len(inputs), "two parameters have one name")
+        outputs: dict[str, str] = {}  # the name of each, by that of its value
+        self._builder.label = "@return"
+        for value in _flat(self._lower(main.results, self._results, 0)):
+            if value.name in outputs or value.name in taken or value.name in self._builder.constants:
+                value = self._builder.add("Identity", value)
+            name = f"output_{len(outputs)}"
+            while name in taken:
+                name += "_"
+            outputs[value.name] = name
+        need(outputs, "it returns nothing")
+        live = _live(self._builder.nodes, set(outputs))
+        nodes = reading.uniquely_named([node.renamed(lambda n: outputs.get(n, n)) for node in live])
+        names = tuple(entry.name for entry in inputs)
+        graph = reading.Graph(
+            names, self._builder.constants, frozenset(self._weights), nodes, tuple(outputs.values())
+        )
+        narrow = any(dtype.startswith(("bfloat", "float8")) for dtype in self._types)
+        return graph, inputs, {"": OPSET if narrow else _COMMON_OPSET}
+
+    def _lower(
+        self, wanted: tuple[Instruction, ...], scope: dict[Instruction, _Result], depth: int
+    ) -> list[_Result]:
+        for instruction in ancestors(wanted, scope):
+            self._builder.label = instruction.label
+            try:
+                result = self._apply(instruction, [scope[item] for item in instruction.inputs], depth)
+            except Unmapped as error:
+                raise Unmapped(f"{instruction.label} {error}".strip()) from None
+            except (InvalidProgram, TypeError, ValueError, LookupError, ArithmeticError) as error:
+                raise InvalidProgram(f"{instruction.label}: {first_line(error)}") from error
+            scope[instruction] = result
+            self._types.update(value.dtype for value in _flat([result]))
+        return [scope[instruction] for instruction in wanted]
+
+    def _apply(self, instruction: Instruction, operands: list[Any], depth: int) -> _Result:
+        if instruction.op in ("@param", "@literal"):
+            return self._leaf(instruction)
+        tuples = sum(isinstance(operand, tuple) for operand in operands)
+        need(not tuples or instruction.op == "get_tuple_elem", "an operand is a tuple")
+        if instruction.op in _FUSED:
+            return self._inline(instruction, operands, depth)
+        if instruction.op not in RULES:
+            raise Unmapped
+        function, builder = RULES[instruction.op], self._builder
+        attributes = {key: value for key, value in instruction.attributes.items() if key not in _REMARKS}
+        formals = _signature(function).parameters
+        for key in attributes:
+            if key not in formals or formals[key].kind is not inspect.Parameter.KEYWORD_ONLY:
+                raise Unmapped(f"with the attribute {key}")
+        try:
+            _signature(function).bind(builder, *operands)
+        except TypeError:
+            raise Unmapped(f"with {len(operands)} operands") from None
+        try:
+            return function(builder, *operands, **attributes)
+        except UntakenType:
+            # As C++ does: compute in a wider type, and convert the result.
+            own = operands[-1 if instruction.op == "where" else 0].dtype
+            for wide in _wider(own):
+                widened = [builder.cast(v, wide) if v.dtype == own else v for v in operands]
+                try:
+                    result = function(builder, *widened, **attributes)
+                except UntakenType:
+                    continue
+                if isinstance(result, Value):
+                    keeps = result.dtype != wide or instruction.op in ("argmax", "argmin")
+                    return result if keeps else builder.cast(result, own)
+                return (builder.cast(result[0], own), *result[1:])
+            raise
+
+    def _leaf(self, instruction: Instruction) -> Value:
+        if instruction.memory is None:
+            shape = self.shape_of(instruction)
+            need(instruction.label and not instruction.label.startswith("@"), "it is no parameter's name")
+            self._inputs[instruction] = Declared(instruction.label, shape.dtype, shape.compact)
+            value = Value(instruction.label, shape.dtype, shape.compact)
+        else:
+            assert instruction.shape
+            shape = instruction.shape
+            values = shape.view(instruction.memory)[tuple(map(slice, shape.compact))]
+            value = self._builder.constant(np.ascontiguousarray(values), shape.dtype)
+            self._weights.add(value.name)
+        return replace(self._builder.expand(value, shape.lens), scalar=not any(shape.strides))
+
+    def _inline(self, instruction: Instruction, operands: list[Value], depth: int) -> _Result:
+        need(len(instruction.modules) == 1 and operands, "it takes one module, and operands")
+        need(depth < _MOST_NESTING, "its modules nest too deeply")
+        module = instruction.modules[0]
+        parameters = sorted(module.parameters, key=lambda parameter: parameter.label)
+        need(len(parameters) == len(operands), f"its module takes {len(parameters)} operands")
+        scope: dict[Instruction, _Result] = dict(zip(parameters, operands, strict=True))
+        if instruction.op == "pointwise":  # the module is written for single elements
+            literals = (item for item in module.instructions if item.op == "@literal")
+            scope |= {item: self._builder.expand(self._leaf(item), operands[0].lens) for item in literals}
+        results = tuple(_flat(self._lower(module.results, scope, depth + 1)))
+        return results[0] if len(results) == 1 else results
+
+
+def _wider(dtype: str) -> tuple[str, ...]:
+    if dtypes.is_float(dtype):
+        return ("float32",) if dtype != "float64" else ()
+    size = dtypes.numpy_dtype(dtype).itemsize
+    return ("int32", "float64") if size < 4 else ("int64", "float64") if size == 4 else ("int64",)
+
+
+def _flat(results: Sequence[_Result]) -> Iterator[Value]:
+    for result in results:
+        yield from result if isinstance(result, tuple) else (result,)
+
+
+def _unknown(results: tuple[Instruction, ...], depth: int) -> Iterator[str]:
+    for instruction in ancestors(results):
+        if instruction.op in _FUSED and depth < _MOST_NESTING:
+            for module in instruction.modules:
+                yield from _unknown(module.results, depth + 1)
+        elif instruction.op not in RULES and instruction.op not in ("@param", "@literal", *_FUSED):
+            yield instruction.op
+
+
+def _live(nodes: Sequence[Node], wanted: set[str]) -> list[Node]:
+    kept = []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.outputs):
+            wanted.update(node.reads)
+            kept.append(node)
+    return kept[::-1]
