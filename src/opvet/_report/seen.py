@@ -18,7 +18,7 @@ _MOST_BYTES = 1 << 24
 
 
 def save_seen(cases: Sequence[Program], folder: Path) -> None:
-    lines = [store.to_text(_anonymous(case), recipes_alone=True) + "\n" for case in cases]
+    lines = [store.to_text(anonymous(case), recipes_alone=True) + "\n" for case in cases]
     (folder / SEEN_FILE).write_text("".join(lines), encoding="utf-8")
 
 
@@ -35,13 +35,14 @@ def load_seen(folder: Path) -> tuple[Program, ...]:
     return cases
 
 
-def _anonymous(case: Program) -> Program:
+def anonymous(case: Program) -> Program:
+    """The same call on made-up values, where its own are the user's or many."""
     changed = {
         name: edits.with_values(tensor, _like(tensor, seed))
         for seed, (name, tensor) in enumerate(case.inputs.items())
         if not isinstance(tensor.data, Recipe) and (tensor.private or tensor.size > _LITERAL_ELEMENTS)
     }
-    return replace(edits.with_inputs(case, changed), earlier=tuple(map(_anonymous, case.earlier)))
+    return replace(edits.with_inputs(case, changed), earlier=tuple(map(anonymous, case.earlier)))
 
 
 def _like(tensor: Tensor, seed: int) -> Recipe:

@@ -153,9 +153,8 @@ class _Recorder(TorchDispatchMode):
         if name.removeprefix("new_").startswith("empty"):
             return run().zero_()
         try:
-            node = Node(
-                op, self._arguments(declared, values), (), variant, no_grad=not torch.is_grad_enabled()
-            )
+            given = without_defaults(declared, {key: self.argument(value) for key, value in values.items()})
+            node = Node(op, given, (), variant, no_grad=not torch.is_grad_enabled())
         except Unclaimed as error:
             return self._freeze(f"{op} {error}", run, [values.get(key) for key in declared.writes])
         targets = [values.get(key) for key in (declared.writes if declared.reshapes else written(node))]
@@ -197,18 +196,6 @@ class _Recorder(TorchDispatchMode):
             self._known = {
                 key: entry for key, entry in self._known.items() if storage_of(entry[1]) not in storages
             }
-
-    def _arguments(self, declared: Signature, values: Mapping[str, Any]) -> dict[str, Arg]:
-        args = {key: self.argument(value) for key, value in values.items()}
-        redundant = {"layout": to_symbol(torch.strided), "pin_memory": False}
-        return {
-            key: arg
-            for key, arg in args.items()
-            if not (
-                key in declared.defaults
-                and (_identical(arg, declared.defaults[key]) or (key, arg) in redundant.items())
-            )
-        }
 
     def argument(self, value: Any) -> Arg:
         if isinstance(value, torch.Tensor):
@@ -276,6 +263,19 @@ class _Recorder(TorchDispatchMode):
         inputs = {name: inputs[name] for name in sorted(inputs, key=self._places.__getitem__) if name in read}
         program = Program("aten", inputs, _named(nodes), tuple(places))
         return Recording(program, tuple(places.values()), dict(self.frozen))
+
+
+def without_defaults(declared: Signature, args: Mapping[str, Arg]) -> dict[str, Arg]:
+    """The arguments that a person would have to write."""
+    redundant = {"layout": to_symbol(torch.strided), "pin_memory": False}
+    return {
+        key: arg
+        for key, arg in args.items()
+        if not (
+            key in declared.defaults
+            and (_identical(arg, declared.defaults[key]) or (key, arg) in redundant.items())
+        )
+    }
 
 
 def _identical(left: Arg, right: Arg) -> bool:

@@ -1,0 +1,188 @@
+"""One call as a message: what went in, taken before it runs, and what came out.
+
+Arguments are written as in a stored Program, and a tensor's name is its place among "inputs".
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+import os
+import random
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .. import torch_settings
+from .copies import Unchecked, require_plain, span, values_of
+from .sampling import elements
+from .tap import Operator
+
+MOST_ELEMENTS = 1 << 26  # the judge holds several float64 copies
+_LISTED_ELEMENTS = 1 << 23
+_REREAD_ELEMENTS = 1 << 20
+_EACH_ALONE = re.compile(r"_foreach_|_fused_(adam|sgd|adagrad)")
+_NOT_THE_PROGRAM = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+_SYMBOLS = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "memory_format"}
+_DEFAULTS = {
+    "cpu": {"mkldnn.enabled": True},
+    "cuda": {
+        "cuda.matmul.allow_tf32": False,
+        "cuda.matmul.allow_fp16_reduced_precision_reduction": True,
+        "cuda.matmul.allow_bf16_reduced_precision_reduction": True,
+        "cudnn.enabled": True,
+        "cudnn.allow_tf32": True,
+        "cudnn.benchmark": False,
+        "cudnn.deterministic": False,
+    },
+}
+
+
+class Capture:
+    """Use it inside `tap.unseen`. Raises Unchecked."""
+
+    def __init__(self, op: Operator, values: Mapping[str, Any], device: torch.device, chance: random.Random):
+        if op.random:
+            raise Unchecked("it gives random results")
+        self._kept = _few_entries(values, chance) if _EACH_ALONE.match(op.name) else None
+        values = {key: self._trimmed(value) for key, value in values.items()}
+        self.tensors: list[torch.Tensor] = []
+        args = {key: self._argument(value) for key, value in values.items()}
+        _require_small(self.tensors)
+        self.written = sorted({self._place(each) for each in tensors_in([*map(values.get, op.writes)])})
+        self._require_apart()
+        self.before = {
+            "op": f"aten.{op.name}",
+            "variant": op.variant,
+            "args": args,
+            "inputs": [
+                {"values": values_of(each), "strides": each.stride(), "offset": each.storage_offset()}
+                for each in self.tensors
+            ],
+            "device": str(device),
+            "place": _place_in_program(),
+            "precision": torch_settings.precision(device, [op.name]),
+            "options": _changed_settings(device),
+        }
+        self.results: list[Any] = []
+
+    def after(self, result: Any) -> dict[str, Any]:
+        self.results = _flattened(self._trimmed(result))
+        tensors = list(tensors_in(self.results))
+        _require_small(tensors)
+        if torch.get_default_dtype() != torch.float32 and self._takes_the_default_dtype(tensors):
+            raise Unchecked("its dtype is the default one, which the program has changed")
+        reread = range(len(self.tensors)) if elements(self.tensors) <= _REREAD_ELEMENTS else self.written
+        now = {place: values_of(self.tensors[place]) for place in reread}
+        inputs: Any = self.before["inputs"]
+        return {
+            "results": [values_of(each) if isinstance(each, torch.Tensor) else None for each in self.results],
+            "changed": {
+                str(place): values
+                for place, values in now.items()
+                if values.tobytes() != inputs[place]["values"].tobytes()
+            },
+        }
+
+    def _takes_the_default_dtype(self, results: Sequence[torch.Tensor]) -> bool:
+        floats = [any(each.is_floating_point() for each in group) for group in (self.tensors, results)]
+        return floats == [False, True] and not self.before["args"].get("dtype")  # type: ignore[attr-defined]
+
+    def _trimmed(self, value: Any) -> Any:
+        if self._kept is None or not isinstance(value, (list, tuple)) or not value:
+            return value
+        return [value[place] for place in self._kept]
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return {"ref": str(self._place(value))}
+        if isinstance(value, (list, tuple)):
+            return [self._argument(item) for item in value]
+        if isinstance(value, torch.device):
+            return {"symbol": "device", "name": "device"}
+        if type(value) in _SYMBOLS:
+            return {"symbol": _SYMBOLS[type(value)], "name": str(value).removeprefix("torch.")}
+        if isinstance(value, complex):
+            return {"complex": [self._argument(value.real), self._argument(value.imag)]}
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": str(value)}
+        if value is None or isinstance(value, (bool, int, float, str)):
+            return value
+        raise Unchecked(f"it takes a {type(value).__name__}")
+
+    def _place(self, tensor: torch.Tensor) -> int:
+        for place, known in enumerate(self.tensors):
+            if known is tensor:
+                return place
+        require_plain(tensor)
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def _require_apart(self) -> None:
+        """The copies share no memory, so the tensors must not either where that would show."""
+        starts = [each.data_ptr() for each in self.tensors]
+        ends = [start + span(each) * each.element_size() for start, each in zip(starts, self.tensors)]
+        for target in self.written:
+            for other in range(len(starts)):
+                if other != target and max(starts[target], starts[other]) < min(ends[target], ends[other]):
+                    raise Unchecked("it writes among the elements of another of its operands")
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    return (item for item in _flattened(value) if isinstance(item, torch.Tensor))
+
+
+def device_of(op: Operator, values: Mapping[str, Any]) -> torch.device | None:
+    """Where a call computes. None if it only moves a tensor to another device."""
+    devices = [each.device for each in tensors_in(list(values.values()))]
+    own = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
+    asked = values.get("device")
+    if not isinstance(asked, torch.device) or asked.type == own.type:
+        return None if op.name == "copy_" and len(set(devices)) > 1 else own
+    return None if devices else asked
+
+
+def _flattened(value: Any) -> list[Any]:
+    if isinstance(value, (list, tuple)):
+        return [item for part in value for item in ([None] if part is None else _flattened(part))]
+    return [] if value is None else [value]
+
+
+def _require_small(tensors: Sequence[torch.Tensor]) -> None:
+    if elements(tensors) > MOST_ELEMENTS:
+        raise Unchecked("it has more than 2^26 elements; `opvet sweep --giant` checks such sizes")
+
+
+def _few_entries(values: Mapping[str, Any], chance: random.Random) -> list[int] | None:
+    """An optimiser's call holds the whole model, as lists whose entries have no bearing on each other."""
+    lists = [value for value in values.values() if isinstance(value, list) and value]
+    if elements(lists) <= _LISTED_ELEMENTS or isinstance(values.get("scalars"), torch.Tensor):
+        return None
+    sizes = [elements(entry) for entry in zip(*lists)]
+    kept, room = [], _LISTED_ELEMENTS
+    for place in chance.sample(range(len(sizes)), len(sizes)):
+        if sizes[place] <= room:
+            kept.append(place)
+            room -= sizes[place]
+    return sorted(kept) or [sizes.index(min(sizes))]
+
+
+def _place_in_program() -> str:
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith(_NOT_THE_PROGRAM):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "a backward pass"
+
+
+def _changed_settings(device: torch.device) -> dict[str, str]:
+    """As `--option` takes them. They choose the kernel, so shrinking and the repro need them too."""
+    changed = {}
+    for key, default in _DEFAULTS.get(device.type, {}).items():
+        with contextlib.suppress(AttributeError, RuntimeError):  # as when TF32 is set in the newer way
+            if (value := operator.attrgetter(key)(torch.backends)) != default:
+                changed[key] = str(value)
+    return changed

@@ -1,0 +1,87 @@
+"""Stepping aside, where merely looking at every call would slow a program of tiny calls too much."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import threading
+import time
+
+from . import tap
+
+_SECONDS_A_CALL = 12e-6  # the way into Python and back, with the look-up
+_SHARE = 0.4  # of the program's own time, which looking may add
+_GRACE = 0.25  # seconds of looking that need not be earned, so that a short program is seen whole
+_REST = 0.05
+_CALLS_A_LAP = 256
+
+
+class Pace:
+    def __init__(self) -> None:
+        self.resting = False
+        self.rested = 0.0  # seconds
+        self._credit = _GRACE
+        self._lap_began = time.perf_counter()
+        self._left = _CALLS_A_LAP
+        self._home = threading.get_ident()
+        self._alarm: threading.Thread | None = None
+        self._over = threading.Event()
+
+    def count(self) -> None:
+        """Call it for each call that is looked at."""
+        self._left -= 1
+        if self._left <= 0:
+            self._lap()
+
+    def extend(self) -> None:
+        """The program does something new, and more may follow."""
+        self._credit = max(self._credit, _GRACE / 4)
+
+    def step_aside(self) -> None:
+        """Only the main thread can be called back, so any other stays, and passes its calls on unread."""
+        if threading.get_ident() == self._home == threading.main_thread().ident and not _has_compiled():
+            tap.leave()
+
+    def stop(self) -> None:
+        self._over.set()
+        if self._alarm:
+            self._alarm.join()
+
+    def _lap(self) -> None:
+        now, spent = time.perf_counter(), _CALLS_A_LAP * _SECONDS_A_CALL
+        earned = _SHARE * max(now - self._lap_began - spent, 0)
+        self._credit = min(self._credit + earned - spent, _GRACE)
+        self._lap_began, self._left = now, _CALLS_A_LAP
+        if self._credit < 0:
+            self.resting = True
+            if self._alarm is None:
+                self._alarm = threading.Thread(target=self._wake, name="opvet watch", daemon=True)
+                self._alarm.start()
+
+    def _wake(self) -> None:
+        while not self._over.wait(_REST):
+            if self.resting:
+                rested = time.perf_counter() - self._lap_began
+                self.rested += rested
+                self._credit += _SHARE * rested
+                self._lap_began += rested
+                self.resting = False
+            # Asked again and again: the end of an `inference_mode` block undoes what was done inside it.
+            if self._home == threading.main_thread().ident:
+                ctypes.pythonapi.Py_AddPendingCall(_STEP_BACK, None)
+
+
+def _has_compiled() -> bool:
+    """Compiled code is valid for one set of dispatch keys, and would be compiled again for another."""
+    return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
+
+
+def _step_back(_: object) -> int:
+    """Python runs it in the main thread, between two instructions."""
+    if tap.handler is not None and not tap.is_compiling():
+        tap.enter()
+    return 0
+
+
+tap.hide_from_dynamo(_step_back)
+_STEP_BACK = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_step_back)

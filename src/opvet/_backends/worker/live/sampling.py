@@ -1,0 +1,114 @@
+"""Which calls are checked: each distinct one, and of the rest as many as are cheap enough."""
+
+from __future__ import annotations
+
+import math
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+# A program whose shapes never repeat, as in generation, has no end of distinct calls. Calls are of one
+# kind if their extents lie between the same powers of two, and only a kind's first shapes are owed a check.
+_OWED_SHAPES, _OWED_ELEMENTS = 16, 1 << 26
+_LONGEST_GAP = 256  # repeats of a call between two samples, on average
+_SHARE = 0.05  # of the time, for each purse
+_SECONDS_A_CHECK, _SECONDS_AN_ELEMENT = 3e-3, 6e-8  # the judge's, roughly; the program's are a tenth
+_OPENING = 2.0  # seconds in a purse to begin with
+_MOST_CALLS = 200_000
+
+
+@dataclass
+class Call:
+    """A distinct call."""
+
+    elements: int
+    seen: int = 0
+    due: float = 0  # the value of `seen` from which it is worth another check
+    owed: bool = False  # it is checked next time, whatever that costs
+    checks: int = 0
+    misses: int = 0  # checks whose backward pass was waited for in vain
+
+
+class Sampler:
+    """With `every`, each distinct call is checked, and every so many repeats, whatever that costs."""
+
+    def __init__(self, seed: int, every: int | None, roomy: Callable[[], bool]) -> None:
+        self.chance = random.Random(seed)  # the program's own generators are not to be touched
+        self.calls: dict[Any, Call] = {}
+        self.kinds: dict[Any, tuple[int, int]] = {}  # shapes and elements so far
+        self._every, self._roomy = every, roomy
+        self._purses: dict[int, float] = {}  # the time at which each was, or will be, empty
+
+    def choose(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call | None:
+        """The call's record if it is to be checked now. Raises for arguments that cannot be told apart."""
+        key = (op, torch.is_grad_enabled(), *map(_exact, args))
+        if kwargs:
+            key += (*kwargs, *map(_exact, kwargs.values()))
+        call = self.calls.get(key) or self._meet(key, op, [*args, *kwargs.values()])
+        call.seen += 1
+        if not call.owed and (call.seen < call.due or not (self._every or self._afford(call))):
+            return None
+        call.owed = False
+        call.checks += 1
+        # By chance, or the same one of several like layers would be taken each time.
+        gap = self._every or min(call.seen, _LONGEST_GAP) * self.chance.uniform(0.5, 1.5)
+        call.due = call.seen + gap
+        return call
+
+    def _meet(self, key: Any, op: Any, values: Sequence[Any]) -> Call:
+        call = Call(elements(values))
+        kind = (op, torch.is_grad_enabled(), *map(_rough, values))
+        shapes, size = self.kinds.get(kind, (0, 0))
+        call.owed = shapes < _OWED_SHAPES and size < _OWED_ELEMENTS
+        self.kinds[kind] = shapes + 1, size + call.elements
+        if len(self.calls) < _MOST_CALLS:
+            self.calls[key] = call
+        return call
+
+    def _afford(self, call: Call) -> bool:
+        """Each size has its purse, or small calls would leave nothing for large ones; so have new shapes."""
+        cost = _SECONDS_A_CHECK + _SECONDS_AN_ELEMENT * call.elements
+        purse = (max(call.elements.bit_length(), 15) // 4) * (1 if call.checks else -1)
+        now = time.perf_counter()
+        empty = self._purses.setdefault(purse, now - (_OPENING if cost < _OPENING / 16 else 0) / _SHARE)
+        empty = max(empty, now - max(_OPENING, cost) / _SHARE) + cost / _SHARE
+        if empty > now + 1e-6 or not self._roomy():
+            return False
+        self._purses[purse] = empty
+        return True
+
+
+def elements(value: Any) -> int:
+    if isinstance(value, (list, tuple)):
+        return sum(map(elements, value))
+    return value.numel() if isinstance(value, torch.Tensor) else 0
+
+
+def _exact(value: Any) -> Any:
+    kind = type(value)
+    if kind in PLAIN:
+        offset = value.storage_offset() > 0
+        return value.dtype, value.shape, value.stride(), offset, value.requires_grad, value.is_cpu
+    if kind is list:
+        return tuple(map(_exact, value))
+    if kind is float:  # by its magnitude only: a learning rate is another number at every step
+        return value > 0, value.is_integer(), math.frexp(value)[1]
+    return kind if isinstance(value, (torch.Tensor, torch.Generator, complex)) else value
+
+
+def _rough(value: Any) -> Any:
+    kind = type(value)
+    if kind in PLAIN:
+        extents = tuple(extent.bit_length() for extent in value.shape)
+        return value.dtype, extents, value.is_contiguous(), value.requires_grad, value.is_cpu
+    if kind is list:
+        return len(value).bit_length(), tuple(dict.fromkeys(map(_rough, value)))
+    if kind is int:
+        return value < 0, value.bit_length()
+    return kind if kind is float else _exact(value)

@@ -1,0 +1,170 @@
+"""A place in PyTorch's dispatcher, above autograd, that a thread can enter and leave at any moment.
+
+A dispatch mode would not do. Under one, PyTorch takes other routes through some operators and their
+gradients, which changes the last bits of results; `torch.compile` stops compiling; and a mode can be
+left only in the order in which it was entered. A dispatch key is just a bit of the thread's state.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+_KEY_NAME = "TESTING_ONLY_GenericMode"  # PyTorch reserves it for modes of this kind, and uses it for none
+_KEY = _C._dispatch_key_parse(_KEY_NAME)
+_BELOW = _C._dispatch_keyset_full_after(_KEY)
+_exclude = _C._dispatch_tls_set_dispatch_key_excluded
+_AUTOCAST = [key for name, key in _C.DispatchKey.__members__.items() if name.startswith("Autocast")]
+_AUTOCAST_BITS = sum({_C.DispatchKeySet(key).raw_repr() for key in _AUTOCAST})
+_NUMBERS = (bool, int, float, complex)
+
+# These compute nothing. If one needs a copy, that is a call of its own, and is seen.
+_PLUMBING = re.compile(
+    r"_?(new_)?empty|_unsafe_view$|unsafe_(split|chunk)|resize|_resize|set_|_?(is_)?pin|type_as$|_nested|_assert"
+    r"|(feature_)?(alpha_)?dropout_?$|_?efficientzero|broadcast_tensors$|atleast_|meshgrid$|_(make|unpack)_dual"
+)
+_OPAQUE = re.compile(r"Storage|Stream|Dimname|__torch__")
+
+
+class Operator:
+    """One overload of an ATen operator."""
+
+    def __init__(self, schema: Any) -> None:
+        self.schema = schema
+        self.name, self.variant = schema.name.partition("::")[2], schema.overload_name
+
+    @cached_property
+    def overload(self) -> Any:
+        return getattr(getattr(torch.ops.aten, self.name), self.variant or "default")
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [argument.name for argument in self.schema.arguments]
+
+    @cached_property
+    def writes(self) -> list[str]:
+        """The normalisations update their statistics without saying so in their schema."""
+        return [
+            argument.name
+            for argument in self.schema.arguments
+            if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_")
+        ]
+
+    @cached_property
+    def random(self) -> bool:
+        """Whether it draws random numbers whatever its arguments are."""
+        seeded = torch.Tag.nondeterministic_seeded in self.overload.tags
+        return seeded and {"dropout", "dropout_p", "training"}.isdisjoint(self.names)
+
+    @cached_property
+    def _operands(self) -> list[int]:
+        return [place for place, each in enumerate(self.schema.arguments) if str(each.type) == "Tensor"]
+
+    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        try:
+            return self.overload._op(*args, **kwargs)
+        except RuntimeError:
+            if not self.has_numbers(args) or _C._should_allow_numbers_as_tensors(self.name):
+                raise
+        # C++ passed a number as a tensor, and Python may not. The call was refused before it began.
+        wrapped = [_as_tensor(arg) if place in self._operands else arg for place, arg in enumerate(args)]
+        return self.overload._op(*wrapped, **kwargs)
+
+    def has_numbers(self, args: Sequence[Any]) -> bool:
+        return any(place < len(args) and type(args[place]) in _NUMBERS for place in self._operands)
+
+
+def _as_tensor(value: Any) -> Any:
+    widest = {float: torch.float64, complex: torch.complex128}.get(type(value))
+    return torch.tensor(value, dtype=widest, device="cpu") if type(value) in _NUMBERS else value
+
+
+Handler = Callable[[Operator, Sequence[Any], Mapping[str, Any]], Any]
+handler: Handler | None = None  # it runs the call and returns its result; calls that it makes are not seen
+
+
+def enter() -> None:
+    """Have this thread's calls, and those of its backward passes, go to `handler`."""
+    _register()
+    _C._dispatch_tls_set_dispatch_key_included(_KEY, True)
+
+
+def leave() -> None:
+    _C._dispatch_tls_set_dispatch_key_included(_KEY, False)
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """For our own calls, which neither `handler` nor the program's modes and autograd should meet."""
+    ours = _C._SetExcludeDispatchKeyGuard(_KEY, True)
+    with ours, _C.DisableTorchFunction(), _C._DisableTorchDispatch(), torch.no_grad():
+        yield
+
+
+def is_tracing() -> bool:
+    """Whether calls are being recorded or transformed, so that what they return is not their result."""
+    cuda = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return bool(cuda or _C._get_tracing_state() or _C._are_functorch_transforms_active() or is_compiling())
+
+
+def is_compiling() -> bool:
+    guards = sys.modules.get("torch._guards")
+    return bool(guards and guards.CompileContext.try_get())
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Inside `torch.compile` every new Python frame is offered to the compiler, a kernel's too."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+@cache
+def _register() -> list[Any]:
+    """The libraries, which must stay alive. To a thread that has not entered, they cost nothing."""
+    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    others.m.fallback(_KEY_NAME, torch.library.fallthrough_kernel, False)  # type: ignore[union-attr]
+    for name in _C._dispatch_get_all_op_names():
+        if name.startswith("aten::"):
+            schema = _C._get_schema(*name.partition(".")[::2])
+            if _computes(schema):
+                aten.m.impl(name, _KEY_NAME, _kernel(Operator(schema), name), True)  # type: ignore[union-attr]
+    return [others, aten]
+
+
+def _computes(schema: Any) -> bool:
+    name, text = schema.name.partition("::")[2], str(schema)
+    if _PLUMBING.match(name) or _OPAQUE.search(text):
+        return False
+    if schema.is_mutable:
+        return torch.Tag.inplace_view not in Operator(schema).overload.tags if name.endswith("_") else True
+    return "Tensor" in text.rpartition("->")[2] and not any(each.alias_info for each in schema.returns)
+
+
+def _kernel(op: Operator, name: str) -> Callable[..., Any]:
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with _C.DisableTorchFunction():
+            if keys.raw_repr() & _AUTOCAST_BITS and _is_cast(name, keys) and not op.has_numbers(args):
+                return op.overload.redispatch(keys & _BELOW, *args, **kwargs)  # autocast calls it again
+            _exclude(_KEY, True)
+            try:
+                if (current := handler) is None:
+                    leave()
+                    return op.run(args, kwargs)
+                return current(op, args, kwargs)
+            finally:
+                _exclude(_KEY, False)
+
+    hide_from_dynamo(kernel)
+    return kernel
+
+
+def _is_cast(name: str, keys: Any) -> bool:
+    return any(keys.has(key) and _C._dispatch_has_kernel_for_dispatch_key(name, key) for key in _AUTOCAST)

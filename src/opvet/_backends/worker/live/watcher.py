@@ -1,0 +1,183 @@
+"""Sees a program's calls, and sends those that are chosen to the judge. No error of ours reaches it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import sys
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from . import tap
+from .backward import Backward, Sources
+from .capture import Capture, device_of
+from .copies import Unchecked
+from .pace import Pace
+from .sampling import Call, Sampler
+from .spool import Spool
+
+_running_step = torch._C._current_autograd_node
+_TRIES_AT_BACKWARD = 3
+
+
+class Watcher:
+    """`device` is a type of device, or "" for the CPU until the program computes on another."""
+
+    def __init__(self, spool: Spool, device: str, seed: int, every: int | None) -> None:
+        self._spool, self._device, self._every = spool, device, every
+        self._sampler = Sampler(seed, every, lambda: spool.roomy)
+        self._pace = Pace()
+        self._numbers = itertools.count()
+        self._followed: Counter[str] = Counter()  # steps of backward that are checked with their forward call
+        self._unfollowed: list[Call] = []  # whose graph ended before any backward pass came
+        self._told: set[tuple[str, str]] = set()
+        self._elsewhere: set[str] = set()
+        self._began = time.perf_counter()
+        self._pid = os.getpid()
+        self._profiler = threading._profile_hook  # type: ignore[attr-defined]
+
+    def start(self) -> None:
+        tap.handler = self._handle
+        tap.enter()
+        threading.setprofile(self._enter_thread)
+
+    def stop(self) -> None:
+        tap.handler = None
+        tap.leave()
+        if os.getpid() != self._pid:
+            return
+        if threading._profile_hook == self._enter_thread:  # type: ignore[attr-defined]
+            threading.setprofile(self._profiler)
+        self._pace.stop()
+        calls = [call for call in list(self._sampler.calls.values()) if call.due < math.inf]
+        totals = {
+            "calls": sum(call.seen for call in calls),
+            "distinct": len(calls),
+            "passed_over": sum(not call.checks for call in calls),
+            "aside": self._pace.rested / (time.perf_counter() - self._began),
+            "elsewhere": sorted(self._elsewhere),
+        }
+        with self._sending():
+            self._spool.send({"totals": totals})
+
+    def _enter_thread(self, *_: Any) -> None:
+        """A profiler is the one thing that Python runs in each new thread."""
+        sys.setprofile(self._profiler)
+        tap.enter()
+
+    def _handle(self, op: tap.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        pace = self._pace
+        if pace.resting:
+            pace.step_aside()
+            return op.run(args, kwargs)
+        if not self._every:
+            pace.count()
+        if (step := _running_step()) is not None:
+            while self._unfollowed:
+                self._unfollowed.pop().owed = True
+            if self._followed[step.name()] > 0:
+                return op.run(args, kwargs)
+        try:
+            call = self._sampler.choose(op, args, kwargs)
+        except Exception:
+            call = None
+            if not tap.is_tracing():
+                self._tell(op, "it has a tensor that is not dense")
+        return op.run(args, kwargs) if call is None else self._check(call, op, args, kwargs)
+
+    def _check(self, call: Call, op: tap.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        begun = None
+        differentiates = torch.is_grad_enabled()
+        with self._attempt(op, call):
+            if capture := self._capture(call, op, {**dict(zip(op.names, args)), **kwargs}):
+                sources = Sources(capture)
+                before = {**capture.before, "number": next(self._numbers)}
+                begun = self._spool.begin(before)
+        if begun is None:
+            return op.run(args, kwargs)
+        try:
+            result = op.run(args, kwargs)
+        except BaseException as error:
+            with self._sending():
+                self._spool.finish(begun, {"threw": isinstance(error, Exception)})
+            raise
+        with self._attempt(op, call):
+            try:
+                after = capture.after(result)
+            except Exception:
+                os.unlink(begun)
+                raise
+            self._spool.finish(begun, after)
+            if differentiates and sources.usable:
+                self._follow(call, sources, capture.results, {**before, **after})
+        return result
+
+    def _capture(self, call: Call, op: tap.Operator, values: Mapping[str, Any]) -> Capture | None:
+        if os.getpid() != self._pid:  # a forked loader of data
+            tap.handler = None
+            return None
+        if tap.is_tracing():
+            call.owed, call.checks = call.checks == 1, call.checks - 1
+            return None
+        device = device_of(op, values)
+        if device is not None and device.type not in ("cpu", "meta"):
+            self._device = self._device or device.type
+        if device is None or device.type != (self._device or "cpu"):
+            self._elsewhere.update([device.type] if device else [])
+            call.due = math.inf
+            return None
+        if call.checks == 1:
+            self._pace.extend()
+        return Capture(op, values, device, self._sampler.chance)
+
+    def _follow(self, call: Call, sources: Sources, results: Sequence[Any], forward: dict[str, Any]) -> None:
+        def deliver(gradients: dict[str, Any]) -> None:
+            missed.detach()
+            if tap.handler == self._handle:
+                with self._sending():
+                    self._spool.send(forward, gradients)
+
+        backward = Backward(deliver)
+        names = backward.attach(sources, results)
+        self._followed.update(names)
+        missed = weakref.finalize(backward, self._miss, call if names else None, names)
+
+    def _miss(self, call: Call | None, names: Sequence[str]) -> None:
+        """The calls that such steps make are checked one by one, unless another try succeeds."""
+        self._followed.subtract(names)
+        if call and call.misses < _TRIES_AT_BACKWARD:
+            call.misses += 1
+            self._unfollowed.append(call)
+
+    @contextlib.contextmanager
+    def _attempt(self, op: tap.Operator, call: Call) -> Iterator[None]:
+        try:
+            with self._sending(), tap.unseen():
+                yield
+        except Exception as error:
+            call.due = math.inf
+            failure = f"it could not be copied: {type(error).__name__}: {error}".splitlines()[0]
+            self._tell(op, str(error) if isinstance(error, Unchecked) else failure)
+
+    def _tell(self, op: tap.Operator, why: str) -> None:
+        if (op.name, why) not in self._told and os.getpid() == self._pid:
+            self._told.add((op.name, why))
+            with self._sending():
+                self._spool.send({"op": f"aten.{op.name}", "unchecked": why})
+
+    @contextlib.contextmanager
+    def _sending(self) -> Iterator[None]:
+        """Without the judge, or with a full disk, the program goes on unwatched."""
+        try:
+            yield
+        except OSError:
+            tap.handler = None
+            self._spool.abandon()
