@@ -15,7 +15,7 @@ from .._finding import Finding
 from .._fleet.journal import JOURNAL_FILE, Contents, Diagnosed, Fault, Journal, Result, program_of
 from .._judge import Outcome
 from .._program import Program, Recipe, store
-from .._report.seen import _anonymous as anonymous
+from .._report.seen import anonymous
 from .._sweep.case import Case
 from .._sweep.coverage import Coverage
 from .session import Session

@@ -25,7 +25,7 @@ from .._sweep.deal import Deal, Shard
 from .._sweep.names import dtypes_named
 from .._sweep.plan import Plan, Request, plan
 from .._sweep.timetable import Timetable
-from . import models, resume
+from . import cluster, models, resume
 from .docket import Docket
 from .ledger import Checked, Ledger, Refiling
 from .session import Session, Settings
@@ -63,9 +63,7 @@ def sweep(request: Request, settings: Settings, spread: Spread | None = None) ->
         session.progress("starting")
         journal = stack.enter_context(contextlib.closing(Journal(session.folder, earlier)))
         if spread.ray is not None:
-            from .cluster import join
-
-            join(session, spread.ray, stack)
+            stack.enter_context(cluster.joined(session, spread.ray))
         backend = session.checker.backend
         planned = _plan(request, backend, settings)
         target = Target.of(settings.backend, backend)

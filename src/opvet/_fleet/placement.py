@@ -1,0 +1,76 @@
+"""Which of a Ray cluster's resources a backend needs, and the nodes that have it."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .._backends import BackendSpec
+from .._errors import UsageError
+
+# By the names that Ray gives to the hardware that it detects.
+_DEVICES = {
+    "CPU": "cpu ref llvm clang python portable xnnpack dnnl openvino",
+    "GPU": "gpu cuda nv tensorrt nvtensorrtrtx hip rocm amd migraphx xpu mps metal cl vulkan webgpu dml",
+    "TPU": "xla",
+}
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Room for one backend process."""
+
+    node: str
+    resource: str
+    amount: float
+
+    def options(self) -> dict[str, Any]:
+        """For an actor. On a device it claims no core, as a cluster's cores may all be spoken for."""
+        if self.resource == "CPU":
+            return {"num_cpus": self.amount}
+        wanted = (
+            {"num_gpus": self.amount}
+            if self.resource == "GPU"
+            else {"resources": {self.resource: self.amount}}
+        )
+        return {"num_cpus": 0, **wanted}
+
+
+def seats(spec: BackendSpec, nodes: Mapping[str, Mapping[str, float]], jobs: int) -> list[Seat]:
+    """`jobs` on each device, or for the CPU on each node. `nodes` has the resources of each, by its id."""
+    device = re.split(r"[:.]", spec.device)[0].lower().removesuffix("executionprovider")
+    offered = {name for resources in nodes.values() for name, amount in resources.items() if amount >= 1}
+    resource = _resource(
+        device or ("gpu" if spec.name == "migraphx" and "GPU" in offered else "cpu"), offered
+    )
+    if resource not in offered:
+        known = (
+            ", ".join(sorted(name for name in offered if not re.match("node:|.*memory$", name))) or "nothing"
+        )
+        raise UsageError(
+            f"{spec} needs the resource {resource}, and the cluster's nodes offer {known}. "
+            f"Start the nodes that have the device with `ray start {_declaration(resource)}`."
+        )
+    found = []
+    for node, resources in nodes.items():
+        units = int(resources.get(resource, 0))
+        if resource == "CPU":
+            found += [Seat(node, resource, 1)] * min(units, jobs)
+        else:  # Ray counts in steps of 1/10,000
+            found += [Seat(node, resource, math.floor(10_000 / jobs) / 10_000)] * (units * jobs)
+    return found
+
+
+def _resource(device: str, offered: set[str]) -> str:
+    """One that is named after the device comes first, so that a cluster can tell its kinds of GPU apart."""
+    named = (name for name in sorted(offered) if name.lower() == device)
+    usual = (resource for resource, devices in _DEVICES.items() if device in devices.split())
+    return next(named, next(usual, device))
+
+
+def _declaration(resource: str) -> str:
+    flags = {"CPU": "--num-cpus 1", "GPU": "--num-gpus 1"}
+    return flags.get(resource, f"""--resources '{{"{resource}": 1}}'""")

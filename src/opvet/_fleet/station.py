@@ -1,0 +1,127 @@
+"""What runs on a node of a Ray cluster: a backend's process, with the reference and the judge beside it."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import shutil
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from .._backends import BackendSpec, Description, Worker
+from .._check import Checker, OutOfTime
+from .._diagnose.pipeline import Diagnosis
+from .._dialects import Evaluation
+from .._errors import InvalidProgram, UsageError, first_line
+from .._finding import Finding
+from .._judge import Outcome, Symptom
+from .._program import Program
+from .._version import __version__
+
+
+@dataclass(frozen=True)
+class Call:
+    """It stands by itself, so that any station can answer it, and a second one if the first is lost."""
+
+    method: str
+    arguments: tuple[Any, ...] = ()
+    seconds: float = float("inf")
+    patience: float | None = None
+    fresh: bool = False  # in a new backend process
+
+
+class Station:
+    """A Ray actor. It pickles its own messages, as Ray would hand out arrays that cannot be written to."""
+
+    _checker: Checker
+
+    def __init__(self) -> None:
+        self._folder = ""
+
+    def start(
+        self, version: str, spec: Mapping[str, Any], files: Mapping[str, bytes], threads: str | None
+    ) -> Description | str:
+        """The backend's description, or why it cannot be used here. `files` are the preloads, by path."""
+        if version != __version__:
+            return f"it has opvet {__version__}, not {version}"
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        # Ray limits an actor to one thread, under which a backend would never take its parallel paths.
+        os.environ.pop("OMP_NUM_THREADS", None)
+        os.environ.update({"OMP_NUM_THREADS": threads} if threads else {})
+        try:
+            preloads = [
+                self._placed(name, files[name]) if name in files else name for name in spec["preloads"]
+            ]
+            self._checker = Checker(Worker(BackendSpec.parse(**{**spec, "preloads": preloads})))
+            return self._checker.backend
+        except UsageError as error:
+            return str(error)
+
+    def stop(self) -> None:
+        self._checker.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def answer(self, message: bytes) -> bytes:
+        """The result, or the exception."""
+        call: Call = pickle.loads(message)
+        checker = self._checker
+        checker.deadline, checker.patience = time.monotonic() + call.seconds, call.patience
+        try:
+            if call.fresh:
+                checker.restart()
+            return pickle.dumps(getattr(self, call.method)(*call.arguments))
+        except Exception as error:
+            return pickle.dumps(_portable(error))
+
+    def ping(self) -> None:
+        pass
+
+    def check(self, program: Program, options: Mapping[str, Any]) -> Outcome:
+        return self._checker.check(program, **options)
+
+    def check_all(self, programs: Sequence[Program]) -> list[Outcome | None]:
+        size, outcomes = self._checker.batch, []
+        for first in range(0, len(programs), size):
+            outcomes += self._checker.check_all(programs[first : first + size])
+        pairs = zip(programs, outcomes, strict=True)
+        return [outcome and self._settled(program, outcome) for program, outcome in pairs]
+
+    def diagnose(
+        self, arguments: tuple[Any, ...], options: Mapping[str, Any], seconds: float
+    ) -> tuple[Finding, Exception | None]:
+        diagnosis = Diagnosis(*arguments, self._checker, **options)  # type: ignore[call-arg]
+        self._checker.deadline = min(self._checker.deadline, time.monotonic() + seconds)
+        try:
+            diagnosis.run(seconds)
+        except Exception as error:
+            return diagnosis.finding, _portable(error)
+        return diagnosis.finding, None
+
+    def _settled(self, program: Program, outcome: Outcome) -> Outcome:
+        """A node that is shut down may lose the backend's process before this one, and that is no crash."""
+        if outcome.symptom is Symptom.DIED and any(name in outcome.reason for name in ("SIGKILL", "SIGTERM")):
+            time.sleep(1)
+            outcome = self._checker.check(program)
+        if outcome.verdict.faulty:
+            return outcome
+        return replace(outcome, expected=outcome.expected and Evaluation({}), actual={}, mismatch=None)
+
+    def _placed(self, name: str, contents: bytes) -> str:
+        """Where the node has the same file it is used in place, so that it finds those beside it."""
+        if os.path.isfile(name) and Path(name).read_bytes() == contents:
+            return name
+        self._folder = self._folder or tempfile.mkdtemp(prefix="opvet-preloads-")
+        path = Path(tempfile.mkdtemp(dir=self._folder), name.replace("\\", "/").rpartition("/")[2])
+        path.write_bytes(contents)
+        return str(path)
+
+
+def _portable(error: Exception) -> Exception:
+    """Another's exception may not unpickle on a machine without its runtime."""
+    if isinstance(error, OutOfTime | UsageError | InvalidProgram):
+        return error
+    return RuntimeError(f"{type(error).__name__} on a node: {first_line(error)}")

@@ -1,0 +1,135 @@
+"""A sweep's workers on a Ray cluster. This process keeps the plan, the journal and the findings."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from .._backends import BackendSpec, Description, Worker
+from .._check import Checker, OutOfTime
+from .._finding import Finding
+from .._fleet.cluster import Cluster, Unanswered, Vacant, connected
+from .._fleet.station import Call
+from .._judge import Outcome, Verdict
+from .._program import Program
+from .._report.text import counted
+from .session import Session
+
+_BATCH_SECONDS = 0.5  # long against a round trip, and short against what a kill may cost
+_MOST_BATCH = 128
+
+
+@contextlib.contextmanager
+def joined(session: Session, address: str) -> Iterator[None]:
+    """Gives a session that has no workers of its own a checker for each station. Raises UsageError."""
+    settings = session.settings
+    with connected(address) as ray:
+        cluster = Cluster(ray, settings.backend, settings.jobs, lambda: session.deadline, session.note)
+        try:
+            session.checkers += [_RemoteChecker(session, cluster, number) for number in range(cluster.size)]
+            session.casebook.diagnosis = cast(Any, _RemoteDiagnosis)
+            session.progress("waiting for the cluster")
+            cluster.describe()
+            yield
+        finally:
+            lost = f"; {cluster.lost} lost, whose work was done again" if cluster.lost else ""
+            session.summary.append(f"on a Ray cluster, with {counted(cluster.size, 'worker')}{lost}")
+            cluster.close()
+
+
+@dataclass(frozen=True)
+class _RemoteWorker:
+    """What a session asks of a worker. Waiting ends with the run's deadline, so there is nothing to kill."""
+
+    cluster: Cluster
+
+    @property
+    def spec(self) -> BackendSpec:
+        return self.cluster.spec
+
+    @property
+    def description(self) -> Description | None:
+        return self.cluster.description
+
+    def describe(self) -> Description:
+        return self.cluster.describe()
+
+    def kill(self) -> None:
+        pass
+
+    stop = kill
+
+
+class _RemoteChecker(Checker):
+    def __init__(self, session: Session, cluster: Cluster, number: int) -> None:
+        super().__init__(cast(Worker, _RemoteWorker(cluster)), session.deadline)
+        self._session, self._cluster, self._number = session, cluster, number
+        self._fresh = False
+        self._fits = 1  # cases in `_BATCH_SECONDS`
+
+    @property
+    def batch(self) -> int:
+        return max(self._fits, self.backend.pack)
+
+    def restart(self) -> None:
+        self._fresh = True
+        self.history.clear()
+
+    def check(self, program: Program, **options: Any) -> Outcome:
+        try:
+            outcome: Outcome = self.ask("check", program, options)
+        except Unanswered as error:
+            return Outcome(Verdict.UNDECIDED, str(error))
+        self.history.append(program)
+        return outcome
+
+    def check_all(self, programs: Sequence[Program]) -> list[Outcome | None]:
+        started = time.monotonic()
+        try:
+            outcomes: list[Outcome | None] = self.ask("check_all", programs)
+        except Unanswered as error:
+            return [Outcome(Verdict.UNDECIDED, str(error))] * len(programs)
+        fits = len(programs) * _BATCH_SECONDS / max(time.monotonic() - started, 1e-3)
+        self._fits = max(min(int(fits), 4 * self._fits, _MOST_BATCH), self._fits // 2, 1)
+        self.history.extend(program for program, outcome in zip(programs, outcomes, strict=True) if outcome)
+        return outcomes
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        fresh, self._fresh = self._fresh, False
+        try:
+            return self._cluster.call(
+                self._number, lambda seconds: Call(method, arguments, seconds, self.patience, fresh)
+            )
+        except Vacant:
+            self._session.incomplete = True
+            self._session.note(
+                "The cluster lost all its workers, and got no new one. Carry on with --resume."
+            )
+            self.deadline = -math.inf
+            raise OutOfTime from None
+
+
+class _RemoteDiagnosis:
+    """Done as a whole on one station, and from the start again if that is lost."""
+
+    def __init__(
+        self, seen: Finding, history: Any, known: Any, checker: _RemoteChecker, **options: Any
+    ) -> None:
+        self.finding = seen
+        self._arguments, self._checker, self._options = (seen, history, known), checker, options
+
+    def run(self, seconds: float) -> None:
+        try:
+            self.finding, error = self._checker.ask("diagnose", self._arguments, self._options, seconds)
+        except Unanswered as loss:
+            self.note(f"It could not be diagnosed: {loss}.")
+            return
+        if error:
+            raise error
+
+    def note(self, text: str) -> None:
+        self.finding = replace(self.finding, notes=(*self.finding.notes, text))
