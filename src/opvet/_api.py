@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -14,8 +15,6 @@ if TYPE_CHECKING:
     from ._run.session import Settings
 
 _Path = str | os.PathLike[str]
-
-SWEEP_SECONDS = 60.0
 
 
 def verify(
@@ -32,15 +31,17 @@ def verify(
     seed: int = 0,
     jobs: int = 1,
     dims: Mapping[str, int] | None = None,
+    known: _Path | None = None,
+    write_known: _Path | None = None,
 ) -> Report:
     """Check a model on a backend, and name every faulty operator. Raises UsageError for bad input.
 
-    `model` is the path of an `.onnx`, `.pt2` or `.py` file, or a PyTorch module or function. `inputs`
-    is the path of an `.npz` file, a tuple, or a dict by name. `backend` defaults to "onnxruntime" for
+    `model` is the path of an `.onnx`, `.pt2`, `.mxr` or `.py` file, or a PyTorch module or function.
+    `inputs` is a path, a tuple, or a dict by name. `backend` defaults to "onnxruntime" for
     an ONNX model, and to "torch:cpu" for a PyTorch one. The rest are the command's options.
     """
     backend = backend or default_backend(model)
-    settings = _settings(backend, python, preload, options, strict, out, time, seed, jobs)
+    settings = _settings(backend, python, preload, options, strict, out, time, seed, jobs, known, write_known)
     from ._run.verify import verify as run
 
     return run(_path_or_object(model), _path_or_object(inputs), dict(dims or {}), settings)
@@ -54,6 +55,9 @@ def sweep(
     like: _Path | None = None,
     giant: bool = False,
     cases: int | None = None,
+    shard: str | None = None,
+    resume: bool = False,
+    ray: str | None = None,
     python: _Path | None = None,
     preload: _Path | Iterable[_Path] = (),
     options: Mapping[str, object] | None = None,
@@ -62,19 +66,22 @@ def sweep(
     time: float | None = None,
     seed: int = 0,
     jobs: int = 1,
+    known: _Path | None = None,
+    write_known: _Path | None = None,
 ) -> Report:
     """Find the operators that are wrong on a backend. Raises UsageError for bad input.
 
     `ops` and `dtypes` are lists of names, or texts with commas. It runs for 60 seconds unless `time`
     or `cases` says otherwise. `backend` defaults to "onnxruntime". The rest are the command's options.
     """
-    seconds = SWEEP_SECONDS if time is None and cases is None else time
     backend = backend or default_backend(like)
-    settings = _settings(backend, python, preload, options, strict, out, seconds, seed, jobs)
+    settings = _settings(backend, python, preload, options, strict, out, time, seed, jobs, known, write_known)
+    from ._run.sweep import Spread
     from ._run.sweep import sweep as run
     from ._sweep.plan import Request
 
-    return run(Request(split_names(ops), split_names(dtypes), _path_or_object(like), giant, cases), settings)
+    request = Request(split_names(ops), split_names(dtypes), _path_or_object(like), giant, cases)
+    return run(request, settings, Spread.parse(shard, resume, ray))
 
 
 def replay(
@@ -87,6 +94,8 @@ def replay(
     strict: bool = False,
     out: _Path | None = None,
     time: float | None = None,
+    known: _Path | None = None,
+    write_known: _Path | None = None,
 ) -> Report:
     """Run a finding's folder again, or all the findings of a run's. Raises UsageError for bad input.
 
@@ -95,13 +104,43 @@ def replay(
     from ._run import replay as replaying
 
     saved = replaying.load(Path(finding))
-    settings = _settings(backend or saved.target.name, python, preload, options, strict, out, time)
+    backend = backend or saved.target.name
+    settings = _settings(backend, python, preload, options, strict, out, time, 0, 1, known, write_known)
     return replaying.replay(saved, settings)
+
+
+def assert_matches(
+    function: Callable[..., Any],
+    reference: Callable[..., Any],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    tf32: bool = False,
+    strict: bool = False,
+) -> None:
+    """Assert that `function(*args, **kwargs)` gives what `reference` does, up to correct rounding.
+
+    `function` is any kernel on any device. `reference` is the same computation in PyTorch's operators and
+    in the same dtypes; opvet runs it in float64 and derives each element's tolerance from it. `tf32` says
+    that float32 matrix products may use TF32, as Triton's `tl.dot` does. An imprecise result warns, or
+    fails if `strict`. Raises UsageError for a reference that cannot serve as one.
+    """
+    __tracebackhide__ = True  # pytest then points at the caller
+    from ._run.assertion import compare
+
+    given = tuple(args) if isinstance(args, tuple | list) else (args,)
+    fails, message = compare(function, reference, given, dict(kwargs or {}), tf32, strict)
+    if fails:
+        raise AssertionError(message)
+    if message:
+        warnings.warn(message, stacklevel=2)
 
 
 def default_backend(model: object) -> str:
     if isinstance(model, str | os.PathLike):
-        return "torch:cpu" if Path(model).suffix.lower() in (".py", ".pt2") else "onnxruntime"
+        from ._run.models import is_pytorch
+
+        return "torch:cpu" if is_pytorch(Path(model)) else "onnxruntime"
     return "torch:cpu" if callable(model) else "onnxruntime"
 
 
@@ -124,6 +163,8 @@ def _settings(
     time: float | None,
     seed: int = 0,
     jobs: int = 1,
+    known: _Path | None = None,
+    write_known: _Path | None = None,
 ) -> Settings:
     started = monotonic()
     from ._backends import BackendSpec
@@ -131,4 +172,5 @@ def _settings(
 
     preloads = [preload] if isinstance(preload, str | os.PathLike) else preload
     spec = BackendSpec.parse(backend, python, preloads, options)
-    return Settings(spec, strict, None if out is None else Path(out), time, seed, jobs, started)
+    folder, listed, written = (None if path is None else Path(path) for path in (out, known, write_known))
+    return Settings(spec, strict, folder, time, seed, jobs, started, None, listed, written)

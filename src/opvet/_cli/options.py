@@ -1,6 +1,7 @@
 """The options that mean the same everywhere, declared once."""
 
 import inspect
+import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,7 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn, get_type_hints
 import typer
 
 from .._errors import UsageError
+from .._report.atomic import require_writable
 from .._report.record import Report
+from .._report.text import printable
 
 if TYPE_CHECKING:
     from .._backends import BackendSpec
@@ -39,6 +42,11 @@ Option = Annotated[
     list[str] | None,
     _option("--option", metavar="KEY=VALUE", help="A setting of the runtime's own. Repeatable."),
 ]
+Markdown = Annotated[
+    Path | None, _option("--markdown", metavar="FILE", help="Also write a summary in Markdown.")
+]
+
+_WITHOUT_KNOWN = ("repair", "guard", "bisect")  # they act on every finding, listed or not
 
 
 @dataclass(frozen=True)
@@ -49,7 +57,9 @@ class Shared:
     python: Python = None
     preload: Preload = None
     option: Option = None
-    strict: Annotated[bool, _option("--strict", help="Let `imprecise` fail the run too.")] = False
+    strict: Annotated[bool, _option("--strict", help="Fail on `imprecise`, and on fixed known failures.")] = (
+        False
+    )
     out: Annotated[
         Path | None,
         _option("--out", metavar="DIR", help="The run's folder. Default: a new one in opvet-runs."),
@@ -59,6 +69,15 @@ class Shared:
     ] = None
     seed: Annotated[int, _option("--seed", metavar="N", help="Chooses the cases and inputs. Default: 0.")] = 0
     jobs: Annotated[int, _option("--jobs", metavar="N", help="Backend processes. Default: 1.")] = 1
+    known: Annotated[
+        Path | None, _option("--known", metavar="FILE", help="Known failures, which do not fail the run.")
+    ] = None
+    write_known: Annotated[
+        Path | None,
+        _option("--write-known", metavar="FILE", help="Add the new findings to this known-failure file."),
+    ] = None
+    junit: Annotated[Path | None, _option("--junit", metavar="FILE", help="Also write JUnit XML.")] = None
+    markdown: Markdown = None
 
     def spec(self, default: str) -> "BackendSpec":
         """The backend that was asked for, or else `default`."""
@@ -69,20 +88,48 @@ class Shared:
 
     def run(self, command: Callable[["Settings"], Report], backend: "BackendSpec") -> NoReturn:
         """Run a command under a progress bar, print its summary, and exit with its status."""
+        from .._report.digest import digest
+        from .._report.junit import junit_xml
         from .._run.session import Settings
         from .terminal import print_summary, progress_bar
 
+        junit, markdown = destination("--junit", self.junit), destination("--markdown", self.markdown)
         with progress_bar() as on_progress:
             shared = (self.strict, self.out, self.time, self.seed, self.jobs)
-            report = command(Settings(backend, *shared, started=_STARTED, on_progress=on_progress))
+            report = command(Settings(backend, *shared, _STARTED, on_progress, self.known, self.write_known))
         print_summary(report)
-        raise typer.Exit(report.exit_status)
+        written = [
+            write_output(junit, lambda: junit_xml(report)),
+            write_output(markdown, lambda: digest(report).encode()),
+        ]
+        raise typer.Exit(report.exit_status or (0 if all(written) else 3))
+
+
+def destination(option: str, path: Path | None) -> Path | None:
+    """A file to write once the run is over, by when a model's code may have changed the directory."""
+    if path is not None:
+        require_writable(option, path)
+    return path and path.absolute()
+
+
+def write_output(path: Path | None, contents: Callable[[], bytes]) -> bool:
+    """In place, as the file may be a pipe, or one that the CI runner holds open. False if that fails."""
+    try:
+        if path is not None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(contents())
+    except OSError as error:
+        print(f"opvet: {printable(str(path))} could not be written: {error.strerror}.", file=sys.stderr)
+        return False
+    return True
 
 
 def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command the fields of `Shared` as options, gathered in its parameter `shared`."""
     own, common = _parameters(command), _parameters(Shared)
     del own["shared"]
+    if command.__name__ in _WITHOUT_KNOWN:
+        del common["known"], common["write_known"]
 
     def gathering(**arguments: Any) -> None:
         shared = Shared(**{name: arguments.pop(name) for name in common})

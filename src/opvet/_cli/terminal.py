@@ -5,23 +5,23 @@ from __future__ import annotations
 import contextlib
 import shlex
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from .._report.issue import PRIVATE, facts, headline
+from .._report.conclusion import checked, conclusion, listed, standing
+from .._report.description import description
+from .._report.issue import headline
 from .._report.record import FindingRecord, Report
 from .._report.target import Target
 from .._report.text import counted, printable
 
 _LABEL = 13  # columns
-_MOST_NODES = 5
 _MOST_UNCHECKED = 6
 _STYLES = {"wrong": "bold red", "crash": "bold magenta", "imprecise": "bold yellow"}
-_REACH = {True: "is wrong because of it", False: "does not show it on these inputs", None: ""}
-_ENDINGS = {"interrupted": "It was interrupted. ", "out of time": "Time ran out. "}
 
 
 @contextlib.contextmanager
@@ -38,24 +38,28 @@ def progress_bar() -> Iterator[Callable[[str, int, int | None], None] | None]:
         TimeElapsedColumn(),
     )
     console = Console(stderr=True)
-    with Progress(
-        *columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False
-    ) as bar:
-        task = bar.add_task("starting", total=None, count="")
+    bar = Progress(*columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False)
+    task = bar.add_task("starting", total=None, count="")
 
-        def on_progress(stage: str, done: int, total: int | None) -> None:
-            count = f"{done:,}/{total:,}" if total else f"{done:,}" if done else ""
-            # Set directly: `update` keeps a total once it has one, and stops the clock when that is reached.
-            bar.tasks[0].total, bar.tasks[0].completed = total or None, done
-            bar.tasks[0].description, bar.tasks[0].fields["count"] = printable(stage), count
+    def on_progress(stage: str, done: int, total: int | None) -> None:
+        count = f"{done:,}/{total:,}" if total else f"{done:,}" if done else ""
+        # Set directly: `update` keeps a total once it has one, and stops the clock when that is reached.
+        bar.tasks[0].total, bar.tasks[0].completed = total or None, done
+        bar.tasks[0].description, bar.tasks[0].fields["count"] = printable(stage), count
+        bar.start()  # no sooner: until then the terminal may be a watched script's
 
+    try:
         yield on_progress
-        bar.remove_task(task)
+    finally:
+        if bar.live.is_started:
+            bar.remove_task(task)
+            bar.stop()
 
 
 def print_summary(report: Report) -> None:
     """The findings come first, so that the verdict on the run is the last thing on the screen."""
-    lines = [line for finding in report.findings for line in (*_finding(finding, report), Text())]
+    findings = sorted(report.findings, key=lambda finding: not finding.known)
+    lines = [line for finding in findings for line in (*_finding(finding, report), Text())]
     print_lines([*lines, *_run(report), Text(), _conclusion(report)])
 
 
@@ -99,44 +103,42 @@ def _finding(finding: FindingRecord, report: Report) -> list[Text]:
         (f" {printable(headline(finding))}", "bold"),
         (f" ({printable(finding.id)})", "dim"),
     )
-    more = len(finding.nodes) - _MOST_NODES
-    known = {
-        "Case": finding.case,
-        "Result": finding.reason,
-        "Expected": finding.expected,
-        "Got": finding.actual,
-        **{label: text for label, text in facts(finding).items() if not text.endswith("float32 already")},
-        "Nodes": ", ".join(finding.nodes[:_MOST_NODES]) + (f" and {more:,} more" if more > 0 else ""),
-        "Output": _REACH[finding.reaches_output],
-        "Note": [*finding.notes, PRIVATE if finding.private else ""],
-        "Repro": finding.repro and str(report.folder / finding.repro),
-    }
+    known = description(finding, report)
+    if finding.known:
+        title = Text.assemble(("KNOWN ", "bold"), title)
+        known = {label: known[label] for label in ("Trigger", "Nodes", "Output") if label in known}
     return [title, *(line for label, texts in known.items() for line in rows(label, texts, indent=2))]
 
 
 def _run(report: Report) -> list[Text]:
-    counts = report.counts
     releases = Target(report.backend, report.versions).releases
     settings = [f"--option {shlex.quote(f'{key}={value}')}" for key, value in report.options.items()]
     settings += [f"--preload {shlex.quote(preload)}" for preload in report.preloads]
-    judged = {
-        verdict: counts[verdict] for verdict in ("ok", "imprecise", "wrong", "crash") if counts[verdict]
-    }
-    checked = f"{counted(sum(judged.values()), 'case')} of {counted(len(report.checked_ops), 'operator')}"
+    page = report.folder / "report.html"
     precision = [f"{narrowing}, as the backend states; judged by that" for narrowing in report.precision]
     known = {
         "Backend": [f"{report.backend} ({releases})" if releases else report.backend, " ".join(settings)],
-        "Precision": precision or ("each dtype's own" if judged else ""),
-        "Checked": [f"{checked}: {_listed(judged)}" if judged else "nothing", *report.summary],
+        "Precision": precision or ("each dtype's own" if report.checked_ops else ""),
+        "Checked": [checked(report), *report.summary],
         "Not checked": _unchecked(report),
+        "Known": _known(report),
+        "Fixed": [standing(entry) for entry in report.known if entry["status"] == "fixed"],
         "Notes": report.notes,
-        "Report": str(report.folder / "report.json"),
+        "Report": [str(report.folder / "report.json"), *([str(page)] if page.exists() else [])],
     }
     return [line for label, texts in known.items() for line in rows(label, texts)]
 
 
-def _listed(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{number:,} {verdict}" for verdict, number in counts.items() if number)
+def _known(report: Report) -> list[str]:
+    statuses = [entry["status"] for entry in report.known]
+    lines = [
+        f"{entry['status']}: {standing(entry)}"
+        for status in ("not checked", "not applicable")
+        for entry in report.known
+        if entry["status"] == status
+    ]
+    more = [f"and {len(lines) - _MOST_UNCHECKED:,} more under known in the report"]
+    return [listed(Counter(statuses)), *lines[:_MOST_UNCHECKED], *(more if lines[_MOST_UNCHECKED:] else [])]
 
 
 def _unchecked(report: Report) -> list[str]:
@@ -151,7 +153,7 @@ def _unchecked(report: Report) -> list[str]:
     ]
     if len(entries) > _MOST_UNCHECKED:
         lines.append(f"and {len(entries) - _MOST_UNCHECKED:,} more under not_checked in the report")
-    return [f"{counted(sum(counts.values()), 'case')}: {_listed(counts)}", *lines] if entries else []
+    return [f"{counted(sum(counts.values()), 'case')}: {listed(counts)}", *lines] if entries else []
 
 
 def _cut(reason: str, width: int = 180) -> str:
@@ -160,27 +162,7 @@ def _cut(reason: str, width: int = 180) -> str:
 
 
 def _conclusion(report: Report) -> Text:
-    verdicts = [finding.verdict for finding in report.findings]
-    found = (
-        f"{counted(len(verdicts), 'finding')} ({_listed({kind: verdicts.count(kind) for kind in _STYLES})})"
+    style = {0: "green", 1: "red"}.get(report.exit_status, "yellow")
+    return Text.assemble(
+        (printable(conclusion(report)), f"bold {style}"), (f" ({report.seconds:.1f} s)", "dim")
     )
-    status = report.exit_status
-    if report._ruling:
-        words, style = printable(report._ruling[1]), {0: "green", 1: "red"}.get(status, "yellow")
-    elif status == 1:
-        words, style = found if verdicts else "Some cases were faulty, but no finding was made of them", "red"
-    elif status == 3:
-        unfinished = report.incomplete and any(report.counts.values())
-        words = (
-            "Nothing wrong so far, but the check is not complete"
-            if unfinished
-            else "Nothing could be checked"
-        )
-        style = "yellow"
-    else:
-        words, style = (
-            f"Nothing wrong; {found} would fail under --strict" if verdicts else "Nothing wrong",
-            "green",
-        )
-    ending = _ENDINGS.get(report.state, "") if report.incomplete or report.state == "interrupted" else ""
-    return Text.assemble((f"{ending}{words}.", f"bold {style}"), (f" ({report.seconds:.1f} s)", "dim"))

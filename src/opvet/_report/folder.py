@@ -19,6 +19,7 @@ import numpy as np
 from .._errors import UsageError, first_line
 from .._finding import Finding
 from .._program import store
+from .atomic import replace_file
 from .bundle import record_of, write_bundle
 from .record import FORMAT, FindingRecord, Report, as_json
 from .stored import listed_files, save_facts
@@ -47,7 +48,7 @@ class RunFolder:
     def __init__(self, out: Path | None, command: str) -> None:
         unique = f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{secrets.token_hex(2)}"
         self.path = out or Path("opvet-runs", unique)
-        self._root = self.path.absolute()  # a model's own code may change the working directory
+        self.root = self.path.absolute()  # a model's own code may change the working directory
         self._stale = self._earlier_findings()
         self._places: dict[str, Path] = {}
         self._written: dict[str, tuple[Finding, FindingRecord]] = {}
@@ -86,30 +87,23 @@ class RunFolder:
         return tuple(sorted(records, key=lambda record: _SEVERITY.index(record.verdict)))
 
     def write_report(self, report: Report) -> None:
-        """A reader sees the old file or the new one, never a part."""
-        self._root.mkdir(parents=True, exist_ok=True)
         text = json.dumps(_strict(as_json(report)), indent=2, allow_nan=False) + "\n"
-        draft = self._root / f".{REPORT_FILE}.{secrets.token_hex(4)}"
-        try:
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(self._root / REPORT_FILE)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_file(self.root / REPORT_FILE, text.encode())
 
     def _earlier_findings(self) -> list[Path]:
-        nearest = next(folder for folder in (self._root, *self._root.parents) if os.path.lexists(folder))
+        nearest = next(folder for folder in (self.root, *self.root.parents) if os.path.lexists(folder))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise UsageError(
                 f"Cannot write the run's folder {self.path}: {nearest} is no folder that you may write to. "
                 "Name another with --out."
             )
-        findings = self._root / "findings"
+        findings = self.root / "findings"
         if findings.is_symlink() or findings.is_file():
             raise UsageError(f"{self.path} holds a 'findings' that opvet did not write. Name another --out.")
-        if not os.path.lexists(self._root / REPORT_FILE):
+        if not os.path.lexists(self.root / REPORT_FILE):
             return []
         try:
-            return finding_folders(self._root)
+            return finding_folders(self.root)
         except UsageError as error:
             raise UsageError(
                 f"{self.path} holds a {REPORT_FILE} that this opvet did not write, and will not replace. "
@@ -130,7 +124,7 @@ class RunFolder:
 
     def _new_folder(self, finding_id: str) -> Path:
         stem = re.sub(r"[^A-Za-z0-9_+-]", "_", finding_id).lstrip("+-")[:120] or "finding"
-        folder, attempt = self._root / "findings" / stem, 1
+        folder, attempt = self.root / "findings" / stem, 1
         while os.path.lexists(folder):  # someone's own files are in it
             attempt += 1
             folder = folder.with_name(f"{stem}.{attempt}")

@@ -69,6 +69,8 @@ def listing(program: Program) -> tuple[str, ...]:
         )
     if len(program.nodes) > _MOST_CALLS:
         lines.append(f"... and {len(program.nodes) - _MOST_CALLS:,} more nodes")
+    if program.options:
+        lines.append(f"with {', '.join(map('='.join, program.options.items()))}")
     return tuple(map(printable, [*earlier[-_MOST_CALLS:], *lines]))
 
 

@@ -39,6 +39,7 @@ class FindingRecord:
     reaches_output: bool | None  # for a model, on the inputs used; None if unknown
     private: bool  # whether its files hold values from the user's model or inputs
     notes: tuple[str, ...]
+    known: bool = False  # whether a known failure covers it, so that it does not fail the run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,21 +66,31 @@ class Report:
     state: str  # "running", "finished", "out of time", "interrupted" or "failed"
     incomplete: bool  # whether it stopped short of what it was asked to check
     details: Mapping[str, Any] = field(default_factory=dict)  # a command's own sections
+    known: tuple[Mapping[str, Any], ...] = ()  # each has "name", "line", "reason", "status" and "detail"
+    _unexcused: Mapping[str, int] | None = field(default=None, repr=False)  # `counts`, less the known
     _ruling: tuple[int, str] | None = field(default=None, repr=False)  # see `Session.ruling`
 
     @property
     def exit_status(self) -> int:
         """0: checked, and nothing wrong. 1: something is wrong. 3: neither can be said."""
-        failing = ("wrong", "crash", "imprecise") if self.strict else ("wrong", "crash")
         if self.state == "failed":
             return 3
         if self._ruling:
             return self._ruling[0]
-        if any(finding.verdict in failing for finding in self.findings):
+        counts = self.counts if self._unexcused is None else self._unexcused
+        if any(map(self._fails_on, self.findings)) or any(counts.get(verdict) for verdict in self._failing):
             return 1
-        if any(self.counts[verdict] for verdict in failing):
+        if self.strict and any(entry["status"] == "fixed" for entry in self.known):
             return 1
-        return 3 if self.incomplete or not self.counts["ok"] + self.counts["imprecise"] else 0
+        judged = any(self.counts[verdict] for verdict in ("ok", "imprecise", "wrong", "crash"))
+        return 3 if self.incomplete or not judged else 0
+
+    @property
+    def _failing(self) -> tuple[str, ...]:
+        return ("wrong", "crash", "imprecise") if self.strict else ("wrong", "crash")
+
+    def _fails_on(self, finding: FindingRecord) -> bool:
+        return finding.verdict in self._failing and not finding.known
 
     @property
     def ok(self) -> bool:
@@ -109,6 +120,7 @@ def as_json(report: Report) -> dict[str, Any]:
         "exit_status": report.exit_status,
         "counts": report.counts,
         "findings": [asdict(finding) for finding in report.findings],
+        "known": report.known,
         "summary": report.summary,
         "notes": report.notes,
         "checked_ops": report.checked_ops,

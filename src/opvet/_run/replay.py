@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
 import shlex
 from dataclasses import dataclass, replace
@@ -11,15 +9,15 @@ from pathlib import Path
 
 from .._backends import BackendSpec
 from .._check import Checker
-from .._errors import InvalidProgram, UsageError
+from .._errors import UsageError
 from .._finding import Finding
-from .._judge import Outcome, Verdict
-from .._program import Program, store
+from .._judge import Outcome
+from .._program import store
 from .._report.folder import REPORT_FILE, finding_folders
 from .._report.record import FORMAT, Report
-from .._report.repro.script import attempts_for
 from .._report.stored import FINDING_FILE, load_finding, read_target
 from .._report.target import Target
+from .again import run_again
 from .session import Session, Settings
 
 # Some options name a file to write, a library to load or a compiler to run.
@@ -27,7 +25,6 @@ _REACHES_OUT = re.compile(
     r"(?i)path|file|dir|lib|cxx|compiler|flags|prefix|dump|cache|(^|[._])(cc|ld)([._]|$)"
 )
 _PLAIN_VALUE = re.compile(r"[A-Za-z0-9_.,+-]*")
-_BYTES_AN_ELEMENT = 16  # the least that it takes: the values, and a float64 copy for the reference
 _INHERITED = "All but the result itself is carried over from the run on "
 
 
@@ -67,6 +64,7 @@ def replay(saved: Saved, settings: Settings) -> Report:
         if not saved.findings:
             session.note(f"{saved.folder} holds no findings, so there is nothing to replay.")
         _require_dialect(saved, session.checker)
+        session.recall(lambda: {op for finding in saved.findings for op in finding.program.ops})
         replayed = session.details["replayed"] = []
         for done, finding in enumerate(saved.findings):
             session.progress("replaying", done, len(saved.findings))
@@ -136,36 +134,6 @@ def _require_dialect(saved: Saved, checker: Checker) -> None:
             f"{saved.folder} holds {kind} findings, which {checker.worker.spec} cannot run. "
             f"Choose a backend for {kind}, such as {example}."
         )
-
-
-def run_again(finding: Finding, checker: Checker) -> tuple[Outcome, int]:
-    """A flaky finding runs until it fails, or until a miss is unlikely."""
-    if not _fits_in_memory(finding.program):
-        return Outcome(Verdict.UNDECIDED, "its inputs need more memory than this machine has"), 0
-    for runs in range(1, attempts_for(finding.rate) + 1):
-        if finding.program.earlier and checker.history:
-            checker.restart()  # its fault depends on what the process ran before
-        try:
-            outcome = checker.check(finding.program)
-        except InvalidProgram as error:
-            return Outcome(Verdict.UNDECIDED, f"the reference refuses it: {error}"), runs
-        if outcome.verdict is not Verdict.OK:
-            break
-    return outcome, runs
-
-
-def _fits_in_memory(program: Program) -> bool:
-    """A few bytes of recipe can declare any size. Of a giant case the host holds only a tile."""
-    with contextlib.suppress(AttributeError, ValueError):  # not every system says
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        tensors = [tensor.tile for tensor in program.inputs.values()]
-        spans = (
-            tensor.size + tensor.layout.offset + sum(tensor.layout.strides(tensor.shape))
-            for tensor in tensors
-        )
-        if sum(spans) * _BYTES_AN_ELEMENT > memory:
-            return False
-    return all(map(_fits_in_memory, program.earlier))
 
 
 def _found_again(finding: Finding, outcome: Outcome, stored: Target, checker: Checker) -> Finding:

@@ -6,10 +6,10 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._backends import BackendSpec, Worker
 from .._check import Checker, OutOfTime
@@ -18,10 +18,16 @@ from .._errors import UsageError, first_line
 from .._finding import Finding
 from .._judge import Outcome
 from .._program import Program
+from .._report.atomic import require_writable
+from .._report.caselog import CaseLog
 from .._report.folder import RunFolder
+from .._report.page import write_page
 from .._report.record import Report
 from .._report.target import Target
 from .tally import Tally
+
+if TYPE_CHECKING:
+    from .known.book import KnownCasebook
 
 _MOST_JOBS = 256
 _OPEN_ENDED = ("sweep",)  # any prefix of these is a whole run
@@ -39,6 +45,8 @@ class Settings:
     jobs: int = 1
     started: float = field(default_factory=time.monotonic)
     on_progress: Callable[[str, int, int | None], None] | None = None  # stage, done, total
+    known: Path | None = None  # the file of known failures
+    write_known: Path | None = None  # the file to add the new findings to; its entries are known too
 
     def __post_init__(self) -> None:
         if self.seconds is not None and not 0 < self.seconds < math.inf:
@@ -66,18 +74,25 @@ class Session:
 
     report: Report
 
-    def __init__(self, settings: Settings, command: str) -> None:
+    def __init__(self, settings: Settings, command: str, local: bool = True) -> None:
+        """Unless it is `local`, it launches no workers."""
         self.settings = settings
         self.command = command
         self.deadline = settings.deadline
         self.checkers: list[Checker] = []
-        self.casebook = Casebook(self._findings_changed)
+        self.target: Target | None = None  # if no worker of this session describes it
+        self._known = self._known_casebook()
+        self.casebook = self._known or Casebook(self._findings_changed)
+        self.caselog = CaseLog()
+        self.tally = Tally()
         self.details: dict[str, Any] = {}  # further sections of report.json
         self.summary: list[str] = []  # further lines for the terminal
         self.incomplete = False  # whether part of what was asked for is left unchecked
         self.ruling: tuple[int, str] | None = None  # exit status and last words, if not by the findings
         self._folder = RunFolder(settings.out, command)
-        self._tally = Tally()
+        self.folder = self._folder.path
+        self._local = local
+        self._known_file = settings.write_known and settings.write_known.absolute()
         self._adopted: list[Finding] = []
         self._notes: dict[str, None] = {}
         self._handlers: dict[int, Any] = {}
@@ -87,7 +102,7 @@ class Session:
 
     def __enter__(self) -> Session:
         try:
-            for _ in range(self.settings.jobs):
+            for _ in range(self.settings.jobs if self._local else 0):
                 self.checkers.append(Checker(Worker(self.settings.backend), self.deadline))
         except BaseException:
             self._stop_workers()
@@ -107,6 +122,8 @@ class Session:
                 self.note(f"The run ended on an error: {first_line(error or Exception())}")
             if state != "finished" and self.command not in _OPEN_ENDED:
                 self.incomplete = True
+            if state != "failed":
+                self._write_known(findings)
             self._write(findings)
             return state != "failed"
         finally:
@@ -120,7 +137,20 @@ class Session:
 
     def count(self, program: Program, outcome: Outcome) -> None:
         """Enter a case in the report's counts. A faulty one also belongs in the casebook."""
-        self._tally.add(program, outcome)
+        self.tally.add(program, outcome)
+        self.witness(program, outcome)
+
+    def witness(self, program: Program, outcome: Outcome) -> None:
+        """Keep a case as evidence, for `diff` and for known failures."""
+        self.caselog.add(program, outcome)
+        if self._known:
+            self._known.count(program, outcome)
+
+    def recall(self, operators: Callable[[], Collection[str]]) -> None:
+        """Run the stored cases of the known failures of these operators."""
+        if self._known and self.checkers:
+            self.progress("known failures")
+            self._known.recall(set(operators()), self.checker, reported=self.command in _OPEN_ENDED)
 
     def adopt(self, finding: Finding) -> None:
         """Report a finding as it is, with its id, and without the casebook's diagnosis."""
@@ -134,6 +164,46 @@ class Session:
     def progress(self, stage: str, done: int = 0, total: int | None = None) -> None:
         if self.settings.on_progress:
             self.settings.on_progress(stage, done, total)
+
+    def _known_casebook(self) -> KnownCasebook | None:
+        known, written = self.settings.known, self.settings.write_known
+        if (path := known or written) is None:
+            return None
+        from .known import reading
+        from .known.book import KnownCasebook
+
+        if written:
+            require_writable("--write-known", written)
+        if known and written and known.resolve() != written.resolve():
+            raise UsageError(
+                f"--known {known} and --write-known {written} differ. Give only --write-known: "
+                "it reads its file too, and adds what that lacks."
+            )
+        entries = [] if written and not written.exists() else reading.load(path)
+        return KnownCasebook(entries, self._started_target, self._findings_changed, keeps_cases=bool(written))
+
+    def _started_target(self) -> Target:
+        return self.target or Target.of(self.settings.backend, self.checker.backend)
+
+    def _target(self) -> Target:
+        described = (checker.worker.description for checker in self.checkers)
+        return self.target or Target.of(self.settings.backend, next(filter(None, described), None))
+
+    def _known_ids(self, findings: Sequence[Finding]) -> set[str]:
+        known = self._known
+        return {each.id for each in findings if known and known.is_known(each, each in self._adopted)}
+
+    def _write_known(self, findings: Sequence[Finding]) -> None:
+        if self._known and (path := self._known_file):
+            from .known.writing import add_entries
+
+            known = self._known_ids(findings)
+            new = [finding for finding in findings if finding.id not in known]
+            try:
+                notes = add_entries(path, new, self._known.faulty, self._target())
+            except Exception as error:  # whatever it is, the findings must still reach the disk
+                notes, self.incomplete = [f"{path} could not be written: {first_line(error)}"], True
+            self._notes |= dict.fromkeys(notes)
 
     def _ending(self, error: BaseException | None) -> str:
         if self._interrupted or isinstance(error, KeyboardInterrupt):
@@ -172,10 +242,11 @@ class Session:
 
     def _write(self, findings: tuple[Finding, ...]) -> None:
         settings = self.settings
-        described = (checker.worker.description for checker in self.checkers)
-        target = Target.of(settings.backend, next(filter(None, described), None))
+        target, last = self._target(), self._state != "running"
         with self._writing:
-            records = self._folder.write_findings(findings, target, last=self._state != "running")
+            known = self._known_ids(findings)
+            written = self._folder.write_findings(findings, target, last)
+            records = [replace(record, known=record.id in known) for record in written]
             self.report = Report(
                 folder=self._folder.path,
                 command=self.command,
@@ -184,7 +255,9 @@ class Session:
                 environment=target.environment,
                 options=target.options,
                 preloads=target.preloads,
-                findings=records,
+                findings=tuple(sorted(records, key=lambda record: record.known)),
+                known=self._known.statuses() if self._known and last else (),
+                _unexcused=dict(self._known.unexcused) if self._known else None,
                 summary=tuple(self.summary),
                 notes=tuple(self._notes),
                 seed=settings.seed,
@@ -195,10 +268,12 @@ class Session:
                 _ruling=self.ruling if self._state == "finished" else None,
                 # While other threads may be filling them, a command's own sections are left out.
                 details={} if self._state == "running" else dict(self.details),
-                **self._tally.fields(),
+                **self.tally.fields(),
             )
             try:
                 self._folder.write_report(self.report)
+                write_page(self._folder.root, self.report, findings)
             except OSError as error:
                 lost = f"{self._folder.path} could not be written: {error.strerror}. Choose another --out."
                 self.report = replace(self.report, notes=(*self.report.notes, lost), incomplete=True)
+            self.caselog.save(self._folder.root)

@@ -1,0 +1,143 @@
+"""One test's run, and what it means to pytest."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from .. import _api
+from .._errors import UsageError
+from .._report.conclusion import conclusion
+from .._report.description import description
+from .._report.issue import headline
+from .._report.record import Report
+from .._report.text import printable
+
+if TYPE_CHECKING:
+    from .._run.known.entry import Entry
+
+_SETTINGS = ("python", "preload", "options", "strict", "time")
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A sweep of `ops`, a replay of `finding`, or a look at one known failure."""
+
+    name: str
+    keywords: Mapping[str, Any] = field(repr=False)
+    ops: tuple[str, ...] = ()
+    finding: Path | None = None
+    entry: Entry | None = field(default=None, repr=False)
+
+
+class KnownFailure(pytest.fail.Exception):  # type: ignore[misc, name-defined]
+    """The only failure that a known failure's xfail accepts."""
+
+
+class Case:
+    def __init__(self, job: Job, request: pytest.FixtureRequest) -> None:
+        self.started = False
+        self._job, self._request = job, request
+
+    def __repr__(self) -> str:
+        return f"<opvet case {self._job.name}>"
+
+    def check(self) -> Report:
+        """Run it. A new finding fails the test, and so does a known failure that is fixed."""
+        __tracebackhide__ = True
+        self.started = True
+        try:
+            report = self._run()
+        except UsageError as error:
+            raise pytest.fail.Exception(printable(f"opvet: {error}"), pytrace=False) from None
+        if report.state == "interrupted":
+            raise KeyboardInterrupt
+        if any(map(report._fails_on, report.findings)) and not self._job.entry:
+            pytest.fail(_failure(report), pytrace=False)
+        if entry := self._entry(report):
+            return self._expect(entry, report)
+        fixed = any(each["status"] == "fixed" for each in report.known)  # each has a test of its own
+        if report.incomplete or (report.exit_status == 1 and not fixed):
+            pytest.fail(_failure(report), pytrace=False)
+        if not report.checked_ops:
+            reasons = "".join(f" {each['op']}: {each['reason']}." for each in report.not_checked[:1])
+            pytest.skip(printable(f"{report.backend} checked nothing.{reasons}"))
+        return report
+
+    def _run(self) -> Report:
+        job = self._job
+        keywords = {**job.keywords, "out": self._folder()}
+        if job.finding:
+            return _api.replay(job.finding, **keywords)
+        if job.entry is None:
+            return _api.sweep(ops=job.ops, **keywords)
+        report = _recall(job.entry, keywords)
+        if (self._entry(report) or {}).get("status") != "not checked":
+            return report
+        joined = ["graph"] if any(len(way.ops) > 1 for way in job.entry.trigger.ways) else []
+        ops = [op for op in job.entry.trigger.operators if op != "autograd.grad"]
+        return _api.sweep(ops=[*ops, *joined], **keywords)
+
+    def _folder(self) -> Path:
+        if (out := self._job.keywords.get("out")) is None:
+            return Path(self._request.getfixturevalue("tmp_path"), "opvet")
+        node = self._request.node
+        name = re.sub(r"[^A-Za-z0-9_.]+", "-", node.name)[:100].strip("-")
+        return Path(out, f"{name}-{zlib.crc32(node.nodeid.encode()):08x}")
+
+    def _entry(self, report: Report) -> Mapping[str, Any] | None:
+        """The known failure that this test stands for."""
+        if self._job.entry:
+            return next(each for each in report.known if each["name"] == self._job.entry.name)
+        if self._job.finding is None:
+            return None
+        from .._run.known.reach import is_met
+        from .._run.known.reading import load
+        from .._run.replay import load as load_saved
+
+        (saved,) = load_saved(self._job.finding).findings
+        wanted = "failing" if report.findings else "fixed"
+        listed = {each["name"]: each for each in report.known if each["status"] == wanted}
+        entries = (
+            [each for each in load(self._job.keywords["known"]) if each.name in listed] if listed else []
+        )
+        covering = (each for each in entries if is_met(each.bound().trigger, saved.program))
+        return next((listed[each.name] for each in covering), None)
+
+    def _expect(self, entry: Mapping[str, Any], report: Report) -> Report:
+        __tracebackhide__ = True
+        status, place = entry["status"], f"{self._job.keywords['known']}, line {entry['line']}"
+        reason = printable(f"{entry['reason'] or 'known failure'} ({place}: {entry['detail']})")
+        if status not in ("failing", "fixed"):
+            pytest.skip(f"{status}: {reason}")
+        self._request.applymarker(pytest.mark.xfail(strict=True, raises=KnownFailure, reason=reason))
+        if status == "failing":
+            raise KnownFailure(reason, pytrace=False)
+        return report
+
+
+def _recall(entry: Entry, keywords: Mapping[str, Any]) -> Report:
+    """Run the stored cases of an entry's operators, and nothing else."""
+    from .._run.session import Session
+
+    backend = keywords.get("backend") or _api.default_backend(keywords.get("like"))
+    given = {key: keywords.get(key) for key in _SETTINGS} | {"strict": False}
+    settings = _api._settings(backend, out=keywords["out"], known=keywords["known"], **given)  # type: ignore[arg-type]
+    with Session(settings, "replay") as session:
+        session.recall(lambda: entry.trigger.operators)
+    return session.report
+
+
+def _failure(report: Report) -> str:
+    lines = []
+    for finding in filter(report._fails_on, report.findings):
+        lines.append(f"{finding.verdict.upper()} {headline(finding)} on {report.backend} ({finding.id})")
+        for label, texts in description(finding, report).items():
+            lines += [f"  {'' if number else label:<11}{text}" for number, text in enumerate(texts)]
+    return "\n".join(map(printable, [*lines, *report.notes, conclusion(report)]))

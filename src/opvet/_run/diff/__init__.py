@@ -1,0 +1,117 @@
+"""`diff`: the new, fixed and persisting findings between two runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..._diagnose.identity import meets, same_fault
+from ..._program import store
+from ..._report.caselog import CASES_FILE
+from ..._report.text import counted
+from . import evidence, runs
+from .runs import Listed, Run
+
+STATUSES = ("persisting", "unchecked", "fixed", "new")
+
+
+@dataclass(frozen=True)
+class Change:
+    status: str  # one of STATUSES
+    finding: Listed  # of the second run, if that has it
+    details: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Difference:
+    before: Run
+    after: Run
+    changes: tuple[Change, ...]
+    strict: bool
+
+    @property
+    def settings(self) -> Mapping[str, tuple[str, str]]:
+        """Those that differ."""
+        first, second = self.before.settings, self.after.settings
+        pairs = {
+            key: (first.get(key) or "(none)", second.get(key) or "(none)") for key in {**first, **second}
+        }
+        return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+    @property
+    def exit_status(self) -> int:
+        new = [each.finding for each in self.changes if each.status == "new" and not each.finding.known]
+        if any(self.strict or each.verdict != "imprecise" for each in new):
+            return 1
+        return 3 if self.after.shortfall else 0
+
+    @property
+    def conclusion(self) -> str:
+        statuses = [change.status for change in self.changes]
+        words = [counted(statuses.count("new"), "new finding")]
+        words += [f"{statuses.count(status)} {status}" for status in STATUSES[-2::-1] if status in statuses]
+        text = f"{', '.join(words)}."
+        if "new" in statuses and self.exit_status != 1:
+            text += " What is new is known or only imprecise, so it does not fail."
+        return f"{text} The second run {self.after.shortfall}." if self.after.shortfall else text
+
+
+def diff(first: Path, second: Path, strict: bool = False) -> Difference:
+    """Raises UsageError for a folder that is no run's."""
+    before, after = runs.load(first), runs.load(second)
+    ops = evidence.operators([*before.findings, *after.findings])
+    before, after = before.with_cases(ops), after.with_cases(ops)
+    with store.reading(Path(f"the {CASES_FILE} of {first} or {second}")):  # cases are parsed when needed
+        changes = _changes(before, after)
+    return Difference(before, after, tuple(sorted(changes, key=lambda c: STATUSES.index(c.status))), strict)
+
+
+def _changes(before: Run, after: Run) -> list[Change]:
+    changes, matched = [], set()
+    for now in after.listed:
+        earlier = [was for was in before.listed if _is_same(was, now)]
+        grown = evidence.spread(now.stored, before, after) if earlier and now.stored else ""
+        details = [grown, *(line for was in earlier for line in _contrast(was, now))]
+        if not earlier and now.stored and not evidence.was_tried(now.stored, before):
+            details.append("the first run is not known to have run a case inside its trigger")
+        changes.append(
+            Change("persisting" if earlier and not grown else "new", now, tuple(filter(None, details)))
+        )
+        matched.update(() if grown else earlier)
+    new = [each.finding.stored for each in changes if each.status == "new" and each.finding.stored]
+    for was in before.listed:
+        if was not in matched:
+            status, why = "unchecked", "its files are missing"
+            if was.stored:
+                status, why = evidence.fate(was.stored, before, after, new)
+            changes.append(Change(status, was, (why,)))
+    return changes
+
+
+def _is_same(was: Listed, now: Listed) -> bool:
+    """By operator and trigger. An id leaves thresholds out, and depends on where shrinking ended."""
+    first, second = was.stored, now.stored
+    if first is None or second is None:
+        return (was.id, was.trigger) == (now.id, now.trigger)
+    if first.program.dialect != second.program.dialect or not evidence.shows_as(
+        first.outcome, second.outcome
+    ):
+        return False
+    narrower, wider = meets(first.trigger, second.program, True), meets(second.trigger, first.program, True)
+    if (narrower and wider) or not (first.trigger or second.trigger):
+        return narrower or first.id == second.id
+    if narrower or wider:
+        return same_fault(first, second)
+    return first.program.ops == second.program.ops and not set(first.nodes).isdisjoint(second.nodes)
+
+
+def _contrast(was: Listed, now: Listed) -> list[str]:
+    patterns = [each.stored.pattern if each.stored else "" for each in (was, now)]
+    pairs = {
+        "id": (was.id, now.id),
+        "verdict": (was.verdict, now.verdict),
+        "trigger": (was.trigger, now.trigger),
+        "pattern": patterns,
+    }
+    return [f"its {what} was: {old}" for what, (old, new) in pairs.items() if old and new and old != new]

@@ -1,0 +1,1 @@
+"""Known failures: the file that lists them, and what they excuse in a run."""
