@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -19,6 +18,7 @@ from .._judge import Outcome, Symptom, Verdict
 from .._program import store
 from .._program.store import all_typed, typed
 from .._program.trigger import Trigger
+from .atomic import replace_file
 from .harmless import require_harmless
 from .seal import seal_of
 from .seen import SEEN_FILE, load_seen, save_seen
@@ -80,12 +80,7 @@ def save_facts(finding: Finding, target: Target, folder: Path, others: Iterable[
 def save_releases(releases: Releases, folder: Path) -> None:
     """Add the range to a stored finding, in one step, and leave all else as it is. Raises OSError."""
     document = store.read_document(folder / FINDING_FILE, FORMAT) | {"releases": asdict(releases)}
-    draft = folder / f".{FINDING_FILE}.{secrets.token_hex(4)}"
-    try:
-        draft.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
-        draft.replace(folder / FINDING_FILE)
-    finally:
-        draft.unlink(missing_ok=True)
+    replace_file(folder / FINDING_FILE, f"{json.dumps(document, indent=1)}\n".encode())
 
 
 def load_finding(folder: Path) -> tuple[Finding, Target]:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .. import guard as runtime
-from .._backends import BackendSpec, Worker
+from .._backends import Worker
 from .._check import Checker, OutOfTime
 from .._errors import UsageError
 from .._finding import Finding
@@ -24,11 +24,11 @@ from .._program import Program
 from .._remedy.aten import variants
 from .._remedy.aten.kernels import FaultyKernel, KernelSearch
 from .._remedy.aten.plans import Plan, plans_for
-from .._report import seal
 from .._report.guards import COPY, FIRST_LINE, guards_source
 from .._report.record import Report
 from .._report.target import Target
 from .._report.text import counted
+from .own_code import with_own_code
 from .replay import Saved, as_stored, refuse_to_replace, run_again
 from .session import Session, Settings
 
@@ -54,7 +54,7 @@ def guard(saved: Saved, output: Path, settings: Settings) -> Report:
         )
     _check_output(output)
     refuse_to_replace(saved, settings.out)
-    backend, notes = as_stored(_with_own_code(settings.backend, saved.target), saved.target)
+    backend, notes = as_stored(with_own_code(settings.backend, saved.target), saved.target)
     with Session(replace(settings, backend=backend), "guard") as session, contextlib.ExitStack() as stack:
         for note in notes:
             session.note(note)
@@ -83,16 +83,6 @@ def _check_output(output: Path) -> None:
         raise UsageError(f"Cannot write {output}: {nearest} is no folder that you may write to.")
     if output.exists() and not FIRST_LINE.encode().startswith(output.read_bytes()[: len(FIRST_LINE)]):
         raise UsageError(f"{output} exists, and `opvet guard` did not write it. Name another file.")
-
-
-def _with_own_code(backend: BackendSpec, stored: Target) -> BackendSpec:
-    """What the user gave for the run holds again, if the run is provably theirs, unless they give other."""
-    if not seal.is_own(stored):
-        return backend
-    python = stored.python if backend.python == BackendSpec.python else backend.python
-    same_runtime = backend.name == stored.name.partition(":")[0]
-    options = {**(stored.options if same_runtime else {}), **backend.options}
-    return BackendSpec.parse(str(backend), python or None, backend.preloads or stored.preloads, options)
 
 
 def _reproduce(session: Session, findings: Sequence[Finding]) -> list[_Task]:
