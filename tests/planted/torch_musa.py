@@ -153,3 +153,5 @@ with warnings.catch_warnings():
     for _name, _kernel in _kernels().items():
         # `Library.impl` would take seconds over so many.
         _library.m.impl(_name, "PrivateUse1", _kernel, False)
+for _key in ("Conjugate", "Negative"):  # or each would copy the operand of a copy first, for ever
+    _library.impl("_copy_from", torch.library.fallthrough_kernel, _key)

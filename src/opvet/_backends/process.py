@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -16,11 +17,16 @@ from typing import IO, Any
 
 from .._errors import UsageError
 from .._program import dtypes
+from . import warden
 from .registry import BackendSpec, install_hint
 from .worker import wire
 
 _MAIN = Path(__file__).with_name("worker") / "__main__.py"
 _START_SECONDS = 300.0
+# Ctrl-C is opvet's to handle, and a worker's children must end with it.
+_APART: dict[str, Any] = {"start_new_session": True}
+if sys.platform == "win32":
+    _APART = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 _ENVIRONMENT = {
     "OMP_WAIT_POLICY": "PASSIVE",  # idle OpenMP threads would spin while the reference needs the cores
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0",  # small blocks from that cache escape the poison
@@ -62,6 +68,7 @@ class Worker:
     def __init__(self, spec: BackendSpec) -> None:
         self.spec = spec
         self._process: subprocess.Popen[bytes] | None = None
+        self._warden: subprocess.Popen[bytes] | None = None
         self._log: IO[bytes] | None = None
         self._description: Description | None = None
         self._greeted = False
@@ -96,10 +103,18 @@ class Worker:
                 stderr=self._log,
                 bufsize=1 << 16,
                 env={**_ENVIRONMENT, **os.environ},
-                start_new_session=True,
+                **_APART,
             )
         except OSError as error:
+            self._log.close()
             raise UsageError(f"Cannot run {spec.python}: {error.strerror}. Check --python.") from error
+        self._warden = subprocess.Popen(
+            [sys.executable, "-I", "-S", warden.__file__, str(self._process.pid)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            **_APART,
+        )
         self._greeted = self._overran = False
         threading.Thread(target=self._watch, args=(self._process,), daemon=True).start()
         assert self._process.stdin
@@ -130,8 +145,8 @@ class Worker:
     def kill(self) -> None:
         """End the process and whatever it started."""
         if (process := self._process) is not None and process.returncode is None:
-            with contextlib.suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
+            warden.end_tree(process.pid)
+            process.kill()
 
     def stop(self) -> None:
         self.kill()
@@ -142,6 +157,10 @@ class Worker:
                     assert stream
                     stream.close()
             process.wait()
+        watcher, self._warden = self._warden, None
+        if watcher is not None:
+            watcher.kill()
+            watcher.communicate()
 
     def _greet(self) -> None:
         self.start()
@@ -149,7 +168,7 @@ class Worker:
             return
         spec = self.spec
         try:
-            reply = self._exchange(None, _START_SECONDS)
+            reply = self._exchange(None, _START_SECONDS, first=True)
         except (Died, Hung) as error:
             raise UsageError(
                 f"The process for {spec} did not start: {error}. {spec.python} must be Python 3.9 or later "
@@ -158,18 +177,29 @@ class Worker:
         if "error" in reply or "failed" in reply:
             self.stop()
             raise UsageError(_start_failure(spec, reply))
+        if flaw := _flaw_in(reply):
+            self.stop()
+            raise UsageError(
+                f"The adapter for {spec} describes itself wrongly: {flaw}. See docs/backends.md."
+            )
         known = {item.name for item in fields(Description)}
         self._description = Description(**{key: value for key, value in reply.items() if key in known})
         self._greeted = True
 
-    def _exchange(self, request: Mapping[str, Any] | None, seconds: float) -> dict[str, Any]:
+    def _exchange(
+        self, request: Mapping[str, Any] | None, seconds: float, first: bool = False
+    ) -> dict[str, Any]:
         process = self._process
         assert process and process.stdin and process.stdout
         self._deadline = time.monotonic() + seconds
         try:
             if request is not None:
                 wire.send(process.stdin, request)
-            reply: dict[str, Any] = wire.receive(process.stdout, dtypes.numpy_dtype)
+            if first:
+                wire.await_opening(process.stdout)
+            reply = wire.receive(process.stdout, dtypes.numpy_dtype)
+            if not isinstance(reply, dict):
+                raise ValueError("garbled message")
             return reply
         except (EOFError, OSError, ValueError):
             ending = Hung(f"no answer in {seconds:.0f} s") if self._overran else Died(self._last_words())
@@ -187,6 +217,9 @@ class Worker:
                 self._overran = True
                 self.kill()
                 return
+            if process.poll() is not None:
+                _end_orphans(process)  # one that was forked holds the pipe open
+                return
             time.sleep(0.1)
 
     def _last_words(self) -> str:
@@ -195,13 +228,32 @@ class Worker:
             status = self._process.wait(2)
         except subprocess.TimeoutExpired:
             return "the process sent a garbled reply"
+        _end_orphans(self._process)
         try:
             ending = f"the process was ended by {signal.Signals(-status).name}"
-        except ValueError:
-            ending = f"the process exited with status {status}"
+        except ValueError:  # Windows gives a code, such as 0xc0000005 for a bad access
+            ending = f"the process exited with status {hex(status) if status > 255 else status}"
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - 16384, 0))
         said = self._log.read().decode(errors="replace").partition("Fatal Python error")[0].strip()
         return f"{ending} ({said.splitlines()[-1].strip()[:200]})" if said else ending
+
+
+def _end_orphans(dead: subprocess.Popen[bytes]) -> None:
+    """Their group keeps its number. Windows has no such group, and may have given the number away."""
+    if sys.platform != "win32":
+        warden.end_tree(dead.pid)
+
+
+def _flaw_in(description: Mapping[str, Any]) -> str:
+    if description.get("dialect") not in ("aten", "onnx"):
+        return '"dialect" must be "aten" or "onnx"'
+    for key, kind in {"device": str, "versions": dict, "script": dict}.items():
+        if not isinstance(description.get(key), kind):
+            return f'"{key}" must be a {kind.__name__}'
+    for key in ("pack", "patience"):
+        if not (isinstance(value := description.get(key, 1), int | float) and value > 0):
+            return f'"{key}" must be a number above 0'
+    return ""
 
 
 def _start_failure(spec: BackendSpec, reply: Mapping[str, Any]) -> str:

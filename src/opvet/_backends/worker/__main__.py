@@ -17,18 +17,9 @@ if __name__ == "__main__":
     import importlib
     import importlib.util
     import signal
-    import threading
-    import time
 
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-
-    def leave_with(parent: int) -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
-        os._exit(1)
-
-    threading.Thread(target=leave_with, args=(os.getppid(),), daemon=True).start()
 
     spec = importlib.util.spec_from_file_location("_opvet_worker", os.path.join(here, "__init__.py"))
     assert spec and spec.loader

@@ -68,5 +68,7 @@ class Adapter(Protocol):
 
         ONNX: "run" finds the path `model` and the dict `inputs`, and leaves the list `outputs`.
         ATen: "imports" also sets `device`; "run" is an expression that wraps the function `model`,
-        such as `torch.compile(model)`, or just "model".
+        such as `torch.compile(model)`, or just "model". In it, the words CONSTANTS and DYNAMIC stand for the
+        places of the constant inputs, and for the inputs' dynamic axes. "definitions" is optional text that
+        precedes `model`. A key `KEY=VALUE` holds the line that sets that value of an axis.
         """

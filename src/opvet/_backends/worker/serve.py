@@ -31,6 +31,10 @@ def _import_file(path: str) -> ModuleType:
     return module
 
 
+def import_preload(preload: str) -> ModuleType:
+    return _import_file(preload) if os.path.isabs(preload) else importlib.import_module(preload)
+
+
 def _importable(name: str) -> bool:
     return name in sys.modules or importlib.util.find_spec(name) is not None
 
@@ -45,11 +49,12 @@ class Server:
         self.options: dict[str, str] = {}
 
     def start(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        gc.disable()  # imports make little garbage, and collecting takes a quarter of their time
         if step := prepare.STEPS.get(request["adapter"]):
             step(request["device"], request["options"])
         for preload in request["preloads"]:
             try:
-                _import_file(preload) if os.path.isabs(preload) else importlib.import_module(preload)
+                import_preload(preload)
             except (Exception, SystemExit) as error:
                 return {"error": _describe_error(error), "preload": preload}
         self.options = request["options"]
@@ -64,6 +69,7 @@ class Server:
         except Exception as error:
             return {"error": str(error) or type(error).__name__}
         gc.freeze()  # or each full collection would walk all that the runtime has imported
+        gc.enable()
         host = {"os": platform.platform(), "python": platform.python_version(), "numpy": np.__version__}
         return {**facts, "environment": {**host, **facts.get("environment", {})}}
 
@@ -76,7 +82,8 @@ class Server:
         try:
             loaded = adapter.load(case, options)
         except Exception as error:
-            return {"declined": _describe_error(error), "left_out": getattr(error, "left_out", ())}
+            plain = str(error)[:2000] if isinstance(error, NotImplementedError) else ""
+            return {"declined": plain or _describe_error(error), "left_out": getattr(error, "left_out", ())}
         memory.poison(case["poison"], case.get("sizes", ()))
         started = time.perf_counter()
         try:
@@ -107,6 +114,7 @@ class Server:
 
 
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+    wire.open_with(replies)
     server = Server()
     handlers = {"start": server.start, "run": server.run}
     while True:

@@ -17,6 +17,7 @@ from typing import IO, Any
 import numpy as np
 
 _LENGTH = struct.Struct("<Q")
+_OPENING = b"\0opvet worker\0\n"
 _MOST_TEXT = 1 << 30
 _NATIVE = frozenset(
     ["bool", "float16", "float32", "float64", "complex64", "complex128"]
@@ -35,6 +36,17 @@ def dtype_name(dtype: np.dtype) -> str:
     return dtype.names[0] if dtype.names else dtype.name
 
 
+def open_with(stream: IO[bytes]) -> None:
+    stream.write(_OPENING)
+
+
+def await_opening(stream: IO[bytes]) -> None:
+    """Skip what a wrapper script or a `sitecustomize` printed before the worker took the stream."""
+    while not (line := stream.readline()).endswith(_OPENING):
+        if not line:
+            raise EOFError
+
+
 def send(stream: IO[bytes], message: Any) -> None:
     attached: list[Any] = []
 
@@ -45,9 +57,12 @@ def send(stream: IO[bytes], message: Any) -> None:
         if not isinstance(value, (np.ndarray, np.generic)):
             raise TypeError(f"cannot send a {type(value).__name__}")
         if value.dtype.kind in "OUS":
-            texts = [item.decode() if isinstance(item, bytes) else str(item) for item in value.flat]
+            texts = [
+                item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in value.flat
+            ]
             return {"$strings": texts, "shape": value.shape}
-        attached.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        native = None if value.dtype.isnative else value.dtype.newbyteorder("=")
+        attached.append(np.ascontiguousarray(value, native).reshape(-1).view(np.uint8).data)
         return {"$array": dtype_name(value.dtype), "shape": value.shape}
 
     text = json.dumps(message, default=attach, check_circular=False).encode()
@@ -61,6 +76,8 @@ def receive(stream: IO[bytes], dtype_of: Callable[[str], np.dtype] = carrier) ->
     """The next message. Raises EOFError if the other side has gone, ValueError if it is garbled."""
 
     def read(size: int) -> bytes:
+        if type(size) is not int or size < 0:  # which would read until the other side ends
+            raise ValueError("garbled message")
         data = stream.read(size)
         if len(data) != size:
             raise EOFError
@@ -84,5 +101,5 @@ def receive(stream: IO[bytes], dtype_of: Callable[[str], np.dtype] = carrier) ->
         raise ValueError("garbled message")
     try:
         return json.loads(read(length), object_hook=detach)
-    except (TypeError, KeyError, MemoryError, OverflowError, RecursionError) as error:
+    except (TypeError, KeyError, SyntaxError, MemoryError, OverflowError, RecursionError) as error:
         raise ValueError("garbled message") from error

@@ -45,5 +45,3 @@ def conformance(spec: BackendSpec) -> Iterator[tuple[str, list[Result]]]:
                 checker.restart()
             if results:
                 yield topic, results
-            if topic == "description" and any(result.state is State.FAILED for result in results):
-                return

@@ -27,14 +27,11 @@ _START_SECONDS = 300
 
 def description(checker: Checker) -> Iterator[Result]:
     backend, asked = checker.backend, checker.worker.spec.device.lower()
-    if backend.dialect not in samples.DTYPES:
-        yield Result("dialect", State.FAILED, f'{backend.dialect!r} is neither "aten" nor "onnx"')
     named = backend.device.lower()
     if not named or not (asked.startswith(named) or named.startswith(asked)):
         yield Result("device", State.FAILED, f"it names {backend.device!r}, where {asked!r} was asked for")
-    if backend.pack < 1 or backend.patience <= 0:
-        yield Result("pack and patience", State.FAILED, "both must be above 0")
-    yield Result(Target.of(checker.worker.spec, backend).name)
+    else:
+        yield Result(Target.of(checker.worker.spec, backend).name)
     yield Result(f"{backend.dialect} dialect")
 
 
