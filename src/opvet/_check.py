@@ -52,7 +52,9 @@ class Checker:
         self.deadline = deadline  # on the clock of `time.monotonic`
         self.patience: float | None = None  # seconds before a case is hung, if not the backend's own
         self.history: deque[Program] = deque(maxlen=_HISTORY)  # the latest that this process ran
+        self.ops_run: set[str] = set()  # all that this process ran
         self._witness: Worker | None = None
+        self._spare: Worker | None = None
 
     def __enter__(self) -> Checker:
         return self
@@ -61,9 +63,9 @@ class Checker:
         self.close()
 
     def close(self) -> None:
-        self.worker.stop()
-        if self._witness:
-            self._witness.stop()
+        for worker in (self.worker, self._witness, self._spare):
+            if worker:
+                worker.stop()
 
     @property
     def backend(self) -> Description:
@@ -89,8 +91,20 @@ class Checker:
     def restart(self) -> None:
         """Have the next case run in a new process."""
         self.worker.stop()
-        self.worker.start()
+        if self._spare:
+            self._spare.describe()
+            self.worker, self._spare = self._spare, self.worker
+        elif (backend := self.worker.description) and backend.device == "cpu":
+            # One restart is followed by more. Only a CPU is sure to have room for a second process.
+            self._spare = Worker(self.worker.spec)
+        for worker in (self.worker, self._spare):
+            if worker:
+                worker.start()
+        self._forget()
+
+    def _forget(self) -> None:
         self.history.clear()
+        self.ops_run.clear()
 
     def check(
         self,
@@ -151,6 +165,10 @@ class Checker:
         if "results" not in reply:
             raise Unclaimed("the backend did not run it either")
         return list(reply["results"])
+
+    def ask(self, program: Program, case: Mapping[str, Any], **settings: Any) -> Mapping[str, Any]:
+        """The worker's reply, unjudged, to a `case` that concerns a Program. Raises OutOfTime."""
+        return self._run(program, None, settings, case)
 
     def kernel(self, program: Program) -> Mapping[str, str]:
         """The source that the backend generates for a Program, by file name."""
@@ -308,16 +326,18 @@ class Checker:
         try:
             reply = wait(min(patience, left))
         except Hung as error:
-            self.history.clear()
+            self._forget()
             if left < patience:
                 raise OutOfTime from None
             return {"hung": str(error)}
         except Died as error:
-            self.history.clear()
+            self._forget()
             self._time_left()  # a run that is cancelled kills its workers, which is no crash
+            self.restart()
             return {"died": str(error)}
         if "failed" in reply:
             raise RuntimeError(f"the adapter for {self.worker.spec} failed: {reply['failed']}")
+        self.ops_run.update(program.ops)
         if program.elements <= _HISTORY_ELEMENTS:
             self.history.append(program)
         if "threw" in reply and _spoils_process(reply["threw"]):

@@ -15,8 +15,10 @@ from .._finding import Finding
 from .._judge import Outcome, Symptom, Verdict
 from .._program import Program
 from .._program.trigger import Trigger
-from .identity import accounts_for, identify, meets, merged, same_fault, unlike, widened
+from .identity import accounts_for, identify, meets, merged, same_fault, spoils, unlike, widened
 from .pipeline import NOT_AGAIN, Diagnosis
+
+_TRIES_WITHIN_LOOSE = 3  # diagnoses of an operator, before a loose trigger takes in its further cases
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +31,8 @@ class _Case:
 class Casebook:
     """Any thread may use it. `on_change` is called, with no lock held, after `findings` has changed."""
 
-    def __init__(self, on_change: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, on_change: Callable[[], None] = lambda: None, on_host: bool = False) -> None:
+        self._on_host = on_host  # the backend runs the same CPU kernels as this process
         self.avoided: Sequence[Trigger] = ()  # of faults that are filed elsewhere; shrinking stays clear
         self.diagnosis: Callable[..., Diagnosis] = Diagnosis  # a sweep journals it, or has it done elsewhere
         self._on_change = on_change
@@ -52,21 +55,22 @@ class Casebook:
             outcome,
             nodes=tuple(nodes),
             first_seen=program,
+            first_mismatch=outcome.mismatch,
             also_seen=unlike([program]),
         )
         case = _Case(seen, tuple(history))
         with self._lock:
             self._of_model |= bool(nodes)
-            if not self._join(case, through_leaves=False):
+            if not self._join(case, through_leaves=not nodes):
                 self._waiting.append(case)
         self._on_change()
 
     def covering(self, program: Program) -> Finding | None:
-        """The finding whose trigger a Program meets. An `imprecise` one is none: worse may lie within it."""
+        """The finding whose trigger a Program meets. A loose or `imprecise` one may hide others: not it."""
         with self._lock:
             findings = list(self._diagnosed.values())
         serious = (finding for finding in findings if finding.verdict is not Verdict.IMPRECISE)
-        return next((finding for finding in serious if meets(finding.trigger, program)), None)
+        return next((each for each in serious if each.trigger and meets(each.trigger.firm, program)), None)
 
     @property
     def pending(self) -> int:
@@ -186,8 +190,11 @@ class Casebook:
     def _join(self, case: _Case, through_leaves: bool) -> bool:
         """Count a case for the finding that accounts for it, if there is one."""
         seen = case.seen
+        tried = self._attempts.get(seen.id, 0) >= _TRIES_WITHIN_LOOSE
         for name, finding in self._diagnosed.items():
-            if meets(finding.trigger, seen.program, through_leaves) and accounts_for(finding, seen.outcome):
+            trigger = finding.trigger if tried or not finding.trigger else finding.trigger.firm
+            alike = meets(trigger, seen.program, through_leaves) and accounts_for(finding, seen.outcome)
+            if alike or (through_leaves and spoils(finding, seen.program, self._on_host)):
                 nodes = tuple(dict.fromkeys((*finding.nodes, *seen.nodes)))
                 self._diagnosed[name] = replace(
                     finding,
@@ -202,7 +209,11 @@ class Casebook:
         seen = case.seen
         with self._lock:
             self._active.remove(case)
-            if finding.trigger and not finding.program.earlier and not meets(finding.trigger, seen.program):
+            if (
+                finding.trigger
+                and not finding.program.earlier
+                and not meets(finding.trigger, seen.program, True)
+            ):
                 finding = self._part(case, finding)
             else:
                 finding = replace(finding, **self._amended.get(seen.id, {}))
@@ -224,7 +235,7 @@ class Casebook:
                 and NOT_AGAIN in finding.notes
                 and other.program.ops == finding.program.ops
             )
-            if stale or same_fault(other, finding):
+            if stale or same_fault(other, finding, self._on_host):
                 return other
         return None
 

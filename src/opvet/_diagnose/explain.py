@@ -17,6 +17,7 @@ from .lab import Lab, StageOver
 from .survey import Survey
 
 _ROUNDS = 4
+_LOOSE = 0.1  # the share of nearby cases that may meet a trigger and pass, as by luck
 _INCIDENTAL = ("extent", "size", "product", "rank", "item", "broadcasts")  # to where shrinking ended
 
 
@@ -59,6 +60,7 @@ def explain(
         _admit(survey, seen, one_fault)
         _refine(survey)
         notes.clear()
+    cut_short = bool(notes)
     _admit(survey, seen, one_fault)
     conditions, unexplained = survey.induced()
     trigger = Trigger.of(program, conditions)
@@ -67,6 +69,7 @@ def explain(
     if unexplained:
         tried = len(survey.samples)
         notes.append(f"{len(unexplained)} of {tried} nearby cases meet the trigger and pass all the same.")
+    trigger = replace(trigger, loose=cut_short or len(unexplained) > _LOOSE * len(survey.samples))
     return Explanation(trigger, _neighbours(survey, conditions), tuple(notes))
 
 

@@ -13,18 +13,20 @@ from .._dialects import dialect
 from .._errors import InvalidProgram, Unclaimed
 from .._finding import Finding
 from .._judge import Outcome, Symptom, Verdict
-from .._program import GRADIENT, Program
+from .._program import GRADIENT, Layout, Program, edits
 from .._program.cut import Trace
 from .._program.facts import KINDS
 from .._program.trigger import Condition, Trigger
 from .look import Look
-from .spellings import family_of
+from .spellings import by_rank, family_of
 
 _NO_PATTERN = ("", "no known pattern")
 _TRACED_NODES = 32
+_OPENED_ELEMENTS = 1 << 18
 _KEPT_CASES = 24
 
 _leaves: WeakKeyDictionary[Program, Program | None] = WeakKeyDictionary()
+_spoilt: WeakKeyDictionary[Program, dict[Trigger, bool]] = WeakKeyDictionary()
 
 
 def identify(program: Program, outcome: Outcome, trigger: Trigger | None) -> str:
@@ -72,12 +74,23 @@ def leaves(program: Program) -> Program | None:
     """The calls that the device runs for a Program, if they are other ones than it names."""
     if program not in _leaves:
         small = program.dialect == "aten" and len(program.nodes) <= _TRACED_NODES
-        found = dialect("aten").leaves(program) if small else None  # type: ignore[attr-defined]
+        found = dialect("aten").leaves(tidy(program)) if small else None  # type: ignore[attr-defined]
+        if found is not None:
+            kept = found.inputs.keys() & program.inputs.keys()
+            found = edits.with_inputs(found, {name: program.inputs[name] for name in kept})
         _leaves[program] = found if found is not None and found.ops != program.ops else None
     return _leaves[program]
 
 
-def _tracer(program: Program) -> Callable[[], Trace]:
+def tidy(program: Program) -> Program:
+    """Safe to run here: a stock kernel that ignores strides may corrupt this process."""
+    strided = {name: each for name, each in program.inputs.items() if not each.layout.plain}
+    return edits.with_inputs(
+        program, {name: replace(each, data=each.values, layout=Layout()) for name, each in strided.items()}
+    )
+
+
+def tracer(program: Program) -> Callable[[], Trace]:
     @cache
     def trace() -> Trace:
         try:
@@ -92,10 +105,34 @@ def meets(trigger: Trigger | None, program: Program, through_leaves: bool = Fals
     """Whether a trigger is met anywhere in a Program, also by the values between its nodes."""
     if trigger is None:
         return False
-    if trigger.matches(program, _tracer(program)):
+    if trigger.matches(program, tracer(program)):
         return True
     lowered = leaves(program) if through_leaves else None
-    return lowered is not None and trigger.matches(lowered, _tracer(lowered))
+    forms = (lowered, by_rank(lowered)) if lowered else (by_rank(program),) if through_leaves else ()
+    return any(trigger.matches(form, tracer(form)) for form in forms)
+
+
+def spoils(finding: Finding, program: Program, on_host: bool) -> bool:
+    """Whether an operator meets a finding's wrong values on its way, after which anything may happen.
+
+    `on_host` says that the backend runs PyTorch's CPU kernels, so that the calls inside those count too.
+    """
+    trigger = finding.trigger and finding.trigger.firm
+    if finding.verdict is not Verdict.WRONG or trigger is None or program.dialect != "aten":
+        return False
+    if len(program.nodes) > _TRACED_NODES or program.elements > _OPENED_ELEMENTS:
+        return False
+    verdicts = _spoilt.setdefault(program, {})
+    if trigger not in verdicts:
+        lowered = leaves(program)
+        steps = (
+            lowered is not None and len(lowered.nodes) > 1 and meets(trigger, program, through_leaves=True)
+        )
+        inner = dialect("aten").inner_calls  # type: ignore[attr-defined]
+        verdicts[trigger] = steps or any(
+            map(trigger.matches, inner(tidy(program), trigger.operators, on_host))
+        )
+    return verdicts[trigger]
 
 
 def widened(trigger: Trigger, program: Program) -> Trigger | None:
@@ -128,7 +165,7 @@ def _pattern(finding: Finding) -> str | None:
     return re.sub(r"\b(b?float|u?int)\d+\b|[\d,.-]+", "#", text)
 
 
-def same_fault(first: Finding, second: Finding) -> bool:
+def same_fault(first: Finding, second: Finding, on_host: bool = False) -> bool:
     if first.id == second.id or _share_site(first, second):
         return True
     patterns = {_pattern(first), _pattern(second)}
@@ -138,6 +175,8 @@ def same_fault(first: Finding, second: Finding) -> bool:
             and (len(patterns - {None}) < 2 or wide.verdict is not narrow.verdict)
             and meets(wide.trigger, narrow.program, through_leaves=True)
         ):
+            return True
+        if _pattern(narrow) in (None, _pattern(wide)) and spoils(wide, narrow.program, on_host):
             return True
     if _is_fringe(first, second) or _is_fringe(second, first):
         return True
@@ -149,7 +188,8 @@ def same_fault(first: Finding, second: Finding) -> bool:
         return bool(first.trigger.conditions) and set(first.trigger.conditions) == set(
             second.trigger.conditions
         )
-    return _shape(first.trigger) == _shape(second.trigger)
+    fewer, more = sorted((_shape(first.trigger), _shape(second.trigger)), key=len)
+    return fewer == more or (bool(fewer) and fewer < more and first.program.ops != second.program.ops)
 
 
 def _share_site(first: Finding, second: Finding) -> bool:

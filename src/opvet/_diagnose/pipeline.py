@@ -17,12 +17,13 @@ from .._program.trigger import Trigger
 from . import control, patterns, switches
 from .explain import explain
 from .giant import explain_giant
-from .identity import identify
+from .identity import identify, leaves
 from .lab import Lab, StageOver
 from .look import Look
-from .recurrence import Recurrence, failure_rate, fewer_earlier, fresh_failure, recur
+from .recurrence import Recurrence, failure, failure_rate, fewer_earlier, fresh_failure, recur
 from .search import Search
 from .shrink import shrink
+from .spellings import by_rank
 
 _SHRINKING, _EXPLAINING = 0.55, 0.85  # the share of the time by which each must end
 
@@ -30,6 +31,16 @@ NOT_AGAIN = (
     "It did not fail again in a new process, alone or after the calls that came before it. "
     "It may be rare, or need a state that a longer run builds up."
 )
+
+
+def _with_explicit_padding(lab: Lab, found: Recurrence) -> Recurrence:
+    """With padding="same" the amounts follow from other arguments, and no trigger could name them."""
+    lowered = any(node.variant == "padding" for node in found.program.nodes) and leaves(found.program)
+    if lowered and len(found.program.nodes) == 1:
+        program = by_rank(lowered)
+        if outcome := failure(lab, program, Look.of(found.outcome)):
+            return replace(found, program=program, outcome=outcome)
+    return found
 
 
 class Diagnosis:
@@ -102,6 +113,7 @@ class Diagnosis:
             self._shrink_with_earlier(found)
             return True
         lab.expect_rate(found.rate)
+        found = _with_explicit_padding(lab, found)
         search = self._search = Search(lab, found.program, found.outcome, self._known)
         shrink(search)
         rate = failure_rate(lab, search.best, Look.of(search.outcome))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from .._program import Program, edits
+from .._program import Node, Program, edits
 
 _FAMILIES: Mapping[str, tuple[str, ...]] = {
     "compare": (
@@ -32,6 +32,24 @@ def family_of(op: str) -> str | None:
 def siblings(op: str) -> list[str]:
     ops = _FAMILIES.get(_FAMILY_OF.get(op, ""), ())
     return [other for other in ops if other != op and other.startswith("aten.") == op.startswith("aten.")]
+
+
+def by_rank(program: Program) -> Program:
+    """With each `convolution` under the name that users call it by, for triggers to be matched against."""
+
+    def named(node: Node) -> Node:
+        weight = node.op == "aten.convolution" and program.inputs.get(node.args["weight"].name)
+        if not weight:
+            return node
+        transposed = node.args.get("transposed")
+        unused = ("transposed",) if transposed else ("transposed", "output_padding")
+        args = {key: arg for key, arg in node.args.items() if key not in unused}
+        op = f"aten.conv{'_transpose' if transposed else ''}{len(weight.shape) - 2}d"
+        return replace(
+            node, op=op, args=args, variant="input" if transposed and len(weight.shape) > 3 else ""
+        )
+
+    return replace(program, nodes=tuple(map(named, program.nodes)))
 
 
 def respelt(program: Program, op: str) -> Iterator[Program]:

@@ -20,7 +20,7 @@ from packaging.version import InvalidVersion, Version
 
 from .._check import OutOfTime
 from .._errors import UsageError
-from .._sweep.borrowed.shelf import _cache_root as cache_root
+from .._sweep.borrowed.shelf import cache_root
 
 _READY = "opvet-ready"
 _SOURCES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS", "PIP_CONFIG_FILE")

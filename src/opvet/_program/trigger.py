@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from typing import Any
 
@@ -109,6 +109,7 @@ class Trigger:
     links: tuple[tuple[int, int], ...] = ()  # (producer, consumer)
     earlier: tuple[str, ...] = ()  # operators that the process must have run before
     others: tuple[Trigger, ...] = ()  # further ways to meet the same fault
+    loose: bool = False  # many cases meet it and pass, so it is no reason to leave a case unexamined
 
     @staticmethod
     def of(program: Program, conditions: Sequence[Condition] = ()) -> Trigger:
@@ -126,7 +127,13 @@ class Trigger:
     @property
     def ways(self) -> tuple[Trigger, ...]:
         """This trigger as alternatives, each a plain conjunction."""
-        return (Trigger(self.ops, self.conditions, self.links, self.earlier), *self.others)
+        return (Trigger(self.ops, self.conditions, self.links, self.earlier, loose=self.loose), *self.others)
+
+    @property
+    def firm(self) -> Trigger | None:
+        """Without the ways that are loose."""
+        ways = [way for way in self.ways if not way.loose]
+        return replace(ways[0], others=tuple(ways[1:])) if ways else None
 
     @property
     def operators(self) -> tuple[str, ...]:
@@ -283,6 +290,7 @@ def _trigger_from(data: Mapping[str, Any]) -> Trigger:
         tuple((int(producer), int(consumer)) for producer, consumer in data.get("links", ())),
         tuple(map(str, data.get("earlier", ()))),
         tuple(map(_trigger_from, data.get("others", ()))),
+        bool(data.get("loose")),
     )
     steps = range(len(trigger.ops))
     if not (

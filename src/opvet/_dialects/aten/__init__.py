@@ -1,6 +1,7 @@
 """The ATen dialect: PyTorch's operators, above device dispatch. The package is a `Dialect`."""
 
 from .groups import traits
+from .inside import inner_calls
 from .open_results import open_elements
 from .opinions import second_opinion, stock
 from .record import leaves
@@ -13,6 +14,7 @@ __all__ = [
     "defaults",
     "encode",
     "evaluate",
+    "inner_calls",
     "leaves",
     "open_elements",
     "second_opinion",

@@ -143,6 +143,8 @@ class Reference(Interpreter):
                 for key, value in given.items()
             }
             kernels.widen_dtypes(signature(node), wide_args, dtype)
+            if noisy and dtype and groups.stem(node.op) == "scaled_dot_product_attention":
+                wide_args["key"] = self._error_of_scores(wide_args["key"], dtype)
             results = flatten(self.kernel(node, wide_args))
             shape = groups.statistics_of(node, args) if noisy else None
             if shape and shape[0] * shape[2] <= _FEW_VALUES:
@@ -179,6 +181,13 @@ class Reference(Interpreter):
         error = (self._scale(node, x, dtype) - x) * torch.where(variance > 0, variance.rsqrt(), 0)
         error = error.reshape(args["input"].shape)
         return error if weight is None or not weight.numel() else error * weight.abs().max()
+
+    def _error_of_scores(self, key: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """A score is rounded as a whole, in the accumulator's type. Noise on its terms averages out."""
+        assert self.noise
+        accumulator = dtype_name(torch.promote_types(dtype, torch.float32))
+        factors = self.noise.factors((*key.shape[:-1], 1), accumulator, Trait.NONE)
+        return key * torch.from_numpy(np.asarray(factors))
 
     def _scale(self, node: Node, wide: torch.Tensor, dtype: torch.dtype, gain: float = 1) -> torch.Tensor:
         if self.noise is None or not is_float(wide.dtype) or not is_float(dtype):

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import islice
 
+from ..._diagnose.identity import tidy
 from ..._diagnose.identity import leaves, meets, tracer
+from ..._diagnose.spellings import by_rank
+from ..._dialects import dialect
 from ..._program import GRADIENT, Program
 from ..._program.trigger import Trigger
 
 _TRACED_NODES = 64  # past this, a second run of the reference is too dear
 _MOST_PLACES = 64
+_OPENED_ELEMENTS = 1 << 20
 
 
 def is_empty(program: Program) -> bool:
@@ -23,10 +27,11 @@ def is_met(trigger: Trigger, program: Program) -> bool:
     return meets(trigger, program) if len(program.nodes) <= _TRACED_NODES else trigger.matches(program)
 
 
-def may_be_met(trigger: Trigger, program: Program) -> bool:
+def may_be_met(trigger: Trigger, program: Program, on_host: bool) -> bool:
+    """Whether a case may owe its failure to the trigger, also by a call that one of its operators makes."""
     if len(program.nodes) > _TRACED_NODES:
         return not set(trigger.operators).isdisjoint(program.ops)
-    return meets(trigger, program, through_leaves=True)
+    return meets(trigger, program, through_leaves=True) or bool(_inner_calls(trigger, program, on_host))
 
 
 def is_covered(trigger: Trigger, program: Program) -> bool:
@@ -43,11 +48,22 @@ def is_covered(trigger: Trigger, program: Program) -> bool:
     return bool(inside) and all(bare and node.op == GRADIENT for node in left)
 
 
-def parts(trigger: Trigger, program: Program) -> Iterator[tuple[Program | None, Program | None]]:
+def parts(
+    trigger: Trigger, program: Program, on_host: bool
+) -> Iterator[tuple[Program | None, Program | None]]:
     """Each part of a case that meets the trigger, and the rest of it. None for what cannot be cut out."""
-    for whole in filter(None, (program, leaves(program))):
+    lowered = leaves(program)
+    for whole in filter(None, (program, lowered, by_rank(lowered or program))):
         trace = tracer(whole)
         for place in islice(trigger.places(whole, trace), _MOST_PLACES):
             rest = [index for index in range(len(whole.nodes)) if index not in place]
             separable = rest and whole is program and GRADIENT not in whole.ops
             yield trace().cut(place), trace().cut(rest) if separable else None
+    yield from ((call, None) for call in _inner_calls(trigger, program, on_host))
+
+
+def _inner_calls(trigger: Trigger, program: Program, on_host: bool) -> list[Program]:
+    if program.dialect != "aten" or program.elements > _OPENED_ELEMENTS:
+        return []
+    calls = dialect("aten").inner_calls(tidy(program), trigger.operators, on_host)  # type: ignore[attr-defined]
+    return list(filter(trigger.matches, calls))

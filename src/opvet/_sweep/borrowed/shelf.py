@@ -51,7 +51,7 @@ def _folder_name(dialect: str) -> str:
     return re.sub(r"[^\w.+-]", "_", f"{package}-{version(package)}-{digest[:8]}")
 
 
-def _cache_root() -> Path:
+def cache_root() -> Path:
     if chosen := os.environ.get("OPVET_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "opvet"
@@ -102,7 +102,7 @@ class Shelf:
     def __init__(self, dialect: str) -> None:
         self.dialect = dialect
         self.problems: list[str] = []  # why some samples are lacking
-        self._folders = [_cache_root() / _folder_name(dialect)]  # read from any, written to the last
+        self._folders = [cache_root() / _folder_name(dialect)]  # read from any, written to the last
         self._parts: dict[int, list[Sample]] = {}
         self._lock = threading.RLock()
         self._child: subprocess.Popen[bytes] | None = None
