@@ -72,7 +72,7 @@ def save_facts(finding: Finding, target: Target, folder: Path, others: Iterable[
         "files": sorted({*_PROGRAM_FILES, *([SEEN_FILE] if seen else []), *others} - {FINDING_FILE}),
     }
     text = json.dumps(document, indent=1, default=lambda scalar: scalar.item())
-    (folder / FINDING_FILE).write_text(text + "\n", encoding="utf-8")
+    replace_file(folder / FINDING_FILE, f"{text}\n".encode())
     if seen:
         save_seen(seen, folder)
 

@@ -23,8 +23,7 @@ from .._report.target import Target
 from .._report.text import counted
 from .again import run_again
 from .own_code import with_own_code
-from .replay import Saved, as_stored, refuse_to_replace
-from .replay import _require_dialect as require_dialect
+from .replay import Saved, as_stored, refuse_to_replace, require_dialect
 from .session import Session, Settings
 
 _OLD_NUMPY = "numpy<2"  # wheels from before mid-2024 break on NumPy 2, and most do not say so to pip
@@ -166,9 +165,11 @@ class _Bisecting:
         ]
         shown = next((trial for trial in trials.values() if trial.faulty), None)
         session.target = session.target or (shown and shown.target)
-        if found and shown and shown.outcome:
+        if found:
             notes = (*(note for note in finding.notes if not note.startswith(_NOTE)), f"{_NOTE}{words}.")
-            session.adopt(replace(finding, outcome=shown.outcome, releases=found, notes=notes))
+            finding = replace(finding, releases=found, notes=notes)
+        if shown and shown.outcome:
+            session.adopt(replace(finding, outcome=shown.outcome))
 
 
 def _reading(finding: Finding, outcome: Outcome) -> tuple[bool | None, str]:

@@ -199,7 +199,7 @@ class _Sweep:
             raise
 
     def _check_and_diagnose(self, checker: Checker) -> None:
-        timetable = Timetable(time.monotonic(), self._session.deadline)
+        timetable = Timetable(time.monotonic(), self._session.deadline, checker.backend.lowers)
         spent = False
         while not self._failed:
             if self._docket.diagnose_if_due(checker, timetable, idle=spent):

@@ -15,7 +15,8 @@ _BURST_SECONDS = 8.0  # past its share, once begun: findings of unrelated operat
 class Timetable:
     """Times are on the clock of `time.monotonic`. The deadline may be infinite."""
 
-    def __init__(self, started: float, deadline: float) -> None:
+    def __init__(self, started: float, deadline: float, slow: bool = False) -> None:
+        self._factor = 3 if slow else 1  # where each check lowers a graph
         self._started = started
         self._deadline = deadline
         self._spent = {True: 0.0, False: 0.0}  # on serious findings, and on the others
@@ -25,9 +26,9 @@ class Timetable:
     def allowed(self, serious: bool) -> float:
         """The seconds that one diagnosis may take."""
         if self._deadline == math.inf:
-            return _UNHURRIED_SECONDS
+            return _UNHURRIED_SECONDS * self._factor
         share = (self._deadline - self._started) / (12 if serious else 40)
-        return min(max(share, _LEAST_SECONDS), _MOST_SECONDS)
+        return min(max(share, _LEAST_SECONDS), _MOST_SECONDS * self._factor)
 
     def charge(self, serious: bool, seconds: float) -> None:
         self._spent[serious] += seconds
