@@ -1,7 +1,8 @@
 """What `opvet watch` costs greedy generation with distilgpt2, and whether it raises an alarm.
 
-    python benchmarks/watch_overhead.py --device cuda                 # the architecture, with random weights
-    python benchmarks/watch_overhead.py --device cuda --transformers  # `generate`, with the real weights
+    python benchmarks/watch_overhead.py --device cuda                 # transformers' `generate`
+    python benchmarks/watch_overhead.py --device cuda --model random  # the same, with no download
+    python benchmarks/watch_overhead.py --device cuda --model bare    # the architecture in plain PyTorch
 
 The same script is run plainly and then watched. It times a first generation, repeats of it, and then
 generations from ever longer prompts, in which no step's shapes have been seen before.
@@ -68,16 +69,26 @@ def own_model(device, dtype):
     return generate
 
 
-def library_model(device, dtype):
+def library_model(device, dtype, trained):
+    import torch
     import transformers
 
-    name = "distilbert/distilgpt2"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
-    prompt = transformers.AutoTokenizer.from_pretrained(name)(TEXT * 45, return_tensors="pt").to(device)
+    if trained:
+        name = "distilbert/distilgpt2"
+        model = transformers.GPT2LMHeadModel.from_pretrained(name)
+        prompt = transformers.AutoTokenizer.from_pretrained(name)(TEXT * 45, return_tensors="pt").input_ids
+    else:
+        with torch.device(device):
+            model = transformers.GPT2LMHeadModel(
+                transformers.GPT2Config(n_layer=LAYERS, initializer_range=0.1)
+            )
+        prompt = torch.arange(1, POSITIONS).unsqueeze(0) * 37
+    model, prompt = model.to(device, dtype).eval(), prompt.to(device)
 
     def generate(length, tokens):
-        given = {key: value[:, :length] for key, value in prompt.items()}
-        return model.generate(**given, min_new_tokens=tokens, max_new_tokens=tokens, pad_token_id=0)
+        given = prompt[:, :length]
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        return model.generate(given, attention_mask=torch.ones_like(given), pad_token_id=0, **lengths)
 
     return generate
 
@@ -86,7 +97,8 @@ def measure(args):
     import torch
 
     torch.manual_seed(0)
-    generate = (library_model if args.transformers else own_model)(args.device, getattr(torch, args.dtype))
+    where = args.device, getattr(torch, args.dtype)
+    generate = own_model(*where) if args.model == "bare" else library_model(*where, args.model == "trained")
     texts = []
 
     def timed(length):
@@ -107,7 +119,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--transformers", action="store_true")
+    parser.add_argument("--model", choices=["trained", "random", "bare"], default="trained")
     parser.add_argument("--tokens", type=int, default=50)
     parser.add_argument("--repeats", type=int, default=20)
     parser.add_argument("--cpu-time", action="store_true", help="the script's CPU time, for a busy machine")

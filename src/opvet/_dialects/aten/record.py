@@ -122,6 +122,10 @@ class _Recorder(TorchDispatchMode):
         self._shared: dict[int, list[tuple[str, torch.Tensor]]] = {}  # inputs not yet copied, by storage
         self._overwritten: list[tuple[torch.Tensor, np.ndarray]] = []
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or its first call would spend seconds on importing the compiler
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         live = not self._leaves and not torch.is_inference_mode_enabled()
         with _autograd(True) if live else contextlib.nullcontext(), torch._C.DisableTorchFunction():

@@ -25,7 +25,7 @@ from ..session import Session, Settings
 from .calls import Message, outcome_of, program_of
 
 _POLL = 0.02
-_DIAGNOSIS_SECONDS, _IMPRECISE_SECONDS = 240.0, 30.0  # for one finding, and for all imprecise ones together
+_DIAGNOSIS_SECONDS, _IMPRECISE_SECONDS = 240.0, 10.0  # for one finding, and for all imprecise ones together
 _KEPT_CASES, _KEPT_ELEMENTS = 64, 1 << 26  # of one operator's faulty calls
 _ONLY_LIVE = (
     "The program's own call was faulty all the same. If it imports a plug-in or a patch that changes "
@@ -118,14 +118,14 @@ class _Watch:
         return bool(paths)
 
     def _receive(self, message: Message) -> None:
+        if not self._session.settings.backend.device and message.get("device", "cpu") != "cpu":
+            self.other_device = message["device"].removesuffix(":0")
+            raise _OtherDevice
         if "totals" in message:
             self._totals = message["totals"]
         elif "unchecked" in message:
             self._pass_over(message, message["unchecked"])
         elif "inputs" in message:
-            if not self._session.settings.backend.device and message["device"] != "cpu":
-                self.other_device = message["device"].removesuffix(":0")
-                raise _OtherDevice
             try:
                 self._judge(message)
             except InvalidProgram as error:

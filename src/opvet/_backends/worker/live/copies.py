@@ -37,7 +37,7 @@ def require_plain(tensor: torch.Tensor) -> None:
         raise Unchecked("it has a tensor that is not dense")
     if not str(tensor.dtype).removeprefix("torch.").startswith(_TYPES):
         raise Unchecked(f"it has a tensor of {tensor.dtype}")
-    if tensor.numel() and (tensor._is_zerotensor() or not tensor.untyped_storage().nbytes()):
+    if tensor._is_zerotensor() or (tensor.is_cpu and tensor.numel() and not tensor.data_ptr()):
         raise Unchecked("it has a tensor without memory")
 
 

@@ -9,9 +9,10 @@ import time
 
 from . import tap
 
-_SECONDS_A_CALL = 12e-6  # the way into Python and back, with the look-up
+_WAY_THERE = 3  # a look-up, with the way into Python and back, takes about so many times its own time
 _SHARE = 0.4  # of the program's own time, which looking may add
-_GRACE = 0.25  # seconds of looking that need not be earned, so that a short program is seen whole
+_SAVINGS = 0.1  # seconds of looking that can be earned ahead
+_FREE_CALLS = 20_000  # so that a short program is seen whole
 _REST = 0.05
 _CALLS_A_LAP = 256
 
@@ -20,22 +21,24 @@ class Pace:
     def __init__(self) -> None:
         self.resting = False
         self.rested = 0.0  # seconds
-        self._credit = _GRACE
+        self._credit = self._looked = 0.0
+        self._free = _FREE_CALLS
         self._lap_began = time.perf_counter()
         self._left = _CALLS_A_LAP
         self._home = threading.get_ident()
         self._alarm: threading.Thread | None = None
         self._over = threading.Event()
 
-    def count(self) -> None:
-        """Call it for each call that is looked at."""
+    def count(self, seconds: float) -> None:
+        """Call it with the time that each look-up took."""
+        self._looked += seconds
         self._left -= 1
         if self._left <= 0:
             self._lap()
 
     def extend(self) -> None:
         """The program does something new, and more may follow."""
-        self._credit = max(self._credit, _GRACE / 4)
+        self._free = max(self._free, _FREE_CALLS // 10)
 
     def step_aside(self) -> None:
         """Only the main thread can be called back, so any other stays, and passes its calls on unread."""
@@ -48,10 +51,11 @@ class Pace:
             self._alarm.join()
 
     def _lap(self) -> None:
-        now, spent = time.perf_counter(), _CALLS_A_LAP * _SECONDS_A_CALL
+        now, spent = time.perf_counter(), _WAY_THERE * self._looked
         earned = _SHARE * max(now - self._lap_began - spent, 0)
-        self._credit = min(self._credit + earned - spent, _GRACE)
-        self._lap_began, self._left = now, _CALLS_A_LAP
+        self._free -= _CALLS_A_LAP
+        self._credit = min(self._credit + earned - spent, _SAVINGS) if self._free < 0 else 0
+        self._lap_began, self._left, self._looked = now, _CALLS_A_LAP, 0
         if self._credit < 0:
             self.resting = True
             if self._alarm is None:
@@ -65,9 +69,9 @@ class Pace:
                 self.rested += rested
                 self._credit += _SHARE * rested
                 self._lap_began += rested
-                self.resting = False
+                self.resting = self._credit < -_SAVINGS
             # Asked again and again: the end of an `inference_mode` block undoes what was done inside it.
-            if self._home == threading.main_thread().ident:
+            if not self.resting and self._home == threading.main_thread().ident:
                 ctypes.pythonapi.Py_AddPendingCall(_STEP_BACK, None)
 
 
@@ -78,7 +82,7 @@ def _has_compiled() -> bool:
 
 def _step_back(_: object) -> int:
     """Python runs it in the main thread, between two instructions."""
-    if tap.handler is not None and not tap.is_compiling():
+    if tap.handler is not None and not tap.is_tracing():
         tap.enter()
     return 0
 

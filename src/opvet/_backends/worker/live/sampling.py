@@ -17,8 +17,10 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 # kind if their extents lie between the same powers of two, and only a kind's first shapes are owed a check.
 _OWED_SHAPES, _OWED_ELEMENTS = 16, 1 << 26
 _LONGEST_GAP = 256  # repeats of a call between two samples, on average
-_SHARE = 0.05  # of the time, for each purse
-_SECONDS_A_CHECK, _SECONDS_AN_ELEMENT = 3e-3, 6e-8  # the judge's, roughly; the program's are a tenth
+_OWN_SHARE = 0.1  # of the time, for the program to copy samples out in
+_OWN_OPENING, _OWN_SAVINGS = 0.3, 0.02  # seconds of that to begin with, and that can be saved up later
+_SHARE = 0.05  # of the time, for the judge to spend on each purse's samples
+_SECONDS_A_CHECK, _SECONDS_AN_ELEMENT = 3e-3, 6e-8  # the judge's, roughly
 _OPENING = 2.0  # seconds in a purse to begin with
 _MOST_CALLS = 200_000
 
@@ -31,6 +33,7 @@ class Call:
     seen: int = 0
     due: float = 0  # the value of `seen` from which it is worth another check
     owed: bool = False  # it is checked next time, whatever that costs
+    sampled: bool = False  # its latest check was not owed
     checks: int = 0
     misses: int = 0  # checks whose backward pass was waited for in vain
 
@@ -44,6 +47,7 @@ class Sampler:
         self.kinds: dict[Any, tuple[int, int]] = {}  # shapes and elements so far
         self._every, self._roomy = every, roomy
         self._purses: dict[int, float] = {}  # the time at which each was, or will be, empty
+        self._own_seconds, self._reckoned = _OWN_OPENING, time.perf_counter()
 
     def choose(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call | None:
         """The call's record if it is to be checked now. Raises for arguments that cannot be told apart."""
@@ -52,14 +56,23 @@ class Sampler:
             key += (*kwargs, *map(_exact, kwargs.values()))
         call = self.calls.get(key) or self._meet(key, op, [*args, *kwargs.values()])
         call.seen += 1
-        if not call.owed and (call.seen < call.due or not (self._every or self._afford(call))):
-            return None
-        call.owed = False
+        if not call.owed:
+            if call.seen < call.due:
+                return None
+            if not (self._every or self._afford(call)):
+                call.due = call.seen + min(call.seen >> 2, _LONGEST_GAP // 8)  # asking takes time too
+                return None
+        call.sampled, call.owed = not call.owed, False
         call.checks += 1
         # By chance, or the same one of several like layers would be taken each time.
         gap = self._every or min(call.seen, _LONGEST_GAP) * self.chance.uniform(0.5, 1.5)
         call.due = call.seen + gap
         return call
+
+    def charge(self, call: Call, seconds: float) -> None:
+        """What a check has cost the program."""
+        if call.sampled:
+            self._own_seconds -= seconds
 
     def _meet(self, key: Any, op: Any, values: Sequence[Any]) -> Call:
         call = Call(elements(values))
@@ -73,9 +86,13 @@ class Sampler:
 
     def _afford(self, call: Call) -> bool:
         """Each size has its purse, or small calls would leave nothing for large ones; so have new shapes."""
+        now, left = time.perf_counter(), self._own_seconds
+        self._own_seconds = max(left, min(left + _OWN_SHARE * (now - self._reckoned), _OWN_SAVINGS))
+        self._reckoned = now
+        if self._own_seconds <= 0:
+            return False
         cost = _SECONDS_A_CHECK + _SECONDS_AN_ELEMENT * call.elements
         purse = (max(call.elements.bit_length(), 15) // 4) * (1 if call.checks else -1)
-        now = time.perf_counter()
         empty = self._purses.setdefault(purse, now - (_OPENING if cost < _OPENING / 16 else 0) / _SHARE)
         empty = max(empty, now - max(_OPENING, cost) / _SHARE) + cost / _SHARE
         if empty > now + 1e-6 or not self._roomy():

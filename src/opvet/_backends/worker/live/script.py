@@ -20,9 +20,9 @@ def main(plan: Mapping[str, Any], arguments: list[str]) -> None:
     sys.argv[:] = arguments
     sys.path.append(os.getcwd())
     for preload in plan["preloads"]:
-        from ..serve import _import_file  # only if need be, as it imports NumPy
+        from ..serve import import_preload  # only if need be, as it imports NumPy
 
-        _import_file(preload) if os.path.isabs(preload) else importlib.import_module(preload)
+        import_preload(preload)
     sys.path.remove(os.getcwd())
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     if "torch" in sys.modules:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
@@ -111,7 +112,28 @@ def unseen() -> Iterator[None]:
 def is_tracing() -> bool:
     """Whether calls are being recorded or transformed, so that what they return is not their result."""
     cuda = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return bool(cuda or _C._get_tracing_state() or _C._are_functorch_transforms_active() or is_compiling())
+    traced = _C._get_tracing_state() or _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE)
+    return bool(cuda or traced or _C._are_functorch_transforms_active() or is_compiling())
+
+
+def is_differentiating() -> bool:
+    """Whether one of `torch.func`'s gradient transforms is at work."""
+    return any(layer.key().name in ("Grad", "Jvp") for layer in _C._functorch.get_interpreter_stack() or ())
+
+
+@cache
+def spare_arithmetic() -> Any:
+    """Stop seeing the operators that take numbers as tensors. Gives the library, which must stay alive.
+
+    A gradient transform saves the 2 of `x * 2` in a wrapper that PyTorch cannot pass to Python.
+    """
+    library: Any = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is overridden
+        for name in _C._dispatch_get_registrations_for_dispatch_key(_KEY_NAME):
+            if _C._should_allow_numbers_as_tensors(name.partition("::")[2].partition(".")[0]):
+                library.m.impl(name, _KEY_NAME, torch.library.fallthrough_kernel, False)
+    return library
 
 
 def is_compiling() -> bool:

@@ -24,7 +24,8 @@ from .pace import Pace
 from .sampling import Call, Sampler
 from .spool import Spool
 
-_running_step = torch._C._current_autograd_node
+_running_step, _clock = torch._C._current_autograd_node, time.perf_counter
+_is_transforming = torch._C._are_functorch_transforms_active
 _TRIES_AT_BACKWARD = 3
 
 
@@ -34,6 +35,7 @@ class Watcher:
     def __init__(self, spool: Spool, device: str, seed: int, every: int | None) -> None:
         self._spool, self._device, self._every = spool, device, every
         self._sampler = Sampler(seed, every, lambda: spool.roomy)
+        self._found = "cpu"  # the device with its index
         self._pace = Pace()
         self._numbers = itertools.count()
         self._followed: Counter[str] = Counter()  # steps of backward that are checked with their forward call
@@ -61,7 +63,7 @@ class Watcher:
         totals = {
             "calls": sum(call.seen for call in calls),
             "distinct": len(calls),
-            "passed_over": sum(not call.checks for call in calls),
+            "passed_over": sum(not (call.checks or call.owed) for call in calls),
             "aside": self._pace.rested / (time.perf_counter() - self._began),
             "elsewhere": sorted(self._elsewhere),
         }
@@ -75,23 +77,30 @@ class Watcher:
 
     def _handle(self, op: tap.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         pace = self._pace
+        if _is_transforming() and tap.is_differentiating():
+            tap.spare_arithmetic()
+            self._tell("mul", "once `torch.func` has taken a gradient, add, sub, mul and div are not seen")
         if pace.resting:
             pace.step_aside()
             return op.run(args, kwargs)
+        began = _clock()
+        call = self._look_up(op, args, kwargs)
         if not self._every:
-            pace.count()
+            pace.count(_clock() - began)
+        return op.run(args, kwargs) if call is None else self._check(call, op, args, kwargs)
+
+    def _look_up(self, op: tap.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call | None:
         if (step := _running_step()) is not None:
             while self._unfollowed:
                 self._unfollowed.pop().owed = True
             if self._followed[step.name()] > 0:
-                return op.run(args, kwargs)
+                return None
         try:
-            call = self._sampler.choose(op, args, kwargs)
+            return self._sampler.choose(op, args, kwargs)
         except Exception:
-            call = None
             if not tap.is_tracing():
-                self._tell(op, "it has a tensor that is not dense")
-        return op.run(args, kwargs) if call is None else self._check(call, op, args, kwargs)
+                self._tell(op.name, "it has a tensor that is not dense")
+            return None
 
     def _check(self, call: Call, op: tap.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         begun = None
@@ -125,11 +134,11 @@ class Watcher:
             tap.handler = None
             return None
         if tap.is_tracing():
-            call.owed, call.checks = call.checks == 1, call.checks - 1
+            call.owed, call.checks = not call.sampled, call.checks - 1
             return None
         device = device_of(op, values)
         if device is not None and device.type not in ("cpu", "meta"):
-            self._device = self._device or device.type
+            self._device, self._found = self._device or device.type, str(device)
         if device is None or device.type != (self._device or "cpu"):
             self._elsewhere.update([device.type] if device else [])
             call.due = math.inf
@@ -141,9 +150,11 @@ class Watcher:
     def _follow(self, call: Call, sources: Sources, results: Sequence[Any], forward: dict[str, Any]) -> None:
         def deliver(gradients: dict[str, Any]) -> None:
             missed.detach()
+            began = time.perf_counter()
             if tap.handler == self._handle:
                 with self._sending():
                     self._spool.send(forward, gradients)
+            self._sampler.charge(call, 3 * (time.perf_counter() - began))  # with the copies in the hooks
 
         backward = Backward(deliver)
         names = backward.attach(sources, results)
@@ -159,19 +170,21 @@ class Watcher:
 
     @contextlib.contextmanager
     def _attempt(self, op: tap.Operator, call: Call) -> Iterator[None]:
+        began = time.perf_counter()
         try:
             with self._sending(), tap.unseen():
                 yield
         except Exception as error:
             call.due = math.inf
             failure = f"it could not be copied: {type(error).__name__}: {error}".splitlines()[0]
-            self._tell(op, str(error) if isinstance(error, Unchecked) else failure)
+            self._tell(op.name, str(error) if isinstance(error, Unchecked) else failure)
+        self._sampler.charge(call, time.perf_counter() - began)
 
-    def _tell(self, op: tap.Operator, why: str) -> None:
-        if (op.name, why) not in self._told and os.getpid() == self._pid:
-            self._told.add((op.name, why))
+    def _tell(self, name: str, why: str) -> None:
+        if (name, why) not in self._told and os.getpid() == self._pid:
+            self._told.add((name, why))
             with self._sending():
-                self._spool.send({"op": f"aten.{op.name}", "unchecked": why})
+                self._spool.send({"op": f"aten.{name}", "unchecked": why, "device": self._found})
 
     @contextlib.contextmanager
     def _sending(self) -> Iterator[None]:
