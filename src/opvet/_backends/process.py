@@ -56,6 +56,7 @@ class Description:
     script: Mapping[str, str] = field(default_factory=dict)  # its lines of a `repro.py`
     host_only: str = ""
     lowers: bool = False
+    takes: Mapping[str, Sequence[str]] = field(default_factory=dict)
     axes: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 

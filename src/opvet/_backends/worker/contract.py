@@ -48,6 +48,8 @@ class Adapter(Protocol):
           such as "aten.erfinv". `opvet backends --check` requires a graph that holds it to be declined.
         - "lowers": whether it exports an ATen case for inference, and hands nodes to a delegate. A sweep then
           makes weights constants, and leaves out strided inputs and gradients.
+        - "takes": the "operators" (of Core ATen, without overloads) and "dtypes" that it has kernels for,
+          where it knows. A sweep tries the others only now and then.
         - "axes": the values of each option that a sweep tries besides the default.
         """
 
