@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 MODELS = Path(__file__).resolve().with_name("models")
-_PLANTED = Path(__file__).resolve().parents[1] / "tests" / "planted"
+PLANTED = Path(__file__).resolve().parents[1] / "tests" / "planted"
 
 
 class Walk:
@@ -37,7 +37,8 @@ class Walk:
         print(story.strip(), end="\n\n")
         if self.planted:
             given["preload"] += [self._preload(plant) for plant in plants]
-            print(f"No backend was named, so this uses a PLANTED fault on {stand_in}.")
+            host = "a stand-in device that computes on the CPU" if stand_in == real else stand_in
+            print(f"No backend was named, so this uses a PLANTED fault on {host}.")
             print(f"For the real thing: python {_shown(sys.argv[0])} {real}")
         else:
             print(f"This runs on {self.backend} as it is. Nothing is planted.")
@@ -77,7 +78,7 @@ class Walk:
             return _shown(plant)
         path = self.folder / f"planted_{plant}.py"
         path.write_bytes(
-            subprocess.run([sys.executable, _PLANTED, plant], stdout=subprocess.PIPE, check=True).stdout
+            subprocess.run([sys.executable, PLANTED, plant], stdout=subprocess.PIPE, check=True).stdout
         )
         return _shown(path)
 

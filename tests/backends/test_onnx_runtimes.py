@@ -233,7 +233,7 @@ def test_tinygrad_gives_the_kernel_also_when_it_is_cached_and_follows_a_switch(w
     def source(**options):
         graph, inputs = "(float[8] x) => (float[8] y) { y = Abs(x) }", {"x": np.ones(8, np.float32)}
         return run(workers["tinygrad:cpu"], graph, inputs, want_kernel=True, options=options)["kernel"][
-            "kernel.c"
+            "source.c"
         ]
 
     first = source()

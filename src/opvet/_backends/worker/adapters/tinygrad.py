@@ -132,7 +132,7 @@ class Backend:
         return stated
 
     def kernel(self, loaded: _Loaded) -> dict[str, str]:
-        name = f"kernel.{tinygrad_devices.SUFFIXES.get(self.kind, 'txt')}"
+        name = f"source.{tinygrad_devices.SUFFIXES.get(self.kind, 'txt')}"
         sources = dict.fromkeys(_source(program).strip() for program in self._programs().values())
         return {name: "\n\n".join(sources) + "\n"} if any(sources) else {}
 
