@@ -29,6 +29,7 @@ REMAINDERS = tuple(
 # One case past a limit meets every fault of "this extent or more", so those come before the limit itself.
 SHORT_LIMITS = (4097, 1025, 2049, 1024, 2048, 1023, 2047, 4096, 8193, 16385)
 LONG_LIMITS = (65537, 65536, 32769, 32768, 65535, 32767, 131073)
+_OF_OPERANDS = ("broadcast", "other_dtype")
 _PRODUCTS = (2**16, 2**20, 2**22, 2**24)
 
 
@@ -68,7 +69,16 @@ def first_looks(form: Form, dtype: str, dice: random.Random) -> list[Aim]:
     """
     role = next(iter(form.roles))
     classes = [*[""] * form.data.sums, *classes_for(form, dtype), ""]
-    return [Aim({role: dice.randint(17, 39)}, dtype, name, _first_operands(form)) for name in classes[:2]]
+    # The second is long and has whole operands, so that each unusual value meets each other.
+    settings = ({role: dice.randint(17, 39)}, {**_whole_operands(form), role: dice.randint(40, 90)})
+    return [
+        Aim(own, dtype, name, _first_operands(form)) for own, name in zip(settings, classes, strict=False)
+    ]
+
+
+def _whole_operands(form: Form) -> dict[str, Any]:
+    """No operand is a scalar, is broadcast, or has a dtype of its own."""
+    return {name: values[0] for name, values in form.attributes.items() if name in _OF_OPERANDS}
 
 
 def _plain(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
@@ -125,7 +135,8 @@ def _dtypes(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[
     roles, operand = list(form.roles), _first_operands(form)
     for dtype in dtypes[1:]:
         classes = classes_for(form, dtype) if "int" in dtype else []
-        yield Aim(dtype=dtype, value_class=classes[0] if classes else "", operand=operand)
+        settings = {**_whole_operands(form), roles[0]: dice.randint(17, 39)}
+        yield Aim(settings, dtype, classes[0] if classes else "", operand)
     for dtype in dtypes[1:]:
         yield Aim(
             {role: dice.choice(REMAINDERS[1:8]) for role in dice.sample(roles, min(2, len(roles)))}, dtype

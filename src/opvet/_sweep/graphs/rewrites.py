@@ -74,6 +74,15 @@ def _casts(draft: Draft) -> None:
     inner.cast(last)
 
 
+def _wrapped(draft: Draft) -> None:
+    """An integer that must wrap round, though a device may hold it in a wider register and never store it."""
+    source, shape = draft.dtype, (draft["height"] + 4, draft["width"] + 8)
+    other_sign = source[1:] if source.startswith("u") else f"u{source}"
+    middle = other_sign if draft["through"] in ("the other sign", source) else draft["through"]
+    x = draft.operand("x", shape, usual=Recipe("extremes", 0, 0, 0.5))
+    shared(Flow(draft, x, shape, source).cast(middle)).cast(draft["to"])
+
+
 def _sandwich(draft: Draft) -> None:
     """An operator between two transposes, which an optimiser pushes through it or cancels."""
     x, dice = start(draft), draft.dice
@@ -193,6 +202,7 @@ _ARRIVALS = (*_ORDERS, "scaled")
 _PRODUCT = {"left": (None, *_ARRIVALS), "right": (*_ARRIVALS, None), "after": (None, "Add", "Mul", "Div")}
 _ACTIVATED = {"activation": (None, "relu", (0, 6), (-1, 1))}
 _PARTS = {"places": ("in order", "reversed", "negative", "any"), "gathered": (True, False), "joined": _FLAG}
+_WRAPPED = {"through": ("the other sign", "int8", "uint8", "int16"), "to": ("int32", "float32", "int64")}
 _ORDINARY = replace(DATA, usual=(ORDINARY,))
 _CAST = replace(DATA, avoid=frozenset(), sums=False)
 
@@ -206,6 +216,7 @@ PATTERNS = (
             ("int64", "int32", "int8", "uint8", "int16", "bool"),
         )
     ),
+    Pattern(_wrapped, 3, _WRAPPED, _CAST, ("int8", "uint8", "int16", "int32", "int64")),
     Pattern(_sandwich, 4, {"undone": (True, False), "two_operands": _FLAG}),
     Pattern(_transposed_product, 4, _PRODUCT),
     Pattern(_quantised_product, 3, _ACTIVATED | {"weight_axis": (None, 0, 1)}, _ORDINARY, ("float32",)),
