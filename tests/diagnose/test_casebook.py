@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 
+import numpy as np
 import planted
 import pytest
 
@@ -245,3 +246,22 @@ def test_no_case_is_lost_when_time_runs_out(ort):
     (finding,) = casebook.findings
     assert sorted(finding.nodes) == ["layer0", "layer1", "layer2"]
     assert (finding.shrunk, finding.trigger, finding.cases) == (False, None, 3)
+
+
+def test_a_fault_takes_in_the_operators_that_it_spoils_from_inside_only_on_the_host(torch_cpu):
+    compare = call("aten.gt", "Scalar", self=user(2, 7), other=0)
+    solve = call("aten.linalg_inv", A=Tensor.of(np.eye(3, dtype=np.float32)))
+    for on_host, waiting in ((True, 0), (False, 1)):
+        casebook = Casebook(on_host=on_host)
+        casebook.add(compare, torch_cpu.check(compare))
+        casebook.diagnose_next(torch_cpu, 600)
+        outcome = torch_cpu.check(solve)
+        assert outcome.verdict is Verdict.CRASH
+        casebook.add(solve, outcome)
+        assert casebook.pending == waiting
+
+
+def test_padding_by_name_gets_the_trigger_of_the_padding_that_it_stands_for(torch_cpu):
+    same = call("aten.conv2d", "padding", input=user(1, 2, 6, 6), weight=user(2, 2, 1, 3), padding="same")
+    (finding,) = diagnose(torch_cpu, same)
+    assert str(finding.trigger) == "padding is unequal per axis"

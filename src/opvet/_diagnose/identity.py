@@ -26,7 +26,7 @@ _OPENED_ELEMENTS = 1 << 18
 _KEPT_CASES = 24
 
 _leaves: WeakKeyDictionary[Program, Program | None] = WeakKeyDictionary()
-_spoilt: WeakKeyDictionary[Program, dict[Trigger, bool]] = WeakKeyDictionary()
+_spoilt: WeakKeyDictionary[Program, dict[tuple[Trigger, bool], bool]] = WeakKeyDictionary()
 
 
 def identify(program: Program, outcome: Outcome, trigger: Trigger | None) -> str:
@@ -123,16 +123,16 @@ def spoils(finding: Finding, program: Program, on_host: bool) -> bool:
     if len(program.nodes) > _TRACED_NODES or program.elements > _OPENED_ELEMENTS:
         return False
     verdicts = _spoilt.setdefault(program, {})
-    if trigger not in verdicts:
+    if (trigger, on_host) not in verdicts:
         lowered = leaves(program)
         steps = (
             lowered is not None and len(lowered.nodes) > 1 and meets(trigger, program, through_leaves=True)
         )
         inner = dialect("aten").inner_calls  # type: ignore[attr-defined]
-        verdicts[trigger] = steps or any(
+        verdicts[trigger, on_host] = steps or any(
             map(trigger.matches, inner(tidy(program), trigger.operators, on_host))
         )
-    return verdicts[trigger]
+    return verdicts[trigger, on_host]
 
 
 def widened(trigger: Trigger, program: Program) -> Trigger | None:
