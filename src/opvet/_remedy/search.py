@@ -111,7 +111,8 @@ def check_remedied(checker: Checker, remedy: Remedy, case: Program) -> Outcome |
     rewritten = _rewritten(remedy, case)
     if rewritten is None:
         return None
-    return checker.check(case, original=dialect(case.dialect).encode(rewritten, None))
+    # A rewrite is right also if a delegate leaves some of it, or all, to the host.
+    return checker.check(case, original=dialect(case.dialect).encode(rewritten, None) | {"fallback": True})
 
 
 def _rewritten(remedy: Remedy, case: Program) -> Program | None:

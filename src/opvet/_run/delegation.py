@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter
 
-from .._backends import Died, Hung
 from .._check import Checker
 from .._dialects import dialect
 from .._judge import Outcome
@@ -27,16 +25,11 @@ def summarise(session: Session, program: Program) -> None:
     checker = session.checker
     if not checker.backend.lowers:
         return
-    case = dialect(program.dialect).encode(program, None) | {"survey": True}
-    seconds = min(checker.backend.patience * (1 + len(program.nodes) / 20), checker.deadline - time.monotonic())
-    try:
-        reply = checker.worker.ask({"do": "run", "case": case}, seconds)
-    except (Died, Hung):
-        return
+    reply = checker.ask(program, dialect(program.dialect).encode(program, None) | {"survey": True})
     if "results" not in reply:
         session.note(f"It is not known which nodes were delegated: {reply.get('declined', 'no answer')}")
         return
-    left = {index: reason for index, reason in reply["left_out"]}
+    left = dict(reply["left_out"])
     nodes = program.nodes
     taken = [node for index, node in enumerate(nodes) if index not in left]
     session.details.setdefault("model", {})["delegation"] = {
@@ -47,4 +40,6 @@ def summarise(session: Session, program: Program) -> None:
         ops = Counter(node.op.removeprefix("aten.") for node in part).most_common()
         listed = ", ".join(f"{count:,} {op}" for op, count in ops[:_LISTED]) + (", ..." * bool(ops[_LISTED:]))
         if part or title == "Delegated":
-            session.summary.append(f"{title}: {len(part):,} of {len(nodes):,} nodes{listed and f' ({listed})'}.")
+            session.summary.append(
+                f"{title}: {len(part):,} of {len(nodes):,} nodes{listed and f' ({listed})'}."
+            )

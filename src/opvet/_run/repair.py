@@ -21,6 +21,7 @@ from .._judge import Outcome, Verdict
 from .._locate import Search, Site
 from .._program import Program
 from .._program.cut import Trace
+from .._remedy.partition import operators_to_keep
 from .._remedy.search import Remedy
 from .._remedy.sites import Clinic
 from .._report.record import Report
@@ -92,7 +93,7 @@ def repair(model: Path, output: Path, inputs: Any, dims: Mapping[str, int], sett
     if source.suffix.lower() not in _EDITORS:
         raise UsageError(
             f"repair rewrites {' and '.join(_EDITORS)} files, and {source.name} is none. For a PyTorch model "
-            "in a .py file, run `opvet verify` and then `opvet guard`."
+            "in a .py file, run `opvet verify` and then `opvet guard`, or export it with torch.export.save."
         )
     editor: type[Editor] = import_module(_EDITORS[source.suffix.lower()], __package__).Editor
     given = [Path(inputs).expanduser()] if isinstance(inputs, (str, os.PathLike)) else []
@@ -189,6 +190,8 @@ class _Repair:
             session.summary += [_describe(rewrite) for rewrite in self.rewrites.values()]
             self._compare_latency()
         session.summary += [f"Remains: {text}" for _, text in remaining]
+        if failing and session.checker.backend.lowers:
+            self._advise_on_the_partitioner()
         if not self.rounds:
             if not latest.search.judged or (whole.verdict is Verdict.UNSUPPORTED and not latest.search.sites):
                 session.ruling = 3, "The model could not be checked on this backend, and no file was written"
@@ -207,6 +210,29 @@ class _Repair:
         how = "verified" if whole.verdict.judged else "verified node by node, though not as a whole,"
         done = f"Repaired: {shown} was" if self.rounds else f"Nothing was rewritten: {shown} is a copy,"
         session.ruling = 0, f"{done} {how} on this backend"
+
+    def _advise_on_the_partitioner(self) -> None:
+        session, latest = self.session, self.latest
+        session.progress("searching for operators to keep from the partitioner")
+        search = latest.search
+        places = [site.program for site in search.sites]
+        if latest.whole.verdict is Verdict.UNSUPPORTED:  # the partitioner took what the runtime then refused
+            refused = [index for index, verdict in search.alone.items() if verdict is Verdict.UNSUPPORTED]
+            kinds = {search.parts.signature([index]): index for index in refused}
+            places += filter(None, (search.parts.case([index]) for index in kinds.values()))
+        keeping = operators_to_keep(
+            session.checker,
+            places or [latest.model.program],
+            self.original.model.program,
+            _request(latest.model),
+        )
+        if keeping:
+            self.section["keep"] = list(keeping.operators)
+            which = "The written model" if self.rounds else "The model"
+            session.summary += [
+                f"{which} is right with --option keep={','.join(keeping.operators)}. In your export script:",
+                keeping.partitioner,
+            ]
 
     def _finding_of(self, site: Site) -> Finding | None:
         findings = [each for each in self.session.casebook.findings if set(site.nodes) <= set(each.nodes)]

@@ -59,7 +59,7 @@ def steps(finding: Finding, target: Target, attachments: Attachments) -> Steps:
 
 
 def _of_the_backend(program: Program, target: Target) -> list[str]:
-    """The adapter's own definitions, with its line for each option that the case sets and the user does not."""
+    """The adapter's own definitions, and its line for each option that only the case sets."""
     script = target.script
     own = [script.get(f"{key}={text}") for key, text in program.options.items() if key not in target.options]
     return [f"{text}\n" for text in ("\n".join(filter(None, own)), script.get("definitions")) if text]
@@ -110,7 +110,9 @@ class _Function:
             "CONSTANTS": str([place for place, tensor in inputs if tensor.constant]),
             "DYNAMIC": str({place: tensor.dynamic for place, tensor in inputs if tensor.dynamic}),
         }
-        return re.sub(rf"\b({'|'.join(words)})\b", lambda word: words[word[0]], self._wrapper) + f"({arguments})"
+        return (
+            re.sub(rf"\b({'|'.join(words)})\b", lambda word: words[word[0]], self._wrapper) + f"({arguments})"
+        )
 
     def result(self, name: str) -> str:
         name, outputs = self._tidy(name), self._program.outputs

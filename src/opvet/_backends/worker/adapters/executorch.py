@@ -28,15 +28,18 @@ from . import executorch_export as exporting
 from . import executorch_lowering as lowering
 from . import executorch_runner as runners
 from .executorch_delegates import DELEGATES
+from .executorch_shortcuts import remember_tables
 
 _KEPT = 32  # lowered cases; shrinking changes values far more often than shapes
 _KEPT_BYTES = 1 << 22
 # 0x10 to 0x14 and 0x21: not supported, not implemented, invalid argument or type, no kernel, no memory.
 _LACKING = re.compile(
     r"(error|status|failed)\W{0,3}0x:?(1[0-4]|21)\b|not (yet |currently )?(implemented|supported)|unsupported"
-    r"|only supports?|unhandled dtype|missing operator|does not support|OUT_OF_(HOST|DEVICE)_MEMORY|bad_alloc",
+    r"|only [\w ]*support|Could not find ShaderInfo"
+    r"|unhandled dtype|missing operator|does not support|OUT_OF_(HOST|DEVICE)_MEMORY|bad_alloc",
     re.IGNORECASE,
 )
+_CHATTER = re.compile(r"cpuinfo|threadpool|verification requested")
 _PROBE = "def model(x):\n    y = torch.ops.aten.mul.Tensor(x, x)\n    return (y,)\n"
 _LOWERED = """\
 def lowered(function, constants=(), dynamic={{}}):  # both give inputs by their places
@@ -58,7 +61,9 @@ def lowered(function, constants=(), dynamic={{}}):  # both give inputs by their 
             }}
         try:
             exported = torch.export.export(module, tuple(arguments), dynamic_shapes=shapes)
-            program = exir.to_edge_transform_and_lower(exported, partitioner=partitioners()).to_executorch()
+            lax = exir.EdgeCompileConfig(_check_ir_validity=False)
+            edge = exir.to_edge_transform_and_lower(exported, partitioner=partitioners(), compile_config=lax)
+            program = edge.to_executorch()
         except Exception as error:
             raise NotImplementedError("it does not lower") from error
         if partitioners() and not program.executorch_program.execution_plan[0].delegates:
@@ -95,7 +100,9 @@ class Backend:
     def __init__(self, device: str, options: Mapping[str, str]) -> None:
         name = device.lower() or "portable"
         if name not in DELEGATES:
-            raise ValueError(f"ExecuTorch has no delegate {device!r} here. Choose from {', '.join(DELEGATES)}.")
+            raise ValueError(
+                f"ExecuTorch has no delegate {device!r} here. Choose from {', '.join(DELEGATES)}."
+            )
         self.delegate, self.options = DELEGATES[name], dict(options)
         known = ["runner", "runner_shell", *["keep"] * self.delegate.keeps, *self.delegate.settings]
         if unknown := [key for key in options if key not in known]:
@@ -117,7 +124,7 @@ class Backend:
                 f"ExecuTorch {version('executorch')} cannot lower to {name} with these options: {error}. "
                 "Check them, and that this release and the delegate's own packages are installed."
             ) from None
-        lowering.spare_repeated_work()
+        remember_tables()
         self._lowered: OrderedDict[str, lowering.Lowered] = OrderedDict()
         if self.runner or name not in ("portable", "xnnpack"):
             self._try_out()
@@ -126,12 +133,14 @@ class Backend:
         """Without its device, a delegate would seem to crash on every case."""
         case = {"source": _PROBE, "inputs": [{"values": np.ones(4, np.float32)}], "results": [0], "ops": ()}
         try:
-            self.run(self.load({**case, "backward": False, "want_kernel": False, "fallback": True}, self.options))
+            self.run(
+                self.load({**case, "backward": False, "want_kernel": False, "fallback": True}, self.options)
+            )
         except Exception as error:
             what = f"the runner {self.runner}" if self.runner else "the delegate"
             raise RuntimeError(
                 f"{what} does not run a single multiplication: {error}. Check that it was built from this "
-                f"release, with {self.delegate.runtime or 'the portable kernels'}, and that its device is there."
+                f"release, with {self.delegate.runtime or 'the portable kernels'}, and finds its device."
             ) from None
 
     def describe(self) -> dict[str, Any]:
@@ -148,12 +157,20 @@ class Backend:
             },
             "fuses": True,
             "lowers": True,
-            "pack": 24,
+            "pack": delegate.pack,
             "patience": 120,
             "host_only": "aten.erfinv",
+            "takes": self._takes(),
             "axes": {key: values for key, values in delegate.axes.items() if key not in self.options},
             "switches": [{"options": {key: text}} for key, text in switches],
         }
+
+    def _takes(self) -> dict[str, list[str]]:
+        try:
+            names = self.delegate.operators() if self.delegate.runtime else lowering.kernels()
+        except (ImportError, AttributeError):  # this release lists them elsewhere
+            names = ()
+        return {"operators": sorted(names), "dtypes": self.delegate.dtypes.split()}
 
     def _partitioning(self, options: Mapping[str, str]) -> dict[str, Any]:
         scope: dict[str, Any] = {"exir": executorch.exir}
@@ -165,7 +182,7 @@ class Backend:
         narrowed = self.delegate.narrows(scope.get("options", {}))
         if case.get("survey"):
             found = lowering.survey(exporting.export(case, tensors), scope["partitioners"]())
-            texts = {"operators": ",".join(found["operators"]), "partitioner": self.delegate.source(options)[-1]}
+            texts = {"operators": ",".join(found["operators"]), "partitioner": self.delegate.call(options)}
             return Loaded(case, tensors, narrowed, found["left_out"], texts=texts)
         key = _key(case, options)
         lowered = self._lowered.pop(key, None) or lowering.lower(
@@ -189,7 +206,9 @@ class Backend:
         except (NotImplementedError, MemoryError):
             raise
         except Exception as error:
-            text = " ".join([str(error), *log.getvalue().splitlines()[:2]])
+            said = [line for line in log.getvalue().splitlines() if not _CHATTER.search(line)]
+            # The name of an XNNPACK status would read as a device's error, after which a process is spoilt.
+            text = " ".join([str(error), *said[:2]]).replace("xnn_status_", "")
             raise (NotImplementedError if _LACKING.search(text) else RuntimeError)(text) from None
         signature = lowered.program.exported_program().graph_signature
         for name in signature.user_inputs_to_mutate.values():
@@ -235,7 +254,10 @@ class Backend:
 
 def _runner(options: Mapping[str, str]) -> tuple[str, list[str]]:
     """The program, and the words of the command that it is behind."""
-    runner, shell = options.get("runner", ""), shlex.split(options.get("runner_shell", ""), posix=os.name != "nt")
+    runner, shell = (
+        options.get("runner", ""),
+        shlex.split(options.get("runner_shell", ""), posix=os.name != "nt"),
+    )
     if shell and not runner:
         raise ValueError("runner_shell needs a program to run there. Name it with --option runner=PATH.")
     if shell and not shutil.which(shell[0]):
@@ -258,6 +280,8 @@ def _key(case: Mapping[str, Any], options: Mapping[str, str]) -> str:
     digest = hashlib.sha256(repr((modes, sorted(options.items()))).encode())
     for entry in case["inputs"]:
         values, constant = entry["values"], exporting.is_constant(entry)
-        digest.update(repr((values.shape, values.dtype, constant, entry.get("dynamic"), "strides" in entry)).encode())
+        digest.update(
+            repr((values.shape, values.dtype, constant, entry.get("dynamic"), "strides" in entry)).encode()
+        )
         digest.update(values.tobytes() if constant else b"")
     return digest.hexdigest()

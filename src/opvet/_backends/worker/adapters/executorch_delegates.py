@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,7 +37,9 @@ def _numbers(count: int) -> Parser:
     def parse(text: str) -> str:
         parts = [part.strip() for part in text.strip("()[]").split(",")]
         if len(parts) != count or not all(part.isdecimal() for part in parts):
-            raise ValueError("a whole number" if count == 1 else f"{count} whole numbers, with commas between")
+            raise ValueError(
+                "a whole number" if count == 1 else f"{count} whole numbers, with commas between"
+            )
         return repr(ast.literal_eval(",".join(str(int(part)) for part in parts)))
 
     return parse
@@ -64,6 +66,9 @@ class Delegate:
     switches: Sequence[str] = ()
     narrows: Callable[[Mapping[str, Any]], dict[str, str]] = lambda options: {}
     keeps: bool = True
+    pack: int = 24
+    operators: Callable[[], Collection[str]] = tuple  # that it may take, where it lists them
+    dtypes: str = ""
 
     def setting(self, key: str, text: str) -> str:
         try:
@@ -71,13 +76,16 @@ class Delegate:
         except ValueError as error:
             raise ValueError(f"{key} cannot be {text!r}. It takes {error}.") from None
 
+    def call(self, options: Mapping[str, str]) -> str:
+        """The expression that makes the partitioner from `options`."""
+        return self.make(_kept(options)) if self.make else ""
+
     def source(self, options: Mapping[str, str]) -> list[str]:
         """Lines that define `options` and `partitioners()`."""
         if self.make is None:
             return ["partitioners = list  # no delegate"]
         lines = [self.setting(key, text) for key, text in options.items() if key in self.settings]
-        maker = f"partitioners = lambda: [{self.make(_kept(options))}]"
-        return [*self.imports, "options = {}", *lines, maker]
+        return [*self.imports, "options = {}", *lines, f"partitioners = lambda: [{self.call(options)}]"]
 
 
 def _xnnpack(kept: Sequence[str]) -> str:
@@ -89,6 +97,18 @@ def _xnnpack(kept: Sequence[str]) -> str:
 def _vulkan(kept: Sequence[str]) -> str:
     blocked = ", ".join(f"exir.dialects._ops.ops.edge.{name}" for name in kept)
     return f"VulkanPartitioner(options{f', operator_blocklist=[{blocked}]' if kept else ''})"
+
+
+def _xnnpack_operators() -> set[str]:
+    from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
+
+    return {f"aten.{config.target_name.partition('.')[0]}" for config in ALL_PARTITIONER_CONFIGS}
+
+
+def _vulkan_operators() -> set[str]:
+    from executorch.backends.vulkan.op_registry import vulkan_supported_ops
+
+    return {op._schema.name.replace("::", ".") for op in vulkan_supported_ops if hasattr(op, "_schema")}
 
 
 def _coreml(kept: Sequence[str]) -> str:
@@ -122,6 +142,8 @@ DELEGATES = {
             _xnnpack,
             {"per_op_mode": _flag, "force_non_static_weights_for_f32_linear": _flag},
             switches=["per_op_mode=True"],
+            operators=_xnnpack_operators,
+            dtypes="float32 float16",
         ),
         Delegate(
             "vulkan",
@@ -145,6 +167,9 @@ DELEGATES = {
             },
             switches=["storage_type_override=BUFFER", "skip_memory_planning=True"],
             narrows=lambda options: _floats_in(options.get("force_fp16", False)),
+            operators=_vulkan_operators,
+            dtypes="float32 float16 float64 int32 int64 int8 uint8 bool",
+            pack=10,  # it throws on many nodes that it has accepted, and each of those costs a pack
         ),
         Delegate(
             "coreml",

@@ -57,7 +57,11 @@ def is_constant(entry: Mapping[str, Any]) -> bool:
 
 def origin(node: torch.fx.Node) -> int:
     """The index of the case's node that this one came from; -1 if it is not known."""
-    for near in (node, *node.users):  # a pass may insert a cast, and leave it without a history
+    for near in (
+        node,
+        *node.users,
+        *node.all_input_nodes,
+    ):  # a pass may insert a cast, and leave it without a history
         for path, _ in (near.meta.get("nn_module_stack") or {}).values():
             if path.startswith("node_"):
                 return int(path[len("node_") :])
@@ -133,9 +137,9 @@ def _filled(call: user_model.Call, values: Sequence[Any]) -> user_model.Call:
 def export(case: Mapping[str, Any], tensors: Sequence[torch.Tensor]) -> Exported:
     if case["backward"] or "giant" in case:
         raise NotImplementedError("ExecuTorch is checked for inference, on tensors that fit the host")
-    if any(op.startswith(_STORAGE_READERS) for op in case["ops"]) and "file" not in case:
-        if any("strides" in entry for entry in case["inputs"]):
-            raise NotImplementedError("it addresses the storage of a view, and ExecuTorch takes no views")
+    views = "file" not in case and any("strides" in entry for entry in case["inputs"])
+    if views and any(op.startswith(_STORAGE_READERS) for op in case["ops"]):
+        raise NotImplementedError("it addresses the storage of a view, and ExecuTorch takes no views")
     with torch.no_grad():
         return _export_file(case, tensors) if "file" in case else _export_source(case, tensors)
 

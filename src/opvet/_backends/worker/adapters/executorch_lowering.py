@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import sys
-import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +14,7 @@ from executorch.exir.backend.utils import format_delegated_graph
 from executorch.runtime import Runtime
 
 from .executorch_export import Declined, Exported, Step, origin
+from .executorch_shortcuts import patching_few_operators
 
 # These compute nothing, so the host may run them beside a delegate.
 _INERT = ("aten.scalar_tensor.", "aten.sym_", "aten._assert")
@@ -33,7 +33,8 @@ class Placement:
             if node.op == "call_function" and hasattr(node.target, "_schema"):
                 side = self.delegated if "delegation_tag" in node.meta else self.on_host
                 name = _name(node.target)
-                if side is self.delegated or not name.startswith(_INERT):
+                writes_back = name == "aten.copy.default" and node.args[0].op == "placeholder"
+                if side is self.delegated or not (name.startswith(_INERT) or writes_back):
                     side.setdefault(origin(node), []).append(name)
 
     def left_out(self) -> dict[int, str]:
@@ -42,9 +43,20 @@ class Placement:
             for index, ops in self.on_host.items()
         }
 
+    def without_kernel(self, here: bool) -> dict[int, str]:
+        """Nothing is known of the kernels of a runtime that is not `here`."""
+        return {
+            index: f"the runtime has no kernel for {op}"
+            for index, ops in self.on_host.items()
+            for op in ops
+            if here and op.rpartition(".")[0] not in kernels()
+        }
+
     def refused(self, steps: Mapping[int, Step]) -> dict[int, str]:
         """The nodes that keep a case from saying anything of the delegate."""
-        reasons = {index: why for index, why in self.left_out().items() if index < 0 or index not in self.delegated}
+        reasons = {
+            index: why for index, why in self.left_out().items() if index < 0 or index not in self.delegated
+        }
         read = {name for step in steps.values() for name in step.reads}
         computed: set[str] = set()
         for index, step in steps.items():
@@ -72,7 +84,7 @@ def _name(operator: Any) -> str:
     return f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}"
 
 
-def _watch(partitioner: Any, placement: Placement, then: typing.Callable[[], None]) -> None:
+def _watch(partitioner: Any, placement: Placement, then: Callable[[], None]) -> None:
     partition = partitioner.partition
 
     def watched(program: Any) -> Any:
@@ -84,6 +96,15 @@ def _watch(partitioner: Any, placement: Placement, then: typing.Callable[[], Non
     partitioner.partition = watched
 
 
+def _to_edge(exported: Exported, partitioners: Sequence[Any], verified: bool) -> Any:
+    """The verifier of Edge IR refuses a whole pack for one operator, and does not say whose it is."""
+    config = exir.EdgeCompileConfig(_check_ir_validity=verified)
+    with patching_few_operators() if exported.steps else contextlib.nullcontext():
+        return exir.to_edge_transform_and_lower(
+            exported.program, partitioner=list(partitioners), compile_config=config
+        )
+
+
 def survey(exported: Exported, partitioners: Sequence[Any]) -> dict[str, Any]:
     """Why each node is not delegated, and the operators that are."""
     placement = Placement()
@@ -93,12 +114,12 @@ def survey(exported: Exported, partitioners: Sequence[Any]) -> dict[str, Any]:
 
     for partitioner in partitioners:
         _watch(partitioner, placement, stop)
-        try:
-            exir.to_edge_transform_and_lower(exported.program, partitioner=[partitioner])
-        except _Surveyed:
-            pass
+        with contextlib.suppress(_Surveyed):
+            _to_edge(exported, [partitioner], verified=False)
     idle = _VANISHES if partitioners else "there is no delegate"
-    reasons = {index: idle for index in exported.steps if index not in placement.delegated} | placement.left_out()
+    reasons = {
+        index: idle for index in exported.steps if index not in placement.delegated
+    } | placement.left_out()
     operators = sorted({name for names in placement.delegated.values() for name in names})
     return {"left_out": {index: why for index, why in reasons.items() if index >= 0}, "operators": operators}
 
@@ -109,42 +130,27 @@ def lower(exported: Exported, partitioners: Sequence[Any], case: Mapping[str, An
     strict = not ("file" in case or case.get("whole") or case.get("fallback"))
 
     def judge() -> None:
-        if strict and (reasons := placement.refused(exported.steps)):
+        if strict and (reasons := {**placement.without_kernel(here), **placement.refused(exported.steps)}):
             raise Declined(reasons)
         if not placement.delegated and not case.get("fallback"):
             raise NotImplementedError("no node is delegated")
 
     for partitioner in partitioners:
         _watch(partitioner, placement, judge)
-    edge = exir.to_edge_transform_and_lower(exported.program, partitioner=list(partitioners))
+    edge = _to_edge(exported, partitioners, verified=not strict)
     graph = format_delegated_graph(edge.exported_program().graph_module) if case["want_kernel"] else ""
-    program = edge.to_executorch()
-    if here:
-        _require_kernels(program.exported_program().graph_module)
-    return Lowered(program, exported.arguments, placement.left_out() if strict else {}, graph)
-
-
-def _require_kernels(module: torch.fx.GraphModule) -> None:
-    known = Runtime.get().operator_registry.operator_names
-    missing = {
-        origin(node): f"the runtime has no kernel for {_name(node.target)}"
-        for node in module.graph.nodes
-        if isinstance(node.target, torch._ops.OpOverload)
-        and node.target.namespace == "aten"
-        and node.target.name() not in known
-    }
-    if missing:
+    if not partitioners:
+        placement.read(edge.exported_program().graph)
+    if missing := placement.without_kernel(here):
         raise Declined(missing)
+    program = edge.to_executorch()
+    return Lowered(
+        program, exported.arguments, placement.left_out() if strict and partitioners else {}, graph
+    )
 
 
-def spare_repeated_work() -> None:
-    """Most of a small case's lowering is bookkeeping whose outcome never changes in this process."""
-    utils: Any = sys.modules.get("torch._export.utils")
-    if hasattr(utils, "_materialize_cpp_cia_ops"):  # looks up every composite operator, 40 times a pass
-        utils._materialize_cpp_cia_ops = functools.cache(utils._materialize_cpp_cia_ops)
-    if hasattr(torch._ops, "Callable"):  # subscripted 10,000 times a pass, and only typing's is cached
-        torch._ops.Callable = typing.Callable  # type: ignore[assignment,misc]
-    patterns = sys.modules.get("executorch.backends.vulkan.patterns")
-    for entry in getattr(patterns, "fusable_patterns", {}).values():
-        if getattr(entry, "get_graphs_fn", None):  # exports the same fusion patterns again
-            entry.get_graphs_fn = functools.cache(entry.get_graphs_fn)
+@functools.cache
+def kernels() -> frozenset[str]:
+    """Without overloads, since a node is turned into its `out=` form later. Views need none."""
+    names = Runtime.get().operator_registry.operator_names
+    return frozenset({"aten.view_copy", *(name.partition(".")[0].replace("::", ".") for name in names)})

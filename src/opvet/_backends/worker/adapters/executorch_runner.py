@@ -42,7 +42,9 @@ def run_behind(shell: list[str], command: list[str], files: dict[str, bytes]) ->
     )
     done = subprocess.run([*shell, script], input=base64.encodebytes(packed.getvalue()), capture_output=True)
     try:
-        with tarfile.open(fileobj=io.BytesIO(base64.b64decode(done.stdout.partition(b"ARCHIVE")[2]))) as archive:
+        with tarfile.open(
+            fileobj=io.BytesIO(base64.b64decode(done.stdout.partition(b"ARCHIVE")[2]))
+        ) as archive:
             streams = {member.name: archive.extractfile(member) for member in archive}
             written = {name: stream.read() for name, stream in streams.items() if stream}
         return int(written["out.status"]), written["out.log"].decode(errors="replace"), written
@@ -69,15 +71,23 @@ def execute(program: Any, arguments: list[Any], runner: str, shell: list[str]) -
     files["model.pte"] = program.buffer
     status, said, written = run_behind(shell, command, files) if shell else run_here(command, files)
     if status:
-        raise RuntimeError(f"the runner ended with status {status}: {' '.join(said.splitlines()[-6:])[-900:]}")
+        raise RuntimeError(
+            f"the runner ended with status {status}: {' '.join(said.splitlines()[-6:])[-900:]}"
+        )
     outputs = []
     for place, (form, value) in enumerate(zip(forms[len(plan.inputs) :], values[-len(plan.outputs) :])):
         if f"out-{place}.bin" not in written:
             raise NotImplementedError("the runner wrote no output file. Does it take --output_file?")
         data = written[f"out-{place}.bin"]
-        flat = torch.frombuffer(bytearray(data), dtype=value.dtype) if data else torch.empty(0, dtype=value.dtype)
+        flat = (
+            torch.frombuffer(bytearray(data), dtype=value.dtype)
+            if data
+            else torch.empty(0, dtype=value.dtype)
+        )
         order = list(form.dim_order)
         if len(flat) == math.prod(form.sizes):  # otherwise it is left flat, and so has the wrong shape
-            flat = flat.view([form.sizes[axis] for axis in order]).permute([order.index(a) for a in sorted(order)])
+            flat = flat.view([form.sizes[axis] for axis in order]).permute(
+                [order.index(a) for a in sorted(order)]
+            )
         outputs.append(flat)
     return outputs

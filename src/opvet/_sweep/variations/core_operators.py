@@ -1,0 +1,56 @@
+"""A guess, far cheaper than lowering, at whether a case comes down to operators that a backend has."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from functools import cache
+from typing import Any
+
+import torch
+from torch._decomp import _core_aten_decompositions_post_autograd
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..._dialects.aten.arrays import torch_dtype
+from ..._dialects.aten.source import function_source
+from ..._program import Program
+
+_decompositions = cache(_core_aten_decompositions_post_autograd)
+# Export gives these other names, or drops them.
+_RESPELT = frozenset({"_to_copy", "clone", "copy", "native_batch_norm", "_unsafe_view", "lift_fresh_copy"})
+
+
+class _Lacking(Exception):
+    pass
+
+
+class _Lowering(TorchDispatchMode):
+    def __init__(self, operators: Collection[str]) -> None:
+        super().__init__()
+        self._operators = operators
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func._opname.rstrip("_"), kwargs or {}
+        if func.is_view or name in _RESPELT or "empty" in name or f"aten.{name}" in self._operators:
+            return func(*args, **kwargs)
+        with self:
+            result = _decompositions().get(func, func.decompose)(*args, **kwargs)
+        if result is NotImplemented:
+            raise _Lacking
+        return result
+
+
+def comes_down_to(program: Program, operators: Collection[str]) -> bool:
+    """True also where that cannot be told. No kernel runs: the tensors have no memory."""
+    if all(op in operators for op in program.ops):
+        return True
+    scope: dict[str, Any] = {"torch": torch, "device": "meta"}
+    try:
+        exec(function_source(program), scope)
+        inputs = [
+            torch.empty(x.shape, dtype=torch_dtype(x.dtype), device="meta") for x in program.inputs.values()
+        ]
+        with _Lowering(operators):
+            scope["model"](*inputs)
+    except Exception as error:
+        return not isinstance(error, _Lacking)
+    return True
