@@ -10,9 +10,9 @@ import time
 from . import tap
 
 _WAY_THERE = 3  # a look-up, with the way into Python and back, takes about so many times its own time
-_SHARE = 0.4  # of the program's own time, which looking may add
-_SAVINGS = 0.1  # seconds of looking that can be earned ahead
-_FREE_CALLS = 20_000  # so that a short program is seen whole
+_SHARE = 0.3  # of the program's own time, which looking may add
+_SAVINGS = 0.05  # seconds of looking that can be earned ahead
+_FREE_CALLS = 40_000  # so that a short program is seen whole
 _REST = 0.05
 _CALLS_A_LAP = 256
 
@@ -38,7 +38,11 @@ class Pace:
 
     def extend(self) -> None:
         """The program does something new, and more may follow."""
-        self._free = max(self._free, _FREE_CALLS // 10)
+        self._free = max(self._free, _FREE_CALLS // 40)
+
+    def forfeit(self) -> None:
+        """End the opening allowance."""
+        self._free = min(self._free, 0)
 
     def step_aside(self) -> None:
         """Only the main thread can be called back, so any other stays, and passes its calls on unread."""

@@ -12,16 +12,17 @@ from typing import Any
 import torch
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
+LARGE = 1 << 24  # elements of a call that no toy program makes
 
 # A program whose shapes never repeat, as in generation, has no end of distinct calls. Calls are of one
 # kind if their extents lie between the same powers of two, and only a kind's first shapes are owed a check.
-_OWED_SHAPES, _OWED_ELEMENTS = 16, 1 << 26
+_OWED_SHAPES, _OWED_ELEMENTS = 4, 1 << 25
 _LONGEST_GAP = 256  # repeats of a call between two samples, on average
-_OWN_SHARE = 0.1  # of the time, for the program to copy samples out in
-_OWN_OPENING, _OWN_SAVINGS = 0.3, 0.02  # seconds of that to begin with, and that can be saved up later
-_SHARE = 0.05  # of the time, for the judge to spend on each purse's samples
+_OWN_SHARE = 0.2  # of the time, for the program to copy samples out in; repeats alone get half of it
+_OWN_OPENING, _OWN_SAVINGS = 1.0, 0.02  # seconds of that to begin with, and that can be saved up later
+_REPEATS_SHARE, _SHAPES_SHARE = 0.05, 0.5  # of the time, for the judge to spend on one purse's samples
 _SECONDS_A_CHECK, _SECONDS_AN_ELEMENT = 3e-3, 6e-8  # the judge's, roughly
-_OPENING = 2.0  # seconds in a purse to begin with
+_REPEATS_OPENING, _SHAPES_OPENING = 1.0, 8.0  # seconds in a purse to begin with
 _MOST_CALLS = 200_000
 
 
@@ -46,7 +47,7 @@ class Sampler:
         self.calls: dict[Any, Call] = {}
         self.kinds: dict[Any, tuple[int, int]] = {}  # shapes and elements so far
         self._every, self._roomy = every, roomy
-        self._purses: dict[int, float] = {}  # the time at which each was, or will be, empty
+        self._purses: dict[tuple[bool, int], float] = {}  # the time at which each was, or will be, empty
         self._own_seconds, self._reckoned = _OWN_OPENING, time.perf_counter()
 
     def choose(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call | None:
@@ -72,7 +73,11 @@ class Sampler:
     def charge(self, call: Call, seconds: float) -> None:
         """What a check has cost the program."""
         if call.sampled:
-            self._own_seconds -= seconds
+            self._own_seconds -= seconds if call.checks == 1 else 2 * seconds
+
+    def forfeit(self) -> None:
+        """End the opening allowance."""
+        self._own_seconds = min(self._own_seconds, _OWN_SAVINGS)
 
     def _meet(self, key: Any, op: Any, values: Sequence[Any]) -> Call:
         call = Call(elements(values))
@@ -85,17 +90,18 @@ class Sampler:
         return call
 
     def _afford(self, call: Call) -> bool:
-        """Each size has its purse, or small calls would leave nothing for large ones; so have new shapes."""
-        now, left = time.perf_counter(), self._own_seconds
+        now, left, repeat = time.perf_counter(), self._own_seconds, call.checks > 0
         self._own_seconds = max(left, min(left + _OWN_SHARE * (now - self._reckoned), _OWN_SAVINGS))
         self._reckoned = now
-        if self._own_seconds <= 0:
+        if self._own_seconds <= (_OWN_SAVINGS / 2 if repeat else 0):  # new shapes go first
             return False
+        # Each size has its purse, or small calls would leave nothing for large ones.
+        purse = repeat, max(call.elements.bit_length(), 15) // 4
+        share, opening = (_REPEATS_SHARE, _REPEATS_OPENING) if repeat else (_SHAPES_SHARE, _SHAPES_OPENING)
         cost = _SECONDS_A_CHECK + _SECONDS_AN_ELEMENT * call.elements
-        purse = (max(call.elements.bit_length(), 15) // 4) * (1 if call.checks else -1)
-        empty = self._purses.setdefault(purse, now - (_OPENING if cost < _OPENING / 16 else 0) / _SHARE)
-        empty = max(empty, now - max(_OPENING, cost) / _SHARE) + cost / _SHARE
-        if empty > now + 1e-6 or not self._roomy():
+        empty = self._purses.setdefault(purse, now - (opening / share if call.elements < LARGE // 16 else 0))
+        empty = max(empty, now - 2 * max(opening, cost) / share) + cost / share
+        if empty > now or ((repeat or call.elements >= LARGE // 16) and not self._roomy()):
             return False
         self._purses[purse] = empty
         return True

@@ -21,7 +21,7 @@ from .backward import Backward, Sources
 from .capture import Capture, device_of
 from .copies import Unchecked
 from .pace import Pace
-from .sampling import Call, Sampler
+from .sampling import LARGE, Call, Sampler
 from .spool import Spool
 
 _running_step, _clock = torch._C._current_autograd_node, time.perf_counter
@@ -143,7 +143,10 @@ class Watcher:
             self._elsewhere.update([device.type] if device else [])
             call.due = math.inf
             return None
-        if call.checks == 1:
+        if call.elements >= LARGE:  # the allowances at the start are for small programs
+            self._pace.forfeit()
+            self._sampler.forfeit()
+        if not call.sampled:
             self._pace.extend()
         return Capture(op, values, device, self._sampler.chance)
 
