@@ -123,7 +123,7 @@ def test_a_full_disk_loses_no_finding_from_the_report(tmp_path, monkeypatch):
     def full(*_, **__):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_text", full)
+    monkeypatch.setattr(Path, "write_bytes", full)
     report = run(tmp_path, finding())
     assert report.exit_status == 1
     assert (report.findings[0].id, report.findings[0].repro) == ("neg-1", "")

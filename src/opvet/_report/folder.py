@@ -8,6 +8,7 @@ import math
 import os
 import re
 import secrets
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -22,7 +23,7 @@ from .._program import store
 from .atomic import replace_file
 from .bundle import record_of, write_bundle
 from .record import FORMAT, FindingRecord, Report, as_json
-from .stored import listed_files, save_facts
+from .stored import FINDING_FILE, listed_files, save_facts
 from .target import Target
 
 REPORT_FILE = "report.json"
@@ -52,6 +53,7 @@ class RunFolder:
         self._stale = self._earlier_findings()
         self._places: dict[str, Path] = {}
         self._written: dict[str, tuple[Finding, FindingRecord]] = {}
+        self._unwritten: set[str] = set()  # tried once more at the end, when there may be room
 
     def is_behind(self, findings: Sequence[Finding]) -> bool:
         """Whether more has changed since the findings were written than where they were met."""
@@ -68,7 +70,8 @@ class RunFolder:
         self._stale = []
         for finding in findings:
             written, _ = self._written.get(finding.id, (None, None))
-            if written is None or _essence(written) != _essence(finding):
+            retry = last and finding.id in self._unwritten
+            if written is None or retry or _essence(written) != _essence(finding):
                 self._written[finding.id] = finding, self._write_finding(finding, target)
             elif last and vars(written) != vars(finding) and finding.id in self._places:
                 folder = self._places[finding.id]
@@ -111,15 +114,24 @@ class RunFolder:
             ) from error
 
     def _write_finding(self, finding: Finding, target: Target) -> FindingRecord:
-        record = record_of(finding)
+        """A finding's files give way only to a whole new set, so a full disk cannot take them."""
+        record, earlier = record_of(finding), self._written.get(finding.id, (None, None))[1]
         try:
             if finding.id not in self._places:
                 self._places[finding.id] = self._new_folder(finding.id)
             folder = self._places[finding.id]
-            _empty(folder)
-            return write_bundle(finding, replace(record, folder=f"findings/{folder.name}"), target, folder)
-        except Exception as error:  # a full disk, say: the finding stays in the report, and the run goes on
+            with tempfile.TemporaryDirectory(prefix=".draft-", dir=self.root) as draft:
+                placed = replace(record, folder=f"findings/{folder.name}")
+                written = write_bundle(finding, placed, target, Path(draft))
+                _move_in(Path(draft), folder)
+            self._unwritten.discard(finding.id)
+            return written
+        except Exception as error:  # the finding stays in the report, and the run goes on
+            self._unwritten.add(finding.id)
             lost = f"Its files could not be written: {first_line(error)}."
+            if earlier and earlier.folder:
+                record = replace(record, folder=earlier.folder, repro=earlier.repro)
+                lost += " Those in its folder are of an earlier stage of its diagnosis."
             return replace(record, notes=(*record.notes, lost))
 
     def _new_folder(self, finding_id: str) -> Path:
@@ -135,6 +147,14 @@ class RunFolder:
 def _essence(finding: Finding) -> tuple[object, ...]:
     passing = ("cases", "nodes", "reaches_output", "first_seen", "also_seen")
     return tuple(value for key, value in vars(finding).items() if key not in passing)
+
+
+def _move_in(draft: Path, folder: Path) -> None:
+    old, new = listed_files(folder), {file.name for file in draft.iterdir()}
+    for name in sorted(new, key=lambda name: name != FINDING_FILE):  # first, as it says what is ours
+        (draft / name).replace(folder / name)
+    for name in set(old) - new:
+        (folder / name).unlink(missing_ok=True)
 
 
 def _empty(folder: Path) -> None:

@@ -9,21 +9,24 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._backends.worker import memory
 from .._dialects import Evaluation, Precision, aten
-from .._dialects.aten.arrays import is_representable, storage_of, to_numpy
+from .._dialects.aten.arrays import is_float, is_representable, storage_of, to_numpy
 from .._dialects.aten.record import Recording, record
 from .._errors import InvalidProgram, Unclaimed, UsageError, first_line
 from .._judge import Outcome, Symptom, Verdict, judge
-from .._program import Program, dtypes
+from .._program import dtypes
 from .._report.listing import samples
 from .._report.text import counted
 
 _TF32 = Precision(matrix=dict.fromkeys(("float32", "complex64"), "tfloat32"))
 _LAWFUL = ("leaves the differing elements open", "sides with the backend")  # of undecided outcomes
 _SHOWN = 4
+_WAYS_OUT = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.tolist)
+_CURE = "Write it with PyTorch's own deterministic operators."
 
 
 def compare(
@@ -94,7 +97,8 @@ def _recorded(
     returned: list[int] = []
 
     def run(*own_args: Any, **own_kwargs: Any) -> Any:
-        result = on_host(*own_args, **own_kwargs)
+        with _WithinPyTorch():
+            result = on_host(*own_args, **own_kwargs)
         identities = [id(tensor) for tensor in _tensors(result)]
         returned.extend(map(identities.index, identities))
         return result
@@ -106,6 +110,8 @@ def _recorded(
         if isinstance(reference, torch.nn.Module):
             on_host = copy.deepcopy(reference).cpu()
         recording = record(run, *copies, names=names)
+    except UsageError:
+        raise
     except Exception as error:
         raise UsageError(
             f"The reference does not run on CPU copies of the arguments: {first_line(error)}. "
@@ -136,20 +142,18 @@ def _on_host(tree: Any) -> Any:
 
 def _require_computed(recording: Recording) -> None:
     """What the recorder did not see computed has the rounding errors of its own dtype, unaccounted for."""
-    program, cure = recording.program, "Write it with PyTorch's own deterministic operators."
+    program = recording.program
     if recording.frozen:
-        raise UsageError(f"The reference cannot be computed in float64: {min(recording.frozen)}. {cure}")
+        raise UsageError(f"The reference cannot be computed in float64: {min(recording.frozen)}. {_CURE}")
     if not program.nodes and not program.outputs:
         raise UsageError("The reference returns no tensor, and writes to none. Return its result.")
-    if any(not tensor.constant for tensor in program.inputs.values()) or not _holds_fractions(program):
-        return
-    raise UsageError(
-        f"The reference computes outside PyTorch, such as in NumPy, or ignores its arguments. {cure}"
-    )
 
 
-def _holds_fractions(program: Program) -> bool:
-    return any(dtypes.is_float(tensor.dtype) for tensor in program.inputs.values())
+class _WithinPyTorch(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _WAYS_OUT and is_float(args[0].dtype):
+            raise UsageError(f"The reference computes outside PyTorch, after `{func.__name__}`. {_CURE}")
+        return func(*args, **(kwargs or {}))
 
 
 def _on_poisoned_memory(call: Callable[[], Any], expected: Evaluation, given: Sequence[torch.Tensor]) -> Any:

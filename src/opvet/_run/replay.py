@@ -63,7 +63,7 @@ def replay(saved: Saved, settings: Settings) -> Report:
             session.note(note)
         if not saved.findings:
             session.note(f"{saved.folder} holds no findings, so there is nothing to replay.")
-        _require_dialect(saved, session.checker)
+        require_dialect(saved, session.checker)
         session.recall(lambda: {op for finding in saved.findings for op in finding.program.ops})
         replayed = session.details["replayed"] = []
         for done, finding in enumerate(saved.findings):
@@ -126,7 +126,7 @@ def _code_left_out(backend: BackendSpec, stored: Target) -> list[str]:
     ]
 
 
-def _require_dialect(saved: Saved, checker: Checker) -> None:
+def require_dialect(saved: Saved, checker: Checker) -> None:
     runs = checker.backend.dialect
     if any(finding.program.dialect != runs for finding in saved.findings):
         kind, example = ("ONNX", "onnxruntime") if runs == "aten" else ("PyTorch", "torch:cpu")

@@ -81,8 +81,9 @@ class Session:
         self.deadline = settings.deadline
         self.checkers: list[Checker] = []
         self.target: Target | None = None  # if no worker of this session describes it
+        self._on_host = str(settings.backend) in ("torch", "torch:cpu")
         self._known = self._known_casebook()
-        self.casebook = self._known or Casebook(self._findings_changed)
+        self.casebook = self._known or Casebook(self._findings_changed, on_host=self._on_host)
         self.caselog = CaseLog()
         self.tally = Tally()
         self.details: dict[str, Any] = {}  # further sections of report.json
@@ -180,7 +181,9 @@ class Session:
                 "it reads its file too, and adds what that lacks."
             )
         entries = [] if written and not written.exists() else reading.load(path)
-        return KnownCasebook(entries, self._started_target, self._findings_changed, keeps_cases=bool(written))
+        return KnownCasebook(
+            entries, self._started_target, self._findings_changed, self._on_host, bool(written)
+        )
 
     def _started_target(self) -> Target:
         return self.target or Target.of(self.settings.backend, self.checker.backend)
@@ -200,7 +203,7 @@ class Session:
             known = self._known_ids(findings)
             new = [finding for finding in findings if finding.id not in known]
             try:
-                notes = add_entries(path, new, self._known.faulty, self._target())
+                notes = add_entries(path, new, self._known.faulty, self._target(), self._on_host)
             except Exception as error:  # whatever it is, the findings must still reach the disk
                 notes, self.incomplete = [f"{path} could not be written: {first_line(error)}"], True
             self._notes |= dict.fromkeys(notes)

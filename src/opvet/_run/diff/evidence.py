@@ -62,7 +62,8 @@ def fate(finding: Finding, before: Run, after: Run, new: Sequence[Finding]) -> t
     # Where some cases inside the trigger passed all along, a few more that pass say little.
     spared = sum(case.text in passed_before and _tests(finding, case.program) for case in near_before)
     failures = max(len(failed_before), 1)
-    if len(inside) >= attempts_for(finding.rate * failures / (failures + spared)):
+    share = min(failures / (failures + spared), 1 if trigger and trigger.firm else 0.5)
+    if len(inside) >= attempts_for(finding.rate * share):
         return "fixed", f"{counted(len(inside), 'case')} inside its trigger passed, and none failed"
     if inside:
         return "unchecked", f"{counted(len(inside), 'case')} inside its trigger passed, too few to tell"

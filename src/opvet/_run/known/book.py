@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from ..._check import Checker
@@ -19,66 +18,14 @@ from ..._errors import InvalidProgram
 from ..._finding import Finding
 from ..._judge import Outcome, Symptom, Verdict
 from ..._program import Program
-from ..._report.repro.script import attempts_for
 from ..._report.target import Target
-from ..._report.text import counted
 from ..again import run_again
 from . import reach
+from .account import Account, Case, as_finding
 from .entry import Entry
 
 _MOST_KEPT = 2000  # faulty cases, for writing entries
-
-
-@dataclass(frozen=True, eq=False)
-class _Case:
-    program: Program
-    outcome: Outcome
-    nodes: tuple[str, ...] = ()
-    history: Sequence[Program] = ()
-
-
-@dataclass(eq=False)
-class _Account:
-    """What a run has shown of one entry."""
-
-    entry: Entry
-    stored: Program | None
-    recalled: Outcome | None = None  # of the stored case
-    passed: int = 0  # cases inside the trigger
-    failed: int = 0
-    excused: int = 0
-    example: _Case | None = None
-    nodes: dict[str, None] = field(default_factory=dict)
-    amended: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def spent(self) -> bool:
-        """Once its own case passes, what still fails inside its trigger is another fault."""
-        return self.recalled is not None and self.recalled.verdict is Verdict.OK
-
-    def excuse(self, case: _Case) -> None:
-        self.excused += 1
-        self.nodes |= dict.fromkeys(case.nodes)
-        self.example = min(filter(None, (self.example, case)), key=_telling)
-
-    def status(self) -> tuple[str, str]:
-        failed, recalled = max(self.failed, self.excused), self.recalled
-        if self.spent:
-            others = f"; the {counted(failed, 'other failure')} inside its trigger count as new"
-            return "fixed", "its case passes now" + (others if failed else "")
-        if recalled and recalled.verdict.faulty and not self.entry.expects(recalled):
-            return "failing", f"its case now fails in another way: {recalled.reason}"
-        if failed:
-            return "failing", f"{counted(failed, 'case')} inside its trigger failed"
-        if recalled and recalled.verdict.faulty:
-            return "failing", "its case still fails"
-        if recalled:
-            return "not checked", f"its case is {recalled.verdict}: {recalled.reason}"
-        if self.passed >= attempts_for(self.entry.rate) and self.stored is None:
-            return "fixed", f"{counted(self.passed, 'case')} inside its trigger passed, and none failed"
-        if self.passed:
-            return "not checked", f"{counted(self.passed, 'case')} inside its trigger passed, too few to tell"
-        return "not checked", "nothing inside its trigger was judged"
+_NOT_STARTED = ("not checked", "the run checked nothing")
 
 
 class KnownCasebook(Casebook):
@@ -89,15 +36,16 @@ class KnownCasebook(Casebook):
         entries: Sequence[Entry],
         target: Callable[[], Target],
         on_change: Callable[[], None],
-        keeps_cases: bool = False,
+        on_host: bool,
+        keeps_cases: bool,
     ) -> None:
-        super().__init__(on_change)
+        super().__init__(on_change, on_host=on_host)
         self.faulty: list[tuple[Program, Outcome]] = []  # those that no entry covers, if `keeps_cases`
         self.unexcused: Counter[str] = Counter()  # the counted cases that meet no entry, by verdict
         self._entries, self._target, self._keeps_cases = entries, target, keeps_cases
-        self._accounts: list[_Account] | None = None
+        self._accounts: list[Account] | None = None
         self._elsewhere: dict[str, str] = {}  # why an entry does not hold here, by its name
-        self._doubts: list[tuple[_Account, _Case]] = []  # larger cases, a part of which meets an entry
+        self._doubts: list[tuple[Account, Case]] = []  # larger cases, a part of which meets an entry
         self._opening = threading.Lock()
 
     def recall(self, operators: Collection[str], checker: Checker, reported: bool) -> None:
@@ -128,7 +76,7 @@ class KnownCasebook(Casebook):
                     account.passed += 1
         elif verdict.faulty:
             inside = [each for each in accounts if reach.is_covered(each.entry.trigger, program)]
-            met = any(reach.may_be_met(each.entry.trigger, program) for each in accounts if not each.spent)
+            met = any(self._may_meet(each, program) for each in accounts if not each.spent)
             with self._lock:
                 self.unexcused[verdict.value] += not met
                 for account in inside:
@@ -137,18 +85,16 @@ class KnownCasebook(Casebook):
     def add(
         self, program: Program, outcome: Outcome, nodes: Sequence[str] = (), history: Sequence[Program] = ()
     ) -> None:
-        case = _Case(program, outcome, tuple(nodes), tuple(history))
-        expecting = [each for each in self._in_force(program.dialect) if each.entry.expects(outcome)]
+        case = Case(program, outcome, tuple(nodes), tuple(history))
         if whole := self._covering(program, outcome):
             with self._lock:
                 whole.excuse(case)
-        elif partial := next((each for each in expecting if meets(each.entry.trigger, program, True)), None):
+        elif suspect := next(self._suspects(case), None):
             with self._lock:
-                self._doubts.append((partial, case))
+                self._doubts.append((suspect, case))
         else:
-            self._add_as_new(case)
-            return
-        self._on_change()
+            return self._add_as_new(case)
+        return self._on_change()
 
     @property
     def pending(self) -> int:
@@ -232,14 +178,14 @@ class KnownCasebook(Casebook):
             for entry in self._entries
         )
 
-    def _in_force(self, dialect: str, spent_too: bool = False) -> list[_Account]:
+    def _in_force(self, dialect: str, spent_too: bool = False) -> list[Account]:
         with self._opening:
             if self._accounts is None:
                 self._accounts = self._open(dialect)
                 self._avoid()
         return [account for account in self._accounts if spent_too or not account.spent]
 
-    def _open(self, dialect: str) -> list[_Account]:
+    def _open(self, dialect: str) -> list[Account]:
         target, accounts = self._target(), []
         for entry in self._entries:
             foreign = (
@@ -251,34 +197,50 @@ class KnownCasebook(Casebook):
             entry = entry.bound()
             stored = entry.program()
             # Whoever narrows a trigger may leave its case outside, where it says nothing of the entry.
-            accounts.append(_Account(entry, stored if stored and meets(entry.trigger, stored) else None))
+            accounts.append(Account(entry, stored if stored and meets(entry.trigger, stored) else None))
         return accounts
 
-    def _covering(self, program: Program, outcome: Outcome) -> _Account | None:
+    def _covering(self, program: Program, outcome: Outcome) -> Account | None:
         expecting = (each for each in self._in_force(program.dialect) if each.entry.expects(outcome))
         return next((each for each in expecting if reach.is_covered(each.entry.trigger, program)), None)
+
+    def _suspects(self, case: Case) -> Iterator[Account]:
+        """Wrong values can make a later step fail in any way, so they may be behind a crash as well."""
+        for account in self._in_force(case.program.dialect):
+            entry = account.entry
+            may_spoil = entry.symptom is Symptom.VALUES and case.outcome.verdict is not Verdict.IMPRECISE
+            may_spoil &= entry.verdict is not Verdict.IMPRECISE and not reach.is_covered(
+                entry.trigger, case.program
+            )
+            if (entry.expects(case.outcome) or may_spoil) and self._may_meet(account, case.program):
+                yield account
+
+    def _may_meet(self, account: Account, program: Program) -> bool:
+        return reach.may_be_met(account.entry.trigger, program, self._on_host)
 
     def _avoid(self) -> None:
         self.avoided = [account.entry.trigger for account in self._accounts or () if not account.spent]
 
-    def _add_as_new(self, case: _Case) -> None:
+    def _add_as_new(self, case: Case) -> None:
         if self._keeps_cases and len(self.faulty) < _MOST_KEPT:
             self.faulty.append((case.program, case.outcome))
         super().add(case.program, case.outcome, case.nodes, case.history)
 
-    def _take_doubt(self) -> tuple[_Account, _Case] | None:
+    def _take_doubt(self) -> tuple[Account, Case] | None:
         with self._lock:
             return self._doubts.pop() if self._doubts else None
 
-    def _settle(self, case: _Case, checker: Checker) -> None:
+    def _settle(self, case: Case, checker: Checker) -> None:
         """An entry excuses a larger case if the part that meets it fails alone. The rest is checked too."""
-        for account in self._in_force(case.program.dialect):
-            if not account.entry.expects(case.outcome):
-                continue
-            for part, rest in reach.parts(account.entry.trigger, case.program):
+        for account in self._suspects(case):
+            for part, rest in reach.parts(account.entry.trigger, case.program, self._on_host):
                 with checker.impatient(case.outcome.symptom is Symptom.HUNG):
                     alone = _checked(part, checker)
-                if alone is not None and alone.verdict is Verdict.OK:
+                if (
+                    alone
+                    and alone.verdict.judged
+                    and not (alone.verdict.faulty and account.entry.expects(alone))
+                ):
                     continue
                 beyond = _checked(rest, checker)
                 with self._lock:
@@ -288,24 +250,15 @@ class KnownCasebook(Casebook):
                 return
         self._add_as_new(case)
 
-    def _known_findings(self, new: Sequence[Finding]) -> list[tuple[_Account, Finding]]:
+    def _known_findings(self, new: Sequence[Finding]) -> list[tuple[Account, Finding]]:
         taken = {finding.id for finding in new}
         with self._lock:
             found = []
             for account in self._accounts or ():
                 doubts = [case for owner, case in self._doubts if owner is account]
                 if not account.spent and (account.example or doubts):
-                    found.append((account, _as_finding(account, doubts, account.entry.name in taken)))
+                    found.append((account, as_finding(account, doubts, account.entry.name in taken)))
             return found
-
-
-_NOT_STARTED = ("not checked", "the run checked nothing")
-
-
-def _telling(case: _Case) -> tuple[bool, int, int]:
-    """Each new example is written to disk, so one must be much smaller to take another's place."""
-    program = case.program
-    return case.outcome.verdict is Verdict.IMPRECISE, len(program.nodes), program.elements.bit_length() // 4
 
 
 def _checked(program: Program | None, checker: Checker) -> Outcome | None:
@@ -313,22 +266,3 @@ def _checked(program: Program | None, checker: Checker) -> Outcome | None:
         return checker.check(program) if program else None
     except InvalidProgram:
         return None
-
-
-def _as_finding(account: _Account, doubts: Sequence[_Case], name_is_taken: bool) -> Finding:
-    entry, recalled = account.entry, account.recalled
-    case = account.example or doubts[0]
-    if account.stored and recalled and recalled.verdict is case.outcome.verdict and entry.expects(recalled):
-        case = _Case(account.stored, recalled)
-    finding = Finding(
-        f"{entry.name}-known" if name_is_taken else entry.name,
-        case.program,
-        case.outcome,
-        entry.trigger,
-        rate=entry.rate,
-        shrunk=case.program is account.stored,
-        cases=account.excused + len(doubts),
-        nodes=tuple(account.nodes | {node: None for each in doubts for node in each.nodes}),
-        notes=("A known failure, so it was not diagnosed again.",),
-    )
-    return replace(finding, **account.amended)

@@ -9,6 +9,7 @@ import ast
 import difflib
 import math
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -32,6 +33,7 @@ _COMPARISON = re.compile(
     r"(?: ?(?P<sign>[=!<>]=|[<>]) ?| (?P<word>not in|in) )(?P<value>.+)"
 )
 _QUOTED_OR_NOT = re.compile(r"""(?<!\w)(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|.""", re.DOTALL)
+_SHAPE = re.compile(rf"{_ARGUMENT}\.shape ?== ?[(\[](?P<extents>[0-9, ]{{0,999}})[)\]]")
 _LONGEST = 20_000  # characters
 
 
@@ -63,7 +65,7 @@ def parse(text: str, ops: Sequence[str]) -> list[Trigger]:
 def spell(way: Trigger, ops: Sequence[str]) -> str:
     """One way of a trigger, such that `parse` with these `ops` gives it back."""
     own = [
-        " and ".join(_spelt(each) for each in way.conditions if each.fact.node == step)
+        " and ".join(_phrases([each for each in way.conditions if each.fact.node == step]))
         for step in range(len(way.ops))
     ]
     if len(way.ops) == 1 and set(way.ops[0]) == set(ops):
@@ -75,6 +77,19 @@ def spell(way: Trigger, ops: Sequence[str]) -> str:
     if way.earlier:
         parts.append(_EARLIER + ", ".join(way.earlier))
     return " and ".join(filter(None, parts)) or _ALWAYS
+
+
+def _phrases(conditions: Sequence[Condition]) -> Iterator[str]:
+    """A rank that is followed by all its extents is written as a shape."""
+    left = list(conditions)
+    while left:
+        fact, rank = left[0].fact, left[0].value
+        shape = (
+            [each.value for each in left[1 : 1 + rank]] if fact.kind == "rank" and type(rank) is int else []
+        )
+        whole = left[: 1 + len(shape)] == _of_shape(fact.arg, shape, fact.node)
+        yield f"{fact.arg}.shape == {shape}" if whole else _spelt(left[0])
+        del left[: 1 + len(shape) if whole else 1]
 
 
 def _step(way: Trigger, step: int, conditions: str) -> str:
@@ -139,7 +154,16 @@ def _graph(steps: Sequence[str]) -> Trigger:
 
 
 def _conditions(texts: Sequence[str], step: int) -> Iterator[Condition]:
-    return (_condition(text, step) for text in texts if text != _ALWAYS)
+    for text in texts:
+        if whole := _SHAPE.fullmatch(text):
+            yield from _of_shape(whole["arg"], list(map(int, re.findall("[0-9]+", whole["extents"]))), step)
+        elif text != _ALWAYS:
+            yield _condition(text, step)
+
+
+def _of_shape(arg: str, shape: Sequence[int], step: int) -> list[Condition]:
+    extents = (Condition(Fact("extent", arg, axis, step), "==", extent) for axis, extent in enumerate(shape))
+    return [Condition(Fact("rank", arg, node=step), "==", len(shape)), *extents]
 
 
 def _condition(text: str, step: int) -> Condition:
@@ -202,7 +226,9 @@ def _value(text: str) -> Any:
         return value
 
     try:
-        return read(ast.parse(text.strip(), mode="eval").body)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python's remarks on the text as Python
+            return read(ast.parse(text.strip(), mode="eval").body)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError, OverflowError):
         hint = ". For alternatives, make `trigger` a list" if " or " in text else ""
         raise ValueError(f"{text!r} is no number, name, quoted text or tuple of these{hint}") from None

@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ FORMAT = 1
 _MOST_BYTES = 1 << 24
 _HEADER = re.compile(r"""\s*\[\[\s*["']?known["']?\s*\]\]""")
 _MEANT = {"operator": "op", "operators": "op", "when": "trigger", "note": "reason", "name": "id"}
+
+_backend_names = cache(backend_names)  # it searches every installed package
 
 
 def load(path: Path) -> list[Entry]:
@@ -178,7 +181,7 @@ def _operators(value: object) -> tuple[str, ...]:
 
 def _backends(value: object) -> tuple[str, ...]:
     """A name that is like none may be that of a plug-in, which another machine has."""
-    known = backend_names()
+    known = _backend_names()
     for name in (text.partition(":")[0] for text in _texts(value)):
         if name not in known and (guess := _guess(name, known)):
             raise ValueError(f"names {name!r}, which is no backend.{guess}")

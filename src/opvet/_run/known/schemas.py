@@ -103,15 +103,22 @@ def _of_aten(op: str) -> dict[str, Arg]:
     return found
 
 
-def _of_onnx(op: str) -> dict[str, Arg]:
+@cache
+def _onnx_versions() -> dict[str, list[tuple[int, str]]]:
     from onnx import defs
 
+    versions: dict[str, list[tuple[int, str]]] = {}
+    for schema in defs.get_all_schemas_with_history():
+        versions.setdefault(schema.name, []).append((schema.since_version, schema.domain))
+    return versions
+
+
+def _of_onnx(op: str) -> dict[str, Arg]:
     from ..._dialects.onnx.schema import signature
 
-    schemas = defs.get_all_schemas_with_history()
-    versions = sorted((each.since_version, each.domain) for each in schemas if each.name == op)
+    versions = sorted(_onnx_versions().get(op, ()))
     if not versions:
-        raise ValueError(f"ONNX has no operator {op!r}.{_guess(op, {each.name for each in schemas})}")
+        raise ValueError(f"ONNX has no operator {op!r}.{_guess(op, _onnx_versions())}")
     found: dict[str, Arg] = {}
     for known in filter(None, (signature(op, *version) for version in versions)):
         found = dict.fromkeys([*known.positions, *known.attributes]) | found | dict(known.defaults)

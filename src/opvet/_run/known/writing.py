@@ -19,7 +19,7 @@ from ..._report.atomic import replace_file
 from ..._report.listing import role_names
 from ..._report.target import Target
 from ..._report.text import printable
-from . import phrases, reading
+from . import phrases, reach, reading
 from .entry import Entry
 
 _HEAD = f"""# Known failures, for opvet's --known. What fails outside their triggers still fails a run.
@@ -31,7 +31,11 @@ _LONGEST_CASE = 20_000  # characters
 
 
 def add_entries(
-    path: Path, findings: Sequence[Finding], cases: Sequence[tuple[Program, Outcome]], target: Target
+    path: Path,
+    findings: Sequence[Finding],
+    cases: Sequence[tuple[Program, Outcome]],
+    target: Target,
+    on_host: bool,
 ) -> list[str]:
     """Cover these findings, and whichever faulty `cases` their triggers leave out. Gives notes.
 
@@ -52,7 +56,9 @@ def add_entries(
                 names.append(entry.name)
 
     def uncovered(program: Program, outcome: Outcome) -> bool:
-        return not any(each.expects(outcome) and meets(each.trigger, program, True) for each in entries)
+        return not any(
+            each.expects(outcome) and reach.may_be_met(each.trigger, program, on_host) for each in entries
+        )
 
     for finding in findings:
         if finding.trigger:
@@ -96,7 +102,12 @@ def _block(finding: Finding, ways: Sequence[Trigger], target: Target) -> str:
         "reason": _string(finding.pattern.replace("no known pattern", "")),
         "case": finding.trigger and _case(finding.program),
     }
-    lines = [f"# Seen on {printable(target.releases or target.name)}.", "[[known]]"]
+    lines = [
+        f"# Seen on {printable(target.releases or target.name)}.",
+    ]
+    if any(way.loose for way in ways):
+        lines.append("# This trigger is loose: other faults could hide inside it. Narrow it if you can.")
+    lines.append("[[known]]")
     return "\n".join([*lines, *(f"{key} = {text}" for key, text in fields.items() if text), ""])
 
 
