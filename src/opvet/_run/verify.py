@@ -95,8 +95,16 @@ def _check_whole(session: Session, model: Model) -> Outcome:
     if model.original is None:
         return delegation.check_whole(checker, model.program)
     outcome = checker.check(model.program, original=model.original)
-    if outcome.verdict is not Verdict.UNSUPPORTED or _is_onnx_file(model):
+    if outcome.verdict is not Verdict.UNSUPPORTED:
         return outcome
+    if _is_onnx_file(model):
+        # A runtime may refuse a file for its names or its place. A repaired file must run as it is.
+        if session.command != "verify" or not (copy := checker.check(model.program)).verdict.judged:
+            return outcome
+        session.note(
+            f"The backend refused the model's file, so a copy of its graph was run: {outcome.reason}"
+        )
+        return copy
     session.note(
         f"The backend could not run the model's file, so the whole was run as recorded: {outcome.reason}"
     )

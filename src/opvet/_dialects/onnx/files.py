@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, NodeProto, SequenceProto, TensorProto
 
-from ..._errors import UsageError
+from ..._errors import InvalidProgram, UsageError
 from ..._program import dtypes
 from . import elements, reading
 
 MOST_NODES = 1_000_000
+MOST_AXES = 32  # NumPy's own limit before its release 2
 MOST_NESTING = 64  # subgraphs and functions within each other
 _MOST_SHARING = 16  # how many times over the tensors may read their files
 _MOST_FILE_BYTES = 1 << 31  # protobuf's own limit
@@ -42,7 +45,11 @@ def read_model(path: Path) -> ModelProto:
         raise UsageError(f"{path} is a Git LFS pointer, not a model: {_LFS_CURE}")
     try:
         model = ModelProto.FromString(data)
-    except (DecodeError, UnicodeDecodeError):
+    except (DecodeError, UnicodeDecodeError) as error:
+        if re.search("(?i)depth|nest|recurs", str(error)):
+            raise UsageError(
+                f"{path} nests subgraphs more deeply than protobuf reads: export it again"
+            ) from None
         model = ModelProto()
     if not (model.HasField("graph") and model.opset_import):
         raise UsageError(
@@ -66,8 +73,48 @@ def _is_text(message: Any) -> bool:
     return True
 
 
-def check_node_count(model: ModelProto) -> None:
-    """Count the nodes as they will be once local functions are inlined, without inlining them."""
+def read_value(path: Path) -> tuple[str, np.ndarray | list[np.ndarray]]:
+    """The name and value in a `.pb` file of ONNX's test data. Raises InvalidProgram or OSError."""
+    if path.stat().st_size >= _MOST_FILE_BYTES:
+        raise InvalidProgram("it is past ONNX's limit of 2 GiB")
+    data = path.read_bytes()
+    with suppress(DecodeError, UnicodeDecodeError):  # an optional tensor is laid out as a sequence of one
+        if items := (sequence := SequenceProto.FromString(data)).tensor_values:
+            return str(sequence.name), [elements.read_tensor(item) for item in items]
+    try:
+        tensor = TensorProto.FromString(data)
+    except (DecodeError, UnicodeDecodeError):
+        raise InvalidProgram("it is truncated, or is no ONNX tensor") from None
+    return str(tensor.name), elements.read_tensor(tensor)
+
+
+def _all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    waiting = [model.graph.node, *(function.node for function in model.functions)]
+    while waiting:
+        for node in waiting.pop():
+            waiting += (graph.node for attribute in node.attribute for graph in reading.subgraphs(attribute))
+            yield node
+
+
+def check_operators(model: ModelProto, path: Path) -> None:
+    for node in _all_nodes(model):
+        if node.op_type == "EPContext":
+            raise UsageError(
+                f"{path} has an EPContext node, which makes ONNX Runtime load compiled code, and "
+                "opvet takes a model as data: give the model that it was compiled from"
+            )
+
+
+def check_limits(model: ModelProto) -> None:
+    """What a small file can declare: sparse tensors, and nodes once its local functions are inlined."""
+    attributes = [attribute for node in _all_nodes(model) for attribute in node.attribute]
+    graphs = [model.graph, *(graph for attribute in attributes for graph in reading.subgraphs(attribute))]
+    sparse = [attribute.sparse_tensor for attribute in attributes if attribute.HasField("sparse_tensor")]
+    sparse += (tensor for graph in graphs for tensor in graph.sparse_initializer)
+    if sum(abs(math.prod(tensor.dims)) for tensor in sparse) > elements.MOST_ELEMENTS:
+        raise UsageError(
+            f"the model's sparse tensors declare more than {elements.MOST_ELEMENTS:,} elements: verify a part"
+        )
     bodies = {(function.domain, function.name, function.overload): function for function in model.functions}
     counts: dict[tuple[str, str, str], int] = {}
 
@@ -87,11 +134,11 @@ def check_node_count(model: ModelProto) -> None:
         raise UsageError(f"the model has more than {MOST_NODES:,} nodes: verify a part of it")
 
 
-def _in_same_cache(model: Path, target: Path) -> bool:
-    """Whether both are blobs of one Hugging Face repository, to which its snapshots link."""
-    return any(
-        folder.name == "snapshots" and target.parent == (folder.parent / "blobs").resolve()
-        for folder in model.parent.resolve().parents
+def belongs(target: Path, folder: Path) -> bool:
+    """Whether a resolved path lies in a folder, or among the blobs of its Hugging Face repository."""
+    folder = folder.resolve()
+    return target.is_relative_to(folder) or any(
+        above.name == "snapshots" and target.parent == above.parent / "blobs" for above in folder.parents
     )
 
 
@@ -103,7 +150,7 @@ def _locate(model: Path, location: str) -> Path:
         raise outside
     for folder in dict.fromkeys((model.parent.resolve(), model.resolve().parent)):
         target = Path(os.path.realpath(folder / location))
-        if not (target.is_relative_to(folder) or _in_same_cache(model, target)):
+        if not belongs(target, folder):
             raise outside
         if target.is_file():
             return target

@@ -13,6 +13,7 @@ from onnx import ValueInfoProto
 from ..._errors import UsageError
 from ..._program import Node, Ref, dtypes
 from . import elements
+from .files import MOST_AXES
 from .reading import Graph
 
 _KEEPS_INDICES = re.compile(
@@ -58,6 +59,8 @@ def declared(value: ValueInfoProto) -> Declared:
         else dim.dim_param.strip("?") or f"{value.name}:{axis}"
         for axis, dim in enumerate(kind.tensor_type.shape.dim)
     )
+    if len(shape) > MOST_AXES:
+        raise UsageError(f"input {value.name!r} has more than {MOST_AXES} axes: export the model again")
     dtype = elements.dtype_of(kind.tensor_type.elem_type)
     return Declared(value.name, dtype, shape if kind.tensor_type.HasField("shape") else None, tuple(wrappers))
 
@@ -66,7 +69,10 @@ def _converted(values: np.ndarray, wanted: Declared) -> np.ndarray:
     """The values in the model's type, if that loses nothing but a float's last digits."""
     given = dtypes.name_of(values.dtype)
     if "string" in (given, wanted.dtype):
-        fits, result = given == wanted.dtype, values.astype(str).astype(object)
+        texts = [
+            item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in values.flat
+        ]
+        fits, result = given == wanted.dtype, np.array(texts, object).reshape(values.shape)
     elif values.dtype.kind == "V" and values.dtype.isbuiltin != 2:  # how an .npz file holds bfloat16
         held = dtypes.numpy_dtype(wanted.dtype)
         fits = held.isbuiltin == 2 and held.itemsize == values.dtype.itemsize
@@ -118,6 +124,23 @@ def reshaped(
     return [changed.get(entry.name, entry) for entry in inputs]
 
 
+def by_input(
+    given: Mapping[str, np.ndarray], needed: Sequence[str], known: Collection[str], ordered: bool
+) -> dict[str, np.ndarray]:
+    """The arrays under the model's names: `arr_1` is for the second of the inputs that it needs."""
+    stems = [name if name in known else re.sub(r"\.\d+$", "", name) for name in given]
+    places = {f"arr_{place}": place for place in range(len(needed)) if f"arr_{place}" not in known}
+    if ordered and not set(stems) <= set(known):
+        places = {stem: place for place, stem in enumerate(dict.fromkeys(stems)) if place < len(needed)}
+    named = {}
+    for stem, (name, values) in zip(stems, given.items(), strict=True):
+        own = needed[places[stem]] + name.removeprefix(stem) if stem in places else name
+        if own in named:
+            raise UsageError(f"the input {own!r} was given twice, by name and by position: give it once")
+        named[own] = values
+    return named
+
+
 def check_given(
     inputs: Sequence[Declared],
     needed: Sequence[str],
@@ -126,8 +149,6 @@ def check_given(
 ) -> dict[str, np.ndarray]:
     """The user's values in the model's types. The dynamic extents that they settle are added to `extents`."""
     known = {entry.name: entry for entry in inputs}
-    if list(given) == ["arr_0"] and "arr_0" not in known and len(needed) == 1:
-        given = {needed[0]: given["arr_0"]}
     asked = dict(extents)
     checked = {}
     for name, values in given.items():
@@ -253,15 +274,17 @@ def make_inputs(
     for node in graph.nodes:
         for name in node.reads:
             readers.setdefault(name, []).append(node)
-    tables, shapes = _table_shapes(graph), {}
+    tables, shapes, total = _table_shapes(graph), {}, 0
     for entry in inputs:
         if entry.shape is None:
             raise UsageError(f"the model states no shape for its input {entry}: give it with --inputs")
         shapes[entry] = tuple(extents[e] if isinstance(e, str) else e for e in entry.shape)
-        if math.prod(max(extent, 1) for extent in shapes[entry]) > elements.MOST_ELEMENTS:
+        total += math.prod(max(extent, 1) for extent in shapes[entry])
+        if total > elements.MOST_ELEMENTS:
             raise UsageError(
                 f"the input {entry} would have the shape {list(shapes[entry])}, past the limit of "
-                f"{elements.MOST_ELEMENTS:,} elements: export the model with smaller inputs, or lower --dim"
+                f"{elements.MOST_ELEMENTS:,} elements for all inputs: "
+                "export the model with smaller inputs, or lower --dim"
             )
     longest = next((shape[1] for shape in shapes.values() if len(shape) > 1), 1)
     made = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import count, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,16 @@ from ..._program import Node, Program, Tensor
 from ..contract import Model
 from . import files, reading, schema
 from .elements import TooLarge
-from .inputs import Declared, check_fills, check_given, declared, extent_guesses, make_inputs, reshaped
+from .inputs import (
+    Declared,
+    by_input,
+    check_fills,
+    check_given,
+    declared,
+    extent_guesses,
+    make_inputs,
+    reshaped,
+)
 from .interpreter import Run, rounded, step_of
 from .kernels import Typed
 
@@ -31,6 +41,7 @@ class Feeding:
     seed: int = 0
     fills: Mapping[str, int] = field(default_factory=dict)  # the one value of an input, by its name
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # in place of the declared ones
+    ordered: bool = False  # whether `given` goes by position if the model does not know its names
 
 
 def load_model(
@@ -49,18 +60,22 @@ def open_model(path: Path, feeding: Feeding) -> Model:
 
 def _load(path: Path, feeding: Feeding) -> Model:
     proto = files.read_model(path)
-    files.check_node_count(proto)
+    files.check_limits(proto)
+    files.check_operators(proto, path)
     proto = reading.inlined(proto)
     opsets = reading.opsets_of(proto)
     graph = reading.read_graph(proto.graph, opsets, files.load_external(proto, path))
     graph = replace(graph, nodes=reading.uniquely_named(_in_order(graph)))
     _check_nodes(graph.nodes, opsets)
+    known = {value.name for value in proto.graph.input}
+    feeding = replace(feeding, given=by_input(feeding.given, graph.inputs, known, feeding.ordered))
     fed = {*graph.inputs, *feeding.given, *feeding.fills, *feeding.shapes}
     listed = [declared(value) for value in proto.graph.input if value.name in fed]
     outputs, notes = _tensor_outputs(proto)
     del proto
 
-    model = with_inputs(path, replace(graph, outputs=outputs), listed, opsets, feeding)
+    graph, itemised, given = _with_items(replace(graph, outputs=outputs), listed, feeding.given, opsets)
+    model = with_inputs(path, graph, itemised, opsets, replace(feeding, given=given))
     program, notes = model.program, [*notes, *model.notes]
     if any(entry.wrappers for entry in listed):
         notes.append("An input is a sequence or an optional, so a copy of the model was run, not the file.")
@@ -71,6 +86,33 @@ def _load(path: Path, feeding: Feeding) -> Model:
     feeds = [(entry.name, program.inputs[entry.name].values) for entry in listed]
     original = {"model": str(path.absolute()), "inputs": feeds, "outputs": list(outputs)}
     return Model(program, original, tuple(notes))
+
+
+def _with_items(
+    graph: reading.Graph,
+    listed: Sequence[Declared],
+    given: Mapping[str, np.ndarray],
+    opsets: Mapping[str, int],
+) -> tuple[reading.Graph, list[Declared], dict[str, np.ndarray]]:
+    """Items given as `x.0`, `x.1` and so on become inputs: of the sequence `x`, or else stacked as `x`."""
+    inputs, nodes, arrays = [], [], dict(given)
+    for entry in listed:
+        items = list(takewhile(given.__contains__, (f"{entry.name}.{place}" for place in count())))
+        if not items or items[0] in graph.inputs:
+            inputs.append(entry)
+        elif entry.wrappers == ("sequence",):
+            # Exporters declare the items of a sequence loosely, and they may differ in shape.
+            inputs += [Declared(item, entry.dtype, None) for item in items]
+            node = schema.call("SequenceConstruct", opsets.get("", 0), *items, outputs=[entry.name])
+            nodes.append(replace(node, name=f"{entry.name}.sequence"))
+        else:
+            parts = [arrays.pop(item) for item in items]
+            if len({part.shape for part in parts}) > 1:
+                raise UsageError(f"arrays of several shapes were given for {entry}: give one array")
+            arrays[entry.name] = parts[0] if entry.wrappers and len(parts) == 1 else np.stack(parts)
+            inputs.append(entry)
+    names = tuple(entry.name for entry in inputs if entry.name not in graph.constants)
+    return replace(graph, inputs=names, nodes=(*nodes, *graph.nodes)), inputs, arrays
 
 
 def with_inputs(

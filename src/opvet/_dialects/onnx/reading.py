@@ -93,7 +93,9 @@ def _read_sparse(proto: SparseTensorProto) -> np.ndarray:
     if not 0 <= math.prod(proto.dims) <= elements.MOST_ELEMENTS:
         raise InvalidProgram(f"sparse tensor {proto.values.name!r} declares the shape {list(proto.dims)}")
     try:
-        dense = np.full(tuple(proto.dims), "" if values.dtype == object else 0, values.dtype)
+        dense = np.zeros(tuple(proto.dims), values.dtype)
+        if values.dtype == object:
+            dense[...] = ""
         dense.reshape(-1)[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)] = (
             values
         )

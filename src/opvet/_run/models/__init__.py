@@ -13,7 +13,7 @@ import numpy as np
 from ..._dialects import Model
 from ..._errors import UsageError
 from .driver import DriverOptions, MigraphxModel
-from .files import check_readable, read_inputs
+from .files import Arrays, check_readable, itemised, read_inputs
 from .kinds import is_migraphx, is_pytorch
 
 __all__ = ["DriverOptions", "MigraphxModel", "is_pytorch", "load"]
@@ -62,7 +62,8 @@ def load(
             )
         from ..._dialects.onnx.model import Feeding, open_model
 
-        feeding = Feeding(_by_name(inputs) or {}, dims, seed, driver.fills, driver.shapes)
+        ordered = isinstance(inputs, Arrays) and inputs.ordered
+        feeding = Feeding(_by_name(inputs), dims, seed, driver.fills, driver.shapes, ordered)
         if not is_migraphx(model):
             return open_model(model, feeding)
         from .migraphx import open_program
@@ -85,14 +86,15 @@ def load(
     return replace(exported, notes=(*opened.notes, *exported.notes))
 
 
-def _by_name(inputs: Any) -> dict[str, Any] | None:
+def _by_name(inputs: Any) -> dict[str, Any]:
     """Inputs given by position get the names that `numpy.savez` gives them."""
     if inputs is None:
-        return None
+        return {}
     if not isinstance(inputs, Mapping):
         given = inputs if isinstance(inputs, (tuple, list)) else (inputs,)
         inputs = {f"arr_{place}": value for place, value in enumerate(given)}
     return {
         name: value.numpy(force=True) if hasattr(value, "requires_grad") else np.asarray(value)
-        for name, value in inputs.items()
+        for given in inputs.items()
+        for name, value in itemised(*given).items()
     }

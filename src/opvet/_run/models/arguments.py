@@ -12,6 +12,7 @@ import torch
 from ..._backends.worker.user_model import Call
 from ..._dialects.aten.arrays import dtype_name, from_numpy
 from ..._errors import UsageError
+from .files import Arrays
 
 _DYNAMIC_EXTENT = 3
 
@@ -51,10 +52,12 @@ def describe(model: Any, call: Call) -> str:
     return ", ".join(listed) or "it got no tensor"
 
 
-def from_arrays(model: Any, own: Call | None, arrays: Mapping[str, np.ndarray]) -> Call:
+def from_arrays(model: Any, own: Call | None, arrays: Arrays) -> Call:
     """The model's own inputs, if it has any, with these in place of those of the same name."""
     own_tensors = named_tensors(model, own) if own else []
     names = [name for name, _ in own_tensors] or _parameters(model)
+    if arrays.ordered and not set(arrays) <= {*names, *_parameters(model)}:
+        arrays = Arrays({f"arr_{place}": values for place, values in enumerate(arrays.values())})
     by_place = {f"arr_{place}": name for place, name in enumerate(names)}
     given = {by_place.get(name, name): _tensor(name, values) for name, values in arrays.items()}
     unknown = [name for name in given if name not in (*names, *_parameters(model))]
@@ -77,7 +80,7 @@ def from_arrays(model: Any, own: Call | None, arrays: Mapping[str, np.ndarray]) 
 
 
 def _tensor(name: str, values: np.ndarray) -> torch.Tensor:
-    if values.dtype.kind not in "biufc":
+    if values.dtype.kind not in "biufc" and values.dtype.isbuiltin != 2:  # 2: bfloat16 and the like
         raise UsageError(f"The input {name!r} holds {values.dtype} values. Save it as an array of numbers.")
     return from_numpy(values)
 

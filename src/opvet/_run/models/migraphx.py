@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._dialects.onnx.inputs import by_input
 from ..._dialects.onnx.migraphx import binding
 from ..._dialects.onnx.migraphx.instructions import SPELLINGS, Instruction, Module, Unmapped, ancestors
 from ..._dialects.onnx.migraphx.lowering import Lowering
@@ -31,8 +32,7 @@ _PRINTED = {"true": True, "false": False, "null": None, "inf": math.inf, "nan": 
 
 
 def open_program(path: Path, feeding: Feeding) -> MigraphxModel:
-    given = {name: np.shape(values) for name, values in feeding.given.items()}
-    lowering = Lowering({**given, **feeding.shapes})
+    lowering = Lowering(feeding.shapes, {name: values.shape for name, values in feeding.given.items()})
     try:
         if path.suffix.lower() == ".mxr":
             return _lowered(path, read_saved(path), lowering, feeding)
@@ -125,12 +125,16 @@ def _parsed(built: binding.program, feeding: Feeding) -> MigraphxModel:
 
 
 def _lowered(path: Path, main: Module, lowering: Lowering, feeding: Feeding) -> MigraphxModel:
+    names = [parameter.label for parameter in main.parameters]
+    given = by_input(feeding.given, names, names, feeding.ordered)
+    if given.keys() != feeding.given.keys():
+        lowering = Lowering(feeding.shapes, {name: values.shape for name, values in given.items()})
     graph, inputs, opsets = lowering.graph(main)
     shapes = {parameter.label: lowering.shape_of(parameter) for parameter in main.parameters}
-    given = dict(feeding.given)
     for name in given.keys() & shapes.keys():
-        values = np.atleast_1d(given[name])
-        given[name] = values[tuple(map(slice, shapes[name].compact))]
+        given[name] = np.atleast_1d(given[name])
+        if given[name].shape == shapes[name].lens:
+            given[name] = given[name][tuple(map(slice, shapes[name].compact))]
     unknown = {name: lens for name, lens in feeding.shapes.items() if name not in shapes}
     model = with_inputs(path, graph, inputs, opsets, replace(feeding, given=given, shapes=unknown))
     notes = [f"{path.name} is a MIGraphX program. Its instructions were read as ONNX nodes."]

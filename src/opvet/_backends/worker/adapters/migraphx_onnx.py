@@ -12,6 +12,7 @@ from .onnx_case import field, fields, model_bytes
 
 _GRAPH, _OPSETS = 7, 8  # fields of a model
 _NODE, _INITIALIZER, _INPUT, _OUTPUT = 1, 5, 11, 12  # of a graph
+_IR_VERSION_9 = bytes([0x08, 9])
 # Its shapes do not depend on values, so it pads these operators' results to their largest size.
 _PADDED = frozenset([b"NonZero", b"NonMaxSuppression", b"Loop"])
 
@@ -33,7 +34,11 @@ def parse(
         model = _fed_in_float32(data, graph, narrow, feeds)
     shapes = {name: list(array.shape) for name, array in feeds.items() if array.ndim}
     parser = migraphx.parse_onnx_buffer if isinstance(model, bytes) else migraphx.parse_onnx
-    return parser(model, map_input_dims=shapes), feeds, [_rank(value) for value in fields(graph, _OUTPUT)]
+    program = parser(model, map_input_dims=shapes)
+    ranks = [_rank(value) for value in fields(graph, _OUTPUT)]
+    if len(program.get_output_shapes()) < len(ranks):  # such as the indices of MaxPool
+        raise NotImplementedError("MIGraphX's parser leaves out a result that it does not support")
+    return program, feeds, ranks
 
 
 def _name(message: bytes, number: int) -> str:
@@ -57,9 +62,11 @@ def _fed_in_float32(model: bytes, graph: bytes, names: list[str], feeds: dict[st
         feeds[f"{name}.float32"] = wide
         source = f"{name}.float32".encode()
         cast = field(1, source) + field(2, name.encode()) + field(4, b"Cast") + field(5, to_bfloat16)
-        kind = field(1, bytes([0x08, 1]) + field(2, b""))  # a tensor of FLOAT; `map_input_dims` shapes it
+        kind = field(1, bytes([0x08, 1]))  # a tensor of FLOAT; `map_input_dims` shapes it
         parts += [field(_NODE, cast), field(_INPUT, field(1, source) + field(2, kind))]
     for number in (_NODE, _INITIALIZER, _INPUT, _OUTPUT):
         kept = (item for item in fields(graph, number) if number != _INPUT or _name(item, 1) not in names)
         parts += [field(number, item) for item in kept]
-    return b"".join([field(_GRAPH, b"".join(parts)), *(field(_OPSETS, o) for o in fields(model, _OPSETS))])
+    return b"".join(
+        [_IR_VERSION_9, field(_GRAPH, b"".join(parts)), *(field(_OPSETS, o) for o in fields(model, _OPSETS))]
+    )

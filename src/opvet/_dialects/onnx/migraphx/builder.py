@@ -107,7 +107,8 @@ class Builder:
         if tuple(lens) == value.lens:
             return value
         source = value.source or value
-        expanded = self.add("Expand", source, self.constant(lens))
+        held = "float32" if value.dtype.startswith("float8") else value.dtype  # Expand takes no float8
+        expanded = self.cast(self.add("Expand", self.cast(source, held), self.constant(lens)), value.dtype)
         need(expanded.lens == tuple(lens), f"{list(value.lens)} does not broadcast to {list(lens)}")
         return replace(expanded, source=source)
 

@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from ...._errors import InvalidProgram
 from ...._program import dtypes
 from .. import elements
+from ..files import MOST_AXES
 
 TYPES = {
     "bool_type": "bool",
@@ -34,7 +35,6 @@ TYPES = {
 }
 """Our name for each element type, in the order of MIGraphX's enumeration."""
 SPELLINGS = {dtype: spelling for spelling, dtype in TYPES.items()}
-_MOST_AXES = 32
 
 
 class Unmapped(Exception):
@@ -66,7 +66,7 @@ class Shape:
 
     def __post_init__(self) -> None:
         numbers = (*self.lens, *self.strides)
-        if not 0 < len(self.lens) == len(self.strides) <= _MOST_AXES or not all(
+        if not 0 < len(self.lens) == len(self.strides) <= MOST_AXES or not all(
             isinstance(number, int) and number >= 0 for number in numbers
         ):
             raise InvalidProgram(f"lens {list(self.lens)} and strides {list(self.strides)} are no shape")
@@ -81,8 +81,8 @@ class Shape:
 
     @staticmethod
     def dynamic(dtype: str, ranges: tuple[tuple[int, int], ...]) -> Shape:
-        """Extents of 1 hide faults, so a range gives the least above that."""
-        lens = tuple(min(max(least, 2), most) for least, most in ranges)
+        """Extents of 1 hide faults, so a batch is 2 and another extent 16, as far as their ranges allow."""
+        lens = tuple(min(max(least, 16 if axis else 2), most) for axis, (least, most) in enumerate(ranges))
         return Shape(dtype, lens, dense_strides(lens), ranges)
 
     @property

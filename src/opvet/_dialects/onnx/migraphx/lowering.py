@@ -18,7 +18,7 @@ from .builder import OPSET, Builder, UntakenType, Value, need
 from .instructions import Instruction, Module, Shape, Unmapped, ancestors
 from .operators import RULES
 
-_COMMON_OPSET = 19  # every supported runtime reads it, and only bfloat16 and float8 need a later one
+_COMMON_OPSET = 20  # every supported runtime reads it, and only bfloat16 and float8 need a later one
 _FUSED = ("pointwise", "fused_reduce", "group")  # each applies a module to its operands
 _REMARKS = ("normalize_axes", "normalize_padding", "tag")  # attributes that change no result
 _MOST_NESTING = 8
@@ -30,9 +30,9 @@ _signature = cache(inspect.signature)
 class Lowering:
     """Lowers on demand, since a script may ask an instruction for its shape while it builds."""
 
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """`shapes` replace those that parameters declare."""
-        self._shapes = shapes
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], given: Mapping[str, tuple[int, ...]]) -> None:
+        """`shapes` replace those that parameters declare. Those of the `given` arrays settle dynamic ones."""
+        self._shapes, self._given = shapes, given
         self._builder = Builder()
         self._results: dict[Instruction, _Result] = {}
         self._inputs: dict[Instruction, Declared] = {}
@@ -47,6 +47,8 @@ class Lowering:
         """The shape that a parameter is fed in."""
         shape, lens = parameter.shape, self._shapes.get(parameter.label)
         assert shape
+        if lens is None and shape.ranges:
+            lens = self._given.get(parameter.label)
         return shape if lens in (None, shape.lens, shape.compact) else Shape.dense(shape.dtype, lens or (1,))
 
     def graph(self, main: Module) -> tuple[reading.Graph, list[Declared], dict[str, int]]:

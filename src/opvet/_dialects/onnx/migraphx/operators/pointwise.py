@@ -149,9 +149,9 @@ def _saturated(g: Builder, x: Value, dtype: str) -> Value:
 
 @rule()
 def convert(g: Builder, x: Value, *, target_type: Any = "half_type") -> Value:
-    """Integers wrap round into integers. All else saturates."""
+    """Only float32 and float64 saturate into integers, but all types do into floats."""
     dtype = dtype_of(target_type)
-    if dtype == "bool" or not (dtypes.is_float(dtype) or dtypes.is_float(x.dtype)):
+    if dtype == "bool" or not (dtypes.is_float(dtype) or x.dtype in ("float32", "float64")):
         return g.cast(x, dtype)
     return _saturated(g, x, dtype)
 
