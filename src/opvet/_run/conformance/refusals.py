@@ -45,8 +45,8 @@ def _ask(worker: Worker, case: Mapping[str, Any]) -> dict[str, Any]:
 
 def _declines(checker: Checker, subject: str, case: Mapping[str, Any], harm: str) -> Result:
     reply = _ask(checker.worker, case)
-    if "declined" in reply:
-        return Result(subject)
+    if "declined" in reply or reply.get("left_out"):
+        return Result(f"declines {subject}")
     if "results" in reply:
         return Result(subject, State.FAILED, f"it gave a result, so {harm}")
     error = " ".join(str(reply.get("threw") or reply.get("failed")).split())[:300]
@@ -67,7 +67,7 @@ def decline(checker: Checker) -> Iterator[Result]:
     if after.verdict.faulty:
         yield Result("the next case", State.FAILED, after.reason)
     elif after.verdict is Verdict.OK:
-        yield Result("the next case")
+        yield Result("runs the next case")
 
 
 def placement(checker: Checker) -> Iterator[Result]:
@@ -78,15 +78,13 @@ def placement(checker: Checker) -> Iterator[Result]:
     elif backend.dialect == "onnx":
         join = Node("StringConcat", {"X": Ref("x"), "Y": Ref("x")}, ("y",))
         strings = samples.program("onnx", {"x": Tensor.of(["a", "b"])}, join)
-        yield _declines(checker, "strings are declined", dialect("onnx").encode(strings, None), harm)
+        yield _declines(checker, "strings", dialect("onnx").encode(strings, None), harm)
     elif backend.host_only:
         source = f"def model(x, w):\n    return (torch.ops.{backend.host_only}(x - w),)\n"
-        yield _declines(checker, f"{backend.host_only} is declined", _case("aten") | {"source": source}, harm)
+        yield _declines(checker, backend.host_only, _case("aten") | {"source": source}, harm)
     elif not backend.fuses:
-        yield _declines(
-            checker, "a result on the CPU is declined", _case("aten") | {"source": _ON_THE_HOST}, harm
-        )
-        subject = "a kernel that only the CPU has is declined"
+        yield _declines(checker, "a result on the CPU", _case("aten") | {"source": _ON_THE_HOST}, harm)
+        subject = "declines a kernel that only the CPU has"
         if "results" in _ask(checker.worker, _case("aten") | {"source": _HOST_KERNEL}):
             silent = f"the device runs it without a warning, so {harm}. Turn off its fallback if it has one"
             yield Result("CPU fallback", State.WARNING, silent)
@@ -106,5 +104,5 @@ def _refuses(spec: BackendSpec, what: str, harm: str) -> Result:
         try:
             worker.describe()
         except UsageError:
-            return Result(f"{what} is refused")
+            return Result(f"refuses {what}")
     return Result(what, State.WARNING, f"it is accepted, so {harm}")
