@@ -1,6 +1,6 @@
 """One node of a Ray cluster on loopback, for as long as its standard input is open.
 
-    python ray_node.py FOLDER CPUS [HEAD_ADDRESS]
+    python ray_node.py FOLDER [HEAD_ADDRESS]
 
 It prints the cluster's address once it is up. `ray start` would also run the dashboard's process, which asks
 cloud metadata services where it is, even with usage statistics and the dashboard off.
@@ -19,7 +19,7 @@ ENVIRONMENT = {
 }
 
 
-def main(folder: str, cpus: str, head: str | None = None) -> None:
+def main(folder: str, head: str | None = None) -> None:
     os.environ.update(ENVIRONMENT)
     from ray._private.node import Node
     from ray._private.parameter import RayParams
@@ -28,7 +28,7 @@ def main(folder: str, cpus: str, head: str | None = None) -> None:
     settings = RayParams(
         gcs_address=head,
         node_ip_address="127.0.0.1",
-        num_cpus=int(cpus),
+        num_cpus=1,
         num_gpus=0,
         object_store_memory=80 << 20,
         include_dashboard=False,

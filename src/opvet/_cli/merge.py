@@ -1,5 +1,6 @@
 """`opvet merge`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,10 +15,12 @@ Runs = Annotated[
 
 @with_shared_options
 def merge(shared: Shared, runs: Runs) -> None:
-    """Make one run of the shards of a sweep. It needs no backend.
+    """Make one run of the shards of a sweep.
 
-    If a shard is missing or did not finish, the run is incomplete, and cannot exit 0.
+    If a shard is missing or did not finish, the run is incomplete, and cannot exit 0. It needs no backend,
+    but where that of the shards is usable, it may diagnose a few cases on it.
     """
     from .._run.merge import merge as run
 
-    shared.run(lambda settings: run(runs, settings), shared.spec("onnxruntime"))
+    backend = shared.spec("onnxruntime")
+    shared.run(lambda settings: run(runs, settings), backend if shared.backend else replace(backend, name=""))

@@ -38,6 +38,7 @@ class Result:
     kind: Kind = Kind.PLAIN
     reason: str = ""  # for which it was not judged, or skipped
     precision: tuple[str, ...] = ()
+    moved: bool = False  # a neighbour of the planned case was run in its place
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +55,7 @@ class Diagnosed:
 
     place: int
     finding: Finding
+    avoided: tuple[str, ...] = ()  # the triggers of other findings, by which it was steered
     cut_short: bool = False  # by the end of the run
 
 

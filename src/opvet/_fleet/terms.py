@@ -53,6 +53,13 @@ class Terms:
             replace(backend, seal=seal.seal_of(backend) or "none"),
         )
 
+    def on(self, backend: Target) -> Terms:
+        """The same cases on a backend of this machine."""
+        files = (name for name in backend.preloads if Path(name).is_file())
+        return replace(
+            self, backend=backend, digests={**self.digests, **{name: _digest(Path(name)) for name in files}}
+        )
+
     def difference(self, other: Terms) -> tuple[str, str] | None:
         """The first term that differs, as each has it. The shard and the budget are no terms."""
         pairs = zip(self._stated(), other._stated(), strict=True)

@@ -11,11 +11,13 @@ from packaging.version import InvalidVersion, Version
 
 from .._backends import Worker
 from .._check import Checker
+from .._diagnose.look import Look
 from .._errors import UsageError, first_line
 from .._finding import Finding, Releases
 from .._fleet.bisection import faulty_range
 from .._fleet.environments import Environments, NotInstalled
-from .._judge import Outcome, Verdict
+from .._judge import Outcome, Symptom, Verdict
+from .._program import Node, Program, Ref, Tensor
 from .._report.folder import finding_folders
 from .._report.record import Report
 from .._report.stored import FINDING_FILE, save_releases
@@ -37,6 +39,11 @@ class _Trial:
     python: str = ""
     outcome: Outcome | None = None
     target: Target | None = None
+
+    @property
+    def works(self) -> bool:
+        """Whether the environment can run anything at all."""
+        return self.target is not None
 
 
 class _NotThere(Exception):
@@ -120,13 +127,13 @@ class _Bisecting:
             return self._unusable.setdefault(release, _Trial(None, f"it does not install: {error}"))
         self._session.progress(f"trying {self._package} {release}")
         trial = self._run(finding, release, python)
-        if trial.faulty is None and (trial.target is None or "numpy" in trial.reason.lower()):
+        if trial.faulty is None and not trial.works:
             with contextlib.suppress(NotInstalled):
                 again = self._run(finding, release, self._environments.interpreter(_OLD_NUMPY, python))
-                trial = again if again.target else trial
+                trial = again if again.works else trial
         if trial.outcome:
             self._session.tally.add(finding.program, trial.outcome)
-        return trial if trial.target else self._unusable.setdefault(release, trial)
+        return trial if trial.works else self._unusable.setdefault(release, trial)
 
     def _run(self, finding: Finding, release: Version, python: str) -> _Trial:
         spec = replace(self._session.settings.backend, python=python)
@@ -144,8 +151,13 @@ class _Bisecting:
                 )
             try:
                 outcome, _ = run_again(finding, checker)
+                if (
+                    outcome.verdict is Verdict.CRASH
+                    and (copy := checker.check(_copy(finding))).verdict.faulty
+                ):
+                    return _Trial(None, f"it cannot even copy a tensor: {copy.reason}", python)
             except (RuntimeError, UsageError) as error:
-                return _Trial(None, f"opvet cannot drive it: {first_line(error)}", python, None, target)
+                return _Trial(None, f"opvet cannot drive it: {first_line(error)}", python)
         return _Trial(*_reading(finding, outcome), python, outcome, target)
 
     def _report(self, finding: Finding, found: Releases | None, trials: dict[Version, _Trial]) -> None:
@@ -179,9 +191,20 @@ def _reading(finding: Finding, outcome: Outcome) -> tuple[bool | None, str]:
     if outcome.verdict is Verdict.OK:
         return False, ""
     milder = outcome.verdict is Verdict.IMPRECISE and finding.verdict is not Verdict.IMPRECISE
-    if milder or outcome.symptom is not finding.outcome.symptom:
+    other_error = outcome.symptom is Symptom.THREW and not Look.of(finding.outcome).resembles(
+        Look.of(outcome)
+    )
+    if milder or other_error or outcome.symptom is not finding.outcome.symptom:
         return None, f"it fails in another way ({outcome.verdict}): {outcome.reason}"
     return True, outcome.reason
+
+
+def _copy(finding: Finding) -> Program:
+    """A control: in a broken environment, such as one with too new a NumPy, every case crashes."""
+    inputs = {"x": Tensor((2,), "float32")}
+    if finding.program.dialect == "aten":
+        return Program("aten", inputs, (Node("aten.clone", {"self": Ref("x")}, ("y",)),), ("y",))
+    return Program("onnx", inputs, (Node("Identity", {"input": Ref("x")}, ("y",)),), ("y",), {"": 13})
 
 
 def _release_of(package: str, target: Target) -> Version | None:

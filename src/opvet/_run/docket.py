@@ -16,7 +16,8 @@ from .._fleet.journal import Diagnosed, Fault
 from .._judge import Outcome
 from .._program import Program
 from .._sweep.timetable import Timetable
-from .ledger import Ledger, Refiling
+from .ledger import Ledger
+from .refiling import Refiling, steering
 from .session import Session
 
 
@@ -36,7 +37,7 @@ class Docket:
         self._lock = threading.Lock()
         self._turn = threading.Lock()
         self._diagnosis = session.casebook.diagnosis
-        self._under_way: dict[Checker, tuple[Finding, Any]] = {}
+        self._under_way: dict[Checker, tuple[Finding, tuple[str, ...], Any]] = {}
         session.casebook.diagnosis = self._begin
 
     def add(self, place: int, program: Program, outcome: Outcome, history: Sequence[Program] = ()) -> None:
@@ -96,13 +97,17 @@ class Docket:
             cut_short = False
         finally:
             if checker in self._under_way:
-                seen, diagnosis = self._under_way.pop(checker)
+                seen, avoided, diagnosis = self._under_way.pop(checker)
                 place = self._places.get(seen.program)
-                self._ledger.enter_diagnosis(place, seen, diagnosis.finding, cut_short)
+                self._ledger.enter_diagnosis(place, seen, diagnosis.finding, avoided, cut_short)
         timetable.charge(serious > 0, time.monotonic() - now)
         return True
 
     def _begin(self, seen: Finding, history: Any, known: Any, checker: Checker, **options: Any) -> Any:
         diagnosis = self._diagnosis(seen, history, known, checker, **options)
-        self._under_way[checker] = seen, diagnosis
+        self._under_way[checker] = (
+            seen,
+            steering(self._casebook, seen.program) if self._frontier else (),
+            diagnosis,
+        )
         return diagnosis

@@ -60,6 +60,11 @@ def guard(saved: Saved, output: Path, settings: Settings) -> Report:
             session.note(note)
         if session.checker.backend.dialect != "aten":
             raise UsageError(f"Guards are for PyTorch, which {backend} is not. Choose one like -b torch:cpu.")
+        if session.checker.backend.lowers:
+            raise UsageError(
+                f"{backend} runs exported programs, which no guard reaches. "
+                "Run `opvet repair MODEL.pt2 -o FIXED.pt2` instead."
+            )
         eager = session.checker
         if backend.name != "torch":  # only what a compiler leaves to the eager kernels can be guarded
             plain = replace(backend, name="torch", options={})

@@ -7,12 +7,10 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
-from .._diagnose.identity import accounts_for, meets, unlike, widened
 from .._finding import Finding
-from .._fleet.journal import JOURNAL_FILE, Contents, Diagnosed, Fault, Journal, Result, program_of
+from .._fleet.journal import Diagnosed, Fault, Journal, Result
 from .._judge import Outcome
 from .._program import Program, Recipe, store
 from .._report.seen import anonymous
@@ -30,6 +28,7 @@ class Checked(NamedTuple):
     place: int
     case: Case
     program: Program
+    moved: bool
     outcome: Outcome | None  # None if the reference refused it, so that it was no case
 
 
@@ -61,7 +60,9 @@ class Ledger:
                     continue
                 verdict, ops = outcome.verdict, each.program.ops
                 reason = "" if verdict.judged else outcome.reason
-                result = Result(verdict, ops, each.case.kind, reason, statements(outcome.precision))
+                result = Result(
+                    verdict, ops, each.case.kind, reason, statements(outcome.precision), each.moved
+                )
                 rows.append((each.place, result))
                 if verdict.faulty:
                     faults.append(self._fault(each.place, each.program, outcome))
@@ -71,7 +72,9 @@ class Ledger:
             if self._journal:
                 self._journal.add_cases(rows, faults)
 
-    def enter_diagnosis(self, place: int | None, seen: Finding, finding: Finding, cut_short: bool) -> None:
+    def enter_diagnosis(
+        self, place: int | None, seen: Finding, finding: Finding, avoided: tuple[str, ...], cut_short: bool
+    ) -> None:
         """`seen` is the case, as the casebook holds it. Without a place, it did not come from the plan."""
         if self._journal is None:
             return
@@ -88,7 +91,7 @@ class Ledger:
             first_mismatch=mismatch if shown else None,
             also_seen=tuple(anonymous(case) for case in finding.also_seen if case is not first),
         )
-        self._journal.add_diagnosed(Diagnosed(place, kept, cut_short))
+        self._journal.add_diagnosed(Diagnosed(place, kept, avoided, cut_short))
 
     def restore(self, results: Mapping[int, Result]) -> None:
         """Count the cases of an earlier run."""
@@ -119,61 +122,6 @@ class Ledger:
             self._smallest[key] = size
             return Fault(place, store.to_text(program), outcome)
         return Fault(place, store.to_text(program, recipes_alone=True), _without_arrays(outcome))
-
-
-class Refiling:
-    """Puts the faulty cases and the diagnoses of journals before a casebook again. It needs no backend."""
-
-    def __init__(self, session: Session, journals: Mapping[Path, Contents]) -> None:
-        self.programs: dict[int, Program] = {}  # of the faulty cases, by place
-        self._casebook = session.casebook
-        self._outcomes: dict[int, Outcome] = {}
-        self._diagnoses: list[Diagnosed] = []
-        for folder, contents in journals.items():
-            with store.reading(folder / JOURNAL_FILE):
-                for event in contents.events:
-                    if isinstance(event, Fault):
-                        self.programs[event.place] = program_of(event)
-                    elif event.place not in self.programs:
-                        raise ValueError("it holds a diagnosis without its case")
-                    else:
-                        self._diagnoses.append(event)
-
-    def file(self, event: Fault | Diagnosed) -> None:
-        program = self.programs[event.place]
-        if isinstance(event, Fault):
-            self._outcomes[event.place] = event.outcome
-            self._casebook.add(program, event.outcome)
-        elif self.waits(event.place):
-            self._refile(program, event)
-
-    def waits(self, place: int) -> bool:
-        return self.programs[place] in self._casebook.waiting
-
-    def borrow(self, place: int, own: Collection[int]) -> None:
-        """For a case that its shard counted for a finding which the whole run has not made so far.
-
-        `own` are the places of that shard.
-        """
-        program, outcome = self.programs[place], self._outcomes[place]
-
-        def fits(event: Diagnosed) -> bool:
-            trigger = event.finding.trigger
-            if not (trigger and event.place in own and accounts_for(event.finding, outcome)):
-                return False
-            if meets(trigger, program, through_leaves=True):
-                return True
-            # Its shard widened the trigger to cover the case that it came from.
-            return bool((wider := widened(trigger, self.programs[event.place])) and meets(wider, program))
-
-        if self.waits(place) and (event := next(filter(fits, self._diagnoses), None)):
-            for _ in range(2):  # a case outside the trigger gets a second turn
-                if self.waits(place):
-                    self._refile(program, event)
-
-    def _refile(self, program: Program, event: Diagnosed) -> None:
-        finding = event.finding
-        self._casebook.refile(program, replace(finding, also_seen=unlike([program, *finding.also_seen])))
 
 
 def _without_arrays(outcome: Outcome) -> Outcome:

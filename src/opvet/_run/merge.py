@@ -1,43 +1,133 @@
-"""`merge`: one run from the shards of a sweep. It needs no backend."""
+"""`merge`: one run from the shards of a sweep."""
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
+from .._backends import Worker
+from .._check import Checker, OutOfTime
 from .._errors import UsageError
 from .._fleet import journal
 from .._fleet.journal import JOURNAL_FILE, Contents, Diagnosed, Fault
+from .._fleet.terms import Terms
 from .._report.folder import REPORT_FILE
 from .._report.record import Report
+from .._report.target import Target
 from .._report.text import counted
 from .._sweep.deal import Shard
-from .ledger import Ledger, Refiling
+from .._sweep.timetable import Timetable
+from .ledger import Ledger
+from .own_code import with_own_code
+from .refiling import Refiling, steering
+from .replay import as_stored
 from .session import Session, Settings
 
 
 def merge(runs: Sequence[Path], settings: Settings) -> Report:
-    """Raises UsageError unless they are shards of one sweep. One that lacks some is `incomplete`."""
+    """Raises UsageError unless they are shards of one sweep. One that lacks some is `incomplete`.
+
+    A backend without a name stands for that of the shards.
+    """
     shards = _load(runs, settings.out)
     terms = next(iter(shards.values())).terms
     endings = [contents.ending for contents in shards.values() if contents.ending]
-    with Session(replace(settings, seed=terms.seed), "sweep", local=False) as session:
+    name, _, device = terms.backend.name.partition(":")
+    backend = (
+        settings.backend if settings.backend.name else replace(settings.backend, name=name, device=device)
+    )
+    with Session(replace(settings, backend=backend, seed=terms.seed), "sweep", local=False) as session:
         session.target = terms.backend
         session.summary.append(f"merged from {len(shards)} of {counted(terms.shard.count, 'shard')}")
         session.details["merged"] = [str(contents.terms.shard) for contents in shards.values()]
         session.incomplete = True  # until every finding is filed
-        ledger = Ledger(session)
+        ledger, gaps = Ledger(session), _gaps(shards)
         ledger.restore({place: it for contents in shards.values() for place, it in contents.results.items()})
-        for folder in shards:
-            session.caselog.take_over(folder)
-        _refile(Refiling(session, shards), list(shards.values()), in_order=terms.cases is not None)
-        gaps = _gaps(shards)
         notes = [*gaps, *_unlike_machines(shards), *(note for ending in endings for note in ending.notes)]
         ledger.conclude({op for ending in endings for op in ending.planned}, notes)
+        for folder in shards:
+            session.caselog.take_over(folder)
+        whole = not gaps and not any(contents.terms.seconds for contents in shards.values())
+        _Merging(session, shards, terms, exactly=whole).run()
         session.incomplete = bool(gaps)
     return session.report
+
+
+class _Merging:
+    """A counted sweep's cases are filed in the plan's order, as one process would have filed them.
+
+    That process would have diagnosed nearly the same cases as the shards, knowing nearly the same. For the
+    rest, the backend is asked if the merge is to be `exactly` that run and this machine has it.
+    """
+
+    def __init__(
+        self, session: Session, shards: Mapping[Path, Contents], terms: Terms, exactly: bool
+    ) -> None:
+        self._session, self._terms, self._exactly = session, terms, exactly
+        self._refiling = Refiling(session.casebook, shards)
+        self._events = [(event, own) for own in shards.values() for event in _standing(own.events)]
+        self._lacking = ""
+
+    def run(self) -> None:
+        refiling, in_order = self._refiling, self._terms.cases is not None
+        for event, _ in () if in_order else self._events:
+            refiling.file(event)
+        self._events.sort(key=lambda pair: pair[0].place)
+        for place, pairs in groupby(self._events, lambda pair: pair[0].place):
+            events, owners = zip(*pairs, strict=True)
+            if in_order:
+                self._file(events[0], [event for event in events if isinstance(event, Diagnosed)])
+            refiling.borrow(place, owners[0].results)
+
+    def _file(self, fault: Fault, diagnoses: list[Diagnosed]) -> None:
+        refiling, casebook = self._refiling, self._session.casebook
+        refiling.file(fault)
+        while refiling.waits(fault.place):
+            own = diagnoses.pop(0) if diagnoses else None
+            # What shows by chance, or after other calls, may not show again in a new process.
+            fickle = own and (own.finding.rate < 1 or own.finding.program.earlier or not own.finding.trigger)
+            stands = fickle or (own and own.avoided == steering(casebook, refiling.programs[fault.place]))
+            if not stands and fault.exact and self._diagnose():
+                continue
+            if own is None:
+                return
+            refiling.file(own)
+
+    def _diagnose(self) -> bool:
+        if self._exactly and self._checker and not self._lacking:
+            self._session.progress("diagnosing")
+            seconds = Timetable(0, math.inf, self._checker.backend.lowers).allowed(serious=True)
+            with contextlib.suppress(OutOfTime):
+                self._session.casebook.diagnose_next(self._checker, seconds)
+                return True
+            self._lacking = "time ran out"
+        if self._lacking:
+            self._session.note(
+                "One process would have diagnosed some cases that no shard did, or with other findings in "
+                f"view. That could not be done here ({self._lacking}), so a finding may differ in detail."
+            )
+        return False
+
+    @cached_property
+    def _checker(self) -> Checker | None:
+        session, stored = self._session, self._terms.backend
+        try:
+            spec, _ = as_stored(with_own_code(session.settings.backend, stored), stored)
+            session.checkers.append(Checker(Worker(spec), session.deadline))
+            here = Target.of(spec, session.checker.backend)
+        except (UsageError, KeyError):  # the latter for a plug-in that is not installed
+            self._lacking = f"{stored.name} is not usable here"
+            return None
+        if difference := self._terms.difference(self._terms.on(here)):
+            self._lacking = f"they had {difference[0]}, and this has {difference[1]}"
+        elif here.environment != stored.environment:
+            self._lacking = "they ran on another kind of machine"
+        return session.checker
 
 
 def _load(runs: Sequence[Path], out: Path | None) -> dict[Path, Contents]:
@@ -76,21 +166,6 @@ def _runs_in(path: Path) -> list[Path]:
         return inside
     problem = f"holds no {JOURNAL_FILE}" if path.exists() else "does not exist"
     raise UsageError(f"{path} {problem}. Name the whole folders that `opvet sweep --shard I/N` wrote.")
-
-
-def _refile(refiling: Refiling, shards: Sequence[Contents], in_order: bool) -> None:
-    """A counted sweep's cases are filed in the plan's order, as one process would have filed them."""
-    events = [(event, contents) for contents in shards for event in _standing(contents.events)]
-    if not in_order:
-        for event, _ in events:
-            refiling.file(event)
-    events.sort(key=lambda pair: pair[0].place)
-    for place, pairs in groupby(events, lambda pair: pair[0].place):
-        for event, contents in pairs:
-            if in_order:
-                refiling.file(event)
-            own = contents.results
-        refiling.borrow(place, own)
 
 
 def _standing(events: Sequence[Fault | Diagnosed]) -> list[Fault | Diagnosed]:

@@ -24,16 +24,18 @@ from .._sweep.case import Case
 from .._sweep.deal import Deal, Shard
 from .._sweep.names import dtypes_named
 from .._sweep.plan import Plan, Request, plan
+from .._sweep.skipping import Skipping
 from .._sweep.timetable import Timetable
 from . import cluster, models, resume
 from .docket import Docket
-from .ledger import Checked, Ledger, Refiling
+from .ledger import Checked, Ledger
+from .refiling import Refiling
 from .session import Session, Settings
 
 _SECONDS = 60.0
 _MOST_PACKED_ELEMENTS = 1 << 20
 
-_Taken = tuple[int, Case, Program]
+_Taken = tuple[int, Case, Program, bool]  # the first fields of `Checked`
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,7 @@ class _Sweep:
         self._ledger = Ledger(session, journal)
         self._docket = Docket(session, self._ledger, self._frontier if self._counted else None)
         self._backoff = Backoff()
+        self._skipping = Skipping(session.casebook)
         self._lock = threading.Lock()
         self._hangs = self._failed = False
 
@@ -155,7 +158,7 @@ class _Sweep:
 
     def _resume(self, earlier: Contents) -> None:
         session, results = self._session, earlier.results
-        refiling = Refiling(session, {session.folder: earlier})
+        refiling = Refiling(session.casebook, {session.folder: earlier})
         faults = {event.place: event for event in earlier.events if isinstance(event, Fault)}
         self._ledger.restore(results)
         session.summary.append(f"resumed after {self._ledger.cases:,} cases")
@@ -163,6 +166,8 @@ class _Sweep:
         try:
             for done, (place, case) in enumerate(self._deal.catch_up(settled, session.deadline)):
                 session.progress("resuming", done, self._ledger.cases)
+                if results[place].moved:
+                    continue
                 program, verdict = case.build(), results[place].verdict
                 if program is None or verdict is None or program.ops != results[place].ops:
                     raise resume.other_plan(session.folder)
@@ -219,25 +224,23 @@ class _Sweep:
             while len(batch) < count and elements < _MOST_PACKED_ELEMENTS:
                 if (found := self._deal.take(self._session.deadline)) is None:
                     break
-                place, case = found
-                program, excuse = self._worth_checking(case)
-                if program:
-                    batch.append((place, case, program))
-                    elements += program.elements
+                taken = self._worth_checking(*found)
+                if isinstance(taken, str):
+                    self._deal.settle(found[0], valid=False, ran=False)
+                    self._ledger.pass_over(found[0], taken)
                 else:
-                    self._deal.settle(place, valid=False, ran=False)
-                    self._ledger.pass_over(place, excuse)
+                    batch.append(taken)
+                    elements += taken[2].elements
         return batch
 
-    def _worth_checking(self, case: Case) -> tuple[Program | None, str]:
-        if self._counted:
-            return case.build(), ""
-        if self._backoff.skips(case):
-            return None, "like those that the backend kept refusing"
-        program = case.build()
-        if program and self._session.casebook.covering(program):
-            return None, "within a finding's trigger"
-        return program, ""
+    def _worth_checking(self, place: int, case: Case) -> _Taken | str:
+        """Or why it is skipped: "" if there is no such case."""
+        if not self._counted and self._backoff.skips(case):
+            return "like those that the backend kept refusing"
+        if (planned := case.build()) is None:
+            return ""
+        program = planned if self._counted else self._skipping.instead(planned)
+        return (place, case, program, program is not planned) if program else "within a finding's trigger"
 
     def _check(self, checker: Checker, batch: list[_Taken]) -> None:
         if self._hangs and (hanging := [taken for taken in batch if self._will_hang(taken[2])]):
@@ -253,10 +256,10 @@ class _Sweep:
 
     def _check_together(self, checker: Checker, batch: list[_Taken]) -> None:
         history = checker.history.copy()
-        outcomes = checker.check_all([program for _, _, program in batch])
+        outcomes = checker.check_all([program for _, _, program, _ in batch])
         checked = [Checked(*taken, outcome) for taken, outcome in zip(batch, outcomes, strict=True)]
         self._ledger.enter(checked)
-        for place, _, program, outcome in checked:
+        for place, _, program, _, outcome in checked:
             if outcome and outcome.verdict.faulty:
                 self._hangs |= self._counted and outcome.symptom is Symptom.HUNG
                 self._docket.add(place, program, outcome, tuple(history))
@@ -265,7 +268,8 @@ class _Sweep:
                     one for one in (*program.earlier, program) if one.elements <= _MOST_PACKED_ELEMENTS
                 )
         with self._lock:
-            for place, case, _, outcome in checked:
+            for place, case, program, _, outcome in checked:
                 self._deal.settle(place, valid=outcome is not None, ran=True)
                 if outcome and not self._counted:
                     self._backoff.note(case, outcome)
+                    self._skipping.note(program, outcome)

@@ -1,0 +1,141 @@
+"""Bisecting over releases that the test makes, so that it needs no index."""
+
+import itertools
+import os
+import shutil
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from packaging.version import Version
+
+import opvet
+from opvet._backends import BackendSpec
+from opvet._finding import Releases
+from opvet._fleet.bisection import faulty_range
+from opvet._run import replay
+from opvet._run.bisect import bisect
+from opvet._run.session import Settings
+
+FROZEN = Path(__file__).parents[1] / "report" / "frozen"  # its one finding: Neg leaves its input unchanged
+FAULTY = """
+import onnxruntime
+run = onnxruntime.InferenceSession.run
+onnxruntime.InferenceSession.run = lambda *args, **kwargs: [-result for result in run(*args, **kwargs)]
+"""
+DECLINING = """
+import onnxruntime
+def decline(*args, **kwargs):
+    raise NotImplementedError("no such operator")
+onnxruntime.InferenceSession.__init__ = decline
+"""
+PLUG_IN = {"1.0": "", "1.1": DECLINING, "1.2": FAULTY, "1.9": None, "1.10": ""}
+
+
+def found(results, hint=None):
+    """`results` has a letter for each release: f fails, p passes, s is skipped."""
+    releases, tried = [Version(str(place)) for place in range(len(results))], []
+
+    def trial(release):
+        tried.append(release)
+        return {"f": True, "p": False, "s": None}[results[release.major]]
+
+    return faulty_range("x", releases, None if hint is None else Version(str(hint)), trial), tried
+
+
+def test_both_ends_are_exact_whichever_releases_are_skipped():
+    for letters in map("".join, itertools.product("fps", repeat=6)):
+        if "p" in letters.strip("ps") or "f" not in letters:
+            continue
+        first, last = letters.index("f"), letters.rindex("f")
+        before, fixed = letters.rfind("p", 0, first), letters.find("p", last)
+        ends = (str(before + 1) if before >= 0 else None, str(fixed) if fixed >= 0 else None)
+        for hint in (None, first, 2.5):
+            releases, tried = found(letters, hint)
+            assert releases == Releases("x", str(first), str(last), *ends)
+            assert len(tried) == len(set(tried))
+
+
+def test_few_of_many_releases_are_installed():
+    releases, tried = found("s" * 20 + "p" * 20 + "f" * 30 + "p" * 30, 55)
+    assert (releases.specifier, len(tried) < 16) == (">=40,<70", True)
+    assert found("s" * 100)[0] is None and len(found("s" * 100)[1]) < 8
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """A stored run, and releases of a plug-in as the only ones that pip can see."""
+    (tmp_path / "wheels").mkdir()
+    for release, source in PLUG_IN.items():
+        info, needs = f"plug_in-{release}.dist-info", "Requires-Dist: absent\n" * (source is None)
+        with zipfile.ZipFile(tmp_path / "wheels" / f"plug_in-{release}-py3-none-any.whl", "w") as wheel:
+            wheel.writestr("plug_in.py", source or "")
+            wheel.writestr(
+                f"{info}/METADATA", f"Metadata-Version: 2.1\nName: plug-in\nVersion: {release}\n{needs}"
+            )
+            wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+            wheel.writestr(f"{info}/RECORD", "")
+    settings = {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": tmp_path / "wheels"}
+    for name, value in (settings | {"OPVET_CACHE": tmp_path / "cache"}).items():
+        monkeypatch.setenv(name, str(value))
+    return shutil.copytree(FROZEN, tmp_path / "run")
+
+
+def bisected(run, package="plug_in", within="", preloads=("plug_in",)):
+    settings = Settings(BackendSpec.parse("onnxruntime", preloads=preloads), out=run.with_name("bisected"))
+    return bisect(replay.load(run), package, within, settings)
+
+
+def test_the_range_is_named_past_skipped_releases_and_stored(run):
+    report = bisected(run)
+    assert report.exit_status == 0
+    assert replay.load(run).findings[0].releases == Releases("plug-in", "1.2", "1.2", "1.1", "1.10")
+    assert replay.load(report.folder).findings[0].releases.specifier == ">=1.1,<1.10"
+    tried = {row["release"]: row for row in report.details["bisected"][0]["tried"]}
+    assert [row["result"] for row in tried.values()] == ["passes", "skipped", "fails", "skipped", "passes"]
+    assert "unsupported" in tried["1.1"]["reason"] and "does not install" in tried["1.9"]["reason"]
+
+    opvet.replay(run, python=tried["1.2"]["python"], preload="plug_in", out=run.with_name("again"))
+    assert replay.load(run.with_name("again")).findings[0].releases.fixed_in == "1.10"
+
+    for wheel in run.with_name("wheels").iterdir():
+        wheel.write_text("")  # still listed, but only the cache can supply it
+    assert bisected(run, within="==1.2").exit_status == 1
+    silent = bisected(run, within="==1.2", preloads=())
+    assert (silent.exit_status, silent.findings) == (3, ())
+
+
+@pytest.mark.parametrize(
+    ("package", "within", "message"),
+    [
+        ("--index-url=x", "", "no package's name"),
+        ("plug-in", "1.0 to 2", "no range of versions"),
+        ("plug-in", ">5", "pip offers 1.0 to 1.10"),
+        ("other", "", "pip lists no release of other"),
+    ],
+)
+def test_what_names_no_release_is_refused(run, package, within, message):
+    with pytest.raises(opvet.UsageError, match=message):
+        bisected(run, package, within)
+    assert not run.with_name("bisected").exists()
+
+
+def test_a_generated_guard_carries_the_range():
+    from opvet._program import Node, Program, Ref, Tensor
+    from opvet._program.trigger import Trigger
+    from opvet._remedy.aten.kernels import FaultyKernel
+    from opvet._remedy.aten.plans import Plan
+    from opvet._remedy.aten.rewriting import LAST_RESORT
+    from opvet._report.guards import guards_source
+    from opvet._report.target import Target
+
+    call = Program("aten", {"x": Tensor.of([1.0])}, (Node("aten.neg", {"self": Ref("x")}, ("y",)),), ("y",))
+    finding = replace(replay.load(FROZEN).findings[0], releases=Releases("torch", "2.3", "2.4", "2.2", "2.5"))
+    plan = Plan(FaultyKernel(finding, Trigger.of(call), call, finding.outcome), LAST_RESORT, [call], None, "")
+    source = guards_source([("neg", plan)], Target("torch:cpu", {"torch": "2.3"}), standalone=False)
+    names = {}
+    exec(source.replace("guard.install(", "guards = ("), names)
+    assert [(each.package, each.since, each.fixed_in) for each in names["guards"]] == [
+        ("torch", "2.2", "2.5")
+    ]

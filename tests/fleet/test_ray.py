@@ -1,0 +1,82 @@
+"""A sweep on a Ray cluster that the test starts on loopback."""
+
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+import opvet
+from fleet import COMMAND, essence
+from fleet.ray_node import ENVIRONMENT
+from opvet._backends import BackendSpec
+from opvet._fleet.placement import seats
+
+NODES = {"a": {"CPU": 8, "GPU": 2}, "b": {"CPU": 1, "NPU": 1}, "c": {"CPU": 4, "GPU": 1, "mps": 1}}
+
+
+@contextlib.contextmanager
+def node(folder, environment, *head):
+    command = [sys.executable, Path(__file__).with_name("ray_node.py"), folder, *head]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=environment, start_new_session=True, **pipes) as process:
+        address = process.stdout.readline().strip()
+        assert address.startswith("127.0.0.1:")
+        yield process, address
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it kills a process group")
+def test_a_cluster_that_loses_a_node_midway_gives_the_whole_run(whole, tmp_path):
+    stalled, out = tmp_path / "stalled", tmp_path / "run"
+    shared = os.environ | ENVIRONMENT | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    with (
+        tempfile.TemporaryDirectory() as folder,  # short, as it holds sockets
+        node(folder, shared | {"AWAIT": str(stalled)}) as (_, address),
+        node(folder, shared | {"STALL": f"25:{stalled}"}, address) as (second, _),
+        subprocess.Popen([sys.executable, *COMMAND, "--ray", address, "--out", out], env=shared) as sweep,
+    ):
+        while not stalled.exists():
+            assert sweep.poll() is None
+            time.sleep(0.05)
+        os.killpg(second.pid, signal.SIGKILL)
+        assert sweep.wait() == 1
+    assert essence(out) == essence(whole)
+    assert "with 2 workers; 1 lost" in (out / "report.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("backend", "jobs", "nodes", "options"),
+    [
+        ("onnxruntime", 2, "aabcc", {"num_cpus": 1}),
+        ("torch:cuda", 1, "aac", {"num_cpus": 0, "num_gpus": 1}),
+        ("onnxruntime:TensorrtExecutionProvider", 2, "aaaacc", {"num_cpus": 0, "num_gpus": 0.5}),
+        ("openvino:NPU", 1, "b", {"num_cpus": 0, "resources": {"NPU": 1}}),
+        ("torch:mps", 1, "c", {"num_cpus": 0, "resources": {"mps": 1}}),
+    ],
+)
+def test_work_is_placed_where_the_device_is(backend, jobs, nodes, options):
+    found = seats(BackendSpec.parse(backend), NODES, jobs)
+    assert "".join(seat.node for seat in found) == nodes
+    assert found[0].options() == options
+
+
+def test_a_device_that_no_node_offers_is_refused_with_the_way_to_declare_it():
+    with pytest.raises(opvet.UsageError, match=r"""offer CPU, GPU, NPU, mps.*--resources '{"musa": 1}'"""):
+        seats(BackendSpec.parse("torch:musa"), NODES, 1)
+
+
+def test_an_address_without_a_cluster_is_refused_at_once(tmp_path):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        closed = f"127.0.0.1:{unheard.getsockname()[1]}"
+        for address, message in [(closed, "Nothing answers"), ("", "HOST:PORT"), ("nowhere", "HOST:PORT")]:
+            with pytest.raises(opvet.UsageError, match=message):
+                opvet.sweep(ray=address, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
