@@ -2,14 +2,104 @@
 
 from __future__ import annotations
 
+import base64
+import hashlib
+import os
+import re
+import secrets
 from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
 from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined, Template
+from markupsafe import Markup, escape
 
 from ..._finding import Finding
+from ..._version import __version__
+from ..conclusion import checked, conclusion, standing
+from ..issue import PRIVATE
 from ..record import Report
+from ..target import Target
+from ..text import counted, printable
+from . import sections
+from .cards import cards
 
 PAGE_FILE = "report.html"
+_MARK = b"<!doctype html>\n<!-- Written by opvet"
 
 
 def write_page(folder: Path, report: Report, findings: Sequence[Finding] = ()) -> None:
-    """Raises OSError. `findings` supply the pictures."""
+    """`findings` supply the pictures. Someone else's file of that name stays. Raises OSError."""
+    path = folder / PAGE_FILE
+    if os.path.lexists(path) and not _is_ours(path):
+        return
+    draft = folder / f".{PAGE_FILE}.{secrets.token_hex(4)}"
+    try:
+        draft.write_bytes(_page(folder, report, findings).encode())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _is_ours(path: Path) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_MARK)) == _MARK
+
+
+def _page(folder: Path, report: Report, findings: Sequence[Finding]) -> str:
+    found, model = cards(folder, report, findings), report.details.get("model", {})
+    return _template().render(
+        report=report,
+        cards=found,
+        model=model.get("path"),
+        profile=sections.profile(model, found),
+        coverage=sections.coverage(report.details.get("coverage", {}), found),
+        conclusion=conclusion(report),
+        checked=checked(report),
+        releases=Target(report.backend, report.versions).releases,
+    )
+
+
+@cache
+def _template() -> Template:
+    """All that it writes is escaped, and the page's policy lets no script run but its own."""
+    environment = Environment(
+        autoescape=True, finalize=_as_text, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(
+        prose=_prose, lines=_lines, counted=counted, standing=standing, commas="{:,}".format
+    )
+    script = _asset("page.js")
+    constants = {
+        "style": Markup(_asset("page.css")),
+        "script": Markup(script),
+        "script_digest": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        "version": __version__,
+        "PRIVATE": PRIVATE,
+    }
+    return environment.from_string(_asset("page.html"), constants)
+
+
+def _asset(name: str) -> str:
+    return files(__name__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _as_text(value: Any) -> Any:
+    """Line breaks, and the codes that turn text round, are spelt out."""
+    return value if isinstance(value, Markup) else printable(str(value))
+
+
+def _lines(text: str) -> Markup:
+    return Markup("\n").join(map(printable, text.split("\n")))
+
+
+def _prose(text: str) -> Markup:
+    """A `name` becomes code."""
+    parts = map(escape, re.split(r"`([\w. ]+)`", printable(text)))
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if odd % 2 else part for odd, part in enumerate(parts)
+    )

@@ -1,0 +1,98 @@
+"""The page's charts of a whole run: the error along a model's nodes, and a sweep's coverage."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..._sweep.case import Kind
+from .cards import Card
+
+_DECADES = 9  # of relative error, below 1
+_MOST_BARS, _MOST_ROWS = 240, 1500
+_SEVERITY = {"wrong": 5, "crash": 4, "imprecise": 3, "ok": 2}
+
+
+@dataclass(frozen=True)
+class NodeRow:
+    number: int
+    name: str
+    op: str
+    alone: str  # its verdict when it ran alone
+    error: float | None
+    card: Card | None  # of the finding that it is part of
+
+    @property
+    def verdict(self) -> str:
+        return self.card.record.verdict if self.card else self.alone
+
+    @property
+    def error_text(self) -> str:
+        special = {None: "", 0: "exact", math.inf: "not finite"}
+        return special[self.error] if self.error in special else f"{self.error:.1e}"
+
+    @property
+    def height(self) -> float:
+        """In percent of the chart."""
+        if self.verdict == "crash":
+            return 100
+        return round(100 * min(max(1 + math.log10(self.error) / _DECADES, 0), 1), 1) if self.error else 0
+
+
+@dataclass(frozen=True)
+class Profile:
+    total: int
+    nodes_a_bar: int
+    bars: Sequence[NodeRow]  # the worst of each group
+    rows: Sequence[NodeRow]
+
+
+def profile(model: Mapping[str, Any], cards: Sequence[Card]) -> Profile | None:
+    blamed = {name: card for card in reversed(cards) for name in card.record.nodes}
+    nodes = [
+        NodeRow(number, node["name"], node["op"], node["verdict"], node["error"], blamed.get(node["name"]))
+        for number, node in enumerate(model.get("profile", ()), 1)
+    ]
+    if not nodes:
+        return None
+
+    def badness(row: NodeRow) -> tuple[int, float]:
+        return _SEVERITY.get(row.verdict, 0), row.error or 0
+
+    step = math.ceil(len(nodes) / _MOST_BARS)
+    bars = [max(nodes[start : start + step], key=badness) for start in range(0, len(nodes), step)]
+    worst = sorted(nodes, key=badness, reverse=True)[:_MOST_ROWS]
+    return Profile(len(nodes), step, bars, sorted(worst, key=lambda row: row.number))
+
+
+@dataclass(frozen=True)
+class OperatorRow:
+    op: str
+    cases: Sequence[int]  # judged, by kind of trigger
+    absent: str  # why there are none, or ""
+    card: Card | None
+
+
+@dataclass(frozen=True)
+class Coverage:
+    kinds: Sequence[str]
+    rows: Sequence[OperatorRow]
+
+
+def coverage(section: Mapping[str, Any], cards: Sequence[Card]) -> Coverage | None:
+    """Operators with a finding come first."""
+    if not section:
+        return None
+    judged = section["judged"]
+    kinds = [kind.value for kind in Kind if any(kind.value in cases for cases in judged.values())]
+    blamed = {op: card for card in reversed(cards) for op in card.record.ops}
+    rows = [
+        OperatorRow(op, [cases.get(kind, 0) for kind in kinds], "", blamed.get(op))
+        for op, cases in judged.items()
+    ]
+    rows.sort(key=lambda row: -_SEVERITY[row.card.record.verdict] if row.card else 0)
+    for key, why in (("never_judged", "tried, but never judged"), ("not_reached", "not reached")):
+        rows += [OperatorRow(op, (), why, None) for op in section[key]]
+    return Coverage(kinds, rows)
