@@ -113,8 +113,7 @@ class Casebook:
         """File what an earlier run's diagnosis made of a case that waits."""
         with self._lock:
             case = next(case for case in self._waiting if case.seen.program is program)
-            self._waiting.remove(case)
-            self._active.append(case)
+            self._begin(case)
             self._file(case, replace(finding, first_seen=program))
 
     def amend(self, id: str, **fields: Any) -> None:
@@ -182,10 +181,13 @@ class Casebook:
 
         case = min(self._waiting, key=turn, default=None)
         if case is not None:
-            self._waiting.remove(case)
-            self._active.append(case)
-            self._attempts[case.seen.id] = self._attempts.get(case.seen.id, 0) + 1
+            self._begin(case)
         return case
+
+    def _begin(self, case: _Case) -> None:
+        self._waiting.remove(case)
+        self._active.append(case)
+        self._attempts[case.seen.id] = self._attempts.get(case.seen.id, 0) + 1
 
     def _join(self, case: _Case, through_leaves: bool) -> bool:
         """Count a case for the finding that accounts for it, if there is one."""

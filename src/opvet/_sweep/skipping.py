@@ -42,19 +42,27 @@ class Skipping:
         moved = _in_whole_tiles(program, finding.trigger)
         return None if moved is None or self._casebook.covering(moved) else moved
 
-    def note(self, program: Program, outcome: Outcome) -> None:
-        """A trigger whose spot checks keep passing becomes loose, and nothing more is skipped for it."""
+    def note(self, program: Program, outcome: Outcome) -> tuple[str, str] | None:
+        """Loosen a trigger whose spot checks keep passing, and give the arguments that `loosen` got."""
         name = self._spot_checks.pop(program, None)
         if name is None or not outcome.verdict.judged:
-            return
+            return None
         passed = self._passed.setdefault(name, [])
         passed.append(outcome.verdict is Verdict.OK)
         finding = self._casebook.covering(program) if passed[-1] else None
-        if finding and finding.trigger and sum(passed) >= max(_PASSES_TO_LOOSEN, len(passed) / 2):
-            first, *others = (replace(way, loose=True) for way in finding.trigger.ways)
-            note = f"{sum(passed)} of {len(passed)} later cases met the trigger and passed: it is too wide."
-            trigger = replace(first, others=tuple(others))
-            self._casebook.amend(finding.id, trigger=trigger, notes=(*finding.notes, note))
+        if finding is None or sum(passed) < max(_PASSES_TO_LOOSEN, len(passed) / 2):
+            return None
+        note = f"{sum(passed)} of {len(passed)} later cases met the trigger and passed: it is too wide."
+        loosen(self._casebook, finding.id, note)
+        return finding.id, note
+
+
+def loosen(casebook: Casebook, name: str, note: str) -> None:
+    """Have nothing more skipped for a finding's trigger."""
+    finding = next((each for each in casebook.findings if each.id == name), None)
+    if finding and finding.trigger and finding.trigger.firm:
+        first, *others = (replace(way, loose=True) for way in finding.trigger.ways)
+        casebook.amend(name, trigger=replace(first, others=tuple(others)), notes=(*finding.notes, note))
 
 
 def _in_whole_tiles(program: Program, trigger: Trigger) -> Program | None:
