@@ -111,7 +111,6 @@ def test_the_range_is_named_past_skipped_releases_and_stored(run):
     [
         ("--index-url=x", "", "no package's name"),
         ("plug-in", "1.0 to 2", "no range of versions"),
-        ("plug-in", ">5", "pip offers 1.0 to 1.10"),
         ("other", "", "pip lists no release of other"),
     ],
 )

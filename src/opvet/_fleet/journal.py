@@ -71,6 +71,7 @@ class Contents:
     terms: Terms
     results: dict[int, Result] = field(default_factory=dict)  # by place
     events: list[Fault | Diagnosed] = field(default_factory=list)
+    loosened: dict[str, str] = field(default_factory=dict)  # a note for each trigger that proved too wide
     ending: Ending | None = None  # None if the run was killed, or still goes on
     numbered: list[Result] = field(default_factory=list)
     size: int = 0  # in bytes, without a line that a kill tore
@@ -109,6 +110,7 @@ def _take(line: dict[str, Any], contents: Contents) -> None:
     contents.events += [decoded(entry, Fault) for entry in line.get("faults", ())]
     if "diagnosed" in line:
         contents.events.append(decoded(line["diagnosed"], Diagnosed))
+    contents.loosened |= decoded(line.get("loosened", {}), dict[str, str])
     contents.ending = decoded(line["ending"], Ending) if "ending" in line else None
 
 
@@ -122,7 +124,7 @@ def _require_ours(path: Path) -> None:
 
 
 class Journal:
-    """Any thread may write. The folder is first touched when a case has been checked.
+    """Any thread may write. The folder is first touched when a case is checked, or at the end.
 
     If writing fails, the run goes on without it, and `problem` says so.
     """
@@ -165,9 +167,15 @@ class Journal:
         with self._writing() as line:
             line["diagnosed"] = encoded(diagnosed)
 
+    def add_loosened(self, finding: str, note: str) -> None:
+        with self._writing() as line:
+            line["loosened"] = {finding: note}
+
     def end(self, ending: Ending) -> None:
         with self._writing() as line:
             line["ending"] = encoded(ending)
+            if self._file is None:
+                self._open()  # or an earlier run's journal would pass for this one's
 
     def close(self) -> None:
         with self._lock:

@@ -61,6 +61,7 @@ class Docket:
                 self.add(event.place, refiling.programs[event.place], event.outcome)
             else:
                 refiling.file(event)
+        refiling.finish()
 
     def diagnose_if_due(self, checker: Checker, timetable: Timetable, idle: bool) -> bool:
         """Whether a case was diagnosed. `idle` says that there are no new ones to check."""

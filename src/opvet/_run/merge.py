@@ -83,6 +83,7 @@ class _Merging:
             if in_order:
                 self._file(events[0], [event for event in events if isinstance(event, Diagnosed)])
             refiling.borrow(place, owners[0].results)
+        refiling.finish()
 
     def _file(self, fault: Fault, diagnoses: list[Diagnosed]) -> None:
         refiling, casebook = self._refiling, self._session.casebook

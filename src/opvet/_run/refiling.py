@@ -12,6 +12,7 @@ from .._diagnose.spellings import family_of
 from .._fleet.journal import JOURNAL_FILE, Contents, Diagnosed, Fault, program_of
 from .._judge import Outcome
 from .._program import Program, store
+from .._sweep.skipping import loosen
 
 
 def steering(casebook: Casebook, program: Program) -> tuple[str, ...]:
@@ -33,6 +34,7 @@ class Refiling:
         self._casebook = casebook
         self._outcomes: dict[int, Outcome] = {}
         self._diagnoses: list[Diagnosed] = []
+        self._loosened = {name: note for each in journals.values() for name, note in each.loosened.items()}
         for folder, contents in journals.items():
             with store.reading(folder / JOURNAL_FILE):
                 for event in contents.events:
@@ -50,6 +52,10 @@ class Refiling:
             self._casebook.add(program, event.outcome)
         elif self.waits(event.place):
             self._refile(program, event)
+
+    def finish(self) -> None:
+        for name, note in self._loosened.items():
+            loosen(self._casebook, name, note)
 
     def waits(self, place: int) -> bool:
         return self.programs[place] in self._casebook.waiting

@@ -136,7 +136,7 @@ class _Sweep:
         self._hangs = self._failed = False
 
     def run(self, earlier: Contents | None) -> None:
-        session, complete = self._session, False
+        session = self._session
         try:
             if earlier:
                 self._resume(earlier)
@@ -147,14 +147,15 @@ class _Sweep:
                 for other in others:
                     other.result()
             self._work(session.checker)  # a case may have come due while this thread was leaving
-            complete = True
-        except OutOfTime:
-            complete = not session.incomplete and session.deadline > -math.inf
+            if not self._ledger.cases:
+                raise UsageError("No case has these operators in these dtypes. Widen --ops or --dtypes.")
+        except BaseException as error:
+            if isinstance(error, UsageError):
+                self._journal.close()  # bad input spoils no earlier one
+            budget_spent = isinstance(error, OutOfTime) and session.deadline > -math.inf
+            self._conclude(complete=budget_spent and self._ledger.cases > 0 and not session.incomplete)
             raise
-        finally:
-            self._conclude(complete)
-        if not self._ledger.cases:
-            raise UsageError("No case has these operators in these dtypes. Widen --ops or --dtypes.")
+        self._conclude(complete=True)
 
     def _resume(self, earlier: Contents) -> None:
         session, results = self._session, earlier.results
@@ -184,6 +185,7 @@ class _Sweep:
         planned = plan.operators()
         notes = (*plan.notes, *(note for _, source in plan.sources for note in source.notes))
         self._docket.close()
+        self._ledger.enter(())
         journal.end(Ending(complete, tuple(sorted(planned)), notes))
         self._ledger.conclude(planned, (*notes, *filter(None, [journal.problem])))
         if self._shard.count > 1:
@@ -272,4 +274,5 @@ class _Sweep:
                 self._deal.settle(place, valid=outcome is not None, ran=True)
                 if outcome and not self._counted:
                     self._backoff.note(case, outcome)
-                    self._skipping.note(program, outcome)
+                    if loosened := self._skipping.note(program, outcome):
+                        self._journal.add_loosened(*loosened)
