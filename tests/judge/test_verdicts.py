@@ -1,5 +1,7 @@
 """The judge on results made by hand: lawful ones pass, and faulty ones do not."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 from opvet._dialects import Precision, aten
 from opvet._dialects.aten.arrays import to_numpy
 from opvet._dialects.aten.record import record
+from opvet._errors import InvalidProgram
 from opvet._judge import Symptom, Verdict, judge
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
@@ -184,3 +187,32 @@ def test_a_half_gradient_may_overflow_where_its_formula_does_and_nowhere_else():
     assert gradient(*inputs)[0].isinf()
     assert verdict(gradient, inputs, gradient) is Verdict.IMPRECISE
     assert verdict(gradient, inputs, lambda *args: gradient(*args) * np.inf) is Verdict.WRONG
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_scatter_that_rounds_after_each_term_is_imprecise_and_one_that_drops_terms_is_wrong(dtype):
+    def scatter(into, index, terms):
+        return into.scatter_add(0, index, terms)
+
+    def term_by_term(into, index, terms):
+        total = into.clone()
+        for place, term in zip(index, terms, strict=True):
+            total[place] += term
+        return total
+
+    def last_term_alone(into, index, terms):
+        return into.index_put((index,), into[index] + terms)
+
+    into, ones = torch.ones(1500, dtype=dtype), torch.ones(3000, dtype=dtype)
+    assert verdict(scatter, (into, torch.zeros(3000).long(), ones), term_by_term) is Verdict.IMPRECISE
+    assert verdict(scatter, (into, torch.arange(3000) // 2, ones), last_term_alone) is Verdict.WRONG
+
+
+def test_a_count_of_zero_that_a_kernel_would_divide_by_is_refused():
+    x, packed, square = normal(1, 2, 4), normal(12, 4), normal(4, 4)
+    weights = (packed, normal(12), square, normal(4))
+    call = torch.ops.aten._native_multi_head_attention
+    program = record(lambda x, *rest: call(x, x, x, 4, 2, *rest)[0], (x, *weights)).program
+    (node,) = program.nodes
+    with pytest.raises(InvalidProgram, match="num_head must be above 0"):
+        aten.evaluate(replace(program, nodes=(replace(node, args={**node.args, "num_head": 0}),)))

@@ -13,7 +13,7 @@ from opvet._run import models
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "normalise.onnx"
 
-# An optimiser that folds a Pad of zeros into the MaxPool after it, whose own padding never wins.
+# An optimiser that folds a Pad into the MaxPool after it, whose own padding never wins.
 FOLDS_PAD = """
 import onnx, onnxruntime
 stock = onnxruntime.InferenceSession
@@ -58,15 +58,16 @@ inputs = {"x": torch.randn(3, 4), "state": torch.zeros(4), "scale": 0.5}
 
 
 def pools(tmp_path, layers, last):
-    """Pad and MaxPool on negative data, several times over."""
+    """Pad and MaxPool on negative data, several times over. ONNX Runtime before 1.32 folds a Pad of zeros."""
     body = "".join(
-        f"n{i} = Abs(v{i})\n m{i} = Sub(low, n{i})\n p{i} = Pad(m{i}, pads)\n"
+        f"n{i} = Abs(v{i})\n m{i} = Sub(low, n{i})\n p{i} = Pad(m{i}, pads, edge)\n"
         f"v{i + 1} = MaxPool<kernel_shape = [3]>(p{i})\n"
         for i in range(layers)
     )
     model = onnx.parser.parse_model(
         '<ir_version: 8, opset_import: ["" : 17]> pools (float[1, 2, 40] v0) => (float[1, 2, 40] y) '
-        f"<int64[6] pads = {{0, 0, 1, 0, 0, 1}}, float low = {{-1}}> {{ {body} y = {last}(v{layers}) }}"
+        f"<int64[6] pads = {{0, 0, 1, 0, 0, 1}}, float low = {{-1}}, float edge = {{-0.5}}> "
+        f"{{ {body} y = {last}(v{layers}) }}"
     )
     for node in model.graph.node:
         node.name = f"{node.op_type}/{node.output[0]}"

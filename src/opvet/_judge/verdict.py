@@ -11,6 +11,7 @@ from .._dialects import Evaluation, Precision, Trait, Value, dialect
 from .._program import Program, dtypes
 from .allowance import Allowances, distance, finite_size, row_rms
 from .outcome import Mismatch, Outcome, Symptom, Verdict
+from .scattering import scattering_loss
 
 Results = Mapping[str, np.ndarray]
 
@@ -127,6 +128,7 @@ def _values(
     if any(result.bad.any() for result in wrong):
         stock = dialect(program.dialect).stock(program) or {}
         wrong = [replace(r, bad=r.bad & ~_excused(r, stock.get(r.name), expected, allowances)) for r in wrong]
+        wrong = [replace(r, bad=r.bad & ~_lost_in_scattering(program, r)) for r in wrong]
     wrong = [result for result in wrong if result.bad.any()]
     if not wrong:
         failing = [replace(r, bad=r.bad & (r.error > allowances.tipped(r.name))) for r in failing]
@@ -205,6 +207,11 @@ def _excused(
         bound = np.fmax(bound, 2 * np.fmax(own, row_rms(own)))
     # No excuse covers a NaN for a number, or an error as large as the values round it.
     return np.asarray(flushed | ((error <= bound) & (error < np.fmax(size, row_rms(size)) / 2)))
+
+
+def _lost_in_scattering(program: Program, result: _Result) -> np.ndarray:
+    dtype = result.expected.dtype
+    return np.asarray(dtypes.is_float(dtype) and result.error <= scattering_loss(program, result.name, dtype))
 
 
 def _excess(result: _Result) -> float:

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 _PARTS = {"complex64": "float32", "complex128": "float64"}
+_MATRIX_DIGITS = {"tfloat32": 11, "tfloat32x3": 21}  # the second is a float32 product from three of the first
 _EXPONENT_BITS = 0x7FF << 52
 
 
@@ -50,10 +51,10 @@ class FloatFormat:
 
 @cache
 def float_format(name: str) -> FloatFormat:
-    """The format of a float type, of a complex type's parts, or of "tfloat32"."""
-    if name == "tfloat32":
+    """The format of a float type, of a complex type's parts, or of one that only matrix units have."""
+    if name in _MATRIX_DIGITS:
         single = float_format("float32")
-        return FloatFormat(11, single.smallest_normal, single.largest)
+        return FloatFormat(_MATRIX_DIGITS[name], single.smallest_normal, single.largest)
     info = ml_dtypes.finfo(numpy_dtype(_PARTS.get(name, name)))
     return FloatFormat(int(info.nmant) + 1, float(info.smallest_normal), float(info.max))
 

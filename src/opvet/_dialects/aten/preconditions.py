@@ -11,12 +11,19 @@ import torch
 from ..._errors import InvalidProgram, Unclaimed
 
 Check = Callable[[Mapping[str, Any]], None]
+_DIVISORS = frozenset({"num_heads", "num_head", "embed_dim", "groups", "num_groups", "group", "hidden_size"})
 _MOST_MADE = 1 << 27  # elements of a result whose size follows from its operands' values
 
 
 def _require(condition: Any, otherwise: str) -> None:
     if not condition:
         raise InvalidProgram(otherwise)
+
+
+def check_counts(args: Mapping[str, Any]) -> None:
+    """Kernels divide by these, and not all of them look first."""
+    for key in _DIVISORS.intersection(args):
+        _require(type(args[key]) is not int or args[key] > 0, f"{key} must be above 0")
 
 
 def _one_for_each_channel(args: Mapping[str, Any]) -> None:

@@ -70,6 +70,7 @@ class Reference(Interpreter):
 
     def call(self, node: Node, args: dict[str, Any]) -> list[Any]:
         declared, name = signature(node), groups.stem(node.op)
+        preconditions.check_counts(args)
         if check := preconditions.check_of(name):
             check(args)
         if declared.reshapes or (declared.views and name not in groups.CASTS):

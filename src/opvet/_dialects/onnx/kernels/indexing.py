@@ -64,7 +64,7 @@ def gather_nd(call: Call, data: np.ndarray, indices: np.ndarray) -> Any:
 
 
 def _scatter_traits(node: Node) -> Trait:
-    return Trait.NONE if node.args.get("reduction") in ("add", "mul", "mean") else Trait.EXACT
+    return Trait.SCATTERED if node.args.get("reduction") in ("add", "mul", "mean") else Trait.EXACT
 
 
 def scatter(call: Call, data: np.ndarray, index: tuple[np.ndarray, ...], updates: np.ndarray) -> Any:
