@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._judge import Outcome, Verdict
 from .._judge.allowance import distance, finite_size
 from .._program import Node, dtypes
+
+if TYPE_CHECKING:
+    from .search import Site
 
 
 def relative_error(outcome: Outcome) -> float | None:
@@ -30,15 +33,23 @@ def relative_error(outcome: Outcome) -> float | None:
 
 
 def profile(
-    nodes: Sequence[Node], verdicts: Mapping[int, Verdict], errors: Mapping[int, float | None]
+    nodes: Sequence[Node],
+    verdicts: Mapping[int, Verdict],
+    errors: Mapping[int, float | None],
+    sites: Sequence[Site] = (),
 ) -> list[dict[str, Any]]:
     """`model.profile` of `report.json`."""
+    together = {}
+    for site in sites:
+        if len(site.program.nodes) > 1:
+            together.update(dict.fromkeys(site.indices, relative_error(site.outcome)))
     return [
         {
             "name": node.name,
             "op": node.op,
             "verdict": str(verdicts.get(index, "not reached")),
             "error": errors.get(index),
+            "error_together": together.get(index),
         }
         for index, node in enumerate(nodes)
     ]

@@ -12,6 +12,7 @@ from .cards import Card
 
 _DECADES = 9  # of relative error, below 1
 _MOST_BARS, _MOST_ROWS = 240, 1500
+_FIELDS = ("name", "op", "verdict", "error", "error_together")
 _SEVERITY = {"wrong": 5, "crash": 4, "imprecise": 3, "ok": 2}
 
 
@@ -22,6 +23,7 @@ class NodeRow:
     op: str
     alone: str  # its verdict when it ran alone
     error: float | None
+    together: float | None  # the error of the faulty group of nodes that it is in, or of its gradient
     card: Card | None  # of the finding that it is part of
 
     @property
@@ -30,15 +32,21 @@ class NodeRow:
 
     @property
     def error_text(self) -> str:
-        special = {None: "", 0: "exact", math.inf: "not finite"}
-        return special[self.error] if self.error in special else f"{self.error:.1e}"
+        alone, together = _worded(self.error), _worded(self.together)
+        return f"{alone}, together {together}" if together else alone
 
     @property
-    def height(self) -> float:
-        """In percent of the chart."""
-        if self.verdict == "crash":
-            return 100
-        return round(100 * min(max(1 + math.log10(self.error) / _DECADES, 0), 1), 1) if self.error else 0
+    def heights(self) -> tuple[float, float]:
+        """Alone and together, in percent of the chart."""
+        return _height(self.error), 100 if self.verdict == "crash" else _height(self.together)
+
+
+def _worded(error: float | None) -> str:
+    return "" if error is None else {0.0: "exact", math.inf: "not finite"}.get(error, f"{error:.2g}")
+
+
+def _height(error: float | None) -> float:
+    return round(100 * min(max(1 + math.log10(error) / _DECADES, 0), 1), 1) if error else 0
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class Profile:
 def profile(model: Mapping[str, Any], cards: Sequence[Card]) -> Profile | None:
     blamed = {name: card for card in reversed(cards) for name in card.record.nodes}
     nodes = [
-        NodeRow(number, node["name"], node["op"], node["verdict"], node["error"], blamed.get(node["name"]))
+        NodeRow(number, *(node[key] for key in _FIELDS), card=blamed.get(node["name"]))
         for number, node in enumerate(model.get("profile", ()), 1)
     ]
     if not nodes:

@@ -121,9 +121,8 @@ def is_differentiating() -> bool:
     return any(layer.key().name in ("Grad", "Jvp") for layer in _C._functorch.get_interpreter_stack() or ())
 
 
-@cache
 def spare_arithmetic() -> Any:
-    """Stop seeing the operators that take numbers as tensors. Gives the library, which must stay alive.
+    """Stop seeing the operators that take numbers as tensors. It lasts until the library is destroyed.
 
     A gradient transform saves the 2 of `x * 2` in a wrapper that PyTorch cannot pass to Python.
     """

@@ -43,6 +43,7 @@ class Watcher:
         self._told: set[tuple[str, str]] = set()
         self._elsewhere: set[str] = set()
         self._began = time.perf_counter()
+        self._spared: Any = None
         self._pid = os.getpid()
         self._profiler = threading._profile_hook  # type: ignore[attr-defined]
 
@@ -59,6 +60,8 @@ class Watcher:
         if threading._profile_hook == self._enter_thread:  # type: ignore[attr-defined]
             threading.setprofile(self._profiler)
         self._pace.stop()
+        if self._spared is not None:
+            self._spared._destroy()
         calls = [call for call in list(self._sampler.calls.values()) if call.due < math.inf]
         totals = {
             "calls": sum(call.seen for call in calls),
@@ -77,8 +80,8 @@ class Watcher:
 
     def _handle(self, op: tap.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         pace = self._pace
-        if _is_transforming() and tap.is_differentiating():
-            tap.spare_arithmetic()
+        if _is_transforming() and self._spared is None and tap.is_differentiating():
+            self._spared = tap.spare_arithmetic()
             self._tell("mul", "once `torch.func` has taken a gradient, add, sub, mul and div are not seen")
         if pace.resting:
             pace.step_aside()

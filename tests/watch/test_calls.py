@@ -1,0 +1,157 @@
+"""What is copied out of a program, and how it is judged. Here the judge's turn comes after the program's."""
+
+import contextlib
+import threading
+import time
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from opvet._backends.worker.live import pace, spool, tap
+from opvet._backends.worker.live.watcher import Watcher
+from opvet._program import dtypes
+from opvet._run.watch.calls import outcome_of, program_of
+
+
+@pytest.fixture
+def watching(tmp_path):
+    """Gives the list that the messages are put in when the block has ended."""
+
+    @contextlib.contextmanager
+    def watching(every=None):
+        messages = []
+        watcher = Watcher(spool.Spool(str(tmp_path), lambda: True), "cpu", 0, every)
+        watcher.start()
+        try:
+            yield messages
+        finally:
+            watcher.stop()
+        for path in spool.waiting(str(tmp_path)):
+            with spool.taken(path, dtypes.numpy_dtype) as message:
+                messages.append(message)
+
+    return watching
+
+
+def verdicts(messages):
+    found = {}
+    for message in messages:
+        if "results" in message:
+            program = program_of(message)
+            name = " ".join(op.partition(".")[2] for op in program.ops)
+            found.setdefault(name, set()).add(str(outcome_of(program, message).verdict))
+    return found
+
+
+@contextlib.contextmanager
+def kernel(name, function):
+    """A fault for the length of a block, which ends before the reference runs."""
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl(name, function, "CPU", allow_override=True)
+    try:
+        yield
+    finally:
+        library._destroy()
+
+
+def test_an_in_place_call_has_its_gradient_judged(watching):
+    def step():
+        nn.Linear(3, 4)(torch.randn(5, 3)).relu_().sum().backward()
+
+    with watching() as sound:
+        step()
+    with kernel("threshold_backward", lambda gradient, *_: gradient.clone()), watching() as faulty:
+        step()
+    assert verdicts(sound)["clone relu_ grad"] == {"ok"}
+    assert [name for name, found in verdicts(faulty).items() if found != {"ok"}] == ["clone relu_ grad"]
+
+
+def test_the_gradient_of_a_view_is_judged_as_the_calls_that_compute_it(watching):
+    with kernel("slice_backward", lambda _, sizes, *__: torch.ones(sizes)), watching() as messages:
+        torch.ones(6, requires_grad=True)[2:].sum().backward()
+    assert verdicts(messages)["slice_backward"] == {"wrong"}
+
+
+def test_a_first_call_that_is_never_differentiated_does_not_hide_its_gradient(watching):
+    x = torch.randn(4, requires_grad=True)
+    with watching(every=1000) as messages:
+        x.tanh()
+        for _ in range(2):
+            x.tanh().sum().backward()
+    assert verdicts(messages)["tanh grad"] == {"ok"}
+
+
+def test_a_changed_input_is_wrong(watching):
+    with kernel("neg", lambda x: x.mul_(-1).clone()), watching() as messages:
+        torch.ones(3).neg()
+    assert verdicts(messages)["neg"] == {"wrong"}
+
+
+def test_what_a_program_does_behind_autograd_raises_no_alarm(watching):
+    x, weight = torch.randn(2, 2, 4, requires_grad=True), torch.randn(4, 4, requires_grad=True)
+    with watching() as messages:
+        y = (x @ weight).exp()
+        weight.data.clamp_(-0.1, 0.1)
+        y.data.mul_(2)
+        view = nn.Linear(4, 3)(x)
+        early = (view + 1).sum()
+        (y.sum() + early + view.mul_(3).sum()).backward()
+    found = verdicts(messages)
+    assert set().union(*found.values()) == {"ok"} and "sum grad" in found
+
+
+def test_the_program_keeps_its_errors_transforms_and_resizable_tensors(watching):
+    x, out = torch.randn(3, 3), torch.empty(0)
+    gradients = torch.vmap(torch.func.grad(lambda row: (row.sin() * 2).sum()))
+    with watching():
+        torch.add(x, 1, out=out).resize_(100)
+        with pytest.raises(IndexError):
+            x[torch.tensor([9])]
+        assert torch.equal(gradients(x), x.cos() * 2)
+    with watching() as messages:
+        x * 2
+    assert verdicts(messages) == {"mul": {"ok"}}
+
+
+def test_threads_are_watched(watching):
+    with watching() as messages:
+        thread = threading.Thread(target=torch.ones(3).erf)
+        thread.start()
+        thread.join()
+    assert verdicts(messages)["erf"] == {"ok"}
+
+
+def test_each_distinct_call_is_checked_and_repeats_are_sampled(watching):
+    with watching(every=10) as messages:
+        for size in [5] * 25 + list(range(100, 120)):
+            torch.ones(size).exp()
+    sizes = [message["results"][0].size for message in messages if message.get("op") == "aten.exp"]
+    assert sizes == [5, 5, 5, *range(100, 120)]
+
+
+def test_a_fault_that_needs_later_values_is_met_by_a_sample(watching):
+    with kernel("cos", lambda x: (x + torch.pi / 2).sin() * (x < 3)), watching() as messages:
+        for step in range(20):
+            torch.full((4,), step / 2).cos()
+    assert verdicts(messages)["cos"] == {"ok", "wrong"}
+
+
+def test_it_steps_aside_from_a_stream_of_tiny_calls_and_comes_back(watching, monkeypatch):
+    monkeypatch.setattr(pace, "_FREE_CALLS", 0)
+    x = torch.ones(2)
+
+    def is_in():
+        x.abs()
+        return torch._C._dispatch_tls_is_dispatch_key_included(tap._KEY)
+
+    with watching() as messages:
+        with torch.inference_mode():
+            assert not all(is_in() for _ in range(100_000))
+        assert any(time.sleep(0.01) or is_in() for _ in range(6000))
+        x.lgamma()
+    assert verdicts(messages)["lgamma"] == {"ok"} and messages[-1]["totals"]["aside"] > 0
+    assert not is_in()
