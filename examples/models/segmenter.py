@@ -14,7 +14,7 @@ WIDTH, SLOTS, PROMPTS = 8, 12, 6
 class Segmenter(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.depthwise = nn.Conv2d(WIDTH, WIDTH, (1, 3), padding=(0, 1), groups=WIDTH)
+        self.depthwise = nn.Conv2d(WIDTH, WIDTH, 7, padding=3, groups=WIDTH)
         self.scores = nn.Linear(WIDTH, SLOTS)
         self.softmax = nn.Softmax(dim=-1)
         self.masks = nn.Linear(SLOTS, PROMPTS)
@@ -22,20 +22,19 @@ class Segmenter(nn.Module):
 
     def forward(
         self, features: torch.Tensor, columns: torch.Tensor, edge: torch.Tensor, threshold: torch.Tensor
-    ) -> torch.Tensor:
-        features = self.depthwise(features)
-        features = torch.where(columns > edge, features, features * 0.5)  # integers against floats
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        features = self.depthwise(features) + torch.minimum(edge, columns)  # floats against integers
         logits = self.masks(self.softmax(self.scores(features.flatten(2).transpose(1, 2))))
-        return torch.where(logits > threshold, logits, logits - 1)  # six prompts fill a texel and a half
+        return logits, logits > threshold
 
 
 torch.manual_seed(0)
 model = Segmenter().eval()
 inputs = (
     torch.randn(1, WIDTH, 4, 8),
-    torch.arange(8, dtype=torch.int32).expand(1, WIDTH, 4, 8).contiguous(),
-    torch.full((1, WIDTH, 4, 8), 2.5),
-    torch.full((1, 32, PROMPTS), -0.9),
+    torch.arange(8, dtype=torch.int32),
+    torch.full((8,), 2.5),
+    torch.zeros(1, 32, PROMPTS),
 )
 
 if __name__ == "__main__":

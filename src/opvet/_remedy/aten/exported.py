@@ -17,10 +17,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..._dialects.aten.arrays import lay_out
 from ..._program import Program
 from ...guard import remedies
-from ...guard._operator import Args, Operator, map_tensors, operator
+from ...guard._operator import Args, Operator, operator
 from ...guard.remedies._axes import summed_axes
 from ...guard.remedies._independence import independent_axes
 from ..search import Remedy
+from . import detours
 from .rewriting import RANKS, Mending, Method, function_of, mended
 
 _LIMITS = (32768, 1024, 32, 4, 1)
@@ -62,17 +63,6 @@ def on_any_device() -> Iterator[None]:
         yield
 
 
-def _opaque_operands(op: Operator, **args: Any) -> Any:
-    """Read the operands through a copy that no compiler fuses"""
-
-    def copied(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.masked_scatter(tensor.new_zeros((), dtype=torch.bool), tensor.new_zeros(1))
-
-    written = op.written(args)
-    read = {name: map_tensors(copied, value) for name, value in args.items() if name not in written}
-    return op(**{**args, **read})
-
-
 def _of_axis(
     axes: Callable[..., Any], place: int, test: Callable[[int], bool]
 ) -> Callable[[Operator, Args], bool]:
@@ -85,7 +75,7 @@ def _of_axis(
 
 def _steps() -> Iterator[tuple[str, int, Step]]:
     by_extent = (remedies.split, remedies.split_sum, remedies.pad_to_multiple)
-    for function, rank in {**RANKS, _opaque_operands: 4}.items():
+    for function, rank in {**RANKS, **detours.RANKS}.items():
         if function not in by_extent:
             method = Method((function,))
             yield method.name, rank, Step(method)

@@ -7,8 +7,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from ..._backends import Description
-from ..._program import GRADIENT, Layout, Program, roles
+from ..._dialects import dialect
+from ..._errors import InvalidProgram, Unclaimed
+from ..._program import GRADIENT, Layout, Program, dtypes, roles
 from ..case import Case, Kind, Selection
 from . import preconditions
 
@@ -18,6 +22,7 @@ _WEIGHTS = ("weight", "bias", "running_mean", "running_var")
 _GRAPHS = 0.15  # the share of short graphs that is kept: each costs as much to lower as all its nodes
 _UNLISTED = 0.08  # the share that is tried of the cases that a backend does not seem to have kernels for
 _FED_WEIGHTS = 0.04  # the share of cases whose weights stay inputs
+_LEAST_SQUARE, _MOST_SQUARES = 1e-3, 5e4  # on average, and in all
 _STRETCH = 64  # cases in a row under the same options, since only those can share a pack
 _OFF_DEFAULT = 0.4  # the chance of each axis, in a stretch that is not plain
 
@@ -60,7 +65,30 @@ def _built(
     program = build()
     if program is None or GRADIENT in program.ops or preconditions.addresses_storage(program):
         return None
-    return _deployed(program, frozen, options) if not operators or comes_down_to(program, operators) else None
+    if operators and not comes_down_to(program, operators):
+        return None
+    if any("fp16" in key for key in options) and not all(map(_fits_half, (program, *program.earlier))):
+        options = {key: text for key, text in options.items() if "fp16" not in key}
+    return _deployed(program, frozen, options)
+
+
+def _fits_half(program: Program) -> bool:
+    """Whether no operand or result, nor the sum of its squares, leaves the range of float16.
+
+    A case that does overflows on any device that is told to use half precision, which is no fault.
+    """
+    try:
+        operands = dialect(program.dialect).trace(program).operands
+        results = dialect(program.dialect).evaluate(program).values.values()
+    except (InvalidProgram, Unclaimed):
+        return False
+    arrays = [dtypes.widen(x.values) for node in operands for x in node.values() if dtypes.is_float(x.dtype)]
+    with np.errstate(all="ignore"):
+        for values in (*arrays, *(result.data for result in results if dtypes.is_float(result.dtype))):
+            squares = float(np.square(abs(values)).sum())
+            if values.any() and not _LEAST_SQUARE * values.size <= squares <= _MOST_SQUARES:
+                return False
+    return True
 
 
 def _deployed(program: Program, frozen: Collection[str], options: Mapping[str, str]) -> Program:

@@ -168,7 +168,7 @@ DELEGATES = {
             switches=["storage_type_override=BUFFER", "skip_memory_planning=True"],
             narrows=lambda options: _floats_in(options.get("force_fp16", False)),
             operators=_vulkan_operators,
-            dtypes="float32 float16 float64 int32 int64 int8 uint8 bool",
+            dtypes="float32 float16 int32 int8 uint8 bool",  # 64 bits are cut to 32, for the same shaders
             pack=10,  # it throws on many nodes that it has accepted, and each of those costs a pack
         ),
         Delegate(
