@@ -27,8 +27,8 @@ def faulty_range(
         return None
     last, fixed = _edge(releases[start:], trial)
     first, before = _edge(releases[start::-1], trial)
-    since = before and releases[releases.index(before) + 1]
-    return Releases(package, str(first), str(last), since and str(since), fixed and str(fixed))
+    since = str(releases[releases.index(before) + 1]) if before else None
+    return Releases(package, str(first), str(last), since, str(fixed) if fixed else None)
 
 
 def _any_faulty(releases: Sequence[Version], hint: Version | None, trial: Trial) -> int | None:

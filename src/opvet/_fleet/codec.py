@@ -28,15 +28,16 @@ def encoded(value: Any, hint: Any = None) -> Any:
     """`hint` is the annotation that `decoded` will be given, if it is not the value's class."""
     if value is None:
         return None
-    kind, items = _parts(hint or type(value))
+    hint = hint or type(value)
+    kind, items = _parts(hint)
     if kind is Program:
         return store.to_text(value)
     if kind is Trigger:
         return value.to_json()
     if kind is np.ndarray:
         return _packed(np.asarray(value))
-    if is_dataclass(kind):
-        return {name: encoded(getattr(value, name), own) for name, own in _hints(kind).items()}
+    if hints := _hints(kind):
+        return {name: encoded(getattr(value, name), own) for name, own in hints.items()}
     if issubclass(kind, enum.Enum):
         return value.value
     if issubclass(kind, Mapping):
@@ -60,8 +61,7 @@ def _decoded(entry: Any, hint: Any) -> Any:
         return Trigger.from_json(entry)
     if kind is np.ndarray:
         return _unpacked(*entry)
-    if is_dataclass(kind):
-        known = _hints(kind).items()
+    if known := _hints(kind).items():
         return kind(**{name: _decoded(entry[name], own) for name, own in known if name in typed(entry, dict)})
     if issubclass(kind, enum.Enum):
         return kind(entry)
@@ -80,6 +80,9 @@ def _parts(hint: Any) -> tuple[Any, tuple[Any, ...]]:
 
 @cache
 def _hints(kind: Any) -> dict[str, Any]:
+    """Those of a dataclass's fields; none for another class."""
+    if not is_dataclass(kind):
+        return {}
     hints = get_type_hints(kind)
     return {field.name: hints[field.name] for field in fields(kind)}
 

@@ -62,6 +62,7 @@ class Diagnosed:
 @dataclass(frozen=True)
 class Ending:
     complete: bool
+    out_of_time: bool  # which is how a timed sweep ends
     planned: tuple[str, ...]  # the operators that the plan has cases for
     notes: tuple[str, ...]
 

@@ -176,7 +176,7 @@ class _Bisecting:
             for row in rows
         ]
         shown = next((trial for trial in trials.values() if trial.faulty), None)
-        session.target = session.target or (shown and shown.target)
+        session.target = session.target or (shown.target if shown else None)
         if found:
             notes = (*(note for note in finding.notes if not note.startswith(_NOTE)), f"{_NOTE}{words}.")
             finding = replace(finding, releases=found, notes=notes)

@@ -81,7 +81,7 @@ class _RemoteChecker(Checker):
 
     def check(self, program: Program, **options: Any) -> Outcome:
         try:
-            outcome: Outcome = self.ask("check", program, options)
+            outcome: Outcome = self.call("check", program, options)
         except Unanswered as error:
             return Outcome(Verdict.UNDECIDED, str(error))
         self.history.append(program)
@@ -90,7 +90,7 @@ class _RemoteChecker(Checker):
     def check_all(self, programs: Sequence[Program]) -> list[Outcome | None]:
         started = time.monotonic()
         try:
-            outcomes: list[Outcome | None] = self.ask("check_all", programs)
+            outcomes: list[Outcome | None] = self.call("check_all", programs)
         except Unanswered as error:
             return [Outcome(Verdict.UNDECIDED, str(error))] * len(programs)
         fits = len(programs) * _BATCH_SECONDS / max(time.monotonic() - started, 1e-3)
@@ -98,7 +98,7 @@ class _RemoteChecker(Checker):
         self.history.extend(program for program, outcome in zip(programs, outcomes, strict=True) if outcome)
         return outcomes
 
-    def ask(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: str, *arguments: Any) -> Any:
         fresh, self._fresh = self._fresh, False
         try:
             return self._cluster.call(
@@ -124,7 +124,7 @@ class _RemoteDiagnosis:
 
     def run(self, seconds: float) -> None:
         try:
-            self.finding, error = self._checker.ask("diagnose", self._arguments, self._options, seconds)
+            self.finding, error = self._checker.call("diagnose", self._arguments, self._options, seconds)
         except Unanswered as loss:
             self.note(f"It could not be diagnosed: {loss}.")
             return

@@ -52,7 +52,7 @@ def merge(runs: Sequence[Path], settings: Settings) -> Report:
         ledger.conclude({op for ending in endings for op in ending.planned}, notes)
         for folder in shards:
             session.caselog.take_over(folder)
-        whole = not gaps and not any(contents.terms.seconds for contents in shards.values())
+        whole = not gaps and not any(ending.out_of_time for ending in endings)
         _Merging(session, shards, terms, exactly=whole).run()
         session.incomplete = bool(gaps)
     return session.report
@@ -102,7 +102,7 @@ class _Merging:
     def _diagnose(self) -> bool:
         if self._exactly and self._checker and not self._lacking:
             self._session.progress("diagnosing")
-            seconds = Timetable(0, math.inf, self._checker.backend.lowers).allowed(serious=True)
+            seconds = Timetable(0, math.inf, self._checker.backend.lowers, counted=True).allowed(serious=True)
             with contextlib.suppress(OutOfTime):
                 self._session.casebook.diagnose_next(self._checker, seconds)
                 return True

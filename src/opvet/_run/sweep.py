@@ -153,9 +153,9 @@ class _Sweep:
             if isinstance(error, UsageError):
                 self._journal.close()  # bad input spoils no earlier one
             budget_spent = isinstance(error, OutOfTime) and session.deadline > -math.inf
-            self._conclude(complete=budget_spent and self._ledger.cases > 0 and not session.incomplete)
+            self._conclude(budget_spent and self._ledger.cases > 0 and not session.incomplete, budget_spent)
             raise
-        self._conclude(complete=True)
+        self._conclude(complete=True, out_of_time=False)
 
     def _resume(self, earlier: Contents) -> None:
         session, results = self._session, earlier.results
@@ -180,13 +180,13 @@ class _Sweep:
             raise
         self._docket.restore(refiling, earlier.events)
 
-    def _conclude(self, complete: bool) -> None:
+    def _conclude(self, complete: bool, out_of_time: bool) -> None:
         session, plan, journal = self._session, self._plan, self._journal
         planned = plan.operators()
         notes = (*plan.notes, *(note for _, source in plan.sources for note in source.notes))
         self._docket.close()
         self._ledger.enter(())
-        journal.end(Ending(complete, tuple(sorted(planned)), notes))
+        journal.end(Ending(complete, out_of_time, tuple(sorted(planned)), notes))
         self._ledger.conclude(planned, (*notes, *filter(None, [journal.problem])))
         if self._shard.count > 1:
             session.details["shard"] = str(self._shard)
@@ -206,7 +206,7 @@ class _Sweep:
             raise
 
     def _check_and_diagnose(self, checker: Checker) -> None:
-        timetable = Timetable(time.monotonic(), self._session.deadline, checker.backend.lowers)
+        timetable = Timetable(time.monotonic(), self._session.deadline, checker.backend.lowers, self._counted)
         spent = False
         while not self._failed:
             if self._docket.diagnose_if_due(checker, timetable, idle=spent):

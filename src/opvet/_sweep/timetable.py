@@ -8,14 +8,15 @@ _SERIOUS_SHARE = 0.35  # of the time so far, for `wrong` and `crash` findings
 _IMPRECISE_SHARE = 0.05
 _CLOSING_SHARE = 0.2  # the most, at the budget's end, that is kept for the serious ones that still wait
 _LEAST_SECONDS, _MOST_SECONDS = 3.0, 30.0  # for one finding
-_UNHURRIED_SECONDS = 120.0  # without a budget: long enough that a busy machine gives the same finding
+_UNHURRIED_SECONDS = 120.0  # in a counted sweep: long enough that a busy machine gives the same finding
 _BURST_SECONDS = 8.0  # past its share, once begun: findings of unrelated operators share one restart
 
 
 class Timetable:
     """Times are on the clock of `time.monotonic`. The deadline may be infinite."""
 
-    def __init__(self, started: float, deadline: float, slow: bool = False) -> None:
+    def __init__(self, started: float, deadline: float, slow: bool = False, counted: bool = False) -> None:
+        self._counted = counted
         self._factor = 3 if slow else 1  # where each check lowers a graph
         self._started = started
         self._deadline = deadline
@@ -25,8 +26,10 @@ class Timetable:
 
     def allowed(self, serious: bool) -> float:
         """The seconds that one diagnosis may take."""
-        if self._deadline == math.inf:
-            return _UNHURRIED_SECONDS * self._factor
+        if self._counted:
+            return min(
+                max((self._deadline - self._started) / 4, _LEAST_SECONDS), _UNHURRIED_SECONDS * self._factor
+            )
         share = (self._deadline - self._started) / (12 if serious else 40)
         return min(max(share, _LEAST_SECONDS), _MOST_SECONDS * self._factor)
 
