@@ -124,6 +124,14 @@ def test_a_reference_that_cannot_be_widened_is_refused(reference, message):
         assert_matches(torch.exp, reference, randn(9))
 
 
+def test_the_callers_modes_do_not_reach_the_reference():
+    x = randn(9)
+    with torch.inference_mode():
+        assert_matches(torch.exp, torch.exp, x + 1)
+    with torch.device("meta"):
+        assert_matches(lambda x: x + torch.arange(9, device="cpu"), lambda x: x + torch.arange(9), x)
+
+
 def test_inputs_that_cannot_tell_right_from_wrong_do_not_pass():
     def cancels(x):
         return (x + 1e9) * 1.1 - 1.1e9

@@ -130,6 +130,28 @@ def test_a_full_disk_loses_no_finding_from_the_report(tmp_path, monkeypatch):
     assert "No space left" in report.notes[0]
 
 
+def test_a_full_disk_leaves_the_files_of_an_earlier_stage_whole(tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    with session_in(tmp_path) as session:
+        assert session.checker.backend
+        session.casebook.add(NEG, finding().outcome)
+        monkeypatch.setattr("opvet._program.store.write_arrays", full)
+        session.casebook.amend(session.casebook.findings[0].id, pattern="learnt later")
+    (record,) = session.report.findings
+    assert record.pattern == "learnt later" and "No space left" in record.notes[-1]
+    assert load_finding(tmp_path / record.folder)[0].program.ops == ("Neg",)
+    assert (tmp_path / record.repro).exists() and not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("name", ["cases.jsonl.gz", "report.html"])
+def test_someone_elses_file_of_one_of_our_names_stays(name, tmp_path):
+    (tmp_path / name).write_bytes(b"mine")
+    assert run(tmp_path, finding()).exit_status == 1
+    assert (tmp_path / name).read_bytes() == b"mine"
+
+
 def test_reusing_a_folder_removes_our_findings_and_nothing_else(tmp_path):
     theirs = [
         tmp_path / "model.onnx",
@@ -260,4 +282,4 @@ def test_cases_that_join_a_finding_late_reach_both_files(tmp_path):
     [record] = session.report.findings
     assert load_finding(tmp_path / record.folder)[0].nodes == record.nodes == ("a", "b")
     run(tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["report.json"]
+    assert {path.name for path in tmp_path.iterdir()} == {"report.json", "report.html", "cases.jsonl.gz"}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -42,12 +43,14 @@ def compare(
     if not all(map(is_representable, given)):
         raise UsageError("Only dense tensors can be judged. Pass their values, and convert in the function.")
     before = [np.array(to_numpy(tensor)) for tensor in given]
-    recording, returned = _recorded(reference, args, kwargs)
+    with _plain_pytorch():
+        recording, returned = _recorded(reference, args, kwargs)
     program = recording.program
     try:
-        expected = aten.evaluate(program)
+        with _plain_pytorch():
+            expected = aten.evaluate(program)
     except (InvalidProgram, Unclaimed) as error:
-        raise UsageError(f"The reference cannot be computed in float64: {error}.") from error
+        raise UsageError(f"The reference cannot be computed in float64: {str(error).rstrip('.')}.") from error
     results = _tensors(_on_poisoned_memory(lambda: function(*args, **kwargs), expected, given))
     name = getattr(function, "__name__", type(function).__name__)
     if len(results) != len(returned):
@@ -75,11 +78,18 @@ def compare(
             rounds.append(
                 ({**actual, output: to_numpy(results[place])}, {**labels, output: f"result {place}"})
             )
-    verdicts = [
-        _ruling(judge(program, expected, values, _TF32 if tf32 else None), name, names, strict)
-        for values, names in rounds
-    ]
-    return max(verdicts)
+    with _plain_pytorch():
+        return max(
+            _ruling(judge(program, expected, values, _TF32 if tf32 else None), name, names, strict)
+            for values, names in rounds
+        )
+
+
+@contextlib.contextmanager
+def _plain_pytorch() -> Iterator[None]:
+    """The caller's modes are meant for the kernel, and would change the reference."""
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+        yield
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

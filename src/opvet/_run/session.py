@@ -151,7 +151,14 @@ class Session:
         """Run the stored cases of the known failures of these operators."""
         if self._known and self.checkers:
             self.progress("known failures")
-            self._known.recall(set(operators()), self.checker, reported=self.command in _OPEN_ENDED)
+            self._known.recall(set(operators()), self.checker, self.caselog, self.command in _OPEN_ENDED)
+
+    def take_over(self, runs: Collection[Path]) -> None:
+        """Keep the cases of other runs as evidence. Call it before their faulty ones are filed."""
+        for run in runs:
+            self.caselog.take_over(run)
+        if self._known:
+            self._known.recollect(runs)
 
     def adopt(self, finding: Finding) -> None:
         """Report a finding as it is, with its id, and without the casebook's diagnosis."""
@@ -275,8 +282,12 @@ class Session:
             )
             try:
                 self._folder.write_report(self.report)
-                write_page(self._folder.root, self.report, findings)
             except OSError as error:
                 lost = f"{self._folder.path} could not be written: {error.strerror}. Choose another --out."
                 self.report = replace(self.report, notes=(*self.report.notes, lost), incomplete=True)
             self.caselog.save(self._folder.root)
+            try:
+                write_page(self._folder.root, self.report, findings)
+            except OSError as error:  # the page only shows what the other files hold
+                lost = f"report.html could not be written: {error.strerror}."
+                self.report = replace(self.report, notes=(*self.report.notes, lost))

@@ -68,7 +68,8 @@ def diff(first: Path, second: Path, strict: bool = False) -> Difference:
 
 
 def _changes(before: Run, after: Run) -> list[Change]:
-    changes, matched = [], set()
+    changes = []
+    matched: set[Listed] = set()
     for now in after.listed:
         earlier = [was for was in before.listed if _is_same(was, now)]
         grown = evidence.spread(now.stored, before, after) if earlier and now.stored else ""

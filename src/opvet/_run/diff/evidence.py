@@ -36,7 +36,7 @@ def fate(finding: Finding, before: Run, after: Run, new: Sequence[Finding]) -> t
     same = {text_of(finding.program), *(case.text for case in failed_before)}
     passed_before = {case.text for case in near_before if case.outcome.verdict is Verdict.OK}
     passing = [case for case in near_after if case.outcome.verdict is Verdict.OK]
-    repeated = [case for case in passing if case.text in same]
+    repeated = same & {case.text for case in passing}
     inside = [
         case
         for case in passing

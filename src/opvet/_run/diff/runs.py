@@ -22,7 +22,6 @@ class Listed:
 
     id: str
     verdict: str
-    symptom: str
     ops: tuple[str, ...]
     trigger: str
     known: bool
@@ -61,7 +60,8 @@ def load(path: Path) -> Run:
         report = store.read_document(folder / REPORT_FILE, FORMAT)
         listed = tuple(
             Listed(
-                *(typed(each[key], str) for key in ("id", "verdict", "symptom")),
+                id=typed(each["id"], str),
+                verdict=typed(each["verdict"], str),
                 ops=all_typed(each["ops"], str),
                 trigger=typed(each["trigger"], str),
                 known=typed(each.get("known", False), bool),

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from ..._check import Checker
@@ -17,12 +18,14 @@ from ..._diagnose.identity import meets
 from ..._errors import InvalidProgram
 from ..._finding import Finding
 from ..._judge import Outcome, Symptom, Verdict
-from ..._program import Program
+from ..._program import Program, store
+from ..._report.caselog import CASES_FILE, CaseLog, logged, text_of
 from ..._report.target import Target
 from ..again import run_again
 from . import reach
 from .account import Account, Case, as_finding
 from .entry import Entry
+from .schemas import dialect_of
 
 _MOST_KEPT = 2000  # faulty cases, for writing entries
 _NOT_STARTED = ("not checked", "the run checked nothing")
@@ -48,7 +51,7 @@ class KnownCasebook(Casebook):
         self._doubts: list[tuple[Account, Case]] = []  # larger cases, a part of which meets an entry
         self._opening = threading.Lock()
 
-    def recall(self, operators: Collection[str], checker: Checker, reported: bool) -> None:
+    def recall(self, operators: Collection[str], checker: Checker, log: CaseLog, reported: bool) -> None:
         """Run the stored cases of these operators. If `reported`, they count as cases of the run."""
         for account in self._in_force(checker.backend.dialect):
             entry, stored = account.entry, account.stored
@@ -57,12 +60,33 @@ class KnownCasebook(Casebook):
             with checker.impatient(entry.symptom is Symptom.HUNG):
                 outcome, _ = run_again(Finding("", stored, Outcome(Verdict.WRONG), rate=entry.rate), checker)
             account.recalled = outcome
+            log.add(stored, outcome)
             self._avoid()
             if account.spent and (case := account.example):
                 account.example = None
                 self.add(case.program, case.outcome, tuple(account.nodes), case.history)
             elif outcome.verdict.faulty and reported:
                 self.add(stored, outcome)
+
+    def recollect(self, runs: Iterable[Path]) -> None:
+        """Take what other runs showed of the entries from their logs, before their faulty cases are added."""
+        ops = {op for entry in self._entries for op in entry.trigger.operators}
+        seen: dict[str, set[Verdict]] = {}
+        for run in runs:
+            with store.reading(run / CASES_FILE):
+                for case in logged(run, ops):
+                    seen.setdefault(case.text, set()).add(case.outcome.verdict)
+                    accounts = self._in_force(dialect_of(case.ops[0]))
+                    needed = case.outcome.verdict is Verdict.OK and not all(each.stored for each in accounts)
+                    if needed and not any(tensor.private for tensor in case.program.inputs.values()):
+                        self.count(case.program, case.outcome)
+        for account in self._accounts or ():
+            verdicts = seen.get(text_of(account.stored), set()) if account.stored else set()
+            if verdicts == {Verdict.OK}:
+                account.recalled = Outcome(Verdict.OK)
+            elif verdicts:
+                account.failed = max(account.failed, 1)
+        self._avoid()
 
     def count(self, program: Program, outcome: Outcome) -> None:
         accounts = self._in_force(program.dialect, spent_too=True)

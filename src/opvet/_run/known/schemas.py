@@ -44,10 +44,9 @@ def _bound(condition: Condition, ops: Sequence[str]) -> Condition:
 
 def _dtype(name: object) -> str:
     try:
-        (dtype,) = dtypes_named([str(name)]) or ()
+        return min(dtypes_named([str(name)]) or [""])
     except (UsageError, ValueError):
         raise ValueError(f"there is no dtype {name!r}") from None
-    return dtype
 
 
 def _bound_fact(fact: Fact, ops: Sequence[str]) -> Fact:
