@@ -77,7 +77,7 @@ def test_options_that_do_not_suit_the_model_are_refused(layer, options, cause):
 def test_a_converted_model_passes_on_a_healthy_runtime(layer, tmp_path, conversions):
     settings = Settings(BackendSpec("onnxruntime"), out=tmp_path / "run")
     report = verify(layer, None, {}, settings, models.DriverOptions(conversions))
-    assert report.exit_status == 0 and "MatMul" in report.checked_ops
+    assert report.exit_status == 0 and {"MatMul", "MatMulInteger"} & set(report.checked_ops)
     assert report.details["model"]["whole"]["verdict"] == "ok"
     assert sum(note.startswith("Converted to") for note in report.notes) == len(conversions)
 
@@ -116,6 +116,21 @@ def test_int8_gives_each_factor_127_steps_up_to_its_largest_value():
     )
     quantised = converted(Model(case), ("int8",), lambda program: True).program
     assert evaluate(quantised).values["y"].data.item() == pytest.approx(3 * 1.27)
+
+
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "b = Constant<value=float[2] {5, -5}>() y = Conv<pads=[1, 0]>(x, x, b)",
+        "t = Flatten(x) c = Constant<value=float[1] {4}>() y = Gemm<transA=1, alpha=2.0, beta=0.5>(t, t, c)",
+    ],
+)
+def test_int8_keeps_a_products_attributes_and_bias(body, native):
+    case = graph(body, x=np.float32([[[127, 1], [2, -3]], [[4, 5], [-6, 7]]]))
+    quantised = converted(Model(case), ("int8",), lambda program: native).program
+    assert any(op.endswith("Integer") for op in quantised.ops) is native
+    np.testing.assert_array_equal(evaluate(quantised).values["y"].data, evaluate(case).values["y"].data)
 
 
 def test_the_figures_are_defined_as_the_drivers():

@@ -7,6 +7,7 @@ import zipfile
 import ml_dtypes
 import numpy as np
 import onnx
+import planted
 import pytest
 from dialects.onnx.graphs import model, result
 from onnx import helper, numpy_helper
@@ -228,3 +229,17 @@ def test_round_a_custom_operator_the_rest_is_judged_and_the_report_says_what_was
     report = opvet.verify(saved(folder, model(text, 18, ', "com.microsoft" : 1')), out=folder / "run")
     assert report.exit_status == 0 and {"Exp", "Tanh"} <= set(report.checked_ops)
     assert report.details["model"]["nodes_not_judged"] == {"undecided": 1}
+
+
+def test_a_fault_behind_an_operator_that_nobody_runs_is_found(folder):
+    text = """g (float[n, 4] x) => (float[] y) <float[1, 1, 1, 1] w = {2}, float[n, 1, 2, 2] a>
+        { a = acme.Tile(x) y = Conv<pads=[0, 1, 0, 1]>(a, w) }"""
+    path, plant = (
+        saved(folder, model(text, 18, ', "acme" : 1')),
+        planted.preload(folder, "ort_conv_unequal_padding"),
+    )
+    healthy = opvet.verify(path, out=folder / "healthy")
+    assert healthy.exit_status == 0 and any("runs acme.Tile" in note for note in healthy.notes)
+    assert [finding.ops for finding in opvet.verify(path, preload=plant, out=folder / "run").findings] == [
+        ("Conv",)
+    ]

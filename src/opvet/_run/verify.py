@@ -6,8 +6,11 @@ import contextlib
 import os
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from .._backends import BackendSpec, Worker
 from .._check import Checker, OutOfTime
@@ -57,7 +60,7 @@ def examine(session: Session, model: Model) -> tuple[Search, Outcome]:
         session.note(note)
     session.progress("recording the reference")
     try:
-        trace = dialect(model.program.dialect).trace(model.program, session.checker.results)
+        trace = dialect(model.program.dialect).trace(model.program, partial(_stand_in, session, model))
     except (InvalidProgram, Unclaimed) as error:
         raise UsageError(
             f"The model does not run on these inputs: {error}. Check their shapes and values."
@@ -89,9 +92,27 @@ def examine(session: Session, model: Model) -> tuple[Search, Outcome]:
     return search, whole
 
 
+def _stand_in(session: Session, model: Model, case: Program) -> Sequence[np.ndarray]:
+    """Results for a node that has no reference: the backend's, or else made-up ones."""
+    try:
+        return session.checker.results(case)
+    except Unclaimed:
+        if not hasattr(model, "invented"):
+            raise
+    results: Sequence[np.ndarray] = model.invented(case)
+    node = case.nodes[0]
+    session.note(
+        f"Neither the reference nor the backend runs {f'{node.variant}.{node.op}'.lstrip('.')}. "
+        "It was left out, and the nodes behind it were checked on made-up values."
+    )
+    return results
+
+
 def _check_whole(session: Session, model: Model) -> Outcome:
     """The user's own file where the backend's interpreter can run it, else the recorded Program."""
     checker = session.checker
+    if model.program.dialect == "onnx" and not model.program.outputs:
+        return Outcome(Verdict.UNDECIDED, "none of its outputs is a tensor")
     if model.original is None:
         return delegation.check_whole(checker, model.program)
     outcome = checker.check(model.program, original=model.original)
@@ -192,7 +213,7 @@ def _summarise(session: Session, search: Search, whole: Outcome | None) -> None:
     session.details.setdefault("model", {}).update(
         nodes=total,
         nodes_judged=judged,
-        profile=profile(search.parts.nodes, search.alone, search.errors),
+        profile=profile(search.parts.nodes, search.alone, search.errors, search.sites),
         nodes_not_judged=dict(left),
         whole={"verdict": str(whole.verdict), "reason": whole.reason} if whole else None,
     )

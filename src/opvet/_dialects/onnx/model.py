@@ -28,6 +28,7 @@ from .inputs import (
 )
 from .interpreter import Run, rounded, step_of
 from .kernels import Typed
+from .unknown import OnnxModel, stated_in
 
 _WRAPPERS = {"sequence": "SequenceConstruct", "optional": "Optional"}
 
@@ -72,6 +73,7 @@ def _load(path: Path, feeding: Feeding) -> Model:
     fed = {*graph.inputs, *feeding.given, *feeding.fills, *feeding.shapes}
     listed = [declared(value) for value in proto.graph.input if value.name in fed]
     outputs, notes = _tensor_outputs(proto)
+    stated = stated_in(proto.graph, graph.nodes, opsets)
     del proto
 
     graph, itemised, given = _with_items(replace(graph, outputs=outputs), listed, feeding.given, opsets)
@@ -79,13 +81,13 @@ def _load(path: Path, feeding: Feeding) -> Model:
     program, notes = model.program, [*notes, *model.notes]
     if any(entry.wrappers for entry in listed):
         notes.append("An input is a sequence or an optional, so a copy of the model was run, not the file.")
-        return Model(program, None, tuple(notes))
+        return OnnxModel(program, None, tuple(notes), stated)
     if not all(entry.admits(program.inputs[entry.name].shape) for entry in listed):
         notes.append("--input-dim changes an extent that the file fixes, so a copy of the model was run.")
-        return Model(program, None, tuple(notes))
+        return OnnxModel(program, None, tuple(notes), stated)
     feeds = [(entry.name, program.inputs[entry.name].values) for entry in listed]
     original = {"model": str(path.absolute()), "inputs": feeds, "outputs": list(outputs)}
-    return Model(program, original, tuple(notes))
+    return OnnxModel(program, original, tuple(notes), stated)
 
 
 def _with_items(

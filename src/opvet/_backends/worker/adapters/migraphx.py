@@ -175,7 +175,8 @@ class Backend:
         return "unknown: see `rocminfo`"
 
     def _build(self, program: Any, module: Any, instructions: Sequence[Mapping[str, Any]]) -> None:
-        migraphx, made = self.migraphx, []
+        migraphx = self.migraphx
+        made: list[Any] = []
         for entry in instructions:
             operands = [made[place] for place in entry["inputs"]]
             if entry["op"] == "@param":

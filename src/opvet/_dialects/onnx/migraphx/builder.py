@@ -126,7 +126,7 @@ class Builder:
         proto = NodeProto()
         write_node(proto, node, {"": OPSET})
         types = {v.name: helper.make_tensor_type_proto(elements.code_of(v.dtype), v.lens) for v in operands}
-        data = {}
+        data: dict[str, TensorProto] = {}
         for name in types:
             if name in self.constants and self.constants[name].size <= _FEW:
                 elements.write_tensor(data.setdefault(name, TensorProto()), name, self.constants[name])
