@@ -148,7 +148,8 @@ class Checker:
                 except (InvalidProgram, Unclaimed):
                     continue
                 alike = (*sorted(program.opsets.items()), *sorted(program.options.items()))
-                groups.setdefault(alike, []).append((index, expected))
+                # A pack is judged in one precision.
+                groups.setdefault((alike, _is_half_quantised(program)), []).append((index, expected))
         for group in groups.values():
             outcomes.update(self._check_pack(programs, group))
         for index, program in enumerate(programs):
@@ -312,6 +313,8 @@ class Checker:
             if expected
             else []
         )
+        if _is_half_quantised(program):
+            case["half_quantised"] = True
         patience = (self.patience or self.backend.patience) * (1 + len(program.nodes) / 20)
         patience += (program.elements + sum(case["sizes"])) / _ELEMENTS_A_SECOND
         # A stored Program may come from a stranger, or from another backend.
@@ -380,6 +383,10 @@ class Checker:
         except (Died, Hung, UsageError):
             return None
         return dict(zip(expected.values, reply["results"], strict=True)) if "results" in reply else None
+
+
+def _is_half_quantised(program: Program) -> bool:
+    return program.dialect == "onnx" and dialect("onnx").has_half_quantised_product(program)  # type: ignore[attr-defined]
 
 
 def _unless_left_out(outcome: Outcome, reason: str | None) -> Outcome:

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 _PARTS = {"complex64": "float32", "complex128": "float64"}
-_MATRIX_DIGITS = {"tfloat32": 11, "tfloat32x3": 21}  # the second is a float32 product from three of the first
+_MATRIX_DIGITS = {"tfloat32": 11, "tfloat32x3": 21, "scaled int8": 7}  # x3: one product made of three
 _EXPONENT_BITS = 0x7FF << 52
 
 

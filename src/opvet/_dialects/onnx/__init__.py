@@ -4,6 +4,7 @@ from .interpreter import evaluate, trace, traits
 from .model import load_model
 from .openness import open_elements
 from .opinions import second_opinion, stock
+from .quantised import has_half_quantised_product
 from .reading import from_proto
 from .schema import call, defaults, input_names
 from .writing import encode, to_proto
@@ -14,6 +15,7 @@ __all__ = [
     "encode",
     "evaluate",
     "from_proto",
+    "has_half_quantised_product",
     "input_names",
     "load_model",
     "open_elements",
