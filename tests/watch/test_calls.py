@@ -117,6 +117,46 @@ def test_the_program_keeps_its_errors_transforms_and_resizable_tensors(watching)
     assert verdicts(messages) == {"mul": {"ok"}}
 
 
+def test_a_call_under_autocast_is_judged_as_it_was_cast(watching):
+    x = torch.randn(5, 5)
+    with watching() as messages, torch.autocast("cpu", torch.bfloat16):
+        torch.linalg.multi_dot([x, x, x])  # autocast knows only the products inside it
+    found = verdicts(messages)
+    assert "mm" in found and set().union(*found.values()) == {"ok"}
+
+
+def test_an_accelerator_may_round_an_optimisers_betas_but_not_skip_its_step(watching):
+    parameter, gradient, mean, square = torch.randn(50), torch.randn(50), torch.zeros(50), torch.zeros(50)
+    state = [parameter], [gradient], [mean], [square], [], [torch.ones(())]
+    settings = {"lr": 0.1, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8}
+    with watching() as messages:
+        torch._fused_adam_(*state, **settings, amsgrad=False, maximize=False)
+    call = messages[0]
+    call["changed"]["3"] = ((1 - torch.tensor(0.999)) * gradient**2).numpy()  # as CUDA computes it
+    assert verdicts([call]) == {"_fused_adam_": {"wrong"}}
+    call["device"] = "cuda"
+    assert verdicts([call]) == {"_fused_adam_": {"ok"}}
+    del call["changed"]["0"]
+    assert verdicts([call]) == {"_fused_adam_": {"wrong"}}
+
+
+def test_an_accelerator_may_give_a_private_operator_a_meaning_of_its_own(watching):
+    x = torch.randn(4, 4)
+    with watching() as messages:
+        torch._addmm_activation(x, x, x, use_gelu=True)
+    call = {**messages[0], "results": [nn.functional.gelu(x + x @ x, approximate="tanh").numpy()]}
+    assert verdicts([call]) == {"_addmm_activation": {"wrong"}}
+    assert verdicts([{**call, "device": "cuda"}]) == {"_addmm_activation": {"undecided"}}
+
+
+def test_only_the_rows_that_are_read_of_a_large_embedding_are_copied(watching):
+    table = torch.randn(5000, 256)
+    with watching() as messages:
+        torch.embedding(table, torch.tensor([[4999, 3, 3]]))
+    assert messages[0]["inputs"][0]["values"].shape == (2, 256)
+    assert verdicts(messages) == {"embedding": {"ok"}}
+
+
 def test_threads_are_watched(watching):
     with watching() as messages:
         thread = threading.Thread(target=torch.ones(3).erf)

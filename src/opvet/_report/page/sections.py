@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..._program import GRADIENT
 from ..._sweep.case import Kind
 from .cards import Card
 
@@ -82,6 +83,15 @@ class OperatorRow:
     absent: str  # why there are none, or ""
     card: Card | None
 
+    @property
+    def alone(self) -> bool:
+        """Whether its finding needs no other operator."""
+        return self.card is not None and _is_of_one(self.card)
+
+
+def _is_of_one(card: Card) -> bool:
+    return len(set(card.record.ops) - {GRADIENT}) == 1
+
 
 @dataclass(frozen=True)
 class Coverage:
@@ -95,12 +105,12 @@ def coverage(section: Mapping[str, Any], cards: Sequence[Card]) -> Coverage | No
         return None
     judged = section["judged"]
     kinds = [kind.value for kind in Kind if any(kind.value in cases for cases in judged.values())]
-    blamed = {op: card for card in reversed(cards) for op in card.record.ops}
+    blamed = {op: card for card in sorted(reversed(cards), key=_is_of_one) for op in card.record.ops}
     rows = [
         OperatorRow(op, [cases.get(kind, 0) for kind in kinds], "", blamed.get(op))
         for op, cases in judged.items()
     ]
-    rows.sort(key=lambda row: -_SEVERITY[row.card.record.verdict] if row.card else 0)
+    rows.sort(key=lambda row: (not row.alone, not row.card))
     for key, why in (("never_judged", "tried, but never judged"), ("not_reached", "not reached")):
         rows += [OperatorRow(op, (), why, None) for op in section[key]]
     return Coverage(kinds, rows)

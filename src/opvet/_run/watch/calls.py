@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..._errors import InvalidProgram, Unclaimed
 from ..._judge import Outcome, Symptom, Verdict, judge
 from ..._program import GRADIENT, Layout, Node, Program, Ref, Tensor, dtypes, edits, store
 from ..._program.graph import refs_in
+from . import latitude
 
 Message = Mapping[str, Any]  # as `worker.live` writes it
 
@@ -23,10 +24,14 @@ def program_of(call: Message) -> Program:
     """The call, with its backward pass if that was followed. Raises InvalidProgram."""
     inputs = {}
     for place, entry in enumerate(call["inputs"]):
-        layout = Layout.of(entry["values"].shape, entry["strides"], entry["offset"])
+        values = entry["values"]
+        if "rows" in entry:  # the others are not read
+            values = np.zeros((entry["of"], *values.shape[1:]), values.dtype)
+            values[entry["rows"]] = entry["values"]
+        layout = Layout.of(values.shape, entry["strides"], entry["offset"])
         # Past a few cache lines, the offset into a large buffer would only cost memory.
         layout = replace(layout, offset=layout.offset and (layout.offset - 1) % 1024 + 1)
-        inputs[_input(place)] = Tensor.of(entry["values"], layout=layout, private=True)
+        inputs[_input(place)] = Tensor.of(values, layout=layout, private=True)
     declared = lookup(call["op"], call["variant"])
     args = without_defaults(declared, {key: store.read_arg(arg) for key, arg in call["args"].items()})
     node = Node(call["op"], args, (), call["variant"], call["place"]).renamed(_input)
@@ -57,8 +62,15 @@ def outcome_of(program: Program, call: Message) -> Outcome:
         **{f"grad{place}": _sum(parts) for place, parts in call.get("gradients", {}).items()},
     }
     actual = {name: actual[name] for name in expected.values}
-    outcome = judge(program, expected, actual, Precision(**call["precision"]))
-    spoilt = [name for name in changed if name not in expected.values and "seeds" not in call]
+    stated, op = Precision(**call["precision"]), call["op"]
+    if call["device"] == "cpu":
+        return _with_damage(judge(program, expected, actual, stated), changed, call)
+    outcome = judge(program, expected, actual, latitude.precision_for(op, stated))
+    return latitude.allowing(op, _with_damage(replace(outcome, precision=stated), changed, call))
+
+
+def _with_damage(outcome: Outcome, changed: Iterable[str], call: Message) -> Outcome:
+    spoilt = [name for name in changed if name not in outcome.actual and "seeds" not in call]
     if spoilt and outcome.verdict is not Verdict.WRONG:
         reason = f"the input {spoilt[0]} was written to"
         outcome = replace(outcome, verdict=Verdict.WRONG, reason=reason, symptom=Symptom.INPUT_CHANGED)

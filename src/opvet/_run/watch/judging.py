@@ -84,6 +84,7 @@ class _Watch:
         self._faulty: set[int] = set()  # forward calls, by number
         self._kept: dict[object, list[int]] = {}  # the sizes of the faulty calls that were filed
         self._unfinished: dict[str, Program] = {}  # calls that threw or never returned, one an operator
+        self._doubted: dict[object, Program] = {}  # faulty, unless autocast acted inside their kernels
         self._options: dict[str, str] = {}  # PyTorch's settings at the first faulty call
         self._totals: dict[str, Any] = {}
 
@@ -103,6 +104,8 @@ class _Watch:
         finally:
             self._summarise()
         self._take_stock()
+        self._ready_backend()
+        self._run_suspects()
         with contextlib.suppress(OutOfTime):  # every call has been judged, so the run is complete
             self._diagnose()
 
@@ -146,26 +149,31 @@ class _Watch:
                 self._unfinished[call["op"]] = program
             return
         outcome = outcome_of(program, call)
+        if outcome.verdict.faulty:
+            self._faulty.add(call["number"])
+            self._options = call["options"] | self._options
+        if outcome.verdict.faulty and call["autocast"]:
+            self._doubted.setdefault(program.ops, program)
+            return
         self._session.count(program, outcome)
         if outcome.verdict.judged:
             self._ops.update(program.ops)
             self._judged["backward" if GRADIENT in program.ops else "forward"] += 1
         if outcome.verdict.faulty:
-            self._faulty.add(call["number"])
-            self._options = call["options"] | self._options
+            self._announce(program, outcome)
             self._file(program, outcome)
 
+    def _announce(self, program: Program, outcome: Outcome) -> None:
+        if outcome.verdict is not Verdict.IMPRECISE and _kind(program, outcome) not in self._kept:
+            node = next(node for node in reversed(program.nodes) if node.op != GRADIENT)
+            subject = f"the gradient of {node.op}" if GRADIENT in program.ops else node.op
+            self._on_fault(f"{subject} at {node.name}: {outcome.verdict}")
+
     def _file(self, program: Program, outcome: Outcome) -> None:
-        place = program.nodes[-1].name
-        kept = self._kept.setdefault((program.ops, outcome.verdict, outcome.symptom), [])
-        if not kept and outcome.verdict is not Verdict.IMPRECISE:
-            op = next(op for op in reversed(program.ops) if op != GRADIENT)
-            self._on_fault(
-                f"{'the gradient of ' * (GRADIENT in program.ops)}{op} at {place}: {outcome.verdict}"
-            )
+        kept = self._kept.setdefault(_kind(program, outcome), [])
         if len(kept) < _KEPT_CASES and sum(kept) < _KEPT_ELEMENTS:
             kept.append(program.elements)
-            self._session.casebook.add(program, outcome, [place])
+            self._session.casebook.add(program, outcome, [program.nodes[-1].name])
 
     def _take_stock(self) -> None:
         session, program = self._session, self._program
@@ -183,8 +191,8 @@ class _Watch:
         if remark := program.remark():
             session.note(remark)
 
-    def _diagnose(self) -> None:
-        session, casebook, checker = self._session, self._session.casebook, self._session.checker
+    def _ready_backend(self) -> None:
+        session, checker = self._session, self._session.checker
         spec = session.settings.backend
         if self._options.items() - spec.options.items():
             spec = replace(spec, options={**spec.options, **self._options})
@@ -192,11 +200,9 @@ class _Watch:
             checker.worker.stop()
             checker.worker = Worker(spec)
         checker.backend  # noqa: B018  (the report names the versions and the hardware)
-        for program in self._unfinished.values():
-            with contextlib.suppress(InvalidProgram):  # then the error was the program's own
-                if (outcome := checker.check(program)).verdict is Verdict.CRASH:
-                    session.count(program, outcome)
-                    self._file(program, outcome)
+
+    def _diagnose(self) -> None:
+        session, casebook, checker = self._session, self._session.casebook, self._session.checker
         session.recall(lambda: self._ops)
         done, spare = 0, _IMPRECISE_SECONDS
         while (serious := casebook.pending_serious) or (casebook.pending and spare > 0):
@@ -211,6 +217,19 @@ class _Watch:
                 casebook.amend(finding.id, notes=(*finding.notes, _ONLY_LIVE))
             spare -= 0 if serious else time.monotonic() - began
             done += 1
+
+    def _run_suspects(self) -> None:
+        """The backend's own process settles what the program's could not."""
+        session = self._session
+        for program in (*self._unfinished.values(), *self._doubted.values()):
+            with contextlib.suppress(InvalidProgram):  # then the error was the program's own
+                outcome = session.checker.check(program)
+                if outcome.verdict.faulty:
+                    session.count(program, outcome)
+                    self._file(program, outcome)
+                elif program in self._doubted.values():
+                    why = "it differs only under autocast, which may act inside a kernel"
+                    session.count(program, Outcome(Verdict.UNDECIDED, why))
 
     def _summarise(self) -> None:
         session, judged, totals = self._session, self._judged, self._totals
@@ -230,6 +249,10 @@ class _Watch:
             session.note(f"The program computed only on: {', '.join(elsewhere)}. --backend does not move it.")
         elif not judged and not totals:
             session.note("No call of PyTorch was seen. Processes that a script starts are not watched.")
+
+
+def _kind(program: Program, outcome: Outcome) -> object:
+    return program.ops, outcome.verdict, outcome.symptom
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import torch_settings
@@ -25,6 +26,7 @@ from .tap import Operator
 MOST_ELEMENTS = 1 << 26  # the judge holds several float64 copies
 _LISTED_ELEMENTS = 1 << 23
 _REREAD_ELEMENTS = 1 << 20
+_MOST_ROWS = 2048
 _EACH_ALONE = re.compile(r"_foreach_|_fused_(adam|sgd|adagrad)")
 _NOT_THE_PROGRAM = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 _SYMBOLS = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "memory_format"}
@@ -55,17 +57,22 @@ class Capture:
         _require_small(self.tensors)
         self.written = sorted({self._place(each) for each in tensors_in([*map(values.get, op.writes)])})
         self._require_apart()
-        self.before = {
+        large = op.name == "embedding" and values["weight"].numel() > _REREAD_ELEMENTS
+        table = values["weight"] if large and values["indices"].numel() <= _MOST_ROWS else None
+        self.before: dict[str, Any] = {
             "op": f"aten.{op.name}",
             "variant": op.variant,
             "args": args,
             "inputs": [
-                {"values": values_of(each), "strides": each.stride(), "offset": each.storage_offset()}
+                (_rows(each, values["indices"]) if each is table else {"values": values_of(each)})
+                | {"strides": each.stride(), "offset": each.storage_offset()}
                 for each in self.tensors
             ],
+            "autocast": torch.amp.is_autocast_available(device.type)
+            and torch.is_autocast_enabled(device.type),
             "device": str(device),
             "place": _place_in_program(),
-            "precision": torch_settings.precision(device, [op.name]),
+            "precision": torch_settings.precision(device, [f"aten.{op.name}"]),
             "options": _changed_settings(device),
         }
         self.results: list[Any] = []
@@ -78,7 +85,7 @@ class Capture:
             raise Unchecked("its dtype is the default one, which the program has changed")
         reread = range(len(self.tensors)) if elements(self.tensors) <= _REREAD_ELEMENTS else self.written
         now = {place: values_of(self.tensors[place]) for place in reread}
-        inputs: Any = self.before["inputs"]
+        inputs = self.before["inputs"]
         return {
             "results": [values_of(each) if isinstance(each, torch.Tensor) else None for each in self.results],
             "changed": {
@@ -90,7 +97,7 @@ class Capture:
 
     def _takes_the_default_dtype(self, results: Sequence[torch.Tensor]) -> bool:
         floats = [any(each.is_floating_point() for each in group) for group in (self.tensors, results)]
-        return floats == [False, True] and not self.before["args"].get("dtype")  # type: ignore[attr-defined]
+        return floats == [False, True] and not self.before["args"].get("dtype")
 
     def _trimmed(self, value: Any) -> Any:
         if self._kept is None or not isinstance(value, (list, tuple)) or not value:
@@ -155,6 +162,12 @@ def _flattened(value: Any) -> list[Any]:
 def _require_small(tensors: Sequence[torch.Tensor]) -> None:
     if elements(tensors) > MOST_ELEMENTS:
         raise Unchecked("it has more than 2^26 elements; `opvet sweep --giant` checks such sizes")
+
+
+def _rows(table: torch.Tensor, indices: torch.Tensor) -> dict[str, Any]:
+    """Of an embedding's table, the rows that are read. Copying it all would stall each new length of text."""
+    rows = [row for row in sorted(set(values_of(indices).ravel().tolist())) if 0 <= row < len(table)] or [0]
+    return {"values": np.stack([values_of(table[row]) for row in rows]), "rows": rows, "of": len(table)}
 
 
 def _few_entries(values: Mapping[str, Any], chance: random.Random) -> list[int] | None:

@@ -26,7 +26,7 @@ _REPEATS_OPENING, _SHAPES_OPENING = 1.0, 8.0  # seconds in a purse to begin with
 _MOST_CALLS = 200_000
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     """A distinct call."""
 
@@ -80,11 +80,18 @@ class Sampler:
         self._own_seconds = min(self._own_seconds, _OWN_SAVINGS)
 
     def _meet(self, key: Any, op: Any, values: Sequence[Any]) -> Call:
-        call = Call(elements(values))
+        # The stride of an axis of one element means nothing, yet follows the length of a sliced sequence.
+        same = (*key[:2], *map(_without_idle_strides, key[2:]))
+        if call := self.calls.get(same):
+            return self._remember(key, call)
+        call = self._remember(same, Call(elements(values)))
         kind = (op, torch.is_grad_enabled(), *map(_rough, values))
         shapes, size = self.kinds.get(kind, (0, 0))
         call.owed = shapes < _OWED_SHAPES and size < _OWED_ELEMENTS
         self.kinds[kind] = shapes + 1, size + call.elements
+        return self._remember(key, call)
+
+    def _remember(self, key: Any, call: Call) -> Call:
         if len(self.calls) < _MOST_CALLS:
             self.calls[key] = call
         return call
@@ -123,6 +130,13 @@ def _exact(value: Any) -> Any:
     if kind is float:  # by its magnitude only: a learning rate is another number at every step
         return value > 0, value.is_integer(), math.frexp(value)[1]
     return kind if isinstance(value, (torch.Tensor, torch.Generator, complex)) else value
+
+
+def _without_idle_strides(part: Any) -> Any:
+    if type(part) is not tuple or len(part) < 3 or type(part[1]) is not torch.Size:
+        return part
+    dtype, shape, strides, *rest = part
+    return dtype, shape, tuple(stride * (extent > 1) for extent, stride in zip(shape, strides)), *rest
 
 
 def _rough(value: Any) -> Any:

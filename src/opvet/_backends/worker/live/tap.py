@@ -12,7 +12,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ _C: Any = torch._C
 _KEY_NAME = "TESTING_ONLY_GenericMode"  # PyTorch reserves it for modes of this kind, and uses it for none
 _KEY = _C._dispatch_key_parse(_KEY_NAME)
 _BELOW = _C._dispatch_keyset_full_after(_KEY)
-_exclude = _C._dispatch_tls_set_dispatch_key_excluded
+_exclude, _excluded = _C._dispatch_tls_set_dispatch_key_excluded, _C._dispatch_tls_local_exclude_set
 _AUTOCAST = [key for name, key in _C.DispatchKey.__members__.items() if name.startswith("Autocast")]
 _AUTOCAST_BITS = sum({_C.DispatchKeySet(key).raw_repr() for key in _AUTOCAST})
 _NUMBERS = (bool, int, float, complex)
@@ -172,8 +172,8 @@ def _computes(schema: Any) -> bool:
 def _kernel(op: Operator, name: str) -> Callable[..., Any]:
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _C.DisableTorchFunction():
-            if keys.raw_repr() & _AUTOCAST_BITS and _is_cast(name, keys) and not op.has_numbers(args):
-                return op.overload.redispatch(keys & _BELOW, *args, **kwargs)  # autocast calls it again
+            if ~_excluded().raw_repr() & _AUTOCAST_BITS and _casts(name, keys) and not op.has_numbers(args):
+                return op.overload.redispatch(keys & _BELOW, *args, **kwargs)  # its calls come back, cast
             _exclude(_KEY, True)
             try:
                 if (current := handler) is None:
@@ -187,5 +187,12 @@ def _kernel(op: Operator, name: str) -> Callable[..., Any]:
     return kernel
 
 
-def _is_cast(name: str, keys: Any) -> bool:
-    return any(keys.has(key) and _C._dispatch_has_kernel_for_dispatch_key(name, key) for key in _AUTOCAST)
+def _casts(name: str, keys: Any) -> bool:
+    """Whether autocast may act on a call, or on the calls that it is made of.
+
+    A normalisation is taken whole all the same: its parts are the device's own, and have no reference.
+    """
+    has = partial(_C._dispatch_has_kernel_for_dispatch_key, name)
+    if any(keys.has(key) and has(key) for key in _AUTOCAST):
+        return True
+    return has("CompositeImplicitAutograd") and not name.endswith(("batch_norm", "layer_norm", "group_norm"))

@@ -62,7 +62,7 @@ class Watcher:
         self._pace.stop()
         if self._spared is not None:
             self._spared._destroy()
-        calls = [call for call in list(self._sampler.calls.values()) if call.due < math.inf]
+        calls = [call for call in set(self._sampler.calls.values()) if call.due < math.inf]
         totals = {
             "calls": sum(call.seen for call in calls),
             "distinct": len(calls),
