@@ -105,7 +105,7 @@ def coverage(section: Mapping[str, Any], cards: Sequence[Card]) -> Coverage | No
         return None
     judged = section["judged"]
     kinds = [kind.value for kind in Kind if any(kind.value in cases for cases in judged.values())]
-    blamed = {op: card for card in sorted(reversed(cards), key=_is_of_one) for op in card.record.ops}
+    blamed = {op: card for card in sorted(cards[::-1], key=_is_of_one) for op in card.record.ops}
     rows = [
         OperatorRow(op, [cases.get(kind, 0) for kind in kinds], "", blamed.get(op))
         for op, cases in judged.items()

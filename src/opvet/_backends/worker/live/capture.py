@@ -21,7 +21,7 @@ import torch
 from .. import torch_settings
 from .copies import Unchecked, require_plain, span, values_of
 from .sampling import elements
-from .tap import Operator
+from .tap import Operator, is_autocasting
 
 MOST_ELEMENTS = 1 << 26  # the judge holds several float64 copies
 _LISTED_ELEMENTS = 1 << 23
@@ -68,8 +68,7 @@ class Capture:
                 | {"strides": each.stride(), "offset": each.storage_offset()}
                 for each in self.tensors
             ],
-            "autocast": torch.amp.is_autocast_available(device.type)
-            and torch.is_autocast_enabled(device.type),
+            "autocast": is_autocasting(),
             "device": str(device),
             "place": _place_in_program(),
             "precision": torch_settings.precision(device, [f"aten.{op.name}"]),

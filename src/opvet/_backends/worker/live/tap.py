@@ -109,6 +109,11 @@ def unseen() -> Iterator[None]:
         yield
 
 
+def is_autocasting() -> bool:
+    """False inside an operator that autocast has dealt with."""
+    return bool(~_excluded().raw_repr() & _AUTOCAST_BITS)
+
+
 def is_tracing() -> bool:
     """Whether calls are being recorded or transformed, so that what they return is not their result."""
     cuda = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
@@ -172,7 +177,7 @@ def _computes(schema: Any) -> bool:
 def _kernel(op: Operator, name: str) -> Callable[..., Any]:
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _C.DisableTorchFunction():
-            if ~_excluded().raw_repr() & _AUTOCAST_BITS and _casts(name, keys) and not op.has_numbers(args):
+            if is_autocasting() and _casts(name, keys) and not op.has_numbers(args):
                 return op.overload.redispatch(keys & _BELOW, *args, **kwargs)  # its calls come back, cast
             _exclude(_KEY, True)
             try:
