@@ -37,7 +37,7 @@ def main(folder: str, head: str | None = None) -> None:
         dashboard_agent_listen_port=0,
         temp_dir=None if head else folder,
     )
-    node = Node(settings, head=head is None, shutdown_at_exit=False, spawn_reaper=False)
+    node = Node(settings, head=head is None, spawn_reaper=False)
     print(node.address, flush=True)
     sys.stdin.read()
     node.kill_all_processes(check_alive=False)

@@ -16,6 +16,7 @@ from opvet._backends import BackendSpec
 from opvet._program import Node, Program, Ref, Tensor, giant
 from opvet._run import guard as guarding
 from opvet._run import replay
+from opvet._run.own_code import with_own_code
 from opvet._run.repair import repair
 from opvet._run.session import Session, Settings
 
@@ -121,8 +122,8 @@ def test_a_strangers_preload_is_not_run(giant_run, tmp_path, monkeypatch):
 def test_a_preload_swapped_into_ones_own_run_is_not_trusted(giant_run):
     stored = replay.load(giant_run[0]).target
     backend = BackendSpec.parse("torch:cpu")
-    assert guarding._with_own_code(backend, stored).preloads == stored.preloads
-    assert guarding._with_own_code(backend, replace(stored, preloads=("this",))).preloads == ()
+    assert with_own_code(backend, stored).preloads == stored.preloads
+    assert with_own_code(backend, replace(stored, preloads=("this",))).preloads == ()
 
 
 def test_a_file_that_opvet_did_not_write_is_kept(giant_run, tmp_path):

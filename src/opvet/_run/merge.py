@@ -50,8 +50,7 @@ def merge(runs: Sequence[Path], settings: Settings) -> Report:
         ledger.restore({place: it for contents in shards.values() for place, it in contents.results.items()})
         notes = [*gaps, *_unlike_machines(shards), *(note for ending in endings for note in ending.notes)]
         ledger.conclude({op for ending in endings for op in ending.planned}, notes)
-        for folder in shards:
-            session.caselog.take_over(folder)
+        session.take_over(shards)
         whole = not gaps and not any(ending.out_of_time for ending in endings)
         _Merging(session, shards, terms, exactly=whole).run()
         session.incomplete = bool(gaps)
