@@ -38,7 +38,8 @@ def test_the_walk_through_repairs_that_fault(tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["tinygrad:webgpu", "tinygrad:cl", "onnxruntime:webgpu"])
-def test_the_adapter_passes_its_check(backend):
+def test_the_adapter_passes_its_check(backend, monkeypatch):
+    monkeypatch.setenv("CC", "false")  # so that whatever tinygrad would compile for the CPU fails
     done = python("-m", "opvet", "backends", "--check", backend)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "declines strings" in done.stdout and "warning" not in done.stdout

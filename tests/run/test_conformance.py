@@ -75,5 +75,6 @@ def test_a_description_that_cannot_be_used_is_refused(check):
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="a Mac has Metal")
 def test_absent_hardware_exits_2_with_what_is_missing(check):
+    pytest.importorskip("tinygrad")
     status, said = check("tinygrad:METAL")
     assert status == 2 and "needs a Mac" in said

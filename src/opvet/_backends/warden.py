@@ -1,7 +1,7 @@
 """Ends a worker, and all that it started, when opvet dies without doing so.
 
-A worker cannot see to that itself: a kernel that hangs may hold the interpreter's lock. So this file also runs
-as a process of its own, on the standard library alone, until the pipe from opvet closes.
+A worker cannot see to that itself: a kernel that hangs may hold the interpreter's lock. So this file also
+runs as a process of its own, on the standard library alone, until the pipe from opvet closes.
 """
 
 import contextlib

@@ -12,7 +12,8 @@ class Adapter(Protocol):
     """`options` are the user's `--option` pairs, with those of a switch laid over them.
 
     An ONNX `case` has "model" (serialised bytes, or the path of the user's own file), "inputs"
-    (pairs of name and array) and "outputs" (names). An ATen `case` is described in `aten_case`.
+    (pairs of name and array) and "outputs" (names). It has "half_quantised" if a product with a constant
+    weight has just one operand dequantised. An ATen `case` is described in `aten_case`.
 
     These methods are optional:
 

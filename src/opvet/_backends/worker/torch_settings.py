@@ -117,8 +117,15 @@ def precision(device: torch.device, ops: Sequence[str]) -> dict[str, Any]:
     flags = _NARROWING.get(device.type, ())
     modes += ["tf32" for key in flags if (convolves or ".conv." not in key) and _value(key)]
     if not any(modes):
-        return {}
+        return {"matrix": {"float32": "tfloat32x3"}} if _attends_in_thirds(device, ops) else {}
     return {"matrix": dict.fromkeys(("float32", "complex64"), "bfloat16" if "bf16" in modes else "tfloat32")}
+
+
+def _attends_in_thirds(device: torch.device, ops: Sequence[str]) -> bool:
+    """From Ampere on, CUDA's memory-efficient attention makes a float32 product of three TF32 ones."""
+    if device.type != "cuda" or torch.version.hip or not any("scaled_dot_product" in op for op in ops):
+        return False
+    return torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def switches(device: torch.device) -> list[dict[str, Any]]:

@@ -10,13 +10,14 @@ import os
 import re
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .. import host, wire
-from . import onnx_case, ort_optimizers
+from . import onnx_case, ort_optimizers, ort_settings
+from .ort_settings import Settings
 
 _CPU, _SUFFIX = "CPUExecutionProvider", "ExecutionProvider"
 _PACKAGES = {
@@ -59,21 +60,12 @@ _NARROWING = (
 )
 # A kernel's own check that an operand has a rank that it is written for, or is not empty.
 _SHAPE_LIMIT = re.compile(r"(?:(?:NumDimensions\(\)|rank) (?:==|[<>]=?) \d+|[sS]ize(?:\(\))? > 0) was false")
-_TRUTH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 _SMALL = 1 << 16  # bytes of a case for which starting a thread on every core costs more than the run
 # y = Abs(x) on one float, at opset 13.
 _PROBE = bytes.fromhex(
     "08073a320a0b0a01781201792203416273120167"
     "5a0f0a0178120a0a08080112040a020801620f0a0179120a0a08080112040a0208014202100d"
 )
-
-
-@dataclass
-class _Settings:
-    attributes: dict[str, Any] = field(default_factory=dict)  # of SessionOptions
-    entries: dict[str, str] = field(default_factory=dict)  # session configuration
-    provider: dict[str, str] = field(default_factory=dict)
-    disabled: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -97,7 +89,7 @@ class Backend:
         self.preloads_libraries = self.name in ("CUDA", "Tensorrt") and hasattr(self.ort, "preload_dlls")
         if self.preloads_libraries:
             self.ort.preload_dlls()
-        verbose = _Settings({"log_severity_level": 0})
+        verbose = Settings({"log_severity_level": 0})
         log, self.takes_probe = "", False
         with contextlib.suppress(Exception):  # a build with few operators; each case says why it is declined
             _, log = ort_optimizers.logged(lambda: self._session(_PROBE, verbose, _CPU))
@@ -128,7 +120,7 @@ class Backend:
         }
 
     def load(self, case: Mapping[str, Any], options: Mapping[str, str]) -> _Loaded:
-        model, settings = case["model"], self._parse(options)
+        model, settings = case["model"], ort_settings.parse(self.ort, options)
         if isinstance(model, bytes):
             # Without the arena every buffer is a new one, and so is poisoned.
             settings.attributes.setdefault("enable_cpu_mem_arena", False)
@@ -142,7 +134,12 @@ class Backend:
             raise NotImplementedError("a graph of constants is folded on the CPU")
         if isinstance(case["model"], bytes):
             settings.entries.setdefault("session.disable_cpu_ep_fallback", "1")
-            return _Loaded(self._session(model, settings, self.provider), case, options)
+            try:
+                return _Loaded(self._session(model, settings, self.provider), case, options)
+            except Exception as error:
+                if "fallback to CPU EP" in str(error):
+                    raise NotImplementedError(f"{self.provider} would leave a node to the CPU") from error
+                raise
         # The user's own file runs as it does for them, with shape arithmetic and the like on the CPU.
         settings.attributes["log_severity_level"] = 0
         session, log = ort_optimizers.logged(lambda: self._session(model, settings, self.provider))
@@ -159,6 +156,11 @@ class Backend:
             raise
 
     def precision(self, loaded: _Loaded) -> dict[str, dict[str, str]]:
+        optimises = "DISABLE_ALL" not in loaded.options.get("graph_optimization_level", "")
+        accuracy = loaded.options.get("session.qdq_matmulnbits_accuracy_level", "4")
+        if loaded.case.get("half_quantised") and optimises and accuracy == "4":
+            # By default it quantises the other operand too (MatMulNBits, WeightBiasQuantization).
+            return {"matrix": {"float32": "scaled int8", "float16": "scaled int8"}}
         stated = {**loaded.options, **loaded.session.get_provider_options().get(self.provider, {})}
         return {
             where: {"float32": dtype}
@@ -167,8 +169,10 @@ class Backend:
         }
 
     def script(self, options: Mapping[str, str]) -> dict[str, str]:
-        settings = self._parse(options)
-        lines = [f"options.{key} = {_source(value)}" for key, value in settings.attributes.items()]
+        settings = ort_settings.parse(self.ort, options)
+        lines = [
+            f"options.{key} = {ort_settings.source(value)}" for key, value in settings.attributes.items()
+        ]
         lines += [f"options.add_session_config_entry{entry!r}" for entry in settings.entries.items()]
         imports = ["import onnxruntime as ort"]
         if self.name == "WebGpu" and _SOFTWARE in os.environ:
@@ -238,29 +242,12 @@ class Backend:
             raise RuntimeError(f"{here} Install a build with {wanted}, or name one with --python.")
         raise RuntimeError(f"there is no provider {device!r}.{onnx_case.suggestion(wanted, known)} {here}")
 
-    def _attributes(self) -> list[str]:
-        members = vars(self.ort.SessionOptions).items()
-        return [name for name, member in members if isinstance(member, property)]
-
-    def _parse(self, options: Mapping[str, str]) -> _Settings:
-        settings = _Settings()
-        for key, text in options.items():
-            if key == "disabled_optimizers":
-                settings.disabled = [name.strip() for name in text.split(",") if name.strip()]
-            elif key in self._attributes():
-                settings.attributes[key] = _typed(key, text, getattr(self.ort.SessionOptions(), key))
-            elif "." in key:
-                settings.entries[key] = text
-            elif key != ort_optimizers.KEEP_CASTS:
-                settings.provider[key] = text
-        return settings
-
     def _check(self, options: Mapping[str, str]) -> None:
         """Refuse what ONNX Runtime would pass over in silence, and a provider without its hardware."""
-        settings = self._parse(options)
+        settings = ort_settings.parse(self.ort, options)
         for key in options:
             if key == ort_optimizers.KEEP_CASTS or (key in settings.provider and self.provider == _CPU):
-                guess = onnx_case.suggestion(key, [*self._attributes(), "disabled_optimizers"])
+                guess = onnx_case.suggestion(key, [*ort_settings.attributes(self.ort), "disabled_optimizers"])
                 raise ValueError(
                     f"--option {key} is no setting of ONNX Runtime.{guess} Name an attribute of "
                     "SessionOptions, a session entry such as session.disable_prepacking, "
@@ -283,7 +270,12 @@ class Backend:
                     "Its onnxruntime_session_options_config_keys.h lists them."
                 )
         try:
-            if self.takes_probe or self.provider != _CPU:
+            if self.name == "WebGpu":
+                # The device and its pipelines last as long as any session, and take ten cases' time to make.
+                # Its buffers must not last: one that is reused may hold the last right answer.
+                settings.provider.setdefault("storageBufferCacheMode", "disabled")
+                self.anchor = self._session(_PROBE, settings, self.provider)
+            elif self.takes_probe or self.provider != _CPU:
                 self._session(_PROBE, settings, self.provider)
         except Exception as error:
             cure = "each --option" if self.provider == _CPU else "the device, its driver and each --option"
@@ -299,7 +291,7 @@ class Backend:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library:
             return library.find(word.encode() + b"\0") >= 0
 
-    def _session(self, model: bytes | str, settings: _Settings, provider: str) -> Any:
+    def _session(self, model: bytes | str, settings: Settings, provider: str) -> Any:
         options = self.ort.SessionOptions()
         for key, value in {"log_severity_level": 4, **settings.attributes}.items():
             setattr(options, key, value)
@@ -324,7 +316,7 @@ class Backend:
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "model.onnx")
             options = {"graph_optimization_level": "ORT_DISABLE_ALL", "optimized_model_filepath": path}
-            self._session(model, self._parse(options), _CPU)
+            self._session(model, ort_settings.parse(self.ort, options), _CPU)
             return onnx_case.model_bytes(path)
 
     def _operand(self, array: np.ndarray) -> Any:
@@ -354,22 +346,3 @@ def _result(value: Any) -> np.ndarray:
     size = -(-int(np.prod(value.shape())) * onnx_case.bits_of(name) // 8)
     data = ctypes.string_at(value.data_ptr(), size) if size else b""
     return onnx_case.from_bytes(np.frombuffer(data, np.uint8), name, value.shape())
-
-
-def _typed(key: str, text: str, default: Any) -> Any:
-    """`text` as a value of the type that a SessionOptions attribute has."""
-    if isinstance(default, str):
-        return text
-    choices = _TRUTH if isinstance(default, bool) else getattr(type(default), "__members__", None)
-    if choices is None:
-        if not re.fullmatch(r"-?\d{1,9}", text):
-            raise ValueError(f"--option {key}={text}: give a whole number.")
-        return int(text)
-    for name, value in choices.items():
-        if text.lower() in (name.lower(), str(int(value))):
-            return value
-    raise ValueError(f"--option {key}={text}: choose from {', '.join(choices)}.")
-
-
-def _source(value: Any) -> str:
-    return f"ort.{type(value).__name__}.{value.name}" if hasattr(value, "name") else repr(value)

@@ -100,6 +100,10 @@ class Backend:
         outputs = [results[name] for name in case["outputs"]]
         if not all(isinstance(output, self.tg.Tensor) for output in outputs):
             raise NotImplementedError("a result is no tensor")
+        # What follows from constants and scalars alone has no device yet, and `numpy` would pick the CPU.
+        outputs = [each.clone(self.device) if each.uop.device is None else each for each in outputs]
+        if elsewhere := {str(output.device) for output in outputs} - {self.device}:
+            raise NotImplementedError(f"a result is computed on {elsewhere.pop()}")
         used = {part.dtype for output in outputs for part in output.uop.toposort()}
         for dtype in used & {self.tg.dtypes.bfloat16, self.tg.dtypes.float16, self.tg.dtypes.float64}:
             if not self._compiles(dtype):
@@ -144,7 +148,8 @@ class Backend:
             f"os.environ.update({variables!r})\n{dawn}"
             "try:\n    from tinygrad.nn.onnx import OnnxRunner\n"
             "except ImportError:  # tinygrad 0.11\n    from tinygrad.frontend.onnx import OnnxRunner",
-            "run": "outputs = [result.numpy() for result in OnnxRunner(model)(inputs).values()]",
+            "run": "results = OnnxRunner(model)(inputs).values()\n"
+            f"outputs = [(each if each.device else each.clone({self.device!r})).numpy() for each in results]",
         }
 
     def _reads(self, key: str) -> bool:
