@@ -216,3 +216,10 @@ def test_a_count_of_zero_that_a_kernel_would_divide_by_is_refused():
     (node,) = program.nodes
     with pytest.raises(InvalidProgram, match="num_head must be above 0"):
         aten.evaluate(replace(program, nodes=(replace(node, args={**node.args, "num_head": 0}),)))
+
+
+def test_an_arc_cosine_as_coarse_as_a_shaders_is_imprecise_and_a_coarser_one_is_wrong():
+    x = (torch.linspace(-0.9, 0.9, 50),)
+    assert verdict(torch.acos, x, lambda x: x.acos() + 6e-5) is Verdict.IMPRECISE
+    assert verdict(torch.acos, x, lambda x: x.acos() + 2e-3) is Verdict.WRONG
+    assert verdict(torch.exp, x, lambda x: x.exp() + 6e-5) is Verdict.WRONG

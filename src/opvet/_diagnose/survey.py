@@ -120,11 +120,24 @@ class Survey:
     def _refilled(self, program: Program) -> Iterator[Program]:
         if not self.valid(program):
             return
+        yield from self._with_own_values(program)
         yield filled(program, Recipe("integers", 1, -3, 3))
         yield from self._reindexed(program)
         if not self.few and (self.lab.size(program) or 0) < _LUCKY_SIZE:
             yield filled(program, Recipe("normal", 2))
             yield filled(program, Recipe("integers", 3, -2, 2))
+
+    def _with_own_values(self, program: Program) -> Iterator[Program]:
+        """A recipe draws other values at another size, and those may miss the fault."""
+        tiled = {
+            name: edits.with_values(tensor, np.resize(own.values, tensor.shape))
+            for name in free_inputs(program)
+            for tensor, own in [(program.inputs[name], self.program.inputs.get(name))]
+            if own and own.size and isinstance(own.data, Recipe) and own.data.kind != "full"
+            if own.dtype == tensor.dtype and own.shape != tensor.shape
+        }
+        if tiled:
+            yield edits.with_inputs(program, tiled)
 
     def _reindexed(self, program: Program) -> Iterator[Program]:
         """A change of size or attribute may only have moved the fault away from the indices."""

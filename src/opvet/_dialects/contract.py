@@ -25,6 +25,7 @@ class Trait(enum.Flag):
     MATRIX = enum.auto()  # may use a device's matrix units, whose precision a backend states apart
     SAVES = enum.auto()  # its results after the first are for backward, in a form that the device chooses
     APPROXIMATED = enum.auto()  # runtimes approximate it with an absolute error: tanh, sigmoid, erf, gelu
+    CIRCULAR = enum.auto()  # sin, cos and the inverse functions, which shading languages let be coarse
     SCATTERED = enum.auto()  # may add each term into the result itself, and round the sum every time
     TRANSFORMED = enum.auto()  # may go through an FFT or Winograd, which spreads rounding over the image
 

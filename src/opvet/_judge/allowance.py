@@ -18,6 +18,7 @@ TINY = 2.0**-126  # devices may flush what is smaller
 _SINGLE = 2.0**-24  # the unit roundoff of an accumulator
 _RUNS, _MOST_RUNS = 4, 12
 _SATURATED = 8.0
+_SHADER_TRIGONOMETRY = 2.0**-11
 _GRAPH_SLACK = 4  # healthy whole models reach three allowances
 _EXACT_DATA_SLACK = 0.25  # admits FFT and Winograd kernels, and no dropped term
 
@@ -248,10 +249,14 @@ class Allowances:
         return {name: finite_size(value.data) for name, value in values.items()}
 
     def worst_case(self, name: str) -> np.ndarray | float:
-        """K·2⁻²⁴·Σ|a·b|: what a naive sum can drift by, far past √K if the terms are alike."""
-        if self.magnitudes is None:
-            return 0.0
+        """K·2⁻²⁴·Σ|a·b|: what a naive sum can drift by, far past √K if the terms are alike.
+
+        For a circular function, what Vulkan and WGSL allow it.
+        """
         dtype = self._expected.values[name].dtype
+        if self.magnitudes is None:
+            coarse = dtype != "float64" and self._inexact == [Trait.CIRCULAR]
+            return _SHADER_TRIGONOMETRY if coarse else 0.0
         roundoff = dtypes.float_format(self.computed_in(dtype)).roundoff
         drift = self._expected.terms * min(_SINGLE, roundoff) * self.magnitudes[name]
         # A mean of whole numbers may scale each term first, and then drifts like any other sum.

@@ -69,6 +69,7 @@ _OTHER_SUMS = _names("""
     sum nansum mean cumsum trace avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d
     adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d scatter_add index_add col2im
 """)
+_CIRCULAR = _names("sin cos asin acos atan atan2 arcsin arccos arctan arctan2")
 _SCATTERED = _names("scatter_add index_add scatter scatter_reduce index_reduce index_put put")
 _RECURRENT = _names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 _BUILT_ON_PRODUCTS = _RECURRENT | _names(
@@ -123,6 +124,8 @@ def _traits(op: str, variant: str) -> Trait:
     if name in _PRODUCTS or name in _OTHER_PRODUCTS:
         return Trait.SUMS | Trait.MATRIX
     found = Trait.SUMS if name in _OTHER_SUMS else Trait.NONE
+    if name in _CIRCULAR:
+        found |= Trait.CIRCULAR
     if name in _SCATTERED:
         found |= Trait.SCATTERED
     if _SAVES.match(name):

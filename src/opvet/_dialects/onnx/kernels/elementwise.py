@@ -32,6 +32,7 @@ _ROUNDED: dict[str, Callable[..., Any]] = {
     "Acosh": np.arccosh,
     "Atanh": np.arctanh,
 }
+_CIRCULAR = ("Sin", "Cos", "Asin", "Acos", "Atan")
 _EXACT: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
     "Neg": np.negative,
@@ -60,7 +61,8 @@ def arithmetic(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
     return _ARITHMETIC[call.node.op](a, b)
 
 
-@kernel(" ".join(_ROUNDED), elementwise=True)
+@kernel(" ".join(_CIRCULAR), Trait.CIRCULAR, elementwise=True)
+@kernel(" ".join(op for op in _ROUNDED if op not in _CIRCULAR), elementwise=True)
 def rounded(call: Call, *operands: np.ndarray) -> Any:
     return _ROUNDED[call.node.op](*operands)
 
