@@ -113,11 +113,13 @@ class Checker:
         options: Mapping[str, str] | None = None,
         poison: int | None = None,
         original: Mapping[str, Any] | None = None,
+        partly: bool = False,
     ) -> Outcome:
         """Run a Program and judge its results. Raises InvalidProgram or OutOfTime.
 
         `options` are laid over the user's for this case. `poison` is the byte that free memory
-        holds. `original` is run in the Program's place: see `Model.original`.
+        holds. `original` is run in the Program's place: see `Model.original`. With `partly`, a case
+        passes also if the host ran a part of a node.
         """
         self._time_left()
         try:
@@ -129,7 +131,8 @@ class Checker:
         if original is not None:
             expected = replace(expected, values={name: expected.values[name] for name in program.outputs})
         settings = {"options": dict(options or {}), **({} if poison is None else {"poison": poison})}
-        return self._judge(program, expected, self._run(program, expected, settings, original))
+        reply = self._run(program, expected, settings, original)
+        return self._judge(program, expected, {**reply, "left_out": ()} if partly else reply)
 
     def check_all(self, programs: Sequence[Program]) -> list[Outcome | None]:
         """The outcome of each, or None for an invalid one. Slow compilers get them as one graph.

@@ -19,11 +19,10 @@ import typer
 
 from .._errors import UsageError, first_line
 from .._report.text import printable
+from .._tuning import tune_process
 from .._version import __version__
-from .tuning import tune_process
 
 _COMMANDS = ("verify", "sweep", "replay", "repair", "guard", "watch", "diff", "merge", "bisect", "backends")
-_COMMANDS = tuple(n for n in _COMMANDS if os.path.exists(f"{os.path.dirname(__file__)}/{n}.py"))  # type: ignore # TEMP
 INHERITED = dict(os.environ)  # before opvet adds to it: what a watched script gets
 _EXIT_STATUS = (
     "Exit status: 0 checked, and nothing wrong; 1 something is wrong or crashes; 2 bad usage or input; "

@@ -70,7 +70,7 @@ class Lab:
         if self.fresh and self.checker.history:
             self.restart()
         try:
-            outcome = self.checker.check(program)
+            outcome = self.checker.check(program, partly=True)
         except InvalidProgram:
             return None
         self._fatal |= outcome.symptom in (Symptom.DIED, Symptom.HUNG)
