@@ -21,9 +21,9 @@ class Segmenter(nn.Module):
         nn.init.constant_(self.scores.bias, -200.0)  # scores drift in training, and softmax does not mind
 
     def forward(
-        self, features: torch.Tensor, columns: torch.Tensor, edge: torch.Tensor, threshold: torch.Tensor
+        self, features: torch.Tensor, columns: torch.Tensor, decay: torch.Tensor, threshold: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        features = self.depthwise(features) + torch.minimum(edge, columns)  # floats against integers
+        features = self.depthwise(features) + decay**columns  # a float to an integer power
         logits = self.masks(self.softmax(self.scores(features.flatten(2).transpose(1, 2))))
         return logits, logits > threshold
 
@@ -33,7 +33,7 @@ model = Segmenter().eval()
 inputs = (
     torch.randn(1, WIDTH, 4, 8),
     torch.arange(8, dtype=torch.int32),
-    torch.full((8,), 2.5),
+    torch.full((8,), 0.8),
     torch.zeros(1, 32, PROMPTS),
 )
 

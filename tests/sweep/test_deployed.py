@@ -9,6 +9,7 @@ import torch
 from opvet._backends import Description
 from opvet._dialects.aten.record import record
 from opvet._program import GRADIENT, store
+from opvet._program.rounds import ROUNDS, in_rounds
 from opvet._sweep.plan import Request, plan
 from opvet._sweep.variations.core_operators import comes_down_to
 
@@ -22,7 +23,7 @@ def programs(backend, count):
 
 
 def test_cases_are_as_a_deployed_model_has_them_and_go_along_each_axis():
-    built = programs(BACKEND, 600)
+    built = programs(BACKEND, 3000)
     assert not any(GRADIENT in program.ops for program in built)
     assert all(tensor.layout.plain for program in built for tensor in program.inputs.values())
     weights = [program.inputs["w"].constant for program in built if "w" in program.inputs]
@@ -32,10 +33,19 @@ def test_cases_are_as_a_deployed_model_has_them_and_go_along_each_axis():
 
 
 def test_half_precision_is_asked_only_of_cases_that_fit_its_range():
-    built = programs(replace(BACKEND, axes={"force_fp16": ["True"]}), 130)
+    built = programs(replace(BACKEND, axes={"force_fp16": ["True"]}), 650)
     halved = [program for program in built if program.options]
     assert halved
     assert all(np.abs(program.inputs["x"].values.astype(complex)).max(initial=0) < 256 for program in halved)
+
+
+def test_cases_that_differ_only_in_fed_values_share_the_graph_of_a_pack():
+    built = programs(BACKEND, 60)
+    rounds = in_rounds(built, lambda program: program)
+    assert len(rounds) == ROUNDS and {program for each in rounds for program in each} == set(built)
+    for first, other in zip(rounds[0], rounds[-1], strict=True):
+        assert first.nodes == other.nodes and first.inputs["w"].shape == other.inputs["w"].shape
+        assert first.inputs["w"] is other.inputs["w"] or not first.inputs["w"].constant
 
 
 def test_a_case_keeps_its_options_when_it_is_stored():

@@ -5,24 +5,32 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from ..._backends import Description
 from ..._dialects import dialect
 from ..._errors import InvalidProgram, Unclaimed
-from ..._program import GRADIENT, Layout, Program, dtypes, roles
+from ..._program import GRADIENT, Layout, Program, dtypes, edits, roles
+from ..._program.rounds import ROUNDS
 from ..case import Case, Kind, Selection
-from . import preconditions
+from . import operands, preconditions
 
 # Export turns these into the plain call, or refuses them.
 _EXPORTED_AWAY = frozenset({Kind.BACKWARD, Kind.IN_PLACE, Kind.OUT})
 _WEIGHTS = ("weight", "bias", "running_mean", "running_var")
+_LAYERS: Mapping[tuple[str, ...], tuple[str, ...]] = {
+    ("aten.mm",): ("mat2",),
+    ("aten.addmm",): ("self", "mat2"),
+}
+_AS_LAYERS = 0.7  # the share of these products that have those operands for weights
 _GRAPHS = 0.15  # the share of short graphs that is kept: each costs as much to lower as all its nodes
-_UNLISTED = 0.08  # the share that is tried of the cases that a backend does not seem to have kernels for
+_UNLISTED = 0.05  # the share that is tried of the cases that a backend does not seem to have kernels for
 _FED_WEIGHTS = 0.04  # the share of cases whose weights stay inputs
 _LEAST_SQUARE, _MOST_SQUARES = 1e-3, 5e4  # on average, and in all
+_MOST_REFED = 1 << 14  # elements; the reference of a larger case is dear too
+_MIXINGS = 6  # draws, for a dtype that the backend lists
 _STRETCH = 64  # cases in a row under the same options, since only those can share a pack
 _OFF_DEFAULT = 0.4  # the chance of each axis, in a stretch that is not plain
 
@@ -37,12 +45,19 @@ def fitted(backend: Description, selection: Selection, cases: Iterator[Case]) ->
         stretch = place // _STRETCH
         options = _options(backend.axes, selection.random("axes", stretch)) if stretch % 2 else {}
         fed = case.kind is Kind.CONSTANT or dice.random() < _FED_WEIGHTS
-        frozen = () if fed else (*_WEIGHTS, *["mat2"] * (dice.random() < 0.5 and "aten.bmm" not in case.ops))
+        frozen = () if fed else _WEIGHTS + (_LAYERS.get(case.ops, ()) if dice.random() < _AS_LAYERS else ())
         label = " ".join(filter(None, (case.label, *map("=".join, options.items()))))
         takes = {} if dice.random() < _UNLISTED or selection.ops else listed
         if selection.dtypes or case.dtype in takes.get("dtypes", (case.dtype,)):
-            build = partial(_built, case.build, frozen, options, takes.get("operators"))
+            build = cache(partial(_built, case.build, frozen, options, takes.get("operators")))
             yield replace(case, build=build, label=label)
+            # Lowering is what a case costs, so its graph is fed other values too.
+            for turn in range(1, ROUNDS):
+                refed = partial(_refed, build, partial(selection.random, "refed", place, turn))
+                yield replace(case, kind=Kind.VALUES, build=refed, label=f"{label} other values".strip())
+            # A delegate tends to choose its kernel by the dtype of one operand.
+            mixed = partial(_mixed, build, partial(selection.random, "mixed", place), listed.get("dtypes"))
+            yield replace(case, kind=Kind.DTYPE, build=mixed, label=f"{label} mixed dtypes".strip())
 
 
 def _is_worth_lowering(case: Case, dice: random.Random) -> bool:
@@ -72,17 +87,44 @@ def _built(
     return _deployed(program, frozen, options)
 
 
+def _refed(build: Callable[[], Program | None], dice: Callable[[], random.Random]) -> Program | None:
+    program = build()
+    if program is None or program.earlier or program.elements > _MOST_REFED:
+        return None
+    changed = operands.with_unusual_values(program, dice()) or program
+    fed = {name: x for name, x in changed.inputs.items() if not x.constant and x is not program.inputs[name]}
+    return _if_lawful(edits.with_inputs(program, fed)) if fed else None
+
+
+def _mixed(
+    build: Callable[[], Program | None], dice: Callable[[], random.Random], listed: Collection[str] | None
+) -> Program | None:
+    program, rolls = build(), dice()
+    if program is None or program.earlier or len(program.nodes) > 1:
+        return None
+    for _ in range(_MIXINGS):
+        changed = operands.with_mixed_dtypes(program, rolls)
+        if changed is None or not listed or all(x.dtype in listed for x in changed.inputs.values()):
+            return changed and _if_lawful(changed)
+    return None
+
+
+def _if_lawful(program: Program) -> Program | None:
+    halved = any("fp16" in key for key in program.options)
+    return program if preconditions.divides_safely(program) and (not halved or _fits_half(program)) else None
+
+
 def _fits_half(program: Program) -> bool:
     """Whether no operand or result, nor the sum of its squares, leaves the range of float16.
 
     A case that does overflows on any device that is told to use half precision, which is no fault.
     """
     try:
-        operands = dialect(program.dialect).trace(program).operands
+        traced = dialect(program.dialect).trace(program).operands
         results = dialect(program.dialect).evaluate(program).values.values()
     except (InvalidProgram, Unclaimed):
         return False
-    arrays = [dtypes.widen(x.values) for node in operands for x in node.values() if dtypes.is_float(x.dtype)]
+    arrays = [dtypes.widen(x.values) for node in traced for x in node.values() if dtypes.is_float(x.dtype)]
     with np.errstate(all="ignore"):
         for values in (*arrays, *(result.data for result in results if dtypes.is_float(result.dtype))):
             squares = float(np.square(abs(values)).sum())

@@ -30,7 +30,7 @@ from . import executorch_runner as runners
 from .executorch_delegates import DELEGATES
 from .executorch_shortcuts import remember_tables
 
-_KEPT = 32  # lowered cases; shrinking changes values far more often than shapes
+_KEPT = 48  # lowerings and refusals: sweeping and shrinking feed one graph many values
 _KEPT_BYTES = 1 << 22
 # 0x10 to 0x14 and 0x21: not supported, not implemented, invalid argument or type, no kernel, no memory.
 _LACKING = re.compile(
@@ -125,7 +125,7 @@ class Backend:
                 "Check them, and that this release and the delegate's own packages are installed."
             ) from None
         remember_tables()
-        self._lowered: OrderedDict[str, lowering.Lowered] = OrderedDict()
+        self._lowered: OrderedDict[str, lowering.Lowered | Exception] = OrderedDict()
         if self.runner or name not in ("portable", "xnnpack"):
             self._try_out()
 
@@ -185,13 +185,18 @@ class Backend:
             texts = {"operators": ",".join(found["operators"]), "partitioner": self.delegate.call(options)}
             return Loaded(case, tensors, narrowed, found["left_out"], texts=texts)
         key = _key(case, options)
-        lowered = self._lowered.pop(key, None) or lowering.lower(
-            exporting.export(case, tensors), scope["partitioners"](), case, here=not self.runner
-        )
-        if len(lowered.program.buffer) <= _KEPT_BYTES and key:
+        if (lowered := self._lowered.pop(key, None)) is None:
+            try:
+                exported = exporting.export(case, tensors)
+                lowered = lowering.lower(exported, scope["partitioners"](), case, here=not self.runner)
+            except Exception as error:
+                lowered = error
+        if key and (isinstance(lowered, Exception) or len(lowered.program.buffer) <= _KEPT_BYTES):
             self._lowered[key] = lowered
             if len(self._lowered) > _KEPT:
                 self._lowered.popitem(last=False)
+        if isinstance(lowered, Exception):
+            raise lowered.with_traceback(None)
         return Loaded(case, tensors, narrowed, lowered.left_out, lowered, {"lowered.txt": lowered.graph})
 
     def run(self, loaded: Loaded) -> list[np.ndarray]:

@@ -18,6 +18,8 @@ from .executorch_shortcuts import patching_few_operators
 
 # These compute nothing, so the host may run them beside a delegate.
 _INERT = ("aten.scalar_tensor.", "aten.sym_", "aten._assert")
+# A node counts as delegated if the host only gives its operands or results other shapes.
+_RESHAPING = ("aten.view_copy.", "aten.squeeze_copy.", "aten.unsqueeze_copy.")
 _VANISHES = "it leaves nothing to run"
 
 
@@ -41,6 +43,7 @@ class Placement:
         return {
             index: f"{'a part is ' * (index in self.delegated)}not delegated: {', '.join(dict.fromkeys(ops))}"
             for index, ops in self.on_host.items()
+            if index < 0 or index not in self.delegated or not all(op.startswith(_RESHAPING) for op in ops)
         }
 
     def without_kernel(self, here: bool) -> dict[int, str]:
