@@ -20,6 +20,7 @@ from ._judge import Outcome, Symptom, Verdict, judge
 from ._judge.giant import Tiling, judge_giant
 from ._program import Program, dtypes, giant
 from ._program.cut import pack, pack_prefix
+from ._program.rounds import ROUNDS, in_rounds
 
 _BATCH = 32
 _IMPATIENCE = 0.1  # of the backend's own patience
@@ -75,6 +76,8 @@ class Checker:
     def batch(self) -> int:
         """How many Programs `check_all` is quickest with."""
         backend = self.backend
+        if backend.lowers:
+            return backend.pack * ROUNDS
         return _BATCH if backend.dialect == "aten" and not backend.fuses else backend.pack
 
     @contextlib.contextmanager
@@ -154,7 +157,9 @@ class Checker:
                 # A pack is judged in one precision.
                 groups.setdefault((alike, _is_half_quantised(program)), []).append((index, expected))
         for group in groups.values():
-            outcomes.update(self._check_pack(programs, group))
+            lowers = self.backend.lowers  # such a backend keeps what it has lowered
+            for members in in_rounds(group, lambda member: programs[member[0]]) if lowers else [group]:
+                outcomes.update(self._check_pack(programs, members))
         for index, program in enumerate(programs):
             if index not in outcomes:
                 try:
