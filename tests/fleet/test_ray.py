@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import secrets
 import signal
 import socket
@@ -11,13 +12,17 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import opvet
 from fleet import COMMAND, essence
 from fleet.ray_node import ENVIRONMENT
 from opvet._backends import BackendSpec
+from opvet._dialects import dialect
 from opvet._fleet.placement import seats
+from opvet._fleet.station import packed
+from opvet._program import Node, Program, Ref, Tensor, dtypes
 
 NODES = {"a": {"CPU": 8, "GPU": 2}, "b": {"CPU": 1, "NPU": 1}, "c": {"CPU": 4, "GPU": 1, "mps": 1}}
 
@@ -70,6 +75,14 @@ def test_work_is_placed_where_the_device_is(backend, jobs, nodes, options):
 def test_a_device_that_no_node_offers_is_refused_with_the_way_to_declare_it():
     with pytest.raises(opvet.UsageError, match=r"""offer CPU, GPU, NPU, mps.*--resources '{"musa": 1}'"""):
         seats(BackendSpec.parse("torch:musa"), NODES, 1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64", "bool", "bfloat16"])
+def test_a_case_means_the_same_once_it_has_been_sent_to_a_station(dtype):
+    inputs = {"x": Tensor.of(np.ones((), dtypes.numpy_dtype(dtype)))}
+    case = Program("aten", inputs, (Node("aten.clone", {"self": Ref("x")}, ("y",)),), ("y",))
+    result = dialect("aten").evaluate(pickle.loads(packed(case))).values["y"]
+    assert (result.dtype, result.data) == (dtype, 1)
 
 
 def test_an_address_without_a_cluster_is_refused_at_once(tmp_path):

@@ -45,7 +45,7 @@ def shards(tmp_path_factory):
 def test_the_sweep_finds_both_faults_and_nothing_without_them(whole, tmp_path):
     assert sorted(finding["ops"] for finding in essence(whole)["findings"]) == [["Abs"], ["Neg"]]
     assert sum(essence(whole)["counts"].values()) == 130
-    assert opvet.sweep(**SWEEP | {"preload": ()}, jobs=2, out=tmp_path).ok
+    assert opvet.sweep(**SWEEP | {"preload": ()}, out=tmp_path).ok
 
 
 def test_four_shards_merged_are_the_whole_run(whole, shards, tmp_path):
@@ -69,7 +69,7 @@ def test_a_killed_sweep_loses_no_finished_case_and_ends_as_the_whole_run(whole, 
     assert 0 < finished < 130
     (out / "journal.jsonl").write_bytes(before + b'{"cases":[[9')
 
-    assert f"resumed after {finished} cases" in opvet.sweep(**SWEEP, out=out, resume=True).summary
+    assert f"resumed after {finished} cases" in opvet.sweep(**SWEEP, out=out, resume=True, jobs=2).summary
     assert essence(out) == essence(whole)
     assert logged(out) == logged(whole)
     assert (out / "journal.jsonl").read_bytes().startswith(before)

@@ -21,16 +21,11 @@ from .._check import OutOfTime
 from .._errors import UsageError, first_line
 from .._version import __version__
 from .placement import Seat, seats
-from .station import Call, Station
+from .station import GRACE_SECONDS, MOST_LOSSES, Call, Station, Unanswered, packed
 
 _CONNECT_SECONDS = 10.0
 _VACANT_SECONDS = 300.0  # without any station, before the run gives up: time enough to boot a node
-_GRACE_SECONDS = 0.5  # past the deadline, for what a station has to say when it passes
-_MOST_LOSSES = 3  # of one call, which may be what brings the nodes down
-
-
-class Unanswered(Exception):
-    """Every station that was given this call was lost."""
+_LOST = object()
 
 
 class Vacant(Exception):
@@ -133,7 +128,7 @@ class Cluster:
 
     def call(self, number: int, call: Callable[[float], Call]) -> Any:
         """Ask this station or, while it is away, another. `call` gets the seconds that the run has left."""
-        for attempt in range(_MOST_LOSSES):
+        for attempt in range(MOST_LOSSES):
             while True:
                 place = self._usable(number)
                 if not attempt or self._ask(place, Call("ping")) is not _LOST:
@@ -143,12 +138,12 @@ class Cluster:
                 raise answer
             if answer is not _LOST:
                 return answer
-        raise Unanswered(f"{_MOST_LOSSES} nodes or their processes were lost while they ran it")
+        raise Unanswered(f"{MOST_LOSSES} nodes or their processes were lost while they ran it")
 
     def close(self) -> None:
         stopping = [place.actor.stop.remote() for place in self._places if place.usable]
         with contextlib.suppress(self._ray.exceptions.RayError):
-            self._ray.wait(stopping, num_returns=len(stopping), timeout=_GRACE_SECONDS) if stopping else None
+            self._ray.wait(stopping, num_returns=len(stopping), timeout=GRACE_SECONDS) if stopping else None
             for place in self._places:
                 self._ray.kill(place.actor)
 
@@ -166,7 +161,9 @@ class Cluster:
             "options": dict(spec.options),
         }
         return _Place(
-            seat, actor, actor.start.remote(__version__, given, self._files, os.getenv("OMP_NUM_THREADS"))
+            seat,
+            actor,
+            actor.start_on_node.remote(__version__, given, self._files, os.getenv("OMP_NUM_THREADS")),
         )
 
     def _usable(self, number: int) -> _Place:
@@ -207,12 +204,12 @@ class Cluster:
 
     def _ask(self, place: _Place, call: Call) -> Any:
         ray = self._ray
-        reference = place.actor.answer.remote(pickle.dumps(call))
+        reference = place.actor.answer.remote(packed(call))
         while True:
             try:
                 return pickle.loads(ray.get(reference, timeout=0.25))
             except ray.exceptions.GetTimeoutError:
-                if time.monotonic() > self._deadline() + _GRACE_SECONDS:
+                if time.monotonic() > self._deadline() + GRACE_SECONDS:
                     raise OutOfTime from None
             except ray.exceptions.RayTaskError as error:
                 raise RuntimeError(f"a node could not read a request: {first_line(error.cause)}") from error
@@ -227,9 +224,6 @@ class Cluster:
                 self.lost += 1
                 self._ray.kill(place.actor)
                 self._places[self._places.index(place)] = self._launch(place.seat)
-
-
-_LOST = object()
 
 
 def _releases(description: Description) -> str:

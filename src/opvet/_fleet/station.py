@@ -1,7 +1,9 @@
-"""What runs on a node of a Ray cluster: a backend's process, with the reference and the judge beside it."""
+"""A station: a backend's process with the reference and the judge beside it, on a Ray node or for --jobs."""
 
 from __future__ import annotations
 
+import io
+import math
 import os
 import pickle
 import shutil
@@ -12,6 +14,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .._backends import BackendSpec, Description, Worker
 from .._check import Checker, OutOfTime
 from .._diagnose.pipeline import Diagnosis
@@ -20,7 +24,15 @@ from .._errors import InvalidProgram, UsageError, first_line
 from .._finding import Finding
 from .._judge import Outcome, Symptom
 from .._program import Program
+from .._tuning import tune_process
 from .._version import __version__
+
+GRACE_SECONDS = 0.5  # past the deadline, for what a station has to say when it passes
+MOST_LOSSES = 3  # of one call, which may be what brings its stations down
+
+
+class Unanswered(Exception):
+    """Every station that was given this call was lost."""
 
 
 @dataclass(frozen=True)
@@ -29,26 +41,50 @@ class Call:
 
     method: str
     arguments: tuple[Any, ...] = ()
-    seconds: float = float("inf")
+    seconds: float = math.inf
     patience: float | None = None
     fresh: bool = False  # in a new backend process
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """NumPy would unpickle a copy of a built-in dtype, which no longer says that it is one."""
+        return (
+            (np.dtype, (value.char,))
+            if isinstance(value, np.dtype) and value.isbuiltin == 1
+            else NotImplemented
+        )
+
+
+def packed(message: object) -> bytes:
+    stream = io.BytesIO()
+    _Pickler(stream, 4).dump(message)
+    return stream.getvalue()
+
+
 class Station:
-    """A Ray actor. It pickles its own messages, as Ray would hand out arrays that cannot be written to."""
+    """It pickles its own messages, as Ray would hand out arrays that cannot be written to."""
 
     _checker: Checker
 
     def __init__(self) -> None:
         self._folder = ""
 
-    def start(
+    def start(self, spec: BackendSpec) -> Description | str:
+        """The backend's description, or why it cannot be used here."""
+        try:
+            self._checker = Checker(Worker(spec))
+            return self._checker.backend
+        except UsageError as error:
+            return str(error)
+
+    def start_on_node(
         self, version: str, spec: Mapping[str, Any], files: Mapping[str, bytes], threads: str | None
     ) -> Description | str:
-        """The backend's description, or why it cannot be used here. `files` are the preloads, by path."""
+        """As `start`. `files` are the preloads, by path."""
         if version != __version__:
             return f"it has opvet {__version__}, not {version}"
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        tune_process()
         # Ray limits an actor to one thread, under which a backend would never take its parallel paths.
         os.environ.pop("OMP_NUM_THREADS", None)
         os.environ.update({"OMP_NUM_THREADS": threads} if threads else {})
@@ -56,10 +92,15 @@ class Station:
             preloads = [
                 self._placed(name, files[name]) if name in files else name for name in spec["preloads"]
             ]
-            self._checker = Checker(Worker(BackendSpec.parse(**{**spec, "preloads": preloads})))
-            return self._checker.backend
+            return self.start(BackendSpec.parse(**{**spec, "preloads": preloads}))
         except UsageError as error:
             return str(error)
+
+    def kill(self) -> None:
+        """From any thread, before the process exits."""
+        if hasattr(self, "_checker"):
+            self._checker.deadline = -math.inf
+            self._checker.close()
 
     def stop(self) -> None:
         self._checker.close()
@@ -73,9 +114,9 @@ class Station:
         try:
             if call.fresh:
                 checker.restart()
-            return pickle.dumps(getattr(self, call.method)(*call.arguments))
+            return packed(getattr(self, call.method)(*call.arguments))
         except Exception as error:
-            return pickle.dumps(_portable(error))
+            return packed(_portable(error))
 
     def ping(self) -> None:
         pass
@@ -124,4 +165,4 @@ def _portable(error: Exception) -> Exception:
     """Another's exception may not unpickle on a machine without its runtime."""
     if isinstance(error, OutOfTime | UsageError | InvalidProgram):
         return error
-    return RuntimeError(f"{type(error).__name__} on a node: {first_line(error)}")
+    return RuntimeError(f"{type(error).__name__}: {first_line(error)}")

@@ -26,7 +26,7 @@ from .._sweep.names import dtypes_named
 from .._sweep.plan import Plan, Request, plan
 from .._sweep.skipping import Skipping
 from .._sweep.timetable import Timetable
-from . import cluster, models, resume
+from . import models, resume, stations
 from .docket import Docket
 from .ledger import Checked, Ledger
 from .refiling import Refiling
@@ -61,11 +61,12 @@ def sweep(request: Request, settings: Settings, spread: Spread | None = None) ->
     _check(request, shard)
     if settings.seconds is None and request.cases is None:
         settings = replace(settings, seconds=_SECONDS)
-    with Session(settings, "sweep", local=spread.ray is None) as session, contextlib.ExitStack() as stack:
+    alone = spread.ray is None and settings.jobs == 1
+    with Session(settings, "sweep", local=alone) as session, contextlib.ExitStack() as stack:
         session.progress("starting")
         journal = stack.enter_context(contextlib.closing(Journal(session.folder, earlier)))
-        if spread.ray is not None:
-            stack.enter_context(cluster.joined(session, spread.ray))
+        if not alone:
+            stack.enter_context(stations.staffed(session, spread.ray))
         backend = session.checker.backend
         planned = _plan(request, backend, settings)
         target = Target.of(settings.backend, backend)

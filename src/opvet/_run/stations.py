@@ -1,4 +1,4 @@
-"""A sweep's workers on a Ray cluster. This process keeps the plan, the journal and the findings."""
+"""A sweep's checkers in other processes, here or on a Ray cluster. This one keeps the plan and the books."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from typing import Any, cast
 from .._backends import BackendSpec, Description, Worker
 from .._check import Checker, OutOfTime
 from .._finding import Finding
-from .._fleet.cluster import Cluster, Unanswered, Vacant, connected
-from .._fleet.station import Call
+from .._fleet.cluster import Cluster, Vacant, connected
+from .._fleet.local import Processes
+from .._fleet.station import Call, Unanswered
 from .._judge import Outcome, Verdict
 from .._program import Program
 from .._report.text import counted
@@ -24,17 +25,28 @@ _MOST_BATCH = 128
 
 
 @contextlib.contextmanager
-def joined(session: Session, address: str) -> Iterator[None]:
-    """Gives a session that has no workers of its own a checker for each station. Raises UsageError."""
+def staffed(session: Session, address: str | None) -> Iterator[None]:
+    """Gives a session without workers a checker for each station, here or on a cluster. Raises UsageError."""
+    with _on_this_machine(session) if address is None else _on_cluster(session, address) as stations:
+        session.checkers += [_RemoteChecker(session, stations, number) for number in range(stations.size)]
+        session.casebook.diagnosis = cast(Any, _RemoteDiagnosis)
+        stations.describe()
+        yield
+
+
+def _on_this_machine(session: Session) -> contextlib.closing[Processes]:
+    settings = session.settings
+    return contextlib.closing(Processes(settings.backend, settings.jobs, lambda: session.deadline))
+
+
+@contextlib.contextmanager
+def _on_cluster(session: Session, address: str) -> Iterator[Cluster]:
     settings = session.settings
     with connected(address) as ray:
         cluster = Cluster(ray, settings.backend, settings.jobs, lambda: session.deadline, session.note)
         try:
-            session.checkers += [_RemoteChecker(session, cluster, number) for number in range(cluster.size)]
-            session.casebook.diagnosis = cast(Any, _RemoteDiagnosis)
             session.progress("waiting for the cluster")
-            cluster.describe()
-            yield
+            yield cluster
         finally:
             lost = f"; {cluster.lost} lost, whose work was done again" if cluster.lost else ""
             session.summary.append(f"on a Ray cluster, with {counted(cluster.size, 'worker')}{lost}")
@@ -45,18 +57,18 @@ def joined(session: Session, address: str) -> Iterator[None]:
 class _RemoteWorker:
     """What a session asks of a worker. Waiting ends with the run's deadline, so there is nothing to kill."""
 
-    cluster: Cluster
+    stations: Cluster | Processes
 
     @property
     def spec(self) -> BackendSpec:
-        return self.cluster.spec
+        return self.stations.spec
 
     @property
     def description(self) -> Description | None:
-        return self.cluster.description
+        return self.stations.description
 
     def describe(self) -> Description:
-        return self.cluster.describe()
+        return self.stations.describe()
 
     def kill(self) -> None:
         pass
@@ -65,9 +77,9 @@ class _RemoteWorker:
 
 
 class _RemoteChecker(Checker):
-    def __init__(self, session: Session, cluster: Cluster, number: int) -> None:
-        super().__init__(cast(Worker, _RemoteWorker(cluster)), session.deadline)
-        self._session, self._cluster, self._number = session, cluster, number
+    def __init__(self, session: Session, stations: Cluster | Processes, number: int) -> None:
+        super().__init__(cast(Worker, _RemoteWorker(stations)), session.deadline)
+        self._session, self._stations, self._number = session, stations, number
         self._fresh = False
         self._fits = 1  # cases in `_BATCH_SECONDS`
 
@@ -101,7 +113,7 @@ class _RemoteChecker(Checker):
     def call(self, method: str, *arguments: Any) -> Any:
         fresh, self._fresh = self._fresh, False
         try:
-            return self._cluster.call(
+            return self._stations.call(
                 self._number, lambda seconds: Call(method, arguments, seconds, self.patience, fresh)
             )
         except Vacant:
