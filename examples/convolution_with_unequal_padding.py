@@ -10,8 +10,6 @@ from walk import MODELS, Walk
 STAND_IN = Path(__file__).resolve().parents[1] / "tests" / "planted" / "rocm" / "migraphx.py"
 
 walk = Walk(__doc__, real="migraphx:gpu", stand_in="migraphx:gpu", plants=[STAND_IN])
-if walk.planted:
-    print("MIGraphX itself is not used either: a stand-in module with its API runs on ONNX Runtime.")
 model = MODELS / "unequal_padding.py"
 
 walk.step("Verify the program that the driver takes; find the attribute, and the switch that cures it")

@@ -49,8 +49,8 @@ def test_inputs_and_results_keep_their_shapes_though_migraphx_has_no_rank_0(ref,
     assert ref.check(case).verdict is Verdict.OK
 
 
-def test_bfloat16_reaches_it_through_a_cast(ref):
-    assert ref.check(graph("y = Cast<to=1>(x)", x=X.astype(ml_dtypes.bfloat16))).verdict is Verdict.OK
+def test_bfloat16_goes_in_and_out_though_its_api_has_no_such_buffers(ref):
+    assert ref.check(graph("y = Transpose(x)", x=X.astype(ml_dtypes.bfloat16))).verdict is Verdict.OK
 
 
 @pytest.mark.parametrize(("body", "x"), [("y = NonZero(x)", X), ("y = Neg(x)", X[:0])])
@@ -84,6 +84,13 @@ def test_unequal_padding_is_found_with_its_switch_its_gpu_and_a_program_for_the_
 
     cured = opvet.verify(path, out=tmp_path / "cured", options=finding.switch, **settings)
     assert cured.exit_status == 0 and cured.environment["MIGRAPHX_DISABLE_MLIR"] == "1"
+
+
+def test_the_walk_through_reaches_its_switch_and_says_that_the_fault_is_planted(tmp_path):
+    script = Path(__file__).parents[2] / "examples" / "convolution_with_unequal_padding.py"
+    done = subprocess.run([sys.executable, script, "--out", tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "PLANTED" in done.stdout and "--option MIGRAPHX_DISABLE_MLIR=1" in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,9 @@ import ctypes
 import functools
 import os
 import sys
+from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -40,7 +42,10 @@ class shape:
         self._strides = dense if strides is None else list(strides)
 
     def type(self):
-        return self.dtype.name
+        return SimpleNamespace(name="bf16_type" if self.dtype == ml_dtypes.bfloat16 else self.dtype.name)
+
+    def bytes(self):
+        return int(np.prod(self._lens)) * self.dtype.itemsize
 
     def lens(self):
         return self._lens
@@ -67,12 +72,17 @@ class argument:
     def get_shape(self):
         return _shape_of(self._data)
 
+    def data_ptr(self):
+        return self._data.ctypes.data
+
     def __array__(self, dtype=None, copy=None):
+        if self._data.dtype == ml_dtypes.bfloat16:
+            raise ValueError("'z' is not a valid PEP 3118 buffer format string")
         return np.atleast_1d(self._data).copy()
 
 
 def argument_from_pointer(shape, address):
-    data = ctypes.string_at(address, int(np.prod(shape.lens())) * shape.dtype.itemsize)
+    data = ctypes.string_at(address, shape.bytes())
     return argument(np.frombuffer(data, shape.dtype).reshape(shape.lens()))
 
 
@@ -130,6 +140,7 @@ class program:
         self.target = t
         if t == "gpu" and not _enabled("MIGRAPHX_DISABLE_MLIR"):
             _plant(self.model.graph)
+        self._narrow = [_widened(self.model.graph, output) for output in self.model.graph.output]
         try:
             self._session = onnxruntime.InferenceSession(self.model.SerializeToString())
         except Exception as error:
@@ -144,10 +155,22 @@ class program:
                 wanted.strides(),
             ):
                 _refuse(f"Incorrect shape for parameter: {name}")
-        return [argument(result) for result in self._session.run(None, params)]
+        results = zip(self._session.run(None, params), self._narrow)
+        return [
+            argument(result.astype(ml_dtypes.bfloat16) if narrow else result) for result, narrow in results
+        ]
 
     def __repr__(self):
         return onnx.printer.to_text(self.model.graph)
+
+
+def _widened(graph, output):
+    """ONNX Runtime hands no bfloat16 to NumPy either."""
+    if output.type.tensor_type.elem_type != onnx.TensorProto.BFLOAT16:
+        return False
+    graph.node.append(helper.make_node("Cast", [output.name], [f"{output.name}.wide"], to=1))
+    output.name, output.type.tensor_type.elem_type = f"{output.name}.wide", 1
+    return True
 
 
 def _plant(graph):

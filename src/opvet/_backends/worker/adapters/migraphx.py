@@ -9,6 +9,8 @@ import contextlib
 import ctypes
 import os
 import re
+import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -18,7 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from .. import wire
+from .. import host, wire
 from . import migraphx_onnx, onnx_case
 
 _TARGETS = ("gpu", "cpu", "ref")
@@ -89,7 +91,7 @@ class Backend:
             "dialect": "onnx",
             "device": self.device,
             "versions": versions,
-            "environment": {**hardware, "processor": onnx_case.processor(), **variables},
+            "environment": {**hardware, "processor": host.processor(), **variables},
             "fuses": True,
             "pack": 16 if self.device == "gpu" else 1,
             "patience": 300.0 if self.device == "gpu" else 60.0,  # it compiles and tunes each kernel
@@ -156,23 +158,27 @@ class Backend:
 
     def _probe(self) -> Any:
         """Only compiling and running tell whether there is a device."""
-        program = self.migraphx.program()
-        main = program.get_main_module()
-        x = main.add_parameter("x", self.migraphx.shape(lens=[4]))
-        main.add_return([main.add_instruction(self.migraphx.op("neg"), [x])])
+        program = self.migraphx.parse_onnx_buffer(migraphx_onnx.negation(), map_input_dims={"x": [4]})
         program.compile(self.target)
         program.run({"x": np.ones(4, np.float32)})
         return program
 
     def _architecture(self) -> str:
         """The API does not name the GPU that it chose, but a compiled kernel does."""
-        with contextlib.suppress(OSError, RuntimeError), tempfile.TemporaryDirectory() as folder:
+        with contextlib.suppress(Exception), tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "probe.mxr")
             self.migraphx.save(self.probe, path)
             with open(path, "rb") as file:
                 if found := re.search(rb"amdhsa--(gfx[0-9a-f]+(:(sramecc|xnack)[+-])*)", file.read()):
                     return found[1].decode()
-        return "unknown: see `rocminfo`"
+        with contextlib.suppress(OSError, subprocess.SubprocessError):  # it lists every GPU
+            program = shutil.which("rocminfo") or os.path.join(_rocm(), "bin", "rocminfo")
+            listed = subprocess.run([program], capture_output=True, timeout=30).stdout.decode(
+                errors="replace"
+            )
+            if names := sorted(set(re.findall(r"\bgfx[0-9a-f]{3,}\b", listed))):
+                return " or ".join(names)
+        return "unknown"
 
     def _build(self, program: Any, module: Any, instructions: Sequence[Mapping[str, Any]]) -> None:
         migraphx = self.migraphx

@@ -12,7 +12,7 @@ from .onnx_case import field, fields, model_bytes
 
 _GRAPH, _OPSETS = 7, 8  # fields of a model
 _NODE, _INITIALIZER, _INPUT, _OUTPUT = 1, 5, 11, 12  # of a graph
-_IR_VERSION_9 = bytes([0x08, 9])
+_IR_VERSION_9, _FLOAT = bytes([0x08, 9]), bytes([0x08, 1])  # a model's first field, and a tensor type's
 # Its shapes do not depend on values, so it pads these operators' results to their largest size.
 _PADDED = frozenset([b"NonZero", b"NonMaxSuppression", b"Loop"])
 
@@ -41,6 +41,16 @@ def parse(
     return program, feeds, ranks
 
 
+def negation() -> bytes:
+    """A model of one node, `y = Neg(x)` on a float32 vector."""
+    kind = field(2, field(1, _FLOAT + field(2, field(1, bytes([0x08, 4])))))
+    node = field(_NODE, field(1, b"x") + field(2, b"y") + field(4, b"Neg"))
+    edges = field(_INPUT, field(1, b"x") + kind) + field(_OUTPUT, field(1, b"y") + kind)
+    return (
+        _IR_VERSION_9 + field(_GRAPH, node + field(2, b"probe") + edges) + field(_OPSETS, bytes([0x10, 13]))
+    )
+
+
 def _name(message: bytes, number: int) -> str:
     return b"".join(fields(message, number)).decode()
 
@@ -62,7 +72,7 @@ def _fed_in_float32(model: bytes, graph: bytes, names: list[str], feeds: dict[st
         feeds[f"{name}.float32"] = wide
         source = f"{name}.float32".encode()
         cast = field(1, source) + field(2, name.encode()) + field(4, b"Cast") + field(5, to_bfloat16)
-        kind = field(1, bytes([0x08, 1]))  # a tensor of FLOAT; `map_input_dims` shapes it
+        kind = field(1, _FLOAT)  # `map_input_dims` shapes it
         parts += [field(_NODE, cast), field(_INPUT, field(1, source) + field(2, kind))]
     for number in (_NODE, _INITIALIZER, _INPUT, _OUTPUT):
         kept = (item for item in fields(graph, number) if number != _INPUT or _name(item, 1) not in names)
