@@ -36,10 +36,10 @@ def profile(
     nodes: Sequence[Node],
     verdicts: Mapping[int, Verdict],
     errors: Mapping[int, float | None],
-    sites: Sequence[Site] = (),
+    sites: Sequence[Site],
 ) -> list[dict[str, Any]]:
     """`model.profile` of `report.json`."""
-    together = {}
+    together: dict[int, float | None] = {}
     for site in sites:
         if len(site.program.nodes) > 1:
             together.update(dict.fromkeys(site.indices, relative_error(site.outcome)))

@@ -78,7 +78,7 @@ def picture(mismatch: Mismatch) -> Picture:
     axes = []
     for number in long:
         others = tuple(other for other in range(bad.ndim) if other != number)
-        some = bad.any(others)
+        some = np.asarray(bad.any(others))
         line = np.where(bad.all(others), _ALL, np.where(some, _SOME, _RIGHT))[None]
         axes.append(Axis(number, shape[number], _indices(some), _grid(_pooled(line, 1, _STRIP))))
     off = f"{np.count_nonzero(bad):,} of {bad.size:,} off"

@@ -20,12 +20,12 @@ _SEVERITY = {"wrong": 5, "crash": 4, "imprecise": 3, "ok": 2}
 @dataclass(frozen=True)
 class NodeRow:
     number: int
+    card: Card | None  # of the finding that it is part of
     name: str
     op: str
     alone: str  # its verdict when it ran alone
     error: float | None
     together: float | None  # the error of the faulty group of nodes that it is in, or of its gradient
-    card: Card | None  # of the finding that it is part of
 
     @property
     def verdict(self) -> str:
@@ -61,7 +61,7 @@ class Profile:
 def profile(model: Mapping[str, Any], cards: Sequence[Card]) -> Profile | None:
     blamed = {name: card for card in reversed(cards) for name in card.record.nodes}
     nodes = [
-        NodeRow(number, *(node[key] for key in _FIELDS), card=blamed.get(node["name"]))
+        NodeRow(number, blamed.get(node["name"]), *(node[key] for key in _FIELDS))
         for number, node in enumerate(model.get("profile", ()), 1)
     ]
     if not nodes:
@@ -105,7 +105,8 @@ def coverage(section: Mapping[str, Any], cards: Sequence[Card]) -> Coverage | No
         return None
     judged = section["judged"]
     kinds = [kind.value for kind in Kind if any(kind.value in cases for cases in judged.values())]
-    blamed = {op: card for card in sorted(cards[::-1], key=_is_of_one) for op in card.record.ops}
+    telling = sorted(cards, key=_is_of_one, reverse=True)
+    blamed = {op: card for card in reversed(telling) for op in card.record.ops}
     rows = [
         OperatorRow(op, [cases.get(kind, 0) for kind in kinds], "", blamed.get(op))
         for op, cases in judged.items()

@@ -34,7 +34,7 @@ def main(plan: Mapping[str, Any], arguments: list[str]) -> None:
     vars(module).update(__file__=path, __loader__=loader, __builtins__=builtins, __cached__=None)
     try:
         exec(loader.source_to_code(loader.get_data(path), path), vars(module))
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         trace = error.__traceback__
         while trace and trace.tb_frame.f_code.co_filename != path:
             trace = trace.tb_next

@@ -113,7 +113,7 @@ class Watcher:
                 sources = Sources(capture)
                 before = {**capture.before, "number": next(self._numbers)}
                 begun = self._spool.begin(before)
-        if begun is None:
+        if begun is None or capture is None:
             return op.run(args, kwargs)
         try:
             result = op.run(args, kwargs)
