@@ -399,7 +399,9 @@ assert not {"onnx", "onnxruntime", "ml_dtypes", "rich", "typer"} & set(sys.modul
 
 def test_on_a_vendors_device_the_catalogue_applies_and_the_cpu_is_the_last_resort():
     script = """
-import torch, fake_musa
+import sys, torch
+sys.path.append("planted")
+import torch_musa
 from opvet import guard
 half = torch.full((2, 2), 300.0).half().to("musa")
 product = lambda: torch.mm(half, half, out_dtype=torch.float32).cpu().tolist()
@@ -412,4 +414,4 @@ assert (scanned.device.type, scanned.cpu().tolist()) == ("musa", [[300.0] * 2, [
 assert [status.name for status in guard.status() if status.hits] == ["musa-mm-out-dtype", "scan"]
 """
     command = [sys.executable, "-W", "error::RuntimeWarning", "-c", script]
-    subprocess.run(command, cwd=Path(__file__).parent, check=True, timeout=120)
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True, timeout=120)
