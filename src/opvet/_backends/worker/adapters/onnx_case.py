@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from .. import wire
-from ..host import processor as processor
 
 _REFUSAL = re.compile(
     r"not[ _](yet |currently )?(support|implement)|n't (yet )?support|unsupported|unimplemented|no support"
