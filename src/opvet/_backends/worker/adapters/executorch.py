@@ -40,6 +40,7 @@ _LACKING = re.compile(
     re.IGNORECASE,
 )
 _CHATTER = re.compile(r"cpuinfo|threadpool|verification requested")
+_FLATC = 'os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # for flatc'
 _PROBE = "def model(x):\n    y = torch.ops.aten.mul.Tensor(x, x)\n    return (y,)\n"
 _LOWERED = """\
 def lowered(function, constants=(), dynamic={{}}):  # both give inputs by their places
@@ -115,6 +116,10 @@ class Backend:
                 "Use a build that has it (--python), a library that registers it (--preload), or an "
                 "executor_runner built with it (--option runner=PATH)."
             )
+        # ExecuTorch 1.1 looks for its own flatc on the PATH, where it is only in an activated environment.
+        own = os.path.join(os.path.dirname(executorch.exir.__file__), os.pardir, "data", "bin")
+        if flatc := shutil.which("flatc", path=own):
+            os.environ.setdefault("FLATC_EXECUTABLE", flatc)
         warnings.simplefilter("ignore")
         logging.disable(logging.WARNING)
         try:
@@ -250,7 +255,7 @@ class Backend:
             execute = f"execute(program, arguments, {self.runner!r}, {self.shell!r})"
         axes = self.delegate.axes
         return {
-            "imports": "\n".join([*imports, *self.delegate.source(options), 'device = "cpu"']),
+            "imports": "\n".join([_FLATC, *imports, *self.delegate.source(options), 'device = "cpu"']),
             "definitions": "\n\n\n".join([*definitions, _LOWERED.format(execute=execute)]),
             "run": "lowered(model, CONSTANTS, DYNAMIC)",
             **{f"{key}={text}": self.delegate.setting(key, text) for key in axes for text in axes[key]},
