@@ -68,7 +68,7 @@ def read_tensor(proto: TensorProto) -> np.ndarray:
 
 
 def write_tensor(proto: TensorProto, name: str, values: np.ndarray) -> None:
-    if values.dtype.kind in "biufc" and values.dtype.isbuiltin == 1:
+    if values.dtype.kind in "biufc" and values.dtype.isbuiltin != 2:
         proto.name = name
         proto.data_type = code_of(dtypes.name_of(values.dtype))
         proto.dims.extend(values.shape)
