@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ..._backends import Worker
+from ..._backends import BackendSpec, Worker
 from ..._backends.worker.live import spool
 from ..._check import OutOfTime
 from ..._diagnose.pipeline import NOT_AGAIN
@@ -61,7 +61,8 @@ def judge_program(
         with Session(settings, "watch") as session:
             watch = _Watch(session, program, on_fault)
             if not started:
-                session.checker.backend  # noqa: B018  (a bad device or preload ends the run before the script)
+                if settings.backend != BackendSpec("torch"):
+                    session.checker.worker.describe()  # a bad device or preload ends the run before the script
                 program.start()
                 started = True
             watch.run()
@@ -199,7 +200,7 @@ class _Watch:
             session.settings = replace(session.settings, backend=spec)
             checker.worker.stop()
             checker.worker = Worker(spec)
-        checker.backend  # noqa: B018  (the report names the versions and the hardware)
+        checker.worker.describe()  # the report names the versions and the hardware
 
     def _diagnose(self) -> None:
         session, casebook, checker = self._session, self._session.casebook, self._session.checker
@@ -240,11 +241,13 @@ class _Watch:
         session.summary.append(line)
         gaps = []
         if totals.get("passed_over"):
-            gaps.append(f"{totals['passed_over']:,} distinct calls, each like one that was checked, were not")
+            gaps.append(
+                f"{totals['passed_over']:,} distinct calls that are like checked ones were passed over"
+            )
         if totals.get("aside", 0) >= 0.005:
             gaps.append(f"calls went unseen for {totals['aside']:.0%} of the time")
         if gaps:
-            session.note(f"To keep the cost down, {' and '.join(gaps)}. --every N leaves no such gaps.")
+            session.note(f"To keep the cost down, {', and '.join(gaps)}. --every N leaves no such gaps.")
         if not judged and (elsewhere := totals.get("elsewhere")):
             session.note(f"The program computed only on: {', '.join(elsewhere)}. --backend does not move it.")
         elif not judged and not totals:

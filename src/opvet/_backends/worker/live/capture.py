@@ -68,7 +68,7 @@ class Capture:
                 | {"strides": each.stride(), "offset": each.storage_offset()}
                 for each in self.tensors
             ],
-            "autocast": is_autocasting(),
+            "autocast": is_autocasting() and torch.Tag.pointwise not in op.overload.tags,
             "device": str(device),
             "place": _place_in_program(),
             "precision": torch_settings.precision(device, [f"aten.{op.name}"]),
