@@ -6,7 +6,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -17,16 +16,12 @@ from typing import IO, Any
 
 from .._errors import UsageError
 from .._program import dtypes
-from . import warden
 from .registry import BackendSpec, install_hint
+from .warden import APART, Warden
 from .worker import wire
 
 _MAIN = Path(__file__).with_name("worker") / "__main__.py"
 _START_SECONDS = 300.0
-# Ctrl-C is opvet's to handle, and a worker's children must end with it.
-_APART: dict[str, Any] = {"start_new_session": True}
-if sys.platform == "win32":
-    _APART = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 _ENVIRONMENT = {
     "OMP_WAIT_POLICY": "PASSIVE",  # idle OpenMP threads would spin while the reference needs the cores
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0",  # small blocks from that cache escape the poison
@@ -69,7 +64,7 @@ class Worker:
     def __init__(self, spec: BackendSpec) -> None:
         self.spec = spec
         self._process: subprocess.Popen[bytes] | None = None
-        self._warden: subprocess.Popen[bytes] | None = None
+        self._warden: Warden | None = None
         self._log: IO[bytes] | None = None
         self._description: Description | None = None
         self._greeted = False
@@ -104,20 +99,14 @@ class Worker:
                 stderr=self._log,
                 bufsize=1 << 16,
                 env={**_ENVIRONMENT, **os.environ},
-                **_APART,
+                **APART,  # Ctrl-C is opvet's to handle
             )
         except OSError as error:
             self._log.close()
             raise UsageError(f"Cannot run {spec.python}: {error.strerror}. Check --python.") from error
-        self._warden = subprocess.Popen(
-            [sys.executable, "-I", "-S", warden.__file__, str(self._process.pid)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            **_APART,
-        )
+        self._warden = Warden(self._process.pid)
         self._greeted = self._overran = False
-        threading.Thread(target=self._watch, args=(self._process,), daemon=True).start()
+        threading.Thread(target=self._watch, args=(self._process, self._warden), daemon=True).start()
         assert self._process.stdin
         with contextlib.suppress(OSError):  # an early death shows when the answer is read
             wire.send(self._process.stdin, greeting)
@@ -145,8 +134,9 @@ class Worker:
 
     def kill(self) -> None:
         """End the process and whatever it started."""
-        if (process := self._process) is not None and process.returncode is None:
-            warden.end_tree(process.pid)
+        process, warden = self._process, self._warden
+        if process is not None and warden is not None:
+            warden.end_all()
             process.kill()
 
     def stop(self) -> None:
@@ -158,10 +148,9 @@ class Worker:
                     assert stream
                     stream.close()
             process.wait()
-        watcher, self._warden = self._warden, None
-        if watcher is not None:
-            watcher.kill()
-            watcher.communicate()
+        warden, self._warden = self._warden, None
+        if warden is not None:
+            warden.close()
 
     def _greet(self) -> None:
         self.start()
@@ -212,14 +201,14 @@ class Worker:
         finally:
             self._deadline = float("inf")
 
-    def _watch(self, process: subprocess.Popen[bytes]) -> None:
+    def _watch(self, process: subprocess.Popen[bytes], warden: Warden) -> None:
         while self._process is process:
             if time.monotonic() > self._deadline:
                 self._overran = True
                 self.kill()
                 return
             if process.poll() is not None:
-                _end_orphans(process)  # one that was forked holds the pipe open
+                warden.end_all()  # a child that was forked holds the pipe open
                 return
             time.sleep(0.1)
 
@@ -229,7 +218,6 @@ class Worker:
             status = self._process.wait(2)
         except subprocess.TimeoutExpired:
             return "the process sent a garbled reply"
-        _end_orphans(self._process)
         try:
             ending = f"the process was ended by {signal.Signals(-status).name}"
         except ValueError:  # Windows gives a code, such as 0xc0000005 for a bad access
@@ -237,12 +225,6 @@ class Worker:
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - 16384, 0))
         said = self._log.read().decode(errors="replace").partition("Fatal Python error")[0].strip()
         return f"{ending} ({said.splitlines()[-1].strip()[:200]})" if said else ending
-
-
-def _end_orphans(dead: subprocess.Popen[bytes]) -> None:
-    """Their group keeps its number. Windows has no such group, and may have given the number away."""
-    if sys.platform != "win32":
-        warden.end_tree(dead.pid)
 
 
 def _flaw_in(description: Mapping[str, Any]) -> str:
