@@ -18,6 +18,7 @@ from .._judge import Outcome, Symptom
 from .._program import Program, Recipe, Tensor
 
 _SLOW_SECONDS = 0.1
+_COMPILING_PATIENCE = 60.0  # a backend that is given this long for a case compiles each
 _SMALL_ELEMENTS = 1 << 12
 _KEPT_ELEMENTS = 1 << 17
 _MISS = 0.001  # the chance allowed that a flaky case passes every try
@@ -29,8 +30,9 @@ class StageOver(Exception):
 
 
 class Lab:
-    def __init__(self, checker: Checker) -> None:
+    def __init__(self, checker: Checker, steady: bool = False) -> None:
         self.checker = checker
+        self._steady = steady  # it goes by the backend's kind, not the clock, so that load changes no finding
         self.until = math.inf  # when the current stage ends
         self.tries = 1
         self.fresh = False  # the fault shows only in a new process
@@ -43,6 +45,9 @@ class Lab:
     @property
     def slow(self) -> bool:
         """Whether checks are dear, so that few should be tried."""
+        if self._steady:
+            backend = self.checker.backend
+            return self.fatal or (backend.fuses and backend.patience >= _COMPILING_PATIENCE)
         return self.fatal or (len(self._seconds) > 2 and statistics.median(self._seconds) > _SLOW_SECONDS)
 
     @property

@@ -53,12 +53,13 @@ class Diagnosis:
         known: Sequence[Trigger],
         checker: Checker,
         one_fault: bool = False,
+        steady: bool = False,
     ) -> None:
         self._one_fault = one_fault  # the trigger is to cover the case first seen, whatever the evidence
         self._finding = seen
         self._history = history
         self._known = known  # the triggers of other faults, which shrinking must not walk into
-        self._lab = Lab(checker)
+        self._lab = Lab(checker, steady)
         self._search: Search | None = None
 
     @property
