@@ -37,6 +37,7 @@ class _Place:
     seat: Seat
     actor: Any
     starting: Any  # the reference to its answer, until that has come
+    failed_starts: int = 0
     usable: bool = False
 
 
@@ -147,7 +148,7 @@ class Cluster:
             for place in self._places:
                 self._ray.kill(place.actor)
 
-    def _launch(self, seat: Seat) -> _Place:
+    def _launch(self, seat: Seat, failed_starts: int = 0) -> _Place:
         """On the seat's node or, once that is gone, on any other that has room now or later."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -160,11 +161,8 @@ class Cluster:
             "preloads": spec.preloads,
             "options": dict(spec.options),
         }
-        return _Place(
-            seat,
-            actor,
-            actor.start_on_node.remote(__version__, given, self._files, os.getenv("OMP_NUM_THREADS")),
-        )
+        starting = actor.start_on_node.remote(__version__, given, self._files, os.getenv("OMP_NUM_THREADS"))
+        return _Place(seat, actor, starting, failed_starts)
 
     def _usable(self, number: int) -> _Place:
         give_up = time.monotonic() + _VACANT_SECONDS
@@ -190,6 +188,10 @@ class Cluster:
         try:
             said = self._ray.get(reference)
         except self._ray.exceptions.RayError as error:
+            if place.failed_starts + 1 < MOST_LOSSES:  # Ray may have chosen a node that it thought alive
+                self._ray.kill(place.actor)
+                self._places[self._places.index(place)] = self._launch(place.seat, place.failed_starts + 1)
+                return
             last = str(error).strip().splitlines()[-1][:300]
             said = f"its process ended ({last}). Each node needs this opvet and the runtime installed"
         if isinstance(said, Description):

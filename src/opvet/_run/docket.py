@@ -105,7 +105,7 @@ class Docket:
         return True
 
     def _begin(self, seen: Finding, history: Any, known: Any, checker: Checker, **options: Any) -> Any:
-        diagnosis = self._diagnosis(seen, history, known, checker, **options)
+        diagnosis = self._diagnosis(seen, history, known, checker, steady=bool(self._frontier), **options)
         self._under_way[checker] = (
             seen,
             steering(self._casebook, seen.program) if self._frontier else (),

@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
 
@@ -71,6 +71,7 @@ class _Merging:
         self._refiling = Refiling(session.casebook, shards)
         self._events = [(event, own) for own in shards.values() for event in _standing(own.events)]
         self._lacking = ""
+        session.casebook.diagnosis = partial(session.casebook.diagnosis, steady=True)
 
     def run(self) -> None:
         refiling, in_order = self._refiling, self._terms.cases is not None

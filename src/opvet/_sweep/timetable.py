@@ -8,7 +8,7 @@ _SERIOUS_SHARE = 0.35  # of the time so far, for `wrong` and `crash` findings
 _IMPRECISE_SHARE = 0.05
 _CLOSING_SHARE = 0.2  # the most, at the budget's end, that is kept for the serious ones that still wait
 _LEAST_SECONDS, _MOST_SECONDS = 3.0, 30.0  # for one finding
-_UNHURRIED_SECONDS = 120.0  # in a counted sweep: long enough that a busy machine gives the same finding
+_UNHURRIED_SECONDS = 300.0  # in a counted sweep: long enough that a busy machine gives the same finding
 _BURST_SECONDS = 8.0  # past its share, once begun: findings of unrelated operators share one restart
 
 
