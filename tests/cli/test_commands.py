@@ -131,7 +131,7 @@ def test_running_out_of_time_with_nothing_found_exits_3(command):
 
 
 def test_our_own_failure_exits_3_without_a_traceback(command, monkeypatch):
-    monkeypatch.setattr("opvet._check.judge", lambda *_: 1 / 0)
+    monkeypatch.setattr("opvet._check.replies.judge", lambda *_: 1 / 0)
     status, _, err = command("verify", model_of("Neg"))
     assert status == 3
     assert "internal error: ZeroDivisionError" in err and err.count("\n") == 1

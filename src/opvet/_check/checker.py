@@ -1,9 +1,8 @@
-"""Program × backend → Outcome: the one question that every feature asks."""
+"""Takes Programs to one worker, within the time that is left."""
 
 from __future__ import annotations
 
 import contextlib
-import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,14 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from ._backends import BackendSpec, Description, Died, Hung, Worker
-from ._dialects import Evaluation, Precision, dialect
-from ._errors import InvalidProgram, Unclaimed, UsageError
-from ._judge import Outcome, Symptom, Verdict, judge
-from ._judge.giant import Tiling, judge_giant
-from ._program import Program, dtypes, giant
-from ._program.cut import pack, pack_prefix
-from ._program.rounds import ROUNDS, in_rounds
+from .._backends import BackendSpec, Description, Died, Hung, Worker
+from .._dialects import Evaluation, dialect
+from .._errors import InvalidProgram, Unclaimed, UsageError
+from .._judge import Outcome, Verdict
+from .._judge.giant import Tiling, judge_giant
+from .._program import Program, dtypes, giant
+from .._program.rounds import ROUNDS, in_rounds
+from .packs import check_pack
+from .replies import outcome_of, spoils_process
 
 _BATCH = 32
 _IMPATIENCE = 0.1  # of the backend's own patience
@@ -159,7 +159,7 @@ class Checker:
         for group in groups.values():
             lowers = self.backend.lowers  # such a backend keeps what it has lowered
             for members in in_rounds(group, lambda member: programs[member[0]]) if lowers else [group]:
-                outcomes.update(self._check_pack(programs, members))
+                outcomes.update(check_pack(partial(self._run, settings={}), programs, members))
         for index, program in enumerate(programs):
             if index not in outcomes:
                 try:
@@ -252,42 +252,6 @@ class Checker:
             raise
         return replies
 
-    def _check_pack(
-        self, programs: Sequence[Program], group: Sequence[tuple[int, Evaluation]]
-    ) -> dict[int, Outcome]:
-        if len(group) < 2:
-            return {}
-        packed = pack([programs[index] for index, _ in group])
-        values = {
-            pack_prefix(place) + name: value
-            for place, (_, expected) in enumerate(group)
-            for name, value in expected.values.items()
-        }
-        reply = self._run(packed, Evaluation(values), {})
-        owners = [index for index, _ in group for _ in programs[index].nodes]
-        left_out = {owners[node]: reason for node, reason in reply.get("left_out") or ()}
-        if "declined" in reply and left_out:
-            rest = self._check_pack(programs, [member for member in group if member[0] not in left_out])
-            return rest | {
-                index: self._judge(programs[index], expected, {"declined": left_out[index]})
-                for index, expected in group
-                if index in left_out
-            }
-        if "died" in reply or "hung" in reply:
-            return {}  # halving would cost a new process at every step
-        if len(reply.get("results", ())) != len(values) or reply.get("damage"):
-            middle = len(group) // 2
-            return self._check_pack(programs, group[:middle]) | self._check_pack(programs, group[middle:])
-        results = iter(reply["results"])
-        precision = Precision(**reply.get("precision") or {})
-        passed = {}
-        for index, expected in group:
-            actual = {name: next(results) for name in expected.values}
-            outcome = judge(programs[index], expected, actual, precision)
-            if outcome.verdict is Verdict.OK:
-                passed[index] = _unless_left_out(outcome, left_out.get(index))
-        return passed
-
     def _time_left(self) -> float:
         left = self.deadline - time.monotonic()
         if left <= 0:
@@ -351,31 +315,12 @@ class Checker:
         self.ops_run.update(program.ops)
         if program.elements <= _HISTORY_ELEMENTS:
             self.history.append(program)
-        if "threw" in reply and _spoils_process(reply["threw"]):
+        if "threw" in reply and spoils_process(reply["threw"]):
             self.restart()
         return reply
 
     def _judge(self, program: Program, expected: Evaluation, reply: Mapping[str, Any]) -> Outcome:
-        if "declined" in reply:
-            return Outcome(Verdict.UNSUPPORTED, _one_line(reply["declined"]), expected=expected)
-        for symptom in (Symptom.THREW, Symptom.DIED, Symptom.HUNG):
-            if symptom.value in reply:
-                return Outcome(Verdict.CRASH, _one_line(reply[symptom.value]), symptom, expected=expected)
-        if len(reply["results"]) != len(expected.values):
-            reason = f"{len(reply['results'])} results came, where {len(expected.values)} should have"
-            return Outcome(Verdict.WRONG, reason, Symptom.SHAPE, expected=expected)
-        actual = dict(zip(expected.values, reply["results"], strict=True))
-        precision = Precision(**reply.get("precision") or {})
-        outcome = judge(program, expected, actual, precision, lambda: self._ask_witness(program, expected))
-        if reply.get("damage") and outcome.verdict is not Verdict.WRONG:
-            kind, name = reply["damage"]
-            symptom = Symptom(kind)
-            what = "the input" if symptom is Symptom.INPUT_CHANGED else "memory beside"
-            reason = f"{what} {name} was written to"
-            outcome = replace(outcome, verdict=Verdict.WRONG, reason=reason, symptom=symptom)
-            outcome = replace(outcome, subject=name, mismatch=None)
-        outcome = _unless_left_out(outcome, next((why for _, why in reply.get("left_out") or ()), None))
-        return replace(outcome, seconds=reply["seconds"])
+        return outcome_of(program, expected, reply, lambda: self._ask_witness(program, expected))
 
     def _ask_witness(self, program: Program, expected: Evaluation) -> Mapping[str, np.ndarray] | None:
         """ONNX Runtime's unoptimised results, as a second opinion on another ONNX runtime."""
@@ -397,30 +342,9 @@ def _is_half_quantised(program: Program) -> bool:
     return program.dialect == "onnx" and dialect("onnx").has_half_quantised_product(program)  # type: ignore[attr-defined]
 
 
-def _unless_left_out(outcome: Outcome, reason: str | None) -> Outcome:
-    """What ran partly on the host can be wrong, but it cannot pass for the delegate."""
-    if reason is None or outcome.verdict.faulty:
-        return outcome
-    return Outcome(Verdict.UNSUPPORTED, _one_line(reason), expected=outcome.expected)
-
-
 def _without_reference(error: Unclaimed) -> Outcome:
     return Outcome(Verdict.UNDECIDED, f"no reference: {error}")
 
 
 def _bytes_of(size: int, dtype: str) -> int:
     return size * dtypes.numpy_dtype(dtype).itemsize
-
-
-def _spoils_process(error: str) -> bool:
-    """After a device error, such as an illegal memory access, every later call fails too."""
-    return (
-        re.search(r"(?i)accelerator|(cuda|hip|musa|device)[ _-]?(error|lost|side)|_STATUS_|illegal", error)
-        is not None
-    )
-
-
-def _one_line(text: str) -> str:
-    """A runtime's error often ends with its reason, after a long C++ signature."""
-    line = " ".join(text.split())
-    return line if len(line) <= 400 else f"{line[:200]} ... {line[-195:]}"
