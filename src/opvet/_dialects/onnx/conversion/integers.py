@@ -61,7 +61,7 @@ class _Quantising:
         if node.args.get(bias):
             term = node.args[bias].name
             if node.op == "Conv":
-                shape = np.int64([-1, *[1] * (len(first.shape) - 2)])
+                shape = np.array([-1, *[1] * (len(first.shape) - 2)], np.int64)
                 term = self._add("Reshape", node, term, self.draft.constant(f"{term}.shape", shape, False))
             if node.args.get("beta", 1) != 1:
                 term = self._add("Mul", node, term, self._number(node, node.args["beta"], first.dtype))
