@@ -14,7 +14,7 @@ WIDTH, SLOTS, PROMPTS = 8, 12, 6
 class Segmenter(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.depthwise = nn.Conv2d(WIDTH, WIDTH, 7, padding=3, groups=WIDTH)
+        self.depthwise = nn.Conv2d(WIDTH, WIDTH, 7, groups=WIDTH)
         self.scores = nn.Linear(WIDTH, SLOTS)
         self.softmax = nn.Softmax(dim=-1)
         self.masks = nn.Linear(SLOTS, PROMPTS)
@@ -31,7 +31,7 @@ class Segmenter(nn.Module):
 torch.manual_seed(0)
 model = Segmenter().eval()
 inputs = (
-    torch.randn(1, WIDTH, 4, 8),
+    torch.randn(1, WIDTH, 10, 14),
     torch.arange(8, dtype=torch.int32),
     torch.full((8,), 0.8),
     torch.zeros(1, 32, PROMPTS),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -39,25 +40,45 @@ def fitted(backend: Description, selection: Selection, cases: Iterator[Case]) ->
     if not backend.lowers:
         yield from cases
         return
-    dice = selection.random("deployed")
     listed = {key: frozenset(names) for key, names in backend.takes.items() if names}
-    for place, case in enumerate(case for case in cases if _is_worth_lowering(case, dice)):
-        stretch = place // _STRETCH
-        options = _options(backend.axes, selection.random("axes", stretch)) if stretch % 2 else {}
-        fed = case.kind is Kind.CONSTANT or dice.random() < _FED_WEIGHTS
-        frozen = () if fed else _WEIGHTS + (_LAYERS.get(case.ops, ()) if dice.random() < _AS_LAYERS else ())
-        label = " ".join(filter(None, (case.label, *map("=".join, options.items()))))
-        takes = {} if dice.random() < _UNLISTED or selection.ops else listed
-        if selection.dtypes or case.dtype in takes.get("dtypes", (case.dtype,)):
-            build = cache(partial(_built, case.build, frozen, options, takes.get("operators")))
-            yield replace(case, build=build, label=label)
-            # Lowering is what a case costs, so its graph is fed other values too.
-            for turn in range(1, ROUNDS):
-                refed = partial(_refed, build, partial(selection.random, "refed", place, turn))
-                yield replace(case, kind=Kind.VALUES, build=refed, label=f"{label} other values".strip())
-            # A delegate tends to choose its kernel by the dtype of one operand.
-            mixed = partial(_mixed, build, partial(selection.random, "mixed", place), listed.get("dtypes"))
-            yield replace(case, kind=Kind.DTYPE, build=mixed, label=f"{label} mixed dtypes".strip())
+    seen: Counter[object] = Counter()
+    kept = 0
+    for case in cases:
+        if not case.ops:  # its source has nothing ready
+            yield case
+            continue
+        # The sources' turns may depend on timing, so a case's dice do not depend on its place.
+        name = case.ops, case.dtype, str(case.kind), case.label
+        seen[name] += 1
+        dice = partial(selection.random, "deployed", name, seen[name])
+        if _is_worth_lowering(case, dice("worth")):
+            stretch, kept = kept // _STRETCH, kept + 1
+            options = _options(backend.axes, selection.random("axes", stretch)) if stretch % 2 else {}
+            yield from _variants(case, options, listed, selection, dice)
+
+
+def _variants(
+    case: Case,
+    options: Mapping[str, str],
+    listed: Mapping[str, frozenset[str]],
+    selection: Selection,
+    dice: Callable[..., random.Random],
+) -> Iterator[Case]:
+    rolls = dice()
+    takes = {} if rolls.random() < _UNLISTED or selection.ops else listed
+    if not selection.dtypes and case.dtype not in takes.get("dtypes", (case.dtype,)):
+        return
+    fed = case.kind is Kind.CONSTANT or rolls.random() < _FED_WEIGHTS
+    frozen = () if fed else _WEIGHTS + (_LAYERS.get(case.ops, ()) if rolls.random() < _AS_LAYERS else ())
+    label = " ".join(filter(None, (case.label, *map("=".join, options.items()))))
+    build = cache(partial(_built, case.build, frozen, options, takes.get("operators")))
+    yield replace(case, build=build, label=label)
+    for turn in range(1, ROUNDS):  # lowering is what a case costs, so its graph is fed other values too
+        refed = partial(_refed, build, partial(dice, turn))
+        yield replace(case, kind=Kind.VALUES, build=refed, label=f"{label} other values".strip())
+    if not selection.dtypes:  # a delegate tends to choose its kernel by the dtype of one operand
+        mixed = partial(_mixed, build, partial(dice, "mixed"), listed.get("dtypes"))
+        yield replace(case, kind=Kind.DTYPE, build=mixed, label=f"{label} mixed dtypes".strip())
 
 
 def _is_worth_lowering(case: Case, dice: random.Random) -> bool:
