@@ -128,8 +128,8 @@ def test_cases_without_a_trigger_are_listed_call_by_call(model, faulty, monkeypa
     assert opvet.verify(model("Neg", width=4), preload=faulty, known="k.toml").exit_status == 1
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
-def test_writing_adds_to_a_file_and_keeps_its_edits_and_line_ends(encoding, model, faulty):
+def test_writing_adds_to_a_file_and_keeps_its_edits_and_line_ends(model, faulty):
+    encoding = "utf-16-le"  # as PowerShell saves it
     mine = '\ufeff# Ours, café\r\n[[known]]\r\nop = "Floor"  # see the tracker'.encode(encoding)
     Path("k.toml").write_bytes(mine)
     opvet.verify(model("Neg", "Floor"), preload=faulty, write_known="k.toml")

@@ -19,6 +19,11 @@ HOSTILE = (
 SPELT = HOSTILE.encode("unicode_escape").decode().removesuffix("\\")
 
 
+class Promoting(torch.nn.Module):
+    def forward(self, x):
+        return x + torch.tensor([1, 2])
+
+
 def results(file):
     suite = ElementTree.parse(file).find("testsuite")
     found = {case.get("name"): "".join(each.tag for each in case) for case in suite.iter("testcase")}
@@ -102,12 +107,12 @@ def test_a_hostile_entry_stays_text(model, faulty, command):
 
 def test_a_hostile_module_name_stays_text_in_the_repro_and_the_guards(tmp_path, command):
     module = torch.nn.Sequential()
-    module.add_module(HOSTILE, torch.nn.ConvTranspose2d(1, 1, 2, stride=2, output_padding=1))
-    preload = planted.preload(tmp_path, "conv_transpose_shifted")
-    (finding,) = opvet.verify(module, (torch.randn(1, 1, 2, 2),), preload=preload, out="run").findings
-    assert finding.nodes == (HOSTILE,)
-    status, out, _ = command("guard", "run", "-o", "guards.py", "--preload", preload)
-    assert status == 0 and "\x1b" not in out
-    assert "conv_transpose2d" in rendered(Path("run", finding.folder, "issue.md"))
+    module.add_module(HOSTILE, Promoting())
+    preload = planted.preload(tmp_path, "mixed_dtype_bits")
+    (finding,) = opvet.verify(module, (torch.ones(2),), preload=preload, out="run").findings
+    assert finding.nodes == (f"{HOSTILE}:add",)
+    status, out, error = command("guard", "run", "-o", "guards.py", "--preload", preload)
+    assert status == 0 and "\x1b" not in out, error or out
+    assert "aten.add" in rendered(Path("run", finding.folder, "issue.md"))
     assert_is_only_text(Path("run", finding.repro))
     assert_is_only_text(Path("guards.py"))

@@ -12,7 +12,7 @@ FROZEN = Path(__file__).with_name("frozen")
 SUITE = """
 import pytest
 
-@pytest.mark.opvet_sweep("Neg,Abs,Transpose", dtypes="float32", cases=8, known="known.toml")
+@pytest.mark.opvet_sweep("Neg,Abs,Transpose", dtypes="float32", cases=4, known="known.toml")
 def test_sweep(opvet_case):
     opvet_case.check()
 

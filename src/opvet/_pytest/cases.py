@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .._run.known.entry import Entry
 
 _SETTINGS = ("python", "preload", "options", "strict", "time")
+_NO_CASES = ("No case has these operators", "and none is named")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,7 @@ class Job:
     name: str
     keywords: Mapping[str, Any] = field(repr=False)
     ops: tuple[str, ...] = ()
+    implied: bool = False  # nobody named its operators, so it is no mistake if they have no case
     finding: Path | None = None
     entry: Entry | None = field(default=None, repr=False)
 
@@ -55,6 +57,8 @@ class Case:
         try:
             report = self._run()
         except UsageError as error:
+            if self._job.implied and any(words in str(error) for words in _NO_CASES):
+                pytest.skip(printable(str(error)))
             raise pytest.fail.Exception(printable(f"opvet: {error}"), pytrace=False) from None
         if report.state == "interrupted":
             raise KeyboardInterrupt

@@ -58,12 +58,13 @@ def _jobs(mark: pytest.Mark, metafunc: pytest.Metafunc) -> Iterator[Job]:
     if not names and (keywords.get("like") or keywords.get("giant")):
         yield Job("sweep", keywords, ops=())
     else:
-        yield from (Job(name, keywords, ops=(name,)) for name in names or [each.name for each in FAMILIES])
+        chosen = names or [family.name for family in FAMILIES]
+        yield from (Job(name, keywords, ops=(name,), implied=not names) for name in chosen)
     meant = {op for name in names for op in _operators(name)}
     for entry in entries:
         operators = {op.lower() for op in entry.trigger.operators}
         if entry.is_for(backend) and (not names or "graph" in names or meant & operators):
-            yield Job(f"known-{entry.name}", keywords, entry=entry)
+            yield Job(f"known-{entry.name}", keywords, implied=True, entry=entry)
 
 
 def _operators(name: str) -> set[str]:
