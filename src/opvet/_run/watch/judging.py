@@ -62,7 +62,7 @@ def judge_program(
             watch = _Watch(session, program, on_fault)
             if not started:
                 if settings.backend != BackendSpec("torch"):
-                    session.checker.worker.describe()  # a bad device or preload ends the run before the script
+                    session.checker.worker.describe()  # bad settings end the run before the script starts
                 program.start()
                 started = True
             watch.run()
