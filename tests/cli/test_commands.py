@@ -199,7 +199,7 @@ def test_a_signal_keeps_what_was_found_and_leaves_no_process(number):
     assert (process.returncode, report["state"]) == (1, "interrupted")
     assert [finding["ops"] for finding in report["findings"]] == [["Neg"]]
     assert "interrupted" in out
-    assert b"starting" in os.read(terminal, 1 << 16)  # the progress bar
+    assert b"loading the model" in os.read(terminal, 1 << 16)  # the progress bar
     os.close(terminal), os.close(screen)
     with pytest.raises(ProcessLookupError):
         os.kill(int(Path("pid").read_text()), 0)
