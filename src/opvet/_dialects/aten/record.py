@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..._errors import InvalidProgram, Unclaimed
 from ..._program import GRADIENT, Arg, Node, Program, Ref, Tensor
+from ...guard._dispatch import _hide_from_dynamo
 from . import groups, kernels
 from .arrays import flatten, from_numpy, is_representable, lay_out, snapshot, storage_of, tensors_in
 from .interpreter import differentiated
@@ -267,6 +268,10 @@ class _Recorder(TorchDispatchMode):
         inputs = {name: inputs[name] for name in sorted(inputs, key=self._places.__getitem__) if name in read}
         program = Program("aten", inputs, _named(nodes), tuple(places))
         return Recording(program, tuple(places.values()), dict(self.frozen))
+
+
+# What `_should_skip_dynamo` would see to, without the import: a compiled model must not trace the recorder.
+_hide_from_dynamo(_Recorder.__torch_dispatch__)
 
 
 def without_defaults(declared: Signature, args: Mapping[str, Arg]) -> dict[str, Arg]:
