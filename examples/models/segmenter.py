@@ -34,7 +34,7 @@ inputs = (
     torch.randn(1, WIDTH, 10, 14),
     torch.arange(8, dtype=torch.int32),
     torch.full((8,), 0.8),
-    torch.zeros(1, 32, PROMPTS),
+    torch.randn(1, 32, PROMPTS),
 )
 
 if __name__ == "__main__":

@@ -44,8 +44,10 @@ def test_cases_that_differ_only_in_fed_values_share_the_graph_of_a_pack():
     rounds = in_rounds(built, lambda program: program)
     assert len(rounds) == ROUNDS and {program for each in rounds for program in each} == set(built)
     for first, other in zip(rounds[0], rounds[-1], strict=True):
-        assert first.nodes == other.nodes and first.inputs["w"].shape == other.inputs["w"].shape
-        assert first.inputs["w"] is other.inputs["w"] or not first.inputs["w"].constant
+        assert first.nodes == other.nodes
+        for name, tensor in first.inputs.items():
+            assert (tensor.shape, tensor.dtype) == (other.inputs[name].shape, other.inputs[name].dtype)
+            assert tensor is other.inputs[name] or not tensor.constant
 
 
 def test_a_case_keeps_its_options_when_it_is_stored():

@@ -147,7 +147,7 @@ def export(case: Mapping[str, Any], tensors: Sequence[torch.Tensor]) -> Exported
 def _export_source(case: Mapping[str, Any], tensors: Sequence[torch.Tensor]) -> Exported:
     module = _Case(case, tensors)
     fed = [place for place, entry in enumerate(case["inputs"]) if not is_constant(entry)]
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     for place in fed:
         # The bound lies above the extent, so that the runtime has to resize.
         if axes := case["inputs"][place].get("dynamic"):
