@@ -26,6 +26,7 @@ LANES = 120
 _MOST_IDLE = 20_000  # places in a row that gave nothing to check, before the plan counts as spent
 _IDLE_AN_INVALID_CASE = 10  # as the reference has to run to tell
 _PLACES_A_SOURCE = 10**10
+_MOST_VARIANTS = 16
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,11 @@ def places(plan: Plan, counted: bool) -> Iterator[tuple[int, Case]]:
             place = number
             yield case
 
-    for case in plan.fit(interleaved()):  # which takes one case at a time
-        yield place, case
+    last, variant = -1, 0
+    for case in plan.fit(interleaved()):  # which takes one case at a time, and may make a few of it
+        variant = variant + 1 if place == last >= 0 else 0
+        last = place
+        yield place + variant * (_PLACES_A_SOURCE // _MOST_VARIANTS), case
 
 
 def _lane(place: int) -> int:
