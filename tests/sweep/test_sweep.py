@@ -38,7 +38,7 @@ def test_two_faults_of_one_operator_give_one_finding_each(tmp_path):
         assert sum(words in trigger for trigger in found) == 1
         assert not any(words in trigger for trigger in stock)
     assert report.exit_status == 1
-    assert report.details["coverage"]["skipped"]["within a finding's trigger"] > 0
+    assert sum(report.counts.values()) == 250 and not report.details["coverage"]["skipped"]
 
 
 def test_the_families_meet_every_founding_fault_of_these_operators_and_accuse_no_stock_kernel(tmp_path):
