@@ -19,12 +19,12 @@ def in_rounds(members: Sequence[T], program_of: Callable[[T], Program]) -> list[
     """Packs that all compile alike, and hold every member. A graph that has run out repeats its last."""
     alike: dict[Hashable, list[T]] = {}
     for member in members:
-        alike.setdefault(_graph(program_of(member)), []).append(member)
+        alike.setdefault(graph_of(program_of(member)), []).append(member)
     count = max(map(len, alike.values()), default=0)
     return [[same[min(turn, len(same) - 1)] for same in alike.values()] for turn in range(count)]
 
 
-def _graph(program: Program) -> Hashable:
+def graph_of(program: Program) -> Hashable:
     nodes = repr([(node.op, node.variant, node.args, node.outputs) for node in program.nodes])
     return nodes, program.outputs, tuple((name, _form(tensor)) for name, tensor in program.inputs.items())
 
