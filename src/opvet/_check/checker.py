@@ -15,10 +15,10 @@ import numpy as np
 from .._backends import BackendSpec, Description, Died, Hung, Worker
 from .._dialects import Evaluation, dialect
 from .._errors import InvalidProgram, Unclaimed, UsageError
-from .._judge import Outcome, Verdict
+from .._judge import Outcome, Symptom, Verdict
 from .._judge.giant import Tiling, judge_giant
 from .._program import Program, dtypes, giant
-from .._program.rounds import ROUNDS, in_rounds
+from .._program.rounds import ROUNDS, graph_of, in_rounds
 from .packs import check_pack
 from .replies import outcome_of, spoils_process
 
@@ -156,14 +156,21 @@ class Checker:
                 alike = (*sorted(program.opsets.items()), *sorted(program.options.items()))
                 # A pack is judged in one precision.
                 groups.setdefault((alike, _is_half_quantised(program)), []).append((index, expected))
+        lowers = self.backend.lowers  # such a backend keeps what it has lowered
         for group in groups.values():
-            lowers = self.backend.lowers  # such a backend keeps what it has lowered
             for members in in_rounds(group, lambda member: programs[member[0]]) if lowers else [group]:
                 outcomes.update(check_pack(partial(self._run, settings={}), programs, members))
+                if not self.history:  # the process died, as it would in every round
+                    break
+        fatal = set()
         for index, program in enumerate(programs):
-            if index not in outcomes:
+            if index not in outcomes and fatal and graph_of(program) in fatal:
+                outcomes[index] = Outcome(Verdict.UNDECIDED, "not run: its graph has just killed the process")
+            elif index not in outcomes:
                 try:
-                    outcomes[index] = self.check(program)
+                    outcomes[index] = outcome = self.check(program)
+                    if lowers and outcome.symptom is Symptom.DIED:
+                        fatal.add(graph_of(program))
                 except InvalidProgram:
                     outcomes[index] = None
         return [outcomes[index] for index in range(len(programs))]
