@@ -81,8 +81,9 @@ def _opening(subjects: Sequence[_Subject]) -> Iterator[_Priced]:
     looks = []
     for subject in subjects:
         dice, operator = subject.dice("opening"), subject.form.operator
-        for turn, aim in enumerate(first_looks(subject.form, subject.dtypes[0], dice)):
-            looks.append((turn + (seen[operator] > 0), subject, aim, dice))
+        aims = first_looks(subject.form, subject.dtypes[0], dice)
+        for aim in aims:
+            looks.append(((aim is aims[-1] and len(aims) > 1) + (seen[operator] > 0), subject, aim, dice))
         seen[operator] += 1
     for _, subject, aim, dice in sorted(looks, key=lambda look: look[0]):
         if priced := _priced(subject, aim, Kind.VALUES if aim.value_class else Kind.REMAINDER, dice):
