@@ -35,7 +35,7 @@ def runs(skipping, outcome, count=80):
 def test_a_trigger_that_holds_is_mostly_skipped():
     casebook, skipping = knowing()
     assert 0 < len(runs(skipping, WRONG)) < 20
-    assert not casebook.findings[0].trigger.loose
+    assert not casebook.findings[0].notes
 
 
 def test_a_trigger_whose_cases_pass_is_called_too_wide_and_skips_no_more():
@@ -43,7 +43,8 @@ def test_a_trigger_whose_cases_pass_is_called_too_wide_and_skips_no_more():
     assert len(runs(skipping, Outcome(Verdict.OK))) == 80
     (finding,) = casebook.findings
     assert "too wide" in finding.notes[-1]
-    assert Trigger.from_json(finding.trigger.to_json()).loose
+    casebook.add(negation(9), WRONG)
+    assert not casebook.pending
 
 
 def test_a_trigger_that_ends_the_process_is_never_spot_checked():

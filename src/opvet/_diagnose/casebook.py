@@ -35,6 +35,7 @@ class Casebook:
         self._on_host = on_host  # the backend runs the same CPU kernels as this process
         self.avoided: Sequence[Trigger] = ()  # of faults that are filed elsewhere; shrinking stays clear
         self.diagnosis: Callable[..., Diagnosis] = Diagnosis  # a sweep journals it, or has it done elsewhere
+        self.too_wide: set[str] = set()  # ids of the findings whose triggers cover no case
         self._on_change = on_change
         self._lock = threading.RLock()
         self._diagnosed: dict[str, Finding] = {}
@@ -68,7 +69,7 @@ class Casebook:
     def covering(self, program: Program) -> Finding | None:
         """The finding whose trigger a Program meets. A loose or `imprecise` one may hide others: not it."""
         with self._lock:
-            findings = list(self._diagnosed.values())
+            findings = [each for each in self._diagnosed.values() if each.id not in self.too_wide]
         serious = (finding for finding in findings if finding.verdict is not Verdict.IMPRECISE)
         return next((each for each in serious if each.trigger and meets(each.trigger.firm, program)), None)
 

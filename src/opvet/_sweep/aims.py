@@ -29,7 +29,7 @@ REMAINDERS = tuple(
 # One case past a limit meets every fault of "this extent or more", so those come before the limit itself.
 SHORT_LIMITS = (4097, 1025, 2049, 1024, 2048, 1023, 2047, 4096, 8193, 16385)
 LONG_LIMITS = (65537, 65536, 32769, 32768, 65535, 32767, 131073)
-_MUCH_USED = 5  # a weight
+MUCH_USED = 5  # a weight
 _OF_OPERANDS = ("broadcast", "other_dtype")
 _PRODUCTS = (2**16, 2**20, 2**22, 2**24)
 
@@ -74,9 +74,14 @@ def first_looks(form: Form, dtype: str, dice: random.Random) -> list[Aim]:
     settings = ({role: dice.randint(17, 39)}, {**_whole_operands(form), role: dice.randint(40, 90)})
     operand = _first_operands(form)
     looks = [Aim(own, dtype, name, operand) for own, name in zip(settings, classes, strict=False)]
-    if form.weight >= _MUCH_USED and form.data.first and not form.data.sums:
+    if form.weight < MUCH_USED:
+        return looks
+    defaults = {name: values[0] for name, values in form.attributes.items()}
+    # A window's size selects the kernel: the usual ones have their own, and the rest share a general one.
+    for window in form.attributes.get("kernel", ())[1:4]:
+        looks.insert(-1, Aim({**defaults, "kernel": window, role: dice.randint(5, 11)}, dtype))
+    if form.data.first and not form.data.sums:
         # Short of one workgroup, some lanes have no element at all.
-        defaults = {name: values[0] for name, values in form.attributes.items()}
         looks.insert(1, Aim({**defaults, role: dice.randint(5, 11)}, dtype, classes[0], operand))
     return looks
 

@@ -11,7 +11,7 @@ from functools import cache, partial
 from itertools import count
 
 from .._program import Program
-from .aims import LANES, Aim, Lane, first_looks
+from .aims import LANES, MUCH_USED, Aim, Lane, first_looks
 from .case import Case, Kind, Selection, Source
 from .draft import Draft, Point
 from .form import Family, Form
@@ -82,8 +82,9 @@ def _opening(subjects: Sequence[_Subject]) -> Iterator[_Priced]:
     for subject in subjects:
         dice, operator = subject.dice("opening"), subject.form.operator
         aims = first_looks(subject.form, subject.dtypes[0], dice)
+        later = seen[operator] > 0 and subject.form.weight < MUCH_USED
         for aim in aims:
-            looks.append(((aim is aims[-1] and len(aims) > 1) + (seen[operator] > 0), subject, aim, dice))
+            looks.append(((aim is aims[-1] and len(aims) > 1) + later, subject, aim, dice))
         seen[operator] += 1
     for _, subject, aim, dice in sorted(looks, key=lambda look: look[0]):
         if priced := _priced(subject, aim, Kind.VALUES if aim.value_class else Kind.REMAINDER, dice):

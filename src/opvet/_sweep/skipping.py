@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 from collections import Counter
-from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from .._diagnose.casebook import Casebook
@@ -58,11 +57,11 @@ class Skipping:
 
 
 def loosen(casebook: Casebook, name: str, note: str) -> None:
-    """Have nothing more skipped for a finding's trigger."""
+    """Have nothing more skipped for a finding's trigger. Cases that fail within it still join the finding."""
     finding = next((each for each in casebook.findings if each.id == name), None)
-    if finding and finding.trigger and finding.trigger.firm:
-        first, *others = (replace(way, loose=True) for way in finding.trigger.ways)
-        casebook.amend(name, trigger=replace(first, others=tuple(others)), notes=(*finding.notes, note))
+    if finding and name not in casebook.too_wide:
+        casebook.too_wide.add(name)
+        casebook.amend(name, notes=(*finding.notes, note))
 
 
 def _in_whole_tiles(program: Program, trigger: Trigger) -> Program | None:
