@@ -78,8 +78,9 @@ def first_looks(form: Form, dtype: str, dice: random.Random) -> list[Aim]:
         return looks
     defaults = {name: values[0] for name, values in form.attributes.items()}
     # A window's size selects the kernel: the usual ones have their own, and the rest share a general one.
+    single = {"batch": 1} if "batch" in form.roles else {}  # some delegates take no other
     for window in form.attributes.get("kernel", ())[1:4]:
-        looks.insert(-1, Aim({**defaults, "kernel": window, role: dice.randint(5, 11)}, dtype))
+        looks.insert(-1, Aim({**defaults, **single, "kernel": window, role: dice.randint(5, 11)}, dtype))
     if form.data.first and not form.data.sums:
         # Short of one workgroup, some lanes have no element at all.
         looks.insert(1, Aim({**defaults, role: dice.randint(5, 11)}, dtype, classes[0], operand))
