@@ -162,7 +162,7 @@ class Checker:
                 outcomes.update(check_pack(partial(self._run, settings={}), programs, members))
                 if not self.history:  # the process died, as it would in every round
                     break
-        fatal = set()
+        fatal: set[object] = set()
         for index, program in enumerate(programs):
             if index not in outcomes and fatal and graph_of(program) in fatal:
                 outcomes[index] = Outcome(Verdict.UNDECIDED, "not run: its graph has just killed the process")
