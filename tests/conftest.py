@@ -1,4 +1,8 @@
+import sys
+
 import pytest
+
+from opvet._cli import main
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -7,3 +11,16 @@ def private_state(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs opvet in this process, and gives its exit status, output and error output."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["opvet", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, *capsys.readouterr()
+
+    return run

@@ -1,4 +1,3 @@
-import sys
 from pathlib import Path
 
 import onnx
@@ -7,7 +6,6 @@ import pytest
 from onnx import helper
 
 import opvet
-from opvet._cli import main
 
 TWO_FAULTS = ("ort_conv_channels_wrap", "ort_conv_unequal_padding")
 
@@ -15,19 +13,6 @@ TWO_FAULTS = ("ort_conv_channels_wrap", "ort_conv_unequal_padding")
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs opvet in this process, and gives its exit status, output and error output."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["opvet", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,6 @@ from onnx import helper
 
 import opvet
 from opvet._backends import Worker
-from opvet._cli import main
 
 FAULTY = Path(__file__).parents[1] / "report" / "faulty_runtime.py"
 OPVET = [sys.executable, "-m", "opvet"]
@@ -43,19 +42,6 @@ def report_in(folder):
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("OPVET_TRACEBACK", raising=False)
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs opvet in this process, and gives its exit status, output and error output."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["opvet", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture(scope="module")
