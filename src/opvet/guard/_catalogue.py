@@ -64,6 +64,5 @@ CATALOGUE: tuple[Guard, ...] = (
         when=lambda input: input.numel() >= 2**32,
         remedy=remedies.split,
         source="opvet sweep -b torch:cuda --giant",
-        confirmed_on="NVIDIA H200, PyTorch 2.11",
     ),
 )
