@@ -181,18 +181,29 @@ def test_a_fault_that_needs_later_values_is_met_by_a_sample(watching):
     assert verdicts(messages)["cos"] == {"ok", "wrong"}
 
 
-def test_it_steps_aside_from_a_stream_of_tiny_calls_and_comes_back(watching, monkeypatch):
+def is_in():
+    torch.ones(2).abs()
+    return torch._C._dispatch_tls_is_dispatch_key_included(tap._KEY)
+
+
+@pytest.fixture
+def no_free_calls(monkeypatch):
     monkeypatch.setattr(pace, "_FREE_CALLS", 0)
-    x = torch.ones(2)
+    torch.compiler.reset()  # an earlier test may have compiled something
 
-    def is_in():
-        x.abs()
-        return torch._C._dispatch_tls_is_dispatch_key_included(tap._KEY)
 
+def test_it_stays_in_once_something_is_compiled(watching, no_free_calls):
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+    with watching() as messages:
+        assert all(is_in() for _ in range(20_000))
+    assert verdicts(messages)["abs"] == {"ok"}
+
+
+def test_it_steps_aside_from_a_stream_of_tiny_calls_and_comes_back(watching, no_free_calls):
     with watching() as messages:
         with torch.inference_mode():
             assert not all(is_in() for _ in range(100_000))
         assert any(time.sleep(0.01) or is_in() for _ in range(6000))
-        x.lgamma()
+        torch.ones(2).lgamma()
     assert verdicts(messages)["lgamma"] == {"ok"} and messages[-1]["totals"]["aside"] > 0
     assert not is_in()
