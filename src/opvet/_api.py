@@ -101,12 +101,13 @@ def replay(
 
     `backend` and `options` default to the stored ones. `python` and `preload` never do: they are code.
     """
-    from ._run import replay as replaying
+    from ._run.replay import replay as run
+    from ._run.saved import load_saved
 
-    saved = replaying.load(Path(finding))
+    saved = load_saved(Path(finding))
     backend = backend or saved.target.name
     settings = _settings(backend, python, preload, options, strict, out, time, 0, 1, known, write_known)
-    return replaying.replay(saved, settings)
+    return run(saved, settings)
 
 
 def assert_matches(

@@ -27,9 +27,9 @@ from opvet._dialects import dialect
 from opvet._dialects.aten.record import record
 from opvet._judge import Verdict
 from opvet._remedy.partition import operators_to_keep
-from opvet._run import delegation
 from opvet._run.repair import repair
 from opvet._run.session import Settings
+from opvet._run.verify import delegation
 
 installed = pytest.mark.skipif(not find_spec("executorch"), reason="ExecuTorch is not installed")
 posix = pytest.mark.skipif(os.name != "posix", reason="it needs sh, tar and base64")

@@ -14,8 +14,8 @@ import opvet
 from opvet._backends import BackendSpec
 from opvet._finding import Releases
 from opvet._fleet.bisection import faulty_range
-from opvet._run import replay
 from opvet._run.bisect import bisect
+from opvet._run.saved import load_saved
 from opvet._run.session import Settings
 
 FROZEN = Path(__file__).parents[1] / "report" / "frozen"  # its one finding: Neg leaves its input unchanged
@@ -84,20 +84,20 @@ def run(tmp_path, monkeypatch):
 
 def bisected(run, package="plug_in", within="", preloads=("plug_in",)):
     settings = Settings(BackendSpec.parse("onnxruntime", preloads=preloads), out=run.with_name("bisected"))
-    return bisect(replay.load(run), package, within, settings)
+    return bisect(load_saved(run), package, within, settings)
 
 
 def test_the_range_is_named_past_skipped_releases_and_stored(run):
     report = bisected(run)
     assert report.exit_status == 0
-    assert replay.load(run).findings[0].releases == Releases("plug-in", "1.2", "1.2", "1.1", "1.10")
-    assert replay.load(report.folder).findings[0].releases.specifier == ">=1.1,<1.10"
+    assert load_saved(run).findings[0].releases == Releases("plug-in", "1.2", "1.2", "1.1", "1.10")
+    assert load_saved(report.folder).findings[0].releases.specifier == ">=1.1,<1.10"
     tried = {row["release"]: row for row in report.details["bisected"][0]["tried"]}
     assert [row["result"] for row in tried.values()] == ["passes", "skipped", "fails", "skipped", "passes"]
     assert "unsupported" in tried["1.1"]["reason"] and "does not install" in tried["1.9"]["reason"]
 
     opvet.replay(run, python=tried["1.2"]["python"], preload="plug_in", out=run.with_name("again"))
-    assert replay.load(run.with_name("again")).findings[0].releases.fixed_in == "1.10"
+    assert load_saved(run.with_name("again")).findings[0].releases.fixed_in == "1.10"
 
     for wheel in run.with_name("wheels").iterdir():
         wheel.write_text("")  # still listed, but only the cache can supply it
@@ -130,7 +130,7 @@ def test_a_generated_guard_carries_the_range():
     from opvet._report.target import Target
 
     call = Program("aten", {"x": Tensor.of([1.0])}, (Node("aten.neg", {"self": Ref("x")}, ("y",)),), ("y",))
-    finding = replace(replay.load(FROZEN).findings[0], releases=Releases("torch", "2.3", "2.4", "2.2", "2.5"))
+    finding = replace(load_saved(FROZEN).findings[0], releases=Releases("torch", "2.3", "2.4", "2.2", "2.5"))
     plan = Plan(FaultyKernel(finding, Trigger.of(call), call, finding.outcome), LAST_RESORT, [call], None, "")
     source = guards_source([("neg", plan)], Target("torch:cpu", {"torch": "2.3"}), standalone=False)
     names = {}

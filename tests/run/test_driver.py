@@ -17,9 +17,9 @@ from opvet._dialects.onnx.conversion import converted
 from opvet._errors import UsageError
 from opvet._judge import Outcome, Verdict
 from opvet._run import models
-from opvet._run.figures import figures
 from opvet._run.session import Settings
 from opvet._run.verify import verify
+from opvet._run.verify.figures import figures
 
 PROGRAM = Path(__file__).parents[2] / "examples" / "models" / "unequal_padding.py"
 LAYER = """g (float[batch, 2] x, int64[batch] mask, float[2] shift) => (float[batch, 2] y)

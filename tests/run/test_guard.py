@@ -15,9 +15,9 @@ import opvet
 from opvet._backends import BackendSpec
 from opvet._program import Node, Program, Ref, Tensor, giant
 from opvet._run import guard as guarding
-from opvet._run import replay
-from opvet._run.own_code import with_own_code
 from opvet._run.repair import repair
+from opvet._run.saved import load_saved
+from opvet._run.saved.backend import with_own_code
 from opvet._run.session import Session, Settings
 
 # Runs the model on the stock kernels, and then again after each import.
@@ -58,7 +58,7 @@ past_a_limit.install()
 
 def guard(run, output, backend="torch:cpu", **spec):
     settings = Settings(BackendSpec.parse(backend, **spec), out=output.with_suffix(".run"))
-    return guarding.guard(replay.load(run), output, settings)
+    return guarding.guard(load_saved(run), output, settings)
 
 
 def test_the_six_fault_model_is_right_after_verify_guard_and_one_import(tmp_path):
@@ -120,7 +120,7 @@ def test_a_strangers_preload_is_not_run(giant_run, tmp_path, monkeypatch):
 
 
 def test_a_preload_swapped_into_ones_own_run_is_not_trusted(giant_run):
-    stored = replay.load(giant_run[0]).target
+    stored = load_saved(giant_run[0]).target
     backend = BackendSpec.parse("torch:cpu")
     assert with_own_code(backend, stored).preloads == stored.preloads
     assert with_own_code(backend, replace(stored, preloads=("this",))).preloads == ()

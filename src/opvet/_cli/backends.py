@@ -40,7 +40,7 @@ def backends(
         if backend not in (None, check):
             raise UsageError(f"--check {check} names the backend already. Leave out --backend.")
         raise typer.Exit(_check(BackendSpec.parse(check, python, preload or (), options)))
-    from .._run.survey import survey
+    from .._run.backends import survey
     from .terminal import print_backends
 
     names = [backend] if backend else backend_names()

@@ -103,7 +103,7 @@ class Case:
             return None
         from .._run.known.reach import is_met
         from .._run.known.reading import load
-        from .._run.replay import load as load_saved
+        from .._run.saved import load_saved
 
         (saved,) = load_saved(self._job.finding).findings
         wanted = "failing" if report.findings else "fixed"

@@ -23,9 +23,9 @@ from .._report.record import Report
 from .._report.stored import FINDING_FILE, save_releases
 from .._report.target import Target
 from .._report.text import counted
-from .again import run_again
-from .own_code import with_own_code
-from .replay import Saved, as_stored, refuse_to_replace, require_dialect
+from .saved import Saved, refuse_to_replace, require_dialect
+from .saved.again import run_again
+from .saved.backend import as_stored, with_own_code
 from .session import Session, Settings
 
 _OLD_NUMPY = "numpy<2"  # wheels from before mid-2024 break on NumPy 2, and most do not say so to pip

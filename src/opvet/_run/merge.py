@@ -22,11 +22,10 @@ from .._report.target import Target
 from .._report.text import counted
 from .._sweep.deal import Shard
 from .._sweep.timetable import Timetable
-from .ledger import Ledger
-from .own_code import with_own_code
-from .refiling import Refiling, steering
-from .replay import as_stored
+from .saved.backend import as_stored, with_own_code
 from .session import Session, Settings
+from .sweep.ledger import Ledger
+from .sweep.refiling import Refiling, steering
 
 
 def merge(runs: Sequence[Path], settings: Settings) -> Report:

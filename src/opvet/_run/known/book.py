@@ -21,7 +21,7 @@ from ..._judge import Outcome, Symptom, Verdict
 from ..._program import Program, store
 from ..._report.caselog import CASES_FILE, CaseLog, logged, text_of
 from ..._report.target import Target
-from ..again import run_again
+from ..saved.again import run_again
 from . import reach
 from .account import Account, Case, as_finding
 from .entry import Entry

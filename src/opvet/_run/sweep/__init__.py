@@ -10,27 +10,28 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from .._backends import Description, Worker
-from .._check import Checker, OutOfTime
-from .._errors import UsageError
-from .._fleet.journal import Contents, Ending, Fault, Journal
-from .._fleet.terms import Terms
-from .._judge import Outcome, Symptom
-from .._program import Program
-from .._report.record import Report
-from .._report.target import Target
-from .._sweep.backoff import Backoff
-from .._sweep.case import Case
-from .._sweep.deal import Deal, Shard
-from .._sweep.names import dtypes_named
-from .._sweep.plan import Plan, Request, plan
-from .._sweep.skipping import Skipping
-from .._sweep.timetable import Timetable
-from . import models, resume, stations
+from ..._backends import Description, Worker
+from ..._check import Checker, OutOfTime
+from ..._errors import UsageError
+from ..._fleet.journal import Contents, Ending, Fault, Journal
+from ..._fleet.terms import Terms
+from ..._judge import Outcome, Symptom
+from ..._program import Program
+from ..._report.record import Report
+from ..._report.target import Target
+from ..._sweep.backoff import Backoff
+from ..._sweep.case import Case
+from ..._sweep.deal import Deal, Shard
+from ..._sweep.names import dtypes_named
+from ..._sweep.plan import Plan, Request, plan
+from ..._sweep.skipping import Skipping
+from ..._sweep.timetable import Timetable
+from .. import models
+from ..session import Session, Settings
+from . import resume, stations
 from .docket import Docket
 from .ledger import Checked, Ledger
 from .refiling import Refiling
-from .session import Session, Settings
 
 _SECONDS = 60.0
 _MOST_PACKED_ELEMENTS = 1 << 20

@@ -12,19 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from .._backends import BackendSpec, Worker
-from .._check import Checker, OutOfTime
-from .._diagnose.switches import find_switch
-from .._dialects import Model, Trait, dialect
-from .._errors import InvalidProgram, Unclaimed, UsageError
-from .._finding import Finding
-from .._judge import Outcome, Verdict
-from .._locate import Search, Site, reaches_output
-from .._locate.profile import profile
-from .._program import GRADIENT, Program
-from .._report.record import Report
-from . import delegation, driver, models
-from .session import Session, Settings
+from ..._backends import BackendSpec, Worker
+from ..._check import Checker, OutOfTime
+from ..._diagnose.switches import find_switch
+from ..._dialects import Model, Trait, dialect
+from ..._errors import InvalidProgram, Unclaimed, UsageError
+from ..._finding import Finding
+from ..._judge import Outcome, Verdict
+from ..._locate import Search, Site, reaches_output
+from ..._locate.profile import profile
+from ..._program import GRADIENT, Program
+from ..._report.record import Report
+from .. import models
+from ..session import Session, Settings
+from . import delegation, driver
 
 _DIAGNOSIS_SECONDS = 240.0  # for one finding, when the command has no budget
 _MARGINAL_SECONDS = 3.0  # for all marginal findings together, at least

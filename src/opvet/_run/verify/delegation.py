@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 
-from .._check import Checker
-from .._dialects import dialect
-from .._judge import Outcome
-from .._program import Program
-from .session import Session
+from ..._check import Checker
+from ..._dialects import dialect
+from ..._judge import Outcome
+from ..._program import Program
+from ..session import Session
 
 _LISTED = 6
 

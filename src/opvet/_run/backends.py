@@ -1,4 +1,4 @@
-"""Which backends start."""
+"""`backends`: which of them start."""
 
 from __future__ import annotations
 

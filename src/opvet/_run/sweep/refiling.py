@@ -6,13 +6,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from .._diagnose.casebook import Casebook
-from .._diagnose.identity import accounts_for, leaves, meets, unlike, widened
-from .._diagnose.spellings import family_of
-from .._fleet.journal import JOURNAL_FILE, Contents, Diagnosed, Fault, program_of
-from .._judge import Outcome
-from .._program import Program, store
-from .._sweep.skipping import loosen
+from ..._diagnose.casebook import Casebook
+from ..._diagnose.identity import accounts_for, leaves, meets, unlike, widened
+from ..._diagnose.spellings import family_of
+from ..._fleet.journal import JOURNAL_FILE, Contents, Diagnosed, Fault, program_of
+from ..._judge import Outcome
+from ..._program import Program, store
+from ..._sweep.skipping import loosen
 
 
 def steering(casebook: Casebook, program: Program) -> tuple[str, ...]:

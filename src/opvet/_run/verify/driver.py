@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .._dialects import Model
-from .._errors import InvalidProgram, UsageError
-from .._judge import Outcome, Verdict
-from .._program import Program
-from .._report.issue import DRIVER_FILE
+from ..._dialects import Model
+from ..._errors import InvalidProgram, UsageError
+from ..._judge import Outcome, Verdict
+from ..._program import Program
+from ..._report.issue import DRIVER_FILE
+from ..models import MigraphxModel
+from ..session import Session
 from . import figures
-from .models import MigraphxModel
-from .session import Session
 
 
 def prepared(session: Session, model: Model, conversions: tuple[str, ...]) -> Model:
@@ -22,7 +22,7 @@ def prepared(session: Session, model: Model, conversions: tuple[str, ...]) -> Mo
             model = replace(model, original=model.native)
     if not conversions:
         return model
-    from .._dialects.onnx.conversion import converted
+    from ..._dialects.onnx.conversion import converted
 
     def accepts(program: Program) -> bool:
         return session.checker.check(program).verdict is not Verdict.UNSUPPORTED
@@ -39,7 +39,7 @@ def conclude(session: Session, model: Model, whole: Outcome) -> None:
         session.details["model"]["outputs"] = [each.stored() for each in found]
         session.summary.append(figures.line(found))
     if isinstance(model, MigraphxModel):
-        from .._dialects.onnx.migraphx.source import program_source
+        from ..._dialects.onnx.migraphx.source import program_source
 
         for finding in session.casebook.findings:
             source = program_source(finding.program)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._judge import Outcome
-from .._program import dtypes
+from ..._judge import Outcome
+from ..._program import dtypes
 
 
 @dataclass(frozen=True)

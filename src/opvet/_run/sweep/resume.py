@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from .._backends import BackendSpec
-from .._errors import UsageError
-from .._fleet import journal
-from .._fleet.journal import JOURNAL_FILE, Contents
-from .._fleet.terms import Terms
-from .._report import seal
-from .._report.folder import REPORT_FILE, finding_folders
-from .._sweep.deal import Shard
-from .._sweep.plan import Request
-from .session import Settings
+from ..._backends import BackendSpec
+from ..._errors import UsageError
+from ..._fleet import journal
+from ..._fleet.journal import JOURNAL_FILE, Contents
+from ..._fleet.terms import Terms
+from ..._report import seal
+from ..._report.folder import REPORT_FILE, finding_folders
+from ..._sweep.deal import Shard
+from ..._sweep.plan import Request
+from ..session import Settings
 
 
 def earlier_run(out: Path | None) -> Contents | None:

@@ -9,15 +9,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._finding import Finding
-from .._fleet.journal import Diagnosed, Fault, Journal, Result
-from .._judge import Outcome
-from .._program import Program, Recipe, store
-from .._report.seen import anonymous
-from .._sweep.case import Case
-from .._sweep.coverage import Coverage
-from .session import Session
-from .tally import statements
+from ..._finding import Finding
+from ..._fleet.journal import Diagnosed, Fault, Journal, Result
+from ..._judge import Outcome
+from ..._program import Program, Recipe, store
+from ..._report.seen import anonymous
+from ..._sweep.case import Case
+from ..._sweep.coverage import Coverage
+from ..session import Session
+from ..tally import statements
 
 _NO_CASE = Result()
 _MOST_LITERALS = 1 << 16  # in one input of a faulty case

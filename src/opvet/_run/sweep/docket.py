@@ -10,15 +10,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from .._check import Checker
-from .._finding import Finding
-from .._fleet.journal import Diagnosed, Fault
-from .._judge import Outcome
-from .._program import Program
-from .._sweep.timetable import Timetable
+from ..._check import Checker
+from ..._finding import Finding
+from ..._fleet.journal import Diagnosed, Fault
+from ..._judge import Outcome
+from ..._program import Program
+from ..._sweep.timetable import Timetable
+from ..session import Session
 from .ledger import Ledger
 from .refiling import Refiling, steering
-from .session import Session
 
 
 class Docket:

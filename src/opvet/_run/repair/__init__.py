@@ -12,26 +12,26 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
 
-from .._backends import Died, Hung
-from .._check import OutOfTime
-from .._dialects import Model, dialect
-from .._errors import UsageError
-from .._finding import Finding
-from .._judge import Outcome, Verdict
-from .._locate import Search, Site
-from .._program import Program
-from .._program.cut import Trace
-from .._remedy.partition import operators_to_keep
-from .._remedy.search import Remedy
-from .._remedy.sites import Clinic
-from .._report.record import Report
-from .._report.text import counted
-from . import models
-from .models.files import check_readable
-from .session import Session, Settings
-from .verify import examine
+from ..._backends import Died, Hung
+from ..._check import OutOfTime
+from ..._dialects import Model, dialect
+from ..._errors import UsageError
+from ..._finding import Finding
+from ..._judge import Outcome, Verdict
+from ..._locate import Search, Site
+from ..._program import Program
+from ..._program.cut import Trace
+from ..._remedy.partition import operators_to_keep
+from ..._remedy.search import Remedy
+from ..._remedy.sites import Clinic
+from ..._report.record import Report
+from ..._report.text import counted
+from .. import models
+from ..models.files import check_readable
+from ..session import Session, Settings
+from ..verify import examine
 
-_EDITORS = {".onnx": ".._remedy.onnx.editor", ".pt2": ".._remedy.aten.editor"}  # modules of an `Editor`
+_EDITORS = {".onnx": "..._remedy.onnx.editor", ".pt2": "..._remedy.aten.editor"}
 _ROUNDS = 4  # a rewrite may uncover a fault, or meet one together with its neighbours
 _SEARCH_SECONDS = 300.0  # for one place
 _FEW_NODES = 12

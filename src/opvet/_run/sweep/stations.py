@@ -9,16 +9,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from .._backends import BackendSpec, Description, Worker
-from .._check import Checker, OutOfTime
-from .._finding import Finding
-from .._fleet.cluster import Cluster, Vacant, connected
-from .._fleet.local import Processes
-from .._fleet.station import Call, Unanswered
-from .._judge import Outcome, Verdict
-from .._program import Program
-from .._report.text import counted
-from .session import Session
+from ..._backends import BackendSpec, Description, Worker
+from ..._check import Checker, OutOfTime
+from ..._finding import Finding
+from ..._fleet.cluster import Cluster, Vacant, connected
+from ..._fleet.local import Processes
+from ..._fleet.station import Call, Unanswered
+from ..._judge import Outcome, Verdict
+from ..._program import Program
+from ..._report.text import counted
+from ..session import Session
 
 _BATCH_SECONDS = 0.5  # long against a round trip, and short against what a kill may cost
 _MOST_BATCH = 128

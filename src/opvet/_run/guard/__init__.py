@@ -14,23 +14,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .. import guard as runtime
-from .._backends import Worker
-from .._check import Checker, OutOfTime
-from .._errors import UsageError
-from .._finding import Finding
-from .._judge import Outcome, Verdict
-from .._program import Program
-from .._remedy.aten import variants
-from .._remedy.aten.kernels import FaultyKernel, KernelSearch
-from .._remedy.aten.plans import Plan, plans_for
-from .._report.guards import COPY, FIRST_LINE, guards_source
-from .._report.record import Report
-from .._report.target import Target
-from .._report.text import counted
-from .own_code import with_own_code
-from .replay import Saved, as_stored, refuse_to_replace, run_again
-from .session import Session, Settings
+from ... import guard as runtime
+from ..._backends import Worker
+from ..._check import Checker, OutOfTime
+from ..._errors import UsageError
+from ..._finding import Finding
+from ..._judge import Outcome, Verdict
+from ..._program import Program
+from ..._remedy.aten import variants
+from ..._remedy.aten.kernels import FaultyKernel, KernelSearch
+from ..._remedy.aten.plans import Plan, plans_for
+from ..._report.guards import COPY, FIRST_LINE, guards_source
+from ..._report.record import Report
+from ..._report.target import Target
+from ..._report.text import counted
+from ..saved import Saved, refuse_to_replace
+from ..saved.again import run_again
+from ..saved.backend import as_stored, with_own_code
+from ..session import Session, Settings
 
 _SEARCH_SHARE = 0.7  # of a budget; the rest is for the proof
 _CHALLENGES = 3
