@@ -84,7 +84,7 @@ def test_values_outlive_a_change_of_the_generator(path, monkeypatch):
 
 
 def test_a_huge_tensor_is_stored_as_its_recipe(path):
-    store.save(replace(SIMPLE, inputs={"x": Tensor((1 << 33,), "float16", Recipe("signs", 2))}), path)
+    store.save(replace(SIMPLE, inputs={"x": Tensor((1 << 30,), "float16", Recipe("signs", 2))}), path)
     assert path.with_suffix(".npz").stat().st_size < 100
     assert store.load(path).inputs["x"].data == Recipe("signs", 2)
 
@@ -103,6 +103,9 @@ def test_a_huge_tensor_is_stored_as_its_recipe(path):
         ('"float32"', '"object"', "not an element type"),
         ('"values"', '"layout": {"offset": 1000000000000}, "values"', "more than"),
         ('"values"', '"layout": {"order": [3]}, "values"', "does not fit"),
+        ('"self"', '"().__class__"', "no operand's name"),
+        ('"values"', '"layout": {"offset": 10000000000}, "values"', "declare more than"),
+        ('"values"', '"recipe": {"kind": "permutation", "high": 1e15}, "values"', "shuffles more than"),
         ('"t0"', '"../t0"', "missing"),
         ('"ref": "x"}', '"ref": "x"}, "deep": ' + "[" * 50 + "]" * 50, "nested"),
     ],
@@ -113,6 +116,22 @@ def test_a_bad_field_is_refused_with_its_cause(path, old, new, message):
     path.write_text(text.replace(old, new))
     with pytest.raises(UsageError, match=message):
         store.load(path)
+
+
+def test_recipes_are_limited_together_with_those_of_earlier_calls():
+    large = replace(SIMPLE, inputs={"x": Tensor((1 << 30,), "float16")})
+    assert store.from_text(store.to_text(replace(large, earlier=(large,)))).earlier
+    with pytest.raises(ValueError, match="declare more than"):
+        store.from_text(store.to_text(replace(large, earlier=(large, large))))
+
+
+def test_an_array_in_a_text_serves_one_tensor_and_only_as_its_own_type():
+    entry, packed = json.loads(store.to_text(SIMPLE))
+    tensor = entry["inputs"]["x"]
+    with pytest.raises(KeyError, match="t0"):
+        store.from_text(json.dumps([entry | {"inputs": {"x": tensor, "again": tensor}}, packed]))
+    with pytest.raises(ValueError, match="not the int8"):
+        store.from_text(json.dumps([entry | {"inputs": {"x": tensor | {"dtype": "int8"}}}, packed]))
 
 
 def test_a_pickle_is_not_opened(path, tmp_path):

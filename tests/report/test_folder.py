@@ -20,6 +20,7 @@ from opvet._program import Blob, Node, Program, Ref, Tensor
 from opvet._program.trigger import Trigger
 from opvet._report.stored import load_finding, save_finding
 from opvet._report.target import Target
+from opvet._run.saved.backend import as_stored
 from opvet._run.session import Session, Settings
 
 FROZEN = Path(__file__).with_name("frozen")
@@ -254,6 +255,23 @@ def test_a_stored_program_may_not_reach_a_file(tmp_path):
             load_finding(tmp_path)
 
 
+def test_a_stored_program_may_not_load_compiled_code_in_any_branch(tmp_path):
+    import onnx
+
+    branch = onnx.GraphProto(node=[onnx.NodeProto(op_type="EPContext", domain="com.microsoft")])
+    blob = Blob(onnx.helper.make_attribute("else_branch", branch).SerializeToString())
+    for node in (Node("EPContext", {}, ("y",), "com.microsoft"), Node("If", {"else_branch": blob}, ("y",))):
+        save_finding(replace(finding(), program=replace(NEG, nodes=(node,))), Target("any"), tmp_path)
+        with pytest.raises(UsageError, match="compiled code"):
+            load_finding(tmp_path)
+
+
+def test_a_stored_option_may_not_name_a_program_to_run():
+    options = {"runner": "true", "runner_shell": "true", "force_fp16": "True"}
+    backend, notes = as_stored(BackendSpec("executorch"), Target("executorch:vulkan", options=options))
+    assert backend.options == {"force_fp16": "True"} and len(notes) == 2
+
+
 def test_the_first_format_can_still_be_replayed(tmp_path):
     run_folder = shutil.copytree(FROZEN, tmp_path / "frozen")
     [folder] = (run_folder / "findings").iterdir()
@@ -267,8 +285,9 @@ def test_the_first_format_can_still_be_replayed(tmp_path):
     assert frozen["findings"][0].keys() <= now["findings"][0].keys()
 
 
-def test_replay_does_not_build_inputs_that_exceed_the_machine(tmp_path):
-    huge = replace(NEG, inputs={"x": Tensor((1 << 18, 1 << 18), "float32")})
+def test_replay_does_not_build_inputs_that_exceed_the_machine(tmp_path, monkeypatch):
+    monkeypatch.setattr("opvet._run.saved.again._BYTES_AN_ELEMENT", 1 << 30)
+    huge = replace(NEG, inputs={"x": Tensor((1 << 25,), "float32")})
     save_finding(replace(finding(), program=huge), Target("onnxruntime"), tmp_path)
     report = opvet.replay(tmp_path, out=tmp_path / "again")
     assert report.exit_status == 3 and "more memory" in report.not_checked[0]["reason"]

@@ -21,8 +21,6 @@ from .._report.harmless import require_harmless
 
 T = TypeVar("T")
 
-_MOST_ELEMENTS = 1 << 31  # a few bytes of recipe can declare any size
-
 
 def encoded(value: Any, hint: Any = None) -> Any:
     """`hint` is the annotation that `decoded` will be given, if it is not the value's class."""
@@ -56,7 +54,9 @@ def _decoded(entry: Any, hint: Any) -> Any:
         return None
     kind, items = _parts(hint)
     if kind is Program:
-        return _checked(store.from_text(entry))
+        program = store.from_text(entry)
+        require_harmless(program)
+        return program
     if kind is Trigger:
         return Trigger.from_json(entry)
     if kind is np.ndarray:
@@ -85,13 +85,6 @@ def _hints(kind: Any) -> dict[str, Any]:
         return {}
     hints = get_type_hints(kind)
     return {field.name: hints[field.name] for field in fields(kind)}
-
-
-def _checked(program: Program) -> Program:
-    require_harmless(program)
-    if sum(tensor.tile.size for tensor in program.inputs.values()) > _MOST_ELEMENTS:
-        raise ValueError("a case in it is too large")
-    return program
 
 
 def _packed(array: np.ndarray) -> list[Any]:

@@ -154,9 +154,9 @@ def _axis_roles(node: Node) -> dict[str, str]:
 def evaluate_role(expression: str, arguments: Mapping[str, Any]) -> Any:
     """Raises LookupError if the call lacks what the expression reads."""
     try:
-        # The text comes from the tables above, never from a stored finding.
+        # The text is ours, but for the keys of operands, which `store` admits only if they are names.
         return eval(_compiled(expression), {"__builtins__": {"len": len, "max": max}}, arguments)
-    except (NameError, TypeError, AttributeError) as error:
+    except (NameError, TypeError, AttributeError, SyntaxError) as error:
         raise LookupError(expression) from error
 
 

@@ -31,21 +31,28 @@ def _check_onnx(node: Node) -> None:
     import onnx
     from google.protobuf.message import DecodeError
 
+    _check_operator(node.op)
     for arg in node.args.values():
         for blob in arg if isinstance(arg, tuple) else (arg,):
             try:
-                if isinstance(blob, Blob) and _has_external_data(onnx.AttributeProto.FromString(blob.data)):
-                    raise ValueError(f"a tensor inside {node.op} keeps its values in another file")
+                if isinstance(blob, Blob):
+                    _check_inside(node.op, onnx.AttributeProto.FromString(blob.data))
             except DecodeError as error:
                 raise ValueError(f"an attribute of {node.op} is damaged") from error
 
 
-def _has_external_data(message: Any) -> bool:
+def _check_inside(op: str, message: Any) -> None:
+    """A runtime loads every subgraph, also one that the reference never enters."""
     for field, value in message.ListFields():
         if field.name == "external_data":
-            return True
-        if field.message_type and any(
-            map(_has_external_data, [value] if hasattr(value, "ListFields") else value)
-        ):
-            return True
-    return False
+            raise ValueError(f"a tensor inside {op} keeps its values in another file")
+        if field.name == "op_type":
+            _check_operator(value)
+        if field.message_type:
+            for inner in [value] if hasattr(value, "ListFields") else value:
+                _check_inside(op, inner)
+
+
+def _check_operator(op: str) -> None:
+    if op == "EPContext":
+        raise ValueError("it has an EPContext node, which makes ONNX Runtime load compiled code")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import dtypes
-from ..graph import Arg, Blob, Node, Program, Ref, Symbol
+from ..graph import Arg, Blob, Node, Program, Ref, Symbol, refs_in
 from ..layout import Layout
 from ..recipes import KINDS, Recipe
 from ..tensor import Repeat, Tensor
@@ -20,6 +20,8 @@ from .documents import all_typed, require, typed
 
 LITERAL_ELEMENTS = 1 << 24  # a larger tensor that has a recipe is stored as the recipe alone
 MOST_ELEMENTS = 1 << 36  # of one tensor, and of the memory that its layout spans
+MOST_UNHELD_ELEMENTS = 1 << 31  # that the host would build for a Program, beyond those that its file holds
+MOST_SHUFFLED = 1 << 27  # indices that a recipe shuffles, however few of them it keeps
 MOST_NODES = 100_000
 MOST_NESTING = 8
 MOST_RANK = 64
@@ -27,6 +29,7 @@ MOST_RANK = 64
 _WORD = r"[A-Za-z_][A-Za-z0-9_]*"
 _OPERATOR = re.compile(rf"{_WORD}(\.{_WORD})?")
 _VARIANT = re.compile(r"[A-Za-z0-9_.-]*")
+_SHUFFLING = ("permutation", "latin")
 _SYMBOL_KINDS = ("dtype", "memory_format", "layout", "device")
 
 
@@ -128,7 +131,24 @@ def read_program(entry: Mapping[str, Any], arrays: Arrays, depth: int = 0) -> Pr
         require(defined.issuperset(node.reads), f"{node.op} reads a value that nothing makes")
         defined.update(node.outputs)
     require(defined.issuperset(program.outputs), "nothing makes one of its outputs")
+    require(
+        _unheld(program) <= MOST_UNHELD_ELEMENTS,
+        f"its recipes and layouts declare more than {MOST_UNHELD_ELEMENTS:,} elements",
+    )
     return program
+
+
+def _unheld(program: Program) -> int:
+    """A few bytes of recipe or layout can declare any size. Of a giant tensor the host builds only a tile."""
+    tiles = [tensor.tile for tensor in program.inputs.values()]
+    held = sum(tile.size for tile in tiles if not isinstance(tile.data, Recipe))
+    return sum(_room(tile.shape, tile.layout) for tile in tiles) - held + sum(map(_unheld, program.earlier))
+
+
+def _room(shape: tuple[int, ...], layout: Layout) -> int:
+    """The elements of a tensor, or of the memory that it spans if those are more."""
+    spans = (extent * stride for extent, stride in zip(shape, layout.strides(shape), strict=True))
+    return max([math.prod(shape), *shape, *spans]) + layout.offset
 
 
 def _read_node(entry: Mapping[str, Any]) -> Node:
@@ -136,6 +156,10 @@ def _read_node(entry: Mapping[str, Any]) -> Node:
     require(_OPERATOR.fullmatch(op) and _VARIANT.fullmatch(variant), f"{op!r} is no operator's name")
     args = {key: read_arg(arg) for key, arg in entry["args"].items()}
     name, no_grad = typed(entry.get("name", ""), str), typed(entry.get("no_grad", False), bool)
+    # An operand's key goes into the expressions of `roles`, which are evaluated and written into guards.
+    for key, arg in args.items():
+        operand = not isinstance(arg, Blob) and any(refs_in(arg))
+        require(not operand or re.fullmatch(_WORD, key), f"{key[:40]!r} is no operand's name")
     return Node(op, args, all_typed(entry["outputs"], str), variant, name, no_grad)
 
 
@@ -150,9 +174,7 @@ def _read_tensor(entry: Mapping[str, Any], arrays: Arrays) -> Tensor:
     dynamic = all_typed(entry.get("dynamic", []), int)
     axes_exist = layout.fits(len(shape)) and all(0 <= axis < len(shape) for axis in dynamic)
     require(axes_exist, f"a layout does not fit the shape {list(shape)}")
-    spans = [extent * stride for extent, stride in zip(shape, layout.strides(shape), strict=True)]
-    largest = max([math.prod(shape), *shape, *spans]) + layout.offset
-    require(largest <= MOST_ELEMENTS, f"a tensor has more than {MOST_ELEMENTS:,} elements")
+    require(_room(shape, layout) <= MOST_ELEMENTS, f"a tensor has more than {MOST_ELEMENTS:,} elements")
     constant, requires_grad, private = (
         typed(entry.get(key, False), bool) for key in ("constant", "requires_grad", "private")
     )
@@ -172,6 +194,8 @@ def _read_data(entry: Mapping[str, Any], shape: tuple[int, ...], dtype: str, arr
         recipe = Recipe(**{key: read_arg(value) for key, value in entry["recipe"].items()})
         numbers = isinstance(recipe.low, int | float) and isinstance(recipe.high, int | float)
         require(numbers and typed(recipe.seed, int) >= 0, "a recipe is not made of numbers")
+        modest = recipe.kind not in _SHUFFLING or recipe.high - recipe.low < MOST_SHUFFLED
+        require(modest, f"a recipe shuffles more than {MOST_SHUFFLED:,} indices")
     if "values" not in entry:
         require(recipe, "a tensor has neither values nor a recipe that this opvet knows")
         return recipe

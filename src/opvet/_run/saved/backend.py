@@ -11,9 +11,9 @@ from ..._backends import BackendSpec
 from ..._report import seal
 from ..._report.target import Target
 
-# Some options name a file to write, a library to load or a compiler to run.
+# Some options name a file to write, a library to load, or a compiler or another program to run.
 _REACHES_OUT = re.compile(
-    r"(?i)path|file|dir|lib|cxx|compiler|flags|prefix|dump|cache|(^|[._])(cc|ld)([._]|$)"
+    r"(?i)path|file|dir|lib|cxx|compiler|flags|prefix|dump|cache|runner|shell|(^|[._])(cc|ld)([._]|$)"
 )
 _PLAIN_VALUE = re.compile(r"[A-Za-z0-9_.,+-]*")
 
