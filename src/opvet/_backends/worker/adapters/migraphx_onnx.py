@@ -8,10 +8,24 @@ from typing import Any
 import numpy as np
 
 from .. import wire
-from .onnx_case import field, fields, model_bytes
+from .onnx_proto import (
+    ATTRIBUTE,
+    GRAPH,
+    INITIALIZER,
+    INPUT,
+    NAME,
+    NODE,
+    NODE_INPUT,
+    NODE_OUTPUT,
+    OP_TYPE,
+    OPSETS,
+    OUTPUT,
+    TENSOR_NAME,
+    field,
+    fields,
+    model_bytes,
+)
 
-_GRAPH, _OPSETS = 7, 8  # fields of a model
-_NODE, _INITIALIZER, _INPUT, _OUTPUT = 1, 5, 11, 12  # of a graph
 _IR_VERSION_9, _FLOAT = bytes([0x08, 9]), bytes([0x08, 1])  # a model's first field, and a tensor type's
 # Its shapes do not depend on values, so it pads these operators' results to their largest size.
 _PADDED = frozenset([b"NonZero", b"NonMaxSuppression", b"Loop"])
@@ -22,12 +36,12 @@ def parse(
 ) -> tuple[Any, dict[str, np.ndarray], list[int | None]]:
     """The program, what to feed it, and the rank that each output declares."""
     data, feeds = model_bytes(model), dict(feeds)
-    graph = b"".join(fields(data, _GRAPH))
-    for op in _PADDED.intersection(op for node in fields(graph, _NODE) for op in fields(node, 4)):
+    graph = b"".join(fields(data, GRAPH))
+    for op in _PADDED.intersection(op for node in fields(graph, NODE) for op in fields(node, OP_TYPE)):
         raise NotImplementedError(f"MIGraphX gives {op.decode()} a result of a fixed size")
     if any(not array.size for array in feeds.values()):
         raise NotImplementedError("MIGraphX takes an empty tensor for one that is left out")
-    if any(_name(tensor, 8) in feeds for tensor in fields(graph, _INITIALIZER)):
+    if any(_name(tensor, TENSOR_NAME) in feeds for tensor in fields(graph, INITIALIZER)):
         raise NotImplementedError("MIGraphX takes no input in place of an initializer")
     narrow = [name for name, array in feeds.items() if wire.dtype_name(array.dtype) == "bfloat16"]
     if narrow and isinstance(model, bytes):
@@ -35,7 +49,7 @@ def parse(
     shapes = {name: list(array.shape) for name, array in feeds.items() if array.ndim}
     parser = migraphx.parse_onnx_buffer if isinstance(model, bytes) else migraphx.parse_onnx
     program = parser(model, map_input_dims=shapes)
-    ranks = [_rank(value) for value in fields(graph, _OUTPUT)]
+    ranks = [_rank(value) for value in fields(graph, OUTPUT)]
     if len(program.get_output_shapes()) < len(ranks):  # such as the indices of MaxPool
         raise NotImplementedError("MIGraphX's parser leaves out a result that it does not support")
     return program, feeds, ranks
@@ -44,11 +58,9 @@ def parse(
 def negation() -> bytes:
     """A model of one node, `y = Neg(x)` on a float32 vector."""
     kind = field(2, field(1, _FLOAT + field(2, field(1, bytes([0x08, 4])))))
-    node = field(_NODE, field(1, b"x") + field(2, b"y") + field(4, b"Neg"))
-    edges = field(_INPUT, field(1, b"x") + kind) + field(_OUTPUT, field(1, b"y") + kind)
-    return (
-        _IR_VERSION_9 + field(_GRAPH, node + field(2, b"probe") + edges) + field(_OPSETS, bytes([0x10, 13]))
-    )
+    node = field(NODE, field(NODE_INPUT, b"x") + field(NODE_OUTPUT, b"y") + field(OP_TYPE, b"Neg"))
+    edges = field(INPUT, field(NAME, b"x") + kind) + field(OUTPUT, field(NAME, b"y") + kind)
+    return _IR_VERSION_9 + field(GRAPH, node + field(2, b"probe") + edges) + field(OPSETS, bytes([0x10, 13]))
 
 
 def _name(message: bytes, number: int) -> str:
@@ -62,7 +74,7 @@ def _rank(value: bytes) -> int | None:
 
 def _fed_in_float32(model: bytes, graph: bytes, names: list[str], feeds: dict[str, np.ndarray]) -> bytes:
     """Its Python API has no bfloat16 buffers, so these inputs come as float32, through an exact Cast."""
-    to_bfloat16 = field(1, b"to") + bytes([0x18, 16, 0xA0, 0x01, 2])  # i = BFLOAT16, type = INT
+    to_bfloat16 = field(NAME, b"to") + bytes([0x18, 16, 0xA0, 0x01, 2])  # i = BFLOAT16, type = INT
     parts = []
     for name in names:
         narrow = feeds.pop(name)
@@ -71,12 +83,13 @@ def _fed_in_float32(model: bytes, graph: bytes, names: list[str], feeds: dict[st
             raise NotImplementedError("an infinity in bfloat16 cannot be handed to MIGraphX")
         feeds[f"{name}.float32"] = wide
         source = f"{name}.float32".encode()
-        cast = field(1, source) + field(2, name.encode()) + field(4, b"Cast") + field(5, to_bfloat16)
+        cast = field(NODE_INPUT, source) + field(NODE_OUTPUT, name.encode())
+        cast += field(OP_TYPE, b"Cast") + field(ATTRIBUTE, to_bfloat16)
         kind = field(1, _FLOAT)  # `map_input_dims` shapes it
-        parts += [field(_NODE, cast), field(_INPUT, field(1, source) + field(2, kind))]
-    for number in (_NODE, _INITIALIZER, _INPUT, _OUTPUT):
-        kept = (item for item in fields(graph, number) if number != _INPUT or _name(item, 1) not in names)
+        parts += [field(NODE, cast), field(INPUT, field(NAME, source) + field(2, kind))]
+    for number in (NODE, INITIALIZER, INPUT, OUTPUT):
+        kept = (item for item in fields(graph, number) if number != INPUT or _name(item, NAME) not in names)
         parts += [field(number, item) for item in kept]
     return b"".join(
-        [_IR_VERSION_9, field(_GRAPH, b"".join(parts)), *(field(_OPSETS, o) for o in fields(model, _OPSETS))]
+        [_IR_VERSION_9, field(GRAPH, b"".join(parts)), *(field(OPSETS, o) for o in fields(model, OPSETS))]
     )

@@ -1,4 +1,4 @@
-"""What the adapters of ONNX runtimes share: narrow element types, refusals, and reading a model."""
+"""What the adapters of ONNX runtimes share: narrow element types, and refusals."""
 
 from __future__ import annotations
 
@@ -60,46 +60,3 @@ def from_bytes(data: np.ndarray, dtype: str, shape: Iterable[int]) -> np.ndarray
         digits = np.unpackbits(data, count=int(np.prod(shape)) * bits, bitorder="little")
         data = np.packbits(digits.reshape(-1, bits), axis=1, bitorder="little")
     return data.reshape(-1).view(wire.carrier(dtype)).reshape(shape).copy()
-
-
-def model_bytes(model: bytes | str) -> bytes:
-    if isinstance(model, bytes):
-        return model
-    with open(model, "rb") as file:
-        return file.read()
-
-
-def fields(message: bytes, wanted: int) -> list[bytes]:
-    """The texts or submessages with this field number in a protobuf message: a worker has no onnx."""
-    position, found = 0, []
-
-    def varint() -> int:
-        nonlocal position
-        value = shift = 0
-        while True:
-            byte = message[position]
-            position += 1
-            value |= (byte & 0x7F) << shift
-            shift += 7
-            if byte < 0x80:
-                return value
-
-    while position < len(message):
-        number, kind = divmod(varint(), 8)
-        if kind == 0:
-            varint()
-            continue
-        size = varint() if kind == 2 else {1: 8, 5: 4}[kind]
-        if number == wanted and kind == 2:
-            found.append(message[position : position + size])
-        position += size
-    return found
-
-
-def field(number: int, content: bytes) -> bytes:
-    """A text or submessage as protobuf writes it. Appended to a message, it is merged into it."""
-    head, size = [number << 3 | 2], len(content)
-    while size >= 0x80:
-        head.append(size & 0x7F | 0x80)
-        size >>= 7
-    return bytes([*head, size]) + content

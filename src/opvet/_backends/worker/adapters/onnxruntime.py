@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import importlib
-import mmap
 import os
 import re
 import tempfile
@@ -15,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import host, wire
-from . import onnx_case, ort_optimizers, ort_settings
+from .. import host
+from . import onnx_case, ort_optimizers, ort_settings, ort_values
+from .onnx_proto import model_bytes
 from .ort_settings import Settings
 
 _CPU, _SUFFIX = "CPUExecutionProvider", "ExecutionProvider"
@@ -32,22 +31,6 @@ _SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 _NEEDS = {
     "WebGpu": f" Without a GPU, it needs a recent lavapipe (conda-forge's mesa-lavapipe) and {_SOFTWARE}=1."
 }
-_NARROW = {  # the types that NumPy lacks: ONNX's number for each
-    "bfloat16": 16,
-    "float8_e4m3fn": 17,
-    "float8_e4m3fnuz": 18,
-    "float8_e5m2": 19,
-    "float8_e5m2fnuz": 20,
-    "uint4": 21,
-    "int4": 22,
-    "float4_e2m1fn": 23,
-    "float8_e8m0fnu": 24,
-    "uint2": 25,
-    "int2": 26,
-}
-_NARROW_TYPES = {
-    f"tensor({re.sub('_|(?<=e2m1)fn|(?<=e8m0)fnu', '', name)})": name for name in _NARROW
-}  # by ONNX's name
 # Provider, its option and the value of that, then where float32 is narrowed and to what.
 _NARROWING = (
     ("CUDA", "use_tf32", "1|true", "matrix", "tfloat32"),
@@ -95,7 +78,8 @@ class Backend:
             _, log = ort_optimizers.logged(lambda: self._session(_PROBE, verbose, _CPU))
             self.takes_probe = True
         self.optimizers = ort_optimizers.optimizers_in(log)
-        self._check(options)
+        ort_settings.check(self.ort, options, self.name, self.plug_in, self.optimizers)
+        self._try_out()
 
     def describe(self) -> dict[str, Any]:
         switches = ort_optimizers.switches(self.optimizers, self.options)
@@ -127,7 +111,7 @@ class Backend:
             if len(model) + sum(array.nbytes for _, array in case["inputs"]) < _SMALL:
                 settings.attributes.setdefault("intra_op_num_threads", 2)
         if ort_optimizers.KEEP_CASTS in options:
-            model = ort_optimizers.with_casts_kept(onnx_case.model_bytes(model), self._unoptimised(model))
+            model = ort_optimizers.with_casts_kept(model_bytes(model), self._unoptimised(model))
         if self.provider == _CPU:
             return _Loaded(self._session(model, settings, _CPU), case, options)
         if not case["inputs"]:
@@ -149,7 +133,7 @@ class Backend:
 
     def run(self, loaded: _Loaded) -> list[np.ndarray]:
         try:
-            return self._results(loaded)
+            return ort_values.results(self.ort, loaded.session, loaded.case)
         except Exception as error:
             if _SHAPE_LIMIT.search(str(error)) and not self._runs_as_written(loaded):
                 raise NotImplementedError(str(error)) from error
@@ -201,24 +185,11 @@ class Backend:
         lines.append("outputs = session.run(None, inputs)")
         return {"imports": "\n".join(imports), "run": "\n".join(lines)}
 
-    def _results(self, loaded: _Loaded) -> list[np.ndarray]:
-        session, names = loaded.session, list(loaded.case["outputs"])
-        feed = {name: self._operand(array) for name, array in loaded.case["inputs"]}
-        with onnx_case.declining():
-            if any(output.type in _NARROW_TYPES for output in session.get_outputs()):
-                wrap = self.ort.OrtValue.ortvalue_from_numpy
-                feed = {name: wrap(x) if isinstance(x, np.ndarray) else x for name, x in feed.items()}
-                return [_result(value) for value in session.run_with_ort_values(names, feed)]
-            results = session.run(names, feed)
-        if not all(isinstance(result, (np.ndarray, np.generic)) for result in results):
-            raise NotImplementedError("a result is a sequence, a map or an empty optional")
-        return list(results)
-
     def _runs_as_written(self, loaded: _Loaded) -> bool:
         """If so, it was the optimiser that chose a kernel whose limits the case is beyond."""
         options = {**loaded.options, "graph_optimization_level": "ORT_DISABLE_ALL"}
         try:
-            self._results(self.load(loaded.case, options))
+            ort_values.results(self.ort, self.load(loaded.case, options).session, loaded.case)
         except Exception:
             return False
         return True
@@ -242,33 +213,9 @@ class Backend:
             raise RuntimeError(f"{here} Install a build with {wanted}, or name one with --python.")
         raise RuntimeError(f"there is no provider {device!r}.{onnx_case.suggestion(wanted, known)} {here}")
 
-    def _check(self, options: Mapping[str, str]) -> None:
-        """Refuse what ONNX Runtime would pass over in silence, and a provider without its hardware."""
-        settings = ort_settings.parse(self.ort, options)
-        for key in options:
-            if key == ort_optimizers.KEEP_CASTS or (key in settings.provider and self.provider == _CPU):
-                guess = onnx_case.suggestion(key, [*ort_settings.attributes(self.ort), "disabled_optimizers"])
-                raise ValueError(
-                    f"--option {key} is no setting of ONNX Runtime.{guess} Name an attribute of "
-                    "SessionOptions, a session entry such as session.disable_prepacking, "
-                    "disabled_optimizers, or an option of a provider other than the CPU's."
-                )
-        for key in settings.provider if self.name == "WebGpu" else ():
-            if not self._mentions(f".{key}"):
-                raise ValueError(
-                    f"--option {key} is no option of WebGPU. Its webgpu_provider_options.h lists them."
-                )
-        for name in settings.disabled:
-            newer_rule = re.fullmatch(r"\w+(Fusion|Elimination|Rewrite)", name) and self._mentions(name)
-            if name not in self.optimizers and not newer_rule:
-                guess = onnx_case.suggestion(name, self.optimizers) or " Names are like ConstantFolding."
-                raise ValueError(f"--option disabled_optimizers: {name!r} is nothing it can turn off.{guess}")
-        for key in settings.entries:
-            if not key.startswith("ep.") and not self._mentions(key):
-                raise ValueError(
-                    f"--option {key} is no session entry of ONNX Runtime {self.ort.__version__}. "
-                    "Its onnxruntime_session_options_config_keys.h lists them."
-                )
+    def _try_out(self) -> None:
+        """Refuse a provider without its hardware, and a value that only a session shows to be wrong."""
+        settings = ort_settings.parse(self.ort, self.options)
         try:
             if self.name == "WebGpu":
                 # The device and its pipelines last as long as any session, and take ten cases' time to make.
@@ -282,14 +229,6 @@ class Backend:
             said = " ".join(str(error).split()).rstrip(".")  # the reason follows a long C++ signature
             said = said if len(said) < 300 else f"... {said[-200:].partition(' ')[2]}"
             raise RuntimeError(f"{said}. Check {cure}.{_NEEDS.get(self.name, '')}") from error
-
-    def _mentions(self, word: str) -> bool:
-        """Whether the runtime's library holds this text. No call lists its keys or its rules."""
-        path = self.ort.capi.onnxruntime_pybind11_state.__file__
-        if self.plug_in and word.startswith("."):  # the end of one of the provider's keys
-            path = importlib.import_module(self.plug_in).get_library_path()
-        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library:
-            return library.find(word.encode() + b"\0") >= 0
 
     def _session(self, model: bytes | str, settings: Settings, provider: str) -> Any:
         options = self.ort.SessionOptions()
@@ -317,32 +256,4 @@ class Backend:
             path = os.path.join(folder, "model.onnx")
             options = {"graph_optimization_level": "ORT_DISABLE_ALL", "optimized_model_filepath": path}
             self._session(model, ort_settings.parse(self.ort, options), _CPU)
-            return onnx_case.model_bytes(path)
-
-    def _operand(self, array: np.ndarray) -> Any:
-        name = wire.dtype_name(array.dtype)
-        if name not in _NARROW:
-            return array
-        wrap = getattr(self.ort.OrtValue, "ortvalue_from_numpy_with_onnx_type", None)
-        if wrap is None:
-            raise NotImplementedError(f"this release takes no {name} from Python")
-        if onnx_case.bits_of(name) >= 8:
-            return wrap(array.view(f"u{array.itemsize}"), _NARROW[name])
-        # The array gives the shape, and only its first bytes are read.
-        packed, holder = onnx_case.to_bytes(array), np.zeros(array.shape, np.uint8)
-        holder.reshape(-1)[: packed.size] = packed
-        try:
-            return wrap(holder, _NARROW[name])
-        except Exception as error:
-            raise NotImplementedError(f"this release takes no {name} from Python") from error
-
-
-def _result(value: Any) -> np.ndarray:
-    if not value.is_tensor():
-        raise NotImplementedError("a result is a sequence, a map or an empty optional")
-    name = _NARROW_TYPES.get(value.data_type())
-    if name is None:
-        return np.array(value.numpy())
-    size = -(-int(np.prod(value.shape())) * onnx_case.bits_of(name) // 8)
-    data = ctypes.string_at(value.data_ptr(), size) if size else b""
-    return onnx_case.from_bytes(np.frombuffer(data, np.uint8), name, value.shape())
+            return model_bytes(path)

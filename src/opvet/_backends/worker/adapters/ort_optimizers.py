@@ -8,7 +8,17 @@ import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .onnx_case import field, fields
+from .onnx_proto import (
+    GRAPH,
+    NAME,
+    NODE,
+    NODE_INPUT,
+    NODE_OUTPUT,
+    OP_TYPE,
+    OUTPUT,
+    field,
+    fields,
+)
 
 KEEP_CASTS = "keep_casts_from"
 """A switch's option, not the runtime's: see `with_casts_kept`."""
@@ -39,8 +49,6 @@ RULES = (
     "ReluQuantRewrite",
 )
 _UNSTOPPABLE = ("RemoveDuplicateCastTransformer", "CastFloat16Transformer", "MemcpyTransformer")
-_GRAPH, _NODE, _GRAPH_OUTPUT, _NAME = 7, 1, 12, 1  # field numbers of onnx.proto
-_NODE_INPUT, _NODE_OUTPUT, _OP_TYPE = 1, 2, 4
 
 
 def logged(action: Callable[[], Any]) -> tuple[Any, str]:
@@ -104,14 +112,14 @@ def with_casts_kept(model: bytes, unoptimised: bytes) -> bytes:
     """
     casts = _casts(model)
     lost = (set(casts) & set(casts.values())) - set(_casts(unoptimised))
-    return model + b"".join(field(_GRAPH, field(_GRAPH_OUTPUT, field(_NAME, name))) for name in sorted(lost))
+    return model + b"".join(field(GRAPH, field(OUTPUT, field(NAME, name))) for name in sorted(lost))
 
 
 def _casts(model: bytes) -> dict[bytes, bytes]:
     """The operand of each Cast, by its result."""
-    nodes = [node for graph in fields(model, _GRAPH) for node in fields(graph, _NODE)]
+    nodes = [node for graph in fields(model, GRAPH) for node in fields(graph, NODE)]
     return {
-        fields(node, _NODE_OUTPUT)[0]: fields(node, _NODE_INPUT)[0]
+        fields(node, NODE_OUTPUT)[0]: fields(node, NODE_INPUT)[0]
         for node in nodes
-        if fields(node, _OP_TYPE) == [b"Cast"]
+        if fields(node, OP_TYPE) == [b"Cast"]
     }
