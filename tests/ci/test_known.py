@@ -121,7 +121,7 @@ def test_a_graph_is_excused_only_for_the_part_that_fails_alone(listed, ops, foun
 
 def test_cases_without_a_trigger_are_listed_call_by_call(model, faulty, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("opvet._run.verify._diagnose", lambda session: None)
+        patch.setattr("opvet._run.verify._diagnose", lambda *_: None)
         report = opvet.verify(model("Neg"), preload=faulty, write_known="k.toml")
     assert any("list single calls" in note for note in report.notes)
     assert opvet.verify(model("Neg"), preload=faulty, known="k.toml").ok

@@ -96,7 +96,7 @@ def test_imprecise_fails_only_under_strict(command):
 def test_a_worker_that_dies_or_hangs_gives_one_finding_and_the_run_goes_on(op, symptom, monkeypatch):
     ask = Worker.ask
     monkeypatch.setattr(Worker, "ask", lambda self, request, seconds: ask(self, request, min(seconds, 0.5)))
-    monkeypatch.setattr("opvet._run.verify._diagnose", lambda session: None)
+    monkeypatch.setattr("opvet._run.verify._diagnose", lambda *_: None)
     report = opvet.verify(model_of(op, "Abs"), preload=FAULTY)
     assert [(one.verdict, one.symptom, one.ops) for one in report.findings] == [("crash", symptom, (op,))]
     assert "Abs" in report.checked_ops and report.counts["ok"]

@@ -98,7 +98,7 @@ def giant_run(tmp_path_factory):
 
 
 def test_a_giant_fault_is_split_with_no_probe_and_stored_text_stays_text(giant_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(guarding, "_has_opvet", lambda python: False)
+    monkeypatch.setattr("opvet._run.guard.output.has_opvet", lambda python: False)
     report = guard(giant_run[0], tmp_path / "guards.py")
     (entry,) = report.details["guards"]
     assert (report.exit_status, entry["op"], entry["probe"]) == (0, "aten.native_layer_norm.default", False)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 
 import numpy as np
 import onnx
@@ -12,6 +13,8 @@ import pytest
 from onnx.numpy_helper import from_array
 
 from opvet._backends import BackendSpec, Worker
+from opvet._check import OutOfTime
+from opvet._diagnose.pipeline import Diagnosis
 from opvet._errors import UsageError
 from opvet._run.repair import repair
 from opvet._run.session import Settings
@@ -37,8 +40,10 @@ def save(path, body="plain", **how):
     return path
 
 
-def run_repair(source, target, *preloads):
-    settings = Settings(BackendSpec.parse("onnxruntime", preloads=preloads), out=source.parent / "run")
+def run_repair(source, target, *preloads, **settings):
+    settings = Settings(
+        BackendSpec.parse("onnxruntime", preloads=preloads), out=source.parent / "run", **settings
+    )
     return repair(source, target, None, {"batch": 2, "height": 5} if source.stem == "net" else {}, settings)
 
 
@@ -84,7 +89,8 @@ def test_only_the_faulty_node_is_rewritten_and_the_result_is_right(tmp_path, fau
     assert not agrees_on_the_faulty_backend(source, source, fault)
 
 
-def test_a_fault_inside_a_local_function_is_repaired(tmp_path):
+def test_a_fault_inside_a_local_function_is_repaired(tmp_path, monkeypatch):
+    monkeypatch.setattr("opvet._run.verify._diagnose", lambda *_: None)  # the test above has the same fault
     # The plant looks only at the main graph, so it is made to see what the runtime sees.
     preload = tmp_path / "inlining.py"
     preload.write_text(
@@ -96,6 +102,22 @@ def test_a_fault_inside_a_local_function_is_repaired(tmp_path):
     assert not agrees_on_the_faulty_backend(source, source, preload)
     assert run_repair(source, tmp_path / "fixed.onnx", preload).exit_status == 0
     assert agrees_on_the_faulty_backend(tmp_path / "fixed.onnx", source, preload)
+
+
+def test_a_diagnosis_that_would_never_end_leaves_most_of_the_budget_to_the_repair(
+    tmp_path, fault, monkeypatch
+):
+    clock, spent = time.monotonic, []
+
+    def use_it_all(diagnosis, seconds):
+        spent.append(seconds + 1e-3)
+        raise OutOfTime
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + sum(spent))
+    monkeypatch.setattr(Diagnosis, "run", use_it_all)
+    report = run_repair(save(tmp_path / "net.onnx"), tmp_path / "fixed.onnx", fault, seconds=200)
+    assert (report.exit_status, report.details["repair"]["verified"]) == (0, True)
+    assert 0 < sum(spent) < 100
 
 
 def test_a_healthy_model_is_copied_unchanged(tmp_path):

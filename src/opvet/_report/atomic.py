@@ -18,6 +18,13 @@ def require_writable(option: str, path: Path) -> None:
         raise UsageError(f"{option} {path} is no file that you may write. Name another.")
 
 
+def require_writable_folder(folder: Path, what: object, cure: str) -> None:
+    """The same for a folder that need not exist yet. `what` is to be written there."""
+    nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise UsageError(f"Cannot write {what}: {nearest} is no folder that you may write to. {cure}")
+
+
 def replace_file(path: Path, contents: bytes) -> None:
     """A reader sees the old file or the new one, never a part. Raises OSError."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -20,7 +20,7 @@ import numpy as np
 from .._errors import UsageError, first_line
 from .._finding import Finding
 from .._program import store
-from .atomic import replace_file
+from .atomic import replace_file, require_writable_folder
 from .bundle import record_of, write_bundle
 from .record import FORMAT, FindingRecord, Report, as_json
 from .stored import FINDING_FILE, listed_files, save_facts
@@ -94,12 +94,7 @@ class RunFolder:
         replace_file(self.root / REPORT_FILE, text.encode())
 
     def _earlier_findings(self) -> list[Path]:
-        nearest = next(folder for folder in (self.root, *self.root.parents) if os.path.lexists(folder))
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-            raise UsageError(
-                f"Cannot write the run's folder {self.path}: {nearest} is no folder that you may write to. "
-                "Name another with --out."
-            )
+        require_writable_folder(self.root, f"the run's folder {self.path}", "Name another with --out.")
         findings = self.root / "findings"
         if findings.is_symlink() or findings.is_file():
             raise UsageError(f"{self.path} holds a 'findings' that opvet did not write. Name another --out.")

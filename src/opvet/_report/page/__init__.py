@@ -6,7 +6,6 @@ import base64
 import hashlib
 import os
 import re
-import secrets
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
@@ -18,6 +17,7 @@ from markupsafe import Markup, escape
 
 from ..._finding import Finding
 from ..._version import __version__
+from ..atomic import replace_file
 from ..conclusion import checked, conclusion, standing
 from ..issue import PRIVATE
 from ..record import Report
@@ -33,14 +33,8 @@ _MARK = b"<!doctype html>\n<!-- Written by opvet"
 def write_page(folder: Path, report: Report, findings: Sequence[Finding] = ()) -> None:
     """`findings` supply the pictures. Someone else's file of that name stays. Raises OSError."""
     path = folder / PAGE_FILE
-    if os.path.lexists(path) and not _is_ours(path):
-        return
-    draft = folder / f".{PAGE_FILE}.{secrets.token_hex(4)}"
-    try:
-        draft.write_bytes(_page(folder, report, findings).encode())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    if _is_ours(path) or not os.path.lexists(path):
+        replace_file(path, _page(folder, report, findings).encode())
 
 
 def _is_ours(path: Path) -> bool:

@@ -55,8 +55,11 @@ def verify(
     return session.report
 
 
-def examine(session: Session, model: Model) -> tuple[Search, Outcome]:
-    """Check a model and all its parts, and diagnose what fails. Gives the search, and the whole's outcome."""
+def examine(session: Session, model: Model, share: float = 1.0) -> tuple[Search, Outcome]:
+    """Check a model and all its parts, and diagnose what fails. Gives the search, and the whole's outcome.
+
+    Diagnosis gets this `share` of the time that is left after the checks.
+    """
     for note in model.notes:
         session.note(note)
     session.progress("recording the reference")
@@ -86,7 +89,7 @@ def examine(session: Session, model: Model) -> tuple[Search, Outcome]:
             if not search.sites:
                 whole = _blame_the_whole(session, model, whole)
         session.count(model.program, whole)
-        _diagnose(session)
+        _diagnose(session, share)
         _relate_to_the_model(session, model, whole, search)
     finally:
         _summarise(session, search, whole)
@@ -152,12 +155,13 @@ def _blame_the_whole(session: Session, model: Model, whole: Outcome) -> Outcome:
     return whole
 
 
-def _diagnose(session: Session) -> None:
+def _diagnose(session: Session, share: float) -> None:
     """Every node has been checked by now, so the run is complete even if the time ends here."""
-    casebook, done = session.casebook, 0
-    spare = max(_MARGINAL_SECONDS, (time.monotonic() - session.settings.started) / 10)
+    casebook, done, now = session.casebook, 0, time.monotonic()
+    until = now + (session.deadline - now) * share
+    spare = max(_MARGINAL_SECONDS, (now - session.settings.started) / 10)
     with contextlib.suppress(OutOfTime):
-        while casebook.pending and spare > 0 and (left := session.deadline - time.monotonic()) > 0:
+        while casebook.pending and spare > 0 and (left := until - time.monotonic()) > 0:
             session.progress("shrinking", done, done + casebook.pending)
             waiting = [finding for finding in casebook.findings if not finding.trigger]
             seconds = min(left / max(len(waiting), 1), _DIAGNOSIS_SECONDS)

@@ -1,0 +1,39 @@
+"""The guards file on disk, with a copy of `opvet.guard` where the backend's Python needs one."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from ... import guard as runtime
+from ..._errors import UsageError
+from ..._report.atomic import replace_file, require_writable_folder
+from ..._report.guards import COPY, FIRST_LINE
+
+
+def require_replaceable(output: Path) -> None:
+    if output.suffix != ".py" or output.is_dir():
+        raise UsageError(f"-o {output} is no Python file. Name one, such as guards.py.")
+    require_writable_folder(output.absolute().parent, output, "Change -o.")
+    if output.exists() and not FIRST_LINE.encode().startswith(output.read_bytes()[: len(FIRST_LINE)]):
+        raise UsageError(f"{output} exists, and `opvet guard` did not write it. Name another file.")
+
+
+def has_opvet(python: str) -> bool:
+    asking = "import importlib.util, sys; sys.exit(importlib.util.find_spec('opvet') is None)"
+    return (
+        python == sys.executable or not subprocess.run([python, "-c", asking], capture_output=True).returncode
+    )
+
+
+def write(path: Path, source: str, standalone: bool) -> None:
+    copy = path.with_name(COPY)
+    try:
+        if standalone:
+            skipped = shutil.ignore_patterns("__pycache__")
+            shutil.copytree(Path(runtime.__file__).parent, copy, ignore=skipped, dirs_exist_ok=True)
+        replace_file(path.resolve(), source.encode())
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Name another file with -o.") from error
