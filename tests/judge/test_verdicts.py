@@ -223,3 +223,18 @@ def test_an_arc_cosine_as_coarse_as_a_shaders_is_imprecise_and_a_coarser_one_is_
     assert verdict(torch.acos, x, lambda x: x.acos() + 6e-5) is Verdict.IMPRECISE
     assert verdict(torch.acos, x, lambda x: x.acos() + 2e-3) is Verdict.WRONG
     assert verdict(torch.exp, x, lambda x: x.exp() + 6e-5) is Verdict.WRONG
+
+
+def test_a_few_sums_may_climb_before_they_cancel_but_not_all_may_lose_as_much():
+    left, right = normal(1, 4096).abs(), normal(4096, 2048)
+    right[:, :16] = right[:, :16].abs()
+    right[2048:, :16] *= -(left[:, :2048] @ right[:2048, :16]) / (left[:, 2048:] @ right[2048:, :16])
+
+    def in_order(a, b):
+        return torch.from_numpy(np.cumsum((a.T * b).numpy(), 0)[-1:])
+
+    assert verdict(torch.mm, (left, right), in_order) is Verdict.OK
+    loss = (in_order(left, right) - left.double() @ right.double()).abs().max().item()
+    assert verdict(torch.mm, (left, right), lambda a, b: a @ b + loss) is Verdict.IMPRECISE
+    one_column = torch.eye(1, 2048) * loss * 30
+    assert verdict(torch.mm, (left, right), lambda a, b: a @ b + one_column) is not Verdict.OK

@@ -248,6 +248,13 @@ class Allowances:
             return None
         return {name: finite_size(value.data) for name, value in values.items()}
 
+    def worst_order(self, name: str) -> np.ndarray | float:
+        """√K·2⁻²⁴·Σ|a·b|/2: the drift if the partial sums climb as far as they can before they cancel."""
+        if self.magnitudes is None or self.whole_numbers:
+            return 0.0
+        roundoff = dtypes.float_format(self.computed_in(self._expected.values[name].dtype)).roundoff
+        return self._drift(roundoff) * self.magnitudes[name] / 2
+
     def worst_case(self, name: str) -> np.ndarray | float:
         """K·2⁻²⁴·Σ|a·b|: what a naive sum can drift by, far past √K if the terms are alike.
 

@@ -14,6 +14,7 @@ from .outcome import Mismatch, Outcome, Symptom, Verdict
 from .scattering import scattering_loss
 
 Results = Mapping[str, np.ndarray]
+_FEW = 1 / 64  # of a result's elements
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +133,7 @@ def _values(
     wrong = [result for result in wrong if result.bad.any()]
     if not wrong:
         failing = [replace(r, bad=r.bad & (r.error > allowances.tipped(r.name))) for r in failing]
-        failing = [result for result in failing if result.bad.any()]
+        failing = [result for result in failing if result.bad.any() and not _strays(result, allowances)]
         if not failing:
             return _passed(expected, allowances)
     mismatch = max(map(_mismatch, wrong or failing), key=lambda found: found.excess)
@@ -207,6 +208,16 @@ def _excused(
         bound = np.fmax(bound, 2 * np.fmax(own, row_rms(own)))
     # No excuse covers a NaN for a number, or an error as large as the values round it.
     return np.asarray(flushed | ((error <= bound) & (error < np.fmax(size, row_rms(size)) / 2)))
+
+
+def _strays(result: _Result, allowances: Allowances) -> bool:
+    """Whether just a few sums are off, as those are whose terms come in long runs of one sign.
+
+    A kernel that keeps too few digits loses them in many.
+    """
+    if result.bad.mean() > _FEW or not dtypes.is_float(result.expected.dtype):
+        return False
+    return not (result.bad & (result.error > allowances.worst_order(result.name))).any()
 
 
 def _lost_in_scattering(program: Program, result: _Result) -> np.ndarray:
