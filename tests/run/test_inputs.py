@@ -231,6 +231,17 @@ def test_round_a_custom_operator_the_rest_is_judged_and_the_report_says_what_was
     assert report.details["model"]["nodes_not_judged"] == {"undecided": 1}
 
 
+def test_a_model_that_draws_random_numbers_is_judged_as_a_whole_on_one_draw(folder):
+    text = "g (float[8] x) => (float[8] y) { a = Exp(x) noise = RandomNormalLike(a) y = Mul(a, noise) }"
+    report = opvet.verify(saved(folder, text), out=folder / "run")
+    assert report.details["model"]["whole"]["verdict"] == "ok"
+    assert any("without the 1 node" in note for note in report.notes)
+    only_moves = opvet.verify(
+        saved(folder, text.replace("Exp", "Neg").replace("Mul", "Max")), out=folder / "b"
+    )
+    assert only_moves.details["model"]["whole"]["verdict"] == "undecided"
+
+
 def test_a_fault_behind_an_operator_that_nobody_runs_is_found(folder):
     text = """g (float[n, 4] x) => (float[] y) <float[1, 1, 1, 1] w = {2}, float[n, 1, 2, 2] a>
         { a = acme.Tile(x) y = Conv<pads=[0, 1, 0, 1]>(a, w) }"""

@@ -30,7 +30,7 @@ def reaches_output(program: Program, whole: Outcome, sites: Sequence[Site]) -> b
         for name, values in site.outcome.actual.items()
         if name in made
     }
-    if not faulty or whole.expected is None:
+    if not faulty or whole.expected is None or whole.verdict is Verdict.UNDECIDED:
         return None
     nodes = tuple(
         replace(node, outputs=tuple(f"{name}:right" if name in faulty else name for name in node.outputs))

@@ -52,6 +52,7 @@ class Search:
         self.alone: dict[int, Verdict] = {}  # by node
         self.errors: dict[int, float | None] = {}  # by node, alone
         self.judged: set[int] = set()  # alone, or in a window
+        self.without_reference: set[int] = set()
         self._observer, self._on_site = observer, on_site
         self._usable = set(range(len(self.parts.nodes)))  # those that a window may hold
         self._passed: set[Window] = set()
@@ -156,6 +157,7 @@ class Search:
                 outcome = Outcome(Verdict.UNDECIDED, reason)
             elif outcome.expected is None:  # without a reference for it, no window that holds it has one
                 self._usable.discard(index)
+                self.without_reference.add(index)
             self.alone[index] = outcome.verdict
             self.errors[index] = relative_error(outcome)
             self._enter(window, program, outcome, checker)

@@ -79,9 +79,16 @@ def examine(session: Session, model: Model, share: float = 1.0) -> tuple[Search,
         # The parts come first: they are cheaper than the whole, and say more if the time runs out.
         search.check_nodes()
         session.progress("the whole model")
+        rest = _with_a_reference(search) if session.command == "verify" else None
         with session.checker.impatient(bool(search.hung)):
-            whole = _check_whole(session, model)
+            whole = delegation.check_whole(session.checker, rest) if rest else _check_whole(session, model)
         delegation.summarise(session, model.program)
+        if rest:
+            model = Model(rest)
+            session.note(
+                f"The whole was run as a copy without the {len(search.without_reference):,} node(s) that "
+                "have no reference. Their results were fixed."
+            )
         if session.checker.backend.fuses:
             search.check_windows()
         if whole.verdict.faulty:
@@ -110,6 +117,15 @@ def _stand_in(session: Session, model: Model, case: Program) -> Sequence[np.ndar
         "It was left out, and the nodes behind it were checked on made-up values."
     )
     return results
+
+
+def _with_a_reference(search: Search) -> Program | None:
+    """The model without its random and custom nodes, if it has such and still computes something."""
+    if not search.without_reference:
+        return None
+    rest = search.parts.case(set(range(len(search.parts.nodes))) - search.without_reference)
+    traits = dialect(search.parts.trace.program.dialect).traits
+    return rest if rest and any(Trait.EXACT not in traits(node) for node in rest.nodes) else None
 
 
 def _check_whole(session: Session, model: Model) -> Outcome:

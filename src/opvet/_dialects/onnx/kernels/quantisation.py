@@ -93,9 +93,8 @@ def quantise_dynamically(call: Call, x: np.ndarray) -> Any:
 
 
 def _centred(x: np.ndarray, zero: Any) -> np.ndarray:
-    if x.dtype.kind == "f":
-        return x - zero
-    return x.astype(np.int64) - np.asarray(zero).astype(np.int64)
+    """In float64, which holds any sum of products of 8-bit integers, and which BLAS takes."""
+    return np.asarray(np.subtract(x, zero, dtype=np.float64))
 
 
 def _by_line(values: Any, matrix: np.ndarray, axis: int, name: str) -> Any:
@@ -122,7 +121,7 @@ def _by_filter(values: Any, w: np.ndarray, trailing: int, name: str) -> Any:
 def _accumulated(call: Call, total: np.ndarray) -> np.ndarray:
     """The specification lets a 32-bit accumulator overflow."""
     call.leave_open(lambda: np.abs(total) >= 2**31)
-    return total
+    return total if call.floats else total.astype(np.int64)
 
 
 @kernel("MatMulInteger", Trait.EXACT)
