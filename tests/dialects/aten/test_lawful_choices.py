@@ -67,6 +67,19 @@ def test_statistics_that_do_not_fit_the_channels_never_reach_a_kernel():
         ATEN.evaluate(Program("aten", inputs, (node,), ("y",)))
 
 
+@pytest.mark.parametrize("op", ["aten._reshape_alias", "aten._reshape_alias_copy"])
+def test_a_view_that_pytorch_takes_on_trust_stays_within_its_storage(op):
+    def viewed(stride):
+        node = Node(op, {"self": Ref("x"), "size": (2,), "stride": (stride,)}, ("y",))
+        program = Program("aten", {"x": Tensor.of(np.float32([1, 2, 3]))}, (node,), ("y",))
+        return ATEN.evaluate(program).values["y"].data.tolist()
+
+    assert viewed(2) == [1, 3]
+    for stride in (3, -1):
+        with pytest.raises(InvalidProgram, match=r"storage|negative"):
+            viewed(stride)
+
+
 @pytest.mark.parametrize("op", ["aten.lcm", "aten.floor_divide"])
 def test_integer_operands_that_would_trap_are_unclaimed(op):
     inputs = {"a": Tensor.of(np.array([-(2**63)])), "b": Tensor.of(np.array([-1]))}

@@ -134,6 +134,14 @@ def _stays_within_itself(copies: bool, args: Mapping[str, Any]) -> None:
         raise Unclaimed("it reads storage by address")
 
 
+def _stays_within_storage(args: Mapping[str, Any]) -> None:
+    source, steps = args["self"], zip(args["size"], args["stride"], strict=True)
+    last = source.storage_offset() + sum((extent - 1) * stride for extent, stride in steps)
+    inside = last < source.untyped_storage().nbytes() // source.element_size()
+    _require(min((0, *args["size"], *args["stride"])) == 0, "an extent or a stride is negative")
+    _require(inside or 0 in args["size"], "the view reaches beyond its storage")
+
+
 _CHECKS: Mapping[str, Check] = {
     **dict.fromkeys(
         ["native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"], _one_for_each_channel
@@ -149,6 +157,7 @@ _CHECKS: Mapping[str, Check] = {
         for axes in (1, 2, 3)
         for suffix in ("", "_with_indices")
     },
+    **dict.fromkeys(["_reshape_alias", "_reshape_alias_copy"], _stays_within_storage),
     "as_strided": partial(_stays_within_itself, False),
     **dict.fromkeys(["as_strided_copy", "as_strided_scatter"], partial(_stays_within_itself, True)),
     **{
