@@ -1,10 +1,9 @@
 """The ATen dialect: PyTorch's operators, above device dispatch. The package is a `Dialect`."""
 
 from .groups import traits
-from .inside import inner_calls
+from .inside import inner_calls, leaves
 from .open_results import open_elements
 from .opinions import second_opinion, stock
-from .record import leaves
 from .reference import evaluate
 from .schema import defaults
 from .source import encode

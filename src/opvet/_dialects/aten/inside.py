@@ -1,8 +1,9 @@
-"""The calls that an operator makes from within its kernel."""
+"""The calls below a Program's own: the kernels that the CPU picks, and what those call from within."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -13,9 +14,27 @@ from ..._program import Program
 from .arrays import lay_out
 from .interpreter import differentiated
 from .record import record
-from .source import function_source
+from .source import function_of
 
 _MOST_CALLS = 64
+
+
+def leaves(program: Program) -> Program | None:
+    """The Program in the operators that have kernels, as the CPU would pick them. None if it cannot run."""
+    try:
+        function = function_of(program)
+        gradients = differentiated(program)
+        inputs = {
+            name: lay_out(tensor).requires_grad_(name in gradients) for name, tensor in program.inputs.items()
+        }
+        found = record(function, list(inputs.values()), names=list(inputs.items()), leaves=True).program
+    except Exception:
+        return None
+    kept = {
+        name: replace(program.inputs[name], requires_grad=False) if name in program.inputs else tensor
+        for name, tensor in found.inputs.items()
+    }
+    return replace(found, inputs=kept, earlier=program.earlier) if found.nodes else None
 
 
 def inner_calls(program: Program, ops: Collection[str], on_host: bool) -> list[Program]:
@@ -23,16 +42,15 @@ def inner_calls(program: Program, ops: Collection[str], on_host: bool) -> list[P
 
     Unless `on_host`, only the kernels that all devices share are looked into.
     """
-    scope: dict[str, Any] = {"torch": torch, "device": "cpu"}
     mode = _Inside(ops, on_host)
     try:
-        exec(function_source(program), scope)
+        function = function_of(program)
         gradients = differentiated(program)
         inputs = [
             lay_out(each).clone().requires_grad_(name in gradients) for name, each in program.inputs.items()
         ]
         with mode:
-            scope["model"](*inputs)
+            function(*inputs)
     except Exception:
         return []
     return mode.calls

@@ -113,3 +113,20 @@ def from_symbol(symbol: Symbol) -> Any:
     if not isinstance(value, _SYMBOL_TYPES.get(symbol.kind, ())):
         raise InvalidProgram(f"PyTorch has no {symbol.kind} {symbol.name!r}")
     return value
+
+
+def without_defaults(declared: Signature, args: Mapping[str, Arg]) -> dict[str, Arg]:
+    """The arguments that a person would have to write."""
+    redundant = {"layout": to_symbol(torch.strided), "pin_memory": False}
+    return {
+        key: arg
+        for key, arg in args.items()
+        if not (
+            key in declared.defaults
+            and (_identical(arg, declared.defaults[key]) or (key, arg) in redundant.items())
+        )
+    }
+
+
+def _identical(left: Arg, right: Arg) -> bool:
+    return type(left) is type(right) and bool(left == right)

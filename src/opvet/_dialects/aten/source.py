@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from ..._errors import InvalidProgram
 from ..._program import GRADIENT, Arg, Node, Program, Ref, Symbol, Tensor
 from ..._program.graph import refs_in
@@ -123,6 +125,14 @@ def function_source(
         else f"    return ({''.join(returned)}{',' * len(returned)})"
     )
     return "\n".join(lines) + "\n"
+
+
+def function_of(program: Program, device: str = "cpu") -> Callable[..., Any]:
+    """`function_source`, ready to call."""
+    scope: dict[str, Any] = {"torch": torch, "device": device}
+    exec(function_source(program), scope)
+    function: Callable[..., Any] = scope["model"]
+    return function
 
 
 def encode_input(name: str, tensor: Tensor, *, requires_grad: bool, written: bool) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..._dialects.aten.arrays import lay_out
+from ..._dialects.aten.source import function_of
 from ..._program import Program
 from ...guard import remedies
 from ...guard._operator import Args, Operator, operator
@@ -22,7 +23,7 @@ from ...guard.remedies._axes import summed_axes
 from ...guard.remedies._independence import independent_axes
 from ..search import Remedy
 from . import detours
-from .rewriting import RANKS, Mending, Method, function_of, mended
+from .rewriting import RANKS, Mending, Method, mended
 
 _LIMITS = (32768, 1024, 32, 4, 1)
 _MULTIPLES = (4, 32)

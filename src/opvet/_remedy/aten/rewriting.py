@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._dialects.aten.arrays import lay_out, torch_dtype
 from ..._dialects.aten.record import record
-from ..._dialects.aten.source import function_source, literal, variables
+from ..._dialects.aten.source import function_of, literal, variables
 from ..._program import Program
 from ...guard import remedies
 from ...guard._operator import Operator, apply, operator
@@ -112,13 +112,6 @@ def _remedy(op: Operator, method: Method, rank: int) -> AtenRemedy:
         return mended(program, lambda func: (op, method) if func is op.overload else None)
 
     return AtenRemedy(method.name, rank, rewrite, method, op)
-
-
-def function_of(program: Program) -> Callable[..., Any]:
-    scope: dict[str, Any] = {"torch": torch, "device": "cpu"}
-    exec(function_source(program), scope)
-    function: Callable[..., Any] = scope["model"]
-    return function
 
 
 def mended(program: Program, plans: Plans) -> Program | None:

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..._dialects import Precision, dialect
-from ..._dialects.aten.record import without_defaults
-from ..._dialects.aten.schema import lookup, written
+from ..._dialects.aten.schema import lookup, without_defaults, written
 from ..._errors import InvalidProgram, Unclaimed
 from ..._judge import Outcome, Symptom, Verdict, judge
 from ..._program import GRADIENT, Layout, Node, Program, Ref, Tensor, dtypes, edits, store

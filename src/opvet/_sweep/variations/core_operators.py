@@ -11,7 +11,7 @@ from torch._decomp import _core_aten_decompositions_post_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._dialects.aten.arrays import torch_dtype
-from ..._dialects.aten.source import function_source
+from ..._dialects.aten.source import function_of
 from ..._program import Program
 
 _decompositions = cache(_core_aten_decompositions_post_autograd)
@@ -43,14 +43,13 @@ def comes_down_to(program: Program, operators: Collection[str]) -> bool:
     """True also where that cannot be told. No kernel runs: the tensors have no memory."""
     if all(op in operators for op in program.ops):
         return True
-    scope: dict[str, Any] = {"torch": torch, "device": "meta"}
     try:
-        exec(function_source(program), scope)
+        function = function_of(program, "meta")
         inputs = [
             torch.empty(x.shape, dtype=torch_dtype(x.dtype), device="meta") for x in program.inputs.values()
         ]
         with _Lowering(operators):
-            scope["model"](*inputs)
+            function(*inputs)
     except Exception as error:
         return not isinstance(error, _Lacking)
     return True

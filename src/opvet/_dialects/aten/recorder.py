@@ -1,0 +1,233 @@
+"""The dispatch mode that makes a node of each call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..._errors import InvalidProgram, Unclaimed
+from ..._program import GRADIENT, Arg, Node, Program, Ref, Tensor
+from ...guard._dispatch import _hide_from_dynamo
+from . import groups, kernels
+from .arrays import flatten, from_numpy, is_representable, snapshot, storage_of, tensors_in
+from .schema import REQUIRES_GRAD, lookup, to_symbol, without_defaults, written
+
+# With these keys off, a dispatch mode sees `linear` and `scaled_dot_product_attention` as the user
+# called them, not the kernels that the CPU picks for them.
+_AUTOGRAD_KEYS = [
+    getattr(torch._C.DispatchKey, name)
+    for name in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
+]
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    program: Program
+    places: tuple[int, ...]  # of the Program's outputs among the tensors that the function returned
+    frozen: Mapping[str, int]  # how many calls are no nodes, by reason; their results became inputs
+
+
+@contextlib.contextmanager
+def autograd(enabled: bool) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for key in _AUTOGRAD_KEYS:
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, not enabled))
+        yield
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(
+        self,
+        given: Sequence[torch.Tensor],
+        names: Sequence[tuple[str, torch.Tensor]],
+        scope: Callable[[], str],
+        private: bool,
+        leaves: bool,
+    ) -> None:
+        super().__init__()
+        self.nodes: list[Node] = []
+        self.inputs: dict[str, Tensor] = {}
+        self.frozen: Counter[str] = Counter()
+        self._scope, self._private, self._leaves = scope, private, leaves
+        self._given = {tensor._cdata: place for place, tensor in enumerate(given)}
+        self._preferred = {tensor._cdata: f"x{place or ''}" for place, tensor in enumerate(given)}
+        self._preferred |= {tensor._cdata: name for name, tensor in reversed(names)}
+        self._places: dict[str, int] = {}  # of the inputs among the arguments
+        self._known: dict[
+            int, tuple[str, torch.Tensor]
+        ] = {}  # holds each tensor, so its address stays its own
+        self._used: set[str] = set()
+        self._counts: Counter[str] = Counter()
+        self._tracked: set[str] = set()  # the values known to require a gradient
+        self._shared: dict[int, list[tuple[str, torch.Tensor]]] = {}  # inputs not yet copied, by storage
+        self._overwritten: list[tuple[torch.Tensor, np.ndarray]] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or its first call would spend seconds on importing the compiler
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        live = not self._leaves and not torch.is_inference_mode_enabled()
+        with autograd(True) if live else contextlib.nullcontext(), torch._C.DisableTorchFunction():
+            return self._call(func, args, kwargs or {})
+
+    def _call(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        op = f"{func.namespace}.{func._opname}"
+        variant = func._schema.overload_name
+        try:
+            declared = lookup(op, variant)
+        except InvalidProgram:
+            if "Tensor" not in str(func._schema):  # a profiler's mark, or the like
+                return func(*args, **kwargs)
+            changed = [
+                arg.alias_info is not None and arg.alias_info.is_write for arg in func._schema.arguments
+            ]
+            targets = [arg for arg, writes in zip(args, changed, strict=False) if writes]
+            return self._freeze(f"{op} is a custom operator", lambda: func(*args, **kwargs), targets)
+        values = dict(zip(declared.positional, args, strict=False)) | dict(kwargs)
+        name = groups.stem(op)
+
+        def run() -> Any:
+            return kernels.native(name, declared, values)
+
+        if name == "lift_fresh" or not (
+            declared.writes or any("Tensor" in kind for kind in declared.returns)
+        ):
+            return run()  # a literal, or a number such as `.item()`, which later calls hold as an argument
+        if name.removeprefix("new_").startswith("empty"):
+            return run().zero_()
+        try:
+            given = without_defaults(declared, {key: self.argument(value) for key, value in values.items()})
+            node = Node(op, given, (), variant, no_grad=not torch.is_grad_enabled())
+        except Unclaimed as error:
+            return self._freeze(f"{op} {error}", run, [values.get(key) for key in declared.writes])
+        targets = [values.get(key) for key in (declared.writes if declared.reshapes else written(node))]
+        self._before_writing(targets)
+        state = torch.get_rng_state() if declared.seeded else None
+        result = run()
+        if state is not None and not torch.equal(state, torch.get_rng_state()):
+            return self._freeze(f"{op} is random", lambda: result, targets)
+        if not all(map(is_representable, tensors_in(result))):
+            return self._freeze(f"{op} gives a tensor that is not dense", lambda: result, targets)
+        if (
+            op == "aten.detach"
+            and self.nodes
+            and not self.nodes[-1].reads
+            and self.nodes[-1].outputs == node.reads
+        ):
+            # Under a dispatch mode PyTorch itself detaches what a factory function has just made.
+            self._known[result._cdata] = node.reads[0], result
+        else:
+            self.add(node, flatten(result))
+        return result
+
+    def add(self, node: Node, results: Sequence[Any]) -> None:
+        stem = groups.stem(node.op).strip("_")
+        outputs = tuple(self._bind(item, stem) if isinstance(item, torch.Tensor) else "" for item in results)
+        self.nodes.append(replace(node, outputs=outputs, name=self._scope()))
+
+    def _freeze(self, reason: str, run: Callable[[], Any], targets: Sequence[Any]) -> Any:
+        """Run a call that is no node. What it gives or changes is taken as it is when next used."""
+        self._before_writing(targets)
+        self.frozen[reason] += 1
+        result = run()
+        self.forget(list(tensors_in(targets)))
+        return result
+
+    def forget(self, tensors: Sequence[torch.Tensor]) -> None:
+        storages = {storage_of(tensor) for tensor in tensors if is_representable(tensor)}
+        if storages:
+            self._known = {
+                key: entry for key, entry in self._known.items() if storage_of(entry[1]) not in storages
+            }
+
+    def argument(self, value: Any) -> Arg:
+        if isinstance(value, torch.Tensor):
+            return Ref(self._name_of(value))
+        if isinstance(value, (list, tuple)):
+            return tuple(map(self.argument, value))
+        if isinstance(value, (torch.dtype, torch.device, torch.layout, torch.memory_format)):
+            return to_symbol(value)
+        if value is None or isinstance(value, (bool, int, float, complex, str)):
+            return value
+        raise Unclaimed(f"takes a {type(value).__name__}")
+
+    def _name_of(self, tensor: torch.Tensor) -> str:
+        if tensor._cdata not in self._known:
+            if not is_representable(tensor):
+                raise Unclaimed("takes a tensor that is not dense")
+            given = tensor._cdata in self._given
+            name = self._bind(tensor, self._preferred.get(tensor._cdata, "constant"))
+            self._places[name] = self._given.get(tensor._cdata, len(self._given))
+            self.inputs[name] = snapshot(tensor, constant=not given, private=self._private)
+            self._shared.setdefault(storage_of(tensor), []).append((name, tensor))
+            self._tracked.discard(name)
+        name = self._known[tensor._cdata][0]
+        if tensor.requires_grad and name not in self._tracked and not self._leaves:
+            self._tracked.add(name)
+            if name in self.inputs:
+                self.inputs[name] = replace(self.inputs[name], requires_grad=True)
+            elif tensor.is_leaf:
+                self.nodes.append(Node(REQUIRES_GRAD, {"self": Ref(name)}, (), name=self._scope()))
+        return name
+
+    def _bind(self, tensor: torch.Tensor, stem: str) -> str:
+        name = stem
+        while name in self._used:
+            self._counts[stem] += 1
+            name = f"{stem}_{self._counts[stem]}"
+        self._used.add(name)
+        self._known[tensor._cdata] = name, tensor
+        if tensor.requires_grad:
+            self._tracked.add(name)
+        return name
+
+    def _before_writing(self, targets: Sequence[Any]) -> None:
+        for target in filter(is_representable, tensors_in(targets)):
+            for name, tensor in self._shared.pop(storage_of(target), ()):
+                values = np.array(self.inputs[name].data)
+                self.inputs[name] = replace(self.inputs[name], data=values)
+                self._overwritten.append((tensor.detach(), values))
+
+    def restore(self) -> None:
+        for tensor, values in reversed(self._overwritten):
+            with torch.inference_mode(tensor.is_inference()), contextlib.suppress(RuntimeError):
+                tensor.data.copy_(from_numpy(values))
+
+    def finish(self, results: Sequence[torch.Tensor]) -> Recording:
+        places: dict[str, int] = {}
+        for place, result in enumerate(results):
+            if is_representable(result):
+                places.setdefault(self._name_of(result), place)
+        nodes, inputs = self.nodes, self.inputs
+        if not any(node.op == GRADIENT for node in nodes):
+            nodes = [replace(node, no_grad=False) for node in nodes if node.op != REQUIRES_GRAD]
+            inputs = {name: replace(tensor, requires_grad=False) for name, tensor in inputs.items()}
+        read = {name for node in nodes for name in node.reads} | places.keys()
+        inputs = {name: inputs[name] for name in sorted(inputs, key=self._places.__getitem__) if name in read}
+        program = Program("aten", inputs, _named(nodes), tuple(places))
+        return Recording(program, tuple(places.values()), dict(self.frozen))
+
+
+# What `_should_skip_dynamo` would see to, without the import: a compiled model must not trace the recorder.
+_hide_from_dynamo(Recorder.__torch_dispatch__)
+
+
+def _named(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """A module's only call goes by the module's path, any other as "path:operator", numbered if it recurs."""
+    calls = Counter(node.name for node in nodes)
+    seen: Counter[str] = Counter()
+    named = []
+    for node in nodes:
+        op = node.op.partition(".")[2]
+        name = op if not node.name else node.name if calls[node.name] == 1 else f"{node.name}:{op}"
+        seen[name] += 1
+        named.append(replace(node, name=name if seen[name] == 1 else f"{name}#{seen[name]}"))
+    return tuple(named)
