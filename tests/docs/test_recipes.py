@@ -1,0 +1,123 @@
+"""The recipes for extending opvet give what their pages promise."""
+
+import os
+from importlib import import_module
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+
+import opvet
+from opvet import guard
+from opvet._diagnose import patterns
+from opvet._dialects import dialect
+from opvet._program import store
+from opvet._sweep import cover
+from opvet._sweep.case import Selection
+
+from .pages import ROOT, examples
+from .plan import FAULTY
+
+RUNTIME = """
+import onnxruntime
+
+__version__ = "1.0"
+
+
+def devices():
+    return ["cpu"]
+
+
+def compile(model, device, threads=1):
+    session = onnxruntime.InferenceSession(model)
+    return lambda inputs: session.run(None, inputs)
+"""
+
+
+def block(page, piece):
+    (found,) = (example for example in examples(f"docs/{page}.md") if piece in example.text)
+    return found
+
+
+def added(piece):
+    """The names of the module in which extending.md says to write a block, once it is written there."""
+    example = block("extending", piece)
+    place = example.lead.split("`")[-2]
+    module = import_module("opvet." + place.removesuffix(".py").strip("/").replace("/", "."))
+    names = {"__package__": module.__name__} if place.endswith("/") else dict(vars(module))
+    exec(example.text, names)
+    return names
+
+
+def test_every_recipe_is_followed_here():
+    assert len(examples("docs/extending.md")) == 5
+
+
+@pytest.mark.parametrize("name", ["aten", "onnx"])
+def test_a_family_gives_valid_cases_of_several_kinds(name):
+    source = cover.source("new", [added("FAMILY =")["FAMILY"]])
+    cases = list(islice(source.cases(Selection(name)), 12))
+    for program in filter(None, (case.build() for case in cases)):
+        assert dialect(name).evaluate(program).values
+    assert len({case.kind for case in cases}) > 2
+
+
+def test_a_pattern_is_named_in_a_finding(files, monkeypatch):
+    new = added("evidence.confirms")["sign_flipped"]
+    monkeypatch.setattr(patterns, "PATTERNS", (new, *patterns.PATTERNS))
+    (finding,) = opvet.verify("model.onnx", preload=FAULTY).findings
+    assert finding.pattern == "the result has the other sign"
+
+
+def test_a_pytorch_remedy_answers_for_a_guard():
+    remedy = added("NotImplemented")["along_the_last_axis"]
+    x = torch.arange(6.0).reshape(2, 3)
+    guard.install(guard.Guard("new", "aten.cumsum", "cpu", when=lambda dim: dim == 0, remedy=remedy))
+    try:
+        assert x.cumsum(0).tolist() == [[0, 1, 2], [3, 5, 7]]
+        assert [status.hits for status in guard.status() if status.name == "new"] == [1]
+    finally:
+        guard.remove("new")
+
+
+def test_a_guard_by_hand_is_installed_and_removed():
+    by_hand = block("guards", "guard.install").text
+    exec(by_hand.replace('"musa"', '"cpu"').replace("mm-out-dtype", "conv2d-ebe3a0"), {})
+    try:
+        assert ("conv2d-ebe3a0", "armed") in [(status.name, status.state) for status in guard.status()]
+    finally:
+        exec(block("guards", "guard.status").text, {})
+    assert not guard.status()
+
+
+def test_an_onnx_remedy_keeps_the_meaning(files):
+    onnx = dialect("onnx")
+    program = store.load(next(files.glob("findings/*/program.json")))
+    rewritten = added("REMEDIES")["REMEDIES"][-1].rewrite(program, [0])
+    assert "Neg" in program.ops and "Neg" not in rewritten.ops
+    (before,), (after,) = (onnx.evaluate(each).values.values() for each in (program, rewritten))
+    np.testing.assert_array_equal(before.data, after.data)
+
+
+def test_the_onnx_operator_is_quoted_from_the_source():
+    example = block("extending", "@kernel")
+    assert example.text in (ROOT / "src" / "opvet" / example.lead.split("`")[-2]).read_text(encoding="utf-8")
+
+
+def test_an_adapter_passes_its_check(tmp_path, monkeypatch, command):
+    group, entry = block("backends", "entry-points").text.replace('"', "").splitlines()
+    package, module = entry.split()[-1].split(".")
+    for name, text in {
+        "myruntime.py": RUNTIME,
+        f"{package}/__init__.py": "",
+        f"{package}/{module}.py": block("backends", "class Backend").text,
+        "plug-1.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: plug\nVersion: 1.0\n",
+        "plug-1.0.dist-info/entry_points.txt": f"{group.replace('project.entry-points.', '')}\n{entry}\n",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    status, said, _ = command(*block("backends", "--check myruntime").text.split()[1:])
+    assert status == 0 and "myruntime passes." in said, said
