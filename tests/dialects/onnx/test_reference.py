@@ -346,3 +346,21 @@ def test_inputs_go_by_their_formal_names_even_if_one_between_is_left_out():
     assert result(program).tolist() == [0, 2]
     assert dialect.input_names("Clip", 18) == ("input", "min", "max")
     assert dialect.defaults(one("Gemm", 18).nodes[0], {"": 18})["alpha"] == 1
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        one("Concat", 18, ones(60), ones(60), axis=0),
+        one("GatherND", 18, ones(1, 20), np.zeros((20, 1), np.int64)),
+        one("LRN", 18, ones(1, 1, 1), size=1000),
+        one("Trilu", 18, ones(0, 20, 20)),
+        one("StringConcat", 20, *[np.array(["a" * 60], object)] * 2),
+    ],
+    ids=lambda program: program.ops[0],
+)
+def test_what_outgrows_its_operands_is_held_to_the_limit_before_it_is_built(program, monkeypatch):
+    assert dialect.evaluate(program).values
+    monkeypatch.setattr(dialect.elements, "MOST_ELEMENTS", 100)
+    with pytest.raises(Unclaimed, match="beyond the limit"):
+        dialect.evaluate(program)

@@ -11,7 +11,7 @@ from onnx import GraphProto, NodeProto, checker, defs, helper, shape_inference
 from ...._errors import InvalidProgram, first_line
 from ...contract import Trait
 from .. import elements, writing
-from .registry import Call, broadcast, claim, kernel, require
+from .registry import Call, broadcast, claim, kernel, require, sized
 
 _MOST_ELEMENTS = 1 << 16  # it loops over elements in Python
 
@@ -56,6 +56,7 @@ def _checked(call: Call, *operands: Any) -> list[Any]:
 @kernel("StringConcat", Trait.EXACT)
 def concat_strings(call: Call, x: np.ndarray, y: np.ndarray) -> Any:
     broadcast(x.shape, y.shape)
+    sized([sum(len(text) for operand in np.broadcast_arrays(x, y) for text in operand.flat)])
     return np.asarray(x + y, object)
 
 

@@ -60,7 +60,8 @@ def gather_elements(call: Call, data: np.ndarray, indices: np.ndarray) -> Any:
 @mover("GatherND")
 def gather_nd(call: Call, data: np.ndarray, indices: np.ndarray) -> Any:
     index = _tuple_index(data, indices, call["batch_dims"] or 0)
-    return data[index].reshape(indices.shape[:-1] + data.shape[len(index) :])
+    shape = sized(indices.shape[:-1] + data.shape[len(index) :])
+    return data[index].reshape(shape)
 
 
 def _scatter_traits(node: Node) -> Trait:

@@ -178,6 +178,7 @@ def join(parts: Any, axis: int) -> np.ndarray:
     axis = axis_of(axis, parts[0].ndim)
     rests = {(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
     require(len(rests) == 1, f"the shapes {[list(part.shape) for part in parts[:8]]} differ off the axis")
+    sized([sum(part.size for part in parts)])
     return np.concatenate(alike(*parts), axis)
 
 
@@ -312,6 +313,7 @@ def space_to_depth(call: Call, x: np.ndarray) -> Any:
 def triangle(call: Call, x: np.ndarray, k: Any = None) -> Any:
     require(x.ndim >= 2, "the input must have rank 2 or more")
     diagonal = 0 if k is None else int(scalar(k, "k"))
+    sized(x.shape[-2:])
     offsets = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
     return np.where(offsets >= diagonal if call.flag("upper") else offsets <= diagonal, x, blank(x))
 

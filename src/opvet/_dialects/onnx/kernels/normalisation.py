@@ -12,7 +12,19 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ...._program import dtypes
 from ...contract import Trait
 from .indexing import in_range, open_along_nan
-from .registry import Call, Typed, axes_of, axis_of, broadcasts_to, claim, kernel, largest, require, shaped
+from .registry import (
+    Call,
+    Typed,
+    axes_of,
+    axis_of,
+    broadcasts_to,
+    claim,
+    kernel,
+    largest,
+    require,
+    shaped,
+    sized,
+)
 
 
 def _row_axes(call: Call, x: np.ndarray) -> tuple[int, ...]:
@@ -227,6 +239,7 @@ def local_response_norm(call: Call, x: np.ndarray) -> Any:
     require(x.ndim >= 3 and size > 0, "the input must have rank 3 or more, and size be positive")
     if not x.size:
         return x
+    sized((x.size // x.shape[1], x.shape[1] + size - 1))
     call.sums(size)
     _open_beyond_range(call, x, (1,))
     widths = [(0, 0), ((size - 1) // 2, size // 2)] + [(0, 0)] * (x.ndim - 2)
