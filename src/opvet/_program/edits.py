@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from . import dtypes, roles
-from .graph import GRADIENT, Arg, Program, Ref, Symbol
+from .graph import GRADIENT, Arg, Node, Program, Ref, Symbol
 from .layout import Layout
 from .recipes import Recipe
 from .tensor import Tensor
@@ -89,6 +89,16 @@ def pruned(program: Program) -> Program:
     """Without the inputs that nothing reads."""
     used = {name for node in program.nodes for name in node.reads}.union(program.outputs)
     return replace(program, inputs={name: tensor for name, tensor in program.inputs.items() if name in used})
+
+
+def needed(nodes: Sequence[Node], outputs: Iterable[str]) -> list[Node]:
+    """The nodes that these outputs are computed from, where no node writes to an operand."""
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.outputs):
+            wanted.update(node.reads)
+            kept.append(node)
+    return kept[::-1]
 
 
 def with_dtype(program: Program, names: Iterable[str], dtype: str) -> Program:

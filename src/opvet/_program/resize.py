@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from . import roles
+from .edits import AXIS_NUMBERS
 from .graph import Program
 from .recipes import Recipe
 from .tensor import Tensor
 
 _MOST_TIES = 120
-_NO_EXTENTS = frozenset({"dim", "dims", "dim0", "dim1", "dim2", "axis", "axes", "perm", "alpha", "beta"})
+_NO_EXTENTS = AXIS_NUMBERS | {"alpha", "beta"}
 _COUNTS = frozenset({"groups", "group", "num_groups", "num_heads"})
 
 

@@ -227,6 +227,29 @@ def test_an_mxr_file_is_read_as_data(load):
         load(saved(targets=["gpu"]), name="p.mxr")
 
 
+def test_a_small_mxr_file_cannot_stand_for_any_amount_of_work(load):
+    def shape(lens, strides):
+        return {"type": "float_type", "lens": lens, "strides": strides}
+
+    def module(depth):
+        def node(number, name, **rest):
+            return {"output": f"m{depth}:@{number}", "name": name, "operator": {}, **rest}
+
+        calls = {"name": "group", "module_inputs": [f"m{depth + 1}"]} if depth < 7 else {"name": "identity"}
+        first = node(0, "@param", operator={"parameter": "x"}, shape=shape([1], [1]))
+        return {"nodes": [first, *(node(n + 1, inputs=[f"m{depth}:@{n}"], **calls) for n in range(20))]}
+
+    with pytest.raises(UsageError, match="once its modules are inlined"):
+        load(
+            saved(modules={f"m{depth}" if depth else "main": module(depth) for depth in range(8)}),
+            name="p.mxr",
+        )
+    overlapping = {"shape": shape([8192, 8192], [1, 1]), "data": bytes(4 * 16383)}
+    literal = {"output": "main:@0", "name": "@literal", "operator": {}, "literal": overlapping}
+    with pytest.raises(UsageError, match="overlapping literals"):
+        load(saved(modules={"main": {"nodes": [literal]}}), name="p.mxr")
+
+
 def test_a_garbled_mxr_file_loads_or_is_refused(load):
     random, whole, refused = np.random.default_rng(0), saved(), 0
     for _ in range(300):

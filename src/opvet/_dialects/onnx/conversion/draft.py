@@ -9,7 +9,7 @@ import numpy as np
 from onnx import version_converter
 
 from ...._errors import InvalidProgram
-from ...._program import Arg, Node, Program, Symbol, Tensor
+from ...._program import Arg, Node, Program, Symbol, Tensor, edits
 from .. import reading, schema
 from ..writing import to_proto
 
@@ -65,10 +65,7 @@ class Draft:
         return self.add("Cast", result or self.fresh(f"{name}.{dtype}"), name, to=Symbol("dtype", dtype))
 
     def finished(self) -> Program:
-        wanted, live = set(self.program.outputs), []
-        for node in reversed(self.nodes):
-            if not wanted.isdisjoint(node.outputs):
-                wanted.update(node.reads)
-                live.append(node)
-        inputs = {name: t for name, t in self.inputs.items() if name in wanted or not t.constant}
-        return replace(self.program, inputs=inputs, nodes=reading.uniquely_named(live[::-1]))
+        live = edits.needed(self.nodes, self.program.outputs)
+        read = {*self.program.outputs, *(name for node in live for name in node.reads)}
+        inputs = {name: t for name, t in self.inputs.items() if name in read or not t.constant}
+        return replace(self.program, inputs=inputs, nodes=reading.uniquely_named(live))

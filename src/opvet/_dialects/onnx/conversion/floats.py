@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 
 from ...._errors import InvalidProgram, Unclaimed
@@ -38,6 +37,7 @@ class _Narrowing:
         self.recorded, self.dtype, self.accepts = recorded, dtype, accepts
         self.draft = Draft(recorded.program)
         self.count = 0
+        self._largest = dtypes.float_format(dtype).largest
         self.native: dict[tuple[str, tuple[str, ...]], bool] = {}  # by operator and operand types
         self._narrow: dict[str, str] = {}  # the name of each value's narrow twin
         self._rounded: dict[str, str] = {}  # and of that twin in float32
@@ -135,10 +135,6 @@ class _Narrowing:
             else:
                 self._rounded[name] = draft.cast(self._narrow[name], "float32")
         return self._rounded[name]
-
-    @property
-    def _largest(self) -> float:
-        return float(ml_dtypes.finfo(dtypes.numpy_dtype(self.dtype)).max)
 
     def _saturated(self, tensor: Tensor) -> np.ndarray:
         """A mask of the lowest float32 must stay finite, or 0 times it would be NaN."""

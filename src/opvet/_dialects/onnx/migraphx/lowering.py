@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from ...._errors import InvalidProgram, first_line
-from ...._program import Node, dtypes
+from ...._program import dtypes, edits
 from .. import reading
+from ..files import MOST_NODES
 from ..inputs import Declared
 from .builder import OPSET, Builder, UntakenType, Value, need
 from .instructions import Instruction, Module, Shape, Unmapped, ancestors
@@ -22,6 +23,7 @@ _COMMON_OPSET = 20  # every supported runtime reads it, and only bfloat16 and fl
 _FUSED = ("pointwise", "fused_reduce", "group")  # each applies a module to its operands
 _REMARKS = ("normalize_axes", "normalize_padding", "tag")  # attributes that change no result
 _MOST_NESTING = 8
+_MOST_UNFOLDED = 1 << 24
 _Result = Value | tuple[Value, ...]
 
 _signature = cache(inspect.signature)
@@ -38,6 +40,7 @@ class Lowering:
         self._inputs: dict[Instruction, Declared] = {}
         self._weights: set[str] = set()
         self._types: set[str] = set()
+        self._unfolded = 0  # elements of literals beyond those that their memory holds
 
     def result(self, instruction: Instruction) -> _Result:
         """Raises Unmapped or InvalidProgram."""
@@ -53,8 +56,12 @@ class Lowering:
 
     def graph(self, main: Module) -> tuple[reading.Graph, list[Declared], dict[str, int]]:
         """With its inputs and opsets. Raises Unmapped or InvalidProgram."""
-        if unknown := dict.fromkeys(_unknown(main.results, 0)):
+        if unknown := dict.fromkeys(_unknown(main.results, 0, set())):
             raise Unmapped(", ".join(unknown))
+        need(
+            _inlined_size(main, 0, {}) <= MOST_NODES,
+            f"it has more than {MOST_NODES:,} instructions once its modules are inlined",
+        )
         self._lower(tuple(main.parameters), self._results, 0)
         inputs = [self._inputs[parameter] for parameter in main.parameters]
         taken = {entry.name for entry in inputs}
@@ -69,7 +76,7 @@ class Lowering:
                 name += "_"
             outputs[value.name] = name
         need(outputs, "it returns nothing")
-        live = _live(self._builder.nodes, set(outputs))
+        live = edits.needed(self._builder.nodes, outputs)
         nodes = reading.uniquely_named([node.renamed(lambda n: outputs.get(n, n)) for node in live])
         names = tuple(entry.name for entry in inputs)
         graph = reading.Graph(
@@ -139,6 +146,11 @@ class Lowering:
             assert instruction.shape
             shape = instruction.shape
             values = shape.view(instruction.memory)[tuple(map(slice, shape.compact))]
+            self._unfolded += max(values.size - shape.space, 0)
+            need(
+                self._unfolded <= _MOST_UNFOLDED,
+                f"overlapping literals unfold to more than {_MOST_UNFOLDED:,} elements",
+            )
             value = self._builder.constant(np.ascontiguousarray(values), shape.dtype)
             self._weights.add(value.name)
         return replace(self._builder.expand(value, shape.lens), scalar=not any(shape.strides))
@@ -169,19 +181,22 @@ def _flat(results: Sequence[_Result]) -> Iterator[Value]:
         yield from result if isinstance(result, tuple) else (result,)
 
 
-def _unknown(results: tuple[Instruction, ...], depth: int) -> Iterator[str]:
+def _inlined_size(module: Module, depth: int, known: dict[tuple[Module, int], int]) -> int:
+    """A few modules that each call the next many times stand for any number of instructions."""
+    if (module, depth) not in known:
+        called = (inner for item in module.instructions for inner in item.modules if depth < _MOST_NESTING)
+        known[module, depth] = len(module.instructions) + sum(
+            _inlined_size(inner, depth + 1, known) for inner in called
+        )
+    return known[module, depth]
+
+
+def _unknown(results: tuple[Instruction, ...], depth: int, seen: set[Module]) -> Iterator[str]:
     for instruction in ancestors(results):
         if instruction.op in _FUSED and depth < _MOST_NESTING:
             for module in instruction.modules:
-                yield from _unknown(module.results, depth + 1)
+                if module not in seen:
+                    seen.add(module)
+                    yield from _unknown(module.results, depth + 1, seen)
         elif instruction.op not in RULES and instruction.op not in ("@param", "@literal", *_FUSED):
             yield instruction.op
-
-
-def _live(nodes: Sequence[Node], wanted: set[str]) -> list[Node]:
-    kept = []
-    for node in reversed(nodes):
-        if not wanted.isdisjoint(node.outputs):
-            wanted.update(node.reads)
-            kept.append(node)
-    return kept[::-1]

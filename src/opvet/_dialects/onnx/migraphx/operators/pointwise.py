@@ -6,7 +6,6 @@ import math
 from functools import partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ....._program import dtypes
@@ -127,7 +126,7 @@ def where(g: Builder, condition: Value, x: Value, y: Value) -> Value:
 def limits(dtype: str) -> tuple[Any, Any]:
     if not dtypes.is_float(dtype):
         return dtypes.integer_range(dtype)
-    largest = float(ml_dtypes.finfo(dtypes.numpy_dtype(dtype)).max)
+    largest = dtypes.float_format(dtype).largest
     return -largest, largest
 
 
