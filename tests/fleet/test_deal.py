@@ -26,7 +26,7 @@ def plan(*sources):
 
 
 def is_valid(place):
-    return place % 2 == 0 and place % 7 != 0  # in step with the number of lanes
+    return place % 2 == 0 and place % 7 != 0  # in step with the number of hands
 
 
 def dealt(cases, shard=None, at_once=1, settled=None, stop=math.inf, planned=None):

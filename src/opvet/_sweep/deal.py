@@ -1,8 +1,8 @@
 """Which of a plan's cases a run checks, so that no split, order or interruption changes the set.
 
-Each case has a *place* in the plan, and each place lies in one of a fixed number of *lanes*. A shard owns
-some lanes. Of N cases, each lane supplies a fixed quota: its first valid ones. A case that turns out to be
-invalid is thus replaced from its own lane, and no shard needs to know what became of another's.
+Each case has a *place* in the plan, and each place lies in one of a fixed number of *hands*. A shard owns
+some hands. Of N cases, each hand supplies a fixed quota: its first valid ones. A case that turns out to be
+invalid is thus replaced from its own hand, and no shard needs to know what became of another's.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from .case import Case
 from .plan import Plan
 from .schedule import interleave
 
-LANES = 120
+HANDS = 120
 _MOST_IDLE = 20_000  # places in a row that gave nothing to check, before the plan counts as spent
 _IDLE_AN_INVALID_CASE = 10  # as the reference has to run to tell
 _PLACES_A_SOURCE = 10**10
@@ -35,10 +35,10 @@ class Shard:
     count: int = 1
 
     def __post_init__(self) -> None:
-        if not 1 <= self.index <= self.count <= LANES:
+        if not 1 <= self.index <= self.count <= HANDS:
             raise UsageError(
                 f"--shard {self} is out of range. Shards count from 1, as in 1/4 to 4/4, "
-                f"and there can be {LANES}."
+                f"and there can be {HANDS}."
             )
 
     @staticmethod
@@ -52,9 +52,9 @@ class Shard:
         return f"{self.index}/{self.count}"
 
     def quotas(self, cases: int | None) -> list[float]:
-        """How many of the whole sweep's cases each lane supplies to this shard."""
-        whole = [math.inf if cases is None else len(range(lane, cases, LANES)) for lane in range(LANES)]
-        return [quota if lane % self.count == self.index - 1 else 0 for lane, quota in enumerate(whole)]
+        """How many of the whole sweep's cases each hand supplies to this shard."""
+        whole = [math.inf if cases is None else len(range(hand, cases, HANDS)) for hand in range(HANDS)]
+        return [quota if hand % self.count == self.index - 1 else 0 for hand, quota in enumerate(whole)]
 
 
 def places(plan: Plan, counted: bool) -> Iterator[tuple[int, Case]]:
@@ -87,9 +87,9 @@ def places(plan: Plan, counted: bool) -> Iterator[tuple[int, Case]]:
         yield place + variant * (_PLACES_A_SOURCE // _MOST_VARIANTS), case
 
 
-def _lane(place: int) -> int:
-    """Each round starts in another lane, or one could fall in step with a source that has nothing."""
-    return (place + (place // LANES) ** 2 * 2_654_435_761 % 1_000_003) % LANES
+def _hand(place: int) -> int:
+    """Each round starts in another hand, or one could fall in step with a source that has nothing."""
+    return (place + (place // HANDS) ** 2 * 2_654_435_761 % 1_000_003) % HANDS
 
 
 class Deal:
@@ -99,9 +99,9 @@ class Deal:
         self._places = places(plan, cases is not None)
         self._counted = cases is not None
         self._room = shard.quotas(cases)
-        self._open = sum(room > 0 for room in self._room)  # lanes
+        self._open = sum(room > 0 for room in self._room)  # hands
         self._out: set[int] = set()
-        self._reserved: Counter[int] = Counter()  # cases that are out or ready, by lane
+        self._reserved: Counter[int] = Counter()  # cases that are out or ready, by hand
         self._spares: dict[int, deque[tuple[int, Case]]] = {}  # behind cases that may yet be invalid
         self._ready: list[tuple[int, Case]] = []
         self._next: float = 0
@@ -116,7 +116,7 @@ class Deal:
     def catch_up(self, settled: Mapping[int, bool], deadline: float) -> Iterator[tuple[int, Case]]:
         """Walk past the places that an earlier run is done with, and give those that held a valid case."""
         for place, valid in settled.items():
-            self._room[_lane(place)] -= valid
+            self._room[_hand(place)] -= valid
         self._open = sum(room > 0 for room in self._room)
         left = len(settled)
         while left and (found := self._step(deadline)):
@@ -139,17 +139,17 @@ class Deal:
 
     def settle(self, place: int, valid: bool, ran: bool) -> None:
         """`ran` is whether it took the reference to tell."""
-        lane = _lane(place)
+        hand = _hand(place)
         self._out.remove(place)
-        self._reserved[lane] -= 1
+        self._reserved[hand] -= 1
         self._idle = 0 if valid else self._idle + ran * _IDLE_AN_INVALID_CASE
         if not valid:
-            self._room[lane] += 1
-            self._open += self._room[lane] == 1
-            if spares := self._spares.get(lane):
+            self._room[hand] += 1
+            self._open += self._room[hand] == 1
+            if spares := self._spares.get(hand):
                 self._offer(*spares.popleft())
-        if not self._reserved[lane]:
-            self._spares.pop(lane, None)
+        if not self._reserved[hand]:
+            self._spares.pop(hand, None)
 
     def _step(self, deadline: float) -> tuple[int, Case] | None:
         if time.monotonic() > deadline:
@@ -163,11 +163,11 @@ class Deal:
     def _offer(self, place: int, case: Case) -> None:
         if place < 0:
             return
-        lane = _lane(place)
-        if self._room[lane] > 0:
-            self._room[lane] -= 1
-            self._open -= self._room[lane] == 0
-            self._reserved[lane] += 1
+        hand = _hand(place)
+        if self._room[hand] > 0:
+            self._room[hand] -= 1
+            self._open -= self._room[hand] == 0
+            self._reserved[hand] += 1
             heapq.heappush(self._ready, (place, case))
-        elif self._counted and self._reserved[lane]:
-            self._spares.setdefault(lane, deque()).append((place, case))
+        elif self._counted and self._reserved[hand]:
+            self._spares.setdefault(hand, deque()).append((place, case))

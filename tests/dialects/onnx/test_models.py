@@ -8,7 +8,7 @@ import pytest
 from dialects.onnx.graphs import model, result
 from onnx import numpy_helper
 
-from opvet._dialects.onnx import load_model
+from opvet._dialects.onnx.model import Feeding, open_model
 from opvet._errors import UsageError
 from opvet._judge import Verdict
 
@@ -34,7 +34,7 @@ def save(tmp_path):
 
 
 def load(path, given=None, seed=0, **dims):
-    return load_model(path, given, dims, seed)
+    return open_model(path, Feeding(given or {}, dims, seed))
 
 
 def external(location, **entries):

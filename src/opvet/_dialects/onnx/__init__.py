@@ -1,7 +1,6 @@
 """The ONNX dialect. This package is a `Dialect`."""
 
 from .interpreter import evaluate, trace, traits
-from .model import load_model
 from .openness import open_elements
 from .opinions import second_opinion, stock
 from .quantised import has_half_quantised_product
@@ -17,7 +16,6 @@ __all__ = [
     "from_proto",
     "has_half_quantised_product",
     "input_names",
-    "load_model",
     "open_elements",
     "second_opinion",
     "stock",

@@ -45,12 +45,6 @@ class Feeding:
     ordered: bool = False  # whether `given` goes by position if the model does not know its names
 
 
-def load_model(
-    path: Path, given: Mapping[str, np.ndarray] | None, dims: Mapping[str, int], seed: int
-) -> Model:
-    return open_model(path, Feeding(given or {}, dims, seed))
-
-
 def open_model(path: Path, feeding: Feeding) -> Model:
     """Raises UsageError for a model or inputs that no backend is obliged to run."""
     try:

@@ -14,7 +14,6 @@ _ATEN_DTYPES = (
     *("int64", "int32", "int16", "int8", "uint8", "bool"),
 )
 _AT_THE_ENDS = OVERFLOWING | {"subnormal"}  # of the range, which a product or a sum leaves
-_ONNX_NAMES = {"float": "float32", "double": "float64"}
 _ORDINARY = frozenset({*_ATEN_DTYPES, "uint16", "uint32", "uint64"})
 
 
@@ -54,18 +53,13 @@ def possible_dtypes(program: Program) -> tuple[str, ...]:
     name = main_input(program)
     if program.dialect == "aten" or name is None:
         return _ATEN_DTYPES
-    import onnx.defs
+    from ..._dialects.onnx.schema import signature_of
 
     node = next(node for node in program.nodes if name in node.reads)
     slot = next(slot for slot, value in roles.slots(node) if value == name).partition("[")[0]
-    try:
-        schema = onnx.defs.get_schema(node.op, program.opsets.get(node.variant, 1), node.variant)
-    except onnx.defs.SchemaError:
-        return ()
-    allowed = (
-        text[len("tensor(") : -1] for formal in schema.inputs if formal.name == slot for text in formal.types
-    )
-    return tuple(sorted(_ORDINARY.intersection(_ONNX_NAMES.get(text, text) for text in allowed)))
+    found = signature_of(node, program.opsets)
+    formals = [formal for formal in found.inputs if formal.name == slot] if found else []
+    return tuple(sorted(_ORDINARY.intersection(dtype for formal in formals for dtype in formal.types)))
 
 
 def in_another_dtype(program: Program, dice: random.Random) -> Program | None:
