@@ -51,7 +51,7 @@ def test_the_options_in_the_text_are_those_of_the_commands(command):
     for page in PAGES:
         for span in spans(page):
             named |= (given := set(OPTION.findall(span)))
-            if given and span.startswith("opvet "):
+            if given and re.match("opvet [a-z]", span):
                 assert given <= options[span.split()[1]], f"{page}: {span}"
             elif span.startswith("--") and page not in MEASUREMENTS:
                 assert span.split()[0].partition("=")[0] in ours | OTHERS, f"{page}: {span}"
