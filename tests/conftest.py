@@ -3,6 +3,10 @@ import sys
 import pytest
 
 from opvet._cli import main
+from opvet._tuning import tune_process
+
+# The first command would, and then tests would differ by whether they ran before it or after.
+tune_process()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,8 +1,7 @@
 """Find, locate, explain and work around silently wrong kernels."""
 
-from ._api import assert_matches, replay, sweep, verify
+from ._api import assert_matches, replay, sweep, verify, watch
 from ._errors import UsageError
-from ._live import watch
 from ._report.record import FindingRecord, Report
 from ._version import __version__
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -9,7 +10,9 @@ from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from ._errors import UsageError
 from ._report.record import Report
+from ._tuning import without_cpp_warnings
 
 if TYPE_CHECKING:
     from ._run.session import Settings
@@ -41,10 +44,13 @@ def verify(
     an ONNX model, and to "torch:cpu" for a PyTorch one. The rest are the command's options.
     """
     backend = backend or default_backend(model)
-    settings = _settings(backend, python, preload, options, strict, out, time, seed, jobs, known, write_known)
+    settings = settings_of(
+        backend, python, preload, options, strict, out, time, seed, jobs, known, write_known
+    )
     from ._run.verify import verify as run
 
-    return run(_path_or_object(model), _path_or_object(inputs), dict(dims or {}), settings)
+    with without_cpp_warnings():
+        return run(_path_or_object(model), _path_or_object(inputs), dict(dims or {}), settings)
 
 
 def sweep(
@@ -75,13 +81,16 @@ def sweep(
     or `cases` says otherwise. `backend` defaults to "onnxruntime". The rest are the command's options.
     """
     backend = backend or default_backend(like)
-    settings = _settings(backend, python, preload, options, strict, out, time, seed, jobs, known, write_known)
+    settings = settings_of(
+        backend, python, preload, options, strict, out, time, seed, jobs, known, write_known
+    )
     from ._run.sweep import Spread
     from ._run.sweep import sweep as run
     from ._sweep.plan import Request
 
     request = Request(split_names(ops), split_names(dtypes), _path_or_object(like), giant, cases)
-    return run(request, settings, Spread.parse(shard, resume, ray))
+    with without_cpp_warnings():
+        return run(request, settings, Spread.parse(shard, resume, ray))
 
 
 def replay(
@@ -106,8 +115,61 @@ def replay(
 
     saved = load_saved(Path(finding))
     backend = backend or saved.target.name
-    settings = _settings(backend, python, preload, options, strict, out, time, 0, 1, known, write_known)
-    return run(saved, settings)
+    settings = settings_of(backend, python, preload, options, strict, out, time, 0, 1, known, write_known)
+    with without_cpp_warnings():
+        return run(saved, settings)
+
+
+def watch(
+    *,
+    backend: str = "torch",
+    every: int | None = None,
+    preload: _Path | Iterable[_Path] = (),
+    options: Mapping[str, object] | None = None,
+    strict: bool = False,
+    out: _Path | None = None,
+    time: float | None = None,
+    seed: int = 0,
+    known: _Path | None = None,
+) -> Watch:
+    """Check the PyTorch calls of a block, forward and backward, on their real inputs.
+
+        with opvet.watch() as watched:
+            train()
+        assert watched.report.ok
+
+    The keywords are the command's options. Entering the block raises UsageError for bad ones, and leaving
+    it waits until faults are shrunk. Preloads that this process has not imported yet are imported for good.
+    """
+    return Watch(
+        lambda: settings_of(backend, None, preload, options, strict, out, time, seed, known=known), every
+    )
+
+
+class Watch:
+    """What `watch` returns."""
+
+    def __init__(self, settings: Callable[[], Settings], every: int | None) -> None:
+        self._settings, self._every = settings, every
+        self._reports: list[Report] = []
+        self._block = contextlib.ExitStack()
+
+    @property
+    def report(self) -> Report:
+        """What was checked and found, once the block has ended."""
+        if not self._reports:
+            raise UsageError("There is no report until the block has ended. Read it after the `with`.")
+        return self._reports[-1]
+
+    def __enter__(self) -> Watch:
+        from ._run.watch.block import watching
+
+        self._reports.clear()
+        self._block.enter_context(watching(self._settings(), self._every, self._reports))
+        return self
+
+    def __exit__(self, *ending: Any) -> None:
+        self._block.__exit__(*ending)
 
 
 def assert_matches(
@@ -154,14 +216,14 @@ def _path_or_object(given: Any) -> Any:
     return Path(given) if isinstance(given, str | os.PathLike) else given
 
 
-def _settings(
+def settings_of(
     backend: str,
-    python: _Path | None,
-    preload: _Path | Iterable[_Path],
-    options: Mapping[str, object] | None,
-    strict: bool,
-    out: _Path | None,
-    time: float | None,
+    python: _Path | None = None,
+    preload: _Path | Iterable[_Path] = (),
+    options: Mapping[str, object] | None = None,
+    strict: bool = False,
+    out: _Path | None = None,
+    time: float | None = None,
     seed: int = 0,
     jobs: int = 1,
     known: _Path | None = None,

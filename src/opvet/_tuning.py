@@ -1,4 +1,4 @@
-"""Settings that save CPU time, and that only a process which is opvet's alone may make."""
+"""Settings of the whole process. One that is opvet's alone makes them for good, to save CPU time."""
 
 from __future__ import annotations
 
@@ -7,10 +7,14 @@ import contextlib
 import ctypes
 import gc
 import os
+import sys
+from collections.abc import Callable, Iterator
 from importlib import import_module
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at the default of 700, a tenth of a sweep goes to walking PyTorch
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_CPP_LOG_LEVEL = "TORCH_CPP_LOG_LEVEL"
+_WARNING, _ERROR = 1, 2
 
 
 def tune_process() -> None:
@@ -21,9 +25,45 @@ def tune_process() -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "12")
     # The reference meets every deprecation that PyTorch has, and C++ would print each to the terminal.
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    os.environ.setdefault(_CPP_LOG_LEVEL, "ERROR")
     _keep_freed_blocks()
     _import_numpy_with_fewer_threads()
+
+
+def own_process(main: Callable[[], None]) -> list[str]:
+    """The command that runs a function of opvet's in a new, tuned process.
+
+    Not multiprocessing: it would import the user's script again, or fork a process that has threads.
+    """
+    steps = (
+        f"from {each.__module__} import {each.__name__} as step; step()" for each in (tune_process, main)
+    )
+    code = "; ".join(["import sys; sys.path[:] = sys.argv[1:]", *steps])
+    return [sys.executable, "-c", code, *map(os.path.abspath, sys.path)]
+
+
+@contextlib.contextmanager
+def without_cpp_warnings() -> Iterator[None]:
+    """For a run in a user's process, which gets its log level back afterwards."""
+    if _CPP_LOG_LEVEL in os.environ:
+        yield
+        return
+    os.environ[_CPP_LOG_LEVEL] = "ERROR"  # PyTorch reads it once, if it is imported meanwhile
+    before = _swap_cpp_log_level(_ERROR)
+    try:
+        yield
+    finally:
+        os.environ.pop(_CPP_LOG_LEVEL, None)
+        _swap_cpp_log_level(before)
+
+
+def _swap_cpp_log_level(level: int) -> int:
+    """Gives the old one. PyTorch has no function for it, and not every build exports the variable."""
+    with contextlib.suppress(KeyError, OSError, ValueError):
+        flag = ctypes.c_int.in_dll(ctypes.CDLL(sys.modules["torch._C"].__file__), "FLAGS_caffe2_log_level")
+        flag.value, before = level, flag.value
+        return before
+    return _WARNING
 
 
 def _keep_freed_blocks() -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shutil
 import signal
 import subprocess
 import sys
@@ -95,7 +96,13 @@ def test_imprecise_fails_only_under_strict(command):
 @pytest.mark.parametrize(("op", "symptom"), [("Tanh", "died"), ("Ceil", "hung")])
 def test_a_worker_that_dies_or_hangs_gives_one_finding_and_the_run_goes_on(op, symptom, monkeypatch):
     ask = Worker.ask
-    monkeypatch.setattr(Worker, "ask", lambda self, request, seconds: ask(self, request, min(seconds, 0.5)))
+
+    def impatient_with_ceil(worker, request, seconds):
+        model = request.get("case", {}).get("model", b"")
+        hangs = b"Ceil" in (model if isinstance(model, bytes) else Path(model).read_bytes())
+        return ask(worker, request, 0.2 if hangs else seconds)
+
+    monkeypatch.setattr(Worker, "ask", impatient_with_ceil)
     monkeypatch.setattr("opvet._run.verify._diagnose", lambda *_: None)
     report = opvet.verify(model_of(op, "Abs"), preload=FAULTY)
     assert [(one.verdict, one.symptom, one.ops) for one in report.findings] == [("crash", symptom, (op,))]
@@ -114,6 +121,13 @@ def test_a_run_in_which_everything_is_declined_exits_3(command, tmp_path):
 def test_running_out_of_time_with_nothing_found_exits_3(command):
     status, out, _ = command("verify", model_of("Neg"), "--time", "0.001")
     assert status == 3 and "Time ran out" in out
+
+
+def test_the_budget_counts_from_the_start_of_each_command(command, monkeypatch):
+    command("--version")
+    clock = time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + 1000)
+    assert command("verify", model_of("Neg"), "--time", "900")[0] == 0
 
 
 def test_our_own_failure_exits_3_without_a_traceback(command, monkeypatch):
@@ -239,6 +253,11 @@ def test_replay_does_not_write_over_what_it_reads(found, command):
     assert command("replay", found.folder / found.findings[0].folder, "--out", found.folder)[0] == 2
 
 
+def test_replay_may_write_to_a_folder_above_the_run(found, command):
+    shutil.copytree(found.folder, "opvet-runs/run")
+    assert command("replay", "opvet-runs/run", "--out", ".")[0] == 0
+
+
 def test_replay_repeats_a_flaky_finding():
     found = opvet.verify(model_of("Neg"), preload=FAULTY)
     folder = found.folder / found.findings[0].folder
@@ -250,3 +269,22 @@ def test_replay_repeats_a_flaky_finding():
     [flaky], [fixed] = (opvet.replay(folder, preload=given).details["replayed"] for given in (FAULTY, ()))
     assert (flaky["verdict"], fixed["verdict"]) == ("wrong", "ok")
     assert 1 < flaky["runs"] < fixed["runs"]
+
+
+def test_a_function_prints_none_of_pytorchs_warnings_and_leaves_them_on(monkeypatch):
+    Path("model.py").write_text(
+        "import torch\ntorch.set_warn_always(True)\ninputs = torch.ones(1, 1, 4), torch.ones(1, 1, 2)\n"
+        "model = lambda x, w: torch.ops.aten.conv1d.padding(x, w, padding='same')"
+    )
+    script = """
+import os, sys, opvet
+assert opvet.verify("model.py").ok  # this imports PyTorch
+import model
+with opvet._tuning.without_cpp_warnings():
+    model.model(*model.inputs)
+os.write(2, b"afterwards")
+model.model(*model.inputs)
+"""
+    monkeypatch.delenv("TORCH_CPP_LOG_LEVEL")
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stderr.startswith("afterwards") and "padding='same'" in done.stderr

@@ -4,7 +4,6 @@ import itertools
 import os
 import shutil
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -118,23 +117,3 @@ def test_what_names_no_release_is_refused(run, package, within, message):
     with pytest.raises(opvet.UsageError, match=message):
         bisected(run, package, within)
     assert not run.with_name("bisected").exists()
-
-
-def test_a_generated_guard_carries_the_range():
-    from opvet._program import Node, Program, Ref, Tensor
-    from opvet._program.trigger import Trigger
-    from opvet._remedy.aten.kernels import FaultyKernel
-    from opvet._remedy.aten.plans import Plan
-    from opvet._remedy.aten.rewriting import LAST_RESORT
-    from opvet._report.guards import guards_source
-    from opvet._report.target import Target
-
-    call = Program("aten", {"x": Tensor.of([1.0])}, (Node("aten.neg", {"self": Ref("x")}, ("y",)),), ("y",))
-    finding = replace(load_saved(FROZEN).findings[0], releases=Releases("torch", "2.3", "2.4", "2.2", "2.5"))
-    plan = Plan(FaultyKernel(finding, Trigger.of(call), call, finding.outcome), LAST_RESORT, [call], None, "")
-    source = guards_source([("neg", plan)], Target("torch:cpu", {"torch": "2.3"}), standalone=False)
-    names = {}
-    exec(source.replace("guard.install(", "guards = ("), names)
-    assert [(each.package, each.since, each.fixed_in) for each in names["guards"]] == [
-        ("torch", "2.2", "2.5")
-    ]

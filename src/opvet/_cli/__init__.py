@@ -10,6 +10,7 @@ import functools
 import io
 import os
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from importlib import import_module
@@ -31,6 +32,7 @@ _EXIT_STATUS = (
 
 
 def main() -> None:
+    started = time.monotonic()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -48,7 +50,7 @@ def main() -> None:
         parsing = {"allow_interspersed_args": name != "watch"}  # options after a script's name are its own
         declare = app.command(name, cls=getattr(module, "Command", None), context_settings=parsing)
         declare(_with_exit_status(getattr(module, name)))
-    app(prog_name="opvet")
+    app(prog_name="opvet", obj=started)
 
 
 def _show_version(asked: bool) -> None:

@@ -64,7 +64,7 @@ def _print(difference: "Difference") -> None:
 
 
 def _as_markdown(difference: "Difference") -> str:
-    from .._report.digest import table
+    from .._report.markdown import table
     from .._report.text import markdown
 
     changes = [

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +17,6 @@ from .._report.text import printable
 if TYPE_CHECKING:
     from .._backends import BackendSpec
     from .._run.session import Settings
-
-_STARTED = time.monotonic()
 
 
 def _option(*names: str, metavar: str | None = None, help: str) -> Any:
@@ -53,6 +50,7 @@ _WITHOUT_KNOWN = ("repair", "guard", "bisect")  # they act on every finding, lis
 class Shared:
     """What the user gave. A command gets it by `with_shared_options`."""
 
+    started: float  # no option: when `main` began, from which the budget counts
     backend: Backend = None
     python: Python = None
     preload: Preload = None
@@ -88,19 +86,19 @@ class Shared:
 
     def run(self, command: Callable[["Settings"], Report], backend: "BackendSpec") -> NoReturn:
         """Run a command under a progress bar, print its summary, and exit with its status."""
-        from .._report.digest import digest
         from .._report.junit import junit_xml
+        from .._report.markdown import markdown_page
         from .._run.session import Settings
         from .terminal import print_summary, progress_bar
 
         junit, markdown = destination("--junit", self.junit), destination("--markdown", self.markdown)
         with progress_bar() as on_progress:
-            shared = (self.strict, self.out, self.time, self.seed, self.jobs)
-            report = command(Settings(backend, *shared, _STARTED, on_progress, self.known, self.write_known))
+            shared = (self.strict, self.out, self.time, self.seed, self.jobs, self.started)
+            report = command(Settings(backend, *shared, on_progress, self.known, self.write_known))
         print_summary(report)
         written = [
             write_output(junit, lambda: junit_xml(report)),
-            write_output(markdown, lambda: digest(report).encode()),
+            write_output(markdown, lambda: markdown_page(report).encode()),
         ]
         raise typer.Exit(report.exit_status or (0 if all(written) else 3))
 
@@ -127,15 +125,15 @@ def write_output(path: Path | None, contents: Callable[[], bytes]) -> bool:
 def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command the fields of `Shared` as options, gathered in its parameter `shared`."""
     own, common = _parameters(command), _parameters(Shared)
-    del own["shared"]
+    del own["shared"], common["started"]
     if command.__name__ in _WITHOUT_KNOWN:
         del common["known"], common["write_known"]
 
-    def gathering(**arguments: Any) -> None:
-        shared = Shared(**{name: arguments.pop(name) for name in common})
+    def gathering(context: typer.Context, **arguments: Any) -> None:
+        shared = Shared(context.obj, **{name: arguments.pop(name) for name in common})
         command(shared=shared, **arguments)
 
-    parameters = own | common
+    parameters = {"context": _parameters(gathering)["context"]} | own | common
     gathering.__doc__ = command.__doc__
     gathering.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
     gathering.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]

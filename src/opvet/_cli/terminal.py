@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import shlex
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +16,7 @@ from .._report.description import description
 from .._report.issue import headline
 from .._report.record import FindingRecord, Report
 from .._report.target import Target
-from .._report.text import counted, printable
+from .._report.text import counted, flags, printable, releases
 
 _LABEL = 13  # columns
 _MOST_UNCHECKED = 6
@@ -103,21 +102,22 @@ def _finding(finding: FindingRecord, report: Report) -> list[Text]:
         (f" {printable(headline(finding))}", "bold"),
         (f" ({printable(finding.id)})", "dim"),
     )
-    known = description(finding, report)
+    labelled = description(finding, report)
     if finding.known:
         title = Text.assemble(("KNOWN ", "bold"), title)
-        known = {label: known[label] for label in ("Trigger", "Nodes", "Output") if label in known}
-    return [title, *(line for label, texts in known.items() for line in rows(label, texts, indent=2))]
+        labelled = {label: labelled[label] for label in ("Trigger", "Nodes", "Output") if label in labelled}
+    return [title, *(line for label, texts in labelled.items() for line in rows(label, texts, indent=2))]
 
 
 def _run(report: Report) -> list[Text]:
-    releases = Target(report.backend, report.versions).releases
-    settings = [f"--option {shlex.quote(f'{key}={value}')}" for key, value in report.options.items()]
-    settings += [f"--preload {shlex.quote(preload)}" for preload in report.preloads]
+    versions = releases(report.versions)
     page = report.folder / "report.html"
     precision = [f"{narrowing}, as the backend states; judged by that" for narrowing in report.precision]
-    known = {
-        "Backend": [f"{report.backend} ({releases})" if releases else report.backend, " ".join(settings)],
+    labelled = {
+        "Backend": [
+            f"{report.backend} ({versions})" if versions else report.backend,
+            flags(report.options, report.preloads),
+        ],
         "Precision": precision or ("each dtype's own" if report.checked_ops else ""),
         "Checked": [checked(report), *report.summary],
         "Not checked": _unchecked(report),
@@ -126,7 +126,7 @@ def _run(report: Report) -> list[Text]:
         "Notes": report.notes,
         "Report": [str(report.folder / "report.json"), *([str(page)] if page.exists() else [])],
     }
-    return [line for label, texts in known.items() for line in rows(label, texts)]
+    return [line for label, texts in labelled.items() for line in rows(label, texts)]
 
 
 def _known(report: Report) -> list[str]:

@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 from .._backends import BackendSpec, Description
 from .._check import OutOfTime
 from .._errors import UsageError, first_line
+from .._report.text import releases
 from .._version import __version__
 from .placement import Seat, seats
 from .station import GRACE_SECONDS, MOST_LOSSES, Call, Station, Unanswered, packed
@@ -144,7 +145,8 @@ class Cluster:
     def close(self) -> None:
         stopping = [place.actor.stop.remote() for place in self._places if place.usable]
         with contextlib.suppress(self._ray.exceptions.RayError):
-            self._ray.wait(stopping, num_returns=len(stopping), timeout=GRACE_SECONDS) if stopping else None
+            if stopping:
+                self._ray.wait(stopping, num_returns=len(stopping), timeout=GRACE_SECONDS)
             for place in self._places:
                 self._ray.kill(place.actor)
 
@@ -199,7 +201,7 @@ class Cluster:
             if said.versions == first.versions:
                 place.usable = True
                 return
-            said = f"it has {_releases(said)}, and the others have {_releases(first)}"
+            said = f"it has {releases(said.versions)}, and the others have {releases(first.versions)}"
         self._refusal = said.rstrip(".")
         self._note(f"A node was left out: {self._refusal}.")
         self._ray.kill(place.actor)
@@ -226,7 +228,3 @@ class Cluster:
                 self.lost += 1
                 self._ray.kill(place.actor)
                 self._places[self._places.index(place)] = self._launch(place.seat)
-
-
-def _releases(description: Description) -> str:
-    return ", ".join(f"{package} {release}" for package, release in description.versions.items())

@@ -13,17 +13,12 @@ import time
 from collections.abc import Callable
 from typing import IO, Any
 
-from .. import _tuning
 from .._backends import BackendSpec, Description
 from .._check import OutOfTime
 from .._errors import UsageError
+from .._tuning import own_process
 from .station import GRACE_SECONDS, MOST_LOSSES, Call, Station, Unanswered, packed
 
-# Not multiprocessing: it would import the user's script again, or fork a process that has threads.
-_LAUNCH = (
-    "import sys; sys.path[:] = sys.argv[1:]; "
-    f"from {_tuning.__name__} import tune_process; tune_process(); from {__name__} import serve; serve()"
-)
 _ENDED = object()
 
 
@@ -84,7 +79,7 @@ class _Child:
         self.description: Description | None = None
         self.answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _LAUNCH, *map(str, sys.path)],
+            own_process(serve),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is the parent's to handle

@@ -113,6 +113,12 @@ class Program:
     def elements(self) -> int:
         return sum(tensor.size for tensor in self.inputs.values())
 
+    @property
+    def private(self) -> bool:
+        """Whether it, or an earlier one, holds values of the user's."""
+        own = any(tensor.private for tensor in self.inputs.values())
+        return own or any(program.private for program in self.earlier)
+
     def renamed(self, rename: Callable[[str], str]) -> Program:
         return replace(
             self,

@@ -46,6 +46,11 @@ class Layout:
                 reach += span - strides[axis]
         return tuple(strides)
 
+    def span(self, shape: Sequence[int]) -> int:
+        """The elements of memory up to a tensor's last, with the offset."""
+        steps = zip(shape, self.strides(shape), strict=True)
+        return self.offset + 1 + sum(max(extent - 1, 0) * stride for extent, stride in steps)
+
     def fits(self, rank: int) -> bool:
         return (
             (not self.order or sorted(self.order) == list(range(rank)))

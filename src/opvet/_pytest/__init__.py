@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 SWEEP, REPLAY = "opvet_sweep", "opvet_replay"
 FIXTURE = "opvet_case"
+UNCHECKED = pytest.StashKey[bool]()  # a test has the fixture, and has yet to call its `check`
 
 _OPTIONS = {
     "backend": ("NAME[:DEVICE]", "The backend to check, such as torch:cuda."),
@@ -56,16 +57,12 @@ def opvet_case(request: pytest.FixtureRequest) -> Case:
         pytest.fail(f"{FIXTURE} needs the mark {SWEEP} or {REPLAY} on its test.", pytrace=False)
     from .cases import Case
 
-    case = Case(request.param, request)
-    request.node.stash[_CASE] = case
-    return case
+    request.node.stash[UNCHECKED] = True
+    return Case(request.param, request)
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> None:
     """Runs after the test's body. One that forgot to check would otherwise pass."""
-    if (case := item.stash.get(_CASE, None)) and not case.started:
+    if item.stash.get(UNCHECKED, False):
         pytest.fail(f"This test checked nothing: call {FIXTURE}.check().", pytrace=False)
-
-
-_CASE: pytest.StashKey[Case] = pytest.StashKey()

@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from .. import _api
-from .._errors import UsageError
+from .._errors import NoCases, UsageError
 from .._report.conclusion import conclusion
-from .._report.description import description
+from .._report.description import description_lines
 from .._report.issue import headline
 from .._report.record import Report
 from .._report.text import printable
+from . import UNCHECKED
 
 if TYPE_CHECKING:
     from .._run.known.entry import Entry
 
-_SETTINGS = ("python", "preload", "options", "strict", "time")
-_NO_CASES = ("No case has these operators", "and none is named")
+_SETTINGS = ("python", "preload", "options", "time", "out", "known")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +43,9 @@ class KnownFailure(pytest.fail.Exception):  # type: ignore[misc, name-defined]
 
 
 class Case:
+    """The value of the fixture. `check` is all that is public."""
+
     def __init__(self, job: Job, request: pytest.FixtureRequest) -> None:
-        self.started = False
         self._job, self._request = job, request
 
     def __repr__(self) -> str:
@@ -53,11 +54,11 @@ class Case:
     def check(self) -> Report:
         """Run it. A new finding fails the test, and so does a known failure that is fixed."""
         __tracebackhide__ = True
-        self.started = True
+        self._request.node.stash[UNCHECKED] = False
         try:
             report = self._run()
         except UsageError as error:
-            if self._job.implied and any(words in str(error) for words in _NO_CASES):
+            if self._job.implied and isinstance(error, NoCases):
                 pytest.skip(printable(str(error)))
             raise pytest.fail.Exception(printable(f"opvet: {error}"), pytrace=False) from None
         if report.state == "interrupted":
@@ -131,8 +132,7 @@ def _recall(entry: Entry, keywords: Mapping[str, Any]) -> Report:
     from .._run.session import Session
 
     backend = keywords.get("backend") or _api.default_backend(keywords.get("like"))
-    given = {key: keywords.get(key) for key in _SETTINGS} | {"strict": False}
-    settings = _api._settings(backend, out=keywords["out"], known=keywords["known"], **given)  # type: ignore[arg-type]
+    settings = _api.settings_of(backend, **{key: keywords[key] for key in _SETTINGS if key in keywords})
     with Session(settings, "replay") as session:
         session.recall(lambda: entry.trigger.operators)
     return session.report
@@ -142,6 +142,5 @@ def _failure(report: Report) -> str:
     lines = []
     for finding in filter(report._fails_on, report.findings):
         lines.append(f"{finding.verdict.upper()} {headline(finding)} on {report.backend} ({finding.id})")
-        for label, texts in description(finding, report).items():
-            lines += [f"  {'' if number else label:<11}{text}" for number, text in enumerate(texts)]
+        lines += [f"  {line}" for line in description_lines(finding, report)]
     return "\n".join(map(printable, [*lines, *report.notes, conclusion(report)]))

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from .._errors import first_line
 from .._finding import Finding
-from .._program import Program
 from .issue import DRIVER_FILE, issue_text
 from .listing import listing, reason, samples
 from .record import FindingRecord
@@ -44,7 +43,7 @@ def record_of(finding: Finding) -> FindingRecord:
         cases=finding.cases,
         shrunk=finding.shrunk,
         reaches_output=finding.reaches_output,
-        private=_is_private(program),
+        private=program.private,
         notes=finding.notes,
     )
 
@@ -71,7 +70,3 @@ def write_bundle(finding: Finding, record: FindingRecord, target: Target, folder
     for name, contents in files.items():
         (folder / name).write_bytes(contents)
     return record
-
-
-def _is_private(program: Program) -> bool:
-    return any(tensor.private for tensor in program.inputs.values()) or any(map(_is_private, program.earlier))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from .record import Report
+from .record import JUDGED, Report
 from .text import counted
 
 _ENDINGS = {"interrupted": "It was interrupted. ", "out of time": "Time ran out. "}
@@ -41,7 +41,7 @@ def conclusion(report: Report) -> str:
 
 
 def checked(report: Report) -> str:
-    judged = {verdict: report.counts[verdict] for verdict in ("ok", "imprecise", "wrong", "crash")}
+    judged = {verdict: report.counts[verdict] for verdict in JUDGED}
     cases, ops = counted(sum(judged.values()), "case"), counted(len(report.checked_ops), "operator")
     return f"{cases} of {ops}: {listed(judged)}" if any(judged.values()) else "nothing"
 

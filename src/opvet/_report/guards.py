@@ -114,14 +114,10 @@ def _tensor(tensor: Tensor) -> str:
     """Values that are the user's, or too many to write, give way to a pattern. The proof tests the probe."""
     attachments = Attachments()
     source = laid_out("x", tensor, attachments)
-    if not (tensor.private or attachments.arrays or "np.array" in source):
+    if not (tensor.private or attachments.arrays or "from_numpy" in source):
         return source.replace("np.", "torch.")
     strides, offset = tensor.layout.strides(tensor.shape), tensor.layout.offset
-    span = (
-        offset
-        + 1
-        + sum(max(extent - 1, 0) * step for extent, step in zip(tensor.shape, strides, strict=True))
-    )
+    span = tensor.layout.span(tensor.shape)
     plain = tensor.layout.plain and span == math.prod(tensor.shape)
     view = f"view({tensor.shape})" if plain else f"as_strided({tensor.shape}, {strides}, {offset})"
     return f"(torch.arange({span}) * 5 % 11 - 4).to(device=device, dtype=torch.{tensor.dtype}).{view}"

@@ -37,7 +37,7 @@ def headline(record: FindingRecord) -> str:
 
 def facts(record: FindingRecord) -> dict[str, str]:
     """What is known beside the case and its results, by label."""
-    known = {
+    labelled = {
         "Trigger": record.trigger or "not looked for",
         "Neighbour": record.neighbour,
         "Pattern": record.pattern,
@@ -45,7 +45,12 @@ def facts(record: FindingRecord) -> dict[str, str]:
         "Control": record.control,
         "Flaky": f"fails in {record.rate:.0%} of runs" if record.rate < 1 else "",
     }
-    return {label: text for label, text in known.items() if text}
+    return {label: text for label, text in labelled.items() if text}
+
+
+def telling_facts(record: FindingRecord) -> dict[str, str]:
+    """Without a control that only says why there is none."""
+    return {label: text for label, text in facts(record).items() if not text.endswith("float32 already")}
 
 
 def issue_text(record: FindingRecord, target: Target, files: Mapping[str, bytes]) -> str:

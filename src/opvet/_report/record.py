@@ -10,6 +10,7 @@ from typing import Any
 from .._version import __version__
 
 FORMAT = 1
+JUDGED = ("ok", "imprecise", "wrong", "crash")  # the verdicts of cases that count as checked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +83,7 @@ class Report:
             return 1
         if self.strict and any(entry["status"] == "fixed" for entry in self.known):
             return 1
-        judged = any(self.counts[verdict] for verdict in ("ok", "imprecise", "wrong", "crash"))
+        judged = any(self.counts[verdict] for verdict in JUDGED)
         return 3 if self.incomplete or not judged else 0
 
     @property

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from .._backends import BackendSpec, Description
+from . import text
 
 
 @dataclass(frozen=True)
@@ -37,4 +38,4 @@ class Target:
 
     @property
     def releases(self) -> str:
-        return ", ".join(f"{package} {version}" for package, version in self.versions.items())
+        return text.releases(self.versions)

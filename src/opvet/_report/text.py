@@ -1,9 +1,10 @@
-"""Other people's text, made safe for where we write it."""
+"""Phrases that all outputs share, and other people's text made safe for where we write it."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def printable(text: str) -> str:
@@ -41,6 +42,16 @@ def counted(number: int, noun: str) -> str:
 
 def first_few(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
+
+def releases(versions: Mapping[str, str]) -> str:
+    return ", ".join(f"{package} {version}" for package, version in versions.items())
+
+
+def flags(options: Mapping[str, str], preloads: Iterable[str] = ()) -> str:
+    """As they are typed in a shell."""
+    words = [word for key, value in options.items() for word in ("--option", f"{key}={value}")]
+    return shlex.join([*words, *(word for preload in preloads for word in ("--preload", preload))])
 
 
 def _ticks(text: str, least: int) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable, Sequence
 
-from .._errors import UsageError
+from .._errors import NoCases, UsageError
 from .._program import dtypes
 from .case import Source
 from .families import FAMILIES
@@ -60,7 +60,7 @@ def operators_named(
                 "shows operators."
             )
     if names and len(foreign) == len(meant):
-        raise UsageError(
+        raise NoCases(
             f"--ops {','.join(names)}: this backend runs {DIALECTS[dialect]} operators, and none is named. "
             "Name a family, such as conv, or choose another --backend."
         )

@@ -21,8 +21,7 @@ from ..atomic import replace_file
 from ..conclusion import checked, conclusion, standing
 from ..issue import PRIVATE
 from ..record import Report
-from ..target import Target
-from ..text import counted, printable
+from ..text import counted, printable, releases
 from . import sections
 from .cards import cards
 
@@ -54,7 +53,7 @@ def _page(folder: Path, report: Report, findings: Sequence[Finding]) -> str:
         coverage=sections.coverage(report.details.get("coverage", {}), found),
         conclusion=conclusion(report),
         checked=checked(report),
-        releases=Target(report.backend, report.versions).releases,
+        releases=releases(report.versions),
     )
 
 

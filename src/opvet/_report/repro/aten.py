@@ -156,7 +156,7 @@ def laid_out(name: str, tensor: Tensor, attachments: Attachments) -> str:
         return _dense(name, values, attachments)
     if layout.gaps or layout.offset or any(shape[axis] == 1 for axis in layout.broadcast):
         filler = np.nan if dtypes.is_float(tensor.dtype) else -1
-        block = dtypes.convert(np.full(_span(tensor), filler), tensor.dtype)
+        block = dtypes.convert(np.full(layout.span(shape), filler), tensor.dtype)
         strides = [stride * block.itemsize for stride in layout.strides(shape)]
         np.ndarray(shape, block.dtype, block.view(np.uint8), layout.offset * block.itemsize, strides)[...] = (
             values
@@ -166,11 +166,6 @@ def laid_out(name: str, tensor: Tensor, attachments: Attachments) -> str:
     source = _dense(name, stored.transpose(layout.order) if layout.order else stored, attachments)
     source += f".permute{tuple(np.argsort(layout.order).tolist())}" if layout.order else ""
     return source + (f".expand({', '.join(map(str, shape))})" if layout.broadcast else "")
-
-
-def _span(tensor: Tensor) -> int:
-    steps = zip(tensor.shape, tensor.layout.strides(tensor.shape), strict=True)
-    return tensor.layout.offset + 1 + sum(max(extent - 1, 0) * stride for extent, stride in steps)
 
 
 def _as_strided(tensor: Tensor) -> str:
@@ -187,7 +182,7 @@ def _untouched(dtype: str) -> int:
 
 
 def _buffer_round(name: str, tensor: Tensor, attachments: Attachments) -> list[str]:
-    size = _span(tensor) + _BAND
+    size = tensor.layout.span(tensor.shape) + _BAND
     return [
         f"buffer = torch.full(({size},), {_untouched(tensor.dtype)}, dtype=torch.{tensor.dtype})",
         f"inside = torch.arange(len(buffer)){_as_strided(tensor)}",
@@ -199,7 +194,9 @@ def _buffer_round(name: str, tensor: Tensor, attachments: Attachments) -> list[s
 def _beside(tensor: Tensor, attachments: Attachments) -> tuple[list[str], comparison.Comparison]:
     """The elements of the buffer that are not the tensor's."""
     own = math.prod(extent for axis, extent in enumerate(tensor.shape) if axis not in tensor.layout.broadcast)
-    untouched = dtypes.convert(np.full(_span(tensor) + _BAND - own, _untouched(tensor.dtype)), tensor.dtype)
+    untouched = dtypes.convert(
+        np.full(tensor.layout.span(tensor.shape) + _BAND - own, _untouched(tensor.dtype)), tensor.dtype
+    )
     actual = f"actual = np.delete({_as_array('buffer', tensor.dtype)}, inside.flatten().numpy())"
     return [f"{actual}  # the memory round the tensor"], comparison.of_unchanged(untouched, attachments)
 

@@ -155,7 +155,7 @@ def _has_values(program: Program) -> bool:
 
 def _is_small(program: Program) -> bool:
     tensors = program.inputs.values()
-    spans = (each.size + each.layout.offset + sum(each.layout.strides(each.shape)) for each in tensors)
+    spans = (max(each.size, each.layout.span(each.shape)) for each in tensors)
     return sum(spans) <= _MOST_ELEMENTS
 
 

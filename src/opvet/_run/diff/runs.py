@@ -12,7 +12,7 @@ from ..._program import store
 from ..._program.store import all_typed, typed
 from ..._report.caselog import CASES_FILE, Logged, logged
 from ..._report.folder import REPORT_FILE, finding_folders
-from ..._report.record import FORMAT
+from ..._report.record import FORMAT, JUDGED
 from ..._report.stored import load_finding, read_target
 
 
@@ -79,7 +79,7 @@ def load(path: Path) -> Run:
             "precision": ", ".join(all_typed(report["backend"]["precision"], str)),
             **{key: str(report[key]) for key in ("opvet", "command", "seed")},
         }
-        judged = sum(typed(report["counts"][key], int) for key in ("ok", "imprecise", "wrong", "crash"))
+        judged = sum(typed(report["counts"][key], int) for key in JUDGED)
         cut_short = f"is not complete (its state is {state!r})" if report["incomplete"] else ""
         whole = report.get("model", {}).get("whole") or {}
         return Run(

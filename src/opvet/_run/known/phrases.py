@@ -6,7 +6,6 @@ Reading needs no runtime. A bare name is read as an attribute: `schemas.bound` t
 from __future__ import annotations
 
 import ast
-import difflib
 import math
 import re
 import warnings
@@ -14,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..._errors import did_you_mean
 from ..._program import GRADIENT
 from ..._program.facts import ANY_OPERAND, KINDS, Fact, plain
 from ..._program.trigger import Condition, Trigger
@@ -206,8 +206,8 @@ def _guess(text: str) -> str:
     subject = re.match(_NAME, text)
     forms = (form for kind in KINDS.values() for form in (kind.text, kind.denial))
     phrases = [form.format(arg=subject[0] if subject else "self", axis=0) for form in forms]
-    near = difflib.get_close_matches(text[:200], phrases, 1, 0.75)
-    return f". Did you mean {near[0]!r}?" if near else ""
+    guess = did_you_mean(text[:200], phrases, 0.75)
+    return guess and f".{guess}"
 
 
 def _value(text: str) -> Any:

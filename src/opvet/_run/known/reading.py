@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import difflib
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,7 +14,7 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from ..._backends.registry import backend_names
-from ..._errors import UsageError
+from ..._errors import UsageError, did_you_mean
 from ..._judge import Symptom, Verdict
 from ..._program import GRADIENT
 from ..._program.trigger import Trigger
@@ -220,9 +219,7 @@ def _rate(value: object) -> float:
 
 
 def _guess(name: str, known: Iterable[str]) -> str:
-    names, name = list(known), name.lower()
-    near = difflib.get_close_matches(_MEANT.get(name, name), names, 1, 0.7)
-    return f" Did you mean {near[0]!r}?" if near else ""
+    return did_you_mean(_MEANT.get(name.lower(), name.lower()), known, 0.7)
 
 
 _KEYS: Mapping[str, tuple[str, Callable[[object], Any]]] = {

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
 
-from ..._errors import InvalidProgram, UsageError
+from ..._errors import InvalidProgram, UsageError, did_you_mean
 from ..._program import GRADIENT, Arg, Node, Ref, roles
 from ..._program.facts import Fact, plain
 from ..._program.trigger import Condition, Trigger
@@ -59,7 +58,7 @@ def _bound_fact(fact: Fact, ops: Sequence[str]) -> Fact:
     if fact.arg and fact.arg.partition("[")[0] not in arguments:
         names = list(dict.fromkeys([*arguments, *known_roles]))
         raise ValueError(
-            f"{ops[0]} has no {fact.arg!r}.{_guess(fact.arg, names)} Its names are {', '.join(names)}. "
+            f"{ops[0]} has no {fact.arg!r}.{did_you_mean(fact.arg, names)} Its names are {', '.join(names)}. "
             f"For a setting of the backend, write `option {fact.arg}`"
         )
     if fact.kind not in _OF_ATTRIBUTES:
@@ -95,7 +94,7 @@ def _of_aten(op: str) -> dict[str, Arg]:
         signatures = [lookup(op, "" if overload == "default" else overload) for overload in overloads]
     except (AttributeError, RuntimeError, InvalidProgram):
         names = {each.partition(".")[0].replace("::", ".") for each in torch._C._dispatch_get_all_op_names()}
-        raise ValueError(f"PyTorch has no operator {op!r}.{_guess(op, names)}") from None
+        raise ValueError(f"PyTorch has no operator {op!r}.{did_you_mean(op, names)}") from None
     found: dict[str, Arg] = {name: None for signature in signatures for name in signature.names}
     for signature in reversed(signatures):
         found |= {name: default for name, default in signature.defaults.items() if default is not None}
@@ -117,12 +116,8 @@ def _of_onnx(op: str) -> dict[str, Arg]:
 
     versions = sorted(_onnx_versions().get(op, ()))
     if not versions:
-        raise ValueError(f"ONNX has no operator {op!r}.{_guess(op, _onnx_versions())}")
+        raise ValueError(f"ONNX has no operator {op!r}.{did_you_mean(op, _onnx_versions())}")
     found: dict[str, Arg] = {}
     for known in filter(None, (signature(op, *version) for version in versions)):
         found = dict.fromkeys([*known.positions, *known.attributes]) | found | dict(known.defaults)
     return found
-
-
-def _guess(name: str, known: Iterable[str]) -> str:
-    return "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, list(known), 1))

@@ -18,7 +18,7 @@ from ..._program.trigger import Condition, Trigger
 from ..._report.atomic import replace_file
 from ..._report.listing import role_names
 from ..._report.target import Target
-from ..._report.text import printable
+from ..._report.text import counted, printable
 from . import phrases, reach, reading
 from .entry import Entry
 
@@ -76,7 +76,7 @@ def add_entries(
         text += ("" if text.endswith("\n") or not text else newline) + added
         reading.parse(text, path)  # an inline array of entries cannot be added to
         replace_file(path.resolve(), text.encode(encoding))
-    notes = [f"Added {len(entries)} known failure{'' if len(entries) == 1 else 's'} to {path}."]
+    notes = [f"Added {counted(len(entries), 'known failure')} to {path}."]
     if len(entries) > diagnosed:
         notes.append(
             f"{len(entries) - diagnosed} of them list single calls, for which no trigger was found in time."
@@ -102,9 +102,7 @@ def _block(finding: Finding, ways: Sequence[Trigger], target: Target) -> str:
         "reason": _string(finding.pattern.replace("no known pattern", "")),
         "case": finding.trigger and _case(finding.program),
     }
-    lines = [
-        f"# Seen on {printable(target.releases or target.name)}.",
-    ]
+    lines = [f"# Seen on {printable(target.releases or target.name)}."]
     if any(way.loose for way in ways):
         lines.append("# This trigger is loose: other faults could hide inside it. Narrow it if you can.")
     lines.append("[[known]]")
@@ -134,9 +132,9 @@ def _strings(texts: Sequence[str], between: str) -> str:
 
 def _case(program: Program) -> str:
     """The file is committed and shared, so it gets neither the values nor the names of a user's model."""
-    tensors = [tensor for each in (program, *program.earlier) for tensor in each.inputs.values()]
-    if any(tensor.private for tensor in tensors):
+    if program.private:
         return ""
+    tensors = [tensor for each in (program, *program.earlier) for tensor in each.inputs.values()]
     large = any(isinstance(each.data, Recipe) and each.size > _LITERAL_ELEMENTS for each in tensors)
     text = store.to_text(_nameless(program), recipes_alone=large).replace("'", "\\u0027")
     return f"'{text}'" if len(text) <= _LONGEST_CASE else ""

@@ -42,7 +42,9 @@ def load_saved(path: Path) -> Saved:
 
 
 def refuse_to_replace(saved: Saved, out: Path | None) -> None:
-    if out and out.resolve() in (saved.folder.resolve(), saved.folder.resolve().parent.parent):
+    folder = saved.folder.resolve()
+    run = folder.parent.parent if folder.parent.name == "findings" else folder
+    if out and out.resolve() in (folder, run):
         raise UsageError(f"--out {out} would replace the findings being replayed. Name another folder.")
 
 

@@ -37,10 +37,7 @@ def _fits_in_memory(program: Program) -> bool:
     with contextlib.suppress(AttributeError, ValueError):  # not every system says
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         tensors = [tensor.tile for tensor in program.inputs.values()]
-        spans = (
-            tensor.size + tensor.layout.offset + sum(tensor.layout.strides(tensor.shape))
-            for tensor in tensors
-        )
+        spans = (max(tensor.size, tensor.layout.span(tensor.shape)) for tensor in tensors)
         if sum(spans) * _BYTES_AN_ELEMENT > memory:
             return False
     return all(map(_fits_in_memory, program.earlier))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from ..._backends import Description, Worker
 from ..._check import Checker, OutOfTime
-from ..._errors import UsageError
+from ..._errors import NoCases, UsageError
 from ..._fleet.journal import Contents, Ending, Fault, Journal
 from ..._fleet.terms import Terms
 from ..._judge import Outcome, Symptom
@@ -150,7 +150,7 @@ class _Sweep:
                     other.result()
             self._work(session.checker)  # a case may have come due while this thread was leaving
             if not self._ledger.cases:
-                raise UsageError("No case has these operators in these dtypes. Widen --ops or --dtypes.")
+                raise NoCases("No case has these operators in these dtypes. Widen --ops or --dtypes.")
         except BaseException as error:
             if isinstance(error, UsageError):
                 self._journal.close()  # bad input spoils no earlier one

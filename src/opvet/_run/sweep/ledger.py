@@ -84,7 +84,7 @@ class Ledger:
                 place = -1 - zlib.crc32(fault.case.encode())
                 self._journal.add_cases((), [replace(fault, place=place)])
         first, mismatch = finding.first_seen, finding.first_mismatch
-        shown = first and mismatch and mismatch.bad.size <= _MOST_KEPT and not _is_private(first)
+        shown = first and mismatch and mismatch.bad.size <= _MOST_KEPT and not first.private
         kept = replace(
             finding,
             first_seen=None,
@@ -112,7 +112,7 @@ class Ledger:
 
     def _fault(self, place: int, program: Program, outcome: Outcome) -> Fault:
         """Of cases that are never diagnosed, a report shows the smallest. Only it needs its results."""
-        if _is_private(program) or _has_many_literals(program):
+        if program.private or _has_many_literals(program):
             return Fault(place, store.to_text(anonymous(program), True), _without_arrays(outcome), False)
         key, size = (program.ops, outcome.verdict, outcome.symptom), program.elements
         results = (
@@ -126,10 +126,6 @@ class Ledger:
 
 def _without_arrays(outcome: Outcome) -> Outcome:
     return replace(outcome, mismatch=None, expected=None, actual={})
-
-
-def _is_private(program: Program) -> bool:
-    return any(tensor.private for one in (program, *program.earlier) for tensor in one.inputs.values())
 
 
 def _has_many_literals(program: Program) -> bool:

@@ -17,11 +17,11 @@ from ..._backends.worker.live.spool import Spool
 from ..._backends.worker.live.watcher import Watcher
 from ..._errors import UsageError
 from ..._report.record import Report
+from ..._tuning import own_process
 from ..session import Settings
 from .judging import judge_program
 from .plan import discard, plan_for
 
-_JUDGE = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import judge; judge()"
 _READY = "ready"
 
 
@@ -33,9 +33,8 @@ def watching(settings: Settings, every: int | None, reports: list[Report]) -> It
     plan = plan_for(settings, every)
     with contextlib.ExitStack() as stack:
         stack.callback(discard, plan["spool"])
-        command = [sys.executable, "-c", _JUDGE, *map(os.path.abspath, sys.path)]
         process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            own_process(judge), stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
         stack.callback(_end, process)
         assert process.stdin and process.stdout

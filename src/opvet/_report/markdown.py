@@ -5,22 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from .conclusion import checked, conclusion, listed
-from .description import description
+from .description import description_lines
 from .issue import headline
 from .record import Report
-from .target import Target
-from .text import code_block, markdown, printable
+from .text import code_block, markdown, printable, releases
 
 _MOST_ROWS = 100  # GitHub drops a job's summary that passes 1 MiB
 _MOST_DESCRIBED = 20
 _LONGEST = 400  # characters of a cell or a line
 
 
-def digest(report: Report) -> str:
-    releases = Target(report.backend, report.versions).releases
+def markdown_page(report: Report) -> str:
     unchecked = listed({verdict: report.counts[verdict] for verdict in ("unsupported", "undecided")})
     facts = [
-        f"Backend: {report.backend} ({releases})",
+        f"Backend: {report.backend} ({releases(report.versions)})",
         f"Checked: {checked(report)}",
         *([f"Not checked: {unchecked}"] if unchecked else []),
         *(f"Note: {line}" for line in (*report.summary, *report.notes)[:_MOST_ROWS]),
@@ -44,11 +42,7 @@ def digest(report: Report) -> str:
         "\n".join(f"- {markdown(_cut(fact))}" for fact in facts),
     ]
     for finding in new[:_MOST_DESCRIBED]:
-        lines = [
-            f"{'' if number else label:<11}{printable(_cut(text))}"
-            for label, texts in description(finding, report).items()
-            for number, text in enumerate(texts)
-        ]
+        lines = [printable(_cut(line)) for line in description_lines(finding, report)]
         parts += [f"### {markdown(_cut(finding.id))}", code_block("\n".join(lines), "text")]
     return "\n\n".join(filter(None, parts)) + "\n"
 
