@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ._dynamo import hide_from_dynamo
 from ._operator import NUMBERS, Operator, tensors_in
 
 Below = Callable[[Sequence[Any], Mapping[str, Any]], Any]  # the kernel underneath
@@ -147,15 +148,4 @@ class _Carrier:
 _ADD = torch.ops.aten.add.Tensor._op
 
 
-def _hide_from_dynamo(*functions: Callable[..., Any]) -> None:
-    """Inside `torch.compile` every new Python frame is offered to the compiler, a kernel's too."""
-    frames: Any = torch._C._dynamo.eval_frame
-    for function in functions:
-        if hasattr(frames, "set_code_exec_strategy"):
-            skip = frames._FrameAction.SKIP
-            frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-        else:
-            frames.skip_code(function.__code__)
-
-
-_hide_from_dynamo(Hook._kernel, Hook._early_kernel)
+hide_from_dynamo(Hook._kernel, Hook._early_kernel)

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._errors import InvalidProgram, Unclaimed
 from ..._program import GRADIENT, Arg, Node, Program, Ref, Tensor
-from ...guard._dispatch import _hide_from_dynamo
+from ...guard._dynamo import hide_from_dynamo
 from . import groups, kernels
 from .arrays import flatten, from_numpy, is_representable, snapshot, storage_of, tensors_in
 from .schema import REQUIRES_GRAD, lookup, to_symbol, without_defaults, written
@@ -217,7 +217,7 @@ class Recorder(TorchDispatchMode):
 
 
 # What `_should_skip_dynamo` would see to, without the import: a compiled model must not trace the recorder.
-_hide_from_dynamo(Recorder.__torch_dispatch__)
+hide_from_dynamo(Recorder.__torch_dispatch__)
 
 
 def _named(nodes: Sequence[Node]) -> tuple[Node, ...]:

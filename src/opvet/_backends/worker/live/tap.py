@@ -146,7 +146,7 @@ def is_compiling() -> bool:
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
-    """Inside `torch.compile` every new Python frame is offered to the compiler, a kernel's too."""
+    """As `guard._dynamo` does. The worker and the guards each run without the rest of opvet."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
