@@ -20,6 +20,7 @@ from .._judge.giant import Tiling, judge_giant
 from .._program import Program, dtypes, giant
 from .._program.rounds import ROUNDS, graph_of, in_rounds
 from .packs import check_pack
+from .repeats import Repeats
 from .replies import outcome_of, spoils_process
 
 _BATCH = 32
@@ -56,6 +57,7 @@ class Checker:
         self.ops_run: set[str] = set()  # all that this process ran
         self._witness: Worker | None = None
         self._spare: Worker | None = None
+        self._last: Repeats | None = None
 
     def __enter__(self) -> Checker:
         return self
@@ -128,14 +130,23 @@ class Checker:
         try:
             if giant.is_giant(program):
                 return self._check_giant(program, Tiling.of(program), options)
-            expected = dialect(program.dialect).evaluate(program)
+            repeats = self._repeats(program)
         except Unclaimed as error:
             return _without_reference(error)
         if original is not None:
-            expected = replace(expected, values={name: expected.values[name] for name in program.outputs})
+            outputs = {name: repeats.expected.values[name] for name in program.outputs}
+            repeats = Repeats(program, replace(repeats.expected, values=outputs))
+        expected = repeats.expected
         settings = {"options": dict(options or {}), **({} if poison is None else {"poison": poison})}
         reply = self._run(program, expected, settings, original)
-        return self._judge(program, expected, {**reply, "left_out": ()} if partly else reply)
+        reply = {**reply, "left_out": ()} if partly else reply
+        return repeats.outcome(reply, partial(self._judge, program, expected, reply))
+
+    def _repeats(self, program: Program) -> Repeats:
+        if self._last is None or self._last.program is not program:
+            self._last = None  # its arrays go before the next are made
+            self._last = Repeats(program, dialect(program.dialect).evaluate(program))
+        return self._last
 
     def check_all(self, programs: Sequence[Program]) -> list[Outcome | None]:
         """The outcome of each, or None for an invalid one. Slow compilers get them as one graph.
@@ -188,7 +199,7 @@ class Checker:
 
     def kernel(self, program: Program) -> Mapping[str, str]:
         """The source that the backend generates for a Program, by file name."""
-        expected = dialect(program.dialect).evaluate(program)
+        expected = self._repeats(program).expected
         return dict(self._run(program, expected, {"want_kernel": True}).get("kernel") or {})
 
     def _check_giant(self, program: Program, tiling: Tiling, options: Mapping[str, str] | None) -> Outcome:

@@ -29,6 +29,7 @@ def name_of(dtype: np.dtype) -> str:
     return "string" if dtype.kind in "OUS" else dtype.name
 
 
+@cache
 def is_float(name: str) -> bool:
     """Whether values of this type are rounded. Complex types are."""
     return name.startswith(("float", "bfloat", "complex"))
@@ -69,7 +70,7 @@ def integer_range(name: str) -> tuple[int, int]:
 
 def widen(values: np.ndarray) -> np.ndarray:
     """Floats as float64, complex numbers as complex128, the rest unchanged."""
-    if not is_float(name_of(values.dtype)):
+    if values.dtype == np.float64 or not is_float(name_of(values.dtype)):
         return values
     with np.errstate(invalid="ignore"):
         return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64, copy=False)

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 def printable(text: str) -> str:
     """One line, with control characters and escape codes spelt out."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

@@ -193,22 +193,25 @@ class Run:
         call = Call(node, step.signature.version, step.attributes, types, step.traits, self, scope, doubts)
         if kernel.typed:
             return self._typed(kernel.function(call, *operands), settled, step, node)
-        arrays = [self._operand(operand, kernel) for operand in operands]
-        if kernel.elementwise and len(arrays) > 1:
-            broadcast(*(array.shape for array in arrays if array is not None))
-        if self.noise is None or kernel.moves:  # what is only moved takes its noise as a result
+        if kernel.elementwise and len(operands) > 1:
+            broadcast(*(operand.data.shape for operand in operands if operand))
+
+        def without_noise() -> list[Typed]:
+            arrays = [self._operand(operand, kernel) for operand in operands]
             return self._typed(kernel.function(call, *arrays), settled, step, node)
+
+        if self.noise is None or kernel.moves:  # what is only moved takes its noise as a result
+            return without_noise()
         noisy = [
-            self._scaled(array, dtype, step, array)
-            if dtype and dtypes.is_float(dtype) and index not in kernel.parameters
-            else array
-            for index, (array, dtype) in enumerate(zip(arrays, types, strict=True))
+            dtypes.widen(self._scaled(operand.data, operand.dtype, step, operand.data))
+            if operand and dtypes.is_float(operand.dtype) and index not in kernel.parameters
+            else self._operand(operand, kernel)
+            for index, operand in enumerate(operands)
         ]
         results = self._typed(kernel.function(call, *noisy), settled, step, node)
         if any(dtypes.is_float(result.dtype) and np.isnan(result.data).any() for result in results):
             # Noise must not push an operand out of the operator's domain.
-            plain = self._typed(kernel.function(call, *arrays), settled, step, node)
-            results = [_without_new_nans(*pair) for pair in zip(results, plain, strict=True)]
+            results = [_without_new_nans(*pair) for pair in zip(results, without_noise(), strict=True)]
         return results
 
     def _operand(self, operand: Typed | None, kernel: Kernel) -> Any:
@@ -226,7 +229,10 @@ class Run:
         if keeps_whole and _may_be_a_mask(unrounded):
             # An error in 1 − mask would be multiplied by the −10³⁸ that hides a token.
             factors = np.where(_is_small_and_whole(unrounded), 1.0, factors)
-        return np.asarray(dtypes.widen(values) * factors)
+        # NumPy widens its own floats as it goes, which saves a pass over a model's weights.
+        return np.asarray(
+            (values if values.dtype.kind == "f" and values.ndim else dtypes.widen(values)) * factors
+        )
 
     def _typed(self, returned: Any, settled: Sequence[str | None], step: Step, node: Node) -> list[Typed]:
         given = returned if isinstance(returned, list) else [returned]
@@ -255,13 +261,15 @@ def _label(node: Node) -> str:
 
 
 def _is_small_and_whole(values: np.ndarray) -> np.ndarray:
-    return np.asarray(np.clip(np.rint(values), -_WHOLE, _WHOLE) == values)
+    values = dtypes.widen(values)
+    return np.asarray((np.rint(values) == values) & (np.abs(values) <= _WHOLE))
 
 
 def _may_be_a_mask(values: np.ndarray) -> bool:
     """A large tensor goes by a sample: ordinary data has no whole numbers but 0, which noise leaves alone."""
     sample = values.flat[:: values.size // 4096 | 1]
-    return bool((_is_small_and_whole(sample) & (sample != 0)).any() or _is_small_and_whole(sample).all())
+    whole = _is_small_and_whole(sample)
+    return bool(whole.all() or sample[whole].any())
 
 
 def _without_new_nans(noisy: Typed, plain: Typed) -> Typed:

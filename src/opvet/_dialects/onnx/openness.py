@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from ..._errors import InvalidProgram, Unclaimed
 from ..._program import Blob, Node, Program, dtypes
+from ..._program.graph import refs_in
 from ..contract import Trait
 from .interpreter import Run, is_tensor, rounded, step_of, traits
 from .kernels import Doubt, Typed
@@ -107,6 +109,8 @@ class _Doubting(Run):
 
     def _may_overflow(self, node: Node, scope: Mapping[str, Typed], result: Typed) -> np.ndarray:
         """Where a partial sum, in some order, is beyond the type's range."""
+        if _sum_bound(node, scope) < dtypes.float_format(result.dtype).largest:
+            return np.zeros((), bool)
         sizes = {
             name: Typed(np.asarray(np.abs(np.nan_to_num(_numbers(data), posinf=0, neginf=0))), dtype)
             if dtypes.is_float(dtype)
@@ -163,6 +167,18 @@ class _Doubting(Run):
                 together[name] = other
                 if name != doubtful[0]:
                     yield dict(together)
+
+
+def _sum_bound(node: Node, scope: Mapping[str, Typed]) -> float:
+    """Far above any partial sum, even of squares. It is quick to compute, and nearly always low enough."""
+    factors = [abs(arg) for arg in node.args.values() if isinstance(arg, float)]
+    for ref in refs_in(tuple(node.args.values())):
+        data = scope[ref.name].data
+        if data.dtype.kind != "f":
+            data = np.abs(_numbers(data).astype(np.complex128))
+        largest = max(float(data.max(initial=1)), -float(data.min(initial=0)))  # NaN gives no bound
+        factors.append(largest * largest * (data.size + 1))
+    return math.prod(max(factor, 1) for factor in factors)
 
 
 def _unsettled(result: Typed, choices: Sequence[np.ndarray]) -> Any:
