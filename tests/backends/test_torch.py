@@ -40,7 +40,6 @@ def healthy(tmp_path_factory):
 def faulty(tmp_path_factory):
     preload = planted.preload(tmp_path_factory.mktemp("faulty"), *FAULTS, "matmul_out_dtype_unwritten")
     with start("torch:cpu", preload) as checker:
-        checker.patience = 3
         yield checker
 
 
@@ -48,7 +47,8 @@ def faulty(tmp_path_factory):
 def test_a_fault_shows_its_symptom_and_the_worker_goes_on(name, faulty, healthy):
     function, inputs, symptom = FAULTS[name]
     program = record(function, inputs).program
-    assert faulty.check(program).symptom is symptom
+    with faulty.impatient(expects_hang=symptom is Symptom.HUNG):
+        assert faulty.check(program).symptom is symptom
     assert healthy.check(program).verdict is Verdict.OK
     assert faulty.check(record(torch.abs, [torch.ones(2)]).program).verdict is Verdict.OK
 

@@ -80,7 +80,7 @@ def test_boundaries_stay_sorted():
 
 
 def test_probabilities_stay_probabilities():
-    program = call(F.binary_cross_entropy, torch.rand(3, 4), torch.rand(3, 4))
+    program = call(F.binary_cross_entropy, *torch.rand(2, 3, 4, generator=torch.Generator().manual_seed(0)))
     changed = [one for varying in variations("aten") for one in valid(varying, program, 3)]
     assert len(changed) > 15
     for one in changed:
