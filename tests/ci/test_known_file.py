@@ -38,6 +38,8 @@ def entries(text):
         ('op = "Conv"\ntrigger = "X.dtype == flaot16"', "line 6: there is no dtype 'flaot16'"),
         ('op = "Conv"\ntrigger = "Pad -> Conv"', "line 6: .* Pad, which `op` does not list"),
         ('op = "Conv"\nbackend = "onxruntime"', "line 6: .* Did you mean 'onnxruntime'"),
+        ('op = "Conv"\nbackend = "ｔｏｒｃｈ"', "line 6: .* Did you mean 'torch'"),
+        ('op =\xa0"Conv"', "line 5: .* special space"),
         ('op = "Conv"\nversions = "<2"', "line 6: `versions` takes a table"),
         ('op = "Conv"\n[known.versions]\ntorch = "about 2"', "line 6: `versions` holds no version range"),
         ('op = "Conv"\nverdict = "bad"', "line 6: .* Choose from imprecise, wrong, crash"),

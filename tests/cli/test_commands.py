@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -17,6 +18,7 @@ from onnx import helper
 
 import opvet
 from opvet._backends import Worker
+from opvet._report.description import description
 
 FAULTY = Path(__file__).parents[1] / "report" / "faulty_runtime.py"
 OPVET = [sys.executable, "-m", "opvet"]
@@ -61,6 +63,20 @@ def test_help_and_import_load_nothing_heavy():
     done = subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True, text=True)
     assert done.returncode == 0 and "verify" in done.stdout
     assert {"numpy", "torch", "onnx"}.isdisjoint(done.stderr.split())
+
+
+def test_help_gives_each_command_a_whole_sentence(command):
+    assert "...\n" not in command("--help")[1].partition("Commands:")[2]
+
+
+def test_a_node_whose_name_is_a_number_does_not_read_as_a_count(found):
+    assert description(replace(found.findings[0], nodes=("2", "neg")), found)["Nodes"] == ["'2', neg"]
+
+
+def test_guard_points_an_onnx_run_without_findings_to_repair(command):
+    assert command("verify", model_of("Abs"), "--out", "run")[0] == 0
+    status, _, err = command("guard", "run")
+    assert status == 2 and "opvet repair" in err
 
 
 def test_version(command):
@@ -142,6 +158,9 @@ def test_our_own_failure_exits_3_without_a_traceback(command, monkeypatch):
     [
         ("verify missing.onnx", "missing.onnx"),
         ("verify model.onnx -b onnxruntim", "Did you mean 'onnxruntime'"),
+        ("verify model.onnx -b OpenVINO", "Did you mean 'openvino'"),
+        ("verify model.onnx -b cuda", "as in torch:cuda"),
+        ("verify model.onnx --preload model.onnx", "does not end in .py"),
         ("verify model.onnx -b onnxruntime:cuda", "onnxruntime-gpu"),
         ("verify model.onnx --python nowhere", "Name an interpreter"),
         ("verify model.onnx --preload nowhere.py", "no such file"),

@@ -6,7 +6,6 @@ import runpy
 import shlex
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -51,8 +50,7 @@ def run_line(line, more, command):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if any(isinstance(fate(page, one), Run) for one in examples(page))]
 )
-def test_the_examples_of_a_page_run_in_order(page, files, command, monkeypatch):
-    monkeypatch.setattr(options, "_STARTED", time.monotonic())  # --time counts from here
+def test_the_examples_of_a_page_run_in_order(page, files, command):
     for example in examples(page):
         planned = fate(page, example)
         if isinstance(planned, Save):

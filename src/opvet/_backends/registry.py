@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import shutil
 import sys
@@ -13,7 +12,7 @@ from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
-from .._errors import UsageError
+from .._errors import UsageError, did_you_mean
 
 _BUILT_IN = {
     "onnxruntime": "pip install onnxruntime",
@@ -68,10 +67,10 @@ class BackendSpec:
         name, _, device = backend.partition(":")
         if name not in _BUILT_IN and name not in _plug_ins():
             names = backend_names()
-            guess = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, names, 1))
+            guess = did_you_mean(name.lower(), names)
             raise UsageError(
-                f"There is no backend {name!r}.{guess} Choose from {', '.join(names)}; "
-                "`opvet backends` shows which are usable here."
+                f"There is no backend {name!r}.{guess} Choose from {', '.join(names)}, with any device after "
+                "a colon, as in torch:cuda. `opvet backends` shows which are usable here."
             )
         settings = {key: str(value) for key, value in (options or {}).items()}
         return BackendSpec(name, device, _interpreter(python), tuple(map(_preload, preloads)), settings)

@@ -48,8 +48,9 @@ def main() -> None:
     for name in _COMMANDS:
         module = import_module(f"{__name__}.{name}")
         parsing = {"allow_interspersed_args": name != "watch"}  # options after a script's name are its own
-        declare = app.command(name, cls=getattr(module, "Command", None), context_settings=parsing)
-        declare(_with_exit_status(getattr(module, name)))
+        command, kind = getattr(module, name), getattr(module, "Command", None)
+        summary = (command.__doc__ or "").partition("\n")[0]  # or the list of commands would cut it short
+        app.command(name, cls=kind, context_settings=parsing, short_help=summary)(_with_exit_status(command))
     app(prog_name="opvet", obj=started)
 
 

@@ -14,13 +14,15 @@ _REACH = {True: "is wrong because of it", False: "does not show it on these inpu
 
 def description(finding: FindingRecord, report: Report) -> dict[str, list[str]]:
     """What is known, by label. It may hold anyone's text."""
+    # A layer of a Sequential is called 2, which would read as a count.
+    nodes = [f"'{name}'" if name.isdigit() else name for name in finding.nodes]
     labelled: dict[str, str | Sequence[str]] = {
         "Case": finding.case,
         "Result": finding.reason,
         "Expected": finding.expected,
         "Got": finding.actual,
         **telling_facts(finding),
-        "Nodes": first_few(finding.nodes, _MOST_NODES),
+        "Nodes": first_few(nodes, _MOST_NODES),
         "Output": _REACH[finding.reaches_output],
         "Note": [*finding.notes, PRIVATE if finding.private else ""],
         "Repro": finding.repro and str(report.folder / finding.repro),

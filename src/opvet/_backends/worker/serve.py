@@ -24,7 +24,7 @@ def _import_file(path: str) -> ModuleType:
     name = stem if stem.isidentifier() and not _importable(stem) else f"_opvet_loaded_{len(sys.modules)}"
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
-        raise ImportError(f"{path} is not a Python file")
+        raise ImportError("its name does not end in .py, in lower case")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.path.append(os.path.dirname(path))
     spec.loader.exec_module(module)

@@ -12,7 +12,7 @@ import numpy as np
 from onnx import ModelProto
 
 from ..._errors import InvalidProgram, Unclaimed, UsageError
-from ..._program import Node, Program, Tensor
+from ..._program import Node, Program, Tensor, dtypes
 from ..contract import Model
 from . import files, reading, schema
 from .elements import TooLarge
@@ -146,7 +146,7 @@ def with_inputs(
 
 
 def _shapes(arrays: Mapping[str, np.ndarray]) -> str:
-    shown = [f"{name} {values.dtype.name}{list(values.shape)}" for name, values in arrays.items()]
+    shown = [f"{name} {dtypes.name_of(values.dtype)}{list(values.shape)}" for name, values in arrays.items()]
     return ", ".join(shown[:6] + [f"and {len(shown) - 6} more"] * (len(shown) > 6)) or "none"
 
 

@@ -38,7 +38,10 @@ def guard(saved: Saved, output: Path, settings: Settings) -> Report:
         for note in notes:
             session.note(note)
         if session.checker.backend.dialect != "aten":
-            raise UsageError(f"Guards are for PyTorch, which {backend} is not. Choose one like -b torch:cpu.")
+            raise UsageError(
+                f"Guards are for PyTorch, and {backend} runs ONNX models. "
+                "For those, run `opvet repair MODEL -o FIXED`."
+            )
         if session.checker.backend.lowers:
             raise UsageError(
                 f"{backend} runs exported programs, which no guard reaches. "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 import sys
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -104,6 +105,8 @@ def _document(lines: Sequence[str], path: Path) -> dict[str, Any]:
         line = int(found[2]) if found and found[2] else len(lines)
         shown = lines[line - 1].strip()[:80]
         hint = 'Put text in straight quotes, and give each key once: op = "Conv"'
+        if any(mark.isspace() and not mark.isascii() for mark in lines[line - 1]):
+            hint = "It holds a special space, as text copied from a web page does. Type a plain one"
         raise mistake(
             path, line, f"{shown!r} is not valid TOML ({found[1] if found else error}). {hint}"
         ) from error
@@ -219,6 +222,7 @@ def _rate(value: object) -> float:
 
 
 def _guess(name: str, known: Iterable[str]) -> str:
+    name = unicodedata.normalize("NFKC", name)  # full-width letters
     return did_you_mean(_MEANT.get(name.lower(), name.lower()), known, 0.7)
 
 
