@@ -1,6 +1,7 @@
 """Guards written by hand, on top of a faulty kernel that each test takes away again."""
 
 import dataclasses
+import runpy
 import subprocess
 import sys
 import threading
@@ -14,10 +15,13 @@ import torch
 import torch.nn.functional as F
 
 from opvet import guard
+from opvet._report.stored import load_finding
+from opvet._run.guard.output import require_replaceable
 from opvet.guard import remedies
 
 aten = torch.ops.aten
 LIMIT = 4
+FROZEN = Path(__file__).with_name("frozen")  # from `verify` and `guard` on the fault of `faulty_mm`
 
 
 class Vendor:
@@ -98,6 +102,21 @@ def test_a_guard_mends_the_fault_until_it_is_removed(faulty_mm):
     guard.remove("columns")
     assert not product_is_right()
     assert guard.status() == []
+
+
+def test_a_file_that_the_first_release_wrote_still_guards(faulty_mm):
+    runpy.run_path(str(FROZEN / "guards.py"))
+    assert product_is_right()
+    assert (only().name, only().state, only().hits) == ("matmul-6d5448", "on", 1)
+    require_replaceable(FROZEN / "guards.py")
+
+
+def test_a_pytorch_finding_of_the_first_format_is_read_with_the_calls_that_met_it():
+    finding, target = load_finding(FROZEN / "matmul-6d5448")
+    (seen,) = finding.also_seen
+    assert (target.name, str(finding.trigger)) == ("torch:cpu", "N >= 5")
+    assert finding.trigger.matches(finding.program) and finding.trigger.matches(seen)
+    assert [tensor.layout.kinds for tensor in seen.inputs.values()] == [(), ("transposed",)]
 
 
 def test_installing_runs_no_kernel_and_a_miss_starts_no_probe(faulty_mm):

@@ -9,7 +9,7 @@ import typer
 from .options import Shared, with_shared_options
 
 Runs = Annotated[
-    list[Path], typer.Argument(metavar="RUN...", help="The shards' folders, or a folder that holds them.")
+    list[Path], typer.Argument(metavar="RUN", help="The shards' folders, or a folder that holds them.")
 ]
 
 

@@ -10,7 +10,7 @@ from . import INHERITED
 from .options import Shared, with_shared_options
 
 Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python script that uses PyTorch.")]
-Arguments = Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's own.")]
+Arguments = Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="The script's own.")]
 Every = Annotated[
     int | None,
     typer.Option(
