@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ._judge import Mismatch, Outcome, Verdict
 from ._program import Program
 from ._program.trigger import Trigger
+
+_MISS = 1e-4  # the chance that a flaky fault goes unseen
+_MOST_ATTEMPTS = 5000
 
 
 @dataclass(frozen=True)
@@ -52,3 +56,10 @@ class Finding:
     @property
     def verdict(self) -> Verdict:
         return self.outcome.verdict
+
+
+def attempts_for(rate: float) -> int:
+    """Runs after which a fault has all but surely shown. Its rate is an estimate, so it is halved."""
+    if rate >= 1:
+        return 1
+    return min(math.ceil(math.log(_MISS) / math.log1p(-max(rate, 1e-6) / 2)), _MOST_ATTEMPTS)

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from opvet._cli import main
 from opvet._run import conformance
 
 
 @pytest.fixture
-def check(tmp_path, monkeypatch, capsys):
+def check(tmp_path, monkeypatch, command):
     """Gives the exit status and the output."""
     shutil.copy(Path(__file__).with_name("flawed_adapter.py"), tmp_path)
     (record := tmp_path / "flawed-1.0.dist-info").mkdir()
@@ -21,10 +20,8 @@ def check(tmp_path, monkeypatch, capsys):
 
     def run(backend, flaw=""):
         monkeypatch.setenv("FLAW", flaw)
-        monkeypatch.setattr(sys, "argv", ["opvet", "backends", "--check", backend])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code, "".join(capsys.readouterr())
+        status, out, error = command("backends", "--check", backend)
+        return status, out + error
 
     return run
 

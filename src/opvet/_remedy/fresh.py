@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
@@ -114,7 +115,7 @@ def fresh_cases(root: Program, meets: Callable[[Program], bool], count: int, see
         start = chance.choice([*roots, *roots[1:], *found[-3:], *found[-1:] * 4])
         proposals = islice(chance.choice(_EDITS)(start, chance), _PROPOSALS)
         fitting = (
-            case for case in proposals if case.elements <= most and meets(case) and _is_valid(case, most)
+            case for case in proposals if case.elements <= most and meets(case) and is_valid(case, most)
         )
         found += islice(fitting, 1)
     return found
@@ -128,13 +129,14 @@ def roomy(case: Program, meets: Callable[[Program], bool]) -> Program:
             extent = 9 if name == next(iter(case.inputs)) and axis > 1 else 3
             proposals = islice(resize.resized(case, name, axis, extent), _PROPOSALS)
             fitting = (
-                new for new in proposals if new.elements <= most and meets(new) and _is_valid(new, most)
+                new for new in proposals if new.elements <= most and meets(new) and is_valid(new, most)
             )
             case = next(fitting, case)
     return case
 
 
-def _is_valid(program: Program, most: int) -> bool:
+def is_valid(program: Program, most: float = math.inf) -> bool:
+    """Whether the reference runs it, and its results are not far above `most` elements."""
     try:
         values = dialect(program.dialect).evaluate(program).values.values()
     except (InvalidProgram, Unclaimed):

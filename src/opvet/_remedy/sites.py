@@ -16,7 +16,7 @@ from .._finding import Finding
 from .._judge import Verdict
 from .._locate.parts import Parts
 from .._program import Program, Tensor, dtypes, edits, resize, roles
-from .fresh import fresh_cases
+from .fresh import fresh_cases, is_valid
 from .search import Remedy, Search, search
 
 _ACROSS_CASES = 10
@@ -120,14 +120,14 @@ def _variants(place: Program, seed: int) -> Iterator[Program]:
     for (extent, axis), name in dynamic.items():
         for other in (extent + 1, 1, 2 * extent + 3)[: 3 if small else 1]:
             proposals = islice(resize.resized(place, name, axis, other), _PROPOSALS)
-            yield from islice((case for case in proposals if _same_model(case, place) and _is_valid(case)), 1)
+            yield from islice((case for case in proposals if _same_model(case, place) and is_valid(case)), 1)
     settings = roles.setting_inputs(place)
     varying = {
         name: x for name, x in place.inputs.items() if not x.constant and name not in settings and x.size
     }
     for shuffle in (True, False, False)[: 3 if small else 1]:
         case = edits.with_inputs(place, {name: _redrawn(x, random, shuffle) for name, x in varying.items()})
-        if _is_valid(case):
+        if is_valid(case):
             yield case
 
 
@@ -158,11 +158,3 @@ def _same_model(case: Program, place: Program) -> bool:
         )
         for name, tensor in place.inputs.items()
     )
-
-
-def _is_valid(case: Program) -> bool:
-    try:
-        dialect(case.dialect).evaluate(case)
-    except (InvalidProgram, Unclaimed):
-        return False
-    return True

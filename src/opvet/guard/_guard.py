@@ -43,6 +43,10 @@ class Guard:
                 raise ValueError(f"Guard {self.name!r}: {release!r} is no version. Write one like '2.13.0'.")
 
 
+def remedies_of(guard: Guard) -> tuple[Callable[..., Any], ...]:
+    return guard.remedy if isinstance(guard.remedy, tuple) else (guard.remedy,)
+
+
 def excused_by_release(guard: Guard) -> str:
     """Why the installed release needs no guard, or "" if it may need one.
 

@@ -8,7 +8,7 @@ import warnings
 from dataclasses import dataclass
 
 from ._dispatch import Hook, dispatch_key, has_kernels, is_composite
-from ._guard import Guard, excused_by_release
+from ._guard import Guard, excused_by_release, remedies_of
 from ._operator import Operator, operator, parameters
 from ._probe import Answer
 from ._sentry import Sentry
@@ -124,8 +124,7 @@ def _check(guard: Guard, op: Operator, key: str) -> None:
         )
     if op.overload.is_view:
         raise ValueError(f"Guard {guard.name!r}: {guard.op} is a view, which runs no kernel.")
-    remedies = guard.remedy if isinstance(guard.remedy, tuple) else (guard.remedy,)
-    for function in (guard.when, *remedies):
+    for function in (guard.when, *remedies_of(guard)):
         if unknown := [name for name in parameters(function)[0] if name not in (*op.names, "op")]:
             raise ValueError(
                 f"Guard {guard.name!r}: {guard.op} has no argument {unknown[0]!r}. "

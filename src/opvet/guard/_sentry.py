@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ._dispatch import PASS, Below
-from ._guard import Guard
+from ._guard import Guard, remedies_of
 from ._operator import Args, Operator, apply, map_tensors, parameters, tensors_in, trigger_test
 from ._probe import Answer, Undecided, copy_of, is_capturing, probe
 
@@ -34,7 +34,7 @@ class Sentry:
     def __init__(self, guard: Guard, op: Operator) -> None:
         self.guard = guard
         self.op = op.with_trigger(trigger_test(guard.when, op))
-        self.remedies = guard.remedy if isinstance(guard.remedy, tuple) else (guard.remedy,)
+        self.remedies = remedies_of(guard)
         self.hits = 0
         self.answers: dict[torch.device, Answer] = {}  # two cards in one machine may differ
         self.doubt = ""  # why the latest probe was undecided

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..._finding import Finding
+from ..._finding import Finding, attempts_for
 from ..._judge import Symptom
 from ..._program import dtypes
 from ..target import Target
@@ -22,8 +22,6 @@ from ..text import printable
 from .comparison import Comparison
 from .values import DATA_FILE, Attachments
 
-_MISS = 1e-4  # the chance that a flaky fault goes unseen
-_MOST_ATTEMPTS = 5000
 _STANDARD_MODULES = ("ctypes", "faulthandler", "importlib.util", "os", "platform", "subprocess", "sys")
 _COULD_NOT_RUN = "sys.excepthook = lambda *error: (sys.__excepthook__(*error), sys.exit(2))"
 _IN_A_CHILD = """\
@@ -46,13 +44,6 @@ class Steps:
     reading: list[str]  # sets `actual`
     comparison: Comparison
     imports: list[str] = field(default_factory=list)  # after the first of the adapter's own
-
-
-def attempts_for(rate: float) -> int:
-    """Runs after which a fault has all but surely shown. Its rate is an estimate, so it is halved."""
-    if rate >= 1:
-        return 1
-    return min(math.ceil(math.log(_MISS) / math.log1p(-max(rate, 1e-6) / 2)), _MOST_ATTEMPTS)
 
 
 def could_pass_by_luck(finding: Finding) -> bool:

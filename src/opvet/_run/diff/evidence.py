@@ -7,13 +7,12 @@ from dataclasses import replace
 
 from ..._diagnose.identity import meets
 from ..._diagnose.pipeline import NOT_AGAIN
-from ..._finding import Finding
+from ..._finding import Finding, attempts_for
 from ..._judge import Outcome, Verdict
 from ..._program import Program
 from ..._program.facts import KINDS
 from ..._program.trigger import Trigger
 from ..._report.caselog import Logged, text_of
-from ..._report.repro.script import attempts_for
 from ..._report.text import counted
 from ..known.reach import is_empty
 from .runs import Run

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..._finding import Finding
+from ..._finding import Finding, attempts_for
 from ..._judge import Outcome, Verdict
 from ..._program import Program
-from ..._report.repro.script import attempts_for
 from ..._report.text import counted
 from .entry import Entry
 

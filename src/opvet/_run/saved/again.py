@@ -7,10 +7,9 @@ import os
 
 from ..._check import Checker
 from ..._errors import InvalidProgram
-from ..._finding import Finding
+from ..._finding import Finding, attempts_for
 from ..._judge import Outcome, Verdict
 from ..._program import Program
-from ..._report.repro.script import attempts_for
 
 _BYTES_AN_ELEMENT = 16  # the least that it takes: the values, and a float64 copy for the reference
 
