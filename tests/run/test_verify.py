@@ -1,5 +1,6 @@
 """`verify` from the model's file to the report, on real runtimes."""
 
+import gc
 from pathlib import Path
 
 import numpy as np
@@ -131,11 +132,16 @@ def test_a_live_module_is_left_as_it_was(tmp_path):
     assert not model[1].running_mean.any()
 
 
-def test_a_pytorch_model_is_exported_for_an_onnx_backend_and_the_report_says_so(tmp_path):
+def test_a_pytorch_model_is_exported_for_an_onnx_backend_and_the_report_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Softmax(-1)).eval()
-    report = opvet.verify(model, (torch.randn(2, 4),), backend="onnxruntime", out=tmp_path)
-    assert "Softmax" in report.checked_ops
-    assert any("exported" in note for note in report.notes)
+    report = opvet.verify(model, (torch.randn(2, 4),), backend="onnxruntime", out=tmp_path / "run")
+    assert "Softmax" in report.checked_ops and report.details["model"]["whole"]["verdict"] == "ok"
+    (note,) = report.notes
+    assert "exported" in note
+    del report
+    gc.collect()
+    assert not list(tmp_path.glob("*/exported.onnx"))
 
 
 def test_an_exported_program_keeps_its_module_names_and_takes_dim(tmp_path):

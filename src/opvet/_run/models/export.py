@@ -7,6 +7,7 @@ import io
 import logging
 import tempfile
 import warnings
+import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -50,7 +51,8 @@ def as_onnx(opened: Opened, seed: int, driver: DriverOptions) -> Model:
         return tuple(tensor.detach().clone() for tensor in opened.call.tensors())
 
     run_or_refuse(opened, lambda: flat(*copies()))
-    with tempfile.TemporaryDirectory() as folder:
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
         path = Path(folder, "exported.onnx")
         failures = []
         # The older exporter traces, and so takes TorchScript and control flow that depends on data.
@@ -75,11 +77,13 @@ def as_onnx(opened: Opened, seed: int, driver: DriverOptions) -> Model:
             if name in used and driver.shapes.get(name, tensor.shape) == tensor.shape
         }
         model = open_model(path, Feeding(given, {}, seed, driver.fills, driver.shapes))
+        # The backend reads the file itself, which saves several copies of the weights.
+        weakref.finalize(model.program, stack.pop_all().close)
     note = (
         f"{opened.label} was exported to ONNX first (torch.onnx.export, opset {_OPSET}). "
         "The exported graph was checked, and the exporter was not."
     )
-    return replace(model, original=None, notes=(note, *model.notes))
+    return replace(model, notes=(note, *model.notes))
 
 
 @contextlib.contextmanager

@@ -118,6 +118,8 @@ class Backend:
             self._programs().clear()  # so that it holds just this case's kernels afterwards
         with self._context(loaded.options), onnx_case.declining():
             try:
+                if len(outputs) > 1:  # one by one, each would compute again all that they share
+                    self.tg.Tensor.realize(*outputs)
                 return [self._result(output) for output in outputs]
             except RuntimeError as error:
                 if _LIMIT.search(str(error)):
@@ -149,7 +151,9 @@ class Backend:
             "try:\n    from tinygrad.nn.onnx import OnnxRunner\n"
             "except ImportError:  # tinygrad 0.11\n    from tinygrad.frontend.onnx import OnnxRunner",
             "run": "results = OnnxRunner(model)(inputs).values()\n"
-            f"outputs = [(each if each.device else each.clone({self.device!r})).numpy() for each in results]",
+            f"results = [each if each.device else each.clone({self.device!r}) for each in results]\n"
+            "if len(results) > 1:\n    results[0].realize(*results[1:])\n"
+            "outputs = [each.numpy() for each in results]",
         }
 
     def _reads(self, key: str) -> bool:
