@@ -1,5 +1,8 @@
 """Recording PyTorch calls, and what the reference makes of them."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -111,3 +114,14 @@ def test_names_of_values_stay_out_of_the_code():
     scope = {"torch": torch}
     exec(function_source(program), scope)
     assert scope["model"](torch.ones(1), torch.ones(1))[0] == 2
+
+
+def test_recording_and_spelling_a_call_do_not_import_the_compiler():
+    script = """
+import sys, torch
+from opvet._dialects.aten import record, source, spelling
+program = record.record(torch.exp, [torch.ones(2)]).program
+print(source.function_source(program, spell=spelling.speller(program)), "torch._dynamo" in sys.modules)
+"""
+    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "torch.exp(x)" in said and said.split()[-1] == "False"

@@ -8,11 +8,11 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._program import Program
 from .arrays import lay_out
 from .interpreter import differentiated
+from .mode import Mode
 from .record import record
 from .source import function_of
 
@@ -65,16 +65,12 @@ def _kernel_to_open(name: str, on_host: bool) -> Any:
     return next((key for key in shared if has(name, key.name)), None)
 
 
-class _Inside(TorchDispatchMode):
+class _Inside(Mode):
     def __init__(self, ops: Collection[str], on_host: bool) -> None:
         super().__init__()
         self.calls: list[Program] = []
         self._ops, self._on_host = ops, on_host
         self._depth = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or its first call would spend seconds on importing the compiler
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

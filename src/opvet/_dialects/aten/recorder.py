@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._errors import InvalidProgram, Unclaimed
 from ..._program import GRADIENT, Arg, Node, Program, Ref, Tensor
 from ...guard._dynamo import hide_from_dynamo
 from . import groups, kernels
 from .arrays import flatten, from_numpy, is_representable, snapshot, storage_of, tensors_in
+from .mode import Mode
 from .schema import REQUIRES_GRAD, lookup, to_symbol, without_defaults, written
 
 # With these keys off, a dispatch mode sees `linear` and `scaled_dot_product_attention` as the user
@@ -42,7 +42,7 @@ def autograd(enabled: bool) -> Iterator[None]:
         yield
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(Mode):
     def __init__(
         self,
         given: Sequence[torch.Tensor],
@@ -68,10 +68,6 @@ class Recorder(TorchDispatchMode):
         self._tracked: set[str] = set()  # the values known to require a gradient
         self._shared: dict[int, list[tuple[str, torch.Tensor]]] = {}  # inputs not yet copied, by storage
         self._overwritten: list[tuple[torch.Tensor, np.ndarray]] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or its first call would spend seconds on importing the compiler
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         live = not self._leaves and not torch.is_inference_mode_enabled()

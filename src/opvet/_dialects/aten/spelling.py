@@ -13,10 +13,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._errors import InvalidProgram, Unclaimed
 from ..._program import GRADIENT, Node, Program, Ref, Symbol, Tensor
+from .mode import Mode
 from .schema import REQUIRES_GRAD, Signature, signature
 from .source import Spelling, call_source, literal
 from .tracing import trace
@@ -149,7 +149,7 @@ def _addresses(results: Any) -> list[int]:
     return [address for result in results for address in _addresses(result)]
 
 
-class _Listener(TorchDispatchMode):
+class _Listener(Mode):
     """Writes each call down, and answers it with stand-ins."""
 
     def __init__(self, names: Mapping[int, str]) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._dialects.aten.arrays import torch_dtype
+from ..._dialects.aten.mode import Mode
 from ..._dialects.aten.source import function_of
 from ..._program import Program
 
@@ -23,7 +23,7 @@ class _Lacking(Exception):
     pass
 
 
-class _Lowering(TorchDispatchMode):
+class _Lowering(Mode):
     def __init__(self, operators: Collection[str]) -> None:
         super().__init__()
         self._operators = operators
