@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import remedies
+from . import _strided_out, remedies
 from ._guard import Guard
 
 
@@ -65,4 +65,5 @@ CATALOGUE: tuple[Guard, ...] = (
         remedy=remedies.split,
         source="opvet sweep -b torch:cuda --giant",
     ),
+    *_strided_out.guards(),
 )

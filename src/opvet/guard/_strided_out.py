@@ -1,0 +1,71 @@
+"""Guards for the CPU kernels of PyTorch that fill an `out=` tensor as if it were contiguous."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from . import remedies
+from ._guard import Guard
+from ._operator import Args, Operator, operator, tensors_in
+
+
+def _ramp(*shape: int) -> torch.Tensor:
+    """Its elements differ, so that a result in the wrong place shows."""
+    return torch.linspace(-1, 2, math.prod(shape), dtype=torch.float32, device="cpu").reshape(shape)
+
+
+def _scores() -> torch.Tensor:
+    return _ramp(2, 3) ** 2
+
+
+_WINDOW = [1, 1], [1, 1], [0, 0], [1, 1]  # kernel size, dilation, padding, stride
+
+# The operands of a small call. Each result has at least two rows and two columns.
+_CALLS: dict[str, Callable[[], tuple[Any, ...]]] = {
+    "gelu.out": lambda: (_ramp(2, 3),),
+    "avg_pool3d.out": lambda: (_ramp(1, 1, 2, 3), [1, 1, 1]),
+    "adaptive_avg_pool3d.out": lambda: (_ramp(1, 1, 2, 3), [1, 2, 3]),
+    "adaptive_max_pool3d.out": lambda: (_ramp(1, 1, 2, 3), [1, 2, 3]),
+    "fractional_max_pool2d.output": lambda: (_ramp(1, 3, 4), [1, 1], [2, 3], _ramp(1, 1, 2) * 0),
+    "fractional_max_pool3d.output": lambda: (_ramp(1, 2, 3, 4), [1, 1, 1], [1, 2, 3], _ramp(1, 1, 3) * 0),
+    "_softmax.out": lambda: (_scores(), 1, False),
+    "_log_softmax.out": lambda: (_scores(), 1, False),
+    "_softmax_backward_data.out": lambda: (_ramp(2, 3), _scores(), 1, torch.float32),
+    "_log_softmax_backward_data.out": lambda: (_ramp(2, 3), _scores(), 1, torch.float32),
+    "im2col.out": lambda: (_ramp(1, 2, 1, 3), *_WINDOW),
+    "col2im.out": lambda: (_ramp(1, 1, 6), [2, 3], *_WINDOW),
+    "narrow_copy.out": lambda: (_ramp(2, 4), 1, 1, 3),
+}
+
+
+def _has_strided_target(op: Operator, **args: Any) -> bool:
+    return not all(args[name].is_contiguous() for name in op.targets)
+
+
+def _guard(overload: str, operands: Callable[[], tuple[Any, ...]]) -> Guard:
+    name = overload.partition(".")[0]
+
+    def probe(device: torch.device) -> Args:
+        """Into transposed tensors, within which a kernel that ignores their strides still stays."""
+        op, given = operator(f"aten.{overload}"), operands()
+        results = tensors_in(getattr(torch.ops.aten, name)(*given))
+        return op.bind(given, dict(zip(op.targets, (each.new_zeros(each.mT.shape).mT for each in results))))
+
+    return Guard(
+        f"cpu-{name.strip('_').replace('_', '-')}-strided-out",
+        f"aten.{overload}",
+        "cpu",
+        when=_has_strided_target,
+        remedy=remedies.out_of_place,
+        probe=probe,
+        source="opvet sweep -b torch:cpu",
+        confirmed_on="x86-64, PyTorch 2.13 and 2.16",
+    )
+
+
+def guards() -> Iterator[Guard]:
+    return (_guard(overload, operands) for overload, operands in _CALLS.items())
