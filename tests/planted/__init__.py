@@ -37,6 +37,9 @@ ONNX Runtime (these need `onnx` too):
     ort_constant_input_throws    Conv, Gemm, MatMul of a constant first input, or a table read at
                                  constant indices: accepted, then throws when run
     ort_assumes_opset_13         an older model is read as opset 13, where Softmax means something else
+    ort_int64_in_32_bits         an int64 input loses its upper half before any node reads it
+    ort_pairs_saturate           MatMulInteger of uint8 and int8 matrices, with no zero points:
+                                 products are added in pairs, which saturate at 16 bits
     ort_prints                   no fault: prints to standard output
     ort_declines_everything      no session can be made
 

@@ -124,6 +124,35 @@ def ort_assumes_opset_13(graph: Graph) -> None:
 
 
 @Rewrite
+def ort_int64_in_32_bits(graph: Graph) -> None:
+    wide = {
+        item.name for item in graph.model.graph.input if graph.dtypes[item.name] == onnx.TensorProto.INT64
+    }
+    for node in list(graph.model.graph.node):
+        for place, name in enumerate(node.input):
+            if name in wide:
+                narrow = graph.add("Add", graph.add("Cast", name, to=onnx.TensorProto.INT32), np.int32(0))
+                node.input[place] = graph.add("Cast", narrow, to=onnx.TensorProto.INT64)
+
+
+@Rewrite
+def ort_pairs_saturate(graph: Graph) -> None:
+    for node in graph.nodes("MatMulInteger"):
+        kinds = [(graph.dtypes[name], len(graph.shapes[name])) for name in node.input]
+        if kinds != [(onnx.TensorProto.UINT8, 2), (onnx.TensorProto.INT8, 2)]:
+            continue
+        (rows, terms), (_, columns) = (graph.shapes[name] for name in node.input)
+        left, right = (graph.add("Cast", name, to=onnx.TensorProto.INT32) for name in node.input)
+        products = graph.add("Mul", graph.add("Reshape", left, np.array([rows, terms, 1])), right)
+        even = graph.add("Pad", products, np.array([0, 0, 0, 0, terms % 2, 0]))
+        pairs = graph.add("Reshape", even, np.array([rows, -1, 2, columns]))
+        sums = graph.add("ReduceSum", pairs, np.array([2]), keepdims=0)
+        saturated = graph.add("Clip", sums, np.int32(-(2**15)), np.int32(2**15 - 1))
+        output, node.output[0] = node.output[0], node.output[0] + "_unused"
+        graph.add("ReduceSum", saturated, np.array([1]), keepdims=0, output=output)
+
+
+@Rewrite
 def ort_prints(graph: Graph) -> None:
     print("compiling", flush=True)
     os.write(1, b"compiled \xff\n")

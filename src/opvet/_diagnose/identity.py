@@ -17,7 +17,9 @@ from .._program import GRADIENT, Layout, Program, edits
 from .._program.cut import Trace
 from .._program.facts import KINDS
 from .._program.trigger import Condition, Trigger
+from .copies import copies, is_copy
 from .look import Look
+from .patterns import CAUSES
 from .spellings import by_rank, family_of
 
 _NO_PATTERN = ("", "no known pattern")
@@ -118,8 +120,11 @@ def spoils(finding: Finding, program: Program, on_host: bool) -> bool:
     `on_host` says that the backend runs PyTorch's CPU kernels, so that the calls inside those count too.
     """
     trigger = finding.trigger and finding.trigger.firm
-    if finding.verdict is not Verdict.WRONG or trigger is None or program.dialect != "aten":
+    if finding.verdict is not Verdict.WRONG or trigger is None:
         return False
+    if program.dialect == "onnx":
+        told = is_copy(finding.program) and not finding.nodes and bool(trigger.conditions)
+        return told and any(map(trigger.matches, copies(program)))
     if len(program.nodes) > _TRACED_NODES or program.elements > _OPENED_ELEMENTS:
         return False
     verdicts = _spoilt.setdefault(program, {})
@@ -167,6 +172,8 @@ def _pattern(finding: Finding) -> str | None:
 
 def same_fault(first: Finding, second: Finding, on_host: bool = False) -> bool:
     if first.id == second.id or _share_site(first, second):
+        return True
+    if first.pattern == second.pattern and first.pattern in CAUSES and not (first.nodes or second.nodes):
         return True
     patterns = {_pattern(first), _pattern(second)}
     for wide, narrow in ((first, second), (second, first)):

@@ -10,11 +10,12 @@ from typing import Any
 
 from .._check import Checker
 from .._finding import Finding
-from .._judge import Symptom
+from .._judge import Symptom, Verdict
 from .._program import Program
 from .._program.giant import is_giant
 from .._program.trigger import Trigger
 from . import control, patterns, switches
+from .copies import copies
 from .explain import explain
 from .giant import explain_giant
 from .identity import identify, leaves
@@ -39,6 +40,14 @@ def _with_explicit_padding(lab: Lab, found: Recurrence) -> Recurrence:
     if lowered and len(found.program.nodes) == 1:
         program = by_rank(lowered)
         if outcome := failure(lab, program, Look.of(found.outcome)):
+            return replace(found, program=program, outcome=outcome)
+    return found
+
+
+def _as_a_copy(lab: Lab, found: Recurrence) -> Recurrence:
+    """If an operand does not survive a copy, the operator is not to blame."""
+    for program in copies(found.program) if found.outcome.verdict is Verdict.WRONG else ():
+        if outcome := failure(lab, program, Look(Verdict.WRONG, Symptom.VALUES)):
             return replace(found, program=program, outcome=outcome)
     return found
 
@@ -115,6 +124,8 @@ class Diagnosis:
             return True
         lab.expect_rate(found.rate)
         found = _with_explicit_padding(lab, found)
+        if not (seen.nodes or self._one_fault):  # in a model, each faulty node needs a remedy of its own
+            found = _as_a_copy(lab, found)
         search = self._search = Search(lab, found.program, found.outcome, self._known)
         shrink(search)
         rate = failure_rate(lab, search.best, Look.of(search.outcome))

@@ -19,6 +19,7 @@ UNKNOWN = "no known pattern"
 
 PATTERNS: tuple[Callable[[Evidence], str | None], ...] = (
     arithmetic.negative_rows,
+    arithmetic.pairs_saturate,
     misreadings.bias_alone,
     places.nothing_computed,
     misreadings.earlier_call,
@@ -44,6 +45,9 @@ PATTERNS: tuple[Callable[[Evidence], str | None], ...] = (
     arithmetic.fixed_difference,
 )
 """The first that fits is named, so one that says more stands before one that says less."""
+
+CAUSES = frozenset({arithmetic.PAIRS_SATURATE})
+"""The patterns that name one cause, whichever operator shows them."""
 
 
 def name_pattern(

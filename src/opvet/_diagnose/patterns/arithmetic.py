@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from ..._judge import Verdict
 from ..._program import Program, dtypes, edits, roles
 from . import variants
 from .evidence import Evidence, Prediction, Sample, typical
@@ -17,6 +18,15 @@ _NARROW_FLOATS = {
     "float32": "float32",
     "float64": "float64",
 }
+
+_PRODUCTS = frozenset(
+    {"MatMulInteger", "QLinearMatMul", "ConvInteger", "QLinearConv", "MatMul", "Gemm", "Conv"}
+)
+
+PAIRS_SATURATE = (
+    "wrong only if two uint8 × int8 products can add up past 16 bits, where x86 without VNNI saturates; "
+    "right with int8 values within ±64"
+)
 
 
 def _mapped(program: Program, change: Callable[[np.ndarray], np.ndarray]) -> Program:
@@ -90,6 +100,30 @@ def saturated(evidence: Evidence) -> str | None:
         if evidence.confirms(partial(predict, low, high)):
             return f"saturated: {words}"
     return None
+
+
+def pairs_saturate(evidence: Evidence) -> str | None:
+    """With the int8 values within ±64, no pair passes 255 · 64 · 2 < 2^15."""
+    program = evidence.given.program
+    signed, unsigned = (
+        [name for name, tensor in program.inputs.items() if tensor.dtype == dtype and tensor.shape]
+        for dtype in ("int8", "uint8")
+    )
+    if not (signed and unsigned) or _PRODUCTS.isdisjoint(program.ops):
+        return None
+
+    def is_cured(sample: Sample) -> bool:
+        inputs = sample.program.inputs
+        narrow = {name: np.clip(inputs[name].values, -64, 64) for name in signed}
+        outcome = evidence.check(variants.with_values(sample.program, narrow))
+        return outcome is not None and outcome.verdict is Verdict.OK
+
+    if not all(map(is_cured, evidence.samples)):
+        return None
+    # Large int8 values must not be enough, as they would be for a kernel that misreads them.
+    halved = {name: program.inputs[name].values // 2 for name in unsigned}
+    outcome = evidence.check(variants.with_values(program, halved))
+    return PAIRS_SATURATE if outcome is not None and outcome.verdict is Verdict.OK else None
 
 
 def _bounds(dtype: str) -> Iterator[tuple[float, float, str]]:

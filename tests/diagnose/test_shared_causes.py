@@ -1,0 +1,57 @@
+"""Faults that show in many operators, and that a sweep still reports once."""
+
+from dataclasses import replace
+
+import numpy as np
+import planted
+import pytest
+from dialects.onnx.graphs import one
+
+from opvet._backends import BackendSpec, Worker
+from opvet._check import Checker
+from opvet._diagnose import Casebook
+from opvet._diagnose.identity import same_fault
+from opvet._diagnose.patterns.arithmetic import PAIRS_SATURATE
+
+WIDE = np.array([[5, 3 << 32]])
+SPOILT = [one("Neg", 18, WIDE), one("Transpose", 18, WIDE), one("Add", 18, np.array([1]), WIDE)]
+
+
+@pytest.fixture(scope="module")
+def faulty(tmp_path_factory):
+    plants = planted.preload(tmp_path_factory.mktemp("plants"), "ort_int64_in_32_bits", "ort_pairs_saturate")
+    with Checker(Worker(BackendSpec.parse("onnxruntime", preloads=[plants]))) as checker:
+        yield checker
+
+
+def diagnose(checker, programs, nodes=lambda program: ()):
+    casebook = Casebook()
+    for program in programs:
+        outcome = checker.check(program)
+        assert outcome.verdict.faulty
+        casebook.add(program, outcome, nodes(program))
+    while casebook.pending:
+        casebook.diagnose_next(checker, 600)
+    return casebook.findings
+
+
+def test_an_operand_that_cannot_be_copied_is_one_finding(faulty):
+    (finding,) = diagnose(faulty, SPOILT)
+    assert (list(finding.program.ops), finding.cases) == (["Identity"], 3)
+    with Checker(Worker(BackendSpec("onnxruntime"))) as stock:
+        assert not any(stock.check(program).verdict.faulty for program in SPOILT)
+
+
+def test_in_a_model_each_such_node_keeps_its_own_finding(faulty):
+    findings = diagnose(faulty, SPOILT[:2], nodes=lambda program: program.ops)
+    assert sorted(op for finding in findings for op in finding.program.ops) == ["Neg", "Transpose"]
+
+
+def test_saturating_pairs_are_named_and_are_one_fault_in_any_operator(faulty):
+    product = one("MatMulInteger", 18, np.full((3, 6), 200, np.uint8), np.full((6, 2), 100, np.int8))
+    (finding,) = diagnose(faulty, [product])
+    assert finding.pattern == PAIRS_SATURATE
+    convolution = one("ConvInteger", 18, np.ones((1, 2, 1), np.uint8), np.ones((1, 2, 1), np.int8))
+    other = replace(finding, id="other", program=convolution, trigger=None)
+    assert same_fault(finding, other)
+    assert not same_fault(finding, replace(other, pattern="no known pattern"))
