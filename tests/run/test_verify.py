@@ -149,7 +149,7 @@ def test_an_exported_program_keeps_its_module_names_and_takes_dim(tmp_path):
     dynamic = [{0: torch.export.Dim("batch")}]
     exported = torch.export.export(model, (torch.randint(5, (3, 6)),), dynamic_shapes=dynamic)
     torch.export.save(exported, tmp_path / "model.pt2")
-    program = models.load(tmp_path / "model.pt2", None, {"batch": 7}, 0, "aten").program
+    program = models.load(tmp_path / "model.pt2", None, {"input.0": 7}, 0, "aten").program
     assert [node.name for node in program.nodes] == ["0", "1"]
     assert program.inputs["input"].shape == (7, 6)
     report = opvet.verify(

@@ -106,7 +106,8 @@ def make(model: Any, own: Call | None, dims: Mapping[str, int], seed: int) -> tu
             "Define `inputs` beside it (a tuple, or a dict of keywords), or pass --inputs FILE.npz."
         )
     forms = {node.name: node.meta["val"] for node in declared}
-    extents = _extents({name: form for name, form in forms.items() if isinstance(form, torch.Tensor)}, dims)
+    formal = Call(*torch.utils._pytree.tree_unflatten(list(forms.values()), model._in_spec))
+    extents = _extents(dict(named_tensors(model, formal)), dims)  # the graph calls `input` `input_1`
     examples = iter(own.tensors() if own else ())
     generator = torch.Generator().manual_seed(seed)
     values: list[Any] = []
