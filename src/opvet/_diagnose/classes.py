@@ -11,8 +11,8 @@ import numpy as np
 from .._program import Program, Recipe, Tensor, dtypes, edits, roles
 from .._program.resize import resize, variables
 from .._program.trigger import Condition
-from .evidence import Sample
 from .extents import roomy
+from .induction import Sample
 from .survey import Survey, filled, free_inputs
 
 _SEEDS = 6

@@ -12,7 +12,7 @@ from .._program import Program
 from .._program.facts import KINDS, Fact
 from .._program.trigger import Condition, Trigger, show
 from . import classes, extents, probes, spellings
-from .evidence import Sample, is_ceiling
+from .induction import Sample, is_ceiling
 from .lab import Lab, StageOver
 from .survey import Survey
 

@@ -9,8 +9,8 @@ from .._program import Program, edits, roles
 from .._program.facts import Fact
 from .._program.resize import Variable, free_axes, resize, variables
 from .._program.trigger import Condition
-from .evidence import Sample, is_ceiling
 from .gradients import refitted
+from .induction import Sample, is_ceiling
 from .survey import Survey
 
 _GLANCE = (2, 3, 4, 8, 33, 256)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from .._dialects import Value, dialect
-from .._errors import InvalidProgram, Unclaimed
+from .._dialects import Value, try_evaluate
 from .._program import GRADIENT, Node, Program, Recipe, Ref, Tensor, dtypes, edits
 from .._program.resize import with_extent
 
@@ -16,10 +15,7 @@ def gradient_index(program: Program) -> int | None:
 
 
 def _results(program: Program) -> Mapping[str, Value] | None:
-    try:
-        return dialect(program.dialect).evaluate(program).values
-    except (InvalidProgram, Unclaimed):
-        return None
+    return results.values if (results := try_evaluate(program)) else None
 
 
 def refitted(program: Program) -> Program:

@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from .._check import Checker
-from .._dialects import Evaluation, dialect
-from .._errors import InvalidProgram, Unclaimed
+from .._dialects import Evaluation, try_evaluate
+from .._errors import InvalidProgram
 from .._judge import Outcome, Symptom
 from .._program import Program, Recipe, Tensor
 
@@ -111,10 +111,7 @@ class Lab:
         key = self.fingerprint(program)
         if key not in self._sizes:
             self.mind_time()
-            try:
-                self._sizes[key] = _size(program, dialect(program.dialect).evaluate(program))
-            except (InvalidProgram, Unclaimed):
-                self._sizes[key] = None
+            self._sizes[key] = _size(program, try_evaluate(program))
         return self._sizes[key]
 
     def valid(self, program: Program) -> bool:

@@ -13,8 +13,8 @@ from .._judge import Mismatch, Outcome, Verdict
 from .._program import Program, Recipe, edits, roles
 from .._program.facts import Fact
 from .._program.trigger import Condition, Trigger
-from .evidence import Sample, all_facts, induce
 from .gradients import refitted
+from .induction import Sample, all_facts, induce
 from .lab import Lab
 from .look import Look
 from .trivial import is_trivial

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .._dialects import dialect
-from .._errors import InvalidProgram, Unclaimed
+from .._dialects import try_evaluate
 from .._program import Program, Recipe, dtypes, edits, roles
 
 _MOST_ELEMENTS = 1 << 12
@@ -20,10 +19,7 @@ def is_trivial(program: Program, output: str) -> bool:
         return False
     copied, constant, first = set(program.inputs), True, None
     for case in _drawn(program):
-        try:
-            result = dialect(case.dialect).evaluate(case).values.get(output)
-        except (InvalidProgram, Unclaimed):
-            return False
+        result = results.values.get(output) if (results := try_evaluate(case)) else None
         if result is None or not dtypes.is_float(result.dtype):  # few whole numbers are alike by chance
             return False
         first = result.data if first is None else first

@@ -9,9 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from .._dialects import Evaluation, Noise, Precision, Trait, dialect
+from .._dialects import Evaluation, Noise, Precision, Trait, dialect, try_evaluate
 from .._dialects.noise import APPROXIMATION_FLOOR
-from .._errors import InvalidProgram, Unclaimed
 from .._program import GRADIENT, Program, dtypes
 
 TINY = 2.0**-126  # devices may flush what is smaller
@@ -242,11 +241,8 @@ class Allowances:
             )
             for node in program.nodes
         )
-        try:
-            values = self._dialect.evaluate(replace(program, inputs=inputs, nodes=nodes)).values
-        except (InvalidProgram, Unclaimed):
-            return None
-        return {name: finite_size(value.data) for name, value in values.items()}
+        sums = try_evaluate(replace(program, inputs=inputs, nodes=nodes))
+        return {name: finite_size(value.data) for name, value in sums.values.items()} if sums else None
 
     def worst_order(self, name: str) -> np.ndarray | float:
         """√K·2⁻²⁴·Σ|a·b|/2: the drift if the partial sums climb as far as they can before they cancel."""
@@ -319,13 +315,11 @@ class Allowances:
 
     def _changes(self, seed: int, gain: float) -> dict[str, np.ndarray]:
         """How far each element moves under one draw of noise; inf where it is lost altogether."""
-        try:
-            values = self._dialect.evaluate(self._program, Noise(seed, gain, self._precision)).values
-        except (InvalidProgram, Unclaimed):
+        if (noisy := try_evaluate(self._program, Noise(seed, gain, self._precision))) is None:
             return {}
         changes = {}
         for name, base in self._expected.values.items():
-            other = values[name].data
+            other = noisy.values[name].data
             same_shape = other.shape == base.data.shape
             changes[name] = (
                 distance(base.data, other, base.dtype) if same_shape else np.full(base.data.shape, math.inf)

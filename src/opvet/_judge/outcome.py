@@ -84,6 +84,5 @@ class Outcome:
     actual: Mapping[str, np.ndarray] = field(default_factory=dict)  # in the backend's own dtypes
     precision: Precision = field(default_factory=Precision)
     seconds: float = 0.0  # that the backend took to run it, without compiling
-    stray: StrayRows | None = (
-        None  # of a giant case, whose arrays above hold one period, lined up with its tile
-    )
+    # Of a giant case, whose arrays above hold one period, lined up with its tile.
+    stray: StrayRows | None = None

@@ -29,6 +29,8 @@ def scattering_loss(program: Program, name: str, dtype: str) -> np.ndarray | flo
 
 def _terms(program: Program) -> Collection[str]:
     """The inputs whose elements are scattered: a scatter's own, or the gradient of what was gathered."""
+    if not program.nodes:
+        return ()
     traits = dialect(program.dialect).traits
     *earlier, last = program.nodes
     if last.op == GRADIENT and all(Trait.EXACT in traits(node) for node in earlier):

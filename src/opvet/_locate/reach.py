@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .._dialects import dialect
-from .._errors import InvalidProgram, Unclaimed
+from .._dialects import try_evaluate
 from .._judge import Outcome, Symptom, Verdict, judge
 from .._judge.allowance import distance
 from .._program import Program, Tensor, dtypes
@@ -36,14 +35,9 @@ def reaches_output(program: Program, whole: Outcome, sites: Sequence[Site]) -> b
         replace(node, outputs=tuple(f"{name}:right" if name in faulty else name for name in node.outputs))
         for node in program.nodes
     )
-    try:
-        values = (
-            dialect(program.dialect)
-            .evaluate(replace(program, inputs={**program.inputs, **faulty}, nodes=nodes))
-            .values
-        )
-    except (InvalidProgram, Unclaimed):
+    if (results := try_evaluate(replace(program, inputs={**program.inputs, **faulty}, nodes=nodes))) is None:
         return None
+    values = results.values
     if known := whole.mismatch:  # its allowance is at hand, and dear to derive again
         data = values[known.name].data
         if (

@@ -7,8 +7,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
-from .._dialects import dialect
-from .._errors import InvalidProgram, Unclaimed
+from .._dialects import dialect, try_evaluate
 from .._program import Program, Recipe, dtypes, edits, resize, roles
 
 Edit = Callable[[Program, random.Random], Iterator[Program]]
@@ -137,8 +136,5 @@ def roomy(case: Program, meets: Callable[[Program], bool]) -> Program:
 
 def is_valid(program: Program, most: float = math.inf) -> bool:
     """Whether the reference runs it, and its results are not far above `most` elements."""
-    try:
-        values = dialect(program.dialect).evaluate(program).values.values()
-    except (InvalidProgram, Unclaimed):
-        return False
-    return sum(value.data.size for value in values) <= 8 * most
+    results = try_evaluate(program)
+    return results is not None and sum(value.data.size for value in results.values.values()) <= 8 * most

@@ -134,9 +134,7 @@ def _bisect(search: Search, variable: Variable, reaches: Callable[[int], bool]) 
     any(map(lowers, residues[: 4 if search.lab.slow else None]))
     floor = max(power for power in powers if power < least)
     if lowers(least - 1):
-        search.descend(range(floor, least), lowers) if least - floor <= 64 else search.bisect(
-            range(floor, least), lowers
-        )
+        (search.descend if least - floor <= 64 else search.bisect)(range(floor, least), lowers)
 
 
 def drop_axes(search: Search) -> None:

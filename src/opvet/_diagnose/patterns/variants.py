@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ..._dialects import dialect
-from ..._errors import InvalidProgram, Unclaimed
+from ..._dialects import try_evaluate
 from ..._program import Program, Tensor, dtypes, edits, roles
 from ..._program.resize import Variable, resize, variables
 
@@ -20,13 +19,8 @@ Filling = Callable[[Tensor, np.random.Generator], np.ndarray]
 
 def reference(program: Program) -> Mapping[str, np.ndarray] | None:
     """The right results, in order; None if there are none."""
-    if program.elements > LARGEST:
-        return None
-    try:
-        values = dialect(program.dialect).evaluate(program).values
-    except (InvalidProgram, Unclaimed):
-        return None
-    return {name: value.data for name, value in values.items()}
+    results = try_evaluate(program) if program.elements <= LARGEST else None
+    return {name: value.data for name, value in results.values.items()} if results else None
 
 
 def numeric_inputs(program: Program) -> list[str]:

@@ -41,7 +41,8 @@ def is_representable(tensor: torch.Tensor) -> bool:
 
 
 def from_numpy(values: np.ndarray) -> torch.Tensor:
-    values = np.require(values, requirements=("C", "W"))
+    if not values.flags.carray:  # contiguous, aligned and writable
+        values = np.array(values, order="C")
     if values.dtype.isbuiltin != 2:  # 2: bfloat16 and the like
         return torch.from_numpy(values)
     bits = torch.from_numpy(values.view(np.uint8 if values.itemsize == 1 else np.int16))

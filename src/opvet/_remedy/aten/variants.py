@@ -7,8 +7,7 @@ from dataclasses import replace
 from itertools import islice
 
 from ..._diagnose import spellings
-from ..._dialects import dialect
-from ..._errors import InvalidProgram, Unclaimed
+from ..._dialects import try_evaluate
 from ..._finding import Finding
 from ..._program import GRADIENT, Node, Program, Recipe, Ref, Tensor, edits, giant, roles
 from ...guard._operator import Operator, operator, siblings
@@ -53,10 +52,7 @@ def _forms(program: Program) -> list[Program]:
 
 def _results_of(program: Program) -> list[Tensor]:
     """Empty if the case is invalid."""
-    try:
-        values = dialect("aten").evaluate(program).values.values()
-    except (InvalidProgram, Unclaimed):
-        return []
+    values = results.values.values() if (results := try_evaluate(program)) else ()
     return [Tensor(value.data.shape, value.dtype, Recipe("full", 0, 0, 1)) for value in values]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ..._dialects import dialect
+from ..._dialects import dialect, try_evaluate
 from ..._errors import InvalidProgram, Unclaimed
 from ..._program import GRADIENT, Program, Ref
 from ..variations import main_input
@@ -48,11 +48,7 @@ def single_calls(program: Program) -> Iterator[Program]:
 
 
 def has_answer(program: Program) -> bool:
-    try:
-        dialect(program.dialect).evaluate(program)
-    except (InvalidProgram, Unclaimed):
-        return False
-    return True
+    return try_evaluate(program) is not None
 
 
 def features(program: Program) -> frozenset[str]:

@@ -7,8 +7,7 @@ import random
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-from ..._dialects import Evaluation, Trait, dialect
-from ..._errors import InvalidProgram, Unclaimed
+from ..._dialects import Evaluation, Trait, dialect, try_evaluate
 from ..._program import Program, edits, resize
 from . import preconditions
 
@@ -23,12 +22,7 @@ _LIMITS = (2**10, 2**10, 2**11, 2**11, 2**12, 2**15, 2**16, 2**16)
 
 def evaluated(program: Program) -> Evaluation | None:
     """The reference's results, if it has any."""
-    if not preconditions.divides_safely(program):
-        return None
-    try:
-        return dialect(program.dialect).evaluate(program)
-    except (InvalidProgram, Unclaimed):
-        return None
+    return try_evaluate(program) if preconditions.divides_safely(program) else None
 
 
 def _load(program: Program, evaluation: Evaluation) -> float:
