@@ -67,6 +67,22 @@ def test_statistics_that_do_not_fit_the_channels_never_reach_a_kernel():
         ATEN.evaluate(Program("aten", inputs, (node,), ("y",)))
 
 
+def test_fused_attention_gets_only_operands_that_pair_up():
+    def attend(*shapes):
+        inputs = {name: Tensor(shape, "float32") for name, shape in zip(names, shapes, strict=True)}
+        args = {name: Ref(name) for name in names}
+        node = Node("aten._scaled_dot_product_flash_attention_for_cpu", args, ("y", "z"))
+        return ATEN.evaluate(Program("aten", inputs, (node,), ("y",))).values["y"].data.shape
+
+    names, queries = ("query", "key", "value"), (2, 2, 3, 8)
+    assert attend(queries, (2, 1, 5, 8), (2, 1, 5, 8)) == queries
+    for keys in [(3, 2, 5, 8), (1, 2, 5, 8), (2, 4, 5, 8), (2, 2, 0, 8)]:  # more heads: a division by zero
+        with pytest.raises(InvalidProgram):
+            attend(queries, keys, keys)
+    with pytest.raises(InvalidProgram, match="one value for each key"):
+        attend(queries, (2, 2, 5, 8), (2, 2, 4, 8))
+
+
 @pytest.mark.parametrize("op", ["aten._reshape_alias", "aten._reshape_alias_copy"])
 def test_a_view_that_pytorch_takes_on_trust_stays_within_its_storage(op):
     def viewed(stride):

@@ -89,6 +89,18 @@ def _indices_in_image(axes: int, args: Mapping[str, Any]) -> None:
     _require(((indices >= 0) & (indices < image.shape[-axes:].numel())).all(), "an index lies outside self")
 
 
+def _heads_pair_up(args: Mapping[str, Any]) -> None:
+    """The public attention checks all this before it picks a fused kernel, which checks next to nothing."""
+    query, key, value = args["query"], args["key"], args["value"]
+    _require(all(each.dim() == 4 and each.numel() for each in (query, key, value)), "an operand is no batch")
+    _require(key.shape[:3] == value.shape[:3], "there is not one value for each key")
+    _require(query.shape[0] == key.shape[0], "the batches of queries and keys differ")
+    _require(query.shape[1] % key.shape[1] == 0, "the keys' heads do not divide the queries'")
+    if "grad_out" in args:
+        fit = args["grad_out"].shape == args["out"].shape == query.shape
+        _require(fit and args["logsumexp"].shape == query.shape[:3], "the results do not fit the queries")
+
+
 def _few_classes(args: Mapping[str, Any]) -> None:
     labels = args["self"]
     if labels.numel() and not labels.is_floating_point() and int(labels.max()) > _MOST_MADE // labels.numel():
@@ -170,6 +182,8 @@ _CHECKS: Mapping[str, Check] = {
         for axes in (2, 3)
     },
     **dict.fromkeys(["multi_margin_loss", "multilabel_margin_loss"], _has_a_batch),
+    "_scaled_dot_product_flash_attention_for_cpu": _heads_pair_up,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _heads_pair_up,
     "linalg_ldl_solve": _pivots_exist,
     "repeat_interleave": _few_repeats,
 }
