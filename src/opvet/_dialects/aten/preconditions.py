@@ -15,6 +15,10 @@ _DIVISORS = frozenset({"num_heads", "num_head", "embed_dim", "groups", "num_grou
 _MOST_MADE = 1 << 27  # elements of a result whose size follows from its operands' values
 
 
+class Unsafe(Unclaimed):
+    """Not even the stock kernel may be given this call."""
+
+
 def _require(condition: Any, otherwise: str) -> None:
     if not condition:
         raise InvalidProgram(otherwise)
@@ -52,13 +56,13 @@ def _quotient_fits(args: Mapping[str, Any]) -> None:
     if isinstance(divisor, int) or (isinstance(divisor, torch.Tensor) and not divisor.is_floating_point()):
         traps = (dividend == torch.iinfo(dividend.dtype).min) & (divisor == -1)
         if traps.any():
-            raise Unclaimed("the least integer divided by −1 has no result")
+            raise Unsafe("the least integer divided by −1 has no result")
 
 
 def _magnitudes_fit(args: Mapping[str, Any]) -> None:
     for operand in (args["self"], args["other"]):
         if operand.dtype.is_signed and (operand == torch.iinfo(operand.dtype).min).any():
-            raise Unclaimed("the least integer has no magnitude of its own type")
+            raise Unsafe("the least integer has no magnitude of its own type")
 
 
 def _labels_exist(args: Mapping[str, Any]) -> None:
@@ -116,7 +120,7 @@ def _few_repeats(args: Mapping[str, Any]) -> None:
 def _modest_degree(args: Mapping[str, Any]) -> None:
     degrees = torch.as_tensor(args["n"]).double()
     if not (degrees.abs() <= 10_000).all():  # each degree is a turn of a loop, and NaN is none at all
-        raise Unclaimed("the degree is no modest number")
+        raise Unsafe("the degree is no modest number")
 
 
 def _windows_meet_the_image(axes: int, args: Mapping[str, Any]) -> None:

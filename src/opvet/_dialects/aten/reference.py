@@ -14,7 +14,7 @@ from ..._errors import InvalidProgram, Unclaimed
 from ..._program import GRADIENT, Node, Program, dtypes
 from ..contract import Evaluation, Trait, Value
 from ..noise import Noise
-from . import groups, kernels, preconditions
+from . import groups, kernels, preconditions, rehearsal
 from .arrays import dtype_name, flatten, is_float, storage_of, tensors_in, to_numpy
 from .interpreter import Interpreter
 from .kernels import each_tensor
@@ -241,6 +241,9 @@ def _forms(node: Node, args: dict[str, Any], targets: Sequence[str], read: bool)
     if not (read or name in groups.CASTS):
         scratch = {key: each_tensor(torch.Tensor.contiguous, value) for key, value in scratch.items()}
     scratch |= {key: each_tensor(tidy, scratch[key]) for key in targets}
+    if rehearsal.is_trusting(name):
+        elements = sum(operand.numel() for operand in tensors_in(list(scratch.values())))
+        rehearsal.rehearse(node.op, elements, partial(kernels.native, name, declared, scratch))
     state = torch.get_rng_state() if declared.seeded else None
     try:
         results = flatten(kernels.native(name, declared, scratch))

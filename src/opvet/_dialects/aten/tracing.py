@@ -13,6 +13,7 @@ from ..._program import Node, Program, Tensor
 from ..._program.cut import Trace
 from .arrays import snapshot, storage_of, tensors_in
 from .interpreter import Interpreter
+from .preconditions import Unsafe
 from .reference import Reference
 from .schema import written
 
@@ -46,5 +47,7 @@ class _Tracer(Reference):
                 owner[name] = replace(owner[name], data=np.array(owner[name].data))
         try:
             return super().step(node, args)
+        except Unsafe:
+            raise
         except Unclaimed:
             return Interpreter.call(self, node, args)

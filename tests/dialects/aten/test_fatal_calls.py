@@ -1,0 +1,36 @@
+"""Calls that would end opvet's own process, where the reference runs."""
+
+import signal
+import sys
+
+import numpy as np
+import pytest
+
+from opvet._dialects import dialect
+from opvet._dialects.aten import kernels
+from opvet._errors import Unclaimed
+from opvet._program import Node, Program, Ref, Tensor
+
+aten = dialect("aten")
+
+
+def call(op, inputs, variant="", **settings):
+    node = Node(op, {name: Ref(name) for name in inputs} | settings, ("y",), variant)
+    return Program("aten", inputs, (node,), ("y",))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="calls are rehearsed only on Linux")
+def test_an_inner_kernel_that_dies_has_no_reference(monkeypatch):
+    program = call("aten._safe_softmax", {"self": Tensor((7, 11, 13), "float32")}, dim=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(kernels, "native", lambda *_: signal.raise_signal(signal.SIGFPE))
+        for run in (aten.evaluate, aten.trace):
+            with pytest.raises(Unclaimed, match="ends its process"):
+                run(program)
+    assert np.allclose(aten.evaluate(program).values["y"].data.sum(1), 1)
+
+
+def test_tracing_does_not_divide_the_least_integer_by_minus_one():
+    inputs = {"self": Tensor.of(np.array([-(2**31)], np.int32)), "other": Tensor.of(np.array([-1], np.int32))}
+    with pytest.raises(Unclaimed, match="least integer"):
+        aten.trace(call("aten.fmod", inputs, "Tensor"))
