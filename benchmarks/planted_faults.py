@@ -13,9 +13,12 @@ from __future__ import annotations
 import argparse
 import contextlib
 import io
+import json
 import multiprocessing
 import os
+import resource
 import runpy
+import shutil
 import sys
 import tempfile
 import time
@@ -28,9 +31,8 @@ from typing import Any
 
 import torch
 
-import opvet
-
 from . import planted
+from .cost import Cost, measure
 
 _TESTS = Path(__file__).resolve().parents[1] / "tests"
 _FOUNDING_PRELOAD = f"""import os, sys
@@ -39,6 +41,7 @@ import planted
 planted.install(*(name for name in os.environ["PLANTS"].split(",") if name != "none"))
 """
 _TARGET = 0.9
+_MARKS = (5, 10, 30, 60, 120)  # seconds
 
 
 def _forked(function: Callable[..., Any], *args: Any) -> Any:
@@ -93,27 +96,57 @@ def _culprits(repro: Path, names: Sequence[str], logs: bool) -> list[str]:
     return [name for name in names if _fails(repro, name)]
 
 
-def _sweep(names: Sequence[str], preload: Path, arguments: argparse.Namespace) -> dict[str, list[str]]:
-    """The triggers of the `wrong` and `crash` findings, by plant. Each finding counts once."""
+def _serious(run: Path) -> list[dict[str, Any]]:
+    report = run / "report.json"
+    findings = json.loads(report.read_text())["findings"] if report.exists() else []
+    return [finding for finding in findings if finding["verdict"] != "imprecise" and finding["repro"]]
 
-    def run() -> tuple[list[tuple[Path, str]], dict[str, int]]:
-        os.environ["PLANTS"] = ",".join(names)
-        options = {"time": arguments.time, "seed": arguments.seed, "out": arguments.out}
-        report = opvet.sweep(backend="torch:cpu", preload=preload, **options)
-        serious = (finding for finding in report.findings if finding.verdict != "imprecise")
-        return [(report.folder / f.repro, f"{f.id}: {f.trigger}") for f in serious], dict(report.counts)
 
-    findings, counts = _forked(run)
-    print(
-        f"opvet sweep, {arguments.time:g} s, seed {arguments.seed}: {sum(counts.values()):,} cases, {counts}"
-    )
-    found: dict[str, list[str]] = {name: [] for name in names}
-    blamed = [(_culprits(repro, names, preload == planted.PRELOAD), text) for repro, text in findings]
-    for culprits, text in sorted(blamed, key=lambda pair: len(pair[0])):
-        if culprits:
-            found[min(culprits, key=lambda name: len(found[name]))].append(text)
-    print(f"{sum(not culprits for culprits, _ in blamed)} of {len(findings)} findings come from no one plant")
-    return found
+def _sweep(
+    names: Sequence[str], preload: Path, arguments: argparse.Namespace
+) -> tuple[dict[str, list[str]], dict[str, float]]:
+    """By plant: the triggers of its `wrong` and `crash` findings, and the second at which the first was out.
+
+    Each finding counts once.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        run, logs = arguments.out or Path(scratch, "run"), preload == planted.PRELOAD
+        sightings: dict[Path, float] = {}  # a finding's folder is replaced once it is shrunk
+        written = [0]
+
+        def keep_new_findings(seconds: float, _: int) -> None:
+            with contextlib.suppress(OSError):
+                if (changed := (run / "report.json").stat().st_mtime_ns) != written[0]:
+                    written[0] = changed
+                    for finding in _serious(run):
+                        if (copy := Path(scratch, finding["id"], "repro.py")) not in sightings:
+                            shutil.copytree(run / finding["folder"], copy.parent, dirs_exist_ok=True)
+                            sightings[copy] = seconds
+
+        if (run / "report.json").exists():
+            sys.exit(f"{run} holds an earlier run, whose findings would count as the first.")
+        options = ["--time", f"{arguments.time:g}", "--seed", str(arguments.seed), "--out", run]
+        command = [sys.executable, "-m", "opvet", "sweep", "-b", "torch:cpu", "--preload", preload, *options]
+        cost = measure(command, env={"PLANTS": ",".join(names)}, on_look=keep_new_findings)
+        if cost.status not in (0, 1):
+            sys.exit(cost.output)
+        counts = json.loads((run / "report.json").read_text())["counts"]
+        print(f"opvet sweep, seed {arguments.seed}: {sum(counts.values()):,} cases, {cost}, {counts}")
+
+        found: dict[str, list[str]] = {name: [] for name in names}
+        blamed = [(_culprits(run / each["repro"], names, logs), each) for each in _serious(run)]
+        for culprits, finding in sorted(blamed, key=lambda pair: len(pair[0])):
+            if culprits:
+                name = min(culprits, key=lambda name: len(found[name]))
+                found[name].append(f"{finding['id']}: {finding['trigger']}")
+        print(
+            f"{sum(not culprits for culprits, _ in blamed)} of {len(blamed)} findings come from no one plant"
+        )
+        first = {name: arguments.time for name in names if found[name]}
+        for repro, seconds in sightings.items():
+            for name in first.keys() & _culprits(repro, names, logs):
+                first[name] = min(first[name], seconds)
+    return found, first
 
 
 def _opinfo_calls() -> Iterator[Callable[[], Any]]:
@@ -148,9 +181,12 @@ def _opinfo_calls() -> Iterator[Callable[[], Any]]:
                             yield lambda op=op, form=form, grad=differentiate: call(op, form, grad)
 
 
-def _opinfo(seconds: float) -> tuple[set[str], int, bool]:
-    """The plants that made `assert_close` fail, the number of calls, and whether those were all."""
-    deadline, met, found = time.monotonic() + seconds, set(), set()
+def _opinfo(seconds: float) -> tuple[dict[str, float], str]:
+    """The second at which each plant first made `assert_close` fail, and what the search took.
+
+    PyTorch is imported already, which spares it the seconds that opvet's command pays for that.
+    """
+    started, met, found = time.monotonic(), set(), {}
     armed = [False]
 
     def watched(entry: planted.Entry) -> planted.Entry:
@@ -163,8 +199,9 @@ def _opinfo(seconds: float) -> tuple[set[str], int, bool]:
     for entry in planted.FAULTS:
         watched(entry).install()
     warnings.simplefilter("ignore")
-    calls = 0
-    for calls, call in enumerate(_opinfo_calls(), 1):
+    calls, extent = 0, "all that it has"
+    for call in _opinfo_calls():
+        calls += 1
         met.clear()
         with contextlib.suppress(Exception):  # a call that raises shows no wrong result
             try:
@@ -172,28 +209,35 @@ def _opinfo(seconds: float) -> tuple[set[str], int, bool]:
                 actual = call()
             finally:
                 armed[0] = False
-            if not met <= found:
+            if not met <= found.keys():
                 try:
                     torch.testing.assert_close(actual, call(), equal_nan=True)
                 except AssertionError:
-                    found |= met
-        if time.monotonic() > deadline:
-            return found, calls, False
-    return found, calls, True
+                    found = dict.fromkeys(met, time.monotonic() - started) | found
+        if time.monotonic() > started + seconds:
+            extent = "until the time ran out"
+            break
+    cost = Cost(time.process_time(), peak=1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    return found, f"{calls:,} calls, {extent}, {cost}"
 
 
 def _faults(arguments: argparse.Namespace) -> bool:
-    found = _sweep([entry.name for entry in planted.FAULTS], planted.PRELOAD, arguments)
-    by_opinfo: set[str] = set()
+    found, first = _sweep([entry.name for entry in planted.FAULTS], planted.PRELOAD, arguments)
+    by_opinfo: dict[str, float] = {}
     if not arguments.alone:
-        by_opinfo, calls, whole = _forked(_opinfo, arguments.time)
-        print(f"OpInfo: {calls:,} calls, {'all that it has' if whole else 'until the time ran out'}")
+        by_opinfo, effort = _forked(_opinfo, arguments.time)
+        print(f"OpInfo: {effort}")
+    marks = [*(mark for mark in _MARKS if mark < arguments.time), arguments.time]
+    print(f"\n{'found by second':18}{'first':>7}" + "".join(f"{mark:6g}" for mark in marks))
+    for side, times in (("opvet", first), ("OpInfo", by_opinfo))[: 1 if arguments.alone else None]:
+        counts = (sum(seconds <= mark for seconds in times.values()) for mark in marks)
+        print(f"{side:18}{min(times.values(), default=0):7.1f}" + "".join(f"{count:6}" for count in counts))
     kinds = Counter(entry.kind for entry in planted.FAULTS)
     print(f"\n{'kind of trigger':18}{'planted':>8}{'opvet':>7}{'OpInfo':>8}  missed by opvet")
     for kind in (*kinds, "all"):
         names = [entry.name for entry in planted.FAULTS if kind in (entry.kind, "all")]
         missed = [name for name in names if not found[name]]
-        peer = "-" if arguments.alone else len(by_opinfo.intersection(names))
+        peer = "-" if arguments.alone else len(by_opinfo.keys() & names)
         listed = "" if kind == "all" else ", ".join(missed)
         print(f"{kind:18}{len(names):8}{len(names) - len(missed):7}{peer:>8}  {listed}")
     print(f"{sum(map(len, found.values()))} findings for them")
@@ -201,7 +245,7 @@ def _faults(arguments: argparse.Namespace) -> bool:
 
 
 def _lawful(arguments: argparse.Namespace) -> bool:
-    found = _sweep([entry.name for entry in planted.LAWFUL], planted.PRELOAD, arguments)
+    found, _ = _sweep([entry.name for entry in planted.LAWFUL], planted.PRELOAD, arguments)
     for name, findings in found.items():
         print(f"{name:36}{'; '.join(findings) or 'not accused'}")
     return not any(found.values())
@@ -216,7 +260,7 @@ def _founding(arguments: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         preload = Path(folder) / "founding.py"
         preload.write_text(_FOUNDING_PRELOAD)
-        found = _sweep(names, preload, arguments)
+        found, _ = _sweep(names, preload, arguments)
     for name, findings in found.items():
         print(f"{name:28}{len(findings)}  {'; '.join(findings)}")
     return all(found.values())

@@ -1,6 +1,6 @@
 """Cases a CPU second on torch:cpu, beside OpInfo's samples under a plain `allclose`.
 
-    python benchmarks/throughput.py [--cases 12000] [--seed 0]
+    python -m benchmarks.throughput [--cases 12000] [--seed 0]
 
 opvet's side is the default plan's small cases, planned, built, run in the worker and judged, with every check
 on; the CPU time of both processes counts. Neither side's imports or first calls do: each is warmed up on a
@@ -13,6 +13,7 @@ import argparse
 import gc
 import itertools
 import os
+import sys
 import time
 import warnings
 from collections import Counter
@@ -29,6 +30,8 @@ from opvet._backends import BackendSpec, Worker
 from opvet._check import Checker
 from opvet._program import Program
 from opvet._sweep.plan import Request, plan
+
+from .cost import measure
 
 SMALL = 4096  # elements, of all inputs together
 
@@ -101,8 +104,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", type=int, default=12_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--side", choices=["opvet", "OpInfo"], help="measure only this one, in this process")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     gc.set_threshold(50_000)  # as the command line does; both sides gain from it
-    print("opvet, cases a CPU second: ", opvet_side(arguments.cases, arguments.seed))
-    print("OpInfo, cases a CPU second:", opinfo_side(arguments.cases))
+    if arguments.side == "opvet":
+        print(opvet_side(arguments.cases, arguments.seed))
+    elif arguments.side:
+        print(opinfo_side(arguments.cases))
+    else:
+        for side in ("opvet", "OpInfo"):
+            cost = measure([sys.executable, "-m", __spec__.name, *sys.argv[1:], "--side", side])
+            said = cost.output if cost.status else cost.output.splitlines()[-1]
+            print(f"{side:7}{cost.peak / 1e9:.2f} GB, cases a CPU second: {said}")

@@ -1,0 +1,1 @@
+"""From a model with one fault to its smallest case, beside Polygraphy and PyTorch's accuracy minifier."""
