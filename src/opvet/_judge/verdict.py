@@ -110,6 +110,7 @@ def _values(
 
     if excess():
         allowances.widen(excess)
+    failing = [result for result in failing if not _strays(result, allowances)]
     if not failing:
         return _passed(expected, allowances)
 
@@ -133,7 +134,7 @@ def _values(
     wrong = [result for result in wrong if result.bad.any()]
     if not wrong:
         failing = [replace(r, bad=r.bad & (r.error > allowances.tipped(r.name))) for r in failing]
-        failing = [result for result in failing if result.bad.any() and not _strays(result, allowances)]
+        failing = [result for result in failing if result.bad.any()]
         if not failing:
             return _passed(expected, allowances)
     mismatch = max(map(_mismatch, wrong or failing), key=lambda found: found.excess)
@@ -217,7 +218,8 @@ def _strays(result: _Result, allowances: Allowances) -> bool:
     """
     if result.bad.mean() > _FEW or not dtypes.is_float(result.expected.dtype):
         return False
-    return not (result.bad & (result.error > allowances.worst_order(result.name))).any()
+    near = allowances.wrong_beyond(result.name) * result.allowance
+    return not (result.bad & (result.error > np.fmin(allowances.worst_order(result.name), near))).any()
 
 
 def _lost_in_scattering(program: Program, result: _Result) -> np.ndarray:

@@ -188,6 +188,8 @@ def terms(node: Node, args: Mapping[str, Any], results: Sequence[Any]) -> int:
     first = operands[0]
     if "normalized_shape" in args:
         return math.prod(args["normalized_shape"])
+    if name.startswith("_weight_norm") and "g" in args:  # `dim` is the one axis that is not summed over
+        return first.numel() // max(int(args["g"].numel()), 1)
     if isinstance(args.get("dim"), int) and first.dim():
         return max(int(operand.shape[args["dim"]]) for operand in operands if operand.dim() == first.dim())
     if name.endswith("_norm") and "eps" in args:  # statistics over a channel or a group of channels

@@ -49,6 +49,18 @@ def _one_for_each_channel(args: Mapping[str, Any]) -> None:
         _require(source.numel() or "cudnn_enabled" in args, "there is nothing to take statistics of")
 
 
+def _one_gain_for_each_norm(args: Mapping[str, Any]) -> None:
+    direction, axis = args["v"], args.get("dim", 0)
+    if axis != -1:  # which stands for one norm of all
+        _require(-direction.dim() <= axis < direction.dim(), "dim is out of range")
+        kept = [
+            extent if place == axis % direction.dim() else 1 for place, extent in enumerate(direction.shape)
+        ]
+        _require(
+            list(args["g"].shape) == kept and direction.numel(), "g does not have the shape of v's norms"
+        )
+
+
 def _quotient_fits(args: Mapping[str, Any]) -> None:
     dividend, divisor = args.get("self"), args.get("other")
     if not isinstance(dividend, torch.Tensor) or dividend.dtype not in (torch.int32, torch.int64):
@@ -165,6 +177,7 @@ _CHECKS: Mapping[str, Check] = {
     **dict.fromkeys(["_native_batch_norm_legit_no_training", "_batch_norm_no_update"], _one_for_each_channel),
     **dict.fromkeys(["_batch_norm_impl_index", "native_group_norm"], _one_for_each_channel),
     **dict.fromkeys(["div", "divide", "floor_divide", "fmod", "remainder"], _quotient_fits),
+    **dict.fromkeys(["_weight_norm", "_weight_norm_interface"], _one_gain_for_each_norm),
     **dict.fromkeys(["gcd", "lcm"], _magnitudes_fit),
     **dict.fromkeys(["ctc_loss", "_ctc_loss"], _labels_exist),
     **dict.fromkeys(["bincount", "one_hot"], _few_classes),

@@ -44,7 +44,10 @@ def _requantise(call: Call, real: Any, zero: Any, dtype: str, held: str, exact: 
     call.host.rounds_to(held)
     stored = dtypes.widen(dtypes.convert(np.asarray(real), held))
     stored = np.where(np.isfinite(stored), stored, real)
-    real = call.jitter(stored, held, 2 * np.abs(real) + np.abs(zero), exact)
+    # Before rounding, a kernel may add the zero point, and count from the type's lowest value.
+    signed = dtypes.is_integer(dtype) and held == "float32"
+    shift = np.abs(zero) - (dtypes.integer_range(dtype)[0] if signed else 0)
+    real = call.jitter(stored, held, 2 * np.abs(real) + shift, exact)
     if dtypes.is_float(dtype):
         return Typed(to_small_float(call, np.asarray(real + zero), dtype), dtype)
     call.leave_open(lambda: np.isnan(real) | (np.isfinite(real) & (np.abs(real) > largest(held))))

@@ -53,6 +53,7 @@ def fourier_transform(call: Call, x: np.ndarray, length: Any, axis: Any = None) 
 
 @kernel("STFT")
 def short_time_transform(call: Call, x: np.ndarray, step: np.ndarray, window: Any, length: Any) -> Any:
+    x = x[..., None] if x.ndim == 2 else x  # PyTorch's exporter leaves a real signal's last axis out
     signal, onesided, hop = _complex(x), call.flag("onesided"), int(scalar(step, "frame_step"))
     require(
         x.ndim == 3 and not (onesided and x.shape[2] == 2),
