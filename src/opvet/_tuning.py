@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from importlib import import_module
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at the default of 700, a tenth of a sweep goes to walking PyTorch
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _CPP_LOG_LEVEL = "TORCH_CPP_LOG_LEVEL"
 _WARNING, _ERROR = 1, 2
 
@@ -71,8 +71,8 @@ def _keep_freed_blocks() -> None:
     with contextlib.suppress(OSError, TypeError, AttributeError):
         libc = ctypes.CDLL(None)
         if hasattr(libc, "gnu_get_libc_version"):
-            libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
-            libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+            libc.mallopt(_M_MMAP_MAX, 0)  # a threshold can be 32 MB at most, which a layer's weights pass
+            libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
 def _import_numpy_with_fewer_threads() -> None:

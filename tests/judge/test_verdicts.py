@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from opvet._dialects import Precision, aten
+from opvet._dialects import Noise, Precision, Trait, aten
 from opvet._dialects.aten.arrays import to_numpy
 from opvet._dialects.aten.record import record
 from opvet._errors import InvalidProgram
@@ -238,3 +238,22 @@ def test_a_few_sums_may_climb_before_they_cancel_but_not_all_may_lose_as_much():
     assert verdict(torch.mm, (left, right), lambda a, b: a @ b + loss) is Verdict.IMPRECISE
     one_column = torch.eye(1, 2048) * loss * 30
     assert verdict(torch.mm, (left, right), lambda a, b: a @ b + one_column) is not Verdict.OK
+
+
+def test_a_weight_norm_sums_over_all_axes_but_one_and_needs_a_gain_for_each():
+    def in_order(v, g):
+        squares = np.cumsum((v * v).reshape(-1, 8).numpy(), 0)[-1]
+        return v * g / torch.from_numpy(squares).sqrt()
+
+    inputs = normal(300, 300, 8), normal(1, 1, 8)
+    assert verdict(lambda v, g: torch._weight_norm(v, g, 2), inputs, in_order) is Verdict.OK
+    program = record(lambda v, g: torch._weight_norm(v, g, 2), inputs).program
+    short = replace(program.inputs["x1"], shape=(1, 1, 1), data=np.ones((1, 1, 1), np.float32))
+    with pytest.raises(InvalidProgram, match="shape of v's norms"):  # the kernel would write past its end
+        aten.evaluate(replace(program, inputs={**program.inputs, "x1": short}))
+
+
+def test_noise_on_a_large_matrix_takes_no_memory_and_differs_along_both_axes():
+    factors = Noise(0, 1, Precision()).factors((50_000, 2048), "float32", Trait.SUMS)
+    assert not factors.flags.c_contiguous
+    assert len(set(factors[7])) > 2000 and len(set(factors[:, 7])) > 49_000

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache, lru_cache
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from .._program import dtypes
 from .contract import Trait
@@ -15,6 +16,7 @@ from .contract import Trait
 APPROXIMATION_FLOOR = 16 * 2.0**-24
 _POOL = 131_071  # a prime, so that no row length lines up with it
 _REPEATS = 24
+_SHIFT = 11  # between the rows of a large matrix
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,10 @@ class Noise:
         if size <= _POOL // 8:
             units = _pool()[start : start + size] if start + size <= _POOL else _pool()[-size - 1 : -1]
             return np.asarray(centre + units * scale).reshape(shape)
+        if len(shape) == 2 and shape[0] * _SHIFT + shape[1] < _POOL * (_REPEATS - 1) < size:
+            # A large matrix of weights gets rows that overlap, and so takes no memory.
+            units = _tiled(centre, scale, _REPEATS)[start:]
+            return as_strided(units, shape, (_SHIFT * units.itemsize, units.itemsize))
         repeats = max((start + size) // _POOL + 1, _REPEATS)
         tiled = _tiled if repeats == _REPEATS else _tiled.__wrapped__
         return tiled(centre, scale, repeats)[start : start + size].reshape(shape)

@@ -26,6 +26,7 @@ import torch
 from . import wire
 
 _BAND = 64  # elements of poison after a tensor that is strided or written to
+_PART = 1 << 14  # elements
 _BITS = {1: np.uint8, 2: np.int16}
 
 
@@ -41,6 +42,16 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
         return tensor.numpy(force=True)
     bits = tensor.detach().cpu().view(torch.int16 if dtype.itemsize == 2 else torch.uint8)
     return bits.numpy(force=True).view(dtype)
+
+
+def _same_bytes(left: np.ndarray, right: np.ndarray) -> bool:
+    """In parts, so that a model's weights are not copied twice more."""
+    if left.size <= _PART or left.size != right.size:
+        return left.tobytes() == right.tobytes()
+    left, right = left.reshape(-1), right.reshape(-1)
+    return all(
+        _same_bytes(left[at : at + _PART], right[at : at + _PART]) for at in range(0, left.size, _PART)
+    )
 
 
 class Placed:
@@ -65,7 +76,7 @@ class Placed:
             self._window(self._image)[...] = values
             self._block = to_torch(self._image).to(device, copy=True)
             self.tensor = self._block.as_strided(values.shape, self._strides, self._offset).detach()
-        if device.type != "cpu" and self._read().tobytes() != self._image.tobytes():
+        if device.type != "cpu" and not _same_bytes(self._read(), self._image):
             raise NotImplementedError(f"a {self.tensor.dtype} input does not arrive on the device intact")
         if entry.get("requires_grad"):
             self.tensor.requires_grad_()
@@ -75,12 +86,12 @@ class Placed:
         if self._written and self._strides is None:
             return None
         now = self._read()
-        if now.tobytes() == self._image.tobytes():
+        if _same_bytes(now, self._image):
             return None
         if self._strides is not None:
             outside = now.copy()
             self._window(outside)[...] = self._window(self._image)
-            if outside.tobytes() != self._image.tobytes():
+            if not _same_bytes(outside, self._image):
                 return ["stray write", self.name]
         return None if self._written else ["input changed", self.name]
 
