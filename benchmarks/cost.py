@@ -17,6 +17,7 @@ import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
 _BETWEEN_LOOKS = 0.1  # seconds
+_BETWEEN_LISTINGS = 2.0  # seconds at most; a young command is listed more often
 _LAST_WORDS = 5.0  # seconds that a command's processes may outlive it
 
 
@@ -58,12 +59,17 @@ def measure(
     cpu, started, peak = _cpu_of_the_dead(), time.monotonic(), 0
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(command, cwd=cwd, env=variables, stdout=log, stderr=log)
+        members: list[psutil.Process] = []
+        listed = 0.0
         while process.poll() is None:
-            members = family()
+            # Listing reads all of /proc, and on a busy machine would cost as much as the command.
+            now = time.monotonic()
+            if now - listed > min((now - started) / 20, _BETWEEN_LISTINGS):
+                members, listed = family(), now
             resident = sum(map(_resident, members))
             peak = max(peak, resident)
             if on_look and on_look(time.monotonic() - started, resident):
-                _kill(members)
+                _kill(family())
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_BETWEEN_LOOKS)
         wall = time.monotonic() - started

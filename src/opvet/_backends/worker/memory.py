@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 POISON = 0xFF  # NaN in every float type, and -1 in every signed integer
-_M_PERTURB = -6
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_PERTURB = -1, -4, -6
 
 
 def _find_mallopt() -> Callable[[int, int], int] | None:
@@ -20,6 +20,13 @@ def _find_mallopt() -> Callable[[int, int], int] | None:
 
 
 _mallopt = _find_mallopt()
+
+
+def keep_freed_blocks() -> None:
+    """An ONNX runtime copies a case's weights several times, and fresh pages cost more than the copying."""
+    if _mallopt:
+        _mallopt(_M_MMAP_MAX, 0)
+        _mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
 
 
 def poison(byte: int, sizes: Sequence[int]) -> None:
