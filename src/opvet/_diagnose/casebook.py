@@ -15,7 +15,8 @@ from .._finding import Finding
 from .._judge import Outcome, Symptom, Verdict
 from .._program import Program
 from .._program.trigger import Trigger
-from .identity import accounts_for, identify, meets, merged, same_fault, spoils, unlike, widened
+from .identity import accounts_for, identify, merged, same_fault, unlike
+from .matching import meets, spoils, widened
 from .pipeline import NOT_AGAIN, Diagnosis
 
 _TRIES_WITHIN_LOOSE = 3  # diagnoses of an operator, before a loose trigger takes in its further cases

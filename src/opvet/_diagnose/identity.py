@@ -4,31 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
-from weakref import WeakKeyDictionary
 
-from .._dialects import dialect
-from .._errors import InvalidProgram, Unclaimed
 from .._finding import Finding
 from .._judge import Outcome, Symptom, Verdict
-from .._program import GRADIENT, Layout, Program, edits
-from .._program.cut import Trace
+from .._program import GRADIENT, Program
 from .._program.facts import KINDS
 from .._program.trigger import Condition, Trigger
-from .copies import copies, is_copy
 from .look import Look
-from .patterns import CAUSES
-from .spellings import by_rank, family_of
+from .matching import TRACED_NODES, leaves, meets, spoils
+from .patterns import CAUSES, UNKNOWN
+from .spellings import family_of, kernel_of
 
-_NO_PATTERN = ("", "no known pattern")
-_TRACED_NODES = 32
-_OPENED_ELEMENTS = 1 << 18
 _KEPT_CASES = 24
-
-_leaves: WeakKeyDictionary[Program, Program | None] = WeakKeyDictionary()
-_spoilt: WeakKeyDictionary[Program, dict[tuple[Trigger, bool], bool]] = WeakKeyDictionary()
 
 
 def identify(program: Program, outcome: Outcome, trigger: Trigger | None) -> str:
@@ -72,83 +61,6 @@ def _essence(condition: Condition) -> tuple[str, ...]:
     return str(condition.fact.node), str(condition.fact), condition.test, repr(value) if named else ""
 
 
-def leaves(program: Program) -> Program | None:
-    """The calls that the device runs for a Program, if they are other ones than it names."""
-    if program not in _leaves:
-        small = program.dialect == "aten" and len(program.nodes) <= _TRACED_NODES
-        found = dialect("aten").leaves(tidy(program)) if small else None  # type: ignore[attr-defined]
-        if found is not None:
-            kept = found.inputs.keys() & program.inputs.keys()
-            found = edits.with_inputs(found, {name: program.inputs[name] for name in kept})
-        _leaves[program] = found if found is not None and found.ops != program.ops else None
-    return _leaves[program]
-
-
-def tidy(program: Program) -> Program:
-    """Safe to run here: a stock kernel that ignores strides may corrupt this process."""
-    strided = {name: each for name, each in program.inputs.items() if not each.layout.plain}
-    return edits.with_inputs(
-        program, {name: replace(each, data=each.values, layout=Layout()) for name, each in strided.items()}
-    )
-
-
-def tracer(program: Program) -> Callable[[], Trace]:
-    @cache
-    def trace() -> Trace:
-        try:
-            return dialect(program.dialect).trace(program)
-        except (InvalidProgram, Unclaimed):
-            return Trace(program, [{}] * len(program.nodes))
-
-    return trace
-
-
-def meets(trigger: Trigger | None, program: Program, through_leaves: bool = False) -> bool:
-    """Whether a trigger is met anywhere in a Program, also by the values between its nodes."""
-    if trigger is None:
-        return False
-    if trigger.matches(program, tracer(program)):
-        return True
-    lowered = leaves(program) if through_leaves else None
-    forms = (lowered, by_rank(lowered)) if lowered else (by_rank(program),) if through_leaves else ()
-    return any(trigger.matches(form, tracer(form)) for form in forms)
-
-
-def spoils(finding: Finding, program: Program, on_host: bool) -> bool:
-    """Whether an operator meets a finding's wrong values on its way, after which anything may happen.
-
-    `on_host` says that the backend runs PyTorch's CPU kernels, so that the calls inside those count too.
-    """
-    trigger = finding.trigger and finding.trigger.firm
-    if finding.verdict is not Verdict.WRONG or trigger is None:
-        return False
-    if program.dialect == "onnx":
-        told = is_copy(finding.program) and not finding.nodes and bool(trigger.conditions)
-        return told and any(map(trigger.matches, copies(program)))
-    if len(program.nodes) > _TRACED_NODES or program.elements > _OPENED_ELEMENTS:
-        return False
-    verdicts = _spoilt.setdefault(program, {})
-    if (trigger, on_host) not in verdicts:
-        lowered = leaves(program)
-        steps = (
-            lowered is not None and len(lowered.nodes) > 1 and meets(trigger, program, through_leaves=True)
-        )
-        inner = dialect("aten").inner_calls  # type: ignore[attr-defined]
-        verdicts[trigger, on_host] = steps or any(
-            map(trigger.matches, inner(tidy(program), trigger.operators, on_host))
-        )
-    return verdicts[trigger, on_host]
-
-
-def widened(trigger: Trigger, program: Program) -> Trigger | None:
-    """Without the conditions that a Program does not meet; None if it lacks even the operators."""
-    wider = replace(trigger, conditions=())
-    for condition in trigger.conditions:
-        if meets(narrower := replace(wider, conditions=(*wider.conditions, condition)), program):
-            wider = narrower
-    return wider if meets(wider, program) else None
-
-
 def accounts_for(finding: Finding, outcome: Outcome) -> bool:
     """Whether a case within a finding's trigger, with this outcome, shows nothing new."""
     if outcome.verdict is Verdict.IMPRECISE:
@@ -165,7 +77,7 @@ def accounts_for(finding: Finding, outcome: Outcome) -> bool:
 def _pattern(finding: Finding) -> str | None:
     """The kind of pattern, without its numbers and dtypes; None if none is known."""
     text = finding.pattern.lower().rstrip(".")
-    if text.startswith(_NO_PATTERN[1]) or not text:
+    if text.startswith(UNKNOWN) or not text:
         return None
     return re.sub(r"\b(b?float|u?int)\d+\b|[\d,.-]+", "#", text)
 
@@ -228,14 +140,12 @@ def _shape(trigger: Trigger) -> set[tuple[object, ...]]:
 
 
 def _share_kernel(first: Program, second: Program) -> bool:
-    def families(program: Program) -> list[str]:
-        return [family_of(op) or op.rstrip("_") for op in program.ops]
-
     def last_leaf(program: Program) -> str:
         return (leaves(program) or program).nodes[-1].op
 
     alone = len(first.nodes) == len(second.nodes) == 1
-    return families(first) == families(second) or (alone and last_leaf(first) == last_leaf(second))
+    alike = list(map(kernel_of, first.ops)) == list(map(kernel_of, second.ops))
+    return alike or (alone and last_leaf(first) == last_leaf(second))
 
 
 def merged(first: Finding, second: Finding) -> Finding:
@@ -263,7 +173,7 @@ def unlike(cases: Sequence[Program]) -> tuple[Program, ...]:
     kinds: dict[object, Program] = {}
     calls: dict[object, Program] = {}
     for case in cases:
-        if case.dialect == "aten" and len(case.nodes) <= _TRACED_NODES:
+        if case.dialect == "aten" and len(case.nodes) <= TRACED_NODES:
             tensors = case.inputs.values()
             kind = (*((node.op, node.variant) for node in case.nodes), *(tensor.dtype for tensor in tensors))
             kinds.setdefault(kind, case)

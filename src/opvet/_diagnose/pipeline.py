@@ -18,9 +18,10 @@ from . import control, patterns, switches
 from .copies import copies
 from .explain import explain
 from .giant import explain_giant
-from .identity import identify, leaves
+from .identity import identify
 from .lab import Lab, StageOver
 from .look import Look
+from .matching import leaves
 from .recurrence import Recurrence, failure, failure_rate, fewer_earlier, fresh_failure, recur
 from .search import Search
 from .shrink import shrink
@@ -166,6 +167,6 @@ class Diagnosis:
             self._learn(control=control.float32_control(program, checker))
             self._learn(switch=switches.find_switch(program, checker))
             if meaning := switches.explanation(self.finding.switch, checker.backend.switches):
-                self.note(f"It is cured by {meaning}.")
+                self.note(f"{switches.CURED_BY}{meaning}.")
         if not self._lab.fatal:
             self._learn(kernels=checker.kernel(program))

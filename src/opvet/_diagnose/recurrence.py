@@ -10,7 +10,7 @@ from .._program import GRADIENT, Program
 from .._program.resize import with_extent
 from .lab import Lab
 from .look import Look
-from .spellings import family_of
+from .spellings import kernel_of
 
 _RUNS = 20
 _SLOW_RUNS = 4
@@ -39,9 +39,9 @@ def recur(lab: Lab, program: Program, seen: Outcome, history: Sequence[Program])
     """The case in a form that fails in a new process, as a repro must. None if none was found."""
     look, alone = Look.of(seen), replace(program, earlier=())
     # A restart costs more than most diagnoses. State that is left by unrelated operators is rare.
-    ran = set(map(_kernel, lab.checker.ops_run))
+    ran = set(map(kernel_of, lab.checker.ops_run))
     # A backend that lowers loads each case as a program of its own.
-    unspoilt = lab.checker.backend.lowers or ran.isdisjoint(map(_kernel, set(program.ops) - {GRADIENT}))
+    unspoilt = lab.checker.backend.lowers or ran.isdisjoint(map(kernel_of, set(program.ops) - {GRADIENT}))
     if outcome := (failure if unspoilt else fresh_failure)(lab, alone, look):
         return Recurrence(alone, outcome)
     runs = _SLOW_RUNS if seen.seconds > 0.1 or lab.checker.backend.pack > 1 else _RUNS
@@ -57,10 +57,6 @@ def recur(lab: Lab, program: Program, seen: Outcome, history: Sequence[Program])
         if earlier and (outcome := fresh_failure(lab, replace(alone, earlier=earlier), look)):
             return Recurrence(replace(alone, earlier=earlier), outcome)
     return None
-
-
-def _kernel(op: str) -> str:
-    return family_of(op) or op.rstrip("_")
 
 
 def fewer_earlier(lab: Lab, found: Recurrence) -> Recurrence | None:

@@ -29,6 +29,11 @@ def family_of(op: str) -> str | None:
     return _FAMILY_OF.get(op)
 
 
+def kernel_of(op: str) -> str:
+    """Equal for operators that are likely to share a kernel."""
+    return family_of(op) or op.rstrip("_")
+
+
 def siblings(op: str) -> list[str]:
     ops = _FAMILIES.get(_FAMILY_OF.get(op, ""), ())
     return [other for other in ops if other != op and other.startswith("aten.") == op.startswith("aten.")]

@@ -13,6 +13,7 @@ from .._errors import UsageError
 from .._judge import Symptom, Verdict
 from .._program import Program
 
+CURED_BY = "It is cured by "  # begins the note that explains a switch
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 8
 _CHEAP_SECONDS = 0.5
 

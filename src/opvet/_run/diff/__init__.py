@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..._diagnose.identity import meets, same_fault
+from ..._diagnose.identity import same_fault
+from ..._diagnose.matching import meets
 from ..._program import store
 from ..._report.caselog import CASES_FILE
 from ..._report.text import counted

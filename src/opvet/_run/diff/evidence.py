@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ..._diagnose.identity import meets
+from ..._diagnose.matching import meets
 from ..._diagnose.pipeline import NOT_AGAIN
 from ..._finding import Finding, attempts_for
 from ..._judge import Outcome, Verdict

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..._check import Checker
 from ..._diagnose.casebook import Casebook
-from ..._diagnose.identity import meets
+from ..._diagnose.matching import meets
 from ..._errors import InvalidProgram
 from ..._finding import Finding
 from ..._judge import Outcome, Symptom, Verdict

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import islice
 
-from ..._diagnose.identity import leaves, meets, tidy, tracer
+from ..._diagnose.matching import leaves, meets, tidy, tracer
 from ..._diagnose.spellings import by_rank
 from ..._dialects import dialect
 from ..._program import GRADIENT, Program

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..._diagnose.identity import identify, meets
+from ..._diagnose.identity import identify
+from ..._diagnose.matching import meets
 from ..._errors import UsageError
 from ..._finding import Finding, Releases
 from ..._judge import Outcome

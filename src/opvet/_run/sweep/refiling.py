@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..._diagnose.casebook import Casebook
-from ..._diagnose.identity import accounts_for, leaves, meets, unlike, widened
+from ..._diagnose.identity import accounts_for, unlike
+from ..._diagnose.matching import leaves, meets, widened
 from ..._diagnose.spellings import family_of
 from ..._fleet.journal import JOURNAL_FILE, Contents, Diagnosed, Fault, program_of
 from ..._judge import Outcome
