@@ -57,7 +57,7 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "opvet"
 
 
-def _part_file(folder: Path, part: int) -> Path:
+def part_file(folder: Path, part: int) -> Path:
     return folder / f"part-{part}.json.gz"
 
 
@@ -66,7 +66,7 @@ def write_part(folder: Path, part: int, samples: Iterable[Sample]) -> None:
     unfinished = folder / f"part-{part}.{os.getpid()}.tmp"
     try:
         unfinished.write_bytes(gzip.compress(json.dumps(rows).encode(), 1))
-        unfinished.replace(_part_file(folder, part))
+        unfinished.replace(part_file(folder, part))
     finally:
         unfinished.unlink(missing_ok=True)
 
@@ -129,7 +129,7 @@ class Shelf:
 
     def _missing(self, first: int) -> list[int]:
         parts = range(first, PARTS[self.dialect])
-        return [part for part in parts if not any(os.path.isfile(_part_file(f, part)) for f in self._folders)]
+        return [part for part in parts if not any(os.path.isfile(part_file(f, part)) for f in self._folders)]
 
     def _fetch(self, part: int) -> bool:
         """Whether the part is settled now: read, or given up."""
@@ -138,7 +138,7 @@ class Shelf:
                 return True
             status = self._child.poll() if self._child else 0  # before the file is looked for
             for folder in self._folders:
-                if (samples := _read_part(_part_file(folder, part))) is not None:
+                if (samples := _read_part(part_file(folder, part))) is not None:
                     self._parts[part] = samples
                     return True
             if status is None:
