@@ -67,3 +67,10 @@ def test_a_condition_on_a_value_between_nodes_needs_a_trace():
     assert not trigger.matches(long)
     assert trigger.matches(long, partial(dialect("aten").trace, long))
     assert not trigger.matches(short, partial(dialect("aten").trace, short))
+
+
+def test_a_trigger_of_many_unjoined_nodes_is_not_tried_in_every_order(monkeypatch):
+    monkeypatch.setattr("opvet._program.trigger._MOST_TRIES", 1000)
+    trigger = Trigger((("aten.neg",),) * 30)
+    assert trigger.matches(chain(3, *["aten.neg"] * 30))
+    assert not trigger.matches(chain(3, *["aten.neg"] * 29))

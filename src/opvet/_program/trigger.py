@@ -14,6 +14,7 @@ from .facts import KINDS, Call, Fact
 from .graph import GRADIENT, Node, Program
 
 _ARGUMENT = re.compile(r"([A-Za-z_][A-Za-z_0-9]*(\[[0-9]+\])?)?")
+_MOST_TRIES = 1 << 20  # of nodes for a trigger's steps, which would be factorial if no links joined them
 
 
 def _numbers(value: Any) -> Sequence[Any]:
@@ -157,7 +158,7 @@ class Trigger:
                 [index for index in range(len(program.nodes)) if self._fits(step, program, index, traced)]
                 for step in range(len(self.ops))
             ]
-            yield from self._joined(program, fitting, ())
+            yield from self._joined(program, fitting, (), iter(range(1, _MOST_TRIES)))
         for other in self.others:
             yield from other.places(program, trace)
 
@@ -185,7 +186,11 @@ class Trigger:
             return False
 
     def _joined(
-        self, program: Program, fitting: Sequence[Sequence[int]], chosen: tuple[int, ...]
+        self,
+        program: Program,
+        fitting: Sequence[Sequence[int]],
+        chosen: tuple[int, ...],
+        tries: Iterator[int],
     ) -> Iterator[tuple[int, ...]]:
         step = len(chosen)
         if step == len(fitting):
@@ -194,7 +199,9 @@ class Trigger:
         producers = [program.nodes[chosen[first]] for first, second in self.links if second == step]
         for index in fitting[step]:
             if index not in chosen and all(_feeds(node, program.nodes[index]) for node in producers):
-                yield from self._joined(program, fitting, (*chosen, index))
+                if not next(tries, 0):
+                    return
+                yield from self._joined(program, fitting, (*chosen, index), tries)
 
     def __str__(self) -> str:
         return "; or ".join(dict.fromkeys(way._text() for way in self.ways))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .._check import Checker
+from .._diagnose.switches import CURED_BY
 from .._finding import Finding
 from .._judge import Outcome
 from .._report.record import Report
@@ -21,7 +22,7 @@ def replay(saved: Saved, settings: Settings) -> Report:
     """Those that still fail are the new run's findings, under their old ids."""
     refuse_to_replace(saved, settings.out)
     backend, notes = as_stored(settings.backend, saved.target)
-    with Session(replace(settings, backend=backend), "replay") as session:
+    with Session(replace(settings, backend=backend, jobs=1), "replay") as session:
         for note in notes:
             session.note(note)
         if not saved.findings:
@@ -52,7 +53,7 @@ def _found_again(finding: Finding, outcome: Outcome, stored: Target, checker: Ch
     notes = finding.notes
     if not any(note.startswith(_INHERITED) for note in notes):
         notes += (f"{_INHERITED}{stored.name} ({stored.releases}).",)
-    same_runtime = checker.worker.spec.name == stored.name.partition(":")[0]
-    return replace(
-        finding, outcome=outcome, cases=1, notes=notes, switch=finding.switch if same_runtime else {}
-    )
+    if checker.worker.spec.name != stored.name.partition(":")[0]:
+        finding = replace(finding, switch={})
+        notes = tuple(note for note in notes if not note.startswith(CURED_BY))
+    return replace(finding, outcome=outcome, cases=1, notes=notes)

@@ -34,7 +34,10 @@ def guard(saved: Saved, output: Path, settings: Settings) -> Report:
     require_replaceable(output)
     refuse_to_replace(saved, settings.out)
     backend, notes = as_stored(with_own_code(settings.backend, saved.target), saved.target)
-    with Session(replace(settings, backend=backend), "guard") as session, contextlib.ExitStack() as stack:
+    with (
+        Session(replace(settings, backend=backend, jobs=1), "guard") as session,
+        contextlib.ExitStack() as stack,
+    ):
         for note in notes:
             session.note(note)
         if session.checker.backend.dialect != "aten":
