@@ -85,6 +85,7 @@ PLAN = {
         "found": GUARD,
         "import guards": GUARD,
     },
+    "docs/hunt.md": {"hunt": Skip("its status changes as faults are fixed; test_hunt.py runs it")},
     "docs/migraphx.md": {"migraphx:gpu": GPU},
     "docs/pytest.md": {
         "pytest.mark": Save("test_kernels.py"),

@@ -6,7 +6,7 @@ import torch
 from opvet import guard
 from opvet.guard._operator import operator, tensors_in
 
-ON_THE_CPU = [known for known in guard.CATALOGUE if known.device == "cpu"]
+ON_THE_CPU = [known for known in guard.CATALOGUE if known.device == "cpu" and known.probe]
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def sliced(block, shape):
 
 
 def transposed(block, shape):
-    return block.flatten()[: shape.numel()].view(*shape[:-2], shape[-1], shape[-2]).mT
+    return block.flatten()[: shape.numel()].view(shape[::-1]).permute(*reversed(range(len(shape))))
 
 
 @pytest.mark.parametrize("known", ON_THE_CPU, ids=lambda known: known.name)
@@ -43,4 +43,12 @@ def test_a_guard_is_on_exactly_if_the_kernel_is_faulty_and_then_mends_it(known):
     guard.install(known)
     assert is_right(known, sliced) and is_right(known, transposed)
     (status,) = guard.status()
-    assert (status.state, status.hits) == (("on", 2) if faulty else ("disarmed", 0))
+    assert (status.state, status.hits > 0) == (("on", True) if faulty else ("disarmed", False))
+
+
+def test_a_linear_layer_on_one_vector_keeps_to_its_target():
+    guard.install(*guard.CATALOGUE)
+    block = torch.full((4,), 9.0)
+    torch.nn.functional.linear(torch.ones(1), torch.tensor([[1.0], [2]]), out=block[::2])
+    assert block.tolist() == [1, 9, 2, 9]
+    assert [status.name for status in guard.status() if status.hits] == ["cpu-linear-strided-out"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ def _scores() -> torch.Tensor:
 
 _WINDOW = [1, 1], [1, 1], [0, 0], [1, 1]  # kernel size, dilation, padding, stride
 
-# The operands of a small call. Each result has at least two rows and two columns.
+# The operands of a small call that shows the fault.
 _CALLS: dict[str, Callable[[], tuple[Any, ...]]] = {
     "gelu.out": lambda: (_ramp(2, 3),),
     "avg_pool3d.out": lambda: (_ramp(1, 1, 2, 3), [1, 1, 1]),
@@ -50,10 +51,12 @@ def _guard(overload: str, operands: Callable[[], tuple[Any, ...]]) -> Guard:
     name = overload.partition(".")[0]
 
     def probe(device: torch.device) -> Args:
-        """Into transposed tensors, within which a kernel that ignores their strides still stays."""
+        """Into every other element of a block, within which a kernel that ignores strides still stays."""
         op, given = operator(f"aten.{overload}"), operands()
         results = tensors_in(getattr(torch.ops.aten, name)(*given))
-        return op.bind(given, dict(zip(op.targets, (each.new_zeros(each.mT.shape).mT for each in results))))
+        return op.bind(
+            given, dict(zip(op.targets, (each.new_zeros(*each.shape, 2)[..., 0] for each in results)))
+        )
 
     return Guard(
         f"cpu-{name.strip('_').replace('_', '-')}-strided-out",
@@ -68,4 +71,10 @@ def _guard(overload: str, operands: Callable[[], tuple[Any, ...]]) -> Guard:
 
 
 def guards() -> Iterator[Guard]:
-    return (_guard(overload, operands) for overload, operands in _CALLS.items())
+    yield from (_guard(overload, operands) for overload, operands in _CALLS.items())
+    # This kernel gives `out` new strides and fills those, so its values are right and no probe can tell.
+    yield replace(
+        _guard("linear.out", tuple),
+        when=lambda input, out: input.dim() == 1 and not out.is_contiguous(),
+        probe=None,
+    )
