@@ -124,6 +124,12 @@ def test_a_model_that_cannot_be_exported_is_verified_forward_and_backward(tmp_pa
     assert "aten.tanh" in finding.ops
 
 
+def test_a_file_that_draws_other_weights_each_time_is_run_with_the_recorded_ones(tmp_path):
+    text = "import torch\ntorch.seed()\nmodel, inputs = torch.nn.Linear(4, 3), (torch.ones(2, 4),)\n"
+    report = opvet.verify(written(tmp_path / "unseeded.py", text), backend="torch:cpu", out=tmp_path / "run")
+    assert (report.details["model"]["whole"]["verdict"], report.notes) == ("ok", ())
+
+
 def test_a_live_module_is_left_as_it_was(tmp_path):
     model = torch.nn.Sequential(torch.nn.Conv1d(2, 3, 2), torch.nn.BatchNorm1d(3))
     report = opvet.verify(model, (torch.randn(4, 2, 5),), backend="torch:cpu", out=tmp_path)

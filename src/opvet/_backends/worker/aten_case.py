@@ -44,6 +44,17 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return bits.numpy(force=True).view(dtype)
 
 
+def restore(tensors: Mapping[str, torch.Tensor], state: dict[str, Any]) -> None:
+    """Give a user's model the weights that opvet recorded. A checksum will do for one that it has."""
+    with torch.no_grad():
+        for name, tensor in tensors.items():
+            given = state.pop(name)
+            if not isinstance(given, int):
+                tensor.copy_(to_torch(given))
+            elif wire.checksum(to_numpy(tensor)) != given:
+                raise NotImplementedError(wire.OTHER_WEIGHTS)
+
+
 def _same_bytes(left: np.ndarray, right: np.ndarray) -> bool:
     """In parts, so that a model's weights are not copied twice more."""
     if left.size <= _PART or left.size != right.size:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import math
 import struct
+import zlib
 from collections.abc import Callable
 from functools import cache
 from typing import IO, Any
@@ -18,6 +19,7 @@ import numpy as np
 
 _LENGTH = struct.Struct("<Q")
 _OPENING = b"\0opvet worker\0\n"
+OTHER_WEIGHTS = "the file gives other weights each time"  # why a case with checksums is declined
 _MOST_TEXT = 1 << 30
 _NATIVE = frozenset(
     ["bool", "float16", "float32", "float64", "complex64", "complex128"]
@@ -34,6 +36,10 @@ def carrier(name: str) -> np.dtype:
 @cache
 def dtype_name(dtype: np.dtype) -> str:
     return dtype.names[0] if dtype.names else dtype.name
+
+
+def checksum(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
 def open_with(stream: IO[bytes]) -> None:

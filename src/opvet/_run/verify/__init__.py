@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..._backends import BackendSpec, Worker
+from ..._backends.worker import wire
 from ..._check import Checker, OutOfTime
 from ..._diagnose.switches import find_switch
 from ..._dialects import Model, Trait, dialect
@@ -135,7 +136,7 @@ def _check_whole(session: Session, model: Model) -> Outcome:
         return Outcome(Verdict.UNDECIDED, "none of its outputs is a tensor")
     if model.original is None:
         return delegation.check_whole(checker, model.program)
-    outcome = checker.check(model.program, original=model.original)
+    outcome = _check_file(checker, model.program, model.original)
     if outcome.verdict is not Verdict.UNSUPPORTED:
         return outcome
     if _is_onnx_file(model):
@@ -150,6 +151,16 @@ def _check_whole(session: Session, model: Model) -> Outcome:
         f"The backend could not run the model's file, so the whole was run as recorded: {outcome.reason}"
     )
     return delegation.check_whole(checker, model.program)
+
+
+def _check_file(checker: Checker, program: Program, original: Mapping[str, Any]) -> Outcome:
+    """A PyTorch file nearly always gives the same weights again, and then they need not be sent."""
+    if (state := original.get("state")) and not checker.backend.lowers:
+        checksums = {name: wire.checksum(values) for name, values in state.items()}
+        outcome = checker.check(program, original={**original, "state": checksums})
+        if outcome.reason != wire.OTHER_WEIGHTS:
+            return outcome
+    return checker.check(program, original=original)
 
 
 def _is_onnx_file(model: Model) -> bool:

@@ -105,9 +105,7 @@ class Backend:
             call = user_model.Call(
                 [torch.empty(0)] * count, {key: torch.empty(0) for key in case["keywords"]}
             )
-        with torch.no_grad():
-            for name, tensor in user_model.state_of(model).items():
-                tensor.copy_(aten_case.to_torch(case["state"].pop(name)))
+        aten_case.restore(user_model.state_of(model), case["state"])
         model = self.prepare(model.to(self.device) if isinstance(model, torch.nn.Module) else model)
 
         def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
