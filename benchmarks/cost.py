@@ -9,7 +9,7 @@ import resource
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,10 +51,10 @@ def measure(
     # Orphans come to this process, or the CPU time of a worker that nobody waited for would be lost.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     variables = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", **(env or {})}
-    older = set(psutil.Process().children(recursive=True))
+    older = set(descendants())
 
     def family() -> list[psutil.Process]:
-        return [each for each in psutil.Process().children(recursive=True) if each not in older]
+        return [each for each in descendants() if each not in older]
 
     cpu, started, peak = _cpu_of_the_dead(), time.monotonic(), 0
     with tempfile.TemporaryFile("w+", errors="replace") as log:
@@ -78,6 +78,17 @@ def measure(
         psutil.wait_procs(left, _LAST_WORDS)
         log.seek(0)
         return Cost(_cpu_of_the_dead() - cpu, wall, peak, process.returncode, log.read())
+
+
+def descendants(parent: str = "self") -> Iterator[psutil.Process]:
+    """psutil's own way reads every process of the machine, and would take a twentieth of a core."""
+    with contextlib.suppress(OSError):
+        for task in os.listdir(f"/proc/{parent}/task"):
+            with contextlib.suppress(OSError):
+                for child in Path(f"/proc/{parent}/task/{task}/children").read_text().split():
+                    with contextlib.suppress(psutil.Error):
+                        yield psutil.Process(int(child))
+                    yield from descendants(child)
 
 
 def _cpu_of_the_dead() -> float:

@@ -4,7 +4,7 @@
 
 opvet's side is the default plan's small cases, planned, built, run in the worker and judged, with every check
 on; the CPU time of both processes counts. Neither side's imports or first calls do: each is warmed up on a
-quarter as many cases first. It needs Linux, whose /proc gives a running worker's CPU time.
+quarter as many cases first.
 """
 
 from __future__ import annotations
@@ -18,7 +18,6 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
@@ -31,16 +30,14 @@ from opvet._check import Checker
 from opvet._program import Program
 from opvet._sweep.plan import Request, plan
 
-from .cost import measure
+from .cost import descendants, measure
 
 SMALL = 4096  # elements, of all inputs together
 
 
 def cpu_of_children() -> float:
     """Of the processes that this one started and that still run."""
-    pids = [pid for file in Path("/proc/self/task").glob("*/children") for pid in file.read_text().split()]
-    fields = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids]
-    return sum(int(each[11]) + int(each[12]) for each in fields) / os.sysconf("SC_CLK_TCK")
+    return sum(sum(process.cpu_times()[:2]) for process in descendants())
 
 
 def opvet_side(count: int, seed: int) -> str:
