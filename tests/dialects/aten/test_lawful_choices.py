@@ -123,3 +123,17 @@ def test_mode_may_be_any_of_the_most_frequent_values(value, index, faulty):
     program = record(torch.mode, [torch.tensor([[1.0, 1, 2, 2, 3]])]).program
     actual = dict(zip(program.outputs, (np.float32([value]), np.int64([index])), strict=True))
     assert judge(program, ATEN.evaluate(program), actual).verdict.faulty is faulty
+
+
+@pytest.mark.parametrize("select", [torch.median, torch.nanmedian, lambda x, dim: x.kthvalue(4, dim)])
+def test_any_of_the_equal_values_may_get_the_gradient_and_no_other(select):
+    source = torch.tensor([[0.0, 5, 5, 5, 5, 5, 9]], requires_grad=True)
+    program = record(
+        lambda x, g: torch.autograd.grad(select(x, -1)[0], x, g), [source, torch.ones(1)]
+    ).program
+    expected = ATEN.evaluate(program)
+    verdicts = [
+        judge(program, expected, {program.outputs[0]: row[None]}).verdict
+        for row in np.eye(7, dtype="float32")
+    ]
+    assert [verdict.faulty for verdict in verdicts] == [True, False, False, False, False, False, True]

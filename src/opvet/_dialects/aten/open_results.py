@@ -52,6 +52,23 @@ _TIES_ALONG_AN_AXIS = frozenset(
 )
 
 
+def _occurrences(sought: torch.Tensor, among: torch.Tensor, dim: int) -> torch.Tensor:
+    """How often each element of `sought` occurs in its own row of `among`."""
+    sought, among = (each.movedim(dim, -1).double().nan_to_num().contiguous() for each in (sought, among))
+    ordered = among.sort().values
+    counts = torch.searchsorted(ordered, sought, right=True) - torch.searchsorted(ordered, sought)
+    return counts.movedim(-1, dim)
+
+
+def _rivals(source: torch.Tensor, selected: torch.Tensor, dim: int) -> torch.Tensor:
+    """The elements whose value was selected, and is also another element's."""
+    rows = torch.atleast_1d(source)
+    selected = selected if selected.dim() == rows.dim() else selected.unsqueeze(dim)
+    return ((_occurrences(rows, selected, dim) > 0) & (_occurrences(rows, rows, dim) > 1)).reshape(
+        source.shape
+    )
+
+
 def _ties_along_an_axis(call: Call) -> Masks:
     """Any index of an equal value will do, unless a stable order was asked for."""
     place = len(call.results) - 1
@@ -69,10 +86,7 @@ def _ties_along_an_axis(call: Call) -> Masks:
     unordered = call.arg("sorted") is False
     chosen, wanted = call.actual[place], selected(indices)
     if chosen is None:
-        ordered = source.sort(dim).values.movedim(dim, -1).double().nan_to_num().contiguous()
-        sought = wanted.movedim(dim, -1).double().nan_to_num().contiguous()
-        count = torch.searchsorted(ordered, sought, right=True) - torch.searchsorted(ordered, sought)
-        lawful = ((count > 1) | unordered).movedim(-1, dim)
+        lawful = (_occurrences(wanted, source, dim) > 1) | unordered
         got = wanted
     else:
         got = selected(chosen)
@@ -274,6 +288,11 @@ class _Otherwise(Reference):
         return result
 
     def finish(self, node: Node, args: dict[str, Any], wide: list[Any], results: list[Any]) -> list[Any]:
+        tied = self._masks.get(1) if groups.stem(node.op) in _TIES_ALONG_AN_AXIS else None
+        if tied is not None and results[0].requires_grad:  # any of the equal values may get the gradient
+            dim = {**signature(node).defaults, **args}["dim"]
+            rivals = _rivals(args["self"].detach(), results[0].detach(), dim)
+            args["self"].register_hook(lambda gradient: gradient.masked_fill(rivals, torch.nan))
         for place, (name, result) in enumerate(zip(node.outputs, results, strict=False)):
             if not isinstance(result, torch.Tensor):
                 continue
@@ -291,8 +310,7 @@ class _Otherwise(Reference):
                 result.data.copy_(torch.where(mask, self._another(result.detach()), result.detach()))
                 if result.requires_grad and groups.stem(node.op) in FACTORISATIONS:
                     results[place] = result * torch.nan  # a gradient through a factor depends on the choice
-        tied = self._masks.get(1) if groups.stem(node.op) in _TIES_ALONG_AN_AXIS else None
-        if tied is not None and results[0].requires_grad:  # and so does which of the equal values gets it
+        if tied is not None and results[0].requires_grad:  # and so does the one that the chosen value gets
             results[0] = results[0] * torch.where(tied, torch.nan, 1).to(results[0].dtype)
         return results
 
