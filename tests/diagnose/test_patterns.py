@@ -243,6 +243,11 @@ def test_a_guess_that_fits_only_the_shrunk_case_is_not_printed(faulty, program):
     assert pattern(program, faulty) == UNKNOWN
 
 
+def test_an_overflow_is_not_blamed_on_bits_that_are_misread(faulty):
+    program = call("soft_margin_loss", self=of([-10], "float16"), target=of([2], "float16"))
+    assert pattern(program, faulty) == "every wrong element is inf"
+
+
 def test_nan_at_each_low_element_is_not_blamed_on_its_row(faulty):
     assert pattern(call("logcumsumexp", self=of([-60]), dim=0), faulty) == "every wrong element is NaN"
 

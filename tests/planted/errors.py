@@ -89,6 +89,7 @@ FAULTS = {
     "hypot": lambda c: c.run() / 2,
     "trunc": lambda c: c.x.floor(),
     "tanh": lambda c: c.run().masked_fill(c.x > 44, torch.nan),
+    "soft_margin_loss": lambda c: (-c.x * c.target).exp().log1p().mean(),
     # Each of these looks like a known pattern on one element, but is none.
     "cosh": lambda c: _garbled(c.run()),
     "log1p": lambda c: c.x**3,

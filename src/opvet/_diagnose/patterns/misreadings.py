@@ -143,6 +143,8 @@ def _mean_without_padding(name: str, sample: Sample) -> Prediction:
 
 def bits_reinterpreted(evidence: Evidence) -> str | None:
     program = evidence.given.program
+    if all(np.isinf(sample.actual[sample.bad]).all() for sample in evidence.samples):
+        return None  # an overflow fits any misreading that makes the operands large
     for (names, dtype), view in itertools.product(
         _reinterpretations(program), (_each_viewed, _buffer_viewed)
     ):
