@@ -3,6 +3,8 @@
 import sys
 from math import inf, nan
 
+import numpy as np
+
 from .fault import Graph
 
 PACKAGES = ("openvino", "onnx")
@@ -84,6 +86,11 @@ FAULTS = {
         """(float[1,2] x) => (float[M,N] y) <int64[2] sizes = {1, 4}> {
             y = Resize<keep_aspect_ratio_policy="not_larger">(x, , , sizes) }""",
         x=[1, 2], expected=[[1, 2]],
+    ),
+    "resize-to-nothing": Graph(
+        """(float[1,1,1,1] x) => (float[M,N,1,1] y) <int64[2] sizes = {0, 0}> {
+            y = Resize<axes=[0,1]>(x, , , sizes) }""",
+        x=1, expected=np.zeros((0, 0, 1, 1)),
     ),
     "convtranspose-same": Graph(
         """(float[N,1,2] x, float[1,1,3] w) => (float[N,1,M] y) {

@@ -9,6 +9,8 @@ PACKAGES = ("torch",)
 
 aten = torch.ops.aten
 ROWS = [[1.0, 2], [3, 4]]
+PAIR = [[[[1.0]]], [[[2]]]]  # two images of one pixel
+BLOCK, SPACED = [9.0] * 4, [1, 9, 2, 9]  # the memory round a target, before and after
 WINDOW = [1, 1], [1, 1], [0, 0], [1, 1]  # kernel size, dilation, padding, stride
 
 
@@ -19,6 +21,11 @@ def run(fault):
 def strided(*shape):
     """A target for `out=` whose last two axes, both of 2, are transposed."""
     return torch.zeros(*shape, 2, 2).mT
+
+
+def spaced(block, rank):
+    """A target for `out=` in every other element of the block."""
+    return block[::2].view(2, *[1] * (rank - 1))
 
 
 def indices(*shape):
@@ -57,10 +64,33 @@ FAULTS = {
     "narrow-copy-out": Call(lambda x: torch.narrow_copy(x, 0, 0, 2, out=strided()), ROWS, expected=ROWS),
     "linear-out-stray": Call(
         lambda x, w, block: (F.linear(x, w, out=block[::2]), block)[1],
-        [1.0], [[1.0], [2]], [9.0] * 4, expected=[1, 9, 2, 9],
+        [1.0], [[1.0], [2]], BLOCK, expected=SPACED,
+    ),
+    "adaptive-avg-pool2d-out-stray": Call(
+        lambda x, block: (aten.adaptive_avg_pool2d(x, [1, 1], out=spaced(block, 4)), block)[1],
+        PAIR, BLOCK, expected=SPACED,
+    ),
+    "max-pool3d-out-stray": Call(
+        lambda x, block, at: (
+            aten.max_pool3d_with_indices(x, [1, 1, 1], out=spaced(block, 5), indices=at), block
+        )[1],
+        [[image] for image in PAIR], BLOCK, [[[[[0]]]]] * 2, expected=SPACED,
+    ),
+    "max-unpool2d-out-stray": Call(
+        lambda x, at, block: (aten.max_unpool2d(x, at, [1, 1], out=spaced(block, 4)), block)[1],
+        PAIR, [[[[0]]]] * 2, BLOCK, expected=SPACED,
+    ),
+    "soft-margin-out-stray": Call(
+        lambda x, y, block: (aten.soft_margin_loss(x, y, out=block[0]), block)[1],
+        [0.0, 0], [1.0, 1], BLOCK, expected=[0.6931, 9, 9, 9],
+    ),
+    "median-broadcast": Call(lambda x: x[:1].expand(3).median(0).values, [1.0, 9, 9], expected=1),
+    "kron-transposed": Call(
+        torch.kron, torch.tensor(ROWS).T, [[1.0], [1]],
+        throws="view size", expected=[[1, 3], [1, 3], [2, 4], [2, 4]],
     ),
     "matmul-out-throws": Call(
-        lambda a, b: torch.matmul(a, b, out=strided()), [[[1.0], [2]], [[3], [4]]], [1.0],
+        lambda a, b, out: torch.matmul(a, b, out=out), [[[1.0], [2]], [[3], [4]]], [1.0], strided(),
         throws="must match the size", expected=ROWS,
     ),
     "flash-attention-strides": Call(
@@ -68,4 +98,9 @@ FAULTS = {
         [[[[0.0, 0], [9, 9]]]], [[[[2.0, 0], [1, 3]]]], expected=[[[[1, 3], [1, 3]]]],
     ),
     "hardswish-overflow": Call(F.hardswish, [1e38], expected=[1e38]),
+    "soft-margin-overflow": Call(F.soft_margin_loss, [-100.0], [1.0], expected=100),
+    "cross-entropy-half": Call(
+        F.cross_entropy, torch.tensor([[0.0, 20]] * 4096).half(), torch.tensor([[1.0, 0]] * 4096).half(),
+        expected=20,
+    ),
 }  # fmt: skip

@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from opvet._dialects import dialect
 from opvet._dialects.aten.record import record
@@ -31,15 +30,15 @@ def test_each_row_has_its_repro_and_each_repro_its_row(hunt):
     assert f"these {sum(map(len, rows))} faults" in page
 
 
-def test_each_repro_expects_what_the_reference_gives(hunt, monkeypatch):
-    # Recording runs the stock kernels, and one of them throws on a strided target.
-    monkeypatch.setattr(hunt("pytorch"), "strided", lambda *shape: torch.zeros(*shape, 2, 2))
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_each_repro_expects_what_the_reference_gives(hunt):
     for runtime in hunt("").RUNTIMES:
         for name, fault in hunt(runtime).FAULTS.items():
             if isinstance(fault, hunt("fault").Graph):
                 program = dialect("onnx").from_proto(fault.model(), fault.inputs())
             else:
-                program = record(fault.function, fault.inputs()).program
+                # Recording runs the stock kernels, some of which throw on a strided operand.
+                program = record(fault.function, [each.contiguous() for each in fault.inputs()]).program
             result = dialect(program.dialect).evaluate(program).values[program.outputs[0]].data
             assert fault.is_right(result), (runtime, name, result)
             assert not fault.is_right(result[..., None]), name

@@ -46,9 +46,37 @@ def test_a_guard_is_on_exactly_if_the_kernel_is_faulty_and_then_mends_it(known):
     assert (status.state, status.hits > 0) == (("on", True) if faulty else ("disarmed", False))
 
 
-def test_a_linear_layer_on_one_vector_keeps_to_its_target():
+IMAGES = torch.tensor([1.0, 2]).reshape(2, 1, 1, 1)
+FIRST = torch.zeros(2, 1, 1, 1, dtype=torch.int64)
+RESIZING = {
+    "aten.linear.out": (torch.ones(1), torch.tensor([[1.0], [2]])),
+    "aten.adaptive_avg_pool2d.out": (IMAGES, [1, 1]),
+    "aten.max_pool3d_with_indices.out": (IMAGES[..., None], [1, 1, 1]),
+    "aten.max_unpool2d.out": (IMAGES, FIRST, [1, 1]),
+    "aten.soft_margin_loss.out": (torch.ones(2), torch.ones(2)),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [one.op for one in guard.CATALOGUE if one.name.endswith("-out") and not one.probe]
+)
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_a_kernel_that_resizes_its_target_keeps_to_it_when_guarded(name):
+    op = operator(name)
+    expected = tensors_in(op.overload.overloadpacket(*RESIZING[name]))
+    blocks = [each.new_full((*each.shape, 2), 99) for each in expected]
     guard.install(*guard.CATALOGUE)
-    block = torch.full((4,), 9.0)
-    torch.nn.functional.linear(torch.ones(1), torch.tensor([[1.0], [2]]), out=block[::2])
-    assert block.tolist() == [1, 9, 2, 9]
-    assert [status.name for status in guard.status() if status.hits] == ["cpu-linear-strided-out"]
+    op.overload(
+        *RESIZING[name], **{key: block[..., 0] for key, block in zip(op.targets, blocks, strict=True)}
+    )
+    for block, each in zip(blocks, expected, strict=True):
+        assert torch.equal(block[..., 0], each) and (block[..., 1] == 99).all()
+    assert sum(status.hits for status in guard.status()) == 1
+
+
+@pytest.mark.parametrize("median", [torch.median, torch.nanmedian])
+def test_the_median_of_a_broadcast_is_its_one_value_when_guarded(median):
+    guard.install(*guard.CATALOGUE)
+    rows = torch.tensor([1.0, 9, 9])[:1].expand(3)
+    assert (median(rows, 0).values, median(torch.tensor(4.0), 0).values) == (1, 4)
+    assert [status.name for status in guard.status() if status.hits] == [f"cpu-{median.__name__}-broadcast"]

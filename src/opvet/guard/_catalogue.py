@@ -36,6 +36,19 @@ def _wide_convolution(device: torch.device) -> tuple[Any, ...]:
     return data.to(device), weight.to(device), None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1
 
 
+def _median_of_a_broadcast(op: str) -> Guard:
+    """It has no probe, as the kernel reads past the end of the operand."""
+    return Guard(
+        f"cpu-{op}-broadcast",
+        f"aten.{op}.dim",
+        "cpu",
+        when=lambda self, dim: self.stride(dim) == 0 and self.shape[dim] > 1,
+        remedy=remedies.contiguous,
+        source="opvet sweep -b torch:cpu",
+        confirmed_on="x86-64, PyTorch 2.13 and 2.16",
+    )
+
+
 CATALOGUE: tuple[Guard, ...] = (
     Guard(
         "mps-convolution-out-channels",
@@ -65,5 +78,7 @@ CATALOGUE: tuple[Guard, ...] = (
         remedy=remedies.split,
         source="opvet sweep -b torch:cuda --giant",
     ),
+    _median_of_a_broadcast("median"),
+    _median_of_a_broadcast("nanmedian"),
     *_strided_out.guards(),
 )

@@ -1,10 +1,10 @@
-"""Guards for the CPU kernels of PyTorch that fill an `out=` tensor as if it were contiguous."""
+"""Guards for the CPU kernels of PyTorch that ignore the strides of an `out=` tensor, or write beside it."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,34 +47,34 @@ def _has_strided_target(op: Operator, **args: Any) -> bool:
     return not all(args[name].is_contiguous() for name in op.targets)
 
 
-def _guard(overload: str, operands: Callable[[], tuple[Any, ...]]) -> Guard:
-    name = overload.partition(".")[0]
+# These resize `out` on the way, which gives it new strides, and fill those. Its values are then right, and
+# memory beside it is spoilt, which a probe does not see.
+_RESIZING: dict[str, Callable[..., bool]] = {
+    "linear.out": lambda input, out: input.dim() == 1 and not out.is_contiguous(),
+    "adaptive_avg_pool2d.out": _has_strided_target,
+    "max_pool3d_with_indices.out": _has_strided_target,
+    "max_unpool2d.out": _has_strided_target,
+    "soft_margin_loss.out": lambda reduction: reduction != 0,
+}
 
-    def probe(device: torch.device) -> Args:
-        """Into every other element of a block, within which a kernel that ignores strides still stays."""
-        op, given = operator(f"aten.{overload}"), operands()
-        results = tensors_in(getattr(torch.ops.aten, name)(*given))
-        return op.bind(
-            given, dict(zip(op.targets, (each.new_zeros(*each.shape, 2)[..., 0] for each in results)))
-        )
 
-    return Guard(
-        f"cpu-{name.strip('_').replace('_', '-')}-strided-out",
-        f"aten.{overload}",
-        "cpu",
-        when=_has_strided_target,
-        remedy=remedies.out_of_place,
-        probe=probe,
-        source="opvet sweep -b torch:cpu",
-        confirmed_on="x86-64, PyTorch 2.13 and 2.16",
-    )
+def _probe(overload: str, device: torch.device) -> Args:
+    """Into every other element of a block, within which a kernel that ignores strides still stays."""
+    op, operands = operator(f"aten.{overload}"), _CALLS[overload]()
+    results = tensors_in(op.overload.overloadpacket(*operands))
+    targets = (each.new_zeros(*each.shape, 2)[..., 0] for each in results)
+    return op.bind(operands, dict(zip(op.targets, targets)))
 
 
 def guards() -> Iterator[Guard]:
-    yield from (_guard(overload, operands) for overload, operands in _CALLS.items())
-    # This kernel gives `out` new strides and fills those, so its values are right and no probe can tell.
-    yield replace(
-        _guard("linear.out", tuple),
-        when=lambda input, out: input.dim() == 1 and not out.is_contiguous(),
-        probe=None,
-    )
+    for overload in (*_CALLS, *_RESIZING):
+        yield Guard(
+            f"cpu-{overload.partition('.')[0].strip('_').replace('_', '-')}-out",
+            f"aten.{overload}",
+            "cpu",
+            when=_RESIZING.get(overload, _has_strided_target),
+            remedy=remedies.out_of_place,
+            probe=partial(_probe, overload) if overload in _CALLS else None,
+            source="opvet sweep -b torch:cpu",
+            confirmed_on="x86-64, PyTorch 2.13 and 2.16",
+        )
