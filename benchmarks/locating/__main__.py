@@ -82,7 +82,8 @@ def _inductor(folder: Path) -> Iterator[Row]:
     asked = {"TORCHDYNAMO_REPRO_AFTER": "aot", "TORCHDYNAMO_REPRO_LEVEL": "4"}
     cost = measure([sys.executable, model], folder, cache | asked)
     for launcher in folder.glob("torch_compile_debug/*/minifier/minifier_launcher.py"):
-        cost += measure([sys.executable, launcher], folder, cache)
+        # By default each try gets a process of its own, which costs far more.
+        cost += measure([sys.executable, launcher, "minify", "--no-isolate"], folder, cache)
     if not (folder / "repro.py").exists():
         yield "PyTorch's minifier", cost, f"nothing: {cost.output[-500:]}"
         return
