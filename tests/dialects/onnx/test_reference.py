@@ -375,3 +375,13 @@ def test_what_outgrows_its_operands_is_held_to_the_limit_before_it_is_built(prog
     monkeypatch.setattr(dialect.elements, "MOST_ELEMENTS", 100)
     with pytest.raises(Unclaimed, match="beyond the limit"):
         dialect.evaluate(program)
+
+
+@pytest.mark.parametrize(
+    ("source", "to", "step"), [("float32", 16, 2.0**-7), ("float32", 10, 2.0**-10), ("float64", 1, 2.0**-23)]
+)
+def test_a_cast_that_truncates_is_imprecise_and_one_further_off_is_wrong(source, to, step):
+    program = one("Cast", 19, np.array([1 + 2.75 * step], source), to=to)
+    verdicts = [verdict(program, [1 + steps * step]) for steps in (3, 2, 1, 4)]
+    assert verdicts == ["ok", "imprecise", "wrong", "wrong"]
+    assert verdict(one("Cast", 19, np.array([1 + 2 * step], source), to=to), [1 + step]) == "wrong"

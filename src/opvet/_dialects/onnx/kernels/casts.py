@@ -17,6 +17,13 @@ def as_numbers(values: np.ndarray) -> np.ndarray:
     return values.astype(np.int8) if values.dtype.isbuiltin == 2 else values
 
 
+def _nearest(x: np.ndarray, dtype: str) -> np.ndarray:
+    """Rounded once."""
+    wide = x.astype(np.float64)
+    spacing = dtypes.ulp(np.abs(wide), dtype)
+    return dtypes.convert(np.asarray(np.rint(wide / spacing) * spacing), dtype)
+
+
 def to_small_float(call: Call, x: np.ndarray, dtype: str) -> np.ndarray:
     """Round to a float type of 8 bits or fewer, which saturates unless told otherwise."""
     x = x.astype(np.float64)
@@ -26,9 +33,7 @@ def to_small_float(call: Call, x: np.ndarray, dtype: str) -> np.ndarray:
         saturates = True
     elif saturates and dtype.endswith("fnuz"):  # the table for these changed between releases
         call.leave_open(lambda: np.isinf(x))
-    bounded = np.clip(x, -largest(dtype), largest(dtype)) if saturates else x
-    spacing = dtypes.ulp(np.abs(bounded), dtype)
-    return dtypes.convert(np.asarray(np.rint(bounded / spacing) * spacing), dtype)
+    return _nearest(np.clip(x, -largest(dtype), largest(dtype)) if saturates else x, dtype)
 
 
 def _to_exponent(call: Call, x: np.ndarray) -> np.ndarray:
@@ -46,16 +51,16 @@ def _to_float(call: Call, x: np.ndarray, dtype: str) -> np.ndarray:
         return _to_exponent(call, x)
     if dtypes.float_format(dtype).digits < 8:
         return to_small_float(call, x, dtype)
+    # A float is left to be rounded like any result, so that the judge can tell how far a cast is off.
     if dtype in ("float32", "float64"):
-        return dtypes.convert(x, dtype)
+        return x if call.floats else dtypes.convert(x, dtype)
     # Libraries reach the half types through float32, and so round twice.
     single = dtypes.convert(x, "float32")
     call.allow(lambda: [single])
     if dtype == "bfloat16" and call.version < 19:  # ONNX's own tests truncated until then
         call.allow(lambda: [(single.view(np.uint32) & np.uint32(0xFFFF0000)).view(np.float32)])
-    wide = x.astype(np.float64)
-    spacing = dtypes.ulp(np.abs(wide), dtype)
-    return dtypes.convert(np.asarray(np.rint(wide / spacing) * spacing), dtype)
+    once = _nearest(x, dtype)
+    return np.where(dtypes.convert(x, dtype) == once, x, dtypes.widen(once)) if call.floats else once
 
 
 def _to_integer(call: Call, x: np.ndarray, dtype: str) -> np.ndarray:
