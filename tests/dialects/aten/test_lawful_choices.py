@@ -137,3 +137,26 @@ def test_any_of_the_equal_values_may_get_the_gradient_and_no_other(select):
         for row in np.eye(7, dtype="float32")
     ]
     assert [verdict.faulty for verdict in verdicts] == [True, False, False, False, False, False, True]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_loss_of_one_less_a_cosine_may_be_off_by_the_cosine_s_rounding(dtype):
+    operands = [torch.tensor(each, dtype=dtype) for each in ([[3.0], [3]], [[-10.0], [10]], [1.0, 1])]
+    program = record(lambda *each: F.cosine_embedding_loss(*each, reduction="none"), operands).program
+
+    def verdict(error):
+        result = torch.tensor([2, error * torch.finfo(dtype).eps], dtype=dtype).numpy()
+        return judge(program, ATEN.evaluate(program), {program.outputs[0]: result}).verdict
+
+    assert not verdict(-1).faulty
+    assert verdict(400) is Verdict.WRONG
+
+
+def test_labels_take_no_noise_that_would_excuse_a_wrong_loss():
+    operands = [torch.tensor([0.3, 0.4]), torch.tensor([1.0, -1])]
+    program = record(lambda *each: F.hinge_embedding_loss(*each, reduction="none"), operands).program
+    verdicts = [
+        judge(program, ATEN.evaluate(program), {program.outputs[0]: np.float32(losses)}).verdict
+        for losses in ([0.3, 0.6], [0.3, 0.4])
+    ]
+    assert verdicts == [Verdict.OK, Verdict.WRONG]

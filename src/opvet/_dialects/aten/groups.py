@@ -93,6 +93,12 @@ _FACTORISES = re.compile(
     r"|householder|tensor(inv|solve)|matrix_(exp|power|norm)|nuclear_norm)"
 )
 
+# A cosine, which is rounded, less a number that may be just as large.
+OFFSET_COSINES = _names("cosine_embedding_loss")
+
+# Their float `target` is a label, which is compared with 1 and −1 and so takes no rounding error.
+LABELLED = _names("cosine_embedding_loss hinge_embedding_loss")
+
 # Correctly rounded, so that sums and products of 0 and 1 are exact.
 KEEP_WHOLE = _names("add sub rsub mul")
 

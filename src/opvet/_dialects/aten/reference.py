@@ -32,6 +32,7 @@ class _Form:
 
 _FORMS: dict[str, list[_Form | None]] = {}  # by call, so that the stock kernel need not run again
 _MOST_FORMS = 4096
+_SUM = 2  # a loss's `reduction`
 _FEW_VALUES = 3
 
 
@@ -133,7 +134,7 @@ class Reference(Interpreter):
             def prepare(tensor: torch.Tensor, copy: bool) -> torch.Tensor:
                 wide = kernels.widen(tensor, copy)
                 held = dtype if dtype and is_float(dtype) else tensor.dtype
-                if not noisy:
+                if not noisy or (groups.stem(node.op) in groups.LABELLED and tensor is given["target"]):
                     return wide
                 if tensor is given.get("grid"):  # measured from the corner at −1, in three rounded steps
                     return self._scale(node, wide + 1, held, 3) - 1
@@ -150,6 +151,8 @@ class Reference(Interpreter):
             shape = groups.statistics_of(node, args) if noisy else None
             if shape and shape[0] * shape[2] <= _FEW_VALUES:
                 results[0] = results[0] + self._error_of_mean(node, wide_args, shape, args["input"].dtype)
+            if noisy and dtype and groups.stem(node.op) in groups.OFFSET_COSINES:
+                results[0] = results[0] + self._error_of_cosines(node, args, results[0], dtype)
             if noisy and self.backward and dtype and groups.stem(node.op) == "scaled_dot_product_attention":
                 stored = results[0].detach()
                 error = self._scale(node, stored, dtype) - stored
@@ -182,6 +185,13 @@ class Reference(Interpreter):
         error = (self._scale(node, x, dtype) - x) * torch.where(variance > 0, variance.rsqrt(), 0)
         error = error.reshape(args["input"].shape)
         return error if weight is None or not weight.numel() else error * weight.abs().max()
+
+    def _error_of_cosines(
+        self, node: Node, args: dict[str, Any], result: torch.Tensor, dtype: torch.dtype
+    ) -> torch.Tensor:
+        """Noise on the operands hardly moves a cosine near 1, but its own few roundings do."""
+        summed = args["target"].numel() if args.get("reduction") == _SUM else 1
+        return (self._scale(node, torch.ones_like(result), dtype, 2) - 1) * summed**0.5
 
     def _error_of_scores(self, key: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """A score is rounded as a whole, in the accumulator's type. Noise on its terms averages out."""
