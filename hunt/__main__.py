@@ -2,7 +2,10 @@
 
 import argparse
 import importlib
+import multiprocessing
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from importlib.metadata import version
 
 import numpy as np
@@ -10,10 +13,17 @@ import numpy as np
 from . import RUNTIMES
 
 
+def in_a_child(run, fault):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        return child.submit(run, fault).result()
+
+
 def attempt(run, fault):
     """The exit status, and what came."""
     try:
-        result = np.asarray(run(fault))
+        result = np.asarray(in_a_child(run, fault) if fault.kills else run(fault))
+    except BrokenProcessPool:
+        return 1, "the process died"
     except Exception as error:
         message = f"{type(error).__name__}: {' '.join(str(error).split())}"
         return 1 if fault.throws and fault.throws in message else 2, message[:200]

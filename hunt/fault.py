@@ -11,6 +11,7 @@ class Fault:
     expected: Any  # by the specification, as nested lists
     rtol: float = 1e-3  # for floats; integers must be equal
     throws: str = ""  # a part of the message, if the fault is an exception
+    kills: bool = False  # it ends the process, so it runs in a child
 
     def is_right(self, result):
         result, expected = np.asarray(result), np.asarray(self.expected)
@@ -24,8 +25,8 @@ class Fault:
 class Graph(Fault):
     """An ONNX graph in the text syntax, and by keyword the values that are repeated to fill each input."""
 
-    def __init__(self, text, expected, *, opset=20, rtol=Fault.rtol, throws="", **values):
-        super().__init__(expected, rtol, throws)
+    def __init__(self, text, expected, *, opset=20, rtol=Fault.rtol, throws="", kills=False, **values):
+        super().__init__(expected, rtol, throws, kills)
         self.text, self.opset, self.values = text, opset, values
 
     def model(self):
@@ -40,7 +41,9 @@ class Graph(Fault):
         for each in self.model().graph.input:
             tensor = each.type.tensor_type
             values = np.array(self.values[each.name], onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
-            arrays[each.name] = np.resize(values, [dim.dim_value or 1 for dim in tensor.shape.dim])
+            arrays[each.name] = np.resize(
+                values, [1 if dim.dim_param else dim.dim_value for dim in tensor.shape.dim]
+            )
         return arrays
 
 

@@ -1,6 +1,6 @@
 """ONNX Runtime's CPU provider, with its default settings."""
 
-from math import nan
+from math import inf, nan
 
 from .fault import Graph
 
@@ -19,6 +19,10 @@ def run(fault):
 
 
 FAULTS = {
+    "transpose-matmul-vector": Graph(
+        "(float[2,2] a, float[2] b) => (float[2] y) { t = Transpose(a)  y = MatMul(t, b) }",
+        a=[1, 2, 3, 4], b=[1, 0], expected=[1, 2],
+    ),
     "norm-fusion-keepdims": Graph(
         """(float[2,2] x, float[2] w) => (float[2,2] y) <float two = {2}, float eps = {1e-5}> {
             p = Pow(x, two)  m = ReduceMean<axes=[-1], keepdims=0>(p)  a = Add(m, eps)
@@ -64,6 +68,10 @@ FAULTS = {
             y = MaxPool<kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER">(x) }""",
         x=[1, 2, 3, 4], expected=[[[3, 4, 3, 4]]],
     ),
+    "maxpool-minus-infinity": Graph(
+        "(float[1,1,1] x) => (float[1,1,1] y) { y = MaxPool<kernel_shape=[1]>(x) }",
+        x=-inf, expected=[[[-inf]]],
+    ),
     "resize-crop-same-extent": Graph(
         """(float[1,3] x) => (float[2,3] y) <float[4] roi = {0, 0, 1, 0.5}, int64[2] sizes = {2, 3}> {
             y = Resize<mode="linear", coordinate_transformation_mode="tf_crop_and_resize">(x, roi, , sizes)
@@ -89,6 +97,14 @@ FAULTS = {
     ),
     "pow-int64": Graph(
         "(int64[1] a, int64[1] b) => (int64[1] y) { y = Pow(a, b) }", a=3, b=35, expected=[3**35]
+    ),
+    "cast-int4-tie": Graph(
+        "(float[1] x) => (float[1] y) { q = Cast<to=22>(x)  y = Cast<to=1>(q) }",
+        x=0.5, opset=21, expected=[0],
+    ),
+    "dft-float64": Graph(
+        "(double[1,3,1] x) => (double[1,3,2] y) { y = DFT<inverse=1>(x) }",
+        x=1, rtol=1e-10, expected=[[[1, 0], [0, 0], [0, 0]]],
     ),
     "shrink-float64": Graph(
         "(double[1] x) => (double[1] y) { y = Shrink(x) }", x=1.8, rtol=1e-12, expected=[1.8]

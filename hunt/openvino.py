@@ -20,6 +20,11 @@ def run(fault):
 
 
 FAULTS = {
+    "reduce-scale-fusion": Graph(
+        """(float[2,2,2] x) => (float[2,2,1] y) <int64[1] last = {2}, float[1,2,1] scales = {1, 10}> {
+            r = ReduceSum(x, last)  y = Mul(r, scales) }""",
+        x=[1, 0, 2, 0], expected=[[[1], [20]], [[1], [20]]],
+    ),
     "int64-in-32-bits": Graph(
         "(float[3] x, int64[1] start, int64[1] end) => (float[N] y) { y = Slice(x, start, end) }",
         x=[1, 2, 3], start=1, end=2**63 - 1, expected=[2, 3],
@@ -69,6 +74,7 @@ FAULTS = {
         "(float[1] x, float s, uint8 z) => (uint8[1] y) { y = QuantizeLinear(x, s, z) }",
         x=0.5, s=1, z=1, expected=[1],
     ),
+    "cast-nan-to-bool": Graph("(float[1] x) => (bool[1] y) { y = Cast<to=9>(x) }", x=nan, expected=[True]),
     "cast-e8m0-rounding": Graph(
         "(float[1] x) => (float[1] y) { e = Cast<to=24>(x)  y = Cast<to=1>(e) }", x=3, opset=24, expected=[4]
     ),
@@ -118,6 +124,13 @@ FAULTS = {
     "dft-inverse-onesided": Graph(
         "(float[1,2,2] x) => (float[1,2,1] y) { y = DFT<inverse=1, onesided=1>(x) }",
         x=[3, 0, 1, 0], expected=[[[2], [1]]],
+    ),
+    "lp-normalization-small": Graph(
+        "(float[1] x) => (float[1] y) { y = LpNormalization(x) }", x=0.001, expected=[1]
+    ),
+    "gather-nothing": Graph(
+        "(float[1] x, int32[0] indices) => (float[0] y) { y = Gather(x, indices) }",
+        x=1, indices=[], kills=True, expected=[],
     ),
     "exp-nan": Graph("(float[1] x) => (float[1] y) { y = Exp(x) }", x=nan, expected=[nan]),
     "softmax-nan": Graph("(float[2] x) => (float[2] y) { y = Softmax(x) }", x=[1, nan], expected=[nan, nan]),

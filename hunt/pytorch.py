@@ -84,6 +84,10 @@ FAULTS = {
         lambda x, y, block: (aten.soft_margin_loss(x, y, out=block[0]), block)[1],
         [0.0, 0], [1.0, 1], BLOCK, expected=[0.6931, 9, 9, 9],
     ),
+    "binary-cross-entropy-out-stray": Call(
+        lambda x, y, block: (aten.binary_cross_entropy(x, y, out=block[0]), block)[1],
+        [0.5, 0.5], [1.0, 1], BLOCK, expected=[0.6931, 9, 9, 9],
+    ),
     "median-broadcast": Call(lambda x: x[:1].expand(3).median(0).values, [1.0, 9, 9], expected=1),
     "kron-transposed": Call(
         torch.kron, torch.tensor(ROWS).T, [[1.0], [1]],
@@ -96,6 +100,10 @@ FAULTS = {
     "flash-attention-strides": Call(
         lambda q, k: aten._scaled_dot_product_flash_attention_for_cpu(q.mT, k, k)[0],
         [[[[0.0, 0], [9, 9]]]], [[[[2.0, 0], [1, 3]]]], expected=[[[[1, 3], [1, 3]]]],
+    ),
+    "group-norm-channels-last": Call(
+        lambda x: F.group_norm(x.permute(0, 3, 1, 2), 1).flatten(), [[[[3000.0, 3001], [3000, 3001]]]],
+        expected=[-1, -1, 1, 1],
     ),
     "hardswish-overflow": Call(F.hardswish, [1e38], expected=[1e38]),
     "soft-margin-overflow": Call(F.soft_margin_loss, [-100.0], [1.0], expected=100),

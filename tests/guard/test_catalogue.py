@@ -53,6 +53,7 @@ RESIZING = {
     "aten.adaptive_avg_pool2d.out": (IMAGES, [1, 1]),
     "aten.max_pool3d_with_indices.out": (IMAGES[..., None], [1, 1, 1]),
     "aten.max_unpool2d.out": (IMAGES, FIRST, [1, 1]),
+    "aten.binary_cross_entropy.out": (torch.full((2,), 0.5), torch.ones(2)),
     "aten.soft_margin_loss.out": (torch.ones(2), torch.ones(2)),
 }
 

@@ -54,6 +54,7 @@ _RESIZING: dict[str, Callable[..., bool]] = {
     "adaptive_avg_pool2d.out": _has_strided_target,
     "max_pool3d_with_indices.out": _has_strided_target,
     "max_unpool2d.out": _has_strided_target,
+    "binary_cross_entropy.out": lambda reduction: reduction != 0,
     "soft_margin_loss.out": lambda reduction: reduction != 0,
 }
 
