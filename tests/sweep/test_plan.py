@@ -1,9 +1,11 @@
 """What the plan holds, and in which order. No backend runs here."""
 
+import gc
 import math
 import os
 import subprocess
 import sys
+import weakref
 from collections import Counter, defaultdict
 from functools import cache
 from itertools import count, islice, repeat
@@ -88,6 +90,16 @@ print(digest.hexdigest())
         run.communicate()[0] for run in [start("0", "1"), start("0", "2"), start("1", "1")]
     )
     assert first and first == again != other
+
+
+def test_a_case_that_was_run_leaves_no_values_in_the_plan():
+    cases = SOURCE.cases(Selection("aten", 0, frozenset({"aten.relu"})))
+    built = filter(None, (case.build() for case in islice(cases, 200)))
+    tensors = (tensor for program in built for tensor in program.inputs.values())
+    arrays = [weakref.ref(tensor.values) for tensor in tensors if tensor.values is not tensor.data]
+    gc.collect()
+    assert len(arrays) > 100
+    assert not any(array() is not None for array in arrays)
 
 
 def test_narrowing_keeps_an_operators_cases_as_they_are():

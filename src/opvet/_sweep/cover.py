@@ -6,7 +6,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import count
 
@@ -172,8 +172,10 @@ def _priced(
         chosen += dice.choices(others, [varying.weight for varying in others])
 
     def build() -> Program | None:
-        changed = varied(program, chosen, random.Random(point.seed)) if chosen else program
-        return changed if first else changed or program
+        # A tensor keeps its values once they are built, and each of thousands of lanes its latest case.
+        own = replace(program, inputs={name: replace(tensor) for name, tensor in program.inputs.items()})
+        changed = varied(own, chosen, random.Random(point.seed)) if chosen else own
+        return changed if first else changed or own
 
     label = " ".join(filter(None, (form.name, str(aim), *(varying.label for varying in first))))
     case = Case(program.ops, point.dtype, subject.family.kind or kind, build, label)
