@@ -28,6 +28,7 @@ class Trait(enum.Flag):
     CIRCULAR = enum.auto()  # sin, cos and the inverse functions, which shading languages let be coarse
     SCATTERED = enum.auto()  # may add each term into the result itself, and round the sum every time
     TRANSFORMED = enum.auto()  # may go through an FFT or Winograd, which spreads rounding over the image
+    QUANTISER = enum.auto()  # only converts to or from quantised numbers
 
 
 @dataclass(frozen=True, eq=False)

@@ -45,9 +45,13 @@ def _tiled(centre: float, scale: float, repeats: int) -> np.ndarray:
 
 
 class Noise:
-    """One run's errors, of `gain` unit roundoffs at most. The opposite gain gives the opposite errors."""
+    """One run's errors, of `gain` unit roundoffs at most. The opposite gain gives the opposite errors.
 
-    def __init__(self, seed: int, gain: float, precision: Precision) -> None:
+    If it is `stepping`, every quantiser also gives a neighbouring number.
+    """
+
+    def __init__(self, seed: int, gain: float, precision: Precision, stepping: bool = False) -> None:
+        self._stepping = stepping
         self._position = seed * 7919
         self._gain = gain
         self._precision = precision
@@ -62,6 +66,10 @@ class Noise:
     def offsets(self, shape: tuple[int, ...], traits: Trait) -> np.ndarray | None:
         """What to add to a float result of a node with these traits."""
         return self._draw(shape, APPROXIMATION_FLOOR / 2, 0.0) if Trait.APPROXIMATED in traits else None
+
+    def steps(self, shape: tuple[int, ...]) -> np.ndarray | float:
+        """What to add to a quantiser's quotients."""
+        return np.sign(self._draw(shape, 1.0, 0.0)) if self._stepping else 0.0
 
     def _draw(self, shape: tuple[int, ...], amplitude: float, centre: float) -> np.ndarray:
         size = math.prod(shape)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 
@@ -30,11 +31,12 @@ def distance(left: np.ndarray, right: np.ndarray, dtype: str) -> np.ndarray:
             return differ.astype(np.float64)
         return np.where(differ, np.fmax(np.abs(left.astype(np.float64) - right.astype(np.float64)), 1), 0)
     if dtype.startswith("complex"):
-        lost = ~np.isfinite(left) & ~np.isfinite(right)
-        parts = [
-            distance(part(left), part(right), f"float{int(dtype[7:]) // 2}") for part in (np.real, np.imag)
-        ]
-        return np.where(lost, 0, np.hypot(*parts))
+        real = f"float{int(dtype[7:]) // 2}"
+        largest = dtypes.float_format(real).largest
+        # There is one complex infinity, whatever its parts.
+        held = [np.maximum(np.abs(side.real), np.abs(side.imag)) <= largest for side in (left, right)]
+        parts = [distance(part(left), part(right), real) for part in (np.real, np.imag)]
+        return np.where(held[0] | held[1], np.hypot(*parts), 0)
     gap = np.asarray(left - right)
     np.abs(gap, out=gap)
     form = dtypes.float_format(dtype)
@@ -313,9 +315,25 @@ class Allowances:
         """
         return self._tipped.get(name, 0.0) if self._slack > 1 else 0.0
 
-    def _changes(self, seed: int, gain: float) -> dict[str, np.ndarray]:
+    def one_step(self, name: str) -> np.ndarray | float:
+        """How far a result moves if the quantisers round a computation give the neighbouring numbers.
+
+        Fused into one kernel, they scale in fixed point or look up a table.
+        """
+        quantisers = sum(Trait.QUANTISER in traits for traits in self._inexact)
+        return self._stepped.get(name, 0.0) if 0 < quantisers < len(self._inexact) else 0.0
+
+    @cached_property
+    def _stepped(self) -> dict[str, np.ndarray]:
+        moved: dict[str, np.ndarray] = {}
+        for seed, sign in product(range(_RUNS // 2), (1, -1)):
+            for name, change in self._changes(seed, sign, stepping=True).items():
+                moved[name] = np.fmax(finite_size(change), moved.get(name, 0))
+        return moved
+
+    def _changes(self, seed: int, gain: float, stepping: bool = False) -> dict[str, np.ndarray]:
         """How far each element moves under one draw of noise; inf where it is lost altogether."""
-        if (noisy := try_evaluate(self._program, Noise(seed, gain, self._precision))) is None:
+        if (noisy := try_evaluate(self._program, Noise(seed, gain, self._precision, stepping))) is None:
             return {}
         changes = {}
         for name, base in self._expected.values.items():

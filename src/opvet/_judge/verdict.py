@@ -131,6 +131,7 @@ def _values(
         stock = dialect(program.dialect).stock(program) or {}
         wrong = [replace(r, bad=r.bad & ~_excused(r, stock.get(r.name), expected, allowances)) for r in wrong]
         wrong = [replace(r, bad=r.bad & ~_lost_in_scattering(program, r)) for r in wrong]
+        wrong = [replace(r, bad=r.bad & (r.error > r.allowance + allowances.one_step(r.name))) for r in wrong]
     wrong = [result for result in wrong if result.bad.any()]
     if not wrong:
         failing = [replace(r, bad=r.bad & (r.error > allowances.tipped(r.name))) for r in failing]

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from opvet._dialects import dialect
+from opvet._dialects.aten.arrays import to_numpy
 from opvet._dialects.aten.record import record
 from opvet._errors import InvalidProgram, Unclaimed
 from opvet._judge import Verdict, judge
@@ -160,3 +161,46 @@ def test_labels_take_no_noise_that_would_excuse_a_wrong_loss():
         for losses in ([0.3, 0.6], [0.3, 0.4])
     ]
     assert verdicts == [Verdict.OK, Verdict.WRONG]
+
+
+def verdict_of(function, operands, result):
+    program = record(function, operands).program
+    return judge(program, ATEN.evaluate(program), {program.outputs[0]: to_numpy(result)}).verdict
+
+
+def test_a_complex_number_that_overflows_may_have_any_parts():
+    lost = torch.tensor(complex(np.inf, np.nan))
+    assert not verdict_of(torch.prod, [torch.full((82,), 3 + 0j)], lost).faulty
+    assert verdict_of(torch.prod, [torch.full((8,), 3 + 0j)], lost) is Verdict.WRONG
+
+
+@pytest.mark.parametrize("number, faulty", [(100_000, False), (1000, True)])
+def test_a_lone_integer_may_overflow_a_half(number, faulty):
+    operands = [torch.tensor(number), torch.tensor(3.0).half()]
+    assert verdict_of(torch.remainder, operands, torch.tensor(np.nan).half()).faulty == faulty
+
+
+@pytest.mark.parametrize(
+    "dtype, bin, faulty", [("bfloat16", 218, 0), ("bfloat16", 230, 1), ("float", 218, 1)]
+)
+def test_a_bin_is_as_sure_as_the_dtype_that_it_is_computed_in(dtype, bin, faulty):
+    x = torch.tensor([2.671875], dtype=getattr(torch, dtype))
+    counts = F.one_hot(torch.tensor(bin), 406).to(x.dtype)
+    assert verdict_of(lambda x: torch.histc(x, 406, 0, 5), [x], counts).faulty == faulty
+
+
+def test_the_fused_attention_kernel_s_backward_gets_the_room_of_the_public_function_s():
+    def gradient(query, key, value, seed):
+        key = key.detach().requires_grad_()
+        result = torch._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
+        return torch.autograd.grad(result, key, seed)[0]
+
+    rows = (
+        [[-6.34, 2.96]],
+        [[-3.059, -7.06], [3.143, 3.102]],
+        [[-7.35, -6.746], [1.968, 5.566]],
+        [[1.56, -1.38]],
+    )
+    operands = [torch.tensor([[each]]).half() for each in rows]
+    assert verdict_of(gradient, operands, gradient(*operands)) is Verdict.OK
+    assert verdict_of(gradient, operands, gradient(*operands) + 1) is Verdict.WRONG

@@ -289,6 +289,15 @@ def test_a_signed_quantiser_may_count_from_its_lowest_value_before_it_rounds():
     assert verdict(program, [1, 0]) == "wrong"
 
 
+def test_a_computation_between_quantisers_is_imprecise_by_a_step_and_wrong_by_more():
+    body = "t = DequantizeLinear(x, a) u = Softmax(t) q = QuantizeLinear(u, b) y = DequantizeLinear(q, b)"
+    program = graph(body, x=np.int8([3, 3, 3, 3]), a=f32(0.1), b=f32(0.01))
+    verdicts = [verdict(program, f32([25, 25, 25, 25 - steps]) * f32(0.01)) for steps in (0, 1, 2)]
+    assert verdicts == ["ok", "imprecise", "wrong"]
+    alone = graph("q = QuantizeLinear(x, b) y = DequantizeLinear(q, b)", x=f32([0.25]), b=f32(0.01))
+    assert verdict(alone, f32([24]) * f32(0.01)) == "wrong"
+
+
 def test_an_exact_tie_has_one_right_rounding():
     program = one("QuantizeLinear", 18, f32([1.25, 1.75]), f32(0.5))
     assert verdict(program, [2, 4]) == "ok"

@@ -87,6 +87,7 @@ _SERIES_TERMS = 64
 _SAVES = re.compile(
     r"_?(native_(batch|layer|group)|batch|fused_rms)_norm(?!_backward)(_|$)|_?embedding_bag(_forward_only)?$"
 )
+ATTENTION = _names("scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu")
 INTERPOLATES = re.compile(r"_?upsample_(linear|bilinear|bicubic|trilinear)|grid_sampler")
 _FACTORISES = re.compile(
     r"_?(linalg_)?(p?inv|solve|triangular_solve|lstsq|cholesky|s?(log)?det|eig|svd|qr|geqrf|ormqr|lu|ldl|cond"

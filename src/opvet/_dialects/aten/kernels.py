@@ -117,9 +117,10 @@ def attention_shift(query: torch.Tensor, key: torch.Tensor, **args: Any) -> torc
 
     A fused backward takes a row's Σ dO·O from the stored, rounded result. The error reaches the scores so.
     """
+    args["enable_gqa"] = min(query.dim(), key.dim()) > 2 and 1 < key.shape[-3] < query.shape[-3]
     with torch.no_grad():
         weights = _attention(query=query, key=key, **args)[1]
-    if args.get("enable_gqa"):
+    if args["enable_gqa"]:
         key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
     scale = query.shape[-1] ** -0.5 if args.get("scale") is None else args["scale"]
     shift: torch.Tensor = (weights * (query @ key.mT) * scale).sum(-1, keepdim=True)

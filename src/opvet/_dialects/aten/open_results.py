@@ -185,6 +185,20 @@ def _equally_frequent(call: Call) -> Masks:
     return dict.fromkeys((0, 1), lawful.reshape(call.results[0].shape))
 
 
+def _bins_finer_than_the_dtype(call: Call) -> Masks:
+    """A bin's number is computed in the operand's dtype, in three rounded steps."""
+    if call.name != "histc" or not call.args["self"].is_floating_point() or not call.args["self"].numel():
+        return {}
+    source, bins, low, high = (call.arg(key) for key in ("self", "bins", "min", "max"))
+    if low == high:
+        low, high = source.min(), source.max()
+    places = ((source - low) * bins / (high - low)).flatten()
+    places = places[(places * 3 * call.roundoff > 0.5) & (places <= bins)]
+    first, last = ((places * (1 + sign * 3 * call.roundoff)).long().clamp(max=bins - 1) for sign in (-1, 1))
+    reached = first.bincount(minlength=bins + 1) - (last + 1).bincount(minlength=bins + 1)
+    return {0: reached.cumsum(0)[:-1] > 0}
+
+
 def _bookkeeping(call: Call) -> Masks:
     """Beside its result, `embedding_bag` gives what the device's own backward needs."""
     places = range(1, len(call.results)) if "embedding_bag" in call.name else ()
@@ -213,6 +227,7 @@ RULES: Sequence[Callable[[Call], Masks]] = (
     _repeated_targets,
     _indeterminate_forms,
     _equally_frequent,
+    _bins_finer_than_the_dtype,
     _bookkeeping,
     _factors,
 )
@@ -220,6 +235,12 @@ RULES: Sequence[Callable[[Call], Masks]] = (
 
 def _same(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return (left == right) | (left.isnan() & right.isnan())
+
+
+def _overflows(operand: Any, dtype: torch.dtype) -> bool:
+    """Whether this is a lone integer too large for the float type that some kernels convert it to."""
+    lone = isinstance(operand, torch.Tensor) and not operand.dim() and not is_float(operand.dtype)
+    return lone and dtype.is_floating_point and abs(operand.item()) > torch.finfo(dtype).max
 
 
 def open_elements(program: Program, actual: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
@@ -304,6 +325,8 @@ class _Otherwise(Reference):
             ):
                 # An intermediate may be held in a wider type, where it would not overflow.
                 mask = mask | (result.double().isinf() & wide[place].isfinite())
+            if signature(node).pointwise and any(_overflows(arg, result.dtype) for arg in args.values()):
+                mask = torch.ones((), dtype=torch.bool)
             if mask.any():
                 self.changed = True
                 self._unrounded.pop(name, None)

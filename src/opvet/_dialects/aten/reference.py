@@ -145,7 +145,7 @@ class Reference(Interpreter):
                 for key, value in given.items()
             }
             kernels.widen_dtypes(signature(node), wide_args, dtype)
-            if noisy and dtype and groups.stem(node.op) == "scaled_dot_product_attention":
+            if noisy and dtype and groups.stem(node.op) in groups.ATTENTION:
                 wide_args["key"] = self._error_of_scores(wide_args["key"], dtype)
             results = flatten(self.kernel(node, wide_args))
             shape = groups.statistics_of(node, args) if noisy else None
@@ -153,7 +153,7 @@ class Reference(Interpreter):
                 results[0] = results[0] + self._error_of_mean(node, wide_args, shape, args["input"].dtype)
             if noisy and dtype and groups.stem(node.op) in groups.OFFSET_COSINES:
                 results[0] = results[0] + self._error_of_cosines(node, args, results[0], dtype)
-            if noisy and self.backward and dtype and groups.stem(node.op) == "scaled_dot_product_attention":
+            if noisy and self.backward and dtype and groups.stem(node.op) in groups.ATTENTION:
                 stored = results[0].detach()
                 error = self._scale(node, stored, dtype) - stored
                 results[0] = results[0] + error * kernels.attention_shift(**wide_args)

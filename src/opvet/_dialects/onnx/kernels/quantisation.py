@@ -50,12 +50,14 @@ def _requantise(call: Call, real: Any, zero: Any, dtype: str, held: str, exact: 
     real = call.jitter(stored, held, 2 * np.abs(real) + shift, exact)
     if dtypes.is_float(dtype):
         return Typed(to_small_float(call, np.asarray(real + zero), dtype), dtype)
+    if call.host.noise:
+        real = real + call.host.noise.steps(np.shape(real))
     call.leave_open(lambda: np.isnan(real) | (np.isfinite(real) & (np.abs(real) > largest(held))))
     low, high = dtypes.integer_range(dtype)
     return Typed(np.clip(np.nan_to_num(np.rint(real)) + zero, low, high).astype(np.int64), dtype)
 
 
-@kernel("QuantizeLinear", parameters=(0, 1, 2))
+@kernel("QuantizeLinear", Trait.QUANTISER, parameters=(0, 1, 2))
 def quantise(call: Call, x: np.ndarray, scale: np.ndarray, zero: Any) -> Typed:
     asked = call.named_type("output_dtype")
     require(not asked or call.types[2] in (None, asked), "output_dtype is not the zero point's type")
@@ -69,7 +71,7 @@ def quantise(call: Call, x: np.ndarray, scale: np.ndarray, zero: Any) -> Typed:
     return _requantise(call, x / scale, zero, dtype, held, exact)
 
 
-@kernel("DequantizeLinear", parameters=(0, 2))
+@kernel("DequantizeLinear", Trait.QUANTISER, parameters=(0, 2))
 def dequantise(call: Call, x: np.ndarray, scale: np.ndarray, zero: Any) -> Typed:
     scale, zero = _spread(call, x, scale, zero)
     require(call.dtype != "int32" or not zero.any(), "int32 has no zero point")
