@@ -394,3 +394,9 @@ def test_a_cast_that_truncates_is_imprecise_and_one_further_off_is_wrong(source,
     verdicts = [verdict(program, [1 + steps * step]) for steps in (3, 2, 1, 4)]
     assert verdicts == ["ok", "imprecise", "wrong", "wrong"]
     assert verdict(one("Cast", 19, np.array([1 + 2 * step], source), to=to), [1 + step]) == "wrong"
+
+
+@pytest.mark.parametrize(("to", "first"), [(16, 2**9), (10, 2**12), (1, 2**25)])
+def test_a_cast_of_an_integer_that_truncates_is_imprecise_too(to, first):
+    program = one("Cast", 19, np.int32([first + 11]), to=to)
+    assert [verdict(program, [first + more]) for more in (12, 8, 4)] == ["ok", "imprecise", "wrong"]

@@ -24,6 +24,12 @@ def _nearest(x: np.ndarray, dtype: str) -> np.ndarray:
     return dtypes.convert(np.asarray(np.rint(wide / spacing) * spacing), dtype)
 
 
+def _unrounded(x: np.ndarray, rounded: np.ndarray, dtype: str) -> np.ndarray:
+    """Left to be rounded like any result where that gives `rounded`, so the judge sees how far it is off."""
+    wide = x.astype(np.float64)
+    return np.where(dtypes.convert(wide, dtype) == rounded, wide, dtypes.widen(rounded))
+
+
 def to_small_float(call: Call, x: np.ndarray, dtype: str) -> np.ndarray:
     """Round to a float type of 8 bits or fewer, which saturates unless told otherwise."""
     x = x.astype(np.float64)
@@ -51,16 +57,14 @@ def _to_float(call: Call, x: np.ndarray, dtype: str) -> np.ndarray:
         return _to_exponent(call, x)
     if dtypes.float_format(dtype).digits < 8:
         return to_small_float(call, x, dtype)
-    # A float is left to be rounded like any result, so that the judge can tell how far a cast is off.
     if dtype in ("float32", "float64"):
-        return x if call.floats else dtypes.convert(x, dtype)
+        return x if call.floats else _unrounded(x, dtypes.convert(x, dtype), dtype)
     # Libraries reach the half types through float32, and so round twice.
     single = dtypes.convert(x, "float32")
     call.allow(lambda: [single])
     if dtype == "bfloat16" and call.version < 19:  # ONNX's own tests truncated until then
         call.allow(lambda: [(single.view(np.uint32) & np.uint32(0xFFFF0000)).view(np.float32)])
-    once = _nearest(x, dtype)
-    return np.where(dtypes.convert(x, dtype) == once, x, dtypes.widen(once)) if call.floats else once
+    return _unrounded(x, _nearest(x, dtype), dtype)
 
 
 def _to_integer(call: Call, x: np.ndarray, dtype: str) -> np.ndarray:
