@@ -202,7 +202,9 @@ def _diagnose(session: Session, share: float) -> None:
 def _is_marginal(finding: Finding) -> bool:
     """So near its allowance, or gathered over so many nodes, that it comes and goes with the values."""
     mismatch = finding.outcome.mismatch
-    near = bool(mismatch and mismatch.excess < 4)
+    # Where a quantiser is a step off, the allowance is next to nothing, and the excess says nothing.
+    traits = map(dialect(finding.program.dialect).traits, finding.program.nodes)
+    near = bool(mismatch and mismatch.excess < 4) or any(Trait.QUANTISER in each for each in traits)
     return finding.verdict is Verdict.IMPRECISE and (near or len(finding.program.nodes) > _MANY_NODES)
 
 
