@@ -137,6 +137,17 @@ FAULTS = {
     "threshold-infinity": Graph(
         "(float[1] x) => (float[1] y) { y = ThresholdedRelu(x) }", x=-inf, expected=[0]
     ),
+    "qdq-pool-padding": Graph(
+        """(float[1,1,2,2] x) => (float[1,1,2,2] y) <float s = {1}, uint8 z = {20}> {
+            q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)
+            a = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1>(d)
+            p = QuantizeLinear(a, s, z)  y = DequantizeLinear(p, s, z) }""",
+        x=9, expected=[[[[4, 4], [4, 4]]]],
+    ),
+    "maxpool-lowest-index": Graph(
+        "(uint8[1,1,3] x) => (int64[1,1,3] y) { m, y = MaxPool<kernel_shape=[1]>(x) }",
+        x=[1, 0, 0], expected=[[[0, 1, 2]]],
+    ),
     "newer-opset": Graph(
         """(float[1,2,2,2] x) => (float[1,8,1,1] y) { y = SpaceToDepth<blocksize=2, mode="CRD">(x) }""",
         x=range(8), opset=28, expected=[[[[channel]] for channel in range(8)]],
