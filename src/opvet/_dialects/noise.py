@@ -51,7 +51,7 @@ class Noise:
     """
 
     def __init__(self, seed: int, gain: float, precision: Precision, stepping: bool = False) -> None:
-        self._stepping = stepping
+        self.stepping = stepping
         self._position = seed * 7919
         self._gain = gain
         self._precision = precision
@@ -69,7 +69,7 @@ class Noise:
 
     def steps(self, shape: tuple[int, ...]) -> np.ndarray | float:
         """What to add to a quantiser's quotients."""
-        return np.sign(self._draw(shape, 1.0, 0.0)) if self._stepping else 0.0
+        return np.sign(self._draw(shape, 1.0, 0.0)) if self.stepping else 0.0
 
     def _draw(self, shape: tuple[int, ...], amplitude: float, centre: float) -> np.ndarray:
         size = math.prod(shape)

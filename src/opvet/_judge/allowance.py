@@ -329,7 +329,7 @@ class Allowances:
         for seed, sign in product(range(_RUNS // 2), (1, -1)):
             for name, change in self._changes(seed, sign, stepping=True).items():
                 moved[name] = np.fmax(finite_size(change), moved.get(name, 0))
-        return moved
+        return {name: np.fmax(change, row_rms(change)) for name, change in moved.items()}
 
     def _changes(self, seed: int, gain: float, stepping: bool = False) -> dict[str, np.ndarray]:
         """How far each element moves under one draw of noise; inf where it is lost altogether."""

@@ -131,7 +131,7 @@ def _values(
         stock = dialect(program.dialect).stock(program) or {}
         wrong = [replace(r, bad=r.bad & ~_excused(r, stock.get(r.name), expected, allowances)) for r in wrong]
         wrong = [replace(r, bad=r.bad & ~_lost_in_scattering(program, r)) for r in wrong]
-        wrong = [replace(r, bad=r.bad & (r.error > r.allowance + allowances.one_step(r.name))) for r in wrong]
+        wrong = [replace(r, bad=r.bad & _beyond_a_step(r, allowances)) for r in wrong]
     wrong = [result for result in wrong if result.bad.any()]
     if not wrong:
         failing = [replace(r, bad=r.bad & (r.error > allowances.tipped(r.name))) for r in failing]
@@ -215,12 +215,21 @@ def _excused(
 def _strays(result: _Result, allowances: Allowances) -> bool:
     """Whether just a few sums are off, as those are whose terms come in long runs of one sign.
 
-    A kernel that keeps too few digits loses them in many.
+    Or just a few elements, as those behind a quantiser are where it met a tie. A kernel that keeps too few
+    digits loses them in many.
     """
-    if result.bad.mean() > _FEW or not dtypes.is_float(result.expected.dtype):
+    if result.bad.mean() > _FEW:
+        return False
+    if not (result.bad & _beyond_a_step(result, allowances)).any():
+        return True
+    if not dtypes.is_float(result.expected.dtype):
         return False
     near = allowances.wrong_beyond(result.name) * result.allowance
     return not (result.bad & (result.error > np.fmin(allowances.worst_order(result.name), near))).any()
+
+
+def _beyond_a_step(result: _Result, allowances: Allowances) -> np.ndarray:
+    return np.asarray(result.error > result.allowance + allowances.one_step(result.name))
 
 
 def _lost_in_scattering(program: Program, result: _Result) -> np.ndarray:

@@ -298,6 +298,27 @@ def test_a_computation_between_quantisers_is_imprecise_by_a_step_and_wrong_by_mo
     assert verdict(alone, f32([24]) * f32(0.01)) == "wrong"
 
 
+def test_a_few_sums_behind_a_quantiser_may_take_in_a_neighbouring_number():
+    body = "t = Sin(x) q, s, z = DynamicQuantizeLinear(t) y = MatMulInteger(q, w, z)"
+    random = np.random.default_rng(0)
+    program = graph(body, x=random.random((80, 16), f32), w=random.integers(-99, 99, (16, 8), np.int8))
+    tipped, dropped = result(program).copy(), result(program).copy()
+    tipped[3] += program.inputs["w"].values[5]
+    dropped[3] = 0
+    assert [verdict(program, each) for each in (tipped, dropped)] == ["ok", "wrong"]
+
+
+def test_the_scale_of_values_that_may_have_been_rounded_to_zero_may_be_that_of_zeros():
+    body = "t = Gelu(x) q, y, z = DynamicQuantizeLinear(t)"
+    assert verdict(graph(body, 20, x=f32([-10])), 1) == "imprecise"
+    assert verdict(graph(body, 20, x=f32([-1])), 1) == "wrong"
+
+
+def test_a_dequantiser_may_scale_its_zero_point_beforehand():
+    program = one("DequantizeLinear", 18, np.uint8([127, 128]), f32(0.1), np.uint8(127))
+    assert [verdict(program, [zero, 0.1]) for zero in (3.8e-7, 1e-3)] == ["ok", "wrong"]
+
+
 def test_an_exact_tie_has_one_right_rounding():
     program = one("QuantizeLinear", 18, f32([1.25, 1.75]), f32(0.5))
     assert verdict(program, [2, 4]) == "ok"

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...._program import dtypes
 from ...contract import Trait
+from ...noise import APPROXIMATION_FLOOR
 from .casts import as_numbers, to_small_float
 from .convolution import convolve
 from .matrices import matmul
@@ -78,12 +79,15 @@ def dequantise(call: Call, x: np.ndarray, scale: np.ndarray, zero: Any) -> Typed
     dtype = call.named_type("output_dtype") or str(call.types[1])
     real = x if call.floats else as_numbers(x)
     call.leave_open(lambda: np.abs(real - zero) > largest(dtype))
-    return Typed((real - zero) * scale, dtype)
+    # A kernel may scale the zero point beforehand, and round that.
+    return Typed(call.jitter((real - zero) * scale, dtype, np.abs(zero * scale), power_of_two(scale)), dtype)
 
 
-@kernel("DynamicQuantizeLinear", parameters=(0,))
+@kernel("DynamicQuantizeLinear", Trait.QUANTISER, parameters=(0,))
 def quantise_dynamically(call: Call, x: np.ndarray) -> Any:
     claim(x.size, "the range of an empty tensor")
+    if call.host.noise and call.host.noise.stepping and np.abs(x).max() < APPROXIMATION_FLOOR:
+        x = np.zeros_like(x)  # as an approximated function gives them, and then the scale is another
     low, high = x.min(initial=0), x.max(initial=0)
     span = high - low
     usable = 255 * dtypes.float_format("float32").smallest_normal < span <= largest("float32")
