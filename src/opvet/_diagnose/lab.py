@@ -16,11 +16,13 @@ from .._dialects import Evaluation, try_evaluate
 from .._errors import InvalidProgram
 from .._judge import Outcome, Symptom
 from .._program import Program, Recipe, Tensor
+from .growth import foreseen
 
 _SLOW_SECONDS = 0.1
 _COMPILING_PATIENCE = 60.0  # a backend that is given this long for a case compiles each
 _SMALL_ELEMENTS = 1 << 12
 _KEPT_ELEMENTS = 1 << 17
+_MOST_RESULTS = 1 << 26  # elements of one result, unless the case first seen has more
 _MISS = 0.001  # the chance allowed that a flaky case passes every try
 _MOST_TRIES = 60
 
@@ -41,6 +43,7 @@ class Lab:
         self._sizes: dict[Hashable, int | None] = {}
         self._digests: WeakKeyDictionary[Tensor, Hashable] = WeakKeyDictionary()
         self._fatal = False
+        self._room = _MOST_RESULTS
 
     @property
     def slow(self) -> bool:
@@ -60,6 +63,10 @@ class Lab:
         if 0 < rate < 1:
             self.tries = min(math.ceil(math.log(_MISS) / math.log(1 - rate)), _MOST_TRIES)
             self._outcomes.clear()
+
+    def make_room(self, program: Program, outcome: Outcome) -> None:
+        """Let cases be tried that are as large as this one, which has been checked."""
+        self._room = max(self._room, 2 * (_size(program, outcome.expected) or foreseen(program)))
 
     def restart(self) -> None:
         self.mind_time()
@@ -86,7 +93,7 @@ class Lab:
         key = self.fingerprint(program)
         if key in self._outcomes:
             return self._outcomes[key]
-        if self._sizes.get(key, 0) is None:
+        if self._ruled_out(key, program):
             return None
         for attempt in range(self.tries):
             started = time.monotonic()
@@ -109,10 +116,16 @@ class Lab:
     def size(self, program: Program) -> int | None:
         """The elements of inputs and results; None if the reference has no answer."""
         key = self.fingerprint(program)
-        if key not in self._sizes:
+        if not self._ruled_out(key, program) and key not in self._sizes:
             self.mind_time()
             self._sizes[key] = _size(program, try_evaluate(program))
         return self._sizes[key]
+
+    def _ruled_out(self, key: Hashable, program: Program) -> bool:
+        """Invalid, or too large: an axis that moves can square a result, and take all memory."""
+        if key not in self._sizes and foreseen(program) > self._room:
+            self._sizes[key] = None
+        return self._sizes.get(key, 0) is None
 
     def valid(self, program: Program) -> bool:
         return self.size(program) is not None

@@ -94,6 +94,7 @@ class Diagnosis:
                 self._finding = finding
             if is_giant(self._finding.program):
                 return
+        lab.make_room(self._finding.program, self._finding.outcome)
         with lab.checker.impatient(self._finding.outcome.symptom is Symptom.HUNG):
             lab.until = started + _SHRINKING * seconds
             with contextlib.suppress(StageOver):

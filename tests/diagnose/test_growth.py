@@ -1,0 +1,24 @@
+"""A diagnosis tries no case whose result would take the machine's memory."""
+
+import pytest
+
+from opvet._diagnose.growth import foreseen
+from opvet._diagnose.lab import Lab
+from opvet._program import Node, Program, Ref, Tensor
+
+
+def correlation(*shape):
+    node = Node("aten.corrcoef", {"self": Ref("x")}, ("y",))
+    return Program("aten", {"x": Tensor(shape, "float32")}, (node,), ("y",))
+
+
+@pytest.mark.parametrize("shape, size", [((2**20, 2), 2**40), ((2, 2**20), 4), ((3, 3), 0)])
+def test_a_result_s_size_is_told_from_miniatures(shape, size):
+    assert foreseen(correlation(*shape)) == size
+
+
+def test_a_case_whose_result_is_the_square_of_a_long_extent_is_not_tried():
+    lab = Lab(checker=None)
+    assert lab.size(correlation(2, 10_000)) == 20_004
+    assert not lab.valid(correlation(10_000, 2))
+    assert lab.outcome(correlation(10_001, 2)) is None
