@@ -1,6 +1,6 @@
 """The memory of a long sweep, of all its processes together, over time.
 
-python -m benchmarks.endurance [--minutes 30] [--backend torch:cpu] [--out FOLDER]
+python -m benchmarks.endurance [--minutes 30] [--backend torch:cpu] [--seed 0] [--out FOLDER]
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ _PERIODS = 6
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--minutes", type=float, default=30)
 parser.add_argument("--backend", default="torch:cpu")
+parser.add_argument("--seed", default="0")
 parser.add_argument("--out", type=Path, help="keep the run's folder here")
 arguments = parser.parse_args()
 seconds = 60 * arguments.minutes
@@ -28,11 +29,11 @@ with tempfile.TemporaryDirectory() as scratch:
     out = arguments.out or Path(scratch, "run")
     command = [sys.executable, "-m", "opvet", "sweep", "-b", arguments.backend, "--time", f"{seconds:g}"]
     cost = measure(
-        [*command, "--out", out],
+        [*command, "--seed", arguments.seed, "--out", out],
         on_look=lambda gone, size: periods[min(int(_PERIODS * gone / seconds), _PERIODS - 1)].append(size),
     )
     if cost.status not in (0, 1):
-        sys.exit(cost.output)
+        sys.exit(f"{cost.output}\nThe sweep ended with status {cost.status}.")
     cases = sum(json.loads((out / "report.json").read_text())["counts"].values())
 
 print(f"{cases:,} cases, {cost}")

@@ -175,9 +175,18 @@ def test_a_complex_number_that_overflows_may_have_any_parts():
 
 
 @pytest.mark.parametrize("number, faulty", [(100_000, False), (1000, True)])
-def test_a_lone_integer_may_overflow_a_half(number, faulty):
+def test_an_integer_operand_may_overflow_a_half(number, faulty):
     operands = [torch.tensor(number), torch.tensor(3.0).half()]
     assert verdict_of(torch.remainder, operands, torch.tensor(np.nan).half()).faulty == faulty
+    operands = [torch.ones(1).half(), torch.tensor([number]), torch.tensor([3.0]).half()]
+    assert verdict_of(torch.addcdiv, operands, torch.tensor([np.inf]).half()).faulty == faulty
+
+
+@pytest.mark.parametrize("error, faulty", [(1e-8, False), (1e-3, True)])
+def test_results_near_zero_are_as_sure_as_the_numbers_that_they_come_from(error, faulty):
+    singular, off = torch.tensor([[1.0, 0, 0], [2, 0, 0]]), torch.tensor(error)
+    assert verdict_of(lambda x: torch.linalg.norm(x, -2), [singular], off).faulty == faulty
+    assert verdict_of(F.cross_entropy, [torch.tensor([[-20.0, 0]]), torch.tensor([1])], off).faulty == faulty
 
 
 @pytest.mark.parametrize(

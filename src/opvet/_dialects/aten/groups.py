@@ -79,6 +79,7 @@ _APPROXIMATED = _RECURRENT | _names("""
     tanh sigmoid erf erfc gelu silu mish glu softplus log_sigmoid special_expit special_erf special_erfc
     special_ndtr tanh_backward sigmoid_backward gelu_backward silu_backward mish_backward
     hann_window hamming_window blackman_window bartlett_window log_softmax _log_softmax special_log_softmax
+    cross_entropy_loss logsumexp special_logsumexp
 """)
 
 # Summed from a series, a continued fraction or a recurrence, each step of which rounds.

@@ -237,10 +237,10 @@ def _same(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return (left == right) | (left.isnan() & right.isnan())
 
 
-def _overflows(operand: Any, dtype: torch.dtype) -> bool:
-    """Whether this is a lone integer too large for the float type that some kernels convert it to."""
-    lone = isinstance(operand, torch.Tensor) and not operand.dim() and not is_float(operand.dtype)
-    return lone and dtype.is_floating_point and abs(operand.item()) > torch.finfo(dtype).max
+def _overflowing(args: Mapping[str, Any], dtype: torch.dtype) -> Any:
+    """Where an integer operand is too large for the float type that some kernels first convert it to."""
+    integers = (each for each in tensors_in(list(args.values())) if not is_float(each.dtype))
+    return sum(each.to(dtype).isinf() for each in integers) > 0
 
 
 def open_elements(program: Program, actual: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
@@ -314,6 +314,7 @@ class _Otherwise(Reference):
             dim = {**signature(node).defaults, **args}["dim"]
             rivals = _rivals(args["self"].detach(), results[0].detach(), dim)
             args["self"].register_hook(lambda gradient: gradient.masked_fill(rivals, torch.nan))
+        inexact = Trait.EXACT not in groups.traits(node)
         for place, (name, result) in enumerate(zip(node.outputs, results, strict=False)):
             if not isinstance(result, torch.Tensor):
                 continue
@@ -325,8 +326,8 @@ class _Otherwise(Reference):
             ):
                 # An intermediate may be held in a wider type, where it would not overflow.
                 mask = mask | (result.double().isinf() & wide[place].isfinite())
-            if signature(node).pointwise and any(_overflows(arg, result.dtype) for arg in args.values()):
-                mask = torch.ones((), dtype=torch.bool)
+            if result.dtype == torch.float16 and signature(node).pointwise and inexact:
+                mask = mask | _overflowing(args, result.dtype)
             if mask.any():
                 self.changed = True
                 self._unrounded.pop(name, None)

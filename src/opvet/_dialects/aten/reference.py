@@ -153,6 +153,10 @@ class Reference(Interpreter):
                 results[0] = results[0] + self._error_of_mean(node, wide_args, shape, args["input"].dtype)
             if noisy and dtype and groups.stem(node.op) in groups.OFFSET_COSINES:
                 results[0] = results[0] + self._error_of_cosines(node, args, results[0], dtype)
+            if noisy and dtype and args.get("ord") == -2 and args["self"].dim() > 1:
+                # The least singular value is only as sure as the largest, however many entries are 0.
+                largest = wide_args["self"].detach().abs().amax().expand_as(results[0])
+                results[0] = results[0] + (self._scale(node, largest, dtype) - largest)
             if noisy and self.backward and dtype and groups.stem(node.op) in groups.ATTENTION:
                 stored = results[0].detach()
                 error = self._scale(node, stored, dtype) - stored
