@@ -15,8 +15,8 @@ from . import groups, kernels
 from .arrays import flatten, is_representable, lay_out, storage_of, tensors_in
 from .schema import REQUIRES_GRAD, from_symbol, signature, written
 
-# Generated calls meet every deprecation that PyTorch has; its warnings are attributed to `torch._ops`.
-warnings.filterwarnings("ignore", module=r"torch\._ops|opvet\._dialects")
+# Generated calls meet every deprecation that PyTorch has; its warnings are attributed to these modules.
+warnings.filterwarnings("ignore", module=r"torch\._(ops|prims_common)|opvet\._dialects")
 
 
 def differentiated(program: Program) -> frozenset[str]:
