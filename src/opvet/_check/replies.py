@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._dialects import Evaluation, Precision
+from .._dialects import Evaluation, Noise, Precision, try_evaluate
 from .._judge import Outcome, Symptom, Verdict, judge
 from .._program import Program
 
@@ -22,6 +22,9 @@ def outcome_of(
 ) -> Outcome:
     if "declined" in reply:
         return Outcome(Verdict.UNSUPPORTED, _one_line(reply["declined"]), expected=expected)
+    precision = Precision(**reply.get("precision") or {})
+    if "threw" in reply and not spoils_process(reply["threw"]) and _rounding_invalidates(program, precision):
+        return Outcome(Verdict.UNDECIDED, "rounding errors alone make the program invalid", expected=expected)
     for symptom in (Symptom.THREW, Symptom.DIED, Symptom.HUNG):
         if symptom.value in reply:
             return Outcome(Verdict.CRASH, _one_line(reply[symptom.value]), symptom, expected=expected)
@@ -29,7 +32,6 @@ def outcome_of(
         reason = f"{len(reply['results'])} results came, where {len(expected.values)} should have"
         return Outcome(Verdict.WRONG, reason, Symptom.SHAPE, expected=expected)
     actual = dict(zip(expected.values, reply["results"], strict=True))
-    precision = Precision(**reply.get("precision") or {})
     outcome = judge(program, expected, actual, precision, witness)
     if reply.get("damage") and outcome.verdict is not Verdict.WRONG:
         kind, name = reply["damage"]
@@ -40,6 +42,12 @@ def outcome_of(
         outcome = replace(outcome, subject=name, mismatch=None)
     outcome = unless_left_out(outcome, next((why for _, why in reply.get("left_out") or ()), None))
     return replace(outcome, seconds=reply["seconds"])
+
+
+def _rounding_invalidates(program: Program, precision: Precision) -> bool:
+    """As where a length is a sum of rounded durations, and must match that of an input."""
+    noises = (Noise(seed, gain, precision) for seed, gain in enumerate((2, -2)))
+    return len(program.nodes) > 1 and any(try_evaluate(program, noise) is None for noise in noises)
 
 
 def unless_left_out(outcome: Outcome, reason: str | None) -> Outcome:

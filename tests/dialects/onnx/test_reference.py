@@ -7,6 +7,7 @@ from numpy import float16 as f16
 from numpy import float32 as f32
 from numpy import inf, nan
 
+from opvet._check.replies import outcome_of
 from opvet._dialects import Noise, Precision, Trait
 from opvet._dialects import onnx as dialect
 from opvet._errors import InvalidProgram, Unclaimed
@@ -317,6 +318,17 @@ def test_the_scale_of_values_that_may_have_been_rounded_to_zero_may_be_that_of_z
 def test_a_dequantiser_may_scale_its_zero_point_beforehand():
     program = one("DequantizeLinear", 18, np.uint8([127, 128]), f32(0.1), np.uint8(127))
     assert [verdict(program, [zero, 0.1]) for zero in (3.8e-7, 1e-3)] == ["ok", "wrong"]
+
+
+def test_an_error_is_no_crash_where_the_stated_precision_can_change_a_length():
+    body = "e = Exp(x) c = Ceil(e) n = Cast<to=7>(c) t = Expand(x, n) y = Add(t, z)"
+    program = graph(body, x=f32([np.log(299.5)]), z=ones(300))
+    replies = (
+        {"threw": "shapes differ"},
+        {"threw": "shapes differ", "precision": {"everywhere": {"float32": "bfloat16"}}},
+    )
+    verdicts = [str(outcome_of(program, dialect.evaluate(program), reply).verdict) for reply in replies]
+    assert verdicts == ["crash", "undecided"]
 
 
 def test_an_exact_tie_has_one_right_rounding():

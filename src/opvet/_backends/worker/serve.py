@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import importlib.util
@@ -93,7 +94,10 @@ class Server:
         except (NotImplementedError, MemoryError) as error:
             return {"declined": str(error)[:2000] or type(error).__name__}
         except Exception as error:
-            return {"threw": _describe_error(error)}
+            thrown = {"threw": _describe_error(error)}
+            with contextlib.suppress(Exception):  # the adapter states none, or is past asking
+                return {**thrown, "precision": adapter.precision(loaded)}
+            return thrown
         finally:
             memory.stop_poisoning()
         reply: dict[str, Any] = {"results": results, "seconds": time.perf_counter() - started}
