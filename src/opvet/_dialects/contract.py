@@ -29,6 +29,7 @@ class Trait(enum.Flag):
     SCATTERED = enum.auto()  # may add each term into the result itself, and round the sum every time
     TRANSFORMED = enum.auto()  # may go through an FFT or Winograd, which spreads rounding over the image
     QUANTISER = enum.auto()  # only converts to or from quantised numbers
+    DIVIDES = enum.auto()  # has a pole, where its divisor is 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -137,6 +137,9 @@ class Allowances:
             total = np.fmax(total, spread.reshape(total.shape))
         total *= self._slack * (2 + self._drift(roundoff) / roundoff)
         total += self._unperturbed[name]
+        if any(Trait.DIVIDES in traits for traits in self._inexact[1:]):
+            # A divisor that is all rounding error may be as near 0 as it likes.
+            total = np.where(envelope > np.fmax(finite_size(value.data), 1) / 4, math.inf, total)
         return total if jumps is None else np.fmax(total, jumps)
 
     def _drift(self, roundoff: float) -> float:

@@ -331,6 +331,14 @@ def test_an_error_is_no_crash_where_the_stated_precision_can_change_a_length():
     assert verdicts == ["crash", "undecided"]
 
 
+def test_a_quotient_of_rounding_errors_may_be_anything():
+    body = "p = Mul(a, b) n = Sub(p, c) q = Mul(b, b) d = Sub(q, e) y = Div(n, d)"
+    program = graph(body, a=f32([0.3, 0.3]), b=f32(0.7), c=f32([[0.21], [0]]), e=f32([[0.49], [0]]))
+    sound = result(program)[1]
+    assert verdict(program, [[-1e5, 1e5], sound]) == "ok"
+    assert verdict(program, [[-1e5, 1e5], sound + 0.01]) == "wrong"
+
+
 def test_an_exact_tie_has_one_right_rounding():
     program = one("QuantizeLinear", 18, f32([1.25, 1.75]), f32(0.5))
     assert verdict(program, [2, 4]) == "ok"

@@ -134,6 +134,8 @@ def _traits(op: str, variant: str) -> Trait:
     found = Trait.SUMS if name in _OTHER_SUMS else Trait.NONE
     if name in _CIRCULAR:
         found |= Trait.CIRCULAR
+    if name in ("div", "divide", "true_divide"):
+        found |= Trait.DIVIDES
     if name in _SCATTERED:
         found |= Trait.SCATTERED
     if _SAVES.match(name):

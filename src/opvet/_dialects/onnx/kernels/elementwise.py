@@ -85,7 +85,7 @@ def _claim_divisor(call: Call, a: np.ndarray, b: np.ndarray) -> None:
     claim(not (least and ((a == least) & (b == -1)).any()), "the least integer divided by -1")
 
 
-@kernel("Div", elementwise=True)
+@kernel("Div", Trait.DIVIDES, elementwise=True)
 def divide(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
     if call.floats:
         return a / b
