@@ -1,3 +1,4 @@
+import signal
 import sys
 
 import pytest
@@ -7,6 +8,8 @@ from opvet._tuning import tune_process
 
 # The first command would, and then tests would differ by whether they ran before it or after.
 tune_process()
+# A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
