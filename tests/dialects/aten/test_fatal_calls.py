@@ -34,3 +34,12 @@ def test_tracing_does_not_divide_the_least_integer_by_minus_one():
     inputs = {"self": Tensor.of(np.array([-(2**31)], np.int32)), "other": Tensor.of(np.array([-1], np.int32))}
     with pytest.raises(Unclaimed, match="least integer"):
         aten.trace(call("aten.fmod", inputs, "Tensor"))
+
+
+def test_a_convolution_of_very_many_channels_is_kept_from_onednn():
+    """Which dies of this one, on a CPU with AVX-512."""
+    shapes = {"input": (1, 65535, 2), "weight": (65535, 2, 1), "bias": (2,)}
+    inputs = {name: Tensor.of(np.ones(shape, np.float32)) for name, shape in shapes.items()}
+    program = call("aten.conv_transpose1d", inputs, stride=(3,), padding=(1,), output_padding=(2,))
+    result = aten.evaluate(program).values["y"]
+    assert (result.dtype, result.data.tolist()) == ("float32", [[[1, 1, 65536, 1]] * 2])

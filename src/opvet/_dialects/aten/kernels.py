@@ -11,10 +11,11 @@ import torch
 from ..._program import Node
 from ..contract import Trait
 from . import groups
-from .arrays import is_float
+from .arrays import is_float, tensors_in
 from .schema import Signature, signature
 
 _PROMOTED = frozenset({"mm", "bmm", "addmm", "baddbmm"})
+_USUAL_CHANNELS = 4096
 _WIDEST = {True: torch.complex128, False: torch.float64}
 
 
@@ -32,6 +33,21 @@ def native(name: str, declared: Signature, args: Mapping[str, Any]) -> Any:
     if name in _PROMOTED and "out_dtype" in args:
         return _product_with_out_dtype(name, dict(args))
     return declared.overload(**args)
+
+
+def for_forms(name: str, declared: Signature, args: Mapping[str, Any]) -> Any:
+    """As `native`, where only the results' dtypes, shapes and strides matter.
+
+    oneDNN can die of a convolution with very many channels. It takes no float64.
+    """
+    if name in groups.CONVOLUTIONS and "out" not in args:
+        operands = list(tensors_in(list(args.values())))
+        dtype = operands[0].dtype
+        alike = dtype.is_floating_point and all(operand.dtype == dtype for operand in operands)
+        if alike and max(args["weight"].shape, default=0) > _USUAL_CHANNELS:
+            wide = {key: each_tensor(torch.Tensor.double, value) for key, value in args.items()}
+            return native(name, declared, wide).to(dtype)
+    return native(name, declared, args)
 
 
 def _product_with_out_dtype(name: str, args: dict[str, Any]) -> torch.Tensor:
