@@ -213,3 +213,9 @@ def test_the_fused_attention_kernel_s_backward_gets_the_room_of_the_public_funct
     operands = [torch.tensor([[each]]).half() for each in rows]
     assert verdict_of(gradient, operands, gradient(*operands)) is Verdict.OK
     assert verdict_of(gradient, operands, gradient(*operands) + 1) is Verdict.WRONG
+
+
+@pytest.mark.parametrize("factor, faulty", [(np.inf, False), (2.0, True)])
+def test_a_product_that_is_scaled_by_zero_may_be_computed_or_not(factor, faulty):
+    operands, nan = [torch.ones(1, 1), torch.tensor([[factor]]), torch.ones(1, 1)], torch.tensor([[np.nan]])
+    assert verdict_of(lambda *each: torch.addmm(*each, alpha=0), operands, nan).faulty == faulty

@@ -156,8 +156,13 @@ def _indeterminate_forms(call: Call) -> Masks:
         if filters and not all(operand.isfinite().all() for operand in operands):
             # Transforms spread one such value over a tile, and a tap of weight 0 may be multiplied or not.
             masks[place] = result.isnan() if actual is None else result.isnan() | actual.isnan()
+            if actual is not None and groups.INTERPOLATES.match(call.name):
+                masks[place] |= actual.isinf() != result.isinf()  # or a rounded coordinate gives it a weight
         elif call.arg("alpha") == 0 and Trait.MATRIX in groups.traits(call.node):
-            masks[place] = result.isnan()  # BLAS does not read what it scales by 0
+            masks[place] = result.isnan()  # BLAS does not read what it scales by 0, and a plain loop does
+            scaled = tensors_in([value for key, value in call.args.items() if key not in ("self", "out")])
+            if actual is not None and not all(operand.isfinite().all() for operand in scaled):
+                masks[place] |= actual.isnan()
         elif signature(call.node).pointwise and operands:
             infinite = sum(operand.isinf() for operand in operands) > 0
             masks[place] = result.isnan() & infinite & (sum(operand.isnan() for operand in operands) == 0)
