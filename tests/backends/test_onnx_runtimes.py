@@ -1,6 +1,7 @@
 """The adapters of ONNX Runtime, OpenVINO and tinygrad, against the real runtimes."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -232,9 +233,8 @@ def test_openvino_states_that_it_narrows_doubles(workers):
 def test_tinygrad_gives_the_kernel_also_when_it_is_cached_and_follows_a_switch(workers):
     def source(**options):
         graph, inputs = "(float[8] x) => (float[8] y) { y = Abs(x) }", {"x": np.ones(8, np.float32)}
-        return run(workers["tinygrad:cpu"], graph, inputs, want_kernel=True, options=options)["kernel"][
-            "source.c"
-        ]
+        reply = run(workers["tinygrad:cpu"], graph, inputs, want_kernel=True, options=options)
+        return re.sub(r"n\d+\(", "(", reply["kernel"]["source.c"])  # 0.11 numbers a name that it has used
 
     first = source()
     assert "void E_" in first

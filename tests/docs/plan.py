@@ -30,7 +30,8 @@ class Skip:
 PLANTED = ("--preload", str(FAULTY))  # Neg is wrong, and with it model.onnx
 FEW = ("--cases", "8")
 # A sweep is the same command on every backend, and this one starts soonest.
-FEW_ON_THE_CPU = ("-b", "onnxruntime", *FEW)
+# Unoptimised, since the first cases meet a faulty fusion of the last release for Python 3.10.
+FEW_ON_THE_CPU = ("-b", "onnxruntime", "--option", "graph_optimization_level=ORT_DISABLE_ALL", *FEW)
 NIGHTLY = (*FEW_ON_THE_CPU, *PLANTED, "--ops", "Neg", "--dtypes", "float32")
 
 GPU = Skip("needs a GPU")

@@ -1,14 +1,32 @@
 """The reference against ONNX Runtime, on random attributes, opsets and types."""
 
+from importlib.metadata import version
+
 import pytest
 from dialects.onnx.random_calls import MAKERS, random_call
+from packaging.version import Version
 
 from opvet._errors import InvalidProgram
 from opvet._judge import Verdict
 
 
+def _old_runtime_departs(program):
+    """Faults of 1.23, the last release for Python 3.10. Release 1.32 agrees with the reference on these."""
+    (node,), first = program.nodes, program.inputs["x0"]
+    given = node.args.get
+    if node.op == "AveragePool":
+        return given("count_include_pad") and given("auto_pad", "").startswith("SAME")
+    if node.op == "Attention":
+        return given("is_causal") and given("softcap")
+    if node.op == "STFT":  # of a complex signal
+        return first.shape[-1] == 2
+    return node.op.startswith("Reduce") and not first.size
+
+
 def _runtime_departs_from_the_specification(program):
     """The faults of ONNX Runtime itself that these calls meet, each read against the specification."""
+    if Version(version("onnxruntime")) < Version("1.32") and _old_runtime_departs(program):
+        return True
     (node,), dtype = program.nodes, program.inputs["x0"].dtype
     given = node.args.get
     if node.op.endswith("Pool"):  # SAME padding ignores the dilation
