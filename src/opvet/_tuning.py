@@ -8,12 +8,14 @@ import ctypes
 import gc
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from importlib import import_module
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at the default of 700, a tenth of a sweep goes to walking PyTorch
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _CPP_LOG_LEVEL = "TORCH_CPP_LOG_LEVEL"
+_CALLERS = r"torch\._(ops|prims_common)|opvet\._dialects"  # to which the reference's warnings are attributed
 _WARNING, _ERROR = 1, 2
 
 
@@ -26,6 +28,7 @@ def tune_process() -> None:
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "12")
     # The reference meets every deprecation that PyTorch has, and C++ would print each to the terminal.
     os.environ.setdefault(_CPP_LOG_LEVEL, "ERROR")
+    warnings.filterwarnings("ignore", module=_CALLERS)
     _keep_freed_blocks()
     _import_numpy_with_fewer_threads()
 
@@ -44,7 +47,18 @@ def own_process(main: Callable[[], None]) -> list[str]:
 
 @contextlib.contextmanager
 def without_cpp_warnings() -> Iterator[None]:
-    """For a run in a user's process, which gets its log level back afterwards."""
+    """For a run in a user's process, which gets its filters and its log level back afterwards."""
+    warnings.filterwarnings("ignore", module=_CALLERS)
+    added = warnings.filters[0]
+    try:
+        with _without_cpp_log():
+            yield
+    finally:  # `catch_warnings` would also drop the filters of what is imported meanwhile
+        warnings.filters[:] = [each for each in warnings.filters if each is not added]  # type: ignore[index]
+
+
+@contextlib.contextmanager
+def _without_cpp_log() -> Iterator[None]:
     if _CPP_LOG_LEVEL in os.environ:
         yield
         return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,9 +13,6 @@ from ..._program import GRADIENT, Node, Program, Ref, Symbol
 from . import groups, kernels
 from .arrays import flatten, is_representable, lay_out, storage_of, tensors_in
 from .schema import REQUIRES_GRAD, from_symbol, signature, written
-
-# Generated calls meet every deprecation that PyTorch has; its warnings are attributed to these modules.
-warnings.filterwarnings("ignore", module=r"torch\._(ops|prims_common)|opvet\._dialects")
 
 
 def differentiated(program: Program) -> frozenset[str]:
