@@ -46,7 +46,9 @@ def _runtime_departs_from_the_specification(program):
 @pytest.mark.parametrize("op", MAKERS)
 def test_the_reference_agrees_with_onnx_runtime(runtime, op):
     agreed = 0
-    for seed in range(30):
+    for seed in range(200):
+        if seed >= 30 and agreed >= 3:  # an old release declines many calls
+            break
         program = random_call(op, seed)
         if _runtime_departs_from_the_specification(program):
             continue
