@@ -20,6 +20,7 @@ _CALLS = {
     "layer_norm": "torch.layer_norm(x, x.shape[-1:])",
     "cumsum": "x.cumsum(-1, dtype=x.dtype)",
     "neg": "x.neg()",
+    "relu": "x.relu()",
 }
 _PEER = """
 import sys, torch
