@@ -1,4 +1,4 @@
-"""Every benchmark in turn, each in a process of its own.
+"""The benchmarks that need no GPU and no download, each in a process of its own.
 
 python -m benchmarks
 """
@@ -6,7 +6,7 @@ python -m benchmarks
 import subprocess
 import sys
 
-_BENCHMARKS = ("throughput", "judge", "guard_overhead", "planted_faults")
+_BENCHMARKS = ("first_finding", "throughput", "judge", "guard_overhead", "jobs", "locating", "planted_faults")
 
 for name in _BENCHMARKS:
     print(f"\n== python -m benchmarks.{name}", flush=True)

@@ -8,6 +8,7 @@ import pytest
 
 from opvet._dialects import dialect
 from opvet._dialects.aten import kernels
+from opvet._dialects.aten.inside import inner_calls
 from opvet._errors import Unclaimed
 from opvet._program import Node, Program, Ref, Tensor
 
@@ -43,3 +44,5 @@ def test_a_convolution_of_very_many_channels_is_kept_from_onednn():
     program = call("aten.conv_transpose1d", inputs, stride=(3,), padding=(1,), output_padding=(2,))
     result = aten.evaluate(program).values["y"]
     assert (result.dtype, result.data.tolist()) == ("float32", [[[1, 1, 65536, 1]] * 2])
+    assert aten.leaves(program).ops == ("aten.convolution",)
+    assert inner_calls(program, {"aten.eq"}, on_host=True) == []

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
+from ..._errors import Unclaimed
 from ..._program import Program
 from .arrays import lay_out
 from .interpreter import differentiated
+from .kernels import endangers_onednn
 from .mode import Mode
 from .record import record
 from .source import function_of
@@ -74,6 +76,9 @@ class _Inside(Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        names = (declared.name for declared in func._schema.arguments)
+        if endangers_onednn(func._opname, dict(zip(names, args, strict=False))):
+            raise Unclaimed("it is not safe to run here")
         if self._depth and f"{func.namespace}.{func._opname}" in self._ops and len(self.calls) < _MOST_CALLS:
             self.calls.append(record(func, args, kwargs, leaves=True).program)
         key = _kernel_to_open(func.name(), self._on_host)

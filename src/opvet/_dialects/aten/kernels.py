@@ -15,6 +15,7 @@ from .arrays import is_float, tensors_in
 from .schema import Signature, signature
 
 _PROMOTED = frozenset({"mm", "bmm", "addmm", "baddbmm"})
+_ONEDNN_TAKES = ({torch.float32}, {torch.float16}, {torch.bfloat16})
 _USUAL_CHANNELS = 4096
 _WIDEST = {True: torch.complex128, False: torch.float64}
 
@@ -32,22 +33,23 @@ def native(name: str, declared: Signature, args: Mapping[str, Any]) -> Any:
     """PyTorch's CPU kernel for the operator with this stem, or what the CPU lacks."""
     if name in _PROMOTED and "out_dtype" in args:
         return _product_with_out_dtype(name, dict(args))
+    if endangers_onednn(name, args):
+        return _without_onednn(declared, args)
     return declared.overload(**args)
 
 
-def for_forms(name: str, declared: Signature, args: Mapping[str, Any]) -> Any:
-    """As `native`, where only the results' dtypes, shapes and strides matter.
+def endangers_onednn(name: str, args: Mapping[str, Any]) -> bool:
+    """It can corrupt the heap in a transposed convolution of very many channels."""
+    if name not in groups.CONVOLUTIONS or not args.get("transposed", "transpose" in name):
+        return False
+    dtypes = {operand.dtype for operand in tensors_in(list(args.values()))}
+    return dtypes in _ONEDNN_TAKES and max(args["weight"].shape, default=0) > _USUAL_CHANNELS
 
-    oneDNN can die of a convolution with very many channels. It takes no float64.
-    """
-    if name in groups.CONVOLUTIONS and "out" not in args:
-        operands = list(tensors_in(list(args.values())))
-        dtype = operands[0].dtype
-        alike = dtype.is_floating_point and all(operand.dtype == dtype for operand in operands)
-        if alike and max(args["weight"].shape, default=0) > _USUAL_CHANNELS:
-            wide = {key: each_tensor(torch.Tensor.double, value) for key, value in args.items()}
-            return native(name, declared, wide).to(dtype)
-    return native(name, declared, args)
+
+def _without_onednn(declared: Signature, args: Mapping[str, Any]) -> torch.Tensor:
+    wide = {key: each_tensor(torch.Tensor.double, value) for key, value in args.items()}
+    result: torch.Tensor = declared.overload(**wide)
+    return args["out"].copy_(result) if "out" in args else result.to(args["weight"].dtype)
 
 
 def _product_with_out_dtype(name: str, args: dict[str, Any]) -> torch.Tensor:

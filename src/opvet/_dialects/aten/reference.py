@@ -260,7 +260,7 @@ def _forms(node: Node, args: dict[str, Any], targets: Sequence[str], read: bool)
         rehearsal.rehearse(node.op, elements, partial(kernels.native, name, declared, scratch))
     state = torch.get_rng_state() if declared.seeded else None
     try:
-        results = flatten(kernels.for_forms(name, declared, scratch))
+        results = flatten(kernels.native(name, declared, scratch))
     except RuntimeError as error:
         if "not implemented for" not in str(error):
             raise
