@@ -1,6 +1,6 @@
 """What a guard costs calls that it leaves alone, beside the least that any Python hook costs.
 
-    python benchmarks/guard_overhead.py [DEVICE]
+    python -m benchmarks.guard_overhead [DEVICE]
 
 "bare" is the stock kernel called through the dispatcher's Python interface, with no Python code in between.
 "a mode" is a TorchDispatchMode that does nothing.
