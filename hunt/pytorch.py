@@ -105,6 +105,10 @@ FAULTS = {
         lambda x: F.group_norm(x.permute(0, 3, 1, 2), 1).flatten(), [[[[3000.0, 3001], [3000, 3001]]]],
         expected=[-1, -1, 1, 1],
     ),
+    "as-strided-scatter-gradient": Call(
+        lambda x, y: torch.autograd.grad(x.requires_grad_().as_strided_scatter(y, [1], [1]).sum(), x)[0],
+        [1.0, 2, 3], [9.0], expected=[0, 1, 1],
+    ),
     "hardswish-overflow": Call(F.hardswish, [1e38], expected=[1e38]),
     "soft-margin-overflow": Call(F.soft_margin_loss, [-100.0], [1.0], expected=100),
     "cross-entropy-half": Call(

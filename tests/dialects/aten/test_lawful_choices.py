@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from opvet._dialects import dialect
 from opvet._dialects.aten.arrays import to_numpy
+from opvet._dialects.aten.factorisations import FACTORISATIONS
 from opvet._dialects.aten.record import record
 from opvet._errors import InvalidProgram, Unclaimed
 from opvet._judge import Verdict, judge
@@ -219,3 +220,50 @@ def test_the_fused_attention_kernel_s_backward_gets_the_room_of_the_public_funct
 def test_a_product_that_is_scaled_by_zero_may_be_computed_or_not(factor, faulty):
     operands, nan = [torch.ones(1, 1), torch.tensor([[factor]]), torch.ones(1, 1)], torch.tensor([[np.nan]])
     assert verdict_of(lambda *each: torch.addmm(*each, alpha=0), operands, nan).faulty == faulty
+
+
+@pytest.mark.parametrize("test", [torch.Tensor.bool, lambda sums: sums.flip(0).flip(0) != 0])
+def test_a_sum_that_nearly_cancels_may_be_false(test):
+    def function(a, b):
+        return test(a @ b)
+
+    operands = [torch.tensor([[1, 1e-9, -1], [1, 1e-2, -1]]), torch.ones(3)]
+    assert verdict_of(function, operands, torch.tensor([False, True])) is Verdict.OK
+    assert verdict_of(function, operands, torch.tensor([False, False])) is Verdict.WRONG
+
+
+@pytest.mark.parametrize(
+    "size, dtype, order, result, faulty",
+    [
+        (1e-5, torch.float32, 10, 0, False),
+        (1e5, torch.float32, 10, np.inf, False),
+        (1e-5, torch.float32, 10, 1, True),
+        (1e5, torch.float32, 10, np.nan, True),
+        (1e-5, torch.float32, 2, 0, True),
+        (1e-5, torch.float64, 10, 0, True),
+        (300, torch.float16, 2, np.inf, True),
+    ],
+)
+def test_the_powers_in_a_norm_may_leave_the_accumulator_s_range(size, dtype, order, result, faulty):
+    x, result = torch.full((3,), size, dtype=dtype), torch.tensor(result, dtype=dtype)
+    assert verdict_of(lambda x: torch.linalg.vector_norm(x, order), [x], result).faulty == faulty
+
+
+def test_a_polar_factor_and_a_square_root_must_multiply_out_and_have_the_right_sign():
+    def holds(name, matrix, *factors):
+        return FACTORISATIONS[name].holds({"A": matrix}, factors, 2.0**-24)
+
+    u, _ = torch.linalg.qr(MATRIX.double())
+    h = MATRIX.double() @ MATRIX.double().mT
+    assert holds("linalg_polar", u @ h, u + 1e-7, h) and holds("linalg_matrix_sqrth", h @ h, h + 1e-7)
+    assert not holds("linalg_polar", u @ h, u.mT, h) and not holds("linalg_matrix_sqrth", h @ h, h + 0.1)
+    assert not holds("linalg_polar", u @ h, -u, -h) and not holds("linalg_matrix_sqrth", h @ h, -h)
+
+
+def test_the_elements_that_a_strided_scatter_keeps_get_the_gradient():
+    def gradient(x, seed):
+        return torch.autograd.grad(x.as_strided_scatter(torch.ones(1), [1], [1]), x, seed)[0]
+
+    operands = [torch.ones(3, requires_grad=True), torch.tensor([1.0, 2, 3])]
+    assert verdict_of(gradient, operands, torch.tensor([0.0, 2, 3])) is Verdict.OK
+    assert verdict_of(gradient, operands, torch.tensor([1.0, 0, 0])) is Verdict.WRONG

@@ -339,6 +339,14 @@ def test_a_quotient_of_rounding_errors_may_be_anything():
     assert verdict(program, [[-1e5, 1e5], sound + 0.01]) == "wrong"
 
 
+def test_a_sum_that_nearly_cancels_may_be_false():
+    program = graph(
+        "s = MatMul(a, b) y = Cast<to=9>(s)", a=f32([[1, 1e-9, -1], [1, 1e-2, -1]]), b=f32([1, 1, 1])
+    )
+    assert verdict(program, [False, True]) == "ok"
+    assert verdict(program, [False, False]) == "wrong"
+
+
 def test_an_exact_tie_has_one_right_rounding():
     program = one("QuantizeLinear", 18, f32([1.25, 1.75]), f32(0.5))
     assert verdict(program, [2, 4]) == "ok"

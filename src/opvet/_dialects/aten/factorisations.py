@@ -19,6 +19,16 @@ def _orthonormal(columns: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return product, torch.eye(columns.shape[-1], dtype=product.dtype).expand_as(product)
 
 
+def _from_lower(matrix: torch.Tensor) -> torch.Tensor:
+    """The Hermitian matrix that has this one's lower triangle."""
+    return matrix.tril(-1) + matrix.tril(-1).mH + matrix.diagonal(0, -2, -1).real.diag_embed()
+
+
+def _semidefinite(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    values, vectors = torch.linalg.eigh(matrix)
+    return matrix, (vectors * values.clamp(min=0).unsqueeze(-2)) @ vectors.mH
+
+
 def _qr(matrix: torch.Tensor, args: Mapping[str, Any], q: torch.Tensor, r: torch.Tensor) -> Pairs:
     yield r, r.triu()
     yield r.mH @ r, matrix.mH @ matrix
@@ -62,11 +72,21 @@ def _eigenpairs(
 def _hermitian(
     matrix: torch.Tensor, args: Mapping[str, Any], values: torch.Tensor, vectors: torch.Tensor
 ) -> Pairs:
-    lower = (matrix if args.get("UPLO", "L") == "L" else matrix.mH).tril(-1)
     if vectors.numel():
-        whole = lower + lower.mH + matrix.diagonal(0, -2, -1).real.diag_embed()
+        whole = _from_lower(matrix if args.get("UPLO", "L") == "L" else matrix.mH)
         yield vectors * values.unsqueeze(-2), whole @ vectors
         yield _orthonormal(vectors)
+
+
+def _polar(matrix: torch.Tensor, args: Mapping[str, Any], u: torch.Tensor, h: torch.Tensor) -> Pairs:
+    yield u @ h, matrix
+    yield _orthonormal(u)
+    yield _semidefinite(h)
+
+
+def _square_root(matrix: torch.Tensor, args: Mapping[str, Any], root: torch.Tensor) -> Pairs:
+    yield root @ root, _from_lower(matrix)
+    yield _semidefinite(root)
 
 
 def _plu(
@@ -122,6 +142,8 @@ FACTORISATIONS: Mapping[str, Factorisation] = {
     "svd": Factorisation(lambda matrix, args, u, s, v: _svd(matrix, args, u, s, v.mH), (1,)),
     **dict.fromkeys(["linalg_eig", "linalg_eigvals"], Factorisation(_eigenpairs)),
     **dict.fromkeys(["linalg_eigh", "_linalg_eigh"], Factorisation(_hermitian, (0,))),
+    "linalg_polar": Factorisation(_polar),
+    "linalg_matrix_sqrth": Factorisation(_square_root),
     "linalg_lu": Factorisation(_plu),
     **dict.fromkeys(["linalg_lu_factor", "linalg_lu_factor_ex", "_lu_with_info"], Factorisation(_packed_lu)),
     **dict.fromkeys(["linalg_ldl_factor", "linalg_ldl_factor_ex"], Factorisation(_ldl)),

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..._program import GRADIENT, Node
+from ..._program import GRADIENT, Node, Symbol
 from ..contract import Trait
 from .arrays import is_float, tensors_in
 from .schema import lookup
@@ -48,6 +48,9 @@ _WHOLE = _names("""
     isnan isinf isfinite isposinf isneginf isreal logical_and logical_or logical_xor logical_not
 """)
 _EXACT = CASTS | COMPARISONS | _MOVES | _SELECTS | _WHOLE
+_ZERO_TESTS = _names("""
+    eq ne not_equal logical_and logical_or logical_xor logical_not any all nonzero argwhere count_nonzero
+""")
 # Exact unless one of these arguments is given.
 _EXACT_WITHOUT = {"round": "decimals", "scatter": "reduce", "index_put": "accumulate", "put": "accumulate"}
 
@@ -92,7 +95,7 @@ ATTENTION = _names("scaled_dot_product_attention _scaled_dot_product_flash_atten
 INTERPOLATES = re.compile(r"_?upsample_(linear|bilinear|bicubic|trilinear)|grid_sampler")
 _FACTORISES = re.compile(
     r"_?(linalg_)?(p?inv|solve|triangular_solve|lstsq|cholesky|s?(log)?det|eig|svd|qr|geqrf|ormqr|lu|ldl|cond"
-    r"|householder|tensor(inv|solve)|matrix_(exp|power|norm)|nuclear_norm)"
+    r"|householder|tensor(inv|solve)|matrix_(exp|power|norm|sqrth)|nuclear_norm)|linalg_polar"
 )
 
 # A cosine, which is rounded, less a number that may be just as large.
@@ -143,6 +146,11 @@ def _traits(op: str, variant: str) -> Trait:
     if name in _BUILT_ON_PRODUCTS:
         found |= Trait.MATRIX
     return found | Trait.APPROXIMATED if name in _APPROXIMATED else found
+
+
+def tests_for_zero(node: Node) -> bool:
+    name = stem(node.op)
+    return name in _ZERO_TESTS or (name in CASTS and node.args.get("dtype") == Symbol("dtype", "bool"))
 
 
 def backward_error(node: Node, args: Mapping[str, Any], dtype: torch.dtype) -> float:

@@ -118,6 +118,11 @@ def widen_dtypes(declared: Signature, args: dict[str, Any], result: torch.dtype 
 
 def reference(name: str, declared: Signature, args: Mapping[str, Any]) -> Any:
     """The kernel to trust, on arguments that are already wide."""
+    if name == "as_strided_scatter" and args["self"].requires_grad:
+        # PyTorch's own formula gives `self` the gradient of the elements that were overwritten.
+        result = args["self"].clone()
+        result.as_strided(args["size"], args["stride"], args.get("storage_offset")).copy_(args["src"])
+        return result
     if name == "fake_quantize_per_channel_affine":  # it takes no scales in float64
         args = {**args, "scale": args["scale"].float()}
     return _attention(**args)[0] if name == "scaled_dot_product_attention" else native(name, declared, args)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -174,6 +175,29 @@ def _indeterminate_forms(call: Call) -> Masks:
     return masks
 
 
+_ORDERS = {
+    **dict.fromkeys(["norm", "dist", "pdist", "_pdist_forward", "cdist", "_cdist_forward"], "p"),
+    "pairwise_distance": "p",
+    **dict.fromkeys(["linalg_norm", "linalg_vector_norm"], "ord"),
+}
+
+
+def _powers_out_of_range(call: Call) -> Masks:
+    """PyTorch's notes on accuracy let a norm's sum of powers leave the range that the norm itself is in."""
+    if call.name not in _ORDERS:
+        return {}
+    order = call.arg(_ORDERS[call.name])
+    order = 2 if order in (None, "fro") else order
+    if isinstance(order, str) or order in (0, 1) or math.isinf(order):
+        return {}
+    accumulator = torch.finfo(torch.float32 if call.roundoff >= 2.0**-24 else torch.float64)
+    result, actual = call.results[0], call.actual[0]
+    wanted, got = (each.abs() ** order for each in (result, result if actual is None else actual))
+    below = (wanted < accumulator.smallest_normal) & (got < accumulator.smallest_normal)
+    above = (wanted > accumulator.max) & got.isinf() if actual is not None else wanted > accumulator.max
+    return {0: (below | above) & result.isfinite() & (result != 0)}
+
+
 def _equally_frequent(call: Call) -> Masks:
     """`mode` may give any of the values that occur most often."""
     if call.name != "mode" or not call.args["self"].dim() or any(each is None for each in call.actual):
@@ -231,6 +255,7 @@ RULES: Sequence[Callable[[Call], Masks]] = (
     _ties_in_a_window,
     _repeated_targets,
     _indeterminate_forms,
+    _powers_out_of_range,
     _equally_frequent,
     _bins_finer_than_the_dtype,
     _bookkeeping,

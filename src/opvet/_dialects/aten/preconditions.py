@@ -98,6 +98,15 @@ def _pivots_exist(args: Mapping[str, Any]) -> None:
     )
 
 
+def _positive_definite(args: Mapping[str, Any]) -> None:
+    matrix = args["self"].detach()
+    if matrix.numel():
+        values = torch.linalg.eigvalsh(matrix.to(torch.promote_types(matrix.dtype, torch.float64)))
+        rounding = matrix.shape[-1] * torch.finfo(matrix.dtype).eps * values[..., -1]
+        if not (values[..., 0] > rounding).all():
+            raise Unclaimed("it has a result only for a matrix that is clearly positive definite")
+
+
 def _indices_in_image(axes: int, args: Mapping[str, Any]) -> None:
     image, gradient, indices = args["self"], args["grad_output"], args["indices"]
     agree = indices.shape == gradient.shape and indices.shape[:-axes] == image.shape[:-axes]
@@ -201,6 +210,7 @@ _CHECKS: Mapping[str, Check] = {
     **dict.fromkeys(["multi_margin_loss", "multilabel_margin_loss"], _has_a_batch),
     "_scaled_dot_product_flash_attention_for_cpu": _heads_pair_up,
     "_scaled_dot_product_flash_attention_for_cpu_backward": _heads_pair_up,
+    "linalg_matrix_sqrth": _positive_definite,
     "linalg_ldl_solve": _pivots_exist,
     "repeat_interleave": _few_repeats,
 }

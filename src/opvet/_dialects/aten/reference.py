@@ -14,6 +14,7 @@ from ..._errors import InvalidProgram, Unclaimed
 from ..._program import GRADIENT, Node, Program, dtypes
 from ..contract import Evaluation, Trait, Value
 from ..noise import Noise
+from ..vanishing import tested_for_zero, vanishes
 from . import groups, kernels, preconditions, rehearsal
 from .arrays import dtype_name, flatten, is_float, storage_of, tensors_in, to_numpy
 from .interpreter import Interpreter
@@ -45,6 +46,7 @@ class Reference(Interpreter):
         super().__init__(program)
         self.noise = noise
         self.terms = 1
+        self._tested = tested_for_zero(program, groups.tests_for_zero, groups.traits) if noise else set()
         self._rounded_to: set[torch.dtype] = set()
         self._unrounded: dict[str, tuple[int, torch.Tensor]] = {}  # with the version it was rounded to
 
@@ -169,13 +171,15 @@ class Reference(Interpreter):
             wide_args, wide = attempt(True)
         except RuntimeError:  # the noise left the operator's domain: a probability above 1
             return attempt(False)
-        spoilt = [place for place, result in enumerate(wide) if _has_nan(result)]
-        if spoilt:
-            _, plain = attempt(False)
-            for place in spoilt:
-                if wide[place].shape == plain[place].shape:
-                    result = wide[place].detach()
-                    result.data.copy_(torch.where(result.isnan(), plain[place].detach(), result))
+        tested = not self._tested.isdisjoint(node.outputs)
+        if tested or any(map(_has_nan, wide)):
+            for noisy, plain in zip(wide, attempt(False)[1], strict=True):
+                if isinstance(noisy, torch.Tensor) and is_float(noisy.dtype) and noisy.shape == plain.shape:
+                    values, unmoved = noisy.detach(), plain.detach()
+                    values.data.copy_(torch.where(values.isnan(), unmoved, values))
+                    if tested:
+                        lost = vanishes(to_numpy(values), to_numpy(unmoved))
+                        values.data.masked_fill_(torch.from_numpy(lost), 0)
         return wide_args, wide
 
     def _error_of_mean(

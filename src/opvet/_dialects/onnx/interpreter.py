@@ -16,6 +16,7 @@ from ..._program import Blob, Node, Program, Symbol, Tensor, dtypes
 from ..._program.cut import Trace
 from ..contract import Evaluation, Trait, Value
 from ..noise import Noise
+from ..vanishing import tested_for_zero, vanishes
 from . import elements, reading, schema
 from .kernels import KERNELS, Call, Doubt, Kernel, Typed
 from .kernels.registry import broadcast
@@ -98,6 +99,7 @@ class Run:
         self.terms = 1
         self.narrowest = "float64"
         self._steps_left = _MOST_STEPS
+        self._tested: set[str] = set()
 
     def rounds_to(self, dtype: str) -> None:
         if dtypes.float_format(dtype).digits < dtypes.float_format(self.narrowest).digits:
@@ -106,6 +108,8 @@ class Run:
     def program(self, program: Program) -> dict[str, Typed]:
         """The outputs, not yet rounded."""
         scope = {name: Typed(tensor.values, tensor.dtype) for name, tensor in program.inputs.items()}
+        if self.noise:
+            self._tested = tested_for_zero(program, _tests_for_zero, traits)
         with np.errstate(all="ignore"):
             outputs = self.graph(program.nodes, scope, program.outputs)
         for name, value in outputs.items():
@@ -212,6 +216,8 @@ class Run:
         if any(dtypes.is_float(result.dtype) and np.isnan(result.data).any() for result in results):
             # Noise must not push an operand out of the operator's domain.
             results = [_without_new_nans(*pair) for pair in zip(results, without_noise(), strict=True)]
+        if not self._tested.isdisjoint(node.outputs):
+            results = [_vanished(*pair) for pair in zip(results, without_noise(), strict=True)]
         return results
 
     def _operand(self, operand: Typed | None, kernel: Kernel) -> Any:
@@ -276,6 +282,16 @@ def _without_new_nans(noisy: Typed, plain: Typed) -> Typed:
     if not dtypes.is_float(noisy.dtype):
         return noisy
     return Typed(np.where(np.isnan(noisy.data), plain.data, noisy.data), noisy.dtype)
+
+
+def _tests_for_zero(node: Node) -> bool:
+    return node.op in ("Equal", "NonZero") or node.args.get("to") == Symbol("dtype", "bool")
+
+
+def _vanished(noisy: Typed, plain: Typed) -> Typed:
+    if not dtypes.is_float(noisy.dtype):
+        return noisy
+    return Typed(np.where(vanishes(noisy.data, plain.data), 0, noisy.data), noisy.dtype)
 
 
 def evaluate(program: Program, noise: Noise | None = None) -> Evaluation:
