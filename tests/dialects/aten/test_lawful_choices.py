@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from opvet._dialects import dialect
 from opvet._dialects.aten.arrays import to_numpy
 from opvet._dialects.aten.factorisations import FACTORISATIONS
+from opvet._dialects.aten.kernels import widen
 from opvet._dialects.aten.record import record
 from opvet._errors import InvalidProgram, Unclaimed
 from opvet._judge import Verdict, judge
@@ -267,3 +268,10 @@ def test_the_elements_that_a_strided_scatter_keeps_get_the_gradient():
     operands = [torch.ones(3, requires_grad=True), torch.tensor([1.0, 2, 3])]
     assert verdict_of(gradient, operands, torch.tensor([0.0, 2, 3])) is Verdict.OK
     assert verdict_of(gradient, operands, torch.tensor([1.0, 0, 0])) is Verdict.WRONG
+
+
+def test_the_stride_of_an_axis_of_one_never_reaches_the_reference_s_kernel():
+    row = torch.ones(2, 1, dtype=torch.int8).T
+    assert row.is_contiguous() and widen(row).stride() == (2, 1)
+    program = record(torch._int_mm, [row, torch.ones(2, 2, dtype=torch.int8)]).program
+    assert ATEN.evaluate(program).values[program.outputs[0]].data.tolist() == [[2, 2]]

@@ -74,7 +74,9 @@ def widen(tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
     """Contiguous, and in float64 if it is a float."""
     dtype = tensor.dtype
     wide = _WIDEST[dtype.is_complex] if is_float(dtype) else dtype
-    return tensor.to(wide, copy=copy, memory_format=torch.contiguous_format).contiguous()
+    result = tensor.to(wide, copy=copy, memory_format=torch.contiguous_format).contiguous()
+    # An axis of 1 may have any stride and count as contiguous, but kernels read that stride too.
+    return result.view(-1).view(result.shape) if result is tensor and 1 in result.shape else result
 
 
 def promote(node: Node, args: dict[str, Any], result: torch.dtype | None) -> None:
