@@ -8,6 +8,7 @@ import ctypes
 import gc
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from importlib import import_module
@@ -17,6 +18,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _CPP_LOG_LEVEL = "TORCH_CPP_LOG_LEVEL"
 _CALLERS = r"torch\._(ops|prims_common)|opvet\._dialects"  # to which the reference's warnings are attributed
 _WARNING, _ERROR = 1, 2
+_SECONDS_BETWEEN_TRIMS = 10
+
+_trimmed = time.monotonic()
 
 
 def tune_process() -> None:
@@ -82,11 +86,26 @@ def _swap_cpp_log_level(level: int) -> int:
 
 def _keep_freed_blocks() -> None:
     """The reference frees and takes large arrays in turn, and glibc would have each faulted in afresh."""
-    with contextlib.suppress(OSError, TypeError, AttributeError):
+    if libc := _glibc():
+        libc.mallopt(_M_MMAP_MAX, 0)  # a threshold can be 32 MB at most, which a layer's weights pass
+        libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+
+
+def trim_heap_if_due() -> None:
+    """The gaps that a sweep's large cases leave between lasting blocks would stay resident, and add up."""
+    global _trimmed
+    if time.monotonic() - _trimmed > _SECONDS_BETWEEN_TRIMS:
+        _trimmed = time.monotonic()
+        if libc := _glibc():
+            libc.malloc_trim(0)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    try:
         libc = ctypes.CDLL(None)
-        if hasattr(libc, "gnu_get_libc_version"):
-            libc.mallopt(_M_MMAP_MAX, 0)  # a threshold can be 32 MB at most, which a layer's weights pass
-            libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+    except (OSError, TypeError):
+        return None
+    return libc if hasattr(libc, "gnu_get_libc_version") else None
 
 
 def _import_numpy_with_fewer_threads() -> None:

@@ -24,7 +24,7 @@ from .._errors import InvalidProgram, UsageError, first_line
 from .._finding import Finding
 from .._judge import Outcome, Symptom
 from .._program import Program
-from .._tuning import tune_process
+from .._tuning import trim_heap_if_due, tune_process
 from .._version import __version__
 
 GRACE_SECONDS = 0.5  # past the deadline, for what a station has to say when it passes
@@ -125,6 +125,7 @@ class Station:
         return self._checker.check(program, **options)
 
     def check_all(self, programs: Sequence[Program]) -> list[Outcome | None]:
+        trim_heap_if_due()
         size, outcomes = self._checker.batch, []
         for first in range(0, len(programs), size):
             outcomes += self._checker.check_all(programs[first : first + size])

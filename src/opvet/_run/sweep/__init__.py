@@ -26,6 +26,7 @@ from ..._sweep.names import dtypes_named
 from ..._sweep.plan import Plan, Request, plan
 from ..._sweep.skipping import Skipping
 from ..._sweep.timetable import Timetable
+from ..._tuning import trim_heap_if_due
 from .. import models
 from ..session import Session, Settings
 from . import resume, stations
@@ -211,6 +212,7 @@ class _Sweep:
         timetable = Timetable(time.monotonic(), self._session.deadline, checker.backend.lowers, self._counted)
         spent = False
         while not self._failed:
+            trim_heap_if_due()
             if self._docket.diagnose_if_due(checker, timetable, idle=spent):
                 continue
             if spent:
