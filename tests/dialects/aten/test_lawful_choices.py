@@ -275,3 +275,24 @@ def test_the_stride_of_an_axis_of_one_never_reaches_the_reference_s_kernel():
     assert row.is_contiguous() and widen(row).stride() == (2, 1)
     program = record(torch._int_mm, [row, torch.ones(2, 2, dtype=torch.int8)]).program
     assert ATEN.evaluate(program).values[program.outputs[0]].data.tolist() == [[2, 2]]
+
+
+@pytest.mark.parametrize("leak, faulty", [(2e-8, False), (1e-3, True)])
+def test_a_rounded_coordinate_lets_a_neighbour_into_a_zero(leak, faulty):
+    def resize(x):
+        return F.interpolate(x, (1, 6, 2), mode="trilinear")
+
+    x = torch.tensor([0.0, 1]).view(1, 1, 1, 2, 1)
+    result = resize(x.double()).float()
+    result[..., 1, :] = leak
+    assert verdict_of(resize, [x], result).faulty == faulty
+
+
+@pytest.mark.parametrize("mode, faulty", [("bicubic", False), ("bilinear", True)])
+def test_only_a_cubic_s_weight_may_turn_an_infinity_round(mode, faulty):
+    def sample(x, grid):
+        return F.grid_sample(x, grid, mode, align_corners=False)
+
+    operands = [torch.tensor([1, 1, np.inf, 1, 1]).view(1, 1, 5, 1), torch.tensor([[[[0.3, -0.3]]]])]
+    assert sample(*operands).isinf().all()
+    assert verdict_of(sample, operands, -sample(*operands)).faulty == faulty

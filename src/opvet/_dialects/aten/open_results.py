@@ -138,6 +138,7 @@ def _repeated_targets(call: Call) -> Masks:
     return {0: hits > 1}
 
 
+_BICUBIC = 2  # a sampler's `interpolation_mode`
 _IEEE = frozenset(
     {"add", "sub", "mul", "div", "sqrt", "log", "log2", "log10", "sin", "cos", "tan", "fmod", "sum"}
 )
@@ -158,7 +159,10 @@ def _indeterminate_forms(call: Call) -> Masks:
             # Transforms spread one such value over a tile, and a tap of weight 0 may be multiplied or not.
             masks[place] = result.isnan() if actual is None else result.isnan() | actual.isnan()
             if actual is not None and groups.INTERPOLATES.match(call.name):
-                masks[place] |= actual.isinf() != result.isinf()  # or a rounded coordinate gives it a weight
+                # Or a rounded coordinate gives it a weight, in a cubic of either sign.
+                masks[place] |= actual.isinf() != result.isinf()
+                if "cubic" in call.name or call.arg("interpolation_mode") == _BICUBIC:
+                    masks[place] |= result.isinf()
         elif call.arg("alpha") == 0 and Trait.MATRIX in groups.traits(call.node):
             masks[place] = result.isnan()  # BLAS does not read what it scales by 0, and a plain loop does
             scaled = tensors_in([value for key, value in call.args.items() if key not in ("self", "out")])

@@ -140,7 +140,12 @@ class Reference(Interpreter):
                     return wide
                 if tensor is given.get("grid"):  # measured from the corner at −1, in three rounded steps
                     return self._scale(node, wide + 1, held, 3) - 1
-                return self._scale(node, wide, held, groups.backward_error(node, args, held))
+                gain = groups.backward_error(node, args, held)
+                if groups.INTERPOLATES.match(groups.stem(node.op)) and not self.backward:
+                    # A rounded coordinate gives a neighbour a little weight, however small the value itself.
+                    near = _largest_nearby(wide)
+                    return wide + (self._scale(node, near, held, gain) - near)
+                return self._scale(node, wide, held, gain)
 
             wide_args = {
                 key: each_tensor(lambda tensor: prepare(tensor, key in targets), value)  # noqa: B023
@@ -226,6 +231,14 @@ class Reference(Interpreter):
         offsets = self.noise.offsets(tuple(wide.shape), groups.traits(node))
         scaled = self._scale(node, wide, dtype)  # this also disturbs the gradient that flows back
         return scaled if offsets is None else scaled + torch.from_numpy(np.asarray(offsets))
+
+
+def _largest_nearby(image: torch.Tensor) -> torch.Tensor:
+    sizes = image.abs().nan_to_num(0, 0)
+    if not 3 <= image.dim() <= 5 or not image.numel() or not image.is_floating_point():
+        return sizes
+    pooled: torch.Tensor = getattr(torch, f"max_pool{image.dim() - 2}d")(sizes, 3, 1, 1)
+    return pooled
 
 
 def _has_nan(result: Any) -> bool:
