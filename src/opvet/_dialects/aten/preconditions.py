@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..._errors import InvalidProgram, Unclaimed
+from .kernels import widen
 
 Check = Callable[[Mapping[str, Any]], None]
 _DIVISORS = frozenset({"num_heads", "num_head", "embed_dim", "groups", "num_groups", "group", "hidden_size"})
@@ -101,7 +102,7 @@ def _pivots_exist(args: Mapping[str, Any]) -> None:
 def _positive_definite(args: Mapping[str, Any]) -> None:
     matrix = args["self"].detach()
     if matrix.numel():
-        values = torch.linalg.eigvalsh(matrix.to(torch.promote_types(matrix.dtype, torch.float64)))
+        values = torch.linalg.eigvalsh(widen(matrix))
         rounding = matrix.shape[-1] * torch.finfo(matrix.dtype).eps * values[..., -1]
         if not (values[..., 0] > rounding).all():
             raise Unclaimed("it has a result only for a matrix that is clearly positive definite")

@@ -213,11 +213,13 @@ class Run:
             for index, operand in enumerate(operands)
         ]
         results = self._typed(kernel.function(call, *noisy), settled, step, node)
-        if any(dtypes.is_float(result.dtype) and np.isnan(result.data).any() for result in results):
-            # Noise must not push an operand out of the operator's domain.
-            results = [_without_new_nans(*pair) for pair in zip(results, without_noise(), strict=True)]
-        if not self._tested.isdisjoint(node.outputs):
-            results = [_vanished(*pair) for pair in zip(results, without_noise(), strict=True)]
+        spoilt = any(dtypes.is_float(result.dtype) and np.isnan(result.data).any() for result in results)
+        tested = not self._tested.isdisjoint(node.outputs)
+        plain = without_noise() if spoilt or tested else []
+        if spoilt:  # noise must not push an operand out of the operator's domain
+            results = [_without_new_nans(*pair) for pair in zip(results, plain, strict=True)]
+        if tested:
+            results = [_vanished(*pair) for pair in zip(results, plain, strict=True)]
         return results
 
     def _operand(self, operand: Typed | None, kernel: Kernel) -> Any:
