@@ -249,6 +249,16 @@ def test_tinygrad_options_are_set_before_a_preload_imports_it(tmp_path):
         assert worker.describe().device == "python"
 
 
+def test_tinygrad_without_any_device_names_the_cure(tmp_path):
+    preload = tmp_path / "bare.py"
+    preload.write_text("import tinygrad.device\ntinygrad.device.ALL_DEVICES.clear()\n")
+    with (
+        Worker(BackendSpec.parse("tinygrad", preloads=[preload])) as worker,
+        pytest.raises(UsageError, match="Install clang"),
+    ):
+        worker.describe()
+
+
 PLUG_IN = """
 import numpy as np
 

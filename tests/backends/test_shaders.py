@@ -2,13 +2,16 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 import opvet
+from opvet._backends import BackendSpec, Worker
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("OPVET_SHADERS"),
@@ -43,3 +46,20 @@ def test_the_adapter_passes_its_check(backend, monkeypatch):
     done = python("-m", "opvet", "backends", "--check", backend)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "declines strings" in done.stdout and "warning" not in done.stdout
+
+
+def test_a_finding_on_opencl_keeps_its_name_and_its_repro_across_the_rename(tmp_path, monkeypatch):
+    """tinygrad called the device GPU up to 0.11; a copy of this release is given that name back."""
+    old = shutil.copytree(Path(find_spec("tinygrad").origin).parent, tmp_path / "old" / "tinygrad")
+    (old / "runtime" / "ops_gpu.py").write_text("from tinygrad.runtime.ops_cl import CLDevice as GPUDevice\n")
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(old.parent))
+        with Worker(BackendSpec.parse("tinygrad:gpu")) as worker:
+            described = worker.describe()
+    assert described.device == "cl"
+    script = (
+        f"{described.script['imports']}\nfrom tinygrad import Tensor\nprint(Tensor([1]).realize().device)"
+    )
+    assert python("-c", script).stdout.strip() == "CL"
+    monkeypatch.setenv("PYTHONPATH", str(old.parent))
+    assert python("-c", script).stdout.strip() == "GPU"

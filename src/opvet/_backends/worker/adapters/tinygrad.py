@@ -51,8 +51,6 @@ class Backend:
 
         self.tg: Any = tinygrad
         self.root = Path(tinygrad.__file__).parent
-        package = "nn" if (self.root / "nn" / "onnx.py").exists() else "frontend"
-        self.onnx = importlib.import_module(f"tinygrad.{package}.onnx")
         self.variables = self.tg.helpers.ContextVar._cache
         self.options = options
         self.compiles: dict[Any, bool] = {}  # by dtype
@@ -64,7 +62,10 @@ class Backend:
                 )
         self.device = self._open(tinygrad_devices.variables(device).get("DEV", ""))
         self.kind = self.device.partition(":")[0]
-        self.name = (device or self.device).lower()  # with the renderer, if one was named
+        self.name = tinygrad_devices.current_name(device or self.device).lower()  # with any renderer named
+        # Importing this opens the default device, so it comes after `_open` has explained a failure.
+        package = "nn" if (self.root / "nn" / "onnx.py").exists() else "frontend"
+        self.onnx = importlib.import_module(f"tinygrad.{package}.onnx")
 
     def describe(self) -> dict[str, Any]:
         try:
@@ -143,15 +144,16 @@ class Backend:
         return {name: "\n\n".join(sources) + "\n"} if any(sources) else {}
 
     def script(self, options: Mapping[str, str]) -> dict[str, str]:
-        variables = {"DEV": os.environ.get("DEV") or self.device, **options}
-        dawn = tinygrad_devices.FIND_DAWN if self.kind == "WEBGPU" else ""
+        variables = {"DEV": tinygrad_devices.current_name(os.environ.get("DEV") or self.device), **options}
+        device = tinygrad_devices.current_name(self.device)
+        preamble = tinygrad_devices.PREAMBLES.get(device.partition(":")[0], "")
         return {
             "imports": f"import importlib.util\nimport os\nimport platform\nimport sys\n\n"
-            f"os.environ.update({variables!r})\n{dawn}"
+            f"os.environ.update({variables!r})\n{preamble}"
             "try:\n    from tinygrad.nn.onnx import OnnxRunner\n"
             "except ImportError:  # tinygrad 0.11\n    from tinygrad.frontend.onnx import OnnxRunner",
             "run": "results = OnnxRunner(model)(inputs).values()\n"
-            f"results = [each if each.device else each.clone({self.device!r}) for each in results]\n"
+            f"results = [each if each.device else each.clone({device!r}) for each in results]\n"
             "if len(results) > 1:\n    results[0].realize(*results[1:])\n"
             "outputs = [each.numpy() for each in results]",
         }

@@ -22,12 +22,18 @@ NEEDS = {
 }
 SUFFIXES = {"CPU": "c", "CL": "cl", "GPU": "cl", "METAL": "metal", "CUDA": "cu", "WEBGPU": "wgsl"}
 # What `variables` does, as lines of a repro that goes to another machine.
-FIND_DAWN = """\
+PREAMBLES = {
+    "CL": """\
+if os.path.exists(importlib.util.find_spec("tinygrad").submodule_search_locations[0] + "/runtime/ops_gpu.py"):
+    os.environ["DEV"] = "GPU"  # OpenCL's name up to tinygrad 0.11
+""",
+    "WEBGPU": """\
 if importlib.util.find_spec("pydawn"):  # pip install dawn-python
     dawn = importlib.util.find_spec("pydawn").submodule_search_locations[0] + "/lib/libwebgpu_dawn_"
     dawn += platform.machine() + (".dylib" if sys.platform == "darwin" else ".so")
     os.environ.setdefault("WEBGPU_PATH", dawn)
-"""
+""",
+}
 
 
 def _folder_of(package: str) -> Path | None:
@@ -37,6 +43,12 @@ def _folder_of(package: str) -> Path | None:
         if spec and spec.submodule_search_locations
         else None
     )
+
+
+def current_name(device: str) -> str:
+    """The name that findings keep, so that they replay on every release."""
+    kind, colon, rest = device.partition(":")
+    return f"CL{colon}{rest}" if kind.upper() == "GPU" else device
 
 
 def variables(device: str) -> dict[str, str]:
