@@ -11,6 +11,7 @@ import numpy as np
 
 from .._program import Arg, Node, Program
 from .._program.cut import Trace
+from .openness import Open
 
 if TYPE_CHECKING:
     from .noise import Noise
@@ -83,10 +84,9 @@ class Dialect(Protocol):
     def defaults(self, node: Node, opsets: Mapping[str, int]) -> Mapping[str, Arg]:
         """The value of each argument that may be left out."""
 
-    def open_elements(self, program: Program, actual: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-        """Masks of the results that the specification leaves open, and of all that depend on them.
+    def open_elements(self, program: Program, actual: Mapping[str, np.ndarray]) -> Open:
+        """Where `actual` made a choice that the specification allows, and where it cannot be checked.
 
-        Where it leaves a choice (ties), an element is open only if `actual` made a lawful one.
         Asked only once a backend has disagreed with the reference.
         """
 

@@ -116,7 +116,11 @@ def _values(
 
     if not allowances.known:
         return Outcome(Verdict.UNDECIDED, "rounding errors alone make the program invalid")
-    failing = _without(failing, dialect(program.dialect).open_elements(program, actual))
+    left_open = dialect(program.dialect).open_elements(program, actual)
+    failing = _without(failing, left_open.chosen)
+    if not failing:
+        return _passed(expected, allowances)
+    failing = _without(failing, left_open.unknown)
     if not failing:
         return Outcome(Verdict.UNDECIDED, "the specification leaves the differing elements open")
     for ask in opinions:

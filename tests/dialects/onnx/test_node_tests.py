@@ -71,7 +71,9 @@ def _outcome(test, inputs, outputs):
         differences = _differences(test, got, values)
         if differences.any():
             program = dialect.from_proto(test.model, {name: value.data for name, value in scope.items()})
-            assert dialect.open_elements(program, wanted)[declared.name][differences].all()
+            found = dialect.open_elements(program, wanted)
+            left_open = found.chosen.get(declared.name, False) | found.unknown.get(declared.name, False)
+            assert np.broadcast_to(left_open, differences.shape)[differences].all()
             outcome = "passed where specified"
     return outcome
 

@@ -13,6 +13,7 @@ import torch
 from ..._errors import InvalidProgram, Unclaimed
 from ..._program import Node, Program, dtypes
 from ..contract import Trait
+from ..openness import Open
 from . import groups
 from .arrays import dtype_name, from_numpy, is_float, tensors_in
 from .factorisations import FACTORISATIONS
@@ -277,7 +278,7 @@ def _overflowing(args: Mapping[str, Any], dtype: torch.dtype) -> Any:
     return sum(each.to(dtype).isinf() for each in integers) > 0
 
 
-def open_elements(program: Program, actual: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+def open_elements(program: Program, actual: Mapping[str, np.ndarray]) -> Open:
     """Run the reference again with other values in the open places, and see what changes."""
     base = None
     found: dict[str, np.ndarray] = {}
@@ -297,7 +298,7 @@ def open_elements(program: Program, actual: Mapping[str, np.ndarray]) -> Mapping
             if name in values and values[name].data.shape == moved.shape:
                 moved = _moved(value.data, values[name].data, value.dtype)
             found[name] = moved | found.get(name, False)
-    return found
+    return Open(unknown=found)
 
 
 def _moved(base: np.ndarray, other: np.ndarray, dtype: str) -> np.ndarray:

@@ -13,6 +13,7 @@ from ..._errors import InvalidProgram, Unclaimed
 from ..._program import Blob, Node, Program, dtypes
 from ..._program.graph import refs_in
 from ..contract import Trait
+from ..openness import Open
 from .interpreter import Run, is_tensor, rounded, step_of, traits
 from .kernels import Doubt, Typed
 
@@ -247,7 +248,7 @@ def _lawful_runs(program: Program, met_subnormals: bool) -> Iterator[Run]:
             yield _Habit(program, _other_zero)
 
 
-def open_elements(program: Program, actual: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+def open_elements(program: Program, actual: Mapping[str, np.ndarray]) -> Open:
     run = _Doubting(program)
     expected = run.program(program)
     choices = {name: list(run.choices.get(name, ())) for name in expected}
@@ -264,4 +265,4 @@ def open_elements(program: Program, actual: Mapping[str, np.ndarray]) -> Mapping
                     mask = mask | _chosen(actual[name], choice, value)
             if mask.any():
                 masks[name] = np.asarray(mask)
-    return masks
+    return Open(unknown=masks)
