@@ -14,7 +14,7 @@ from .._program.cut import Trace
 from .openness import Open
 
 if TYPE_CHECKING:
-    from .noise import Noise
+    from .noise import Noise, Precision
 
 
 class Trait(enum.Flag):
@@ -84,7 +84,7 @@ class Dialect(Protocol):
     def defaults(self, node: Node, opsets: Mapping[str, int]) -> Mapping[str, Arg]:
         """The value of each argument that may be left out."""
 
-    def open_elements(self, program: Program, actual: Mapping[str, np.ndarray]) -> Open:
+    def open_elements(self, program: Program, actual: Mapping[str, np.ndarray], precision: Precision) -> Open:
         """Where `actual` made a choice that the specification allows, and where it cannot be checked.
 
         Asked only once a backend has disagreed with the reference.

@@ -43,7 +43,7 @@ def judge(
     with np.errstate(all="ignore"):
         opinions = [lambda: dialect(program.dialect).second_opinion(program), *([witness] if witness else [])]
         outcome = _forms(expected, actual, allowances, opinions)
-        outcome = outcome or _values(program, expected, actual, allowances, opinions)
+        outcome = outcome or _values(program, expected, actual, precision, allowances, opinions)
     return replace(outcome, expected=expected, actual=actual, precision=precision)
 
 
@@ -88,6 +88,7 @@ def _values(
     program: Program,
     expected: Evaluation,
     actual: Results,
+    precision: Precision,
     allowances: Allowances,
     opinions: list[Callable[[], Results | None]],
 ) -> Outcome:
@@ -116,7 +117,7 @@ def _values(
 
     if not allowances.known:
         return Outcome(Verdict.UNDECIDED, "rounding errors alone make the program invalid")
-    left_open = dialect(program.dialect).open_elements(program, actual)
+    left_open = dialect(program.dialect).open_elements(program, actual, precision)
     failing = _without(failing, left_open.chosen)
     if not failing:
         return _passed(expected, allowances)

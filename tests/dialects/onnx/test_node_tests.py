@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
 
+from opvet._dialects import Precision
 from opvet._dialects import onnx as dialect
 from opvet._dialects.onnx.interpreter import Run, rounded
 from opvet._dialects.onnx.kernels import KERNELS, Typed
@@ -71,7 +72,7 @@ def _outcome(test, inputs, outputs):
         differences = _differences(test, got, values)
         if differences.any():
             program = dialect.from_proto(test.model, {name: value.data for name, value in scope.items()})
-            found = dialect.open_elements(program, wanted)
+            found = dialect.open_elements(program, wanted, Precision())
             left_open = found.chosen.get(declared.name, False) | found.unknown.get(declared.name, False)
             assert np.broadcast_to(left_open, differences.shape)[differences].all()
             outcome = "passed where specified"

@@ -13,6 +13,7 @@ import torch
 from ..._errors import InvalidProgram, Unclaimed
 from ..._program import Node, Program, dtypes
 from ..contract import Trait
+from ..noise import Precision
 from ..openness import Open
 from . import groups
 from .arrays import dtype_name, from_numpy, is_float, tensors_in
@@ -278,7 +279,7 @@ def _overflowing(args: Mapping[str, Any], dtype: torch.dtype) -> Any:
     return sum(each.to(dtype).isinf() for each in integers) > 0
 
 
-def open_elements(program: Program, actual: Mapping[str, np.ndarray]) -> Open:
+def open_elements(program: Program, actual: Mapping[str, np.ndarray], precision: Precision) -> Open:
     """Run the reference again with other values in the open places, and see what changes."""
     base = None
     found: dict[str, np.ndarray] = {}

@@ -13,6 +13,7 @@ from ..._errors import InvalidProgram, Unclaimed
 from ..._program import Blob, Node, Program, dtypes
 from ..._program.graph import refs_in
 from ..contract import Trait
+from ..noise import Precision
 from ..openness import Open
 from .interpreter import Run, is_tensor, rounded, step_of, traits
 from .kernels import Doubt, Typed
@@ -248,7 +249,7 @@ def _lawful_runs(program: Program, met_subnormals: bool) -> Iterator[Run]:
             yield _Habit(program, _other_zero)
 
 
-def open_elements(program: Program, actual: Mapping[str, np.ndarray]) -> Open:
+def open_elements(program: Program, actual: Mapping[str, np.ndarray], precision: Precision) -> Open:
     run = _Doubting(program)
     expected = run.program(program)
     choices = {name: list(run.choices.get(name, ())) for name in expected}
