@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import linecache
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +23,7 @@ from torch._inductor.utils import run_and_get_code
 from .. import torch_settings
 
 _KEPT = 256  # compiled functions; the layers of a model repeat
+_BREAKS = ("torch.autograd.grad(", ".requires_grad_()")  # a graph may break at these: they are no kernels
 _SWITCHES = (
     "pattern_matcher=False",
     "layout_optimization=False",
@@ -42,6 +45,15 @@ def _inductor_options(options: Mapping[str, str]) -> dict[str, Any]:
     return {key: torch_settings.parse(text) for key, text in own.items()}
 
 
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    errors = torch._dynamo.exc
+    try:
+        yield
+    except (errors.TorchDynamoException, errors.ShortenTraceback, errors.FailOnRecompileLimitHit) as error:
+        raise NotImplementedError(f"it does not compile: {error}") from error
+
+
 class Backend(eager.Backend):
     def __init__(self, device: str, options: Mapping[str, str]) -> None:
         super().__init__(device, options)
@@ -59,10 +71,13 @@ class Backend(eager.Backend):
         torch._functorch.config.enable_autograd_cache = False
         torch._inductor.config.compile_threads = 1
         torch._dynamo.config.suppress_errors = False
+        # The layers of a user's model share their code, and past this limit the rest would run eagerly.
+        torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit
         for name in ("torch._dynamo", "torch._inductor"):
             logging.getLogger(name).setLevel(logging.ERROR)
         self._functions: OrderedDict[str, Callable[..., Sequence[Any]]] = OrderedDict()
         self._code: list[str] = []
+        self._numbers = itertools.count()
 
     @contextlib.contextmanager
     def settings(self, options: Mapping[str, str]) -> Iterator[None]:
@@ -95,22 +110,23 @@ class Backend(eager.Backend):
             for axis in axes:
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)
         if key in self._functions and not case["want_kernel"]:
-            return self._functions[key](*tensors)
+            with _compiling():
+                return self._functions[key](*tensors)
         if len(self._functions) >= _KEPT or case["want_kernel"] or "file" in case:
             self._functions.clear()
             torch._dynamo.reset()
         function = loaded.function if "file" in case else self._compile(loaded)
-        graphs = counters["stats"]["unique_graphs"]
-        try:
+        graphs, breaks = counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
+        with _compiling():
             if case["want_kernel"]:
                 results, self._code = run_and_get_code(function, *tensors)
             else:
                 results = function(*tensors)
-        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.ShortenTraceback) as error:
-            raise NotImplementedError(f"it does not compile: {error}") from error
         if counters["stats"]["unique_graphs"] == graphs:
             raise NotImplementedError("Dynamo ran it eagerly")
         if "file" not in case:
+            if sum(counters["graph_break"].values()) - breaks > sum(map(case["source"].count, _BREAKS)):
+                raise NotImplementedError("Dynamo ran a part of it eagerly")
             self._functions[key] = function
         loaded.function, loaded.compiled = function, True
         return list(results)
@@ -118,7 +134,10 @@ class Backend(eager.Backend):
     def _compile(self, loaded: eager.Loaded) -> Callable[..., Sequence[Any]]:
         # Dynamo keeps its cache, its recompile limit and its guesses at dynamic shapes by code object.
         function: Any = loaded.function
-        function.__code__ = function.__code__.replace(co_filename=f"<case {counters['frames']['total']}>")
+        name, source = f"<case {next(self._numbers)}>", loaded.case["source"]
+        function.__code__ = function.__code__.replace(co_filename=name)
+        # PyTorch 2.11 calls any function whose source it cannot find through one shared code object.
+        linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
         dynamic = None if any("dynamic" in entry for entry in loaded.case["inputs"]) else False
         # `autograd.grad` breaks the graph; the backward that it runs is compiled all the same.
         return torch.compile(function, fullgraph=not loaded.case["backward"], dynamic=dynamic)
