@@ -20,6 +20,14 @@ class Unclaimed(Exception):
     """A Program may be valid, but the reference has no answer that it stands behind."""
 
 
+class OutOfTime(Exception):
+    """The command's budget ran out before this case was judged."""
+
+
+class Lost(OutOfTime):
+    """The backend no longer answers, as when a phone is unplugged. Checking ends as if the time had."""
+
+
 def first_line(error: BaseException, limit: int = 300) -> str:
     """A foreign exception as one line of a message."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

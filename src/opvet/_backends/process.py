@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import IO, Any
 
-from .._errors import UsageError
+from .._errors import Lost, UsageError
 from .._program import dtypes
 from .registry import BackendSpec, install_hint
 from .warden import APART, Warden
@@ -124,7 +124,7 @@ class Worker:
         return self._description
 
     def ask(self, request: Mapping[str, Any], seconds: float) -> dict[str, Any]:
-        """The reply to one request. Raises Died or Hung."""
+        """The reply to one request. Raises Died, Hung, or Lost if it does not start again."""
         self._greet()
         return self._exchange(request, seconds)
 
@@ -153,6 +153,14 @@ class Worker:
             warden.close()
 
     def _greet(self) -> None:
+        try:
+            self._await_start()
+        except UsageError as error:
+            if self._description is None:
+                raise
+            raise Lost(f"{self.spec} did not start again. {error}") from error
+
+    def _await_start(self) -> None:
         self.start()
         if self._greeted:
             return

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from .._backends import BackendSpec, Description, Died, Hung, Worker
-from .._dialects import Evaluation, dialect
-from .._errors import InvalidProgram, Unclaimed, UsageError
+from .._dialects import Evaluation, dialect, isolation
+from .._errors import InvalidProgram, Lost, OutOfTime, Unclaimed, UsageError
 from .._judge import Outcome, Symptom, Verdict
 from .._judge.giant import Tiling, judge_giant
 from .._program import Program, dtypes, giant
 from .._program.rounds import ROUNDS, graph_of, in_rounds
+from .failures import after_adapter_error, after_error
 from .packs import check_pack
 from .repeats import Repeats
 from .replies import outcome_of, spoils_process
@@ -29,10 +30,7 @@ _HISTORY = 64
 _HISTORY_ELEMENTS = 1 << 20
 _ELEMENTS_A_SECOND = 1e6  # what a large case adds to the backend's patience
 _GIANT_ELEMENTS_A_SECOND = {"cpu": 1e7, "device": 4e8}
-
-
-class OutOfTime(Exception):
-    """The command's budget ran out before this case was judged."""
+_ENDINGS = (OutOfTime, UsageError)  # these concern the whole run
 
 
 @dataclass(frozen=True)
@@ -69,6 +67,7 @@ class Checker:
         for worker in (self.worker, self._witness, self._spare):
             if worker:
                 worker.stop()
+        isolation.release()
 
     @property
     def backend(self) -> Description:
@@ -97,7 +96,10 @@ class Checker:
         """Have the next case run in a new process."""
         self.worker.stop()
         if self._spare:
-            self._spare.describe()
+            try:
+                self._spare.describe()
+            except UsageError as error:
+                raise Lost(f"{self.worker.spec} did not start again. {error}") from error
             self.worker, self._spare = self._spare, self.worker
         elif (backend := self.worker.description) and backend.device == "cpu":
             # One restart is followed by more. Only a CPU is sure to have room for a second process.
@@ -128,11 +130,27 @@ class Checker:
         """
         self._time_left()
         try:
-            if giant.is_giant(program):
-                return self._check_giant(program, Tiling.of(program), options)
-            repeats = self._repeats(program)
-        except Unclaimed as error:
-            return _without_reference(error)
+            with self._isolated():
+                return self._check(program, options, poison, original, partly)
+        except (InvalidProgram, *_ENDINGS):
+            raise
+        except Exception as error:
+            return after_error(error)
+
+    def _isolated(self) -> contextlib.AbstractContextManager[None]:
+        return isolation.within(lambda: self.deadline)
+
+    def _check(
+        self,
+        program: Program,
+        options: Mapping[str, str] | None,
+        poison: int | None,
+        original: Mapping[str, Any] | None,
+        partly: bool,
+    ) -> Outcome:
+        if giant.is_giant(program):
+            return self._check_giant(program, Tiling.of(program), options)
+        repeats = self._repeats(program)
         if original is not None:
             outputs = {name: repeats.expected.values[name] for name in program.outputs}
             repeats = Repeats(program, replace(repeats.expected, values=outputs))
@@ -153,26 +171,16 @@ class Checker:
 
         Whatever is not `ok` in a pack is checked again alone.
         """
-        if self.backend.pack == 1 and len(programs) > 1:
-            return self._check_in_turn(programs)
         outcomes: dict[int, Outcome | None] = {}
-        groups: dict[object, list[tuple[int, Evaluation]]] = {}
-        for index, program in enumerate(programs):
-            if self.backend.pack > 1 and not program.earlier:
-                self._time_left()
-                try:
-                    expected = dialect(program.dialect).evaluate(program)
-                except (InvalidProgram, Unclaimed):
-                    continue
-                alike = (*sorted(program.opsets.items()), *sorted(program.options.items()))
-                # A pack is judged in one precision.
-                groups.setdefault((alike, _is_half_quantised(program)), []).append((index, expected))
-        lowers = self.backend.lowers  # such a backend keeps what it has lowered
-        for group in groups.values():
-            for members in in_rounds(group, lambda member: programs[member[0]]) if lowers else [group]:
-                outcomes.update(check_pack(partial(self._run, settings={}), programs, members))
-                if not self.history:  # the process died, as it would in every round
-                    break
+        if len(programs) > 1:
+            together = self._check_in_turn if self.backend.pack == 1 else self._check_in_packs
+            try:
+                with self._isolated():
+                    together(programs, outcomes)
+            except _ENDINGS:
+                raise
+            except Exception:  # it shows again below, for the one case that causes it
+                pass
         fatal: set[object] = set()
         for index, program in enumerate(programs):
             if index not in outcomes and fatal and graph_of(program) in fatal:
@@ -180,7 +188,7 @@ class Checker:
             elif index not in outcomes:
                 try:
                     outcomes[index] = outcome = self.check(program)
-                    if lowers and outcome.symptom is Symptom.DIED:
+                    if self.backend.lowers and outcome.symptom is Symptom.DIED:
                         fatal.add(graph_of(program))
                 except InvalidProgram:
                     outcomes[index] = None
@@ -199,7 +207,8 @@ class Checker:
 
     def kernel(self, program: Program) -> Mapping[str, str]:
         """The source that the backend generates for a Program, by file name."""
-        expected = self._repeats(program).expected
+        with self._isolated():
+            expected = self._repeats(program).expected
         return dict(self._run(program, expected, {"want_kernel": True}).get("kernel") or {})
 
     def _check_giant(self, program: Program, tiling: Tiling, options: Mapping[str, str] | None) -> Outcome:
@@ -222,9 +231,33 @@ class Checker:
         outcome = judge_giant(tiling, giant.extent_of(program), small, reply["results"])
         return replace(outcome, seconds=reply["seconds"])
 
-    def _check_in_turn(self, programs: Sequence[Program]) -> list[Outcome | None]:
-        """As `check` would, but each stage for many at once, so that both processes stay in cache."""
-        outcomes: list[Outcome | None] = []
+    def _expected(self, programs: Sequence[Program]) -> dict[int, Evaluation | Exception]:
+        """The reference's answer, by place, for each Program that can share a run with others."""
+        self._time_left()
+        plain = {at: each for at, each in enumerate(programs) if not (each.earlier or giant.is_giant(each))}
+        for program in plain.values():
+            for tensor in program.inputs.values():
+                tensor.values  # noqa: B018  (built once, for the reference and the worker)
+        evaluate = dialect(self.backend.dialect).evaluate
+        return dict(zip(plain, isolation.each(evaluate, list(plain.values())), strict=True))
+
+    def _check_in_packs(self, programs: Sequence[Program], outcomes: dict[int, Outcome | None]) -> None:
+        groups: dict[object, list[tuple[int, Evaluation]]] = {}
+        for index, expected in self._expected(programs).items():
+            if isinstance(expected, Evaluation):
+                program = programs[index]
+                alike = (*sorted(program.opsets.items()), *sorted(program.options.items()))
+                # A pack is judged in one precision.
+                groups.setdefault((alike, _is_half_quantised(program)), []).append((index, expected))
+        lowers = self.backend.lowers  # such a backend keeps what it has lowered
+        for group in groups.values():
+            for members in in_rounds(group, lambda member: programs[member[0]]) if lowers else [group]:
+                outcomes.update(check_pack(partial(self._run, settings={}), programs, members))
+                if not self.history:  # the process died, as it would in every round
+                    break
+
+    def _check_in_turn(self, programs: Sequence[Program], outcomes: dict[int, Outcome | None]) -> None:
+        """As `check` would, but each stage for many at once, so that each process stays in cache."""
         ready: list[_Ready] = []
 
         def flush() -> None:
@@ -232,24 +265,17 @@ class Checker:
                 outcomes[case.place] = self._judge(case.program, case.expected, reply)
             ready.clear()
 
-        for program in programs:
-            self._time_left()
-            outcomes.append(None)
-            try:
-                if program.earlier or giant.is_giant(program):
-                    flush()
-                    outcomes[-1] = self.check(program)
-                else:
-                    expected = dialect(program.dialect).evaluate(program)
-                    ready.append(
-                        _Ready(len(outcomes) - 1, program, expected, *self._request(program, expected, {}))
-                    )
-            except Unclaimed as error:
-                outcomes[-1] = _without_reference(error)
-            except InvalidProgram:
-                continue
+        answers = self._expected(programs)
+        for place, program in enumerate(programs):
+            expected = answers.get(place)
+            if isinstance(expected, Evaluation):
+                ready.append(_Ready(place, program, expected, *self._request(program, expected, {})))
+            elif expected:
+                outcomes[place] = None if isinstance(expected, InvalidProgram) else after_error(expected)
+            else:
+                flush()
+                (outcomes[place],) = self.check_all([program])
         flush()
-        return outcomes
 
     def _run_in_turn(self, cases: Sequence[_Ready]) -> list[dict[str, Any]]:
         """The worker answers each by itself, and stops after one that throws."""
@@ -328,16 +354,18 @@ class Checker:
             self._time_left()  # a run that is cancelled kills its workers, which is no crash
             self.restart()
             return {"died": str(error)}
-        if "failed" in reply:
-            raise RuntimeError(f"the adapter for {self.worker.spec} failed: {reply['failed']}")
+        if "lost" in reply:
+            raise Lost(reply["lost"])
         self.ops_run.update(program.ops)
         if program.elements <= _HISTORY_ELEMENTS:
             self.history.append(program)
-        if "threw" in reply and spoils_process(reply["threw"]):
+        if spoils_process(reply.get("threw") or reply.get("failed") or ""):
             self.restart()
         return reply
 
     def _judge(self, program: Program, expected: Evaluation, reply: Mapping[str, Any]) -> Outcome:
+        if "failed" in reply:
+            return after_adapter_error(reply["failed"])
         return outcome_of(program, expected, reply, lambda: self._ask_witness(program, expected))
 
     def _ask_witness(self, program: Program, expected: Evaluation) -> Mapping[str, np.ndarray] | None:
@@ -351,17 +379,13 @@ class Checker:
         try:
             case = dialect("onnx").encode(program, expected)
             reply = self._witness.ask({"do": "run", "case": case}, min(60, self._time_left()))
-        except (Died, Hung, UsageError):
+        except (Died, Hung, Lost, UsageError):
             return None
         return dict(zip(expected.values, reply["results"], strict=True)) if "results" in reply else None
 
 
 def _is_half_quantised(program: Program) -> bool:
     return program.dialect == "onnx" and dialect("onnx").has_half_quantised_product(program)  # type: ignore[attr-defined]
-
-
-def _without_reference(error: Unclaimed) -> Outcome:
-    return Outcome(Verdict.UNDECIDED, f"no reference: {error}")
 
 
 def _bytes_of(size: int, dtype: str) -> int:

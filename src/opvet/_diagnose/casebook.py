@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._check import Checker, OutOfTime
+from .._check import Checker, Lost, OutOfTime
 from .._errors import UsageError, first_line
 from .._finding import Finding
 from .._judge import Outcome, Symptom, Verdict
@@ -147,8 +147,8 @@ class Casebook:
         own = checker.deadline = min(deadline, started + seconds)
         try:
             diagnosis.run(own - started)
-        except OutOfTime:
-            if checker.deadline != own or own == deadline:
+        except OutOfTime as error:
+            if checker.deadline != own or own == deadline or isinstance(error, Lost):
                 raise
         except UsageError:
             raise

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from weakref import WeakKeyDictionary
 
 from .._dialects import dialect
-from .._errors import InvalidProgram, Unclaimed
+from .._errors import InvalidProgram, OutOfTime, Unclaimed
 from .._finding import Finding
 from .._judge import Verdict
 from .._program import Layout, Program, edits
 from .._program.cut import Trace
+from .._program.giant import is_giant
 from .._program.trigger import Trigger
 from .copies import copies, is_copy
 from .spellings import by_rank
@@ -27,8 +29,10 @@ _spoilt: WeakKeyDictionary[Program, dict[tuple[Trigger, bool], bool]] = WeakKeyD
 def leaves(program: Program) -> Program | None:
     """The calls that the device runs for a Program, if they are other ones than it names."""
     if program not in _leaves:
-        small = program.dialect == "aten" and len(program.nodes) <= TRACED_NODES
-        found = dialect("aten").leaves(tidy(program)) if small else None  # type: ignore[attr-defined]
+        small = program.dialect == "aten" and len(program.nodes) <= TRACED_NODES and not is_giant(program)
+        found = None
+        with contextlib.suppress(Unclaimed, OutOfTime):
+            found = dialect("aten").leaves(tidy(program)) if small else None  # type: ignore[attr-defined]
         if found is not None:
             kept = found.inputs.keys() & program.inputs.keys()
             found = edits.with_inputs(found, {name: program.inputs[name] for name in kept})
@@ -49,7 +53,7 @@ def tracer(program: Program) -> Callable[[], Trace]:
     def trace() -> Trace:
         try:
             return dialect(program.dialect).trace(program)
-        except (InvalidProgram, Unclaimed):
+        except (InvalidProgram, Unclaimed, OutOfTime):
             return Trace(program, [{}] * len(program.nodes))
 
     return trace
@@ -77,7 +81,7 @@ def spoils(finding: Finding, program: Program, on_host: bool) -> bool:
     if program.dialect == "onnx":
         told = is_copy(finding.program) and not finding.nodes and bool(trigger.conditions)
         return told and any(map(trigger.matches, copies(program)))
-    if len(program.nodes) > TRACED_NODES or program.elements > _OPENED_ELEMENTS:
+    if len(program.nodes) > TRACED_NODES or program.elements > _OPENED_ELEMENTS or is_giant(program):
         return False
     verdicts = _spoilt.setdefault(program, {})
     if (trigger, on_host) not in verdicts:
@@ -85,11 +89,17 @@ def spoils(finding: Finding, program: Program, on_host: bool) -> bool:
         steps = (
             lowered is not None and len(lowered.nodes) > 1 and meets(trigger, program, through_leaves=True)
         )
-        inner = dialect("aten").inner_calls  # type: ignore[attr-defined]
         verdicts[trigger, on_host] = steps or any(
-            map(trigger.matches, inner(tidy(program), trigger.operators, on_host))
+            map(trigger.matches, _inner_calls(program, trigger, on_host))
         )
     return verdicts[trigger, on_host]
+
+
+def _inner_calls(program: Program, trigger: Trigger, on_host: bool) -> list[Program]:
+    try:
+        return dialect("aten").inner_calls(tidy(program), trigger.operators, on_host)  # type: ignore[attr-defined, no-any-return]
+    except (Unclaimed, OutOfTime):
+        return []
 
 
 def widened(trigger: Trigger, program: Program) -> Trigger | None:

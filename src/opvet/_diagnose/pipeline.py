@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._check import Checker
+from .._dialects import isolation
 from .._finding import Finding
 from .._judge import Symptom, Verdict
 from .._program import Program
@@ -88,6 +89,10 @@ class Diagnosis:
 
     def run(self, seconds: float) -> None:
         """Raises OutOfTime when the checker's deadline passes."""
+        with isolation.within(lambda: self._lab.checker.deadline):
+            self._run(seconds)
+
+    def _run(self, seconds: float) -> None:
         lab, started = self._lab, time.monotonic()
         if is_giant(self._finding.program):
             for finding in explain_giant(self._finding, lab.checker):

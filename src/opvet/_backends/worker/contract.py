@@ -61,7 +61,9 @@ class Adapter(Protocol):
         """The results, in order.
 
         NotImplementedError declines the case after all, as when it ran on another device.
-        MemoryError does too. Any other exception is a crash.
+        MemoryError does too. ConnectionError, here or in `load`, says that the device is gone, and ends
+        the run as incomplete. A slip in the adapter's own lines, such as a KeyError or a TypeError, leaves
+        the case undecided. Any other exception is a crash.
         """
 
     def script(self, options: Mapping[str, str]) -> dict[str, str]:

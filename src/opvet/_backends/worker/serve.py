@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import gc
 import importlib
 import importlib.util
@@ -10,6 +11,7 @@ import os
 import platform
 import sys
 import time
+import traceback
 from collections.abc import Mapping
 from types import ModuleType
 from typing import IO, Any
@@ -18,6 +20,9 @@ import numpy as np
 
 from . import memory, wire
 from .adapters import prepare
+
+_SLIPS = (AttributeError, ImportError, KeyError, NameError, StopIteration, TypeError)  # of Python code
+_EXHAUSTED = (errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def _import_file(path: str) -> ModuleType:
@@ -42,6 +47,22 @@ def _importable(name: str) -> bool:
 
 def _describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".strip()[:2000]
+
+
+def _is_loss(error: Exception) -> bool:
+    """A broken pipe is more likely a compiler that one case has killed than a device that is gone."""
+    return isinstance(error, ConnectionError) and not isinstance(error, BrokenPipeError)
+
+
+def _is_ours(error: Exception, adapter: type) -> bool:
+    """Whether the worker, the adapter or the machine failed, and not the runtime."""
+    if isinstance(error, OSError) and error.errno in _EXHAUSTED:
+        return True
+    modules = [frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_tb(error.__traceback__)]
+    raiser = [name for name in modules if name.partition(".")[0] != "numpy"][-1]
+    if raiser.startswith(f"{__package__}."):  # which reports the runtime's errors as RuntimeError
+        return isinstance(error, (*_SLIPS, ValueError, IndexError, ArithmeticError, AssertionError, OSError))
+    return raiser == adapter.__module__ and isinstance(error, _SLIPS)
 
 
 class Server:
@@ -85,6 +106,8 @@ class Server:
         try:
             loaded = adapter.load(case, options)
         except Exception as error:
+            if _is_loss(error):
+                return {"lost": str(error)[:2000]}
             plain = str(error)[:2000] if isinstance(error, NotImplementedError) else ""
             return {"declined": plain or _describe_error(error), "left_out": getattr(error, "left_out", ())}
         memory.poison(case["poison"], case.get("sizes", ()))
@@ -94,6 +117,10 @@ class Server:
         except (NotImplementedError, MemoryError) as error:
             return {"declined": str(error)[:2000] or type(error).__name__}
         except Exception as error:
+            if _is_loss(error):
+                return {"lost": str(error)[:2000]}
+            if _is_ours(error, type(adapter)):
+                return {"failed": _describe_error(error)}
             thrown = {"threw": _describe_error(error)}
             with contextlib.suppress(Exception):  # the adapter states none, or is past asking
                 return {**thrown, "precision": adapter.precision(loaded)}
@@ -132,7 +159,10 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
             for each in request["requests"] if request["do"] == "each" else [request]:
                 reply = handlers[each["do"]](each)
                 wire.send(replies, reply)
-                if "threw" in reply:  # the process may be spoilt, which is for opvet to say
+                if not reply.keys() & {
+                    "results",
+                    "declined",
+                }:  # the process may be spoilt, which is for opvet to say
                     break
         except BrokenPipeError:
             return

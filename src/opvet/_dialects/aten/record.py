@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from .. import isolation
 from .recorder import Recorder, Recording, autograd
 from .recorder_backward import Gradients
 
@@ -29,6 +31,9 @@ def record(
     `scope` names the module that is running. With `leaves`, the nodes are the kernels that the CPU
     runs, backward ones included, not the calls above them.
     """
+    isolation.try_first(
+        partial(record, function, args, kwargs, names=names, scope=scope, private=private, leaves=leaves)
+    )
     kwargs = dict(kwargs or {})
     given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     recorder = Recorder(given, names, scope, private, leaves)

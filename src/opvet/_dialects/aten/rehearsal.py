@@ -1,4 +1,7 @@
-"""PyTorch's inner kernels take their arguments on trust, so a new call of one is first made in a fork."""
+"""PyTorch's inner kernels take their arguments on trust, so a new call of one is first made in a fork.
+
+This is for `assert_matches` and `watch`. In other runs the whole reference is in a fork: see `isolation`.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ from functools import cache
 
 import torch
 
+from .. import isolation
 from .preconditions import Unsafe
 
 _INNER = re.compile(r"_|native_|.*_backward")
@@ -31,7 +35,7 @@ def is_trusting(name: str) -> bool:
 
 def rehearse(name: str, elements: int, call: Callable[[], object]) -> None:
     """Raises Unsafe if the call ends the process that makes it."""
-    if elements > _MOST_ELEMENTS:
+    if elements > _MOST_ELEMENTS or isolation.in_fork():
         return
     with contextlib.suppress(OSError):  # no memory for a fork, or no status since SIGCHLD is ignored
         with warnings.catch_warnings():

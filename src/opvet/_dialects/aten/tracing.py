@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..._errors import Unclaimed
-from ..._program import Node, Program, Tensor
+from ..._program import GRADIENT, Node, Program, Tensor
 from ..._program.cut import Trace
+from .. import isolation
 from .arrays import snapshot, storage_of, tensors_in
 from .interpreter import Interpreter
 from .preconditions import Unsafe
@@ -46,8 +49,12 @@ class _Tracer(Reference):
             for owner, name in self._sharing.pop(storage_of(target), ()):
                 owner[name] = replace(owner[name], data=np.array(owner[name].data))
         try:
+            isolation.rehearse(partial(super().step, node, args))
             return super().step(node, args)
         except Unsafe:
             raise
         except Unclaimed:
+            if node.op == GRADIENT:  # autograd has no other kernels to stand in
+                return [torch.zeros_like(each) for each in args["inputs"]]
+            isolation.rehearse(partial(Interpreter.call, self, node, args))
             return Interpreter.call(self, node, args)

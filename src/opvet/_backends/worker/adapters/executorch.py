@@ -213,7 +213,7 @@ class Backend:
         try:
             with contextlib.redirect_stderr(log):
                 outputs = list(self._execute(loaded, lowered.program, arguments))
-        except (NotImplementedError, MemoryError):
+        except (NotImplementedError, MemoryError, OSError):
             raise
         except Exception as error:
             said = [line for line in log.getvalue().splitlines() if not _CHATTER.search(line)]

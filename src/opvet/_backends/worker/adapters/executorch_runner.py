@@ -50,7 +50,7 @@ def run_behind(shell: list[str], command: list[str], files: dict[str, bytes]) ->
         return int(written["out.status"]), written["out.log"].decode(errors="replace"), written
     except (tarfile.TarError, ValueError, KeyError):  # a lost connection is no fault of the kernel's
         said = done.stderr.decode(errors="replace").strip()[-300:] or f"exit status {done.returncode}"
-        raise NotImplementedError(f"`{shlex.join(shell)}` brought no results back: {said}") from None
+        raise ConnectionError(f"`{shlex.join(shell)}` brought no results back: {said}") from None
 
 
 def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:

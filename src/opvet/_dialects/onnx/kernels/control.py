@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...._program import Blob
+from ... import isolation
 from .movement import join
 from .registry import Call, Typed, axis_of, claim, kernel, require, scalar
 from .sequences import items_of, sequence
@@ -16,6 +17,7 @@ from .sequences import items_of, sequence
 
 def _run(call: Call, name: str, inputs: Sequence[Typed]) -> list[Typed]:
     require(isinstance(call[name], Blob), f"{name} is no graph")
+    isolation.mind_time()
     return call.host.subgraph(call[name], inputs, call.scope)
 
 

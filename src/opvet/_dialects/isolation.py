@@ -1,0 +1,315 @@
+"""During a run the reference computes in a fork, so that its kernels can neither end the run nor hold it up.
+
+Each thread keeps one fork, and gets a new one when that dies.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import threading
+import time
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from .._errors import InvalidProgram, OutOfTime, Unclaimed, first_line
+from .._program import GRADIENT, Program
+from .._tuning import trim_heap_if_due
+from . import forks
+from .forks import Channel, Died, Fork, Stuck
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_T = TypeVar("_T")
+Deadline = Callable[[], float]  # on the clock of `time.monotonic`; it may move while a call is under way
+
+_GRACE = 0.5  # seconds that any call gets, so that what was found can be filed after the deadline
+_MOST_SENT = 1 << 25  # elements; a new fork gets a larger Program sooner, and shares its memory
+_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
+
+
+class _OfThread(threading.local):
+    deadline: Deadline | None = None
+    server: _Server | None = None
+    until: Deadline | None = None  # of the call that is under way in this process
+    overran = False
+
+
+class _OfProcess:
+    def __init__(self) -> None:
+        self.runs: list[Deadline] = []
+        self.channel: Channel | None = None  # in a fork, to its parent
+        self.rehearses = False
+        self.autograd_forks = True
+
+
+_thread, _process = _OfThread(), _OfProcess()
+
+
+@contextlib.contextmanager
+def isolating(deadline: Deadline) -> Iterator[None]:
+    """Isolate the calls of all threads, for as long as a run lasts."""
+    release()
+    _process.runs.append(deadline)
+    try:
+        yield
+    finally:
+        _process.runs.remove(deadline)
+        release()
+
+
+@contextlib.contextmanager
+def within(deadline: Deadline) -> Iterator[None]:
+    """Isolate this thread's calls, with a deadline of their own."""
+    before, _thread.deadline = _thread.deadline, deadline
+    try:
+        yield
+    finally:
+        _thread.deadline = before
+
+
+def release() -> None:
+    """End this thread's fork. The next one will have what this process has loaded by then."""
+    server, _thread.server = _thread.server, None
+    if server:
+        server.fork.end()
+
+
+def in_fork() -> bool:
+    return _process.channel is not None
+
+
+def isolated(function: _F) -> _F:
+    """For a module's function that runs the kernels of a Program. It then also raises Died and OutOfTime.
+
+    Its arguments and results are pickled. An argument that is a function is called in this process.
+    """
+
+    @functools.wraps(function)
+    def call(program: Program, /, *args: Any, **kwargs: Any) -> Any:
+        if (until := _until()) is None:
+            return function(program, *args, **kwargs)
+        if _can_fork([program], until):
+            with contextlib.suppress(_NoFork):
+                try:
+                    return _call(function, program, args, kwargs, until)
+                except Died:  # an earlier kernel may have spoilt the fork's memory
+                    return _call(function, program, args, kwargs, until, rehearses=True)
+        with _minding(until):
+            return function(program, *args, **kwargs)
+
+    return cast(_F, call)
+
+
+def each(function: Callable[[Program], _T], programs: Sequence[Program]) -> list[_T | Exception]:
+    """What an `isolated` function gives or raises for each Program. One round trip serves them all."""
+    until = _until()
+    if until and len(programs) > 1 and not any(map(_is_large, programs)) and _can_fork(programs, until):
+        with contextlib.suppress(_NoFork, Died):
+            plain = _Named(getattr(function, "__wrapped__", function))
+            return _call(_each, programs[0], (programs[1:], plain), {}, until)
+    return _each(programs[0], programs[1:], function) if programs else []
+
+
+def rehearse(call: Callable[[], object]) -> None:
+    """Raises Died if `call` ends its process. It is tried only where the last fork died on this Program."""
+    if _process.rehearses:
+        _try_in_fork(call, lambda: math.inf)
+
+
+def try_first(call: Callable[[], object]) -> None:
+    """For a call that only this process can make. During a run, raises Died if it would end the process."""
+    if until := forks.AVAILABLE and _until():
+        # It may wait for a thread, which a fork does not have. The caller minds the time itself.
+        with contextlib.suppress(Stuck, OutOfTime):
+            _try_in_fork(call, until)
+
+
+def mind_time() -> None:
+    """For a kernel's long loop: where there are no forks, nothing else can stop it."""
+    if _thread.until and time.monotonic() > _thread.until():
+        _thread.overran = True
+        raise Unclaimed("the time ran out")
+
+
+def _until() -> Deadline | None:
+    """When a call that starts now must end. None if it is not to be isolated."""
+    deadlines = [_thread.deadline] if _thread.deadline else _process.runs[:]
+    if not deadlines or in_fork():
+        return None
+    least = time.monotonic() + _GRACE
+    return lambda: max(least, *(deadline() for deadline in deadlines))
+
+
+@contextlib.contextmanager
+def _minding(until: Deadline) -> Iterator[None]:
+    before, _thread.until = _thread.until, until
+    try:
+        yield
+    finally:
+        _thread.until = before
+        overran, _thread.overran = _thread.overran, False
+        if overran:  # whatever the function made of it
+            raise OutOfTime
+
+
+def _can_fork(programs: Sequence[Program], until: Deadline) -> bool:
+    """Once autograd has started its threads for a GPU, it refuses to work in a fork."""
+    if not forks.AVAILABLE or not any(GRADIENT in program.ops for program in programs):
+        return forks.AVAILABLE
+    if _process.autograd_forks and not (_thread.server and _thread.server.differentiates):
+        try:
+            _call(_differentiate, programs[0], (), {}, until)
+        except (RuntimeError, Died, _NoFork):
+            _process.autograd_forks = False
+        if _thread.server:
+            _thread.server.differentiates = True
+    return _process.autograd_forks
+
+
+def _differentiate(_: Program) -> None:
+    import torch
+
+    torch.ones((), requires_grad=True).neg().backward()  # type: ignore[no-untyped-call]
+
+
+@dataclass(frozen=True)
+class _Named:
+    """A module's function that is to be called in the fork."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, program: Program) -> Any:
+        return self.function(program)
+
+
+def _each(first: Program, rest: Sequence[Program], function: Callable[[Program], _T]) -> list[_T | Exception]:
+    results: list[_T | Exception] = []
+    for program in (first, *rest):
+        try:
+            results.append(function(program))
+        except OutOfTime:
+            raise
+        except Exception as error:
+            results.append(_portable(error))
+    return results
+
+
+class _NoFork(Exception):
+    """The system has no room for another process."""
+
+
+class _Server:
+    """A fork that makes calls. It keeps the last Program, which the judge asks about again and again."""
+
+    def __init__(self, program: Program, rehearses: bool) -> None:
+        try:
+            self.fork = Fork(functools.partial(_serve, program, rehearses))
+        except OSError as error:
+            raise _NoFork from error
+        self.holds = weakref.ref(program)
+        self.differentiates = False
+
+
+@dataclass(frozen=True)
+class _Callback:
+    """Stands in a fork for an argument that is a function."""
+
+    key: int | str
+
+    def __call__(self, *args: Any) -> Any:
+        assert _process.channel
+        _process.channel.send(("call", (self.key, args)))
+        kind, value = _process.channel.receive()
+        if kind == "raise":
+            raise value
+        return value
+
+
+def _call(
+    function: Callable[..., _T],
+    program: Program,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    until: Deadline,
+    rehearses: bool = False,
+) -> _T:
+    server, _thread.server = _thread.server, None  # a callback that needs one gets its own
+    if server is None or rehearses or (server.holds() is not program and _is_large(program)):
+        if server:
+            server.fork.end()
+        server = _Server(program, rehearses)
+    given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+    sent = {key: _Callback(key) if isinstance(arg, _FUNCTIONS) else arg for key, arg in given.items()}
+    message: Any = (None if server.holds() is program else program, function, sent)
+    server.holds = weakref.ref(program)
+    try:
+        while (reply := server.fork.exchange(message, program, until))[0] == "call":
+            key, arguments = reply[1]
+            try:
+                message = ("return", given[key](*arguments))
+            except (InvalidProgram, Unclaimed) as error:
+                message = ("raise", error)
+    except Died as error:
+        raise _died(error) from None
+    except BaseException:
+        server.fork.end()
+        raise
+    if not rehearses:
+        _thread.server = server
+    if reply[0] == "raise":
+        raise reply[1]
+    result: _T = reply[1]
+    return result
+
+
+def _is_large(program: Program) -> bool:
+    arrays = (tensor.data for tensor in program.inputs.values() if isinstance(tensor.data, np.ndarray))
+    return sum(array.size for array in arrays) > _MOST_SENT
+
+
+def _serve(program: Program, rehearses: bool, channel: Channel) -> None:
+    _process.channel, _process.rehearses = channel, rehearses
+    while True:
+        other, function, sent = channel.receive()
+        program = other or program
+        args = [sent.pop(key) for key in list(sent) if isinstance(key, int)]
+        try:
+            channel.send(("return", function(program, *args, **sent)), program)
+        except Exception as error:
+            channel.send(("raise", _portable(error)))
+        del other, args, sent
+        trim_heap_if_due()
+
+
+def _portable(error: Exception) -> Exception:
+    """Another's exception may not unpickle."""
+    if isinstance(error, InvalidProgram | Unclaimed):
+        return error
+    return RuntimeError(f"{type(error).__name__}: {first_line(error)}")
+
+
+def _try_in_fork(call: Callable[[], object], until: Deadline) -> None:
+    def main(channel: Channel) -> None:
+        _process.channel, _process.rehearses = channel, False
+        with contextlib.suppress(BaseException):  # the caller will meet it again
+            call()
+        channel.send("survived")
+
+    with contextlib.suppress(OSError):  # no room for another process
+        fork = Fork(main)
+        try:
+            fork.exchange(None, None, until)
+        except Died as error:
+            raise _died(error) from None
+        finally:
+            fork.end()
+
+
+def _died(error: Died) -> Died:
+    return type(error)(f"the process that computed it on the CPU {error}")
