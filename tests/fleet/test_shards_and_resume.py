@@ -61,7 +61,7 @@ def test_a_killed_sweep_loses_no_finished_case_and_ends_as_the_whole_run(whole, 
         while not stalled.exists():
             assert process.poll() is None
             time.sleep(0.05)
-        with pytest.raises(opvet.UsageError, match="Another sweep is still writing"):
+        with pytest.raises(opvet.UsageError, match="Another run is still writing"):
             opvet.sweep(**SWEEP, out=out, resume=True)
         process.kill()
     before = (out / "journal.jsonl").read_bytes()
@@ -141,7 +141,7 @@ def test_runs_that_are_not_shards_of_one_sweep_are_refused(whole, shards, tmp_pa
     ]:
         with pytest.raises(opvet.UsageError, match=message):
             merged([shards[0], other], tmp_path / "run")
-    with pytest.raises(opvet.UsageError, match="would replace one of the shards"):
+    with pytest.raises(opvet.UsageError, match="would replace the input"):
         merged([shards[0].parent], shards[0])
     assert not (tmp_path / "run").exists()
 

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .options import Markdown, destination, write_output
+from .._report.writable import require_nothing_lost, summary_file
+from .options import Markdown, write_output
 
 if TYPE_CHECKING:
     from .._run.diff import Change, Difference
@@ -25,12 +26,13 @@ def diff(before: Before, after: After, strict: Strict = False, markdown: Markdow
 
     Exits 1 if the second run has a new finding. A finding is fixed only if cases inside its trigger passed.
     """
-    summary = destination("--markdown", markdown)
+    outputs = [summary_file("--markdown", markdown)] if markdown else []
     from .._run.diff import diff as compare
 
     difference = compare(before, after, strict)
+    require_nothing_lost(outputs, difference.files)
     _print(difference)
-    written = write_output(summary, lambda: _as_markdown(difference).encode())
+    written = write_output(markdown, lambda: _as_markdown(difference).encode())
     raise typer.Exit(difference.exit_status or (0 if written else 3))
 
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from .._errors import UsageError
-from .._report.atomic import require_writable
 from .._report.record import Report
 from .._report.text import printable
+from .._report.writable import summary_file
 
 if TYPE_CHECKING:
     from .._backends import BackendSpec
@@ -91,23 +91,20 @@ class Shared:
         from .._run.session import Settings
         from .terminal import print_summary, progress_bar
 
-        junit, markdown = destination("--junit", self.junit), destination("--markdown", self.markdown)
+        asked = {"--junit": self.junit, "--markdown": self.markdown}
+        writes = tuple(summary_file(option, path) for option, path in asked.items() if path)
+        # By the end of the run, a model's code may have changed the directory.
+        junit, markdown = (path and path.absolute() for path in asked.values())
         with progress_bar() as on_progress:
             shared = (self.strict, self.out, self.time, self.seed, self.jobs, self.started)
-            report = command(Settings(backend, *shared, on_progress, self.known, self.write_known))
+            settings = Settings(backend, *shared, on_progress, self.known, self.write_known, writes=writes)
+            report = command(settings)
         print_summary(report)
         written = [
             write_output(junit, lambda: junit_xml(report)),
             write_output(markdown, lambda: markdown_page(report).encode()),
         ]
         raise typer.Exit(report.exit_status or (0 if all(written) else 3))
-
-
-def destination(option: str, path: Path | None) -> Path | None:
-    """A file to write once the run is over, by when a model's code may have changed the directory."""
-    if path is not None:
-        require_writable(option, path)
-    return path and path.absolute()
 
 
 def write_output(path: Path | None, contents: Callable[[], bytes]) -> bool:

@@ -14,6 +14,7 @@ from rich.text import Text
 from .._report.conclusion import checked, conclusion, listed, standing
 from .._report.description import description
 from .._report.issue import headline
+from .._report.page import PAGE_FILE, is_page
 from .._report.record import FindingRecord, Report
 from .._report.target import Target
 from .._report.text import counted, flags, printable, releases
@@ -111,7 +112,7 @@ def _finding(finding: FindingRecord, report: Report) -> list[Text]:
 
 def _run(report: Report) -> list[Text]:
     versions = releases(report.versions)
-    page = report.folder / "report.html"
+    page = report.folder / PAGE_FILE
     precision = [f"{narrowing}, as the backend states; judged by that" for narrowing in report.precision]
     labelled = {
         "Backend": [
@@ -124,7 +125,7 @@ def _run(report: Report) -> list[Text]:
         "Known": _known(report),
         "Fixed": [standing(entry) for entry in report.known if entry["status"] == "fixed"],
         "Notes": report.notes,
-        "Report": [str(report.folder / "report.json"), *([str(page)] if page.exists() else [])],
+        "Report": [str(report.folder / "report.json"), *([str(page)] if is_page(page) else [])],
     }
     return [line for label, texts in labelled.items() for line in rows(label, texts)]
 

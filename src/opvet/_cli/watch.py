@@ -1,6 +1,8 @@
 """`opvet watch`."""
 
 import sys
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -29,7 +31,10 @@ def watch(shared: Shared, script: Script, arguments: Arguments = None, every: Ev
     backend, command = shared.spec("torch"), [script, *(arguments or ())]
     from .._run.watch.script import watch_script as run
 
-    shared.run(lambda settings: run(command, INHERITED, every, settings, _warn), backend)
+    reads = tuple(map(Path, command))  # an argument may name a file
+    shared.run(
+        lambda settings: run(command, INHERITED, every, replace(settings, reads=reads), _warn), backend
+    )
 
 
 def _warn(fault: str) -> None:

@@ -10,23 +10,29 @@ import re
 import secrets
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 
 from .._errors import UsageError, first_line
 from .._finding import Finding
 from .._program import store
-from .atomic import replace_file, require_writable_folder
+from .atomic import replace_file
 from .bundle import record_of, write_bundle
+from .caselog import CASES_FILE
+from .page import PAGE_FILE
 from .record import FORMAT, FindingRecord, Report, as_json
 from .stored import FINDING_FILE, listed_files, save_facts
 from .target import Target
+from .writable import Output, require_writable_folder
 
 REPORT_FILE = "report.json"
+_LOCK_FILE = ".opvet.lock"
+_OWN_NAMES = (REPORT_FILE, PAGE_FILE, CASES_FILE, "journal.jsonl", "findings")
 _FINDING_FOLDER = re.compile(r"findings/[A-Za-z0-9_][A-Za-z0-9_.+-]*")
 _SEVERITY = ("wrong", "crash", "imprecise")
 
@@ -43,17 +49,58 @@ def finding_folders(run: Path) -> list[Path]:
         return [run / name for name in dict.fromkeys(names)]
 
 
+def stored_files(folder: Path) -> Iterator[Path]:
+    """All that opvet wrote in a run's folder, or in a finding's."""
+    findings = [folder]
+    if not (folder / FINDING_FILE).exists():
+        yield from (folder / name for name in _OWN_NAMES)
+        findings = finding_folders(folder) if os.path.lexists(folder / REPORT_FILE) else []
+    yield from (finding / name for finding in findings for name in listed_files(finding))
+
+
 class RunFolder:
-    """Checked when it is made, and first touched when there is something to write. One thread at a time."""
+    """What an earlier run left in it stays until there is something to write. One thread at a time."""
 
     def __init__(self, out: Path | None, command: str) -> None:
         unique = f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{secrets.token_hex(2)}"
         self.path = out or Path("opvet-runs", unique)
         self.root = self.path.absolute()  # a model's own code may change the working directory
-        self._stale = self._earlier_findings()
+        self._is_named = out is not None  # otherwise no other run has its name
+        self._stale: list[Path] = []
         self._places: dict[str, Path] = {}
         self._written: dict[str, tuple[Finding, FindingRecord]] = {}
         self._unwritten: set[str] = set()  # tried once more at the end, when there may be room
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[list[Output]]:
+        """Keeps other runs out, and gives the files that this one may replace. Raises UsageError."""
+        require_writable_folder(self.root, f"the run's folder {self.path}", "Name another with --out.")
+        with self._locked() if self._is_named else contextlib.nullcontext():
+            self._stale = self._earlier_findings()
+            yield [Output("--out", path) for path in stored_files(self.path)]
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        made = [folder for folder in (self.root, *self.root.parents) if not os.path.lexists(folder)]
+        lock = filelock.FileLock(self.root / _LOCK_FILE, 0, thread_local=False)
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(
+                f"Another run is still writing to {self.path}. Wait for it, or name another --out."
+            ) from None
+        except (OSError, NotImplementedError):  # some network file systems have no locks
+            pass
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                (self.root / _LOCK_FILE).unlink()
+            lock.release()
+            with contextlib.suppress(OSError):  # a run that wrote nothing leaves nothing
+                for folder in made:
+                    folder.rmdir()
 
     def is_behind(self, findings: Sequence[Finding]) -> bool:
         """Whether more has changed since the findings were written than where they were met."""
@@ -94,7 +141,10 @@ class RunFolder:
         replace_file(self.root / REPORT_FILE, text.encode())
 
     def _earlier_findings(self) -> list[Path]:
-        require_writable_folder(self.root, f"the run's folder {self.path}", "Name another with --out.")
+        if (self.root / FINDING_FILE).exists():
+            raise UsageError(
+                f"{self.path} is a finding's folder, and no place for a run. Name another --out."
+            )
         findings = self.root / "findings"
         if findings.is_symlink() or findings.is_file():
             raise UsageError(f"{self.path} holds a 'findings' that opvet did not write. Name another --out.")

@@ -23,7 +23,7 @@ from .._report.record import Report
 from .._report.stored import FINDING_FILE, save_releases
 from .._report.target import Target
 from .._report.text import counted
-from .saved import Saved, refuse_to_replace, require_dialect
+from .saved import Saved, require_dialect
 from .saved.again import run_again
 from .saved.backend import as_stored, with_own_code
 from .session import Session, Settings
@@ -55,11 +55,10 @@ def bisect(saved: Saved, package: str, within: str, settings: Settings) -> Repor
     package, wanted = _parsed(package, within)
     if not saved.findings:
         raise UsageError(f"{saved.folder} holds no findings, so there is nothing to bisect.")
-    refuse_to_replace(saved, settings.out)
     backend, notes = as_stored(with_own_code(settings.backend, saved.target), saved.target)
     alone = (saved.folder / FINDING_FILE).exists()
     folders = [saved.folder] if alone else finding_folders(saved.folder)
-    with Session(replace(settings, backend=backend), "bisect", local=False) as session:
+    with Session(replace(settings, backend=backend, reads=saved.files), "bisect", local=False) as session:
         for note in notes:
             session.note(note)
         job = _Bisecting(session, saved, package, wanted)

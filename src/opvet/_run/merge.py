@@ -16,7 +16,7 @@ from .._errors import UsageError
 from .._fleet import journal
 from .._fleet.journal import JOURNAL_FILE, Contents, Diagnosed, Fault
 from .._fleet.terms import Terms
-from .._report.folder import REPORT_FILE
+from .._report.folder import REPORT_FILE, stored_files
 from .._report.record import Report
 from .._report.target import Target
 from .._report.text import counted
@@ -33,14 +33,16 @@ def merge(runs: Sequence[Path], settings: Settings) -> Report:
 
     A backend without a name stands for that of the shards.
     """
-    shards = _load(runs, settings.out)
+    shards = _load(runs)
     terms = next(iter(shards.values())).terms
     endings = [contents.ending for contents in shards.values() if contents.ending]
     name, _, device = terms.backend.name.partition(":")
     backend = (
         settings.backend if settings.backend.name else replace(settings.backend, name=name, device=device)
     )
-    with Session(replace(settings, backend=backend, seed=terms.seed), "sweep", local=False) as session:
+    reads = (path for folder in shards for path in stored_files(folder))
+    settings = replace(settings, backend=backend, seed=terms.seed, reads=reads)
+    with Session(settings, "sweep", local=False) as session:
         session.target = terms.backend
         session.summary.append(f"merged from {len(shards)} of {counted(terms.shard.count, 'shard')}")
         session.details["merged"] = [str(contents.terms.shard) for contents in shards.values()]
@@ -130,11 +132,9 @@ class _Merging:
         return session.checker
 
 
-def _load(runs: Sequence[Path], out: Path | None) -> dict[Path, Contents]:
+def _load(runs: Sequence[Path]) -> dict[Path, Contents]:
     """By folder, in the order of the shards."""
     folders = {folder.resolve(): folder for run in runs for folder in _runs_in(run)}
-    if out and out.resolve() in folders:
-        raise UsageError(f"--out {out} would replace one of the shards. Name another folder.")
     shards: dict[int, tuple[Path, Contents]] = {}
     for folder in folders.values():
         if (contents := journal.read(folder)) is None:

@@ -10,7 +10,7 @@ from .._finding import Finding
 from .._judge import Outcome
 from .._report.record import Report
 from .._report.target import Target
-from .saved import Saved, refuse_to_replace, require_dialect
+from .saved import Saved, require_dialect
 from .saved.again import run_again
 from .saved.backend import as_stored
 from .session import Session, Settings
@@ -20,9 +20,8 @@ _INHERITED = "All but the result itself is carried over from the run on "
 
 def replay(saved: Saved, settings: Settings) -> Report:
     """Those that still fail are the new run's findings, under their old ids."""
-    refuse_to_replace(saved, settings.out)
     backend, notes = as_stored(settings.backend, saved.target)
-    with Session(replace(settings, backend=backend, jobs=1), "replay") as session:
+    with Session(replace(settings, backend=backend, jobs=1, reads=saved.files), "replay") as session:
         for note in notes:
             session.note(note)
         if not saved.findings:

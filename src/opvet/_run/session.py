@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,12 +20,12 @@ from .._errors import UsageError, first_line
 from .._finding import Finding
 from .._judge import Outcome
 from .._program import Program
-from .._report.atomic import require_writable
-from .._report.caselog import CaseLog
+from .._report.caselog import CASES_FILE, CaseLog, is_ours
 from .._report.folder import RunFolder
-from .._report.page import write_page
+from .._report.page import PAGE_FILE, is_page, write_page
 from .._report.record import Report
 from .._report.target import Target
+from .._report.writable import Output, require_nothing_lost, require_writable
 from .tally import Tally
 
 if TYPE_CHECKING:
@@ -47,6 +49,8 @@ class Settings:
     on_progress: Callable[[str, int, int | None], None] | None = None  # stage, done, total
     known: Path | None = None  # the file of known failures
     write_known: Path | None = None  # the file to add the new findings to; its entries are known too
+    reads: Iterable[Path] = ()  # the command's own inputs, which nothing may replace
+    writes: tuple[Output, ...] = ()  # its own outputs
 
     def __post_init__(self) -> None:
         if self.seconds is not None and not 0 < self.seconds < math.inf:
@@ -102,12 +106,12 @@ class Session:
         self._interrupted = False
 
     def __enter__(self) -> Session:
-        try:
+        with contextlib.ExitStack() as stack:
+            self._claim(stack.enter_context(self._folder.claimed()))
+            stack.callback(self._stop_workers)
             for _ in range(self.settings.jobs if self._local else 0):
                 self.checkers.append(Checker(Worker(self.settings.backend), self.deadline))
-        except BaseException:
-            self._stop_workers()
-            raise
+            self._held = stack.pop_all()
         self._catch_signals()
         return self
 
@@ -128,7 +132,7 @@ class Session:
             self._write(findings)
             return state != "failed"
         finally:
-            self._stop_workers()
+            self._held.close()
             for number, handler in self._handlers.items():
                 signal.signal(number, handler)
 
@@ -172,6 +176,22 @@ class Session:
     def progress(self, stage: str, done: int = 0, total: int | None = None) -> None:
         if self.settings.on_progress:
             self.settings.on_progress(stage, done, total)
+
+    def _claim(self, run_files: Sequence[Output]) -> None:
+        settings = self.settings
+        known = [Output("--write-known", settings.write_known)] if settings.write_known else []
+        require_nothing_lost([*run_files, *settings.writes, *known], self._inputs())
+        for name, ours in ((PAGE_FILE, is_page), (CASES_FILE, is_ours)):
+            if os.path.lexists(path := self.folder / name) and not ours(path):
+                self.note(f"{path} is not opvet's, so it was left as it is, and this run has no {name}.")
+
+    def _inputs(self) -> Iterator[Path]:
+        settings, backend = self.settings, self.settings.backend
+        yield from settings.reads
+        yield from map(Path, (backend.python, *filter(os.path.isabs, backend.preloads)))
+        yield from map(Path, filter(os.path.isfile, backend.options.values()))
+        if settings.known and not settings.write_known:
+            yield settings.known
 
     def _known_casebook(self) -> KnownCasebook | None:
         known, written = self.settings.known, self.settings.write_known

@@ -35,10 +35,8 @@ class Editor:
         self._nodes = _paired(model.program.nodes, list(_calls(self._exported.graph_module)))
 
     @staticmethod
-    def sources(path: Path) -> list[Path]:
+    def targets(path: Path) -> list[Path]:
         return [path]
-
-    targets = sources
 
     def generalised(self, case: Program) -> Program:
         inputs = dict(case.inputs)

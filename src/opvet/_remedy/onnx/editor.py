@@ -32,14 +32,6 @@ class Editor:
         self.inputs = dict(model.original["inputs"]) if model.original else None
 
     @staticmethod
-    def sources(path: Path) -> list[Path]:
-        entries = (
-            entry for tensor in _tensors(files.read_model(path).graph) for entry in tensor.external_data
-        )
-        names = {entry.value for entry in entries if entry.key == "location"}
-        return [path, *(folder / name for folder in (path.parent, path.resolve().parent) for name in names)]
-
-    @staticmethod
     def targets(path: Path) -> list[Path]:
         return [path.with_name(f"{path.name}.data"), path]
 
@@ -133,10 +125,3 @@ def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
     for attribute in (attribute for node in graph.node for attribute in node.attribute):
         for inner in reading.subgraphs(attribute):
             yield from _graphs(inner)
-
-
-def _tensors(graph: GraphProto) -> Iterator[onnx.TensorProto]:
-    for inner in _graphs(graph):
-        yield from inner.initializer
-        for attribute in (attribute for node in inner.node for attribute in node.attribute):
-            yield from (attribute.t, *attribute.tensors)

@@ -22,6 +22,7 @@ from ..conclusion import checked, conclusion, standing
 from ..issue import PRIVATE
 from ..record import Report
 from ..text import counted, printable, releases
+from ..writable import starts_with
 from . import sections
 from .cards import cards
 
@@ -32,15 +33,13 @@ _MARK = b"<!doctype html>\n<!-- Written by opvet"
 def write_page(folder: Path, report: Report, findings: Sequence[Finding] = ()) -> None:
     """`findings` supply the pictures. Someone else's file of that name stays. Raises OSError."""
     path = folder / PAGE_FILE
-    if _is_ours(path) or not os.path.lexists(path):
+    if is_page(path) or not os.path.lexists(path):
         replace_file(path, _page(folder, report, findings).encode())
 
 
-def _is_ours(path: Path) -> bool:
-    if path.is_symlink() or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(_MARK)) == _MARK
+def is_page(path: Path) -> bool:
+    """Whether opvet wrote it."""
+    return not path.is_symlink() and path.is_file() and starts_with(path, _MARK)
 
 
 def _page(folder: Path, report: Report, findings: Sequence[Finding]) -> str:

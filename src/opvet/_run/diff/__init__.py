@@ -10,6 +10,7 @@ from ..._diagnose.identity import same_fault
 from ..._diagnose.matching import meets
 from ..._program import store
 from ..._report.caselog import CASES_FILE
+from ..._report.folder import stored_files
 from ..._report.text import counted
 from . import evidence, runs
 from .runs import Listed, Run
@@ -39,6 +40,11 @@ class Difference:
             key: (first.get(key) or "(none)", second.get(key) or "(none)") for key in {**first, **second}
         }
         return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+    @property
+    def files(self) -> list[Path]:
+        """Those of both runs."""
+        return [*stored_files(self.before.folder), *stored_files(self.after.folder)]
 
     @property
     def exit_status(self) -> int:

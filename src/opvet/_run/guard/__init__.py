@@ -15,11 +15,11 @@ from ..._judge import Verdict
 from ..._report.guards import COPY
 from ..._report.record import Report
 from ..._report.text import counted
-from ..saved import Saved, refuse_to_replace
+from ..saved import Saved
 from ..saved.again import run_again
 from ..saved.backend import as_stored, with_own_code
 from ..session import Session, Settings
-from .output import require_replaceable, write
+from .output import outputs, write
 from .proving import Guarding, Task
 from .summary import described, entry
 
@@ -31,8 +31,7 @@ def guard(saved: Saved, output: Path, settings: Settings) -> Report:
             f"{saved.folder} holds ONNX findings, and guards are for PyTorch. "
             "Run `opvet repair MODEL -o FIXED` instead."
         )
-    require_replaceable(output)
-    refuse_to_replace(saved, settings.out)
+    settings = replace(settings, reads=saved.files, writes=(*settings.writes, *outputs(output)))
     backend, notes = as_stored(with_own_code(settings.backend, saved.target), saved.target)
     with (
         Session(replace(settings, backend=backend, jobs=1), "guard") as session,

@@ -9,16 +9,17 @@ from pathlib import Path
 
 from ... import guard as runtime
 from ..._errors import UsageError
-from ..._report.atomic import replace_file, require_writable_folder
+from ..._report.atomic import replace_file
 from ..._report.guards import COPY, FIRST_LINE
+from ..._report.writable import Output, require_writable_folder, starts_with
 
 
-def require_replaceable(output: Path) -> None:
+def outputs(output: Path) -> list[Output]:
+    """Raises UsageError if the guards cannot go there."""
     if output.suffix != ".py" or output.is_dir():
         raise UsageError(f"-o {output} is no Python file. Name one, such as guards.py.")
     require_writable_folder(output.absolute().parent, output, "Change -o.")
-    if output.exists() and not FIRST_LINE.encode().startswith(output.read_bytes()[: len(FIRST_LINE)]):
-        raise UsageError(f"{output} exists, and `opvet guard` did not write it. Name another file.")
+    return [Output("-o", output, lambda path: starts_with(path, FIRST_LINE.encode()))]
 
 
 def has_opvet(python: str) -> bool:

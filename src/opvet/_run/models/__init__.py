@@ -15,8 +15,9 @@ from ..._errors import UsageError
 from .driver import DriverOptions, MigraphxModel
 from .files import Arrays, check_readable, itemised, read_inputs
 from .kinds import is_migraphx, is_pytorch
+from .sources import files_of
 
-__all__ = ["DriverOptions", "MigraphxModel", "is_pytorch", "load"]
+__all__ = ["DriverOptions", "MigraphxModel", "files_of", "is_pytorch", "load"]
 
 _SUFFIXES = (".onnx", ".pt2", ".py", ".mxr")
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +29,8 @@ def repair(model: Path, output: Path, inputs: Any, dims: Mapping[str, int], sett
     source, target = (Path(os.path.abspath(path.expanduser())) for path in (model, output))
     check_readable(source, "model")
     editor = files.editor_for(source)
-    given = [Path(inputs).expanduser()] if isinstance(inputs, (str, os.PathLike)) else []
-    files.check_target(source, [*editor.sources(source), *given], editor.targets(target))
+    writes = (*settings.writes, *files.outputs(source, editor.targets(target)))
+    settings = replace(settings, reads=models.files_of(source, inputs), writes=writes)
     with Session(settings, "repair") as session, tempfile.TemporaryDirectory() as scratch:
         session.details["model"] = {"path": os.fspath(model)}
         session.details["repair"] = {"output": None, "verified": False}

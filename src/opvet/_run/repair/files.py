@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,7 +16,8 @@ from ..._errors import UsageError
 from ..._program import Program
 from ..._program.cut import Trace
 from ..._remedy.search import Remedy
-from ..._report.atomic import require_writable_folder
+from ..._report.writable import Output, require_writable_folder
+from ..models.sources import external_data
 
 _EDITORS = {".onnx": "..._remedy.onnx.editor", ".pt2": "..._remedy.aten.editor"}  # modules of an `Editor`
 
@@ -27,10 +29,6 @@ class Editor(Protocol):
     inputs: Any  # for `models.load`, so that the saved file gets those that the model had
 
     def __init__(self, path: Path, model: Model, trace: Trace) -> None: ...
-
-    @staticmethod
-    def sources(path: Path) -> list[Path]:
-        """Every file that the model at `path` is read from."""
 
     @staticmethod
     def targets(path: Path) -> list[Path]:
@@ -55,13 +53,9 @@ def editor_for(source: Path) -> type[Editor]:
     return editor
 
 
-def check_target(source: Path, sources: Sequence[Path], targets: Sequence[Path]) -> None:
+def outputs(source: Path, targets: Sequence[Path]) -> list[Output]:
+    """Those of `targets` that repairing `source` writes. Raises UsageError if they cannot go there."""
     for target in targets:
-        for kept in sources:
-            if target.exists() and kept.exists() and target.samefile(kept):
-                raise UsageError(
-                    f"Writing {target} would replace the input {kept}. Name another file with -o."
-                )
         if target.exists() and not target.is_file():
             raise UsageError(f"{target} is no plain file. Name the repaired model's file with -o.")
     target = targets[-1]
@@ -70,6 +64,20 @@ def check_target(source: Path, sources: Sequence[Path], targets: Sequence[Path])
             f"-o {target.name}: the repaired model is a {source.suffix} file too. End its name so."
         )
     require_writable_folder(target.parent, target, "Change -o.")
+    weights = targets[:-1] if external_data(source) else []
+    return [
+        *(Output("-o", path, partial(_belongs_only_to, target)) for path in weights),
+        Output("-o", target),
+    ]
+
+
+def _belongs_only_to(model: Path, weights: Path) -> bool:
+    """Whether these are the weights of the model that is replaced with them, and of no other beside it."""
+    if model.is_symlink() or weights not in external_data(model):
+        return False
+    others = (path for path in model.parent.iterdir() if path != model)
+    data = (path for other in others for path in external_data(other) if os.path.exists(path))
+    return not any(map(weights.samefile, data))
 
 
 def save(editor: Editor, path: Path) -> None:

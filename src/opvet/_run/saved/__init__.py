@@ -9,7 +9,7 @@ from ..._check import Checker
 from ..._errors import UsageError
 from ..._finding import Finding
 from ..._program import store
-from ..._report.folder import REPORT_FILE, finding_folders
+from ..._report.folder import REPORT_FILE, finding_folders, stored_files
 from ..._report.record import FORMAT
 from ..._report.stored import FINDING_FILE, load_finding, read_target
 from ..._report.target import Target
@@ -20,6 +20,13 @@ class Saved:
     folder: Path
     findings: tuple[Finding, ...]
     target: Target  # that they were found on
+
+    @property
+    def files(self) -> list[Path]:
+        """With those of the run that a single finding is part of."""
+        folder = self.folder.resolve()
+        run = [folder.parent.parent] if folder.parent.name == "findings" else []
+        return [*stored_files(self.folder), *(each / REPORT_FILE for each in run)]
 
 
 def load_saved(path: Path) -> Saved:
@@ -39,13 +46,6 @@ def load_saved(path: Path) -> Saved:
         return Saved(
             folder, findings, read_target(store.read_document(folder / REPORT_FILE, FORMAT)["backend"])
         )
-
-
-def refuse_to_replace(saved: Saved, out: Path | None) -> None:
-    folder = saved.folder.resolve()
-    run = folder.parent.parent if folder.parent.name == "findings" else folder
-    if out and out.resolve() in (folder, run):
-        raise UsageError(f"--out {out} would replace the findings being replayed. Name another folder.")
 
 
 def require_dialect(saved: Saved, checker: Checker) -> None:

@@ -63,6 +63,7 @@ def sweep(request: Request, settings: Settings, spread: Spread | None = None) ->
     _check(request, shard)
     if settings.seconds is None and request.cases is None:
         settings = replace(settings, seconds=_SECONDS)
+    settings = replace(settings, reads=models.files_of(request.like))
     alone = spread.ray is None and settings.jobs == 1
     with Session(settings, "sweep", local=alone) as session, contextlib.ExitStack() as stack:
         session.progress("starting")

@@ -7,6 +7,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -41,7 +42,7 @@ def verify(
     options: models.DriverOptions | None = None,
 ) -> Report:
     options = options or models.DriverOptions()
-    with Session(settings, "verify") as session:
+    with Session(replace(settings, reads=models.files_of(model, inputs)), "verify") as session:
         session.progress("loading the model")
         loaded = models.load(
             model, inputs, dims, settings.seed, lambda: session.checker.backend.dialect, options
