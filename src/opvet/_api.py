@@ -36,6 +36,7 @@ def verify(
     dims: Mapping[str, int] | None = None,
     known: _Path | None = None,
     write_known: _Path | None = None,
+    allow_unchecked: str | Iterable[str] = (),
 ) -> Report:
     """Check a model on a backend, and name every faulty operator. Raises UsageError for bad input.
 
@@ -50,7 +51,8 @@ def verify(
     from ._run.verify import verify as run
 
     with without_cpp_warnings():
-        return run(_path_or_object(model), _path_or_object(inputs), dict(dims or {}), settings)
+        given = _path_or_object(model), _path_or_object(inputs), dict(dims or {})
+        return run(*given, settings, allowed=split_names(allow_unchecked))
 
 
 def sweep(

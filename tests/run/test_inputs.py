@@ -215,31 +215,25 @@ def test_a_model_past_a_limit_or_with_code_is_refused(folder, proto, cause):
         models.load(saved(folder, proto), None, {}, 0, "onnx")
 
 
-def test_a_file_that_the_runtime_refuses_for_its_node_names_is_still_checked_whole(folder):
+def test_a_file_that_the_runtime_refuses_for_its_node_names_is_checked_as_a_copy(folder):
     proto = model(SUB)
     for node in proto.graph.node:
         node.name = "same"
     report = opvet.verify(saved(folder, proto), (A, B), out=folder / "run")
-    assert report.exit_status == 0 and report.details["model"]["whole"]["verdict"] == "ok"
-    assert any("refused the model's file" in note for note in report.notes)
+    assert report.exit_status == 3 and "A copy of its graph: ok." in report.summary
 
 
 def test_round_a_custom_operator_the_rest_is_judged_and_the_report_says_what_was_left(folder):
     text = "g (float[2] x) => (float[2] y) { a = Exp(x) b = com.microsoft.FastGelu(a) y = Tanh(b) }"
     report = opvet.verify(saved(folder, model(text, 18, ', "com.microsoft" : 1')), out=folder / "run")
-    assert report.exit_status == 0 and {"Exp", "Tanh"} <= set(report.checked_ops)
+    assert report.exit_status == 3 and {"Exp", "Tanh"} <= set(report.checked_ops)
     assert report.details["model"]["nodes_not_judged"] == {"undecided": 1}
 
 
 def test_a_model_that_draws_random_numbers_is_judged_as_a_whole_on_one_draw(folder):
     text = "g (float[8] x) => (float[8] y) { a = Exp(x) noise = RandomNormalLike(a) y = Mul(a, noise) }"
     report = opvet.verify(saved(folder, text), out=folder / "run")
-    assert report.details["model"]["whole"]["verdict"] == "ok"
-    assert any("without the 1 node" in note for note in report.notes)
-    only_moves = opvet.verify(
-        saved(folder, text.replace("Exp", "Neg").replace("Mul", "Max")), out=folder / "b"
-    )
-    assert only_moves.details["model"]["whole"]["verdict"] == "undecided"
+    assert report.ok and "A copy with the results of 1 node taken as given: ok." in report.summary
 
 
 def test_a_fault_behind_an_operator_that_nobody_runs_is_found(folder):
@@ -250,7 +244,7 @@ def test_a_fault_behind_an_operator_that_nobody_runs_is_found(folder):
         planted.preload(folder, "ort_conv_unequal_padding"),
     )
     healthy = opvet.verify(path, out=folder / "healthy")
-    assert healthy.exit_status == 0 and any("runs acme.Tile" in note for note in healthy.notes)
+    assert healthy.exit_status == 3 and any("runs acme.Tile" in note for note in healthy.notes)
     assert [finding.ops for finding in opvet.verify(path, preload=plant, out=folder / "run").findings] == [
         ("Conv",)
     ]

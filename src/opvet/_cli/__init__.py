@@ -27,7 +27,7 @@ _COMMANDS = ("verify", "sweep", "replay", "repair", "guard", "watch", "diff", "m
 INHERITED = dict(os.environ)  # before opvet adds to it: what a watched script gets
 _EXIT_STATUS = (
     "Exit status: 0 checked, and nothing wrong; 1 something is wrong or crashes; 2 bad usage or input; "
-    "3 nothing could be checked, or opvet itself failed."
+    "3 the check is not complete, or opvet itself failed."
 )
 
 

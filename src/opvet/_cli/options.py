@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+from .._api import split_names
 from .._errors import UsageError
 from .._report.record import Report
 from .._report.text import printable
@@ -135,6 +136,14 @@ def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     gathering.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
     gathering.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
     return gathering
+
+
+def names(option: str, given: list[str] | None) -> tuple[str, ...]:
+    """The values of a repeatable option that takes lists with commas."""
+    found = split_names(given or ())
+    if given and not found:
+        raise UsageError(f"{option} is empty. Give names with commas between them, or leave it out.")
+    return found
 
 
 def pairs(option: str, given: Iterable[str] | None, form: str) -> dict[str, str]:

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from .._api import default_backend
-from .options import Shared, with_shared_options
-from .verify import Dim, Inputs, extents
+from .options import Shared, names, with_shared_options
+from .verify import AllowUnchecked, Dim, Inputs, extents
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or .pt2 file. It is never changed.")]
 Output = Annotated[
@@ -16,12 +16,20 @@ Output = Annotated[
 
 
 @with_shared_options
-def repair(shared: Shared, model: Model, output: Output, inputs: Inputs = None, dim: Dim = None) -> None:
+def repair(
+    shared: Shared,
+    model: Model,
+    output: Output,
+    inputs: Inputs = None,
+    dim: Dim = None,
+    allow_unchecked: AllowUnchecked = None,
+) -> None:
     """Rewrite a model's faulty nodes, so that it is right on a backend.
 
     Exits 0 only if the written model passes `verify` there, with the same inputs and settings.
     """
     dims, backend = extents(dim), shared.spec(default_backend(model))
+    allowed = names("--allow-unchecked", allow_unchecked)
     from .._run.repair import repair as run
 
-    shared.run(lambda settings: run(model, output, inputs, dims, settings), backend)
+    shared.run(lambda settings: run(model, output, inputs, dims, settings, allowed), backend)

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .._api import default_backend, split_names
-from .._errors import UsageError
-from .options import Shared, with_shared_options
+from .._api import default_backend
+from .options import Shared, names, with_shared_options
 
 if TYPE_CHECKING:
     from .._backends import BackendSpec
@@ -31,7 +30,7 @@ Like = Annotated[
 Giant = Annotated[bool, typer.Option("--giant", help="Check tensors past 2^31 and 2^32 elements instead.")]
 Cases = Annotated[
     int | None,
-    typer.Option("--cases", metavar="N", help="Check a fixed set of N cases, however long they take."),
+    typer.Option("--cases", metavar="N", help="Check a fixed set of N cases. Fewer do not pass."),
 ]
 List = Annotated[bool, typer.Option("--list", help=f"Print the first {_LISTED:,} cases, and run none.")]
 ShardOption = Annotated[
@@ -67,19 +66,12 @@ def sweep(
     from .._run.sweep import sweep as run
     from .._sweep.plan import Request
 
-    request = Request(_names("--ops", ops), _names("--dtypes", dtypes), like, giant, cases)
+    request = Request(names("--ops", ops), names("--dtypes", dtypes), like, giant, cases)
     spread = Spread.parse(shard, resume, ray)
     if list_cases:
         _list(request, backend, shared.seed, spread.shard)
         return
     shared.run(lambda settings: run(request, settings, spread), backend)
-
-
-def _names(option: str, given: list[str] | None) -> tuple[str, ...]:
-    names = split_names(given or ())
-    if given and not names:
-        raise UsageError(f"{option} is empty. Give names with commas between them, or leave it out.")
-    return names
 
 
 def _list(request: "Request", backend: "BackendSpec", seed: int, shard: "Shard | None") -> None:

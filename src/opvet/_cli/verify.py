@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 
 from .._api import default_backend
 from .._errors import UsageError
-from .options import Shared, pairs, with_shared_options
+from .options import Shared, names, pairs, with_shared_options
 
 if TYPE_CHECKING:
     from .._run.models import DriverOptions
@@ -35,6 +35,12 @@ Inputs = Annotated[
 Dim = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME=N", help="The extent of a dynamic axis. Repeatable."),
+]
+AllowUnchecked = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--allow-unchecked", metavar="OPS", help="Operators that may go unchecked: MatMulNBits,mylib.rope."
+    ),
 ]
 _MODEL_FILE = re.compile(r"(?i)\.(onnx|mxr|py|pt2)$")
 
@@ -89,8 +95,8 @@ def _driver_options(
     if conversions["fp16"] and conversions["bf16"]:
         raise UsageError("--fp16 and --bf16 each convert the whole model. Give one of them.")
     fills: dict[str, int] = {}
-    for value, names in enumerate((zeros, ones)):
-        for name in (name.removeprefix("@") for name in names):
+    for value, given in enumerate((zeros, ones)):
+        for name in (name.removeprefix("@") for name in given):
             if fills.setdefault(name, value) != value:
                 raise UsageError(f"--fill0 and --fill1 both name {name}. Give it to one of them.")
     return DriverOptions(tuple(name for name, asked in conversions.items() if asked), fills, _shapes(shapes))
@@ -106,6 +112,7 @@ def verify(
     model: Model,
     inputs: Inputs = None,
     dim: Dim = None,
+    allow_unchecked: AllowUnchecked = None,
     input_dim: Annotated[
         list[str] | None, _names("--input-dim", "@NAME N...", "an input's shape. Also NAME=N,N.")
     ] = None,
@@ -117,11 +124,13 @@ def verify(
 ) -> None:
     """Check a model on a backend, and name every faulty operator.
 
+    Exits 0 only if the model ran, and every output and every node behind one was judged.
     Without --backend, a PyTorch model runs on torch:cpu, and any other on onnxruntime.
     """
     dims, backend = extents(dim), shared.spec(default_backend(model))
     conversions = {"int8": int8, "fp16": fp16, "bf16": bf16}
     driver = _driver_options(conversions, fill0 or [], fill1 or [], input_dim or [])
+    allowed = names("--allow-unchecked", allow_unchecked)
     from .._run.verify import verify as run
 
-    shared.run(lambda settings: run(model, inputs, dims, settings, driver), backend)
+    shared.run(lambda settings: run(model, inputs, dims, settings, driver, allowed), backend)

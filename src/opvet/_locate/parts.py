@@ -44,6 +44,55 @@ class Parts:
                 pending += [producer for producer in self.producers(index) if producer in within]
         return found
 
+    def dependants(self, indices: Iterable[int]) -> set[int]:
+        """These nodes, and those that depend on them."""
+        found = set(indices)
+        for index in range(len(self.nodes)):
+            if not found.isdisjoint(self.producers(index)):
+                found.add(index)
+        return found
+
+    def behind(self, values: Iterable[str]) -> set[int]:
+        """The nodes that these values may depend on.
+
+        In PyTorch that is all of them: a call can act through a view, or through `.item()` and a branch.
+        """
+        everything, writer = range(len(self.nodes)), self.trace.writer
+        if self.trace.program.dialect != "onnx":
+            return set(everything)
+        return self.ancestors((writer[name] for name in values if name in writer), everything)
+
+    def held_by(self, program: Program) -> set[int]:
+        """The nodes of a part of the model that lie behind that part's outputs."""
+        own = set(program.nodes)
+        held = {index for index, node in enumerate(self.nodes) if node in own}
+        if program.dialect != "onnx":
+            return held
+        writers = (self.trace.writer.get(name) for name in program.outputs)
+        return self.ancestors((index for index in writers if index in held), held)
+
+    def without(self, left_out: Collection[int]) -> Program | None:
+        """The model with recorded values in place of these nodes. None if nothing is left."""
+        trace, chosen = self.trace, set[int]()
+        for index, node in enumerate(self.nodes):
+            fed = (name in trace.operands[index] or trace.writer.get(name) in chosen for name in node.reads)
+            if index not in left_out and all(fed):
+                chosen.add(index)
+        if trace.program.dialect != "onnx":
+            return self.case(chosen) if chosen else None
+        # Only tensors can be outputs, and what was recorded is one.
+        others = (operands for index, operands in enumerate(trace.operands) if index not in chosen)
+        wanted = dict.fromkeys([*trace.program.outputs, *(name for operands in others for name in operands)])
+        outputs = tuple(name for name in wanted if trace.writer.get(name) in chosen)
+        program = self.case(self.ancestors((trace.writer[name] for name in outputs), chosen))
+        return replace(program, outputs=outputs) if program and outputs else None
+
+    def gives_only_tensors(self, index: int) -> bool:
+        """False for a node that hands a sequence or an optional to another."""
+        readers, operands = self.trace.readers, self.trace.operands
+        node = self.nodes[index]
+        return all(name in operands[reader] for name in node.outputs for reader in readers.get(name, ()))
+
     def case(self, indices: Iterable[int]) -> Program | None:
         """These nodes on their recorded operands, with constants where the model has them."""
         program = self.trace.cut(indices)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from .._check import Checker
-from .._errors import InvalidProgram
 from .._judge import Outcome, Symptom, Verdict
 from .._program import GRADIENT, Program
 from .._program.cut import Trace
@@ -22,7 +23,6 @@ from .windows import Window, cone, neighbourhood, stretches
 _PACK_ELEMENTS = 1 << 22
 _LONG = 16  # nodes of a window that is dear to judge when it is only just off
 _LONG_TRIES = 4  # of such windows while narrowing, in a whole search
-_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,23 +40,32 @@ class Observer(Protocol):
     @property
     def checkers(self) -> Sequence[Checker]: ...
 
+    def checking(self) -> AbstractContextManager[None]:
+        """An error of opvet's own ends the block, and nothing more."""
+
     def count(self, program: Program, outcome: Outcome) -> None: ...
 
     def progress(self, stage: str, done: int = 0, total: int | None = None) -> None: ...
 
 
 class Search:
-    def __init__(self, trace: Trace, observer: Observer, on_site: Callable[[Site], None]) -> None:
+    def __init__(
+        self, trace: Trace, observer: Observer, on_site: Callable[[Site], None], narrowing: float
+    ) -> None:
+        """Once `narrowing` seconds have gone into that, a window that fails is reported as it stands."""
         self.parts = Parts(trace)
         self.sites: list[Site] = []
         self.alone: dict[int, Verdict] = {}  # by node
         self.errors: dict[int, float | None] = {}  # by node, alone
+        self.reasons: dict[int, str] = {}  # for the verdict of a node alone
+        self.empty = {name for name, tensor in trace.program.inputs.items() if not tensor.size}  # values
         self.judged: set[int] = set()  # alone, or in a window
         self.without_reference: set[int] = set()
         self._observer, self._on_site = observer, on_site
         self._usable = set(range(len(self.parts.nodes)))  # those that a window may hold
         self._passed: set[Window] = set()
         self._long_tries = 0
+        self._narrowing = narrowing
         self._lock = threading.RLock()
 
     @property
@@ -109,7 +118,8 @@ class Search:
         def run(batch: Sequence[Window]) -> int:
             checker = idle.get()
             try:
-                work(batch, checker)
+                with self._observer.checking():
+                    work(batch, checker)
             finally:
                 idle.put(checker)
             return len(batch)
@@ -155,10 +165,13 @@ class Search:
                 reason = "it cannot run alone" if program else "an operand is no tensor, or was not computed"
                 program = Program(self.parts.trace.program.dialect, {}, (self.parts.nodes[index],), ())
                 outcome = Outcome(Verdict.UNDECIDED, reason)
-            elif outcome.expected is None:  # without a reference for it, no window that holds it has one
+            elif outcome.expected is not None:
+                self.empty.update(name for name, it in outcome.expected.values.items() if not it.data.size)
+            else:  # without a reference for it, no window that ends in it has one
                 self._usable.discard(index)
-                self.without_reference.add(index)
-            self.alone[index] = outcome.verdict
+                if self.parts.nodes[index].variant or self.parts.gives_only_tensors(index):
+                    self.without_reference.add(index)
+            self.alone[index], self.reasons[index] = outcome.verdict, outcome.reason
             self.errors[index] = relative_error(outcome)
             self._enter(window, program, outcome, checker)
             if outcome.verdict is Verdict.OK and outcome.expected:
@@ -175,7 +188,11 @@ class Search:
             while program and outcome:
                 rest = self._still_usable(window)
                 if rest == window and outcome.verdict.faulty:
+                    if self._narrowing <= 0 and self._is_blamed(window):
+                        break
                     self._narrow(window, program, outcome, checker)
+                    if self._narrowing <= 0:
+                        break
                     if outcome.verdict is Verdict.IMPRECISE and len(window) > _LONG:
                         break  # nothing in it was worse than that
                     rest = self._still_usable(window)
@@ -188,12 +205,18 @@ class Search:
                 window, program = rest, self.parts.case(rest)
                 (outcome,) = self._check([program], checker)
 
+    def _is_blamed(self, window: Window) -> bool:
+        """Whether a site that is worse than imprecise shares a node with it."""
+        with self._lock:
+            serious = (site for site in self.sites if site.outcome.verdict is not Verdict.IMPRECISE)
+            return any(site.indices & window for site in serious)
+
     def _still_usable(self, window: Window) -> Window:
         with self._lock:
             return window & self._usable
 
     def _narrow(self, window: Window, program: Program, outcome: Outcome, checker: Checker) -> None:
-        smallest = window, program, outcome
+        smallest, started = (window, program, outcome), time.monotonic()
         # Rounding noise and a crash are other faults than the wrong value that is being followed.
         same = (
             {Verdict.IMPRECISE, Verdict.WRONG} if outcome.verdict is Verdict.IMPRECISE else {outcome.verdict}
@@ -201,28 +224,30 @@ class Search:
 
         def fails(subset: Window) -> bool:
             nonlocal smallest
-            case = self.parts.case(subset)
+            case = self.parts.case(subset) if time.monotonic() < started + self._narrowing else None
             if case is None or subset in self._passed:
                 return False
             if outcome.verdict is Verdict.IMPRECISE and len(subset) > _LONG:
                 self._long_tries += 1
                 if self._long_tries > _LONG_TRIES:
                     return False
-            try:
-                result = checker.check(case)
-            except InvalidProgram:
+            (result,) = checker.check_all([case])
+            if result is None or result.verdict not in same:
                 return False
-            if result.verdict in same and len(subset) < len(smallest[0]):
+            if len(subset) < len(smallest[0]):
                 smallest = subset, case, result
-            return result.verdict in same
+            return True
 
         last = self.parts.trace.writer.get(outcome.subject)
-        if last in window and last is not None:
-            behind = frozenset(self.parts.ancestors([last], window))
-            if behind != window:
-                fails(behind)
-        narrow(smallest[0], fails)
-        self._enter(*smallest, checker)
+        try:
+            if last in window and last is not None:
+                behind = frozenset(self.parts.ancestors([last], window))
+                if behind != window:
+                    fails(behind)
+            narrow(smallest[0], fails)
+        finally:  # a fault that was seen is reported, however the run ends
+            self._narrowing -= time.monotonic() - started
+            self._enter(*smallest, checker)
 
     def _enter(self, window: Window, program: Program, outcome: Outcome, checker: Checker) -> None:
         self._observer.count(program, outcome)

@@ -68,7 +68,9 @@ class Case:
         if entry := self._entry(report):
             return self._expect(entry, report)
         fixed = any(each["status"] == "fixed" for each in report.known)  # each has a test of its own
-        if report.incomplete or (report.exit_status == 1 and not fixed):
+        # An operator may have fewer cases than a test asks for, and a finding that is declined is skipped.
+        excused = report.state == "finished" and not report.errors
+        if (report.incomplete and not excused) or (report.exit_status == 1 and not fixed):
             pytest.fail(_failure(report), pytrace=False)
         if not report.checked_ops:
             reasons = "".join(f" {each['op']}: {each['reason']}." for each in report.not_checked[:1])

@@ -20,7 +20,12 @@ from .target import Target
 def record_of(finding: Finding) -> FindingRecord:
     """Without paths: `write_bundle` adds them."""
     program, outcome = finding.program, finding.outcome
-    expected, actual = samples(outcome)
+    notes = finding.notes
+    try:
+        (expected, actual), why, case = samples(outcome), reason(program, outcome), listing(program)
+    except Exception as error:  # a finding that cannot be spelt out is still a finding
+        expected, actual, why, case = "", "", outcome.reason, ()
+        notes += (f"opvet itself failed to list its case: {type(error).__name__}: {first_line(error)}.",)
     return FindingRecord(
         id=finding.id,
         verdict=outcome.verdict.value,
@@ -32,8 +37,8 @@ def record_of(finding: Finding) -> FindingRecord:
         folder="",
         repro="",
         symptom=outcome.symptom.value if outcome.symptom else "",
-        reason=reason(program, outcome),
-        case=listing(program),
+        reason=why,
+        case=case,
         expected=expected,
         actual=actual,
         neighbour=finding.neighbour,
@@ -44,7 +49,7 @@ def record_of(finding: Finding) -> FindingRecord:
         shrunk=finding.shrunk,
         reaches_output=finding.reaches_output,
         private=program.private,
-        notes=finding.notes,
+        notes=notes,
     )
 
 

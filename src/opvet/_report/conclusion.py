@@ -8,7 +8,11 @@ from typing import Any
 from .record import JUDGED, Report
 from .text import counted
 
-_ENDINGS = {"interrupted": "It was interrupted. ", "out of time": "Time ran out. "}
+_ENDINGS = {
+    "interrupted": "It was interrupted. ",
+    "out of time": "Time ran out. ",
+    "backend lost": "The backend was lost. ",
+}
 
 
 def conclusion(report: Report) -> str:
@@ -19,19 +23,22 @@ def conclusion(report: Report) -> str:
     status = report.exit_status
     fine = "Nothing new is wrong" if len(verdicts) < len(report.findings) else "Nothing wrong"
     fixed = sum(entry["status"] == "fixed" for entry in report.known)
+    because = f": {report.shortfall}" if report.shortfall else ""
     if report._ruling:
-        words = report._ruling[1]
-    elif status == 1 and verdicts:
-        words = found
+        words = report._ruling[1] + (f", but {report.shortfall}" if status != report._ruling[0] else "")
+    elif status == 1 and any(map(report._fails_on, report.findings)):
+        words = found + (f". The check is not complete{because}" if because else "")
     elif status == 1:
-        words = fine if fixed and report.strict else "Some cases were faulty, but no finding was made of them"
+        words = "Some cases were faulty, but no finding was made of them"
+        words = fine if fixed and report.strict else f"{words}; {found} besides" if verdicts else words
     elif status == 3 and report.state == "failed":
         words = "opvet itself failed"
-    elif status == 3 and report.incomplete and any(report.counts.values()):
-        words = f"{fine} so far, but the check is not complete"
+    elif status == 3 and any(report.counts[verdict] for verdict in JUDGED):
+        words = f"The check is not complete{because}" + (f". So far {found}" if verdicts else "")
     elif status == 3:
-        words = "Nothing could be checked"
+        words = f"Nothing could be checked{because}"
     else:
+        fine += f" in what was checked; {report._exemptions}" if report._exemptions else ""
         words = f"{fine}; {found} would fail under --strict" if verdicts else fine
     if fixed:
         words += f"; {counted(fixed, 'known failure')} {'is' if fixed == 1 else 'are'} fixed"

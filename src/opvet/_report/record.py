@@ -64,20 +64,23 @@ class Report:
     seed: int
     strict: bool
     seconds: float
-    state: str  # "running", "finished", "out of time", "interrupted" or "failed"
+    state: str  # "running", "finished", "out of time", "interrupted", "backend lost" or "failed"
     incomplete: bool  # whether it stopped short of what it was asked to check
+    shortfall: str = ""  # what is missing then, if `state` does not say
+    errors: tuple[Mapping[str, Any], ...] = ()  # of opvet's own, after which the run went on
     details: Mapping[str, Any] = field(default_factory=dict)  # a command's own sections
     known: tuple[Mapping[str, Any], ...] = ()  # each has "name", "line", "reason", "status" and "detail"
     _unexcused: Mapping[str, int] | None = field(default=None, repr=False)  # `counts`, less the known
+    _exemptions: str = field(default="", repr=False)  # see `Session.exemptions`
     _ruling: tuple[int, str] | None = field(default=None, repr=False)  # see `Session.ruling`
 
     @property
     def exit_status(self) -> int:
         """0: checked, and nothing wrong. 1: something is wrong. 3: neither can be said."""
         if self.state == "failed":
-            return 3
+            return self._ruling[0] if self._ruling else 3
         if self._ruling:
-            return self._ruling[0]
+            return self._ruling[0] or (3 if self.incomplete else 0)
         counts = self.counts if self._unexcused is None else self._unexcused
         if any(map(self._fails_on, self.findings)) or any(counts.get(verdict) for verdict in self._failing):
             return 1
@@ -95,7 +98,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether something was checked, and nothing was wrong."""
+        """Whether all that was asked for was checked, and nothing was wrong."""
         return self.exit_status == 0
 
 
@@ -118,12 +121,14 @@ def as_json(report: Report) -> dict[str, Any]:
         "seconds": round(report.seconds, 2),
         "state": report.state,
         "incomplete": report.incomplete,
+        "shortfall": report.shortfall,
         "exit_status": report.exit_status,
         "counts": report.counts,
         "findings": [asdict(finding) for finding in report.findings],
         "known": report.known,
         "summary": report.summary,
         "notes": report.notes,
+        "errors": report.errors,
         "checked_ops": report.checked_ops,
         "not_checked": report.not_checked,
     }

@@ -54,7 +54,8 @@ def merge(runs: Sequence[Path], settings: Settings) -> Report:
         session.take_over(shards)
         whole = not gaps and not any(ending.out_of_time for ending in endings)
         _Merging(session, shards, terms, exactly=whole).run()
-        session.incomplete = bool(gaps)
+        session.incomplete = False
+        session.shortfall = "a shard is missing, or did not finish" if gaps else ledger.shortfall(terms.cases)
     return session.report
 
 

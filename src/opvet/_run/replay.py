@@ -7,9 +7,10 @@ from dataclasses import replace
 from .._check import Checker
 from .._diagnose.switches import CURED_BY
 from .._finding import Finding
-from .._judge import Outcome
+from .._judge import Outcome, Verdict
 from .._report.record import Report
 from .._report.target import Target
+from .._report.text import counted
 from .saved import Saved, require_dialect
 from .saved.again import run_again
 from .saved.backend import as_stored
@@ -42,6 +43,8 @@ def replay(saved: Saved, settings: Settings) -> Report:
             session.summary.append(
                 f"{finding.id}: was {was}, is {now}" + (f" ({runs} runs)" if runs > 1 else "")
             )
+        if left := sum(not Verdict(each["verdict"]).judged for each in replayed):
+            session.shortfall = f"{left:,} of {counted(len(replayed), 'finding')} could not be judged here"
     return session.report
 
 

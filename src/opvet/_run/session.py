@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._backends import BackendSpec, Worker
-from .._check import Checker, OutOfTime
+from .._check import Checker, Lost, OutOfTime
 from .._diagnose.casebook import Casebook
+from .._dialects import isolation
 from .._errors import UsageError, first_line
 from .._finding import Finding
 from .._judge import Outcome
@@ -26,13 +27,16 @@ from .._report.page import PAGE_FILE, is_page, write_page
 from .._report.record import Report
 from .._report.target import Target
 from .._report.writable import Output, require_nothing_lost, require_writable
+from .alarm import alarm
+from .mishaps import CHECKING, REPORTING, Mishaps
 from .tally import Tally
 
 if TYPE_CHECKING:
     from .known.book import KnownCasebook
 
 _MOST_JOBS = 256
-_OPEN_ENDED = ("sweep",)  # any prefix of these is a whole run
+_OPEN_ENDED = ("sweep",)  # any prefix of these is a whole run, unless it says otherwise
+_WITH_ALARM = ("verify", "repair")  # a model can keep the main thread for any length of time
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,11 @@ class Session:
         self.tally = Tally()
         self.details: dict[str, Any] = {}  # further sections of report.json
         self.summary: list[str] = []  # further lines for the terminal
+        self.mishaps = Mishaps()
         self.incomplete = False  # whether part of what was asked for is left unchecked
+        self.shortfall = ""  # which part, as a clause; it implies `incomplete`
+        self.exemptions = ""  # what was left unchecked without making it so, as a clause
+        self.checks_are_done = False  # then running out of time leaves nothing unchecked
         self.ruling: tuple[int, str] | None = None  # exit status and last words, if not by the findings
         self._folder = RunFolder(settings.out, command)
         self.folder = self._folder.path
@@ -103,7 +111,7 @@ class Session:
         self._handlers: dict[int, Any] = {}
         self._writing = threading.RLock()
         self._state = "running"
-        self._interrupted = False
+        self._interrupted = self._overran = False
 
     def __enter__(self) -> Session:
         with contextlib.ExitStack() as stack:
@@ -111,8 +119,13 @@ class Session:
             stack.callback(self._stop_workers)
             for _ in range(self.settings.jobs if self._local else 0):
                 self.checkers.append(Checker(Worker(self.settings.backend), self.deadline))
+            if self.command != "watch":  # which may run in the user's own training process
+                stack.enter_context(isolation.isolating(lambda: self.deadline))
             self._held = stack.pop_all()
         self._catch_signals()
+        if self._handlers and self.settings.seconds is not None and self.command in _WITH_ALARM:
+            late = self.deadline + (self.settings.started + self.settings.seconds - self.deadline) / 4
+            self._held.enter_context(alarm(late, next(iter(self._handlers)), self._overrun))
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
@@ -125,7 +138,12 @@ class Session:
                 return False  # bad input leaves no folder, and spoils no earlier one
             if state == "failed":
                 self.note(f"The run ended on an error: {first_line(error or Exception())}")
-            if state != "finished" and self.command not in _OPEN_ENDED:
+                self.ruling = (2, str(error).rstrip(".")) if isinstance(error, UsageError) else None
+            elif state == "backend lost":
+                self.note(f"The backend was lost: {error}")
+            if state in ("failed", "backend lost") or (
+                state != "finished" and self.command not in _OPEN_ENDED
+            ):
                 self.incomplete = True
             if state != "failed":
                 self._write_known(findings)
@@ -140,16 +158,21 @@ class Session:
     def checker(self) -> Checker:
         return self.checkers[0]
 
+    def checking(self) -> contextlib.AbstractContextManager[None]:
+        return self.mishaps.contained(CHECKING)
+
     def count(self, program: Program, outcome: Outcome) -> None:
         """Enter a case in the report's counts. A faulty one also belongs in the casebook."""
         self.tally.add(program, outcome)
+        self.mishaps.note(outcome)
         self.witness(program, outcome)
 
     def witness(self, program: Program, outcome: Outcome) -> None:
         """Keep a case as evidence, for `diff` and for known failures."""
-        self.caselog.add(program, outcome)
         if self._known:
             self._known.count(program, outcome)
+        with self.mishaps.contained(REPORTING):
+            self.caselog.add(program, outcome)
 
     def recall(self, operators: Callable[[], Collection[str]]) -> None:
         """Run the stored cases of the known failures of these operators."""
@@ -232,14 +255,17 @@ class Session:
             try:
                 notes = add_entries(path, new, self._known.faulty, self._target(), self._on_host)
             except Exception as error:  # whatever it is, the findings must still reach the disk
-                notes, self.incomplete = [f"{path} could not be written: {first_line(error)}"], True
+                notes = [f"{path} could not be written: {first_line(error)}"]
+                self.shortfall = self.shortfall or "the known failures could not be written"
             self._notes |= dict.fromkeys(notes)
 
     def _ending(self, error: BaseException | None) -> str:
+        if self._overran and error is not None:
+            return "finished" if self.checks_are_done else "out of time"
         if self._interrupted or isinstance(error, KeyboardInterrupt):
             return "interrupted"  # whatever else was raised comes from the workers' sudden end
         if isinstance(error, OutOfTime):
-            return "out of time"
+            return "backend lost" if isinstance(error, Lost) else "out of time"
         return "finished" if error is None else "failed"
 
     def _catch_signals(self) -> None:
@@ -253,6 +279,9 @@ class Session:
             self._interrupted = True
             self._cancel()
             raise KeyboardInterrupt
+
+    def _overrun(self) -> None:
+        self._overran = not self._interrupted
 
     def _cancel(self) -> None:
         self.deadline = -math.inf
@@ -276,6 +305,8 @@ class Session:
         with self._writing:
             known = self._known_ids(findings)
             written = self._folder.write_findings(findings, target, last)
+            ruling = self.ruling if self._state in ("finished", "failed") else None
+            short = self.incomplete or bool(self.shortfall) or not last or (ruling or (0,))[0] == 3
             records = [replace(record, known=record.id in known) for record in written]
             self.report = Report(
                 folder=self._folder.path,
@@ -289,13 +320,16 @@ class Session:
                 known=self._known.statuses() if self._known and last else (),
                 _unexcused=dict(self._known.unexcused) if self._known else None,
                 summary=tuple(self.summary),
-                notes=tuple(self._notes),
+                notes=(*self._notes, *self.mishaps.notes),
+                errors=tuple(self.mishaps.entries),
                 seed=settings.seed,
                 strict=settings.strict,
                 seconds=time.monotonic() - settings.started,
                 state=self._state,
-                incomplete=self.incomplete or self._state == "running",
-                _ruling=self.ruling if self._state == "finished" else None,
+                incomplete=short,
+                shortfall=self.shortfall,
+                _exemptions=self.exemptions,
+                _ruling=ruling,
                 # While other threads may be filling them, a command's own sections are left out.
                 details={} if self._state == "running" else dict(self.details),
                 **self.tally.fields(),
@@ -305,9 +339,12 @@ class Session:
             except OSError as error:
                 lost = f"{self._folder.path} could not be written: {error.strerror}. Choose another --out."
                 self.report = replace(self.report, notes=(*self.report.notes, lost), incomplete=True)
+                self.report = replace(
+                    self.report, shortfall=self.shortfall or "its report could not be written"
+                )
             self.caselog.save(self._folder.root)
             try:
                 write_page(self._folder.root, self.report, findings)
-            except OSError as error:  # the page only shows what the other files hold
-                lost = f"report.html could not be written: {error.strerror}."
+            except Exception as error:  # the page only shows what the other files hold
+                lost = f"report.html could not be written: {first_line(error)}."
                 self.report = replace(self.report, notes=(*self.report.notes, lost))

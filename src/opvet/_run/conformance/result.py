@@ -6,7 +6,7 @@ import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..._check import Checker
+from ..._check import Checker, is_own_failure
 from ..._errors import InvalidProgram
 from ..._judge import Verdict
 from ..._program import Program
@@ -39,7 +39,7 @@ def by_any(checker: Checker, subject: str, programs: Iterable[Program]) -> Resul
             continue
         if outcome.verdict is Verdict.OK:
             return Result(subject)
-        if outcome.verdict.faulty:
+        if outcome.verdict.faulty or is_own_failure(outcome):
             failure = failure or f"{' + '.join(program.ops)} is {outcome.verdict}: {outcome.reason}"
         else:
             refusal = refusal or outcome.reason

@@ -80,7 +80,8 @@ def load(path: Path) -> Run:
             **{key: str(report[key]) for key in ("opvet", "command", "seed")},
         }
         judged = sum(typed(report["counts"][key], int) for key in JUDGED)
-        cut_short = f"is not complete (its state is {state!r})" if report["incomplete"] else ""
+        why = typed(report.get("shortfall", ""), str) or f"its state is {state!r}"
+        cut_short = f"is not complete ({why})" if report["incomplete"] else ""
         whole = report.get("model", {}).get("whole") or {}
         return Run(
             folder,

@@ -100,4 +100,7 @@ def _deliver(job: Guarding, total: int, output: Path) -> None:
         session.adopt(replace(finding, notes=(*finding.notes, note)))
     failing = any(session.settings.strict or finding.verdict is not Verdict.IMPRECISE for finding, _ in left)
     status = 1 if failing else 3 if session.incomplete else 0
-    session.ruling = status, f"{wrote}: {len(job.tasks) - len(left)} of {counted(total, 'finding')} guarded"
+    words = f"{wrote}: {len(job.tasks) - len(left)} of {counted(total, 'finding')} guarded"
+    if unseen := total - len(job.tasks):
+        words += f"; {unseen:,} did not show here, so nothing was proved of that"
+    session.ruling = status, words

@@ -15,9 +15,10 @@ from ..._errors import UsageError
 from .driver import DriverOptions, MigraphxModel
 from .files import Arrays, check_readable, itemised, read_inputs
 from .kinds import is_migraphx, is_pytorch
-from .sources import files_of
+from .recorded import Recorded
+from .sources import files_of, other_outputs
 
-__all__ = ["DriverOptions", "MigraphxModel", "files_of", "is_pytorch", "load"]
+__all__ = ["DriverOptions", "MigraphxModel", "Recorded", "files_of", "is_pytorch", "load", "other_outputs"]
 
 _SUFFIXES = (".onnx", ".pt2", ".py", ".mxr")
 

@@ -25,6 +25,7 @@ from ..._errors import UsageError, first_line
 from ..._program import GRADIENT
 from . import arguments
 from .files import Arrays
+from .recorded import LeftOut, Recorded
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,15 +147,16 @@ def as_program(opened: Opened) -> Model:
         )
     notes = [*opened.notes]
     notes += [f"Not checked, {count} call(s): {reason}." for reason, count in recording.frozen.items()]
-    if any("random" in reason for reason in recording.frozen):
+    left_out = [LeftOut(reason, count) for reason, count in recording.frozen.items()]
+    if any(call.random for call in left_out):
         notes.append(
-            "The model draws random numbers, so it was run as recorded, with one fixed draw. "
+            "The model draws random numbers, so it was judged as recorded, with one fixed draw. "
             "Is it in training mode?"
         )
-        return Model(recording.program, None, notes)
+        return Recorded(recording.program, None, notes, left_out, _original(opened, recording))
     if opened.path is None:
         notes.append("A live model cannot cross to the backend's process, so the whole was run as recorded.")
-    return Model(recording.program, _original(opened, recording), notes)
+    return Recorded(recording.program, _original(opened, recording), notes, left_out)
 
 
 def _original(opened: Opened, recording: Recording) -> dict[str, Any] | None:

@@ -1,4 +1,4 @@
-"""The files that a model and its inputs are read from."""
+"""The files that a model and its inputs are read from, and what only they can say."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._errors import UsageError
+from ..._program import Program
 
 
 def files_of(model: Any, inputs: Any = None) -> Iterator[Path]:
@@ -41,3 +42,13 @@ def external_data(model: Path) -> list[Path]:
             waiting += reading.subgraphs(attribute)
         names.update(it.value for tensor in tensors for it in tensor.external_data if it.key == "location")
     return [folder / name for folder in (model.parent, model.resolve().parent) for name in sorted(names)]
+
+
+def other_outputs(model: Any, program: Program) -> list[str]:
+    """The outputs of an `.onnx` file that its Program lacks, as they are sequences, maps or optionals."""
+    if not isinstance(model, str | os.PathLike) or Path(model).suffix.lower() != ".onnx":
+        return []
+    from ..._dialects.onnx import files
+
+    declared = files.read_model(Path(model).expanduser()).graph.output
+    return [value.name for value in declared if value.name not in program.outputs]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,15 @@ from .rounds import Rewrite, Rounds
 _NODES_NAMED = 3
 
 
-def repair(model: Path, output: Path, inputs: Any, dims: Mapping[str, int], settings: Settings) -> Report:
+def repair(
+    model: Path,
+    output: Path,
+    inputs: Any,
+    dims: Mapping[str, int],
+    settings: Settings,
+    allowed: Collection[str] = (),
+) -> Report:
+    """`allowed` names the operators that may go unchecked."""
     source, target = (Path(os.path.abspath(path.expanduser())) for path in (model, output))
     check_readable(source, "model")
     editor = files.editor_for(source)
@@ -37,12 +45,13 @@ def repair(model: Path, output: Path, inputs: Any, dims: Mapping[str, int], sett
         session.progress("loading the model")
         loaded = models.load(source, inputs, dims, settings.seed, lambda: session.checker.backend.dialect)
         try:
-            rounds = Rounds(session, editor, source, loaded)
+            rounds = Rounds(session, editor, source, loaded, allowed)
             while rounds.rewrite(Path(scratch), target.name, inputs, dims):
                 pass
             session.ruling = _deliver(rounds, Path(scratch), target, os.fspath(output))
         except (OutOfTime, KeyboardInterrupt):
-            session.note(f"The repair was not finished, so {output} was not written.")
+            if not session.details["repair"]["output"]:
+                session.note(f"The repair was not finished, so {output} was not written.")
             raise
     return session.report
 
@@ -53,25 +62,40 @@ def _deliver(rounds: Rounds, scratch: Path, target: Path, shown: str) -> tuple[i
     whole = _against_the_original(rounds)
     remaining = _remaining(rounds, whole)
     _summarise(rounds, whole, [text for _, text in remaining])
-    failing = sum(session.settings.strict or verdict is not Verdict.IMPRECISE for verdict, _ in remaining)
-    if failing and session.checker.backend.lowers:
+    failing = sum(
+        verdict.faulty and (session.settings.strict or verdict is not Verdict.IMPRECISE)
+        for verdict, _ in remaining
+    )
+    # With nodes that have no reference, the written model was judged without them, as `verify` does.
+    if not whole.verdict.judged and (
+        latest.whole.verdict.judged and rounds.original.whole.expected is not None
+    ):
+        session.shortfall = (
+            session.shortfall or f"its outputs could not be held to the original's ({whole.reason})"
+        )
+    if not latest.search.judged and not latest.whole.verdict.judged:
+        session.shortfall = session.shortfall or "nothing in it could be judged"
+    if (failing or whole.verdict is Verdict.UNSUPPORTED) and session.checker.backend.lowers:
         with contextlib.suppress(OutOfTime):  # what was mended is worth more than the advice
             _advise_on_the_partitioner(rounds)
     path = latest.path
     if not rounds.done:
-        if not latest.search.judged or (whole.verdict is Verdict.UNSUPPORTED and not latest.search.sites):
-            return 3, "The model could not be checked on this backend, and no file was written"
         if failing:
             return 1, "Not repaired: no remedy passed, and no file was written"
+        if session.shortfall:
+            return 3, f"The check is not complete: {session.shortfall}. No file was written"
         path = scratch / target.name
         files.save(rounds.open_latest(), path)
     files.install(rounds.editor.targets(path), rounds.editor.targets(target))
-    session.details["repair"].update(output=os.fspath(target), verified=not failing)
+    session.details["repair"].update(output=os.fspath(target), verified=not (failing or session.shortfall))
     if failing:
         return 1, f"Partly repaired: {shown} still has {counted(failing, 'fault')}"
-    how = "verified" if whole.verdict.judged else "verified node by node, though not as a whole,"
+    if session.shortfall:
+        return 3, f"{shown} was rewritten, but the check is not complete: {session.shortfall}"
     done = f"Repaired: {shown} was" if rounds.done else f"Nothing was rewritten: {shown} is a copy,"
-    return 0, f"{done} {how} on this backend"
+    return 0, f"{done} verified on this backend" + (
+        f", but {session.exemptions}" if session.exemptions else ""
+    )
 
 
 def _against_the_original(rounds: Rounds) -> Outcome:
@@ -80,6 +104,8 @@ def _against_the_original(rounds: Rounds) -> Outcome:
         return rounds.latest.whole
     session, program = rounds.session, rounds.original.model.program
     session.progress("the repaired model against the original")
+    if not program.outputs:
+        return rounds.latest.whole
     outcome = session.checker.check(program, original=rounds.latest.request)
     session.count(program, outcome)
     return outcome
@@ -90,7 +116,7 @@ def _remaining(rounds: Rounds, whole: Outcome) -> list[tuple[Verdict, str]]:
     for site in rounds.latest.search.sites:
         verdict, nodes = site.outcome.verdict, first_few(site.nodes, _NODES_NAMED)
         remaining.append((verdict, f"{nodes}: {verdict}; {rounds.why_left(site)}."))
-    for outcome in (whole, rounds.latest.whole):
+    for outcome in (whole, rounds.latest.whole, rounds.latest.entire.outcome):
         seen = {verdict for verdict, _ in remaining}
         explained = outcome.verdict in seen or bool(seen - {Verdict.IMPRECISE})
         if outcome.verdict not in (Verdict.OK, Verdict.UNDECIDED) and not explained:

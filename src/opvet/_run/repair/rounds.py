@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from ..._remedy.sites import Clinic
 from .. import models
 from ..session import Session
 from ..verify import examine
+from ..verify.whole import Whole
 from .files import Editor, save
 
 _ROUNDS = 4  # a rewrite may uncover a fault, or meet one together with its neighbours
@@ -43,7 +44,12 @@ class Version:
     path: Path
     model: Model
     search: Search
-    whole: Outcome
+    entire: Whole
+
+    @property
+    def whole(self) -> Outcome:
+        """Of the file as it is."""
+        return self.entire.as_given
 
     @property
     def request(self) -> Mapping[str, Any]:
@@ -55,8 +61,10 @@ class Version:
 class Rounds:
     """Making it checks the model as it was given."""
 
-    def __init__(self, session: Session, editor: type[Editor], path: Path, model: Model) -> None:
-        self.session, self.editor = session, editor
+    def __init__(
+        self, session: Session, editor: type[Editor], path: Path, model: Model, allowed: Collection[str]
+    ) -> None:
+        self.session, self.editor, self._allowed = session, editor, allowed
         self.original = self.latest = self._examined(path, model)
         self.rewrites: dict[tuple[str, str], Rewrite] = {}
         self.done = 0
@@ -97,7 +105,8 @@ class Rounds:
         return self._untreated.get(site.nodes, f"it still fails after {_ROUNDS} rounds of rewriting")
 
     def _examined(self, path: Path, model: Model) -> Version:
-        return Version(path, model, *examine(self.session, model, _DIAGNOSIS_SHARE))
+        others = models.other_outputs(path, model.program)
+        return Version(path, model, *examine(self.session, model, others, self._allowed, _DIAGNOSIS_SHARE))
 
     def _finding_of(self, site: Site) -> Finding | None:
         findings = [each for each in self.session.casebook.findings if set(site.nodes) <= set(each.nodes)]

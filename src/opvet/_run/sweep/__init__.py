@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from ..._backends import Description, Worker
-from ..._check import Checker, OutOfTime
+from ..._check import Checker, Lost, OutOfTime
 from ..._errors import NoCases, UsageError
 from ..._fleet.journal import Contents, Ending, Fault, Journal
 from ..._fleet.terms import Terms
@@ -28,8 +28,10 @@ from ..._sweep.skipping import Skipping
 from ..._sweep.timetable import Timetable
 from ..._tuning import trim_heap_if_due
 from .. import models
+from ..mishaps import MAKING, REPORTING
 from ..session import Session, Settings
 from . import resume, stations
+from .canary import Canary
 from .docket import Docket
 from .ledger import Checked, Ledger
 from .refiling import Refiling
@@ -67,6 +69,8 @@ def sweep(request: Request, settings: Settings, spread: Spread | None = None) ->
     alone = spread.ray is None and settings.jobs == 1
     with Session(settings, "sweep", local=alone) as session, contextlib.ExitStack() as stack:
         session.progress("starting")
+        if request.cases is not None:
+            session.shortfall = "the sweep ended before its first case"
         journal = stack.enter_context(contextlib.closing(Journal(session.folder, earlier)))
         if not alone:
             stack.enter_context(stations.staffed(session, spread.ray))
@@ -138,6 +142,7 @@ class _Sweep:
         self._skipping = Skipping(session.casebook)
         self._lock = threading.Lock()
         self._hangs = self._failed = False
+        self._canaries = {checker: Canary(checker) for checker in session.checkers}
 
     def run(self, earlier: Contents | None) -> None:
         session = self._session
@@ -151,13 +156,15 @@ class _Sweep:
                 for other in others:
                     other.result()
             self._work(session.checker)  # a case may have come due while this thread was leaving
-            if not self._ledger.cases:
+            if not self._ledger.cases and not session.mishaps.unchecked:
                 raise NoCases("No case has these operators in these dtypes. Widen --ops or --dtypes.")
         except BaseException as error:
             if isinstance(error, UsageError):
                 self._journal.close()  # bad input spoils no earlier one
-            budget_spent = isinstance(error, OutOfTime) and session.deadline > -math.inf
-            self._conclude(budget_spent and self._ledger.cases > 0 and not session.incomplete, budget_spent)
+            ended = isinstance(error, OutOfTime) and not isinstance(error, Lost)
+            budget_spent = ended and session.deadline > -math.inf
+            enough = self._ledger.cases >= (self._total or 1)
+            self._conclude(budget_spent and enough and not session.incomplete, budget_spent)
             raise
         self._conclude(complete=True, out_of_time=False)
 
@@ -192,6 +199,9 @@ class _Sweep:
         self._ledger.enter(())
         journal.end(Ending(complete, out_of_time, tuple(sorted(planned)), notes))
         self._ledger.conclude(planned, (*notes, *filter(None, [journal.problem])))
+        session.shortfall = self._ledger.shortfall(self._total)
+        if complete and self._ledger.cases < (self._total or 0):
+            session.note("The plan has no further case for these operators and dtypes. Lower --cases.")
         if self._shard.count > 1:
             session.details["shard"] = str(self._shard)
             session.summary.insert(0, f"shard {self._shard}; `opvet merge` joins it with the others")
@@ -203,10 +213,8 @@ class _Sweep:
     def _work(self, checker: Checker) -> None:
         try:
             self._check_and_diagnose(checker)
-        except OutOfTime:
-            raise
-        except BaseException:
-            self._failed = True
+        except BaseException as error:
+            self._failed |= isinstance(error, Lost) or not isinstance(error, OutOfTime)
             raise
 
     def _check_and_diagnose(self, checker: Checker) -> None:
@@ -231,7 +239,9 @@ class _Sweep:
             while len(batch) < count and elements < _MOST_PACKED_ELEMENTS:
                 if (found := self._deal.take(self._session.deadline)) is None:
                     break
-                taken = self._worth_checking(*found)
+                taken: _Taken | str = "that opvet failed to make"
+                with self._session.mishaps.contained(MAKING):
+                    taken = self._worth_checking(*found)
                 if isinstance(taken, str):
                     self._deal.settle(found[0], valid=False, ran=False)
                     self._ledger.pass_over(found[0], taken)
@@ -263,13 +273,16 @@ class _Sweep:
 
     def _check_together(self, checker: Checker, batch: list[_Taken]) -> None:
         history = checker.history.copy()
-        outcomes = checker.check_all([program for _, _, program, _ in batch])
+        programs = [program for _, _, program, _ in batch]
+        outcomes = checker.check_all(programs)
+        self._canaries[checker].note(programs, outcomes)
         checked = [Checked(*taken, outcome) for taken, outcome in zip(batch, outcomes, strict=True)]
         self._ledger.enter(checked)
         for place, _, program, _, outcome in checked:
             if outcome and outcome.verdict.faulty:
                 self._hangs |= self._counted and outcome.symptom is Symptom.HUNG
-                self._docket.add(place, program, outcome, tuple(history))
+                with self._session.mishaps.contained(REPORTING):
+                    self._docket.add(place, program, outcome, tuple(history))
             if outcome and outcome.expected and checker.backend.pack == 1:  # it ran before the next one
                 history.extend(
                     one for one in (*program.earlier, program) if one.elements <= _MOST_PACKED_ELEMENTS
@@ -278,6 +291,7 @@ class _Sweep:
             for place, case, program, _, outcome in checked:
                 self._deal.settle(place, valid=outcome is not None, ran=True)
                 if outcome and not self._counted:
-                    self._backoff.note(case, outcome)
-                    if loosened := self._skipping.note(program, outcome):
-                        self._journal.add_loosened(*loosened)
+                    with self._session.mishaps.contained(REPORTING):
+                        self._backoff.note(case, outcome)
+                        if loosened := self._skipping.note(program, outcome):
+                            self._journal.add_loosened(*loosened)

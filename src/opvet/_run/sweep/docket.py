@@ -16,6 +16,7 @@ from ..._fleet.journal import Diagnosed, Fault
 from ..._judge import Outcome
 from ..._program import Program
 from ..._sweep.timetable import Timetable
+from ..mishaps import DIAGNOSING, REPORTING
 from ..session import Session
 from .ledger import Ledger
 from .refiling import Refiling, steering
@@ -85,7 +86,8 @@ class Docket:
                 if not self._queue or self._queue[0][0] >= frontier:
                     return
                 _, program, outcome, history = heapq.heappop(self._queue)
-            self._casebook.add(program, outcome, history=history)
+            with self._session.mishaps.contained(REPORTING):
+                self._casebook.add(program, outcome, history=history)
 
     def _diagnose(self, checker: Checker, timetable: Timetable, idle: bool, serious: int) -> bool:
         now = time.monotonic()
@@ -94,13 +96,15 @@ class Docket:
         self._session.progress("diagnosing", self._ledger.cases)
         cut_short = True
         try:
-            self._casebook.diagnose_next(checker, timetable.allowed(serious > 0))
+            with self._session.mishaps.contained(DIAGNOSING):
+                self._casebook.diagnose_next(checker, timetable.allowed(serious > 0))
             cut_short = False
         finally:
             if checker in self._under_way:
                 seen, avoided, diagnosis = self._under_way.pop(checker)
                 place = self._places.get(seen.program)
-                self._ledger.enter_diagnosis(place, seen, diagnosis.finding, avoided, cut_short)
+                with self._session.mishaps.contained(REPORTING):
+                    self._ledger.enter_diagnosis(place, seen, diagnosis.finding, avoided, cut_short)
         timetable.charge(serious > 0, time.monotonic() - now)
         return True
 

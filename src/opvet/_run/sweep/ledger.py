@@ -9,13 +9,16 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..._check import is_own_failure
 from ..._finding import Finding
 from ..._fleet.journal import Diagnosed, Fault, Journal, Result
 from ..._judge import Outcome
 from ..._program import Program, Recipe, store
 from ..._report.seen import anonymous
+from ..._report.text import counted
 from ..._sweep.case import Case
 from ..._sweep.coverage import Coverage
+from ..mishaps import REPORTING
 from ..session import Session
 from ..tally import statements
 
@@ -37,6 +40,7 @@ class Ledger:
 
     def __init__(self, session: Session, journal: Journal | None = None) -> None:
         self.cases = 0
+        self._failed = 0  # of those, on an error of opvet's own
         self._session = session
         self._journal = journal
         self._coverage = Coverage()
@@ -65,8 +69,10 @@ class Ledger:
                 )
                 rows.append((each.place, result))
                 if verdict.faulty:
-                    faults.append(self._fault(each.place, each.program, outcome))
+                    with self._session.mishaps.contained(REPORTING):
+                        faults.append(self._fault(each.place, each.program, outcome))
                 self.cases += 1
+                self._failed += is_own_failure(outcome)
                 self._session.count(each.program, outcome)
                 self._coverage.add(ops, each.case.kind, verdict)
             if self._journal:
@@ -98,10 +104,16 @@ class Ledger:
         for result, cases in Counter(results[place] for place in sorted(results)).items():
             if result.verdict:
                 self.cases += cases
+                self._failed += cases * is_own_failure(Outcome(result.verdict, result.reason))
                 self._session.tally.enter(result.ops, result.verdict, result.reason, result.precision, cases)
                 self._coverage.add(result.ops, result.kind, result.verdict, cases)
             elif result.reason:
                 self._coverage.skipped[result.reason] += cases
+
+    def shortfall(self, total: int | None) -> str:
+        """Of a sweep that was asked for so many cases."""
+        done = self.cases - self._failed
+        return f"only {done:,} of {counted(total, 'case')} were run" if total and done < total else ""
 
     def conclude(self, planned: Collection[str], notes: Iterable[str]) -> None:
         session = self._session

@@ -6,16 +6,14 @@ import contextlib
 import os
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..._backends import BackendSpec, Worker
-from ..._backends.worker import wire
-from ..._check import Checker, OutOfTime
+from ..._check import OutOfTime
 from ..._diagnose.switches import find_switch
 from ..._dialects import Model, Trait, dialect
 from ..._errors import InvalidProgram, Unclaimed, UsageError
@@ -23,13 +21,20 @@ from ..._finding import Finding
 from ..._judge import Outcome, Verdict
 from ..._locate import Search, Site, reaches_output
 from ..._locate.profile import profile
-from ..._program import GRADIENT, Program
+from ..._program import Program, dtypes
 from ..._report.record import Report
+from ..._report.text import counted
 from .. import models
+from ..mishaps import DIAGNOSING, REPORTING
 from ..session import Session, Settings
 from . import delegation, driver
+from .account import Account, is_named, judged_nodes, operator_of
+from .whole import Whole
 
-_DIAGNOSIS_SECONDS = 240.0  # for one finding, when the command has no budget
+# For narrowing all failing windows, and again for diagnosing all findings, when the command has no budget.
+_SECONDS = 90.0
+_COMPILER_SECONDS = 240.0  # on a backend that takes seconds for each case
+_COMPILER_PATIENCE = 60.0  # by which such a backend is told
 _MARGINAL_SECONDS = 3.0  # for all marginal findings together, at least
 _MANY_NODES = 16
 
@@ -40,159 +45,121 @@ def verify(
     dims: Mapping[str, int],
     settings: Settings,
     options: models.DriverOptions | None = None,
+    allowed: Collection[str] = (),
 ) -> Report:
+    """`allowed` names the operators that may go unchecked."""
     options = options or models.DriverOptions()
     with Session(replace(settings, reads=models.files_of(model, inputs)), "verify") as session:
         session.progress("loading the model")
+        source = os.path.abspath(os.path.expanduser(model)) if isinstance(model, str | os.PathLike) else None
         loaded = models.load(
             model, inputs, dims, settings.seed, lambda: session.checker.backend.dialect, options
         )
-        session.details["model"] = {
-            "path": os.fspath(model) if isinstance(model, (str, os.PathLike)) else None
-        }
+        session.details["model"] = {"path": source and os.fspath(model)}
         ready = driver.prepared(session, loaded, options.conversions)
         session.recall(lambda: ready.program.ops)
-        _, whole = examine(session, ready)
-        driver.conclude(session, loaded, whole)
+        _, whole = examine(session, ready, models.other_outputs(source, loaded.program), allowed)
+        with session.mishaps.contained(REPORTING):
+            driver.conclude(session, loaded, whole.as_given)
     return session.report
 
 
-def examine(session: Session, model: Model, share: float = 1.0) -> tuple[Search, Outcome]:
-    """Check a model and all its parts, and diagnose what fails. Gives the search, and the whole's outcome.
+def examine(
+    session: Session, model: Model, other_outputs: Sequence[str], allowed: Collection[str], share: float = 1.0
+) -> tuple[Search, Whole]:
+    """Check a model and all its parts, and diagnose what fails. The session learns what was left unchecked.
 
     Diagnosis gets this `share` of the time that is left after the checks.
     """
+    program, mishaps = model.program, session.mishaps
+    session.shortfall = session.exemptions = ""
     for note in model.notes:
         session.note(note)
     session.progress("recording the reference")
     try:
-        trace = dialect(model.program.dialect).trace(model.program, partial(_stand_in, session, model))
+        trace = dialect(program.dialect).trace(program, partial(_stand_in, session, model))
     except (InvalidProgram, Unclaimed) as error:
         raise UsageError(
             f"The model does not run on these inputs: {error}. Check their shapes and values."
         ) from error
 
     def file(site: Site) -> None:
-        session.casebook.add(site.program, site.outcome, site.nodes, site.history)
+        with mishaps.contained(REPORTING):
+            session.casebook.add(site.program, site.outcome, site.nodes, site.history)
 
-    search = Search(trace, session, file)
-    whole = None
+    search = Search(trace, session, file, _patience(session))
+    whole, account, failures = Whole(session, model, search), None, mishaps.unchecked
     try:
         # The parts come first: they are cheaper than the whole, and say more if the time runs out.
         search.check_nodes()
         session.progress("the whole model")
-        rest = _with_a_reference(search) if session.command == "verify" else None
+        ops = (operator_of(node, program.dialect) for node in program.nodes)
         with session.checker.impatient(bool(search.hung)):
-            whole = delegation.check_whole(session.checker, rest) if rest else _check_whole(session, model)
-        delegation.summarise(session, model.program)
-        if rest:
-            model = Model(rest)
-            session.note(
-                f"The whole was run as a copy without the {len(search.without_reference):,} node(s) that "
-                "have no reference. Their results were fixed."
-            )
+            whole.check([index for index, op in enumerate(ops) if is_named(op, allowed)])
+        with mishaps.contained(REPORTING):
+            delegation.summarise(session, program)
         if session.checker.backend.fuses:
             search.check_windows()
-        if whole.verdict.faulty:
+        if whole.is_suspect:
             search.check_rest()
-            if not search.sites:
-                whole = _blame_the_whole(session, model, whole)
-        session.count(model.program, whole)
-        _diagnose(session, share)
-        _relate_to_the_model(session, model, whole, search)
+        account = Account(model, search, whole, other_outputs, allowed)
     finally:
-        _summarise(session, search, whole)
+        try:
+            whole.settle(searched=account is not None)
+        finally:
+            _summarise(session, search, whole, account)
+    session.shortfall, session.exemptions = account.shortfall, account.exemptions
+    if failures := mishaps.unchecked - failures:
+        session.shortfall = f"opvet itself failed in {counted(failures, 'check')}"
+    session.checks_are_done = session.command == "verify"
+    with mishaps.contained(DIAGNOSING):
+        _diagnose(session, share)
+    with mishaps.contained(DIAGNOSING):
+        _relate_to_the_model(session, whole.model, whole.outcome, search)
     return search, whole
+
+
+def _patience(session: Session) -> float:
+    if session.settings.seconds is not None:
+        return session.settings.seconds
+    backend = session.checker.backend
+    return _COMPILER_SECONDS if backend.fuses and backend.patience >= _COMPILER_PATIENCE else _SECONDS
 
 
 def _stand_in(session: Session, model: Model, case: Program) -> Sequence[np.ndarray]:
     """Results for a node that has no reference: the backend's, or else made-up ones."""
-    try:
-        return session.checker.results(case)
-    except Unclaimed:
-        if not hasattr(model, "invented"):
-            raise
-    results: Sequence[np.ndarray] = model.invented(case)
-    node = case.nodes[0]
-    session.note(
-        f"Neither the reference nor the backend runs {f'{node.variant}.{node.op}'.lstrip('.')}. "
-        "It was left out, and the nodes behind it were checked on made-up values."
-    )
+    op = operator_of(case.nodes[0], case.dialect)
+    with contextlib.suppress(Unclaimed):
+        return _without_nan(session, op, session.checker.results(case))
+    if not hasattr(model, "invented"):
+        raise Unclaimed("the backend did not run it either")
+    made: Sequence[np.ndarray] = model.invented(case)
+    session.note(f"Neither the reference nor the backend runs {op}. The nodes behind it got made-up values.")
+    return made
+
+
+def _without_nan(session: Session, op: str, given: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    """On NaN, the nodes behind would pass whatever they compute."""
+    results = list(given)
+    for place, values in enumerate(given):
+        dtype = dtypes.name_of(values.dtype)
+        if dtypes.is_float(dtype) and (lost := np.isnan(wide := dtypes.widen(values))).any():
+            drawn = np.random.default_rng(place).standard_normal(values.shape)
+            results[place] = dtypes.convert(np.where(lost, drawn, wide), dtype)
+            session.note(f"The backend gives NaN for {op}. Any nodes behind it got made-up values instead.")
     return results
-
-
-def _with_a_reference(search: Search) -> Program | None:
-    """The model without its random and custom nodes, if it has such and still computes something."""
-    if not search.without_reference:
-        return None
-    rest = search.parts.case(set(range(len(search.parts.nodes))) - search.without_reference)
-    traits = dialect(search.parts.trace.program.dialect).traits
-    return rest if rest and any(Trait.EXACT not in traits(node) for node in rest.nodes) else None
-
-
-def _check_whole(session: Session, model: Model) -> Outcome:
-    """The user's own file where the backend's interpreter can run it, else the recorded Program."""
-    checker = session.checker
-    if model.program.dialect == "onnx" and not model.program.outputs:
-        return Outcome(Verdict.UNDECIDED, "none of its outputs is a tensor")
-    if model.original is None:
-        return delegation.check_whole(checker, model.program)
-    outcome = _check_file(checker, model.program, model.original)
-    if outcome.verdict is not Verdict.UNSUPPORTED:
-        return outcome
-    if _is_onnx_file(model):
-        # A runtime may refuse a file for its names or its place. A repaired file must run as it is.
-        if session.command != "verify" or not (copy := checker.check(model.program)).verdict.judged:
-            return outcome
-        session.note(
-            f"The backend refused the model's file, so a copy of its graph was run: {outcome.reason}"
-        )
-        return copy
-    session.note(
-        f"The backend could not run the model's file, so the whole was run as recorded: {outcome.reason}"
-    )
-    return delegation.check_whole(checker, model.program)
-
-
-def _check_file(checker: Checker, program: Program, original: Mapping[str, Any]) -> Outcome:
-    """A PyTorch file nearly always gives the same weights again, and then they need not be sent."""
-    if (state := original.get("state")) and not checker.backend.lowers:
-        checksums = {name: wire.checksum(values) for name, values in state.items()}
-        outcome = checker.check(program, original={**original, "state": checksums})
-        if outcome.reason != wire.OTHER_WEIGHTS:
-            return outcome
-    return checker.check(program, original=original)
-
-
-def _is_onnx_file(model: Model) -> bool:
-    return model.program.dialect == "onnx" and "model" in (model.original or ())
-
-
-def _blame_the_whole(session: Session, model: Model, whole: Outcome) -> Outcome:
-    """No group of nodes fails, not even all of them. What is left is the file as the user runs it."""
-    if model.program.dialect == "aten" and model.original is not None:
-        with Checker(Worker(BackendSpec("torch")), session.deadline) as control:
-            if control.check(model.program, original=model.original).verdict is not Verdict.OK:
-                reason = "the model's file does not repeat its recording, even on the stock CPU kernels"
-                return Outcome(Verdict.UNDECIDED, reason)
-    note = "The whole model fails and no part of it does, so this finding holds all of it."
-    if model.program.dialect == "onnx" and model.original is not None and not _is_onnx_file(model):
-        note += " It was run as MIGraphX instructions; if repro.py passes, your own file is the repro."
-    session.note(note)
-    session.adopt(Finding("model", model.program, whole, reaches_output=True, notes=(note,)))
-    return whole
 
 
 def _diagnose(session: Session, share: float) -> None:
     """Every node has been checked by now, so the run is complete even if the time ends here."""
     casebook, done, now = session.casebook, 0, time.monotonic()
-    until = now + (session.deadline - now) * share
+    until = now + min((session.deadline - now) * share, _patience(session))
     spare = max(_MARGINAL_SECONDS, (now - session.settings.started) / 10)
     with contextlib.suppress(OutOfTime):
         while casebook.pending and spare > 0 and (left := until - time.monotonic()) > 0:
             session.progress("shrinking", done, done + casebook.pending)
             waiting = [finding for finding in casebook.findings if not finding.trigger]
-            seconds = min(left / max(len(waiting), 1), _DIAGNOSIS_SECONDS)
+            seconds = left / max(len(waiting), 1)
             marginal = all(map(_is_marginal, waiting))
             started = time.monotonic()
             casebook.diagnose_next(session.checker, min(seconds, spare) if marginal else seconds)
@@ -237,28 +204,27 @@ def _confirm_switch(session: Session, finding: Finding, surroundings: Program | 
         session.casebook.amend(finding.id, switch=switch, notes=(*finding.notes, note))
 
 
-def _summarise(session: Session, search: Search, whole: Outcome | None) -> None:
-    total = len(search.parts.nodes)
-    if whole and whole.verdict.judged:  # a backward pass has a meaning only with its forward pass
-        search.judged |= {index for index, node in enumerate(search.parts.nodes) if node.op == GRADIENT}
-    judged = len(search.judged)
-    left = Counter(
-        str(search.alone.get(index, "not reached")) for index in range(total) if index not in search.judged
-    )
+def _summarise(session: Session, search: Search, whole: Whole, account: Account | None) -> None:
+    """Without an `account`, the run was cut short."""
+    nodes = search.parts.nodes
+    judged = account.judged if account else judged_nodes(search, whole)
+
+    def standing(index: int) -> str:
+        if account and index not in account.needed:
+            return "unused"
+        verdict = search.alone.get(index, Verdict.UNDECIDED if account else None)
+        return "not reached" if verdict is None else "empty" if verdict.judged else str(verdict)
+
+    left = Counter(standing(index) for index in range(len(nodes)) if index not in judged)
+    own = whole.as_given
     session.details.setdefault("model", {}).update(
-        nodes=total,
-        nodes_judged=judged,
-        profile=profile(search.parts.nodes, search.alone, search.errors, search.sites),
+        nodes=len(nodes),
+        nodes_judged=len(judged),
+        profile=profile(nodes, search.alone, search.errors, search.sites),
         nodes_not_judged=dict(left),
-        whole={"verdict": str(whole.verdict), "reason": whole.reason} if whole else None,
+        whole={"verdict": str(own.verdict), "reason": own.reason} if whole.own else None,
+        unchecked=[asdict(gap) for gap in account.gaps] if account else None,
     )
-    traits = dialect(search.parts.trace.program.dialect).traits
-    computing = {index for index, node in enumerate(search.parts.nodes) if Trait.EXACT not in traits(node)}
-    if computing and computing.isdisjoint(search.judged) and not (whole and whole.verdict.judged):
-        session.incomplete = True  # that data can be moved says nothing of the model
     others = "".join(f", {count:,} {verdict}" for verdict, count in left.most_common())
-    session.summary.append(f"Nodes: {judged:,} of {total:,} judged{others}.")
-    if whole is None:
-        session.summary.append("Whole model: not reached.")
-    else:
-        session.summary.append(f"Whole model: {whole.verdict}{f' ({whole.reason})' if whole.reason else ''}.")
+    session.summary.append(f"Nodes: {len(judged):,} of {len(nodes):,} judged{others}.")
+    session.summary += [*whole.lines(), *(account.lines() if account else ())]

@@ -4,20 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 
-from ..._check import Checker
 from ..._dialects import dialect
-from ..._judge import Outcome
 from ..._program import Program
 from ..session import Session
 
 _LISTED = 6
-
-
-def check_whole(checker: Checker, program: Program) -> Outcome:
-    """A recorded model as it would be deployed: with the nodes that the delegate leaves, on the host."""
-    if not checker.backend.lowers:
-        return checker.check(program)
-    return checker.check(program, original=dialect(program.dialect).encode(program, None) | {"whole": True})
 
 
 def summarise(session: Session, program: Program) -> None:
