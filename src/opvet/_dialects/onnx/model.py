@@ -139,6 +139,11 @@ def with_inputs(
 
     drawn = {name: values for name, values in made.items() if name not in feeding.fills}
     notes = [f"Inputs were made from seed {feeding.seed}: {_shapes(drawn)}."] if drawn else []
+    if failures:
+        notes.append(
+            f"The model does not run on the inputs that were tried first {failures[0]}. It was checked only "
+            "on those above; if it should take both, its export is at fault. Choose extents with --dim."
+        )
     for value in sorted(set(feeding.fills.values())):
         filled = {name: made[name] for name, each in feeding.fills.items() if each == value}
         notes.append(f"Filled with {value}: {_shapes(filled)}.")
