@@ -7,10 +7,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+Arrays = Mapping[str, np.ndarray]
+
 
 @dataclass(frozen=True, eq=False)
 class Open:
     """Masks by result name. A result with no such element may be missing."""
 
-    chosen: Mapping[str, np.ndarray] = field(default_factory=dict)  # the backend made an allowed choice
-    unknown: Mapping[str, np.ndarray] = field(default_factory=dict)  # these cannot be checked
+    chosen: Arrays = field(default_factory=dict)  # the backend made an allowed choice
+    unknown: Arrays = field(default_factory=dict)  # these cannot be checked
+
+    def with_unknown(self, masks: Arrays) -> Open:
+        unknown = {**self.unknown}
+        for name, mask in masks.items():
+            unknown[name] = np.asarray(mask | unknown.get(name, False))
+        return Open(self.chosen, unknown)

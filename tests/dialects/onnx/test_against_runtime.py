@@ -20,7 +20,7 @@ def _old_runtime_departs(program):
         return given("is_causal") and given("softcap")
     if node.op == "STFT":  # of a complex signal
         return first.shape[-1] == 2
-    return node.op.startswith("Reduce") and not first.size
+    return node.op.startswith("Reduce") and (not first.size or given("noop_with_empty_axes"))
 
 
 def _runtime_departs_from_the_specification(program):

@@ -277,12 +277,6 @@ def test_a_lawful_result_is_no_finding_and_its_neighbour_is(name):
     assert wrong is None or verdict(program, wrong) == "wrong"
 
 
-def test_an_unsorted_top_k_may_come_in_any_order_but_must_be_the_top():
-    program = one("TopK", 18, f32([1, 2, 3]), [2], outputs=("y", "i"), sorted=0)
-    assert verdict(program, [2, 3], [1, 2]) == "undecided"
-    assert verdict(program, [1, 3], [0, 2]) == "wrong"
-
-
 def test_a_signed_quantiser_may_count_from_its_lowest_value_before_it_rounds():
     program = one("QuantizeLinear", 18, f32([0.150002, 0.151]), f32(0.3), np.int8(0))
     assert np.rint(f32(0.150002) / f32(0.3) + f32(128)) - 128 == 0

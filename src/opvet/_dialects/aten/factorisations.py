@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
-Pairs = Iterator[tuple[torch.Tensor, torch.Tensor]]
-"""Products of the factors, each with what it should come to."""
+from .arrays import is_float
+
+Pairs = Iterator[tuple[torch.Tensor, ...]]
+"""Products of the factors, each with what it should come to, and with its scale if that is another's."""
 
 _SLACK = 64  # on n·u·‖A‖, the backward error of a stable method, whose constant no library states
+
+
+def by_matrix(flags: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+    """A flag for each matrix of a batch, spread over that matrix's part of a factor."""
+    return flags.reshape((*flags.shape, *[1] * (factor.dim() - flags.dim()))).expand_as(factor)
 
 
 def _orthonormal(columns: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -37,6 +45,14 @@ def _qr(matrix: torch.Tensor, args: Mapping[str, Any], q: torch.Tensor, r: torch
         yield _orthonormal(q)
 
 
+def _q_alone(matrix: torch.Tensor, args: Mapping[str, Any], q: torch.Tensor, r: torch.Tensor) -> Pairs:
+    return _qr(matrix, args, q, (q.mH @ matrix).triu())
+
+
+def _r_alone(matrix: torch.Tensor, args: Mapping[str, Any], q: torch.Tensor, r: torch.Tensor) -> Pairs:
+    return _qr(matrix, {"mode": "r"}, q, r)
+
+
 def _reflectors(
     matrix: torch.Tensor, args: Mapping[str, Any], packed: torch.Tensor, tau: torch.Tensor
 ) -> Pairs:
@@ -55,17 +71,24 @@ def _svd(
         yield _orthonormal(vh.mH)
 
 
+def _singular_vectors(matrix: torch.Tensor, values: torch.Tensor, columns: torch.Tensor) -> Pairs:
+    """Those on the left."""
+    first, square = columns[..., : values.shape[-1]], matrix @ matrix.mH
+    yield first * values.unsqueeze(-2) ** 2, square @ first, square
+    yield _orthonormal(columns)
+
+
 def _eigenpairs(
     matrix: torch.Tensor, args: Mapping[str, Any], values: torch.Tensor, *vectors: torch.Tensor
 ) -> Pairs:
     wanted = torch.linalg.eigvals(matrix)
     gaps = (values.unsqueeze(-1) - wanted.unsqueeze(-2)).abs()
-    yield values, wanted.gather(-1, gaps.argmin(-1))
-    yield values.gather(-1, gaps.argmin(-2)).to(wanted.dtype), wanted
+    yield values, wanted.gather(-1, gaps.argmin(-1)), matrix
+    yield values.gather(-1, gaps.argmin(-2)).to(wanted.dtype), wanted, matrix
     for columns in vectors:
         if columns.numel():
             lengths = torch.linalg.vector_norm(columns, dim=-2)
-            yield columns * values.unsqueeze(-2), matrix.to(columns.dtype) @ columns
+            yield columns * values.unsqueeze(-2), matrix.to(columns.dtype) @ columns, matrix
             yield lengths, torch.ones_like(lengths)
 
 
@@ -74,7 +97,7 @@ def _hermitian(
 ) -> Pairs:
     if vectors.numel():
         whole = _from_lower(matrix if args.get("UPLO", "L") == "L" else matrix.mH)
-        yield vectors * values.unsqueeze(-2), whole @ vectors
+        yield vectors * values.unsqueeze(-2), whole @ vectors, whole
         yield _orthonormal(vectors)
 
 
@@ -93,14 +116,26 @@ def _plu(
     matrix: torch.Tensor, args: Mapping[str, Any], p: torch.Tensor, low: torch.Tensor, up: torch.Tensor
 ) -> Pairs:
     yield (p @ low if p.numel() else low) @ up, matrix
-    yield low, low.tril()
+    yield low, low.tril(-1) + torch.eye(*low.shape[-2:], dtype=low.dtype)
+    if p.numel():
+        yield p, (p.real > 0.5).to(p.dtype)
+        yield _orthonormal(p)
     yield up, up.triu()
 
 
 def _packed_lu(
-    matrix: torch.Tensor, args: Mapping[str, Any], packed: torch.Tensor, pivots: torch.Tensor, *_: Any
+    matrix: torch.Tensor,
+    args: Mapping[str, Any],
+    packed: torch.Tensor,
+    pivots: torch.Tensor,
+    *infos: torch.Tensor,
 ) -> Pairs:
-    return _plu(matrix, args, *torch.lu_unpack(packed, pivots))
+    yield from _plu(matrix, args, *torch.lu_unpack(packed, pivots))
+    for info in infos:  # it counts to a pivot that is 0
+        zeros = packed.diagonal(0, -2, -1) == 0
+        at = (info.long() - 1).clamp(0, zeros.shape[-1] - 1).unsqueeze(-1)
+        right = torch.where(info == 0, ~zeros.any(-1), zeros.gather(-1, at).squeeze(-1) & (info > 0))
+        yield right.double(), torch.ones(right.shape, dtype=torch.float64)
 
 
 def _ldl(
@@ -113,35 +148,114 @@ def _ldl(
     yield whole @ torch.linalg.ldl_solve(packed, pivots, whole, hermitian=hermitian), whole
 
 
+Random = np.random.Generator
+
+
+def _phases(like: torch.Tensor, count: int, random: Random) -> torch.Tensor:
+    """A sign for each of `count` columns, or for complex numbers a phase."""
+    turns = torch.from_numpy(random.random((*like.shape[:-2], 1, count)))
+    return torch.exp(2j * torch.pi * turns) if like.is_complex() else (turns - 0.5).sign()
+
+
+def _turned(columns: torch.Tensor, phases: torch.Tensor, random: Random) -> torch.Tensor:
+    """The first columns times their phases. Those after them only fill the space, in any basis."""
+    count = phases.shape[-1]
+    spare = columns.shape[-1] - count
+    basis = torch.linalg.qr(torch.from_numpy(random.normal(size=(spare, spare)))).Q.to(columns.dtype)
+    rest = columns[..., count:] @ basis * _phases(columns, spare, random)
+    return torch.cat([columns[..., :count] * phases, rest], -1)
+
+
+def _vary_qr(random: Random, q: torch.Tensor, r: torch.Tensor) -> list[torch.Tensor]:
+    phases = _phases(r, r.shape[-2], random)
+    return [_turned(q, phases[..., : min(r.shape[-2:])], random) if q.numel() else q, r * phases.mH]
+
+
+def _vary_svd(random: Random, u: torch.Tensor, s: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
+    phases = _phases(u, s.shape[-1], random)
+    return [_turned(u, phases, random), s, _turned(v, phases, random)]
+
+
+def _vary_svd_with_rows(
+    random: Random, u: torch.Tensor, s: torch.Tensor, vh: torch.Tensor
+) -> list[torch.Tensor]:
+    u, s, v = _vary_svd(random, u, s, vh.mH)
+    return [u, s, v.mH]
+
+
+def _vary_signs(random: Random, values: torch.Tensor, *vectors: torch.Tensor) -> list[torch.Tensor]:
+    return [values, *(each * _phases(each, each.shape[-1], random) for each in vectors)]
+
+
+def _vary_order(random: Random, *factors: torch.Tensor) -> list[torch.Tensor]:
+    order = torch.from_numpy(random.permutation(factors[0].shape[-1]))
+    return _vary_signs(random, *(each[..., order] if each.numel() else each for each in factors))
+
+
 @dataclass(frozen=True)
 class Factorisation:
     products: Callable[..., Pairs]
     unique: tuple[int, ...] = ()  # the results that have one right value all the same
+    vary: Callable[..., list[torch.Tensor]] | None = None  # gives other factors of the same matrix
+    alone: Mapping[int, Callable[..., Pairs]] = field(
+        default_factory=dict
+    )  # for a factor without its partner
 
-    def holds(self, args: Mapping[str, Any], factors: Sequence[torch.Tensor], roundoff: float) -> bool:
-        """Whether these are factors of the call's matrix, as nearly as a stable method makes them."""
+    def varied(self, factors: Sequence[torch.Tensor], random: Random) -> Sequence[torch.Tensor]:
+        return self.vary(random, *factors) if self.vary else factors
+
+    def holds(
+        self,
+        args: Mapping[str, Any],
+        factors: Sequence[torch.Tensor],
+        roundoff: float,
+        alone: int | None = None,
+    ) -> torch.Tensor:
+        """For each of the call's matrices, whether these are its factors, as nearly as a stable method's."""
         matrix = next(value for value in args.values() if isinstance(value, torch.Tensor))
-        if not matrix.numel() or not matrix.isfinite().all():
-            return True
-        room = _SLACK * max(matrix.shape[-2:]) * roundoff
-        size = float(matrix.abs().max())
-        try:
-            return all(
-                not got.numel()
-                or bool((got - wanted).abs().max() <= room * max(size, float(wanted.abs().max())))
-                for got, wanted in self.products(matrix, args, *factors)
-            )
-        except RuntimeError:  # pivots that are none
-            return False
+        batch, room = matrix.shape[:-2], _SLACK * max(matrix.shape[-2:]) * roundoff
+        products = self.products if alone is None else self.alone[alone]
+        found = torch.ones(batch, dtype=torch.bool)
 
+        def largest(values: torch.Tensor) -> torch.Tensor:
+            return values.abs().reshape(*batch, -1).amax(-1)
+
+        def cleared(values: torch.Tensor) -> torch.Tensor:
+            """LAPACK refuses a whole batch for one NaN."""
+            return values.nan_to_num(0, 0, 0) if is_float(values.dtype) else values
+
+        for each in (matrix, *factors):
+            if each.numel():
+                found &= largest(each).isfinite()
+        try:
+            for got, wanted, *scale in products(cleared(matrix), args, *map(cleared, factors)):
+                if got.numel():
+                    found &= largest(got - wanted) <= room * largest(scale[0] if scale else wanted)
+        except RuntimeError:  # pivots that are none
+            found.fill_(False)
+        return found
+
+
+_U_ALONE = {0: lambda matrix, args, u, s, v: _singular_vectors(matrix, s, u)}
+_SVD = Factorisation(
+    _svd,
+    (1,),
+    _vary_svd_with_rows,
+    {**_U_ALONE, 2: lambda matrix, args, u, s, vh: _singular_vectors(matrix.mH, s, vh.mH)},
+)
 
 FACTORISATIONS: Mapping[str, Factorisation] = {
-    **dict.fromkeys(["linalg_qr", "qr"], Factorisation(_qr)),
+    **dict.fromkeys(["linalg_qr", "qr"], Factorisation(_qr, (), _vary_qr, {0: _q_alone, 1: _r_alone})),
     "geqrf": Factorisation(_reflectors),
-    **dict.fromkeys(["linalg_svd", "_linalg_svd"], Factorisation(_svd, (1,))),
-    "svd": Factorisation(lambda matrix, args, u, s, v: _svd(matrix, args, u, s, v.mH), (1,)),
-    **dict.fromkeys(["linalg_eig", "linalg_eigvals"], Factorisation(_eigenpairs)),
-    **dict.fromkeys(["linalg_eigh", "_linalg_eigh"], Factorisation(_hermitian, (0,))),
+    **dict.fromkeys(["linalg_svd", "_linalg_svd"], _SVD),
+    "svd": Factorisation(
+        lambda matrix, args, u, s, v: _svd(matrix, args, u, s, v.mH),
+        (1,),
+        _vary_svd,
+        {**_U_ALONE, 2: lambda matrix, args, u, s, v: _singular_vectors(matrix.mH, s, v)},
+    ),
+    **dict.fromkeys(["linalg_eig", "linalg_eigvals"], Factorisation(_eigenpairs, vary=_vary_order)),
+    **dict.fromkeys(["linalg_eigh", "_linalg_eigh"], Factorisation(_hermitian, (0,), _vary_signs)),
     "linalg_polar": Factorisation(_polar),
     "linalg_matrix_sqrth": Factorisation(_square_root),
     "linalg_lu": Factorisation(_plu),

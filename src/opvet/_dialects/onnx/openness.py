@@ -12,35 +12,34 @@ import numpy as np
 from ..._errors import InvalidProgram, Unclaimed
 from ..._program import Blob, Node, Program, dtypes
 from ..._program.graph import refs_in
-from ..contract import Trait
+from ..choices import Picker, one_of, same
+from ..contract import Evaluation, Trait, Value
 from ..noise import Precision
-from ..openness import Open
+from ..openness import Arrays, Open
+from ..trials import try_choices
 from .interpreter import Run, is_tensor, rounded, step_of, traits
 from .kernels import Doubt, Typed
+from .kernels.choices import Choice, Limited, Seen, as_result, not_finite
 
 _FLUSHED = ("float32", "bfloat16", "float64")  # devices keep half's subnormals
-_NEARNESS = 1 / 16  # of the gap between two lawful results: how near to one counts as having chosen it
+_NEARNESS = 1 / 16  # of the gap between two results: how near to one counts as having gone with it
 
 
 def _numbers(values: Any) -> np.ndarray:
     return dtypes.widen(np.asarray(values))
 
 
-def _differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.asarray((first != second) & ((first == first) | (second == second)))
-
-
-def _chosen(actual: np.ndarray, choice: Any, expected: Typed) -> np.ndarray:
+def _goes_with(actual: np.ndarray, choice: Any, expected: Typed) -> np.ndarray:
     """Where `choice` differs from the reference, and `actual` goes with it."""
     reference = _numbers(rounded(expected).data)
     other = _numbers(dtypes.convert(np.asarray(choice), expected.dtype))
     actual = _numbers(actual)
-    near = ~_differ(actual, other)
+    near = same(actual, other)
     if dtypes.is_float(expected.dtype):
         gap = np.where(np.isfinite(reference), np.abs(other - reference), np.abs(other))
         slack = _NEARNESS * gap + 2 * dtypes.ulp(np.abs(other), expected.dtype)
         near |= np.isfinite(other) & (np.abs(actual - other) <= slack)
-    return np.asarray(near & _differ(other, reference))
+    return np.asarray(near & ~same(other, reference))
 
 
 def _substitutes(value: Typed) -> Iterator[Any]:
@@ -57,18 +56,13 @@ def _substitutes(value: Typed) -> Iterator[Any]:
         yield random.integers(max(low, -100), min(high, 100), shape, endpoint=True)
 
 
-class _Doubting(Run):
-    """Carries a mask of the open elements beside each value."""
+class _Watching(Run):
+    """A run that knows what the backend gave for the Program's outputs."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, actual: Arrays) -> None:
         super().__init__(program.opsets)
-        self._plain = Run(program.opsets)
+        self._actual = actual
         self._depth = 0
-        self._inner_doubt = False
-        self.met_subnormals = False
-        self.masks: dict[str, np.ndarray] = {}  # as later nodes must take them
-        self.free: dict[str, np.ndarray] = {}  # without the elements that have only a few choices
-        self.choices: dict[str, list[np.ndarray]] = {}
 
     def subgraph(self, body: Blob, inputs: Sequence[Typed], scope: Mapping[str, Typed]) -> list[Typed]:
         self._depth += 1
@@ -77,36 +71,116 @@ class _Doubting(Run):
         finally:
             self._depth -= 1
 
+    def seen(self, node: Node, results: Sequence[Typed]) -> Seen:
+        found: list[np.ndarray | None] = [None] * max(len(results), 2)
+        for place, (name, result) in enumerate(zip(node.outputs, results, strict=False)):
+            values = None if self._depth or not is_tensor(result) else self._actual.get(name)
+            if values is not None and values.shape == result.data.shape:
+                found[place] = _numbers(values)
+        return found
+
+    def evaluation(self, program: Program) -> Evaluation:
+        values = {name: Value(_numbers(data), dtype) for name, (data, dtype) in self.program(program).items()}
+        return Evaluation(values, self.terms, self.narrowest)
+
+
+class _Choosing(_Watching):
+    """Makes an allowed choice wherever there is one, and notes in `picked` what each pick changed."""
+
+    def __init__(self, program: Program, actual: Arrays, picker: Picker, picked: dict[str, Any]) -> None:
+        super().__init__(program, actual)
+        self._picker, self._picked = picker, picked
+        self._read = {name for node in program.nodes for name in node.reads}
+
+    def node(self, node: Node, scope: Mapping[str, Typed]) -> list[Typed]:
+        doubts: list[Doubt] = []
+        before = self._picker.picks
+        results = self.apply(node, scope, doubts)
+        inside = self._picker.picks > before  # a subgraph picked
+        seen = self.seen(node, results)
+        for doubt in doubts:
+            before = self._picker.picks
+            for place, other in self._make(doubt, node, results, seen).items():
+                if place < len(results):
+                    data, dtype = results[place]
+                    other = as_result(other, dtype)
+                    changed = ~same(other, as_result(data, dtype))
+                    results[place] = Typed(np.where(changed, other, _numbers(data)), dtype)
+                    if self._picker.picks > before:
+                        self._note(node.outputs[place], changed)
+        for name, result in zip(node.outputs, results, strict=False):
+            self._note(name, inside or (name in self._read and _overflows(result)))
+        return results
+
+    def _make(self, doubt: Doubt, node: Node, results: Sequence[Typed], seen: Seen) -> Mapping[int, Any]:
+        if isinstance(doubt, Choice) and doubt.make:
+            return doubt.make(self._picker, seen)
+        if not doubt.choices or doubt.output >= len(results) or not node.outputs[doubt.output]:
+            return {}
+        data, dtype = results[doubt.output]
+        others = (as_result(other, dtype) for other in doubt.choices() if np.shape(other) == data.shape)
+        return {doubt.output: one_of(self._picker, as_result(data, dtype), others, seen[doubt.output])}
+
+    def _note(self, name: str, changed: Any) -> None:
+        if not self._depth and np.any(changed):
+            known = self._picked.get(name, False)
+            fits = np.ndim(known) == 0 or np.shape(known) == np.shape(changed)
+            self._picked[name] = known | changed if fits else True
+
+    def hold(self, result: Typed, node: Node) -> Typed:
+        """A fused kernel may hold a value in a wider type, where it does not overflow."""
+        held, overflows = rounded(result), _overflows(result)
+        if not np.any(overflows):
+            return held
+        wider = overflows & (self._picker.among(overflows + 1) == 1)
+        self._picker.tolerated |= node.op.startswith("Cast") and bool(wider.any())
+        return Typed(np.where(wider, result.data, _numbers(held.data)), result.dtype)
+
+
+def _overflows(result: Typed) -> Any:
+    """The elements that overflow only when they are rounded."""
+    if not is_tensor(result) or not dtypes.is_float(result.dtype):
+        return False
+    return np.asarray(np.isfinite(_numbers(result.data)) & ~np.isfinite(_numbers(rounded(result).data)))
+
+
+class _Doubting(_Watching):
+    """Carries beside each value a mask of what cannot be checked, or depends on the `picked` elements."""
+
+    def __init__(self, program: Program, actual: Arrays, picked: Mapping[str, Any] | None = None) -> None:
+        super().__init__(program, actual)
+        self._plain = Run(program.opsets)
+        self._picked = picked or {}
+        self._inner_doubt = False
+        self.met_subnormals = False
+        self.masks: dict[str, np.ndarray] = {}
+
     def node(self, node: Node, scope: Mapping[str, Typed]) -> list[Typed]:
         doubts: list[Doubt] = []
         results = self.apply(node, scope, doubts)
         self.met_subnormals = self.met_subnormals or any(
             map(_has_subnormals, (*(scope[name] for name in node.reads), *results))
         )
-        free = [np.zeros(result.data.shape if is_tensor(result) else (), bool) for result in results]
-        choices: list[list[np.ndarray]] = [[] for _ in results]
-        for doubt in doubts:
-            if doubt.output < len(results):
-                if doubt.mask:
-                    free[doubt.output] |= doubt.mask()
-                choices[doubt.output] += doubt.choices() if doubt.choices else ()
         if Trait.SUMS in traits(node) and dtypes.is_float(results[0].dtype):
-            free[0] |= self._may_overflow(node, scope, results[0])
-        masks = [
-            mask | _unsettled(result, options)
-            for mask, result, options in zip(free, results, choices, strict=True)
-        ]
+            doubts.append(Limited(0, lambda: self._may_overflow(node, scope, results[0]), admits=not_finite))
+        masks = [np.zeros(result.data.shape if is_tensor(result) else (), bool) for result in results]
+        seen = self.seen(node, results)
+        for doubt in doubts:
+            if doubt.mask and doubt.output < len(results):
+                mask, values = doubt.mask(), seen[doubt.output]
+                if isinstance(doubt, Limited) and doubt.admits and values is not None and np.any(mask):
+                    mask = mask & doubt.admits(values)
+                masks[doubt.output] |= mask
         if self._depth:
             self._inner_doubt |= any(mask.any() for mask in masks)
             return results
         inherited = [True] * len(results) if self._inner_doubt else self._inherited(node, scope, results)
         self._inner_doubt = False
-        for name, own, mask, options, more in zip(
-            node.outputs, free, masks, choices, inherited, strict=False
-        ):
-            self.free[name], self.choices[name] = np.asarray(own | more), options
-            if np.any(mask | more):
-                self.masks[name] = np.asarray(mask | more)
+        for name, mask, more in zip(node.outputs, masks, inherited, strict=False):
+            picked = self._picked.get(name, False)
+            mask = mask | more | (picked if np.shape(picked) in ((), mask.shape) else True)
+            if mask.any():
+                self.masks[name] = np.asarray(mask)
         return results
 
     def _may_overflow(self, node: Node, scope: Mapping[str, Typed], result: Typed) -> np.ndarray:
@@ -148,7 +222,7 @@ class _Doubting(Run):
             for mask, result, other in zip(changed, results, others, strict=True):
                 if other.data.shape != mask.shape:
                     return everything
-                mask |= _differ(_numbers(result.data), _numbers(other.data))
+                mask |= ~same(_numbers(result.data), _numbers(other.data))
             if all(mask.all() for mask in changed):
                 break
         return changed
@@ -183,19 +257,8 @@ def _sum_bound(node: Node, scope: Mapping[str, Typed]) -> float:
     return math.prod(max(factor, 1) for factor in factors)
 
 
-def _unsettled(result: Typed, choices: Sequence[np.ndarray]) -> Any:
-    """What a later node cannot rely on: elements with a choice, and those that only rounding overflows."""
-    if not is_tensor(result):
-        return False
-    held = _numbers(rounded(result).data)
-    mask: Any = dtypes.is_float(result.dtype) and np.isfinite(_numbers(result.data)) & ~np.isfinite(held)
-    for choice in choices:
-        mask = mask | _differ(held, _numbers(dtypes.convert(np.asarray(choice), result.dtype)))
-    return mask
-
-
 class _Habit(Run):
-    """A lawful backend that holds the results of its nodes in another way."""
+    """A backend that holds the results of its nodes in another way."""
 
     def __init__(self, program: Program, change: Callable[[Typed, Node], np.ndarray]) -> None:
         super().__init__(program.opsets)
@@ -239,7 +302,7 @@ def _has_subnormals(value: Typed) -> bool:
     return bool(((size < dtypes.float_format(value.dtype).smallest_normal) & (size > 0)).any())
 
 
-def _lawful_runs(program: Program, met_subnormals: bool) -> Iterator[Run]:
+def _habits(program: Program, met_subnormals: bool) -> Iterator[Run]:
     if met_subnormals:
         yield _Flushing(program.opsets)
     if len(program.nodes) > 1:
@@ -249,21 +312,30 @@ def _lawful_runs(program: Program, met_subnormals: bool) -> Iterator[Run]:
             yield _Habit(program, _other_zero)
 
 
-def open_elements(program: Program, actual: Mapping[str, np.ndarray], precision: Precision) -> Open:
-    run = _Doubting(program)
-    expected = run.program(program)
-    choices = {name: list(run.choices.get(name, ())) for name in expected}
-    for other in _lawful_runs(program, run.met_subnormals):
-        with suppress(InvalidProgram, Unclaimed):
-            for name, value in other.program(program).items():
-                choices[name].append(value.data)
-    masks = {}
-    with np.errstate(all="ignore"):
-        for name, value in expected.items():
-            mask = np.zeros(value.data.shape, bool) | run.free.get(name, False)
-            for choice in choices[name]:
-                if name in actual and np.shape(choice) == actual[name].shape == mask.shape:
-                    mask = mask | _chosen(actual[name], choice, value)
-            if mask.any():
-                masks[name] = np.asarray(mask)
-    return Open(unknown=masks)
+def open_elements(program: Program, actual: Arrays, precision: Precision) -> Open:
+    plain = _Doubting(program, actual)
+    expected = plain.evaluation(program)
+    picked: dict[str, Any] = {}
+
+    def run(picker: Picker) -> Evaluation | None:
+        try:
+            return _Choosing(program, actual, picker, picked).evaluation(program)
+        except (InvalidProgram, Unclaimed):
+            return None
+
+    def dependents() -> Arrays:
+        doubting = _Doubting(program, actual, picked)
+        doubting.program(program)
+        return doubting.masks
+
+    kinds = [traits(node) for node in program.nodes]
+    found = try_choices(expected, actual, run, dependents, kinds, precision, program.elements)
+    found = found.with_unknown({name: plain.masks[name] for name in expected.values.keys() & plain.masks})
+    for habit in _habits(program, plain.met_subnormals):
+        with suppress(InvalidProgram, Unclaimed), np.errstate(all="ignore"):
+            for name, other in habit.program(program).items():
+                value = expected.values[name]
+                if name in actual and other.data.shape == actual[name].shape == value.data.shape:
+                    mask = _goes_with(actual[name], other.data, Typed(value.data, value.dtype))
+                    found = found.with_unknown({name: mask})
+    return found

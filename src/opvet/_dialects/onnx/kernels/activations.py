@@ -10,7 +10,7 @@ import numpy as np
 
 from ...._program import dtypes
 from ...contract import Trait
-from .elementwise import open_at_nan
+from .choices import allow_for_nan, tolerate
 from .registry import Call, broadcasts_to, claim, kernel, require, shaped
 
 
@@ -40,9 +40,19 @@ def _swish(call: Call, x: np.ndarray) -> Any:
     return x * sigmoid(call["alpha"] * x)
 
 
-def _open_at_infinite_gate(call: Call, x: np.ndarray, result: np.ndarray) -> Any:
-    """Where x·gate(x) is ∞·0, the formula gives NaN and its limit is 0."""
-    call.leave_open(lambda: np.isinf(x) & np.isnan(result))
+def _gate(call: Call, x: np.ndarray, function: Callable[[np.ndarray], Any]) -> Any:
+    """Where x·gate(x) is ∞·0, the formula gives NaN and its limit is 0. A gate that is nearly 0 gives ∞."""
+    result = function(x)
+
+    def lost() -> Any:
+        return np.isinf(x) & np.isnan(result)
+
+    call.allow(
+        lambda: (
+            [np.where(lost() & (function(np.clip(x, -1e30, 1e30)) == 0), 0, result)] if lost().any() else []
+        )
+    )
+    tolerate(call, lost)
     return result
 
 
@@ -61,13 +71,13 @@ def smooth(call: Call, x: np.ndarray) -> Any:
 
 @kernel(" ".join(_GATED), Trait.APPROXIMATED, elementwise=True)
 def gated(call: Call, x: np.ndarray) -> Any:
-    return _open_at_infinite_gate(call, x, _GATED[call.node.op](call, x))
+    return _gate(call, x, lambda x: _GATED[call.node.op](call, x))
 
 
 @kernel("GeGLU SwiGLU", Trait.APPROXIMATED, elementwise=True)
 def gated_unit(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
     shaped(b, a.shape, "B")
-    return _open_at_infinite_gate(call, a, (_gelu if call.node.op == "GeGLU" else _swish)(call, a) * b)
+    return _gate(call, a, lambda a: (_gelu if call.node.op == "GeGLU" else _swish)(call, a) * b)
 
 
 @kernel("Erf", Trait.APPROXIMATED, elementwise=True)
@@ -78,29 +88,36 @@ def erf(call: Call, x: np.ndarray) -> Any:
 
 @kernel("Relu", Trait.EXACT, elementwise=True)
 def relu(call: Call, x: np.ndarray) -> Any:
-    open_at_nan(call, x)
-    return np.maximum(x, 0)
+    result = np.maximum(x, 0)
+    allow_for_nan(call, x, result, 0)
+    return result
 
 
 @kernel("ThresholdedRelu", Trait.EXACT, elementwise=True)
 def thresholded_relu(call: Call, x: np.ndarray) -> Any:
-    open_at_nan(call, x)
-    _open_at_rounded_threshold(call, x, call["alpha"])
-    return np.where(x > call["alpha"], x, 0)
+    return _thresholded(call, x, call["alpha"], lambda alpha: np.where(x > alpha, x, 0))
 
 
-def _open_at_rounded_threshold(call: Call, x: np.ndarray, threshold: float) -> None:
+def _thresholded(call: Call, x: np.ndarray, threshold: float, function: Callable[[Any], np.ndarray]) -> Any:
     """The function bodies convert an attribute to the input's type, and the formulas do not."""
-    held = dtypes.widen(dtypes.convert(np.asarray(threshold), call.dtype))
-    if held != threshold:
-        call.leave_open(lambda: x == held)
+    result = function(threshold)
+    if call.floats:
+        call.allow(lambda: [function(dtypes.widen(dtypes.convert(np.asarray(threshold), call.dtype)))])
+    allow_for_nan(call, x, result)
+    return result
 
 
 def _leaky(call: Call, x: np.ndarray, slope: Any) -> Any:
-    open_at_nan(call, x)
+    result = np.where(x < 0, x * slope, x)
+    allow_for_nan(call, x, result, 0)
     if call.floats:  # max(x, 0) + slope·min(x, 0) is the same function, but for 0·∞
-        call.leave_open(lambda: ~np.isfinite(slope) | (np.isinf(x) & (slope == 0)))
-    return np.where(x < 0, x * slope, x)
+
+        def others() -> list[np.ndarray]:
+            indeterminate = ~np.isfinite(slope) | (np.isinf(x) & (slope == 0))
+            return [np.where(indeterminate, np.nan, result), np.where(slope == 0, np.maximum(x, 0), result)]
+
+        call.allow(others)
+    return result
 
 
 @kernel("LeakyRelu", elementwise=True)
@@ -116,8 +133,10 @@ def parametric_relu(call: Call, x: np.ndarray, slope: np.ndarray) -> Any:
 
 @kernel("Elu Selu", Trait.APPROXIMATED, elementwise=True)
 def elu(call: Call, x: np.ndarray) -> Any:
-    open_at_nan(call, x)
-    return call.attributes.get("gamma", 1.0) * np.where(x < 0, call["alpha"] * np.expm1(x), x)
+    gamma = call.attributes.get("gamma", 1.0)
+    result = gamma * np.where(x < 0, call["alpha"] * np.expm1(x), x)
+    allow_for_nan(call, x, result, 0, -gamma * call["alpha"])
+    return result
 
 
 @kernel("Celu", Trait.APPROXIMATED, elementwise=True)
@@ -125,38 +144,41 @@ def celu(call: Call, x: np.ndarray) -> Any:
     alpha = call["alpha"]
     require(alpha != 0, "alpha cannot be 0")
     claim(alpha > 0, "Celu with a negative alpha, where its formula and its function body differ")
-    open_at_nan(call, x)
-    return np.where(x < 0, alpha * np.expm1(x / alpha), x)
+    result = np.where(x < 0, alpha * np.expm1(x / alpha), x)
+    allow_for_nan(call, x, result, 0, -alpha)
+    return result
 
 
 @kernel("HardSigmoid", elementwise=True)
 def hard_sigmoid(call: Call, x: np.ndarray) -> Any:
     line = call["alpha"] * x + call["beta"]
-    open_at_nan(call, line)
-    return np.clip(line, 0, 1)
+    result = np.clip(line, 0, 1)
+    allow_for_nan(call, line, result, 0, 1)
+    return result
 
 
 @kernel("HardSwish", elementwise=True)
 def hard_swish(call: Call, x: np.ndarray) -> Any:
-    slope = call.computed_in(x / 6, "float32")  # the function body's constant is in it
-    return _open_at_infinite_gate(call, x, x * np.clip(slope + 0.5, 0, 1))
+    # The function body's constant is in float32.
+    return _gate(call, x, lambda x: x * np.clip(call.computed_in(x / 6, "float32") + 0.5, 0, 1))
 
 
 @kernel("Softsign", elementwise=True)
 def softsign(call: Call, x: np.ndarray) -> Any:
-    call.leave_open(lambda: np.isinf(x))
-    return x / (1 + np.abs(x))
+    result = x / (1 + np.abs(x))
+    call.allow(lambda: [np.where(np.isinf(x), np.sign(x), result)])
+    return result
 
 
 @kernel("Shrink", elementwise=True)
 def shrink(call: Call, x: np.ndarray) -> Any:
     bias, threshold = call["bias"], call["lambd"]
     claim(threshold >= 0, "Shrink with a negative lambd")
-    if call.floats:
-        open_at_nan(call, x)
-        _open_at_rounded_threshold(call, np.abs(x), threshold)
-    else:
+    if not call.floats:
         claim(bias == int(bias), "how a fractional bias is added to an integer")
         bias = np.asarray(int(bias)).astype(x.dtype)
-        call.leave_open(lambda: np.abs(x.astype(np.float64)) < abs(call["bias"]))
-    return np.where(x < -threshold, x + bias, np.where(x > threshold, x - bias, 0))
+        if x.dtype.kind == "u":  # a negative result, which runtimes convert from a float
+            call.leave_open(lambda: (x > threshold) & (x < call["bias"]))
+    return _thresholded(
+        call, x, threshold, lambda edge: np.where(x < -edge, x + bias, np.where(x > edge, x - bias, 0))
+    )

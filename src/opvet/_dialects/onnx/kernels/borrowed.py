@@ -11,6 +11,7 @@ from onnx import GraphProto, NodeProto, checker, defs, helper, shape_inference
 from ...._errors import InvalidProgram, first_line
 from ...contract import Trait
 from .. import elements, writing
+from .choices import not_finite, tolerate
 from .registry import Call, broadcast, claim, kernel, require, sized
 
 _MOST_ELEMENTS = 1 << 16  # it loops over elements in Python
@@ -78,5 +79,11 @@ def grouped_matmul(call: Call, x: np.ndarray, weights: np.ndarray, groups: np.nd
 def causal_conv(call: Call, *operands: Any) -> Any:
     require(operands[0].ndim == operands[1].ndim == 3, "the input and the weight must have rank 3")
     call.sums(operands[1].shape[2])
-    call.leave_open(lambda: not all(np.isfinite(x).all() for x in operands if x is not None))
-    return _checked(call, *operands)
+    results = _checked(call, *operands)
+    # Padding may be multiplied or skipped, and the activation of an infinity may be its limit.
+    tolerate(
+        call,
+        lambda: not_finite(results[0]).any(-1, keepdims=True),
+        lambda actual: not_finite(actual) | not_finite(results[0]),
+    )
+    return results

@@ -37,8 +37,8 @@ def to_small_float(call: Call, x: np.ndarray, dtype: str) -> np.ndarray:
     if not dtype.startswith("float8"):  # these have neither NaN nor infinity
         call.leave_open(lambda: np.isnan(x))
         saturates = True
-    elif saturates and dtype.endswith("fnuz"):  # the table for these changed between releases
-        call.leave_open(lambda: np.isinf(x))
+    elif dtype.endswith("fnuz") and call.version < 24:  # since then an infinity saturates too
+        x = np.where(np.isinf(x), np.nan, x)
     return _nearest(np.clip(x, -largest(dtype), largest(dtype)) if saturates else x, dtype)
 
 
@@ -46,10 +46,16 @@ def _to_exponent(call: Call, x: np.ndarray) -> np.ndarray:
     """Round to float8_e8m0fnu, whose values are the powers of two."""
     mode = call.choice("round_mode", "up", "down", "nearest")
     x = x.astype(np.float64)
-    call.leave_open(lambda: np.signbit(x) | (x < 2.0**-126) | (x > 2.0**127))
-    fraction, exponent = np.frexp(np.clip(np.abs(x), 2.0**-127, 2.0**127))
+    call.leave_open(lambda: np.signbit(x) & ~np.isnan(x))
+    least, most = 2.0**-127, 2.0**127
+    fraction, exponent = np.frexp(np.clip(np.abs(x), least / 4, most * 4))
     up = {"up": fraction > 0.5, "down": False, "nearest": fraction >= 0.75}[mode]
-    return np.where(np.isnan(x), np.nan, np.ldexp(0.5, exponent + up))
+    power = np.where(np.isnan(x), np.nan, np.ldexp(0.5, exponent + up))
+    if call.attributes.get("saturate", 1):
+        return np.clip(power, least, most)
+    if mode != "nearest":  # the table leaves these out, so the range may be tested after rounding
+        call.allow(lambda: [np.where((power < least) | (power > most), np.nan, power)])
+    return np.where((np.abs(x) < least) | (np.abs(x) > most), np.nan, power)
 
 
 def _to_float(call: Call, x: np.ndarray, dtype: str) -> np.ndarray:

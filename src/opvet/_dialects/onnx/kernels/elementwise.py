@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from ...._program import dtypes
 from ...contract import Trait
+from .choices import allow_for_nan, tolerate
 from .registry import Call, claim, kernel, largest, require, scalar
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}
@@ -72,12 +74,6 @@ def exact(call: Call, *operands: np.ndarray) -> Any:
     return _EXACT[call.node.op](*operands)
 
 
-def open_at_nan(call: Call, *operands: np.ndarray) -> None:
-    """An operator that is defined by comparing says nothing of NaN, and hardware differs."""
-    if call.floats:
-        call.leave_open(lambda: reduce(np.logical_or, map(np.isnan, operands)))
-
-
 def _claim_divisor(call: Call, a: np.ndarray, b: np.ndarray) -> None:
     """A runtime may stop at such a division, so not even the other elements can be asked for."""
     least = dtypes.integer_range(call.dtype)[0]
@@ -110,10 +106,12 @@ def power(call: Call, x: np.ndarray, y: np.ndarray) -> Any:
         if call.types[1] != call.dtype:  # an exponent of another type may be converted to the base's
             call.allow(lambda: [np.power(x, dtypes.widen(dtypes.convert(y, call.dtype)))])
         # A square root in place of the power, as most libraries take, differs at -inf.
-        call.leave_open(lambda: np.isneginf(x) & (np.abs(y) == 0.5))
+        call.allow(lambda: [np.where(np.isneginf(x) & (np.abs(y) == 0.5), np.nan, real)])
         return real
     whole = (y >= 0) & (y == np.floor(y))
-    call.leave_open(lambda: ~(np.abs(real) < largest(call.dtype)) | ~(whole | (np.abs(x) == 1)))
+    # Runtimes go by way of a float, which has no defined conversion if it does not fit.
+    call.leave_open(lambda: ~(np.abs(real) < largest(call.dtype)))
+    tolerate(call, lambda: ~whole, lambda actual: np.abs(actual - real) < 1 + np.abs(real) * 2.0**-20)
     exponent = np.where(whole, y, 0).astype(np.uint64)
     wrapped = np.power(x.astype(np.uint64), exponent).astype(x.dtype)
     return np.where(whole, wrapped, np.nan_to_num(real).astype(x.dtype))
@@ -132,8 +130,9 @@ def shift(call: Call, x: np.ndarray, y: np.ndarray) -> Any:
 
 @kernel("Sign", Trait.EXACT, elementwise=True)
 def sign(call: Call, x: np.ndarray) -> Any:
-    open_at_nan(call, x)
-    return np.sign(x)
+    result = np.sign(x)
+    allow_for_nan(call, x, result, 0, 1, -1)
+    return result
 
 
 @kernel("IsInf", Trait.EXACT, elementwise=True)
@@ -148,7 +147,8 @@ def _check_variadic(call: Call, operands: tuple[np.ndarray, ...]) -> None:
 @kernel("Max Min", Trait.EXACT, elementwise=True)
 def extreme(call: Call, *operands: np.ndarray) -> Any:
     _check_variadic(call, operands)
-    open_at_nan(call, *operands)
+    if call.floats:  # nothing says whether a NaN is kept or skipped
+        call.allow(lambda: [reduce(np.fmax if call.node.op == "Max" else np.fmin, operands)])
     return reduce(np.maximum if call.node.op == "Max" else np.minimum, operands)
 
 
@@ -168,11 +168,22 @@ def clip(call: Call, x: np.ndarray, low: Any = None, high: Any = None) -> Any:
     else:
         unbounded = low is None, high is None
     bounds = [scalar(bound, "a bound") for bound in (low, high) if bound is not None]
-    open_at_nan(call, x, *bounds)
     result = x if unbounded[0] else np.maximum(x, bounds[0])
     result = result if unbounded[1] else np.minimum(result, bounds[-1])
-    if call.floats and any(unbounded):
-        # A missing bound is the largest finite number by the text, and no bound by ONNX's reference.
-        most = largest("float32" if call.version < 11 else call.dtype)
-        call.allow(lambda: [np.clip(result, -most, most)])
+
+    def others() -> Iterator[np.ndarray]:
+        """Either bound may skip a NaN, and come first.
+
+        A missing one is the largest finite number by the text, and no bound by ONNX's reference.
+        """
+        lost = np.isnan(result)
+        for most in (largest("float32" if call.version < 11 else call.dtype), np.inf):
+            least, greatest = -most if unbounded[0] else bounds[0], most if unbounded[1] else bounds[-1]
+            yield np.minimum(np.maximum(x, least), greatest)
+            for above, below in product((np.maximum, np.fmax), (np.minimum, np.fmin)) if lost.any() else ():
+                yield np.where(lost, below(above(x, least), greatest), result)
+                yield np.where(lost, above(below(x, greatest), least), result)
+
+    if call.floats:
+        call.allow(others)
     return result

@@ -9,7 +9,9 @@ import numpy as np
 
 from ...._errors import InvalidProgram
 from ...._program import Node, dtypes
+from ...choices import Picker, among_equals, any_order, one_index, one_write, same, selects, take
 from ...contract import Trait
+from .choices import Seen, choose
 from .movement import alike, mover
 from .registry import Call, axis_of, claim, kernel, require, scalar, shaped, sized, vector
 
@@ -80,12 +82,23 @@ def scatter(call: Call, data: np.ndarray, index: tuple[np.ndarray, ...], updates
 
     if reduction == "none":
         result[index] = updates
-        call.leave_open(lambda: hits() > 1)
+
+        def make(picker: Picker, seen: Seen) -> dict[int, np.ndarray]:
+            targets = np.arange(data.size).reshape(data.shape)[index]
+            return {0: one_write(picker, result, targets, updates, seen[0])}
+
+        choose(call, make)
         return result
     claim(call.dtype != "string" and not call.dtype.startswith("complex"), f"a reduction of {call.dtype}")
     _REDUCTIONS[reduction].at(result, index, updates)
     if reduction in ("max", "min"):
-        call.leave_open(lambda: result != result)
+
+        def skipping_nan() -> list[np.ndarray]:
+            other = data.copy()
+            (np.fmax if reduction == "max" else np.fmin).at(other, index, updates)
+            return [other]
+
+        call.allow(skipping_nan)
         return result
     counts = hits() + 1
     call.sums(int(counts.max(initial=1)))
@@ -152,12 +165,16 @@ def one_hot(call: Call, indices: np.ndarray, depth: np.ndarray, values: np.ndarr
     axis = axis_of(call["axis"], indices.ndim + 1)
     sized((*indices.shape, classes))
     wide = np.expand_dims(indices.astype(np.float64), axis)
-    call.leave_open(lambda: ~(np.abs(wide) < 2.0**63) | ((wide < 0) & (call.version < 11)))
+    call.leave_open(lambda: ~(np.abs(wide) < 2.0**63))
     whole = np.trunc(wide)
     places = np.arange(classes).reshape(-1, *[1] * (indices.ndim - axis))
-    return values[((whole == places) | (whole + classes == places)).astype(np.intp).reshape(-1)].reshape(
-        (*indices.shape[:axis], classes, *indices.shape[axis:])
-    )
+
+    def marked(hot: np.ndarray) -> np.ndarray:
+        return np.asarray(values[hot.astype(np.intp).reshape(-1)].reshape(hot.shape))
+
+    if call.version < 11:  # an index must not be negative, and yet one out of range is said to mark nothing
+        call.allow(lambda: [marked(whole == places)])
+    return marked((whole == places) | (whole + classes == places))
 
 
 def open_along_nan(call: Call, x: np.ndarray, axis: Any, keep: bool = True, output: int = 0) -> None:
@@ -170,18 +187,50 @@ def open_along_nan(call: Call, x: np.ndarray, axis: Any, keep: bool = True, outp
 def arg_extreme(call: Call, x: np.ndarray) -> Any:
     axis, keep = axis_of(call["axis"], x.ndim), call.flag("keepdims")
     require(x.shape[axis], "the axis is empty")
-    open_along_nan(call, x, axis, keep)
-    find: Any = np.argmax if call.node.op == "ArgMax" else np.argmin
-    if call.flag("select_last_index"):
-        return x.shape[axis] - 1 - find(np.flip(x, axis), axis, keepdims=keep)
-    return find(x, axis, keepdims=keep)
+    rows, last = np.moveaxis(x, axis, -1), call.flag("select_last_index")
+    largest = call.node.op == "ArgMax"
+
+    def place(values: np.ndarray, find: Any = np.argmax) -> np.ndarray:
+        return np.asarray(rows.shape[-1] - 1 - find(values[..., ::-1], -1) if last else find(values, -1))
+
+    result = place(rows, np.argmax if largest else np.argmin)
+    shape = np.expand_dims(result, axis).shape if keep else result.shape
+
+    def make(picker: Picker, seen: Seen) -> dict[int, np.ndarray]:
+        """The index of a NaN, or that of the extreme if NaN is skipped."""
+        best = place(rows == (np.fmax if largest else np.fmin).reduce(rows, -1, keepdims=True))
+        allowed = np.isnan(rows) | (np.arange(rows.shape[-1]) == best[..., None])
+        actual = None if seen[0] is None else seen[0].reshape(result.shape)
+        return {0: one_index(picker, result, allowed, actual).reshape(shape)}
+
+    if call.floats:
+        choose(call, make)
+    return result.reshape(shape)
 
 
-def _allow_any_order(call: Call, chosen: np.ndarray, axis: int, output: int) -> None:
-    if chosen.size * chosen.shape[axis] > 1 << 24:
-        call.leave_open(lambda: True, output)
+def _top(picker: Picker, keys: np.ndarray, k: int, ordered: bool, shown: Any, named: Any) -> np.ndarray:
+    """Indices of each row's `k` least keys, given the backend's keys and indices where they are known.
+
+    A NaN may stand anywhere among them, and the numbers beside it are still the least. The tie-breaker is a
+    rule for the order, and so holds only if they are `ordered`.
+    """
+    order = np.argsort(keys, kind="stable")  # with NaN last
+    lost = np.asarray(keys != keys).sum(-1, keepdims=True)
+    if named is not None or shown is not None:
+        gaps = np.asarray(shown != shown if named is None else take(keys != keys, named))
     else:
-        call.allow(lambda: (np.roll(chosen, turn, axis) for turn in range(1, chosen.shape[axis])), output)
+        gaps = np.arange(k) < lost * picker.among((lost > 0) + 1)
+    numbers = keys.shape[-1] - lost
+    count = gaps.sum(-1, keepdims=True)
+    gaps = np.where((count <= lost) & (k - count <= numbers), gaps, np.arange(k) >= numbers)
+    indices = take(order, np.where(gaps, numbers + gaps.cumsum(-1), (~gaps).cumsum(-1)) - 1)
+    if named is None:
+        return indices if ordered else any_order(picker, keys, among_equals(picker, keys, indices), shown)
+    if ordered:
+        right = (named == indices) | gaps
+    else:
+        right = same(np.sort(take(keys, named)), np.sort(take(keys, indices)))
+    return np.where(selects(keys, named) & right.all(-1, keepdims=True), named, indices)
 
 
 @kernel("TopK", Trait.EXACT)
@@ -191,18 +240,23 @@ def top_k(call: Call, x: np.ndarray, count: Any = None) -> Any:
     k = call["k"] if count is None else vector(count, "K")[0]
     require(0 <= k <= x.shape[axis], f"cannot take {k} of {x.shape[axis]} elements")
     descending = call.version < 11 or call.flag("largest")
-    keys = (-x if call.floats else ~x) if descending else x
-    indices = np.take(np.argsort(keys, axis, kind="stable"), np.arange(k), axis)
-    values = np.take_along_axis(x, indices, axis)
-    open_along_nan(call, x, axis)
-    open_along_nan(call, x, axis, output=1)
-    if call.version >= 11 and not call.flag("sorted") and k:
-        _allow_any_order(call, values, axis, 0)
-        _allow_any_order(call, indices, axis, 1)
-        last = np.take(values, [-1], axis)  # the tie-breaker is a rule for the order, which is open here
-        tied = (x == last).sum(axis, keepdims=True) > (values == last).sum(axis, keepdims=True)
-        call.leave_open(lambda: tied, 1)
-    return [values, indices]
+    ordered = call.version < 11 or call.flag("sorted")
+
+    def keys(values: np.ndarray) -> np.ndarray:
+        return np.moveaxis((-values if call.floats else ~values) if descending else values, axis, -1)
+
+    def results(indices: np.ndarray) -> list[np.ndarray]:
+        indices = np.moveaxis(indices, -1, axis)
+        return [np.take_along_axis(x, indices, axis), indices]
+
+    def make(picker: Picker, seen: Seen) -> dict[int, np.ndarray]:
+        shown = None if seen[0] is None else keys(seen[0])
+        named = None if seen[1] is None else np.moveaxis(seen[1], axis, -1)
+        return dict(enumerate(results(_top(picker, keys(x), k, ordered, shown, named))))
+
+    if k:
+        choose(call, make)
+    return results(np.argsort(keys(x), kind="stable")[..., :k])
 
 
 @kernel("Unique", Trait.EXACT)

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from ...._program import dtypes
+from ...choices import Picker, gap, one_index, one_of, one_write, same, take
 from ...contract import Trait
-from .indexing import in_range, open_along_nan, scatter
+from .choices import Seen, allow_readings, choose, tolerate
+from .indexing import in_range, scatter
 from .registry import Call, claim, kernel, largest, require, shaped, sized, vector
 from .windows import Axis, geometry, in_chunks, per_axis, unfold
 
@@ -48,14 +50,22 @@ def average_pool(call: Call, x: np.ndarray) -> Any:
     total = _pool(np.add, x, axes, 0)
     if not call.flag("count_include_pad"):
         return total / _inside(axes)
-    if call["ceil_mode"]:  # nothing says whether the cells beyond the declared padding count
-        call.allow(lambda: [total / taps])
-    return total / _outer(axis.covered(-axis.before, axis.extent + axis.after) for axis in axes)
+    result = total / _outer(axis.covered(-axis.before, axis.extent + axis.after) for axis in axes)
+    if call[
+        "ceil_mode"
+    ]:  # the text does not say whether cells beyond the padding count; ONNX's tests count them
+        allow_readings(call, lambda: [[result], [total / taps]])
+    return result
 
 
 def _open_at_extreme_powers(call: Call, total: np.ndarray) -> None:
     tiny = dtypes.float_format(call.dtype).smallest_normal
-    call.leave_open(lambda: (total > largest(call.dtype)) | ((total > 0) & (total < tiny)))
+    tolerate(call, lambda: total > largest(call.dtype), np.isposinf)
+    tolerate(
+        call,
+        lambda: (total > 0) & (total < tiny),
+        lambda actual: (actual >= 0) & (actual <= (2 * total) ** (1 / call["p"])),
+    )
 
 
 @kernel("LpPool")
@@ -73,9 +83,15 @@ def max_pool(call: Call, x: np.ndarray) -> Any:
     axes = _axes(call, x)
     lowest = -np.inf if call.floats else dtypes.integer_range(call.dtype)[0]
     result = _pool(np.maximum, x, axes, lowest)
-    call.leave_open(lambda: result != result)
     column_major = call.flag("storage_order")
+
+    def skipping_nan() -> list[np.ndarray]:
+        return (
+            [_pool(np.maximum, np.where(x != x, lowest, x), axes, lowest)] if (result != result).any() else []
+        )
+
     if not call.wants(1):
+        call.allow(skipping_nan)
         return result
     plane = math.prod(x.shape[2:])
     places = np.arange(plane).reshape(x.shape[2:], order="F" if column_major else "C")
@@ -84,15 +100,32 @@ def max_pool(call: Call, x: np.ndarray) -> Any:
 
     def flat(values: np.ndarray, fill: Any) -> np.ndarray:
         parts = in_chunks(unfold(values, axes, fill))
-        return np.concatenate([p.reshape(*x.shape[:2], taps, *p.shape[x.ndim :]) for p in parts], 3)
+        whole = np.concatenate([p.reshape(*x.shape[:2], taps, *p.shape[x.ndim :]) for p in parts], 3)
+        return np.moveaxis(whole, 2, -1)
 
     sized((taps, *result.shape))
-    indices = flat(places, -1)
-    best = (flat(x, lowest) == result[:, :, None]) & (indices >= 0)
-    first = np.take_along_axis(indices, best.argmax(2)[:, :, None], 2)[:, :, 0]
-    call.leave_open(lambda: ~best.any(2), 1)
-    call.allow(lambda: (np.where(best[:, :, tap], indices[:, :, tap], first) for tap in range(taps)), 1)
-    return [result, first]
+    indices, windows = flat(places, -1), flat(x, lowest)
+
+    def holding(values: np.ndarray) -> np.ndarray:
+        return np.asarray(same(windows, values[..., None]) & (indices >= 0))
+
+    def at(table: np.ndarray, tap: np.ndarray) -> np.ndarray:
+        return take(table, tap[..., None])[..., 0]
+
+    def make(picker: Picker, seen: Seen) -> dict[int, np.ndarray]:
+        """The index may be that of any element in the window that has the value."""
+        others = skipping_nan()
+        named = None if seen[1] is None else indices == seen[1][..., None]
+        tap = None if named is None else np.where(named.any(-1), named.argmax(-1), -1)
+        shown = at(windows, tap) if seen[0] is None and tap is not None else seen[0]
+        values = one_of(picker, result, others, shown)
+        allowed = holding(values)
+        allowed = np.where(allowed.any(-1, keepdims=True), allowed, holding(result))  # all of it is NaN
+        return {0: values, 1: at(indices, one_index(picker, allowed.argmax(-1), allowed, tap))}
+
+    call.leave_open(lambda: _inside(axes) == 0, 1)
+    choose(call, make)
+    return [result, at(indices, holding(result).argmax(-1))]
 
 
 def _spatial(call: Call, x: np.ndarray) -> tuple[int, ...]:
@@ -119,7 +152,7 @@ def global_lp_pool(call: Call, x: np.ndarray) -> Any:
 @kernel("GlobalMaxPool", Trait.EXACT)
 def global_max_pool(call: Call, x: np.ndarray) -> Any:
     axes = _spatial(call, x)
-    open_along_nan(call, x, axes)
+    call.allow(lambda: [np.fmax.reduce(x, axes, keepdims=True, initial=-np.inf)])
     return x.max(axes, keepdims=True)
 
 
@@ -145,6 +178,14 @@ def max_unpool(call: Call, x: np.ndarray, indices: np.ndarray, wanted: Any) -> A
     if shape == natural or places.max(initial=0) >= math.prod(natural):
         return scatter(call, np.zeros(shape, x.dtype), np.unravel_index(places, shape), x)
     # ONNX's tests count the indices in the natural shape; MaxPool, which makes them, in the full one.
-    call.allow(lambda: [placed(places)])
-    call.leave_open(lambda: len(np.unique(places)) < places.size)
-    return placed(np.ravel_multi_index(np.unravel_index(places, natural), shape))
+    readings = np.ravel_multi_index(np.unravel_index(places, natural), shape), places
+
+    def make(picker: Picker, seen: Seen) -> dict[int, np.ndarray]:
+        actual = seen[0]
+        results = [one_write(picker, placed(targets), targets, x, actual) for targets in readings]
+        if actual is None:
+            return {0: results[int(picker.among(np.asarray(len(results))))]}
+        return {0: min(results, key=lambda result: np.count_nonzero(gap(result, actual)))}
+
+    choose(call, make)
+    return placed(readings[0])

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...._program import dtypes
 from ...contract import Trait
-from .indexing import open_along_nan
+from .choices import not_finite, tolerate, tolerate_overflow
 from .registry import Call, axes_of, axis_of, claim, kernel, largest, scalar, vector
 
 
@@ -21,8 +21,6 @@ def _over(call: Call, x: np.ndarray, axes: Any) -> dict[str, Any]:
     chosen = axes_of(listed or ([] if call.flag("noop_with_empty_axes") else range(x.ndim)), x.ndim)
     if Trait.EXACT not in call.traits:
         call.sums(_count(x, chosen))
-    if not listed and call["noop_with_empty_axes"]:  # earlier releases had this return the input as it is
-        call.allow(lambda: [x])
     return {"axis": chosen, "keepdims": call.flag("keepdims")}
 
 
@@ -31,8 +29,7 @@ def _count(x: np.ndarray, axes: tuple[int, ...]) -> int:
 
 
 def _open_at_overflow(call: Call, size: Callable[[], Any]) -> None:
-    """Runtimes accumulate in a type of their choice, so one wraps where another saturates."""
-    call.leave_open(lambda: size() >= largest(call.dtype))
+    tolerate_overflow(call, lambda: size() >= largest(call.dtype))
 
 
 def _sum(call: Call, x: np.ndarray, over: dict[str, Any], power: int = 1) -> Any:
@@ -45,7 +42,8 @@ def _from_real(call: Call, result: Any) -> Any:
     """No rule says how a fractional result of integers is rounded."""
     if call.floats:
         return result
-    call.leave_open(lambda: ~(np.abs(result) < min(largest(call.dtype), 2**24)))
+    call.leave_open(lambda: ~(np.abs(result) < largest(call.dtype)))
+    tolerate(call, lambda: np.abs(result) >= 2**20, lambda actual: np.isclose(actual, result, 2.0**-18))
     call.allow(lambda: [np.ceil(result * (1 + 1e-6)), np.floor(result * (1 - 1e-6)), np.rint(result)])
     return np.trunc(np.nan_to_num(result))
 
@@ -85,10 +83,17 @@ def reduce_mean(call: Call, x: np.ndarray, axes: Any = None) -> Any:
 @kernel("ReduceL2")
 def reduce_l2(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     over = _over(call, x, axes)
-    squares = _sum(call, x if call.floats else x.astype(np.float64), over, power=2)
-    if call.floats:  # the function body squares in the input's type, where tiny values vanish
-        form = dtypes.float_format(call.dtype)
-        call.leave_open(lambda: (squares < form.smallest_normal * _count(x, over["axis"])) & x.any(**over))
+    squares = np.square(x.astype(np.float64) if not call.floats else x).sum(**over)
+    if not call.floats:  # the root of a sum that wrapped or saturated
+        call.leave_open(lambda: squares >= largest(call.dtype))
+    else:  # the function body squares in the input's type, where tiny values vanish
+        _open_at_overflow(call, lambda: squares)
+        lost = dtypes.float_format(call.dtype).smallest_normal * _count(x, over["axis"])
+        tolerate(
+            call,
+            lambda: (squares < lost) & x.any(**over),
+            lambda actual: (actual >= 0) & (actual <= 2 * np.sqrt(squares)),
+        )
     return _from_real(call, np.sqrt(squares))
 
 
@@ -96,7 +101,11 @@ def reduce_l2(call: Call, x: np.ndarray, axes: Any = None) -> Any:
 def reduce_log_sum(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     over = _over(call, x, axes)
     real = x if call.floats else x.astype(np.float64)
-    _open_at_overflow(call, lambda: np.abs(np.nan_to_num(real, posinf=0, neginf=0)).sum(**over))
+    tolerate(
+        call,
+        lambda: np.abs(np.nan_to_num(real, posinf=0, neginf=0)).sum(**over) >= largest(call.dtype),
+        not_finite if call.floats else lambda actual: True,
+    )
     return _from_real(call, np.log(real.sum(**over)))
 
 
@@ -120,23 +129,32 @@ def reduce_product(call: Call, x: np.ndarray, axes: Any = None) -> Any:
 def _open_at_extreme_product(call: Call, x: np.ndarray, total: Callable[[np.ndarray], Any]) -> None:
     """Where a partial product, in some order, leaves the type's range."""
 
-    def mask() -> Any:
-        logs = np.nan_to_num(np.log2(np.abs(x.astype(np.float64))), posinf=0, neginf=0)
-        least = dtypes.float_format(call.dtype).smallest_normal if call.floats else 1
-        high = total(np.maximum(logs, 0)) >= math.log2(largest(call.dtype))
-        return high | (total(np.minimum(logs, 0)) < math.log2(least))
+    def logs() -> Any:
+        return np.nan_to_num(np.log2(np.abs(x.astype(np.float64))), posinf=0, neginf=0)
 
-    call.leave_open(mask)
+    tolerate_overflow(call, lambda: total(np.maximum(logs(), 0)) >= math.log2(largest(call.dtype)))
+    if call.floats:  # it vanishes or loses its digits, and may then meet an infinity
+        least = math.log2(dtypes.float_format(call.dtype).smallest_normal)
+        tolerate(
+            call,
+            lambda: total(np.minimum(logs(), 0)) < least,
+            lambda actual: (
+                (np.log2(np.abs(actual)) <= np.maximum(total(logs()), least) + 2)
+                | (np.isnan(actual) & (total(np.isinf(x).astype(np.float64)) > 0))
+            ),
+        )
 
 
 @kernel("ReduceMax ReduceMin", Trait.EXACT)
 def reduce_extreme(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     over = _over(call, x, axes)
-    open_along_nan(call, x, over["axis"], over["keepdims"])
-    if call.version < 18 and not _count(x, over["axis"]):
-        call.leave_open(lambda: True)
     low, high = (-np.inf, np.inf) if call.floats else dtypes.integer_range(call.dtype)
-    return np.max(x, initial=low, **over) if call.node.op == "ReduceMax" else np.min(x, initial=high, **over)
+    keeping, skipping, start = (
+        (np.maximum, np.fmax, low) if call.node.op == "ReduceMax" else (np.minimum, np.fmin, high)
+    )
+    if call.floats:  # nothing says whether a NaN is kept or skipped
+        call.allow(lambda: [skipping.reduce(x, initial=start, **over)])
+    return keeping.reduce(x, initial=start, **over)
 
 
 def _scan(call: Call, x: np.ndarray, axis: np.ndarray, operation: np.ufunc) -> np.ndarray:

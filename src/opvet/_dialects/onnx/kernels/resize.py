@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
 
 from ...._program import dtypes
+from .choices import allow_readings, not_finite, tolerate, tolerate_spread
 from .registry import Call, axes_of, claim, kernel, power_of_two, require, sized, vector
 
 _TRANSFORMS = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize")
@@ -174,8 +175,8 @@ def _resized(call: Call, x: np.ndarray, scalings: list[_Scaling]) -> np.ndarray:
     return np.where(outside, call["extrapolation_value"], x) if np.any(outside) else x
 
 
-def _readings(call: Call, scalings: list[_Scaling]) -> Iterator[list[_Scaling]]:
-    """The other ways in which the specification can be read, and in which coordinates may round."""
+def _readings(call: Call, scalings: list[_Scaling]) -> Iterator[list[list[_Scaling]]]:
+    """The ways in which the specification can be read, and for each those in which coordinates may round."""
     readings = [
         scalings,
         # Earlier releases of ONNX's tests aligned the corners of a fractional length.
@@ -188,9 +189,11 @@ def _readings(call: Call, scalings: list[_Scaling]) -> Iterator[list[_Scaling]]:
         readings += [[replace(s, transform="half_pixel", rounding="round_prefer_floor") for s in scalings]]
     steps = call["mode"] == "nearest" or call["coordinate_transformation_mode"] == "tf_crop_and_resize"
     for reading in dict.fromkeys(map(tuple, readings)):
-        sides = [(-1, 0, 1) if steps and not s.coordinates()[1] else (0,) for s in reading]
-        for leans in product(*sides):
-            yield [replace(s, lean=lean) for s, lean in zip(reading, leans, strict=True)]
+        sides = [(0, -1, 1) if steps and not s.coordinates()[1] else (0,) for s in reading]
+        yield [
+            [replace(s, lean=lean) for s, lean in zip(reading, leans, strict=True)]
+            for leans in product(*sides)
+        ]
 
 
 @kernel("Resize Upsample", parameters=(1, 2), contested=True)
@@ -207,23 +210,38 @@ def resize(call: Call, x: np.ndarray, roi: Any = None, scales: Any = None, sizes
     shape = sized(counts.get(axis, extent) for axis, extent in enumerate(x.shape))
     if not math.prod(shape):
         return np.zeros(shape, x.dtype)
+
+    def readings(x: np.ndarray) -> list[list[np.ndarray]]:
+        return [[_resized(call, x, each) for each in reading] for reading in _readings(call, scalings)]
+
     if mode == "nearest":
-        call.allow(lambda: (_resized(call, x, reading) for reading in _readings(call, scalings)))
+        allow_readings(call, lambda: readings(x))
         return _resized(call, x, scalings)
     claim(call.dtype not in ("bool", "string"), f"how {call.dtype} is interpolated")
     if call.floats:
         call.host.rounds_to("float32")
-        call.leave_open(lambda: not np.isfinite(x).all())  # a weight of 0 may be multiplied or skipped
-        call.allow(lambda: (_resized(call, x, reading) for reading in _readings(call, scalings)))
+        image = tuple(axis for axis in range(x.ndim) if axis in counts or axis >= 2 or x.ndim < 4)
+        tolerate_spread(
+            call, lambda: not_finite(x).any(image, keepdims=True), x, lambda x: chain(*readings(x))
+        )
+        allow_readings(call, lambda: readings(x))
         return _resized(call, call.computed_in(x, "float32"), scalings)
     low, high = dtypes.integer_range(call.dtype)
-    real = _resized(call, x.astype(np.float64), scalings)
-    call.leave_open(lambda: (real < low) | (real > high) | (np.abs(x.astype(np.float64)).max() > 2**20))
-    call.allow(
+    wide = x.astype(np.float64)
+    real = _resized(call, wide, scalings)
+    call.leave_open(lambda: (real < low) | (real > high))
+    tolerate(  # runtimes interpolate in float32
+        call,
+        lambda: np.abs(wide).max() > 2**20,
+        lambda actual: np.any(
+            [np.abs(actual - each) <= np.abs(wide).max() * 2.0**-12 for each in chain(*readings(wide))], 0
+        ),
+    )
+    allow_readings(  # nothing says how the result is rounded
+        call,
         lambda: (
-            np.clip(np.rint(_resized(call, x.astype(np.float64), reading)) + step, low, high)
-            for reading in _readings(call, scalings)
-            for step in (-1, 0, 1)  # nothing says how the result is rounded
-        )
+            [np.clip(np.rint(each) + step, low, high) for each in reading for step in (0, -1, 1)]
+            for reading in readings(wide)
+        ),
     )
     return np.clip(np.rint(real), low, high)

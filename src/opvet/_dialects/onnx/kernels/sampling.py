@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from ...._program import dtypes
 from ...contract import Trait
+from .choices import not_finite, tolerate, tolerate_spread
 from .indexing import in_range
 from .registry import Call, claim, kernel, require, scalar, shaped, sized, vector
 from .resize import cubic
@@ -54,22 +56,37 @@ def grid_sample(call: Call, x: np.ndarray, grid: np.ndarray) -> Any:
     sized((*x.shape[:2], *grid.shape[1:-1]))
     held = min(call.dtype, str(call.types[1]), "float32", key=lambda t: dtypes.float_format(t).digits)
     call.host.rounds_to(held)
-    axes, ties = [], np.zeros(grid.shape[:-1], bool)
+    axes, leaning = [], []
     for axis, extent in enumerate(x.shape[2:]):
         unit = (grid[..., rank - 1 - axis] + 1) / 2
         at = unit * (extent - 1) if call.flag("align_corners") else unit * extent - 0.5
         scale = np.abs(at) + extent
-        if mode == "nearest":
-            ties |= np.abs(at % 1 - 0.5) <= 4 * dtypes.float_format(held).roundoff * scale
+        leaning.append((at, 4 * dtypes.float_format(held).roundoff * scale, extent))
         axes.append(_grid_taps(call, mode, at if mode == "nearest" else call.jitter(at, held, scale), extent))
-    call.leave_open(lambda: ties[:, None] | ~np.isfinite(x).all())
     call.sums(len(axes[0]) ** rank)
-    image, batch = np.moveaxis(x, 1, -1), np.arange(len(x)).reshape(-1, *[1] * rank)
-    total = sum(
-        image[(batch, *(place for place, _ in taps))] * np.prod([weight for _, weight in taps], 0)[..., None]
-        for taps in product(*axes)
-    )
-    return np.moveaxis(np.asarray(total), -1, 1)
+
+    def sample(x: np.ndarray, axes: Sequence[list[tuple[np.ndarray, Any]]]) -> np.ndarray:
+        image, batch = np.moveaxis(x, 1, -1), np.arange(len(x)).reshape(-1, *[1] * rank)
+        total = sum(
+            image[(batch, *(place for place, _ in taps))]
+            * np.prod([weight for _, weight in taps], 0)[..., None]
+            for taps in product(*axes)
+        )
+        return np.moveaxis(np.asarray(total), -1, 1)
+
+    def neighbours(x: np.ndarray) -> Iterator[np.ndarray]:
+        """A coordinate that is within rounding of a boundary may fall to either side."""
+        sides = [
+            [_grid_taps(call, mode, at + lean * error, extent) for lean in (0, -1, 1)]
+            for at, error, extent in leaning
+        ]
+        return (sample(x, each) for each in product(*sides))
+
+    if mode == "nearest":
+        call.allow(lambda: neighbours(x))
+        call.leave_open(lambda: np.any([error >= 1 for _, error, _ in leaning], 0)[:, None])
+    tolerate_spread(call, lambda: not_finite(x).any(tuple(range(2, x.ndim)), keepdims=True), x, neighbours)
+    return sample(x, axes)
 
 
 @kernel("AffineGrid", Trait.MATRIX)
@@ -84,7 +101,8 @@ def affine_grid(call: Call, theta: np.ndarray, size: np.ndarray) -> Any:
     # The function body steps along each line, so the error grows with its length.
     lines = [call.jitter(line, "float32", len(line)) for line in lines]
     call.host.rounds_to("float32")
-    call.leave_open(lambda: not np.isfinite(theta).all())
+    # A coordinate of 0 may be rounded to either side before it meets an infinity.
+    tolerate(call, lambda: not_finite(theta).any(-1).reshape(-1, *[1] * rank, rank))
     points = np.meshgrid(*lines, indexing="ij")[::-1]
     return np.einsum("...k,nik->n...i", np.stack([*points, np.ones_like(points[0])], -1), theta)
 
@@ -112,17 +130,23 @@ def roi_align(call: Call, x: np.ndarray, rois: np.ndarray, images: np.ndarray) -
     claim(call.choice("mode", "avg", "max") == "avg", "whether max is over samples or over their terms")
     claim(np.isfinite(rois).all() and (rois[:, 2:] >= rois[:, :2]).all(), "a region that is inside out")
     shifted = call.choice("coordinate_transformation_mode", "output_half_pixel", "half_pixel") == "half_pixel"
-    call.leave_open(lambda: not np.isfinite(x).all())
-    result = np.zeros(sized((len(rois), x.shape[1], *bins)), x.dtype)
-    corners = (rois * call["spatial_scale"] - 0.5 * shifted).tolist()
-    for index, (image, (left, top, right, bottom)) in enumerate(
-        zip(in_range(images, len(x)), corners, strict=True)
-    ):
+    shape = sized((len(rois), x.shape[1], *bins))
+    images = in_range(images, len(x))
+    weights = []
+    for left, top, right, bottom in (rois * call["spatial_scale"] - 0.5 * shifted).tolist():
         rows = _bin_weights(call, top, max(bottom - top, 1.0 - shifted), bins[0], x.shape[2])
         columns = _bin_weights(call, left, max(right - left, 1.0 - shifted), bins[1], x.shape[3])
         call.sums(int(np.count_nonzero(rows[0]) * np.count_nonzero(columns[0])))
-        result[index] = rows @ x[image] @ columns.T
-    return result
+        weights.append((rows, columns))
+
+    def sample(x: np.ndarray) -> np.ndarray:
+        result = np.zeros(shape, x.dtype)
+        for index, (image, (rows, columns)) in enumerate(zip(images, weights, strict=True)):
+            result[index] = rows @ x[image] @ columns.T
+        return result
+
+    tolerate_spread(call, lambda: not_finite(x).any((2, 3), keepdims=True)[images], x, lambda x: [sample(x)])
+    return sample(x)
 
 
 def _survivors(low: np.ndarray, high: np.ndarray, order: np.ndarray, most: int, overlap: float) -> list[int]:
@@ -157,12 +181,18 @@ def suppress(call: Call, boxes: np.ndarray, scores: np.ndarray, most: Any, overl
         claim((second >= 0).all(), "a box of negative size")
         first, second = first - second / 2, first + second / 2
     low, high = np.minimum(first, second), np.maximum(first, second)
-    selected = []
+    selected: list[tuple[int, int, int]] = []
+    settled = math.inf  # the rows before the first class with equal scores, which have no order
     for image, kind in np.ndindex(*scores.shape[:2]):
         row = scores[image, kind]
         order = np.argsort(-row, kind="stable")[: np.count_nonzero(row > least)]
         kept = _survivors(low[image], high[image], order, most, overlap)
         if len(np.unique(row[kept])) < len(kept) or np.isin(row[order], row[kept]).sum() > len(kept):
-            call.leave_open(lambda: True)  # equal scores have no order
+            settled = min(settled, len(selected))
         selected += [(image, kind, box) for box in kept]
+    tolerate(
+        call,
+        lambda: np.arange(len(selected))[:, None] >= settled,
+        lambda actual: (actual >= 0) & (actual < scores.shape),
+    )
     return np.array(selected, np.int64).reshape(-1, 3)

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ...._program import dtypes
 from ...contract import Trait
+from .choices import not_finite, tolerate
 from .registry import Call, Typed, axis_of, claim, kernel, require, scalar, shaped, sized
 
 _WINDOWS = {
@@ -31,7 +32,11 @@ def _parts(call: Call, spectrum: np.ndarray, axis: int, length: int) -> np.ndarr
     size = np.sqrt(np.mean(np.abs(spectrum) ** 2, axis, keepdims=True))[..., None]
     form = dtypes.float_format(call.dtype)
     tiny = (size < form.smallest_normal * length) & (parts != 0).any((axis, -1), keepdims=True)
-    call.leave_open(lambda: tiny | ~(size * length < form.largest))
+    tolerate(call, lambda: tiny, lambda actual: np.abs(actual) <= form.smallest_normal * length**2)
+    # A factor of 0 on an infinity or a NaN may be multiplied or skipped.
+    tolerate(
+        call, lambda: ~(size * length < form.largest), lambda actual: not_finite(actual) | not_finite(parts)
+    )
     return call.jitter(parts, call.dtype, 4 * size * np.log2(2 * length))
 
 
