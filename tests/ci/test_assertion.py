@@ -76,7 +76,7 @@ def test_tf32_passes_only_where_it_is_declared():
         (lambda x: x.neg_().clone(), "changes input tensor 0"),
         (lambda x: x.neg().double(), "the result is float64, where it should be float32"),
         (lambda x: x.neg()[1:], r"the result has shape \[499\]"),
-        (lambda x: None, "gives 0 tensors, and the reference 1"),
+        (lambda x: None, "the result is None, where it should be a tensor"),
     ],
 )
 def test_each_symptom_is_named(kernel, message):
@@ -116,7 +116,7 @@ def test_gradients_modules_and_nested_results_are_compared():
         (lambda x: torch.from_numpy(np.exp(x.numpy())), "outside PyTorch"),
         (lambda x: torch.from_numpy(np.exp(x.numpy())) * x, "outside PyTorch"),
         (lambda x: x + torch.rand_like(x), "is random"),
-        (lambda x: None, "returns no tensor"),
+        (lambda x: None, "returns nothing"),
     ],
 )
 def test_a_reference_that_cannot_be_widened_is_refused(reference, message):
