@@ -1,5 +1,6 @@
 """The ONNX dialect. This package is a `Dialect`."""
 
+from ..isolation import isolated
 from .interpreter import evaluate, trace, traits
 from .openness import open_elements
 from .opinions import second_opinion, stock
@@ -7,6 +8,12 @@ from .quantised import has_half_quantised_product
 from .reading import from_proto
 from .schema import call, defaults, input_names
 from .writing import encode, to_proto
+
+evaluate = isolated(evaluate)
+open_elements = isolated(open_elements)
+second_opinion = isolated(second_opinion)
+stock = isolated(stock)
+trace = isolated(trace)
 
 __all__ = [
     "call",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,6 +15,7 @@ from onnx import defs
 from ..._errors import InvalidProgram, Unclaimed, first_line
 from ..._program import Blob, Node, Program, Symbol, Tensor, dtypes
 from ..._program.cut import Trace
+from .. import isolation
 from ..contract import Evaluation, Trait, Value
 from ..noise import Noise
 from ..vanishing import tested_for_zero, vanishes
@@ -316,6 +318,7 @@ def trace(program: Program, stand_in: Callable[[Program], Sequence[np.ndarray]] 
         operands.append(known)
         results: dict[str, Typed] = {}
         try:
+            isolation.rehearse(partial(run.node, node, scope))
             with np.errstate(all="ignore"):
                 results = dict(zip(node.outputs, map(rounded, run.node(node, scope)), strict=False))
         except (InvalidProgram, Unclaimed) as error:
