@@ -12,6 +12,7 @@ import opvet
 from opvet._backends import BackendSpec, Worker
 from opvet._backends.worker import tiles
 from opvet._check import Checker
+from opvet._diagnose.casebook import Casebook
 from opvet._dialects.aten.record import record
 from opvet._errors import InvalidProgram, UsageError
 from opvet._judge import Verdict
@@ -83,6 +84,16 @@ def test_the_next_case_runs_after_one_that_kills_the_process():
     with Checker(Worker(BackendSpec.parse("torch:cpu", preloads=[FAULTS]))) as checker:
         outcomes = checker.check_all([repeated(lambda x: x.cumsum(1)), repeated(torch.exp)])
     assert [outcome.verdict for outcome in outcomes] == [Verdict.CRASH, Verdict.OK]
+
+
+def test_a_strided_giant_is_filed_without_being_built(found):
+    finding = load_finding(found[0] / found[1]["aten.layer_norm"].folder)[0]
+    strided = giant.repeating(record(torch.exp, [ROWS.T.contiguous().T]).program, 2**30)
+    casebook = Casebook()
+    casebook.add(finding.program, finding.outcome)
+    casebook.refile(finding.program, finding)
+    casebook.add(strided, finding.outcome)
+    assert [each.program.ops for each in casebook.findings] == [("aten.layer_norm",), ("aten.exp",)]
 
 
 def test_a_case_larger_than_free_memory_is_unsupported(stock):

@@ -14,6 +14,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -28,7 +29,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
 Deadline = Callable[[], float]  # on the clock of `time.monotonic`; it may move while a call is under way
 
-_GRACE = 0.5  # seconds that any call gets, so that what was found can be filed after the deadline
+_GRACE = 0.5  # seconds that any call gets
+_FILING = 5.0  # seconds for a call that starts after the run's deadline, and so serves its report
 _MOST_SENT = 1 << 25  # elements; a new fork gets a larger Program sooner, and shares its memory
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 
@@ -97,9 +99,9 @@ def isolated(function: _F) -> _F:
         if _can_fork([program], until):
             with contextlib.suppress(_NoFork):
                 try:
-                    return _call(function, program, args, kwargs, until)
+                    return _call(_Named.of(function), program, args, kwargs, until)
                 except Died:  # an earlier kernel may have spoilt the fork's memory
-                    return _call(function, program, args, kwargs, until, rehearses=True)
+                    return _call(_Named.of(function), program, args, kwargs, until, rehearses=True)
         with _minding(until):
             return function(program, *args, **kwargs)
 
@@ -109,10 +111,10 @@ def isolated(function: _F) -> _F:
 def each(function: Callable[[Program], _T], programs: Sequence[Program]) -> list[_T | Exception]:
     """What an `isolated` function gives or raises for each Program. One round trip serves them all."""
     until = _until()
-    if until and len(programs) > 1 and not any(map(_is_large, programs)) and _can_fork(programs, until):
+    together = len(programs) > 1 and hasattr(function, "__wrapped__") and not any(map(_is_large, programs))
+    if until and together and _can_fork(programs, until):
         with contextlib.suppress(_NoFork, Died):
-            plain = _Named(getattr(function, "__wrapped__", function))
-            return _call(_each, programs[0], (programs[1:], plain), {}, until)
+            return _call(_each, programs[0], (programs[1:], _Named.of(function)), {}, until)
     return _each(programs[0], programs[1:], function) if programs else []
 
 
@@ -142,7 +144,9 @@ def _until() -> Deadline | None:
     deadlines = [_thread.deadline] if _thread.deadline else _process.runs[:]
     if not deadlines or in_fork():
         return None
-    least = time.monotonic() + _GRACE
+    now = time.monotonic()
+    files = not _thread.deadline and all(deadline() < now for deadline in deadlines)
+    least = now + (_FILING if files else _GRACE)
     return lambda: max(least, *(deadline() for deadline in deadlines))
 
 
@@ -180,12 +184,17 @@ def _differentiate(_: Program) -> None:
 
 @dataclass(frozen=True)
 class _Named:
-    """A module's function that is to be called in the fork."""
+    """A module's function. The name may be that of its `isolated` form, which pickle would refuse."""
 
-    function: Callable[..., Any]
+    module: str
+    name: str
 
-    def __call__(self, program: Program) -> Any:
-        return self.function(program)
+    @staticmethod
+    def of(function: Callable[..., Any]) -> _Named:
+        return _Named(function.__module__, function.__name__)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(import_module(self.module), self.name)(*args, **kwargs)
 
 
 def _each(first: Program, rest: Sequence[Program], function: Callable[[Program], _T]) -> list[_T | Exception]:

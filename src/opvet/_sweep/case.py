@@ -6,8 +6,10 @@ import enum
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
+from .._errors import OutOfTime, UsageError
 from .._program import Program
 
 
@@ -88,6 +90,19 @@ class Source:
     cases: Callable[[Selection], Iterator[Case]]
     operators: Callable[[str], Iterable[str]]  # all that it has cases for, given a dialect
     notes: Sequence[str] = ()  # for the report, read when the run ends
+
+    def stream(self, selection: Selection) -> Iterator[Case]:
+        """Its cases. An error that ends them becomes a last case, which raises it when it is built."""
+        try:
+            yield from self.cases(selection)
+        except (OutOfTime, UsageError):
+            raise
+        except Exception as error:
+            yield Case((self.name,), "", Kind.PLAIN, partial(_fail, error))
+
+
+def _fail(error: Exception) -> None:
+    raise error
 
 
 Variation: TypeAlias = Callable[[Program, random.Random], Program | None]

@@ -74,7 +74,7 @@ def places(plan: Plan, counted: bool) -> Iterator[tuple[int, Case]]:
     def interleaved() -> Iterator[Case]:
         nonlocal place
         for number, case in interleave(
-            (share, numbered(index * _PLACES_A_SOURCE, source.cases(plan.selection)))
+            (share, numbered(index * _PLACES_A_SOURCE, source.stream(plan.selection)))
             for index, (share, source) in enumerate(plan.sources)
         ):
             place = number

@@ -38,7 +38,7 @@ class Plan:
     fit: Callable[[Iterator[Case]], Iterator[Case]] = iter  # to the form in which the backend gets models
 
     def cases(self) -> Iterator[Case]:
-        return self.fit(interleave((share, source.cases(self.selection)) for share, source in self.sources))
+        return self.fit(interleave((share, source.stream(self.selection)) for share, source in self.sources))
 
     def operators(self) -> set[str]:
         """Those that it has cases for."""

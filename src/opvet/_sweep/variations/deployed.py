@@ -44,7 +44,7 @@ def fitted(backend: Description, selection: Selection, cases: Iterator[Case]) ->
     seen: Counter[object] = Counter()
     kept = 0
     for case in cases:
-        if not case.ops:  # its source has nothing ready
+        if not (case.ops and case.dtype):  # its source has nothing ready, or has failed
             yield case
             continue
         # The sources' turns may depend on timing, so a case's dice do not depend on its place.

@@ -8,11 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from ...._errors import Unclaimed
 from ...._program import Blob
 from ... import isolation
+from .. import reading
 from .movement import join
 from .registry import Call, Typed, axis_of, claim, kernel, require, scalar
 from .sequences import items_of, sequence
+
+_MOST_TRIPS = 200_000  # the interpreter would give up before that, but only after seconds
 
 
 def _run(call: Call, name: str, inputs: Sequence[Typed]) -> list[Typed]:
@@ -47,10 +51,24 @@ def branch(call: Call, condition: Typed) -> Any:
     return results
 
 
+def _cannot_break(call: Call) -> bool:
+    """Whether a Loop's body hands on the condition that it gets."""
+    require(isinstance(call["body"], Blob), "body is no graph")
+    body = reading.read_subgraph(call["body"].data, tuple(call.host.opsets.items()))
+    copies = set(body.inputs[1:2])
+    for node in body.nodes:
+        if node.op == "Identity" and not node.variant and copies.issuperset(node.reads):
+            copies.update(node.outputs)
+    return not copies.isdisjoint(body.outputs[:1])
+
+
 @kernel("Loop", typed=True)
 def loop(call: Call, limit: Typed | None, condition: Typed | None, *initial: Typed) -> Any:
-    trips = count() if limit is None else range(int(scalar(limit.data, "M")))
+    most = None if limit is None else int(scalar(limit.data, "M"))
+    trips = count() if most is None else range(most)
     going = condition or Typed(np.array(True), "bool")
+    if (most is None or most > _MOST_TRIPS) and _truth(going) and _cannot_break(call):
+        raise Unclaimed(f"it makes more than {_MOST_TRIPS:,} trips")
     state, scans = list(initial), []
     for trip in trips:
         if not _truth(going):
