@@ -165,7 +165,7 @@ def test_an_indeterminate_form_is_nan_or_its_limit():
     "function",
     [
         lambda x: F.conv2d(x, torch.ones(1, 1, 1, 2)),
-        lambda x: F.conv2d(x.view(2, 1, 4), torch.ones(2, 1, 1, 2), groups=2),
+        lambda x: F.conv_transpose1d(x.view(2, 2, 2), torch.ones(2, 1, 2), groups=2),
         lambda x: F.interpolate(x, (1, 6), mode="bilinear"),
         lambda x: torch.view_as_real(torch.fft.fft(x)),
     ],
@@ -181,7 +181,8 @@ def test_an_infinity_spreads_only_over_its_own_image(function):
 
 def test_an_infinity_in_one_row_does_not_excuse_a_lost_nan_in_another():
     verdict = judging(lambda x: x.softmax(-1), tensor([[inf, 0], [nan, 0]]))
-    assert [verdict(each) for each in ([1, 0, nan, nan], [nan, nan, 0, 1])] == ["undecided", "wrong"]
+    assert verdict([1, 0, nan, nan]) == "undecided"
+    assert verdict([nan, nan, 0, 1]) == verdict([7, 0, nan, nan]) == "wrong"
 
 
 def test_infinities_of_both_signs_sum_to_nan():

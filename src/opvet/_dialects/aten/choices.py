@@ -137,8 +137,11 @@ def _ties_in_a_window(call: Call, picker: Picker) -> Tensors:
     allowed &= from_numpy(choices.same(got, wanted)).reshape(named.shape)
     extents = source.shape[-rank:]
     steps = np.broadcast_to(call.arg("dilation") or 1, rank).tolist()
-    places = torch.unravel_index(torch.arange(plane.shape[-1]), extents)
-    for along, at, step in zip(places, torch.unravel_index(named, extents), steps, strict=True):
+    places, named_places = (
+        map(from_numpy, np.unravel_index(each, extents))
+        for each in (np.arange(plane.shape[-1]), _array(named))
+    )
+    for along, at, step in zip(places, named_places, steps, strict=True):
         low, high = -pooled(-along.expand_as(plane)), pooled(along.expand_as(plane))
         allowed &= (at >= low) & (at <= high) & ((at - low) % step == 0)
     return {1: torch.where(allowed, named, indices)}

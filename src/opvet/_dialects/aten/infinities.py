@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 import torch
@@ -15,6 +16,8 @@ from .schema import signature
 
 _BICUBIC = 2  # a sampler's `interpolation_mode`
 _NO_WEIGHT = 1e-3
+# The notes on accuracy leave these undefined unless their operands are finite.
+_LINEAR_ALGEBRA = re.compile(r"linalg_(?!vector_norm|matmul)|^_?lu|qr|svd|cholesky|inverse|solve|det$")
 _IEEE = frozenset(
     {"add", "sub", "mul", "div", "sqrt", "log", "log2", "log10", "sin", "cos", "tan", "fmod", "sum"}
 )
@@ -38,7 +41,7 @@ def _one_of(call: Call, picker: Picker, place: int, *others: torch.Tensor) -> to
 
 
 def _with_finite(call: Call, size: float, place: int, side: int = 1) -> torch.Tensor:
-    """A result with numbers of about this size for the infinities. The other `side` ranks them backward."""
+    """A result with numbers of about this size for the infinities, which `side` ranks, or at 0 does not."""
     random = torch.Generator().manual_seed(0)
 
     def finite(operand: torch.Tensor) -> torch.Tensor:
@@ -100,6 +103,11 @@ def _reach(call: Call) -> torch.Tensor:
 
     grid = call.args.get("grid")
     given = {} if grid is None else {"grid": grid.nan_to_num(0, 0, 0)}
+    if call.name in groups.CONVOLUTIONS:  # a kernel may merge groups, with weights of 0 between them
+        source = call.args["input"]
+        given["input"] = torch.where(
+            source.isfinite().all((-rank - 1, *image), keepdim=True), source, torch.nan
+        )
     reach = call.again(whole_images, **given)[0].isnan().any(image, keepdim=True).expand_as(result)
     return torch.as_tensor(reach if grid is None else reach | ~grid.isfinite().all(-1).unsqueeze(1))
 
@@ -142,16 +150,27 @@ def indeterminate_forms(call: Call) -> Tensors:
         # A NaN that finite operands would give as well is no doing of the infinities.
         mask, actual = result.isnan() & ~_stays_nan(call, place), call.actual[place]
         traits = groups.traits(call.node)
-        if actual is not None and Trait.SUMS in traits and not result.is_complex():
-            # The only other answer is that of a sum that skips its zeros.
-            mask &= torch.isclose(
-                actual, _limit(call, place), 2.0**-6, float(result.nan_to_num(0, 0, 0).abs().max()) / 64
-            )
-        elif actual is not None and Trait.MATRIX in traits and Trait.SUMS not in traits:
+        if actual is not None and not result.is_complex() and not _LINEAR_ALGEBRA.search(call.name):
+            mask &= _admitted(call, place, actual)
+        if actual is not None and Trait.MATRIX in traits and Trait.SUMS not in traits:
             # A weight that is computed may underflow to 0 before it meets the infinity.
             mask |= result.isinf() & actual.isnan()
         masks[place] = mask
     return masks
+
+
+def _admitted(call: Call, place: int, actual: torch.Tensor) -> torch.Tensor:
+    """Where `actual` is what another formula may give in place of NaN."""
+    usual = float(call.results[place].nan_to_num(0, 0, 0).abs().max())
+
+    def near(other: torch.Tensor) -> torch.Tensor:
+        return torch.isclose(actual, other, 2.0**-6, usual / 64)
+
+    found = near(_limit(call, place))
+    if Trait.SUMS in groups.traits(call.node):  # which can only skip its zeros
+        return found
+    # A kernel may also take all infinities as one large number, or give 0 for a row that is all masked.
+    return found | ~actual.isfinite() | (actual == 0) | near(_with_finite(call, 1e40, place, 0))
 
 
 def _interpolates(call: Call) -> bool:
