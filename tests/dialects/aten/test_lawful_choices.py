@@ -252,7 +252,7 @@ def test_the_powers_in_a_norm_may_leave_the_accumulator_s_range(size, dtype, ord
 
 def test_a_polar_factor_and_a_square_root_must_multiply_out_and_have_the_right_sign():
     def holds(name, matrix, *factors):
-        return FACTORISATIONS[name].holds({"A": matrix}, factors, 2.0**-24).all()
+        return FACTORISATIONS[name].error({"A": matrix}, factors).max() < 1e-5
 
     u, _ = torch.linalg.qr(MATRIX.double())
     h = MATRIX.double() @ MATRIX.double().mT

@@ -142,6 +142,12 @@ def test_a_factor_is_checked_without_its_partners(factor, flipped):
     assert verdict(right * flipped * 1.1) == verdict(right * nan) == "wrong"
 
 
+def test_factors_of_a_matrix_that_came_from_half_precision_must_still_multiply_out():
+    matrix = MATRIX.bfloat16()
+    verdict, (q, r) = judging(lambda x: torch.linalg.qr(x.float()), matrix), torch.linalg.qr(matrix.float())
+    assert [verdict(-q, -r * factor) for factor in (1, 1.01, 1.2)] == ["ok", "undecided", "wrong"]
+
+
 @pytest.mark.parametrize("scale", [1e6, nan])
 def test_one_matrix_does_not_excuse_the_factors_of_another(scale):
     batch = torch.stack([MATRIX * scale, MATRIX])

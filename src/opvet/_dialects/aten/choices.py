@@ -12,7 +12,7 @@ from .. import choices
 from ..choices import Picker, take
 from .arrays import from_numpy
 from .calls import Call, Tensors
-from .factorisations import FACTORISATIONS, by_matrix
+from .factorisations import FACTORISATIONS, by_matrix, rooms
 from .infinities import limits, unread_products
 from .schema import signature
 
@@ -210,7 +210,10 @@ def _factors(call: Call, picker: Picker) -> Tensors:
         size = matrix.abs().amax((-2, -1), keepdim=True).nan_to_num(0, 0).clamp(min=1e-150)
         error = torch.from_numpy(random.uniform(-1, 1, matrix.shape)) * size * 4 * call.roundoff
         return dict(enumerate(found.varied(call.again(**{key: matrix + error}), random)))
-    holds = found.holds(call.args, factors, call.roundoff, shown[0] if hidden else None)
+    error = found.error(call.args, factors, shown[0] if hidden else None)
+    sure, most = rooms(matrix, call.roundoff)
+    holds = error <= most
+    picker.tolerated |= bool((holds & (error > sure)).any())
     return {
         place: torch.where(by_matrix(holds, factors[place]), factors[place], call.results[place])
         for place in shown

@@ -15,6 +15,17 @@ Pairs = Iterator[tuple[torch.Tensor, ...]]
 """Products of the factors, each with what it should come to, and with its scale if that is another's."""
 
 _SLACK = 64  # on n·u·‖A‖, the backward error of a stable method, whose constant no library states
+_SINGLE = 2.0**-24  # no factorisation is computed in less
+_VISIBLE = 2.0**-10
+
+
+def rooms(matrix: torch.Tensor, roundoff: float) -> tuple[float, float]:
+    """The error up to which factors are right, and that up to which they may be.
+
+    The second covers a large matrix, and one that the backend computed from operands of this `roundoff`.
+    """
+    own = _SLACK * max(matrix.shape[-2:]) * min(roundoff, _SINGLE)
+    return min(own, _VISIBLE), own + 16 * roundoff
 
 
 def by_matrix(flags: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
@@ -204,18 +215,14 @@ class Factorisation:
     def varied(self, factors: Sequence[torch.Tensor], random: Random) -> Sequence[torch.Tensor]:
         return self.vary(random, *factors) if self.vary else factors
 
-    def holds(
-        self,
-        args: Mapping[str, Any],
-        factors: Sequence[torch.Tensor],
-        roundoff: float,
-        alone: int | None = None,
+    def error(
+        self, args: Mapping[str, Any], factors: Sequence[torch.Tensor], alone: int | None = None
     ) -> torch.Tensor:
-        """For each of the call's matrices, whether these are its factors, as nearly as a stable method's."""
+        """For each of the call's matrices, the share by which these factors miss it."""
         matrix = next(value for value in args.values() if isinstance(value, torch.Tensor))
-        batch, room = matrix.shape[:-2], _SLACK * max(matrix.shape[-2:]) * roundoff
+        batch = matrix.shape[:-2]
         products = self.products if alone is None else self.alone[alone]
-        found = torch.ones(batch, dtype=torch.bool)
+        found = torch.zeros(batch, dtype=torch.float64)
 
         def largest(values: torch.Tensor) -> torch.Tensor:
             return values.abs().reshape(*batch, -1).amax(-1)
@@ -226,13 +233,14 @@ class Factorisation:
 
         for each in (matrix, *factors):
             if each.numel():
-                found &= largest(each).isfinite()
+                found = found.masked_fill(~largest(each).isfinite(), torch.inf)
         try:
             for got, wanted, *scale in products(cleared(matrix), args, *map(cleared, factors)):
                 if got.numel():
-                    found &= largest(got - wanted) <= room * largest(scale[0] if scale else wanted)
+                    share = largest(got - wanted) / largest(scale[0] if scale else wanted).clamp(min=1e-300)
+                    found = torch.maximum(found, share)
         except RuntimeError:  # pivots that are none
-            found.fill_(False)
+            found.fill_(torch.inf)
         return found
 
 

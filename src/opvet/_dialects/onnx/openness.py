@@ -118,7 +118,9 @@ class _Choosing(_Watching):
         if not doubt.choices or doubt.output >= len(results) or not node.outputs[doubt.output]:
             return {}
         data, dtype = results[doubt.output]
-        others = (as_result(other, dtype) for other in doubt.choices() if np.shape(other) == data.shape)
+        others = [as_result(other, dtype) for other in doubt.choices() if np.shape(other) == data.shape]
+        if not others:
+            return {}
         return {doubt.output: one_of(self._picker, as_result(data, dtype), others, seen[doubt.output])}
 
     def _note(self, name: str, changed: Any) -> None:

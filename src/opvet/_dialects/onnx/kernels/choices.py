@@ -50,7 +50,9 @@ def as_result(values: Any, dtype: str) -> np.ndarray:
 def allow_for_nan(call: Call, x: np.ndarray, result: np.ndarray, *values: Any) -> None:
     """An operator that is defined by comparing says nothing of NaN, which may take any of its branches."""
     if call.floats:
-        call.allow(lambda: (np.where(np.isnan(x), value, result) for value in (np.nan, *values)))
+        call.allow(
+            lambda: (np.where(np.isnan(x), value, result) for value in (np.nan, *values) if np.isnan(x).any())
+        )
 
 
 def not_finite(actual: np.ndarray) -> Any:
