@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from onnx import ModelProto
 
 from ..._errors import InvalidProgram, Unclaimed, UsageError
 from ..._program import Node, Program, Tensor, dtypes
+from .. import isolation
 from ..contract import Model
 from . import files, reading, schema
 from .elements import TooLarge
@@ -254,6 +256,7 @@ def _program(
     return Program("onnx", tensors, (*wrapping, *graph.nodes), graph.outputs, opsets)
 
 
+@isolation.isolated
 def _try(program: Program) -> None:
     """Run all that the reference claims, to see that the inputs suit the model. Raises InvalidProgram."""
     run = Run(program.opsets)
@@ -262,6 +265,7 @@ def _try(program: Program) -> None:
     for node in program.nodes:
         if all(name in scope for name in node.reads):
             try:
+                isolation.rehearse(partial(run.node, node, scope))
                 with np.errstate(all="ignore"):
                     scope.update(zip(node.outputs, map(rounded, run.node(node, scope)), strict=False))
             except TooLarge as error:

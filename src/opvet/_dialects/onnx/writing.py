@@ -108,7 +108,7 @@ def _embedded(program: Program) -> set[str]:
 
 def _build(program: Program, expected: Evaluation | None, embedded: set[str]) -> ModelProto:
     if expected is None:
-        from .interpreter import evaluate  # whose borrowed kernels need `write_node`
+        from . import evaluate  # whose borrowed kernels need `write_node`
 
         with suppress(InvalidProgram, Unclaimed):
             expected = evaluate(program)

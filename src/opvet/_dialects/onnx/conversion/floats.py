@@ -11,8 +11,7 @@ import numpy as np
 from ...._errors import InvalidProgram, Unclaimed
 from ...._program import Blob, Node, Program, Ref, Tensor, dtypes
 from ...._program.cut import Trace
-from .. import schema
-from ..interpreter import evaluate, trace
+from .. import evaluate, schema, trace
 from .draft import Accepts, Draft
 
 _WIDE = ("float32", "float64")

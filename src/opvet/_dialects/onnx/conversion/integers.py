@@ -12,8 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...._program import Node, Program, Tensor, dtypes
-from .. import schema
-from ..interpreter import trace
+from .. import schema, trace
 from .draft import Accepts, Draft, upgraded
 
 _PRODUCTS = {"Conv": ("X", "W", "B"), "MatMul": ("A", "B", ""), "Gemm": ("A", "B", "C")}  # factors and bias
