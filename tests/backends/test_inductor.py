@@ -64,3 +64,9 @@ def test_a_backward_case_with_an_operator_that_ran_eagerly_does_not_pass(checker
     selected = gradient_of(lambda x: x.exp().masked_select(x > 0))
     outcome = checker.check(record(selected, [x]).program)
     assert (outcome.verdict, outcome.reason) == (Verdict.UNSUPPORTED, "Dynamo ran a part of it eagerly")
+
+
+def test_a_recurrent_layer_runs_eagerly_and_the_calls_round_it_are_compiled(checker):
+    layer, x = torch.nn.LSTM(3, 4).requires_grad_(False), torch.ones(500, 1, 3)
+    assert checker.check(record(lambda x: layer(x)[0].exp(), [x]).program).verdict is Verdict.OK
+    assert checker.check(record(lambda x: layer(x)[0].sin(), [x]).program).verdict is Verdict.WRONG

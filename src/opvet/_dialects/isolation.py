@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import re
 import threading
 import time
 import types
@@ -20,7 +21,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from .._errors import InvalidProgram, OutOfTime, Unclaimed, first_line
-from .._program import GRADIENT, Program
+from .._program import Program
 from .._tuning import trim_heap_if_due
 from . import forks
 from .forks import Channel, Died, Fork, Stuck
@@ -32,6 +33,7 @@ Deadline = Callable[[], float]  # on the clock of `time.monotonic`; it may move 
 _GRACE = 0.5  # seconds that any call gets
 _FILING = 5.0  # seconds for a call that starts after the run's deadline, and so serves its report
 _MOST_SENT = 1 << 25  # elements; a new fork gets a larger Program sooner, and shares its memory
+_UNFIT = re.compile(r"initialization error|forked subprocess|fork-based")
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 
 
@@ -47,7 +49,7 @@ class _OfProcess:
         self.runs: list[Deadline] = []
         self.channel: Channel | None = None  # in a fork, to its parent
         self.rehearses = False
-        self.autograd_forks = True
+        self.unfit = False  # whether the call under way has met what a fork cannot do
 
 
 _thread, _process = _OfThread(), _OfProcess()
@@ -96,7 +98,7 @@ def isolated(function: _F) -> _F:
     def call(program: Program, /, *args: Any, **kwargs: Any) -> Any:
         if (until := _until()) is None:
             return function(program, *args, **kwargs)
-        if _can_fork([program], until):
+        if forks.AVAILABLE:
             with contextlib.suppress(_NoFork):
                 try:
                     return _call(_Named.of(function), program, args, kwargs, until)
@@ -112,7 +114,7 @@ def each(function: Callable[[Program], _T], programs: Sequence[Program]) -> list
     """What an `isolated` function gives or raises for each Program. One round trip serves them all."""
     until = _until()
     together = len(programs) > 1 and hasattr(function, "__wrapped__") and not any(map(_is_large, programs))
-    if until and together and _can_fork(programs, until):
+    if until and together and forks.AVAILABLE:
         with contextlib.suppress(_NoFork, Died):
             return _call(_each, programs[0], (programs[1:], _Named.of(function)), {}, until)
     return _each(programs[0], programs[1:], function) if programs else []
@@ -130,6 +132,15 @@ def try_first(call: Callable[[], object]) -> None:
         # It may wait for a thread, which a fork does not have. The caller minds the time itself.
         with contextlib.suppress(Stuck, OutOfTime):
             _try_in_fork(call, until)
+
+
+def note_error(error: Exception) -> None:
+    """Have this process's parent make the call instead, if a kernel failed only for being in a fork.
+
+    Some of PyTorch's CPU kernels ask CUDA about the GPU, and autograd starts threads for one. Neither works
+    in a fork of a process that has done so already.
+    """
+    _process.unfit |= in_fork() and bool(_UNFIT.search(str(error)))
 
 
 def mind_time() -> None:
@@ -162,26 +173,6 @@ def _minding(until: Deadline) -> Iterator[None]:
             raise OutOfTime
 
 
-def _can_fork(programs: Sequence[Program], until: Deadline) -> bool:
-    """Once autograd has started its threads for a GPU, it refuses to work in a fork."""
-    if not forks.AVAILABLE or not any(GRADIENT in program.ops for program in programs):
-        return forks.AVAILABLE
-    if _process.autograd_forks and not (_thread.server and _thread.server.differentiates):
-        try:
-            _call(_differentiate, programs[0], (), {}, until)
-        except (RuntimeError, Died, _NoFork):
-            _process.autograd_forks = False
-        if _thread.server:
-            _thread.server.differentiates = True
-    return _process.autograd_forks
-
-
-def _differentiate(_: Program) -> None:
-    import torch
-
-    torch.ones((), requires_grad=True).neg().backward()  # type: ignore[no-untyped-call]
-
-
 @dataclass(frozen=True)
 class _Named:
     """A module's function. The name may be that of its `isolated` form, which pickle would refuse."""
@@ -210,7 +201,7 @@ def _each(first: Program, rest: Sequence[Program], function: Callable[[Program],
 
 
 class _NoFork(Exception):
-    """The system has no room for another process."""
+    """The system has no room for another process, or a fork cannot make this call."""
 
 
 class _Server:
@@ -222,7 +213,6 @@ class _Server:
         except OSError as error:
             raise _NoFork from error
         self.holds = weakref.ref(program)
-        self.differentiates = False
 
 
 @dataclass(frozen=True)
@@ -271,6 +261,8 @@ def _call(
         raise
     if not rehearses:
         _thread.server = server
+    if reply[0] == "unfit":
+        raise _NoFork
     if reply[0] == "raise":
         raise reply[1]
     result: _T = reply[1]
@@ -288,12 +280,17 @@ def _serve(program: Program, rehearses: bool, channel: Channel) -> None:
         other, function, sent = channel.receive()
         program = other or program
         args = [sent.pop(key) for key in list(sent) if isinstance(key, int)]
-        try:
-            channel.send(("return", function(program, *args, **sent)), program)
-        except Exception as error:
-            channel.send(("raise", _portable(error)))
-        del other, args, sent
+        _answer(channel, program, functools.partial(function, program, *args, **sent))
         trim_heap_if_due()
+
+
+def _answer(channel: Channel, program: Program, call: Callable[[], object]) -> None:
+    _process.unfit = False
+    try:
+        result = call()
+        channel.send(("unfit", None) if _process.unfit else ("return", result), program)
+    except Exception as error:
+        channel.send(("unfit" if _process.unfit else "raise", _portable(error)))
 
 
 def _portable(error: Exception) -> Exception:

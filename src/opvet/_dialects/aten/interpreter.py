@@ -10,6 +10,7 @@ import torch
 
 from ..._errors import InvalidProgram, Unclaimed, first_line
 from ..._program import GRADIENT, Node, Program, Ref, Symbol
+from .. import isolation
 from . import groups, kernels
 from .arrays import flatten, is_representable, lay_out, storage_of, tensors_in
 from .schema import REQUIRES_GRAD, from_symbol, signature, written
@@ -31,6 +32,7 @@ def refusing() -> Iterator[None]:
     except (InvalidProgram, Unclaimed):
         raise
     except Exception as error:
+        isolation.note_error(error)
         if isinstance(error, MemoryError) or "allocate memory" in str(error):
             raise Unclaimed("the reference ran out of memory") from error
         raise InvalidProgram(first_line(error)) from error

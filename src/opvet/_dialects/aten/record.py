@@ -45,5 +45,8 @@ def record(
             stack.enter_context(recorder)
             result = function(*args, **kwargs)
         return recorder.finish([leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)])
+    except Exception as error:
+        isolation.note_error(error)
+        raise
     finally:
         recorder.restore()

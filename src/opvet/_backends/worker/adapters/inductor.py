@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import linecache
 import logging
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -24,6 +25,8 @@ from .. import torch_settings
 
 _KEPT = 256  # compiled functions; the layers of a model repeat
 _BREAKS = ("torch.autograd.grad(", ".requires_grad_()")  # a graph may break at these: they are no kernels
+# `torch.compile` leaves `nn.LSTM` and its like to eager mode. Compiled, they are unrolled for minutes.
+_RECURRENT = re.compile(r"torch\.ops\.aten\.(lstm|gru|rnn_tanh|rnn_relu)\.\w+\(")
 _SWITCHES = (
     "pattern_matcher=False",
     "layout_optimization=False",
@@ -43,6 +46,11 @@ def _inductor_options(options: Mapping[str, str]) -> dict[str, Any]:
         if torch_settings.owner_of(torch._inductor.config, key) is None:
             raise ValueError(f"Inductor has no setting {key!r}. `torch._inductor.list_options()` lists them.")
     return {key: torch_settings.parse(text) for key, text in own.items()}
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _eagerly(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return operator(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -99,6 +107,12 @@ class Backend(eager.Backend):
     def prepare(self, model: Any) -> Any:
         return torch.compile(model)
 
+    def define(self, case: Mapping[str, Any]) -> Callable[..., Sequence[Any]]:
+        source = _RECURRENT.sub(lambda call: f"eagerly({call[0][:-1]}, ", case["source"])
+        function: Any = super().define({"source": source})
+        function.__globals__["eagerly"] = _eagerly
+        return function  # type: ignore[no-any-return]
+
     def call(self, loaded: eager.Loaded, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
         if loaded.compiled:  # it is run again, to be timed
             return loaded.function(*tensors)
@@ -122,10 +136,12 @@ class Backend(eager.Backend):
                 results, self._code = run_and_get_code(function, *tensors)
             else:
                 results = function(*tensors)
-        if counters["stats"]["unique_graphs"] == graphs:
+        recurrent = len(_RECURRENT.findall(case.get("source", "")))
+        if counters["stats"]["unique_graphs"] == graphs and not recurrent:
             raise NotImplementedError("Dynamo ran it eagerly")
         if "file" not in case:
-            if sum(counters["graph_break"].values()) - breaks > sum(map(case["source"].count, _BREAKS)):
+            meant = recurrent + sum(map(case["source"].count, _BREAKS))
+            if sum(counters["graph_break"].values()) - breaks > meant:
                 raise NotImplementedError("Dynamo ran a part of it eagerly")
             self._functions[key] = function
         loaded.function, loaded.compiled = function, True
@@ -140,7 +156,8 @@ class Backend(eager.Backend):
         linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
         dynamic = None if any("dynamic" in entry for entry in loaded.case["inputs"]) else False
         # `autograd.grad` breaks the graph; the backward that it runs is compiled all the same.
-        return torch.compile(function, fullgraph=not loaded.case["backward"], dynamic=dynamic)
+        whole = not (loaded.case["backward"] or _RECURRENT.search(source))
+        return torch.compile(function, fullgraph=whole, dynamic=dynamic)
 
     def kernel(self, loaded: eager.Loaded) -> dict[str, str]:
         return {
