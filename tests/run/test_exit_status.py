@@ -148,6 +148,9 @@ def test_an_output_that_is_no_tensor_was_not_compared(ending):
     model("y = Exp(x) s = SplitToSequence(y)", "(float[2, 4] x) => (float[2, 4] y, seq(float[1, 4]) s)")
     status, _, report = ending("verify", "m.onnx")
     assert status == 3 and ("output", "SplitToSequence", "") in gaps(report)
+    assert ending("verify", "m.onnx", "--allow-unchecked", "SplitToSequence")[0] == 0
+    model("y = Exp(x) s = SplitToSequence(y)", "(float[2, 4] x) => (seq(float[1, 4]) s)")
+    assert ending("verify", "m.onnx", "--allow-unchecked", "SplitToSequence")[0] == 3
 
 
 @pytest.mark.parametrize(

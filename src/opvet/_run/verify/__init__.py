@@ -107,7 +107,7 @@ def examine(
         try:
             whole.settle(searched=account is not None)
         finally:
-            _summarise(session, search, whole, account)
+            _summarise(session, model, search, whole, account)
     session.shortfall, session.exemptions = account.shortfall, account.exemptions
     if failures := mishaps.unchecked - failures:
         session.shortfall = f"opvet itself failed in {counted(failures, 'check')}"
@@ -204,7 +204,7 @@ def _confirm_switch(session: Session, finding: Finding, surroundings: Program | 
         session.casebook.amend(finding.id, switch=switch, notes=(*finding.notes, note))
 
 
-def _summarise(session: Session, search: Search, whole: Whole, account: Account | None) -> None:
+def _summarise(session: Session, model: Model, search: Search, whole: Whole, account: Account | None) -> None:
     """Without an `account`, the run was cut short."""
     nodes = search.parts.nodes
     judged = account.judged if account else judged_nodes(search, whole)
@@ -216,9 +216,11 @@ def _summarise(session: Session, search: Search, whole: Whole, account: Account 
         return "not reached" if verdict is None else "empty" if verdict.judged else str(verdict)
 
     left = Counter(standing(index) for index in range(len(nodes)) if index not in judged)
-    own = whole.as_given
+    if isinstance(model, models.Recorded):
+        left += Counter({"left out": sum(call.count for call in model.left_out)})
+    own, total = whole.as_given, len(judged) + left.total()
     session.details.setdefault("model", {}).update(
-        nodes=len(nodes),
+        nodes=total,
         nodes_judged=len(judged),
         profile=profile(nodes, search.alone, search.errors, search.sites),
         nodes_not_judged=dict(left),
@@ -226,5 +228,5 @@ def _summarise(session: Session, search: Search, whole: Whole, account: Account 
         unchecked=[asdict(gap) for gap in account.gaps] if account else None,
     )
     others = "".join(f", {count:,} {verdict}" for verdict, count in left.most_common())
-    session.summary.append(f"Nodes: {len(judged):,} of {len(nodes):,} judged{others}.")
+    session.summary.append(f"Nodes: {len(judged):,} of {total:,} judged{others}.")
     session.summary += [*whole.lines(), *(account.lines() if account else ())]

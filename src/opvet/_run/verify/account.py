@@ -79,8 +79,10 @@ class Account:
         outputs = [gap for gap in left if gap.kind == "output"]
         if nodes:
             return f"{_nodes(nodes)} could not be judged"
+        if not outputs:
+            return ""
         names = first_few([gap.name for gap in outputs], _NAMED)
-        return f"{counted(len(outputs), 'output')} ({names}) could not be judged" if outputs else ""
+        return f"{counted(len(outputs), 'output')} ({names}) could not be judged: {_cut(outputs[0].reason)}"
 
     @property
     def exemptions(self) -> str:
@@ -112,7 +114,7 @@ class Account:
         whole = self._whole
         if whole.refusal:
             yield Gap("model", "", "", f"the backend did not run the model ({whole.refusal})")
-        elif not self._program.outputs and not whole.outcome.verdict.judged:
+        elif not self._program.outputs and not whole.as_given.verdict.judged:
             yield Gap("model", "", "", "the model gives no tensor to compare")
 
     def _of_nothing(self) -> Iterator[Gap]:
@@ -125,7 +127,7 @@ class Account:
         elif hollow and len(hollow) == len(program.outputs):
             yield Gap("model", "", "", "its outputs have no elements on these inputs")
         starved = not all(tensor.size for tensor in given)
-        for name in hollow if starved else ():
+        for name in (name for name in hollow if starved and name in self._whole.compared):
             yield self._output(name, "it has no elements on these inputs")
         # Elsewhere an empty result is the model's own doing, as for an expert that gets no token.
         traits = dialect(program.dialect).traits
