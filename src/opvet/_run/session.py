@@ -296,7 +296,8 @@ class Session:
     def _findings_changed(self) -> None:
         with self._writing:
             findings = (*self._adopted, *self.casebook.findings)
-            if self._state == "running" and self._folder.is_behind(findings):
+            ending = self._state != "running" or time.monotonic() > self.deadline  # which writes them all
+            if not ending and self._folder.is_behind(findings):
                 self._write(findings)
 
     def _write(self, findings: tuple[Finding, ...]) -> None:
