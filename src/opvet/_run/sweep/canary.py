@@ -24,7 +24,7 @@ class Canary:
 
     def note(self, programs: Sequence[Program], outcomes: Sequence[Outcome | None]) -> None:
         """Call it before a batch is entered. Raises Lost."""
-        kinds = set()
+        kinds, passed = set(), []
         for program, outcome in zip(programs, outcomes, strict=True):
             if outcome is None:
                 continue
@@ -33,8 +33,9 @@ class Canary:
                 self._refusals += 1
             elif outcome.verdict.judged:
                 self._refusals = 0
-                if outcome.verdict is Verdict.OK and self._is_better(program):
-                    self._case = program
+                passed += [program] if outcome.verdict is Verdict.OK and not program.earlier else []
+        if passed and (self._case is None or self._case.elements > _MOST_ELEMENTS):
+            self._choose(min(passed, key=lambda program: (not program.elements, program.elements)))
         if self._case and (kinds - self._harmless or self._refusals >= _MOST_REFUSALS):
             again = self._checker.check(self._case)
             if _is_refusal(again):
@@ -42,10 +43,12 @@ class Canary:
             self._harmless |= kinds
             self._refusals = 0
 
-    def _is_better(self, program: Program) -> bool:
-        if self._case is None:
-            return True
-        return not program.earlier and 0 < program.elements <= _MOST_ELEMENTS < self._case.elements
+    def _choose(self, program: Program) -> None:
+        """What passed in a pack may be declined alone, and must then not stand for the backend."""
+        if self._case and program.elements > _MOST_ELEMENTS:
+            return
+        if self._checker.backend.pack == 1 or self._checker.check(program).verdict is Verdict.OK:
+            self._case = program
 
 
 def _is_refusal(outcome: Outcome) -> bool:
