@@ -76,10 +76,14 @@ def test_only_what_the_delegate_ran_passes_and_a_pack_goes_on_without_the_rest(x
     assert outcomes["part of a node left"].reason.startswith("a part is not delegated")
 
 
+def check_whole(checker, program):
+    return checker.check(program, original=delegation.deployed(checker, program))
+
+
 @installed
 def test_a_whole_model_may_leave_nodes_to_the_host_but_not_all_of_them(xnnpack):
-    assert delegation.check_whole(xnnpack, case(lambda x: x.relu().cumsum(0), X)).verdict is Verdict.OK
-    assert delegation.check_whole(xnnpack, case(lambda x: x.cumsum(0), X)).verdict is Verdict.UNSUPPORTED
+    assert check_whole(xnnpack, case(lambda x: x.relu().cumsum(0), X)).verdict is Verdict.OK
+    assert check_whole(xnnpack, case(lambda x: x.cumsum(0), X)).verdict is Verdict.UNSUPPORTED
 
 
 @installed
@@ -99,7 +103,7 @@ def test_a_faulty_delegate_is_located_reproduced_and_worked_round(tmp_path, xnnp
     source, target = tmp_path / "model.pt2", tmp_path / "fixed.pt2"
     torch.export.save(torch.export.export(Model(), (X, Y)), source)
     program, kept = case(Model(), X, Y), []
-    assert delegation.check_whole(xnnpack, program).verdict is Verdict.OK
+    assert check_whole(xnnpack, program).verdict is Verdict.OK
 
     def ask_what_to_keep(session, _):  # in place of the diagnosis, which would lower a hundred cases
         request = dialect("aten").encode(program, None)
@@ -139,7 +143,7 @@ def test_a_runner_gets_its_files_and_gives_back_bytes_log_and_status(run):
 
 @posix
 def test_a_lost_connection_is_no_crash():
-    with pytest.raises(NotImplementedError, match="no devices"):
+    with pytest.raises(ConnectionError, match="no devices"):
         run_behind(["sh", "-c", "echo no devices >&2; exit 1"], ["runner"], {})
 
 

@@ -144,6 +144,12 @@ def test_nothing_is_proved_on_no_elements(body, outputs, ending):
     assert ending("verify", model(body, f"(float[B, 4] x{other}) => ({outputs})"), "--dim", "B=0")[0] == 3
 
 
+def test_a_model_that_takes_only_other_shapes_than_those_tried_first_is_said_to(ending):
+    model("a = Reshape(x, shape) y = Exp(a)", "(float[B, 4] x) => (float[1, 4] y) <int64[2] shape = {1, 4}>")
+    status, _, report = ending("verify", "m.onnx")
+    assert status == 0 and any("tried first (x float32[2, 4])" in note for note in report["notes"])
+
+
 def test_an_output_that_is_no_tensor_was_not_compared(ending):
     model("y = Exp(x) s = SplitToSequence(y)", "(float[2, 4] x) => (float[2, 4] y, seq(float[1, 4]) s)")
     status, _, report = ending("verify", "m.onnx")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -55,6 +55,10 @@ class Rewritten(Program):
     """Its extents are numbers where a graph's may be symbols, so a graph takes the steps, not the nodes."""
 
     steps: tuple[Step, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The reference's process gets a plain Program: steps are closures, and of no use there."""
+        return Program, tuple(getattr(self, field.name) for field in fields(Program))
 
 
 @contextlib.contextmanager

@@ -66,10 +66,7 @@ def _deliver(rounds: Rounds, scratch: Path, target: Path, shown: str) -> tuple[i
         verdict.faulty and (session.settings.strict or verdict is not Verdict.IMPRECISE)
         for verdict, _ in remaining
     )
-    # With nodes that have no reference, the written model was judged without them, as `verify` does.
-    if not whole.verdict.judged and (
-        latest.whole.verdict.judged and rounds.original.whole.expected is not None
-    ):
+    if latest.whole.verdict.judged and not whole.verdict.judged:
         session.shortfall = (
             session.shortfall or f"its outputs could not be held to the original's ({whole.reason})"
         )

@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
+from ..._check import Checker
 from ..._dialects import dialect
 from ..._program import Program
 from ..session import Session
 
 _LISTED = 6
+
+
+def deployed(checker: Checker, program: Program) -> Mapping[str, Any] | None:
+    """The request that runs a recorded model with the nodes that the delegate leaves, on the host."""
+    if not checker.backend.lowers:
+        return None
+    return dialect(program.dialect).encode(program, None) | {"whole": True}
 
 
 def summarise(session: Session, program: Program) -> None:

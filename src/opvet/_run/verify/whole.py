@@ -18,6 +18,7 @@ from ..._program import Program
 from ..._report.text import counted
 from ..models import Recorded
 from ..session import Session
+from .delegation import deployed
 
 _UNREPEATABLE = "the model's file does not repeat its recording, even on the stock CPU kernels"
 
@@ -57,7 +58,7 @@ class Whole:
         if self.left_out and not self.refusal and (part := self._independent_outputs()):
             self._enter(part, self._check(part.program, part.original))
         if self.left_out and not self.is_suspect and (rest := self._search.parts.without(self.left_out)):
-            self.rest = self._enter(Model(rest), self._check(rest, self._deployed(rest)))
+            self.rest = self._enter(Model(rest), self._check(rest, deployed(self._session.checker, rest)))
 
     def settle(self, searched: bool) -> None:
         """Count the case, and make a finding of it if no part accounts for it.
@@ -134,12 +135,12 @@ class Whole:
         if program.dialect == "onnx" and not program.outputs:
             return Outcome(Verdict.UNDECIDED, "none of its outputs is a tensor")
         if model.original is None:
-            return self._check(program, self._deployed(program))
+            return self._check(program, deployed(self._session.checker, program))
         outcome = self._check_file(program, model.original)
         if outcome.verdict is not Verdict.UNSUPPORTED:
             return outcome
         self.refusal = outcome.reason
-        return self._check(program, self._deployed(program))
+        return self._check(program, deployed(self._session.checker, program))
 
     def _check_file(self, program: Program, original: Mapping[str, Any]) -> Outcome:
         """A PyTorch file nearly always gives the same weights again, and then they need not be sent."""
@@ -159,12 +160,6 @@ class Whole:
             return replace(outcome, verdict=Verdict.UNDECIDED, reason="its outputs have no elements")
         return outcome
 
-    def _deployed(self, program: Program) -> Mapping[str, Any] | None:
-        """Where a delegate takes some nodes, the request that lets the host run the others."""
-        if not self._session.checker.backend.lowers:
-            return None
-        return dialect(program.dialect).encode(program, None) | {"whole": True}
-
     def _run_unjudged(self, model: Model) -> str:
         """Why the model does not run, if it does not."""
         program = model.program
@@ -173,7 +168,11 @@ class Whole:
         request = model.original or (model.draws if isinstance(model, Recorded) else None)
         reply: Mapping[str, Any] = {}
         with self._session.checking():
-            request = request or self._deployed(program) or dialect(program.dialect).encode(program, None)
+            request = (
+                request
+                or deployed(self._session.checker, program)
+                or dialect(program.dialect).encode(program, None)
+            )
             reply = self._session.checker.ask(program, request)
         endings = (reply[key] for key in ("declined", "threw", "died", "hung", "failed") if key in reply)
         return " ".join(next(endings, "").split())
