@@ -9,6 +9,7 @@ from opvet._backends import BackendSpec, Worker
 from opvet._check import Checker
 from opvet._dialects.aten.record import record
 from opvet._judge import Verdict
+from opvet._run import models
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 
@@ -30,7 +31,8 @@ def with_cosines(graph, inputs):
 
 def compile(function, **options):
     torch._dynamo.config.cache_size_limit = 4
-    function = function if inspect.getsourcefile(function) else wrap_inline(function)
+    if inspect.isfunction(function) and not inspect.getsourcefile(function):
+        function = wrap_inline(function)
     return stock(function, backend=with_cosines, **options)
 
 torch.compile = compile
@@ -70,3 +72,11 @@ def test_a_recurrent_layer_runs_eagerly_and_the_calls_round_it_are_compiled(chec
     layer, x = torch.nn.LSTM(3, 4).requires_grad_(False), torch.ones(500, 1, 3)
     assert checker.check(record(lambda x: layer(x)[0].exp(), [x]).program).verdict is Verdict.OK
     assert checker.check(record(lambda x: layer(x)[0].sin(), [x]).program).verdict is Verdict.WRONG
+
+
+def test_a_file_that_is_one_recurrent_layer_is_run_as_its_user_would(checker, tmp_path):
+    (tmp_path / "layer.py").write_text(
+        "import torch\nmodel = torch.nn.GRU(3, 4)\ninputs = (torch.ones(5, 3),)\n"
+    )
+    model = models.load(tmp_path / "layer.py", None, {}, 0, "aten")
+    assert checker.check(model.program, original=model.original).verdict is Verdict.OK

@@ -12,8 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-import filelock
-
 from .._errors import UsageError, first_line
 from .._finding import Finding
 from .._judge import Outcome, Verdict
@@ -131,10 +129,9 @@ class Journal:
     """
 
     def __init__(self, folder: Path, earlier: Contents | None) -> None:
-        """It goes on from `earlier`, or replaces what is there. Raises UsageError if that is in use."""
+        """It goes on from `earlier`, or replaces what is there. Raises UsageError if that is no journal."""
         self.problem = ""
         self._path = folder.absolute() / JOURNAL_FILE
-        self._owner = filelock.FileLock(self._path.with_name(".journal.lock"), 0, thread_local=False)
         self._lock = threading.Lock()
         self._file: IO[bytes] | None = None
         self._stopped = False  # for good, as a later line might refer to the one that is missing
@@ -144,7 +141,6 @@ class Journal:
         self._synced = time.monotonic()
         if os.path.lexists(self._path):
             _require_ours(self._path)
-            self._claim()
 
     def begin(self, terms: Terms) -> None:
         if not self._kept:
@@ -183,7 +179,6 @@ class Journal:
             self._stopped = True
             if self._file:
                 self._file.close()
-            self._owner.release()
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[dict[str, Any]]:
@@ -194,8 +189,6 @@ class Journal:
                 if not self._stopped:
                     self._unwritten.append(_line(line))
                     self._flush()
-            except UsageError:
-                raise
             except KeyboardInterrupt:
                 self._stopped = True
                 raise
@@ -206,22 +199,10 @@ class Journal:
                     "after that, and a merge would lack them."
                 )
 
-    def _claim(self) -> None:
-        try:
-            self._owner.acquire()
-        except filelock.Timeout:
-            raise UsageError(
-                f"Another sweep is still writing to {self._path.parent}. Stop it, or name another --out."
-            ) from None
-        except (OSError, NotImplementedError):  # some network file systems have no locks
-            pass
-
     def _open(self) -> None:
         if self._stopped:
             return
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        if not self._owner.is_locked:
-            self._claim()
         self._file = self._path.open("ab", buffering=0)
         self._file.truncate(self._kept)
 

@@ -26,7 +26,8 @@ from .. import torch_settings
 _KEPT = 256  # compiled functions; the layers of a model repeat
 _BREAKS = ("torch.autograd.grad(", ".requires_grad_()")  # a graph may break at these: they are no kernels
 # `torch.compile` leaves `nn.LSTM` and its like to eager mode. Compiled, they are unrolled for minutes.
-_RECURRENT = re.compile(r"torch\.ops\.aten\.(lstm|gru|rnn_tanh|rnn_relu)\.\w+\(")
+_RECURRENT_OPS = ("aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu")
+_RECURRENT = re.compile(rf"torch\.ops\.({'|'.join(_RECURRENT_OPS)})\.\w+\(")
 _SWITCHES = (
     "pattern_matcher=False",
     "layout_optimization=False",
@@ -136,7 +137,7 @@ class Backend(eager.Backend):
                 results, self._code = run_and_get_code(function, *tensors)
             else:
                 results = function(*tensors)
-        recurrent = len(_RECURRENT.findall(case.get("source", "")))
+        recurrent = sum(op in _RECURRENT_OPS for op in case["ops"])
         if counters["stats"]["unique_graphs"] == graphs and not recurrent:
             raise NotImplementedError("Dynamo ran it eagerly")
         if "file" not in case:

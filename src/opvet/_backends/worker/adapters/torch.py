@@ -28,7 +28,9 @@ _LACKING = re.compile(
 )
 # Eager mode has no step at which it accepts a program, so a device's own argument checks count as declining.
 _REFUSED = re.compile(
-    r"expect|must|require|only|cannot|can't|invalid|should|needs to|exceed|too (large|many)", re.IGNORECASE
+    r"expect|must|require|only|cannot|can't|invalid|should|needs to|exceed|too (large|many)"
+    r"|integer out of range",  # an extent that its kernel's 32-bit argument cannot hold
+    re.IGNORECASE,
 )
 _FELL_BACK = r".*fall(ing)? ?back.* (to|on) (run on )?(the )?CPU"
 _RUNS_A_CACHE = 512  # a sweep's sizes seldom repeat, and on MPS their cached blocks take the host's memory
