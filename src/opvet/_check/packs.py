@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .._dialects import Evaluation, Precision
-from .._judge import Outcome, Verdict, judge
+from .._dialects import Evaluation
+from .._judge import Outcome, Verdict
 from .._program import Program
 from .._program.cut import pack, pack_prefix
-from .replies import outcome_of, unless_left_out
+from .replies import outcome_of
 
 
 def check_pack(
@@ -42,11 +42,11 @@ def check_pack(
         middle = len(group) // 2
         return check_pack(run, programs, group[:middle]) | check_pack(run, programs, group[middle:])
     results = iter(reply["results"])
-    precision = Precision(**reply.get("precision") or {})
     passed = {}
     for index, expected in group:
-        actual = {name: next(results) for name in expected.values}
-        outcome = judge(programs[index], expected, actual, precision)
-        if outcome.verdict is Verdict.OK:
-            passed[index] = unless_left_out(outcome, left_out.get(index))
+        own = {**reply, "results": [next(results) for _ in expected.values], "seconds": 0.0}
+        own["left_out"] = [(0, left_out[index])] if index in left_out else ()
+        outcome = outcome_of(programs[index], expected, own)
+        if outcome.verdict in (Verdict.OK, Verdict.UNSUPPORTED):
+            passed[index] = outcome
     return passed

@@ -32,15 +32,9 @@ def outcome_of(
         reason = f"{len(reply['results'])} results came, where {len(expected.values)} should have"
         return Outcome(Verdict.WRONG, reason, Symptom.SHAPE, expected=expected)
     actual = dict(zip(expected.values, reply["results"], strict=True))
-    outcome = judge(program, expected, actual, precision, witness)
-    if reply.get("damage") and outcome.verdict is not Verdict.WRONG:
-        kind, name = reply["damage"]
-        symptom = Symptom(kind)
-        what = "the input" if symptom is Symptom.INPUT_CHANGED else "memory beside"
-        reason = f"{what} {name} was written to"
-        outcome = replace(outcome, verdict=Verdict.WRONG, reason=reason, symptom=symptom)
-        outcome = replace(outcome, subject=name, mismatch=None)
-    outcome = unless_left_out(outcome, next((why for _, why in reply.get("left_out") or ()), None))
+    damage = (Symptom(reply["damage"][0]), reply["damage"][1]) if reply.get("damage") else None
+    outcome = judge(program, expected, actual, precision, witness, damage)
+    outcome = _unless_left_out(outcome, next((why for _, why in reply.get("left_out") or ()), None))
     return replace(outcome, seconds=reply["seconds"])
 
 
@@ -50,7 +44,7 @@ def _rounding_invalidates(program: Program, precision: Precision) -> bool:
     return len(program.nodes) > 1 and any(try_evaluate(program, noise) is None for noise in noises)
 
 
-def unless_left_out(outcome: Outcome, reason: str | None) -> Outcome:
+def _unless_left_out(outcome: Outcome, reason: str | None) -> Outcome:
     """What ran partly on the host can be wrong, but it cannot pass for the delegate."""
     if reason is None or outcome.verdict.faulty:
         return outcome

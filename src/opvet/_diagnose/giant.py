@@ -10,7 +10,7 @@ import numpy as np
 from .._check import Checker
 from .._finding import Finding
 from .._judge import Mismatch, Outcome, Symptom, Verdict
-from .._judge.allowance import distance
+from .._judge.distance import distance
 from .._judge.giant import Tiling
 from .._program import dtypes, giant, roles
 from .._program.facts import Fact

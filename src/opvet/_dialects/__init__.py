@@ -9,7 +9,8 @@ from typing import cast
 from .._errors import InvalidProgram, Unclaimed
 from .._program import Program
 from .contract import Dialect, Evaluation, Model, Trait, Value
-from .noise import Noise, Precision
+from .noise import Noise
+from .precision import Precision
 
 __all__ = [
     "Dialect",

@@ -14,7 +14,8 @@ from .._program.cut import Trace
 from .openness import Open
 
 if TYPE_CHECKING:
-    from .noise import Noise, Precision
+    from .noise import Noise
+    from .precision import Precision
 
 
 class Trait(enum.Flag):
@@ -31,6 +32,11 @@ class Trait(enum.Flag):
     TRANSFORMED = enum.auto()  # may go through an FFT or Winograd, which spreads rounding over the image
     QUANTISER = enum.auto()  # only converts to or from quantised numbers
     DIVIDES = enum.auto()  # has a pole, where its divisor is 0
+    STAGED = enum.auto()  # is made of other operators, whose results may be rounded to its dtype
+    POINTWISE = enum.auto()  # a kernel's vector loop and its remainder may round it differently
+    BASIC = enum.auto()  # adds, subtracts or multiplies two tensors, and rounds once
+    BOUNDS = enum.auto()  # exact, but may be done by arithmetic: a clamp as the difference of two relus
+    WHOLE = enum.auto()  # rounds what it computes to a whole number: floor division
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +52,7 @@ class Evaluation:
     values: Mapping[str, Value]  # the outputs in order, then the final state of the inputs written to
     terms: int = 1  # the longest sum behind any one element of any node
     narrowest: str = "float64"  # the float type with the fewest digits that any node rounds to
+    node_terms: Mapping[Node, int] = field(default_factory=dict)  # as `terms`, where a node has more than 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,9 +70,9 @@ class Dialect(Protocol):
     def evaluate(self, program: Program, noise: Noise | None = None) -> Evaluation:
         """Run the reference: each node in float64, rounded to its dtype before another node reads it.
 
-        With `noise`, float operands are scaled by `noise.factors`; results that another node reads
-        are too, and moved by `noise.offsets`. Operands that are parameters (an exponent, a scale
-        that sets a shape) are left alone, and noise on a node's own operands never makes a NaN.
+        With `noise`, it makes the errors that correct kernels may: in each node's operands, and in the
+        results that another node reads. Operands that are parameters (an exponent, a scale that sets a
+        shape) are left alone, and noise on a node's own operands never makes a NaN.
 
         Raises InvalidProgram or Unclaimed, and nothing else.
         """

@@ -3,86 +3,178 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from .._program import dtypes
+from .._program import Node, dtypes
 from .contract import Trait
+from .precision import Precision, is_half
 
 APPROXIMATION_FLOOR = 16 * 2.0**-24
+_ROUNDINGS = 3  # that a kernel makes in its working type, in a polynomial or on the way to a quotient
+_TRANSFORM = 4  # how much more an FFT makes, over its stages
 _POOL = 131_071  # a prime, so that no row length lines up with it
-_REPEATS = 24
+_REPEATS = 8
 _SHIFT = 11  # between the rows of a large matrix
-
-
-@dataclass(frozen=True)
-class Precision:
-    """The narrower types that a backend says it computes in, by declared dtype."""
-
-    everywhere: Mapping[str, str] = field(default_factory=dict)  # any value may be held in it
-    matrix: Mapping[str, str] = field(default_factory=dict)  # only on matrix units, as TF32 is
-
-    def of(self, dtype: str, traits: Trait) -> str:
-        if Trait.MATRIX in traits and dtype in self.matrix:
-            return self.matrix[dtype]
-        return self.everywhere.get(dtype, dtype)
 
 
 @cache
 def _pool() -> np.ndarray:
     random = np.random.default_rng(0)
-    return random.uniform(0.5, 1.0, _POOL) * random.choice([-1.0, 1.0], _POOL)
+    return np.tile(random.uniform(0.5, 1.0, _POOL) * random.choice([-1.0, 1.0], _POOL), _REPEATS)
 
 
-@lru_cache(maxsize=2)
-def _tiled(centre: float, scale: float, repeats: int) -> np.ndarray:
-    """Shared by the large tensors of a run, which take slices of it and never write to them."""
-    return np.tile(centre + _pool() * scale, repeats)
+@cache
+def unit(dtype: str) -> float:
+    """The relative error of one value: a half type is only rounded to, a wider one is also computed in."""
+    return dtypes.float_format(dtype).roundoff * (1 if is_half(dtype) else _ROUNDINGS)
+
+
+def finite_size(values: np.ndarray) -> np.ndarray:
+    """Magnitudes in a new array, with 0 for what is not finite."""
+    size = np.asarray(np.abs(values if values.dtype.kind in "fc" else values.astype(np.float64)))
+    return size if size.max(initial=0) < math.inf else np.where(np.isfinite(size), size, 0)
 
 
 class Noise:
-    """One run's errors, of `gain` unit roundoffs at most. The opposite gain gives the opposite errors.
+    """One run's errors, of `gain` times their usual size. The opposite gain gives the opposite errors.
 
-    If it is `stepping`, every quantiser also gives a neighbouring number.
+    `terms` is the length of each node's sums. If the noise is `loose`, it is that of a kernel which
+    loses more digits than it need: it rounds to a half type on the way, or adds in one long chain.
+    If it is `stepping`, every quantiser gives a neighbouring number.
     """
 
-    def __init__(self, seed: int, gain: float, precision: Precision, stepping: bool = False) -> None:
-        self.stepping = stepping
+    def __init__(
+        self,
+        seed: int,
+        gain: float,
+        precision: Precision,
+        terms: Mapping[Node, int] | None = None,
+        *,
+        loose: bool = False,
+        stepping: bool = False,
+    ) -> None:
+        self.precision, self.loose, self.stepping = precision, loose, stepping
+        self.terms = terms or {}
         self._position = seed * 7919
         self._gain = gain
-        self._precision = precision
+        self._sign = -1 if seed % 2 else 1
 
-    def factors(self, shape: tuple[int, ...], dtype: str, traits: Trait) -> np.ndarray | None:
-        """What to scale a float value by, at a node with these traits. None leaves it exact."""
-        held = self._precision.of(dtype, traits)
-        if Trait.EXACT in traits and held == dtype:
+    def working_error(self, dtype: str) -> float:
+        """The relative error of the type in which a kernel computes: float32, for the half types too."""
+        return min(unit(self.precision.of(dtype, Trait.NONE)), unit("float32"))
+
+    def stored_error(self, dtype: str, traits: Trait) -> float:
+        """The relative error of a value that a node with these traits stores."""
+        held = self.precision.of(dtype, Trait.NONE)
+        return 0.0 if Trait.EXACT in traits and held == dtype else unit(held)
+
+    def operand_error(self, dtype: str, traits: Trait, terms: int, staged: bool) -> float:
+        """A kernel's own roundings, as a relative change of its operands.
+
+        Those of a half type count only if it is `staged`: if it may store what it computes on the way.
+        """
+        held = self.precision.of(dtype, traits)
+        error = 0.0 if held == dtype else unit(held)
+        if Trait.EXACT in traits:
+            return error
+        error = max(error, self.working_error(dtype) * (1 + math.sqrt(terms) / _ROUNDINGS))
+        if staged or self.loose or (Trait.MATRIX in traits and self.precision.rounds_partial_sums):
+            error = max(error, unit(held) * (2 if self.loose and Trait.SUMS in traits else 1))
+        return error
+
+    def result_error(self, dtype: str, traits: Trait, terms: int) -> float:
+        """The relative error of a result that another node reads."""
+        drift = self.working_error(dtype) * math.sqrt(terms) / 2 / _ROUNDINGS
+        return max(self.stored_error(dtype, traits), 0.0 if Trait.EXACT in traits else drift)
+
+    def transform_error(self, dtype: str, traits: Trait) -> float:
+        """The error of an FFT or a Winograd transform, relative to its image's root mean square."""
+        held = self.precision.of(dtype, traits)
+        narrow = held != dtype or self.loose or self.precision.rounds_partial_sums
+        return max(self.working_error(dtype) * _TRANSFORM, unit(held) if narrow else 0.0)
+
+    def factors(self, shape: tuple[int, ...], error: float) -> np.ndarray:
+        """What to scale values by, to give them this relative error."""
+        return self._draw(shape, error, 1.0)
+
+    def rounding(self, shape: tuple[int, ...], dtype: str, traits: Trait) -> np.ndarray | None:
+        """What to scale a value by that is rounded to `dtype` on the way. None leaves it exact."""
+        held = self.precision.of(dtype, traits)
+        return None if Trait.EXACT in traits and held == dtype else self.factors(shape, unit(held))
+
+    def by_norm(self, values: np.ndarray, axes: int, error: float) -> np.ndarray:
+        """What to add, for an error relative to the root mean square over the last `axes` axes."""
+        sizes, last = finite_size(values), tuple(range(max(values.ndim - axes, 0), values.ndim))
+        if not values.size:
+            return sizes
+        norm = np.sqrt(np.mean(sizes * sizes, last, keepdims=True))
+        if not norm.max() < math.inf:  # the squares overflow
+            norm = np.fmin(norm, sizes.max(last, keepdims=True))
+        return np.asarray(self._draw(values.shape, error, 0.0) * norm)
+
+    def quantised(self, values: np.ndarray, dtype: str, traits: Trait) -> np.ndarray | None:
+        """What to add to a product's operand that the backend scales to eight bits, by its row's largest."""
+        if self.precision.of(dtype, traits) != "scaled int8" or not values.ndim or not values.size:
             return None
-        return self._draw(shape, dtypes.float_format(held).roundoff, 1.0)
+        return np.asarray(self._draw(values.shape, 2.0**-8, 0.0) * finite_size(values).max(-1, keepdims=True))
 
-    def offsets(self, shape: tuple[int, ...], traits: Trait) -> np.ndarray | None:
-        """What to add to a float result of a node with these traits."""
-        return self._draw(shape, APPROXIMATION_FLOOR / 2, 0.0) if Trait.APPROXIMATED in traits else None
+    def offsets(self, values: np.ndarray, traits: Trait) -> np.ndarray | None:
+        """What to add to a result that is approximated. Such errors lean one way, and do not average out."""
+        if Trait.APPROXIMATED not in traits:
+            return None
+        sizes = self._draw(values.shape, APPROXIMATION_FLOOR / 8, APPROXIMATION_FLOOR / 4 * self._gain)
+        return np.where(values.real < 0, -self._sign, self._sign) * sizes
+
+    def chained(self, operands: Iterable[np.ndarray], dtype: str, terms: int) -> float:
+        """What to scale a sum by that is added up in one chain. Terms that are alike all round one way."""
+        reach = terms * self.working_error(dtype) / _ROUNDINGS
+        if not self.loose or terms < 64:
+            return 1.0
+        alike = min((_alike(values, reach) for values in operands if values.size >= terms), default=0.0)
+        return 1 + self._sign * self._gain * min(reach * alike**2 / 16, 1 / 8)
+
+    def in_place(self, sums: np.ndarray, add_up: Callable[[int, bool], np.ndarray], dtype: str) -> np.ndarray:
+        """What to add to sums that were rounded to their dtype after each term.
+
+        `add_up(power, plain)` repeats the call on that power of the terms; as a `plain` sum if it is a mean.
+        """
+        counts = np.fmax(finite_size(add_up(0, True)), 1)
+        squares = finite_size(add_up(2, False)) * finite_size(add_up(0, False)) / counts
+        size, error = finite_size(sums), self.stored_error(dtype, Trait.NONE)
+        walk = np.sqrt(np.fmax(counts - 2, 0) * (squares + size * size))
+        change = self._draw(sums.shape, 0.6 * error, 0.0) * finite_size(walk)
+        if self.loose:  # terms of one sign stop counting once they are below half a step of the sum
+            stall = np.fmin(error * np.fmin(size * size / squares, counts) / 4, 1 / 4)
+            change = change + self._sign * self._gain * np.where(size > 0, stall * sums, 0)
+        return np.asarray(change)
 
     def steps(self, shape: tuple[int, ...]) -> np.ndarray | float:
         """What to add to a quantiser's quotients."""
         return np.sign(self._draw(shape, 1.0, 0.0)) if self.stepping else 0.0
 
     def _draw(self, shape: tuple[int, ...], amplitude: float, centre: float) -> np.ndarray:
-        size = math.prod(shape)
+        size, pool = math.prod(shape), _pool()
         start = self._position % _POOL
         self._position += size + 4099
-        scale = self._gain * amplitude
-        if size <= _POOL // 8:
-            units = _pool()[start : start + size] if start + size <= _POOL else _pool()[-size - 1 : -1]
-            return np.asarray(centre + units * scale).reshape(shape)
-        if len(shape) == 2 and shape[0] * _SHIFT + shape[1] < _POOL * (_REPEATS - 1) < size:
-            # A large matrix of weights gets rows that overlap, and so takes no memory.
-            units = _tiled(centre, scale, _REPEATS)[start:]
+        # A large matrix of weights gets rows that overlap, and so takes no memory.
+        overlaps = len(shape) == 2 and shape[0] * _SHIFT + shape[1] < _POOL * (_REPEATS - 1) < size
+        count = shape[0] * _SHIFT + shape[1] if overlaps else size
+        units = pool[start : start + count]
+        units = (units if len(units) == count else np.resize(units[:_POOL], count)) * (self._gain * amplitude)
+        if centre:
+            units += centre
+        if overlaps:
             return as_strided(units, shape, (_SHIFT * units.itemsize, units.itemsize))
-        repeats = max((start + size) // _POOL + 1, _REPEATS)
-        tiled = _tiled if repeats == _REPEATS else _tiled.__wrapped__
-        return tiled(centre, scale, repeats)[start : start + size].reshape(shape)
+        return units.reshape(shape)
+
+
+def _alike(values: np.ndarray, within: float) -> float:
+    """The largest share of a sample of the values, zeros apart, that lie so near one another."""
+    sample = finite_size(values.flat[:: values.size // 4096 | 1])
+    sample = np.sort(sample[sample > 0])
+    reached = np.searchsorted(sample, sample * (1 + within), "right") - np.arange(len(sample))
+    return float(reached.max(initial=0)) / max(len(sample), 1)

@@ -12,7 +12,9 @@ import numpy as np
 from .._dialects import Evaluation, dialect
 from .._errors import InvalidProgram
 from .._program import Program, dtypes, giant
-from .allowance import Allowances, distance
+from . import nearness
+from .allowance import Allowances
+from .distance import distance
 from .outcome import Outcome, StrayRows, Symptom, Verdict
 from .verdict import judge
 
@@ -72,14 +74,11 @@ class Tiling:
         allowances = Allowances(self.tile, self.expected, small.precision)
         found = []
         with np.errstate(all="ignore"):
-            excesses = iter(
-                (math.inf, 0.0)
-            )  # two runs under noise: the judge makes more for a row that strays
-            allowances.widen(lambda: next(excesses))
+            allowances.widen(lambda: 2)  # every run that the judge would make for a row that strays
             for name, value in self.expected.values.items():
                 low = high = value.data
                 if dtypes.is_float(value.dtype):
-                    room = allowances.wrong_beyond(name) * allowances.of(name)
+                    room = nearness.limit(allowances, name, np.zeros(low.shape))
                     low, high = (np.where(np.isfinite(low), low + sign * room, low) for sign in (-1, 1))
                 # Whatever the judge has just let pass on the tile, such as another choice among ties.
                 lawful = dtypes.widen(small.actual[name])

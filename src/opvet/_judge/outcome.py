@@ -44,6 +44,14 @@ class Symptom(str, enum.Enum):
     HUNG = "hung"
 
 
+@dataclass(frozen=True)
+class Bias:
+    """A result that is off by a factor of 1 + `scale`, where rounding explains no more than `explained`."""
+
+    scale: float
+    explained: float
+
+
 @dataclass(frozen=True, eq=False)
 class Mismatch:
     """One result whose values are off. All arrays have its shape; floats are float64."""
@@ -55,6 +63,7 @@ class Mismatch:
     allowance: np.ndarray  # the error that is still `ok`; inf where the result is open
     bad: np.ndarray  # the elements that earn the verdict
     excess: float  # the largest error among them, in allowances; inf if none was allowed
+    bias: Bias | None = None  # if only the errors together earn the verdict
 
 
 @dataclass(frozen=True)
@@ -86,3 +95,5 @@ class Outcome:
     seconds: float = 0.0  # that the backend took to run it, without compiling
     # Of a giant case, whose arrays above hold one period, lined up with its tile.
     stray: StrayRows | None = None
+    # Whether rounding kept this case from settling it, so that a case on other values might.
+    unsettled: bool = False

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._judge import Outcome, Verdict
-from .._judge.allowance import distance, finite_size
+from .._judge.distance import distance, finite_size
 from .._program import Node, dtypes
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from .._dialects import try_evaluate
 from .._judge import Outcome, Symptom, Verdict, judge
-from .._judge.allowance import distance
+from .._judge.distance import distance
 from .._program import Program, Tensor, dtypes
 from .search import Site
 

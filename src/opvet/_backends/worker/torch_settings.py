@@ -104,6 +104,18 @@ def _float32_mode(*path: str) -> str:
 
 
 def precision(device: torch.device, ops: Sequence[str]) -> dict[str, Any]:
+    """What PyTorch's kernels may do on this device, with the settings as they are."""
+    matmul = torch.backends.cuda.matmul
+    reduces = matmul.allow_fp16_reduced_precision_reduction or matmul.allow_bf16_reduced_precision_reduction
+    return {
+        **_matrix_precision(device, ops),
+        "adds_in_place": True,
+        "rounds_partial_sums": device.type != "cpu" and (device.type != "cuda" or bool(reduces)),
+        "flushes_subnormals": device.type not in ("cpu", "cuda"),
+    }
+
+
+def _matrix_precision(device: torch.device, ops: Sequence[str]) -> dict[str, Any]:
     """The narrower type that float32 products and convolutions are allowed to use."""
     convolves = any(map(_CONVOLVES.search, ops))
     if device.type == "cuda":

@@ -3,9 +3,9 @@
 from ..isolation import isolated
 from .groups import traits
 from .inside import inner_calls, leaves
+from .noisy import evaluate
 from .open_results import open_elements
 from .opinions import second_opinion, stock
-from .reference import evaluate
 from .schema import defaults
 from .source import encode
 from .tracing import trace

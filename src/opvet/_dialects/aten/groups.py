@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 from typing import Any
 
 import torch
 
 from ..._program import GRADIENT, Node, Symbol
 from ..contract import Trait
-from .arrays import is_float, tensors_in
+from .arrays import tensors_in
 from .schema import lookup
 
 
@@ -47,12 +48,14 @@ _WHOLE = _names("""
     floor ceil trunc fix neg negative positive copysign signbit sign heaviside nextafter nan_to_num
     isnan isinf isfinite isposinf isneginf isreal logical_and logical_or logical_xor logical_not
 """)
+_BOUNDS = _names("maximum minimum fmax fmin clamp clamp_min clamp_max clip relu relu6 hardtanh")
 _EXACT = CASTS | COMPARISONS | _MOVES | _SELECTS | _WHOLE
 _ZERO_TESTS = _names("""
     eq ne not_equal logical_and logical_or logical_xor logical_not any all nonzero argwhere count_nonzero
 """)
 # Exact unless one of these arguments is given.
 _EXACT_WITHOUT = {"round": "decimals", "scatter": "reduce", "index_put": "accumulate", "put": "accumulate"}
+_EXACT_WITHOUT["_index_put_impl"] = _EXACT_WITHOUT["_unsafe_index_put"] = "accumulate"
 
 CONVOLUTIONS = _names("""
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution _convolution
@@ -73,7 +76,19 @@ _OTHER_SUMS = _names("""
     adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d scatter_add index_add col2im
 """)
 _CIRCULAR = _names("sin cos asin acos atan atan2 arcsin arccos arctan arctan2")
-_SCATTERED = _names("scatter_add index_add scatter scatter_reduce index_reduce index_put put")
+_SCATTERED = re.compile(
+    r"(scatter|scatter_add|scatter_reduce|index_add|index_reduce|put|col2im|_embedding_bag.*)$|.*index_put"
+    r"|_?(embedding_dense|unfold|.*pool\dd.*|upsample_.*|.*_pad\dd|grid_sampler_\dd)_backward$"
+)
+# Sums in which one product, or one part of the sum, is stored before the next is made.
+_STAGED_SUMS = _names("""
+    addbmm einsum bilinear linalg_multi_dot conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc
+""")
+# Functions of two operands that have a kernel of their own. Others are formulas.
+_PRIMITIVE = _names("add sub rsub mul div divide true_divide floor_divide pow atan2 hypot fmod remainder")
+_FORMULAS = _names("""
+    logit sinc mish softplus celu elu selu hardswish hardsigmoid softshrink special_entr mvlgamma round
+""")
 _RECURRENT = _names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 _BUILT_ON_PRODUCTS = _RECURRENT | _names(
     "scaled_dot_product_attention cdist matrix_power linalg_matrix_power"
@@ -93,16 +108,10 @@ _SAVES = re.compile(
 )
 ATTENTION = _names("scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu")
 INTERPOLATES = re.compile(r"_?upsample_(linear|bilinear|bicubic|trilinear)|grid_sampler")
-_FACTORISES = re.compile(
+FACTORISES = re.compile(
     r"_?(linalg_)?(p?inv|solve|triangular_solve|lstsq|cholesky|s?(log)?det|eig|svd|qr|geqrf|ormqr|lu|ldl|cond"
     r"|householder|tensor(inv|solve)|matrix_(exp|power|norm|sqrth)|nuclear_norm)|linalg_polar"
 )
-
-# A cosine, which is rounded, less a number that may be just as large.
-OFFSET_COSINES = _names("cosine_embedding_loss")
-
-# Their float `target` is a label, which is compared with 1 and −1 and so takes no rounding error.
-LABELLED = _names("cosine_embedding_loss hinge_embedding_loss")
 
 # Correctly rounded, so that sums and products of 0 and 1 are exact.
 KEEP_WHOLE = _names("add sub rsub mul")
@@ -121,48 +130,52 @@ def stem(op: str) -> str:
 def traits(node: Node) -> Trait:
     if node.op == GRADIENT:
         return Trait.NONE
-    unless = _EXACT_WITHOUT.get(stem(node.op))
-    return Trait.EXACT if unless and not node.args.get(unless) else _traits(node.op, node.variant)
+    name, args = stem(node.op), node.args
+    if name in _EXACT_WITHOUT and not args.get(_EXACT_WITHOUT[name]):
+        return Trait.EXACT
+    found = _traits(node.op, node.variant)
+    if name == "floor_divide" or args.get("rounding_mode"):
+        found |= Trait.WHOLE
+    if name in KEEP_WHOLE and Trait.POINTWISE in found:
+        numbers = any(isinstance(arg, (int, float, complex)) and arg != 1 for arg in args.values())
+        found |= Trait.STAGED if args.get("alpha", 1) != 1 else Trait.NONE if numbers else Trait.BASIC
+    if Trait.SUMS in found and (
+        args.get("transposed") or args.get("alpha", 1) != 1 or args.get("beta", 1) != 1
+    ):
+        found |= Trait.STAGED
+    return found
 
 
 @cache
 def _traits(op: str, variant: str) -> Trait:
     name, declared = stem(op), lookup(op, variant)
     if name in _EXACT or name.endswith("_copy") or declared.views or declared.reshapes:
-        return Trait.EXACT
-    if name in CONVOLUTIONS:
-        return Trait.SUMS | Trait.MATRIX | Trait.TRANSFORMED
-    if name in _PRODUCTS or name in _OTHER_PRODUCTS:
-        return Trait.SUMS | Trait.MATRIX
-    found = Trait.SUMS if name in _OTHER_SUMS else Trait.NONE
-    if name in _CIRCULAR:
-        found |= Trait.CIRCULAR
-    if name in ("div", "divide", "true_divide"):
-        found |= Trait.DIVIDES
-    if name in _SCATTERED:
-        found |= Trait.SCATTERED
-    if _SAVES.match(name):
-        found |= Trait.SAVES
-    if name in _BUILT_ON_PRODUCTS:
-        found |= Trait.MATRIX
-    return found | Trait.APPROXIMATED if name in _APPROXIMATED else found
+        return Trait.EXACT | Trait.BOUNDS if name in _BOUNDS else Trait.EXACT
+    multiplies = name in CONVOLUTIONS or name in _PRODUCTS or name in _OTHER_PRODUCTS
+    sums = multiplies or name in _OTHER_SUMS
+    pointwise = declared.pointwise or name in _PRIMITIVE or "_foreach_" in op
+    operands = sum(
+        str(arg.type).endswith("Tensor") and not arg.is_out for arg in declared.overload._schema.arguments
+    )
+    primitive = name in _PRIMITIVE or (declared.pointwise and operands == 1 and name not in _FORMULAS)
+    holds = {
+        Trait.SUMS: sums,
+        Trait.MATRIX: multiplies or name in _BUILT_ON_PRODUCTS,
+        Trait.TRANSFORMED: name in CONVOLUTIONS or name == "convolution_backward",
+        Trait.CIRCULAR: name in _CIRCULAR,
+        Trait.DIVIDES: name in ("div", "divide", "true_divide"),
+        Trait.SCATTERED: _SCATTERED.match(name),
+        Trait.SAVES: _SAVES.match(name),
+        Trait.APPROXIMATED: name in _APPROXIMATED,
+        Trait.POINTWISE: pointwise,
+        Trait.STAGED: name in _STAGED_SUMS or not (sums or primitive or _SCATTERED.match(name)),
+    }
+    return reduce(or_, (trait for trait, held in holds.items() if held), Trait.NONE)
 
 
 def tests_for_zero(node: Node) -> bool:
     name = stem(node.op)
     return name in _ZERO_TESTS or (name in CASTS and node.args.get("dtype") == Symbol("dtype", "bool"))
-
-
-def backward_error(node: Node, args: Mapping[str, Any], dtype: torch.dtype) -> float:
-    """By how many of its roundoffs a correct kernel's result is that of other operands."""
-    name = stem(node.op)
-    if not (INTERPOLATES.match(name) or _FACTORISES.match(name)) or not is_float(dtype):
-        return 1
-    source = next(tensors_in(list(args.values())))
-    if _FACTORISES.match(name):  # the error of a stable method grows with the order of the matrix
-        return max(4, *source.shape[-2:])
-    # A source coordinate is a float32 as large as the extent, and its rounding error goes into the weights.
-    return 1 + max(source.shape[2:], default=1) * min(2.0**-23 / torch.finfo(dtype).eps, 1)
 
 
 def statistics_of(node: Node, args: Mapping[str, Any]) -> tuple[int, int, int] | None:

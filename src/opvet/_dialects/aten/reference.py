@@ -13,8 +13,6 @@ import torch
 from ..._errors import InvalidProgram, Unclaimed
 from ..._program import GRADIENT, Node, Program, dtypes
 from ..contract import Evaluation, Trait, Value
-from ..noise import Noise
-from ..vanishing import tested_for_zero, vanishes
 from . import groups, kernels, preconditions, rehearsal
 from .arrays import dtype_name, flatten, is_float, storage_of, tensors_in, to_numpy
 from .interpreter import Interpreter
@@ -33,20 +31,16 @@ class _Form:
 
 _FORMS: dict[str, list[_Form | None]] = {}  # by call, so that the stock kernel need not run again
 _MOST_FORMS = 4096
-_SUM = 2  # a loss's `reduction`
-_FEW_VALUES = 3
 
 
-def evaluate(program: Program, noise: Noise | None = None) -> Evaluation:
-    return Reference(program, noise).evaluation()
+def evaluate(program: Program) -> Evaluation:
+    return Reference(program).evaluation()
 
 
 class Reference(Interpreter):
-    def __init__(self, program: Program, noise: Noise | None = None) -> None:
+    def __init__(self, program: Program) -> None:
         super().__init__(program)
-        self.noise = noise
-        self.terms = 1
-        self._tested = tested_for_zero(program, groups.tests_for_zero, groups.traits) if noise else set()
+        self._terms: dict[Node, int] = {}
         self._rounded_to: set[torch.dtype] = set()
         self._unrounded: dict[str, tuple[int, torch.Tensor]] = {}  # with the version it was rounded to
 
@@ -58,17 +52,11 @@ class Reference(Interpreter):
             values[name] = Value(dtypes.widen(data), dtype_name(tensor.dtype))
         names = map(dtype_name, self._rounded_to)
         narrowest = min(names, key=lambda name: dtypes.float_format(name).digits, default="float64")
-        return Evaluation(values, self.terms, narrowest)
+        return Evaluation(values, max(self._terms.values(), default=1), narrowest, self._terms)
 
     def step(self, node: Node, args: dict[str, Any]) -> list[Any]:
         if node.op == GRADIENT:
-            self.terms = max(self.terms, *(output.numel() for output in args["outputs"]))
-            if self.noise and any(Trait.EXACT in groups.traits(other) for other in self.program.nodes):
-                # What an exact call copies, its backward adds up. Half a step would be rounded away.
-                seeds = args["grad_outputs"]
-                args["grad_outputs"] = [
-                    self._scale(node, kernels.widen(seed), seed.dtype, 2).to(seed.dtype) for seed in seeds
-                ]
+            self._terms[node] = max(1, *(output.numel() for output in args["outputs"]))
         return super().step(node, args)
 
     def call(self, node: Node, args: dict[str, Any]) -> list[Any]:
@@ -86,8 +74,11 @@ class Reference(Interpreter):
         forms = _forms(node, args, targets, any(name in self.last_read for name in node.outputs))
         if forms is None:
             return super().call(node, args)
-        wide_args, wide = self._compute(node, args, targets, forms)
-        self.terms = max(self.terms, groups.terms(node, args, wide))
+        wide_args, wide = self.compute(
+            node, args, targets, next((form.dtype for form in forms if form), None)
+        )
+        if (terms := groups.terms(node, args, wide)) > 1:
+            self._terms[node] = terms
         changed = {}
         for key in targets:
             for target, result in zip(tensors_in(args[key]), tensors_in(wide_args[key]), strict=True):
@@ -95,7 +86,7 @@ class Reference(Interpreter):
                     if target.numel():  # PyTorch has deprecated this, and it spills out of a view
                         raise InvalidProgram(f"{node.op} would resize {key}")
                     target.resize_(result.shape)
-                changed[id(result)] = target.copy_(self._disturb_result(node, result, target.dtype))
+                changed[id(result)] = target.copy_(self.stored(node, result, target.dtype))
         results = []
         for place, (result, form) in enumerate(zip(wide, forms, strict=True)):
             if form is None or result is None:
@@ -105,7 +96,7 @@ class Reference(Interpreter):
             rounded = changed.get(id(result))
             if rounded is None:
                 read = output in self.last_read
-                rounded = _round(self._disturb_result(node, result, form.dtype) if read else result, form)
+                rounded = _round(self.stored(node, result, form.dtype) if read else result, form)
             if is_float(form.dtype):
                 self._rounded_to.add(form.dtype)
                 if output in self.program.outputs and is_float(result.dtype):
@@ -121,128 +112,25 @@ class Reference(Interpreter):
         """Compute a call whose arguments are wide."""
         return kernels.reference(groups.stem(node.op), signature(node), args)
 
-    def _compute(
-        self, node: Node, args: dict[str, Any], targets: Sequence[str], forms: Sequence[_Form | None]
+    def compute(
+        self, node: Node, args: dict[str, Any], targets: Sequence[str], dtype: torch.dtype | None
     ) -> tuple[dict[str, Any], list[Any]]:
-        """The wide arguments, after the call, and its wide results."""
+        """The wide arguments, after the call, and its wide results. `dtype` is that of the first."""
         if groups.stem(node.op) in groups.DTYPE_BOUND:
             own = {key: each_tensor(torch.clone, value) for key, value in args.items()}
             return own, flatten(self.kernel(node, own))
-        dtype = next((form.dtype for form in forms if form), None)
         given = dict(args)
         kernels.promote(node, given, dtype)
+        wide = {
+            key: each_tensor(partial(kernels.widen, copy=key in targets), value)
+            for key, value in given.items()
+        }
+        kernels.widen_dtypes(signature(node), wide, dtype)
+        return wide, flatten(self.kernel(node, wide))
 
-        def attempt(noisy: bool) -> tuple[dict[str, Any], list[Any]]:
-            def prepare(tensor: torch.Tensor, copy: bool) -> torch.Tensor:
-                wide = kernels.widen(tensor, copy)
-                held = dtype if dtype and is_float(dtype) else tensor.dtype
-                if not noisy or (groups.stem(node.op) in groups.LABELLED and tensor is given["target"]):
-                    return wide
-                if tensor is given.get("grid"):  # measured from the corner at −1, in three rounded steps
-                    return self._scale(node, wide + 1, held, 3) - 1
-                gain = groups.backward_error(node, args, held)
-                if groups.INTERPOLATES.match(groups.stem(node.op)) and not self.backward:
-                    # A rounded coordinate gives a neighbour a little weight, however small the value itself.
-                    near = _largest_nearby(wide)
-                    return wide + (self._scale(node, near, held, gain) - near)
-                return self._scale(node, wide, held, gain)
-
-            wide_args = {
-                key: each_tensor(lambda tensor: prepare(tensor, key in targets), value)  # noqa: B023
-                for key, value in given.items()
-            }
-            kernels.widen_dtypes(signature(node), wide_args, dtype)
-            if noisy and dtype and groups.stem(node.op) in groups.ATTENTION:
-                wide_args["key"] = self._error_of_scores(wide_args["key"], dtype)
-            results = flatten(self.kernel(node, wide_args))
-            shape = groups.statistics_of(node, args) if noisy else None
-            if shape and shape[0] * shape[2] <= _FEW_VALUES:
-                results[0] = results[0] + self._error_of_mean(node, wide_args, shape, args["input"].dtype)
-            if noisy and dtype and groups.stem(node.op) in groups.OFFSET_COSINES:
-                results[0] = results[0] + self._error_of_cosines(node, args, results[0], dtype)
-            if noisy and dtype and args.get("ord") == -2 and args["self"].dim() > 1:
-                # The least singular value is only as sure as the largest, however many entries are 0.
-                largest = wide_args["self"].detach().abs().amax().expand_as(results[0])
-                results[0] = results[0] + (self._scale(node, largest, dtype) - largest)
-            if noisy and self.backward and dtype and groups.stem(node.op) in groups.ATTENTION:
-                stored = results[0].detach()
-                error = self._scale(node, stored, dtype) - stored
-                results[0] = results[0] + error * kernels.attention_shift(**wide_args)
-            return wide_args, results
-
-        if self.noise is None:
-            return attempt(False)
-        try:
-            wide_args, wide = attempt(True)
-        except RuntimeError:  # the noise left the operator's domain: a probability above 1
-            return attempt(False)
-        tested = not self._tested.isdisjoint(node.outputs)
-        if tested or any(map(_has_nan, wide)):
-            for noisy, plain in zip(wide, attempt(False)[1], strict=True):
-                if isinstance(noisy, torch.Tensor) and is_float(noisy.dtype) and noisy.shape == plain.shape:
-                    values, unmoved = noisy.detach(), plain.detach()
-                    values.data.copy_(torch.where(values.isnan(), unmoved, values))
-                    if tested:
-                        lost = vanishes(to_numpy(values), to_numpy(unmoved))
-                        values.data.masked_fill_(torch.from_numpy(lost), 0)
-        return wide_args, wide
-
-    def _error_of_mean(
-        self, node: Node, args: dict[str, Any], shape: tuple[int, int, int], dtype: torch.dtype
-    ) -> torch.Tensor:
-        """Kernels round a mean on its own. Noise on few values moves their mean along, and hides that."""
-        x, weight = args["input"].reshape(shape), args.get("weight")
-        if shape[0] * shape[2] == 1:  # that mean is exact, but x·f − mean·f is not
-            dtype = torch.promote_types(dtype, torch.float32)
-        variance = x.detach().var((0, 2), correction=0, keepdim=True) + args.get("eps", 1e-5)
-        error = (self._scale(node, x, dtype) - x) * torch.where(variance > 0, variance.rsqrt(), 0)
-        error = error.reshape(args["input"].shape)
-        return error if weight is None or not weight.numel() else error * weight.abs().max()
-
-    def _error_of_cosines(
-        self, node: Node, args: dict[str, Any], result: torch.Tensor, dtype: torch.dtype
-    ) -> torch.Tensor:
-        """Noise on the operands hardly moves a cosine near 1, but its own few roundings do."""
-        summed = args["target"].numel() if args.get("reduction") == _SUM else 1
-        return (self._scale(node, torch.ones_like(result), dtype, 2) - 1) * summed**0.5
-
-    def _error_of_scores(self, key: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """A score is rounded as a whole, in the accumulator's type. Noise on its terms averages out."""
-        assert self.noise
-        accumulator = dtype_name(torch.promote_types(dtype, torch.float32))
-        factors = self.noise.factors((*key.shape[:-1], 1), accumulator, Trait.NONE)
-        return key * torch.from_numpy(np.asarray(factors))
-
-    def _scale(self, node: Node, wide: torch.Tensor, dtype: torch.dtype, gain: float = 1) -> torch.Tensor:
-        if self.noise is None or not is_float(wide.dtype) or not is_float(dtype):
-            return wide
-        factors = self.noise.factors(tuple(wide.shape), dtype_name(dtype), groups.traits(node))
-        if factors is None:
-            return wide
-        scaled = wide * torch.from_numpy(np.asarray(factors if gain == 1 else 1 + (factors - 1) * gain))
-        if groups.stem(node.op) in groups.KEEP_WHOLE and len(self.program.nodes) > 1 and not self.backward:
-            # An error in 1 − mask would be multiplied by the −10³⁸ that hides a token.
-            return torch.where(wide == 1, wide, scaled)
-        return scaled
-
-    def _disturb_result(self, node: Node, wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        if self.noise is None or not is_float(wide.dtype):
-            return wide
-        offsets = self.noise.offsets(tuple(wide.shape), groups.traits(node))
-        scaled = self._scale(node, wide, dtype)  # this also disturbs the gradient that flows back
-        return scaled if offsets is None else scaled + torch.from_numpy(np.asarray(offsets))
-
-
-def _largest_nearby(image: torch.Tensor) -> torch.Tensor:
-    sizes = image.abs().nan_to_num(0, 0)
-    if not 3 <= image.dim() <= 5 or not image.numel() or not image.is_floating_point():
-        return sizes
-    pooled: torch.Tensor = getattr(torch, f"max_pool{image.dim() - 2}d")(sizes, 3, 1, 1)
-    return pooled
-
-
-def _has_nan(result: Any) -> bool:
-    return isinstance(result, torch.Tensor) and is_float(result.dtype) and bool(result.sum().isnan())
+    def stored(self, node: Node, wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """A subclass's chance to change a result before it is rounded for another node to read."""
+        return wide
 
 
 def _round(wide: torch.Tensor, form: _Form) -> torch.Tensor:

@@ -1,7 +1,8 @@
 """The ONNX dialect. This package is a `Dialect`."""
 
 from ..isolation import isolated
-from .interpreter import evaluate, trace, traits
+from .interpreter import trace, traits
+from .noisy import evaluate
 from .openness import open_elements
 from .opinions import second_opinion, stock
 from .quantised import has_half_quantised_product

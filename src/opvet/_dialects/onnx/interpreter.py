@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,14 +18,14 @@ from ..._program.cut import Trace
 from .. import isolation
 from ..contract import Evaluation, Trait, Value
 from ..noise import Noise
-from ..vanishing import tested_for_zero, vanishes
 from . import elements, reading, schema
 from .kernels import KERNELS, Call, Doubt, Kernel, Typed
 from .kernels.registry import broadcast
 
 OLDEST_OPSET = 7  # a schema that was replaced by then asks for broadcasting by attribute, and so on
 NEWEST_OPSET = 29  # a schema that changed after it may mean something that the kernels do not know
-_WHOLE = 256  # every type that a backend computes in holds the whole numbers up to it
+_BOUNDS = ("Relu", "Clip", "Max", "Min")
+_STAGED_SUMS = ("Einsum", "ConvTranspose", "Col2Im", "Sum", "Mean")  # a part may be stored before the next
 _MOST_STEPS = 200_000  # nodes run inside control flow
 
 
@@ -48,7 +48,23 @@ def traits(node: Node) -> Trait:
     kernel = None if node.variant else KERNELS.get(node.op)
     if kernel is None:
         return Trait.NONE
-    return kernel.traits if isinstance(kernel.traits, Trait) else kernel.traits(node)
+    declared = kernel.traits if isinstance(kernel.traits, Trait) else kernel.traits(node)
+    return declared | _implied(node.op, declared)
+
+
+@cache
+def _implied(op: str, declared: Trait) -> Trait:
+    """What follows from how the kernel is declared, and from the operator's schema."""
+    kernel = KERNELS[op]
+    if Trait.EXACT in declared:
+        return Trait.BOUNDS if op in _BOUNDS else Trait.NONE
+    found = Trait.POINTWISE if kernel.elementwise else Trait.NONE
+    if kernel.keeps_whole:
+        found |= Trait.BASIC
+    own = defs.get_schema(op) if defs.has(op) else None
+    has_body = own is not None and (own.has_function or own.has_context_dependent_function)  # type: ignore[attr-defined]
+    simple = kernel.elementwise or declared & (Trait.SUMS | Trait.QUANTISER | Trait.SCATTERED)
+    return found | Trait.STAGED if has_body or op in _STAGED_SUMS or not simple else found
 
 
 def step_of(node: Node, opsets: Mapping[str, int]) -> Step:
@@ -95,13 +111,14 @@ def rounded(value: Typed) -> Typed:
 class Run:
     """One pass over a Program. Subclasses vary how a node is computed, or how its results are held."""
 
-    def __init__(self, opsets: Mapping[str, int], noise: Noise | None = None) -> None:
+    noise: Noise | None = None
+
+    def __init__(self, opsets: Mapping[str, int]) -> None:
         self.opsets = opsets
-        self.noise = noise
         self.terms = 1
+        self.node_terms: dict[Node, int] = {}
         self.narrowest = "float64"
         self._steps_left = _MOST_STEPS
-        self._tested: set[str] = set()
 
     def rounds_to(self, dtype: str) -> None:
         if dtypes.float_format(dtype).digits < dtypes.float_format(self.narrowest).digits:
@@ -110,8 +127,6 @@ class Run:
     def program(self, program: Program) -> dict[str, Typed]:
         """The outputs, not yet rounded."""
         scope = {name: Typed(tensor.values, tensor.dtype) for name, tensor in program.inputs.items()}
-        if self.noise:
-            self._tested = tested_for_zero(program, _tests_for_zero, traits)
         with np.errstate(all="ignore"):
             outputs = self.graph(program.nodes, scope, program.outputs)
         for name, value in outputs.items():
@@ -161,13 +176,7 @@ class Run:
 
     def hold(self, result: Typed, node: Node) -> Typed:
         """A result as later nodes read it."""
-        held = rounded(result)
-        if self.noise is None or not dtypes.is_float(result.dtype):
-            return held
-        step = step_of(node, self.opsets)
-        data = self._scaled(held.data, result.dtype, step, result.data)
-        offsets = self.noise.offsets(data.shape, step.traits)
-        return Typed(data if offsets is None else np.asarray(data + offsets), result.dtype)
+        return rounded(result)
 
     def widen(self, values: np.ndarray, dtype: str) -> np.ndarray:
         """A float operand as kernels compute on it."""
@@ -198,53 +207,26 @@ class Run:
         settled = schema.result_types(step.signature, types)
         call = Call(node, step.signature.version, step.attributes, types, step.traits, self, scope, doubts)
         if kernel.typed:
-            return self._typed(kernel.function(call, *operands), settled, step, node)
+            return self.typed(kernel.function(call, *operands), settled, step, node)
         if kernel.elementwise and len(operands) > 1:
             broadcast(*(operand.data.shape for operand in operands if operand))
+        return self.compute(call, step, operands, settled)
 
-        def without_noise() -> list[Typed]:
-            arrays = [self._operand(operand, kernel) for operand in operands]
-            return self._typed(kernel.function(call, *arrays), settled, step, node)
+    def compute(
+        self, call: Call, step: Step, operands: Sequence[Typed | None], settled: Sequence[str | None]
+    ) -> list[Typed]:
+        kernel = self.kernel(step)
+        arrays = [self.operand(operand, kernel) for operand in operands]
+        return self.typed(kernel.function(call, *arrays), settled, step, call.node)
 
-        if self.noise is None or kernel.moves:  # what is only moved takes its noise as a result
-            return without_noise()
-        noisy = [
-            dtypes.widen(self._scaled(operand.data, operand.dtype, step, operand.data))
-            if operand and dtypes.is_float(operand.dtype) and index not in kernel.parameters
-            else self._operand(operand, kernel)
-            for index, operand in enumerate(operands)
-        ]
-        results = self._typed(kernel.function(call, *noisy), settled, step, node)
-        spoilt = any(dtypes.is_float(result.dtype) and np.isnan(result.data).any() for result in results)
-        tested = not self._tested.isdisjoint(node.outputs)
-        plain = without_noise() if spoilt or tested else []
-        if spoilt:  # noise must not push an operand out of the operator's domain
-            results = [_without_new_nans(*pair) for pair in zip(results, plain, strict=True)]
-        if tested:
-            results = [_vanished(*pair) for pair in zip(results, plain, strict=True)]
-        return results
-
-    def _operand(self, operand: Typed | None, kernel: Kernel) -> Any:
+    def operand(self, operand: Typed | None, kernel: Kernel) -> Any:
         if operand is None:
             return None
         if not dtypes.is_float(operand.dtype) or kernel.moves:
             return operand.data
         return self.widen(operand.data, operand.dtype)
 
-    def _scaled(self, values: np.ndarray, dtype: str, step: Step, unrounded: np.ndarray) -> np.ndarray:
-        factors = self.noise.factors(values.shape, dtype, step.traits) if self.noise else None
-        if factors is None:
-            return values
-        keeps_whole = (step.kernel.keeps_whole or Trait.EXACT in step.traits) and values.dtype.kind != "c"
-        if keeps_whole and _may_be_a_mask(unrounded):
-            # An error in 1 − mask would be multiplied by the −10³⁸ that hides a token.
-            factors = np.where(_is_small_and_whole(unrounded), 1.0, factors)
-        # NumPy widens its own floats as it goes, which saves a pass over a model's weights.
-        return np.asarray(
-            (values if values.dtype.kind == "f" and values.ndim else dtypes.widen(values)) * factors
-        )
-
-    def _typed(self, returned: Any, settled: Sequence[str | None], step: Step, node: Node) -> list[Typed]:
+    def typed(self, returned: Any, settled: Sequence[str | None], step: Step, node: Node) -> list[Typed]:
         given = returned if isinstance(returned, list) else [returned]
         if any(node.outputs[len(given) :]):
             raise InvalidProgram(f"it has {len(given)} results, and {len(node.outputs)} outputs")
@@ -270,42 +252,17 @@ def _label(node: Node) -> str:
     return f"{node.op} {node.name!r}" if node.name else node.op
 
 
-def _is_small_and_whole(values: np.ndarray) -> np.ndarray:
-    values = dtypes.widen(values)
-    return np.asarray((np.rint(values) == values) & (np.abs(values) <= _WHOLE))
+def evaluate(program: Program) -> Evaluation:
+    return evaluation(Run(program.opsets), program)
 
 
-def _may_be_a_mask(values: np.ndarray) -> bool:
-    """A large tensor goes by a sample: ordinary data has no whole numbers but 0, which noise leaves alone."""
-    sample = values.flat[:: values.size // 4096 | 1]
-    whole = _is_small_and_whole(sample)
-    return bool(whole.all() or sample[whole].any())
-
-
-def _without_new_nans(noisy: Typed, plain: Typed) -> Typed:
-    if not dtypes.is_float(noisy.dtype):
-        return noisy
-    return Typed(np.where(np.isnan(noisy.data), plain.data, noisy.data), noisy.dtype)
-
-
-def _tests_for_zero(node: Node) -> bool:
-    return node.op in ("Equal", "NonZero") or node.args.get("to") == Symbol("dtype", "bool")
-
-
-def _vanished(noisy: Typed, plain: Typed) -> Typed:
-    if not dtypes.is_float(noisy.dtype):
-        return noisy
-    return Typed(np.where(vanishes(noisy.data, plain.data), 0, noisy.data), noisy.dtype)
-
-
-def evaluate(program: Program, noise: Noise | None = None) -> Evaluation:
-    run = Run(program.opsets, noise)
+def evaluation(run: Run, program: Program) -> Evaluation:
     try:
         outputs = run.program(program)
         values = {name: Value(dtypes.widen(value.data), value.dtype) for name, value in outputs.items()}
     except MemoryError:
         raise Unclaimed("the reference ran out of memory") from None
-    return Evaluation(values, run.terms, run.narrowest)
+    return Evaluation(values, run.terms, run.narrowest, run.node_terms)
 
 
 def trace(program: Program, stand_in: Callable[[Program], Sequence[np.ndarray]] | None = None) -> Trace:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..._judge.allowance import finite_size, row_rms
-from ..._judge.outcome import Mismatch
+from ..._judge.distance import finite_size
+from ..._judge.outcome import Bias, Mismatch
 from ..._program import dtypes
 from .values import Attachments, numpy_source
 
@@ -48,6 +48,8 @@ def of_unchanged(before: np.ndarray, attachments: Attachments) -> Comparison:
 
 def of_values(mismatch: Mismatch, attachments: Attachments) -> Comparison:
     """Raises ValueError if no tolerance tells the stored result from the right one."""
+    if mismatch.bias:
+        return _of_scale(mismatch, mismatch.bias, attachments)
     with np.errstate(all="ignore"):
         expected, tolerance = _criterion(mismatch)
     specified = np.isfinite(tolerance)
@@ -69,6 +71,24 @@ def of_values(mismatch: Mismatch, attachments: Attachments) -> Comparison:
         expectation.append(f"specified = {mask}  # the rest may rightly differ")
         test.append("wrong &= specified")
     return _of_elements(expectation, test, expected.size)
+
+
+def _of_scale(mismatch: Mismatch, bias: Bias, attachments: Attachments) -> Comparison:
+    """For a result in which no one element need be off by more than rounding."""
+    exact, allowance = np.asarray(mismatch.expected), np.asarray(mismatch.allowance)
+    with np.errstate(all="ignore"):
+        sureness = np.where(mismatch.bad, np.abs(exact) / allowance, 0)
+    weights = (sureness**2 / np.sum(sureness**2)).astype(np.float32)
+    expectation = [
+        f"expected = {numpy_source('expected', exact, attachments)}",
+        f"weights = {numpy_source('weights', weights, attachments)}  # how sure each element is",
+    ]
+    test = [
+        "counted = weights > 0",
+        "scale = np.sum(weights[counted] * actual[counted].astype(expected.dtype) / expected[counted]).real",
+        f"wrong = not abs(scale - 1) <= {(abs(bias.scale) + bias.explained) / 2:.3g}",
+    ]
+    return Comparison(expectation, test, "wrong", ['print(f"the result is {scale:.6g} times the right one")'])
 
 
 def readable_dtype(name: str) -> str:
@@ -107,7 +127,9 @@ def _with_room(mismatch: Mismatch) -> np.ndarray:
     most = 32 if dtypes.float_format(mismatch.dtype).digits > 16 else 4
     size = finite_size(np.asarray(mismatch.expected))
     widened = mismatch.allowance * min(math.sqrt(mismatch.excess), most)
-    return np.asarray(np.fmax(mismatch.allowance, np.fmin(widened, np.fmax(size, row_rms(size)) / 4)))
+    return np.asarray(
+        np.fmax(mismatch.allowance, np.fmin(widened, np.fmax(2 * mismatch.allowance, size / 4)))
+    )
 
 
 def _beyond(actual: np.ndarray, expected: np.ndarray, tolerance: np.ndarray | float) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..._errors import InvalidProgram, Unclaimed
 from ..._judge import Outcome, Symptom, Verdict, judge
 from ..._program import GRADIENT, Layout, Node, Program, Ref, Tensor, dtypes, edits, store
 from ..._program.graph import refs_in
-from . import latitude
+from .private import unless_private
 
 Message = Mapping[str, Any]  # as `worker.live` writes it
 
@@ -61,20 +61,10 @@ def outcome_of(program: Program, call: Message) -> Outcome:
         **{f"grad{place}": _sum(parts) for place, parts in call.get("gradients", {}).items()},
     }
     actual = {name: actual[name] for name in expected.values}
-    stated, op = Precision(**call["precision"]), call["op"]
-    if call["device"] == "cpu":
-        return _with_damage(judge(program, expected, actual, stated), changed, call)
-    outcome = judge(program, expected, actual, latitude.precision_for(op, stated))
-    return latitude.allowing(op, _with_damage(replace(outcome, precision=stated), changed, call))
-
-
-def _with_damage(outcome: Outcome, changed: Iterable[str], call: Message) -> Outcome:
-    spoilt = [name for name in changed if name not in outcome.actual and "seeds" not in call]
-    if spoilt and outcome.verdict is not Verdict.WRONG:
-        reason = f"the input {spoilt[0]} was written to"
-        outcome = replace(outcome, verdict=Verdict.WRONG, reason=reason, symptom=Symptom.INPUT_CHANGED)
-        return replace(outcome, subject=spoilt[0], mismatch=None)
-    return outcome
+    spoilt = [name for name in changed if name not in actual and "seeds" not in call]
+    damage = (Symptom.INPUT_CHANGED, spoilt[0]) if spoilt else None
+    outcome = judge(program, expected, actual, Precision(**call["precision"]), damage=damage)
+    return outcome if call["device"] == "cpu" else unless_private(call["op"], outcome)
 
 
 def _input(place: object) -> str:

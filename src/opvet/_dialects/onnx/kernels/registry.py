@@ -62,6 +62,7 @@ class Host(Protocol):
     opsets: Mapping[str, int]
     noise: Noise | None
     terms: int
+    node_terms: dict[Node, int]
 
     def rounds_to(self, dtype: str) -> None: ...
 
@@ -122,6 +123,7 @@ class Call:
     def sums(self, terms: int) -> None:
         """Say that each result is a sum of this many terms."""
         self.host.terms = max(self.host.terms, terms)
+        self.host.node_terms[self.node] = max(self.host.node_terms.get(self.node, 1), terms)
 
     def leave_open(self, mask: Callable[[], Any], output: int = 0) -> None:
         self.doubts.append(Doubt(output, mask=mask))
@@ -138,8 +140,8 @@ class Call:
         if noise is None:
             return values
         shape = np.shape(values)
-        rounded: Any = noise.factors(shape, dtype, self.traits & ~Trait.EXACT)
-        held = noise.factors(shape, dtype, self.traits | Trait.EXACT)
+        rounded: Any = noise.rounding(shape, dtype, self.traits & ~Trait.EXACT)
+        held = noise.rounding(shape, dtype, self.traits | Trait.EXACT)
         errors = np.where(exact, 1.0 if held is None else held, rounded) - 1
         return np.where(np.isfinite(values), values + errors * (values if scale is None else scale), values)
 

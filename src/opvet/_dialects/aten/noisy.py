@@ -1,0 +1,86 @@
+"""The reference with the errors that correct kernels may make."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..._program import GRADIENT, Node, Program
+from ..contract import Evaluation, Trait
+from ..noise import Noise
+from ..vanishing import tested_for_zero, vanishes
+from . import groups, kernels
+from .arrays import dtype_name, flatten, is_float, tensors_in, to_numpy
+from .reference import Reference
+from .stages import Stages, plus, scaled
+
+
+def evaluate(program: Program, noise: Noise | None = None) -> Evaluation:
+    return (Reference(program) if noise is None else _Noisy(program, noise)).evaluation()
+
+
+class _Noisy(Reference):
+    def __init__(self, program: Program, noise: Noise) -> None:
+        super().__init__(program)
+        self._noise = noise
+        self._tested = tested_for_zero(program, groups.tests_for_zero, groups.traits)
+        self._is_graph = sum(Trait.EXACT not in groups.traits(node) for node in program.nodes) > 1
+        self._stages: Stages | None = None  # of the node that is being computed
+
+    def step(self, node: Node, args: dict[str, Any]) -> list[Any]:
+        if node.op != GRADIENT:
+            return super().step(node, args)
+        held = [tensor.dtype for tensor in tensors_in([args["outputs"], args["inputs"]])]
+        dtype = dtype_name(max([*held, *self._rounded_to], key=lambda kind: torch.finfo(kind).eps))
+        with Stages(self._noise, node, dtype, max(self._noise.terms.values(), default=1), True):
+            return super().step(node, args)
+
+    def compute(
+        self, node: Node, args: dict[str, Any], targets: Sequence[str], dtype: torch.dtype | None
+    ) -> tuple[dict[str, Any], list[Any]]:
+        traits = groups.traits(node)
+        held = [dtype, *(operand.dtype for operand in tensors_in(list(args.values())))]
+        name = next((dtype_name(kind) for kind in held if kind and is_float(kind)), None)
+        if name is None or not self._noise.stored_error(name, traits):
+            return super().compute(node, args, targets, dtype)
+        # A compiler may fold what follows a product into an operand, and round that again.
+        folds = self._is_graph and Trait.MATRIX in traits and not self.backward
+        staged = folds or Trait.STAGED in traits
+        self._stages = Stages(self._noise, node, name, self._noise.terms.get(node, 1), staged, self.backward)
+        self._stages.keeps_ones = self._is_graph and not self.backward
+        try:
+            wide_args, wide = super().compute(node, args, targets, dtype)
+        finally:
+            self._stages = None
+        if not self._tested.isdisjoint(node.outputs):
+            for noisy, plain in zip(wide, super().compute(node, args, targets, dtype)[1], strict=True):
+                if isinstance(noisy, torch.Tensor) and is_float(noisy.dtype) and noisy.shape == plain.shape:
+                    lost = vanishes(to_numpy(noisy), to_numpy(plain))
+                    noisy.data.masked_fill_(torch.from_numpy(lost), 0)
+        return wide_args, wide
+
+    def kernel(self, node: Node, args: dict[str, Any]) -> Any:
+        if self._stages is None:
+            return super().kernel(node, args)
+        with self._stages:
+            results = flatten(super().kernel(node, args))
+        if self.backward and groups.stem(node.op) in groups.ATTENTION:
+            stored = results[0].detach()
+            error = scaled(self._noise, stored, self._stages.stored_error) - stored
+            results[0] = results[0] + error * kernels.attention_shift(**args)
+        return results
+
+    def stored(self, node: Node, wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        if not is_float(wide.dtype) or not is_float(dtype):
+            return wide
+        noise, traits = self._noise, groups.traits(node)
+        if not (error := noise.result_error(dtype_name(dtype), traits, noise.terms.get(node, 1))):
+            return wide
+        keeps_ones = self._is_graph and not self.backward and groups.stem(node.op) in groups.KEEP_WHOLE
+        moved = scaled(noise, wide.detach(), error, keeps_ones)
+        # As a sum, it leaves the gradient that flows back alone.
+        return (
+            plus(wide, to_numpy((moved - wide.detach()).nan_to_num(0, 0, 0))) if wide.requires_grad else moved
+        )

@@ -1,0 +1,149 @@
+"""The reference with the errors that correct kernels may make."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..._program import Node, Program, Symbol, dtypes
+from ..contract import Evaluation, Trait
+from ..noise import Noise
+from ..vanishing import tested_for_zero, vanishes
+from .interpreter import Run, Step, evaluation, rounded, step_of, traits
+from .kernels import Call, Typed
+
+_WHOLE = 256  # every type that a backend computes in holds the whole numbers up to it
+_ADDEND = 2  # the place of a product's bias among its inputs
+
+
+def evaluate(program: Program, noise: Noise | None = None) -> Evaluation:
+    return evaluation(Run(program.opsets) if noise is None else _Noisy(program, noise), program)
+
+
+class _Noisy(Run):
+    noise: Noise
+
+    def __init__(self, program: Program, noise: Noise) -> None:
+        super().__init__(program.opsets)
+        self.noise = noise
+        self._tested = tested_for_zero(program, _tests_for_zero, traits)
+        self._is_graph = sum(Trait.EXACT not in traits(node) for node in program.nodes) > 1
+
+    def hold(self, result: Typed, node: Node) -> Typed:
+        held = rounded(result)
+        if not dtypes.is_float(result.dtype):
+            return held
+        step = step_of(node, self.opsets)
+        error = self.noise.result_error(result.dtype, step.traits, self.noise.terms.get(node, 1))
+        data = self._scaled(held.data, error, step, result.data)
+        offsets = self.noise.offsets(data, step.traits)
+        return Typed(data if offsets is None else np.asarray(data + offsets), result.dtype)
+
+    def compute(
+        self, call: Call, step: Step, operands: Sequence[Typed | None], settled: Sequence[str | None]
+    ) -> list[Typed]:
+        kernel = step.kernel
+        if kernel.moves:  # what is only moved takes its noise as a result
+            return super().compute(call, step, operands, settled)
+        axes = _transformed_axes(step, operands)
+        arrays = [
+            self._shaken(call, step, place, operand, axes)
+            if operand and dtypes.is_float(operand.dtype) and place not in kernel.parameters
+            else self.operand(operand, kernel)
+            for place, operand in enumerate(operands)
+        ]
+        results = self.typed(kernel.function(call, *arrays), settled, step, call.node)
+        if dtypes.is_float(results[0].dtype):
+            results[0] = results[0]._replace(data=self._summed(call, step, arrays, results[0], axes))
+        spoilt = any(dtypes.is_float(result.dtype) and np.isnan(result.data).any() for result in results)
+        tested = not self._tested.isdisjoint(call.node.outputs)
+        plain = super().compute(call, step, operands, settled) if spoilt or tested else []
+        if spoilt:  # noise must not push an operand out of the operator's domain
+            results = [_without_new_nans(*pair) for pair in zip(results, plain, strict=True)]
+        if tested:
+            results = [_vanished(*pair) for pair in zip(results, plain, strict=True)]
+        return results
+
+    def _shaken(self, call: Call, step: Step, place: int, operand: Typed, axes: int) -> np.ndarray:
+        noise, dtype = self.noise, operand.dtype
+        # A compiler may fold what follows a product into an operand, and a bias may be added to a stored one.
+        multiplies = Trait.MATRIX in step.traits
+        staged = Trait.STAGED in step.traits or (multiplies and (self._is_graph or place == _ADDEND))
+        error = noise.operand_error(dtype, step.traits, noise.terms.get(call.node, 1), staged)
+        values = dtypes.widen(self._scaled(operand.data, error, step, operand.data))
+        if axes and not place:
+            values = values + noise.by_norm(values, axes, noise.transform_error(dtype, step.traits))
+        steps = noise.quantised(values, dtype, step.traits)
+        return values if steps is None else values + steps
+
+    def _summed(self, call: Call, step: Step, arrays: Sequence[Any], result: Typed, axes: int) -> Any:
+        """The first result, with the errors that follow from the way in which its sums are made."""
+        noise, values = self.noise, result.data
+        floats = [isinstance(array, np.ndarray) and array.dtype.kind == "f" for array in arrays]
+
+        def add_up(power: int, plain: bool) -> np.ndarray:
+            raised = [
+                np.abs(a) ** power if is_float else a for a, is_float in zip(arrays, floats, strict=True)
+            ]
+            attributes = {**call.attributes, "reduction": "add"} if plain else call.attributes
+            return np.asarray(step.kernel.function(replace(call, attributes=attributes, doubts=[]), *raised))
+
+        if axes:
+            values = values + noise.by_norm(values, axes, noise.transform_error(result.dtype, step.traits))
+        if Trait.SCATTERED in step.traits:  # the specification itself adds each term into the result
+            values = values + noise.in_place(values, add_up, result.dtype)
+        if noise.loose:
+            operands = [array for array, is_float in zip(arrays, floats, strict=True) if is_float]
+            values = values * noise.chained(operands, result.dtype, noise.terms.get(call.node, 1))
+        return np.asarray(values)
+
+    def _scaled(self, values: np.ndarray, error: float, step: Step, unrounded: np.ndarray) -> np.ndarray:
+        if not error:
+            return values
+        factors = self.noise.factors(values.shape, error)
+        keeps_whole = (step.kernel.keeps_whole or Trait.EXACT in step.traits) and values.dtype.kind != "c"
+        if keeps_whole and _may_be_a_mask(unrounded):
+            # An error in 1 − mask would be multiplied by the −10³⁸ that hides a token.
+            factors = np.where(_is_small_and_whole(unrounded), 1.0, factors)
+        # NumPy widens its own floats as it goes, which saves a pass over a model's weights.
+        return np.asarray(
+            (values if values.dtype.kind == "f" and values.ndim else dtypes.widen(values)) * factors
+        )
+
+
+def _transformed_axes(step: Step, operands: Sequence[Typed | None]) -> int:
+    """Over how many axes a convolution may spread its errors. A filter of one tap is a plain product."""
+    taps = operands[1].data.shape[2:] if Trait.TRANSFORMED in step.traits and operands[1] else ()
+    return len(taps) if math.prod(taps) > 1 else 0
+
+
+def _is_small_and_whole(values: np.ndarray) -> np.ndarray:
+    values = dtypes.widen(values)
+    return np.asarray((np.rint(values) == values) & (np.abs(values) <= _WHOLE))
+
+
+def _may_be_a_mask(values: np.ndarray) -> bool:
+    """A large tensor goes by a sample: ordinary data has no whole numbers but 0, which noise leaves alone."""
+    sample = values.flat[:: values.size // 4096 | 1]
+    whole = _is_small_and_whole(sample)
+    return bool(whole.all() or sample[whole].any())
+
+
+def _without_new_nans(noisy: Typed, plain: Typed) -> Typed:
+    if not dtypes.is_float(noisy.dtype):
+        return noisy
+    return Typed(np.where(np.isnan(noisy.data), plain.data, noisy.data), noisy.dtype)
+
+
+def _tests_for_zero(node: Node) -> bool:
+    return node.op in ("Equal", "NonZero") or node.args.get("to") == Symbol("dtype", "bool")
+
+
+def _vanished(noisy: Typed, plain: Typed) -> Typed:
+    if not dtypes.is_float(noisy.dtype):
+        return noisy
+    return Typed(np.where(vanishes(noisy.data, plain.data), 0, noisy.data), noisy.dtype)

@@ -1,0 +1,98 @@
+"""How far off an element may be and only have lost digits. Beyond that it is wrong."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._dialects import Trait
+from .._program import dtypes
+from .allowance import DEVIATIONS, Allowances
+from .distance import finite_size, sample
+
+VISIBLE = 1 / 32  # of a value: no loss of digits, in any type
+_FEW = 8  # elements say nothing of how a kernel rounds
+
+
+def limit(allowances: Allowances, name: str, error: np.ndarray) -> np.ndarray:
+    """For each element, by the runs that have been made."""
+    value, allowance = allowances.expected.values[name], allowances.of(name)
+    if not dtypes.is_float(value.dtype):
+        return np.asarray(allowance + one_step(allowances, name))
+    size = finite_size(value.data)
+    if allowances.exact:
+        return _of_exact(allowances, name, size)
+    if (allowances.settled and allowances.sums.whole) or allowances.rounds_to_whole:
+        return allowance
+    most = 4 if allowances.in_half else 32
+    # A kernel that is noisy throughout is visibly off wherever a value happens to be near 0.
+    ratios = sample(error) / sample(allowance)
+    ratios = ratios[np.isfinite(ratios)]
+    least = np.clip(8 * np.quantile(ratios, 0.75), 2, most) if len(ratios) >= _FEW else 2
+    near = np.fmax(least * allowance, np.fmin(most * allowance, VISIBLE * size))
+    near = np.fmin(np.fmax(near, allowances.climb(name)), beside_the_rest(allowances, name, error))
+    if loose := allowances.runs.loose.get(name):
+        deviation = loose.deviation(pooled=True)
+        share = _share_shown(allowances, name, error, deviation)
+        near = np.fmax(near, allowances.own(name) + 1.5 * DEVIATIONS * share * deviation)
+    return np.asarray(near + one_step(allowances, name))
+
+
+def beside_the_rest(allowances: Allowances, name: str, error: np.ndarray) -> np.ndarray | float:
+    """An operator that may round to half on the way gets that room only if its other elements need it."""
+    value, spread = allowances.expected.values[name], allowances.runs.usual.get(name)
+    if spread is None or not _is_staged(allowances) or not dtypes.is_float(value.dtype):
+        return np.inf
+    if (share := _share_shown(allowances, name, error, spread.deviation())) == 1:
+        return np.inf
+    room = 2 * (allowances.own(name) + share * allowances.deviations(name))
+    return np.asarray(np.fmax(room, VISIBLE * finite_size(value.data)))
+
+
+def _is_staged(allowances: Allowances) -> bool:
+    return len(allowances.inexact) == 1 and Trait.STAGED in allowances.any
+
+
+def _share_shown(allowances: Allowances, name: str, error: np.ndarray, deviation: np.ndarray) -> float:
+    """How much of the noise of rounding to half on the way shows in a result as a whole.
+
+    A kernel that rounds so does it in most elements, so one that is off alone has another cause.
+    """
+    value, traits = allowances.expected.values[name], allowances.any
+    held = allowances.precision.of(value.dtype, traits)
+    uneven = Trait.SCATTERED in traits or Trait.POINTWISE | Trait.STAGED in traits
+    if len(allowances.inexact) != 1 or uneven or held not in ("float16", "bfloat16"):
+        return 1.0
+    spacing, deviation = dtypes.ulp(finite_size(sample(value.data)), held), sample(deviation)
+    telling = (deviation > 2 * spacing) & np.isfinite(deviation)
+    if telling.sum() < _FEW:
+        return 1.0
+    beyond = np.fmax(sample(error) - spacing / 2, 0)[telling] / deviation[telling]
+    return float(np.clip(32 * np.quantile(np.fmin(beyond, 1), 0.75), 1 / 64, 1))
+
+
+def _of_exact(allowances: Allowances, name: str, size: np.ndarray) -> np.ndarray:
+    """A cast may truncate, or be skipped because the next undoes it. A clamp may be done by arithmetic."""
+    dtype, narrowest = allowances.expected.values[name].dtype, allowances.expected.narrowest
+    allowance = allowances.of(name)
+    if dtypes.float_format(narrowest).digits < dtypes.float_format(dtype).digits:
+        return np.asarray(np.fmax(allowance, dtypes.ulp(size, narrowest)))
+    near = np.where(allowance > 0, np.fmax(allowance, dtypes.ulp(size, dtype)), 0)
+    if Trait.BOUNDS in allowances.any:
+        operands = [
+            t for t in allowances.program.inputs.values() if t.shape == size.shape and t.dtype == dtype
+        ]
+        reach = np.max([size, *(finite_size(dtypes.widen(operand.values)) for operand in operands)], 0)
+        near = np.fmax(near, np.fmin(2 * dtypes.ulp(reach, dtype), VISIBLE * size))
+    return np.asarray(near)
+
+
+def one_step(allowances: Allowances, name: str) -> np.ndarray | float:
+    """How far a result moves if the quantisers round a computation give the neighbouring numbers.
+
+    Fused into one kernel, they scale in fixed point or look up a table.
+    """
+    if not allowances.has_fused_quantiser or not (spread := allowances.runs.stepped.get(name)):
+        return 0.0
+    # Where later nodes mix many steps, the largest of a few draws is not the largest possible.
+    typical = spread.deviation(pooled=True)
+    return finite_size(np.where(spread.largest > 1.01 * typical, 3 * typical, 0) + spread.largest)

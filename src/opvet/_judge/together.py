@@ -1,0 +1,61 @@
+"""The errors of one result, judged together. Those of rounding are small on average, and lean neither way."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from .._dialects import Trait
+from .._program import dtypes
+from .allowance import Allowances
+from .distance import finite_size, sample
+from .outcome import Bias
+
+_FEW = 32  # unlike values, below which an average says no more than the elements do
+_TYPICAL = 0.6  # of an allowance, which rounding errors stay well under on average
+_PLAIN = 5e-4  # a scale that is off by less is a loss of digits
+
+
+def typical(expected: np.ndarray, error: np.ndarray, room: np.ndarray) -> float:
+    """The root mean square of the errors that are within `room`, over the most that rounding gives."""
+    ratios = sample(error) / sample(room)
+    within = ratios <= 1
+    if within.sum() < _FEW:
+        return 0.0
+    excess = math.sqrt(np.mean(ratios[within] ** 2)) / _TYPICAL
+    return excess if excess <= 1 or len(np.unique(sample(expected)[within])) >= _FEW else 0.0
+
+
+def bias(allowances: Allowances, name: str, actual: np.ndarray, room: np.ndarray) -> Bias | None:
+    """The scale by which a result is off, if that is more than rounding explains.
+
+    Each element counts by how sure it is, and only if it is within `room`.
+    """
+    value = allowances.expected.values[name]
+    expected, allowance = sample(value.data), sample(allowances.of(name))
+    error = sample(actual) - expected
+    usable = (np.abs(error) <= sample(room)) & (np.abs(expected) > 2 * allowance) & (allowance > 0)
+    sureness = np.where(usable, expected / allowance, 0)
+    total = float(np.sum(np.abs(sureness) ** 2))
+    if not 0 < total < math.inf:
+        return None
+
+    def scale_of(changes: np.ndarray) -> float:
+        return float(np.nansum(sureness.conj() * np.where(usable, changes / allowance, 0)).real / total)
+
+    # Two roundings may be shared by all elements: a sum and its reciprocal, or two truncated operands.
+    roundoff = dtypes.float_format(allowances.precision.of(value.dtype, allowances.any)).roundoff
+    narrowed = value.dtype in allowances.precision.matrix
+    products = sum(narrowed and Trait.MATRIX in traits for traits in allowances.inexact)
+    explained = max(_PLAIN, 2 * roundoff * max(products, 1))
+    if abs(scale := scale_of(error)) <= explained:
+        return None
+    floor = sample(np.broadcast_to(allowances.floor(name), value.data.shape))
+    explained += abs(scale_of(floor * expected / finite_size(expected)))
+    for spreads in (allowances.runs.usual, allowances.runs.loose):
+        if spread := spreads.get(name):
+            explained = max(explained, 5 * math.sqrt(np.mean([scale_of(run) ** 2 for run in spread.changes])))
+    # Equal values have equal errors, and so do not add to the evidence.
+    explained += math.sqrt(usable.sum() / len(np.unique(expected[usable])) / total)
+    return Bias(scale, explained) if abs(scale) > explained else None
