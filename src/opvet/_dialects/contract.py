@@ -33,6 +33,7 @@ class Trait(enum.Flag):
     QUANTISER = enum.auto()  # only converts to or from quantised numbers
     DIVIDES = enum.auto()  # has a pole, where its divisor is 0
     STAGED = enum.auto()  # is made of other operators, whose results may be rounded to its dtype
+    NORMALISES = enum.auto()  # treats all its rows alike, so that staged rounding shows in most elements
     POINTWISE = enum.auto()  # a kernel's vector loop and its remainder may round it differently
     BASIC = enum.auto()  # adds, subtracts or multiplies two tensors, and rounds once
     BOUNDS = enum.auto()  # exact, but may be done by arithmetic: a clamp as the difference of two relus
@@ -52,7 +53,7 @@ class Evaluation:
     values: Mapping[str, Value]  # the outputs in order, then the final state of the inputs written to
     terms: int = 1  # the longest sum behind any one element of any node
     narrowest: str = "float64"  # the float type with the fewest digits that any node rounds to
-    node_terms: Mapping[Node, int] = field(default_factory=dict)  # as `terms`, where a node has more than 1
+    node_terms: Mapping[tuple[str, ...], int] = field(default_factory=dict)  # as `terms`, by a node's outputs
 
 
 @dataclass(frozen=True, eq=False)

@@ -52,16 +52,19 @@ class Noise:
         seed: int,
         gain: float,
         precision: Precision,
-        terms: Mapping[Node, int] | None = None,
+        terms: Mapping[tuple[str, ...], int] | None = None,
         *,
         loose: bool = False,
         stepping: bool = False,
     ) -> None:
         self.precision, self.loose, self.stepping = precision, loose, stepping
         self.terms = terms or {}
-        self._position = seed * 7919
-        self._gain = gain
+        self.seed, self._position = seed, seed * 7919
+        self.gain = gain
         self._sign = -1 if seed % 2 else 1
+
+    def terms_of(self, node: Node) -> int:
+        return self.terms.get(node.outputs, 1)
 
     def working_error(self, dtype: str) -> float:
         """The relative error of the type in which a kernel computes: float32, for the half types too."""
@@ -83,7 +86,9 @@ class Noise:
             return error
         error = max(error, self.working_error(dtype) * (1 + math.sqrt(terms) / _ROUNDINGS))
         if staged or self.loose or (Trait.MATRIX in traits and self.precision.rounds_partial_sums):
-            error = max(error, unit(held) * (2 if self.loose and Trait.SUMS in traits else 1))
+            error = max(
+                error, unit(held) * (2 if self.loose and Trait.SUMS in traits and held == dtype else 1)
+            )
         return error
 
     def result_error(self, dtype: str, traits: Trait, terms: int) -> float:
@@ -126,7 +131,7 @@ class Noise:
         """What to add to a result that is approximated. Such errors lean one way, and do not average out."""
         if Trait.APPROXIMATED not in traits:
             return None
-        sizes = self._draw(values.shape, APPROXIMATION_FLOOR / 8, APPROXIMATION_FLOOR / 4 * self._gain)
+        sizes = self._draw(values.shape, APPROXIMATION_FLOOR / 8, APPROXIMATION_FLOOR / 4 * self.gain)
         return np.where(values.real < 0, -self._sign, self._sign) * sizes
 
     def chained(self, operands: Iterable[np.ndarray], dtype: str, terms: int) -> float:
@@ -135,7 +140,7 @@ class Noise:
         if not self.loose or terms < 64:
             return 1.0
         alike = min((_alike(values, reach) for values in operands if values.size >= terms), default=0.0)
-        return 1 + self._sign * self._gain * min(reach * alike**2 / 16, 1 / 8)
+        return 1 + self._sign * self.gain * min(reach * alike**2 / 16, 1 / 8)
 
     def in_place(self, sums: np.ndarray, add_up: Callable[[int, bool], np.ndarray], dtype: str) -> np.ndarray:
         """What to add to sums that were rounded to their dtype after each term.
@@ -149,7 +154,7 @@ class Noise:
         change = self._draw(sums.shape, 0.6 * error, 0.0) * finite_size(walk)
         if self.loose:  # terms of one sign stop counting once they are below half a step of the sum
             stall = np.fmin(error * np.fmin(size * size / squares, counts) / 4, 1 / 4)
-            change = change + self._sign * self._gain * np.where(size > 0, stall * sums, 0)
+            change = change + self._sign * self.gain * np.where(size > 0, stall * sums, 0)
         return np.asarray(change)
 
     def steps(self, shape: tuple[int, ...]) -> np.ndarray | float:
@@ -164,7 +169,7 @@ class Noise:
         overlaps = len(shape) == 2 and shape[0] * _SHIFT + shape[1] < _POOL * (_REPEATS - 1) < size
         count = shape[0] * _SHIFT + shape[1] if overlaps else size
         units = pool[start : start + count]
-        units = (units if len(units) == count else np.resize(units[:_POOL], count)) * (self._gain * amplitude)
+        units = (units if len(units) == count else np.resize(units[:_POOL], count)) * (self.gain * amplitude)
         if centre:
             units += centre
         if overlaps:

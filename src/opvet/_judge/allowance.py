@@ -182,6 +182,8 @@ class Allowances:
         if Trait.APPROXIMATED not in last:
             return floor
         approximation = APPROXIMATION_FLOOR * self._accumulator(value.dtype) / _SINGLE
+        if Trait.STAGED in last and Trait.POINTWISE not in last and form.digits <= 16:
+            return floor + 2 * form.roundoff  # of a stored sum near 1, whose logarithm is taken
         operand = next(iter(self.program.inputs.values()), None)
         if len(self.inexact) > 1 or operand is None or operand.shape != value.data.shape:
             return floor + approximation
@@ -192,16 +194,19 @@ class Allowances:
         """Every partial sum is exact in any order, unless it is stored in a type too narrow for it."""
         assert self.sums.magnitudes
         magnitude, roundoff = self.sums.magnitudes[name], dtypes.float_format(held).roundoff
-        reach = (
-            magnitude.max(initial=0) if Trait.TRANSFORMED in self.any else magnitude
-        )  # a mean scales first
-        slack = np.fmin(_EXACT_DATA_SLACK, max(256, self.expected.terms / 4) * roundoff * reach)
+        if Trait.TRANSFORMED in self.any or held == "scaled int8":
+            slack = 256 * roundoff * magnitude.max(initial=0)
+        else:  # a mean may scale each term first
+            drift = max(16, self.expected.terms / 4) * self._accumulator(self.expected.values[name].dtype)
+            slack = drift * magnitude + 1.5 * spacing
         partial = np.fmax(
             1.25 * size, 3 * np.sqrt(magnitude * self.sums.largest_term)
         )  # a random walk's reach
         partial = np.fmin(partial, magnitude)
         stored = np.where(partial > 1 / roundoff, 4 * roundoff * partial, 0)
-        return np.asarray(slack + stored + np.where(size > 1 / roundoff, spacing, 0))
+        return np.asarray(
+            np.fmin(slack, _EXACT_DATA_SLACK) + stored + np.where(size > 1 / roundoff, spacing, 0)
+        )
 
     def climb(self, name: str) -> np.ndarray | float:
         """√K·2⁻²⁴·Σ|a·b|/2: the drift if the partial sums climb as far as they can before they cancel."""

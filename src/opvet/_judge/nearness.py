@@ -10,7 +10,7 @@ from .allowance import DEVIATIONS, Allowances
 from .distance import finite_size, sample
 
 VISIBLE = 1 / 32  # of a value: no loss of digits, in any type
-_FEW = 8  # elements say nothing of how a kernel rounds
+_FEW = 4  # elements say nothing of how a kernel rounds
 
 
 def limit(allowances: Allowances, name: str, error: np.ndarray) -> np.ndarray:
@@ -27,20 +27,24 @@ def limit(allowances: Allowances, name: str, error: np.ndarray) -> np.ndarray:
     # A kernel that is noisy throughout is visibly off wherever a value happens to be near 0.
     ratios = sample(error) / sample(allowance)
     ratios = ratios[np.isfinite(ratios)]
-    least = np.clip(8 * np.quantile(ratios, 0.75), 2, most) if len(ratios) >= _FEW else 2
+    by_loose_runs = allowances.in_half and len(allowances.inexact) == 1
+    least = 2 if by_loose_runs or len(ratios) < _FEW else np.clip(8 * np.quantile(ratios, 0.75), 2, most)
     near = np.fmax(least * allowance, np.fmin(most * allowance, VISIBLE * size))
     near = np.fmin(np.fmax(near, allowances.climb(name)), beside_the_rest(allowances, name, error))
     if loose := allowances.runs.loose.get(name):
         deviation = loose.deviation(pooled=True)
         share = _share_shown(allowances, name, error, deviation)
-        near = np.fmax(near, allowances.own(name) + 1.5 * DEVIATIONS * share * deviation)
+        lost = 1.5 * DEVIATIONS * share * deviation
+        if allowances.inexact == [allowances.any & ~Trait.STAGED] and Trait.POINTWISE in allowances.any:
+            lost = np.fmin(lost, size / 8)  # a function of exact operands has no sum in which to cancel
+        near = np.fmax(near, allowances.own(name) + lost)
     return np.asarray(near + one_step(allowances, name))
 
 
 def beside_the_rest(allowances: Allowances, name: str, error: np.ndarray) -> np.ndarray | float:
     """An operator that may round to half on the way gets that room only if its other elements need it."""
     value, spread = allowances.expected.values[name], allowances.runs.usual.get(name)
-    if spread is None or not _is_staged(allowances) or not dtypes.is_float(value.dtype):
+    if spread is None or not _normalises(allowances) or not dtypes.is_float(value.dtype):
         return np.inf
     if (share := _share_shown(allowances, name, error, spread.deviation())) == 1:
         return np.inf
@@ -48,8 +52,8 @@ def beside_the_rest(allowances: Allowances, name: str, error: np.ndarray) -> np.
     return np.asarray(np.fmax(room, VISIBLE * finite_size(value.data)))
 
 
-def _is_staged(allowances: Allowances) -> bool:
-    return len(allowances.inexact) == 1 and Trait.STAGED in allowances.any
+def _normalises(allowances: Allowances) -> bool:
+    return len(allowances.inexact) == 1 and Trait.NORMALISES in allowances.any
 
 
 def _share_shown(allowances: Allowances, name: str, error: np.ndarray, deviation: np.ndarray) -> float:
@@ -59,7 +63,7 @@ def _share_shown(allowances: Allowances, name: str, error: np.ndarray, deviation
     """
     value, traits = allowances.expected.values[name], allowances.any
     held = allowances.precision.of(value.dtype, traits)
-    uneven = Trait.SCATTERED in traits or Trait.POINTWISE | Trait.STAGED in traits
+    uneven = Trait.SCATTERED in traits or (Trait.STAGED in traits and Trait.NORMALISES not in traits)
     if len(allowances.inexact) != 1 or uneven or held not in ("float16", "bfloat16"):
         return 1.0
     spacing, deviation = dtypes.ulp(finite_size(sample(value.data)), held), sample(deviation)

@@ -82,8 +82,10 @@ _SCATTERED = re.compile(
 )
 # Sums in which one product, or one part of the sum, is stored before the next is made.
 _STAGED_SUMS = _names("""
-    addbmm einsum bilinear linalg_multi_dot conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc
+    tensordot addbmm einsum bilinear linalg_multi_dot
+    conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc
 """)
+_NORMALISES = re.compile(r"softmax$|(layer|group|instance|rms|batch)_norm$|^(var|std)(_mean)?$")
 # Functions of two operands that have a kernel of their own. Others are formulas.
 _PRIMITIVE = _names("add sub rsub mul div divide true_divide floor_divide pow atan2 hypot fmod remainder")
 _FORMULAS = _names("""
@@ -158,6 +160,7 @@ def _traits(op: str, variant: str) -> Trait:
         str(arg.type).endswith("Tensor") and not arg.is_out for arg in declared.overload._schema.arguments
     )
     primitive = name in _PRIMITIVE or (declared.pointwise and operands == 1 and name not in _FORMULAS)
+    at_once = sums or primitive or name in ATTENTION or _SCATTERED.match(name)
     holds = {
         Trait.SUMS: sums,
         Trait.MATRIX: multiplies or name in _BUILT_ON_PRODUCTS,
@@ -168,7 +171,8 @@ def _traits(op: str, variant: str) -> Trait:
         Trait.SAVES: _SAVES.match(name),
         Trait.APPROXIMATED: name in _APPROXIMATED,
         Trait.POINTWISE: pointwise,
-        Trait.STAGED: name in _STAGED_SUMS or not (sums or primitive or _SCATTERED.match(name)),
+        Trait.NORMALISES: _NORMALISES.search(name),
+        Trait.STAGED: name in _STAGED_SUMS or not at_once,
     }
     return reduce(or_, (trait for trait, held in holds.items() if held), Trait.NONE)
 

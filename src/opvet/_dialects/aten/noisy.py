@@ -9,12 +9,12 @@ import torch
 
 from ..._program import GRADIENT, Node, Program
 from ..contract import Evaluation, Trait
-from ..noise import Noise
+from ..noise import Noise, unit
 from ..vanishing import tested_for_zero, vanishes
 from . import groups, kernels
 from .arrays import dtype_name, flatten, is_float, tensors_in, to_numpy
 from .reference import Reference
-from .stages import Stages, plus, scaled
+from .stages import Stages, scaled
 
 
 def evaluate(program: Program, noise: Noise | None = None) -> Evaluation:
@@ -26,7 +26,8 @@ class _Noisy(Reference):
         super().__init__(program)
         self._noise = noise
         self._tested = tested_for_zero(program, groups.tests_for_zero, groups.traits)
-        self._is_graph = sum(Trait.EXACT not in groups.traits(node) for node in program.nodes) > 1
+        inexact = sum(Trait.EXACT not in groups.traits(node) for node in program.nodes)
+        self._computes, self._is_graph = inexact > 0, inexact > 1
         self._stages: Stages | None = None  # of the node that is being computed
 
     def step(self, node: Node, args: dict[str, Any]) -> list[Any]:
@@ -48,7 +49,7 @@ class _Noisy(Reference):
         # A compiler may fold what follows a product into an operand, and round that again.
         folds = self._is_graph and Trait.MATRIX in traits and not self.backward
         staged = folds or Trait.STAGED in traits
-        self._stages = Stages(self._noise, node, name, self._noise.terms.get(node, 1), staged, self.backward)
+        self._stages = Stages(self._noise, node, name, self._noise.terms_of(node), staged, self.backward)
         self._stages.keeps_ones = self._is_graph and not self.backward
         try:
             wide_args, wide = super().compute(node, args, targets, dtype)
@@ -64,6 +65,8 @@ class _Noisy(Reference):
     def kernel(self, node: Node, args: dict[str, Any]) -> Any:
         if self._stages is None:
             return super().kernel(node, args)
+        if groups.stem(node.op) in groups.ATTENTION:  # a fused kernel stores the weights of the values
+            args = {**args, "value": self._moved(args["value"], self._stages.stored_error)}
         with self._stages:
             results = flatten(super().kernel(node, args))
         if self.backward and groups.stem(node.op) in groups.ATTENTION:
@@ -76,11 +79,15 @@ class _Noisy(Reference):
         if not is_float(wide.dtype) or not is_float(dtype):
             return wide
         noise, traits = self._noise, groups.traits(node)
-        if not (error := noise.result_error(dtype_name(dtype), traits, noise.terms.get(node, 1))):
+        if self._computes and groups.stem(node.op) in groups.CASTS:  # a fused kernel need not round here
+            rounds = wide.detach().to(dtype).to(wide.dtype) != wide
+            wide = torch.where(rounds, self._moved(wide, unit(dtype_name(dtype))), wide)
+        if not (error := noise.result_error(dtype_name(dtype), traits, noise.terms_of(node))):
             return wide
         keeps_ones = self._is_graph and not self.backward and groups.stem(node.op) in groups.KEEP_WHOLE
-        moved = scaled(noise, wide.detach(), error, keeps_ones)
-        # As a sum, it leaves the gradient that flows back alone.
-        return (
-            plus(wide, to_numpy((moved - wide.detach()).nan_to_num(0, 0, 0))) if wide.requires_grad else moved
-        )
+        return self._moved(wide, error, keeps_ones)
+
+    def _moved(self, wide: torch.Tensor, error: float, keeps_ones: bool = False) -> torch.Tensor:
+        """With this relative error, which leaves the gradient that flows back alone."""
+        moved = scaled(self._noise, wide.detach(), error, keeps_ones)
+        return wide + (moved - wide.detach()).nan_to_num(0, 0, 0) if wide.requires_grad else moved

@@ -21,7 +21,7 @@ from .kernels import each_tensor
 from .mode import Mode
 from .schema import lookup
 
-_FEW_VALUES = 3
+_FEW_VALUES = 8
 _STATISTICS = ("running_mean", "running_var")
 _INCOMING = ("grad_output", "grad", "grad_in")  # a backward kernel is linear in this operand alone
 
@@ -111,10 +111,13 @@ class Stages(Mode):
 
     def _operand(self, call: Node, key: str, traits: Trait, terms: int) -> Any:
         noise, dtype, name, arg = self._noise, self._dtype, groups.stem(call.op), call.args[key]
-        if isinstance(arg, float) and traits & (Trait.POINTWISE | Trait.SUMS) and Trait.EXACT not in traits:
-            # A number may be rounded to the dtype, and then all elements share that error.
-            rounds = dtypes.convert(np.asarray(arg), dtype).item() != arg and math.isfinite(arg)
-            return arg * noise.factors((), self.stored_error).item() if rounds else arg
+        is_number = isinstance(arg, float) or (
+            torch.is_tensor(arg) and not arg.dim() and arg.is_floating_point()
+        )
+        # A number may be rounded to the dtype, and then all elements share that error.
+        may_round = is_number and traits & (Trait.POINTWISE | Trait.SUMS) and Trait.EXACT not in traits
+        if may_round and math.isfinite(arg) and dtypes.convert(np.asarray(float(arg)), dtype).item() != arg:
+            return arg * noise.factors((), self.stored_error).item()
         # An addend may be added to a product that has been stored.
         addend = Trait.MATRIX in traits and key == ("self" if name.startswith(("add", "badd")) else "bias")
         staged = addend or (self._staged and bool(traits & (Trait.STAGED | Trait.MATRIX)))
@@ -137,7 +140,9 @@ class Stages(Mode):
                 # neighbour a little weight, however small the value itself.
                 near, extent = _largest_nearby(values), max(values.shape[2:], default=1)
                 extent = max([extent, *call.args.get("input_size", ())[2:]])
-                return moved + (scaled(noise, near, error + noise.working_error(dtype) * extent / 2) - near)
+                # The polynomial of a cubic weight cancels.
+                weights = error * (4 if "cubic" in name or call.args.get("interpolation_mode") == 2 else 1)
+                return moved + (scaled(noise, near, weights + noise.working_error(dtype) * extent / 2) - near)
             if key != "weight" and values.dim() > (axes := _transformed_axes(call, traits)) > 0:
                 return plus(
                     moved, noise.by_norm(to_numpy(values), axes, noise.transform_error(dtype, traits))
@@ -189,7 +194,9 @@ class Stages(Mode):
                 return values.abs().to(values.dtype) ** power if is_float(values.dtype) else values
 
             changed = {key: each_tensor(raised, arg) if key in linear else arg for key, arg in named.items()}
-            if plain and changed.get("reduce") == "mean" and "source" not in changed:
+            if plain and changed.get("reduce") in ("mean", "prod"):
+                if "source" in changed:  # index_reduce has no sum
+                    return np.asarray(1.0 + int(named["index"].reshape(-1).bincount(minlength=1).max()))
                 changed["reduce"] = "sum"
             return to_numpy(run(changed))
 

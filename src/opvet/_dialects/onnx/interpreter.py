@@ -61,6 +61,8 @@ def _implied(op: str, declared: Trait) -> Trait:
     found = Trait.POINTWISE if kernel.elementwise else Trait.NONE
     if kernel.keeps_whole:
         found |= Trait.BASIC
+    if op.endswith(("Softmax", "Normalization")):
+        found |= Trait.NORMALISES
     own = defs.get_schema(op) if defs.has(op) else None
     has_body = own is not None and (own.has_function or own.has_context_dependent_function)  # type: ignore[attr-defined]
     simple = kernel.elementwise or declared & (Trait.SUMS | Trait.QUANTISER | Trait.SCATTERED)
@@ -116,7 +118,7 @@ class Run:
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self.opsets = opsets
         self.terms = 1
-        self.node_terms: dict[Node, int] = {}
+        self.node_terms: dict[tuple[str, ...], int] = {}
         self.narrowest = "float64"
         self._steps_left = _MOST_STEPS
 

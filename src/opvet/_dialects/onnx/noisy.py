@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._program import Node, Program, Symbol, dtypes
 from ..contract import Evaluation, Trait
-from ..noise import Noise
+from ..noise import Noise, unit
 from ..vanishing import tested_for_zero, vanishes
 from .interpreter import Run, Step, evaluation, rounded, step_of, traits
 from .kernels import Call, Typed
@@ -31,15 +31,19 @@ class _Noisy(Run):
         super().__init__(program.opsets)
         self.noise = noise
         self._tested = tested_for_zero(program, _tests_for_zero, traits)
-        self._is_graph = sum(Trait.EXACT not in traits(node) for node in program.nodes) > 1
+        inexact = sum(Trait.EXACT not in traits(node) for node in program.nodes)
+        self._computes, self._is_graph = inexact > 0, inexact > 1
 
     def hold(self, result: Typed, node: Node) -> Typed:
         held = rounded(result)
         if not dtypes.is_float(result.dtype):
             return held
         step = step_of(node, self.opsets)
-        error = self.noise.result_error(result.dtype, step.traits, self.noise.terms.get(node, 1))
+        error = self.noise.result_error(result.dtype, step.traits, self.noise.terms_of(node))
         data = self._scaled(held.data, error, step, result.data)
+        if not error and self._computes and node.op in ("Cast", "CastLike"):  # a fused kernel need not round
+            moved = result.data * self.noise.factors(data.shape, unit(result.dtype))
+            data = np.where(dtypes.widen(data) == result.data, result.data, moved)
         offsets = self.noise.offsets(data, step.traits)
         return Typed(data if offsets is None else np.asarray(data + offsets), result.dtype)
 
@@ -73,7 +77,7 @@ class _Noisy(Run):
         # A compiler may fold what follows a product into an operand, and a bias may be added to a stored one.
         multiplies = Trait.MATRIX in step.traits
         staged = Trait.STAGED in step.traits or (multiplies and (self._is_graph or place == _ADDEND))
-        error = noise.operand_error(dtype, step.traits, noise.terms.get(call.node, 1), staged)
+        error = noise.operand_error(dtype, step.traits, noise.terms_of(call.node), staged)
         values = dtypes.widen(self._scaled(operand.data, error, step, operand.data))
         if axes and not place:
             values = values + noise.by_norm(values, axes, noise.transform_error(dtype, step.traits))
@@ -98,7 +102,7 @@ class _Noisy(Run):
             values = values + noise.in_place(values, add_up, result.dtype)
         if noise.loose:
             operands = [array for array, is_float in zip(arrays, floats, strict=True) if is_float]
-            values = values * noise.chained(operands, result.dtype, noise.terms.get(call.node, 1))
+            values = values * noise.chained(operands, result.dtype, noise.terms_of(call.node))
         return np.asarray(values)
 
     def _scaled(self, values: np.ndarray, error: float, step: Step, unrounded: np.ndarray) -> np.ndarray:

@@ -62,7 +62,7 @@ class Host(Protocol):
     opsets: Mapping[str, int]
     noise: Noise | None
     terms: int
-    node_terms: dict[Node, int]
+    node_terms: dict[tuple[str, ...], int]
 
     def rounds_to(self, dtype: str) -> None: ...
 
@@ -123,7 +123,8 @@ class Call:
     def sums(self, terms: int) -> None:
         """Say that each result is a sum of this many terms."""
         self.host.terms = max(self.host.terms, terms)
-        self.host.node_terms[self.node] = max(self.host.node_terms.get(self.node, 1), terms)
+        known = self.host.node_terms
+        known[self.node.outputs] = max(known.get(self.node.outputs, 1), terms)
 
     def leave_open(self, mask: Callable[[], Any], output: int = 0) -> None:
         self.doubts.append(Doubt(output, mask=mask))
