@@ -19,6 +19,7 @@ from .._judge import Outcome, Symptom, Verdict
 from .._judge.giant import Tiling, judge_giant
 from .._program import Program, dtypes, giant
 from .._program.rounds import ROUNDS, graph_of, in_rounds
+from .controls import settled
 from .failures import after_adapter_error, after_error
 from .packs import check_pack
 from .repeats import Repeats
@@ -158,7 +159,16 @@ class Checker:
         settings = {"options": dict(options or {}), **({} if poison is None else {"poison": poison})}
         reply = self._run(program, expected, settings, original)
         reply = {**reply, "left_out": ()} if partly else reply
-        return repeats.outcome(reply, partial(self._judge, program, expected, reply))
+
+        def judged() -> Outcome:
+            outcome = self._judge(program, expected, reply)
+            return outcome if original else settled(program, outcome, partial(self._control, settings))
+
+        return repeats.outcome(reply, judged)
+
+    def _control(self, settings: Mapping[str, Any], program: Program) -> Outcome:
+        expected = dialect(program.dialect).evaluate(program)
+        return self._judge(program, expected, self._run(program, expected, settings))
 
     def _repeats(self, program: Program) -> Repeats:
         if self._last is None or self._last.program is not program:
@@ -262,7 +272,8 @@ class Checker:
 
         def flush() -> None:
             for case, reply in zip(ready, self._run_in_turn(ready), strict=True):
-                outcomes[case.place] = self._judge(case.program, case.expected, reply)
+                outcome = self._judge(case.program, case.expected, reply)
+                outcomes[case.place] = settled(case.program, outcome, partial(self._control, {}))
             ready.clear()
 
         answers = self._expected(programs)

@@ -12,8 +12,8 @@ import numpy as np
 from .._program import dtypes
 from .choices import Picker, gap, same
 from .contract import Evaluation, Trait, Value
-from .noise import Precision
 from .openness import Arrays, Open
+from .precision import Precision
 
 _TURNS, _DRAWS = 16, 16  # runs that take each option in order, and runs that pick at random
 _FEW_RUNS = 3  # of each kind, for a large Program

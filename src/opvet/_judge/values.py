@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .._dialects import Value, dialect
+from .._dialects.conventions import broken_convention
 from .._program import dtypes
 from . import nearness, together
 from .allowance import Allowances
@@ -124,8 +125,10 @@ def judge_values(actual: Mapping[str, np.ndarray], allowances: Allowances, opini
         return _passed(allowances)
     if not fails_without(left_open.unknown):
         return Outcome(Verdict.UNDECIDED, "the specification leaves the differing elements open")
+    off = _worst([result.beyond_allowance() for result in failing])
     if not fails_without({result.name: _lost(result) for result in failing}):
-        return Outcome(Verdict.UNDECIDED, "rounding on the way can give NaN or infinity here", unsettled=True)
+        reason = "rounding on the way can give NaN or infinity here"
+        return Outcome(Verdict.UNDECIDED, reason, mismatch=off, unsettled=True)
     for ask in opinions:
         other = ask() or {}
         if not fails_without({result.name: _agreement(result, other.get(result.name)) for result in failing}):
@@ -140,7 +143,11 @@ def _accusation(failing: Sequence[_Result], allowances: Allowances) -> Outcome:
         allowances.runs.loosen()
         wrong, loosened = _worst([result.beyond_limit() for result in failing]), True
     if wrong:
-        return _faulty(Verdict.WRONG, wrong)
+        outcome = _faulty(Verdict.WRONG, wrong)
+        convention = broken_convention(
+            allowances.program, wrong.name, wrong.expected, wrong.actual, wrong.bad
+        )
+        return replace(outcome, reason=f"{outcome.reason}. {convention}") if convention else outcome
     near = [mismatch for result in failing if (mismatch := result.beyond_allowance())]
     if visible := _worst([mismatch for mismatch in near if _is_visible(mismatch, allowances)]):
         if not loosened:
@@ -174,7 +181,23 @@ def _is_visible(mismatch: Mismatch, allowances: Allowances) -> bool:
 
 
 def _faulty(verdict: Verdict, mismatch: Mismatch) -> Outcome:
-    return Outcome(verdict, describe(mismatch), Symptom.VALUES, mismatch, mismatch.name)
+    return Outcome(verdict, _describe(mismatch), Symptom.VALUES, mismatch, mismatch.name)
+
+
+def as_wrong(outcome: Outcome, why: str) -> Outcome:
+    """An `unsettled` outcome, once another case has shown a fault."""
+    assert outcome.expected
+    mismatch = outcome.mismatch
+    for name, value in outcome.expected.values.items() if mismatch is None else ():
+        actual = dtypes.widen(outcome.actual[name])
+        with np.errstate(all="ignore"):
+            error = distance(value.data, actual, value.dtype)
+        if error.any():
+            mismatch = Mismatch(name, value.dtype, value.data, actual, finite_size(error) / 2, error > 0, 2)
+    assert mismatch
+    found = _faulty(Verdict.WRONG, mismatch)
+    context = outcome.expected, outcome.actual, outcome.precision, outcome.seconds
+    return Outcome(found.verdict, f"{found.reason}; {why}", found.symptom, mismatch, found.subject, *context)
 
 
 def _passed(allowances: Allowances) -> Outcome:
@@ -222,7 +245,7 @@ def _agreement(result: _Result, other: np.ndarray | None) -> np.ndarray:
     return np.asarray(near & (distance(result.expected.data, other, dtype) > allowance))
 
 
-def describe(mismatch: Mismatch) -> str:
+def _describe(mismatch: Mismatch) -> str:
     if mismatch.bias:
         return f"{mismatch.name} is {1 + mismatch.bias.scale:.5g} times what it should be, on average"
     index = tuple(int(place) for place in np.unravel_index(int(np.argmax(mismatch.bad)), mismatch.bad.shape))

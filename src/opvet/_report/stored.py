@@ -98,7 +98,7 @@ def load_finding(folder: Path) -> tuple[Finding, Target]:
             typed(document["reason"], str),
             Symptom(document["symptom"]) if document["symptom"] else None,
             subject=typed(document["subject"], str),
-            precision=Precision(**{key: _texts(value) for key, value in document["precision"].items()}),
+            precision=_precision(**document["precision"]),
         )
         if not outcome.verdict.faulty or not 0 <= document["rate"] <= 1:
             raise ValueError("its verdict or rate is not that of a finding")
@@ -155,6 +155,11 @@ def _releases(stored: Mapping[str, Any] | None) -> Releases | None:
     first, last = (str(Version(stored[key])) for key in ("first_faulty", "last_faulty"))
     since, fixed_in = (str(Version(stored[key])) if stored[key] else None for key in ("since", "fixed_in"))
     return Releases(stored["package"], first, last, since, fixed_in)
+
+
+def _precision(everywhere: object, matrix: object, **stated: object) -> Precision:
+    flags = {key: typed(value, bool) for key, value in stated.items()}
+    return Precision(_texts(everywhere), _texts(matrix), **flags)
 
 
 def _texts(mapping: object) -> dict[str, str]:

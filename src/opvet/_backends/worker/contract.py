@@ -18,7 +18,8 @@ class Adapter(Protocol):
     These methods are optional:
 
     - `precision(loaded)`: `{"everywhere": {"float32": "bfloat16"}, "matrix": {...}}`, the narrower
-      types that the runtime says it computes this case in.
+      types that the runtime says it computes this case in. Beside them, each of "flushes_subnormals",
+      "adds_in_place", "rounds_partial_sums" and "coarse_trigonometry" is True if the device may do that.
     - `kernel(loaded)`: `{file name: source}` of the kernels generated for the case just run.
     - `damage(loaded)`: `[symptom, input name]` if the run changed an input or the memory beside it.
       Without it, the worker compares the arrays of an ONNX case before and after.

@@ -13,8 +13,8 @@ from ..._program import GRADIENT, Node, Program, dtypes
 from ..._program.graph import refs_in
 from ..choices import Picker
 from ..contract import Evaluation, Trait
-from ..noise import Precision
 from ..openness import Arrays, Open
+from ..precision import Precision
 from ..trials import try_choices
 from . import choices, groups, undefined
 from .arrays import flatten, from_numpy, is_float

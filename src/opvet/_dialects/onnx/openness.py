@@ -14,8 +14,8 @@ from ..._program import Blob, Node, Program, dtypes
 from ..._program.graph import refs_in
 from ..choices import Picker, one_of, same
 from ..contract import Evaluation, Trait, Value
-from ..noise import Precision
 from ..openness import Arrays, Open
+from ..precision import Precision
 from ..trials import try_choices
 from .interpreter import Run, is_tensor, rounded, step_of, traits
 from .kernels import Doubt, Typed

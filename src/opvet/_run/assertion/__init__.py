@@ -23,7 +23,7 @@ from .escapes import same_bits
 from .reference import ARGUMENTS, GRADIENTS, RESULT, Expectation, everything, expectation, input_name
 from .trees import Path, Tree, Unlike, paired, spelt, tree_of
 
-_TF32 = Precision(matrix=dict.fromkeys(("float32", "complex64"), "tfloat32"))
+_TF32 = dict.fromkeys(("float32", "complex64"), "tfloat32")
 _LAWFUL = ("leaves the differing elements open", "sides with the backend")  # of undecided outcomes
 _SHOWN = 4
 
@@ -55,8 +55,11 @@ def compare(
         return True, str(failure)
     if not actual:
         return False, ""
+    # PyTorch's own scatters add in place, and kernels for accelerators are usually compiled to flush.
+    on_device = any(tensor.device.type != "cpu" for tensor in arguments.tensors())
+    precision = Precision({}, _TF32 if tf32 else {}, flushes_subnormals=on_device, adds_in_place=True)
     with _plain_pytorch():
-        outcome = judge(wanted.program, comparison.expected, actual, _TF32 if tf32 else None)
+        outcome = judge(wanted.program, comparison.expected, actual, precision)
     return _ruling(outcome, comparison.name, labels, strict)
 
 

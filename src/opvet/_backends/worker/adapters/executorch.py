@@ -240,7 +240,14 @@ class Backend:
         return [[index, reason] for index, reason in loaded.left_out.items()]
 
     def precision(self, loaded: Loaded) -> dict[str, Any]:
-        return {"everywhere": dict(loaded.narrowed)}
+        delegated = self.delegate.make is not None
+        return {
+            "everywhere": dict(loaded.narrowed),
+            "adds_in_place": True,
+            "flushes_subnormals": delegated,
+            "rounds_partial_sums": delegated,
+            "coarse_trigonometry": self.delegate.name == "vulkan",
+        }
 
     def kernel(self, loaded: Loaded) -> dict[str, str]:
         return loaded.texts

@@ -105,6 +105,10 @@ class Backend(eager.Backend):
         ]
         return {**facts, "fuses": True, "pack": 16, "patience": 300, "switches": own + facts["switches"]}
 
+    def precision(self, loaded: eager.Loaded) -> dict[str, Any]:
+        """Triton's library of functions is built to flush."""
+        return {**loaded.precision, "flushes_subnormals": self.device.type != "cpu"}
+
     def prepare(self, model: Any) -> Any:
         return torch.compile(model)
 

@@ -131,9 +131,11 @@ class Backend:
             r.reshape(()) if place in scalars and r.shape == (1,) else r for place, r in enumerate(results)
         ]
 
-    def precision(self, loaded: _Loaded) -> dict[str, dict[str, str]]:
+    def precision(self, loaded: _Loaded) -> dict[str, Any]:
         """Its pass `eliminate_data_type` gives doubles to float kernels."""
-        return {} if self.device == "ref" else {"everywhere": {"float64": "float32"}}
+        if self.device == "ref":
+            return {}
+        return {"everywhere": {"float64": "float32"}, "flushes_subnormals": True, "rounds_partial_sums": True}
 
     def kernel(self, loaded: _Loaded) -> dict[str, str]:
         return {"compiled.txt": repr(loaded.program)}

@@ -139,18 +139,22 @@ class Backend:
                 raise NotImplementedError(str(error)) from error
             raise
 
-    def precision(self, loaded: _Loaded) -> dict[str, dict[str, str]]:
+    def precision(self, loaded: _Loaded) -> dict[str, Any]:
         optimises = "DISABLE_ALL" not in loaded.options.get("graph_optimization_level", "")
         accuracy = loaded.options.get("session.qdq_matmulnbits_accuracy_level", "4")
+        elsewhere = self.name != "CPU"
+        flushes = elsewhere or loaded.options.get("session.set_denormal_as_zero") == "1"
+        device = {"flushes_subnormals": flushes, "rounds_partial_sums": elsewhere}
         if loaded.case.get("half_quantised") and optimises and accuracy == "4":
             # By default it quantises the other operand too (MatMulNBits, WeightBiasQuantization).
-            return {"matrix": {"float32": "scaled int8", "float16": "scaled int8"}}
+            return {**device, "matrix": {"float32": "scaled int8", "float16": "scaled int8"}}
         stated = {**loaded.options, **loaded.session.get_provider_options().get(self.provider, {})}
-        return {
+        narrowed = {
             where: {"float32": dtype}
             for provider, key, value, where, dtype in _NARROWING
             if provider == self.name and re.fullmatch(value, stated.get(key, "").lower())
         }
+        return {**device, **narrowed}
 
     def script(self, options: Mapping[str, str]) -> dict[str, str]:
         settings = ort_settings.parse(self.ort, options)

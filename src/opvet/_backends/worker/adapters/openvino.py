@@ -117,7 +117,7 @@ class Backend:
         ports = compiled.outputs if len(compiled.outputs) == len(names) else map(compiled.output, names)
         return [_result(results[port], port) for port in ports]
 
-    def precision(self, loaded: _Loaded) -> dict[str, dict[str, str]]:
+    def precision(self, loaded: _Loaded) -> dict[str, Any]:
         hint = loaded.compiled.get_property(_HINT).get_type_name()
         held = {"bf16": "bfloat16", "f16": "float16"}.get(hint, "float32")
         everywhere = {"float64": held}  # no device computes in double
@@ -125,10 +125,13 @@ class Backend:
             everywhere["float32"] = held
         if held == "bfloat16":
             everywhere["float16"] = held
-        if self._quantises_activations(loaded):
-            # To eight bits a group, which of the float types bfloat16 is nearest to.
-            return {"everywhere": everywhere, "matrix": {"float32": "bfloat16", "float16": "bfloat16"}}
-        return {"everywhere": everywhere}
+        quantises = self._quantises_activations(loaded)
+        return {
+            "everywhere": everywhere,
+            "matrix": dict.fromkeys(("float32", "float16"), "scaled int8") if quantises else {},
+            "flushes_subnormals": True,
+            "rounds_partial_sums": not self.device.startswith("CPU"),
+        }
 
     def script(self, options: Mapping[str, str]) -> dict[str, str]:
         settings = f", {dict(options)!r}" if options else ""

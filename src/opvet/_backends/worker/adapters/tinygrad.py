@@ -127,11 +127,15 @@ class Backend:
                     raise NotImplementedError(str(error)) from error
                 raise
 
-    def precision(self, loaded: _Loaded) -> dict[str, dict[str, str]]:
+    def precision(self, loaded: _Loaded) -> dict[str, Any]:
         def is_on(key: str) -> bool:
             return loaded.options.get(key, os.environ.get(key, "0")) != "0"
 
-        stated = {}
+        on_host = self.device.startswith(("CPU", "LLVM", "PYTHON"))
+        stated: dict[str, Any] = {
+            "flushes_subnormals": not on_host,
+            "coarse_trigonometry": self.device.startswith(("WEBGPU", "METAL")),
+        }
         if is_on("ALLOW_TF32") and self.device.startswith(("CUDA", "NV")):
             stated["matrix"] = {"float32": "tfloat32"}
         if is_on("IMAGE") and is_on("FLOAT16"):
