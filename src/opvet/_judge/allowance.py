@@ -86,7 +86,7 @@ class Allowances:
 
         if self.settled:
             return
-        if self.sums.is_one and not self._narrowed:
+        if self.sums.is_one and not self._narrowed and not self._knows_magnitudes:
             self._knows_magnitudes = True
             if after(lambda: self.sums.magnitudes) <= 1:
                 return

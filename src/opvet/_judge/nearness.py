@@ -38,6 +38,8 @@ def limit(allowances: Allowances, name: str, error: np.ndarray) -> np.ndarray:
         if allowances.inexact == [allowances.any & ~Trait.STAGED] and Trait.POINTWISE in allowances.any:
             lost = np.fmin(lost, size / 8)  # a function of exact operands has no sum in which to cancel
         near = np.fmax(near, allowances.own(name) + lost)
+    if len(allowances.inexact) > 1:  # a value on the way may have vanished
+        near = np.fmax(near, dtypes.float_format(value.dtype).smallest_normal)
     return np.asarray(near + one_step(allowances, name))
 
 

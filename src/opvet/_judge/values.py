@@ -100,22 +100,25 @@ def judge_values(actual: Mapping[str, np.ndarray], allowances: Allowances, opini
             results.append(_Result(name, value, wide, error, allowances))
     if not results:
         return Outcome(Verdict.OK)
-    failing: list[_Result] = []
+    failing = results
 
     def excess() -> float:
-        found = {result: mismatch for result in results if (mismatch := result.beyond_allowance())}
+        found = {result: mismatch for result in failing if (mismatch := result.beyond_allowance())}
         failing[:] = found
         return max((mismatch.excess for mismatch in found.values()), default=0.0)
 
-    def fails_without(masks: Masks) -> bool:
-        for result in failing:
-            result.ignore(masks.get(result.name, False))
-        failing[:] = [result for result in failing if result.beyond_allowance()]
+    def fails() -> bool:
+        if excess():
+            allowances.widen(excess)
         return bool(failing)
 
-    if excess():
-        allowances.widen(excess)
-    if not failing or not fails_without({result.name: _strays(result) for result in failing}):
+    def fails_without(masks: Masks) -> bool:
+        masked = [result for result in failing if np.any(masks.get(result.name, False))]
+        for result in masked:
+            result.ignore(masks[result.name])
+        return not masked or fails()  # what is left may be near enough for more runs to matter
+
+    if not fails() or not fails_without({result.name: _strays(result) for result in failing}):
         return _passed(allowances)
     if not allowances.known:
         return Outcome(Verdict.UNDECIDED, "rounding errors alone make the program invalid")

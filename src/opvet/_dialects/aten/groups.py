@@ -136,8 +136,10 @@ def traits(node: Node) -> Trait:
     if name in _EXACT_WITHOUT and not args.get(_EXACT_WITHOUT[name]):
         return Trait.EXACT
     found = _traits(node.op, node.variant)
-    if name == "floor_divide" or args.get("rounding_mode"):
+    if name == "floor_divide" or args.get("rounding_mode") == "floor":
         found |= Trait.WHOLE
+    if args.get("rounding_mode") == "trunc":  # of the quotient as it is stored
+        found |= Trait.STAGED
     if name in KEEP_WHOLE and Trait.POINTWISE in found:
         numbers = any(isinstance(arg, (int, float, complex)) and arg != 1 for arg in args.values())
         found |= Trait.STAGED if args.get("alpha", 1) != 1 else Trait.NONE if numbers else Trait.BASIC

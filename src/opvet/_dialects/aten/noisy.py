@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..._program import GRADIENT, Node, Program
+from ..._program import GRADIENT, Node, Program, Ref, Symbol
 from ..contract import Evaluation, Trait
 from ..noise import Noise, unit
 from ..vanishing import tested_for_zero, vanishes
@@ -15,6 +15,8 @@ from . import groups, kernels
 from .arrays import dtype_name, flatten, is_float, tensors_in, to_numpy
 from .reference import Reference
 from .stages import Stages, scaled
+
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 def evaluate(program: Program, noise: Noise | None = None) -> Evaluation:
@@ -28,6 +30,12 @@ class _Noisy(Reference):
         self._tested = tested_for_zero(program, groups.tests_for_zero, groups.traits)
         inexact = sum(Trait.EXACT not in groups.traits(node) for node in program.nodes)
         self._computes, self._is_graph = inexact > 0, inexact > 1
+        self._rounded: set[str] = set()  # the values that a rounding may have gone into
+        for node in program.nodes if inexact else ():
+            narrows = groups.stem(node.op) in groups.CASTS and _names_half(node.args.get("dtype"))
+            if narrows or Trait.EXACT not in groups.traits(node) or self._rounded.intersection(node.reads):
+                self._rounded.update(node.outputs)
+        self._unrounded_operands: dict[str, str] = {}  # of the node that is being computed, with their dtypes
         self._stages: Stages | None = None  # of the node that is being computed
 
     def step(self, node: Node, args: dict[str, Any]) -> list[Any]:
@@ -43,6 +51,14 @@ class _Noisy(Reference):
     ) -> tuple[dict[str, Any], list[Any]]:
         traits = groups.traits(node)
         held = [dtype, *(operand.dtype for operand in tensors_in(list(args.values())))]
+        # Where a kernel is fused with the one before, it reads what that computed, and not what it stored.
+        widens = groups.stem(node.op) in groups.CASTS and dtype is not None and dtype.itemsize > 2
+        self._unrounded_operands = {
+            key: dtype_name(args[key].dtype)
+            for key, arg in node.args.items()
+            if isinstance(arg, Ref) and arg.name in self._rounded and key not in targets
+            if args[key].dtype in _HALVES and (widens or Trait.EXACT not in traits)
+        }
         name = next((dtype_name(kind) for kind in held if kind and is_float(kind)), None)
         if name is None or not self._noise.stored_error(name, traits):
             return super().compute(node, args, targets, dtype)
@@ -63,6 +79,11 @@ class _Noisy(Reference):
         return wide_args, wide
 
     def kernel(self, node: Node, args: dict[str, Any]) -> Any:
+        keeps_ones = groups.stem(node.op) in groups.KEEP_WHOLE | groups.CASTS
+        args = args | {
+            key: self._moved(args[key], unit(dtype) / 2, keeps_ones)
+            for key, dtype in self._unrounded_operands.items()
+        }
         if self._stages is None:
             return super().kernel(node, args)
         if groups.stem(node.op) in groups.ATTENTION:  # a fused kernel stores the weights of the values
@@ -91,3 +112,7 @@ class _Noisy(Reference):
         """With this relative error, which leaves the gradient that flows back alone."""
         moved = scaled(self._noise, wide.detach(), error, keeps_ones)
         return wide + (moved - wide.detach()).nan_to_num(0, 0, 0) if wide.requires_grad else moved
+
+
+def _names_half(arg: object) -> bool:
+    return isinstance(arg, Symbol) and arg.name in map(dtype_name, _HALVES)

@@ -14,7 +14,6 @@ from ..._errors import InvalidProgram
 from ..._program import GRADIENT, Node, dtypes
 from ..contract import Trait
 from ..noise import Noise, unit
-from ..precision import is_half
 from . import groups
 from .arrays import flatten, is_float, tensors_in, to_numpy, torch_dtype
 from .kernels import each_tensor
@@ -63,6 +62,8 @@ class Stages(Mode):
             traits = groups.traits(call)
         except InvalidProgram:
             return func(*args, **kwargs)
+        if call.op == "aten.fill_" and self._staged and isinstance(args[1], float):
+            return func(args[0], self._number(args[1]))
         selects = isinstance(order := named.get("ord", named.get("p")), float) and math.isinf(order)
         if func.is_view or selects or (Trait.EXACT in traits and not self._exact) or _is_bookkeeping(func):
             return func(*args, **kwargs)
@@ -85,7 +86,7 @@ class Stages(Mode):
             return flatten(run(copied(before)))
 
         writes = {*lookup(call.op, call.variant).writes, *_STATISTICS}
-        terms = 1 if Trait.POINTWISE in traits else self._terms
+        terms = 1 if Trait.POINTWISE in traits and call.op != self._node.op else self._terms
         before = copied(call.args)
         shaken = {key: self._operand(call, key, traits, terms) for key in call.args}
         for key in writes & shaken.keys():
@@ -109,23 +110,36 @@ class Stages(Mode):
                     result.data.copy_(moved)
         return returned
 
+    def _number(self, number: Any) -> Any:
+        """It may be rounded to the dtype, and then all elements share that error."""
+        if (
+            not math.isfinite(number)
+            or dtypes.convert(np.asarray(float(number)), self._dtype).item() == number
+        ):
+            return number
+        return number * self._noise.factors((), self.stored_error).item()
+
     def _operand(self, call: Node, key: str, traits: Trait, terms: int) -> Any:
         noise, dtype, name, arg = self._noise, self._dtype, groups.stem(call.op), call.args[key]
         is_number = isinstance(arg, float) or (
             torch.is_tensor(arg) and not arg.dim() and arg.is_floating_point()
         )
-        # A number may be rounded to the dtype, and then all elements share that error.
         may_round = is_number and traits & (Trait.POINTWISE | Trait.SUMS) and Trait.EXACT not in traits
-        if may_round and math.isfinite(arg) and dtypes.convert(np.asarray(float(arg)), dtype).item() != arg:
-            return arg * noise.factors((), self.stored_error).item()
+        if may_round and (number := self._number(arg)) is not arg:
+            return number
         # An addend may be added to a product that has been stored.
         addend = Trait.MATRIX in traits and key == ("self" if name.startswith(("add", "badd")) else "bias")
         staged = addend or (self._staged and bool(traits & (Trait.STAGED | Trait.MATRIX)))
         staged |= self._backward and Trait.SUMS in traits and Trait.MATRIX not in traits
-        error = noise.operand_error(dtype, traits | self._traits, terms, staged)
+        # A term is rounded before it is added in place, and a scan is all partial sums.
+        staged |= Trait.SCATTERED in traits and self._backward and noise.precision.adds_in_place
+        scans = name == "cumsum" and noise.precision.rounds_partial_sums
+        error = (2 if scans else 1) * noise.operand_error(
+            dtype, traits | self._traits, terms, staged or scans
+        )
         source = next(tensors_in(list(call.args.values())), None)
         if source is not None and groups.FACTORISES.match(name):
-            error = max(error, unit(dtype) * max(2, *source.shape[-2:], 0) / 2)  # it grows with the order
+            error = max(error, unit(dtype) * max(2, *source.shape[-2:], 0))  # it grows with the order
         if betas := [call.args[beta] for beta in ("beta1", "beta2") if beta in call.args]:
             error = max(error, noise.working_error(dtype) / max(1 - max(betas), 2**-16))  # in 1 − β
 
@@ -178,13 +192,13 @@ class Stages(Mode):
             return values
         stores = self._saves or self._backward or Trait.STAGED in groups.traits(self._node) or noise.loose
         error = noise.result_error(dtype, traits, terms) if stores else noise.working_error(dtype)
-        values = scaled(noise, values, error, self.keeps_ones and name in groups.KEEP_WHOLE)
-        if self._backward and (is_half(dtype) or not values.is_complex()):
-            # Autograd's formulas run in the dtype, on every device, and overflow and vanish in it.
-            return (
-                values.to(torch_dtype(dtype)).to(values.dtype) if not dtype.startswith("complex") else values
-            )
-        return values
+        # A result after the first may be a flag for backward.
+        values = scaled(noise, values, error, place > 0 or (self.keeps_ones and name in groups.KEEP_WHOLE))
+        if not (self._backward or self._saves) or values.is_complex() or dtype.startswith("complex"):
+            return values
+        # Autograd's formulas run in the dtype, on every device, and overflow and vanish in it.
+        rounded = values.to(torch_dtype(dtype)).to(values.dtype)
+        return rounded if self._backward else torch.where(rounded.isinf(), values, rounded)
 
     def _in_place(self, sums: torch.Tensor, named: Mapping[str, Any], run: Any) -> np.ndarray:
         linear = [key for key in _INCOMING if key in named] or list(named)
