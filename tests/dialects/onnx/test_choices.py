@@ -46,6 +46,16 @@ SETS = {
         [1, 2, 3],
         [0, 4, 5, -1],
     ),
+    "the mark of a maximum over NaN": (
+        one("Hardmax", 18, f32([1, nan, 9])),
+        [[0, 1, 0], [0, 0, 1], [0, 0, 0]],
+        [[1, 0, 0], [0, 0, 2]],
+    ),
+    "a product that is scaled by 0": (
+        one("Gemm", 18, f32([[inf]]), f32([[1]]), f32([[5]]), alpha=0.0),
+        [nan, 5],
+        [0, inf],
+    ),
     "a clipped NaN": (one("Clip", 18, f32([nan]), f32(-1), f32(6)), [nan, -1, 6], [0, inf]),
     "a bound that is NaN": (one("Clip", 18, f32([3]), f32(nan), f32(6)), [nan, 3, 6], [0]),
     "a rectified NaN": (one("Relu", 18, f32([nan])), [nan, 0], [1, -inf]),
@@ -131,6 +141,17 @@ LOSSES = {
         one("Resize", 18, PLANES, None, f32([1, 1, 1, 2]), mode="linear"),
         [nan, nan, nan, nan, 2, 2.5, 3.5, 4],
         [[1, inf, inf, nan, nan, 2.5, 3.5, 4], [1, 7, inf, nan, 2, 2.5, 3.5, 4]],
+    ),
+    "an infinity through a convolution": (
+        one("Conv", 18, PLANES.swapaxes(0, 1), np.ones((1, 1, 1, 1), f32)),
+        [nan, nan, 2, 4],
+        [[1, inf, nan, 4], [7, inf, 2, 4], [1, 0, 2, 4]],
+    ),
+    "a softmax of nothing but masks": (one("Softmax", 18, f32([-inf, -inf])), [0.5, 0.5], [[1, 1], [-3, 0]]),
+    "a query that sees no key": (
+        one("Attention", 23, *[np.ones((1, 1, 1, 1), f32)] * 3, np.zeros((1, 1), bool)),
+        nan,
+        [1],
     ),
     "a sample of one image of two": (
         one("GridSample", 20, PLANES, f32([[[[-0.5, 0]]]]), mode="nearest"),

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...contract import Trait
+from .choices import tolerate
 from .indexing import in_range
 from .registry import Call, broadcasts_to, claim, kernel, largest, require, shaped, sized
 
@@ -101,17 +102,23 @@ def attention(
     stages.append(stages[1] + bias)
     stages.append(weights_of(stages[2]))
 
+    def unseeing() -> np.ndarray:
+        return np.asarray(np.isneginf(np.broadcast_to(bias, raw.shape)).all(-1, keepdims=True))
+
     def unsettled() -> np.ndarray:
-        """Rows that see no key, which were NaN before an erratum, and those that are not finite."""
+        """The rows that are not finite."""
         lost = ~(
             np.isfinite(keys).all((2, 3), keepdims=True) & np.isfinite(values).all((2, 3), keepdims=True)
         )
         overflows = (np.abs(raw) / min(scale, 1) > largest(call.dtype)).any(-1, keepdims=True)
-        infinite = np.abs(stages[2].max(-1, keepdims=True)) >= largest(call.dtype)
+        infinite = (np.abs(stages[2].max(-1, keepdims=True)) >= largest(call.dtype)) & ~unseeing()
         return np.asarray(lost | overflows | infinite | np.isinf(q).any(-1, keepdims=True))
 
     y = stages[3] @ values
     call.leave_open(lambda: _like(np.broadcast_to(unsettled(), y.shape), query))
+    if call.version < 25:  # a row that sees no key was NaN before an erratum made it 0
+        tolerate(call, lambda: _like(np.broadcast_to(unseeing(), y.shape), query), np.isnan)
+        tolerate(call, unseeing, np.isnan, 3)
     # Releases of the specification differ on whether the mask or the cap comes first.
     call.leave_open(lambda: unsettled() | (mode in (1, 2)) & ((bias != 0) | bool(cap)), 3)
     if cap:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...contract import Trait
+from .choices import not_finite, tolerate
 from .matrices import PRODUCT, exactly
 from .registry import Call, claim, kernel, require, shaped, sized, vector
 from .windows import Axis, geometry, halves, in_chunks, interior, padding, per_axis, unfold
@@ -23,10 +25,27 @@ def _check(call: Call, x: np.ndarray, w: np.ndarray) -> int:
     return groups
 
 
-def _open_at_non_finite(call: Call, x: np.ndarray, w: np.ndarray) -> None:
-    """Winograd and FFT kernels spread an infinity, and padding may be multiplied or skipped."""
-    inner = tuple(range(1, x.ndim))
-    call.leave_open(lambda: ~np.isfinite(x).all(inner, keepdims=True) | ~np.isfinite(w).all())
+def _tolerate_non_finite(
+    call: Call, x: np.ndarray, w: np.ndarray, bias: Any, apply: Callable[[np.ndarray, np.ndarray], np.ndarray]
+) -> None:
+    """Winograd and FFT kernels spread an infinity over its image, and a 0 may be multiplied or skipped."""
+
+    def meetings(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return apply(left.astype(np.float64), right.astype(np.float64)) > 0
+
+    def reach() -> Any:
+        if np.isfinite(x).all() and np.isfinite(w).all():
+            return False
+        filters = meetings(np.ones(x.shape), not_finite(w)).any(tuple(range(2, x.ndim)), keepdims=True)
+        return not_finite(x).any(tuple(range(1, x.ndim)), keepdims=True) | filters | not_finite(apply(x, w))
+
+    def admits(actual: np.ndarray) -> Any:
+        skipped = ~(meetings(not_finite(x), w != 0) | meetings(x != 0, not_finite(w)))
+        rest = _biased(apply(*(np.nan_to_num(each, posinf=0, neginf=0) for each in (x, w))), bias)
+        near = np.abs(actual - rest) <= np.abs(rest).max() / 64
+        return not_finite(actual) | (skipped & near & not_finite(apply(x, w)))
+
+    tolerate(call, reach, admits)
 
 
 def _biased(result: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
@@ -44,7 +63,6 @@ def convolve(call: Call, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None) 
     shape = sized((len(x), len(w), *(axis.count for axis in axes)))
     terms = math.prod(w.shape[1:])
     call.sums(terms)
-    _open_at_non_finite(call, x, w)
 
     def product(x: np.ndarray, w: np.ndarray) -> np.ndarray:
         filters = w.reshape(groups, -1, terms)
@@ -54,6 +72,7 @@ def convolve(call: Call, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None) 
         ]
         return (parts[0] if len(parts) == 1 else np.concatenate(parts, -1)).reshape(shape)
 
+    _tolerate_non_finite(call, x, w, bias, product)
     return _biased(exactly(product, x, w, terms), bias)
 
 
@@ -113,11 +132,15 @@ def convolve_transposed(call: Call, x: np.ndarray, w: np.ndarray, bias: np.ndarr
     axes = _transposed_geometry(call, x.shape[2:], w.shape[2:])
     depth = len(w) // groups
     call.sums(depth * math.prod(w.shape[2:]))
-    _open_at_non_finite(call, x, w)
     shape = sized((len(x), w.shape[1] * groups, *w.shape[2:], *x.shape[2:]))
-    filters = w.reshape(groups, depth, -1).swapaxes(1, 2)
-    columns = filters @ x.reshape(len(x), groups, depth, math.prod(x.shape[2:]))
-    return _biased(_fold(columns.reshape(shape), axes), bias)
+
+    def product(x: np.ndarray, w: np.ndarray) -> np.ndarray:
+        filters = w.reshape(groups, depth, -1).swapaxes(1, 2)
+        columns = filters @ x.reshape(len(x), groups, depth, math.prod(x.shape[2:]))
+        return _fold(columns.reshape(shape), axes)
+
+    _tolerate_non_finite(call, x, w, bias, product)
+    return _biased(product(x, w), bias)
 
 
 @kernel("Col2Im", Trait.SUMS)

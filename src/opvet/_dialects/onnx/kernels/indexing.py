@@ -177,12 +177,6 @@ def one_hot(call: Call, indices: np.ndarray, depth: np.ndarray, values: np.ndarr
     return marked((whole == places) | (whole + classes == places))
 
 
-def open_along_nan(call: Call, x: np.ndarray, axis: Any, keep: bool = True, output: int = 0) -> None:
-    """NaN has no place in an order."""
-    if call.floats:
-        call.leave_open(lambda: np.isnan(x).any(axis, keepdims=keep), output)
-
-
 @kernel("ArgMax ArgMin", Trait.EXACT)
 def arg_extreme(call: Call, x: np.ndarray) -> Any:
     axis, keep = axis_of(call["axis"], x.ndim), call.flag("keepdims")

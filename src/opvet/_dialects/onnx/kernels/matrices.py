@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...contract import Trait
+from .choices import not_finite, tolerate, tolerate_overflow
 from .registry import Call, broadcast, broadcasts_to, claim, kernel, largest, require, sized
 
 PRODUCT = Trait.SUMS | Trait.MATRIX
@@ -55,17 +56,17 @@ def gemm(call: Call, a: np.ndarray, b: np.ndarray, c: Any) -> Any:
     a = a.swapaxes(-1, -2) if call.flag("transA") and a.ndim > 1 else a
     b = b.T if call.flag("transB") else b
     product = matmul(call, a, b)
+    if c is not None:
+        broadcasts_to(c, product.shape, "C")
+    added = 0 if c is None or beta == 0 else beta * c
+    result = alpha * product if c is None or beta == 0 else alpha * product + added
     if call.floats:  # alpha may be applied last, and BLAS does not read an operand whose factor is 0
-        call.leave_open(lambda: (alpha == 0) & ~np.isfinite(product))
-        call.leave_open(lambda: _finite_size(a) @ _finite_size(b) > largest(call.dtype))
-    if c is None:
-        return alpha * product
-    broadcasts_to(c, product.shape, "C")
-    if beta != 0:
-        return alpha * product + beta * c
-    if call.floats and call.version < 29:
-        call.leave_open(lambda: ~np.isfinite(c))
-    return alpha * product
+        tolerate(call, lambda: _finite_size(a) @ _finite_size(b) > largest(call.dtype))
+        if alpha == 0:
+            call.allow(lambda: [np.zeros_like(product) + added])
+        if c is not None and beta == 0 and call.version < 29:
+            call.allow(lambda: [result + 0 * c])
+    return result
 
 
 @kernel("Einsum", PRODUCT)
@@ -99,10 +100,10 @@ def einsum(call: Call, *operands: np.ndarray) -> Any:
     call.sums(math.prod(extent for letter, extent in extents.items() if letter not in kept))
     result = np.einsum(equation, *operands, optimize=call.floats and sum(x.size for x in operands) > 4096)
     if call.floats and len(operands) > 1:  # a sum may be taken before a product, which infinities feel
-        call.leave_open(lambda: ~np.isfinite(result))
+        tolerate(call, lambda: not_finite(result))
     if not call.floats:  # as in the reductions, the accumulator is the runtime's choice
         sizes = (np.abs(x.astype(np.float64)) for x in operands)
-        call.leave_open(lambda: np.einsum(equation, *sizes) >= largest(call.dtype))
+        tolerate_overflow(call, lambda: np.einsum(equation, *sizes) >= largest(call.dtype))
     return result
 
 
@@ -112,5 +113,5 @@ def determinant(call: Call, x: np.ndarray) -> Any:
     call.sums(x.shape[-1] ** 2)
     # Elimination fills zeros in, so its error goes by the largest element, not by each one.
     size = np.abs(x).max((-1, -2), keepdims=True, initial=0)
-    call.leave_open(lambda: ~((2 * size[..., 0, 0]) ** x.shape[-1] < largest(call.dtype)))
+    tolerate(call, lambda: ~((2 * size[..., 0, 0]) ** x.shape[-1] < largest(call.dtype)))
     return np.linalg.det(call.jitter(x, call.dtype, size))

@@ -10,8 +10,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ...._program import dtypes
+from ...choices import Picker, one_index
 from ...contract import Trait
-from .indexing import in_range, open_along_nan
+from .choices import Seen, choose, not_finite, tolerate
+from .indexing import in_range
 from .registry import (
     Call,
     Typed,
@@ -36,7 +38,14 @@ def _row_axes(call: Call, x: np.ndarray) -> tuple[int, ...]:
 def _shifted(call: Call, x: np.ndarray, axes: tuple[int, ...], output: int = 0) -> np.ndarray:
     call.sums(math.prod(x.shape[axis] for axis in axes))
     peak = np.max(x, axes, keepdims=True, initial=-np.inf)
-    call.leave_open(lambda: np.isinf(peak), output)  # ∞ − ∞ or ∞ / ∞, as the formula is arranged
+
+    def admits(actual: np.ndarray) -> Any:
+        """∞ − ∞ or ∞ / ∞, as the formula is arranged; or no share, or an equal one among the peaks."""
+        shares = actual if call.node.op == "Softmax" else np.exp(actual)
+        equal = (x == peak) / (x == peak).sum(axes, keepdims=True)
+        return np.isnan(actual) | (shares == 0) | np.isclose(shares, equal, 2.0**-4, 2.0**-20)
+
+    tolerate(call, lambda: np.isinf(peak), admits, output)
     return np.asarray(x - peak)
 
 
@@ -63,11 +72,29 @@ def _log_probabilities(shifted: np.ndarray, axes: tuple[int, ...]) -> Any:
 @kernel("Hardmax", Trait.EXACT)
 def hardmax(call: Call, x: np.ndarray) -> Any:
     axes = _row_axes(call, x)
-    open_along_nan(call, x, axes)
     if not x.size:
         return x
-    rows = x.reshape(math.prod(x.shape[: axes[0]]), math.prod(x.shape[axis] for axis in axes), -1)
-    return (np.arange(rows.shape[1])[:, None] == rows.argmax(1, keepdims=True)).reshape(x.shape)
+    rows = x.reshape(math.prod(x.shape[: axes[0]]), math.prod(x.shape[axis] for axis in axes), -1).swapaxes(
+        1, 2
+    )
+    places = np.arange(rows.shape[-1])
+
+    def marked(index: np.ndarray) -> np.ndarray:
+        return np.asarray((places == index[..., None]).swapaxes(1, 2).reshape(x.shape))
+
+    def make(picker: Picker, seen: Seen) -> dict[int, np.ndarray]:
+        """A NaN is marked, or the maximum of the other values, or nothing, since NaN equals nothing."""
+        lost = np.isnan(rows)
+        best = (rows == np.fmax.reduce(rows, -1, keepdims=True)).argmax(-1)
+        allowed = np.concatenate([lost | (places == best[..., None]), lost.any(-1, keepdims=True)], -1)
+        actual = None
+        if seen[0] is not None:
+            hot = seen[0].reshape(rows.swapaxes(1, 2).shape).swapaxes(1, 2) == 1
+            actual = np.where(hot.any(-1), hot.argmax(-1), len(places))
+        return {0: marked(one_index(picker, rows.argmax(-1), allowed, actual))}
+
+    choose(call, make)
+    return marked(rows.argmax(-1))
 
 
 def _mean(call: Call, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
@@ -93,7 +120,9 @@ def _open_beyond_range(call: Call, x: np.ndarray, axes: tuple[int, ...], shape: 
         call.leave_open(rows, 2)
 
 
-def _moments(call: Call, x: np.ndarray, axes: tuple[int, ...], one_pass: bool) -> list[np.ndarray]:
+def _moments(
+    call: Call, x: np.ndarray, axes: tuple[int, ...], one_pass: bool, shape: Any = None
+) -> list[np.ndarray]:
     """The mean and variance of each row.
 
     `one_pass`: the function body takes the squared mean from the mean square, which cancels, and the
@@ -105,8 +134,8 @@ def _moments(call: Call, x: np.ndarray, axes: tuple[int, ...], one_pass: bool) -
     if one_pass:
         held, squares = stash or call.dtype, 2 * (variance + mean * mean)
         floor = variance + call.attributes.get("epsilon", 0)
-        lost = (floor <= 4 * squares * dtypes.float_format(held).roundoff).any()
-        call.leave_open(lambda: lost)  # the variance may come out negative
+        lost = floor <= 4 * squares * dtypes.float_format(held).roundoff  # it may come out 0 or negative
+        call.leave_open(lambda: np.broadcast_to(lost, x.shape).reshape(shape or x.shape))
         variance = np.abs(call.jitter(variance, held, squares))
     # Runtimes fold the mean into the bias, and so round it on its own.
     return [call.computed_in(call.jitter(mean, call.dtype), stash), variance]
@@ -118,17 +147,18 @@ def _standardised(call: Call, x: np.ndarray, axes: tuple[int, ...], shape: Any =
     _open_beyond_range(call, x, axes, shape)
     stash = call.named_type("stash_type")
     x = call.computed_in(x, stash)
-    mean, variance = _moments(call, x, axes, one_pass=call.node.op == "GroupNormalization")
+    mean, variance = _moments(call, x, axes, call.node.op == "GroupNormalization", shape)
     inverse = 1 / np.sqrt(variance + call["epsilon"])
     return [call.computed_in((x - mean) * inverse, stash), mean, inverse]
 
 
 def _open_if_folded(call: Call, x: np.ndarray, factor: Callable[[], np.ndarray], mean: np.ndarray) -> None:
     """x·f + (b − mean·f) is the same as (x − mean)·f + b only while all its terms are finite."""
-    call.leave_open(
+    tolerate(
+        call,
         lambda: (
             ~(np.fmax(np.abs(x) + np.abs(mean), 1) * np.abs(factor()) < largest(call.dtype)) & ~np.isnan(x)
-        )
+        ),
     )
 
 
@@ -205,7 +235,7 @@ def batch_norm(call: Call, x: np.ndarray, scale: Any, bias: Any, mean: Any, vari
     _open_if_folded(call, x, lambda: inverse * scale, own_mean)
     own_variance = _mean(call, (x - own_mean) ** 2, axes)
     for output in (1, 2):
-        call.leave_open(lambda: ~((x * x).sum(axes) < largest(call.dtype)), output)
+        tolerate(call, lambda: ~((x * x).sum(axes) < largest(call.dtype)), output=output)
     keep = call["momentum"]
     running = [
         old.reshape(-1) * keep + new.reshape(-1) * (1 - keep)
@@ -247,6 +277,10 @@ def local_response_norm(call: Call, x: np.ndarray) -> Any:
     return x / (call["bias"] + call["alpha"] / size * squares) ** call["beta"]
 
 
+def _lost_mean(actual: np.ndarray) -> Any:
+    return not_finite(actual) | (actual == 0)
+
+
 def _loss(call: Call, scores: np.ndarray, target: np.ndarray, weight: Any) -> Any:
     shaped(target, scores.shape[:1] + scores.shape[2:], "the target")
     shaped(weight, scores.shape[1:2], "the weight")
@@ -260,10 +294,10 @@ def _loss(call: Call, scores: np.ndarray, target: np.ndarray, weight: Any) -> An
     if reduction == "none":
         return losses
     call.sums(losses.size)
-    call.leave_open(lambda: np.abs(losses).sum() + np.abs(weights).sum() > largest(call.dtype))
+    tolerate(call, lambda: np.abs(losses).sum() + np.abs(weights).sum() > largest(call.dtype), _lost_mean)
     if reduction == "sum":
         return losses.sum()
-    call.leave_open(lambda: weights.sum() == 0)
+    tolerate(call, lambda: weights.sum() == 0, _lost_mean)
     return losses.sum() / weights.sum()
 
 
@@ -277,6 +311,11 @@ def likelihood_loss(call: Call, scores: np.ndarray, target: np.ndarray, weight: 
 def cross_entropy_loss(call: Call, scores: np.ndarray, target: np.ndarray, weight: Any) -> Any:
     require(scores.ndim >= 2, "the scores must have rank 2 or more")
     shifted = _shifted(call, scores, (1,), output=1)
-    call.leave_open(lambda: np.isinf(scores).any())
     logs = _log_probabilities(shifted, (1,))
-    return [_loss(call, logs, target, weight), logs]
+    loss = _loss(call, logs, target, weight)
+    tolerate(  # a mask of 0 may be multiplied by the infinity, and a row may take its limit
+        call,
+        lambda: np.isinf(scores).any(1 if call["reduction"] == "none" else None),
+        lambda actual: not_finite(actual) | np.isnan(loss),
+    )
+    return [loss, logs]
