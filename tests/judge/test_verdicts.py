@@ -1,4 +1,4 @@
-"""The judge on results made by hand: lawful ones pass, and faulty ones do not."""
+"""The judge on results made by hand: allowed ones pass, and faulty ones do not."""
 
 from dataclasses import replace
 
@@ -6,31 +6,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from judging import FLOATS, judged, normal, verdict
 
-from opvet._dialects import Noise, Precision, Trait, aten
+from opvet._dialects import Noise, Precision, aten
 from opvet._dialects.aten.arrays import to_numpy
 from opvet._dialects.aten.record import record
 from opvet._errors import InvalidProgram
-from opvet._judge import Symptom, Verdict, judge
-
-FLOATS = [torch.float32, torch.float16, torch.bfloat16]
-
-
-def normal(*shape, dtype=torch.float32, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape))).to(dtype)
-
-
-def judged(function, inputs, backend, precision=None, witness=None):
-    """The outcome if a backend computed `function` as `backend` does."""
-    program = record(function, inputs).program
-    results = backend(*inputs)
-    results = results if isinstance(results, (tuple, list)) else [results]
-    actual = dict(zip(program.outputs, map(to_numpy, results), strict=True))
-    return judge(program, aten.evaluate(program), actual, precision, witness)
-
-
-def verdict(*args, **kwargs):
-    return judged(*args, **kwargs).verdict
+from opvet._judge import Symptom, Verdict
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -185,12 +167,12 @@ def test_a_half_gradient_may_overflow_where_its_formula_does_and_nowhere_else():
 
     inputs = torch.tensor([0.001, 1.0]).half(), torch.tensor([0.0001, 2.0]).half()
     assert gradient(*inputs)[0].isinf()
-    assert verdict(gradient, inputs, gradient) is Verdict.IMPRECISE
+    assert verdict(gradient, inputs, gradient) is Verdict.UNDECIDED
     assert verdict(gradient, inputs, lambda *args: gradient(*args) * np.inf) is Verdict.WRONG
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_half_scatter_that_rounds_after_each_term_is_imprecise_and_one_that_drops_terms_is_wrong(dtype):
+def test_a_half_scatter_may_round_after_each_term_only_where_the_backend_says_so(dtype):
     def scatter(into, index, terms):
         return into.scatter_add(0, index, terms)
 
@@ -203,9 +185,13 @@ def test_a_half_scatter_that_rounds_after_each_term_is_imprecise_and_one_that_dr
     def last_term_alone(into, index, terms):
         return into.index_put((index,), into[index] + terms)
 
-    into, ones = torch.ones(1500, dtype=dtype), torch.ones(3000, dtype=dtype)
-    assert verdict(scatter, (into, torch.zeros(3000).long(), ones), term_by_term) is Verdict.IMPRECISE
-    assert verdict(scatter, (into, torch.arange(3000) // 2, ones), last_term_alone) is Verdict.WRONG
+    atomic, into = Precision(adds_in_place=True), torch.ones(20, dtype=dtype)
+    mixed = into, torch.arange(3000) % 20, normal(3000, dtype=dtype)
+    assert verdict(scatter, mixed, term_by_term, atomic) is Verdict.OK
+    assert verdict(scatter, mixed, term_by_term) is not Verdict.OK
+    assert verdict(scatter, mixed, last_term_alone, atomic) is Verdict.WRONG
+    stalling = into, torch.zeros(3000).long(), torch.ones(3000, dtype=dtype)
+    assert verdict(scatter, stalling, term_by_term, atomic) is Verdict.UNDECIDED
 
 
 def test_a_count_of_zero_that_a_kernel_would_divide_by_is_refused():
@@ -218,11 +204,12 @@ def test_a_count_of_zero_that_a_kernel_would_divide_by_is_refused():
         aten.evaluate(replace(program, nodes=(replace(node, args={**node.args, "num_head": 0}),)))
 
 
-def test_an_arc_cosine_as_coarse_as_a_shaders_is_imprecise_and_a_coarser_one_is_wrong():
-    x = (torch.linspace(-0.9, 0.9, 50),)
-    assert verdict(torch.acos, x, lambda x: x.acos() + 6e-5) is Verdict.IMPRECISE
-    assert verdict(torch.acos, x, lambda x: x.acos() + 2e-3) is Verdict.WRONG
-    assert verdict(torch.exp, x, lambda x: x.exp() + 6e-5) is Verdict.WRONG
+def test_an_arc_cosine_may_be_as_coarse_as_a_shaders_only_where_the_backend_says_so():
+    x, shader = (torch.linspace(-0.9, 0.9, 50),), Precision(coarse_trigonometry=True)
+    assert verdict(torch.acos, x, lambda x: x.acos() + 2e-4, shader) is Verdict.OK
+    assert verdict(torch.acos, x, lambda x: x.acos() + 2e-4) is Verdict.WRONG
+    assert verdict(torch.acos, x, lambda x: x.acos() + 2e-2, shader) is Verdict.WRONG
+    assert verdict(torch.exp, x, lambda x: x.exp() + 2e-4, shader) is Verdict.WRONG
 
 
 def test_a_few_sums_may_climb_before_they_cancel_but_not_all_may_lose_as_much():
@@ -254,6 +241,6 @@ def test_a_weight_norm_sums_over_all_axes_but_one_and_needs_a_gain_for_each():
 
 
 def test_noise_on_a_large_matrix_takes_no_memory_and_differs_along_both_axes():
-    factors = Noise(0, 1, Precision()).factors((50_000, 2048), "float32", Trait.SUMS)
+    factors = Noise(0, 1, Precision()).factors((50_000, 2048), 2.0**-24)
     assert not factors.flags.c_contiguous
     assert len(set(factors[7])) > 2000 and len(set(factors[:, 7])) > 49_000

@@ -153,6 +153,8 @@ class Allowances:
         value = self.expected.values[name]
         size, held = finite_size(value.data), self.precision.of(value.dtype, self.any)
         spacing = dtypes.ulp(size, held)
+        if held != value.dtype:  # it may have fewer digits, and yet a wider range
+            spacing = np.asarray(np.fmax(spacing, dtypes.ulp(size, value.dtype)))
         if self.exact or self.rounds_to_whole:
             # Rounding to nearest, once or by way of float32. A value that needs no rounding gets no room.
             rounds = dtypes.widen(dtypes.convert(value.data, held)) != value.data

@@ -14,10 +14,8 @@ _FEW = 4  # elements say nothing of how a kernel rounds
 
 
 def limit(allowances: Allowances, name: str, error: np.ndarray) -> np.ndarray:
-    """For each element, by the runs that have been made."""
+    """For each element of a float result, by the runs that have been made."""
     value, allowance = allowances.expected.values[name], allowances.of(name)
-    if not dtypes.is_float(value.dtype):
-        return np.asarray(allowance + one_step(allowances, name))
     size = finite_size(value.data)
     if allowances.exact:
         return _of_exact(allowances, name, size)
@@ -35,9 +33,11 @@ def limit(allowances: Allowances, name: str, error: np.ndarray) -> np.ndarray:
         deviation = loose.deviation(pooled=True)
         share = _share_shown(allowances, name, error, deviation)
         lost = 1.5 * DEVIATIONS * share * deviation
-        if allowances.inexact == [allowances.any & ~Trait.STAGED] and Trait.POINTWISE in allowances.any:
+        if _is_a_function(allowances) and Trait.STAGED not in allowances.any:
             lost = np.fmin(lost, size / 8)  # a function of exact operands has no sum in which to cancel
         near = np.fmax(near, allowances.own(name) + lost)
+    if _is_a_function(allowances):  # a formula such as (eˣ − e⁻ˣ)/2 is only as sure as the 1 in it
+        near = np.fmax(near, np.fmin(4 * dtypes.float_format(value.dtype).roundoff, VISIBLE * size))
     if len(allowances.inexact) > 1:  # a value on the way may have vanished
         near = np.fmax(near, dtypes.float_format(value.dtype).smallest_normal)
     return np.asarray(near + one_step(allowances, name))
@@ -52,6 +52,10 @@ def beside_the_rest(allowances: Allowances, name: str, error: np.ndarray) -> np.
         return np.inf
     room = 2 * (allowances.own(name) + share * allowances.deviations(name))
     return np.asarray(np.fmax(room, VISIBLE * finite_size(value.data)))
+
+
+def _is_a_function(allowances: Allowances) -> bool:
+    return len(allowances.inexact) == 1 and Trait.POINTWISE in allowances.any and not allowances.settled
 
 
 def _normalises(allowances: Allowances) -> bool:

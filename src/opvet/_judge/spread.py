@@ -38,7 +38,8 @@ class Spread:
         if self._is_float:
             self.changes.append(sample(moved) - sample(data))
             if not change.max(initial=0) < (largest := dtypes.float_format(dtype).largest) / 2:
-                lost = (np.abs(data) < largest / 2) & ~(np.abs(moved) <= largest)
+                at_the_end = (np.abs(data) >= largest / 2) & (change < math.inf)
+                lost = ~at_the_end & ~(np.abs(moved) <= largest) & (change > 0)
                 self.lost, change = self.lost | lost, np.where(lost, 0, change)
             if not self.runs and dtype in ("float64", "complex128"):
                 self._scale = np.fmax(np.fmax(finite_size(change), finite_size(data) * 2**-52), 2.0**-1022)

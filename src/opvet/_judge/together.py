@@ -53,9 +53,11 @@ def bias(allowances: Allowances, name: str, actual: np.ndarray, room: np.ndarray
         return None
     floor = sample(np.broadcast_to(allowances.floor(name), value.data.shape))
     explained += abs(scale_of(floor * expected / finite_size(expected)))
-    for spreads in (allowances.runs.usual, allowances.runs.loose):
-        if spread := spreads.get(name):
-            explained = max(explained, 5 * math.sqrt(np.mean([scale_of(run) ** 2 for run in spread.changes])))
+    if usual := allowances.runs.usual.get(name):
+        explained = max(explained, 4 * math.sqrt(np.mean([scale_of(run) ** 2 for run in usual.changes])))
+    if loose := allowances.runs.loose.get(name):  # what leans there does so one way and the other in turn
+        leaning = np.mean([scale_of(run) * (-1) ** turn for turn, run in enumerate(loose.changes)])
+        explained = max(explained, 4 * abs(float(leaning)))
     # Equal values have equal errors, and so do not add to the evidence.
     explained += math.sqrt(usable.sum() / len(np.unique(expected[usable])) / total)
     return Bias(scale, explained) if abs(scale) > explained else None

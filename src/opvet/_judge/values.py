@@ -83,12 +83,13 @@ class _Result:
 
     def beyond_limit(self) -> Mismatch | None:
         allowance = self.allowance()
+        if not self.is_float:
+            return self.mismatch(allowance + nearness.one_step(self.allowances, self.name), allowance)
         limit = np.fmax(nearness.limit(self.allowances, self.name, self.error), allowance)
-        if self.is_float:  # digits are not lost by giving zeros, however loose the sums
-            telling = finite_size(self.expected.data) > allowance
-            blank = telling & (self.actual == 0) & (self.error > 0)
-            if blank.sum() > max(telling.sum() / 2, 1):
-                limit = np.where(blank, allowance, limit)
+        telling = finite_size(self.expected.data) > allowance
+        blank = telling & (self.actual == 0) & (self.error > 0)
+        if blank.sum() > max(telling.sum() / 2, 1):  # no loss of digits gives zeros, however loose the sums
+            limit = np.where(blank, allowance, limit)
         return self.mismatch(limit, allowance)
 
 
@@ -152,7 +153,7 @@ def _accusation(failing: Sequence[_Result], allowances: Allowances) -> Outcome:
         )
         return replace(outcome, reason=f"{outcome.reason}. {convention}") if convention else outcome
     near = [mismatch for result in failing if (mismatch := result.beyond_allowance())]
-    if visible := _worst([mismatch for mismatch in near if _is_visible(mismatch, allowances)]):
+    if visible := _worst([mismatch for mismatch in near if _is_visible(mismatch, allowances, loosened)]):
         if not loosened:
             return _faulty(Verdict.WRONG, visible)
         reason = "it is far off, but so is a kernel that rounds at every step"
@@ -174,12 +175,14 @@ def _may_be_loose(mismatch: Mismatch, allowances: Allowances) -> bool:
     return allowances.in_half or allowances.expected.terms > 1000
 
 
-def _is_visible(mismatch: Mismatch, allowances: Allowances) -> bool:
+def _is_visible(mismatch: Mismatch, allowances: Allowances, anywhere: bool) -> bool:
     """Whether much of a result is off by a visible share, which is never merely imprecise."""
     if not dtypes.is_float(mismatch.dtype) or allowances.exact or allowances.has_fused_quantiser:
         return False
     size, error = finite_size(mismatch.expected), distance(mismatch.expected, mismatch.actual, mismatch.dtype)
     far = mismatch.bad & (error > np.fmax(nearness.VISIBLE * size, 2 * mismatch.allowance))
+    if anywhere and (far & (size >= np.median(size))).any():  # and not for being near 0
+        return True
     return bool(far.sum() > np.count_nonzero(size) / 4)
 
 

@@ -333,7 +333,7 @@ def open_elements(program: Program, actual: Arrays, precision: Precision) -> Ope
     kinds = [traits(node) for node in program.nodes]
     found = try_choices(expected, actual, run, dependents, kinds, precision, program.elements)
     found = found.with_unknown({name: plain.masks[name] for name in expected.values.keys() & plain.masks})
-    for habit in _habits(program, plain.met_subnormals):
+    for habit in _habits(program, plain.met_subnormals and precision.flushes_subnormals):
         with suppress(InvalidProgram, Unclaimed), np.errstate(all="ignore"):
             for name, other in habit.program(program).items():
                 value = expected.values[name]

@@ -1,0 +1,130 @@
+"""The judge's verdicts as the commands give them, on faults planted in real runtimes."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+RESULTS = """
+import numpy as np, onnxruntime
+run = onnxruntime.InferenceSession.run
+
+def planted(self, names, feed, *args):
+    x = next(iter(feed.values()))
+    return [{} for y in run(self, names, feed, *args)]
+
+onnxruntime.InferenceSession.run = planted
+"""
+KERNEL = """
+import torch
+library, stock = torch.library.Library("aten", "IMPL"), torch.library.get_kernel("aten::{0}", "CPU")
+
+def planted(keys, *args):
+    y = stock.call_boxed(keys, *args)
+    return {1}
+
+library.impl("{0}", planted, "CPU", with_keyset=True, allow_override=True)
+"""
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def model(text, **inputs):
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 18]> g {text}'), "m.onnx")
+    np.savez("in.npz", **inputs)
+    return "m.onnx", "--inputs", "in.npz", "--out", "run"
+
+
+def plant(source):
+    Path("plant.py").write_text(source)
+    return "--preload", "plant.py"
+
+
+def findings():
+    return json.loads(Path("run/report.json").read_text())["findings"]
+
+
+def uniform(*shape):
+    return np.random.default_rng(0).random(shape, np.float32)
+
+
+def test_garbage_beside_a_mask_is_found(command):
+    mask = np.where(np.arange(8) > 4, np.finfo("f").min, 0).astype("f")
+    given = model("(float[6, 8] s, float[8] m) => (float[6, 8] y) {y = Add(s, m)}", s=uniform(6, 8), m=mask)
+    assert command("verify", *given, "--strict")[0] == 0
+    assert command("verify", *given, *plant(RESULTS.format("np.where(y > -1e3, y * 0 + 55, y)")))[0] == 1
+
+
+def test_a_long_mean_that_is_low_is_found_and_not_called_repaired(command):
+    text = "(float[1, 1, 1000, 1100] x) => (float[1, 1, 1, 1] y) {y = GlobalAveragePool(x)}"
+    given = model(text, x=uniform(1, 1, 1000, 1100))
+    assert command("verify", *given)[0] == 0
+    fault = plant(RESULTS.format("y * np.float32(0.9 if x.size > 1e6 else 1)"))
+    assert command("repair", *given, "-o", "fixed.onnx", "--time", "5", *fault)[0] == 1
+    assert [finding["verdict"] for finding in findings()] == ["wrong"]
+
+
+def test_a_control_shows_that_a_near_error_is_no_rounding(command):
+    """The last term is too small to matter here, and is dropped whatever its size."""
+    x = uniform(4, 64)
+    x[:, -1] = 5e-4
+    given = model(
+        "(float[4, 64] x) => (float[4] y) {a = Constant<value_ints=[1]>() y = ReduceSum<keepdims=0>(x, a)}",
+        x=x,
+    )
+    drops = "y - x[:, -1] if x.shape == (4, 64) and y.shape == (4,) else y"
+    assert command("verify", *given, *plant(RESULTS.format(drops)))[0] == 1
+    loses_digits = "y + np.float32(5e-4) * (x % 1).any() if y.shape == (4,) else y"
+    assert command("verify", *given, *plant(RESULTS.format(loses_digits)))[0] == 0
+    assert {finding["verdict"] for finding in findings()} == {"imprecise"}
+
+
+def test_a_broken_convention_is_a_finding_that_says_so(command):
+    given = model("(float[8] x) => (int32[8] y) {y = Cast<to=6>(x)}", x=uniform(8) * 9)
+    assert command("verify", *given)[0] == 0
+    rounds = "np.rint(x).astype(y.dtype) if y.dtype.kind == 'i' else y"
+    status, out, _ = command("verify", *given, *plant(RESULTS.format(rounds)))
+    assert status == 1 and "convention" in out
+
+
+def test_the_repro_of_a_bias_measures_the_scale(tmp_path):
+    import torch
+    from judging import judged, normal
+
+    from opvet._report.repro.comparison import of_values
+    from opvet._report.repro.values import Attachments
+
+    def softmax(x):
+        return (x * 2).softmax(-1)
+
+    x = normal(8, 64).bfloat16()
+    faulty = (softmax(x.float()) * 1.02).bfloat16()
+    mismatch = judged(softmax, (x,), lambda x: faulty).mismatch
+    assert mismatch.bias
+    attachments = Attachments()
+    lines = of_values(mismatch, attachments)
+    for result, is_wrong in ((faulty, True), (softmax(x), False), (softmax(x) * torch.nan, True)):
+        scope = {"np": np, "actual": result.float().numpy(), "data": attachments.arrays}
+        exec("\n".join([*lines.expectation, *lines.test]), scope)
+        assert scope["wrong"] is is_wrong
+
+
+def test_a_gradient_of_zeros_is_found_while_watching():
+    Path("train.py").write_text(
+        "import torch\n"
+        "torch.manual_seed(0)\n"
+        "table = torch.nn.Embedding(3, 8).bfloat16()\n"
+        "table(torch.arange(6000) % 3).backward(torch.randn(6000, 8).bfloat16())\n"
+    )
+    watch = [sys.executable, "-m", "opvet", "watch", "--out", "run"]
+    assert subprocess.run([*watch, "train.py"], capture_output=True).returncode == 0
+    fault = plant(KERNEL.format("embedding_dense_backward", "y * 0"))
+    assert subprocess.run([*watch, *fault, "train.py"], capture_output=True).returncode == 1
+    assert [finding["verdict"] for finding in findings()] == ["wrong"]
