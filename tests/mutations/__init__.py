@@ -15,6 +15,7 @@ from opvet._program import dtypes
 from .spoils import SPOILS
 
 SHARE, TIMES = 1 / 20, 10
+_ROUND_EITHER_WAY = ("ReduceMean", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "Resize")  # of integers
 
 
 @dataclass
@@ -71,11 +72,13 @@ def _score_one(sample, random, found):
     def error_of(results):
         return np.abs(dtypes.widen(results[name]).astype(np.complex128) - value.data)
 
-    usual = error_of(right)
+    usual = error_of(right) + (dtypes.is_integer(value.dtype) and program.ops[0] in _ROUND_EITHER_WAY)
     # Where the right value is no number, or rounds to none, the specifications differ by operator.
     numbers = np.isfinite(dtypes.widen(right[name]).astype(np.complex128))
     for label, results in sample.variants(expected):
-        if not np.isfinite(error_of(results))[numbers].all():
+        if (np.isnan(error_of(results)) & ~np.isnan(usual)).any() or np.isinf(error_of(results))[
+            numbers
+        ].any():
             continue  # it overflowed on the way, which nothing allows
         outcome = verdict(results)
         found.counts["allowed", sample.family, sample.dtype] += 1

@@ -10,13 +10,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from opvet._dialects import Precision, dialect
+from opvet._dialects import Precision, Trait, dialect
 from opvet._program import Program, dtypes, edits, roles
 from opvet._sweep import borrowed, cover
 from opvet._sweep.families import FAMILIES
 
 VALUES = ("even", "uneven", "masked", "offset")
 _MOST_ELEMENTS = 1 << 14
+_STOCK_OVERFLOWS = {("aten.cosine_embedding_loss", "float16")}  # in a product of norms: a fault of PyTorch
 PYTORCH = Precision(adds_in_place=True)
 
 
@@ -37,13 +38,24 @@ class Sample:
         """Results that the judge must allow, by name."""
         program, stock = self.program, dialect(self.program.dialect).stock
         found = {label: dict.fromkeys(expected.values, compute()) for label, compute in self.own.items()}
-        found["stock kernel"] = stock(program)
-        if self.dtype in ("float16", "bfloat16") and len(program.nodes) == 1:
+        traits = dialect(program.dialect).traits(program.nodes[0])
+        if (program.ops[0], self.dtype) not in _STOCK_OVERFLOWS:
+            found["stock kernel"] = stock(program)
+        if Trait.APPROXIMATED in traits:
+            found["approximated"] = {
+                name: value.data + 8 * min(dtypes.float_format(value.dtype).roundoff, 2**-24)
+                for name, value in expected.values.items()
+                if len(expected.values) == 1 and dtypes.is_float(value.dtype)
+            }
+        if self.dtype in ("float16", "bfloat16") and len(program.nodes) == 1 and Trait.EXACT not in traits:
             found["in float32"] = stock(edits.retyped(_built(program), self.dtype, "float32"))
         for label, results in found.items():
             values = expected.values.items()
             if results and all(results[name].shape == value.data.shape for name, value in values):
-                yield label, {name: dtypes.convert(results[name], value.dtype) for name, value in values}
+                yield (
+                    label,
+                    {name: dtypes.convert(np.asarray(results[name]), value.dtype) for name, value in values},
+                )
 
 
 def _built(program):

@@ -95,7 +95,9 @@ def broken_convention(
     if len(operands) < len(node.reads):
         return ""
     if _operator(node) in _CASTS:
-        source = operands[node.args["src"].name if "src" in node.args else node.reads[0]]
+        source = operands[next(refs_in(node.args["src"])).name if "src" in node.args else node.reads[0]]
+        if len(node.outputs) != 1:  # a list of tensors
+            return ""
         values = np.broadcast_to(dtypes.widen(source.values), bad.shape)[bad]
         nearest = (
             dtypes.is_float(source.dtype) and (np.abs(actual[bad].astype(np.float64) - values) <= 0.5).all()

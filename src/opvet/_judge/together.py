@@ -56,8 +56,9 @@ def bias(allowances: Allowances, name: str, actual: np.ndarray, room: np.ndarray
     if usual := allowances.runs.usual.get(name):
         explained = max(explained, 4 * math.sqrt(np.mean([scale_of(run) ** 2 for run in usual.changes])))
     if loose := allowances.runs.loose.get(name):  # what leans there does so one way and the other in turn
-        leaning = np.mean([scale_of(run) * (-1) ** turn for turn, run in enumerate(loose.changes)])
-        explained = max(explained, 4 * abs(float(leaning)))
-    # Equal values have equal errors, and so do not add to the evidence.
-    explained += math.sqrt(usable.sum() / len(np.unique(expected[usable])) / total)
+        leanings = [scale_of(run) * (-1) ** turn for turn, run in enumerate(loose.changes)]
+        explained = max(explained, 4 * (abs(float(np.mean(leanings))) - float(np.std(leanings))))
+    # What chance adds. Equal values have equal errors, and so do not add to the evidence.
+    scatter = math.sqrt(np.mean(np.abs((error - scale * expected) / allowance)[usable] ** 2))
+    explained += max(1, 5 * scatter) * math.sqrt(usable.sum() / len(np.unique(expected[usable])) / total)
     return Bias(scale, explained) if abs(scale) > explained else None

@@ -21,6 +21,7 @@ Opinions = Sequence[Callable[[], Mapping[str, np.ndarray] | None]]
 IN_DOUBT = Outcome(
     Verdict.UNDECIDED, "the reference is in doubt: a second implementation sides with the backend"
 )
+_LARGEST = np.finfo(np.float64).max
 _FEW = 1 / 64  # of a result's elements
 
 
@@ -58,9 +59,9 @@ class _Result:
 
     def mismatch(self, room: np.ndarray, allowance: np.ndarray) -> Mismatch | None:
         """The elements that are beyond `room`, or else what the errors show together."""
-        bad, bias = np.asarray(self.error > room), None
+        bad, bias = np.asarray(self.error > np.fmin(room, _LARGEST)), None  # no room covers a NaN
         if bad.any():
-            excess = float(np.max(self.error[bad] / allowance[bad]))
+            excess = float(np.max(self.error[bad] / np.fmin(allowance[bad], _LARGEST)))
         elif not self.is_float or self.allowances.exact:
             return None
         elif (excess := together.typical(self.expected.data, self.error, room)) > 1:
@@ -239,7 +240,9 @@ def _strays(result: _Result) -> np.ndarray:
 def _lost(result: _Result) -> np.ndarray:
     """Where the backend has no number, and noise left the reference without one too."""
     spread = result.allowances.runs.usual.get(result.name)
-    return np.asarray(spread.lost & ~np.isfinite(result.actual) if spread and result.is_float else False)
+    if spread is None or not result.is_float:
+        return np.zeros((), bool)
+    return np.asarray((spread.lost | np.isinf(result.allowance())) & ~np.isfinite(result.actual))
 
 
 def _agreement(result: _Result, other: np.ndarray | None) -> np.ndarray:

@@ -110,6 +110,7 @@ _SAVES = re.compile(
 )
 ATTENTION = _names("scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu")
 INTERPOLATES = re.compile(r"_?upsample_(linear|bilinear|bicubic|trilinear)|grid_sampler")
+BY_NORM = re.compile(r"_?(linalg_)?(eig|svd|pinv|lstsq)")  # their backward error is not by element
 FACTORISES = re.compile(
     r"_?(linalg_)?(p?inv|solve|triangular_solve|lstsq|cholesky|s?(log)?det|eig|svd|qr|geqrf|ormqr|lu|ldl|cond"
     r"|householder|tensor(inv|solve)|matrix_(exp|power|norm|sqrth)|nuclear_norm)|linalg_polar"
@@ -159,9 +160,10 @@ def _traits(op: str, variant: str) -> Trait:
     sums = multiplies or name in _OTHER_SUMS
     pointwise = declared.pointwise or name in _PRIMITIVE or "_foreach_" in op
     operands = sum(
-        str(arg.type).endswith("Tensor") and not arg.is_out for arg in declared.overload._schema.arguments
+        "Tensor" in str(arg.type) and not arg.is_out for arg in declared.overload._schema.arguments
     )
-    primitive = name in _PRIMITIVE or (declared.pointwise and operands == 1 and name not in _FORMULAS)
+    primitive = name in _PRIMITIVE or (pointwise and operands == 1 and name not in _FORMULAS)
+    primitive |= bool(FACTORISES.match(name)) and not name.endswith(("_exp", "_power"))  # none works in half
     at_once = sums or primitive or name in ATTENTION or _SCATTERED.match(name)
     holds = {
         Trait.SUMS: sums,

@@ -13,7 +13,7 @@ import torch
 from ..._errors import InvalidProgram
 from ..._program import GRADIENT, Node, dtypes
 from ..contract import Trait
-from ..noise import Noise, unit
+from ..noise import Noise
 from . import groups
 from .arrays import flatten, is_float, tensors_in, to_numpy, torch_dtype
 from .kernels import each_tensor
@@ -139,7 +139,9 @@ class Stages(Mode):
         )
         source = next(tensors_in(list(call.args.values())), None)
         if source is not None and groups.FACTORISES.match(name):
-            error = max(error, unit(dtype) * max(2, *source.shape[-2:], 0))  # it grows with the order
+            error = max(
+                error, noise.working_error(dtype) * max(2, *source.shape[-2:], 0)
+            )  # it grows with the order
         if betas := [call.args[beta] for beta in ("beta1", "beta2") if beta in call.args]:
             error = max(error, noise.working_error(dtype) / max(1 - max(betas), 2**-16))  # in 1 − β
 
@@ -157,6 +159,8 @@ class Stages(Mode):
                 # The polynomial of a cubic weight cancels.
                 weights = error * (4 if "cubic" in name or call.args.get("interpolation_mode") == 2 else 1)
                 return moved + (scaled(noise, near, weights + noise.working_error(dtype) * extent / 2) - near)
+            if groups.BY_NORM.match(name) and values.dim() > 1:
+                return plus(moved, noise.by_norm(to_numpy(values), 2, noise.working_error(dtype)))
             if key != "weight" and values.dim() > (axes := _transformed_axes(call, traits)) > 0:
                 return plus(
                     moved, noise.by_norm(to_numpy(values), axes, noise.transform_error(dtype, traits))
@@ -174,7 +178,9 @@ class Stages(Mode):
             values = plus(values, noise.by_norm(to_numpy(values), axes, noise.transform_error(dtype, traits)))
         elif operands and groups.FACTORISES.match(name):
             axes, order = values.dim() - max(operands[0].dim() - 2, 0), max(2, *operands[0].shape[-2:], 0)
-            values = plus(values, noise.by_norm(to_numpy(values), min(axes, 2), unit(dtype) * order / 2))
+            values = plus(
+                values, noise.by_norm(to_numpy(values), min(axes, 2), noise.working_error(dtype) * order / 2)
+            )
         elif not operands or ("out" in call.args and len(operands) == 1):  # a range is as sure as its ends
             values = plus(values, noise.by_norm(to_numpy(values), 1, self.stored_error))
         elif not place and (shape := groups.statistics_of(call, call.args)):
