@@ -11,6 +11,7 @@ import ctypes
 import faulthandler
 import gc
 import io
+import mmap
 import os
 import pickle
 import signal
@@ -21,7 +22,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -32,7 +33,8 @@ from .._program import Program, Tensor
 AVAILABLE = sys.platform == "linux"  # elsewhere the system's own libraries are not safe to use in a fork
 
 _HEADER = struct.Struct("<QQ")  # the pickle's length, and how many arrays follow it
-_INLINE_BYTES = 1 << 14  # a larger array is sent from where it lies, with no copy
+_INLINE_BYTES = 1 << 14  # a larger array is kept out of the pickle
+_SHARED_BYTES = 1 << 26  # arrays cross several times quicker here than on the socket
 _SOCKET_BYTES = 1 << 22
 _TICK = 0.1  # seconds between looks at a fork that has not answered
 _IDLE_TICKS = 50
@@ -51,10 +53,14 @@ class Stuck(Died):
 
 
 class Channel:
-    """One end of the connection with a fork. What both ends hold of `program` travels by name."""
+    """One end of the connection with a fork. The two ends take turns to send.
 
-    def __init__(self, end: socket.socket) -> None:
+    What both hold of `program` travels by name.
+    """
+
+    def __init__(self, end: socket.socket, shared: mmap.mmap) -> None:
         self.end = end
+        self._shared = memoryview(shared)
         self.on_tick: Callable[[], None] = lambda: None
 
     def send(self, message: object, program: Program | None = None) -> None:
@@ -69,23 +75,44 @@ class Channel:
         pickler = pickle.Pickler(stream, 5, buffer_callback=inline)
         pickler.dispatch_table = {**copyreg.dispatch_table, **_DTYPES, **_by_name(program)}
         pickler.dump(message)
-        sizes = struct.pack(f"<{len(arrays)}Q", *(view.nbytes for view in arrays))
-        head = _HEADER.pack(stream.tell(), len(arrays)) + stream.getvalue() + sizes
-        for part in (memoryview(head), *arrays):
+        sizes = [view.nbytes for view in arrays]
+        places = self._places(sizes)
+        for view, place in zip(arrays, places, strict=True):
+            if place is not None:
+                place[:] = view
+        head = (
+            _HEADER.pack(stream.tell(), len(sizes))
+            + stream.getvalue()
+            + struct.pack(f"<{len(sizes)}Q", *sizes)
+        )
+        for part in (
+            memoryview(head),
+            *(view for view, place in zip(arrays, places, strict=True) if place is None),
+        ):
             self._transfer(self.end.send, part)
 
     def receive(self, program: Program | None = None) -> Any:
         """Raises EOFError if the other end has gone."""
         length, count = _HEADER.unpack(self._read(bytearray(_HEADER.size)))
         text = self._read(bytearray(length + 8 * count))
+        sizes = struct.unpack_from(f"<{count}Q", text, length)
         arrays = [
-            self._read(np.empty(size, np.uint8)) for size in struct.unpack_from(f"<{count}Q", text, length)
+            self._read(np.empty(size, np.uint8)) if place is None else np.array(place)
+            for size, place in zip(sizes, self._places(sizes), strict=True)
         ]
         _receiving.program = program
         try:
             return pickle.loads(text, buffers=arrays)
         finally:
             _receiving.program = None
+
+    def _places(self, sizes: Sequence[int]) -> list[memoryview | None]:
+        """Where each array of a message lies in the shared memory. The others follow on the socket."""
+        places, free = [], self._shared
+        for size in sizes:
+            places.append(free[:size] if size <= len(free) else None)
+            free = free[size:] if size <= len(free) else free
+        return places
 
     def _read(self, buffer: Any) -> Any:
         self._transfer(self.end.recv_into, memoryview(buffer))
@@ -129,6 +156,7 @@ class Fork:
     """It runs `main`, and lasts no longer than this object or the thread that made it. Raises OSError."""
 
     def __init__(self, main: Callable[[Channel], object]) -> None:
+        shared = mmap.mmap(-1, _SHARED_BYTES)
         ours, theirs = socket.socketpair()
         with theirs:
             for end in (ours, theirs):
@@ -138,9 +166,9 @@ class Fork:
                 warnings.simplefilter("ignore")  # of forking beside threads, which `_tick` sees to
                 self._pid = os.fork()
             if not self._pid:
-                _live(main, theirs, parent)
+                _live(main, Channel(theirs, shared), parent)
         ours.settimeout(_TICK)
-        self._channel = Channel(ours)
+        self._channel = Channel(ours, shared)
         self.end = weakref.finalize(self, _end, self._pid, parent, ours)
         self._worked, self._idle = 0, 0
 
@@ -189,7 +217,7 @@ def _signal_name(number: int) -> str:
     return names[0] if names else f"signal {number}"
 
 
-def _live(main: Callable[[Channel], object], end: socket.socket, parent: int) -> NoReturn:
+def _live(main: Callable[[Channel], object], channel: Channel, parent: int) -> NoReturn:
     try:
         import resource
 
@@ -201,11 +229,11 @@ def _live(main: Callable[[Channel], object], end: socket.socket, parent: int) ->
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         # It must not print, nor hold a worker's pipe or a folder's lock open.
         nowhere = os.open(os.devnull, os.O_RDWR)
-        for number in {*map(int, os.listdir("/proc/self/fd"))} - {end.fileno()}:
+        for number in {*map(int, os.listdir("/proc/self/fd"))} - {channel.end.fileno()}:
             os.dup2(nowhere, number)
         if os.getppid() == parent:
             # GNU OpenMP would wait for the threads that served this one. A new thread gets new ones.
-            thread = threading.Thread(target=main, args=(Channel(end),))
+            thread = threading.Thread(target=main, args=(channel,))
             thread.start()
             thread.join()
     finally:
