@@ -128,3 +128,16 @@ def test_a_gradient_of_zeros_is_found_while_watching():
     fault = plant(KERNEL.format("embedding_dense_backward", "y * 0"))
     assert subprocess.run([*watch, *fault, "train.py"], capture_output=True).returncode == 1
     assert [finding["verdict"] for finding in findings()] == ["wrong"]
+
+
+def test_a_fused_quantiser_that_is_a_step_low_throughout_is_only_imprecise(command):
+    text = """(float[64, 2] x) => (float[64, 2] y) <float s = {0.004}, uint8 z = {0}>
+        {p = Softmax(x) q = QuantizeLinear(p, s, z) y = DequantizeLinear(q, s, z)}"""
+    given = model(text, x=uniform(64, 2) * 3)
+    low = (
+        "y - np.float32({}) if b'Softmax' in (b := self._model_bytes or open(self._model_path, 'rb').read())"
+    )
+    low += " and b'Dequantize' in b else y"
+    source = RESULTS.replace("[{} for", "[change(self, y) for") + f"change = lambda self, y: {low}"
+    assert command("verify", *given, *plant(source.format(0.004)))[0] == 0
+    assert command("verify", *given, *plant(source.format(0.012)))[0] == 1

@@ -10,7 +10,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from opvet._dialects import Precision, Trait, dialect
+from opvet._dialects import Precision, Trait, aten, dialect
+from opvet._dialects.onnx.interpreter import Run
+from opvet._errors import InvalidProgram, Unclaimed
 from opvet._program import Program, dtypes, edits, roles
 from opvet._sweep import borrowed, cover
 from opvet._sweep.families import FAMILIES
@@ -36,7 +38,7 @@ class Sample:
 
     def variants(self, expected):
         """Results that the judge must allow, by name."""
-        program, stock = self.program, dialect(self.program.dialect).stock
+        program, stock = self.program, aten.stock if self.program.dialect == "aten" else _in_numpy
         found = {label: dict.fromkeys(expected.values, compute()) for label, compute in self.own.items()}
         traits = dialect(program.dialect).traits(program.nodes[0])
         if (program.ops[0], self.dtype) not in _STOCK_OVERFLOWS:
@@ -56,6 +58,21 @@ class Sample:
                     label,
                     {name: dtypes.convert(np.asarray(results[name]), value.dtype) for name, value in values},
                 )
+
+
+class _InFloat32(Run):
+    def operand(self, operand, kernel):
+        values = super().operand(operand, kernel)
+        narrows = operand and not kernel.moves and operand.dtype in ("float32", "float16", "bfloat16")
+        return values.astype(np.float32) if narrows else values
+
+
+def _in_numpy(program):
+    """An ONNX Program as ordinary CPU kernels compute it."""
+    try:
+        return {name: value.data for name, value in _InFloat32(program.opsets).program(program).items()}
+    except (InvalidProgram, Unclaimed):
+        return None
 
 
 def _built(program):

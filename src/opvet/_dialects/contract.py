@@ -98,9 +98,6 @@ class Dialect(Protocol):
         Asked only once a backend has disagreed with the reference.
         """
 
-    def stock(self, program: Program) -> Mapping[str, np.ndarray] | None:
-        """What ordinary CPU kernels give in the Program's own dtypes, on contiguous inputs."""
-
     def second_opinion(self, program: Program) -> Mapping[str, np.ndarray] | None:
         """The results of an implementation that shares no kernel with the reference, if there is one."""
 

@@ -91,6 +91,8 @@ class _Result:
         blank = telling & (self.actual == 0) & (self.error > 0)
         if blank.sum() > max(telling.sum() / 2, 1):  # no loss of digits gives zeros, however loose the sums
             limit = np.where(blank, allowance, limit)
+        if self.allowances.has_fused_quantiser and not (self.error > limit).any():
+            return None  # a table or a fixed-point scale may be a step off in every element
         return self.mismatch(limit, allowance)
 
 

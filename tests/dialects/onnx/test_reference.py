@@ -395,9 +395,8 @@ def test_a_second_opinion_is_given_only_where_the_specification_is_loose():
     assert dialect.second_opinion(one("Softmax", 11, ones(1, 2, 2))) is None
 
 
-def test_stock_kernels_compute_in_the_declared_type():
+def test_the_reference_sums_in_float64():
     program = one("CumSum", 18, f32([2**24, 1, 1]), 0)
-    assert dialect.stock(program)["y"].tolist() == [2**24] * 3
     assert result(program)[-1] == 2**24 + 2
 
 

@@ -4,7 +4,7 @@ from ..isolation import isolated
 from .interpreter import trace, traits
 from .noisy import evaluate
 from .openness import open_elements
-from .opinions import second_opinion, stock
+from .opinions import second_opinion
 from .quantised import has_half_quantised_product
 from .reading import from_proto
 from .schema import call, defaults, input_names
@@ -13,7 +13,6 @@ from .writing import encode, to_proto
 evaluate = isolated(evaluate)
 open_elements = isolated(open_elements)
 second_opinion = isolated(second_opinion)
-stock = isolated(stock)
 trace = isolated(trace)
 
 __all__ = [
@@ -26,7 +25,6 @@ __all__ = [
     "input_names",
     "open_elements",
     "second_opinion",
-    "stock",
     "to_proto",
     "trace",
     "traits",

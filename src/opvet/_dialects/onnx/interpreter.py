@@ -180,10 +180,6 @@ class Run:
         """A result as later nodes read it."""
         return rounded(result)
 
-    def widen(self, values: np.ndarray, dtype: str) -> np.ndarray:
-        """A float operand as kernels compute on it."""
-        return dtypes.widen(values)
-
     def kernel(self, step: Step) -> Kernel:
         return step.kernel
 
@@ -226,7 +222,7 @@ class Run:
             return None
         if not dtypes.is_float(operand.dtype) or kernel.moves:
             return operand.data
-        return self.widen(operand.data, operand.dtype)
+        return dtypes.widen(operand.data)
 
     def typed(self, returned: Any, settled: Sequence[str | None], step: Step, node: Node) -> list[Typed]:
         given = returned if isinstance(returned, list) else [returned]

@@ -1,4 +1,4 @@
-"""Other ways to compute a Program, against which a disagreement is weighed."""
+"""Another way to compute a Program, against which a disagreement is weighed."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..._errors import InvalidProgram, Unclaimed
-from ..._program import Program, dtypes
+from ..._program import Program
 from .interpreter import Run, Step, rounded
 from .kernels import KERNELS, Kernel
 from .kernels.borrowed import onnx_reference
@@ -16,27 +16,9 @@ from .kernels.borrowed import onnx_reference
 _MOST_ELEMENTS = 1 << 12  # onnx.reference loops over elements in Python
 
 
-class _Stock(Run):
-    """Ordinary CPU kernels compute the half types in float32."""
-
-    def widen(self, values: np.ndarray, dtype: str) -> np.ndarray:
-        return dtypes.convert(values, dtype if dtype.startswith(("float64", "complex")) else "float32")
-
-
 class _Borrowing(Run):
     def kernel(self, step: Step) -> Kernel:
         return replace(step.kernel, function=onnx_reference) if step.kernel.contested else step.kernel
-
-
-def _results(run: Run, program: Program) -> Mapping[str, np.ndarray] | None:
-    try:
-        return {name: rounded(value).data for name, value in run.program(program).items()}
-    except (InvalidProgram, Unclaimed):
-        return None
-
-
-def stock(program: Program) -> Mapping[str, np.ndarray] | None:
-    return _results(_Stock(program.opsets), program)
 
 
 def second_opinion(program: Program) -> Mapping[str, np.ndarray] | None:
@@ -44,4 +26,8 @@ def second_opinion(program: Program) -> Mapping[str, np.ndarray] | None:
     contested = any(KERNELS[op].contested for op in program.ops if op in KERNELS)
     if not contested or program.elements > _MOST_ELEMENTS:
         return None
-    return _results(_Borrowing(program.opsets), program)
+    try:
+        results = _Borrowing(program.opsets).program(program)
+    except (InvalidProgram, Unclaimed):
+        return None
+    return {name: rounded(value).data for name, value in results.items()}

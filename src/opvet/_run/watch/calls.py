@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._dialects import Precision, dialect
+from ..._dialects import Precision, aten
 from ..._dialects.aten.schema import lookup, without_defaults, written
 from ..._errors import InvalidProgram, Unclaimed
 from ..._judge import Outcome, Symptom, Verdict, judge
@@ -51,7 +51,7 @@ def outcome_of(program: Program, call: Message) -> Outcome:
     if _writes_unannounced(program, changed):
         return Outcome(Verdict.UNDECIDED, "it updates an operand that its schema calls constant")
     try:
-        expected = dialect("aten").evaluate(program)
+        expected = aten.evaluate(program)
     except (InvalidProgram, Unclaimed) as error:
         return Outcome(Verdict.UNDECIDED, f"no reference: {error}")
     actual = {
@@ -106,7 +106,7 @@ def _writes_unannounced(program: Program, changed: Mapping[str, np.ndarray]) -> 
         if len(program.nodes) == 1 and name not in _targets(program.nodes[0])
     }
     if copies:
-        dialect("aten").stock(edits.with_inputs(program, copies))  # which shares their memory
+        aten.stock(edits.with_inputs(program, copies))  # which shares their memory
     return any(
         copy.values.tobytes() != program.inputs[name].values.tobytes() for name, copy in copies.items()
     )
