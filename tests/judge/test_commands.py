@@ -137,7 +137,8 @@ def test_a_fused_quantiser_that_is_a_step_low_throughout_is_only_imprecise(comma
     low = (
         "y - np.float32({}) if b'Softmax' in (b := self._model_bytes or open(self._model_path, 'rb').read())"
     )
-    low += " and b'Dequantize' in b else y"
+    low += " and b'Dequantize' in b and b'Quantize' in b else y"
     source = RESULTS.replace("[{} for", "[change(self, y) for") + f"change = lambda self, y: {low}"
-    assert command("verify", *given, *plant(source.format(0.004)))[0] == 0
+    status, out, _ = command("verify", *given, *plant(source.format(0.004)))
+    assert status == 0, out
     assert command("verify", *given, *plant(source.format(0.012)))[0] == 1

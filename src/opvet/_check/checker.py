@@ -162,7 +162,7 @@ class Checker:
 
         def judged() -> Outcome:
             outcome = self._judge(program, expected, reply)
-            return outcome if original else settled(program, outcome, partial(self._control, settings))
+            return settled(program, outcome, partial(self._control, settings))
 
         return repeats.outcome(reply, judged)
 

@@ -10,16 +10,15 @@ import numpy as np
 from .._dialects import Trait, dialect
 from .._errors import InvalidProgram, Unclaimed
 from .._judge import Outcome, Symptom, Verdict
-from .._judge.values import as_wrong
+from .._judge.values import MOST_CONTROLLED, as_wrong
 from .._program import Program, Recipe, Tensor, dtypes, edits, roles
 
-_MOST_NODES = 16
 _SETTINGS = 4  # elements, up to which an operand is more likely a scale or a bound than data
 
 
 def settled(program: Program, outcome: Outcome, check: Callable[[Program], Outcome]) -> Outcome:
     """Faults of indexing survive other values and a wider dtype, and rounding errors do not."""
-    if not outcome.unsettled or len(program.nodes) > _MOST_NODES:
+    if not outcome.unsettled or len(program.nodes) > MOST_CONTROLLED:
         return outcome
     passed = False
     for label, control in _controls(program):

@@ -15,7 +15,7 @@ from .precision import Precision, is_half
 
 APPROXIMATION_FLOOR = 16 * 2.0**-24
 _ROUNDINGS = 3  # that a kernel makes in its working type, in a polynomial or on the way to a quotient
-_TRANSFORM = 4  # how much more an FFT makes, over its stages
+_TRANSFORM = 16  # how much more Winograd's larger tiles make
 _POOL = 131_071  # a prime, so that no row length lines up with it
 _REPEATS = 8
 _SHIFT = 11  # between the rows of a large matrix
@@ -37,6 +37,16 @@ def finite_size(values: np.ndarray) -> np.ndarray:
     """Magnitudes in a new array, with 0 for what is not finite."""
     size = np.asarray(np.abs(values if values.dtype.kind in "fc" else values.astype(np.float64)))
     return size if size.max(initial=0) < math.inf else np.where(np.isfinite(size), size, 0)
+
+
+def is_power_of_two(values: np.ndarray | float) -> bool:
+    """Whether scaling by these is exact. A large tensor is data, and is not looked through."""
+    values = np.asarray(values)
+    if values.size > _POOL or values.dtype.kind == "c":
+        return False
+    return all(
+        (np.abs(np.frexp(part.astype(np.float64))[0]) == 0.5).all() for part in (values.flat[:1], values)
+    )
 
 
 class Noise:

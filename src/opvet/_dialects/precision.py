@@ -25,6 +25,11 @@ class Precision:
         return self.everywhere.get(dtype, dtype)
 
 
+def is_quantised(dtype: str) -> bool:
+    """Whether a float type has so few digits that a cast to it is a step, which no kernel may skip."""
+    return dtypes.float_format(dtype).digits < 8
+
+
 def is_half(dtype: str) -> bool:
     """Whether a float type is too coarse to compute in, so that kernels only store it."""
     return dtypes.float_format(dtype).digits <= 16

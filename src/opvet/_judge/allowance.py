@@ -186,11 +186,14 @@ class Allowances:
         approximation = APPROXIMATION_FLOOR * self._accumulator(value.dtype) / _SINGLE
         if Trait.STAGED in last and Trait.POINTWISE not in last and form.digits <= 16:
             return floor + 2 * form.roundoff  # of a stored sum near 1, whose logarithm is taken
+        return floor + approximation * self.gate(name)
+
+    def gate(self, name: str) -> np.ndarray | float:
+        """x·Φ(x) multiplies the error of Φ, until Φ saturates."""
         operand = next(iter(self.program.inputs.values()), None)
-        if len(self.inexact) > 1 or operand is None or operand.shape != value.data.shape:
-            return floor + approximation
-        # x·Φ(x) multiplies the error of Φ, until Φ saturates.
-        return floor + approximation * np.clip(finite_size(dtypes.widen(operand.values)), 1, _SATURATED)
+        if len(self.inexact) > 1 or operand is None or operand.shape != self.expected.values[name].data.shape:
+            return 1.0
+        return np.clip(finite_size(dtypes.widen(operand.values)), 1, _SATURATED)
 
     def _of_whole_numbers(self, name: str, size: np.ndarray, spacing: np.ndarray, held: str) -> np.ndarray:
         """Every partial sum is exact in any order, unless it is stored in a type too narrow for it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .._dialects import Trait
+from .._dialects.precision import is_quantised
 from .._program import dtypes
 from .allowance import DEVIATIONS, Allowances
 from .distance import finite_size, sample
@@ -31,9 +32,12 @@ def limit(allowances: Allowances, name: str, error: np.ndarray) -> np.ndarray:
     near = np.fmin(np.fmax(near, allowances.climb(name)), beside_the_rest(allowances, name, error))
     if loose := allowances.runs.loose.get(name):
         deviation = loose.deviation(pooled=True)
-        share = _share_shown(allowances, name, error, deviation)
-        lost = 1.5 * DEVIATIONS * share * deviation
-        if _is_a_function(allowances) and Trait.STAGED not in allowances.any:
+        cancels = _is_a_function(allowances) and Trait.APPROXIMATED in allowances.any
+        if cancels:  # as 1 + erf(x) does, if erf is stored
+            roundoff = dtypes.float_format(allowances.precision.of(value.dtype, allowances.any)).roundoff
+            deviation = deviation + roundoff / 4 * allowances.gate(name)
+        lost = 1.5 * DEVIATIONS * _share_shown(allowances, name, error, deviation) * deviation
+        if _is_a_function(allowances) and not cancels and Trait.STAGED not in allowances.any:
             lost = np.fmin(lost, size / 8)  # a function of exact operands has no sum in which to cancel
         near = np.fmax(near, allowances.own(name) + lost)
     if _is_a_function(allowances):  # a formula such as (eˣ − e⁻ˣ)/2 is only as sure as the 1 in it
@@ -69,7 +73,9 @@ def _share_shown(allowances: Allowances, name: str, error: np.ndarray, deviation
     """
     value, traits = allowances.expected.values[name], allowances.any
     held = allowances.precision.of(value.dtype, traits)
-    uneven = Trait.SCATTERED in traits or (Trait.STAGED in traits and Trait.NORMALISES not in traits)
+    uneven = Trait.SCATTERED in traits or (
+        Trait.STAGED in traits and not traits & (Trait.NORMALISES | Trait.APPROXIMATED)
+    )
     if len(allowances.inexact) != 1 or uneven or held not in ("float16", "bfloat16"):
         return 1.0
     spacing, deviation = dtypes.ulp(finite_size(sample(value.data)), held), sample(deviation)
@@ -86,7 +92,7 @@ def _of_exact(allowances: Allowances, name: str, size: np.ndarray) -> np.ndarray
     allowance = allowances.of(name)
     if dtypes.float_format(narrowest).digits < dtypes.float_format(dtype).digits:
         return np.asarray(np.fmax(allowance, dtypes.ulp(size, narrowest)))
-    near = np.where(allowance > 0, np.fmax(allowance, dtypes.ulp(size, dtype)), 0)
+    near = np.where(allowance > 0, dtypes.ulp(size, dtype) * (not is_quantised(dtype)), 0)
     if Trait.BOUNDS in allowances.any:
         operands = [
             t for t in allowances.program.inputs.values() if t.shape == size.shape and t.dtype == dtype

@@ -35,7 +35,12 @@ def bias(allowances: Allowances, name: str, actual: np.ndarray, room: np.ndarray
     value = allowances.expected.values[name]
     expected, allowance = sample(value.data), sample(allowances.of(name))
     error = sample(actual) - expected
-    usable = (np.abs(error) <= sample(room)) & (np.abs(expected) > 2 * allowance) & (allowance > 0)
+    usable = (
+        (np.abs(error) <= sample(room))
+        & (np.abs(expected) > 2 * sample(allowances.own(name)))
+        & (allowance > 0)
+    )
+    usable &= np.isfinite(allowance)
     sureness = np.where(usable, expected / allowance, 0)
     total = float(np.sum(np.abs(sureness) ** 2))
     if not 0 < total < math.inf:
@@ -60,5 +65,6 @@ def bias(allowances: Allowances, name: str, actual: np.ndarray, room: np.ndarray
         explained = max(explained, 4 * (abs(float(np.mean(leanings))) - float(np.std(leanings))))
     # What chance adds. Equal values have equal errors, and so do not add to the evidence.
     scatter = math.sqrt(np.mean(np.abs((error - scale * expected) / allowance)[usable] ** 2))
-    explained += max(1, 5 * scatter) * math.sqrt(usable.sum() / len(np.unique(expected[usable])) / total)
+    chance = max(1, 5 * scatter) * math.sqrt(usable.sum() / len(np.unique(expected[usable])) / total)
+    explained = math.hypot(explained, chance)
     return Bias(scale, explained) if abs(scale) > explained else None

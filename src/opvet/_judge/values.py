@@ -12,7 +12,7 @@ from .._dialects.conventions import broken_convention
 from .._program import dtypes
 from . import nearness, together
 from .allowance import Allowances
-from .distance import distance, finite_size
+from .distance import distance, finite_size, sample
 from .outcome import Mismatch, Outcome, Symptom, Verdict
 
 Masks = Mapping[str, np.ndarray]
@@ -21,6 +21,7 @@ Opinions = Sequence[Callable[[], Mapping[str, np.ndarray] | None]]
 IN_DOUBT = Outcome(
     Verdict.UNDECIDED, "the reference is in doubt: a second implementation sides with the backend"
 )
+MOST_CONTROLLED = 16  # nodes of a case that a control may settle
 _LARGEST = np.finfo(np.float64).max
 _FEW = 1 / 64  # of a result's elements
 
@@ -68,7 +69,8 @@ class _Result:
             allowance = np.fmin(allowance, room / 2)
             bad = np.asarray(self.error > room / 2)
         elif bias := together.bias(self.allowances, self.name, self._compared(), room):
-            bad = np.asarray(finite_size(self.expected.data) > 2 * allowance) & (allowance > 0)
+            bad = np.asarray(finite_size(self.expected.data) > 2 * self.allowances.own(self.name))
+            bad &= (allowance > 0) & (allowance < np.inf)
             excess = abs(bias.scale) / bias.explained
         else:
             return None
@@ -104,7 +106,7 @@ def judge_values(actual: Mapping[str, np.ndarray], allowances: Allowances, opini
             results.append(_Result(name, value, wide, error, allowances))
     if not results:
         return Outcome(Verdict.OK)
-    failing = results
+    failing = list(results)
 
     def excess() -> float:
         found = {result: mismatch for result in failing if (mismatch := result.beyond_allowance())}
@@ -123,13 +125,13 @@ def judge_values(actual: Mapping[str, np.ndarray], allowances: Allowances, opini
         return not masked or fails()  # what is left may be near enough for more runs to matter
 
     if not fails() or not fails_without({result.name: _strays(result) for result in failing}):
-        return _passed(allowances)
+        return _passed(results, allowances)
     if not allowances.known:
         return Outcome(Verdict.UNDECIDED, "rounding errors alone make the program invalid")
     program = allowances.program
     left_open = dialect(program.dialect).open_elements(program, actual, allowances.precision)
     if not fails_without(left_open.chosen):
-        return _passed(allowances)
+        return _passed(results, allowances)
     if not fails_without(left_open.unknown):
         return Outcome(Verdict.UNDECIDED, "the specification leaves the differing elements open")
     off = _worst([result.beyond_allowance() for result in failing])
@@ -163,7 +165,7 @@ def _accusation(failing: Sequence[_Result], allowances: Allowances) -> Outcome:
         return Outcome(Verdict.UNDECIDED, reason, mismatch=visible, unsettled=True)
     if mismatch := _worst(near):
         return replace(_faulty(Verdict.IMPRECISE, mismatch), unsettled=True)
-    return _passed(allowances)  # only the bias of a long chain of additions was left
+    return _passed(failing, allowances)  # only the bias of a long chain of additions was left
 
 
 def _worst(found: Sequence[Mismatch | None]) -> Mismatch | None:
@@ -184,7 +186,7 @@ def _is_visible(mismatch: Mismatch, allowances: Allowances, anywhere: bool) -> b
         return False
     size, error = finite_size(mismatch.expected), distance(mismatch.expected, mismatch.actual, mismatch.dtype)
     far = mismatch.bad & (error > np.fmax(nearness.VISIBLE * size, 2 * mismatch.allowance))
-    if anywhere and (far & (size >= np.median(size))).any():  # and not for being near 0
+    if anywhere and (far & (error > size / 8) & (size >= np.median(size))).any():  # and not for being near 0
         return True
     return bool(far.sum() > np.count_nonzero(size) / 4)
 
@@ -209,8 +211,10 @@ def as_wrong(outcome: Outcome, why: str) -> Outcome:
     return Outcome(found.verdict, f"{found.reason}; {why}", found.symptom, mismatch, found.subject, *context)
 
 
-def _passed(allowances: Allowances) -> Outcome:
-    """Unless all zeros would pass too, where zero is not the answer."""
+def _passed(results: Sequence[_Result], allowances: Allowances) -> Outcome:
+    """Unless the room was so wide that it says nothing."""
+    if len(allowances.program.nodes) <= MOST_CONTROLLED and any(map(_is_mostly_off, results)):
+        return Outcome(Verdict.UNDECIDED, "it is far off, but rounding errors are as large", unsettled=True)
     nonzero = False
     for name, value in allowances.expected.values.items():
         if value.dtype == "string":
@@ -219,9 +223,23 @@ def _passed(allowances: Allowances) -> Outcome:
             data = value.data.flat[part]
             if (distance(data, np.zeros_like(data), value.dtype) > allowances.of(name).flat[part]).any():
                 return Outcome(Verdict.OK)
+        zeros = np.zeros_like(value.data)
+        if dtypes.is_float(value.dtype) and together.bias(allowances, name, zeros, allowances.of(name)):
+            return Outcome(Verdict.OK)
         nonzero |= bool(dtypes.convert(value.data, value.dtype).any())
     reason = "rounding errors are as large as the values: all zeros would pass"
     return Outcome(Verdict.UNDECIDED, reason, unsettled=True) if nonzero else Outcome(Verdict.OK)
+
+
+def _is_mostly_off(result: _Result) -> bool:
+    """Whether a quarter of a result is off by an eighth, in a way that only noise explains."""
+    if not result.is_float or not result.allowances.runs.usual:
+        return False
+    size, error = finite_size(sample(result.expected.data)), sample(result.error)
+    far = error > np.fmax(size / 8, sample(result.allowances.own(result.name)))
+    # What is all but 0, as the gradient of a bias before a softmax is, has no digits to lose.
+    far &= size > sample(result.allowance()) / 16
+    return bool(far.sum() > np.count_nonzero(size) / 4)
 
 
 def _strays(result: _Result) -> np.ndarray:

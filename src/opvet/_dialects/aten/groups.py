@@ -85,7 +85,8 @@ _STAGED_SUMS = _names("""
     tensordot addbmm einsum bilinear linalg_multi_dot
     conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc
 """)
-_NORMALISES = re.compile(r"softmax$|(layer|group|instance|rms|batch)_norm$|^(var|std)(_mean)?$")
+_NORMALISES = re.compile(r"softmax$|(instance|batch)_norm$")
+_FUSED = re.compile(r"(layer|group|rms)_norm$|^(var|std)(_mean)?$")  # they keep their statistics in float32
 # Functions of two operands that have a kernel of their own. Others are formulas.
 _PRIMITIVE = _names("add sub rsub mul div divide true_divide floor_divide pow atan2 hypot fmod remainder")
 _FORMULAS = _names("""
@@ -141,6 +142,8 @@ def traits(node: Node) -> Trait:
         found |= Trait.WHOLE
     if args.get("rounding_mode") == "trunc":  # of the quotient as it is stored
         found |= Trait.STAGED
+    if "batch_norm" in name and (args.get("training") is False or name.endswith("no_training")):
+        found &= ~(Trait.STAGED | Trait.NORMALISES)  # one product and one sum, in float32
     if name in KEEP_WHOLE and Trait.POINTWISE in found:
         numbers = any(isinstance(arg, (int, float, complex)) and arg != 1 for arg in args.values())
         found |= Trait.STAGED if args.get("alpha", 1) != 1 else Trait.NONE if numbers else Trait.BASIC
@@ -164,7 +167,7 @@ def _traits(op: str, variant: str) -> Trait:
     )
     primitive = name in _PRIMITIVE or (pointwise and operands == 1 and name not in _FORMULAS)
     primitive |= bool(FACTORISES.match(name)) and not name.endswith(("_exp", "_power"))  # none works in half
-    at_once = sums or primitive or name in ATTENTION or _SCATTERED.match(name)
+    at_once = sums or primitive or name in ATTENTION or _SCATTERED.match(name) or _FUSED.search(name)
     holds = {
         Trait.SUMS: sums,
         Trait.MATRIX: multiplies or name in _BUILT_ON_PRODUCTS,

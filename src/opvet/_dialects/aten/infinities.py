@@ -71,6 +71,11 @@ def limits(call: Call, picker: Picker) -> Tensors:
     """An element that an infinity makes NaN may be the function's limit, if it has one."""
     if not _by_element(call) or not any(operand.isinf().any() for operand in call.floats):
         return {}
+    if call.name == "pow" and isinstance(power := call.arg("exponent"), float) and abs(power) == 0.5:
+        # Some kernels take the square root, which is NaN at −∞, where C's `pow` is not.
+        base, result = call.args["self"], call.results[0]
+        if torch.is_tensor(base) and base.is_floating_point():
+            return {0: _one_of(call, picker, 0, torch.where(base.isneginf(), base.abs() ** power, result))}
     return {
         place: _one_of(call, picker, place, torch.where(result.isnan(), _limit(call, place), result))
         for place, result in _float_results(call)

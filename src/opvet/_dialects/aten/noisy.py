@@ -9,7 +9,8 @@ import torch
 
 from ..._program import GRADIENT, Node, Program, Ref, Symbol
 from ..contract import Evaluation, Trait
-from ..noise import Noise, unit
+from ..noise import Noise, is_power_of_two, unit
+from ..precision import is_quantised
 from ..vanishing import tested_for_zero, vanishes
 from . import groups, kernels
 from .arrays import dtype_name, flatten, is_float, tensors_in, to_numpy
@@ -36,6 +37,7 @@ class _Noisy(Reference):
             if narrows or Trait.EXACT not in groups.traits(node) or self._rounded.intersection(node.reads):
                 self._rounded.update(node.outputs)
         self._unrounded_operands: dict[str, str] = {}  # of the node that is being computed, with their dtypes
+        self._scales_exactly = False
         self._stages: Stages | None = None  # of the node that is being computed
 
     def step(self, node: Node, args: dict[str, Any]) -> list[Any]:
@@ -49,7 +51,8 @@ class _Noisy(Reference):
     def compute(
         self, node: Node, args: dict[str, Any], targets: Sequence[str], dtype: torch.dtype | None
     ) -> tuple[dict[str, Any], list[Any]]:
-        traits = groups.traits(node)
+        self._scales_exactly = _scales_exactly(node, args)
+        traits = Trait.EXACT if self._scales_exactly else groups.traits(node)
         held = [dtype, *(operand.dtype for operand in tensors_in(list(args.values())))]
         # Where a kernel is fused with the one before, it reads what that computed, and not what it stored.
         widens = groups.stem(node.op) in groups.CASTS and dtype is not None and dtype.itemsize > 2
@@ -99,8 +102,11 @@ class _Noisy(Reference):
     def stored(self, node: Node, wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         if not is_float(wide.dtype) or not is_float(dtype):
             return wide
-        noise, traits = self._noise, groups.traits(node)
-        if self._computes and groups.stem(node.op) in groups.CASTS:  # a fused kernel need not round here
+        noise, traits = self._noise, Trait.EXACT if self._scales_exactly else groups.traits(node)
+        skips = (
+            self._computes and groups.stem(node.op) in groups.CASTS and not is_quantised(dtype_name(dtype))
+        )
+        if skips:  # a fused kernel need not round here
             rounds = wide.detach().to(dtype).to(wide.dtype) != wide
             wide = torch.where(rounds, self._moved(wide, unit(dtype_name(dtype))), wide)
         if not (error := noise.result_error(dtype_name(dtype), traits, noise.terms_of(node))):
@@ -112,6 +118,15 @@ class _Noisy(Reference):
         """With this relative error, which leaves the gradient that flows back alone."""
         moved = scaled(self._noise, wide.detach(), error, keeps_ones)
         return wide + (moved - wide.detach()).nan_to_num(0, 0, 0) if wide.requires_grad else moved
+
+
+def _scales_exactly(node: Node, args: dict[str, Any]) -> bool:
+    if groups.stem(node.op) not in ("mul", "div", "true_divide") or args.get("rounding_mode"):
+        return False
+    other = args["other"]
+    return not isinstance(other, list) and is_power_of_two(
+        to_numpy(other) if torch.is_tensor(other) else other
+    )
 
 
 def _names_half(arg: object) -> bool:

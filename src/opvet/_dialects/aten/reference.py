@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from ..._errors import InvalidProgram, Unclaimed
 from ..._program import GRADIENT, Node, Program, dtypes
 from ..contract import Evaluation, Trait, Value
+from ..precision import is_quantised
 from . import groups, kernels, preconditions, rehearsal
 from .arrays import dtype_name, flatten, is_float, storage_of, tensors_in, to_numpy
 from .interpreter import Interpreter
@@ -50,7 +52,7 @@ class Reference(Interpreter):
             version, unrounded = self._unrounded.get(name, (None, tensor))
             data = to_numpy(unrounded if version == tensor._version else tensor)
             values[name] = Value(dtypes.widen(data), dtype_name(tensor.dtype))
-        names = map(dtype_name, self._rounded_to)
+        names = filterfalse(is_quantised, map(dtype_name, self._rounded_to))
         narrowest = min(names, key=lambda name: dtypes.float_format(name).digits, default="float64")
         return Evaluation(values, max(self._terms.values(), default=1), narrowest, self._terms)
 

@@ -148,6 +148,9 @@ class Stages(Mode):
         def shake(values: torch.Tensor) -> torch.Tensor:
             if not is_float(values.dtype) or not error or not values.numel() or key == "out":
                 return values
+            if name.endswith("softmax") and key == "self" and values.dim():  # it first subtracts the largest
+                values = scaled(noise, values, noise.stored_error(dtype, Trait.EXACT))
+                values = values - values.amax(call.args["dim"], keepdim=True).nan_to_num(0, 0, 0)
             if key == "grid":  # measured from the corner at −1, in three rounded steps
                 return scaled(noise, values + 1, 3 * self.stored_error) - 1
             moved = scaled(noise, values, error, self.keeps_ones and name in groups.KEEP_WHOLE)

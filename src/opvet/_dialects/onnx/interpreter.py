@@ -18,12 +18,14 @@ from ..._program.cut import Trace
 from .. import isolation
 from ..contract import Evaluation, Trait, Value
 from ..noise import Noise
+from ..precision import is_quantised
 from . import elements, reading, schema
 from .kernels import KERNELS, Call, Doubt, Kernel, Typed
 from .kernels.registry import broadcast
 
 OLDEST_OPSET = 7  # a schema that was replaced by then asks for broadcasting by attribute, and so on
 NEWEST_OPSET = 29  # a schema that changed after it may mean something that the kernels do not know
+_STASHED = ("LayerNormalization", "RMSNormalization")  # they name the type of what is stored on the way
 _BOUNDS = ("Relu", "Clip", "Max", "Min")
 _STAGED_SUMS = ("Einsum", "ConvTranspose", "Col2Im", "Sum", "Mean")  # a part may be stored before the next
 _MOST_STEPS = 200_000  # nodes run inside control flow
@@ -49,6 +51,8 @@ def traits(node: Node) -> Trait:
     if kernel is None:
         return Trait.NONE
     declared = kernel.traits if isinstance(kernel.traits, Trait) else kernel.traits(node)
+    if node.op == "BatchNormalization" and not node.args.get("training_mode"):
+        return declared  # one product and one sum, in float32
     return declared | _implied(node.op, declared)
 
 
@@ -65,6 +69,8 @@ def _implied(op: str, declared: Trait) -> Trait:
         found |= Trait.NORMALISES
     own = defs.get_schema(op) if defs.has(op) else None
     has_body = own is not None and (own.has_function or own.has_context_dependent_function)  # type: ignore[attr-defined]
+    if op in _STASHED:
+        return found
     simple = kernel.elementwise or declared & (Trait.SUMS | Trait.QUANTISER | Trait.SCATTERED)
     return found | Trait.STAGED if has_body or op in _STAGED_SUMS or not simple else found
 
@@ -123,7 +129,8 @@ class Run:
         self._steps_left = _MOST_STEPS
 
     def rounds_to(self, dtype: str) -> None:
-        if dtypes.float_format(dtype).digits < dtypes.float_format(self.narrowest).digits:
+        narrower = dtypes.float_format(dtype).digits < dtypes.float_format(self.narrowest).digits
+        if narrower and not is_quantised(dtype):
             self.narrowest = dtype
 
     def program(self, program: Program) -> dict[str, Typed]:

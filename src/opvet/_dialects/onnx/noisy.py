@@ -11,10 +11,12 @@ import numpy as np
 
 from ..._program import Node, Program, Symbol, dtypes
 from ..contract import Evaluation, Trait
-from ..noise import Noise, unit
+from ..noise import Noise, is_power_of_two, unit
+from ..precision import is_quantised
 from ..vanishing import tested_for_zero, vanishes
 from .interpreter import Run, Step, evaluation, rounded, step_of, traits
 from .kernels import Call, Typed
+from .kernels.normalisation import row_axes
 
 _WHOLE = 256  # every type that a backend computes in holds the whole numbers up to it
 _ADDEND = 2  # the place of a product's bias among its inputs
@@ -30,6 +32,7 @@ class _Noisy(Run):
     def __init__(self, program: Program, noise: Noise) -> None:
         super().__init__(program.opsets)
         self.noise = noise
+        self._exact: set[Node] = set()  # that scale by a power of two
         self._tested = tested_for_zero(program, _tests_for_zero, traits)
         inexact = sum(Trait.EXACT not in traits(node) for node in program.nodes)
         self._computes, self._is_graph = inexact > 0, inexact > 1
@@ -39,9 +42,11 @@ class _Noisy(Run):
         if not dtypes.is_float(result.dtype):
             return held
         step = step_of(node, self.opsets)
-        error = self.noise.result_error(result.dtype, step.traits, self.noise.terms_of(node))
+        own = Trait.EXACT if node in self._exact else step.traits
+        error = self.noise.result_error(result.dtype, own, self.noise.terms_of(node))
         data = self._scaled(held.data, error, step, result.data)
-        if not error and self._computes and node.op in ("Cast", "CastLike"):  # a fused kernel need not round
+        skips = self._computes and node.op in ("Cast", "CastLike") and not is_quantised(result.dtype)
+        if skips and not error:  # a fused kernel need not round here
             moved = result.data * self.noise.factors(data.shape, unit(result.dtype))
             data = np.where(dtypes.widen(data) == result.data, result.data, moved)
         offsets = self.noise.offsets(data, step.traits)
@@ -53,6 +58,10 @@ class _Noisy(Run):
         kernel = step.kernel
         if kernel.moves:  # what is only moved takes its noise as a result
             return super().compute(call, step, operands, settled)
+        self._exact.discard(call.node)
+        if call.node.op in ("Mul", "Div") and operands[1] and is_power_of_two(operands[1].data):
+            self._exact.add(call.node)
+            step = replace(step, traits=Trait.EXACT)
         axes = _transformed_axes(step, operands)
         arrays = [
             self._shaken(call, step, place, operand, axes)
@@ -78,6 +87,14 @@ class _Noisy(Run):
         multiplies = Trait.MATRIX in step.traits
         staged = Trait.STAGED in step.traits or (multiplies and (self._is_graph or place == _ADDEND))
         error = noise.operand_error(dtype, step.traits, noise.terms_of(call.node), staged)
+        if (
+            call.node.op.endswith("Softmax") and operand.data.size
+        ):  # it subtracts the largest before it rounds
+            stored = dtypes.widen(
+                self._scaled(operand.data, noise.stored_error(dtype, Trait.EXACT), step, operand.data)
+            )
+            peak = np.nan_to_num(stored.max(row_axes(call, stored), keepdims=True), posinf=0, neginf=0)
+            return np.asarray((stored - peak) * noise.factors(stored.shape, error))
         values = dtypes.widen(self._scaled(operand.data, error, step, operand.data))
         if axes and not place:
             values = values + noise.by_norm(values, axes, noise.transform_error(dtype, step.traits))

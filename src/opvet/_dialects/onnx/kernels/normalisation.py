@@ -29,7 +29,7 @@ from .registry import (
 )
 
 
-def _row_axes(call: Call, x: np.ndarray) -> tuple[int, ...]:
+def row_axes(call: Call, x: np.ndarray) -> tuple[int, ...]:
     """Before opset 13, all axes from `axis` on are one row."""
     axis = axis_of(call["axis"], x.ndim)
     return (axis,) if call.version >= 13 else tuple(range(axis, x.ndim))
@@ -51,14 +51,14 @@ def _shifted(call: Call, x: np.ndarray, axes: tuple[int, ...], output: int = 0) 
 
 @kernel("Softmax")
 def softmax(call: Call, x: np.ndarray) -> Any:
-    axes = _row_axes(call, x)
+    axes = row_axes(call, x)
     powers = np.exp(_shifted(call, x, axes))
     return powers / powers.sum(axes, keepdims=True)
 
 
 @kernel("LogSoftmax", Trait.APPROXIMATED)
 def log_softmax(call: Call, x: np.ndarray) -> Any:
-    axes = _row_axes(call, x)
+    axes = row_axes(call, x)
     return _log_probabilities(_shifted(call, x, axes), axes)
 
 
@@ -71,7 +71,7 @@ def _log_probabilities(shifted: np.ndarray, axes: tuple[int, ...]) -> Any:
 
 @kernel("Hardmax", Trait.EXACT)
 def hardmax(call: Call, x: np.ndarray) -> Any:
-    axes = _row_axes(call, x)
+    axes = row_axes(call, x)
     if not x.size:
         return x
     rows = x.reshape(math.prod(x.shape[: axes[0]]), math.prod(x.shape[axis] for axis in axes), -1).swapaxes(
@@ -176,7 +176,7 @@ def layer_norm(call: Call, x: np.ndarray, scale: np.ndarray, bias: Any) -> Any:
     result = normal * scale
     if bias is not None:
         broadcasts_to(bias, x.shape, "B")
-        result += bias
+        result = call.jitter(result, call.dtype) + bias  # the second stage is in the input's type
     stash = call.named_type("stash_type")
     require(stash in ("float32", "bfloat16"), f"stash_type cannot be {stash}")
     return [result, Typed(mean, str(stash)), Typed(inverse, str(stash))]
