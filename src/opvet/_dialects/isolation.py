@@ -23,7 +23,7 @@ import numpy as np
 from .._errors import InvalidProgram, OutOfTime, Unclaimed, first_line
 from .._program import Program
 from .._tuning import trim_heap_if_due
-from . import forks
+from . import forks, survivors
 from .forks import Channel, Died, Fork, Stuck
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -98,10 +98,10 @@ def isolated(function: _F) -> _F:
     def call(program: Program, /, *args: Any, **kwargs: Any) -> Any:
         if (until := _until()) is None:
             return function(program, *args, **kwargs)
-        if forks.AVAILABLE:
+        if forks.AVAILABLE and not survivors.has_run(program):
             with contextlib.suppress(_NoFork):
                 try:
-                    return _call(_Named.of(function), program, args, kwargs, until)
+                    return survivors.noted(_call(_Named.of(function), program, args, kwargs, until))
                 except Died:  # an earlier kernel may have spoilt the fork's memory
                     return _call(_Named.of(function), program, args, kwargs, until, rehearses=True)
         with _minding(until):
@@ -114,7 +114,7 @@ def each(function: Callable[[Program], _T], programs: Sequence[Program]) -> list
     """What an `isolated` function gives or raises for each Program. One round trip serves them all."""
     until = _until()
     together = len(programs) > 1 and hasattr(function, "__wrapped__") and not any(map(_is_large, programs))
-    if until and together and forks.AVAILABLE:
+    if until and together and forks.AVAILABLE and not all(map(survivors.has_run, programs)):
         with contextlib.suppress(_NoFork, Died):
             return _call(_each, programs[0], (programs[1:], _Named.of(function)), {}, until)
     return _each(programs[0], programs[1:], function) if programs else []
@@ -144,7 +144,7 @@ def note_error(error: Exception) -> None:
 
 
 def mind_time() -> None:
-    """For a kernel's long loop: where there are no forks, nothing else can stop it."""
+    """For each step of a long computation: outside a fork, nothing else can stop it."""
     if _thread.until and time.monotonic() > _thread.until():
         _thread.overran = True
         raise Unclaimed("the time ran out")

@@ -55,6 +55,7 @@ class Interpreter:
         with refusing():
             self._load_inputs()
             for index, node in enumerate(program.nodes):
+                isolation.mind_time()
                 args = {key: self._resolve(arg) for key, arg in node.args.items()}
                 for key in written(node):
                     self.written.update(map(storage_of, tensors_in(args.get(key))))

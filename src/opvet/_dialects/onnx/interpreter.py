@@ -150,6 +150,7 @@ class Run:
         found = {name: scope.get(name) for name in outputs}
         defined = set(scope)
         for node in nodes:
+            isolation.mind_time()
             results = self.node(node, scope)
             for name, result in zip(node.outputs, results, strict=False):
                 if not name:
