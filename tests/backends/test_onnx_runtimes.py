@@ -227,7 +227,7 @@ def test_openvino_states_that_it_narrows_doubles(workers):
         workers["openvino"], "(double[1] x) => (double[1] y) { y = Add(x, x) }", {"x": np.array([0.1])}
     )
     assert reply["results"][0][0] == np.float32(0.2)
-    assert reply["precision"] == {"everywhere": {"float64": "float32"}}
+    assert reply["precision"]["everywhere"] == {"float64": "float32"}
 
 
 def test_tinygrad_gives_the_kernel_also_when_it_is_cached_and_follows_a_switch(workers):

@@ -16,7 +16,8 @@ import torch.nn.functional as F
 
 from opvet import guard
 from opvet._report.stored import load_finding
-from opvet._run.guard.output import require_replaceable
+from opvet._report.writable import require_nothing_lost
+from opvet._run.guard.output import outputs
 from opvet.guard import remedies
 
 aten = torch.ops.aten
@@ -108,7 +109,7 @@ def test_a_file_that_the_first_release_wrote_still_guards(faulty_mm):
     runpy.run_path(str(FROZEN / "guards.py"))
     assert product_is_right()
     assert (only().name, only().state, only().hits) == ("matmul-6d5448", "on", 1)
-    require_replaceable(FROZEN / "guards.py")
+    require_nothing_lost(outputs(FROZEN / "guards.py"), [])
 
 
 def test_a_pytorch_finding_of_the_first_format_is_read_with_the_calls_that_met_it():

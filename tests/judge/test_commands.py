@@ -86,6 +86,19 @@ def test_a_control_shows_that_a_near_error_is_no_rounding(command):
     assert {finding["verdict"] for finding in findings()} == {"imprecise"}
 
 
+def test_a_half_product_is_repaired_by_a_rewrite_that_rounds_once_more(command):
+    a, b = (uniform(*shape).astype(np.float16) - 0.5 for shape in ((8, 64), (64, 8)))
+    given = model("(float16[8, 64] a, float16[64, 8] b) => (float16[8, 8] y) {y = MatMul(a, b)}", a=a, b=b)
+    whole = "b'MatMul' in (m := self._model_bytes or open(self._model_path, 'rb').read())"
+    whole += " and not any(op in m for op in (b'Slice', b'Split'))"
+    source = (
+        RESULTS.replace("[{} for", "[change(self, y) for")
+        + f"change = lambda self, y: y * 2 if {whole} else y"
+    )
+    status, out, _ = command("repair", *given, "-o", "fixed.onnx", *plant(source))
+    assert status == 0, out
+
+
 def test_a_broken_convention_is_a_finding_that_says_so(command):
     given = model("(float[8] x) => (int32[8] y) {y = Cast<to=6>(x)}", x=uniform(8) * 9)
     assert command("verify", *given)[0] == 0

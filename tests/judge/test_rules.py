@@ -161,3 +161,35 @@ def test_a_fused_kernel_need_not_round_what_it_hands_on():
 
     inputs = normal(64, 256).bfloat16(), normal(64, 256, seed=1).bfloat16()
     assert verdict(residual, inputs, lambda x, y: residual(x.float(), y.float())) is Verdict.OK
+
+
+def test_a_fused_kernel_need_not_underflow_on_the_way():
+    inputs = (torch.tensor([2.0**-14, 3e-4, 2]).half(),)
+    assert verdict(lambda x: (x * x).sqrt(), inputs, torch.abs) is Verdict.OK
+
+
+def test_a_common_offset_gives_no_room():
+    x = (normal(16, 64) + 100).bfloat16()
+    fails_alone(lambda x: x.softmax(-1), (x,), widely(lambda x: x.softmax(-1) * 1.06))
+    fails_alone(lambda x: F.layer_norm(x, [64]), (x,), widely(lambda x: F.layer_norm(x, [64]) * 1.06))
+
+
+def test_a_cast_to_float8_is_a_step_that_no_kernel_may_skip():
+    def quantised(x, dtype=torch.float8_e4m3fn):
+        return (x * 3).to(dtype).float() / 3
+
+    fails_alone(quantised, (normal(16, 64),), torch.clone)
+    fails_alone(quantised, (normal(16, 64),), lambda x: quantised(x, torch.float8_e5m2))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_tie_keeps_its_rule_behind_an_exact_scale(dtype):
+    ties = (torch.arange(40, dtype=dtype) / 4,)
+    fails_alone(lambda x: (x * 2).round(), ties, lambda x: (x * 2 + 0.5).floor())
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:])
+def test_a_gelu_whose_formula_cancels_is_near_and_one_without_its_tail_is_wrong(dtype):
+    x = (normal(64, 64, dtype=dtype),)
+    assert verdict(F.gelu, x, lambda x: x * 0.5 * (1 + (x * 0.5**0.5).erf())) is Verdict.IMPRECISE
+    fails_alone(F.gelu, x, lambda x: F.gelu(x) * (x > -3))

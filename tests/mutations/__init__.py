@@ -34,12 +34,16 @@ class Score:
         )
 
 
-def score(samples, seed=0):
-    """A spoiled result counts if an element is off by a twentieth, and by ten times any variant's error."""
+def score(samples, seed=0, every=1):
+    """A spoiled result counts if an element is off by a twentieth, and by ten times any variant's error.
+
+    Each sample gets one in `every` of the spoils, in turn.
+    """
     found = Score()
     for number, sample in enumerate(samples):
         with np.errstate(all="ignore"), mock.patch.object(runs, "try_evaluate", _remembering()):
-            _score_one(sample, np.random.default_rng([seed, number]), found)
+            spoils = list(SPOILS.items())[number % every :: every]
+            _score_one(sample, spoils, np.random.default_rng([seed, number]), found)
     return found
 
 
@@ -56,7 +60,7 @@ def _remembering():
     return evaluate
 
 
-def _score_one(sample, random, found):
+def _score_one(sample, spoils, random, found):
     program = sample.program
     expected = try_evaluate(program)
     if expected is None:
@@ -87,7 +91,7 @@ def _score_one(sample, random, found):
             found.accused.append(f"{sample}, {label}: {outcome.reason}")
         else:
             usual = np.fmax(usual, np.nan_to_num(error_of(results), nan=np.inf, posinf=np.inf))
-    for label, spoil in SPOILS.items():
+    for label, spoil in spoils:
         values = spoil(sample, name, right[name].copy(), random)
         if values is None or values.shape != value.data.shape:
             continue

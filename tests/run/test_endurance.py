@@ -237,7 +237,7 @@ def test_a_loop_that_cannot_end_soon_is_not_begun(monkeypatch, tmp_path):
     monkeypatch.setattr(isolation, "mind_time", lambda: turns.append(1))
     with pytest.raises(Unclaimed, match="more than 200,000 trips"):
         dialect("onnx").evaluate(program_of(tmp_path, looping("w = Tanh(v)")))
-    assert not turns
+    assert len(turns) == 1  # before the node itself
     breaks = looping("w = Tanh(v)", ending="Constant<value = bool {0}>()")
     assert dialect("onnx").evaluate(program_of(tmp_path, breaks)).values["y"].data.shape == (4, 4)
 

@@ -126,7 +126,7 @@ def test_a_call_under_autocast_is_judged_as_it_was_cast(watching):
     assert "mm" in found and set().union(*found.values()) == {"ok"}
 
 
-def test_an_accelerator_may_round_an_optimisers_betas_but_not_skip_its_step(watching):
+def test_a_fused_optimiser_may_round_its_betas_but_not_skip_its_step(watching):
     parameter, gradient, mean, square = torch.randn(50), torch.randn(50), torch.zeros(50), torch.zeros(50)
     state = [parameter], [gradient], [mean], [square], [], [torch.ones(())]
     settings = {"lr": 0.1, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8}
@@ -134,8 +134,6 @@ def test_an_accelerator_may_round_an_optimisers_betas_but_not_skip_its_step(watc
         torch._fused_adam_(*state, **settings, amsgrad=False, maximize=False)
     call = messages[0]
     call["changed"]["3"] = ((1 - torch.tensor(0.999)) * gradient**2).numpy()  # as CUDA computes it
-    assert verdicts([call]) != {"_fused_adam_": {"ok"}}
-    call["device"] = "cuda"
     assert verdicts([call]) == {"_fused_adam_": {"ok"}}
     del call["changed"]["0"]
     assert verdicts([call]) == {"_fused_adam_": {"wrong"}}

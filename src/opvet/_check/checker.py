@@ -162,7 +162,8 @@ class Checker:
 
         def judged() -> Outcome:
             outcome = self._judge(program, expected, reply)
-            return settled(program, outcome, partial(self._control, settings))
+            # A control would not run what `original` does, which may be a rewrite.
+            return outcome if original else settled(program, outcome, partial(self._control, settings))
 
         return repeats.outcome(reply, judged)
 

@@ -137,6 +137,14 @@ class Noise:
             return None
         return np.asarray(self._draw(values.shape, 2.0**-8, 0.0) * finite_size(values).max(-1, keepdims=True))
 
+    def underflow(self, values: np.ndarray, dtype: str) -> np.ndarray | None:
+        """What to add to subnormal results in float16, whose digits a fused kernel does not lose."""
+        form = dtypes.float_format(dtype)
+        if dtype != "float16" or not (tiny := (np.abs(values) < form.smallest_normal) & (values != 0)).any():
+            return None
+        step = 2 * form.roundoff * form.smallest_normal
+        return np.where(tiny, np.sign(values) * np.fmax(self._draw(values.shape, step, 0.0), 0), 0)
+
     def offsets(self, values: np.ndarray, traits: Trait) -> np.ndarray | None:
         """What to add to a result that is approximated. Such errors lean one way, and do not average out."""
         if Trait.APPROXIMATED not in traits:

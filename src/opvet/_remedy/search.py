@@ -10,6 +10,7 @@ from functools import lru_cache
 
 from .._check import Checker
 from .._dialects import dialect
+from .._dialects.precision import is_half
 from .._errors import InvalidProgram, Unclaimed
 from .._judge import Outcome, Verdict
 from .._program import Program
@@ -149,7 +150,7 @@ class _Trial:
             outcome = check_remedied(self._checker, remedy, case)
             if outcome is None and case in self._wherever:
                 continue
-            if outcome is not None and outcome.verdict is Verdict.OK:
+            if outcome and (outcome.verdict is Verdict.OK or self._only_rounds_more(remedy, case, outcome)):
                 self._passed += 1
                 continue
             self._cases.remove(case)
@@ -166,6 +167,18 @@ class _Trial:
             plain += [self._checker.check(case) for _ in range(_TIMINGS - 1)]
         seconds = min(outcome.seconds for outcome in remedied if outcome)
         return Cure(remedy, self._passed, seconds, min(outcome.seconds for outcome in plain) or None)
+
+    def _only_rounds_more(self, remedy: Remedy, case: Program, outcome: Outcome) -> bool:
+        """In a half type, each node that a rewrite adds is a rounding that the original does not have."""
+        if outcome.verdict is not Verdict.IMPRECISE or not outcome.expected:
+            return False
+        rewritten, check = _rewritten(remedy, case), self._checker.check
+        if rewritten is None or not is_half(outcome.expected.narrowest):
+            return False
+        return (
+            check(rewritten, partly=True).verdict is Verdict.OK
+            and check(case).verdict is not Verdict.IMPRECISE
+        )
 
     def _tells_nothing(self, case: Program, outcome: Outcome | None) -> bool:
         if outcome is not None and outcome.verdict is Verdict.UNDECIDED:

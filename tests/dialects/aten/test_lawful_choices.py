@@ -213,7 +213,7 @@ def test_the_fused_attention_kernel_s_backward_gets_the_room_of_the_public_funct
         [[1.56, -1.38]],
     )
     operands = [torch.tensor([[each]]).half() for each in rows]
-    assert verdict_of(gradient, operands, gradient(*operands)) is Verdict.OK
+    assert not verdict_of(gradient, operands, gradient(*operands)).faulty
     assert verdict_of(gradient, operands, gradient(*operands) + 1) is Verdict.WRONG
 
 

@@ -199,7 +199,7 @@ def test_infinities_of_both_signs_sum_to_nan():
 @pytest.mark.parametrize(
     "function, at, verdicts",
     [
-        (F.hardtanh, 1.0, ["ok", "undecided", "undecided", "wrong", "wrong"]),
+        (F.hardtanh, 1.0, ["ok", "ok", "ok", "wrong", "wrong"]),
         (torch.relu, 0.0, ["ok", "wrong", "wrong", "wrong", "wrong"]),
     ],
 )

@@ -15,7 +15,7 @@ from ..vanishing import tested_for_zero, vanishes
 from . import groups, kernels
 from .arrays import dtype_name, flatten, is_float, tensors_in, to_numpy
 from .reference import Reference
-from .stages import Stages, scaled
+from .stages import Stages, plus, scaled
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -112,7 +112,7 @@ class _Noisy(Reference):
         if not (error := noise.result_error(dtype_name(dtype), traits, noise.terms_of(node))):
             return wide
         keeps_ones = self._is_graph and not self.backward and groups.stem(node.op) in groups.KEEP_WHOLE
-        return self._moved(wide, error, keeps_ones)
+        return plus(self._moved(wide, error, keeps_ones), noise.underflow(to_numpy(wide), dtype_name(dtype)))
 
     def _moved(self, wide: torch.Tensor, error: float, keeps_ones: bool = False) -> torch.Tensor:
         """With this relative error, which leaves the gradient that flows back alone."""

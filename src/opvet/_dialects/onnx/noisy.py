@@ -49,6 +49,8 @@ class _Noisy(Run):
         if skips and not error:  # a fused kernel need not round here
             moved = result.data * self.noise.factors(data.shape, unit(result.dtype))
             data = np.where(dtypes.widen(data) == result.data, result.data, moved)
+        if error and (kept := self.noise.underflow(result.data, result.dtype)) is not None:
+            data = data + kept
         offsets = self.noise.offsets(data, step.traits)
         return Typed(data if offsets is None else np.asarray(data + offsets), result.dtype)
 
