@@ -89,11 +89,10 @@ def test_a_control_shows_that_a_near_error_is_no_rounding(command):
 def test_a_half_product_is_repaired_by_a_rewrite_that_rounds_once_more(command):
     a, b = (uniform(*shape).astype(np.float16) - 0.5 for shape in ((8, 64), (64, 8)))
     given = model("(float16[8, 64] a, float16[64, 8] b) => (float16[8, 8] y) {y = MatMul(a, b)}", a=a, b=b)
-    whole = "b'MatMul' in (m := self._model_bytes or open(self._model_path, 'rb').read())"
-    whole += " and not any(op in m for op in (b'Slice', b'Split'))"
-    source = (
-        RESULTS.replace("[{} for", "[change(self, y) for")
-        + f"change = lambda self, y: y * 2 if {whole} else y"
+    long = "any(each.shape == (8, 64) for each in feed.values()) and b'Slice' not in m and b'Split' not in m"
+    source = RESULTS.format(f"y * 2 if y.shape == (8, 8) and b'\\x06MatMul' in m and {long} else y")
+    source = source.replace(
+        "    x = ", "    m = self._model_bytes or open(self._model_path, 'rb').read()\n    x = "
     )
     status, out, _ = command("repair", *given, "-o", "fixed.onnx", *plant(source))
     assert status == 0, out

@@ -54,7 +54,7 @@ class Noise:
 
     `terms` is the length of each node's sums. If the noise is `loose`, it is that of a kernel which
     loses more digits than it need: it rounds to a half type on the way, or adds in one long chain.
-    If it is `stepping`, every quantiser gives a neighbouring number.
+    If it is `stepping`, every quantiser gives a neighbouring number: at random, or if `loose` all one way.
     """
 
     def __init__(
@@ -177,7 +177,9 @@ class Noise:
 
     def steps(self, shape: tuple[int, ...]) -> np.ndarray | float:
         """What to add to a quantiser's quotients."""
-        return np.sign(self._draw(shape, 1.0, 0.0)) if self.stepping else 0.0
+        if not self.stepping:
+            return 0.0
+        return self._sign if self.loose else np.sign(self._draw(shape, 1.0, 0.0))
 
     def _draw(self, shape: tuple[int, ...], amplitude: float, centre: float) -> np.ndarray:
         size, pool = math.prod(shape), _pool()

@@ -107,8 +107,11 @@ def one_step(allowances: Allowances, name: str) -> np.ndarray | float:
 
     Fused into one kernel, they scale in fixed point or look up a table.
     """
-    if not allowances.has_fused_quantiser or not (spread := allowances.runs.stepped.get(name)):
+    if not allowances.has_fused_quantiser or not all(allowances.runs.stepped):
         return 0.0
+    scattered, leaning = (spreads[name] for spreads in allowances.runs.stepped)
     # Where later nodes mix many steps, the largest of a few draws is not the largest possible.
-    typical = spread.deviation(pooled=True)
-    return finite_size(np.where(spread.largest > 1.01 * typical, 3 * typical, 0) + spread.largest)
+    mixed = np.where(
+        scattered.largest > 1.01 * scattered.deviation(), 3 * scattered.deviation(pooled=True), 0
+    )
+    return finite_size(np.fmax(mixed + scattered.largest, leaning.largest))

@@ -40,12 +40,15 @@ class Runs:
             self._run(self.loose, 200 + seed, 1, loose=True)
 
     @cached_property
-    def stepped(self) -> dict[str, Spread]:
-        """If every quantiser gives a neighbouring number."""
-        spreads: dict[str, Spread] = {}
-        for seed, sign in product(range(3), (1, -1)):
-            self._run(spreads, 300 + seed, sign, stepping=True)
-        return spreads
+    def stepped(self) -> tuple[dict[str, Spread], dict[str, Spread]]:
+        """If every quantiser gives a neighbouring number: at random, and all the same way."""
+        scattered: dict[str, Spread] = {}
+        leaning: dict[str, Spread] = {}
+        for seed in range(self.most // 3):
+            self._run(scattered, 300 + seed, 1, stepping=True)
+        for seed in range(2):
+            self._run(leaning, seed, 1, stepping=True, loose=True)
+        return scattered, leaning
 
     def changes_shape(self, name: str) -> bool:
         """Whether rounding can change a result's shape, as after `nonzero`."""
