@@ -2,7 +2,7 @@
 
     python -m benchmarks.judge [--cases 6000] [--seed 0]
 
-The plan's first cases run on three PyTorch CPUs: the stock one, one with the lawful variants of
+The plan's first cases run on three PyTorch CPUs: the stock one, one with the allowed variants of
 benchmarks/planted, and one with its stateless faults. A result of the first two is *right*, though a few
 cases meet real faults of PyTorch, which count against every judge. A result of the third is *faulty*
 if it differs from the stock one. Both peers compare with the reference, rounded to the result's dtype.
@@ -24,11 +24,11 @@ import numpy as np
 import torch
 
 from opvet._backends import BackendSpec, Worker
-from opvet._check import Checker
+from opvet._backends.check import Checker
+from opvet._cases.plan import Request, plan
 from opvet._dialects.aten.arrays import from_numpy
 from opvet._judge import Outcome, Verdict, judge
 from opvet._program import Program, dtypes
-from opvet._sweep.plan import Request, plan
 
 from . import planted
 
@@ -83,11 +83,11 @@ def _differs(one: Outcome, other: Outcome) -> bool:
 def main(count: int, seed: int) -> None:
     faults = ",".join(entry.name for entry in planted.FAULTS if entry.kind not in ("state", "fusion"))
     totals, accused, seconds = Counter(), Counter(), Counter()
-    with _checker("none") as stock, _checker("lawful") as lawful, _checker(faults) as faulty:
+    with _checker("none") as stock, _checker("allowed") as allowed, _checker(faults) as faulty:
         built = (case.build() for case in plan(Request(cases=count), stock.backend, seed).cases())
         programs = (each for each in built if each and each.elements <= _MOST_ELEMENTS and not each.earlier)
         for program in itertools.islice(programs, count):
-            outcomes = [checker.check_all([program])[0] for checker in (stock, lawful, faulty)]
+            outcomes = [checker.check_all([program])[0] for checker in (stock, allowed, faulty)]
             if not all(outcome and outcome.actual for outcome in outcomes):
                 continue
             for place, (truth, outcome) in enumerate(

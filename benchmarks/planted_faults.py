@@ -1,7 +1,7 @@
 """How many planted faults a blind `opvet sweep -b torch:cpu` finds, beside OpInfo's own inputs.
 
     python -m benchmarks.planted_faults                  # the faults of benchmarks/planted, 300 s each side
-    python -m benchmarks.planted_faults lawful           # its lawful variants: none may be `wrong`
+    python -m benchmarks.planted_faults allowed           # its allowed variants: none may be `wrong`
     python -m benchmarks.planted_faults founding --seed 1    # those of tests/planted, 120 s
 
 Run it from the repository's root. A finding is credited to a plant if its repro passes with no plant and
@@ -244,8 +244,8 @@ def _faults(arguments: argparse.Namespace) -> bool:
     return sum(map(bool, found.values())) >= _TARGET * len(found)
 
 
-def _lawful(arguments: argparse.Namespace) -> bool:
-    found, _ = _sweep([entry.name for entry in planted.LAWFUL], planted.PRELOAD, arguments)
+def _allowed(arguments: argparse.Namespace) -> bool:
+    found, _ = _sweep([entry.name for entry in planted.ALLOWED], planted.PRELOAD, arguments)
     for name, findings in found.items():
         print(f"{name:36}{'; '.join(findings) or 'not accused'}")
     return not any(found.values())
@@ -267,7 +267,7 @@ def _founding(arguments: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    sets = {"faults": _faults, "lawful": _lawful, "founding": _founding}
+    sets = {"faults": _faults, "allowed": _allowed, "founding": _founding}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

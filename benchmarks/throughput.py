@@ -26,9 +26,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opvet._backends import BackendSpec, Worker
-from opvet._check import Checker
+from opvet._backends.check import Checker
+from opvet._cases.plan import Request, plan
 from opvet._program import Program
-from opvet._sweep.plan import Request, plan
 
 from .cost import descendants, measure
 

@@ -19,4 +19,4 @@ guards = walk.folder / "guards.py"
 walk.opvet("guard", run, "-o", guards, out="guarded")
 
 walk.step("With `import guards`, the unchanged model is right")
-walk.opvet("verify", model, "--preload", guards, out="mended")
+walk.opvet("verify", model, "--preload", guards, out="guarded")

@@ -23,4 +23,4 @@ walk.step("With the switch, the unchanged program is right")
 if not finding["switch"]:
     raise SystemExit("None of this backend's switches cures it. `opvet repair` rewrites an ONNX model.")
 switch = [word for pair in finding["switch"].items() for word in ("--option", "=".join(pair))]
-walk.opvet("verify", model, *switch, out="mended")
+walk.opvet("verify", model, *switch, out="switched")

@@ -19,7 +19,7 @@ walk.opvet("guard", run, "-o", guards, out="guarded")
 walk.show(guards)
 
 walk.step("With `import guards`, the unchanged model is right")
-walk.opvet("verify", model, "--preload", guards, out="mended")
+walk.opvet("verify", model, "--preload", guards, out="guarded")
 
 if walk.planted:
     walk.step("On a stand-in for the release that fixes it, the findings are gone, and the guards can go")

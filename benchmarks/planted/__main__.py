@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from . import FAULTS, LAWFUL
+from . import ALLOWED, FAULTS
 from .entry import Entry
 
 
@@ -22,8 +22,8 @@ def _answer(entry: Entry, plants: Sequence[Entry]) -> np.ndarray:
 
 
 def _shows(entry: Entry, stock: np.ndarray, planted: np.ndarray) -> bool:
-    """A fault is far off. A lawful variant only has to differ, or it would test nothing."""
-    if entry.kind == "lawful":
+    """A fault is far off. An allowed variant only has to differ, or it would test nothing."""
+    if entry.kind == "allowed":
         return not np.array_equal(stock, planted)
     return not np.allclose(planted, stock, rtol=1e-2, atol=1e-3, equal_nan=True)
 
@@ -36,7 +36,7 @@ def main() -> int:
     failures = 0
     # A plant lasts as long as its process, so each answer comes from a new one.
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        for entries in (FAULTS, LAWFUL):
+        for entries in (FAULTS, ALLOWED):
             for entry in entries:
                 if entry.kind == "index overflow" and not giant:
                     continue

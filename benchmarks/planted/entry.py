@@ -20,7 +20,7 @@ ENTRIES: dict[str, Entry] = {}
 @dataclass(frozen=True)
 class Entry:
     name: str
-    kind: str  # of its main trigger, or "lawful"
+    kind: str  # of its main trigger, or "allowed"
     leaves: tuple[str, ...]  # the kernels replaced, such as "aten.add.Tensor"
     conditions: int  # that a call must meet at once
     when: Callable[[Call], Any]

@@ -15,7 +15,7 @@ from ._report.record import Report
 from ._tuning import without_cpp_warnings
 
 if TYPE_CHECKING:
-    from ._run.session import Settings
+    from ._session.session import Settings
 
 _Path = str | os.PathLike[str]
 
@@ -48,7 +48,7 @@ def verify(
     settings = settings_of(
         backend, python, preload, options, strict, out, time, seed, jobs, known, write_known
     )
-    from ._run.verify import verify as run
+    from ._commands.verify import verify as run
 
     with without_cpp_warnings():
         given = _path_or_object(model), _path_or_object(inputs), dict(dims or {})
@@ -86,9 +86,9 @@ def sweep(
     settings = settings_of(
         backend, python, preload, options, strict, out, time, seed, jobs, known, write_known
     )
-    from ._run.sweep import Spread
-    from ._run.sweep import sweep as run
-    from ._sweep.plan import Request
+    from ._cases.plan import Request
+    from ._commands.sweep import Spread
+    from ._commands.sweep import sweep as run
 
     request = Request(split_names(ops), split_names(dtypes), _path_or_object(like), giant, cases)
     with without_cpp_warnings():
@@ -112,8 +112,8 @@ def replay(
 
     `backend` and `options` default to the stored ones. `python` and `preload` never do: they are code.
     """
-    from ._run.replay import replay as run
-    from ._run.saved import load_saved
+    from ._commands.replay import replay as run
+    from ._report.saved import load_saved
 
     saved = load_saved(Path(finding))
     backend = backend or saved.target.name
@@ -164,7 +164,7 @@ class Watch:
         return self._reports[-1]
 
     def __enter__(self) -> Watch:
-        from ._run.watch.block import watching
+        from ._commands.watch.block import watching
 
         self._reports.clear()
         self._block.enter_context(watching(self._settings(), self._every, self._reports))
@@ -191,7 +191,7 @@ def assert_matches(
     fails if `strict`. Raises UsageError for a reference that cannot serve as one.
     """
     __tracebackhide__ = True  # pytest then points at the caller
-    from ._run.assertion import compare
+    from ._commands.assertion import compare
 
     given = tuple(args) if isinstance(args, tuple | list) else (args,)
     fails, message = compare(function, reference, given, dict(kwargs or {}), tf32, strict)
@@ -203,7 +203,7 @@ def assert_matches(
 
 def default_backend(model: object) -> str:
     if isinstance(model, str | os.PathLike):
-        from ._run.models import is_pytorch
+        from ._models import is_pytorch
 
         return "torch:cpu" if is_pytorch(Path(model)) else "onnxruntime"
     return "torch:cpu" if callable(model) else "onnxruntime"
@@ -233,7 +233,7 @@ def settings_of(
 ) -> Settings:
     started = monotonic()
     from ._backends import BackendSpec
-    from ._run.session import Settings
+    from ._session.session import Settings
 
     preloads = [preload] if isinstance(preload, str | os.PathLike) else preload
     spec = BackendSpec.parse(backend, python, preloads, options)

@@ -16,7 +16,7 @@ class InvalidProgram(Exception):
     """The reference refuses a Program: no backend is obliged to run it."""
 
 
-class Unclaimed(Exception):
+class NoReference(Exception):
     """A Program may be valid, but the reference has no answer that it stands behind."""
 
 

@@ -12,11 +12,11 @@ import torch
 
 import opvet
 from opvet._backends import BackendSpec, Worker
+from opvet._backends.check import Checker
 from opvet._backends.worker import torch_devices
-from opvet._check import Checker
+from opvet._commands.backends.conformance import State, refusals, transport
 from opvet._dialects.aten.record import record
 from opvet._judge import Verdict
-from opvet._run.conformance import State, refusals, transport
 
 MUSA = Path(planted.__file__).with_name("torch_musa.py")
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -125,8 +125,8 @@ def test_verify_and_guard_mend_a_model_and_the_fixed_release_is_silent(tmp_path)
     command = [sys.executable, EXAMPLES / "product_never_written.py", "--out", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and "PLANTED" in done.stdout, done.stdout + done.stderr
-    found, mended, fixed = (
-        json.loads((tmp_path / run / "report.json").read_text()) for run in ("found", "mended", "fixed")
+    found, guarded, fixed = (
+        json.loads((tmp_path / run / "report.json").read_text()) for run in ("found", "guarded", "fixed")
     )
     assert sorted(node for finding in found["findings"] for node in finding["nodes"]) == ["bmm", "mm"]
-    assert mended["counts"]["ok"] and fixed["counts"]["ok"] and not mended["findings"] + fixed["findings"]
+    assert guarded["counts"]["ok"] and fixed["counts"]["ok"] and not guarded["findings"] + fixed["findings"]

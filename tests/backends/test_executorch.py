@@ -20,16 +20,16 @@ import torch
 import torch.nn.functional as F
 
 from opvet._backends import BackendSpec, Worker
+from opvet._backends.check import Checker
 from opvet._backends.worker.adapters.executorch_delegates import DELEGATES
 from opvet._backends.worker.adapters.executorch_runner import run_behind, run_here
-from opvet._check import Checker
+from opvet._commands.repair import repair
+from opvet._commands.verify import delegation
 from opvet._dialects import dialect
 from opvet._dialects.aten.record import record
 from opvet._judge import Verdict
 from opvet._remedy.partition import operators_to_keep
-from opvet._run.repair import repair
-from opvet._run.session import Settings
-from opvet._run.verify import delegation
+from opvet._session.session import Settings
 
 installed = pytest.mark.skipif(not find_spec("executorch"), reason="ExecuTorch is not installed")
 posix = pytest.mark.skipif(os.name != "posix", reason="it needs sh, tar and base64")
@@ -109,7 +109,7 @@ def test_a_faulty_delegate_is_located_reproduced_and_worked_round(tmp_path, xnnp
         request = dialect("aten").encode(program, None)
         kept.append(kept or operators_to_keep(session.checker, [case(torch.maximum, X, Y)], program, request))
 
-    monkeypatch.setattr("opvet._run.verify._diagnose", ask_what_to_keep)
+    monkeypatch.setattr("opvet._commands.verify._diagnose", ask_what_to_keep)
     settings = Settings(BackendSpec.parse("executorch:xnnpack", preloads=[FAULT]), out=tmp_path / "run")
     report = repair(source, target, None, {}, settings)
     (finding,) = report.findings

@@ -5,11 +5,11 @@ import shutil
 import pytest
 import torch
 
+from opvet import _models as models
 from opvet._backends import BackendSpec, Worker
-from opvet._check import Checker
+from opvet._backends.check import Checker
 from opvet._dialects.aten.record import record
 from opvet._judge import Verdict
-from opvet._run import models
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 

@@ -12,7 +12,7 @@ from dialects.onnx.graphs import graph
 
 import opvet
 from opvet._backends import BackendSpec, Worker
-from opvet._check import Checker
+from opvet._backends.check import Checker
 from opvet._judge import Verdict
 
 STAND_IN = Path(__file__).parents[1] / "planted" / "rocm" / "migraphx.py"

@@ -3,7 +3,7 @@
 import numpy as np
 
 from opvet._backends import BackendSpec, Worker
-from opvet._check import Checker
+from opvet._backends.check import Checker
 from opvet._program import Node, Program, Ref, Tensor
 
 EVERY_THIRD_RUN_IS_WRONG = """

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from opvet._backends import BackendSpec, Worker
-from opvet._check import Checker, OutOfTime
+from opvet._backends.check import Checker, OutOfTime
 from opvet._dialects.aten.record import record
 from opvet._errors import UsageError
 from opvet._judge import Symptom, Verdict

@@ -15,9 +15,9 @@ import pytest
 
 from opvet._backends import BackendSpec, Died, Worker
 from opvet._backends.worker import wire
+from opvet._commands.backends.conformance.samples import difference
 from opvet._dialects import dialect
 from opvet._program import dtypes
-from opvet._run.conformance.samples import difference
 
 # The worker and a child of its own each hold a socket to the test, which closes only when they end.
 HANGS = """

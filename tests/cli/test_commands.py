@@ -119,7 +119,7 @@ def test_a_worker_that_dies_or_hangs_gives_one_finding_and_the_run_goes_on(op, s
         return ask(worker, request, 0.2 if hangs else seconds)
 
     monkeypatch.setattr(Worker, "ask", impatient_with_ceil)
-    monkeypatch.setattr("opvet._run.verify._diagnose", lambda *_: None)
+    monkeypatch.setattr("opvet._commands.verify._diagnose", lambda *_: None)
     report = opvet.verify(model_of(op, "Abs"), preload=FAULTY)
     assert [(one.verdict, one.symptom, one.ops) for one in report.findings] == [("crash", symptom, (op,))]
     assert "Abs" in report.checked_ops and report.counts["ok"]
@@ -147,7 +147,7 @@ def test_the_budget_counts_from_the_start_of_each_command(command, monkeypatch):
 
 
 def test_our_own_failure_exits_3_without_a_traceback(command, monkeypatch):
-    monkeypatch.setattr("opvet._run.models.load", lambda *_: 1 / 0)
+    monkeypatch.setattr("opvet._models.load", lambda *_: 1 / 0)
     status, _, err = command("verify", model_of("Neg"))
     assert status == 3
     assert "internal error: ZeroDivisionError" in err and err.count("\n") == 1

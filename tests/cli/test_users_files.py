@@ -10,7 +10,7 @@ import pytest
 
 import opvet
 from opvet._backends import BackendSpec
-from opvet._run.session import Session, Settings
+from opvet._session.session import Session, Settings
 
 FAULTY = Path(__file__).parents[1] / "report" / "faulty_runtime.py"
 

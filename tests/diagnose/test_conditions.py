@@ -5,8 +5,8 @@ import planted
 import pytest
 
 from opvet._backends import BackendSpec, Worker
-from opvet._check import Checker
-from opvet._diagnose import Casebook
+from opvet._backends.check import Checker
+from opvet._diagnose.finding_set import FindingSet
 from opvet._diagnose.gradients import differentiated
 from opvet._program import Layout, Node, Program, Recipe, Ref, Tensor
 
@@ -63,12 +63,12 @@ def call(op, outputs=("y",), **args):
 
 
 def only_finding(checker, program):
-    outcome, casebook = checker.check(program), Casebook()
+    outcome, finding_set = checker.check(program), FindingSet()
     assert outcome.verdict.faulty
-    casebook.add(program, outcome, ["layer"])
-    while casebook.pending:
-        casebook.diagnose_next(checker, 600)
-    (finding,) = casebook.findings
+    finding_set.add(program, outcome, ["layer"])
+    while finding_set.pending:
+        finding_set.diagnose_next(checker, 600)
+    (finding,) = finding_set.findings
     assert finding.nodes == ("layer",)
     assert finding.trigger.matches(program)
     return finding

@@ -2,8 +2,8 @@
 
 import pytest
 
+from opvet._diagnose.cached_checker import CachedChecker
 from opvet._diagnose.growth import foreseen
-from opvet._diagnose.lab import Lab
 from opvet._program import Node, Program, Ref, Tensor
 
 
@@ -18,7 +18,7 @@ def test_a_result_s_size_is_told_from_miniatures(shape, size):
 
 
 def test_a_case_whose_result_is_the_square_of_a_long_extent_is_not_tried():
-    lab = Lab(checker=None)
+    lab = CachedChecker(checker=None)
     assert lab.size(correlation(2, 10_000)) == 20_004
     assert not lab.valid(correlation(10_000, 2))
     assert lab.outcome(correlation(10_001, 2)) is None

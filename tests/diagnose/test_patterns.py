@@ -9,7 +9,7 @@ import planted
 import pytest
 
 from opvet._backends import BackendSpec, Worker
-from opvet._check import Checker, OutOfTime
+from opvet._backends.check import Checker, OutOfTime
 from opvet._diagnose.control import float32_control
 from opvet._diagnose.patterns import UNKNOWN, name_pattern
 from opvet._diagnose.switches import find_switch

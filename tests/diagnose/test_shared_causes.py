@@ -8,8 +8,8 @@ import pytest
 from dialects.onnx.graphs import one
 
 from opvet._backends import BackendSpec, Worker
-from opvet._check import Checker
-from opvet._diagnose import Casebook
+from opvet._backends.check import Checker
+from opvet._diagnose.finding_set import FindingSet
 from opvet._diagnose.identity import same_fault
 from opvet._diagnose.patterns.arithmetic import PAIRS_SATURATE
 
@@ -25,14 +25,14 @@ def faulty(tmp_path_factory):
 
 
 def diagnose(checker, programs, nodes=lambda program: ()):
-    casebook = Casebook()
+    finding_set = FindingSet()
     for program in programs:
         outcome = checker.check(program)
         assert outcome.verdict.faulty
-        casebook.add(program, outcome, nodes(program))
-    while casebook.pending:
-        casebook.diagnose_next(checker, 600)
-    return casebook.findings
+        finding_set.add(program, outcome, nodes(program))
+    while finding_set.pending:
+        finding_set.diagnose_next(checker, 600)
+    return finding_set.findings
 
 
 def test_an_operand_that_cannot_be_copied_is_one_finding(faulty):

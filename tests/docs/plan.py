@@ -36,8 +36,8 @@ NIGHTLY = (*FEW_ON_THE_CPU, *PLANTED, "--ops", "Neg", "--dtypes", "float32")
 
 GPU = Skip("needs a GPU")
 INDEX = Skip("needs the package index")
-GUARD = Skip("needs a faulty device; tests/run/test_guard.py takes these steps on a planted fault")
-WATCH = Skip("tests/watch/test_watch.py runs the command")
+GUARD = Skip("needs a faulty device; tests/commands/test_guard.py takes these steps on a planted fault")
+WATCH = Skip("tests/commands/watch/test_watch.py runs the command")
 RECIPE = Skip("test_recipes.py follows it")
 BENCHMARK = Skip("takes minutes")
 
@@ -90,7 +90,7 @@ PLAN = {
     "docs/migraphx.md": {"migraphx:gpu": GPU},
     "docs/pytest.md": {
         "pytest.mark": Save("test_kernels.py"),
-        # tests/ci/test_plugin.py runs such tests.
+        # tests/known/test_plugin.py runs such tests.
         "pytest -n": Run(0, ("--collect-only", "--opvet-backend=onnxruntime")),
     },
     "docs/sweep.md": {

@@ -12,7 +12,7 @@ import pytest
 import typer
 
 from opvet._cli import backends, options
-from opvet._run.known import reading
+from opvet._known import reading
 
 from .pages import PAGES, examples
 from .plan import PLAN, Run, Save, Skip, fate, key_of

@@ -9,9 +9,9 @@ import pytest
 
 import opvet
 from opvet import _pytest, guard
+from opvet._cases.families import FAMILIES
 from opvet._cli import _COMMANDS
-from opvet._run.known.reading import _KEYS
-from opvet._sweep.families import FAMILIES
+from opvet._known.reading import _KEYS
 
 from .pages import PAGES, ROOT, anchors, links, spans
 

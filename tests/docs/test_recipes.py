@@ -10,11 +10,11 @@ import torch
 
 import opvet
 from opvet import guard
+from opvet._cases import cover
+from opvet._cases.case import Selection
 from opvet._diagnose import patterns
 from opvet._dialects import dialect
 from opvet._program import store
-from opvet._sweep import cover
-from opvet._sweep.case import Selection
 
 from .pages import ROOT, examples
 from .plan import FAULTY

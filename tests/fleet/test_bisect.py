@@ -11,11 +11,11 @@ from packaging.version import Version
 
 import opvet
 from opvet._backends import BackendSpec
-from opvet._finding import Releases
+from opvet._commands.bisect import bisect
+from opvet._diagnose.finding import Releases
 from opvet._fleet.bisection import faulty_range
-from opvet._run.bisect import bisect
-from opvet._run.saved import load_saved
-from opvet._run.session import Settings
+from opvet._report.saved import load_saved
+from opvet._session.session import Settings
 
 FROZEN = Path(__file__).parents[1] / "report" / "frozen"  # its one finding: Neg leaves its input unchanged
 FAULTY = """

@@ -7,9 +7,9 @@ import random
 import pytest
 
 from opvet import UsageError
-from opvet._sweep.case import Case, Kind, Selection, Source
-from opvet._sweep.deal import Deal, Shard, places
-from opvet._sweep.plan import Plan
+from opvet._cases.case import Case, Kind, Selection, Source
+from opvet._cases.deal import Deal, Shard, places
+from opvet._cases.plan import Plan
 
 
 def source(name, cases=None, waits=0):

@@ -12,11 +12,11 @@ import pytest
 import opvet
 from fleet import COMMAND, FAULTS, SWEEP, essence
 from opvet._backends import BackendSpec
+from opvet._commands.merge import merge
 from opvet._fleet import journal
 from opvet._report import caselog, seal
 from opvet._report.stored import load_finding
-from opvet._run.merge import merge
-from opvet._run.session import Settings
+from opvet._session.session import Settings
 
 
 def merged(runs, out, **settings):

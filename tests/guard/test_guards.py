@@ -15,9 +15,9 @@ import torch
 import torch.nn.functional as F
 
 from opvet import guard
+from opvet._commands.guard.output import outputs
 from opvet._report.stored import load_finding
 from opvet._report.writable import require_nothing_lost
-from opvet._run.guard.output import outputs
 from opvet.guard import remedies
 
 aten = torch.ops.aten

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from opvet._cases import borrowed, cover
+from opvet._cases.families import FAMILIES
 from opvet._dialects import Precision, Trait, aten, dialect
 from opvet._dialects.onnx.interpreter import Run
-from opvet._errors import InvalidProgram, Unclaimed
+from opvet._errors import InvalidProgram, NoReference
 from opvet._program import Program, dtypes, edits, roles
-from opvet._sweep import borrowed, cover
-from opvet._sweep.families import FAMILIES
 
 VALUES = ("even", "uneven", "masked", "offset")
 _MOST_ELEMENTS = 1 << 14
@@ -71,7 +71,7 @@ def _in_numpy(program):
     """An ONNX Program as ordinary CPU kernels compute it."""
     try:
         return {name: value.data for name, value in _InFloat32(program.opsets).program(program).items()}
-    except (InvalidProgram, Unclaimed):
+    except (InvalidProgram, NoReference):
         return None
 
 

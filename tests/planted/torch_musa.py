@@ -1,7 +1,7 @@
 """A stand-in for a vendor's plug-in: a device "musa" whose kernels are the CPU's. It needs no opvet.
 
 Its tensors have real strides, views and storage. As in the release that it poses as, `mm` and `bmm` with
-`out_dtype=float32` never write their result; STAND_IN_RELEASE=2.13.0 gives the mended one.
+`out_dtype=float32` never write their result; STAND_IN_RELEASE=2.13.0 gives the fixed one.
 """
 
 import os

@@ -13,7 +13,7 @@ import pytest
 
 from opvet._dialects import Precision
 from opvet._dialects import onnx as dialect
-from opvet._errors import InvalidProgram, Unclaimed
+from opvet._errors import InvalidProgram, NoReference
 from opvet._judge import Verdict, judge
 from opvet._program import Tensor, dtypes
 from opvet._remedy.onnx import REMEDIES
@@ -149,7 +149,7 @@ def program_of(call, opset, inputs):
     program = replace(dialect.from_proto(onnx.parser.parse_model(text), {}), inputs=inputs)
     try:
         dialect.evaluate(program)
-    except (InvalidProgram, Unclaimed):
+    except (InvalidProgram, NoReference):
         return None
     return program
 

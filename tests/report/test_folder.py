@@ -12,16 +12,16 @@ import pytest
 import opvet
 from opvet import UsageError
 from opvet._backends import BackendSpec
-from opvet._check import OutOfTime
+from opvet._backends.check import OutOfTime
+from opvet._diagnose.finding import Finding
 from opvet._dialects import dialect
-from opvet._finding import Finding
 from opvet._judge import Outcome, Verdict, judge
 from opvet._program import Blob, Node, Program, Ref, Tensor
 from opvet._program.trigger import Trigger
+from opvet._report.saved.backend import as_stored
 from opvet._report.stored import load_finding, save_finding
 from opvet._report.target import Target
-from opvet._run.saved.backend import as_stored
-from opvet._run.session import Session, Settings
+from opvet._session.session import Session, Settings
 
 FROZEN = Path(__file__).with_name("frozen")
 NEG = Program(
@@ -94,7 +94,7 @@ def test_the_report_has_the_fixed_fields_and_is_strict_json(tmp_path):
 def test_a_finding_is_on_disk_before_the_run_ends(tmp_path):
     with session_in(tmp_path) as session:
         assert session.checker.backend
-        session.casebook.add(NEG, finding().outcome)
+        session.finding_set.add(NEG, finding().outcome)
         early = stored(tmp_path)
         assert early["state"] == "running"
         assert (tmp_path / early["findings"][0]["repro"]).exists()
@@ -137,9 +137,9 @@ def test_a_full_disk_leaves_the_files_of_an_earlier_stage_whole(tmp_path, monkey
 
     with session_in(tmp_path) as session:
         assert session.checker.backend
-        session.casebook.add(NEG, finding().outcome)
+        session.finding_set.add(NEG, finding().outcome)
         monkeypatch.setattr("opvet._program.store.write_arrays", full)
-        session.casebook.amend(session.casebook.findings[0].id, pattern="learnt later")
+        session.finding_set.amend(session.finding_set.findings[0].id, pattern="learnt later")
     (record,) = session.report.findings
     assert record.pattern == "learnt later" and "No space left" in record.notes[-1]
     assert load_finding(tmp_path / record.folder)[0].program.ops == ("Neg",)
@@ -286,7 +286,7 @@ def test_the_first_format_can_still_be_replayed(tmp_path):
 
 
 def test_replay_does_not_build_inputs_that_exceed_the_machine(tmp_path, monkeypatch):
-    monkeypatch.setattr("opvet._run.saved.again._BYTES_AN_ELEMENT", 1 << 30)
+    monkeypatch.setattr("opvet._report.saved.again._BYTES_AN_ELEMENT", 1 << 30)
     huge = replace(NEG, inputs={"x": Tensor((1 << 25,), "float32")})
     save_finding(replace(finding(), program=huge), Target("onnxruntime"), tmp_path)
     report = opvet.replay(tmp_path, out=tmp_path / "again")
@@ -297,7 +297,7 @@ def test_cases_that_join_a_finding_late_reach_both_files(tmp_path):
     with session_in(tmp_path) as session:
         assert session.checker.backend
         for node in ("a", "b"):
-            session.casebook.add(NEG, finding().outcome, [node])
+            session.finding_set.add(NEG, finding().outcome, [node])
     [record] = session.report.findings
     assert load_finding(tmp_path / record.folder)[0].nodes == record.nodes == ("a", "b")
     run(tmp_path)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from opvet._finding import Finding, Releases
+from opvet._diagnose.finding import Finding, Releases
 from opvet._judge import Outcome, Verdict
 from opvet._program import Node, Program, Ref, Tensor
 from opvet._program.trigger import Trigger

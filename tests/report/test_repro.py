@@ -11,9 +11,9 @@ import pytest
 from report.scripts import Scripts
 
 from opvet._backends import BackendSpec, Worker
-from opvet._check import Checker
+from opvet._backends.check import Checker
+from opvet._diagnose.finding import Finding
 from opvet._dialects import dialect
-from opvet._finding import Finding
 from opvet._judge import Outcome, Symptom, Verdict, judge
 from opvet._program import GRADIENT, Layout, Node, Program, Recipe, Ref, Symbol, Tensor, dtypes
 from opvet._report.repro import repro_files

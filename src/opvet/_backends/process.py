@@ -16,8 +16,8 @@ from typing import IO, Any
 
 from .._errors import Lost, UsageError
 from .._program import dtypes
+from .reaper import APART, Reaper
 from .registry import BackendSpec, install_hint
-from .warden import APART, Warden
 from .worker import wire
 
 _MAIN = Path(__file__).with_name("worker") / "__main__.py"
@@ -64,7 +64,7 @@ class Worker:
     def __init__(self, spec: BackendSpec) -> None:
         self.spec = spec
         self._process: subprocess.Popen[bytes] | None = None
-        self._warden: Warden | None = None
+        self._reaper: Reaper | None = None
         self._log: IO[bytes] | None = None
         self._description: Description | None = None
         self._greeted = False
@@ -104,9 +104,9 @@ class Worker:
         except OSError as error:
             self._log.close()
             raise UsageError(f"Cannot run {spec.python}: {error.strerror}. Check --python.") from error
-        self._warden = Warden(self._process.pid)
+        self._reaper = Reaper(self._process.pid)
         self._greeted = self._overran = False
-        threading.Thread(target=self._watch, args=(self._process, self._warden), daemon=True).start()
+        threading.Thread(target=self._watch, args=(self._process, self._reaper), daemon=True).start()
         assert self._process.stdin
         with contextlib.suppress(OSError):  # an early death shows when the answer is read
             wire.send(self._process.stdin, greeting)
@@ -134,9 +134,9 @@ class Worker:
 
     def kill(self) -> None:
         """End the process and whatever it started."""
-        process, warden = self._process, self._warden
-        if process is not None and warden is not None:
-            warden.end_all()
+        process, reaper = self._process, self._reaper
+        if process is not None and reaper is not None:
+            reaper.end_all()
             process.kill()
 
     def stop(self) -> None:
@@ -148,9 +148,9 @@ class Worker:
                     assert stream
                     stream.close()
             process.wait()
-        warden, self._warden = self._warden, None
-        if warden is not None:
-            warden.close()
+        reaper, self._reaper = self._reaper, None
+        if reaper is not None:
+            reaper.close()
 
     def _greet(self) -> None:
         try:
@@ -209,14 +209,14 @@ class Worker:
         finally:
             self._deadline = float("inf")
 
-    def _watch(self, process: subprocess.Popen[bytes], warden: Warden) -> None:
+    def _watch(self, process: subprocess.Popen[bytes], reaper: Reaper) -> None:
         while self._process is process:
             if time.monotonic() > self._deadline:
                 self._overran = True
                 self.kill()
                 return
             if process.poll() is not None:
-                warden.end_all()  # a child that was forked holds the pipe open
+                reaper.end_all()  # a child that was forked holds the pipe open
                 return
             time.sleep(0.1)
 
@@ -250,7 +250,7 @@ def _flaw_in(description: Mapping[str, Any]) -> str:
 def _start_failure(spec: BackendSpec, reply: Mapping[str, Any]) -> str:
     error = reply.get("error") or reply["failed"]
     if "preload" in reply:
-        return f"--preload {reply['preload']} failed in {spec.python}: {error}. Mend it, or leave it out."
+        return f"--preload {reply['preload']} failed in {spec.python}: {error}. Fix it, or leave it out."
     if "missing" in reply:
         return f"{spec} is not installed for {spec.python}: {error}. To get it: {install_hint(spec.name)}."
     return f"{spec} is not usable: {error}"

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from rich.text import Text
 
     from .._backends import BackendSpec
-    from .._run.conformance import Result
+    from .._commands.backends.conformance import Result
 
 Check = Annotated[
     str | None,
@@ -40,7 +40,7 @@ def backends(
         if backend not in (None, check):
             raise UsageError(f"--check {check} names the backend already. Leave out --backend.")
         raise typer.Exit(_check(BackendSpec.parse(check, python, preload or (), options)))
-    from .._run.backends import survey
+    from .._commands.backends.listing import survey
     from .terminal import print_backends
 
     names = [backend] if backend else backend_names()
@@ -53,8 +53,8 @@ def backends(
 def _check(spec: "BackendSpec") -> int:
     from rich.text import Text
 
+    from .._commands.backends.conformance import State, conformance
     from .._report.text import counted, printable
-    from .._run.conformance import State, conformance
     from .terminal import print_lines
 
     states = []

@@ -25,8 +25,8 @@ def bisect(shared: Shared, finding: Finding, package: Package, releases: Release
     Each release that is tried is installed by pip into a cached environment, on top of --python. Exits 0 if
     a release fixes the fault, 1 if the newest still has it, and 3 if none shows it.
     """
-    from .._run.bisect import bisect as run
-    from .._run.saved import load_saved
+    from .._commands.bisect import bisect as run
+    from .._report.saved import load_saved
 
     saved = load_saved(finding)
     shared.run(lambda settings: run(saved, package, releases, settings), shared.spec(saved.target.name))

@@ -9,7 +9,7 @@ from .._report.writable import require_nothing_lost, summary_file
 from .options import Markdown, write_output
 
 if TYPE_CHECKING:
-    from .._run.diff import Change, Difference
+    from .._known.diff import Change, Difference
 
 Before = Annotated[
     Path, typer.Argument(metavar="RUN", help="The earlier run's folder, or the good machine's.")
@@ -27,7 +27,7 @@ def diff(before: Before, after: After, strict: Strict = False, markdown: Markdow
     Exits 1 if the second run has a new finding. A finding is fixed only if cases inside its trigger passed.
     """
     outputs = [summary_file("--markdown", markdown)] if markdown else []
-    from .._run.diff import diff as compare
+    from .._known.diff import diff as compare
 
     difference = compare(before, after, strict)
     require_nothing_lost(outputs, difference.files)

@@ -19,8 +19,8 @@ def guard(shared: Shared, run: Run, output: Output = Path("guards.py")) -> None:
     again if you made the run on this machine; otherwise only if you name them. Exits 1 if a finding is
     left unguarded.
     """
-    from .._run.guard import guard as write_guards
-    from .._run.saved import load_saved
+    from .._commands.guard import guard as write_guards
+    from .._report.saved import load_saved
 
     saved = load_saved(run)
     shared.run(lambda settings: write_guards(saved, output, settings), shared.spec(saved.target.name))

@@ -20,7 +20,7 @@ def merge(shared: Shared, runs: Runs) -> None:
     If a shard is missing or did not finish, the run is incomplete, and cannot exit 0. It needs no backend,
     but where that of the shards is usable, it may diagnose a few cases on it.
     """
-    from .._run.merge import merge as run
+    from .._commands.merge import merge as run
 
     backend = shared.spec("onnxruntime")
     shared.run(lambda settings: run(runs, settings), backend if shared.backend else replace(backend, name=""))

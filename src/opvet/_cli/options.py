@@ -17,7 +17,7 @@ from .._report.writable import summary_file
 
 if TYPE_CHECKING:
     from .._backends import BackendSpec
-    from .._run.session import Settings
+    from .._session.session import Settings
 
 
 def _option(*names: str, metavar: str | None = None, help: str) -> Any:
@@ -89,7 +89,7 @@ class Shared:
         """Run a command under a progress bar, print its summary, and exit with its status."""
         from .._report.junit import junit_xml
         from .._report.markdown import markdown_page
-        from .._run.session import Settings
+        from .._session.session import Settings
         from .terminal import print_summary, progress_bar
 
         asked = {"--junit": self.junit, "--markdown": self.markdown}

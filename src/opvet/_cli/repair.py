@@ -30,6 +30,6 @@ def repair(
     """
     dims, backend = extents(dim), shared.spec(default_backend(model))
     allowed = names("--allow-unchecked", allow_unchecked)
-    from .._run.repair import repair as run
+    from .._commands.repair import repair as run
 
     shared.run(lambda settings: run(model, output, inputs, dims, settings, allowed), backend)

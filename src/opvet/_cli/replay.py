@@ -20,8 +20,8 @@ def replay(shared: Shared, finding: Finding) -> None:
     The backend and its options default to the stored ones. A stored preload or interpreter is code, so
     it is used only if you name it again.
     """
-    from .._run.replay import replay as run
-    from .._run.saved import load_saved
+    from .._commands.replay import replay as run
+    from .._report.saved import load_saved
 
     saved = load_saved(finding)
     shared.run(lambda settings: run(saved, settings), shared.spec(saved.target.name))

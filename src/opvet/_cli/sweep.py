@@ -12,8 +12,8 @@ from .options import Shared, names, with_shared_options
 
 if TYPE_CHECKING:
     from .._backends import BackendSpec
-    from .._sweep.deal import Shard
-    from .._sweep.plan import Request
+    from .._cases.deal import Shard
+    from .._cases.plan import Request
 
 _LISTED = 5000
 
@@ -62,9 +62,9 @@ def sweep(
     Runs for 60 seconds unless --time or --cases says otherwise. Without --backend, it checks onnxruntime.
     """
     backend = shared.spec(default_backend(like))
-    from .._run.sweep import Spread
-    from .._run.sweep import sweep as run
-    from .._sweep.plan import Request
+    from .._cases.plan import Request
+    from .._commands.sweep import Spread
+    from .._commands.sweep import sweep as run
 
     request = Request(names("--ops", ops), names("--dtypes", dtypes), like, giant, cases)
     spread = Spread.parse(shard, resume, ray)
@@ -75,9 +75,9 @@ def sweep(
 
 
 def _list(request: "Request", backend: "BackendSpec", seed: int, shard: "Shard | None") -> None:
+    from .._commands.sweep import listing
     from .._report.text import printable
-    from .._run.session import Settings
-    from .._run.sweep import listing
+    from .._session.session import Settings
 
     try:
         for case, program in listing(request, Settings(backend, seed=seed), request.cases or _LISTED, shard):

@@ -13,7 +13,7 @@ from .._errors import UsageError
 from .options import Shared, names, pairs, with_shared_options
 
 if TYPE_CHECKING:
-    from .._run.models import DriverOptions
+    from .._models import DriverOptions
 
 Model = Annotated[
     Path,
@@ -90,7 +90,7 @@ def _shapes(texts: list[str]) -> dict[str, tuple[int, ...]]:
 def _driver_options(
     conversions: dict[str, bool], zeros: list[str], ones: list[str], shapes: list[str]
 ) -> "DriverOptions":
-    from .._run.models import DriverOptions
+    from .._models import DriverOptions
 
     if conversions["fp16"] and conversions["bf16"]:
         raise UsageError("--fp16 and --bf16 each convert the whole model. Give one of them.")
@@ -131,6 +131,6 @@ def verify(
     conversions = {"int8": int8, "fp16": fp16, "bf16": bf16}
     driver = _driver_options(conversions, fill0 or [], fill1 or [], input_dim or [])
     allowed = names("--allow-unchecked", allow_unchecked)
-    from .._run.verify import verify as run
+    from .._commands.verify import verify as run
 
     shared.run(lambda settings: run(model, inputs, dims, settings, driver, allowed), backend)

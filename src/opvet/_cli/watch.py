@@ -29,7 +29,7 @@ def watch(shared: Shared, script: Script, arguments: Arguments = None, every: Ev
     and does not move the script. Without it, that is the accelerator that the script uses, or else the CPU.
     """
     backend, command = shared.spec("torch"), [script, *(arguments or ())]
-    from .._run.watch.script import watch_script as run
+    from .._commands.watch.script import watch_script as run
 
     reads = tuple(map(Path, command))  # an argument may name a file
     shared.run(

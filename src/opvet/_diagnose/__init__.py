@@ -1,5 +1,1 @@
 """From a case that fails to a finding: the smallest such case, its trigger, its pattern and its cure."""
-
-from .casebook import Casebook
-
-__all__ = ["Casebook"]

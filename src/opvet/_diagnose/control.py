@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .._check import Checker
+from .._backends.check import Checker
 from .._errors import InvalidProgram
 from .._judge import Verdict
 from .._program import Program, Symbol, dtypes, edits, roles

@@ -12,8 +12,8 @@ from .._program import Program
 from .._program.facts import KINDS, Fact
 from .._program.trigger import Condition, Trigger, show
 from . import classes, extents, probes, spellings
+from .cached_checker import CachedChecker, StageOver
 from .induction import Sample, is_ceiling
-from .lab import Lab, StageOver
 from .survey import Survey
 
 _ROUNDS = 4
@@ -29,7 +29,7 @@ class Explanation:
 
 
 def explain(
-    lab: Lab,
+    lab: CachedChecker,
     program: Program,
     outcome: Outcome,
     first: Program | None = None,

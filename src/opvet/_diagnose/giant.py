@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._check import Checker
-from .._finding import Finding
+from .._backends.check import Checker
 from .._judge import Mismatch, Outcome, Symptom, Verdict
 from .._judge.distance import distance
 from .._judge.giant import Tiling
@@ -16,6 +15,7 @@ from .._program import dtypes, giant, roles
 from .._program.facts import Fact
 from .._program.trigger import Condition, Trigger
 from .control import float32_control
+from .finding import Finding
 
 _POWERS = range(15, 37)  # of two, at which an index or a grid's axis may run out, in elements or in bytes
 _FROM_THE_TOP = 4  # tries at the limits next below the failing size, before halving

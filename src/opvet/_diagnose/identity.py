@@ -7,14 +7,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .._finding import Finding
 from .._judge import Outcome, Symptom, Verdict
 from .._program import GRADIENT, Program
 from .._program.facts import KINDS
 from .._program.trigger import Condition, Trigger
-from .look import Look
+from .finding import Finding
 from .matching import TRACED_NODES, leaves, meets, spoils
 from .patterns import CAUSES, UNKNOWN
+from .signature import FailureSignature
 from .spellings import family_of, kernel_of
 
 _KEPT_CASES = 24
@@ -68,7 +68,7 @@ def accounts_for(finding: Finding, outcome: Outcome) -> bool:
     if finding.verdict is Verdict.IMPRECISE:
         return False
     # Whatever spoils a result can spoil the nodes behind it in any way.
-    return Look.of(finding.outcome).resembles(Look.of(outcome)) or Symptom.DIED in (
+    return FailureSignature.of(finding.outcome).resembles(FailureSignature.of(outcome)) or Symptom.DIED in (
         finding.outcome.symptom,
         outcome.symptom,
     )
@@ -99,7 +99,11 @@ def same_fault(first: Finding, second: Finding, on_host: bool = False) -> bool:
             return True
     if _is_fringe(first, second) or _is_fringe(second, first):
         return True
-    if not (first.trigger and second.trigger and Look.of(first.outcome).resembles(Look.of(second.outcome))):
+    if not (
+        first.trigger
+        and second.trigger
+        and FailureSignature.of(first.outcome).resembles(FailureSignature.of(second.outcome))
+    ):
         return False
     if len(patterns) > 1 or first.switch != second.switch or not _share_kernel(first.program, second.program):
         return False
@@ -116,7 +120,7 @@ def _share_site(first: Finding, second: Finding) -> bool:
     return (
         not set(first.nodes).isdisjoint(second.nodes)
         and first.program.ops == second.program.ops
-        and Look.of(first.outcome).resembles(Look.of(second.outcome))
+        and FailureSignature.of(first.outcome).resembles(FailureSignature.of(second.outcome))
     )
 
 

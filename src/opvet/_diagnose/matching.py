@@ -9,14 +9,14 @@ from functools import cache
 from weakref import WeakKeyDictionary
 
 from .._dialects import dialect
-from .._errors import InvalidProgram, OutOfTime, Unclaimed
-from .._finding import Finding
+from .._errors import InvalidProgram, NoReference, OutOfTime
 from .._judge import Verdict
 from .._program import Layout, Program, edits
 from .._program.cut import Trace
 from .._program.giant import is_giant
 from .._program.trigger import Trigger
 from .copies import copies, is_copy
+from .finding import Finding
 from .spellings import by_rank
 
 TRACED_NODES = 32
@@ -31,7 +31,7 @@ def leaves(program: Program) -> Program | None:
     if program not in _leaves:
         small = program.dialect == "aten" and len(program.nodes) <= TRACED_NODES and not is_giant(program)
         found = None
-        with contextlib.suppress(Unclaimed, OutOfTime):
+        with contextlib.suppress(NoReference, OutOfTime):
             found = dialect("aten").leaves(tidy(program)) if small else None  # type: ignore[attr-defined]
         if found is not None:
             kept = found.inputs.keys() & program.inputs.keys()
@@ -53,7 +53,7 @@ def tracer(program: Program) -> Callable[[], Trace]:
     def trace() -> Trace:
         try:
             return dialect(program.dialect).trace(program)
-        except (InvalidProgram, Unclaimed, OutOfTime):
+        except (InvalidProgram, NoReference, OutOfTime):
             return Trace(program, [{}] * len(program.nodes))
 
     return trace
@@ -98,7 +98,7 @@ def spoils(finding: Finding, program: Program, on_host: bool) -> bool:
 def _inner_calls(program: Program, trigger: Trigger, on_host: bool) -> list[Program]:
     try:
         return dialect("aten").inner_calls(tidy(program), trigger.operators, on_host)  # type: ignore[attr-defined, no-any-return]
-    except (Unclaimed, OutOfTime):
+    except (NoReference, OutOfTime):
         return []
 
 

@@ -8,24 +8,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from .._check import Checker
+from .._backends.check import Checker
 from .._dialects import isolation
-from .._finding import Finding
 from .._judge import Symptom, Verdict
 from .._program import Program
 from .._program.giant import is_giant
 from .._program.trigger import Trigger
 from . import control, patterns, switches
+from .cached_checker import CachedChecker, StageOver
 from .copies import copies
 from .explain import explain
+from .finding import Finding
 from .giant import explain_giant
 from .identity import identify
-from .lab import Lab, StageOver
-from .look import Look
 from .matching import leaves
 from .recurrence import Recurrence, failure, failure_rate, fewer_earlier, fresh_failure, recur
 from .search import Search
 from .shrink import shrink
+from .signature import FailureSignature
 from .spellings import by_rank
 
 _SHRINKING, _EXPLAINING = 0.55, 0.85  # the share of the time by which each must end
@@ -36,20 +36,20 @@ NOT_AGAIN = (
 )
 
 
-def _with_explicit_padding(lab: Lab, found: Recurrence) -> Recurrence:
+def _with_explicit_padding(lab: CachedChecker, found: Recurrence) -> Recurrence:
     """With padding="same" the amounts follow from other arguments, and no trigger could name them."""
     lowered = any(node.variant == "padding" for node in found.program.nodes) and leaves(found.program)
     if lowered and len(found.program.nodes) == 1:
         program = by_rank(lowered)
-        if outcome := failure(lab, program, Look.of(found.outcome)):
+        if outcome := failure(lab, program, FailureSignature.of(found.outcome)):
             return replace(found, program=program, outcome=outcome)
     return found
 
 
-def _as_a_copy(lab: Lab, found: Recurrence) -> Recurrence:
+def _as_a_copy(lab: CachedChecker, found: Recurrence) -> Recurrence:
     """If an operand does not survive a copy, the operator is not to blame."""
     for program in copies(found.program) if found.outcome.verdict is Verdict.WRONG else ():
-        if outcome := failure(lab, program, Look(Verdict.WRONG, Symptom.VALUES)):
+        if outcome := failure(lab, program, FailureSignature(Verdict.WRONG, Symptom.VALUES)):
             return replace(found, program=program, outcome=outcome)
     return found
 
@@ -70,7 +70,7 @@ class Diagnosis:
         self._finding = seen
         self._history = history
         self._known = known  # the triggers of other faults, which shrinking must not walk into
-        self._lab = Lab(checker, steady)
+        self._lab = CachedChecker(checker, steady)
         self._search: Search | None = None
 
     @property
@@ -135,7 +135,7 @@ class Diagnosis:
             found = _as_a_copy(lab, found)
         search = self._search = Search(lab, found.program, found.outcome, self._known)
         shrink(search)
-        rate = failure_rate(lab, search.best, Look.of(search.outcome))
+        rate = failure_rate(lab, search.best, FailureSignature.of(search.outcome))
         if rate < 1 and lab.tries == 1:  # it failed at the first try by chance, and misled the shrinker
             lab.fresh = rate == 0
             lab.expect_rate(rate)
@@ -152,7 +152,7 @@ class Diagnosis:
         self._learn(trigger=Trigger.of(found.program))
         search = Search(lab, found.program, found.outcome)
         shrink(search)
-        if outcome := fresh_failure(lab, search.best, Look.of(search.outcome)):
+        if outcome := fresh_failure(lab, search.best, FailureSignature.of(search.outcome)):
             found = Recurrence(search.best, outcome)
         self._search = Search(lab, found.program, found.outcome)
         self._learn(shrunk=outcome is not None)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from .._judge import Outcome
 from .._program import GRADIENT, Program
 from .._program.resize import with_extent
-from .lab import Lab
-from .look import Look
+from .cached_checker import CachedChecker
+from .signature import FailureSignature
 from .spellings import kernel_of
 
 _RUNS = 20
@@ -24,20 +24,22 @@ class Recurrence:
     rate: float = 1.0
 
 
-def failure(lab: Lab, program: Program, look: Look) -> Outcome | None:
+def failure(lab: CachedChecker, program: Program, look: FailureSignature) -> Outcome | None:
     """One new run's outcome, if it shows this fault."""
     outcome = lab.once(program)
-    return outcome if outcome is not None and look.resembles(Look.of(outcome)) else None
+    return outcome if outcome is not None and look.resembles(FailureSignature.of(outcome)) else None
 
 
-def fresh_failure(lab: Lab, program: Program, look: Look) -> Outcome | None:
+def fresh_failure(lab: CachedChecker, program: Program, look: FailureSignature) -> Outcome | None:
     lab.restart()
     return failure(lab, program, look)
 
 
-def recur(lab: Lab, program: Program, seen: Outcome, history: Sequence[Program]) -> Recurrence | None:
+def recur(
+    lab: CachedChecker, program: Program, seen: Outcome, history: Sequence[Program]
+) -> Recurrence | None:
     """The case in a form that fails in a new process, as a repro must. None if none was found."""
-    look, alone = Look.of(seen), replace(program, earlier=())
+    look, alone = FailureSignature.of(seen), replace(program, earlier=())
     # A restart costs more than most diagnoses. State that is left by unrelated operators is rare.
     ran = set(map(kernel_of, lab.checker.ops_run))
     # A backend that lowers loads each case as a program of its own.
@@ -59,9 +61,9 @@ def recur(lab: Lab, program: Program, seen: Outcome, history: Sequence[Program])
     return None
 
 
-def fewer_earlier(lab: Lab, found: Recurrence) -> Recurrence | None:
+def fewer_earlier(lab: CachedChecker, found: Recurrence) -> Recurrence | None:
     """The case with some of its earlier calls left out, if it still fails in a new process."""
-    earlier, look = found.program.earlier, Look.of(found.outcome)
+    earlier, look = found.program.earlier, FailureSignature.of(found.outcome)
     half = len(earlier) // 2
     parts = [earlier[:half], earlier[half:]] if half else []
     if 2 < len(earlier) <= 4:
@@ -72,7 +74,7 @@ def fewer_earlier(lab: Lab, found: Recurrence) -> Recurrence | None:
     return None
 
 
-def failure_rate(lab: Lab, program: Program, look: Look) -> float:
+def failure_rate(lab: CachedChecker, program: Program, look: FailureSignature) -> float:
     """The share of runs that fail. Few are spent on a case that fails each time."""
     if lab.fatal and lab.tries == 1:
         return 1.0

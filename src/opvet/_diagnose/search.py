@@ -9,10 +9,10 @@ from dataclasses import replace
 from .._judge import Outcome, Verdict
 from .._program import Program
 from .._program.trigger import Trigger
+from .cached_checker import CachedChecker
 from .gradients import refitted
-from .lab import Lab
-from .look import Look
 from .recurrence import mirrored
+from .signature import FailureSignature
 from .simplicity import FEW_ELEMENTS, simplicity
 
 _CURES_KEPT = 2
@@ -27,7 +27,9 @@ class Likeness(enum.Enum):
 
 
 class Search:
-    def __init__(self, lab: Lab, program: Program, outcome: Outcome, avoid: Sequence[Trigger] = ()) -> None:
+    def __init__(
+        self, lab: CachedChecker, program: Program, outcome: Outcome, avoid: Sequence[Trigger] = ()
+    ) -> None:
         self.lab = lab
         self.best = program
         self.outcome = outcome
@@ -37,7 +39,7 @@ class Search:
         self._unlike: set[object] = set()  # proposals that fail in another way
         self._cures: list[Callable[[Program], Iterable[Program]]] = []
         self._avoid = avoid  # the triggers of other faults
-        self._look = Look.of(outcome)
+        self._look = FailureSignature.of(outcome)
         self._simplicity = simplicity(program)
 
     def attempt(self, candidate: Program | None, likeness: Likeness = Likeness.KEPT) -> bool:
@@ -52,7 +54,7 @@ class Search:
         outcome = None if question in self._unlike else self.lab.outcome(candidate)
         if outcome is None or not outcome.verdict.faulty:
             return False
-        look = Look.of(outcome)
+        look = FailureSignature.of(outcome)
         if not self._accepts(candidate, look, likeness):
             self._unlike.add(question)
             self.balked |= self._is_far_smaller(candidate) and self._look.resembles(look)
@@ -112,7 +114,7 @@ class Search:
     def _is_far_smaller(self, candidate: Program) -> bool:
         return self.best.elements > max(FEW_ELEMENTS, 2 * candidate.elements - 1)
 
-    def _accepts(self, candidate: Program, look: Look, likeness: Likeness) -> bool:
+    def _accepts(self, candidate: Program, look: FailureSignature, likeness: Likeness) -> bool:
         known = self._look
         if likeness is Likeness.VERDICT and not known.message:
             # Fewer nodes are allowed less error, so what was imprecise among many may be plainly wrong.

@@ -13,10 +13,10 @@ from .._judge import Mismatch, Outcome, Verdict
 from .._program import Program, Recipe, edits, roles
 from .._program.facts import Fact
 from .._program.trigger import Condition, Trigger
+from .cached_checker import CachedChecker
 from .gradients import refitted
 from .induction import Sample, all_facts, induce
-from .lab import Lab
-from .look import Look
+from .signature import FailureSignature
 from .trivial import is_trivial
 
 _LUCKY_SIZE = 256  # elements, below which a case may well pass by luck twice
@@ -25,10 +25,12 @@ _GROWTH = 4.5  # or so many times the smallest case's
 
 
 class Survey:
-    def __init__(self, lab: Lab, program: Program, outcome: Outcome, known: Sequence[Trigger] = ()) -> None:
+    def __init__(
+        self, lab: CachedChecker, program: Program, outcome: Outcome, known: Sequence[Trigger] = ()
+    ) -> None:
         self.lab = lab
         self.program = program
-        self.look = Look.of(outcome)
+        self.look = FailureSignature.of(outcome)
         self._mismatch = outcome.mismatch
         self.samples = [Sample(program, failed=True)]
         self.facts = all_facts(self.samples[0])
@@ -75,7 +77,7 @@ class Survey:
             return False
         if any(trigger.matches(program) for trigger in self._known):
             return None
-        return self.look.resembles(Look.of(outcome)) or None
+        return self.look.resembles(FailureSignature.of(outcome)) or None
 
     def is_masked(self, program: Program) -> bool:
         """Whether the right result is the very value that the fault gives, so that passing says nothing."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._backends import Worker
-from .._check import Checker
+from .._backends.check import Checker
 from .._errors import UsageError
 from .._judge import Symptom, Verdict
 from .._program import Program

@@ -6,7 +6,7 @@ from functools import cache
 from importlib import import_module
 from typing import cast
 
-from .._errors import InvalidProgram, Unclaimed
+from .._errors import InvalidProgram, NoReference
 from .._program import Program
 from .contract import Dialect, Evaluation, Model, Trait, Value
 from .noise import Noise
@@ -35,5 +35,5 @@ def try_evaluate(program: Program, noise: Noise | None = None) -> Evaluation | N
     """The reference's results; None if the Program is invalid, or the reference has no answer."""
     try:
         return dialect(program.dialect).evaluate(program, noise)
-    except (InvalidProgram, Unclaimed):
+    except (InvalidProgram, NoReference):
         return None

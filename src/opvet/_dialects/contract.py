@@ -75,7 +75,7 @@ class Dialect(Protocol):
         results that another node reads. Operands that are parameters (an exponent, a scale that sets a
         shape) are left alone, and noise on a node's own operands never makes a NaN.
 
-        Raises InvalidProgram or Unclaimed, and nothing else.
+        Raises InvalidProgram or NoReference, and nothing else.
         """
 
     def trace(
@@ -84,7 +84,7 @@ class Dialect(Protocol):
         """Run the reference and keep every operand.
 
         `stand_in` computes a one-node Program that the reference does not claim, so that later nodes
-        have operands; it raises Unclaimed if it cannot.
+        have operands; it raises NoReference if it cannot.
         """
 
     def traits(self, node: Node) -> Trait: ...

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._errors import InvalidProgram, Unclaimed
+from .._errors import InvalidProgram, NoReference
 from .._program import Node, Program, Symbol, Tensor, dtypes
 from .._program.graph import refs_in
 from . import dialect, try_evaluate
@@ -90,7 +90,7 @@ def broken_convention(
     node = program.nodes[index]
     try:
         operands = dialect(program.dialect).trace(program).operands[index]
-    except (InvalidProgram, Unclaimed):
+    except (InvalidProgram, NoReference):
         return ""
     if len(operands) < len(node.reads):
         return ""

@@ -27,7 +27,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .._errors import OutOfTime, Unclaimed
+from .._errors import NoReference, OutOfTime
 from .._program import Program, Tensor
 
 AVAILABLE = sys.platform == "linux"  # elsewhere the system's own libraries are not safe to use in a fork
@@ -44,7 +44,7 @@ _PR_SET_PDEATHSIG = 1
 _DTYPES = {type(np.dtype(code)): lambda dtype: (np.dtype, (dtype.str,)) for code in "?bhilqBHILQefdFD"}
 
 
-class Died(Unclaimed):
+class Died(NoReference):
     """The fork ended, or stopped working, before it answered."""
 
 

@@ -20,7 +20,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from .._errors import InvalidProgram, OutOfTime, Unclaimed, first_line
+from .._errors import InvalidProgram, NoReference, OutOfTime, first_line
 from .._program import Program
 from .._tuning import trim_heap_if_due
 from . import forks, survivors
@@ -147,7 +147,7 @@ def mind_time() -> None:
     """For each step of a long computation: outside a fork, nothing else can stop it."""
     if _thread.until and time.monotonic() > _thread.until():
         _thread.overran = True
-        raise Unclaimed("the time ran out")
+        raise NoReference("the time ran out")
 
 
 def _until() -> Deadline | None:
@@ -252,7 +252,7 @@ def _call(
             key, arguments = reply[1]
             try:
                 message = ("return", given[key](*arguments))
-            except (InvalidProgram, Unclaimed) as error:
+            except (InvalidProgram, NoReference) as error:
                 message = ("raise", error)
     except Died as error:
         raise _died(error) from None
@@ -295,7 +295,7 @@ def _answer(channel: Channel, program: Program, call: Callable[[], object]) -> N
 
 def _portable(error: Exception) -> Exception:
     """Another's exception may not unpickle."""
-    if isinstance(error, InvalidProgram | Unclaimed):
+    if isinstance(error, InvalidProgram | NoReference):
         return error
     return RuntimeError(f"{type(error).__name__}: {first_line(error)}")
 

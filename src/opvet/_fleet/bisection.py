@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from packaging.version import Version
 
-from .._finding import Releases
+from .._diagnose.finding import Releases
 
 Trial = Callable[[Version], bool | None]
 """Whether a release has the fault; None if it cannot tell, so that the release is skipped."""

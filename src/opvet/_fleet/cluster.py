@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from .._backends import BackendSpec, Description
-from .._check import OutOfTime
+from .._backends.check import OutOfTime
 from .._errors import UsageError, first_line
 from .._report.text import releases
 from .._version import __version__

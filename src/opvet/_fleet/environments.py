@@ -18,9 +18,9 @@ from pathlib import Path
 import filelock
 from packaging.version import InvalidVersion, Version
 
-from .._check import OutOfTime
+from .._backends.check import OutOfTime
+from .._cases.borrowed.cache import cache_root
 from .._errors import UsageError
-from .._sweep.borrowed.shelf import cache_root
 
 _READY = "opvet-ready"
 _SOURCES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS", "PIP_CONFIG_FILE")

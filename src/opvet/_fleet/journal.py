@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from .._cases.case import Kind
+from .._diagnose.finding import Finding
 from .._errors import UsageError, first_line
-from .._finding import Finding
 from .._judge import Outcome, Verdict
 from .._program import Program, store
 from .._program.store import typed
-from .._sweep.case import Kind
 from .codec import decoded, encoded
 from .terms import Terms
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from .._backends import BackendSpec, Description
-from .._check import OutOfTime
+from .._backends.check import OutOfTime
 from .._errors import UsageError
 from .._tuning import own_process
 from .station import GRACE_SECONDS, MOST_LOSSES, Call, Station, Unanswered, packed

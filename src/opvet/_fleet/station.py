@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 
 from .._backends import BackendSpec, Description, Worker
-from .._check import Checker, OutOfTime
+from .._backends.check import Checker, OutOfTime
+from .._diagnose.finding import Finding
 from .._diagnose.pipeline import Diagnosis
 from .._dialects import Evaluation
 from .._errors import InvalidProgram, UsageError, first_line
-from .._finding import Finding
 from .._judge import Outcome, Symptom
 from .._program import Program
 from .._tuning import trim_heap_if_due, tune_process

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
+from .._cases.deal import Shard
+from .._cases.plan import Request
 from .._report import seal
 from .._report.target import Target
-from .._sweep.deal import Shard
-from .._sweep.plan import Request
 from .._version import __version__
 
 _LENDERS = {"aten": "torch", "onnx": "onnx"}  # whose samples are borrowed

@@ -81,8 +81,8 @@ class Tiling:
                     room = nearness.limit(allowances, name, np.zeros(low.shape))
                     low, high = (np.where(np.isfinite(low), low + sign * room, low) for sign in (-1, 1))
                 # Whatever the judge has just let pass on the tile, such as another choice among ties.
-                lawful = dtypes.widen(small.actual[name])
-                low, high = np.minimum(low, lawful), np.maximum(high, lawful)
+                allowed = dtypes.widen(small.actual[name])
+                low, high = np.minimum(low, allowed), np.maximum(high, allowed)
                 found.append((dtypes.convert(low, value.dtype), dtypes.convert(high, value.dtype)))
         return found
 
@@ -130,7 +130,8 @@ def judge_giant(tiling: Tiling, extent: int, small: Outcome, reply: Sequence[np.
         return Outcome(Verdict.WRONG, reason, Symptom.INPUT_CHANGED, subject=name, stray=stray)
     if strays:
         return Outcome(
-            Verdict.UNDECIDED, "some rows differ from the tile's, and those read back do so lawfully"
+            Verdict.UNDECIDED,
+            "some rows differ from the tile's, and those read back are within rounding",
         )
     if small.verdict is not Verdict.OK:
         return Outcome(Verdict.UNDECIDED, f"nothing is wrong, but the tile alone is {small.verdict}")

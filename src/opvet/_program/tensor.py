@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import Unclaimed
+from .._errors import NoReference
 from . import dtypes
 from .layout import Layout
 from .recipes import Recipe
 
 
-class TooLarge(Unclaimed, LookupError):
+class TooLarge(NoReference, LookupError):
     """The values of a giant tensor were asked for, which only a device holds."""
 
 

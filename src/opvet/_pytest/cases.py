@@ -21,7 +21,7 @@ from .._report.text import printable
 from . import UNCHECKED
 
 if TYPE_CHECKING:
-    from .._run.known.entry import Entry
+    from .._known.entry import Entry
 
 _SETTINGS = ("python", "preload", "options", "time", "out", "known")
 
@@ -104,9 +104,9 @@ class Case:
             return next(each for each in report.known if each["name"] == self._job.entry.name)
         if self._job.finding is None:
             return None
-        from .._run.known.reach import is_met
-        from .._run.known.reading import load
-        from .._run.saved import load_saved
+        from .._known.reach import is_met
+        from .._known.reading import load
+        from .._report.saved import load_saved
 
         (saved,) = load_saved(self._job.finding).findings
         wanted = "failing" if report.findings else "fixed"
@@ -131,7 +131,7 @@ class Case:
 
 def _recall(entry: Entry, keywords: Mapping[str, Any]) -> Report:
     """Run the stored cases of an entry's operators, and nothing else."""
-    from .._run.session import Session
+    from .._session.session import Session
 
     backend = keywords.get("backend") or _api.default_backend(keywords.get("like"))
     settings = _api.settings_of(backend, **{key: keywords[key] for key in _SETTINGS if key in keywords})

@@ -11,13 +11,13 @@ from typing import Any
 import pytest
 
 from .. import _api
+from .._cases.families import FAMILIES
 from .._errors import UsageError
+from .._known import reading
+from .._known.schemas import operator_named
 from .._report.folder import REPORT_FILE, finding_folders
 from .._report.stored import FINDING_FILE
 from .._report.text import printable
-from .._run.known import reading
-from .._run.known.schemas import operator_named
-from .._sweep.families import FAMILIES
 from . import FIXTURE, SWEEP
 from .cases import Job
 

@@ -1,4 +1,4 @@
-"""New cases across a trigger's region, to show that a remedy mends more than the one case found."""
+"""New cases across a trigger's region, to show that a remedy fixes more than the one case found."""
 
 from __future__ import annotations
 

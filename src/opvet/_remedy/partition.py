@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._check import Checker
+from .._backends.check import Checker
 from .._dialects import dialect
 from .._judge import Verdict
 from .._program import Program

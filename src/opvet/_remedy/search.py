@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from .._check import Checker
+from .._backends.check import Checker
 from .._dialects import dialect
 from .._dialects.precision import is_half
-from .._errors import InvalidProgram, Unclaimed
+from .._errors import InvalidProgram, NoReference
 from .._judge import Outcome, Verdict
 from .._program import Program
 
@@ -119,7 +119,7 @@ def check_remedied(checker: Checker, remedy: Remedy, case: Program) -> Outcome |
 def _rewritten(remedy: Remedy, case: Program) -> Program | None:
     try:
         return remedy.rewrite(case, range(len(case.nodes)))
-    except (InvalidProgram, Unclaimed):
+    except (InvalidProgram, NoReference):
         return None
 
 

@@ -9,12 +9,12 @@ from itertools import islice
 
 import numpy as np
 
-from .._check import Checker, OutOfTime
+from .._backends.check import Checker, OutOfTime
+from .._diagnose.finding import Finding
+from .._diagnose.locate.parts import Parts
 from .._dialects import dialect
-from .._errors import InvalidProgram, Unclaimed
-from .._finding import Finding
+from .._errors import InvalidProgram, NoReference
 from .._judge import Verdict
-from .._locate.parts import Parts
 from .._program import Program, Tensor, dtypes, edits, resize, roles
 from .fresh import fresh_cases, is_valid
 from .search import Remedy, Search, search
@@ -71,7 +71,7 @@ class Clinic:
     def _search(
         self, place: Program, own: Sequence[Program], across: Sequence[Program], seconds: float
     ) -> Search:
-        """A remedy that adds a faulty node is kept only if no other passes: a later round may mend that."""
+        """A remedy that adds a faulty node is kept only if no other passes: a later round may fix that."""
         checker, deadline = self._checker, self._checker.deadline
         remedies, best, now = list(self._remedies), Search(None), time.monotonic()
         if deadline <= now:
@@ -99,7 +99,7 @@ class Clinic:
         assert after
         try:
             parts = Parts(dialect(after.dialect).trace(after))
-        except (InvalidProgram, Unclaimed):
+        except (InvalidProgram, NoReference):
             return False
         kinds = {
             (node.op, *(tensor.dtype for tensor in parts.trace.operands[index].values())): index

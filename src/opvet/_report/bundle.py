@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from .._diagnose.finding import Finding
 from .._errors import first_line
-from .._finding import Finding
 from .issue import DRIVER_FILE, issue_text
 from .listing import listing, reason, samples
 from .record import FindingRecord

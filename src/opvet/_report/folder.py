@@ -18,8 +18,8 @@ from typing import Any
 import filelock
 import numpy as np
 
+from .._diagnose.finding import Finding
 from .._errors import UsageError, first_line
-from .._finding import Finding
 from .._program import store
 from .atomic import replace_file
 from .bundle import record_of, write_bundle

@@ -9,8 +9,8 @@ import math
 import textwrap
 from collections.abc import Sequence
 
+from .._diagnose.finding import Releases
 from .._dialects.aten.source import literal
-from .._finding import Releases
 from .._program import Program, Tensor
 from .._remedy.aten.plans import Plan
 from .._remedy.aten.rewriting import LAST_RESORT

@@ -11,9 +11,9 @@ from typing import Any
 
 from packaging.version import Version
 
+from .._diagnose.finding import Finding, Releases
 from .._dialects import Precision
 from .._errors import UsageError
-from .._finding import Finding, Releases
 from .._judge import Outcome, Symptom, Verdict
 from .._program import store
 from .._program.store import all_typed, typed

@@ -31,7 +31,7 @@ def _product_with_out_dtype(op: str, *batch: int) -> Guard:
 
 
 def _wide_convolution(device: torch.device) -> tuple[Any, ...]:
-    """In two dimensions, which stayed wrong after one dimension was mended."""
+    """In two dimensions, which stayed wrong after one dimension was fixed."""
     data, weight = torch.ones(1, 1, 1, 3), (torch.arange(65537) % 251 + 1.0).reshape(-1, 1, 1, 1)
     return data.to(device), weight.to(device), None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1
 

@@ -62,7 +62,7 @@ def remove(*names: str) -> None:
 
 
 def status() -> list[Status]:
-    """Each installed guard's state, and how many calls it has mended."""
+    """Each installed guard's state, and how many calls it has fixed."""
     with _lock:
         return [
             Status(name, *_state(entry.sentry), entry.sentry.hits)

@@ -12,7 +12,7 @@ from opvet._dialects import aten
 from opvet._dialects.aten.arrays import lay_out, snapshot
 from opvet._dialects.aten.record import record
 from opvet._dialects.aten.source import function_source
-from opvet._errors import InvalidProgram, Unclaimed
+from opvet._errors import InvalidProgram, NoReference
 from opvet._program import GRADIENT, Node, Program, Ref, Tensor
 
 
@@ -78,7 +78,7 @@ def test_random_results_become_constants_when_recorded_and_are_unclaimed_as_node
     assert recording.program.ops == ("aten.exp",)
     assert recording.frozen == {"aten.dropout is random": 1}
     node = Node("aten.rand_like", {"self": Ref("x")}, ("y",))
-    with pytest.raises(Unclaimed):
+    with pytest.raises(NoReference):
         aten.evaluate(Program("aten", {"x": Tensor((3,), "float32")}, (node,), ("y",)))
 
 

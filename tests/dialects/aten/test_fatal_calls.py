@@ -9,7 +9,7 @@ import pytest
 from opvet._dialects import dialect
 from opvet._dialects.aten import kernels
 from opvet._dialects.aten.inside import inner_calls
-from opvet._errors import Unclaimed
+from opvet._errors import NoReference
 from opvet._program import Node, Program, Ref, Tensor
 
 aten = dialect("aten")
@@ -26,14 +26,14 @@ def test_an_inner_kernel_that_dies_has_no_reference(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(kernels, "native", lambda *_: signal.raise_signal(signal.SIGFPE))
         for run in (aten.evaluate, aten.trace):
-            with pytest.raises(Unclaimed, match="ends its process"):
+            with pytest.raises(NoReference, match="ends its process"):
                 run(program)
     assert np.allclose(aten.evaluate(program).values["y"].data.sum(1), 1)
 
 
 def test_tracing_does_not_divide_the_least_integer_by_minus_one():
     inputs = {"self": Tensor.of(np.array([-(2**31)], np.int32)), "other": Tensor.of(np.array([-1], np.int32))}
-    with pytest.raises(Unclaimed, match="least integer"):
+    with pytest.raises(NoReference, match="least integer"):
         aten.trace(call("aten.fmod", inputs, "Tensor"))
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from opvet._backends import BackendSpec, Worker
-from opvet._check import Checker
+from opvet._backends.check import Checker
 
 
 @pytest.fixture(scope="package")

@@ -10,7 +10,7 @@ from numpy import float32 as f32
 from numpy import inf, nan
 
 from opvet._backends import BackendSpec, Worker
-from opvet._check import Checker
+from opvet._backends.check import Checker
 from opvet._dialects import Precision
 from opvet._judge import Verdict
 from opvet._program import Symbol

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from dialects.onnx.graphs import graph
 
+from opvet import _models as models
 from opvet._backends import BackendSpec, Worker
-from opvet._check import Checker
+from opvet._backends.check import Checker
 from opvet._dialects.onnx import evaluate
 from opvet._dialects.onnx.migraphx.generator import generated
 from opvet._dialects.onnx.migraphx.source import program_source
 from opvet._errors import UsageError
 from opvet._judge import Verdict
-from opvet._run import models
 
 installed = pytest.mark.skipif(not importlib.util.find_spec("migraphx"), reason="MIGraphX is not installed")
 

@@ -12,7 +12,7 @@ from opvet._dialects import onnx as dialect
 from opvet._dialects.onnx.interpreter import Run, rounded
 from opvet._dialects.onnx.kernels import KERNELS, Typed
 from opvet._dialects.onnx.reading import opsets_of, read_node
-from opvet._errors import Unclaimed
+from opvet._errors import NoReference
 from opvet._program import dtypes
 
 
@@ -56,7 +56,7 @@ def _outcome(test, inputs, outputs):
     try:
         with np.errstate(all="ignore"):
             results = Run(opsets).graph([read_node(node, opsets) for node in graph.node], dict(scope), names)
-    except Unclaimed:
+    except NoReference:
         return "unclaimed"
     wanted = dict(zip(names, map(_plain, outputs), strict=True))
     outcome = "passed"

@@ -7,10 +7,10 @@ from numpy import float16 as f16
 from numpy import float32 as f32
 from numpy import inf, nan
 
-from opvet._check.replies import outcome_of
+from opvet._backends.check.replies import outcome_of
 from opvet._dialects import Noise, Precision, Trait
 from opvet._dialects import onnx as dialect
-from opvet._errors import InvalidProgram, Unclaimed
+from opvet._errors import InvalidProgram, NoReference
 from opvet._program import Node, Program, Ref, Symbol, Tensor
 
 i32, i64, u8 = np.int32, np.int64, np.uint8
@@ -186,11 +186,11 @@ UNCLAIMED = {
 
 @pytest.mark.parametrize("reason", UNCLAIMED)
 def test_what_has_no_one_answer_is_not_claimed(reason):
-    with pytest.raises(Unclaimed, match=reason):
+    with pytest.raises(NoReference, match=reason):
         dialect.evaluate(UNCLAIMED[reason])
 
 
-# A Program, another lawful result, and one that differs from it only where the specification speaks.
+# A Program, another allowed result, and one that differs from it only where the specification speaks.
 OPEN = {
     "a cast out of range": (one("Cast", 18, f32([300, 1.9]), to=to("uint8")), [255, 1], [255, 2]),
     "NaN in a maximum": (one("Max", 18, f32([nan, 1]), f32([0, 2])), [0, 2], [0, 1]),
@@ -270,10 +270,10 @@ OPEN = {
 
 
 @pytest.mark.parametrize("name", OPEN)
-def test_a_lawful_result_is_no_finding_and_its_neighbour_is(name):
-    program, lawful, wrong = OPEN[name]
-    assert not np.array_equal(result(program).reshape(-1), lawful)
-    assert verdict(program, lawful) in ("ok", "undecided")
+def test_an_allowed_result_is_no_finding_and_its_neighbour_is(name):
+    program, allowed, wrong = OPEN[name]
+    assert not np.array_equal(result(program).reshape(-1), allowed)
+    assert verdict(program, allowed) in ("ok", "undecided")
     assert wrong is None or verdict(program, wrong) == "wrong"
 
 
@@ -424,7 +424,7 @@ def test_inputs_go_by_their_formal_names_even_if_one_between_is_left_out():
 def test_what_outgrows_its_operands_is_held_to_the_limit_before_it_is_built(program, monkeypatch):
     assert dialect.evaluate(program).values
     monkeypatch.setattr(dialect.elements, "MOST_ELEMENTS", 100)
-    with pytest.raises(Unclaimed, match="beyond the limit"):
+    with pytest.raises(NoReference, match="beyond the limit"):
         dialect.evaluate(program)
 
 

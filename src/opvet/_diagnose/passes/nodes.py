@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ..._dialects import dialect
-from ..._errors import InvalidProgram, Unclaimed
+from ..._errors import InvalidProgram, NoReference
 from ..._program import GRADIENT, Program, edits, roles
 from ..._program.cut import Trace
 from ..gradients import differentiated, gradient_index
@@ -18,7 +18,7 @@ _FEW_NODES = 4
 def _trace(program: Program) -> Trace | None:
     try:
         return dialect(program.dialect).trace(program)
-    except (InvalidProgram, Unclaimed):
+    except (InvalidProgram, NoReference):
         return None
 
 

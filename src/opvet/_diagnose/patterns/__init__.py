@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..._check import Checker
+from ..._backends.check import Checker
 from ..._judge import Outcome
 from ..._program import Program
 from . import arithmetic, attributes, misreadings, places, strides, symptoms

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..._check import Checker, OutOfTime
+from ..._backends.check import Checker, OutOfTime
 from ..._errors import InvalidProgram
 from ..._judge import Outcome
 from ..._program import Program, dtypes, edits, roles

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..._errors import Unclaimed
+from ..._errors import NoReference
 from ..._program import Program
 from .arrays import lay_out
 from .interpreter import differentiated
@@ -78,7 +78,7 @@ class _Inside(Mode):
         kwargs = kwargs or {}
         names = (declared.name for declared in func._schema.arguments)
         if endangers_onednn(func._opname, dict(zip(names, args, strict=False))):
-            raise Unclaimed("it is not safe to run here")
+            raise NoReference("it is not safe to run here")
         if self._depth and f"{func.namespace}.{func._opname}" in self._ops and len(self.calls) < _MOST_CALLS:
             self.calls.append(record(func, args, kwargs, leaves=True).program)
         key = _kernel_to_open(func.name(), self._on_host)

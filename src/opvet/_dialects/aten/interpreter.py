@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..._errors import InvalidProgram, Unclaimed, first_line
+from ..._errors import InvalidProgram, NoReference, first_line
 from ..._program import GRADIENT, Node, Program, Ref, Symbol
 from .. import isolation
 from . import groups, kernels
@@ -29,12 +29,12 @@ def refusing() -> Iterator[None]:
     """Turn whatever PyTorch raises into InvalidProgram."""
     try:
         yield
-    except (InvalidProgram, Unclaimed):
+    except (InvalidProgram, NoReference):
         raise
     except Exception as error:
         isolation.note_error(error)
         if isinstance(error, MemoryError) or "allocate memory" in str(error):
-            raise Unclaimed("the reference ran out of memory") from error
+            raise NoReference("the reference ran out of memory") from error
         raise InvalidProgram(first_line(error)) from error
 
 
@@ -50,7 +50,7 @@ class Interpreter:
         self.backward = any(node.op == GRADIENT for node in program.nodes)
 
     def run(self) -> dict[str, torch.Tensor]:
-        """The outputs, then the inputs that were written to. Raises InvalidProgram or Unclaimed."""
+        """The outputs, then the inputs that were written to. Raises InvalidProgram or NoReference."""
         program = self.program
         with refusing():
             self._load_inputs()
@@ -115,5 +115,5 @@ class Interpreter:
             if not isinstance(result, torch.Tensor):
                 raise InvalidProgram(f"{node.op} gives no tensor as result {place}")
             if not is_representable(result):
-                raise Unclaimed(f"{node.op} gives a kind of tensor that is not compared")
+                raise NoReference(f"{node.op} gives a kind of tensor that is not compared")
             self.values[name] = result

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._errors import InvalidProgram, Unclaimed
+from ..._errors import InvalidProgram, NoReference
 from ..._program import GRADIENT, Node, Program, dtypes
 from ..._program.graph import refs_in
 from ..choices import Picker
@@ -39,7 +39,7 @@ def open_elements(program: Program, actual: Arrays, precision: Precision) -> Ope
     def run(picker: Picker) -> Evaluation | None:
         try:
             return _Choosing(program, actual, picker, picked).evaluation()
-        except (InvalidProgram, Unclaimed):
+        except (InvalidProgram, NoReference):
             return None
 
     def dependents() -> Arrays:
@@ -56,7 +56,7 @@ def _changes(program: Program, actual: Arrays, expected: Evaluation, picked: Pic
     for direction in (1, -1):
         try:
             values = _Scrambling(program, actual, direction, picked).evaluation().values
-        except (InvalidProgram, Unclaimed):
+        except (InvalidProgram, NoReference):
             values = {}
         for name, value in expected.values.items():
             moved = np.ones(value.data.shape, bool)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch._decomp import decomposition_table
 
-from ..._errors import InvalidProgram, Unclaimed
+from ..._errors import InvalidProgram, NoReference
 from ..._program import Layout, Node, Program
 from .arrays import to_numpy
 from .interpreter import Interpreter
@@ -27,7 +27,7 @@ def stock(program: Program) -> Mapping[str, np.ndarray] | None:
             name: to_numpy(value)
             for name, value in Interpreter(replace(program, inputs=inputs)).run().items()
         }
-    except (InvalidProgram, Unclaimed):
+    except (InvalidProgram, NoReference):
         return None
 
 
@@ -35,7 +35,7 @@ def second_opinion(program: Program) -> Mapping[str, np.ndarray] | None:
     decomposed = _Decomposed(program)
     try:
         values = decomposed.evaluation().values
-    except (InvalidProgram, Unclaimed):
+    except (InvalidProgram, NoReference):
         return None
     return {name: value.data for name, value in values.items()} if decomposed.differs else None
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..._errors import InvalidProgram, Unclaimed
+from ..._errors import InvalidProgram, NoReference
 from .kernels import widen
 
 Check = Callable[[Mapping[str, Any]], None]
@@ -16,7 +16,7 @@ _DIVISORS = frozenset({"num_heads", "num_head", "embed_dim", "groups", "num_grou
 _MOST_MADE = 1 << 27  # elements of a result whose size follows from its operands' values
 
 
-class Unsafe(Unclaimed):
+class Unsafe(NoReference):
     """Not even the stock kernel may be given this call."""
 
 
@@ -85,7 +85,7 @@ def _labels_exist(args: Mapping[str, Any]) -> None:
 
 def _has_a_batch(args: Mapping[str, Any]) -> None:
     if not args["self"].numel() and args.get("reduction", 1):
-        raise Unclaimed("the CPU's kernel leaves the loss of an empty batch uninitialised")
+        raise NoReference("the CPU's kernel leaves the loss of an empty batch uninitialised")
 
 
 def _pivots_exist(args: Mapping[str, Any]) -> None:
@@ -105,7 +105,7 @@ def _positive_definite(args: Mapping[str, Any]) -> None:
         values = torch.linalg.eigvalsh(widen(matrix))
         rounding = matrix.shape[-1] * torch.finfo(matrix.dtype).eps * values[..., -1]
         if not (values[..., 0] > rounding).all():
-            raise Unclaimed("it has a result only for a matrix that is clearly positive definite")
+            raise NoReference("it has a result only for a matrix that is clearly positive definite")
 
 
 def _indices_in_image(axes: int, args: Mapping[str, Any]) -> None:
@@ -130,13 +130,13 @@ def _heads_pair_up(args: Mapping[str, Any]) -> None:
 def _few_classes(args: Mapping[str, Any]) -> None:
     labels = args["self"]
     if labels.numel() and not labels.is_floating_point() and int(labels.max()) > _MOST_MADE // labels.numel():
-        raise Unclaimed("the result is too large for the reference")
+        raise NoReference("the result is too large for the reference")
 
 
 def _few_repeats(args: Mapping[str, Any]) -> None:
     repeats = args["repeats"]
     if isinstance(repeats, torch.Tensor) and repeats.numel() and repeats.double().sum() > _MOST_MADE:
-        raise Unclaimed("the result is too large for the reference")
+        raise NoReference("the result is too large for the reference")
 
 
 def _modest_degree(args: Mapping[str, Any]) -> None:
@@ -155,7 +155,7 @@ def _windows_meet_the_image(axes: int, args: Mapping[str, Any]) -> None:
         }
         pool = getattr(torch.ops.aten, f"max_pool{axes}d").default
         if pool(torch.zeros(1, *args["self"].shape[-axes:]), **settings).isinf().any():
-            raise Unclaimed("a window holds only padding")
+            raise NoReference("a window holds only padding")
 
 
 def _stays_within_itself(copies: bool, args: Mapping[str, Any]) -> None:
@@ -169,7 +169,7 @@ def _stays_within_itself(copies: bool, args: Mapping[str, Any]) -> None:
     dense = source.permute(source.dim_order()).is_contiguous()
     beside = not dense or first < own or last >= own + source.numel()
     if 0 not in args["size"] and (beside or (copies and (own or not source.is_contiguous()))):
-        raise Unclaimed("it reads storage by address")
+        raise NoReference("it reads storage by address")
 
 
 def _stays_within_storage(args: Mapping[str, Any]) -> None:
@@ -219,5 +219,5 @@ _CHECKS: Mapping[str, Check] = {
 
 @cache
 def check_of(name: str) -> Check | None:
-    """For the operator with this stem: what raises InvalidProgram or Unclaimed, if it needs that."""
+    """For the operator with this stem: what raises InvalidProgram or NoReference, if it needs that."""
     return _modest_degree if "_polynomial_" in name else _CHECKS.get(name)

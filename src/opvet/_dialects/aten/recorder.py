@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._errors import InvalidProgram, Unclaimed
+from ..._errors import InvalidProgram, NoReference
 from ..._program import GRADIENT, Arg, Node, Program, Ref, Tensor
 from ...guard._dynamo import hide_from_dynamo
 from . import groups, kernels
@@ -102,7 +102,7 @@ class Recorder(Mode):
         try:
             given = without_defaults(declared, {key: self.argument(value) for key, value in values.items()})
             node = Node(op, given, (), variant, no_grad=not torch.is_grad_enabled())
-        except Unclaimed as error:
+        except NoReference as error:
             return self._freeze(f"{op} {error}", run, [values.get(key) for key in declared.writes])
         targets = [values.get(key) for key in (declared.writes if declared.reshapes else written(node))]
         self._before_writing(targets)
@@ -153,12 +153,12 @@ class Recorder(Mode):
             return to_symbol(value)
         if value is None or isinstance(value, (bool, int, float, complex, str)):
             return value
-        raise Unclaimed(f"takes a {type(value).__name__}")
+        raise NoReference(f"takes a {type(value).__name__}")
 
     def _name_of(self, tensor: torch.Tensor) -> str:
         if tensor._cdata not in self._known:
             if not is_representable(tensor):
-                raise Unclaimed("takes a tensor that is not dense")
+                raise NoReference("takes a tensor that is not dense")
             given = tensor._cdata in self._given
             name = self._bind(tensor, self._preferred.get(tensor._cdata, "constant"))
             self._places[name] = self._given.get(tensor._cdata, len(self._given))

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._errors import InvalidProgram, Unclaimed
+from ..._errors import InvalidProgram, NoReference
 from ..._program import GRADIENT, Node, Program, dtypes
 from ..contract import Evaluation, Trait, Value
 from ..precision import is_quantised
-from . import groups, kernels, preconditions, rehearsal
+from . import fork_probe, groups, kernels, preconditions
 from .arrays import dtype_name, flatten, is_float, storage_of, tensors_in, to_numpy
 from .interpreter import Interpreter
 from .kernels import each_tensor
@@ -69,7 +69,7 @@ class Reference(Interpreter):
         if declared.reshapes or (declared.views and name not in groups.CASTS):
             return super().call(node, args)
         if name.removeprefix("new_").startswith("empty"):
-            raise Unclaimed(f"{node.op} leaves its result uninitialised")
+            raise NoReference(f"{node.op} leaves its result uninitialised")
         targets = written(node)
         if targets:
             _refuse_overlap(node, args, targets)
@@ -162,9 +162,9 @@ def _forms(node: Node, args: dict[str, Any], targets: Sequence[str], read: bool)
     if not (read or name in groups.CASTS):
         scratch = {key: each_tensor(torch.Tensor.contiguous, value) for key, value in scratch.items()}
     scratch |= {key: each_tensor(tidy, scratch[key]) for key in targets}
-    if rehearsal.is_trusting(name):
+    if fork_probe.is_trusting(name):
         elements = sum(operand.numel() for operand in tensors_in(list(scratch.values())))
-        rehearsal.rehearse(node.op, elements, partial(kernels.native, name, declared, scratch))
+        fork_probe.rehearse(node.op, elements, partial(kernels.native, name, declared, scratch))
     state = torch.get_rng_state() if declared.seeded else None
     try:
         results = flatten(kernels.native(name, declared, scratch))
@@ -176,10 +176,10 @@ def _forms(node: Node, args: dict[str, Any], targets: Sequence[str], read: bool)
         results = flatten(kernels.native(name, declared, on_meta))
     if state is not None and not torch.equal(state, torch.get_rng_state()):
         torch.set_rng_state(state)
-        raise Unclaimed(f"{node.op} gives random results")
+        raise NoReference(f"{node.op} gives random results")
     tensors = [result for result in results if isinstance(result, torch.Tensor)]
     if any(result.layout != torch.strided for result in tensors):
-        raise Unclaimed(f"{node.op} gives a kind of tensor that is not compared")
+        raise NoReference(f"{node.op} gives a kind of tensor that is not compared")
     if not targets:
         operands = {storage_of(operand) for operand in tensors_in(list(scratch.values()))}
         if tensors and all(storage_of(result) in operands for result in tensors):
@@ -207,4 +207,4 @@ def _refuse_overlap(node: Node, args: dict[str, Any], targets: Sequence[str]) ->
             if not (elementwise and other.is_set_to(target)) and np.shares_memory(
                 to_numpy(other), to_numpy(target)
             ):
-                raise Unclaimed(f"{node.op} writes to memory that it also reads, which PyTorch leaves open")
+                raise NoReference(f"{node.op} writes to memory that it also reads, which PyTorch leaves open")

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..._errors import InvalidProgram, Unclaimed
+from ..._errors import InvalidProgram, NoReference
 from ..._program import GRADIENT, Node, Program, Ref, Symbol, Tensor
 from .mode import Mode
 from .schema import REQUIRES_GRAD, Signature, signature
@@ -52,7 +52,7 @@ def speller(program: Program) -> Spelling:
     """For `function_source(program, spell=...)`. The text also needs the global `F`."""
     try:
         operands = dict(zip(program.nodes, trace(program).operands, strict=True))
-    except (InvalidProgram, Unclaimed):
+    except (InvalidProgram, NoReference):
         operands = {}
 
     def spell(node: Node, names: Mapping[str, str]) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._errors import Unclaimed
+from ..._errors import NoReference
 from ..._program import GRADIENT, Node, Program, Tensor
 from ..._program.cut import Trace
 from .. import isolation
@@ -53,7 +53,7 @@ class _Tracer(Reference):
             return super().step(node, args)
         except Unsafe:
             raise
-        except Unclaimed:
+        except NoReference:
             if node.op == GRADIENT:  # autograd has no other kernels to stand in
                 return [torch.zeros_like(each) for each in args["inputs"]]
             isolation.rehearse(partial(Interpreter.call, self, node, args))

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from ..._errors import InvalidProgram, Unclaimed
+from ..._errors import InvalidProgram, NoReference
 from ..._program import dtypes
 
 NAMES: dict[int, str] = {
@@ -21,7 +21,7 @@ MOST_ELEMENTS = 1 << 30
 """The largest tensor that the reference builds: 8 GiB in float64."""
 
 
-class TooLarge(Unclaimed):
+class TooLarge(NoReference):
     """A result past the limit, which no backend should be asked to allocate either."""
 
 

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from onnx import defs
 
-from ..._errors import InvalidProgram, Unclaimed, first_line
+from ..._errors import InvalidProgram, NoReference, first_line
 from ..._program import Blob, Node, Program, Symbol, Tensor, dtypes
 from ..._program.cut import Trace
 from .. import isolation
@@ -85,23 +85,23 @@ def step_of(node: Node, opsets: Mapping[str, int]) -> Step:
 
 def _bind(node: Node, opset: int) -> Step:
     if node.variant:
-        raise Unclaimed(f"the domain {node.variant} has no reference")
+        raise NoReference(f"the domain {node.variant} has no reference")
     if opset > defs.onnx_opset_version():
-        raise Unclaimed(f"opset {opset} is newer than the installed onnx")
+        raise NoReference(f"opset {opset} is newer than the installed onnx")
     signature = schema.signature(node.op, opset)
     if signature is None:
         if defs.has(node.op):
             raise InvalidProgram(f"opset {opset} does not have it")
-        raise Unclaimed("it is no standard operator")
+        raise NoReference("it is no standard operator")
     inputs, attributes = schema.split_args(node, signature)
     schema.check_arity(signature, inputs, node.outputs)
     schema.check_attributes(signature, attributes)
     if node.op not in KERNELS:
-        raise Unclaimed("the reference does not claim it")
+        raise NoReference("the reference does not claim it")
     current = schema.signature(node.op, max(opset, OLDEST_OPSET))
     outdated = current is None or current.version != signature.version
     if signature.deprecated or outdated or signature.version > NEWEST_OPSET:
-        raise Unclaimed(f"the reference does not claim it at opset {opset}")
+        raise NoReference(f"the reference does not claim it at opset {opset}")
     for name, value in signature.defaults.items():
         attributes.setdefault(name, elements.code_of(value.name) if isinstance(value, Symbol) else value)
     inputs += [""] * (sum(not formal.variadic for formal in signature.inputs) - len(inputs))
@@ -140,7 +140,7 @@ class Run:
             outputs = self.graph(program.nodes, scope, program.outputs)
         for name, value in outputs.items():
             if not is_tensor(value):
-                raise Unclaimed(f"output {name!r} is no tensor")
+                raise NoReference(f"output {name!r} is no tensor")
         return outputs
 
     def graph(
@@ -176,7 +176,7 @@ class Run:
             raise InvalidProgram(f"a subgraph takes {len(graph.inputs)} inputs, and gets {len(inputs)}")
         self._steps_left -= len(graph.nodes) + 1
         if self._steps_left < 0:
-            raise Unclaimed(f"control flow ran more than {_MOST_STEPS:,} nodes")
+            raise NoReference(f"control flow ran more than {_MOST_STEPS:,} nodes")
         inner = {name: scope[ref.name] for name, ref in body.captures}
         inner.update((name, Typed(a, dtypes.name_of(a.dtype))) for name, a in graph.constants.items())
         inner.update(zip(graph.inputs, inputs, strict=True))
@@ -201,10 +201,10 @@ class Run:
                 if name not in scope:
                     raise InvalidProgram(f"nothing before it computes {name!r}")
             return self._apply(node, step_of(node, self.opsets), scope, doubts)
-        except (InvalidProgram, Unclaimed) as error:
+        except (InvalidProgram, NoReference) as error:
             raise type(error)(f"{_label(node)}: {error}") from None
         except Exception as error:  # no answer is better than a doubtful one
-            raise Unclaimed(f"{_label(node)}: the reference failed: {first_line(error)}") from error
+            raise NoReference(f"{_label(node)}: the reference failed: {first_line(error)}") from error
 
     def _apply(self, node: Node, step: Step, scope: Mapping[str, Typed], doubts: list[Doubt]) -> list[Typed]:
         kernel = self.kernel(step)
@@ -267,7 +267,7 @@ def evaluation(run: Run, program: Program) -> Evaluation:
         outputs = run.program(program)
         values = {name: Value(dtypes.widen(value.data), value.dtype) for name, value in outputs.items()}
     except MemoryError:
-        raise Unclaimed("the reference ran out of memory") from None
+        raise NoReference("the reference ran out of memory") from None
     return Evaluation(values, run.terms, run.narrowest, run.node_terms)
 
 
@@ -284,10 +284,10 @@ def trace(program: Program, stand_in: Callable[[Program], Sequence[np.ndarray]] 
             isolation.rehearse(partial(run.node, node, scope))
             with np.errstate(all="ignore"):
                 results = dict(zip(node.outputs, map(rounded, run.node(node, scope)), strict=False))
-        except (InvalidProgram, Unclaimed) as error:
+        except (InvalidProgram, NoReference) as error:
             if stand_in and len(known) == len(node.reads) and not isinstance(error, elements.TooLarge):
                 wanted = tuple(filter(None, node.outputs))
-                with suppress(Unclaimed):
+                with suppress(NoReference):
                     arrays = stand_in(replace(program, inputs=known, nodes=(node,), outputs=wanted))
                     results = {
                         name: Typed(array, dtypes.name_of(array.dtype))

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto
 
-from ..._errors import InvalidProgram, Unclaimed, UsageError
+from ..._errors import InvalidProgram, NoReference, UsageError
 from ..._program import Node, Program, Tensor, dtypes
 from .. import isolation
 from ..contract import Model
@@ -187,7 +187,7 @@ def _check_nodes(nodes: Sequence[Node], opsets: Mapping[str, int]) -> None:
             if node.variant not in opsets:
                 raise InvalidProgram(f"the model imports no opset for the domain {node.variant!r}")
             schema.split_args(node, schema.signature_of(node, opsets))
-            with suppress(Unclaimed):
+            with suppress(NoReference):
                 step_of(node, opsets)
         except InvalidProgram as error:
             raise InvalidProgram(f"{node.op} {node.name!r}: {error}") from None
@@ -270,7 +270,7 @@ def _try(program: Program) -> None:
                     scope.update(zip(node.outputs, map(rounded, run.node(node, scope)), strict=False))
             except TooLarge as error:
                 raise InvalidProgram(str(error)) from None
-            except Unclaimed:
+            except NoReference:
                 pass  # its dependants go unchecked
         for name in node.reads:
             if last_reader[name] is node:

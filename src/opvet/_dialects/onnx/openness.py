@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._errors import InvalidProgram, Unclaimed
+from ..._errors import InvalidProgram, NoReference
 from ..._program import Blob, Node, Program, dtypes
 from ..._program.graph import refs_in
 from ..choices import Picker, one_of, same
@@ -219,7 +219,7 @@ class _Doubting(_Watching):
         for varied in self._scrambled(node, scope, doubtful):
             try:
                 others = self._plain.node(node, varied)
-            except (InvalidProgram, Unclaimed):
+            except (InvalidProgram, NoReference):
                 return everything
             for mask, result, other in zip(changed, results, others, strict=True):
                 if other.data.shape != mask.shape:
@@ -322,7 +322,7 @@ def open_elements(program: Program, actual: Arrays, precision: Precision) -> Ope
     def run(picker: Picker) -> Evaluation | None:
         try:
             return _Choosing(program, actual, picker, picked).evaluation(program)
-        except (InvalidProgram, Unclaimed):
+        except (InvalidProgram, NoReference):
             return None
 
     def dependents() -> Arrays:
@@ -334,7 +334,7 @@ def open_elements(program: Program, actual: Arrays, precision: Precision) -> Ope
     found = try_choices(expected, actual, run, dependents, kinds, precision, program.elements)
     found = found.with_unknown({name: plain.masks[name] for name in expected.values.keys() & plain.masks})
     for habit in _habits(program, plain.met_subnormals and precision.flushes_subnormals):
-        with suppress(InvalidProgram, Unclaimed), np.errstate(all="ignore"):
+        with suppress(InvalidProgram, NoReference), np.errstate(all="ignore"):
             for name, other in habit.program(program).items():
                 value = expected.values[name]
                 if name in actual and other.data.shape == actual[name].shape == value.data.shape:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..._errors import InvalidProgram, Unclaimed
+from ..._errors import InvalidProgram, NoReference
 from ..._program import Program
 from .interpreter import Run, Step, rounded
 from .kernels import KERNELS, Kernel
@@ -28,6 +28,6 @@ def second_opinion(program: Program) -> Mapping[str, np.ndarray] | None:
         return None
     try:
         results = _Borrowing(program.opsets).program(program)
-    except (InvalidProgram, Unclaimed):
+    except (InvalidProgram, NoReference):
         return None
     return {name: rounded(value).data for name, value in results.items()}

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import GraphProto
 
-from ..._errors import InvalidProgram, Unclaimed, UsageError
+from ..._errors import InvalidProgram, NoReference, UsageError
 from ..._program import Node, Program, dtypes
 from ..contract import Model
 from . import schema
@@ -26,10 +26,10 @@ class OnnxModel(Model):
     stated: Mapping[str, Declared] = field(default_factory=dict)  # of inputs, and of custom nodes' results
 
     def invented(self, case: Program) -> list[np.ndarray]:
-        """The results of a Program of one node. Raises Unclaimed if that is a standard one."""
+        """The results of a Program of one node. Raises NoReference if that is a standard one."""
         node = case.nodes[0]
         if not is_custom(node, case.opsets):
-            raise Unclaimed("its results are not made up")
+            raise NoReference("its results are not made up")
         extents = {
             symbol: self.program.inputs[name].shape[axis]
             for name, entry in self.stated.items()
@@ -53,7 +53,7 @@ class OnnxModel(Model):
                 or entry.dtype == "string"
                 or math.prod(max(n, 1) for n in shape) > _MOST_ELEMENTS
             ):
-                raise Unclaimed("its results are not made up")
+                raise NoReference("its results are not made up")
             floats = dtypes.is_float(entry.dtype)
             values = random.standard_normal(shape) if floats else random.integers(0, 2, shape)
             made.append(dtypes.convert(np.asarray(values), entry.dtype))

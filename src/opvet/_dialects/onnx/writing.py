@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
-from ..._errors import InvalidProgram, Unclaimed
+from ..._errors import InvalidProgram, NoReference
 from ..._program import Blob, Node, Program, Tensor, dtypes
 from ..contract import Evaluation
 from . import elements, reading, schema
@@ -110,7 +110,7 @@ def _build(program: Program, expected: Evaluation | None, embedded: set[str]) ->
     if expected is None:
         from . import evaluate  # whose borrowed kernels need `write_node`
 
-        with suppress(InvalidProgram, Unclaimed):
+        with suppress(InvalidProgram, NoReference):
             expected = evaluate(program)
     opset = program.opsets.get("", 0)
     model = ModelProto(ir_version=max(_IR_BY_OPSET.get(opset, _LEAST_IR), _LEAST_IR))

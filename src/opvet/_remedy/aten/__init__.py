@@ -1,1 +1,1 @@
-"""Remedies for PyTorch: which kernel calls are faulty, and which of `opvet.guard.remedies` mends them."""
+"""Remedies for PyTorch: which kernel calls are faulty, and which of `opvet.guard.remedies` fixes them."""

@@ -18,7 +18,7 @@ from ..._program import Node, Program
 from ..._program.cut import Trace
 from ..._program.roles import slots
 from .exported import REMEDIES, Rewritten, Step, on_any_device
-from .rewriting import Mending
+from .rewriting import Fixing
 
 _INHERITED = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "custom")
 
@@ -134,14 +134,14 @@ def _take_over(old: fx.Node, new: fx.Node, made: Sequence[fx.Node]) -> None:
 
 def _traced(node: fx.Node, step: Step) -> fx.GraphModule | None:
     """The node under a step, as a graph on the same symbols. None if the step leaves it alone."""
-    operands, mending = node.all_input_nodes, Mending(step.plan)
+    operands, fixing = node.all_input_nodes, Fixing(step.plan)
     overload: Any = node.target
 
     def call(*values: Any) -> Any:
         args, kwargs = fx.map_arg(
             (node.args, node.kwargs), dict(zip(operands, values, strict=True)).__getitem__
         )
-        with torch._C._AutoDispatchBelowAutograd(), mending:
+        with torch._C._AutoDispatchBelowAutograd(), fixing:
             result = overload(*args, **kwargs)
         old = node.meta.get("val")
         return _laid_out_like(result, old) if isinstance(old, torch.Tensor) else result
@@ -152,7 +152,7 @@ def _traced(node: fx.Node, step: Step) -> fx.GraphModule | None:
     with on_any_device(), torch.no_grad():
         traced = make_fx(call, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*values)
     traced.graph.eliminate_dead_code()
-    return traced if mending.mended and not traced.graph.find_nodes(op="get_attr") else None
+    return traced if fixing.fixed and not traced.graph.find_nodes(op="get_attr") else None
 
 
 def _laid_out_like(result: torch.Tensor, old: torch.Tensor) -> torch.Tensor:

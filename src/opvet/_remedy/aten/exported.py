@@ -23,7 +23,7 @@ from ...guard.remedies._axes import summed_axes
 from ...guard.remedies._independence import independent_axes
 from ..search import Remedy
 from . import detours
-from .rewriting import RANKS, Mending, Method, mended
+from .rewriting import RANKS, Fixing, Method, fixed
 
 _LIMITS = (32768, 1024, 32, 4, 1)
 _MULTIPLES = (4, 32)
@@ -112,7 +112,7 @@ def _steps() -> Iterator[tuple[str, int, Step]]:
 def _remedy(name: str, rank: int, step: Step) -> Remedy:
     def rewrite(program: Program, _: Sequence[int]) -> Program | None:
         with on_any_device():
-            result = mended(program, step.plan)
+            result = fixed(program, step.plan)
             if result is None or not _suits_every_extent(program, step):
                 return None
         steps = (*getattr(program, "steps", ()), step)
@@ -137,7 +137,7 @@ def _suits_every_extent(program: Program, step: Step) -> bool:
         with mode, enable_python_dispatcher(), torch.no_grad():
             model(*inputs)
             assumed = len(shapes.guards)
-            with torch._C._AutoDispatchBelowAutograd(), Mending(step.plan) as mending:
+            with torch._C._AutoDispatchBelowAutograd(), Fixing(step.plan) as fixing:
                 model(*inputs)
     except Exception:
         return False
@@ -146,7 +146,7 @@ def _suits_every_extent(program: Program, step: Step) -> bool:
     # PyTorch itself compares extents to choose among kernels, which binds nothing.
     orders = ("<", "<=", ">", ">=")
     new = [guard.expr for guard in shapes.guards[assumed:]]
-    return bool(mending.mended) and all(getattr(test, "rel_op", "") in orders for test in new)
+    return bool(fixing.fixed) and all(getattr(test, "rel_op", "") in orders for test in new)
 
 
 REMEDIES = tuple(_remedy(*entry) for entry in _steps())

@@ -12,17 +12,17 @@ from itertools import chain, islice
 
 import torch
 
-from ..._check import Checker
+from ..._backends.check import Checker
 from ..._diagnose import probes, spellings
+from ..._diagnose.cached_checker import CachedChecker, StageOver
 from ..._diagnose.explain import explain
+from ..._diagnose.finding import Finding
 from ..._diagnose.giant import explain_giant
-from ..._diagnose.lab import Lab, StageOver
 from ..._diagnose.search import Search
 from ..._diagnose.shrink import shrink
 from ..._dialects import dialect
 from ..._dialects.aten import leaves
-from ..._errors import InvalidProgram, Unclaimed
-from ..._finding import Finding
+from ..._errors import InvalidProgram, NoReference
 from ..._judge import Outcome, Verdict
 from ..._program import GRADIENT, Program, Recipe, edits, giant, roles
 from ..._program.tensor import Repeat
@@ -94,7 +94,7 @@ def kernel_calls(case: Program) -> Iterator[Program]:
         return
     try:
         trace = dialect("aten").trace(lowered)
-    except (InvalidProgram, Unclaimed):
+    except (InvalidProgram, NoReference):
         return
     for index in range(len(lowered.nodes)):
         call = trace.cut([index])
@@ -174,8 +174,8 @@ class KernelSearch:
         passes = any(outcome and outcome.verdict is Verdict.OK for outcome in outcomes)
         return None if passes else wider
 
-    def _lab(self, finding: Finding, checker: Checker) -> Lab:
-        lab = Lab(checker)
+    def _lab(self, finding: Finding, checker: Checker) -> CachedChecker:
+        lab = CachedChecker(checker)
         lab.expect_rate(finding.rate)
         return lab
 
@@ -245,7 +245,7 @@ class KernelSearch:
                 yield replace(first, others=tuple(others))
 
 
-def _near(call: Program, stays: Meets, wanted: Meets, lab: Lab, seed: int) -> Iterator[Program]:
+def _near(call: Program, stays: Meets, wanted: Meets, lab: CachedChecker, seed: int) -> Iterator[Program]:
     """`call` with room and ordinary values, changed in each setting in turn, and then at random."""
     root = roomy(call, stays)
     drawn = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ..._check import Checker
+from ..._backends.check import Checker
 from ..._judge import Symptom
 from ..._program import Program, giant, roles
 from ..fresh import fresh_cases

@@ -74,13 +74,13 @@ Plans = Callable[[Any], tuple[Operator, Method] | None]
 """For an overload: itself with its trigger, and what to do when that is met."""
 
 
-class Mending(TorchDispatchMode):
+class Fixing(TorchDispatchMode):
     """Applies a method to the calls that meet a trigger, also inside composite operators."""
 
     def __init__(self, plans: Plans) -> None:
         super().__init__()
         self._plans = plans
-        self.mended = 0
+        self.fixed = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, result = kwargs or {}, NotImplemented
@@ -90,7 +90,7 @@ class Mending(TorchDispatchMode):
             op, method = plan
             if op.faulty(bound := op.bind(args, kwargs)):
                 result = apply(method.function, op, bound)
-                self.mended += result is not NotImplemented
+                self.fixed += result is not NotImplemented
         elif not func.is_view:
             with self:
                 result = func.decompose(*args, **kwargs)
@@ -109,26 +109,26 @@ def combined(first: Remedy, second: Remedy) -> Remedy:
 
 def _remedy(op: Operator, method: Method, rank: int) -> AtenRemedy:
     def rewrite(program: Program, _: Sequence[int]) -> Program | None:
-        return mended(program, lambda func: (op, method) if func is op.overload else None)
+        return fixed(program, lambda func: (op, method) if func is op.overload else None)
 
     return AtenRemedy(method.name, rank, rewrite, method, op)
 
 
-def mended(program: Program, plans: Plans) -> Program | None:
-    """None if no call was mended."""
+def fixed(program: Program, plans: Plans) -> Program | None:
+    """None if no call was fixed."""
     function = function_of(program)
     inputs = {name: lay_out(tensor) for name, tensor in program.inputs.items()}
-    mending = Mending(plans)
+    fixing = Fixing(plans)
 
     def model(*tensors: torch.Tensor) -> Any:
-        with mending:
+        with fixing:
             return function(*tensors)
 
     try:
         found = record(model, list(inputs.values()), names=list(inputs.items()))
     except Exception:  # whatever a remedy raises, it does not fit
         return None
-    if not mending.mended or found.frozen or len(found.places) != len(program.outputs):
+    if not fixing.fixed or found.frozen or len(found.places) != len(program.outputs):
         return None
     kept = {name: program.inputs.get(name, tensor) for name, tensor in found.program.inputs.items()}
     return replace(found.program, inputs=kept)

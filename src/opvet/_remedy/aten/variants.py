@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import islice
 
 from ..._diagnose import spellings
+from ..._diagnose.finding import Finding
 from ..._dialects import try_evaluate
-from ..._finding import Finding
 from ..._program import GRADIENT, Node, Program, Recipe, Ref, Tensor, edits, giant, roles
 from ...guard._operator import Operator, operator, siblings
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..._dialects.onnx.interpreter import step_of
 from ..._dialects.onnx.schema import Formal, Signature, signature
-from ..._errors import InvalidProgram, Unclaimed
+from ..._errors import InvalidProgram, NoReference
 from ..._program import Node, Program, Ref, Symbol, Tensor, dtypes
 from ..._program.edits import pruned
 from ..search import Remedy
@@ -223,7 +223,7 @@ class Draft:
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):
                 needed.update(node.reads)
-                with suppress(Unclaimed):
+                with suppress(NoReference):
                     step_of(node, self.program.opsets)  # raises InvalidProgram if this opset refuses it
                 kept.append(replace(node.renamed(lambda name: names.get(name, name)), name=self.node.name))
         return kept[::-1]
@@ -271,7 +271,7 @@ def rewritten(program: Program, indices: Sequence[int], rewrite: Rewrite) -> Pro
             require(index in indices)
             results = rewrite(draft)
             nodes += draft.finish([results] if isinstance(results, Term) else results)
-        except (Unfit, InvalidProgram, Unclaimed):
+        except (Unfit, InvalidProgram, NoReference):
             nodes.append(node)
         else:
             inputs.update(draft.constants)

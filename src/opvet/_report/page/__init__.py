@@ -15,7 +15,7 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined, Template
 from markupsafe import Markup, escape
 
-from ..._finding import Finding
+from ..._diagnose.finding import Finding
 from ..._version import __version__
 from ..atomic import replace_file
 from ..conclusion import checked, conclusion, standing

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..._finding import Finding
+from ..._diagnose.finding import Finding
 from ..issue import headline, telling_facts
 from ..record import FindingRecord, Report
 from ..stored import listed_files

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..._finding import Finding
+from ..._diagnose.finding import Finding
 from ..._judge import Mismatch
 from ..._judge.outcome import StrayRows
 

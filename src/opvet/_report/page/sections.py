@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..._cases.case import Kind
 from ..._program import GRADIENT
-from ..._sweep.case import Kind
 from .cards import Card
 
 _DECADES = 9  # of relative error, below 1

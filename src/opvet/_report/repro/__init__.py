@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from importlib import import_module
 
-from ..._finding import Finding
+from ..._diagnose.finding import Finding
 from ..._program.giant import is_giant
 from ..target import Target
 from .script import assemble

@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..._diagnose.finding import Finding
 from ..._dialects.aten.interpreter import differentiated
 from ..._dialects.aten.source import function_source, variables
 from ..._dialects.aten.spelling import speller
-from ..._finding import Finding
 from ..._judge import Symptom
 from ..._program import Program, Tensor, dtypes
 from ..listing import role_names

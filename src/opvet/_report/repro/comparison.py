@@ -120,7 +120,7 @@ def _criterion(mismatch: Mismatch) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _with_room(mismatch: Mismatch) -> np.ndarray:
-    """Room for a mended kernel: halfway, by ratio, from what the judge allows to what the faulty one gave.
+    """Room for a fixed kernel: halfway, by ratio, from what the judge allows to what the faulty one gave.
 
     It stops where the judge would call an error wrong, and well short of the values themselves.
     """

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ... import _backends
+from ..._diagnose.finding import Finding
 from ..._dialects.aten.interpreter import differentiated
 from ..._dialects.aten.source import variables
-from ..._finding import Finding
 from ..._judge import Symptom
 from ..._judge.giant import Tiling
 from ..._program import dtypes, giant

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 from dataclasses import replace
 
+from ..._diagnose.finding import Finding
 from ..._dialects import Evaluation, Value, dialect
-from ..._finding import Finding
 from ..._program import Node, Program, Ref, Symbol, dtypes
 from ..listing import listing, role_names
 from ..target import Target

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..._finding import Finding, attempts_for
+from ..._diagnose.finding import Finding, attempts_for
 from ..._judge import Symptom
 from ..._program import dtypes
 from ..target import Target

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
+from ..._diagnose.finding import Finding
 from ..._dialects import Evaluation, dialect
-from ..._finding import Finding
 from ..._judge import Symptom
 from ..._program import dtypes
 from . import comparison

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...._errors import InvalidProgram, Unclaimed
+from ...._errors import InvalidProgram, NoReference
 from ...._program import Blob, Node, Program, Ref, Tensor, dtypes
 from ...._program.cut import Trace
 from .. import evaluate, schema, trace
@@ -108,7 +108,7 @@ class _Narrowing:
             outputs = tuple(filter(None, node.outputs))
             alone = replace(self.recorded.program, inputs=inputs, nodes=(node,), outputs=outputs)
             try:
-                with suppress(Unclaimed):
+                with suppress(NoReference):
                     evaluate(alone)
                 self.native[key] = self.accepts(alone)
             except InvalidProgram:

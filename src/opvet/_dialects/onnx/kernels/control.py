@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...._errors import Unclaimed
+from ...._errors import NoReference
 from ...._program import Blob
 from ... import isolation
 from .. import reading
@@ -68,7 +68,7 @@ def loop(call: Call, limit: Typed | None, condition: Typed | None, *initial: Typ
     trips = count() if most is None else range(most)
     going = condition or Typed(np.array(True), "bool")
     if (most is None or most > _MOST_TRIPS) and _truth(going) and _cannot_break(call):
-        raise Unclaimed(f"it makes more than {_MOST_TRIPS:,} trips")
+        raise NoReference(f"it makes more than {_MOST_TRIPS:,} trips")
     state, scans = list(initial), []
     for trip in trips:
         if not _truth(going):

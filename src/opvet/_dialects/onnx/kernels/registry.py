@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from ...._errors import InvalidProgram, Unclaimed
+from ...._errors import InvalidProgram, NoReference
 from ...._program import Blob, Node, dtypes
 from ...contract import Trait
 from ...noise import Noise
@@ -75,7 +75,7 @@ class Doubt:
 
     output: int
     mask: Callable[[], Any] | None = None  # elements that may be anything
-    choices: Callable[[], Iterable[np.ndarray]] | None = None  # other lawful results
+    choices: Callable[[], Iterable[np.ndarray]] | None = None  # other allowed results
 
 
 @dataclass(eq=False, slots=True)
@@ -165,7 +165,7 @@ def require(condition: Any, reason: str) -> None:
 def claim(condition: Any, subject: str) -> None:
     """Refuse to answer unless the condition holds. `subject` is what the specification leaves open."""
     if not condition:
-        raise Unclaimed(f"the specification does not settle {subject}")
+        raise NoReference(f"the specification does not settle {subject}")
 
 
 def axis_of(axis: int, rank: int) -> int:

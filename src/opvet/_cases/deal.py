@@ -1,0 +1,173 @@
+"""Which of a plan's cases a run checks, so that no split, order or interruption changes the set.
+
+Each case has a *place* in the plan, and each place lies in one of a fixed number of *hands*. A shard owns
+some hands. Of N cases, each hand supplies a fixed quota: its first valid ones. A case that turns out to be
+invalid is thus replaced from its own hand, and no shard needs to know what became of another's.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+import re
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import count
+
+from .._backends.check import OutOfTime
+from .._errors import UsageError
+from .case import Case
+from .plan import Plan
+from .schedule import interleave
+
+HANDS = 120
+_MOST_IDLE = 20_000  # places in a row that gave nothing to check, before the plan counts as spent
+_IDLE_AN_INVALID_CASE = 10  # as the reference has to run to tell
+_PLACES_A_SOURCE = 10**10
+_MOST_VARIANTS = 16
+
+
+@dataclass(frozen=True)
+class Shard:
+    index: int = 1
+    count: int = 1
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.index <= self.count <= HANDS:
+            raise UsageError(
+                f"--shard {self} is out of range. Shards count from 1, as in 1/4 to 4/4, "
+                f"and there can be {HANDS}."
+            )
+
+    @staticmethod
+    def parse(text: str) -> Shard:
+        found = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
+        if found is None:
+            raise UsageError(f"--shard {text} is not of the form I/N. Write 2/4 for the second of four.")
+        return Shard(int(found[1]), int(found[2]))
+
+    def __str__(self) -> str:
+        return f"{self.index}/{self.count}"
+
+    def quotas(self, cases: int | None) -> list[float]:
+        """How many of the whole sweep's cases each hand supplies to this shard."""
+        whole = [math.inf if cases is None else len(range(hand, cases, HANDS)) for hand in range(HANDS)]
+        return [quota if hand % self.count == self.index - 1 else 0 for hand, quota in enumerate(whole)]
+
+
+def places(plan: Plan, counted: bool) -> Iterator[tuple[int, Case]]:
+    """The plan's cases with their places, which rise if the sweep is `counted`.
+
+    Otherwise the plan does not wait for samples to be collected, so each source has to number its own.
+    """
+    if counted:
+        yield from enumerate(plan.cases())
+        return
+    place = -1
+
+    def numbered(first: int, cases: Iterator[Case]) -> Iterator[tuple[int, Case]]:
+        numbers = count(first)
+        return ((next(numbers) if case.ops else -1, case) for case in cases)
+
+    def interleaved() -> Iterator[Case]:
+        nonlocal place
+        for number, case in interleave(
+            (share, numbered(index * _PLACES_A_SOURCE, source.stream(plan.selection)))
+            for index, (share, source) in enumerate(plan.sources)
+        ):
+            place = number
+            yield case
+
+    last, variant = -1, 0
+    for case in plan.fit(interleaved()):  # which takes one case at a time, and may make a few of it
+        variant = variant + 1 if place == last >= 0 else 0
+        last = place
+        yield place + variant * (_PLACES_A_SOURCE // _MOST_VARIANTS), case
+
+
+def _hand(place: int) -> int:
+    """Each round starts in another hand, or one could fall in step with a source that has nothing."""
+    return (place + (place // HANDS) ** 2 * 2_654_435_761 % 1_000_003) % HANDS
+
+
+class Deal:
+    """Hands out a shard's cases. One thread uses it at a time."""
+
+    def __init__(self, plan: Plan, shard: Shard, cases: int | None) -> None:
+        self._places = places(plan, cases is not None)
+        self._counted = cases is not None
+        self._room = shard.quotas(cases)
+        self._open = sum(room > 0 for room in self._room)  # hands
+        self._out: set[int] = set()
+        self._reserved: Counter[int] = Counter()  # cases that are out or ready, by hand
+        self._spares: dict[int, deque[tuple[int, Case]]] = {}  # behind cases that may yet be invalid
+        self._ready: list[tuple[int, Case]] = []
+        self._next: float = 0
+        self._idle = 0
+
+    @property
+    def frontier(self) -> float:
+        """Of a counted sweep: every case before this place is settled."""
+        ahead = self._next if self._open else math.inf
+        return min((ahead, *self._out, *(place for place, _ in self._ready[:1])))
+
+    def catch_up(self, settled: Mapping[int, bool], deadline: float) -> Iterator[tuple[int, Case]]:
+        """Walk past the places that an earlier run is done with, and give those that held a valid case."""
+        for place, valid in settled.items():
+            self._room[_hand(place)] -= valid
+        self._open = sum(room > 0 for room in self._room)
+        left = len(settled)
+        while left and (found := self._step(deadline)):
+            if found[0] not in settled:
+                self._offer(*found)
+                continue
+            left -= 1
+            self._idle = 0
+            if settled[found[0]]:
+                yield found
+
+    def take(self, deadline: float) -> tuple[int, Case] | None:
+        """A case, which must be settled. None if there is no more, unless one that is out proves invalid."""
+        while not self._ready:
+            if not self._open or (found := self._step(deadline)) is None:
+                return None
+            self._offer(*found)
+        self._out.add(self._ready[0][0])
+        return heapq.heappop(self._ready)
+
+    def settle(self, place: int, valid: bool, ran: bool) -> None:
+        """`ran` is whether it took the reference to tell."""
+        hand = _hand(place)
+        self._out.remove(place)
+        self._reserved[hand] -= 1
+        self._idle = 0 if valid else self._idle + ran * _IDLE_AN_INVALID_CASE
+        if not valid:
+            self._room[hand] += 1
+            self._open += self._room[hand] == 1
+            if spares := self._spares.get(hand):
+                self._offer(*spares.popleft())
+        if not self._reserved[hand]:
+            self._spares.pop(hand, None)
+
+    def _step(self, deadline: float) -> tuple[int, Case] | None:
+        if time.monotonic() > deadline:
+            raise OutOfTime
+        spent = self._next == math.inf or self._idle > _MOST_IDLE
+        found = None if spent else next(self._places, None)
+        self._next = found[0] + 1 if found else math.inf
+        self._idle += 1
+        return found
+
+    def _offer(self, place: int, case: Case) -> None:
+        if place < 0:
+            return
+        hand = _hand(place)
+        if self._room[hand] > 0:
+            self._room[hand] -= 1
+            self._open -= self._room[hand] == 0
+            self._reserved[hand] += 1
+            heapq.heappush(self._ready, (place, case))
+        elif self._counted and self._reserved[hand]:
+            self._spares.setdefault(hand, deque()).append((place, case))

@@ -1,0 +1,106 @@
+"""How a family describes its operators: roles, attributes, dtypes and data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+from .._program import Recipe
+from .._program.recipes import OVERFLOWING
+from .case import Kind
+from .draft import Draft, split_op
+
+FLOATS = ("float32", "float16", "bfloat16", "float64")
+INTEGERS = ("int64", "int32", "uint8", "int8", "int16")
+NUMBERS = ("float32", "int64", "float16", "int32", "bfloat16", "uint8", "float64", "int8", "int16")
+EVERY_DTYPE = (*NUMBERS, "bool")
+
+ORDINARY = Recipe("normal")
+SIGNS = Recipe("signs")
+ASSORTED = Recipe("assorted", 0, 0, 0.6)
+POSITIVE = Recipe("uniform", 0, 0.5, 2)
+TIES = Recipe("integers", 0, -2, 2)
+
+NON_FINITE = frozenset({"non-finite", "nan", "infinities", "masked"})
+MAGNITUDES = frozenset({"far below zero", "large", "large mean"})
+
+
+@dataclass(frozen=True)
+class Role:
+    """A named extent."""
+
+    usual: tuple[int, int] = (2, 5)  # its range while a case is aimed at something else
+    least: int = 1  # 0 if the operator specifies a result for an empty tensor
+    most: int = 1 << 25
+
+
+BATCH = Role((2, 3), least=0)
+
+
+@dataclass(frozen=True)
+class Data:
+    """The values for which an operator's result is specified, and worth checking."""
+
+    usual: tuple[Recipe, ...] = (ORDINARY,)  # long cases get the first
+    avoid: frozenset[str] = frozenset()  # value classes
+    first: tuple[str, ...] = ()  # value classes that this kind of kernel is known to mishandle
+    sums: bool = False  # elements add up, so large ones must be few
+
+
+MOVED = Data(avoid=MAGNITUDES | {"halves", "tiny", "all positive", "constant", "huge"})
+MAPPED = Data((ASSORTED, ORDINARY), first=("all magnitudes", "all widths"))
+SELECTED = Data(first=("all negative", "ties", "nan"))
+SUMMED = Data(
+    (SIGNS, ORDINARY), OVERFLOWING - {"past 2^24", "past 2^53"} | {"subnormal"}, ("past 2^24",), sums=True
+)
+# A transform (FFT, Winograd) or a tap of weight 0 may spread one NaN over its neighbours.
+FILTERED = Data((SIGNS, ORDINARY), OVERFLOWING | NON_FINITE | {"subnormal"}, sums=True)
+NORMALISED = Data(avoid=FILTERED.avoid, first=("large mean", "tiny"), sums=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """One way to call one operator. Its dialect follows from the operator's name."""
+
+    op: str  # "aten.add.Tensor" with its overload, or "Add"
+    write: Callable[[Draft], object]
+    roles: Mapping[str, Role]  # the first is the one along which a kernel is likeliest to be tiled
+    attributes: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # default first, then by likelihood
+    dtypes: Sequence[str] = FLOATS
+    data: Data = MOVED
+    weight: float = 1  # its share of the plan: how much it is used, and how much can go wrong in it
+    operands: int = 1  # how many take a value class
+    opset: int = 19  # unless there is an attribute "opset"
+    name: str = ""  # tells forms of one operator apart
+    off_default: tuple[float, ...] = (0.15, 0.45, 0.55)  # each case takes one as its rate for attributes
+
+    @cached_property
+    def operator(self) -> str:
+        """Its name without the overload."""
+        return split_op(self.op)[0]
+
+    @property
+    def dialect(self) -> str:
+        return "aten" if self.op.startswith("aten.") else "onnx"
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    forms: Sequence[Form]
+    aliases: tuple[str, ...] = ()  # other names for `--ops`
+    kind: Kind | None = None  # if all of its cases are of one kind
+    lanes: Mapping[str, float] = field(default_factory=dict)  # factors on the shares of `aims.LANES`
+    without: frozenset[Kind] = frozenset()  # the kinds of variation that its cases never get
+
+
+def per_axis(rank: int, *values: int) -> tuple[tuple[int, ...], ...]:
+    """An attribute with an entry for each axis: the first value everywhere, then equal and unequal ones."""
+    places: Iterable[tuple[int, ...]] = product(range(len(values)), repeat=rank)
+    ordered = sorted(places, key=lambda place: (max(place), len(set(place))))
+    if rank > 2:
+        ordered = [place for place in ordered if len(set(place)) != 2 or max(place) < 2]
+    return tuple(tuple(values[index] for index in place) for place in ordered[:40])

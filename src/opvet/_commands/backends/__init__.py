@@ -1,0 +1,1 @@
+"""`backends`: which runtimes start, and whether an adapter keeps its contract."""

@@ -1,0 +1,99 @@
+"""Do tensors reach the device, and results come back, as they are?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ...._backends.check import Checker
+from ...._judge import Verdict
+from ...._program import Layout, Tensor
+from ...._program.cut import pack as packed
+from . import samples
+from .result import Result, State, by_any
+from .samples import ordinary
+
+_SHAPES = {
+    "scalar": (),
+    "one element": (1,),
+    "empty": (0, 3),
+    "rank 4": (2, 3, 4, 5),
+    "rank 5": (2, 3, 1, 4, 5),
+    "a megabyte": (509, 521),
+}
+_LAYOUTS = {
+    "transposed": Layout.transposed(4),
+    "channels-last": Layout.channels_last(4),
+    "sliced": Layout(gaps=(0, 0, 3, 1)),
+    "offset": Layout(offset=3),
+    "broadcast": Layout(broadcast=(1,)),
+}
+
+
+def _round_trip(checker: Checker, subject: str, tensor: Tensor) -> Result:
+    return by_any(checker, subject, samples.round_trips(checker.backend.dialect, tensor))
+
+
+def _required(result: Result) -> Result:
+    """An adapter that declines everything would otherwise pass."""
+    if result.state is State.DECLINED:
+        return replace(result, state=State.FAILED, reason=f"it is declined: {result.reason}")
+    return result
+
+
+def element_types(checker: Checker) -> Iterator[Result]:
+    for dtype in samples.DTYPES[checker.backend.dialect]:
+        result = _round_trip(checker, dtype, samples.telling(dtype))
+        if result.state is State.FAILED and dtype in ("int64", "uint64"):
+            result = _as_narrowed(checker, dtype, result)
+        yield _required(result) if dtype == "float32" else result
+
+
+def _as_narrowed(checker: Checker, dtype: str, failure: Result) -> Result:
+    """Several runtimes hold 64-bit integers in 32 bits, and no adapter can help that."""
+    halved = Tensor.of(samples.telling(dtype.replace("64", "32")).values.astype(dtype))
+    if _round_trip(checker, dtype, halved).state is not State.OK:
+        return failure
+    return Result(
+        dtype, State.WARNING, "only values of 32 bits survive; a sweep will report the rest as wrong"
+    )
+
+
+def shapes(checker: Checker) -> Iterator[Result]:
+    for name, shape in _SHAPES.items():
+        yield _round_trip(checker, name, ordinary(*shape))
+
+
+def layouts(checker: Checker) -> Iterator[Result]:
+    if checker.backend.dialect == "aten":
+        for name, layout in _LAYOUTS.items():
+            yield _round_trip(checker, name, ordinary(2, 3, 4, 5, layout=layout))
+
+
+def programs(checker: Checker) -> Iterator[Result]:
+    dialect = checker.backend.dialect
+    left, right = ordinary(2, 3), ordinary(2, 3, seed=1)
+    sums = list(samples.arithmetic(dialect, left, right))
+    first = next((program for program in sums if checker.check(program).verdict is Verdict.OK), sums[0])
+    yield _required(by_any(checker, "arithmetic", [first]))
+    # The same graph again and again: a cache that is keyed too coarsely gives the last answer.
+    operands = {
+        "new values": (ordinary(2, 3, seed=2), right),
+        "a constant": (left, replace(right, constant=True)),
+        "a new constant": (left, ordinary(2, 3, seed=3, constant=True)),
+        "a dynamic axis": (replace(left, dynamic=(0,)), replace(right, dynamic=(0,))),
+    }
+    for name, pair in operands.items():
+        yield by_any(checker, name, [replace(first, inputs=dict(zip(first.inputs, pair, strict=True)))])
+    yield by_any(checker, "several results", [samples.several_results(dialect)])
+    yield by_any(checker, "an unused input", [samples.unused_input(dialect)])
+    if dialect == "aten":
+        yield by_any(checker, "in place", [samples.in_place()])
+        yield by_any(checker, "backward", [samples.backward()])
+
+
+def pack(checker: Checker) -> Iterator[Result]:
+    backend = checker.backend
+    if backend.pack > 1:
+        cases = [samples.difference(backend.dialect, seed) for seed in range(backend.pack)]
+        yield by_any(checker, f"{len(cases)} cases in one graph", [packed(cases)])

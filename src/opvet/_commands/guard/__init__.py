@@ -1,0 +1,106 @@
+"""`guard`: run-time workarounds for a run's PyTorch findings, each proved on the backend."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ..._backends import Worker
+from ..._backends.check import Checker
+from ..._diagnose.finding import Finding
+from ..._errors import UsageError
+from ..._judge import Verdict
+from ..._report.guards import COPY
+from ..._report.record import Report
+from ..._report.saved import Saved
+from ..._report.saved.again import run_again
+from ..._report.saved.backend import as_stored, with_own_code
+from ..._report.text import counted
+from ..._session.session import Session, Settings
+from .output import outputs, write
+from .proving import Guarding, Task
+from .summary import described, entry
+
+
+def guard(saved: Saved, output: Path, settings: Settings) -> Report:
+    """The findings that are left unguarded are the new run's."""
+    if any(finding.program.dialect != "aten" for finding in saved.findings):
+        raise UsageError(
+            f"{saved.folder} holds ONNX findings, and guards are for PyTorch. "
+            "Run `opvet repair MODEL -o FIXED` instead."
+        )
+    settings = replace(settings, reads=saved.files, writes=(*settings.writes, *outputs(output)))
+    backend, notes = as_stored(with_own_code(settings.backend, saved.target), saved.target)
+    with (
+        Session(replace(settings, backend=backend, jobs=1), "guard") as session,
+        contextlib.ExitStack() as stack,
+    ):
+        for note in notes:
+            session.note(note)
+        if session.checker.backend.dialect != "aten":
+            raise UsageError(
+                f"Guards are for PyTorch, and {backend} runs ONNX models. "
+                "For those, run `opvet repair MODEL -o FIXED`."
+            )
+        if session.checker.backend.lowers:
+            raise UsageError(
+                f"{backend} runs exported programs, which no guard reaches. "
+                "Run `opvet repair MODEL.pt2 -o FIXED.pt2` instead."
+            )
+        eager = session.checker
+        if backend.name != "torch":  # only what a compiler leaves to the eager kernels can be guarded
+            plain = replace(backend, name="torch", options={})
+            eager = stack.enter_context(Checker(Worker(plain), session.deadline))
+        tasks = _reproduce(session, saved.findings)
+        if saved.findings and not tasks:
+            session.ruling = (
+                3,
+                f"None of the faults shows here, so nothing was proved and {output} was not written",
+            )
+        else:
+            _deliver(Guarding(session, eager, tasks), len(saved.findings), output)
+    return session.report
+
+
+def _reproduce(session: Session, findings: Sequence[Finding]) -> list[Task]:
+    tasks = []
+    for done, finding in enumerate(findings):
+        session.progress("replaying", done, len(findings))
+        outcome, _ = run_again(finding, session.checker)
+        if outcome.verdict.faulty:
+            tasks.append(Task(replace(finding, outcome=outcome)))
+        else:
+            session.incomplete = True
+            session.summary.append(f"{finding.id}: is {outcome.verdict} here, so it got no guard.")
+    return tasks
+
+
+def _deliver(job: Guarding, total: int, output: Path) -> None:
+    session, source, named = job.session, job.proved_source(), job.named
+    wrote = "Wrote no file"
+    if named or not total:
+        write(output, source, job.standalone)
+        wrote = f"Wrote {counted(len(named), 'guard')} to {output}"
+        if job.standalone:
+            session.note(
+                f"The backend's Python has no opvet, so keep the folder {COPY} beside {output.name}."
+            )
+    for case, outcome in job.results.items():
+        if outcome.verdict is Verdict.OK:
+            session.count(case, outcome)
+    session.details["guards"] = [entry(name, plan) for name, plan in named]
+    session.summary += described([plan for _, plan in named])
+    left = [(task.finding, excuse) for task in job.tasks if (excuse := job.excuse(task))]
+    for finding, excuse in left:
+        switch = " ".join(f"{key}={value}" for key, value in finding.switch.items())
+        note = f"Not guarded: {excuse}{f', or set {switch}' if switch else ''}."
+        session.count(finding.program, finding.outcome)
+        session.adopt(replace(finding, notes=(*finding.notes, note)))
+    failing = any(session.settings.strict or finding.verdict is not Verdict.IMPRECISE for finding, _ in left)
+    status = 1 if failing else 3 if session.incomplete else 0
+    words = f"{wrote}: {len(job.tasks) - len(left)} of {counted(total, 'finding')} guarded"
+    if unseen := total - len(job.tasks):
+        words += f"; {unseen:,} did not show here, so nothing was proved of that"
+    session.ruling = status, words

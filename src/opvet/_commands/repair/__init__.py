@@ -1,0 +1,174 @@
+"""`repair`: rewrite the faulty nodes of a model, and show that the result is right on the backend."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from ... import _models as models
+from ..._backends.check import OutOfTime
+from ..._judge import Outcome, Verdict
+from ..._models.files import check_readable
+from ..._remedy.partition import operators_to_keep
+from ..._report.record import Report
+from ..._report.text import counted, first_few
+from ..._session.session import Session, Settings
+from . import files
+from .latency import latencies
+from .rounds import Rewrite, Rounds
+
+_NODES_NAMED = 3
+
+
+def repair(
+    model: Path,
+    output: Path,
+    inputs: Any,
+    dims: Mapping[str, int],
+    settings: Settings,
+    allowed: Collection[str] = (),
+) -> Report:
+    """`allowed` names the operators that may go unchecked."""
+    source, target = (Path(os.path.abspath(path.expanduser())) for path in (model, output))
+    check_readable(source, "model")
+    editor = files.editor_for(source)
+    writes = (*settings.writes, *files.outputs(source, editor.targets(target)))
+    settings = replace(settings, reads=models.files_of(source, inputs), writes=writes)
+    with Session(settings, "repair") as session, tempfile.TemporaryDirectory() as scratch:
+        session.details["model"] = {"path": os.fspath(model)}
+        session.details["repair"] = {"output": None, "verified": False}
+        session.progress("loading the model")
+        loaded = models.load(source, inputs, dims, settings.seed, lambda: session.checker.backend.dialect)
+        try:
+            rounds = Rounds(session, editor, source, loaded, allowed)
+            while rounds.rewrite(Path(scratch), target.name, inputs, dims):
+                pass
+            session.ruling = _deliver(rounds, Path(scratch), target, os.fspath(output))
+        except (OutOfTime, KeyboardInterrupt):
+            if not session.details["repair"]["output"]:
+                session.note(f"The repair was not finished, so {output} was not written.")
+            raise
+    return session.report
+
+
+def _deliver(rounds: Rounds, scratch: Path, target: Path, shown: str) -> tuple[int, str]:
+    """Judge the latest version, and put it in its place if it is any better. Gives the run's ruling."""
+    session, latest = rounds.session, rounds.latest
+    whole = _against_the_original(rounds)
+    remaining = _remaining(rounds, whole)
+    _summarise(rounds, whole, [text for _, text in remaining])
+    failing = sum(
+        verdict.faulty and (session.settings.strict or verdict is not Verdict.IMPRECISE)
+        for verdict, _ in remaining
+    )
+    if latest.whole.verdict.judged and not whole.verdict.judged:
+        session.shortfall = (
+            session.shortfall or f"its outputs could not be held to the original's ({whole.reason})"
+        )
+    if not latest.search.judged and not latest.whole.verdict.judged:
+        session.shortfall = session.shortfall or "nothing in it could be judged"
+    if (failing or whole.verdict is Verdict.UNSUPPORTED) and session.checker.backend.lowers:
+        with contextlib.suppress(OutOfTime):  # what was fixed is worth more than the advice
+            _advise_on_the_partitioner(rounds)
+    path = latest.path
+    if not rounds.done:
+        if failing:
+            return 1, "Not repaired: no remedy passed, and no file was written"
+        if session.shortfall:
+            return 3, f"The check is not complete: {session.shortfall}. No file was written"
+        path = scratch / target.name
+        files.save(rounds.open_latest(), path)
+    files.install(rounds.editor.targets(path), rounds.editor.targets(target))
+    session.details["repair"].update(output=os.fspath(target), verified=not (failing or session.shortfall))
+    if failing:
+        return 1, f"Partly repaired: {shown} still has {counted(failing, 'fault')}"
+    if session.shortfall:
+        return 3, f"{shown} was rewritten, but the check is not complete: {session.shortfall}"
+    done = f"Repaired: {shown} was" if rounds.done else f"Nothing was rewritten: {shown} is a copy,"
+    return 0, f"{done} verified on this backend" + (
+        f", but {session.exemptions}" if session.exemptions else ""
+    )
+
+
+def _against_the_original(rounds: Rounds) -> Outcome:
+    """The repaired file's results, held to the reference of the model as it was given."""
+    if not rounds.done:
+        return rounds.latest.whole
+    session, program = rounds.session, rounds.original.model.program
+    session.progress("the repaired model against the original")
+    if not program.outputs:
+        return rounds.latest.whole
+    outcome = session.checker.check(program, original=rounds.latest.request)
+    session.count(program, outcome)
+    return outcome
+
+
+def _remaining(rounds: Rounds, whole: Outcome) -> list[tuple[Verdict, str]]:
+    remaining = []
+    for site in rounds.latest.search.sites:
+        verdict, nodes = site.outcome.verdict, first_few(site.nodes, _NODES_NAMED)
+        remaining.append((verdict, f"{nodes}: {verdict}; {rounds.why_left(site)}."))
+    for outcome in (whole, rounds.latest.whole, rounds.latest.entire.outcome):
+        seen = {verdict for verdict, _ in remaining}
+        explained = outcome.verdict in seen or bool(seen - {Verdict.IMPRECISE})
+        if outcome.verdict not in (Verdict.OK, Verdict.UNDECIDED) and not explained:
+            remaining.append((outcome.verdict, f"the whole model: {outcome.verdict} ({outcome.reason})."))
+    return remaining
+
+
+def _summarise(rounds: Rounds, whole: Outcome, remaining: list[str]) -> None:
+    session, section = rounds.session, rounds.session.details["repair"]
+    section.update(
+        rewrites=[asdict(rewrite) for rewrite in rounds.rewrites.values()],
+        remaining=remaining,
+        whole={"verdict": str(whole.verdict), "reason": whole.reason},
+    )
+    if rounds.done:
+        session.summary[:] = [f"After the repair, {line[0].lower()}{line[1:]}" for line in session.summary]
+        session.summary += map(_described, rounds.rewrites.values())
+        session.progress("timing")
+        if timed := latencies(session.checker, rounds.original, rounds.latest):
+            before, after = timed
+            section["latency"] = {"original": before, "repaired": after}
+            change = f"{after / before - 1:+.0%}"
+            session.summary.append(f"Latency: {_ms(before)} before, {_ms(after)} after ({change}).")
+    session.summary += [f"Remains: {text}" for text in remaining]
+
+
+def _advise_on_the_partitioner(rounds: Rounds) -> None:
+    session, latest, search = rounds.session, rounds.latest, rounds.latest.search
+    session.progress("searching for operators to keep from the partitioner")
+    places = [site.program for site in search.sites]
+    if latest.whole.verdict is Verdict.UNSUPPORTED:  # the partitioner took what the runtime then refused
+        refused = [index for index, verdict in search.alone.items() if verdict is Verdict.UNSUPPORTED]
+        kinds = {search.parts.signature([index]): index for index in refused}
+        places += filter(None, (search.parts.case([index]) for index in kinds.values()))
+    keeping = operators_to_keep(
+        session.checker, places or [latest.model.program], rounds.original.model.program, latest.request
+    )
+    if keeping:
+        session.details["repair"]["keep"] = list(keeping.operators)
+        which = "The written model" if rounds.done else "The model"
+        session.summary += [
+            f"{which} is right with --option keep={','.join(keeping.operators)}. In your export script:",
+            keeping.partitioner,
+        ]
+
+
+def _described(rewrite: Rewrite) -> str:
+    nodes = first_few(rewrite.nodes, _NODES_NAMED)
+    scope = (
+        "across the trigger" if rewrite.across_trigger else "of these nodes' shapes and range of values only"
+    )
+    cost = _ms(rewrite.seconds) + (f", was {_ms(rewrite.plain_seconds)}" if rewrite.plain_seconds else "")
+    evidence = f"It passed {counted(rewrite.cases, 'case')} {scope}"
+    return f"Rewrote {nodes}: {rewrite.remedy}. {evidence}; alone: {cost}."
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds:.2f} s"

@@ -1,0 +1,33 @@
+"""What a repair costs at run time."""
+
+from __future__ import annotations
+
+import time
+
+from ..._backends import Died, Hung
+from ..._backends.check import Checker
+from ..._judge import Verdict
+from .rounds import Version
+
+_SECONDS = 1.0  # for each turn
+_MOST_REPEATS = 30
+
+
+def latencies(checker: Checker, original: Version, repaired: Version) -> tuple[float, float] | None:
+    """The fastest of some warm runs of each, taken in turns. None unless both run."""
+    if original.whole.verdict in (Verdict.CRASH, Verdict.UNSUPPORTED) or not repaired.whole.seconds:
+        return None
+    once = max(original.whole.seconds, repaired.whole.seconds)
+    repeats = max(1, min(int(_SECONDS / once), _MOST_REPEATS))
+    best = [float("inf")] * 2
+    for index in (0, 1, 1, 0):
+        case = (original, repaired)[index].request
+        seconds = min(
+            checker.backend.patience * 10 + 10 * once * repeats, checker.deadline - time.monotonic()
+        )
+        try:
+            reply = checker.worker.ask({"do": "run", "case": case, "repeats": repeats}, seconds)
+            best[index] = min(best[index], reply["seconds"])
+        except (Died, Hung, KeyError):
+            return None
+    return best[0], best[1]

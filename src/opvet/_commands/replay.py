@@ -1,0 +1,61 @@
+"""`replay`: saved findings, run again."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from .._backends.check import Checker
+from .._diagnose.finding import Finding
+from .._diagnose.switches import CURED_BY
+from .._judge import Outcome, Verdict
+from .._report.record import Report
+from .._report.saved import Saved, require_dialect
+from .._report.saved.again import run_again
+from .._report.saved.backend import as_stored
+from .._report.target import Target
+from .._report.text import counted
+from .._session.session import Session, Settings
+
+_INHERITED = "All but the result itself is carried over from the run on "
+
+
+def replay(saved: Saved, settings: Settings) -> Report:
+    """Those that still fail are the new run's findings, under their old ids."""
+    backend, notes = as_stored(settings.backend, saved.target)
+    with Session(replace(settings, backend=backend, jobs=1, reads=saved.files), "replay") as session:
+        for note in notes:
+            session.note(note)
+        if not saved.findings:
+            session.note(f"{saved.folder} holds no findings, so there is nothing to replay.")
+        require_dialect(saved, session.checker)
+        session.recall(lambda: {op for finding in saved.findings for op in finding.program.ops})
+        replayed = session.details["replayed"] = []
+        for done, finding in enumerate(saved.findings):
+            session.progress("replaying", done, len(saved.findings))
+            outcome, runs = run_again(finding, session.checker)
+            session.count(finding.program, outcome)
+            if outcome.verdict.faulty:
+                session.adopt(_found_again(finding, outcome, saved.target, session.checker))
+            was, now = finding.verdict.value, outcome.verdict.value
+            replayed.append(
+                {"id": finding.id, "was": was, "verdict": now, "reason": outcome.reason, "runs": runs}
+            )
+            session.summary.append(
+                f"{finding.id}: was {was}, is {now}" + (f" ({runs} runs)" if runs > 1 else "")
+            )
+        if left := sum(not Verdict(each["verdict"]).judged for each in replayed):
+            session.shortfall = f"{left:,} of {counted(len(replayed), 'finding')} could not be judged here"
+    return session.report
+
+
+def _found_again(finding: Finding, outcome: Outcome, stored: Target, checker: Checker) -> Finding:
+    if outcome.symptom is not finding.outcome.symptom:
+        before = f"On {stored.name} it failed in another way: {finding.outcome.reason}"
+        return Finding(finding.id, finding.program, outcome, nodes=finding.nodes, notes=(before,))
+    notes = finding.notes
+    if not any(note.startswith(_INHERITED) for note in notes):
+        notes += (f"{_INHERITED}{stored.name} ({stored.releases}).",)
+    if checker.worker.spec.name != stored.name.partition(":")[0]:
+        finding = replace(finding, switch={})
+        notes = tuple(note for note in notes if not note.startswith(CURED_BY))
+    return replace(finding, outcome=outcome, cases=1, notes=notes)

@@ -1,0 +1,297 @@
+"""Run a sweep's plan on the workers, and diagnose what it finds within a share of the time."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from ... import _models as models
+from ..._backends import Description, Worker
+from ..._backends.check import Checker, Lost, OutOfTime
+from ..._cases.backoff import Backoff
+from ..._cases.case import Case
+from ..._cases.deal import Deal, Shard
+from ..._cases.names import dtypes_named
+from ..._cases.plan import Plan, Request, plan
+from ..._cases.skipping import Skipping
+from ..._cases.timetable import Timetable
+from ..._errors import NoCases, UsageError
+from ..._fleet.journal import Contents, Ending, Fault, Journal
+from ..._fleet.terms import Terms
+from ..._judge import Outcome, Symptom
+from ..._program import Program
+from ..._report.record import Report
+from ..._report.target import Target
+from ..._session.own_errors import MAKING, REPORTING
+from ..._session.session import Session, Settings
+from ..._tuning import trim_heap_if_due
+from . import resume, stations
+from .canary import Canary
+from .docket import Docket
+from .ledger import Checked, Ledger
+from .refiling import Refiling
+
+_SECONDS = 60.0
+_MOST_PACKED_ELEMENTS = 1 << 20
+
+_Taken = tuple[int, Case, Program, bool]  # the first fields of `Checked`
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Which part of a sweep this run is, and where it is done."""
+
+    shard: Shard | None = None
+    resume: bool = False
+    ray: str | None = None  # a cluster's address
+
+    @staticmethod
+    def parse(shard: str | None, resume: bool, ray: str | None) -> Spread:
+        return Spread(None if shard is None else Shard.parse(shard), resume, ray)
+
+
+def sweep(request: Request, settings: Settings, spread: Spread | None = None) -> Report:
+    """Raises UsageError for bad input. With no limit on seconds or cases, it runs for a minute."""
+    spread = spread or Spread()
+    earlier = resume.earlier_run(settings.out) if spread.resume else None
+    shard = spread.shard or Shard()
+    if earlier:
+        request, settings, shard = resume.continued(earlier.terms, request, settings, spread.shard)
+    _check(request, shard)
+    if settings.seconds is None and request.cases is None:
+        settings = replace(settings, seconds=_SECONDS)
+    settings = replace(settings, reads=models.files_of(request.like))
+    alone = spread.ray is None and settings.jobs == 1
+    with Session(settings, "sweep", local=alone) as session, contextlib.ExitStack() as stack:
+        session.progress("starting")
+        if request.cases is not None:
+            session.shortfall = "the sweep ended before its first case"
+        journal = stack.enter_context(contextlib.closing(Journal(session.folder, earlier)))
+        if not alone:
+            stack.enter_context(stations.staffed(session, spread.ray))
+        backend = session.checker.backend
+        planned = _plan(request, backend, settings)
+        target = Target.of(settings.backend, backend)
+        terms = Terms.of(request, settings.seed, shard, settings.seconds, target, backend.dialect)
+        if earlier:
+            resume.require_same(earlier.terms, terms, session.folder)
+        elif spread.resume:
+            session.note(f"{session.folder} held no sweep to resume, so this one began at the start.")
+        journal.begin(terms)
+        _Sweep(session, planned, terms, journal).run(earlier)
+    return session.report
+
+
+def listing(
+    request: Request, settings: Settings, count: int, shard: Shard | None = None
+) -> Iterator[tuple[Case, Program]]:
+    """The cases that `sweep` would check of the first `count`, if the reference refused none."""
+    request, shard = replace(request, cases=count), shard or Shard()
+    _check(request, shard)
+    with Worker(settings.backend) as worker:
+        backend = worker.describe()
+    return _built(Deal(_plan(request, backend, settings), shard, count))
+
+
+def _plan(request: Request, backend: Description, settings: Settings) -> Plan:
+    model = request.like and models.load(request.like, None, {}, settings.seed, backend.dialect)
+    return plan(request, backend, settings.seed, model.program if model else None, settings.deadline)
+
+
+def _check(request: Request, shard: Shard) -> None:
+    dtypes_named(request.dtypes)
+    if request.cases is not None and request.cases < 1:
+        raise UsageError(f"--cases {request.cases} checks nothing. Give a number from 1.")
+    if not any(shard.quotas(request.cases)):
+        raise UsageError(
+            f"--cases {request.cases} leaves none for shard {shard}. It counts those of all shards."
+        )
+
+
+def _built(deal: Deal) -> Iterator[tuple[Case, Program]]:
+    while found := deal.take(math.inf):
+        place, case = found
+        program = case.build()
+        deal.settle(place, valid=program is not None, ran=False)
+        if program:
+            yield case, program
+
+
+class _Sweep:
+    """Each worker has a thread, which takes cases from the one plan.
+
+    A counted sweep skips nothing, since what is worth skipping depends on what else a process has met.
+    """
+
+    def __init__(self, session: Session, planned: Plan, terms: Terms, journal: Journal) -> None:
+        self._session = session
+        self._plan = planned
+        self._journal = journal
+        self._shard = terms.shard
+        self._counted = terms.cases is not None
+        self._total = int(sum(terms.shard.quotas(terms.cases))) if self._counted else None
+        self._deal = Deal(planned, terms.shard, terms.cases)
+        self._ledger = Ledger(session, journal)
+        self._docket = Docket(session, self._ledger, self._frontier if self._counted else None)
+        self._backoff = Backoff()
+        self._skipping = Skipping(session.finding_set)
+        self._lock = threading.Lock()
+        self._hangs = self._failed = False
+        self._canaries = {checker: Canary(checker) for checker in session.checkers}
+
+    def run(self, earlier: Contents | None) -> None:
+        session = self._session
+        try:
+            if earlier:
+                self._resume(earlier)
+            session.recall(self._plan.operators)
+            with ThreadPoolExecutor(len(session.checkers)) as pool:
+                others = [pool.submit(self._work, checker) for checker in session.checkers[1:]]
+                self._work(session.checker)
+                for other in others:
+                    other.result()
+            self._work(session.checker)  # a case may have come due while this thread was leaving
+            if not self._ledger.cases and not session.mishaps.unchecked:
+                raise NoCases("No case has these operators in these dtypes. Widen --ops or --dtypes.")
+        except BaseException as error:
+            if isinstance(error, UsageError):
+                self._journal.close()  # bad input spoils no earlier one
+            ended = isinstance(error, OutOfTime) and not isinstance(error, Lost)
+            budget_spent = ended and session.deadline > -math.inf
+            enough = self._ledger.cases >= (self._total or 1)
+            self._conclude(budget_spent and enough and not session.incomplete, budget_spent)
+            raise
+        self._conclude(complete=True, out_of_time=False)
+
+    def _resume(self, earlier: Contents) -> None:
+        session, results = self._session, earlier.results
+        refiling = Refiling(session.finding_set, {session.folder: earlier})
+        faults = {event.place: event for event in earlier.events if isinstance(event, Fault)}
+        self._ledger.restore(results)
+        session.summary.append(f"resumed after {self._ledger.cases:,} cases")
+        settled = {place: result.verdict is not None for place, result in results.items()}
+        try:
+            for done, (place, case) in enumerate(self._deal.catch_up(settled, session.deadline)):
+                session.progress("resuming", done, self._ledger.cases)
+                if results[place].moved:
+                    continue
+                program, verdict = case.build(), results[place].verdict
+                if program is None or verdict is None or program.ops != results[place].ops:
+                    raise resume.other_plan(session.folder)
+                session.witness(program, faults[place].outcome if place in faults else Outcome(verdict))
+                if place in faults and not faults[place].exact:
+                    refiling.programs[place] = program
+        except (OutOfTime, KeyboardInterrupt):
+            self._docket.restore(refiling, earlier.events)
+            raise
+        self._docket.restore(refiling, earlier.events)
+
+    def _conclude(self, complete: bool, out_of_time: bool) -> None:
+        session, plan, journal = self._session, self._plan, self._journal
+        planned = plan.operators()
+        notes = (*plan.notes, *(note for _, source in plan.sources for note in source.notes))
+        self._docket.close()
+        self._ledger.enter(())
+        journal.end(Ending(complete, out_of_time, tuple(sorted(planned)), notes))
+        self._ledger.conclude(planned, (*notes, *filter(None, [journal.problem])))
+        session.shortfall = self._ledger.shortfall(self._total)
+        if complete and self._ledger.cases < (self._total or 0):
+            session.note("The plan has no further case for these operators and dtypes. Lower --cases.")
+        if self._shard.count > 1:
+            session.details["shard"] = str(self._shard)
+            session.summary.insert(0, f"shard {self._shard}; `opvet merge` joins it with the others")
+
+    def _frontier(self) -> float:
+        with self._lock:
+            return self._deal.frontier
+
+    def _work(self, checker: Checker) -> None:
+        try:
+            self._check_and_diagnose(checker)
+        except BaseException as error:
+            self._failed |= isinstance(error, Lost) or not isinstance(error, OutOfTime)
+            raise
+
+    def _check_and_diagnose(self, checker: Checker) -> None:
+        timetable = Timetable(time.monotonic(), self._session.deadline, checker.backend.lowers, self._counted)
+        spent = False
+        while not self._failed:
+            trim_heap_if_due()
+            if self._docket.diagnose_if_due(checker, timetable, idle=spent):
+                continue
+            if spent:
+                return
+            if batch := self._take(checker.batch):
+                self._check(checker, batch)
+            else:
+                spent = True
+
+    def _take(self, count: int) -> list[_Taken]:
+        """The next cases worth checking; none once the plan is spent."""
+        batch: list[_Taken] = []
+        elements = 0
+        with self._lock:
+            while len(batch) < count and elements < _MOST_PACKED_ELEMENTS:
+                if (found := self._deal.take(self._session.deadline)) is None:
+                    break
+                taken: _Taken | str = "that opvet failed to make"
+                with self._session.mishaps.contained(MAKING):
+                    taken = self._worth_checking(*found)
+                if isinstance(taken, str):
+                    self._deal.settle(found[0], valid=False, ran=False)
+                    self._ledger.pass_over(found[0], taken)
+                else:
+                    batch.append(taken)
+                    elements += taken[2].elements
+        return batch
+
+    def _worth_checking(self, place: int, case: Case) -> _Taken | str:
+        """Or why it is skipped: "" if there is no such case."""
+        if not self._counted and self._backoff.skips(case):
+            return "like those that the backend kept refusing"
+        if (planned := case.build()) is None:
+            return ""
+        program = planned if self._counted else self._skipping.instead(planned)
+        return (place, case, program, program is not planned) if program else "within a finding's trigger"
+
+    def _check(self, checker: Checker, batch: list[_Taken]) -> None:
+        if self._hangs and (hanging := [taken for taken in batch if self._will_hang(taken[2])]):
+            batch = [taken for taken in batch if taken not in hanging]
+            with checker.impatient(True):
+                self._check_together(checker, hanging)
+        self._check_together(checker, batch)
+        self._session.progress("sweeping", self._ledger.cases, self._total)
+
+    def _will_hang(self, program: Program) -> bool:
+        finding = self._session.finding_set.covering(program)
+        return finding is not None and finding.outcome.symptom is Symptom.HUNG
+
+    def _check_together(self, checker: Checker, batch: list[_Taken]) -> None:
+        history = checker.history.copy()
+        programs = [program for _, _, program, _ in batch]
+        outcomes = checker.check_all(programs)
+        self._canaries[checker].note(programs, outcomes)
+        checked = [Checked(*taken, outcome) for taken, outcome in zip(batch, outcomes, strict=True)]
+        self._ledger.enter(checked)
+        for place, _, program, _, outcome in checked:
+            if outcome and outcome.verdict.faulty:
+                self._hangs |= self._counted and outcome.symptom is Symptom.HUNG
+                with self._session.mishaps.contained(REPORTING):
+                    self._docket.add(place, program, outcome, tuple(history))
+            if outcome and outcome.expected and checker.backend.pack == 1:  # it ran before the next one
+                history.extend(
+                    one for one in (*program.earlier, program) if one.elements <= _MOST_PACKED_ELEMENTS
+                )
+        with self._lock:
+            for place, case, program, _, outcome in checked:
+                self._deal.settle(place, valid=outcome is not None, ran=True)
+                if outcome and not self._counted:
+                    with self._session.mishaps.contained(REPORTING):
+                        self._backoff.note(case, outcome)
+                        if loosened := self._skipping.note(program, outcome):
+                            self._journal.add_loosened(*loosened)

@@ -1,0 +1,65 @@
+"""Whether a folder holds a sweep that this command may carry on."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from ..._backends import BackendSpec
+from ..._cases.deal import Shard
+from ..._cases.plan import Request
+from ..._errors import UsageError
+from ..._fleet import journal
+from ..._fleet.journal import JOURNAL_FILE, Contents
+from ..._fleet.terms import Terms
+from ..._report import seal
+from ..._report.folder import REPORT_FILE, finding_folders
+from ..._session.session import Settings
+
+
+def earlier_run(out: Path | None) -> Contents | None:
+    """None if the folder holds nothing yet, so that a job's first attempt can pass --resume too."""
+    if out is None:
+        raise UsageError("--resume needs the folder of the run to carry on. Name it with --out.")
+    contents = journal.read(out)
+    if contents is None and (out / REPORT_FILE).exists() and finding_folders(out):
+        raise UsageError(
+            f"{out} holds findings but no {JOURNAL_FILE}, so it is no sweep that can be resumed. "
+            "Name another folder, or leave out --resume to replace them."
+        )
+    return contents
+
+
+def continued(
+    terms: Terms, request: Request, settings: Settings, shard: Shard | None
+) -> tuple[Request, Settings, Shard]:
+    """A command that names nothing of a sweep stands for the stored one, if its code is the user's own."""
+    backend, stored = settings.backend, terms.backend
+    if settings.seconds is None:
+        settings = replace(settings, seconds=terms.seconds)
+    if (request, backend, settings.seed, shard) != (Request(), BackendSpec("onnxruntime"), 0, None):
+        return request, settings, shard or Shard()
+    if terms.like or ((stored.python or stored.preloads or stored.options) and not seal.is_own(stored)):
+        raise UsageError(
+            f"The sweep in {settings.out} names code, which is run only if you name it again. "
+            f"If you trust it, add --resume and --out to: {terms.command()}"
+        )
+    backend = BackendSpec.parse(stored.name, stored.python or None, stored.preloads, stored.options)
+    request = Request(terms.ops, terms.dtypes, None, terms.giant, terms.cases)
+    return request, replace(settings, backend=backend, seed=terms.seed), terms.shard
+
+
+def require_same(stored: Terms, terms: Terms, folder: Path) -> None:
+    shards = (f"--shard {stored.shard}", f"--shard {terms.shard}") if stored.shard != terms.shard else None
+    if difference := stored.difference(terms) or shards:
+        raise UsageError(
+            f"The sweep in {folder} has {difference[0]}, and this one has {difference[1]}, so it cannot be "
+            f"carried on. Name another --out for a new sweep. The stored one was: {stored.command()}"
+        )
+
+
+def other_plan(folder: Path) -> UsageError:
+    return UsageError(
+        f"The sweep in {folder} checked other cases than this installation of opvet makes. "
+        "Resume it with the one that began it, or name another --out for a new sweep."
+    )

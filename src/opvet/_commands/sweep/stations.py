@@ -1,0 +1,147 @@
+"""A sweep's checkers in other processes, here or on a Ray cluster. This one keeps the plan and the books."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from ..._backends import BackendSpec, Description, Worker
+from ..._backends.check import Checker, OutOfTime
+from ..._diagnose.finding import Finding
+from ..._fleet.cluster import Cluster, Vacant, connected
+from ..._fleet.local import Processes
+from ..._fleet.station import Call, Unanswered
+from ..._judge import Outcome, Verdict
+from ..._program import Program
+from ..._report.text import counted
+from ..._session.session import Session
+
+_BATCH_SECONDS = 0.5  # long against a round trip, and short against what a kill may cost
+_MOST_BATCH = 128
+
+
+@contextlib.contextmanager
+def staffed(session: Session, address: str | None) -> Iterator[None]:
+    """Gives a session without workers a checker for each station, here or on a cluster. Raises UsageError."""
+    with _on_this_machine(session) if address is None else _on_cluster(session, address) as stations:
+        session.checkers += [_RemoteChecker(session, stations, number) for number in range(stations.size)]
+        session.finding_set.diagnosis = cast(Any, _RemoteDiagnosis)
+        stations.describe()
+        yield
+
+
+def _on_this_machine(session: Session) -> contextlib.closing[Processes]:
+    settings = session.settings
+    return contextlib.closing(Processes(settings.backend, settings.jobs, lambda: session.deadline))
+
+
+@contextlib.contextmanager
+def _on_cluster(session: Session, address: str) -> Iterator[Cluster]:
+    settings = session.settings
+    with connected(address) as ray:
+        cluster = Cluster(ray, settings.backend, settings.jobs, lambda: session.deadline, session.note)
+        try:
+            session.progress("waiting for the cluster")
+            yield cluster
+        finally:
+            lost = f"; {cluster.lost} lost, whose work was done again" if cluster.lost else ""
+            session.summary.append(f"on a Ray cluster, with {counted(cluster.size, 'worker')}{lost}")
+            cluster.close()
+
+
+@dataclass(frozen=True)
+class _RemoteWorker:
+    """What a session asks of a worker. Waiting ends with the run's deadline, so there is nothing to kill."""
+
+    stations: Cluster | Processes
+
+    @property
+    def spec(self) -> BackendSpec:
+        return self.stations.spec
+
+    @property
+    def description(self) -> Description | None:
+        return self.stations.description
+
+    def describe(self) -> Description:
+        return self.stations.describe()
+
+    def kill(self) -> None:
+        pass
+
+    stop = kill
+
+
+class _RemoteChecker(Checker):
+    def __init__(self, session: Session, stations: Cluster | Processes, number: int) -> None:
+        super().__init__(cast(Worker, _RemoteWorker(stations)), session.deadline)
+        self._session, self._stations, self._number = session, stations, number
+        self._fresh = False
+        self._fits = 1  # cases in `_BATCH_SECONDS`
+
+    @property
+    def batch(self) -> int:
+        return max(self._fits, self.backend.pack)
+
+    def restart(self) -> None:
+        self._fresh = True
+        self.history.clear()
+
+    def check(self, program: Program, **options: Any) -> Outcome:
+        try:
+            outcome: Outcome = self.call("check", program, options)
+        except Unanswered as error:
+            return Outcome(Verdict.UNDECIDED, str(error))
+        self.history.append(program)
+        return outcome
+
+    def check_all(self, programs: Sequence[Program]) -> list[Outcome | None]:
+        started = time.monotonic()
+        try:
+            outcomes: list[Outcome | None] = self.call("check_all", programs)
+        except Unanswered as error:
+            return [Outcome(Verdict.UNDECIDED, str(error))] * len(programs)
+        fits = len(programs) * _BATCH_SECONDS / max(time.monotonic() - started, 1e-3)
+        self._fits = max(min(int(fits), 4 * self._fits, _MOST_BATCH), self._fits // 2, 1)
+        self.history.extend(program for program, outcome in zip(programs, outcomes, strict=True) if outcome)
+        return outcomes
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        fresh, self._fresh = self._fresh, False
+        try:
+            return self._stations.call(
+                self._number, lambda seconds: Call(method, arguments, seconds, self.patience, fresh)
+            )
+        except Vacant:
+            self._session.incomplete = True
+            self._session.note(
+                "The cluster lost all its workers, and got no new one. Carry on with --resume."
+            )
+            self.deadline = -math.inf
+            raise OutOfTime from None
+
+
+class _RemoteDiagnosis:
+    """Done as a whole on one station, and from the start again if that is lost."""
+
+    def __init__(
+        self, seen: Finding, history: Any, known: Any, checker: _RemoteChecker, **options: Any
+    ) -> None:
+        self.finding = seen
+        self._arguments, self._checker, self._options = (seen, history, known), checker, options
+
+    def run(self, seconds: float) -> None:
+        try:
+            self.finding, error = self._checker.call("diagnose", self._arguments, self._options, seconds)
+        except Unanswered as loss:
+            self.note(f"It could not be diagnosed: {loss}.")
+            return
+        if error:
+            raise error
+
+    def note(self, text: str) -> None:
+        self.finding = replace(self.finding, notes=(*self.finding.notes, text))

@@ -1,0 +1,190 @@
+"""What of a model was not judged, and whether the run may pass all the same."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ..._diagnose.locate import Search
+from ..._dialects import Model, Trait, dialect
+from ..._judge import Verdict
+from ..._models import Recorded
+from ..._program import GRADIENT, Node
+from ..._report.text import counted, first_few
+from .whole import Whole
+
+RANDOM, ALLOWED = "random", "allowed"
+_RANDOM_IN_ONNX = frozenset(
+    ["Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]
+)
+_NAMED = 3
+_LONGEST_REASON = 160
+
+
+@dataclass(frozen=True)
+class Gap:
+    """One of `model.unchecked` in `report.json`."""
+
+    kind: str  # "model", "output" or "node"
+    name: str
+    op: str  # the node's, or that of the node that gives the output
+    reason: str
+    excuse: str = ""  # RANDOM or ALLOWED; without one, the run cannot exit 0
+
+
+def operator_of(node: Node, dialect_name: str) -> str:
+    """With its ONNX domain, if that is not the standard one."""
+    return f"{node.variant}.{node.op}" if dialect_name == "onnx" and node.variant else node.op
+
+
+def is_named(op: str, names: Collection[str]) -> bool:
+    """In any case, with or without its domain or namespace."""
+    return any(f".{op}".lower().endswith(f".{name}".lower().replace("::", ".")) for name in names)
+
+
+def judged_nodes(search: Search, whole: Whole) -> set[int]:
+    """Alone, or in a larger graph that passed. A backward pass has a meaning only in the whole."""
+    backward = {index for index, node in enumerate(search.parts.nodes) if node.op == GRADIENT}
+    return search.judged | whole.passed | (backward if whole.outcome.verdict.judged else set())
+
+
+class Account:
+    """`other_outputs` are those of an ONNX model that are no tensors."""
+
+    def __init__(
+        self,
+        model: Model,
+        search: Search,
+        whole: Whole,
+        other_outputs: Sequence[str],
+        allowed: Collection[str],
+    ) -> None:
+        self._model, self._search, self._whole, self._others = model, search, whole, other_outputs
+        self._program, self._parts = model.program, search.parts
+        self.needed = self._parts.behind([*model.program.outputs, *other_outputs])
+        self.judged = judged_nodes(search, whole)
+        self.gaps = [
+            replace(gap, excuse=ALLOWED) if not gap.excuse and gap.op and is_named(gap.op, allowed) else gap
+            for gap in (*self._of_the_model(), *self._of_nothing(), *self._of_nodes(), *self._of_outputs())
+        ]
+
+    @property
+    def shortfall(self) -> str:
+        """Why the run cannot exit 0, if it cannot."""
+        left = [gap for gap in self.gaps if not gap.excuse]
+        if model := next((gap for gap in left if gap.kind == "model"), None):
+            return _cut(model.reason)
+        nodes = [gap for gap in left if gap.kind == "node"]
+        outputs = [gap for gap in left if gap.kind == "output"]
+        if nodes:
+            return f"{_nodes(nodes)} could not be judged"
+        if not outputs:
+            return ""
+        names = first_few([gap.name for gap in outputs], _NAMED)
+        return f"{counted(len(outputs), 'output')} ({names}) could not be judged: {_cut(outputs[0].reason)}"
+
+    @property
+    def exemptions(self) -> str:
+        """What a run that passes has left out."""
+        outputs = [gap for gap in self.gaps if gap.excuse and gap.kind == "output"]
+        ops = dict.fromkeys(gap.op for gap in self.gaps if gap.excuse)
+        among = f", and with that {counted(len(outputs), 'output')}" if outputs else ""
+        return f"{first_few(list(ops), _NAMED)} went unchecked{among}" if ops else ""
+
+    def lines(self) -> list[str]:
+        lines = []
+        for excuse, label in (("", "Not judged"), (ALLOWED, "Allowed to go unchecked"), (RANDOM, "Random")):
+            gaps = [gap for gap in self.gaps if gap.excuse == excuse]
+            if nodes := [gap for gap in gaps if gap.kind == "node"]:
+                lines.append(f"{label}: {_nodes(nodes)}.")
+            outputs: dict[str, list[str]] = {}
+            for gap in (gap for gap in gaps if gap.kind == "output"):
+                outputs.setdefault(gap.reason, []).append(gap.name)
+            lines += [
+                f"{label}: output {first_few(it, _NAMED)} ({_cut(why)})." for why, it in outputs.items()
+            ]
+        left = [gap for gap in self.gaps if not gap.excuse]
+        if left and all(gap.op for gap in left):
+            ops = ",".join(dict.fromkeys(gap.op for gap in left))
+            lines.append(f"To accept that, pass --allow-unchecked {ops}")
+        return lines
+
+    def _of_the_model(self) -> Iterator[Gap]:
+        whole = self._whole
+        if whole.refusal:
+            yield Gap("model", "", "", f"the backend did not run the model ({whole.refusal})")
+        elif not self._program.outputs and not whole.as_given.verdict.judged:
+            yield Gap("model", "", "", "the model gives no tensor to compare")
+
+    def _of_nothing(self) -> Iterator[Gap]:
+        """Tensors without elements pass on any backend."""
+        program, empty = self._program, self._search.empty
+        given = [tensor for tensor in program.inputs.values() if not tensor.constant]
+        hollow = [name for name in program.outputs if name in empty]
+        if given and not any(tensor.size for tensor in given):
+            yield Gap("model", "", "", "its inputs have no elements, so no values were compared")
+        elif hollow and len(hollow) == len(program.outputs):
+            yield Gap("model", "", "", "its outputs have no elements on these inputs")
+        starved = not all(tensor.size for tensor in given)
+        for name in (name for name in hollow if starved and name in self._whole.compared):
+            yield self._output(name, "it has no elements on these inputs")
+        # Elsewhere an empty result is the model's own doing, as for an expert that gets no token.
+        traits = dialect(program.dialect).traits
+        for index in sorted(self.needed if starved else self._parts.behind(hollow) if hollow else ()):
+            node = self._parts.nodes[index]
+            results = set(filter(None, node.outputs))
+            if results and results <= empty and Trait.EXACT not in traits(node):
+                self.judged.discard(index)
+                self._search.reasons[index] = "its results have no elements on these inputs"
+
+    def _of_nodes(self) -> Iterator[Gap]:
+        for index in sorted(self.needed - self.judged):
+            node = self._parts.nodes[index]
+            reason = self._search.reasons.get(index) or "no graph that holds it was judged"
+            yield Gap(
+                "node", node.name, operator_of(node, self._program.dialect), reason, self._excuse(index)
+            )
+        for call in self._model.left_out if isinstance(self._model, Recorded) else ():
+            yield from [Gap("node", "", call.op, call.reason, RANDOM if call.random else "")] * call.count
+
+    def _of_outputs(self) -> Iterator[Gap]:
+        whole = self._whole
+        for name in self._others:
+            yield self._output(name, "it is no tensor")
+        for name in () if whole.refusal else self._program.outputs:
+            if name in whole.compared:
+                continue
+            index = self._parts.trace.writer.get(name)
+            if index in whole.left_out:
+                yield self._output(name, "it is the result of a node that was taken as given")
+            else:
+                yield self._output(name, whole.outcome.reason)
+
+    def _output(self, name: str, reason: str) -> Gap:
+        if (index := self._parts.trace.writer.get(name)) is None:
+            return Gap("output", name, "", reason)
+        op = operator_of(self._parts.nodes[index], self._program.dialect)
+        return Gap("output", name, op, reason, self._excuse(index))
+
+    def _excuse(self, index: int) -> str:
+        node = self._parts.nodes[index]
+        if (
+            self._program.dialect != "onnx"
+            or node.variant
+            or self._search.alone.get(index) is not Verdict.UNDECIDED
+        ):
+            return ""
+        in_training = node.op == "Dropout" and index in self._search.without_reference
+        return RANDOM if node.op in _RANDOM_IN_ONNX or in_training else ""
+
+
+def _nodes(gaps: Sequence[Gap]) -> str:
+    ops = Counter(gap.op for gap in gaps).most_common()
+    kinds = [op if len(ops) == 1 else f"{count:,} {op}" for op, count in ops]
+    return f"{counted(len(gaps), 'node')} ({first_few(kinds, _NAMED)})"
+
+
+def _cut(reason: str) -> str:
+    half = _LONGEST_REASON // 2
+    return reason if len(reason) <= _LONGEST_REASON else f"{reason[:half]} ... {reason[-half:]}"

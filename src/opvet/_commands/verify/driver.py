@@ -1,0 +1,46 @@
+"""What `verify` does for those who come from `migraphx-driver verify`, on any ONNX backend."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..._dialects import Model
+from ..._errors import InvalidProgram, UsageError
+from ..._judge import Outcome, Verdict
+from ..._models import MigraphxModel
+from ..._program import Program
+from ..._report.issue import DRIVER_FILE
+from ..._session.session import Session
+from . import figures
+
+
+def prepared(session: Session, model: Model, conversions: tuple[str, ...]) -> Model:
+    """The model that is to be checked: converted, or on MIGraphX itself with its own instructions."""
+    if isinstance(model, MigraphxModel):
+        conversions += model.conversions
+        if model.native and session.settings.backend.name == "migraphx":
+            model = replace(model, original=model.native)
+    if not conversions:
+        return model
+    from ..._dialects.onnx.conversion import converted
+
+    def accepts(program: Program) -> bool:
+        return session.checker.check(program).verdict is not Verdict.UNSUPPORTED
+
+    session.progress("converting the model")
+    try:
+        return converted(model, conversions, accepts)
+    except InvalidProgram as error:
+        raise UsageError(f"The model cannot be converted: {error}. Leave --{conversions[0]} out.") from error
+
+
+def conclude(session: Session, model: Model, whole: Outcome) -> None:
+    if model.program.dialect == "onnx" and (found := figures.figures(whole)):
+        session.details["model"]["outputs"] = [each.stored() for each in found]
+        session.summary.append(figures.line(found))
+    if isinstance(model, MigraphxModel):
+        from ..._dialects.onnx.migraphx.source import program_source
+
+        for finding in session.finding_set.findings:
+            source = program_source(finding.program)
+            session.finding_set.amend(finding.id, kernels={**finding.kernels, DRIVER_FILE: source})

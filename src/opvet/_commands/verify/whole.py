@@ -1,0 +1,199 @@
+"""The model in one piece: whether the user's own runs, and whether its outputs are right."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..._backends import BackendSpec, Worker
+from ..._backends.check import Checker
+from ..._backends.worker import wire
+from ..._diagnose.finding import Finding
+from ..._diagnose.locate import Search
+from ..._dialects import Model, dialect
+from ..._errors import InvalidProgram
+from ..._judge import Outcome, Verdict
+from ..._models import Recorded
+from ..._program import Program
+from ..._report.text import counted
+from ..._session.session import Session
+from .delegation import deployed
+
+_UNREPEATABLE = "the model's file does not repeat its recording, even on the stock CPU kernels"
+
+
+class Whole:
+    """What is known of it so far. Where it cannot be judged as it is, the most of it that can be is."""
+
+    def __init__(self, session: Session, model: Model, search: Search) -> None:
+        self.own: Outcome | None = None  # of the model as it is
+        self.refusal = ""  # why the user's own model did not run
+        self.rest: Outcome | None = None  # of the model without the nodes `left_out`
+        self.left_out: Collection[int] = ()
+        self.compared: set[str] = set()  # the results that were judged
+        self.passed: set[int] = set()  # the nodes behind those of a graph that passed
+        self.model, self.outcome = model, Outcome(Verdict.UNDECIDED, "not reached")  # the most telling run
+        self._session, self._given, self._search = session, model, search
+        self._unconfirmed: Outcome | None = None  # faulty, but the file may be to blame
+        self._counted = True
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.outcome.verdict.faulty or self._unconfirmed is not None
+
+    def check(self, allowed: Collection[int]) -> None:
+        """`allowed` are the nodes that may go unchecked."""
+        model = self._given
+        outcome = self._check_own(model)
+        if outcome.verdict is Verdict.UNSUPPORTED:
+            self.refusal = self.refusal or outcome.reason
+        unseen = outcome.verdict is Verdict.UNDECIDED and not outcome.actual
+        if not self.refusal and (unseen or (isinstance(model, Recorded) and model.draws)):
+            self.refusal = self._run_unjudged(model)
+        self.own = self._enter(model, outcome)
+        if outcome.verdict is not Verdict.UNDECIDED:
+            return
+        self.left_out = {*self._search.without_reference, *allowed}
+        if self.left_out and not self.refusal and (part := self._independent_outputs()):
+            self._enter(part, self._check(part.program, part.original))
+        if self.left_out and not self.is_suspect and (rest := self._search.parts.without(self.left_out)):
+            self.rest = self._enter(Model(rest), self._check(rest, deployed(self._session.checker, rest)))
+
+    def settle(self, searched: bool) -> None:
+        """Count the case, and make a finding of it if no part accounts for it.
+
+        Unless the parts were `searched` to the end, the run was cut short.
+        """
+        if self._unconfirmed and self._is_explained(self._unconfirmed):
+            self.own = self.outcome = self._unconfirmed
+        self._count()
+        if not self.outcome.verdict.faulty or self._is_explained(self.outcome):
+            return
+        program = self.model.program
+        note = "The run ended before the nodes at fault were found, so this finding holds the whole model."
+        if searched:
+            note = "The whole model fails and no part of it accounts for that, so this finding holds it all."
+            if program.dialect == "onnx" and self.model.original and not _is_onnx_file(self.model):
+                note += (
+                    " It was run as MIGraphX instructions; if repro.py passes, your own file is the repro."
+                )
+        self._session.note(note)
+        self._session.adopt(Finding("model", program, self.outcome, reaches_output=True, notes=(note,)))
+
+    def lines(self) -> list[str]:
+        if self.own is None:
+            return ["Whole model: not reached."]
+        lines = [f"Whole model: {_worded(self.as_given)}."]
+        if self.refusal and self.own.verdict.judged:
+            lines.append(f"A copy of its graph: {_worded(self.own)}.")
+        if self.rest:
+            fixed = counted(len(self.left_out), "node")
+            lines.append(f"A copy with the results of {fixed} taken as given: {_worded(self.rest)}.")
+        elif self.model is not self._given:
+            lines.append(f"The outputs that have a reference: {_worded(self.outcome)}.")
+        return lines
+
+    @property
+    def as_given(self) -> Outcome:
+        """The verdict on the user's own model, for which no copy can pass."""
+        if self.refusal:
+            return Outcome(Verdict.UNSUPPORTED, self.refusal)
+        return self.own or self.outcome
+
+    def _enter(self, model: Model, outcome: Outcome) -> Outcome:
+        if outcome.verdict.faulty and not self._is_explained(outcome) and not self._repeats(model):
+            self._unconfirmed, outcome = outcome, Outcome(Verdict.UNDECIDED, _UNREPEATABLE)
+        if outcome.verdict.judged:
+            self.compared.update(model.program.outputs)
+        if outcome.verdict in (Verdict.OK, Verdict.IMPRECISE):
+            self.passed |= self._search.parts.held_by(model.program)
+        self._count()
+        self.model, self.outcome, self._counted = model, outcome, False
+        return outcome
+
+    def _count(self) -> None:
+        if not self._counted:
+            self._counted = True
+            self._session.count(self.model.program, self.outcome)
+
+    def _is_explained(self, outcome: Outcome) -> bool:
+        """A part that has only lost digits does not account for a whole that is wrong."""
+        verdicts = {site.outcome.verdict for site in self._search.sites}
+        return bool(verdicts if outcome.verdict is Verdict.IMPRECISE else verdicts - {Verdict.IMPRECISE})
+
+    def _repeats(self, model: Model) -> bool:
+        """Whether a PyTorch file gives on the stock kernels what was recorded of it."""
+        if model.program.dialect != "aten" or model.original is None:
+            return True
+        with Checker(Worker(BackendSpec("torch")), self._session.deadline) as control:
+            return control.check(model.program, original=model.original).verdict is Verdict.OK
+
+    def _check_own(self, model: Model) -> Outcome:
+        """The user's own file. If the backend refuses that, a copy may still show faults."""
+        program = model.program
+        if program.dialect == "onnx" and not program.outputs:
+            return Outcome(Verdict.UNDECIDED, "none of its outputs is a tensor")
+        if model.original is None:
+            return self._check(program, deployed(self._session.checker, program))
+        outcome = self._check_file(program, model.original)
+        if outcome.verdict is not Verdict.UNSUPPORTED:
+            return outcome
+        self.refusal = outcome.reason
+        return self._check(program, deployed(self._session.checker, program))
+
+    def _check_file(self, program: Program, original: Mapping[str, Any]) -> Outcome:
+        """A PyTorch file nearly always gives the same weights again, and then they need not be sent."""
+        if (state := original.get("state")) and not self._session.checker.backend.lowers:
+            checksums = {name: wire.checksum(values) for name, values in state.items()}
+            outcome = self._check(program, {**original, "state": checksums})
+            if outcome.reason != wire.OTHER_WEIGHTS:
+                return outcome
+        return self._check(program, original)
+
+    def _check(self, program: Program, request: Mapping[str, Any] | None) -> Outcome:
+        try:
+            outcome = self._session.checker.check(program, original=request)
+        except InvalidProgram as error:
+            return Outcome(Verdict.UNDECIDED, f"no reference: {error}")
+        if outcome.verdict is Verdict.OK and not any(values.size for values in outcome.actual.values()):
+            return replace(outcome, verdict=Verdict.UNDECIDED, reason="its outputs have no elements")
+        return outcome
+
+    def _run_unjudged(self, model: Model) -> str:
+        """Why the model does not run, if it does not."""
+        program = model.program
+        if not program.outputs:
+            return ""
+        request = model.original or (model.draws if isinstance(model, Recorded) else None)
+        reply: Mapping[str, Any] = {}
+        with self._session.checking():
+            request = (
+                request
+                or deployed(self._session.checker, program)
+                or dialect(program.dialect).encode(program, None)
+            )
+            reply = self._session.checker.ask(program, request)
+        endings = (reply[key] for key in ("declined", "threw", "died", "hung", "failed") if key in reply)
+        return " ".join(next(endings, "").split())
+
+    def _independent_outputs(self) -> Model | None:
+        """The user's own ONNX file, asked only for the outputs that need no node that is left out."""
+        model, parts = self._given, self._search.parts
+        if not (model.original and _is_onnx_file(model)):
+            return None
+        spoilt = parts.dependants(self.left_out)
+        outputs = tuple(name for name in model.program.outputs if parts.trace.writer.get(name) not in spoilt)
+        if not outputs:
+            return None
+        nodes = tuple(parts.nodes[index] for index in sorted(parts.behind(outputs)))
+        program = replace(model.program, nodes=nodes, outputs=outputs)
+        return Model(program, {**model.original, "outputs": list(outputs)})
+
+
+def _is_onnx_file(model: Model) -> bool:
+    return model.program.dialect == "onnx" and "model" in (model.original or ())
+
+
+def _worded(outcome: Outcome) -> str:
+    return f"{outcome.verdict} ({outcome.reason})" if outcome.reason else str(outcome.verdict)

@@ -1,0 +1,269 @@
+"""Judging calls as they come, and shrinking the faulty ones once the program has ended."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+
+from ..._backends import BackendSpec, Worker
+from ..._backends.check import OutOfTime
+from ..._backends.worker.live import spool
+from ..._diagnose.pipeline import NOT_AGAIN
+from ..._errors import InvalidProgram, UsageError, first_line
+from ..._judge import Outcome, Verdict
+from ..._program import GRADIENT, Node, Program, dtypes
+from ..._report.record import Report
+from ..._report.text import counted
+from ..._session.session import Session, Settings
+from .calls import Message, outcome_of, program_of
+
+_POLL = 0.02
+_DIAGNOSIS_SECONDS, _IMPRECISE_SECONDS = 240.0, 10.0  # for one finding, and for all imprecise ones together
+_KEPT_CASES, _KEPT_ELEMENTS = 64, 1 << 26  # of one operator's faulty calls
+_ONLY_LIVE = (
+    "The program's own call was faulty all the same. If it imports a plug-in or a patch that changes "
+    "kernels, name that as a preload, so that the case can be shrunk and its repro shows it."
+)
+
+
+class Watched(Protocol):
+    """The program."""
+
+    spool: str  # the folder that it writes to
+
+    def start(self) -> None: ...
+
+    def is_running(self) -> bool: ...
+
+    def in_charge(self) -> contextlib.AbstractContextManager[None]:
+        """Entered for as long as it is waited for."""
+
+    def failure(self) -> str:
+        """Once it has ended: how, if not as it should."""
+
+    def remark(self) -> str:
+        """What else the report should say of its end."""
+
+
+def judge_program(
+    program: Watched, settings: Settings, on_fault: Callable[[str], None] = lambda _: None
+) -> Report:
+    """Without a device in `settings`, the run begins anew when the program turns from the CPU to another."""
+    started = False
+    while True:
+        with Session(settings, "watch") as session:
+            watch = _Watch(session, program, on_fault)
+            if not started:
+                if settings.backend != BackendSpec("torch"):
+                    session.checker.worker.describe()  # bad settings end the run before the script starts
+                program.start()
+                started = True
+            watch.run()
+        if not watch.other_device:
+            return session.report
+        backend = replace(settings.backend, device=watch.other_device)
+        settings = replace(settings, backend=backend, out=session.report.folder)
+
+
+class _OtherDevice(Exception):
+    pass
+
+
+class _Watch:
+    def __init__(self, session: Session, program: Watched, on_fault: Callable[[str], None]) -> None:
+        self.other_device = ""
+        self._session, self._program, self._on_fault = session, program, on_fault
+        self._judged: Counter[str] = Counter()  # "forward" and "backward"
+        self._ops: set[str] = set()
+        self._faulty: set[int] = set()  # forward calls, by number
+        self._kept: dict[object, list[int]] = {}  # the sizes of the faulty calls that were filed
+        self._unfinished: dict[str, Program] = {}  # calls that threw or never returned, one an operator
+        self._doubted: dict[object, Program] = {}  # faulty, unless autocast acted inside their kernels
+        self._options: dict[str, str] = {}  # PyTorch's settings at the first faulty call
+        self._totals: dict[str, Any] = {}
+
+    def run(self) -> None:
+        session = self._session
+        if (session.settings.backend.device or "cpu") != "cpu":
+            for checker in session.checkers:
+                checker.worker.stop()  # the device's memory is the program's
+        try:
+            with self._program.in_charge(), _few_threads():
+                while self._program.is_running():
+                    if not self._judge_waiting():
+                        time.sleep(_POLL)
+            self._judge_waiting(shown=True)
+        except _OtherDevice:
+            return
+        finally:
+            self._summarise()
+        self._take_stock()
+        self._ready_backend()
+        self._run_suspects()
+        with contextlib.suppress(OutOfTime):  # every call has been judged, so the run is complete
+            self._diagnose()
+
+    def _judge_waiting(self, shown: bool = False) -> bool:
+        paths = spool.waiting(self._program.spool)
+        for done, path in enumerate(paths):
+            if time.monotonic() > self._session.deadline:
+                raise OutOfTime
+            if shown:
+                self._session.progress("judging", done, len(paths))
+            with spool.taken(path, dtypes.numpy_dtype) as message:
+                self._receive(message)
+        return bool(paths)
+
+    def _receive(self, message: Message) -> None:
+        if not self._session.settings.backend.device and message.get("device", "cpu") != "cpu":
+            self.other_device = message["device"].removesuffix(":0")
+            raise _OtherDevice
+        if "totals" in message:
+            self._totals = message["totals"]
+        elif "unchecked" in message:
+            self._pass_over(message, message["unchecked"])
+        elif "inputs" in message:
+            try:
+                self._judge(message)
+            except InvalidProgram as error:
+                self._pass_over(message, f"no reference: {error}")
+            except Exception as error:  # one odd call must not cost a long run
+                self._pass_over(message, f"opvet failed on it: {type(error).__name__}: {first_line(error)}")
+
+    def _pass_over(self, call: Message, why: str) -> None:
+        named = Program("aten", {}, (Node(call["op"], {}, ()),), ())
+        self._session.count(named, Outcome(Verdict.UNDECIDED, why))
+
+    def _judge(self, call: Message) -> None:
+        if call["number"] in self._faulty:  # its gradients are wrong for that reason
+            return
+        program = program_of(call)
+        if "results" not in call:
+            if call.get("threw", True):
+                self._unfinished[call["op"]] = program
+            return
+        outcome = outcome_of(program, call)
+        if outcome.verdict.faulty:
+            self._faulty.add(call["number"])
+            self._options = call["options"] | self._options
+        if outcome.verdict.faulty and call["autocast"]:
+            self._doubted.setdefault(program.ops, program)
+            return
+        self._session.count(program, outcome)
+        if outcome.verdict.judged:
+            self._ops.update(program.ops)
+            self._judged["backward" if GRADIENT in program.ops else "forward"] += 1
+        if outcome.verdict.faulty:
+            self._announce(program, outcome)
+            self._file(program, outcome)
+
+    def _announce(self, program: Program, outcome: Outcome) -> None:
+        if outcome.verdict is not Verdict.IMPRECISE and _kind(program, outcome) not in self._kept:
+            node = next(node for node in reversed(program.nodes) if node.op != GRADIENT)
+            subject = f"the gradient of {node.op}" if GRADIENT in program.ops else node.op
+            self._on_fault(f"{subject} at {node.name}: {outcome.verdict}")
+
+    def _file(self, program: Program, outcome: Outcome) -> None:
+        kept = self._kept.setdefault(_kind(program, outcome), [])
+        if len(kept) < _KEPT_CASES and sum(kept) < _KEPT_ELEMENTS:
+            kept.append(program.elements)
+            self._session.finding_set.add(program, outcome, [program.nodes[-1].name])
+
+    def _take_stock(self) -> None:
+        session, program = self._session, self._program
+        failure = program.failure()
+        for path in spool.waiting(program.spool, spool.BEGUN) if failure else ():
+            with spool.taken(path, dtypes.numpy_dtype) as message:
+                self._receive(message)
+        if failure and not self._judged and not self._unfinished:
+            raise UsageError(f"{failure} No call had been checked by then. Run it without opvet first.")
+        if spool.waiting(program.spool, spool.ABANDONED):
+            failure += f" Watching ended early: {os.path.dirname(program.spool)} is full. Set TMPDIR."
+        if failure:
+            session.note(failure.strip())
+            session.incomplete = True
+        if remark := program.remark():
+            session.note(remark)
+
+    def _ready_backend(self) -> None:
+        session, checker = self._session, self._session.checker
+        spec = session.settings.backend
+        if self._options.items() - spec.options.items():
+            spec = replace(spec, options={**spec.options, **self._options})
+            session.settings = replace(session.settings, backend=spec)
+            checker.worker.stop()
+            checker.worker = Worker(spec)
+        checker.worker.describe()  # the report names the versions and the hardware
+
+    def _diagnose(self) -> None:
+        session, finding_set, checker = self._session, self._session.finding_set, self._session.checker
+        session.recall(lambda: self._ops)
+        done, spare = 0, _IMPRECISE_SECONDS
+        while (serious := finding_set.pending_serious) or (finding_set.pending and spare > 0):
+            session.progress("shrinking", done, done + finding_set.pending)
+            began = time.monotonic()
+            waiting = sum(not finding.trigger for finding in finding_set.findings)
+            seconds = min(
+                (session.deadline - began) / max(waiting, 1), _DIAGNOSIS_SECONDS if serious else spare
+            )
+            finding = finding_set.diagnose_next(checker, seconds)
+            if finding and NOT_AGAIN in finding.notes and _ONLY_LIVE not in finding.notes:
+                finding_set.amend(finding.id, notes=(*finding.notes, _ONLY_LIVE))
+            spare -= 0 if serious else time.monotonic() - began
+            done += 1
+
+    def _run_suspects(self) -> None:
+        """The backend's own process settles what the program's could not."""
+        session = self._session
+        for program in (*self._unfinished.values(), *self._doubted.values()):
+            with contextlib.suppress(InvalidProgram):  # then the error was the program's own
+                outcome = session.checker.check(program)
+                if outcome.verdict.faulty:
+                    session.count(program, outcome)
+                    self._file(program, outcome)
+                elif program in self._doubted.values():
+                    why = "it differs only under autocast, which may act inside a kernel"
+                    session.count(program, Outcome(Verdict.UNDECIDED, why))
+
+    def _summarise(self) -> None:
+        session, judged, totals = self._session, self._judged, self._totals
+        session.details["watch"] = {"forward": judged["forward"], "backward": judged["backward"], **totals}
+        line = f"Judged: {counted(judged['forward'], 'call')}, and the gradients of {judged['backward']:,}."
+        if totals:
+            line += f" Seen: {counted(totals['calls'], 'call')}, {totals['distinct']:,} of them distinct."
+        session.summary.append(line)
+        gaps = []
+        if totals.get("passed_over"):
+            gaps.append(
+                f"{totals['passed_over']:,} distinct calls that are like checked ones were passed over"
+            )
+        if totals.get("aside", 0) >= 0.005:
+            gaps.append(f"calls went unseen for {totals['aside']:.0%} of the time")
+        if gaps:
+            session.note(f"To keep the cost down, {', and '.join(gaps)}. --every N leaves no such gaps.")
+        if not judged and (elsewhere := totals.get("elsewhere")):
+            session.note(f"The program computed only on: {', '.join(elsewhere)}. --backend does not move it.")
+        elif not judged and not totals:
+            session.note("No call of PyTorch was seen. Processes that a script starts are not watched.")
+
+
+def _kind(program: Program, outcome: Outcome) -> object:
+    return program.ops, outcome.verdict, outcome.symptom
+
+
+@contextlib.contextmanager
+def _few_threads() -> Iterator[None]:
+    """The cores are the program's."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(threads // 4, 1))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,157 @@
+"""The checks of one diagnosis: cached, repeated for a flaky fault, and within its time."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import statistics
+import time
+from collections.abc import Hashable
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from .._backends.check import Checker
+from .._dialects import Evaluation, try_evaluate
+from .._errors import InvalidProgram
+from .._judge import Outcome, Symptom
+from .._program import Program, Recipe, Tensor
+from .growth import foreseen
+
+_SLOW_SECONDS = 0.1
+_COMPILING_PATIENCE = 60.0  # a backend that is given this long for a case compiles each
+_SMALL_ELEMENTS = 1 << 12
+_KEPT_ELEMENTS = 1 << 17
+_MOST_RESULTS = 1 << 26  # elements of one result, unless the case first seen has more
+_MISS = 0.001  # the chance allowed that a flaky case passes every try
+_MOST_TRIES = 60
+
+
+class StageOver(Exception):
+    """This stage of the diagnosis has used its share of the time."""
+
+
+class CachedChecker:
+    def __init__(self, checker: Checker, steady: bool = False) -> None:
+        self.checker = checker
+        self._steady = steady  # it goes by the backend's kind, not the clock, so that load changes no finding
+        self.until = math.inf  # when the current stage ends
+        self.tries = 1
+        self.fresh = False  # the fault shows only in a new process
+        self._seconds: list[float] = []  # that each small new case took
+        self._outcomes: dict[Hashable, Outcome | None] = {}
+        self._sizes: dict[Hashable, int | None] = {}
+        self._digests: WeakKeyDictionary[Tensor, Hashable] = WeakKeyDictionary()
+        self._fatal = False
+        self._room = _MOST_RESULTS
+
+    @property
+    def slow(self) -> bool:
+        """Whether checks are dear, so that few should be tried."""
+        if self._steady:
+            backend = self.checker.backend
+            return self.fatal or (backend.fuses and backend.patience >= _COMPILING_PATIENCE)
+        return self.fatal or (len(self._seconds) > 2 and statistics.median(self._seconds) > _SLOW_SECONDS)
+
+    @property
+    def fatal(self) -> bool:
+        """Whether a failing case costs a new process, and so far more than a passing one."""
+        return self._fatal or self.fresh
+
+    def expect_rate(self, rate: float) -> None:
+        """From now on, a case passes only if it does so often enough for a fault this rare."""
+        if 0 < rate < 1:
+            self.tries = min(math.ceil(math.log(_MISS) / math.log(1 - rate)), _MOST_TRIES)
+            self._outcomes.clear()
+
+    def make_room(self, program: Program, outcome: Outcome) -> None:
+        """Let cases be tried that are as large as this one, which has been checked."""
+        self._room = max(self._room, 2 * (_size(program, outcome.expected) or foreseen(program)))
+
+    def restart(self) -> None:
+        self.mind_time()
+        self.checker.restart()
+
+    def mind_time(self) -> None:
+        if time.monotonic() > self.until:
+            raise StageOver
+
+    def once(self, program: Program) -> Outcome | None:
+        """One new run; None if the Program is invalid."""
+        self.mind_time()
+        if self.fresh and self.checker.history:
+            self.restart()
+        try:
+            outcome = self.checker.check(program, partly=True)
+        except InvalidProgram:
+            return None
+        self._fatal |= outcome.symptom in (Symptom.DIED, Symptom.HUNG)
+        return outcome
+
+    def outcome(self, program: Program) -> Outcome | None:
+        """How a Program fares; None if it is invalid."""
+        key = self.fingerprint(program)
+        if key in self._outcomes:
+            return self._outcomes[key]
+        if self._ruled_out(key, program):
+            return None
+        for attempt in range(self.tries):
+            started = time.monotonic()
+            outcome = self.once(program)
+            if outcome and not attempt and program.elements <= _SMALL_ELEMENTS:
+                self._seconds.append(time.monotonic() - started)
+            if outcome is None or outcome.verdict.faulty or not outcome.verdict.judged:
+                break
+        size = self._sizes[key] = _size(program, outcome.expected if outcome else None)
+        if outcome is not None and not outcome.verdict.faulty:
+            self._outcomes[key] = Outcome(outcome.verdict, outcome.reason)
+        elif outcome is not None and (size or 0) <= _KEPT_ELEMENTS:
+            self._outcomes[key] = outcome
+        return outcome
+
+    def known(self, program: Program) -> Outcome | None:
+        """How a Program fared, if it was checked."""
+        return self._outcomes.get(self.fingerprint(program))
+
+    def size(self, program: Program) -> int | None:
+        """The elements of inputs and results; None if the reference has no answer."""
+        key = self.fingerprint(program)
+        if not self._ruled_out(key, program) and key not in self._sizes:
+            self.mind_time()
+            self._sizes[key] = _size(program, try_evaluate(program))
+        return self._sizes[key]
+
+    def _ruled_out(self, key: Hashable, program: Program) -> bool:
+        """Invalid, or too large: an axis that moves can square a result, and take all memory."""
+        if key not in self._sizes and foreseen(program) > self._room:
+            self._sizes[key] = None
+        return self._sizes.get(key, 0) is None
+
+    def valid(self, program: Program) -> bool:
+        return self.size(program) is not None
+
+    def fingerprint(self, program: Program) -> Hashable:
+        return (
+            tuple((name, self._digest(tensor)) for name, tensor in program.inputs.items()),
+            repr([(node.op, node.variant, node.args, node.outputs) for node in program.nodes]),
+            program.outputs,
+            (*program.opsets.items(), *program.options.items()),
+            tuple(map(self.fingerprint, program.earlier)),
+        )
+
+    def _digest(self, tensor: Tensor) -> Hashable:
+        if tensor not in self._digests:
+            data = tensor.data
+            if isinstance(data, Recipe) or data.dtype.kind == "O":
+                content: Hashable = repr(data if isinstance(data, Recipe) else data.tolist())
+            else:
+                content = hashlib.sha1(np.ascontiguousarray(data).view(np.uint8).data).digest()
+            flags = (tensor.constant, tensor.requires_grad, tensor.dynamic)
+            self._digests[tensor] = (tensor.shape, tensor.dtype, tensor.layout, flags, content)
+        return self._digests[tensor]
+
+
+def _size(program: Program, expected: Evaluation | None) -> int | None:
+    if expected is None:
+        return None
+    return program.elements + sum(value.data.size for value in expected.values.values())

@@ -1,0 +1,257 @@
+"""The faulty cases of a run, and the findings that they turn out to be."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .._backends.check import Checker, Lost, OutOfTime
+from .._errors import UsageError, first_line
+from .._judge import Outcome, Symptom, Verdict
+from .._program import Program
+from .._program.trigger import Trigger
+from .finding import Finding
+from .identity import accounts_for, identify, merged, same_fault, unlike
+from .matching import meets, spoils, widened
+from .pipeline import NOT_AGAIN, Diagnosis
+
+_TRIES_WITHIN_LOOSE = 3  # diagnoses of an operator, before a loose trigger takes in its further cases
+
+
+@dataclass(frozen=True, eq=False)
+class _Case:
+    seen: Finding  # not shrunk; its id is shared by the waiting cases of the same operators and symptom
+    history: Sequence[Program]
+    again: bool = False  # shrinking it has led to another fault once already
+
+
+class FindingSet:
+    """Any thread may use it. `on_change` is called, with no lock held, after `findings` has changed."""
+
+    def __init__(self, on_change: Callable[[], None] = lambda: None, on_host: bool = False) -> None:
+        self._on_host = on_host  # the backend runs the same CPU kernels as this process
+        self.avoided: Sequence[Trigger] = ()  # of faults that are filed elsewhere; shrinking stays clear
+        self.diagnosis: Callable[..., Diagnosis] = Diagnosis  # a sweep journals it, or has it done elsewhere
+        self.too_wide: set[str] = set()  # ids of the findings whose triggers cover no case
+        self._on_change = on_change
+        self._lock = threading.RLock()
+        self._diagnosed: dict[str, Finding] = {}
+        self._waiting: list[_Case] = []
+        self._active: list[_Case] = []
+        self._amended: dict[str, dict[str, Any]] = {}  # fields for findings that still wait
+        self._renamed: dict[str, str] = {}
+        self._attempts: dict[str, int] = {}
+        self._of_model = False  # the cases are parts of a user's model
+
+    def add(
+        self, program: Program, outcome: Outcome, nodes: Sequence[str] = (), history: Sequence[Program] = ()
+    ) -> None:
+        """File a faulty case. `history` is `checker.history`: what the backend's process ran up to it."""
+        seen = Finding(
+            identify(program, outcome, None),
+            program,
+            outcome,
+            nodes=tuple(nodes),
+            first_seen=program,
+            first_mismatch=outcome.mismatch,
+            also_seen=unlike([program]),
+        )
+        case = _Case(seen, tuple(history))
+        with self._lock:
+            self._of_model |= bool(nodes)
+            if not self._join(case, through_leaves=not nodes):
+                self._waiting.append(case)
+        self._on_change()
+
+    def covering(self, program: Program) -> Finding | None:
+        """The finding whose trigger a Program meets. A loose or `imprecise` one may hide others: not it."""
+        with self._lock:
+            findings = [each for each in self._diagnosed.values() if each.id not in self.too_wide]
+        serious = (finding for finding in findings if finding.verdict is not Verdict.IMPRECISE)
+        return next((each for each in serious if each.trigger and meets(each.trigger.firm, program)), None)
+
+    @property
+    def pending(self) -> int:
+        """How many cases wait for `diagnose_next`."""
+        return len(self._waiting)
+
+    @property
+    def pending_serious(self) -> int:
+        """How many of those are `wrong` or `crash`. They are taken first."""
+        with self._lock:
+            return sum(case.seen.verdict is not Verdict.IMPRECISE for case in self._waiting)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Cases that still wait are among them, not shrunk: one finding for each operator and symptom.
+
+        A fault that shrinking came upon, and that no node of the model meets, is not.
+        """
+        with self._lock:
+            found = {name: each for name, each in self._diagnosed.items() if each.cases or not self._of_model}
+            groups: dict[str, list[Finding]] = {}
+            for case in (*self._active, *self._waiting):
+                groups.setdefault(case.seen.id, []).append(case.seen)
+            for name, group in groups.items():
+                group += [found[name]] if name in found else []
+                found[name] = replace(
+                    min(group, key=lambda seen: seen.program.elements),
+                    cases=sum(seen.cases for seen in group),
+                    nodes=tuple(dict.fromkeys(node for seen in group for node in seen.nodes)),
+                    **self._amended.get(name, {}),
+                )
+            return list(found.values())
+
+    @property
+    def waiting(self) -> list[Program]:
+        with self._lock:
+            return [case.seen.program for case in self._waiting]
+
+    def refile(self, program: Program, finding: Finding) -> None:
+        """File what an earlier run's diagnosis made of a case that waits."""
+        with self._lock:
+            case = next(case for case in self._waiting if case.seen.program is program)
+            self._begin(case)
+            self._file(case, replace(finding, first_seen=program))
+
+    def amend(self, id: str, **fields: Any) -> None:
+        """Set fields of a finding, also by an id that it had before it was diagnosed or merged."""
+        with self._lock:
+            while id not in self._diagnosed and id in self._renamed and not self._waits(id):
+                id = self._renamed[id]
+            if id in self._diagnosed:
+                self._diagnosed[id] = replace(self._diagnosed[id], **fields)
+            else:
+                self._amended.setdefault(id, {}).update(fields)
+        self._on_change()
+
+    def diagnose_next(self, checker: Checker, seconds: float) -> Finding | None:
+        """Shrink and explain the next waiting case within `seconds`; None if no case waits.
+
+        What is known by then is filed, also on Ctrl-C and when the command's time ends; those two go on.
+        """
+        if self._waiting and time.monotonic() >= checker.deadline:
+            raise OutOfTime
+        with self._lock:
+            case = self._take()
+            if case is None:
+                return None
+            others = [finding.trigger for finding in self._diagnosed.values() if finding.trigger]
+        known = [trigger for trigger in (*others, *self.avoided) if not meets(trigger, case.seen.program)]
+        diagnosis = self.diagnosis(case.seen, case.history, known, checker, one_fault=case.again)
+        deadline, started = checker.deadline, time.monotonic()
+        own = checker.deadline = min(deadline, started + seconds)
+        try:
+            diagnosis.run(own - started)
+        except OutOfTime as error:
+            if checker.deadline != own or own == deadline or isinstance(error, Lost):
+                raise
+        except UsageError:
+            raise
+        except Exception as error:  # a case that trips opvet up must not cost the run its other findings
+            diagnosis.note(
+                f"The diagnosis ended on an error in opvet: {type(error).__name__}: {first_line(error)}"
+            )
+        finally:
+            if checker.deadline == own:  # otherwise the run was cancelled meanwhile
+                checker.deadline = deadline
+            finding = self._file(case, diagnosis.finding)
+            self._on_change()
+        return finding
+
+    def _waits(self, id: str) -> bool:
+        return any(case.seen.id == id for case in (*self._waiting, *self._active))
+
+    def _take(self) -> _Case | None:
+        """The smallest case of the operators that most cases wait for, less so with each turn that they had.
+
+        A trigger found for those settles most. An error that was thrown is no secret, so it can wait.
+        """
+        busy = {case.seen.id for case in self._active}
+        crowd = Counter(case.seen.id for case in self._waiting)
+
+        def turn(case: _Case) -> tuple[object, ...]:
+            seen = case.seen
+            size = len(seen.program.nodes), seen.program.elements
+            urgency = crowd[seen.id] ** 0.5 / (1 + self._attempts.get(seen.id, 0))
+            urgency /= 4 if seen.outcome.symptom is Symptom.THREW else 1
+            return seen.id in busy, seen.verdict is Verdict.IMPRECISE, -urgency, size
+
+        case = min(self._waiting, key=turn, default=None)
+        if case is not None:
+            self._begin(case)
+        return case
+
+    def _begin(self, case: _Case) -> None:
+        self._waiting.remove(case)
+        self._active.append(case)
+        self._attempts[case.seen.id] = self._attempts.get(case.seen.id, 0) + 1
+
+    def _join(self, case: _Case, through_leaves: bool) -> bool:
+        """Count a case for the finding that accounts for it, if there is one."""
+        seen = case.seen
+        tried = self._attempts.get(seen.id, 0) >= _TRIES_WITHIN_LOOSE
+        for name, finding in self._diagnosed.items():
+            trigger = finding.trigger if tried or not finding.trigger else finding.trigger.firm
+            alike = meets(trigger, seen.program, through_leaves) and accounts_for(finding, seen.outcome)
+            if alike or (through_leaves and spoils(finding, seen.program, self._on_host)):
+                nodes = tuple(dict.fromkeys((*finding.nodes, *seen.nodes)))
+                self._diagnosed[name] = replace(
+                    finding,
+                    cases=finding.cases + seen.cases,
+                    nodes=nodes,
+                    also_seen=unlike([*finding.also_seen, seen.program]),
+                )
+                return True
+        return False
+
+    def _file(self, case: _Case, finding: Finding) -> Finding:
+        seen = case.seen
+        with self._lock:
+            self._active.remove(case)
+            if (
+                finding.trigger
+                and not finding.program.earlier
+                and not meets(finding.trigger, seen.program, True)
+            ):
+                finding = self._part(case, finding)
+            else:
+                finding = replace(finding, **self._amended.get(seen.id, {}))
+            names = {finding.id}
+            while other := self._same_as(finding):
+                del self._diagnosed[other.id]
+                finding = merged(other, finding)
+                names.add(other.id)
+            self._diagnosed[finding.id] = finding
+            self._renamed.update(dict.fromkeys({seen.id, *names} - {finding.id}, finding.id))
+            self._renamed.pop(finding.id, None)
+            self._waiting = [other for other in self._waiting if not self._join(other, through_leaves=True)]
+            return self._diagnosed[finding.id]
+
+    def _same_as(self, finding: Finding) -> Finding | None:
+        for other in self._diagnosed.values():
+            stale = (
+                other.program.earlier
+                and NOT_AGAIN in finding.notes
+                and other.program.ops == finding.program.ops
+            )
+            if stale or same_fault(other, finding, self._on_host):
+                return other
+        return None
+
+    def _part(self, case: _Case, finding: Finding) -> Finding:
+        """The trigger does not cover the case first seen, so shrinking may have reached a second fault.
+
+        The case then waits again, to be shrunk while it stays clear of that trigger.
+        """
+        if not case.again:
+            self._waiting.append(replace(case, again=True))
+            return replace(finding, cases=0, nodes=())
+        if finding.trigger and (wider := widened(finding.trigger, case.seen.program)):
+            return replace(finding, trigger=wider)
+        note = "The case first seen lies outside this trigger, so the fault reaches further than it says."
+        return replace(finding, notes=(*finding.notes, note))

@@ -1,0 +1,268 @@
+"""The search for every faulty part of a model, on recorded values, so that no error can spread or hide."""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..._backends.check import Checker
+from ..._judge import Outcome, Symptom, Verdict
+from ..._program import GRADIENT, Program
+from ..._program.cut import Trace
+from .narrow import narrow
+from .parts import Parts, backward_case
+from .profile import relative_error
+from .windows import Window, cone, neighbourhood, stretches
+
+_PACK_ELEMENTS = 1 << 22
+_LONG = 16  # nodes of a window that is dear to judge when it is only just off
+_LONG_TRIES = 4  # of such windows while narrowing, in a whole search
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A place in the model that fails, and no smaller part of which does."""
+
+    indices: Window
+    nodes: tuple[str, ...]
+    program: Program
+    outcome: Outcome
+    history: Sequence[Program]  # what the backend's process had run before
+
+
+class Observer(Protocol):
+    @property
+    def checkers(self) -> Sequence[Checker]: ...
+
+    def checking(self) -> AbstractContextManager[None]:
+        """An error of opvet's own ends the block, and nothing more."""
+
+    def count(self, program: Program, outcome: Outcome) -> None: ...
+
+    def progress(self, stage: str, done: int = 0, total: int | None = None) -> None: ...
+
+
+class Search:
+    def __init__(
+        self, trace: Trace, observer: Observer, on_site: Callable[[Site], None], narrowing: float
+    ) -> None:
+        """Once `narrowing` seconds have gone into that, a window that fails is reported as it stands."""
+        self.parts = Parts(trace)
+        self.sites: list[Site] = []
+        self.alone: dict[int, Verdict] = {}  # by node
+        self.errors: dict[int, float | None] = {}  # by node, alone
+        self.reasons: dict[int, str] = {}  # for the verdict of a node alone
+        self.empty = {name for name, tensor in trace.program.inputs.items() if not tensor.size}  # values
+        self.judged: set[int] = set()  # alone, or in a window
+        self.without_reference: set[int] = set()
+        self._observer, self._on_site = observer, on_site
+        self._usable = set(range(len(self.parts.nodes)))  # those that a window may hold
+        self._passed: set[Window] = set()
+        self._long_tries = 0
+        self._narrowing = narrowing
+        self._lock = threading.RLock()
+
+    @property
+    def hung(self) -> set[tuple[str, ...]]:
+        """The operators of the sites that hang."""
+        with self._lock:
+            return {site.program.ops for site in self.sites if site.outcome.symptom is Symptom.HUNG}
+
+    def check_nodes(self) -> None:
+        """Every node alone. One of each kind comes first, in case the time runs out."""
+        nodes = self.parts.nodes
+        indices = [index for index, node in enumerate(nodes) if node.op != GRADIENT]
+        firsts = {self.parts.signature([index]): index for index in reversed(indices)}
+        order = list(dict.fromkeys([*sorted(firsts.values()), *indices]))
+        self._spread("nodes", [frozenset([index]) for index in order], self._check_alone)
+
+    def check_windows(self) -> None:
+        """A cone for each node, though one of each kind while they pass; then long stretches."""
+        kinds: dict[str, list[int]] = {}
+        for index in sorted(self._usable):
+            window = cone(self.parts, index, self._usable)
+            if len(window) > 1 and self.parts.nodes[index].op != GRADIENT and index not in self.parts.folded:
+                kinds.setdefault(self.parts.signature(window), []).append(index)
+        cones = {cone(self.parts, first, self._usable): others for first, *others in kinds.values()}
+        self._spread("windows", list(cones), self._check_windows)
+        alike = [index for window, others in cones.items() if window not in self._passed for index in others]
+        self._spread(
+            "windows", [cone(self.parts, index, self._usable) for index in alike], self._check_windows
+        )
+        self._spread("long windows", list(stretches(self.parts, self._usable)), self._check_windows)
+
+    def check_rest(self) -> None:
+        """All the nodes not blamed so far, together, until they pass."""
+        self._spread("the rest", [frozenset(self._usable)], self._check_windows)
+
+    def surroundings(self, site: Site) -> Program | None:
+        """A site among its neighbours, clear of every other site."""
+        others = {index for other in self.sites if other is not site for index in other.indices}
+        return self.parts.case(neighbourhood(self.parts, site.indices, self._usable - others))
+
+    def _spread(
+        self, stage: str, windows: Sequence[Window], work: Callable[[Sequence[Window], Checker], None]
+    ) -> None:
+        """Share out the windows among the checkers, in packs."""
+        checkers = self._observer.checkers
+        idle: queue.SimpleQueue[Checker] = queue.SimpleQueue()
+        for checker in checkers:
+            idle.put(checker)
+
+        def run(batch: Sequence[Window]) -> int:
+            checker = idle.get()
+            try:
+                with self._observer.checking():
+                    work(batch, checker)
+            finally:
+                idle.put(checker)
+            return len(batch)
+
+        done = 0
+        self._observer.progress(stage, done, len(windows))
+        pool = ThreadPoolExecutor(len(checkers))
+        try:
+            for count in (pool.map if len(checkers) > 1 else map)(
+                run, self._packs(windows, checkers[0].backend.pack)
+            ):
+                done += count
+                self._observer.progress(stage, done, len(windows))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _packs(self, windows: Iterable[Window], most: int) -> list[list[Window]]:
+        packs: list[list[Window]] = []
+        room = 0
+        for window in windows:
+            size = sum(
+                tensor.size for index in window for tensor in self.parts.trace.operands[index].values()
+            )
+            if not packs or len(packs[-1]) >= most or size > room:
+                packs.append([])
+                room = _PACK_ELEMENTS
+            packs[-1].append(window)
+            room -= size
+        return packs
+
+    def _check(self, programs: Sequence[Program | None], checker: Checker) -> list[Outcome | None]:
+        present = [program for program in programs if program]
+        with checker.impatient(all(program.ops in self.hung for program in present)):
+            outcomes = iter(checker.check_all(present))
+        return [next(outcomes) if program else None for program in programs]
+
+    def _check_alone(self, batch: Sequence[Window], checker: Checker) -> None:
+        programs = [self.parts.case(window) for window in batch]
+        backward: list[tuple[Window, Program | None]] = []
+        for window, program, outcome in zip(batch, programs, self._check(programs, checker), strict=True):
+            (index,) = window
+            if program is None or outcome is None:
+                reason = "it cannot run alone" if program else "an operand is no tensor, or was not computed"
+                program = Program(self.parts.trace.program.dialect, {}, (self.parts.nodes[index],), ())
+                outcome = Outcome(Verdict.UNDECIDED, reason)
+            elif outcome.expected is not None:
+                self.empty.update(name for name, it in outcome.expected.values.items() if not it.data.size)
+            else:  # without a reference for it, no window that ends in it has one
+                self._usable.discard(index)
+                if self.parts.nodes[index].variant or self.parts.gives_only_tensors(index):
+                    self.without_reference.add(index)
+            self.alone[index], self.reasons[index] = outcome.verdict, outcome.reason
+            self.errors[index] = relative_error(outcome)
+            self._enter(window, program, outcome, checker)
+            if outcome.verdict is Verdict.OK and outcome.expected:
+                backward.append((window, backward_case(program, outcome.expected)))
+        programs = [program for _, program in backward]
+        for (window, program), outcome in zip(backward, self._check(programs, checker), strict=True):
+            if program and outcome:
+                self._enter(window, program, outcome, checker)
+
+    def _check_windows(self, batch: Sequence[Window], checker: Checker) -> None:
+        windows = [self._still_usable(window) for window in batch]
+        programs = [self.parts.case(window) if len(window) > 1 else None for window in windows]
+        for window, program, outcome in zip(windows, programs, self._check(programs, checker), strict=True):
+            while program and outcome:
+                rest = self._still_usable(window)
+                if rest == window and outcome.verdict.faulty:
+                    if self._narrowing <= 0 and self._is_blamed(window):
+                        break
+                    self._narrow(window, program, outcome, checker)
+                    if self._narrowing <= 0:
+                        break
+                    if outcome.verdict is Verdict.IMPRECISE and len(window) > _LONG:
+                        break  # nothing in it was worse than that
+                    rest = self._still_usable(window)
+                elif rest == window:
+                    self._enter(window, program, outcome, checker)
+                    if outcome.verdict is Verdict.UNSUPPORTED:
+                        rest = frozenset(i for i in window if self.alone.get(i) is not Verdict.UNSUPPORTED)
+                if rest == window or len(rest) < 2:
+                    break
+                window, program = rest, self.parts.case(rest)
+                (outcome,) = self._check([program], checker)
+
+    def _is_blamed(self, window: Window) -> bool:
+        """Whether a site that is worse than imprecise shares a node with it."""
+        with self._lock:
+            serious = (site for site in self.sites if site.outcome.verdict is not Verdict.IMPRECISE)
+            return any(site.indices & window for site in serious)
+
+    def _still_usable(self, window: Window) -> Window:
+        with self._lock:
+            return window & self._usable
+
+    def _narrow(self, window: Window, program: Program, outcome: Outcome, checker: Checker) -> None:
+        smallest, started = (window, program, outcome), time.monotonic()
+        # Rounding noise and a crash are other faults than the wrong value that is being followed.
+        same = (
+            {Verdict.IMPRECISE, Verdict.WRONG} if outcome.verdict is Verdict.IMPRECISE else {outcome.verdict}
+        )
+
+        def fails(subset: Window) -> bool:
+            nonlocal smallest
+            case = self.parts.case(subset) if time.monotonic() < started + self._narrowing else None
+            if case is None or subset in self._passed:
+                return False
+            if outcome.verdict is Verdict.IMPRECISE and len(subset) > _LONG:
+                self._long_tries += 1
+                if self._long_tries > _LONG_TRIES:
+                    return False
+            (result,) = checker.check_all([case])
+            if result is None or result.verdict not in same:
+                return False
+            if len(subset) < len(smallest[0]):
+                smallest = subset, case, result
+            return True
+
+        last = self.parts.trace.writer.get(outcome.subject)
+        try:
+            if last in window and last is not None:
+                behind = frozenset(self.parts.ancestors([last], window))
+                if behind != window:
+                    fails(behind)
+            narrow(smallest[0], fails)
+        finally:  # a fault that was seen is reported, however the run ends
+            self._narrowing -= time.monotonic() - started
+            self._enter(*smallest, checker)
+
+    def _enter(self, window: Window, program: Program, outcome: Outcome, checker: Checker) -> None:
+        self._observer.count(program, outcome)
+        with self._lock:
+            if outcome.verdict.judged:
+                self.judged |= window
+            if not outcome.verdict.faulty:
+                self._passed.add(window)
+                return
+            if any(site.indices == window for site in self.sites):
+                return
+            # Without its last node the fault is gone, and its other nodes can still show another.
+            forward = [index for index in window if self.parts.nodes[index].op != GRADIENT]
+            self._usable.discard(max(forward, default=max(window)))
+            names = tuple(self.parts.nodes[index].name for index in sorted(window))
+            site = Site(window, names, program, outcome, tuple(checker.history))
+            self.sites.append(site)
+        self._on_site(site)

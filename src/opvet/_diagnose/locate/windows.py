@@ -1,0 +1,83 @@
+"""Which groups of nodes to check together, for faults of fusion, layout, aliasing and memory planning."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from ..._dialects import Trait, dialect
+from ..._program import GRADIENT
+from .parts import Parts
+
+_CONE_NODES = 12
+_STRETCH_NODES = 64
+
+Window = frozenset[int]
+
+
+def cone(parts: Parts, last: int, usable: Collection[int]) -> Window:
+    """A node with its nearest producers. It ends at that node, so no later one can mask a fault.
+
+    Products and convolutions are what a case costs, so a cone takes in the nearest two, and one if they
+    are convolutions: those do not fuse with each other, while the two products of attention do.
+    """
+    traits = dialect(parts.trace.program.dialect).traits
+    chosen: set[int] = set()
+    pending, cost = [last], 0
+    while pending and len(chosen) < _CONE_NODES:
+        index = pending.pop(0)
+        node = parts.nodes[index]
+        if index in chosen or index not in usable:
+            continue
+        if Trait.MATRIX in traits(node):
+            weight = 2 if "conv" in node.op.lower() else 1
+            if cost + weight > 2:
+                continue
+            cost += weight
+        chosen.add(index)
+        pending += parts.producers(index)
+    return frozenset(chosen)
+
+
+def neighbourhood(parts: Parts, window: Window, usable: Collection[int]) -> Window:
+    """A window with the cheap nodes up to three steps before and after it."""
+    traits = dialect(parts.trace.program.dialect).traits
+    chosen = set(window)
+    for _ in range(3):
+        near = {producer for index in chosen for producer in parts.producers(index)}
+        outputs = [name for index in chosen for name in parts.nodes[index].outputs]
+        near.update(reader for name in outputs for reader in parts.trace.readers.get(name, ()))
+        chosen.update(
+            index for index in near if index in usable and Trait.MATRIX not in traits(parts.nodes[index])
+        )
+    return frozenset(chosen)
+
+
+def stretches(parts: Parts, usable: Collection[int]) -> Iterator[Window]:
+    """Long runs of nodes that overlap by half, for patterns and lifetimes that no cone holds."""
+    order = [index for index in _order(parts) if index in usable]
+    step = _STRETCH_NODES // 2
+    for start in range(0, max(len(order) - step, 1), step):
+        window = order[start : start + _STRETCH_NODES]
+        yield frozenset(parts.ancestors(window, parts.folded.intersection(usable)))
+    for index, node in enumerate(parts.nodes):
+        if node.op == GRADIENT:  # it has a meaning only with its forward pass
+            yield frozenset(other for other in usable if other < index) | {index}
+
+
+def _order(parts: Parts) -> list[int]:
+    """The nodes with each producer close to its first consumer, wherever the file has put it."""
+    program = parts.trace.program
+    if program.dialect != "onnx":
+        return list(range(len(parts.nodes)))  # with mutation, the order is part of the meaning
+    placed: dict[int, None] = {}
+    for root, node in enumerate(parts.nodes):
+        if any(name in parts.trace.readers for name in node.outputs):
+            continue
+        stack = [root]
+        while stack:
+            waiting = [producer for producer in parts.producers(stack[-1]) if producer not in placed]
+            if waiting:
+                stack.append(min(waiting))
+            else:
+                placed[stack.pop()] = None
+    return [index for index in placed if index not in parts.folded]

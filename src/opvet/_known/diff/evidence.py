@@ -1,0 +1,184 @@
+"""What the cases of two runs show of one finding."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ..._diagnose.finding import Finding, attempts_for
+from ..._diagnose.matching import meets
+from ..._diagnose.pipeline import NOT_AGAIN
+from ..._judge import Outcome, Verdict
+from ..._program import Program
+from ..._program.facts import KINDS
+from ..._program.trigger import Trigger
+from ..._report.caselog import Logged, text_of
+from ..._report.text import counted
+from ..reach import is_empty
+from .runs import Run
+
+_MOST_ELEMENTS = 1 << 24  # of a logged case whose values are built
+
+
+def shows_as(earlier: Outcome, later: Outcome) -> bool:
+    """Whether the later failure is of the same kind, and no worse."""
+    return earlier.symptom is later.symptom and later.verdict in (earlier.verdict, Verdict.IMPRECISE)
+
+
+def fate(finding: Finding, before: Run, after: Run, new: Sequence[Finding]) -> tuple[str, str]:
+    """Of a finding that the second run does not list: "fixed", "persisting" or "unchecked", and why."""
+    region, trigger = _region(finding), finding.trigger
+    near_before, near_after = _calling(before, region), _calling(after, region)
+    failed_before = [
+        case for case in near_before if _fails_like(finding, case) and _may_be_inside(region, case.program)
+    ]
+    same = {text_of(finding.program), *(case.text for case in failed_before)}
+    passed_before = {case.text for case in near_before if case.outcome.verdict is Verdict.OK}
+    passing = [case for case in near_after if case.outcome.verdict is Verdict.OK]
+    repeated = same & {case.text for case in passing}
+    inside = [
+        case
+        for case in passing
+        if case.text in same or (trigger and case.text not in passed_before and _tests(finding, case.program))
+    ]
+    failing = [
+        case
+        for case in near_after
+        if _fails_like(finding, case)
+        and (case.text in same or (trigger and _is_inside(trigger, case.program)))
+        and not (repeated and any(_may_be_inside(_region(other), case.program) for other in new))
+    ]
+    if failing:
+        return "persisting", f"{counted(len(failing), 'case')} inside its trigger failed, in other findings"
+    if NOT_AGAIN in finding.notes:
+        return "unchecked", "it could not be made to fail again, so a pass proves nothing"
+    if finding.id in after.cured and (inside or not near_after):
+        return "fixed", "its case was replayed, and passed"
+    if finding.rate == 1 and repeated:
+        return "fixed", f"{counted(len(repeated), 'case')} that failed before now passed"
+    if finding.rate == 1 and any(_passes_in_model(case, before, after) for case in failed_before):
+        return "fixed", "its nodes now passed, on the same operands"
+    # Where some cases inside the trigger passed all along, a few more that pass say little.
+    spared = sum(case.text in passed_before and _tests(finding, case.program) for case in near_before)
+    failures = max(len(failed_before), 1)
+    share = min(failures / (failures + spared), 1 if trigger and trigger.firm else 0.5)
+    if len(inside) >= attempts_for(finding.rate * share):
+        return "fixed", f"{counted(len(inside), 'case')} inside its trigger passed, and none failed"
+    if inside:
+        return "unchecked", f"{counted(len(inside), 'case')} inside its trigger passed, too few to tell"
+    if trigger is None:
+        return "unchecked", "it has no trigger, and none of its cases was run again"
+    return "unchecked", "no case is known to have run inside its trigger"
+
+
+def spread(finding: Finding, before: Run, after: Run) -> str:
+    """Why a finding that matches an earlier one holds something new all the same; empty if it does not.
+
+    A run may have merged a new fault with an old one, and a fault may have grown.
+    """
+    region = _region(finding)
+    old = [each.trigger for each in before.findings if each.trigger]
+    if finding.trigger is None:
+        old += [each.trigger for each in after.findings if each.trigger]
+
+    def beyond(run: Run, faulty: bool) -> list[Logged]:
+        cases = (case for case in _calling(run, region) if case.outcome.verdict.faulty == faulty)
+        return [
+            case
+            for case in cases
+            if (case.outcome.verdict is finding.verdict if faulty else not is_empty(case.program))
+            and (_may_be_inside if faulty else _is_inside)(region, case.program)
+            and not any(_may_be_inside(trigger, case.program) for trigger in old)
+        ]
+
+    failed_before = {case.text for case in before.cases if case.outcome.verdict.faulty}
+    strays = {case.text for case in beyond(after, faulty=True)} - failed_before
+    if finding.rate == 1 and any(case.text in strays for case in before.cases):
+        return "cases that passed before now fail, outside the earlier trigger"
+    if finding.trigger is None:
+        undiagnosed = any(each.id == finding.id for each in before.findings)
+        return "it holds cases outside every earlier trigger" if strays and not undiagnosed else ""
+    outside = strays or not any(meets(trigger, finding.program, True) for trigger in old)
+    if outside and old and beyond(before, faulty=False) and not beyond(after, faulty=False):
+        return "it reaches beyond the earlier trigger, to where the first run passed"
+    return ""
+
+
+def was_tried(finding: Finding, run: Run) -> bool:
+    region = _region(finding)
+    return any(_may_be_inside(region, case.program) for case in _calling(run, region))
+
+
+def operators(findings: Iterable[Finding]) -> set[str]:
+    return {op for finding in findings for op in _region(finding).operators}
+
+
+def _region(finding: Finding) -> Trigger:
+    """Without a trigger, any call of its operators may be one of its cases."""
+    program = finding.program
+    if finding.trigger is None and len(program.nodes) > 64:
+        return Trigger((program.ops,))
+    return finding.trigger or Trigger.of(program)
+
+
+def _calling(run: Run, region: Trigger) -> list[Logged]:
+    ops = set(region.operators)
+    return [case for case in run.cases if not ops.isdisjoint(case.ops)]
+
+
+def _fails_like(finding: Finding, case: Logged) -> bool:
+    return (case.outcome.verdict, case.outcome.symptom) == (finding.verdict, finding.outcome.symptom)
+
+
+def _tests(finding: Finding, program: Program) -> bool:
+    """Whether it would say something if this case passed."""
+    inside = finding.trigger is not None and _is_inside(finding.trigger, program)
+    return inside and is_empty(program) <= is_empty(finding.program)
+
+
+def _is_inside(trigger: Trigger, program: Program) -> bool:
+    if _has_values(program):
+        return meets(trigger, program)
+    return any(_meets_in_form(way, program) for way in trigger.ways if way == _of_form(way))
+
+
+def _may_be_inside(trigger: Trigger, program: Program) -> bool:
+    if _has_values(program):
+        return meets(trigger, program)
+    return any(_meets_in_form(_of_form(way), program) for way in trigger.ways)
+
+
+def _has_values(program: Program) -> bool:
+    return _is_small(program) and not any(tensor.private for tensor in program.inputs.values())
+
+
+def _is_small(program: Program) -> bool:
+    tensors = program.inputs.values()
+    spans = (max(each.size, each.layout.span(each.shape)) for each in tensors)
+    return sum(spans) <= _MOST_ELEMENTS
+
+
+def _of_form(way: Trigger) -> Trigger:
+    kept = tuple(each for each in way.conditions if not KINDS[each.fact.kind].of_values)
+    return replace(way, conditions=kept)
+
+
+def _meets_in_form(way: Trigger, program: Program) -> bool:
+    return meets(way, program) if _is_small(program) else way.matches(program)
+
+
+def _passes_in_model(failed: Logged, before: Run, after: Run) -> bool:
+    """A group of a model's nodes is checked only inside a larger one while it passes.
+
+    Each node is also checked alone, and those cases tell whether the two runs gave it the same operands.
+    """
+    names = {node.name for node in failed.program.nodes}
+
+    def alone(run: Run) -> set[str]:
+        singles = (case for case in run.cases if len(case.ops) == 1 and case.ops[0] in failed.ops)
+        return {case.text for case in singles if {node.name for node in case.program.nodes} <= names}
+
+    if "" in names or len(names) < 2 or not alone(before) or alone(before) != alone(after):
+        return False
+    larger = (case for case in after.cases if case.outcome.verdict is Verdict.OK and len(case.ops) > 1)
+    return after.model_passes or any(names <= {node.name for node in case.program.nodes} for case in larger)

@@ -1,0 +1,94 @@
+"""A finished run, read back for comparing."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..._diagnose.finding import Finding
+from ..._errors import UsageError
+from ..._program import store
+from ..._program.store import all_typed, typed
+from ..._report.caselog import CASES_FILE, Logged, logged
+from ..._report.folder import REPORT_FILE, finding_folders
+from ..._report.record import FORMAT, JUDGED
+from ..._report.stored import load_finding, read_target
+
+
+@dataclass(frozen=True, eq=False)
+class Listed:
+    """A finding as the report lists it."""
+
+    id: str
+    verdict: str
+    ops: tuple[str, ...]
+    trigger: str
+    known: bool
+    stored: Finding | None  # None if its files could not be written
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    folder: Path
+    listed: tuple[Listed, ...]
+    settings: Mapping[str, str]  # all that could set it apart from another run, by label
+    judged: int  # cases
+    shortfall: str  # why it is no whole run; empty if it is one
+    cured: frozenset[str]  # the ids that it replayed, and found to pass
+    model_passes: bool
+    cases: tuple[Logged, ...] = ()
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [each.stored for each in self.listed if each.stored]
+
+    def with_cases(self, ops: Collection[str]) -> Run:
+        with store.reading(self.folder / CASES_FILE):
+            cases = tuple(logged(self.folder, ops))
+        return replace(self, cases=cases)
+
+
+def load(path: Path) -> Run:
+    """Raises UsageError."""
+    folder = path.parent if path.is_file() and path.name == REPORT_FILE else path
+    if not (folder / REPORT_FILE).exists():
+        problem = f"holds no {REPORT_FILE}" if path.exists() else "does not exist"
+        raise UsageError(f"{path} {problem}. Name a run's folder: the one that --out named.")
+    stored = {f"findings/{each.name}": load_finding(each)[0] for each in finding_folders(folder)}
+    with store.reading(folder / REPORT_FILE):
+        report = store.read_document(folder / REPORT_FILE, FORMAT)
+        listed = tuple(
+            Listed(
+                id=typed(each["id"], str),
+                verdict=typed(each["verdict"], str),
+                ops=all_typed(each["ops"], str),
+                trigger=typed(each["trigger"], str),
+                known=typed(each.get("known", False), bool),
+                stored=stored.get(each["folder"]),
+            )
+            for each in report["findings"]
+        )
+        target, state = read_target(report["backend"]), typed(report["state"], str)
+        settings = {
+            "backend": target.name,
+            **target.versions,
+            **target.environment,
+            **{f"option {key}": value for key, value in target.options.items()},
+            "preloads": ", ".join(target.preloads),
+            "precision": ", ".join(all_typed(report["backend"]["precision"], str)),
+            **{key: str(report[key]) for key in ("opvet", "command", "seed")},
+        }
+        judged = sum(typed(report["counts"][key], int) for key in JUDGED)
+        why = typed(report.get("shortfall", ""), str) or f"its state is {state!r}"
+        cut_short = f"is not complete ({why})" if report["incomplete"] else ""
+        whole = report.get("model", {}).get("whole") or {}
+        return Run(
+            folder,
+            listed,
+            settings,
+            judged,
+            "checked nothing" if not judged else "failed" if state == "failed" else cut_short,
+            frozenset(each["id"] for each in report.get("replayed", ()) if each["verdict"] == "ok"),
+            whole.get("verdict") == "ok",
+        )

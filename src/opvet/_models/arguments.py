@@ -1,0 +1,166 @@
+"""What to call a PyTorch model on: inputs from a file, or made for it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._backends.worker.user_model import Call
+from .._dialects.aten.arrays import dtype_name, from_numpy
+from .._errors import UsageError
+from .files import Arrays
+
+_DYNAMIC_EXTENT = 3
+
+
+def _parameters(model: Any) -> list[str]:
+    try:
+        found = inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model).parameters
+    except (TypeError, ValueError):
+        return []
+    return [
+        name
+        for name, item in found.items()
+        if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)
+    ]
+
+
+def named_tensors(model: Any, call: Call) -> list[tuple[str, torch.Tensor]]:
+    """The call's tensors in order, by parameter: `x`, or `x_0` and `x_1` within a container."""
+    names = _parameters(model)
+    values = [
+        (names[place] if place < len(names) else f"arg{place}", arg) for place, arg in enumerate(call.args)
+    ]
+    named = []
+    for name, value in (*values, *call.kwargs.items()):
+        inside = Call((value,), {}).tensors()
+        named += [
+            (name if tensor is value else f"{name}_{place}", tensor) for place, tensor in enumerate(inside)
+        ]
+    return named
+
+
+def describe(model: Any, call: Call) -> str:
+    listed = [
+        f"{name} {dtype_name(tensor.dtype)}{list(tensor.shape)}"
+        for name, tensor in named_tensors(model, call)
+    ]
+    return ", ".join(listed) or "it got no tensor"
+
+
+def from_arrays(model: Any, own: Call | None, arrays: Arrays) -> Call:
+    """The model's own inputs, if it has any, with these in place of those of the same name."""
+    own_tensors = named_tensors(model, own) if own else []
+    names = [name for name, _ in own_tensors] or _parameters(model)
+    if arrays.ordered and not set(arrays) <= {*names, *_parameters(model)}:
+        arrays = Arrays({f"arr_{place}": values for place, values in enumerate(arrays.values())})
+    by_place = {f"arr_{place}": name for place, name in enumerate(names)}
+    given = {by_place.get(name, name): _tensor(name, values) for name, values in arrays.items()}
+    unknown = [name for name in given if name not in (*names, *_parameters(model))]
+    if unknown and names:
+        raise UsageError(
+            f"The model has no input {unknown[0]!r}. Name the arrays after its inputs: {', '.join(names)}."
+        )
+    if own is None:
+        floats = [p.dtype for p in getattr(model, "parameters", list)() if p.is_floating_point()] or [
+            torch.float32
+        ]
+        converted = {name: t.to(floats[0]) if t.dtype == torch.float64 else t for name, t in given.items()}
+        positional = list(given) == names[: len(given)] or all(name.startswith("arr_") for name in given)
+        return Call(converted.values(), {}) if positional else Call((), converted)
+    replaced = iter(
+        [_like(name, given.pop(name), tensor) if name in given else tensor for name, tensor in own_tensors]
+    )
+    call = own.changed(lambda _: next(replaced))
+    return Call(call.args, {**call.kwargs, **given})
+
+
+def _tensor(name: str, values: np.ndarray) -> torch.Tensor:
+    if values.dtype.kind not in "biufc" and values.dtype.isbuiltin != 2:  # 2: bfloat16 and the like
+        raise UsageError(f"The input {name!r} holds {values.dtype} values. Save it as an array of numbers.")
+    return from_numpy(values)
+
+
+def _like(name: str, tensor: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
+    converted = tensor.to(example.dtype)
+    if not example.is_floating_point() and not example.is_complex() and not (converted == tensor).all():
+        raise UsageError(
+            f"The input {name!r} has values that {dtype_name(example.dtype)} cannot hold. "
+            "Save it in that dtype."
+        )
+    return converted.requires_grad_(example.requires_grad)
+
+
+def make(model: Any, own: Call | None, dims: Mapping[str, int], seed: int) -> tuple[Call, tuple[str, ...]]:
+    """Inputs for an exported model, from its declared shapes; with notes for the report."""
+    declared = [
+        node for node in getattr(getattr(model, "graph", None), "nodes", ()) if node.op == "placeholder"
+    ]
+    if not declared or not all("val" in node.meta for node in declared):
+        raise UsageError(
+            "The model has no inputs, and a PyTorch module does not declare their shapes. "
+            "Define `inputs` beside it (a tuple, or a dict of keywords), or pass --inputs FILE.npz."
+        )
+    forms = {node.name: node.meta["val"] for node in declared}
+    formal = Call(*torch.utils._pytree.tree_unflatten(list(forms.values()), model._in_spec))
+    extents = _extents(dict(named_tensors(model, formal)), dims)  # the graph calls `input` `input_1`
+    examples = iter(own.tensors() if own else ())
+    generator = torch.Generator().manual_seed(seed)
+    values: list[Any] = []
+    for name, form in forms.items():
+        if isinstance(form, torch.Tensor):
+            shape = [_extent(size, extents) for size in form.shape]
+            values.append(_values(name, shape, form.dtype, next(examples, None), generator))
+        else:
+            values.append(_extent(form, extents) if isinstance(form, torch.SymInt) else form)
+    call = Call(*torch.utils._pytree.tree_unflatten(values, model._in_spec))
+    return call, (f"Inputs were made: {describe(model, call)}.",)
+
+
+def _extents(forms: Mapping[str, torch.Tensor], dims: Mapping[str, int]) -> dict[Any, int]:
+    """Export forgets the names of dimensions, so they go by "input.axis", and "batch" for a leading one."""
+    symbols: dict[str, Any] = {}
+    for name, form in forms.items():
+        for axis, size in enumerate(form.shape):
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                symbols[f"{name}.{axis}"] = size.node.expr
+                if axis == 0:
+                    symbols.setdefault("batch", size.node.expr)
+    for name in dims:
+        if name not in symbols:
+            raise UsageError(
+                f"The model has no dynamic extent {name!r}. It has: {', '.join(symbols) or 'none'}."
+            )
+    return {symbols[name]: extent for name, extent in dims.items()}
+
+
+def _extent(size: Any, extents: Mapping[Any, int]) -> int:
+    if not isinstance(size, torch.SymInt):
+        return int(size)
+    expression, environment = size.node.expr, size.node.shape_env
+    chosen = {}
+    for symbol in expression.free_symbols:
+        bounds = environment.var_to_range[symbol]
+        chosen[symbol] = extents.get(symbol, min(max(_DYNAMIC_EXTENT, bounds.lower), bounds.upper))
+    return int(expression.subs(chosen))
+
+
+def _values(
+    name: str, shape: list[int], dtype: torch.dtype, example: torch.Tensor | None, generator: torch.Generator
+) -> torch.Tensor:
+    if example is not None and list(example.shape) == shape:
+        return example
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(shape, generator=generator).to(dtype)
+    if example is not None and example.numel():  # its values are known to be valid
+        return example.flatten()[torch.randint(example.numel(), shape, generator=generator)]
+    # 0 and 1 are in range for every table, and right for a mask.
+    return (
+        torch.ones(shape, dtype=dtype)
+        if "mask" in name
+        else torch.randint(2, shape, generator=generator).to(dtype)
+    )

@@ -1,0 +1,54 @@
+"""The files that a model and its inputs are read from, and what only they can say."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .._errors import UsageError
+from .._program import Program
+
+
+def files_of(model: Any, inputs: Any = None) -> Iterator[Path]:
+    """Either may be no path. What a `.py` model opens by itself is not known."""
+    if isinstance(model, str | os.PathLike):
+        yield (path := Path(model).expanduser())
+        yield from external_data(path)
+    if isinstance(inputs, str | os.PathLike):
+        yield (path := Path(inputs).expanduser())
+        for pattern in ("*.[pP][bB]", "*.[nN][pP][yY]", "test_data_set*/*"):
+            yield from path.glob(pattern)
+
+
+def external_data(model: Path) -> list[Path]:
+    """Where an `.onnx` file may keep its weights. Nothing for any other file."""
+    if model.suffix.lower() != ".onnx":
+        return []
+    from .._dialects.onnx import files, reading
+
+    try:
+        proto = files.read_model(model)
+    except UsageError:  # loading it will say so
+        return []
+    names: set[str] = set()
+    waiting = [proto.graph, *proto.functions]
+    while waiting:
+        graph = waiting.pop()
+        tensors = list(getattr(graph, "initializer", ()))
+        for attribute in (attribute for node in graph.node for attribute in node.attribute):
+            tensors += (attribute.t, *attribute.tensors)
+            waiting += reading.subgraphs(attribute)
+        names.update(it.value for tensor in tensors for it in tensor.external_data if it.key == "location")
+    return [folder / name for folder in (model.parent, model.resolve().parent) for name in sorted(names)]
+
+
+def other_outputs(model: Any, program: Program) -> list[str]:
+    """The outputs of an `.onnx` file that its Program lacks, as they are sequences, maps or optionals."""
+    if not isinstance(model, str | os.PathLike) or Path(model).suffix.lower() != ".onnx":
+        return []
+    from .._dialects.onnx import files
+
+    declared = files.read_model(Path(model).expanduser()).graph.output
+    return [value.name for value in declared if value.name not in program.outputs]

@@ -1,0 +1,58 @@
+"""Findings that an earlier run saved, as `replay`, `guard` and `bisect` open them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..._backends.check import Checker
+from ..._diagnose.finding import Finding
+from ..._errors import UsageError
+from ..._program import store
+from ..folder import REPORT_FILE, finding_folders, stored_files
+from ..record import FORMAT
+from ..stored import FINDING_FILE, load_finding, read_target
+from ..target import Target
+
+
+@dataclass(frozen=True)
+class Saved:
+    folder: Path
+    findings: tuple[Finding, ...]
+    target: Target  # that they were found on
+
+    @property
+    def files(self) -> list[Path]:
+        """With those of the run that a single finding is part of."""
+        folder = self.folder.resolve()
+        run = [folder.parent.parent] if folder.parent.name == "findings" else []
+        return [*stored_files(self.folder), *(each / REPORT_FILE for each in run)]
+
+
+def load_saved(path: Path) -> Saved:
+    """The finding in this folder, or all those of a run. A file in either stands for its folder."""
+    folder = path.parent if path.is_file() and path.name in (FINDING_FILE, REPORT_FILE, "repro.py") else path
+    if (folder / FINDING_FILE).exists():
+        finding, target = load_finding(folder)
+        return Saved(folder, (finding,), target)
+    if not (folder / REPORT_FILE).exists():
+        problem = f"holds neither {FINDING_FILE} nor {REPORT_FILE}" if path.exists() else "does not exist"
+        raise UsageError(f"{path} {problem}. Name a run's folder, or one in its findings folder.")
+    loaded = [load_finding(one) for one in finding_folders(folder)]
+    findings = tuple(finding for finding, _ in loaded)
+    if loaded:  # a finding knows more of its backend than the report does
+        return Saved(folder, findings, loaded[0][1])
+    with store.reading(folder / REPORT_FILE):
+        return Saved(
+            folder, findings, read_target(store.read_document(folder / REPORT_FILE, FORMAT)["backend"])
+        )
+
+
+def require_dialect(saved: Saved, checker: Checker) -> None:
+    runs = checker.backend.dialect
+    if any(finding.program.dialect != runs for finding in saved.findings):
+        kind, example = ("ONNX", "onnxruntime") if runs == "aten" else ("PyTorch", "torch:cpu")
+        raise UsageError(
+            f"{saved.folder} holds {kind} findings, which {checker.worker.spec} cannot run. "
+            f"Choose a backend for {kind}, such as {example}."
+        )

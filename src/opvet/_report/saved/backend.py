@@ -1,0 +1,68 @@
+"""A saved run's backend, set up again. Its interpreter, preloads and some of its options are code."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from dataclasses import replace
+
+from ..._backends import BackendSpec
+from .. import seal
+from ..target import Target
+
+# Some options name a file to write, a library to load, or a compiler or another program to run.
+_REACHES_OUT = re.compile(
+    r"(?i)path|file|dir|lib|cxx|compiler|flags|prefix|dump|cache|runner|shell|(^|[._])(cc|ld)([._]|$)"
+)
+_PLAIN_VALUE = re.compile(r"[A-Za-z0-9_.,+-]*")
+
+
+def with_own_code(backend: BackendSpec, stored: Target) -> BackendSpec:
+    """What the user gave for the run holds again, if the run is provably theirs, unless they give other."""
+    if not seal.is_own(stored):
+        return backend
+    kept = backend.python == BackendSpec.python and os.path.exists(stored.python)
+    same_runtime = backend.name == stored.name.partition(":")[0]
+    options = {**(stored.options if same_runtime else {}), **backend.options}
+    python = stored.python if kept else backend.python
+    return BackendSpec.parse(str(backend), python, backend.preloads or stored.preloads, options)
+
+
+def as_stored(backend: BackendSpec, stored: Target) -> tuple[BackendSpec, list[str]]:
+    """The backend with the stored settings that are safe to use, and notes on those that are not."""
+    backend, notes = _with_stored_options(backend, stored)
+    return backend, notes + _code_left_out(backend, stored)
+
+
+def _with_stored_options(backend: BackendSpec, stored: Target) -> tuple[BackendSpec, list[str]]:
+    """The stored options hold for the same runtime, under those that the user gives now."""
+    if backend.name != stored.name.partition(":")[0]:
+        return backend, []
+    wanted = {key: value for key, value in stored.options.items() if key not in backend.options}
+    plain = {
+        key: value
+        for key, value in wanted.items()
+        if _PLAIN_VALUE.fullmatch(value) and not _REACHES_OUT.search(key)
+    }
+    notes = [
+        f"The stored option {key} may name a file or a program, so it was NOT used. "
+        f"If you trust it, pass --option {shlex.quote(f'{key}={value}')}"
+        for key, value in wanted.items()
+        if key not in plain
+    ]
+    return replace(backend, options={**plain, **backend.options}), notes
+
+
+def _code_left_out(backend: BackendSpec, stored: Target) -> list[str]:
+    missing = [
+        f"--preload {shlex.quote(preload)}" for preload in stored.preloads if preload not in backend.preloads
+    ]
+    if stored.python and backend.python == BackendSpec.python != stored.python:
+        missing.append(f"--python {shlex.quote(stored.python)}")
+    if not missing:
+        return []
+    return [
+        f"This was found on {stored.releases or stored.name} with {' '.join(missing)}. That is code, "
+        "so it was NOT run, and the fault may need it. If you trust it, pass it again."
+    ]

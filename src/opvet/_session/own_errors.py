@@ -1,0 +1,65 @@
+"""Errors of opvet's own that concern one case. They are counted and logged, and the run goes on."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from .._backends.check import OutOfTime, is_own_failure
+from .._errors import UsageError, first_line
+from .._judge import Outcome
+from .._report.text import counted
+
+MAKING, CHECKING = "making a case", "checking a case"
+DIAGNOSING, REPORTING = "diagnosing a case", "reporting a case"
+
+
+class Mishaps:
+    """Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entries: dict[tuple[str, str], dict[str, Any]] = {}  # by stage and kind of error
+
+    @property
+    def entries(self) -> list[dict[str, Any]]:
+        """`errors` of `report.json`."""
+        with self._lock:
+            return [dict(entry) for entry in self._entries.values()]
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"opvet itself failed {counted(each['count'], 'time')} while {each['stage']}: {each['error']}. "
+            "This says nothing about the backend."
+            for each in self.entries
+        ]
+
+    @property
+    def unchecked(self) -> int:
+        """How many checks they have cost."""
+        return sum(each["count"] for each in self.entries if each["stage"] in (MAKING, CHECKING))
+
+    @contextlib.contextmanager
+    def contained(self, stage: str) -> Iterator[None]:
+        """An error ends the block, and nothing more."""
+        try:
+            yield
+        except (OutOfTime, UsageError):
+            raise
+        except Exception as error:
+            lines = "".join(traceback.format_exception(error)).splitlines()
+            self._enter(stage, f"{type(error).__name__}: {first_line(error)}", lines)
+
+    def note(self, outcome: Outcome) -> None:
+        """A checker keeps such an error to its case by itself, and gives it as the reason."""
+        if is_own_failure(outcome):
+            self._enter(CHECKING, outcome.reason.partition(": ")[2], [])
+
+    def _enter(self, stage: str, error: str, lines: list[str]) -> None:
+        with self._lock:
+            first = {"stage": stage, "error": error, "count": 0, "traceback": lines}
+            self._entries.setdefault((stage, error.partition(":")[0]), first)["count"] += 1

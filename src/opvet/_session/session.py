@@ -1,0 +1,351 @@
+"""What every command shares: its workers, its budget, its findings and its folder."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .._backends import BackendSpec, Worker
+from .._backends.check import Checker, Lost, OutOfTime
+from .._diagnose.finding import Finding
+from .._diagnose.finding_set import FindingSet
+from .._dialects import isolation
+from .._errors import UsageError, first_line
+from .._judge import Outcome
+from .._program import Program
+from .._report.caselog import CASES_FILE, CaseLog, is_ours
+from .._report.folder import RunFolder
+from .._report.page import PAGE_FILE, is_page, write_page
+from .._report.record import Report
+from .._report.target import Target
+from .._report.writable import Output, require_nothing_lost, require_writable
+from .alarm import alarm
+from .own_errors import CHECKING, REPORTING, Mishaps
+from .tally import Tally
+
+if TYPE_CHECKING:
+    from .._known.book import KnownFindingSet
+
+_MOST_JOBS = 256
+_OPEN_ENDED = ("sweep",)  # any prefix of these is a whole run, unless it says otherwise
+_WITH_ALARM = ("verify", "repair")  # a model can keep the main thread for any length of time
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options that mean the same for every command."""
+
+    backend: BackendSpec
+    strict: bool = False
+    out: Path | None = None
+    seconds: float | None = None  # for the whole command, counted from `started`
+    seed: int = 0
+    jobs: int = 1
+    started: float = field(default_factory=time.monotonic)
+    on_progress: Callable[[str, int, int | None], None] | None = None  # stage, done, total
+    known: Path | None = None  # the file of known failures
+    write_known: Path | None = None  # the file to add the new findings to; its entries are known too
+    reads: Iterable[Path] = ()  # the command's own inputs, which nothing may replace
+    writes: tuple[Output, ...] = ()  # its own outputs
+
+    def __post_init__(self) -> None:
+        if self.seconds is not None and not 0 < self.seconds < math.inf:
+            raise UsageError(f"--time {self.seconds:g} is no budget. Give a number of seconds above 0.")
+        if not 1 <= self.jobs <= _MOST_JOBS:
+            raise UsageError(f"--jobs {self.jobs} is out of range. Give a number from 1 to {_MOST_JOBS}.")
+        if self.seed < 0:
+            raise UsageError(f"--seed {self.seed} is negative. Give a whole number from 0.")
+
+    @property
+    def deadline(self) -> float:
+        """When checking must end, so that writing the folder and exiting still fit in the budget."""
+        if self.seconds is None:
+            return math.inf
+        return self.started + self.seconds - min(1 + self.seconds / 50, self.seconds / 4, 5)
+
+
+class Session:
+    """One command's run. Entering it launches the workers without waiting for them.
+
+    OutOfTime, Ctrl-C and SIGTERM end the block quietly; other exceptions go on. Either way the workers
+    are stopped, what was found is on disk, and `report` is set. After a signal, every checker raises
+    OutOfTime, so that other threads end too. Any thread may call the methods.
+    """
+
+    report: Report
+
+    def __init__(self, settings: Settings, command: str, local: bool = True) -> None:
+        """Unless it is `local`, it launches no workers."""
+        self.settings = settings
+        self.command = command
+        self.deadline = settings.deadline
+        self.checkers: list[Checker] = []
+        self.target: Target | None = None  # if no worker of this session describes it
+        self._on_host = str(settings.backend) in ("torch", "torch:cpu")
+        self._known = self._known_finding_set()
+        self.finding_set = self._known or FindingSet(self._findings_changed, on_host=self._on_host)
+        self.caselog = CaseLog()
+        self.tally = Tally()
+        self.details: dict[str, Any] = {}  # further sections of report.json
+        self.summary: list[str] = []  # further lines for the terminal
+        self.mishaps = Mishaps()
+        self.incomplete = False  # whether part of what was asked for is left unchecked
+        self.shortfall = ""  # which part, as a clause; it implies `incomplete`
+        self.exemptions = ""  # what was left unchecked without making it so, as a clause
+        self.checks_are_done = False  # then running out of time leaves nothing unchecked
+        self.ruling: tuple[int, str] | None = None  # exit status and last words, if not by the findings
+        self._folder = RunFolder(settings.out, command)
+        self.folder = self._folder.path
+        self._local = local
+        self._known_file = settings.write_known and settings.write_known.absolute()
+        self._adopted: list[Finding] = []
+        self._notes: dict[str, None] = {}
+        self._handlers: dict[int, Any] = {}
+        self._writing = threading.RLock()
+        self._state = "running"
+        self._interrupted = self._overran = False
+
+    def __enter__(self) -> Session:
+        with contextlib.ExitStack() as stack:
+            self._claim(stack.enter_context(self._folder.claimed()))
+            stack.callback(self._stop_workers)
+            for _ in range(self.settings.jobs if self._local else 0):
+                self.checkers.append(Checker(Worker(self.settings.backend), self.deadline))
+            if self.command != "watch":  # which may run in the user's own training process
+                stack.enter_context(isolation.isolating(lambda: self.deadline))
+            self._held = stack.pop_all()
+        self._catch_signals()
+        if self._handlers and self.settings.seconds is not None and self.command in _WITH_ALARM:
+            late = self.deadline + (self.settings.started + self.settings.seconds - self.deadline) / 4
+            self._held.enter_context(alarm(late, next(iter(self._handlers)), self._overrun))
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        try:
+            state = self._ending(error)
+            self._state = state
+            self._cancel()
+            findings = (*self._adopted, *self.finding_set.findings)
+            if state == "failed" and isinstance(error, UsageError) and not findings:
+                return False  # bad input leaves no folder, and spoils no earlier one
+            if state == "failed":
+                self.note(f"The run ended on an error: {first_line(error or Exception())}")
+                self.ruling = (2, str(error).rstrip(".")) if isinstance(error, UsageError) else None
+            elif state == "backend lost":
+                self.note(f"The backend was lost: {error}")
+            if state in ("failed", "backend lost") or (
+                state != "finished" and self.command not in _OPEN_ENDED
+            ):
+                self.incomplete = True
+            if state != "failed":
+                self._write_known(findings)
+            self._write(findings)
+            return state != "failed"
+        finally:
+            self._held.close()
+            for number, handler in self._handlers.items():
+                signal.signal(number, handler)
+
+    @property
+    def checker(self) -> Checker:
+        return self.checkers[0]
+
+    def checking(self) -> contextlib.AbstractContextManager[None]:
+        return self.mishaps.contained(CHECKING)
+
+    def count(self, program: Program, outcome: Outcome) -> None:
+        """Enter a case in the report's counts. A faulty one also belongs in the FindingSet."""
+        self.tally.add(program, outcome)
+        self.mishaps.note(outcome)
+        self.witness(program, outcome)
+
+    def witness(self, program: Program, outcome: Outcome) -> None:
+        """Keep a case as evidence, for `diff` and for known failures."""
+        if self._known:
+            self._known.count(program, outcome)
+        with self.mishaps.contained(REPORTING):
+            self.caselog.add(program, outcome)
+
+    def recall(self, operators: Callable[[], Collection[str]]) -> None:
+        """Run the stored cases of the known failures of these operators."""
+        if self._known and self.checkers:
+            self.progress("known failures")
+            self._known.recall(set(operators()), self.checker, self.caselog, self.command in _OPEN_ENDED)
+
+    def take_over(self, runs: Collection[Path]) -> None:
+        """Keep the cases of other runs as evidence. Call it before their faulty ones are filed."""
+        for run in runs:
+            self.caselog.take_over(run)
+        if self._known:
+            self._known.recollect(runs)
+
+    def adopt(self, finding: Finding) -> None:
+        """Report a finding as it is, with its id, and without the FindingSet's diagnosis."""
+        self._adopted.append(finding)
+        self._findings_changed()
+
+    def note(self, text: str) -> None:
+        """Something that the reader of the report should know. Each text is kept once."""
+        self._notes[text] = None
+
+    def progress(self, stage: str, done: int = 0, total: int | None = None) -> None:
+        if self.settings.on_progress:
+            self.settings.on_progress(stage, done, total)
+
+    def _claim(self, run_files: Sequence[Output]) -> None:
+        settings = self.settings
+        known = [Output("--write-known", settings.write_known)] if settings.write_known else []
+        require_nothing_lost([*run_files, *settings.writes, *known], self._inputs())
+        for name, ours in ((PAGE_FILE, is_page), (CASES_FILE, is_ours)):
+            if os.path.lexists(path := self.folder / name) and not ours(path):
+                self.note(f"{path} is not opvet's, so it was left as it is, and this run has no {name}.")
+
+    def _inputs(self) -> Iterator[Path]:
+        settings, backend = self.settings, self.settings.backend
+        yield from settings.reads
+        yield from map(Path, (backend.python, *filter(os.path.isabs, backend.preloads)))
+        yield from map(Path, filter(os.path.isfile, backend.options.values()))
+        if settings.known and not settings.write_known:
+            yield settings.known
+
+    def _known_finding_set(self) -> KnownFindingSet | None:
+        known, written = self.settings.known, self.settings.write_known
+        if (path := known or written) is None:
+            return None
+        from .._known import reading
+        from .._known.book import KnownFindingSet
+
+        if written:
+            require_writable("--write-known", written)
+        if known and written and known.resolve() != written.resolve():
+            raise UsageError(
+                f"--known {known} and --write-known {written} differ. Give only --write-known: "
+                "it reads its file too, and adds what that lacks."
+            )
+        entries = [] if written and not written.exists() else reading.load(path)
+        return KnownFindingSet(
+            entries, self._started_target, self._findings_changed, self._on_host, bool(written)
+        )
+
+    def _started_target(self) -> Target:
+        return self.target or Target.of(self.settings.backend, self.checker.backend)
+
+    def _target(self) -> Target:
+        described = (checker.worker.description for checker in self.checkers)
+        return self.target or Target.of(self.settings.backend, next(filter(None, described), None))
+
+    def _known_ids(self, findings: Sequence[Finding]) -> set[str]:
+        known = self._known
+        return {each.id for each in findings if known and known.is_known(each, each in self._adopted)}
+
+    def _write_known(self, findings: Sequence[Finding]) -> None:
+        if self._known and (path := self._known_file):
+            from .._known.writing import add_entries
+
+            known = self._known_ids(findings)
+            new = [finding for finding in findings if finding.id not in known]
+            try:
+                notes = add_entries(path, new, self._known.faulty, self._target(), self._on_host)
+            except Exception as error:  # whatever it is, the findings must still reach the disk
+                notes = [f"{path} could not be written: {first_line(error)}"]
+                self.shortfall = self.shortfall or "the known failures could not be written"
+            self._notes |= dict.fromkeys(notes)
+
+    def _ending(self, error: BaseException | None) -> str:
+        if self._overran and error is not None:
+            return "finished" if self.checks_are_done else "out of time"
+        if self._interrupted or isinstance(error, KeyboardInterrupt):
+            return "interrupted"  # whatever else was raised comes from the workers' sudden end
+        if isinstance(error, OutOfTime):
+            return "backend lost" if isinstance(error, Lost) else "out of time"
+        return "finished" if error is None else "failed"
+
+    def _catch_signals(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                    self._handlers[number] = signal.signal(number, self._on_signal)
+
+    def _on_signal(self, *_: object) -> None:
+        if self._state == "running":  # otherwise the folder is being finished, which is worth the wait
+            self._interrupted = True
+            self._cancel()
+            raise KeyboardInterrupt
+
+    def _overrun(self) -> None:
+        self._overran = not self._interrupted
+
+    def _cancel(self) -> None:
+        self.deadline = -math.inf
+        for checker in self.checkers:
+            checker.deadline = self.deadline
+            checker.worker.kill()
+
+    def _stop_workers(self) -> None:
+        for checker in self.checkers:
+            checker.close()
+
+    def _findings_changed(self) -> None:
+        with self._writing:
+            findings = (*self._adopted, *self.finding_set.findings)
+            ending = self._state != "running" or time.monotonic() > self.deadline  # which writes them all
+            if not ending and self._folder.is_behind(findings):
+                self._write(findings)
+
+    def _write(self, findings: tuple[Finding, ...]) -> None:
+        settings = self.settings
+        target, last = self._target(), self._state != "running"
+        with self._writing:
+            known = self._known_ids(findings)
+            written = self._folder.write_findings(findings, target, last)
+            ruling = self.ruling if self._state in ("finished", "failed") else None
+            short = self.incomplete or bool(self.shortfall) or not last or (ruling or (0,))[0] == 3
+            records = [replace(record, known=record.id in known) for record in written]
+            self.report = Report(
+                folder=self._folder.path,
+                command=self.command,
+                backend=target.name,
+                versions=target.versions,
+                environment=target.environment,
+                options=target.options,
+                preloads=target.preloads,
+                findings=tuple(sorted(records, key=lambda record: record.known)),
+                known=self._known.statuses() if self._known and last else (),
+                _unexcused=dict(self._known.unexcused) if self._known else None,
+                summary=tuple(self.summary),
+                notes=(*self._notes, *self.mishaps.notes),
+                errors=tuple(self.mishaps.entries),
+                seed=settings.seed,
+                strict=settings.strict,
+                seconds=time.monotonic() - settings.started,
+                state=self._state,
+                incomplete=short,
+                shortfall=self.shortfall,
+                _exemptions=self.exemptions,
+                _ruling=ruling,
+                # While other threads may be filling them, a command's own sections are left out.
+                details={} if self._state == "running" else dict(self.details),
+                **self.tally.fields(),
+            )
+            try:
+                self._folder.write_report(self.report)
+            except OSError as error:
+                lost = f"{self._folder.path} could not be written: {error.strerror}. Choose another --out."
+                self.report = replace(self.report, notes=(*self.report.notes, lost), incomplete=True)
+                self.report = replace(
+                    self.report, shortfall=self.shortfall or "its report could not be written"
+                )
+            self.caselog.save(self._folder.root)
+            try:
+                write_page(self._folder.root, self.report, findings)
+            except Exception as error:  # the page only shows what the other files hold
+                lost = f"report.html could not be written: {first_line(error)}."
+                self.report = replace(self.report, notes=(*self.report.notes, lost))
