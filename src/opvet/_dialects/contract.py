@@ -53,7 +53,7 @@ class Evaluation:
     values: Mapping[str, Value]  # the outputs in order, then the final state of the inputs written to
     terms: int = 1  # the longest sum behind any one element of any node
     narrowest: str = "float64"  # the float type with the fewest digits that any node rounds to
-    node_terms: Mapping[tuple[str, ...], int] = field(default_factory=dict)  # as `terms`, by a node's outputs
+    node_terms: Mapping[str, int] = field(default_factory=dict)  # as `terms`, by `Node.key`
 
 
 @dataclass(frozen=True, eq=False)

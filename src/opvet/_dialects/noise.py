@@ -62,7 +62,7 @@ class Noise:
         seed: int,
         gain: float,
         precision: Precision,
-        terms: Mapping[tuple[str, ...], int] | None = None,
+        terms: Mapping[str, int] | None = None,
         *,
         loose: bool = False,
         stepping: bool = False,
@@ -74,7 +74,7 @@ class Noise:
         self._sign = -1 if seed % 2 else 1
 
     def terms_of(self, node: Node) -> int:
-        return self.terms.get(node.outputs, 1)
+        return self.terms.get(node.key, 1)
 
     def working_error(self, dtype: str) -> float:
         """The relative error of the type in which a kernel computes: float32, for the half types too."""

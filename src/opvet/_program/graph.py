@@ -86,6 +86,11 @@ class Node:
         """The names of the values used, each once, in order."""
         return tuple(dict.fromkeys(ref.name for arg in self.args.values() for ref in refs_in(arg)))
 
+    @property
+    def key(self) -> str:
+        """What tells it from the other nodes of its Program: the names of its outputs."""
+        return ",".join(self.outputs)
+
     def renamed(self, rename: Callable[[str], str]) -> Node:
         """The same call on values of other names."""
         args = {key: _renamed(arg, rename) for key, arg in self.args.items()}

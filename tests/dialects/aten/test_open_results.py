@@ -218,3 +218,10 @@ def test_assert_matches_takes_no_nan_for_a_choice():
     opvet.assert_matches(lambda matrix: square_root(matrix, SIGNS), square_root, (POSITIVE,))
     with pytest.raises(AssertionError):
         opvet.assert_matches(lambda matrix: matrix * nan, square_root, (POSITIVE,))
+
+
+def test_a_nan_may_spread_over_its_own_signal_and_no_other():
+    verdict = judging(torch.fft.irfft, tensor([[1, nan, 1], [1.0, 0, 1]]))
+    assert verdict([[nan] * 4, [0.5, 0, 0.5, 0]]) != "wrong"
+    assert verdict([[nan] * 4, [0.5, nan, 0.5, 0]]) == "wrong"
+    assert verdict([[nan, 7, nan, 0], [0.5, 0, 0.5, 0]]) == "wrong"

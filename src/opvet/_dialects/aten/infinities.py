@@ -97,7 +97,14 @@ def _reach(call: Call) -> torch.Tensor:
     result = call.results[0]
     if call.name.startswith("fft_"):
         lost = call.again(lambda operand: torch.where(operand.isfinite(), operand, torch.nan))[0]
-        return torch.as_tensor(lost.isnan() | ~result.isfinite())
+        reach = torch.as_tensor(lost.isnan() | ~result.isfinite())
+        if call.name.endswith("shift"):
+            return reach
+        # The CPU's transform may skip a factor of 0 that another one multiplies by.
+        axes, sizes = call.arg("dim"), call.args.get("s")
+        if axes is None:
+            axes = tuple(range(-len(sizes or result.shape), 0))
+        return reach.any(axes, keepdim=True).expand_as(result)
     rank = call.args["weight"].dim() - 2 if call.name in groups.CONVOLUTIONS else result.dim() - 2
     image = tuple(range(-rank, 0))
 

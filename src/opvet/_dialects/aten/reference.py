@@ -42,7 +42,7 @@ def evaluate(program: Program) -> Evaluation:
 class Reference(Interpreter):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
-        self._terms: dict[tuple[str, ...], int] = {}
+        self._terms: dict[str, int] = {}
         self._rounded_to: set[torch.dtype] = set()
         self._unrounded: dict[str, tuple[int, torch.Tensor]] = {}  # with the version it was rounded to
 
@@ -58,7 +58,7 @@ class Reference(Interpreter):
 
     def step(self, node: Node, args: dict[str, Any]) -> list[Any]:
         if node.op == GRADIENT:
-            self._terms[node.outputs] = max(1, *(output.numel() for output in args["outputs"]))
+            self._terms[node.key] = max(1, *(output.numel() for output in args["outputs"]))
         return super().step(node, args)
 
     def call(self, node: Node, args: dict[str, Any]) -> list[Any]:
@@ -80,7 +80,7 @@ class Reference(Interpreter):
             node, args, targets, next((form.dtype for form in forms if form), None)
         )
         if (terms := groups.terms(node, args, wide)) > 1:
-            self._terms[node.outputs] = terms
+            self._terms[node.key] = terms
         changed = {}
         for key in targets:
             for target, result in zip(tensors_in(args[key]), tensors_in(wide_args[key]), strict=True):

@@ -124,7 +124,7 @@ class Run:
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self.opsets = opsets
         self.terms = 1
-        self.node_terms: dict[tuple[str, ...], int] = {}
+        self.node_terms: dict[str, int] = {}
         self.narrowest = "float64"
         self._steps_left = _MOST_STEPS
 

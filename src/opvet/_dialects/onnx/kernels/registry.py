@@ -62,7 +62,7 @@ class Host(Protocol):
     opsets: Mapping[str, int]
     noise: Noise | None
     terms: int
-    node_terms: dict[tuple[str, ...], int]
+    node_terms: dict[str, int]
 
     def rounds_to(self, dtype: str) -> None: ...
 
@@ -124,7 +124,7 @@ class Call:
         """Say that each result is a sum of this many terms."""
         self.host.terms = max(self.host.terms, terms)
         known = self.host.node_terms
-        known[self.node.outputs] = max(known.get(self.node.outputs, 1), terms)
+        known[self.node.key] = max(known.get(self.node.key, 1), terms)
 
     def leave_open(self, mask: Callable[[], Any], output: int = 0) -> None:
         self.doubts.append(Doubt(output, mask=mask))
