@@ -21,7 +21,7 @@ from fleet.ray_node import ENVIRONMENT
 from opvet._backends import BackendSpec
 from opvet._dialects import dialect
 from opvet._fleet.placement import seats
-from opvet._fleet.station import packed
+from opvet._fleet.remote_checker import packed
 from opvet._program import Node, Program, Ref, Tensor, dtypes
 
 NODES = {"a": {"CPU": 8, "GPU": 2}, "b": {"CPU": 1, "NPU": 1}, "c": {"CPU": 4, "GPU": 1, "mps": 1}}

@@ -12,8 +12,8 @@ from .options import Shared, names, with_shared_options
 
 if TYPE_CHECKING:
     from .._backends import BackendSpec
-    from .._cases.deal import Shard
     from .._cases.plan import Request
+    from .._cases.shards import Shard
 
 _LISTED = 5000
 

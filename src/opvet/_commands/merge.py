@@ -12,12 +12,12 @@ from pathlib import Path
 
 from .._backends import Worker
 from .._backends.check import Checker, OutOfTime
-from .._cases.deal import Shard
+from .._cases.shards import Shard
 from .._cases.timetable import Timetable
 from .._errors import UsageError
 from .._fleet import journal
+from .._fleet.config import SweepConfig
 from .._fleet.journal import JOURNAL_FILE, Contents, Diagnosed, Fault
-from .._fleet.terms import Terms
 from .._report.folder import REPORT_FILE, stored_files
 from .._report.record import Report
 from .._report.saved.backend import as_stored, with_own_code
@@ -67,7 +67,7 @@ class _Merging:
     """
 
     def __init__(
-        self, session: Session, shards: Mapping[Path, Contents], terms: Terms, exactly: bool
+        self, session: Session, shards: Mapping[Path, Contents], terms: SweepConfig, exactly: bool
     ) -> None:
         self._session, self._terms, self._exactly = session, terms, exactly
         self._refiling = Refiling(session.finding_set, shards)

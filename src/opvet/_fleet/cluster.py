@@ -22,7 +22,7 @@ from .._errors import UsageError, first_line
 from .._report.text import releases
 from .._version import __version__
 from .placement import Seat, seats
-from .station import GRACE_SECONDS, MOST_LOSSES, Call, Station, Unanswered, packed
+from .remote_checker import GRACE_SECONDS, MOST_LOSSES, Call, RemoteChecker, Unanswered, packed
 
 _CONNECT_SECONDS = 10.0
 _VACANT_SECONDS = 300.0  # without any station, before the run gives up: time enough to boot a node
@@ -109,7 +109,7 @@ class Cluster:
         self._lock = threading.Lock()
         self._refusal = ""
         self._files = {name: Path(name).read_bytes() for name in spec.preloads if os.path.isabs(name)}
-        self._actors = ray.remote(Station)
+        self._actors = ray.remote(RemoteChecker)
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         self._places = [self._launch(seat) for seat in seats(spec, nodes, jobs)]
 

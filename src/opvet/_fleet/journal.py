@@ -19,7 +19,7 @@ from .._judge import Outcome, Verdict
 from .._program import Program, store
 from .._program.store import typed
 from .codec import decoded, encoded
-from .terms import Terms
+from .config import SweepConfig
 
 FORMAT = 1
 JOURNAL_FILE = "journal.jsonl"
@@ -67,7 +67,7 @@ class Ending:
 
 @dataclass
 class Contents:
-    terms: Terms
+    terms: SweepConfig
     results: dict[int, Result] = field(default_factory=dict)  # by place
     events: list[Fault | Diagnosed] = field(default_factory=list)
     loosened: dict[str, str] = field(default_factory=dict)  # a note for each trigger that proved too wide
@@ -89,7 +89,7 @@ def read(folder: Path) -> Contents | None:
         head = json.loads(first)
         if typed(head["opvet journal"], int) > FORMAT:
             raise UsageError(f"{path} is in a later format than this opvet reads. Upgrade opvet.")
-        contents = Contents(decoded(head["terms"], Terms), size=len(first))
+        contents = Contents(decoded(head["terms"], SweepConfig), size=len(first))
         for line in file:
             if line.endswith(b"\n"):
                 _take(typed(json.loads(line), dict), contents)
@@ -142,7 +142,7 @@ class Journal:
         if os.path.lexists(self._path):
             _require_ours(self._path)
 
-    def begin(self, terms: Terms) -> None:
+    def begin(self, terms: SweepConfig) -> None:
         if not self._kept:
             self._unwritten.append(_line({"opvet journal": FORMAT, "terms": encoded(terms)}))
 

@@ -1,4 +1,4 @@
-"""Stations as processes of this machine. As threads they would wait for one interpreter lock."""
+"""RemoteCheckers as processes of this machine. As threads they would wait for one interpreter lock."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .._backends import BackendSpec, Description
 from .._backends.check import OutOfTime
 from .._errors import UsageError
 from .._tuning import own_process
-from .station import GRACE_SECONDS, MOST_LOSSES, Call, Station, Unanswered, packed
+from .remote_checker import GRACE_SECONDS, MOST_LOSSES, Call, RemoteChecker, Unanswered, packed
 
 _ENDED = object()
 
@@ -116,7 +116,7 @@ def serve() -> None:
     """A station's life. It ends with its input, at once, also if the parent was killed."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    station, requests = Station(), queue.SimpleQueue[Any]()
+    station, requests = RemoteChecker(), queue.SimpleQueue[Any]()
 
     def listen() -> None:
         _relay(sys.stdin.buffer, requests)

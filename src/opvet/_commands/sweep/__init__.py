@@ -15,14 +15,14 @@ from ..._backends import Description, Worker
 from ..._backends.check import Checker, Lost, OutOfTime
 from ..._cases.backoff import Backoff
 from ..._cases.case import Case
-from ..._cases.deal import Deal, Shard
 from ..._cases.names import dtypes_named
 from ..._cases.plan import Plan, Request, plan
+from ..._cases.shards import Shard, Shards
 from ..._cases.skipping import Skipping
 from ..._cases.timetable import Timetable
 from ..._errors import NoCases, UsageError
+from ..._fleet.config import SweepConfig
 from ..._fleet.journal import Contents, Ending, Fault, Journal
-from ..._fleet.terms import Terms
 from ..._judge import Outcome, Symptom
 from ..._program import Program
 from ..._report.record import Report
@@ -30,7 +30,8 @@ from ..._report.target import Target
 from ..._session.own_errors import MAKING, REPORTING
 from ..._session.session import Session, Settings
 from ..._tuning import trim_heap_if_due
-from . import resume, stations
+from . import remote_checkers as stations
+from . import resume
 from .canary import Canary
 from .docket import Docket
 from .ledger import Checked, Ledger
@@ -77,7 +78,7 @@ def sweep(request: Request, settings: Settings, spread: Spread | None = None) ->
         backend = session.checker.backend
         planned = _plan(request, backend, settings)
         target = Target.of(settings.backend, backend)
-        terms = Terms.of(request, settings.seed, shard, settings.seconds, target, backend.dialect)
+        terms = SweepConfig.of(request, settings.seed, shard, settings.seconds, target, backend.dialect)
         if earlier:
             resume.require_same(earlier.terms, terms, session.folder)
         elif spread.resume:
@@ -95,7 +96,7 @@ def listing(
     _check(request, shard)
     with Worker(settings.backend) as worker:
         backend = worker.describe()
-    return _built(Deal(_plan(request, backend, settings), shard, count))
+    return _built(Shards(_plan(request, backend, settings), shard, count))
 
 
 def _plan(request: Request, backend: Description, settings: Settings) -> Plan:
@@ -113,7 +114,7 @@ def _check(request: Request, shard: Shard) -> None:
         )
 
 
-def _built(deal: Deal) -> Iterator[tuple[Case, Program]]:
+def _built(deal: Shards) -> Iterator[tuple[Case, Program]]:
     while found := deal.take(math.inf):
         place, case = found
         program = case.build()
@@ -128,14 +129,14 @@ class _Sweep:
     A counted sweep skips nothing, since what is worth skipping depends on what else a process has met.
     """
 
-    def __init__(self, session: Session, planned: Plan, terms: Terms, journal: Journal) -> None:
+    def __init__(self, session: Session, planned: Plan, terms: SweepConfig, journal: Journal) -> None:
         self._session = session
         self._plan = planned
         self._journal = journal
         self._shard = terms.shard
         self._counted = terms.cases is not None
         self._total = int(sum(terms.shard.quotas(terms.cases))) if self._counted else None
-        self._deal = Deal(planned, terms.shard, terms.cases)
+        self._deal = Shards(planned, terms.shard, terms.cases)
         self._ledger = Ledger(session, journal)
         self._docket = Docket(session, self._ledger, self._frontier if self._counted else None)
         self._backoff = Backoff()

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..._backends import BackendSpec
-from ..._cases.deal import Shard
 from ..._cases.plan import Request
+from ..._cases.shards import Shard
 from ..._errors import UsageError
 from ..._fleet import journal
+from ..._fleet.config import SweepConfig
 from ..._fleet.journal import JOURNAL_FILE, Contents
-from ..._fleet.terms import Terms
 from ..._report import seal
 from ..._report.folder import REPORT_FILE, finding_folders
 from ..._session.session import Settings
@@ -31,7 +31,7 @@ def earlier_run(out: Path | None) -> Contents | None:
 
 
 def continued(
-    terms: Terms, request: Request, settings: Settings, shard: Shard | None
+    terms: SweepConfig, request: Request, settings: Settings, shard: Shard | None
 ) -> tuple[Request, Settings, Shard]:
     """A command that names nothing of a sweep stands for the stored one, if its code is the user's own."""
     backend, stored = settings.backend, terms.backend
@@ -49,7 +49,7 @@ def continued(
     return request, replace(settings, backend=backend, seed=terms.seed), terms.shard
 
 
-def require_same(stored: Terms, terms: Terms, folder: Path) -> None:
+def require_same(stored: SweepConfig, terms: SweepConfig, folder: Path) -> None:
     shards = (f"--shard {stored.shard}", f"--shard {terms.shard}") if stored.shard != terms.shard else None
     if difference := stored.difference(terms) or shards:
         raise UsageError(

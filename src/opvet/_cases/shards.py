@@ -92,7 +92,7 @@ def _hand(place: int) -> int:
     return (place + (place // HANDS) ** 2 * 2_654_435_761 % 1_000_003) % HANDS
 
 
-class Deal:
+class Shards:
     """Hands out a shard's cases. One thread uses it at a time."""
 
     def __init__(self, plan: Plan, shard: Shard, cases: int | None) -> None:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
-from .._cases.deal import Shard
 from .._cases.plan import Request
+from .._cases.shards import Shard
 from .._report import seal
 from .._report.target import Target
 from .._version import __version__
@@ -20,7 +20,7 @@ _LENDERS = {"aten": "torch", "onnx": "onnx"}  # whose samples are borrowed
 
 
 @dataclass(frozen=True)
-class Terms:
+class SweepConfig:
     ops: tuple[str, ...]
     dtypes: tuple[str, ...]
     like: str
@@ -36,9 +36,9 @@ class Terms:
     @staticmethod
     def of(
         request: Request, seed: int, shard: Shard, seconds: float | None, backend: Target, dialect: str
-    ) -> Terms:
+    ) -> SweepConfig:
         like = str(request.like or "")
-        return Terms(
+        return SweepConfig(
             tuple(request.ops),
             tuple(request.dtypes),
             like,
@@ -53,14 +53,14 @@ class Terms:
             replace(backend, seal=seal.seal_of(backend) or "none"),
         )
 
-    def on(self, backend: Target) -> Terms:
+    def on(self, backend: Target) -> SweepConfig:
         """The same cases on a backend of this machine."""
         files = (name for name in backend.preloads if Path(name).is_file())
         return replace(
             self, backend=backend, digests={**self.digests, **{name: _digest(Path(name)) for name in files}}
         )
 
-    def difference(self, other: Terms) -> tuple[str, str] | None:
+    def difference(self, other: SweepConfig) -> tuple[str, str] | None:
         """The first term that differs, as each has it. The shard and the budget are no terms."""
         pairs = zip(self._stated(), other._stated(), strict=True)
         return next(((own, theirs) for own, theirs in pairs if own != theirs), None)

@@ -14,7 +14,7 @@ from ..._backends.check import Checker, OutOfTime
 from ..._diagnose.finding import Finding
 from ..._fleet.cluster import Cluster, Vacant, connected
 from ..._fleet.local import Processes
-from ..._fleet.station import Call, Unanswered
+from ..._fleet.remote_checker import Call, Unanswered
 from ..._judge import Outcome, Verdict
 from ..._program import Program
 from ..._report.text import counted

@@ -62,7 +62,7 @@ def packed(message: object) -> bytes:
     return stream.getvalue()
 
 
-class Station:
+class RemoteChecker:
     """It pickles its own messages, as Ray would hand out arrays that cannot be written to."""
 
     _checker: Checker

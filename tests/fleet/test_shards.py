@@ -8,8 +8,8 @@ import pytest
 
 from opvet import UsageError
 from opvet._cases.case import Case, Kind, Selection, Source
-from opvet._cases.deal import Deal, Shard, places
 from opvet._cases.plan import Plan
+from opvet._cases.shards import Shard, Shards, places
 
 
 def source(name, cases=None, waits=0):
@@ -32,7 +32,7 @@ def is_valid(place):
 def dealt(cases, shard=None, at_once=1, settled=None, stop=math.inf, planned=None):
     """Settles what is out in any order, as threads would."""
     deal, out, settled, dice = (
-        Deal(planned or plan(), shard or Shard(), cases),
+        Shards(planned or plan(), shard or Shard(), cases),
         [],
         dict(settled or {}),
         random.Random(0),
