@@ -153,7 +153,7 @@ class Noise:
         return np.where(values.real < 0, -self._sign, self._sign) * sizes
 
     def chained(self, operands: Iterable[np.ndarray], dtype: str, terms: int) -> float:
-        """What to scale a sum by that is added up in one chain. SweepConfig that are alike all round one way."""
+        """What to scale a sum by that is added up in one chain. Terms that are alike all round one way."""
         reach = terms * self.working_error(dtype) / _ROUNDINGS
         if not self.loose or terms < 64:
             return 1.0

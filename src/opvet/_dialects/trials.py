@@ -54,7 +54,7 @@ class _Comparison:
         own = 8 * self._roundoff * size + dtypes.ulp(size, self._dtype)
         usual = float(np.median(size[size > 0])) if size.any() else 0.0
         terms = 4 * self._roundoff * usual + 4 * min(self._roundoff, 2.0**-24) * self._terms**0.5 * usual
-        # SweepConfig that cancel leave their errors behind, and are as large as what the choice changed.
+        # Terms that cancel leave their errors behind, and are as large as what the choice changed.
         cancelled = min(2.0**16 * self._roundoff, 1 / 16) * change.max(initial=0)
         gain = 32 if self._roundoff < 2.0**-16 else 2
         return own + np.fmin(terms, change / 16), gain * (own + terms) + cancelled

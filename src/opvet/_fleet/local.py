@@ -1,4 +1,4 @@
-"""RemoteCheckers as processes of this machine. As threads they would wait for one interpreter lock."""
+"""Remote checkers as processes of this machine. As threads they would wait for one interpreter lock."""
 
 from __future__ import annotations
 

@@ -134,7 +134,7 @@ class Draft:
 
     @property
     def inputs(self) -> list[Any]:
-        """The node's operands as SweepConfig, by position, with None for each optional one left out."""
+        """The node's operands as Terms, by position, with None for each optional one left out."""
         found: list[Term | None] = []
         for parameter in self.signature.inputs:
             arg = self.node.args.get(parameter.name)
