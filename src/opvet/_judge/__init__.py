@@ -1,6 +1,6 @@
 """Whether a backend's results are within what correct arithmetic allows."""
 
-from .outcome import Mismatch, Outcome, Symptom, Verdict
+from .outcome import Doubt, Mismatch, Outcome, Symptom, Verdict, undecided
 from .verdict import judge
 
-__all__ = ["Mismatch", "Outcome", "Symptom", "Verdict", "judge"]
+__all__ = ["Doubt", "Mismatch", "Outcome", "Symptom", "Verdict", "judge", "undecided"]

@@ -44,6 +44,16 @@ class Symptom(str, enum.Enum):
     HUNG = "hung"
 
 
+class Doubt(str, enum.Enum):
+    """Why a case is `undecided`, for code that acts on the reason. `Outcome.reason` has the words."""
+
+    OPEN = "open"  # the specification leaves the differing elements open
+    REFERENCE = "reference"  # a second implementation sides with the backend
+    ROUNDING = "rounding"  # rounding errors are as large as the difference
+    NO_REFERENCE = "no reference"
+    OWN_ERROR = "own error"  # opvet or its adapter failed
+
+
 @dataclass(frozen=True)
 class Bias:
     """A result that is off by a factor of 1 + `scale`, where rounding explains no more than `explained`."""
@@ -97,3 +107,11 @@ class Outcome:
     stray: StrayRows | None = None
     # Whether rounding kept this case from settling it, so that a case on other values might.
     unsettled: bool = False
+    doubt: Doubt | None = None  # of an undecided case, if it is of one of these kinds
+
+
+def undecided(
+    doubt: Doubt, reason: str, *, mismatch: Mismatch | None = None, unsettled: bool = False
+) -> Outcome:
+    """The outcome of a case that could not tell right from wrong."""
+    return Outcome(Verdict.UNDECIDED, reason, mismatch=mismatch, unsettled=unsettled, doubt=doubt)

@@ -13,13 +13,13 @@ from .._program import dtypes
 from . import nearness, together
 from .allowance import Allowances
 from .distance import distance, finite_size, sample
-from .outcome import Mismatch, Outcome, Symptom, Verdict
+from .outcome import Doubt, Mismatch, Outcome, Symptom, Verdict, undecided
 
 Masks = Mapping[str, np.ndarray]
 Opinions = Sequence[Callable[[], Mapping[str, np.ndarray] | None]]
 
-IN_DOUBT = Outcome(
-    Verdict.UNDECIDED, "the reference is in doubt: a second implementation sides with the backend"
+IN_DOUBT = undecided(
+    Doubt.REFERENCE, "the reference is in doubt: a second implementation sides with the backend"
 )
 MOST_CONTROLLED = 16  # nodes of a case that a control may settle
 _LARGEST = np.finfo(np.float64).max
@@ -127,17 +127,17 @@ def judge_values(actual: Mapping[str, np.ndarray], allowances: Allowances, opini
     if not fails() or not fails_without({result.name: _strays(result) for result in failing}):
         return _passed(results, allowances)
     if not allowances.known:
-        return Outcome(Verdict.UNDECIDED, "rounding errors alone make the program invalid")
+        return undecided(Doubt.ROUNDING, "rounding errors alone make the program invalid")
     program = allowances.program
     left_open = dialect(program.dialect).open_elements(program, actual, allowances.precision)
     if not fails_without(left_open.chosen):
         return _passed(results, allowances)
     if not fails_without(left_open.unknown):
-        return Outcome(Verdict.UNDECIDED, "the specification leaves the differing elements open")
+        return undecided(Doubt.OPEN, "the specification leaves the differing elements open")
     off = _worst([result.beyond_allowance() for result in failing])
     if not fails_without({result.name: _lost(result) for result in failing}):
         reason = "rounding on the way can give NaN or infinity here"
-        return Outcome(Verdict.UNDECIDED, reason, mismatch=off, unsettled=True)
+        return undecided(Doubt.ROUNDING, reason, mismatch=off, unsettled=True)
     for ask in opinions:
         other = ask() or {}
         if not fails_without({result.name: _agreement(result, other.get(result.name)) for result in failing}):
@@ -162,7 +162,7 @@ def _accusation(failing: Sequence[_Result], allowances: Allowances) -> Outcome:
         if not loosened:
             return _faulty(Verdict.WRONG, visible)
         reason = "it is far off, but so is a kernel that rounds at every step"
-        return Outcome(Verdict.UNDECIDED, reason, mismatch=visible, unsettled=True)
+        return undecided(Doubt.ROUNDING, reason, mismatch=visible, unsettled=True)
     if mismatch := _worst(near):
         return replace(_faulty(Verdict.IMPRECISE, mismatch), unsettled=True)
     return _passed(failing, allowances)  # only the bias of a long chain of additions was left
@@ -214,7 +214,7 @@ def as_wrong(outcome: Outcome, why: str) -> Outcome:
 def _passed(results: Sequence[_Result], allowances: Allowances) -> Outcome:
     """Unless the room was so wide that it says nothing."""
     if len(allowances.program.nodes) <= MOST_CONTROLLED and any(map(_is_mostly_off, results)):
-        return Outcome(Verdict.UNDECIDED, "it is far off, but rounding errors are as large", unsettled=True)
+        return undecided(Doubt.ROUNDING, "it is far off, but rounding errors are as large", unsettled=True)
     nonzero = False
     for name, value in allowances.expected.values.items():
         if value.dtype == "string":
@@ -228,7 +228,7 @@ def _passed(results: Sequence[_Result], allowances: Allowances) -> Outcome:
             return Outcome(Verdict.OK)
         nonzero |= bool(dtypes.convert(value.data, value.dtype).any())
     reason = "rounding errors are as large as the values: all zeros would pass"
-    return Outcome(Verdict.UNDECIDED, reason, unsettled=True) if nonzero else Outcome(Verdict.OK)
+    return undecided(Doubt.ROUNDING, reason, unsettled=True) if nonzero else Outcome(Verdict.OK)
 
 
 def _is_mostly_off(result: _Result) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from .._dialects import Evaluation, Precision, Trait, dialect
 from .._program import Program, dtypes
 from .allowance import Allowances
-from .outcome import Outcome, Symptom, Verdict
+from .outcome import Doubt, Outcome, Symptom, Verdict, undecided
 from .values import IN_DOUBT, Opinions, judge_values
 
 Results = Mapping[str, np.ndarray]
@@ -61,7 +61,7 @@ def _forms(actual: Results, allowances: Allowances, opinions: Opinions) -> Outco
                 and len(allowances.program.nodes) > 1
                 and allowances.runs.changes_shape(name)
             ):
-                return Outcome(Verdict.UNDECIDED, "rounding can change the result's shape")
+                return undecided(Doubt.ROUNDING, "rounding can change the result's shape")
             if any((other := ask()) and name in other and other[name].shape == got.shape for ask in opinions):
                 return IN_DOUBT
             reason = f"{name} has shape {list(got.shape)}, where it should have {list(value.data.shape)}"
