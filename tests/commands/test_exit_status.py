@@ -217,7 +217,7 @@ def test_the_budget_ends_a_model_that_never_returns(ending):
 
 
 def test_a_window_is_reported_as_it_stands_once_the_time_for_narrowing_is_spent(ending, monkeypatch):
-    monkeypatch.setattr("opvet._commands.verify._SECONDS", 0)
+    monkeypatch.setattr("opvet._diagnose.budget._DEFAULT_SECONDS", 0)
     body = "v0 = Exp(x) " + " ".join(f"v{n + 1} = Sin(v{n})" for n in range(20)) + " y = Cos(v20)"
     status, _, report = ending("verify", model(body), *plant("if model.count(b'Sin') > 15: results[0] += 1"))
     assert status == 1 and not any(finding["shrunk"] for finding in report["findings"])

@@ -35,8 +35,8 @@ def finding(name="neg-1", **fields):
     return Finding(name, NEG, outcome, **fields)
 
 
-def session_in(out, command="verify", **settings):
-    return Session(Settings(BackendSpec("onnxruntime"), out=out, **settings), command)
+def session_in(out, open_ended=False, **settings):
+    return Session(Settings(BackendSpec("onnxruntime"), out=out, **settings), "verify", open_ended=open_ended)
 
 
 def run(out, *findings):
@@ -101,11 +101,11 @@ def test_a_finding_is_on_disk_before_the_run_ends(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("command", "ending", "status"),
-    [("verify", OutOfTime, 3), ("verify", KeyboardInterrupt, 3), ("sweep", OutOfTime, 0)],
+    ("open_ended", "ending", "status"),
+    [(False, OutOfTime, 3), (False, KeyboardInterrupt, 3), (True, OutOfTime, 0)],
 )
-def test_only_a_sweep_passes_when_it_is_cut_short(command, ending, status, tmp_path):
-    with session_in(tmp_path, command) as session:
+def test_only_an_open_ended_run_passes_when_it_is_cut_short(open_ended, ending, status, tmp_path):
+    with session_in(tmp_path, open_ended) as session:
         session.count(NEG, Outcome(Verdict.OK))
         raise ending
     assert session.report.exit_status == stored(tmp_path)["exit_status"] == status

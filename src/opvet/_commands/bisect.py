@@ -11,7 +11,7 @@ from packaging.version import InvalidVersion, Version
 
 from .._backends import Worker
 from .._backends.check import Checker
-from .._diagnose.finding import Finding, Releases
+from .._diagnose.finding import Finding, Releases, Topic, with_topics
 from .._diagnose.signature import FailureSignature
 from .._errors import UsageError, first_line
 from .._fleet.bisection import faulty_range
@@ -29,11 +29,12 @@ from .._report.text import counted
 from .._session.session import Session, Settings
 
 _OLD_NUMPY = "numpy<2"  # wheels from before mid-2024 break on NumPy 2, and most do not say so to pip
-_NOTE = "Bisected: "
 
 
 @dataclass(frozen=True)
 class _Trial:
+    """How one release fared."""
+
     faulty: bool | None  # None if the release is skipped
     reason: str = ""
     python: str = ""
@@ -51,7 +52,7 @@ class _NotThere(Exception):
 
 
 def bisect(saved: Saved, package: str, within: str, settings: Settings) -> Report:
-    """Each range is stored with its finding. `within` is a specifier of the releases that may be tried."""
+    """Find the faulty releases of each finding, and store them with it. `within` limits those tried."""
     package, wanted = _parsed(package, within)
     if not saved.findings:
         raise UsageError(f"{saved.folder} holds no findings, so there is nothing to bisect.")
@@ -177,14 +178,14 @@ class _Bisecting:
         shown = next((trial for trial in trials.values() if trial.faulty), None)
         session.target = session.target or (shown.target if shown else None)
         if found:
-            notes = (*(note for note in finding.notes if not note.startswith(_NOTE)), f"{_NOTE}{words}.")
-            finding = replace(finding, releases=found, notes=notes)
+            finding = with_topics(replace(finding, releases=found))
+            finding = finding.with_note(f"Bisected: {words}.", Topic.BISECTED)
         if shown and shown.outcome:
             session.adopt(replace(finding, outcome=shown.outcome))
 
 
 def _reading(finding: Finding, outcome: Outcome) -> tuple[bool | None, str]:
-    """Another fault may hide this one, so a release that fails in another way says nothing of it."""
+    """Whether a release has the fault, and why. One that fails in another way may hide it, so is skipped."""
     if not outcome.verdict.judged:
         return None, f"the case is {outcome.verdict}: {outcome.reason}"
     if outcome.verdict is Verdict.OK:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .._backends.check import Checker
-from .._diagnose.finding import Finding
-from .._diagnose.switches import CURED_BY
+from .._diagnose.finding import Finding, Topic, with_topics
 from .._judge import Outcome, Verdict
 from .._report.record import Report
 from .._report.saved import Saved, require_dialect
@@ -16,11 +15,9 @@ from .._report.target import Target
 from .._report.text import counted
 from .._session.session import Session, Settings
 
-_INHERITED = "All but the result itself is carried over from the run on "
-
 
 def replay(saved: Saved, settings: Settings) -> Report:
-    """Those that still fail are the new run's findings, under their old ids."""
+    """Run saved findings again. Those that still fail are the new run's findings, under their old ids."""
     backend, notes = as_stored(settings.backend, saved.target)
     with Session(replace(settings, backend=backend, jobs=1, reads=saved.files), "replay") as session:
         for note in notes:
@@ -35,7 +32,7 @@ def replay(saved: Saved, settings: Settings) -> Report:
             outcome, runs = run_again(finding, session.checker)
             session.count(finding.program, outcome)
             if outcome.verdict.faulty:
-                session.adopt(_found_again(finding, outcome, saved.target, session.checker))
+                session.adopt(_found_again(with_topics(finding), outcome, saved.target, session.checker))
             was, now = finding.verdict.value, outcome.verdict.value
             replayed.append(
                 {"id": finding.id, "was": was, "verdict": now, "reason": outcome.reason, "runs": runs}
@@ -52,10 +49,9 @@ def _found_again(finding: Finding, outcome: Outcome, stored: Target, checker: Ch
     if outcome.symptom is not finding.outcome.symptom:
         before = f"On {stored.name} it failed in another way: {finding.outcome.reason}"
         return Finding(finding.id, finding.program, outcome, nodes=finding.nodes, notes=(before,))
-    notes = finding.notes
-    if not any(note.startswith(_INHERITED) for note in notes):
-        notes += (f"{_INHERITED}{stored.name} ({stored.releases}).",)
+    if Topic.CARRIED_OVER not in finding.topics:
+        note = f"All but the result itself is carried over from the run on {stored.name} ({stored.releases})."
+        finding = finding.with_note(note, Topic.CARRIED_OVER)
     if checker.worker.spec.name != stored.name.partition(":")[0]:
-        finding = replace(finding, switch={})
-        notes = tuple(note for note in notes if not note.startswith(CURED_BY))
-    return replace(finding, outcome=outcome, cases=1, notes=notes)
+        finding = replace(finding, switch={}).without_note(Topic.SWITCH)
+    return replace(finding, outcome=outcome, cases=1)

@@ -16,10 +16,10 @@ from .._dialects import Evaluation, try_evaluate
 from .._errors import InvalidProgram
 from .._judge import Outcome, Symptom
 from .._program import Program, Recipe, Tensor
+from .budget import compiles_slowly
 from .growth import foreseen
 
 _SLOW_SECONDS = 0.1
-_COMPILING_PATIENCE = 60.0  # a backend that is given this long for a case compiles each
 _SMALL_ELEMENTS = 1 << 12
 _KEPT_ELEMENTS = 1 << 17
 _MOST_RESULTS = 1 << 26  # elements of one result, unless the case first seen has more
@@ -32,9 +32,14 @@ class StageOver(Exception):
 
 
 class CachedChecker:
+    """A `Checker` for one diagnosis. It remembers outcomes, and raises StageOver once `until` has passed.
+
+    If it is `steady`, it tells a slow backend by its kind and not by the clock, so load changes no finding.
+    """
+
     def __init__(self, checker: Checker, steady: bool = False) -> None:
         self.checker = checker
-        self._steady = steady  # it goes by the backend's kind, not the clock, so that load changes no finding
+        self._steady = steady
         self.until = math.inf  # when the current stage ends
         self.tries = 1
         self.fresh = False  # the fault shows only in a new process
@@ -47,10 +52,9 @@ class CachedChecker:
 
     @property
     def slow(self) -> bool:
-        """Whether checks are dear, so that few should be tried."""
+        """Whether checks are slow, so that few should be tried."""
         if self._steady:
-            backend = self.checker.backend
-            return self.fatal or (backend.fuses and backend.patience >= _COMPILING_PATIENCE)
+            return self.fatal or compiles_slowly(self.checker.backend)
         return self.fatal or (len(self._seconds) > 2 and statistics.median(self._seconds) > _SLOW_SECONDS)
 
     @property
@@ -65,19 +69,21 @@ class CachedChecker:
             self._outcomes.clear()
 
     def make_room(self, program: Program, outcome: Outcome) -> None:
-        """Let cases be tried that are as large as this one, which has been checked."""
+        """Raise the limit on the size of results, so that cases as large as this checked one can be tried."""
         self._room = max(self._room, 2 * (_size(program, outcome.expected) or foreseen(program)))
 
     def restart(self) -> None:
+        """Have the next case run in a new backend process."""
         self.mind_time()
         self.checker.restart()
 
     def mind_time(self) -> None:
+        """Raise StageOver if the current stage has used its time."""
         if time.monotonic() > self.until:
             raise StageOver
 
     def once(self, program: Program) -> Outcome | None:
-        """One new run; None if the Program is invalid."""
+        """Run a Program once, without the cache. None if it is invalid."""
         self.mind_time()
         if self.fresh and self.checker.history:
             self.restart()
@@ -89,7 +95,7 @@ class CachedChecker:
         return outcome
 
     def outcome(self, program: Program) -> Outcome | None:
-        """How a Program fares; None if it is invalid."""
+        """The outcome of a Program, from the cache if it is there. None if the Program is invalid."""
         key = self.fingerprint(program)
         if key in self._outcomes:
             return self._outcomes[key]
@@ -110,7 +116,7 @@ class CachedChecker:
         return outcome
 
     def known(self, program: Program) -> Outcome | None:
-        """How a Program fared, if it was checked."""
+        """The cached outcome of a Program, if there is one. Nothing is run."""
         return self._outcomes.get(self.fingerprint(program))
 
     def size(self, program: Program) -> int | None:
@@ -122,15 +128,17 @@ class CachedChecker:
         return self._sizes[key]
 
     def _ruled_out(self, key: Hashable, program: Program) -> bool:
-        """Invalid, or too large: an axis that moves can square a result, and take all memory."""
+        """Whether it is invalid or too large. Moving an axis can square the size of a result."""
         if key not in self._sizes and foreseen(program) > self._room:
             self._sizes[key] = None
         return self._sizes.get(key, 0) is None
 
     def valid(self, program: Program) -> bool:
+        """Whether the reference accepts a Program, and it is small enough to try."""
         return self.size(program) is not None
 
     def fingerprint(self, program: Program) -> Hashable:
+        """A key that is equal for equal Programs."""
         return (
             tuple((name, self._digest(tensor)) for name, tensor in program.inputs.items()),
             repr([(node.op, node.variant, node.args, node.outputs) for node in program.nodes]),

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .._judge import Mismatch, Outcome, Verdict
 from .._program import Program
@@ -12,6 +13,26 @@ from .._program.trigger import Trigger
 
 _MISS = 1e-4  # the chance that a flaky fault goes unseen
 _MOST_ATTEMPTS = 5000
+
+
+class Topic(str, enum.Enum):
+    """What a note of a finding is about, for code that must find or replace that note."""
+
+    NOT_AGAIN = "not again"  # the fault did not show in a new process
+    SWITCH = "switch"  # what the curing switch does
+    CARRIED_OVER = "carried over"  # which run a replayed finding's diagnosis is from
+    BISECTED = "bisected"
+    PRIVATE = "private"  # only in stored findings; `Program.private` says it now
+
+
+# A stored finding may hold its notes as text alone. These openings are part of that format.
+_STORED_OPENINGS = {
+    Topic.NOT_AGAIN: "It did not fail again in a new process",
+    Topic.SWITCH: "It is cured by ",
+    Topic.CARRIED_OVER: "All but the result itself is carried over ",
+    Topic.BISECTED: "Bisected: ",
+    Topic.PRIVATE: "The case holds values from your model or inputs",
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +54,8 @@ class Releases:
 
 @dataclass(frozen=True, eq=False)
 class Finding:
+    """One fault: its smallest failing case, and all that diagnosis has learnt about it."""
+
     id: str  # the same for the same fault in every run, such as "conv1d-3f9a1c"
     program: Program  # the smallest that is known to fail
     outcome: Outcome  # of `program`
@@ -49,17 +72,42 @@ class Finding:
     reaches_output: bool | None = None  # for a model, on the inputs used; None if unknown
     first_seen: Program | None = None  # the case before shrinking; not stored
     first_mismatch: Mismatch | None = None  # of `first_seen`; not stored
-    also_seen: tuple[Program, ...] = ()  # unlike cases that met it; stored without the user's values
+    also_seen: tuple[Program, ...] = ()  # other kinds of case that met it; stored without the user's values
     notes: tuple[str, ...] = ()
     releases: Releases | None = None
+    topics: Mapping[str, str] = field(default_factory=dict)  # those of `notes` that have a `Topic`, by it
 
     @property
     def verdict(self) -> Verdict:
         return self.outcome.verdict
 
+    def with_note(self, text: str, topic: Topic | None = None) -> Finding:
+        """A copy with one more note. It replaces an earlier note on the same topic."""
+        if topic is None:
+            return replace(self, notes=(*self.notes, text))
+        rest = self.without_note(topic)
+        return replace(rest, notes=(*rest.notes, text), topics={**rest.topics, topic.value: text})
+
+    def without_note(self, topic: Topic) -> Finding:
+        """A copy without the note on this topic."""
+        topics = dict(self.topics)
+        dropped = topics.pop(topic.value, None)
+        return replace(self, notes=tuple(note for note in self.notes if note != dropped), topics=topics)
+
+
+def with_topics(stored: Finding) -> Finding:
+    """A finding that was read from a file, with the topics of its notes filled in."""
+    found = {
+        topic.value: note
+        for topic, opening in _STORED_OPENINGS.items()
+        for note in stored.notes
+        if note.startswith(opening)
+    }
+    return replace(stored, topics={**found, **stored.topics}).without_note(Topic.PRIVATE)
+
 
 def attempts_for(rate: float) -> int:
-    """Runs after which a fault has all but surely shown. Its rate is an estimate, so it is halved."""
+    """How many runs make it nearly sure that a fault shows. The rate is an estimate, so it is halved."""
     if rate >= 1:
         return 1
     return min(math.ceil(math.log(_MISS) / math.log1p(-max(rate, 1e-6) / 2)), _MOST_ATTEMPTS)

@@ -9,39 +9,42 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._backends.check import Checker, Lost, OutOfTime
-from .._errors import UsageError, first_line
+from .._backends.check import Checker, OutOfTime
 from .._judge import Outcome, Symptom, Verdict
 from .._program import Program
 from .._program.trigger import Trigger
-from .finding import Finding
+from .finding import Finding, Topic
 from .identity import accounts_for, identify, merged, same_fault, unlike
 from .matching import meets, spoils, widened
-from .pipeline import NOT_AGAIN, Diagnosis
+from .pipeline import Diagnosis, run_for
 
 _TRIES_WITHIN_LOOSE = 3  # diagnoses of an operator, before a loose trigger takes in its further cases
 
 
 @dataclass(frozen=True, eq=False)
-class _Case:
+class WaitingCase:
+    """A faulty case that has not been diagnosed yet."""
+
     seen: Finding  # not shrunk; its id is shared by the waiting cases of the same operators and symptom
     history: Sequence[Program]
     again: bool = False  # shrinking it has led to another fault once already
 
 
 class FindingSet:
-    """Any thread may use it. `on_change` is called, with no lock held, after `findings` has changed."""
+    """Groups faulty cases into findings, one for each fault. A `DiagnosisQueue` diagnoses those that wait.
+
+    Any thread may use it. `on_change` is called, with no lock held, after `findings` has changed.
+    """
 
     def __init__(self, on_change: Callable[[], None] = lambda: None, on_host: bool = False) -> None:
         self._on_host = on_host  # the backend runs the same CPU kernels as this process
-        self.avoided: Sequence[Trigger] = ()  # of faults that are filed elsewhere; shrinking stays clear
-        self.diagnosis: Callable[..., Diagnosis] = Diagnosis  # a sweep journals it, or has it done elsewhere
-        self.too_wide: set[str] = set()  # ids of the findings whose triggers cover no case
+        self.avoided: Sequence[Trigger] = ()  # of known failures, which shrinking must stay clear of
+        self.too_wide: set[str] = set()  # ids of the findings for whose triggers no case may be skipped
         self._on_change = on_change
         self._lock = threading.RLock()
         self._diagnosed: dict[str, Finding] = {}
-        self._waiting: list[_Case] = []
-        self._active: list[_Case] = []
+        self._waiting: list[WaitingCase] = []
+        self._active: list[WaitingCase] = []
         self._amended: dict[str, dict[str, Any]] = {}  # fields for findings that still wait
         self._renamed: dict[str, str] = {}
         self._attempts: dict[str, int] = {}
@@ -60,7 +63,7 @@ class FindingSet:
             first_mismatch=outcome.mismatch,
             also_seen=unlike([program]),
         )
-        case = _Case(seen, tuple(history))
+        case = WaitingCase(seen, tuple(history))
         with self._lock:
             self._of_model |= bool(nodes)
             if not self._join(case, through_leaves=not nodes):
@@ -68,7 +71,10 @@ class FindingSet:
         self._on_change()
 
     def covering(self, program: Program) -> Finding | None:
-        """The finding whose trigger a Program meets. A loose or `imprecise` one may hide others: not it."""
+        """The finding whose trigger a Program meets, so that a sweep may skip the Program.
+
+        Loose triggers and `imprecise` findings do not count, since they could hide another fault.
+        """
         with self._lock:
             findings = [each for each in self._diagnosed.values() if each.id not in self.too_wide]
         serious = (finding for finding in findings if finding.verdict is not Verdict.IMPRECISE)
@@ -76,7 +82,7 @@ class FindingSet:
 
     @property
     def pending(self) -> int:
-        """How many cases wait for `diagnose_next`."""
+        """How many cases wait for diagnosis."""
         return len(self._waiting)
 
     @property
@@ -86,10 +92,16 @@ class FindingSet:
             return sum(case.seen.verdict is not Verdict.IMPRECISE for case in self._waiting)
 
     @property
-    def findings(self) -> list[Finding]:
-        """Cases that still wait are among them, not shrunk: one finding for each operator and symptom.
+    def holds_cases_back(self) -> bool:
+        """Whether a subclass has pending cases that only its own `diagnose_next` can settle."""
+        with self._lock:
+            return self.pending > len(self._waiting)
 
-        A fault that shrinking came upon, and that no node of the model meets, is not.
+    @property
+    def findings(self) -> list[Finding]:
+        """All findings. Cases that still wait give one unshrunk finding for each operator and symptom.
+
+        For a model, a fault is left out if shrinking came upon it and no node of the model meets it.
         """
         with self._lock:
             found = {name: each for name, each in self._diagnosed.items() if each.cases or not self._of_model}
@@ -108,15 +120,16 @@ class FindingSet:
 
     @property
     def waiting(self) -> list[Program]:
+        """The cases that wait for diagnosis."""
         with self._lock:
             return [case.seen.program for case in self._waiting]
 
     def refile(self, program: Program, finding: Finding) -> None:
-        """File what an earlier run's diagnosis made of a case that waits."""
+        """Use the diagnosis of an earlier run for a case that waits."""
         with self._lock:
             case = next(case for case in self._waiting if case.seen.program is program)
             self._begin(case)
-            self._file(case, replace(finding, first_seen=program))
+            self._merge(case, replace(finding, first_seen=program))
 
     def amend(self, id: str, **fields: Any) -> None:
         """Set fields of a finding, also by an id that it had before it was diagnosed or merged."""
@@ -130,68 +143,60 @@ class FindingSet:
         self._on_change()
 
     def diagnose_next(self, checker: Checker, seconds: float) -> Finding | None:
-        """Shrink and explain the next waiting case within `seconds`; None if no case waits.
-
-        What is known by then is filed, also on Ctrl-C and when the command's time ends; those two go on.
-        """
+        """Diagnose one case within `seconds`, outside any budget. None if no case waits."""
         if self._waiting and time.monotonic() >= checker.deadline:
             raise OutOfTime
-        with self._lock:
-            case = self._take()
-            if case is None:
-                return None
-            others = [finding.trigger for finding in self._diagnosed.values() if finding.trigger]
-        known = [trigger for trigger in (*others, *self.avoided) if not meets(trigger, case.seen.program)]
-        diagnosis = self.diagnosis(case.seen, case.history, known, checker, one_fault=case.again)
-        deadline, started = checker.deadline, time.monotonic()
-        own = checker.deadline = min(deadline, started + seconds)
+        if (case := self.take()) is None:
+            return None
+        diagnosis = Diagnosis(case.seen, case.history, self.to_avoid(case), checker, one_fault=case.again)
         try:
-            diagnosis.run(own - started)
-        except OutOfTime as error:
-            if checker.deadline != own or own == deadline or isinstance(error, Lost):
-                raise
-        except UsageError:
-            raise
-        except Exception as error:  # a case that trips opvet up must not cost the run its other findings
-            diagnosis.note(
-                f"The diagnosis ended on an error in opvet: {type(error).__name__}: {first_line(error)}"
-            )
+            run_for(diagnosis, checker, seconds)
         finally:
-            if checker.deadline == own:  # otherwise the run was cancelled meanwhile
-                checker.deadline = deadline
-            finding = self._file(case, diagnosis.finding)
-            self._on_change()
+            finding = self.file(case, diagnosis.finding)
         return finding
 
-    def _waits(self, id: str) -> bool:
-        return any(case.seen.id == id for case in (*self._waiting, *self._active))
+    def take(self) -> WaitingCase | None:
+        """Take out the most urgent case for diagnosis. `file` must follow.
 
-    def _take(self) -> _Case | None:
-        """The smallest case of the operators that most cases wait for, less so with each turn that they had.
-
-        A trigger found for those settles most. An error that was thrown is no secret, so it can wait.
+        That is the smallest case of the operators that most cases wait for, since its trigger settles most.
+        Operators that have had turns count for less. So do exceptions, which a user sees without opvet.
         """
-        busy = {case.seen.id for case in self._active}
-        crowd = Counter(case.seen.id for case in self._waiting)
 
-        def turn(case: _Case) -> tuple[object, ...]:
+        def turn(case: WaitingCase) -> tuple[object, ...]:
             seen = case.seen
             size = len(seen.program.nodes), seen.program.elements
             urgency = crowd[seen.id] ** 0.5 / (1 + self._attempts.get(seen.id, 0))
             urgency /= 4 if seen.outcome.symptom is Symptom.THREW else 1
             return seen.id in busy, seen.verdict is Verdict.IMPRECISE, -urgency, size
 
-        case = min(self._waiting, key=turn, default=None)
-        if case is not None:
-            self._begin(case)
-        return case
+        with self._lock:
+            busy = {case.seen.id for case in self._active}
+            crowd = Counter(case.seen.id for case in self._waiting)
+            if case := min(self._waiting, key=turn, default=None):
+                self._begin(case)
+            return case
 
-    def _begin(self, case: _Case) -> None:
+    def to_avoid(self, case: WaitingCase) -> list[Trigger]:
+        """The triggers of other faults, which the shrinking of this case must stay clear of."""
+        with self._lock:
+            others = [finding.trigger for finding in self._diagnosed.values() if finding.trigger]
+        return [trigger for trigger in (*others, *self.avoided) if not meets(trigger, case.seen.program)]
+
+    def file(self, case: WaitingCase, finding: Finding) -> Finding:
+        """Add the diagnosis of a case that was taken. Gives the finding that the case now belongs to."""
+        finding = self._merge(case, finding)
+        self._on_change()
+        return finding
+
+    def _waits(self, id: str) -> bool:
+        return any(case.seen.id == id for case in (*self._waiting, *self._active))
+
+    def _begin(self, case: WaitingCase) -> None:
         self._waiting.remove(case)
         self._active.append(case)
         self._attempts[case.seen.id] = self._attempts.get(case.seen.id, 0) + 1
 
-    def _join(self, case: _Case, through_leaves: bool) -> bool:
+    def _join(self, case: WaitingCase, through_leaves: bool) -> bool:
         """Count a case for the finding that accounts for it, if there is one."""
         seen = case.seen
         tried = self._attempts.get(seen.id, 0) >= _TRIES_WITHIN_LOOSE
@@ -209,7 +214,7 @@ class FindingSet:
                 return True
         return False
 
-    def _file(self, case: _Case, finding: Finding) -> Finding:
+    def _merge(self, case: WaitingCase, finding: Finding) -> Finding:
         seen = case.seen
         with self._lock:
             self._active.remove(case)
@@ -218,7 +223,7 @@ class FindingSet:
                 and not finding.program.earlier
                 and not meets(finding.trigger, seen.program, True)
             ):
-                finding = self._part(case, finding)
+                finding = self._split(case, finding)
             else:
                 finding = replace(finding, **self._amended.get(seen.id, {}))
             names = {finding.id}
@@ -236,14 +241,14 @@ class FindingSet:
         for other in self._diagnosed.values():
             stale = (
                 other.program.earlier
-                and NOT_AGAIN in finding.notes
+                and Topic.NOT_AGAIN in finding.topics
                 and other.program.ops == finding.program.ops
             )
             if stale or same_fault(other, finding, self._on_host):
                 return other
         return None
 
-    def _part(self, case: _Case, finding: Finding) -> Finding:
+    def _split(self, case: WaitingCase, finding: Finding) -> Finding:
         """The trigger does not cover the case first seen, so shrinking may have reached a second fault.
 
         The case then waits again, to be shrunk while it stays clear of that trigger.
@@ -253,5 +258,6 @@ class FindingSet:
             return replace(finding, cases=0, nodes=())
         if finding.trigger and (wider := widened(finding.trigger, case.seen.program)):
             return replace(finding, trigger=wider)
-        note = "The case first seen lies outside this trigger, so the fault reaches further than it says."
-        return replace(finding, notes=(*finding.notes, note))
+        return finding.with_note(
+            "The case first seen lies outside this trigger, so the fault reaches further than it says."
+        )

@@ -1,8 +1,9 @@
-"""How a fault shows, as far as that should stay the same while its case changes."""
+"""The features of a failure that must stay the same while its case is shrunk or varied."""
 
 from __future__ import annotations
 
 import difflib
+import enum
 import re
 from dataclasses import dataclass
 
@@ -15,12 +16,22 @@ _CLEARLY_IMPRECISE = 2.0  # allowances
 _SAME_MESSAGE = 0.75
 
 
+class Sign(str, enum.Enum):
+    """What a wrong element holds."""
+
+    BLANK = "blank"  # zero, NaN or infinity, as memory that was never written does
+    NUMBER = "number"  # any other number
+    LOST = "lost"  # anything but the NaN or infinity that it should hold
+
+
 @dataclass(frozen=True)
 class FailureSignature:
+    """Tells whether two outcomes may come from the same fault."""
+
     verdict: Verdict
     symptom: Symptom | None
     message: str = ""  # of a crash, without its numbers and names
-    signs: frozenset[str] = frozenset()  # what the wrong elements hold: "blank", "number", "lost"
+    signs: frozenset[Sign] = frozenset()
     clear: bool = True  # well away from rounding noise
 
     @staticmethod
@@ -48,13 +59,13 @@ class FailureSignature:
         return self.resembles(other) and other.signs <= self.signs and other.clear >= self.clear
 
 
-def _signs(mismatch: Mismatch) -> frozenset[str]:
+def _signs(mismatch: Mismatch) -> frozenset[Sign]:
     expected, actual = mismatch.expected[mismatch.bad], mismatch.actual[mismatch.bad]
     if expected.dtype.kind not in "fc":
-        return frozenset({"number"})
+        return frozenset({Sign.NUMBER})
     lost = ~np.isfinite(expected)
-    blank = ~lost & ((actual == 0) | ~np.isfinite(actual))  # unwritten memory holds either
-    found = {"lost": lost, "blank": blank, "number": ~lost & ~blank}
+    blank = ~lost & ((actual == 0) | ~np.isfinite(actual))
+    found = {Sign.LOST: lost, Sign.BLANK: blank, Sign.NUMBER: ~lost & ~blank}
     return frozenset(sign for sign, where in found.items() if where.any())
 
 

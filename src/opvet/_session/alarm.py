@@ -1,4 +1,4 @@
-"""Ending work in the main thread that looks at no clock: a model's own code, or the reference."""
+"""Interrupts work in the main thread that never looks at the clock, such as a model's own code."""
 
 from __future__ import annotations
 

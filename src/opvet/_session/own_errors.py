@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import threading
 import traceback
 from collections.abc import Iterator
@@ -13,16 +14,22 @@ from .._errors import UsageError, first_line
 from .._judge import Outcome
 from .._report.text import counted
 
-MAKING, CHECKING = "making a case", "checking a case"
-DIAGNOSING, REPORTING = "diagnosing a case", "reporting a case"
+
+class Stage(str, enum.Enum):
+    """What opvet was doing when it failed."""
+
+    MAKING = "making a case"
+    CHECKING = "checking a case"
+    DIAGNOSING = "diagnosing a case"
+    REPORTING = "reporting a case"
 
 
-class Mishaps:
-    """Any thread may use it."""
+class OwnErrors:
+    """Collects such errors for the report. Any thread may use it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._entries: dict[tuple[str, str], dict[str, Any]] = {}  # by stage and kind of error
+        self._entries: dict[tuple[Stage, str], dict[str, Any]] = {}  # by stage and kind of error
 
     @property
     def entries(self) -> list[dict[str, Any]]:
@@ -32,6 +39,7 @@ class Mishaps:
 
     @property
     def notes(self) -> list[str]:
+        """A sentence for each kind of error."""
         return [
             f"opvet itself failed {counted(each['count'], 'time')} while {each['stage']}: {each['error']}. "
             "This says nothing about the backend."
@@ -41,11 +49,11 @@ class Mishaps:
     @property
     def unchecked(self) -> int:
         """How many checks they have cost."""
-        return sum(each["count"] for each in self.entries if each["stage"] in (MAKING, CHECKING))
+        return sum(each["count"] for each in self.entries if each["stage"] in (Stage.MAKING, Stage.CHECKING))
 
     @contextlib.contextmanager
-    def contained(self, stage: str) -> Iterator[None]:
-        """An error ends the block, and nothing more."""
+    def contained(self, stage: Stage) -> Iterator[None]:
+        """An error in the block is counted, and the run goes on. Bad input and lack of time still end it."""
         try:
             yield
         except (OutOfTime, UsageError):
@@ -55,11 +63,11 @@ class Mishaps:
             self._enter(stage, f"{type(error).__name__}: {first_line(error)}", lines)
 
     def note(self, outcome: Outcome) -> None:
-        """A checker keeps such an error to its case by itself, and gives it as the reason."""
+        """Count the error that a checker caught, if that is why this case is undecided."""
         if is_own_failure(outcome):
-            self._enter(CHECKING, outcome.reason.partition(": ")[2], [])
+            self._enter(Stage.CHECKING, outcome.reason.partition(": ")[2], [])
 
-    def _enter(self, stage: str, error: str, lines: list[str]) -> None:
+    def _enter(self, stage: Stage, error: str, lines: list[str]) -> None:
         with self._lock:
-            first = {"stage": stage, "error": error, "count": 0, "traceback": lines}
+            first = {"stage": stage.value, "error": error, "count": 0, "traceback": lines}
             self._entries.setdefault((stage, error.partition(":")[0]), first)["count"] += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import math
 import os
 import signal
@@ -28,15 +29,24 @@ from .._report.record import Report
 from .._report.target import Target
 from .._report.writable import Output, require_nothing_lost, require_writable
 from .alarm import alarm
-from .own_errors import CHECKING, REPORTING, Mishaps
+from .own_errors import OwnErrors, Stage
 from .tally import Tally
 
 if TYPE_CHECKING:
     from .._known.book import KnownFindingSet
 
 _MOST_JOBS = 256
-_OPEN_ENDED = ("sweep",)  # any prefix of these is a whole run, unless it says otherwise
-_WITH_ALARM = ("verify", "repair")  # a model can keep the main thread for any length of time
+
+
+class State(enum.Enum):
+    """`state` in `report.json`."""
+
+    RUNNING = "running"
+    FINISHED = "finished"
+    OUT_OF_TIME = "out of time"
+    INTERRUPTED = "interrupted"
+    BACKEND_LOST = "backend lost"
+    FAILED = "failed"
 
 
 @dataclass(frozen=True)
@@ -82,11 +92,25 @@ class Session:
 
     report: Report
 
-    def __init__(self, settings: Settings, command: str, local: bool = True) -> None:
-        """Unless it is `local`, it launches no workers."""
+    def __init__(
+        self,
+        settings: Settings,
+        command: str,
+        *,
+        local: bool = True,
+        open_ended: bool = False,
+        isolated: bool = True,
+        interrupts: bool = True,
+    ) -> None:
+        """The defaults suit most commands.
+
+        Only a `local` session launches workers. An `open_ended` run is complete wherever it stops. In an
+        `isolated` one, the reference computes in forks. One that `interrupts` signals the main thread soon
+        after the deadline, in case that runs code which never looks at the clock.
+        """
         self.settings = settings
         self.command = command
-        self.deadline = settings.deadline
+        self.started, self.deadline = settings.started, settings.deadline
         self.checkers: list[Checker] = []
         self.target: Target | None = None  # if no worker of this session describes it
         self._on_host = str(settings.backend) in ("torch", "torch:cpu")
@@ -96,7 +120,7 @@ class Session:
         self.tally = Tally()
         self.details: dict[str, Any] = {}  # further sections of report.json
         self.summary: list[str] = []  # further lines for the terminal
-        self.mishaps = Mishaps()
+        self.errors = OwnErrors()
         self.incomplete = False  # whether part of what was asked for is left unchecked
         self.shortfall = ""  # which part, as a clause; it implies `incomplete`
         self.exemptions = ""  # what was left unchecked without making it so, as a clause
@@ -104,13 +128,14 @@ class Session:
         self.ruling: tuple[int, str] | None = None  # exit status and last words, if not by the findings
         self._folder = RunFolder(settings.out, command)
         self.folder = self._folder.path
-        self._local = local
+        self._local, self._open_ended = local, open_ended
+        self._isolated, self._interrupts = isolated, interrupts
         self._known_file = settings.write_known and settings.write_known.absolute()
         self._adopted: list[Finding] = []
         self._notes: dict[str, None] = {}
         self._handlers: dict[int, Any] = {}
         self._writing = threading.RLock()
-        self._state = "running"
+        self._state = State.RUNNING
         self._interrupted = self._overran = False
 
     def __enter__(self) -> Session:
@@ -119,11 +144,11 @@ class Session:
             stack.callback(self._stop_workers)
             for _ in range(self.settings.jobs if self._local else 0):
                 self.checkers.append(Checker(Worker(self.settings.backend), self.deadline))
-            if self.command != "watch":  # which may run in the user's own training process
+            if self._isolated:
                 stack.enter_context(isolation.isolating(lambda: self.deadline))
             self._held = stack.pop_all()
         self._catch_signals()
-        if self._handlers and self.settings.seconds is not None and self.command in _WITH_ALARM:
+        if self._handlers and self.settings.seconds is not None and self._interrupts:
             late = self.deadline + (self.settings.started + self.settings.seconds - self.deadline) / 4
             self._held.enter_context(alarm(late, next(iter(self._handlers)), self._overrun))
         return self
@@ -134,21 +159,21 @@ class Session:
             self._state = state
             self._cancel()
             findings = (*self._adopted, *self.finding_set.findings)
-            if state == "failed" and isinstance(error, UsageError) and not findings:
+            if state is State.FAILED and isinstance(error, UsageError) and not findings:
                 return False  # bad input leaves no folder, and spoils no earlier one
-            if state == "failed":
+            if state is State.FAILED:
                 self.note(f"The run ended on an error: {first_line(error or Exception())}")
                 self.ruling = (2, str(error).rstrip(".")) if isinstance(error, UsageError) else None
-            elif state == "backend lost":
+            elif state is State.BACKEND_LOST:
                 self.note(f"The backend was lost: {error}")
-            if state in ("failed", "backend lost") or (
-                state != "finished" and self.command not in _OPEN_ENDED
+            if state in (State.FAILED, State.BACKEND_LOST) or not (
+                state is State.FINISHED or self._open_ended
             ):
                 self.incomplete = True
-            if state != "failed":
+            if state is not State.FAILED:
                 self._write_known(findings)
             self._write(findings)
-            return state != "failed"
+            return state is not State.FAILED
         finally:
             self._held.close()
             for number, handler in self._handlers.items():
@@ -156,29 +181,35 @@ class Session:
 
     @property
     def checker(self) -> Checker:
+        """The first worker's checker, which is all that most commands need."""
         return self.checkers[0]
 
     def checking(self) -> contextlib.AbstractContextManager[None]:
-        return self.mishaps.contained(CHECKING)
+        """A block that checks cases. An error of opvet's own in it is counted, and the run goes on."""
+        return self.errors.contained(Stage.CHECKING)
+
+    def reporting(self) -> contextlib.AbstractContextManager[None]:
+        """The same for a block that only records what was found."""
+        return self.errors.contained(Stage.REPORTING)
 
     def count(self, program: Program, outcome: Outcome) -> None:
-        """Enter a case in the report's counts. A faulty one also belongs in the FindingSet."""
+        """Count a case in the report. A faulty one must also be added to a `DiagnosisQueue`."""
         self.tally.add(program, outcome)
-        self.mishaps.note(outcome)
+        self.errors.note(outcome)
         self.witness(program, outcome)
 
     def witness(self, program: Program, outcome: Outcome) -> None:
         """Keep a case as evidence, for `diff` and for known failures."""
         if self._known:
             self._known.count(program, outcome)
-        with self.mishaps.contained(REPORTING):
+        with self.reporting():
             self.caselog.add(program, outcome)
 
     def recall(self, operators: Callable[[], Collection[str]]) -> None:
         """Run the stored cases of the known failures of these operators."""
         if self._known and self.checkers:
             self.progress("known failures")
-            self._known.recall(set(operators()), self.checker, self.caselog, self.command in _OPEN_ENDED)
+            self._known.recall(set(operators()), self.checker, self.caselog, self._open_ended)
 
     def take_over(self, runs: Collection[Path]) -> None:
         """Keep the cases of other runs as evidence. Call it before their faulty ones are filed."""
@@ -188,12 +219,12 @@ class Session:
             self._known.recollect(runs)
 
     def adopt(self, finding: Finding) -> None:
-        """Report a finding as it is, with its id, and without the FindingSet's diagnosis."""
+        """Report a finding as it is, with its id, and without diagnosing it."""
         self._adopted.append(finding)
         self._findings_changed()
 
     def note(self, text: str) -> None:
-        """Something that the reader of the report should know. Each text is kept once."""
+        """Add a note for the reader of the report. Each text is kept once."""
         self._notes[text] = None
 
     def progress(self, stage: str, done: int = 0, total: int | None = None) -> None:
@@ -259,14 +290,14 @@ class Session:
                 self.shortfall = self.shortfall or "the known failures could not be written"
             self._notes |= dict.fromkeys(notes)
 
-    def _ending(self, error: BaseException | None) -> str:
+    def _ending(self, error: BaseException | None) -> State:
         if self._overran and error is not None:
-            return "finished" if self.checks_are_done else "out of time"
+            return State.FINISHED if self.checks_are_done else State.OUT_OF_TIME
         if self._interrupted or isinstance(error, KeyboardInterrupt):
-            return "interrupted"  # whatever else was raised comes from the workers' sudden end
+            return State.INTERRUPTED  # whatever else was raised comes from the workers' sudden end
         if isinstance(error, OutOfTime):
-            return "backend lost" if isinstance(error, Lost) else "out of time"
-        return "finished" if error is None else "failed"
+            return State.BACKEND_LOST if isinstance(error, Lost) else State.OUT_OF_TIME
+        return State.FINISHED if error is None else State.FAILED
 
     def _catch_signals(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -275,7 +306,7 @@ class Session:
                     self._handlers[number] = signal.signal(number, self._on_signal)
 
     def _on_signal(self, *_: object) -> None:
-        if self._state == "running":  # otherwise the folder is being finished, which is worth the wait
+        if self._state is State.RUNNING:  # otherwise the folder is being finished, which is worth the wait
             self._interrupted = True
             self._cancel()
             raise KeyboardInterrupt
@@ -296,17 +327,19 @@ class Session:
     def _findings_changed(self) -> None:
         with self._writing:
             findings = (*self._adopted, *self.finding_set.findings)
-            ending = self._state != "running" or time.monotonic() > self.deadline  # which writes them all
+            ending = (
+                self._state is not State.RUNNING or time.monotonic() > self.deadline
+            )  # which writes them all
             if not ending and self._folder.is_behind(findings):
                 self._write(findings)
 
     def _write(self, findings: tuple[Finding, ...]) -> None:
         settings = self.settings
-        target, last = self._target(), self._state != "running"
+        target, last = self._target(), self._state is not State.RUNNING
         with self._writing:
             known = self._known_ids(findings)
             written = self._folder.write_findings(findings, target, last)
-            ruling = self.ruling if self._state in ("finished", "failed") else None
+            ruling = self.ruling if self._state in (State.FINISHED, State.FAILED) else None
             short = self.incomplete or bool(self.shortfall) or not last or (ruling or (0,))[0] == 3
             records = [replace(record, known=record.id in known) for record in written]
             self.report = Report(
@@ -321,18 +354,18 @@ class Session:
                 known=self._known.statuses() if self._known and last else (),
                 _unexcused=dict(self._known.unexcused) if self._known else None,
                 summary=tuple(self.summary),
-                notes=(*self._notes, *self.mishaps.notes),
-                errors=tuple(self.mishaps.entries),
+                notes=(*self._notes, *self.errors.notes),
+                errors=tuple(self.errors.entries),
                 seed=settings.seed,
                 strict=settings.strict,
                 seconds=time.monotonic() - settings.started,
-                state=self._state,
+                state=self._state.value,
                 incomplete=short,
                 shortfall=self.shortfall,
                 _exemptions=self.exemptions,
                 _ruling=ruling,
                 # While other threads may be filling them, a command's own sections are left out.
-                details={} if self._state == "running" else dict(self.details),
+                details={} if self._state is State.RUNNING else dict(self.details),
                 **self.tally.fields(),
             )
             try:

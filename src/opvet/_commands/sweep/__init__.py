@@ -1,11 +1,10 @@
-"""Run a sweep's plan on the workers, and diagnose what it finds within a share of the time."""
+"""`sweep`: check a plan of generated cases on a backend, and diagnose those that fail."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -19,7 +18,9 @@ from ..._cases.names import dtypes_named
 from ..._cases.plan import Plan, Request, plan
 from ..._cases.shards import Shard, Shards
 from ..._cases.skipping import Skipping
-from ..._cases.timetable import Timetable
+from ..._diagnose.budget import Pace
+from ..._diagnose.pipeline import Diagnosis
+from ..._diagnose.queue import DiagnosisQueue
 from ..._errors import NoCases, UsageError
 from ..._fleet.config import SweepConfig
 from ..._fleet.journal import Contents, Ending, Fault, Journal
@@ -27,15 +28,14 @@ from ..._judge import Outcome, Symptom
 from ..._program import Program
 from ..._report.record import Report
 from ..._report.target import Target
-from ..._session.own_errors import MAKING, REPORTING
+from ..._session.own_errors import Stage
 from ..._session.session import Session, Settings
 from ..._tuning import trim_heap_if_due
-from . import remote_checkers as stations
 from . import resume
 from .canary import Canary
-from .docket import Docket
-from .ledger import Checked, Ledger
-from .refiling import Refiling
+from .journal_replay import JournalReplay
+from .remote_checkers import RemoteDiagnosis, remote_checkers
+from .stats import Checked, SweepStats
 
 _SECONDS = 60.0
 _MOST_PACKED_ELEMENTS = 1 << 20
@@ -53,11 +53,12 @@ class Spread:
 
     @staticmethod
     def parse(shard: str | None, resume: bool, ray: str | None) -> Spread:
+        """From the options as the user typed them. Raises UsageError."""
         return Spread(None if shard is None else Shard.parse(shard), resume, ray)
 
 
 def sweep(request: Request, settings: Settings, spread: Spread | None = None) -> Report:
-    """Raises UsageError for bad input. With no limit on seconds or cases, it runs for a minute."""
+    """Run a sweep: for a minute, unless seconds or cases are given. Raises UsageError for bad input."""
     spread = spread or Spread()
     earlier = resume.earlier_run(settings.out) if spread.resume else None
     shard = spread.shard or Shard()
@@ -68,23 +69,24 @@ def sweep(request: Request, settings: Settings, spread: Spread | None = None) ->
         settings = replace(settings, seconds=_SECONDS)
     settings = replace(settings, reads=models.files_of(request.like))
     alone = spread.ray is None and settings.jobs == 1
-    with Session(settings, "sweep", local=alone) as session, contextlib.ExitStack() as stack:
+    session = Session(settings, "sweep", local=alone, open_ended=True, interrupts=False)
+    with session, contextlib.ExitStack() as stack:
         session.progress("starting")
         if request.cases is not None:
             session.shortfall = "the sweep ended before its first case"
         journal = stack.enter_context(contextlib.closing(Journal(session.folder, earlier)))
         if not alone:
-            stack.enter_context(stations.staffed(session, spread.ray))
+            stack.enter_context(remote_checkers(session, spread.ray))
         backend = session.checker.backend
         planned = _plan(request, backend, settings)
         target = Target.of(settings.backend, backend)
-        terms = SweepConfig.of(request, settings.seed, shard, settings.seconds, target, backend.dialect)
+        config = SweepConfig.of(request, settings.seed, shard, settings.seconds, target, backend.dialect)
         if earlier:
-            resume.require_same(earlier.terms, terms, session.folder)
+            resume.require_same(earlier.terms, config, session.folder)
         elif spread.resume:
             session.note(f"{session.folder} held no sweep to resume, so this one began at the start.")
-        journal.begin(terms)
-        _Sweep(session, planned, terms, journal).run(earlier)
+        journal.begin(config)
+        _Sweep(session, planned, config, journal, alone).run(earlier)
     return session.report
 
 
@@ -114,11 +116,11 @@ def _check(request: Request, shard: Shard) -> None:
         )
 
 
-def _built(deal: Shards) -> Iterator[tuple[Case, Program]]:
-    while found := deal.take(math.inf):
+def _built(shards: Shards) -> Iterator[tuple[Case, Program]]:
+    while found := shards.take(math.inf):
         place, case = found
         program = case.build()
-        deal.settle(place, valid=program is not None, ran=False)
+        shards.settle(place, valid=program is not None, ran=False)
         if program:
             yield case, program
 
@@ -126,19 +128,27 @@ def _built(deal: Shards) -> Iterator[tuple[Case, Program]]:
 class _Sweep:
     """Each worker has a thread, which takes cases from the one plan.
 
-    A counted sweep skips nothing, since what is worth skipping depends on what else a process has met.
+    A sweep with --cases skips nothing, since what is worth skipping depends on what else a process has met.
     """
 
-    def __init__(self, session: Session, planned: Plan, terms: SweepConfig, journal: Journal) -> None:
+    def __init__(
+        self, session: Session, planned: Plan, config: SweepConfig, journal: Journal, local: bool
+    ) -> None:
         self._session = session
         self._plan = planned
         self._journal = journal
-        self._shard = terms.shard
-        self._counted = terms.cases is not None
-        self._total = int(sum(terms.shard.quotas(terms.cases))) if self._counted else None
-        self._deal = Shards(planned, terms.shard, terms.cases)
-        self._ledger = Ledger(session, journal)
-        self._docket = Docket(session, self._ledger, self._frontier if self._counted else None)
+        self._shard = config.shard
+        self._counted = config.cases is not None
+        self._total = int(sum(config.shard.quotas(config.cases))) if self._counted else None
+        self._shards = Shards(planned, config.shard, config.cases)
+        self._stats = SweepStats(session, journal)
+        self._queue = DiagnosisQueue(
+            session,
+            Pace.REPEATABLE if self._counted else Pace.BETWEEN_CHECKS,
+            frontier=self._frontier if self._counted else None,
+            diagnosis=Diagnosis if local else RemoteDiagnosis,
+            on_result=self._stats.enter_diagnosis,
+        )
         self._backoff = Backoff()
         self._skipping = Skipping(session.finding_set)
         self._lock = threading.Lock()
@@ -157,28 +167,28 @@ class _Sweep:
                 for other in others:
                     other.result()
             self._work(session.checker)  # a case may have come due while this thread was leaving
-            if not self._ledger.cases and not session.mishaps.unchecked:
+            if not self._stats.cases and not session.errors.unchecked:
                 raise NoCases("No case has these operators in these dtypes. Widen --ops or --dtypes.")
         except BaseException as error:
             if isinstance(error, UsageError):
-                self._journal.close()  # bad input spoils no earlier one
+                self._journal.close()  # so that bad input does not replace an earlier journal
             ended = isinstance(error, OutOfTime) and not isinstance(error, Lost)
             budget_spent = ended and session.deadline > -math.inf
-            enough = self._ledger.cases >= (self._total or 1)
+            enough = self._stats.cases >= (self._total or 1)
             self._conclude(budget_spent and enough and not session.incomplete, budget_spent)
             raise
         self._conclude(complete=True, out_of_time=False)
 
     def _resume(self, earlier: Contents) -> None:
         session, results = self._session, earlier.results
-        refiling = Refiling(session.finding_set, {session.folder: earlier})
+        replay = JournalReplay(session.finding_set, {session.folder: earlier})
         faults = {event.place: event for event in earlier.events if isinstance(event, Fault)}
-        self._ledger.restore(results)
-        session.summary.append(f"resumed after {self._ledger.cases:,} cases")
+        self._stats.restore(results)
+        session.summary.append(f"resumed after {self._stats.cases:,} cases")
         settled = {place: result.verdict is not None for place, result in results.items()}
         try:
-            for done, (place, case) in enumerate(self._deal.catch_up(settled, session.deadline)):
-                session.progress("resuming", done, self._ledger.cases)
+            for done, (place, case) in enumerate(self._shards.catch_up(settled, session.deadline)):
+                session.progress("resuming", done, self._stats.cases)
                 if results[place].moved:
                     continue
                 program, verdict = case.build(), results[place].verdict
@@ -186,22 +196,26 @@ class _Sweep:
                     raise resume.other_plan(session.folder)
                 session.witness(program, faults[place].outcome if place in faults else Outcome(verdict))
                 if place in faults and not faults[place].exact:
-                    refiling.programs[place] = program
+                    replay.programs[place] = program
         except (OutOfTime, KeyboardInterrupt):
-            self._docket.restore(refiling, earlier.events)
+            self._restore(replay, earlier)
             raise
-        self._docket.restore(refiling, earlier.events)
+        self._restore(replay, earlier)
+
+    def _restore(self, replay: JournalReplay, earlier: Contents) -> None:
+        self._stats.places.update((program, place) for place, program in replay.programs.items())
+        replay.resume(earlier.events, self._queue, in_order=self._counted)
 
     def _conclude(self, complete: bool, out_of_time: bool) -> None:
         session, plan, journal = self._session, self._plan, self._journal
         planned = plan.operators()
         notes = (*plan.notes, *(note for _, source in plan.sources for note in source.notes))
-        self._docket.close()
-        self._ledger.enter(())
+        self._queue.close()
+        self._stats.enter(())
         journal.end(Ending(complete, out_of_time, tuple(sorted(planned)), notes))
-        self._ledger.conclude(planned, (*notes, *filter(None, [journal.problem])))
-        session.shortfall = self._ledger.shortfall(self._total)
-        if complete and self._ledger.cases < (self._total or 0):
+        self._stats.conclude(planned, (*notes, *filter(None, [journal.problem])))
+        session.shortfall = self._stats.shortfall(self._total)
+        if complete and self._stats.cases < (self._total or 0):
             session.note("The plan has no further case for these operators and dtypes. Lower --cases.")
         if self._shard.count > 1:
             session.details["shard"] = str(self._shard)
@@ -209,7 +223,7 @@ class _Sweep:
 
     def _frontier(self) -> float:
         with self._lock:
-            return self._deal.frontier
+            return self._shards.frontier
 
     def _work(self, checker: Checker) -> None:
         try:
@@ -219,11 +233,13 @@ class _Sweep:
             raise
 
     def _check_and_diagnose(self, checker: Checker) -> None:
-        timetable = Timetable(time.monotonic(), self._session.deadline, checker.backend.lowers, self._counted)
         spent = False
         while not self._failed:
             trim_heap_if_due()
-            if self._docket.diagnose_if_due(checker, timetable, idle=spent):
+            diagnosed = True
+            with self._session.errors.contained(Stage.DIAGNOSING):
+                diagnosed = self._queue.diagnose_if_due(checker, idle=spent)
+            if diagnosed:
                 continue
             if spent:
                 return
@@ -238,21 +254,21 @@ class _Sweep:
         elements = 0
         with self._lock:
             while len(batch) < count and elements < _MOST_PACKED_ELEMENTS:
-                if (found := self._deal.take(self._session.deadline)) is None:
+                if (found := self._shards.take(self._session.deadline)) is None:
                     break
                 taken: _Taken | str = "that opvet failed to make"
-                with self._session.mishaps.contained(MAKING):
+                with self._session.errors.contained(Stage.MAKING):
                     taken = self._worth_checking(*found)
                 if isinstance(taken, str):
-                    self._deal.settle(found[0], valid=False, ran=False)
-                    self._ledger.pass_over(found[0], taken)
+                    self._shards.settle(found[0], valid=False, ran=False)
+                    self._stats.pass_over(found[0], taken)
                 else:
                     batch.append(taken)
                     elements += taken[2].elements
         return batch
 
     def _worth_checking(self, place: int, case: Case) -> _Taken | str:
-        """Or why it is skipped: "" if there is no such case."""
+        """The case to check, or else the reason for skipping it, which is "" if there is no such case."""
         if not self._counted and self._backoff.skips(case):
             return "like those that the backend kept refusing"
         if (planned := case.build()) is None:
@@ -266,7 +282,7 @@ class _Sweep:
             with checker.impatient(True):
                 self._check_together(checker, hanging)
         self._check_together(checker, batch)
-        self._session.progress("sweeping", self._ledger.cases, self._total)
+        self._session.progress("sweeping", self._stats.cases, self._total)
 
     def _will_hang(self, program: Program) -> bool:
         finding = self._session.finding_set.covering(program)
@@ -278,21 +294,20 @@ class _Sweep:
         outcomes = checker.check_all(programs)
         self._canaries[checker].note(programs, outcomes)
         checked = [Checked(*taken, outcome) for taken, outcome in zip(batch, outcomes, strict=True)]
-        self._ledger.enter(checked)
+        self._stats.enter(checked)
         for place, _, program, _, outcome in checked:
             if outcome and outcome.verdict.faulty:
                 self._hangs |= self._counted and outcome.symptom is Symptom.HUNG
-                with self._session.mishaps.contained(REPORTING):
-                    self._docket.add(place, program, outcome, tuple(history))
+                self._queue.add(program, outcome, history=tuple(history), place=place)
             if outcome and outcome.expected and checker.backend.pack == 1:  # it ran before the next one
                 history.extend(
                     one for one in (*program.earlier, program) if one.elements <= _MOST_PACKED_ELEMENTS
                 )
         with self._lock:
             for place, case, program, _, outcome in checked:
-                self._deal.settle(place, valid=outcome is not None, ran=True)
+                self._shards.settle(place, valid=outcome is not None, ran=True)
                 if outcome and not self._counted:
-                    with self._session.mishaps.contained(REPORTING):
+                    with self._session.reporting():
                         self._backoff.note(case, outcome)
                         if loosened := self._skipping.note(program, outcome):
                             self._journal.add_loosened(*loosened)

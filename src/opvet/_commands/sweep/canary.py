@@ -23,7 +23,7 @@ class Canary:
         self._refusals = 0
 
     def note(self, programs: Sequence[Program], outcomes: Sequence[Outcome | None]) -> None:
-        """Call it before a batch is entered. Raises Lost."""
+        """Look at a batch before it is counted. Raises Lost if the backend now refuses the small case."""
         kinds, passed = set(), []
         for program, outcome in zip(programs, outcomes, strict=True):
             if outcome is None:
@@ -44,7 +44,7 @@ class Canary:
             self._refusals = 0
 
     def _choose(self, program: Program) -> None:
-        """What passed in a pack may be declined alone, and must then not stand for the backend."""
+        """A case that passed in a pack may be declined alone, so it is tried alone first."""
         if self._case and program.elements > _MOST_ELEMENTS:
             return
         if self._checker.backend.pack == 1 or self._checker.check(program).verdict is Verdict.OK:

@@ -1,4 +1,4 @@
-"""A sweep's checkers in other processes, here or on a Ray cluster. This one keeps the plan and the books."""
+"""A sweep's checkers in other processes, here or on a Ray cluster. The plan stays in this process."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, cast
 
 from ..._backends import BackendSpec, Description, Worker
@@ -25,12 +25,11 @@ _MOST_BATCH = 128
 
 
 @contextlib.contextmanager
-def staffed(session: Session, address: str | None) -> Iterator[None]:
-    """Gives a session without workers a checker for each station, here or on a cluster. Raises UsageError."""
-    with _on_this_machine(session) if address is None else _on_cluster(session, address) as stations:
-        session.checkers += [_RemoteChecker(session, stations, number) for number in range(stations.size)]
-        session.finding_set.diagnosis = cast(Any, _RemoteDiagnosis)
-        stations.describe()
+def remote_checkers(session: Session, address: str | None) -> Iterator[None]:
+    """Give a session without workers its checkers, here or on the cluster at `address`. Raises UsageError."""
+    with _on_this_machine(session) if address is None else _on_cluster(session, address) as pool:
+        session.checkers += [_RemoteChecker(session, pool, number) for number in range(pool.size)]
+        pool.describe()
         yield
 
 
@@ -57,18 +56,18 @@ def _on_cluster(session: Session, address: str) -> Iterator[Cluster]:
 class _RemoteWorker:
     """What a session asks of a worker. Waiting ends with the run's deadline, so there is nothing to kill."""
 
-    stations: Cluster | Processes
+    pool: Cluster | Processes
 
     @property
     def spec(self) -> BackendSpec:
-        return self.stations.spec
+        return self.pool.spec
 
     @property
     def description(self) -> Description | None:
-        return self.stations.description
+        return self.pool.description
 
     def describe(self) -> Description:
-        return self.stations.describe()
+        return self.pool.describe()
 
     def kill(self) -> None:
         pass
@@ -77,9 +76,9 @@ class _RemoteWorker:
 
 
 class _RemoteChecker(Checker):
-    def __init__(self, session: Session, stations: Cluster | Processes, number: int) -> None:
-        super().__init__(cast(Worker, _RemoteWorker(stations)), session.deadline)
-        self._session, self._stations, self._number = session, stations, number
+    def __init__(self, session: Session, pool: Cluster | Processes, number: int) -> None:
+        super().__init__(cast(Worker, _RemoteWorker(pool)), session.deadline)
+        self._session, self._pool, self._number = session, pool, number
         self._fresh = False
         self._fits = 1  # cases in `_BATCH_SECONDS`
 
@@ -113,7 +112,7 @@ class _RemoteChecker(Checker):
     def call(self, method: str, *arguments: Any) -> Any:
         fresh, self._fresh = self._fresh, False
         try:
-            return self._stations.call(
+            return self._pool.call(
                 self._number, lambda seconds: Call(method, arguments, seconds, self.patience, fresh)
             )
         except Vacant:
@@ -125,8 +124,8 @@ class _RemoteChecker(Checker):
             raise OutOfTime from None
 
 
-class _RemoteDiagnosis:
-    """Done as a whole on one station, and from the start again if that is lost."""
+class RemoteDiagnosis:
+    """A `Diagnosis` that runs in a remote checker's process. It starts again if that process is lost."""
 
     def __init__(
         self, seen: Finding, history: Any, known: Any, checker: _RemoteChecker, **options: Any
@@ -144,4 +143,4 @@ class _RemoteDiagnosis:
             raise error
 
     def note(self, text: str) -> None:
-        self.finding = replace(self.finding, notes=(*self.finding.notes, text))
+        self.finding = self.finding.with_note(text)

@@ -18,7 +18,7 @@ from ..._session.session import Settings
 
 
 def earlier_run(out: Path | None) -> Contents | None:
-    """None if the folder holds nothing yet, so that a job's first attempt can pass --resume too."""
+    """The journal in `out`. None if there is none yet, so that a job's first attempt can use --resume."""
     if out is None:
         raise UsageError("--resume needs the folder of the run to carry on. Name it with --out.")
     contents = journal.read(out)
@@ -31,27 +31,31 @@ def earlier_run(out: Path | None) -> Contents | None:
 
 
 def continued(
-    terms: SweepConfig, request: Request, settings: Settings, shard: Shard | None
+    config: SweepConfig, request: Request, settings: Settings, shard: Shard | None
 ) -> tuple[Request, Settings, Shard]:
-    """A command that names nothing of a sweep stands for the stored one, if its code is the user's own."""
-    backend, stored = settings.backend, terms.backend
+    """What to resume with. A bare `--resume` takes the stored options.
+
+    Raises UsageError if those name code, such as a preload, that this user did not choose.
+    """
+    backend, stored = settings.backend, config.backend
     if settings.seconds is None:
-        settings = replace(settings, seconds=terms.seconds)
+        settings = replace(settings, seconds=config.seconds)
     if (request, backend, settings.seed, shard) != (Request(), BackendSpec("onnxruntime"), 0, None):
         return request, settings, shard or Shard()
-    if terms.like or ((stored.python or stored.preloads or stored.options) and not seal.is_own(stored)):
+    if config.like or ((stored.python or stored.preloads or stored.options) and not seal.is_own(stored)):
         raise UsageError(
             f"The sweep in {settings.out} names code, which is run only if you name it again. "
-            f"If you trust it, add --resume and --out to: {terms.command()}"
+            f"If you trust it, add --resume and --out to: {config.command()}"
         )
     backend = BackendSpec.parse(stored.name, stored.python or None, stored.preloads, stored.options)
-    request = Request(terms.ops, terms.dtypes, None, terms.giant, terms.cases)
-    return request, replace(settings, backend=backend, seed=terms.seed), terms.shard
+    request = Request(config.ops, config.dtypes, None, config.giant, config.cases)
+    return request, replace(settings, backend=backend, seed=config.seed), config.shard
 
 
-def require_same(stored: SweepConfig, terms: SweepConfig, folder: Path) -> None:
-    shards = (f"--shard {stored.shard}", f"--shard {terms.shard}") if stored.shard != terms.shard else None
-    if difference := stored.difference(terms) or shards:
+def require_same(stored: SweepConfig, config: SweepConfig, folder: Path) -> None:
+    """Raise UsageError unless this command asks for the same sweep as the stored one."""
+    shards = (f"--shard {stored.shard}", f"--shard {config.shard}") if stored.shard != config.shard else None
+    if difference := stored.difference(config) or shards:
         raise UsageError(
             f"The sweep in {folder} has {difference[0]}, and this one has {difference[1]}, so it cannot be "
             f"carried on. Name another --out for a new sweep. The stored one was: {stored.command()}"
@@ -59,6 +63,7 @@ def require_same(stored: SweepConfig, terms: SweepConfig, folder: Path) -> None:
 
 
 def other_plan(folder: Path) -> UsageError:
+    """The error for a journal whose cases are not those that this opvet would make."""
     return UsageError(
         f"The sweep in {folder} checked other cases than this installation of opvet makes. "
         "Resume it with the one that began it, or name another --out for a new sweep."

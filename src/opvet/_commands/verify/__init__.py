@@ -15,27 +15,24 @@ import numpy as np
 
 from ... import _models as models
 from ..._backends.check import OutOfTime
-from ..._diagnose.finding import Finding
+from ..._diagnose.budget import default_seconds
+from ..._diagnose.finding import Finding, Topic
 from ..._diagnose.locate import Search, Site, reaches_output
 from ..._diagnose.locate.profile import profile
+from ..._diagnose.queue import DiagnosisQueue
 from ..._diagnose.switches import find_switch
-from ..._dialects import Model, Trait, dialect
+from ..._dialects import Model, dialect
 from ..._errors import InvalidProgram, NoReference, UsageError
 from ..._judge import Outcome, Verdict
 from ..._program import Program, dtypes
 from ..._report.record import Report
 from ..._report.text import counted
-from ..._session.own_errors import DIAGNOSING, REPORTING
+from ..._session.own_errors import Stage
 from ..._session.session import Session, Settings
 from . import delegation, driver
 from .account import Account, is_named, judged_nodes, operator_of
 from .whole import Whole
 
-# For narrowing all failing windows, and again for diagnosing all findings, when the command has no budget.
-_SECONDS = 90.0
-_COMPILER_SECONDS = 240.0  # on a backend that takes seconds for each case
-_COMPILER_PATIENCE = 60.0  # by which such a backend is told
-_MARGINAL_SECONDS = 3.0  # for all marginal findings together, at least
 _MANY_NODES = 16
 
 
@@ -47,7 +44,7 @@ def verify(
     options: models.DriverOptions | None = None,
     allowed: Collection[str] = (),
 ) -> Report:
-    """`allowed` names the operators that may go unchecked."""
+    """Check a model and name its faulty nodes. `allowed` names the operators that may go unchecked."""
     options = options or models.DriverOptions()
     with Session(replace(settings, reads=models.files_of(model, inputs)), "verify") as session:
         session.progress("loading the model")
@@ -59,7 +56,7 @@ def verify(
         ready = driver.prepared(session, loaded, options.conversions)
         session.recall(lambda: ready.program.ops)
         _, whole = examine(session, ready, models.other_outputs(source, loaded.program), allowed)
-        with session.mishaps.contained(REPORTING):
+        with session.reporting():
             driver.conclude(session, loaded, whole.as_given)
     return session.report
 
@@ -71,7 +68,7 @@ def examine(
 
     Diagnosis gets this `share` of the time that is left after the checks.
     """
-    program, mishaps = model.program, session.mishaps
+    program, errors = model.program, session.errors
     session.shortfall = session.exemptions = ""
     for note in model.notes:
         session.note(note)
@@ -83,12 +80,13 @@ def examine(
             f"The model does not run on these inputs: {error}. Check their shapes and values."
         ) from error
 
-    def file(site: Site) -> None:
-        with mishaps.contained(REPORTING):
-            session.finding_set.add(site.program, site.outcome, site.nodes, site.history)
+    queue = DiagnosisQueue(session, share=share)
 
-    search = Search(trace, session, file, _patience(session))
-    whole, account, failures = Whole(session, model, search), None, mishaps.unchecked
+    def add(site: Site) -> None:
+        queue.add(site.program, site.outcome, site.nodes, site.history)
+
+    search = Search(trace, session, add, session.settings.seconds or default_seconds(session.checker.backend))
+    whole, account, failures = Whole(session, model, search), None, errors.unchecked
     try:
         # The parts come first: they are cheaper than the whole, and say more if the time runs out.
         search.check_nodes()
@@ -96,7 +94,7 @@ def examine(
         ops = (operator_of(node, program.dialect) for node in program.nodes)
         with session.checker.impatient(bool(search.hung)):
             whole.check([index for index, op in enumerate(ops) if is_named(op, allowed)])
-        with mishaps.contained(REPORTING):
+        with session.reporting():
             delegation.summarise(session, program)
         if session.checker.backend.fuses:
             search.check_windows()
@@ -109,21 +107,14 @@ def examine(
         finally:
             _summarise(session, model, search, whole, account)
     session.shortfall, session.exemptions = account.shortfall, account.exemptions
-    if failures := mishaps.unchecked - failures:
+    if failures := errors.unchecked - failures:
         session.shortfall = f"opvet itself failed in {counted(failures, 'check')}"
     session.checks_are_done = session.command == "verify"
-    with mishaps.contained(DIAGNOSING):
-        _diagnose(session, share)
-    with mishaps.contained(DIAGNOSING):
+    with errors.contained(Stage.DIAGNOSING):
+        _diagnose(session, queue)
+    with errors.contained(Stage.DIAGNOSING):
         _relate_to_the_model(session, whole.model, whole.outcome, search)
     return search, whole
-
-
-def _patience(session: Session) -> float:
-    if session.settings.seconds is not None:
-        return session.settings.seconds
-    backend = session.checker.backend
-    return _COMPILER_SECONDS if backend.fuses and backend.patience >= _COMPILER_PATIENCE else _SECONDS
 
 
 def _stand_in(session: Session, model: Model, case: Program) -> Sequence[np.ndarray]:
@@ -139,7 +130,7 @@ def _stand_in(session: Session, model: Model, case: Program) -> Sequence[np.ndar
 
 
 def _without_nan(session: Session, op: str, given: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-    """On NaN, the nodes behind would pass whatever they compute."""
+    """Replace NaN by made-up values. On NaN, the later nodes would pass whatever they compute."""
     results = list(given)
     for place, values in enumerate(given):
         dtype = dtypes.name_of(values.dtype)
@@ -150,33 +141,14 @@ def _without_nan(session: Session, op: str, given: Sequence[np.ndarray]) -> Sequ
     return results
 
 
-def _diagnose(session: Session, share: float) -> None:
+def _diagnose(session: Session, queue: DiagnosisQueue) -> None:
     """Every node has been checked by now, so the run is complete even if the time ends here."""
-    finding_set, done, now = session.finding_set, 0, time.monotonic()
-    until = now + min((session.deadline - now) * share, _patience(session))
-    spare = max(_MARGINAL_SECONDS, (now - session.settings.started) / 10)
     with contextlib.suppress(OutOfTime):
-        while finding_set.pending and spare > 0 and (left := until - time.monotonic()) > 0:
-            session.progress("shrinking", done, done + finding_set.pending)
-            waiting = [finding for finding in finding_set.findings if not finding.trigger]
-            seconds = left / max(len(waiting), 1)
-            marginal = all(map(_is_marginal, waiting))
-            started = time.monotonic()
-            finding_set.diagnose_next(session.checker, min(seconds, spare) if marginal else seconds)
-            spare -= time.monotonic() - started if marginal else 0
-            done += 1
-
-
-def _is_marginal(finding: Finding) -> bool:
-    """So near its allowance, or gathered over so many nodes, that it comes and goes with the values."""
-    mismatch = finding.outcome.mismatch
-    # Where a quantiser is a step off, the allowance is next to nothing, and the excess says nothing.
-    traits = map(dialect(finding.program.dialect).traits, finding.program.nodes)
-    near = bool(mismatch and mismatch.excess < 4) or any(Trait.QUANTISER in each for each in traits)
-    return finding.verdict is Verdict.IMPRECISE and (near or len(finding.program.nodes) > _MANY_NODES)
+        queue.drain(session.checker)
 
 
 def _relate_to_the_model(session: Session, model: Model, whole: Outcome, search: Search) -> None:
+    """Learn whether each finding reaches an output, and whether its switch works in the model too."""
     findings = session.finding_set.findings
     with contextlib.suppress(OutOfTime):
         for done, finding in enumerate(findings):
@@ -201,7 +173,8 @@ def _confirm_switch(session: Session, finding: Finding, surroundings: Program | 
     if switch != finding.switch:
         smallest = " ".join(f"{key}={value}" for key, value in finding.switch.items())
         note = f"{smallest} cures the smallest case, but not these nodes among their neighbours in the model."
-        session.finding_set.amend(finding.id, switch=switch, notes=(*finding.notes, note))
+        noted = finding.without_note(Topic.SWITCH).with_note(note)
+        session.finding_set.amend(finding.id, switch=switch, notes=noted.notes, topics=noted.topics)
 
 
 def _summarise(session: Session, model: Model, search: Search, whole: Whole, account: Account | None) -> None:

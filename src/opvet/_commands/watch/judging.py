@@ -15,7 +15,8 @@ import torch
 from ..._backends import BackendSpec, Worker
 from ..._backends.check import OutOfTime
 from ..._backends.worker.live import spool
-from ..._diagnose.pipeline import NOT_AGAIN
+from ..._diagnose.finding import Topic
+from ..._diagnose.queue import DiagnosisQueue
 from ..._errors import InvalidProgram, UsageError, first_line
 from ..._judge import Outcome, Verdict
 from ..._program import GRADIENT, Node, Program, dtypes
@@ -25,7 +26,6 @@ from ..._session.session import Session, Settings
 from .calls import Message, outcome_of, program_of
 
 _POLL = 0.02
-_DIAGNOSIS_SECONDS, _IMPRECISE_SECONDS = 240.0, 10.0  # for one finding, and for all imprecise ones together
 _KEPT_CASES, _KEPT_ELEMENTS = 64, 1 << 26  # of one operator's faulty calls
 _ONLY_LIVE = (
     "The program's own call was faulty all the same. If it imports a plug-in or a patch that changes "
@@ -34,7 +34,7 @@ _ONLY_LIVE = (
 
 
 class Watched(Protocol):
-    """The program."""
+    """The program whose calls are judged: a script in its own process, or a block of the user's code."""
 
     spool: str  # the folder that it writes to
 
@@ -43,22 +43,25 @@ class Watched(Protocol):
     def is_running(self) -> bool: ...
 
     def in_charge(self) -> contextlib.AbstractContextManager[None]:
-        """Entered for as long as it is waited for."""
+        """A block that lasts as long as opvet waits for the program. It may hand Ctrl-C to the program."""
 
     def failure(self) -> str:
-        """Once it has ended: how, if not as it should."""
+        """How the program failed; empty if it ended normally. Ask only once it has ended."""
 
     def remark(self) -> str:
-        """What else the report should say of its end."""
+        """A note for the report on how it ended, or ""."""
 
 
 def judge_program(
     program: Watched, settings: Settings, on_fault: Callable[[str], None] = lambda _: None
 ) -> Report:
-    """Without a device in `settings`, the run begins anew when the program turns from the CPU to another."""
+    """Start the program, judge its calls as they come, and diagnose the faulty ones when it has ended.
+
+    Without a device in `settings`, the run starts again when the program moves from the CPU to another.
+    """
     started = False
     while True:
-        with Session(settings, "watch") as session:
+        with Session(settings, "watch", isolated=False, interrupts=False) as session:
             watch = _Watch(session, program, on_fault)
             if not started:
                 if settings.backend != BackendSpec("torch"):
@@ -80,6 +83,7 @@ class _Watch:
     def __init__(self, session: Session, program: Watched, on_fault: Callable[[str], None]) -> None:
         self.other_device = ""
         self._session, self._program, self._on_fault = session, program, on_fault
+        self._queue = DiagnosisQueue(session)
         self._judged: Counter[str] = Counter()  # "forward" and "backward"
         self._ops: set[str] = set()
         self._faulty: set[int] = set()  # forward calls, by number
@@ -104,8 +108,8 @@ class _Watch:
             return
         finally:
             self._summarise()
-        self._take_stock()
-        self._ready_backend()
+        self._note_ending()
+        self._start_backend()
         self._run_suspects()
         with contextlib.suppress(OutOfTime):  # every call has been judged, so the run is complete
             self._diagnose()
@@ -174,9 +178,9 @@ class _Watch:
         kept = self._kept.setdefault(_kind(program, outcome), [])
         if len(kept) < _KEPT_CASES and sum(kept) < _KEPT_ELEMENTS:
             kept.append(program.elements)
-            self._session.finding_set.add(program, outcome, [program.nodes[-1].name])
+            self._queue.add(program, outcome, [program.nodes[-1].name])
 
-    def _take_stock(self) -> None:
+    def _note_ending(self) -> None:
         session, program = self._session, self._program
         failure = program.failure()
         for path in spool.waiting(program.spool, spool.BEGUN) if failure else ():
@@ -192,7 +196,7 @@ class _Watch:
         if remark := program.remark():
             session.note(remark)
 
-    def _ready_backend(self) -> None:
+    def _start_backend(self) -> None:
         session, checker = self._session, self._session.checker
         spec = session.settings.backend
         if self._options.items() - spec.options.items():
@@ -203,24 +207,17 @@ class _Watch:
         checker.worker.describe()  # the report names the versions and the hardware
 
     def _diagnose(self) -> None:
-        session, finding_set, checker = self._session, self._session.finding_set, self._session.checker
+        session = self._session
         session.recall(lambda: self._ops)
-        done, spare = 0, _IMPRECISE_SECONDS
-        while (serious := finding_set.pending_serious) or (finding_set.pending and spare > 0):
-            session.progress("shrinking", done, done + finding_set.pending)
-            began = time.monotonic()
-            waiting = sum(not finding.trigger for finding in finding_set.findings)
-            seconds = min(
-                (session.deadline - began) / max(waiting, 1), _DIAGNOSIS_SECONDS if serious else spare
-            )
-            finding = finding_set.diagnose_next(checker, seconds)
-            if finding and NOT_AGAIN in finding.notes and _ONLY_LIVE not in finding.notes:
-                finding_set.amend(finding.id, notes=(*finding.notes, _ONLY_LIVE))
-            spare -= 0 if serious else time.monotonic() - began
-            done += 1
+        try:
+            self._queue.drain(session.checker)
+        finally:
+            for finding in session.finding_set.findings:
+                if Topic.NOT_AGAIN in finding.topics:
+                    session.finding_set.amend(finding.id, notes=(*finding.notes, _ONLY_LIVE))
 
     def _run_suspects(self) -> None:
-        """The backend's own process settles what the program's could not."""
+        """Check again, in the backend's process, the calls that threw or differed under autocast."""
         session = self._session
         for program in (*self._unfinished.values(), *self._doubted.values()):
             with contextlib.suppress(InvalidProgram):  # then the error was the program's own
@@ -260,7 +257,7 @@ def _kind(program: Program, outcome: Outcome) -> object:
 
 @contextlib.contextmanager
 def _few_threads() -> Iterator[None]:
-    """The cores are the program's."""
+    """Leave most cores to the watched program."""
     threads = torch.get_num_threads()
     torch.set_num_threads(max(threads // 4, 1))
     try:

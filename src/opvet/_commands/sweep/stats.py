@@ -1,4 +1,4 @@
-"""A sweep's accounts: what became of each case goes into the report and the journal, and comes back."""
+"""What became of each case of a sweep, for the report and for the journal."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from ..._backends.check import is_own_failure
 from ..._cases.case import Case
 from ..._cases.coverage import Coverage
-from ..._diagnose.finding import Finding
+from ..._diagnose.queue import DiagnosisResult
 from ..._fleet.journal import Diagnosed, Fault, Journal, Result
 from ..._judge import Outcome
 from ..._program import Program, Recipe, store
 from ..._report.seen import anonymous
 from ..._report.text import counted
-from ..._session.own_errors import REPORTING
 from ..._session.session import Session
 from ..._session.tally import statements
 
@@ -28,19 +28,22 @@ _MOST_KEPT = 1 << 18  # elements of a case that is written with its results
 
 
 class Checked(NamedTuple):
+    """A case of the plan, with its outcome."""
+
     place: int
     case: Case
     program: Program
-    moved: bool
+    moved: bool  # a neighbour of the planned case was run in its place
     outcome: Outcome | None  # None if the reference refused it, so that it was no case
 
 
-class Ledger:
-    """Any thread may use it."""
+class SweepStats:
+    """Counts a sweep's cases, and writes them to its journal if it has one. Any thread may use it."""
 
     def __init__(self, session: Session, journal: Journal | None = None) -> None:
         self.cases = 0
-        self._failed = 0  # of those, on an error of opvet's own
+        self.places: WeakKeyDictionary[Program, int] = WeakKeyDictionary()  # of the faulty cases
+        self._failed = 0  # cases lost to an error of opvet's own
         self._session = session
         self._journal = journal
         self._coverage = Coverage()
@@ -49,13 +52,14 @@ class Ledger:
         self._smallest: dict[object, int] = {}  # faulty case so far, by operators and symptom
 
     def pass_over(self, place: int, reason: str = "") -> None:
-        """A place that was skipped for this reason or, without one, held no case."""
+        """Record that a place in the plan was skipped for a reason or, without one, held no case."""
         with self._lock:
             self._passed_over.append((place, Result(reason=reason) if reason else _NO_CASE))
             if reason:
                 self._coverage.skipped[reason] += 1
 
     def enter(self, batch: Sequence[Checked]) -> None:
+        """Record checked cases, and the places that were passed over since the last call."""
         with self._lock:
             rows, self._passed_over, faults = self._passed_over, [], []
             for each in batch:
@@ -69,7 +73,8 @@ class Ledger:
                 )
                 rows.append((each.place, result))
                 if verdict.faulty:
-                    with self._session.mishaps.contained(REPORTING):
+                    self.places[each.program] = each.place
+                    with self._session.reporting():
                         faults.append(self._fault(each.place, each.program, outcome))
                 self.cases += 1
                 self._failed += is_own_failure(outcome)
@@ -78,13 +83,11 @@ class Ledger:
             if self._journal:
                 self._journal.add_cases(rows, faults)
 
-    def enter_diagnosis(
-        self, place: int | None, seen: Finding, finding: Finding, avoided: tuple[str, ...], cut_short: bool
-    ) -> None:
-        """`seen` is the case, as the FindingSet holds it. Without a place, it did not come from the plan."""
-        if self._journal is None:
-            return
-        if place is None:
+    def enter_diagnosis(self, result: DiagnosisResult) -> None:
+        """Write a diagnosis to the journal."""
+        assert self._journal
+        seen, finding = result.seen, result.finding
+        if (place := self.places.get(seen.program)) is None:  # the case did not come from the plan
             with self._lock:
                 fault = self._fault(0, seen.program, seen.outcome)
                 place = -1 - zlib.crc32(fault.case.encode())
@@ -97,7 +100,7 @@ class Ledger:
             first_mismatch=mismatch if shown else None,
             also_seen=tuple(anonymous(case) for case in finding.also_seen if case is not first),
         )
-        self._journal.add_diagnosed(Diagnosed(place, kept, avoided, cut_short))
+        self._journal.add_diagnosed(Diagnosed(place, kept, result.nearby, result.cut_short))
 
     def restore(self, results: Mapping[int, Result]) -> None:
         """Count the cases of an earlier run."""
@@ -111,7 +114,7 @@ class Ledger:
                 self._coverage.skipped[result.reason] += cases
 
     def shortfall(self, total: int | None) -> str:
-        """Of a sweep that was asked for so many cases."""
+        """What is missing from a sweep that was asked for `total` cases; empty if nothing is."""
         done = self.cases - self._failed
         return f"only {done:,} of {counted(total, 'case')} were run" if total and done < total else ""
 
@@ -123,7 +126,7 @@ class Ledger:
         session.summary += self._coverage.summary(planned)
 
     def _fault(self, place: int, program: Program, outcome: Outcome) -> Fault:
-        """Of cases that are never diagnosed, a report shows the smallest. Only it needs its results."""
+        """The journal's entry. Only the smallest case of a kind keeps its results, for the report."""
         if program.private or _has_many_literals(program):
             return Fault(place, store.to_text(anonymous(program), True), _without_arrays(outcome), False)
         key, size = (program.ops, outcome.verdict, outcome.symptom), program.elements

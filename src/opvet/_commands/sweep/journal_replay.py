@@ -1,35 +1,26 @@
-"""The faulty cases and diagnoses of journals, put before a FindingSet again. It needs no backend."""
+"""Rebuilding findings from the faulty cases and diagnoses in journals. It needs no backend."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ..._cases.skipping import loosen
+from ..._diagnose.finding import with_topics
 from ..._diagnose.finding_set import FindingSet
 from ..._diagnose.identity import accounts_for, unlike
-from ..._diagnose.matching import leaves, meets, widened
-from ..._diagnose.spellings import family_of
+from ..._diagnose.matching import meets, widened
+from ..._diagnose.queue import DiagnosisQueue
 from ..._fleet.journal import JOURNAL_FILE, Contents, Diagnosed, Fault, program_of
 from ..._judge import Outcome
 from ..._program import Program, store
 
 
-def steering(finding_set: FindingSet, program: Program) -> tuple[str, ...]:
-    """The triggers that a diagnosis of this case may run into. With the case, they decide what it gives."""
-    near = {family_of(op) or op.rstrip("_") for op in (*program.ops, *(leaves(program) or program).ops)}
-    triggers = (finding.trigger for finding in finding_set.findings if finding.trigger)
-    return tuple(
-        sorted(
-            f"{'|'.join(trigger.operators)}: {trigger}"
-            for trigger in triggers
-            if any((family_of(op) or op.rstrip("_")) in near for op in trigger.operators)
-        )
-    )
+class JournalReplay:
+    """Feeds the events of journals to a FindingSet, for `--resume` and `merge`. Raises UsageError."""
 
-
-class Refiling:
     def __init__(self, finding_set: FindingSet, journals: Mapping[Path, Contents]) -> None:
         self.programs: dict[int, Program] = {}  # of the faulty cases, by place
         self._finding_set = finding_set
@@ -46,7 +37,22 @@ class Refiling:
                     else:
                         self._diagnoses.append(event)
 
+    def resume(self, events: Sequence[Fault | Diagnosed], queue: DiagnosisQueue, in_order: bool) -> None:
+        """Bring a queue to where an earlier run stood. A diagnosis that its end cut short is done again."""
+        events = [event for event in events if isinstance(event, Fault) or not event.cut_short]
+        reached = math.inf
+        if in_order:
+            events.sort(key=lambda event: event.place)
+            reached = max((event.place for event in events if isinstance(event, Diagnosed)), default=-1)
+        for event in events:
+            if isinstance(event, Fault) and event.place > reached:
+                queue.add(self.programs[event.place], event.outcome, place=event.place)
+            else:
+                self.file(event)
+        self.finish()
+
     def file(self, event: Fault | Diagnosed) -> None:
+        """Add a faulty case, or use a diagnosis if its case still waits."""
         program = self.programs[event.place]
         if isinstance(event, Fault):
             self._outcomes[event.place] = event.outcome
@@ -55,14 +61,16 @@ class Refiling:
             self._refile(program, event)
 
     def finish(self) -> None:
+        """Mark the triggers that the earlier runs found too wide. Call it last."""
         for name, note in self._loosened.items():
             loosen(self._finding_set, name, note)
 
     def waits(self, place: int) -> bool:
+        """Whether the case at this place in the plan still waits for a diagnosis."""
         return self.programs[place] in self._finding_set.waiting
 
     def borrow(self, place: int, own: Collection[int]) -> None:
-        """For a case that its shard counted for a finding which the whole run has not made so far.
+        """Give a case that still waits the diagnosis of the finding that it joined in its own shard.
 
         `own` are the places of that shard.
         """
@@ -83,5 +91,5 @@ class Refiling:
                     self._refile(program, event)
 
     def _refile(self, program: Program, event: Diagnosed) -> None:
-        finding = event.finding
+        finding = with_topics(event.finding)
         self._finding_set.refile(program, replace(finding, also_seen=unlike([program, *finding.also_seen])))
