@@ -4,6 +4,7 @@ import json
 import os
 import time
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx.parser
@@ -16,7 +17,10 @@ from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import OutOfTime
 from opvet._commands.repair import repair
 from opvet._diagnose.pipeline import Diagnosis
+from opvet._dialects.onnx import trace
+from opvet._dialects.onnx.model import Feeding, open_model
 from opvet._errors import UsageError
+from opvet._remedy.onnx.editor import OnnxEditor
 from opvet._session.session import Settings
 
 HEADER = '<ir_version: 10, opset_import: ["": 18, "local": 1]>'
@@ -87,6 +91,33 @@ def test_only_the_faulty_node_is_rewritten_and_the_result_is_right(tmp_path, fau
     assert (nodes["layer"].output, nodes["layer"].doc_string) == (["c"], "the first layer")
     assert agrees_on_the_faulty_backend(target, source, fault)
     assert not agrees_on_the_faulty_backend(source, source, fault)
+
+
+def test_sparse_packed_and_linked_weights_and_an_output_of_maps_survive_a_rewrite(tmp_path):
+    graph = """g (float[1, 2] x) => (float[1, 2] y, seq(map(int64, float)) z) {
+        w = Cast<to = 1>(packed)  s = Add(sparse, w)  t = Mul(x, s)  y = Relu(t)
+        z = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>(y) }"""
+    old = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 1]> {graph}')
+    old.graph.initializer.append(from_array(np.array([3, -2], ml_dtypes.int4), "packed"))
+    parts = from_array(np.float32([5]), "sparse"), from_array(np.int64([1]))
+    old.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [2]))
+    source, target = tmp_path / "old.onnx", tmp_path / "new.onnx"
+    onnx.save(old, source, save_as_external_data=True, location="old.bin", size_threshold=0)
+    (tmp_path / "backup.bin").hardlink_to(tmp_path / "old.bin")
+
+    model = open_model(source, Feeding({"x": np.float32([[1, 2]])}))
+    recorded = trace(model.program)
+    editor, relu = OnnxEditor(source, model, recorded), recorded.cut([3])
+    (formula,) = (remedy for remedy in editor.remedies if remedy.name == "spell out the formula")
+    editor.replace(relu, formula.rewrite(relu, [0]))
+    editor.save(target)
+
+    new = onnx.load(target, load_external_data=False).graph
+    assert "Relu" not in [node.op_type for node in new.node]
+    assert (new.output, new.sparse_initializer) == (old.graph.output, old.graph.sparse_initializer)
+    assert (tmp_path / "new.onnx.data").read_bytes() == (tmp_path / "old.bin").read_bytes()
+    y, z = onnxruntime.InferenceSession(target).run(None, {"x": np.float32([[1, 2]])})
+    assert (y.tolist(), z) == ([[3, 6]], [{0: 3, 1: 6}])
 
 
 def test_a_fault_inside_a_local_function_is_repaired(tmp_path, monkeypatch):

@@ -165,7 +165,7 @@ def test_a_remedy_keeps_the_meaning_of_a_call(name):
         results = [*tensors_in(result), *(copies[target] for target in op.targets)]
         actual = dict(zip(expected.values, map(to_numpy, results), strict=True))
         outcome = judge(program, expected, actual, Precision())
-        assert outcome.verdict in (Verdict.OK, Verdict.UNDECIDED), outcome.reason
+        assert outcome.verdict is Verdict.OK, outcome.reason
 
     holds()
     assert len(applied) >= 3

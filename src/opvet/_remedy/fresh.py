@@ -1,4 +1,4 @@
-"""New cases across a trigger's region, to show that a remedy fixes more than the one case found."""
+"""New cases that meet a trigger, to show that a remedy fixes more than the one case that was found."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Edit = Callable[[Program, random.Random], Iterator[Program]]
 
 _PROPOSALS = 12  # of one edit
 _ATTEMPTS = 12  # for each case wanted
-_ROOM = 1 << 14  # elements that a case may have beyond a few times its root's
+_ROOM = 1 << 14  # a case may have four times the elements of the first, and so many more
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
 _INTEGERS = ("int64", "int32", "int16", "int8", "uint8")
 
@@ -24,20 +24,8 @@ def _other_extent(program: Program, chance: random.Random) -> Iterator[Program]:
     if axes := resize.free_axes(program):
         name, axis = chance.choice(axes)
         old = program.inputs[name].shape[axis]
-        choices = (
-            old + 1,
-            old + 2,
-            old + 4,
-            2 * old,
-            2 * old + 1,
-            3 * old,
-            old + 16,
-            max(old - 1, 1),
-            2,
-            3,
-            7,
-        )
-        yield from resize.resized(program, name, axis, chance.choice(choices))
+        larger = (old + 1, old + 2, old + 4, 2 * old, 2 * old + 1, 3 * old, old + 16)
+        yield from resize.resized(program, name, axis, chance.choice((*larger, max(old - 1, 1), 2, 3, 7)))
 
 
 def _other_rank(program: Program, chance: random.Random) -> Iterator[Program]:
@@ -103,35 +91,34 @@ _EDITS: Sequence[Edit] = (
 
 
 def fresh_cases(root: Program, meets: Callable[[Program], bool], count: int, seed: int = 0) -> list[Program]:
-    """Up to `count` valid cases that `meets` accepts, on a walk that starts again from `root` at times."""
+    """Up to `count` valid cases that `meets` accepts. Each is a random edit of `root` or an earlier one."""
     chance = random.Random(seed)
     most = 4 * root.elements + _ROOM
     found: list[Program] = []
-    roots = [root, roomy(root, meets)] if meets(root) else [root]
+    roots = [root, enlarged(root, meets)] if meets(root) else [root]
     for _ in range(count * _ATTEMPTS):
         if len(found) == count:
             break
         start = chance.choice([*roots, *roots[1:], *found[-3:], *found[-1:] * 4])
-        proposals = islice(chance.choice(_EDITS)(start, chance), _PROPOSALS)
-        fitting = (
-            case for case in proposals if case.elements <= most and meets(case) and is_valid(case, most)
-        )
-        found += islice(fitting, 1)
+        found += _first_valid(chance.choice(_EDITS)(start, chance), meets, most)
     return found
 
 
-def roomy(case: Program, meets: Callable[[Program], bool]) -> Program:
-    """A smallest case leaves most attributes no room to matter, or to be valid."""
+def enlarged(case: Program, meets: Callable[[Program], bool]) -> Program:
+    """The case with its short axes lengthened. On extents of 1, most attributes are invalid or do nothing."""
     most = 4 * case.elements + _ROOM
     for name, axis in reversed(resize.free_axes(case)):
         if case.inputs[name].shape[axis] < 3:
             extent = 9 if name == next(iter(case.inputs)) and axis > 1 else 3
-            proposals = islice(resize.resized(case, name, axis, extent), _PROPOSALS)
-            fitting = (
-                new for new in proposals if new.elements <= most and meets(new) and is_valid(new, most)
-            )
-            case = next(fitting, case)
+            case = next(_first_valid(resize.resized(case, name, axis, extent), meets, most), case)
     return case
+
+
+def _first_valid(
+    proposals: Iterator[Program], meets: Callable[[Program], bool], most: int
+) -> Iterator[Program]:
+    small = (case for case in islice(proposals, _PROPOSALS) if case.elements <= most)
+    return islice((case for case in small if meets(case) and is_valid(case, most)), 1)
 
 
 def is_valid(program: Program, most: float = math.inf) -> bool:

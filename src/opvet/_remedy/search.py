@@ -1,4 +1,4 @@
-"""The cheapest remedy that a backend gets right, wherever a finding's trigger holds."""
+"""The search for the cheapest remedy with which a backend gets a set of cases right."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .._errors import InvalidProgram, NoReference
 from .._judge import Outcome, Verdict
 from .._program import Program
 
-_PAIR_RANK = 20  # what a second step adds beyond its own rank: one step is easier to trust
+_PAIR_RANK = 20  # added to the rank of a pair, because a single remedy is easier to trust
 _TIMINGS = 3
 
 
@@ -24,35 +24,38 @@ class Remedy:
     """A rewrite that keeps a Program's meaning, and is tied to no particular fault."""
 
     name: str  # an imperative phrase: "pad explicitly"
-    rank: int  # of expected cost: 1 is a copy, 10 doubles the work, 100 leaves the device
-    # Rewrites the nodes at these indices, and keeps the outputs in order. None declines.
+    rank: int  # the expected cost: 1 is a copy, 10 doubles the work, 100 leaves the device
+    # Rewrites the nodes at these indices, and keeps the outputs in order. Returns None if it does not fit.
     rewrite: Callable[[Program, Sequence[int]], Program | None]
 
 
 @dataclass(frozen=True)
-class Cure:
-    """A remedy that passed, with the evidence."""
+class Accepted:
+    """A remedy that passed, with the evidence and its cost."""
 
     remedy: Remedy
-    cases: int  # that it passed
-    seconds: float  # that the backend took for the last required case, remedied
-    plain_seconds: float | None  # for the same case as it was; None if that does not run
+    cases: int  # how many it passed
+    seconds: float  # the backend's time for the last required case, with the remedy
+    plain_seconds: float | None  # and without it; None if the case does not run then
 
 
 @dataclass(frozen=True)
-class Search:
-    cure: Cure | None
-    rejected: dict[str, str] = field(default_factory=dict)  # why, by remedy; those that declined are left out
+class SearchResult:
+    """The remedy that a search accepted, if any, and those that it rejected."""
+
+    accepted: Accepted | None
+    rejected: dict[str, str] = field(default_factory=dict)  # why, for each remedy that fitted but failed
+    out_of_time: bool = False
 
 
 @lru_cache(maxsize=2)
 def _first_step(remedy: Remedy, program: Program, faulty: tuple[int, ...]) -> Program | None:
-    """Kept, since every other remedy is tried on top of it in turn."""
+    """Cached, because every other remedy is tried on top of it in turn."""
     return remedy.rewrite(program, faulty)
 
 
 def then(first: Remedy, second: Remedy) -> Remedy:
-    """`first`, and then `second` on the nodes that came of it. Either may decline."""
+    """A remedy that applies `first`, and then `second` to the new nodes. It fits if either does."""
 
     def rewrite(program: Program, faulty: Sequence[int]) -> Program | None:
         halfway = _first_step(first, program, tuple(faulty))
@@ -71,44 +74,42 @@ def search(
     required: Sequence[Program],
     fresh: Sequence[Program] = (),
     combine: Callable[[Remedy, Remedy], Remedy] = then,
-    wherever: Sequence[Program] = (),
-) -> Search:
+    optional: Sequence[Program] = (),
+) -> SearchResult:
     """Try remedies, and pairs of them, from the cheapest up. Every node of a case counts as faulty.
 
-    `required` are the finding's smallest case and then the user's own calls: each must be `ok`.
-    So must each of `fresh`, unless it cannot be judged on this backend with or without a remedy.
-    `wherever` are fresh cases that a remedy may also decline. Raises OutOfTime.
+    With the remedy, each of `required` must be `ok`: the finding's smallest case, then the user's own calls.
+    So must each of `fresh`, unless this backend cannot be judged on it with or without a remedy.
+    The same holds for `optional`, but the remedy need not fit those. Raises OutOfTime.
     """
     singles = sorted(remedies, key=lambda remedy: remedy.rank)
     order = itertools.count()
-    # A pair comes with the case that stopped its first remedy, and with what that made of it.
+    # A pair comes with the case that its first remedy failed, and that remedy's rewrite of the case.
     queue: list[tuple[int, int, Remedy, tuple[Program, object] | None]] = [
         (remedy.rank, next(order), remedy, None) for remedy in singles
     ]
-    trial = _Trial(checker, required, fresh, wherever)
+    trial = _Trial(checker, required, fresh, optional)
     rejected: dict[str, str] = {}
     while queue:
         _, _, remedy, stopped = heapq.heappop(queue)
-        if stopped and _shape_of(_rewritten(remedy, stopped[0])) == stopped[1]:
+        if stopped and _structure(_rewritten(remedy, stopped[0])) == stopped[1]:
             continue
         if _rewritten(remedy, required[0]) is None:
             continue
         failure = trial.first_failure(remedy)
         if failure is None:
-            return Search(trial.measured(remedy), rejected)
+            return SearchResult(trial.measured(remedy), rejected)
         if stopped is None:
             case, rejected[remedy.name] = failure
-            alone = _shape_of(_rewritten(remedy, case))
-            saved = (
-                _PAIR_RANK if alone is None else 0
-            )  # standing in where the first declines is no second step
+            alone = _structure(_rewritten(remedy, case))
+            saved = _PAIR_RANK if alone is None else 0  # where the first does not fit, only one is applied
             for pair in (combine(remedy, other) for other in singles if other is not remedy):
                 heapq.heappush(queue, (pair.rank - saved, next(order), pair, (case, alone)))
-    return Search(None, rejected)
+    return SearchResult(None, rejected)
 
 
-def check_remedied(checker: Checker, remedy: Remedy, case: Program) -> Outcome | None:
-    """Run the rewritten case, and judge it by the reference of the original. None if declined."""
+def _check_remedied(checker: Checker, remedy: Remedy, case: Program) -> Outcome | None:
+    """Run the rewritten case, and judge it by the original's reference. None if the remedy does not fit."""
     rewritten = _rewritten(remedy, case)
     if rewritten is None:
         return None
@@ -123,8 +124,8 @@ def _rewritten(remedy: Remedy, case: Program) -> Program | None:
         return None
 
 
-def _shape_of(program: Program | None) -> object:
-    """Enough of a Program to tell whether a second remedy did anything."""
+def _structure(program: Program | None) -> object:
+    """Enough of a Program to tell whether a second remedy changed it."""
     return program and ([(node.op, node.variant, repr(node.args)) for node in program.nodes], program.opsets)
 
 
@@ -136,40 +137,40 @@ class _Trial:
         checker: Checker,
         required: Sequence[Program],
         fresh: Sequence[Program],
-        wherever: Sequence[Program],
+        optional: Sequence[Program],
     ) -> None:
         self._checker = checker
         self._required = list(required)
-        self._wherever = wherever
-        self._cases = [*wherever[:1], *required, *fresh, *wherever[1:]]
-        self._passed = 0  # cases, by the latest remedy
+        self._optional = optional
+        self._cases = [*optional[:1], *required, *fresh, *optional[1:]]
+        self._passed = 0  # how many cases the latest remedy has passed
 
     def first_failure(self, remedy: Remedy) -> tuple[Program, str] | None:
         self._passed = 0
         for case in list(self._cases):
-            outcome = check_remedied(self._checker, remedy, case)
-            if outcome is None and case in self._wherever:
+            outcome = _check_remedied(self._checker, remedy, case)
+            if outcome is None and case in self._optional:
                 continue
             if outcome and (outcome.verdict is Verdict.OK or self._only_rounds_more(remedy, case, outcome)):
                 self._passed += 1
                 continue
             self._cases.remove(case)
-            if case in self._required or not self._tells_nothing(case, outcome):
+            if case in self._required or not self._cannot_be_judged(case, outcome):
                 self._cases.insert(0, case)  # what stopped one remedy is the likeliest to stop the next
                 return case, f"{outcome.verdict}: {outcome.reason}" if outcome else "does not fit every case"
         return None
 
-    def measured(self, remedy: Remedy) -> Cure:
+    def measured(self, remedy: Remedy) -> Accepted:
         case = self._required[-1]
-        remedied = [check_remedied(self._checker, remedy, case) for _ in range(_TIMINGS)]
+        remedied = [_check_remedied(self._checker, remedy, case) for _ in range(_TIMINGS)]
         plain = [self._checker.check(case)]
         if plain[0].verdict is not Verdict.CRASH:
             plain += [self._checker.check(case) for _ in range(_TIMINGS - 1)]
         seconds = min(outcome.seconds for outcome in remedied if outcome)
-        return Cure(remedy, self._passed, seconds, min(outcome.seconds for outcome in plain) or None)
+        return Accepted(remedy, self._passed, seconds, min(outcome.seconds for outcome in plain) or None)
 
     def _only_rounds_more(self, remedy: Remedy, case: Program, outcome: Outcome) -> bool:
-        """In a half type, each node that a rewrite adds is a rounding that the original does not have."""
+        """Whether the result is imprecise only because each added node rounds to a half type once more."""
         if outcome.verdict is not Verdict.IMPRECISE or not outcome.expected:
             return False
         rewritten, check = _rewritten(remedy, case), self._checker.check
@@ -180,7 +181,7 @@ class _Trial:
             and check(case).verdict is not Verdict.IMPRECISE
         )
 
-    def _tells_nothing(self, case: Program, outcome: Outcome | None) -> bool:
+    def _cannot_be_judged(self, case: Program, outcome: Outcome | None) -> bool:
         if outcome is not None and outcome.verdict is Verdict.UNDECIDED:
             return True
         if outcome is not None and outcome.verdict.faulty:

@@ -1,4 +1,7 @@
-"""A remedy for one place in a model: right across the finding's trigger if any is, else right there."""
+"""Finding a remedy for a site, which is a group of nodes that fails in a user's model.
+
+A remedy that is right wherever the finding's trigger holds is preferred to one that fixes only the site.
+"""
 
 from __future__ import annotations
 
@@ -17,30 +20,32 @@ from .._errors import InvalidProgram, NoReference
 from .._judge import Verdict
 from .._program import Program, Tensor, dtypes, edits, resize, roles
 from .fresh import fresh_cases, is_valid
-from .search import Remedy, Search, search
+from .search import Remedy, SearchResult, search
 
 _ACROSS_CASES = 10
 _ACROSS_SECONDS = 60.0
-_SMALL = 1 << 16  # elements of a place that is cheap to try again and again
+_SMALL = 1 << 16  # elements of a site that is cheap to try again and again
 _PROPOSALS = 8
-_OUT_OF_TIME = "out of time"
 
 
 @dataclass(frozen=True)
-class Treatment:
-    search: Search
+class SiteRemedy:
+    """The result of the search for one site."""
+
+    search: SearchResult
     general: bool  # whether the remedy also passed the finding, and fresh cases across its trigger
 
     @property
     def why_not(self) -> str:
+        """Why no remedy was found, for the summary."""
         rejected = self.search.rejected
-        if _OUT_OF_TIME in rejected:
+        if self.search.out_of_time:
             return "the search for a remedy ran out of time"
         return f"no remedy passed (tried: {'; '.join(rejected)})" if rejected else "no remedy fits it"
 
 
-class Clinic:
-    """Treats the places that meet one finding. What cured one is tried first on the next."""
+class SiteSearch:
+    """Finds remedies for the sites of one finding. A remedy that fixed one is tried first on the next."""
 
     def __init__(
         self, checker: Checker, remedies: Sequence[Remedy], finding: Finding | None, seed: int
@@ -52,50 +57,50 @@ class Clinic:
             fresh = fresh_cases(finding.program, finding.trigger.matches, _ACROSS_CASES, seed)
             self._across = [finding.program, *fresh]
 
-    def treat(self, place: Program, seconds: float) -> Treatment:
-        """`seconds` bounds the search. Raises OutOfTime if the command's own time has ended."""
-        own = list(_variants(place, self._seed))
+    def find(self, site: Program, seconds: float) -> SiteRemedy:
+        """Search for at most `seconds`. Raises OutOfTime if the command's own time has ended."""
+        own = list(_variants(site, self._seed))
         for remedy, general in self._known:
-            if (found := search(self._checker, [remedy], [place], own[:2])).cure:
-                return Treatment(found, general)
-        found, general = Search(None), bool(self._across)
+            if (found := search(self._checker, [remedy], [site], own[:2])).accepted:
+                return SiteRemedy(found, general)
+        found, general = SearchResult(None), bool(self._across)
         if general:
-            found = self._search(place, own, self._across, min(_ACROSS_SECONDS, seconds / 2))
-        if not found.cure:
-            self._across, general = [], False  # it would fail again for the next place
-            found = self._search(place, own, (), seconds)
-        if found.cure:
-            self._known.append((found.cure.remedy, general))
-        return Treatment(found, general)
+            found = self._search(site, own, self._across, min(_ACROSS_SECONDS, seconds / 2))
+        if not found.accepted:
+            self._across, general = [], False  # it would fail again for the next site
+            found = self._search(site, own, (), seconds)
+        if found.accepted:
+            self._known.append((found.accepted.remedy, general))
+        return SiteRemedy(found, general)
 
     def _search(
-        self, place: Program, own: Sequence[Program], across: Sequence[Program], seconds: float
-    ) -> Search:
+        self, site: Program, own: Sequence[Program], across: Sequence[Program], seconds: float
+    ) -> SearchResult:
         """A remedy that adds a faulty node is kept only if no other passes: a later round may fix that."""
         checker, deadline = self._checker, self._checker.deadline
-        remedies, best, now = list(self._remedies), Search(None), time.monotonic()
+        remedies, best, now = list(self._remedies), SearchResult(None), time.monotonic()
         if deadline <= now:
             raise OutOfTime
         share = checker.deadline = now + min(seconds, (deadline - now) / 2)
         try:
-            while (found := search(checker, remedies, [place], own, wherever=across)).cure:
-                remedy = found.cure.remedy
-                best = best if best.cure else found
-                if self._adds_no_fault(remedy, place):
+            while (found := search(checker, remedies, [site], own, optional=across)).accepted:
+                remedy = found.accepted.remedy
+                best = best if best.accepted else found
+                if self._adds_no_fault(remedy, site):
                     return found
                 if remedy not in remedies:
                     break
                 remedies.remove(remedy)
-            return best if best.cure else found
+            return best if best.accepted else found
         except OutOfTime:
-            return best if best.cure else Search(None, {_OUT_OF_TIME: ""})
+            return best if best.accepted else SearchResult(None, out_of_time=True)
         finally:
             if checker.deadline == share:  # otherwise the run was cancelled meanwhile
                 checker.deadline = deadline
 
-    def _adds_no_fault(self, remedy: Remedy, place: Program) -> bool:
-        """Whether one of each kind of its new nodes is right alone, as `verify` will ask."""
-        after = remedy.rewrite(place, range(len(place.nodes)))
+    def _adds_no_fault(self, remedy: Remedy, site: Program) -> bool:
+        """Whether the new nodes pass alone, which `verify` will ask. One of each kind is checked."""
+        after = remedy.rewrite(site, range(len(site.nodes)))
         assert after
         try:
             parts = Parts(dialect(after.dialect).trace(after))
@@ -104,57 +109,55 @@ class Clinic:
         kinds = {
             (node.op, *(tensor.dtype for tensor in parts.trace.operands[index].values())): index
             for index, node in enumerate(after.nodes)
-            if node not in place.nodes
+            if node not in site.nodes
         }
         cases = [case for index in kinds.values() if (case := parts.case([index]))]
         verdicts = {outcome.verdict for outcome in self._checker.check_all(cases) if outcome}
         return verdicts.isdisjoint((Verdict.WRONG, Verdict.CRASH))
 
 
-def _variants(place: Program, seed: int) -> Iterator[Program]:
+def _variants(site: Program, seed: int) -> Iterator[Program]:
     """The same nodes at other extents of each dynamic axis, and on other values of the same range."""
-    random, small = np.random.default_rng(seed), place.elements <= _SMALL
+    random, small = np.random.default_rng(seed), site.elements <= _SMALL
     dynamic = {
-        (tensor.shape[axis], axis): name for name, tensor in place.inputs.items() for axis in tensor.dynamic
+        (tensor.shape[axis], axis): name for name, tensor in site.inputs.items() for axis in tensor.dynamic
     }
     for (extent, axis), name in dynamic.items():
         for other in (extent + 1, 1, 2 * extent + 3)[: 3 if small else 1]:
-            proposals = islice(resize.resized(place, name, axis, other), _PROPOSALS)
-            yield from islice((case for case in proposals if _same_model(case, place) and is_valid(case)), 1)
-    settings = roles.setting_inputs(place)
+            proposals = islice(resize.resized(site, name, axis, other), _PROPOSALS)
+            yield from islice((case for case in proposals if _same_model(case, site) and is_valid(case)), 1)
+    settings = roles.setting_inputs(site)
     varying = {
-        name: x for name, x in place.inputs.items() if not x.constant and name not in settings and x.size
+        name: x for name, x in site.inputs.items() if not x.constant and name not in settings and x.size
     }
     for shuffle in (True, False, False)[: 3 if small else 1]:
-        case = edits.with_inputs(place, {name: _redrawn(x, random, shuffle) for name, x in varying.items()})
+        case = edits.with_inputs(site, {name: _redrawn(x, random, shuffle) for name, x in varying.items()})
         if is_valid(case):
             yield case
 
 
 def _redrawn(tensor: Tensor, random: np.random.Generator, shuffle: bool) -> Tensor:
-    """Its own values in another order, or new ones between each of them and another."""
+    """The tensor with its values shuffled, or with each moved some way towards another of them."""
     values = tensor.values.reshape(-1)
     drawn = random.permutation(values)
     if not shuffle and dtypes.is_float(tensor.dtype):
         near, far, share = dtypes.widen(values), dtypes.widen(drawn), random.random(values.size) ** 8
         with np.errstate(invalid="ignore"):
-            drawn = dtypes.convert(
-                np.where(np.isfinite(far - near), near + (far - near) * share, near), tensor.dtype
-            )
+            between = np.where(np.isfinite(far - near), near + (far - near) * share, near)
+        drawn = dtypes.convert(between, tensor.dtype)
     elif not shuffle and values.dtype.kind in "iu":
-        drawn = random.integers(
-            np.minimum(values, drawn), np.maximum(values, drawn), dtype=values.dtype, endpoint=True
-        )
+        low, high = np.minimum(values, drawn), np.maximum(values, drawn)
+        drawn = random.integers(low, high, dtype=values.dtype, endpoint=True)
     return replace(tensor, data=drawn.reshape(tensor.shape))
 
 
-def _same_model(case: Program, place: Program) -> bool:
-    """Whether only what the model leaves dynamic has changed."""
-    return [node.args for node in case.nodes] == [node.args for node in place.nodes] and all(
+def _same_model(case: Program, site: Program) -> bool:
+    """Whether a case differs from the site only in extents that the model leaves dynamic."""
+    return [node.args for node in case.nodes] == [node.args for node in site.nodes] and all(
         not (tensor.constant and case.inputs[name] is not tensor)
         and all(
             axis in tensor.dynamic or case.inputs[name].shape[axis] == extent
             for axis, extent in enumerate(tensor.shape)
         )
-        for name, tensor in place.inputs.items()
+        for name, tensor in site.inputs.items()
     )

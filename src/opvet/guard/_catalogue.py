@@ -31,13 +31,13 @@ def _product_with_out_dtype(op: str, *batch: int) -> Guard:
 
 
 def _wide_convolution(device: torch.device) -> tuple[Any, ...]:
-    """In two dimensions, which stayed wrong after one dimension was fixed."""
+    """A 2-d convolution, because that stayed wrong after the 1-d one was fixed."""
     data, weight = torch.ones(1, 1, 1, 3), (torch.arange(65537) % 251 + 1.0).reshape(-1, 1, 1, 1)
     return data.to(device), weight.to(device), None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1
 
 
 def _median_of_a_broadcast(op: str) -> Guard:
-    """It has no probe, as the kernel reads past the end of the operand."""
+    """The guard has no probe, because the faulty kernel reads past the end of its operand."""
     return Guard(
         f"cpu-{op}-broadcast",
         f"aten.{op}.dim",

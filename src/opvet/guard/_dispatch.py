@@ -1,4 +1,4 @@
-"""A place in PyTorch's dispatcher, just above one device's kernel for one operator."""
+"""Hooks in PyTorch's dispatcher, each just above one device's kernel for one operator."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ import torch
 from ._dynamo import hide_from_dynamo
 from ._operator import NUMBERS, Operator, tensors_in
 
-Below = Callable[[Sequence[Any], Mapping[str, Any]], Any]  # the kernel underneath
-PASS = object()  # a handler's way to leave a call alone
+Below = Callable[[Sequence[Any], Mapping[str, Any]], Any]  # calls the kernel that a hook replaced
+PASS = object()  # a handler returns this to leave a call to the kernel
 
 
 def dispatch_key(device: str) -> str | None:
-    """None if this process knows no such type of device."""
+    """The dispatch key for a type of device. None if this process knows no such device."""
     try:
         key: str = torch._C._dispatch_key_for_device(device)
     except RuntimeError:
@@ -26,7 +26,7 @@ def dispatch_key(device: str) -> str | None:
 
 
 def has_kernels(key: str) -> bool:
-    """False for CUDA in a build for the CPU, say."""
+    """Whether this build has kernels for a dispatch key. A CPU build has none for CUDA, for example."""
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key("aten::empty_strided", key))
 
 
@@ -93,20 +93,20 @@ class Hook:
     def _call_with_number(
         self, keyset: Any, args: Sequence[Any], kwargs: Mapping[str, Any], place: int
     ) -> Any:
-        """The 2 in `x * 2` reaches a Python kernel as a plain number, which the stock kernel refuses."""
+        """Call the stock kernel with a Python number, such as the 2 in `x * 2`, which it would refuse."""
         if self._quick_numbers and place == 1:
             tensor, number, *rest = args
             # Beside floats with axes, a tensor with none promotes as a number does. Zero has two signs.
             if number and type(number) is not complex and tensor.ndim and tensor.dtype.is_floating_point:
                 return self._boxed(keyset, tensor, _as_tensor(number), *rest, **kwargs)
         with torch._C._EnableTorchFunction():
-            return _ADD(_Carrier(), (self._boxed, (keyset, *args), kwargs))
+            return _ADD(_NumberWrapper(), (self._boxed, (keyset, *args), kwargs))
 
     def _refuse(self, /, *_: Any, **__: Any) -> Any:
         raise NotImplementedError(f"Could not run '{self.op.overload.name()}' with '{self.key}' tensors.")
 
     def _early_kernel(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Without `get_kernel` a replaced kernel is lost, so this one runs a step earlier, on any device."""
+        """For a PyTorch without `get_kernel`, where a replaced kernel is lost: run one step before it."""
         keys = reduce(
             lambda left, right: left | right, map(torch._C._dispatch_keys, tensors_in([args, kwargs]))
         )
@@ -132,11 +132,11 @@ def _as_tensor(number: Any) -> torch.Tensor:
         return torch.tensor(number, dtype=widest, device="cpu")
 
 
-class _Carrier:
-    """Makes a call at a moment when PyTorch takes numbers for tensors.
+class _NumberWrapper:
+    """Calls a kernel in such a way that PyTorch wraps Python numbers as tensors.
 
-    No tensor made in Python promotes as a number does in every case. But numbers are wrapped again for
-    as long as a call of `aten.add` lasts, and that call can be intercepted before it adds anything.
+    No tensor that Python can make promotes exactly as a number does. PyTorch wraps numbers while a call of
+    `aten.add` lasts, so this class intercepts such a call and makes the real one from inside it.
     """
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Keeping our own frames from `torch.compile`. The recorder uses it too."""
+"""Keeping opvet's own Python frames away from `torch.compile`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 
 
 def hide_from_dynamo(*functions: Callable[..., Any]) -> None:
-    """Inside `torch.compile` every new Python frame is offered to the compiler, a kernel's too."""
+    """Tell Dynamo to skip these functions. It would otherwise try to compile a Python kernel too."""
     frames: Any = torch._C._dynamo.eval_frame
     for function in functions:
         if hasattr(frames, "set_code_exec_strategy"):

@@ -44,13 +44,14 @@ class Guard:
 
 
 def remedies_of(guard: Guard) -> tuple[Callable[..., Any], ...]:
+    """The guard's remedies, in the order in which they are tried."""
     return guard.remedy if isinstance(guard.remedy, tuple) else (guard.remedy,)
 
 
-def excused_by_release(guard: Guard) -> str:
+def why_not_needed(guard: Guard) -> str:
     """Why the installed release needs no guard, or "" if it may need one.
 
-    A promise of a fix excuses nothing that a probe can test, and no later release.
+    `fixed_in` counts only for exactly that release, and only if the guard has no probe that could test it.
     """
     installed = _parsed(_version_of(guard.package))
     if installed is None:

@@ -1,4 +1,4 @@
-"""An ATen overload whose arguments go by name, and how a remedy is applied to a call of one."""
+"""ATen overloads that take their arguments by name, and applying a remedy to a call of one."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _STATISTICS = ("running_mean", "running_var")  # written in training, though few
 
 
 class Operator:
-    """Call it by keyword. `faulty(args)` says whether a call meets the trigger at hand."""
+    """An overload, to call by keyword. `faulty(args)` says whether a call meets the guard's trigger."""
 
     def __init__(self, overload: Any) -> None:
         arguments = overload._schema.arguments
@@ -30,7 +30,7 @@ class Operator:
         self.tags = {tag.name for tag in overload.tags}
         self.pointwise = "pointwise" in self.tags
         self.random = "nondeterministic_seeded" in self.tags
-        self.stands_in = False  # for the in-place or `out=` form that was called
+        self.stands_in = False  # whether this is the functional form of an in-place or `out=` call
         self.faulty: Callable[[Args], Any] = lambda args: False
         self._instead: Callable[[Args], Any] | None = None
 
@@ -41,9 +41,11 @@ class Operator:
         return self.overload(*self.wrap_numbers(positional), **keywords)
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Args:
+        """The arguments of a call by name, with the defaults filled in."""
         return {**self.defaults, **dict(zip(self.positional, args)), **kwargs}
 
     def spread(self, args: Mapping[str, Any]) -> tuple[list[Any], Args]:
+        """The reverse of `bind`: positional arguments and keywords."""
         keywords = {**self.defaults, **args}
         return [keywords.pop(name) for name in self.positional], keywords
 
@@ -59,6 +61,7 @@ class Operator:
         ]
 
     def written(self, args: Args) -> list[str]:
+        """The names of the arguments that this call writes to."""
         statistics = [name for name in _STATISTICS if args.get(name) is not None and args.get("training")]
         return list(dict.fromkeys(self.targets + statistics))
 
@@ -71,6 +74,7 @@ class Operator:
         return twin
 
     def answered_by(self, instead: Callable[[Args], Any]) -> Operator:
+        """A copy of the operator whose calls go to `instead`."""
         twin = copy.copy(self)
         twin._instead = instead
         return twin
@@ -78,20 +82,20 @@ class Operator:
     def on_meta(self, args: Args) -> Any:
         """The results' shapes, dtypes and strides. No kernel runs, and no mode sees it."""
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            hollow = map_tensors(_hollow, args)
-            if hollow.get("device") is not None:
-                hollow["device"] = torch.device("meta")
-            positional, keywords = self.spread(hollow)
+            described = map_tensors(_on_meta, args)
+            if described.get("device") is not None:
+                described["device"] = torch.device("meta")
+            positional, keywords = self.spread(described)
             return self.overload(*self.wrap_numbers(positional), **keywords)
 
 
-def _hollow(tensor: torch.Tensor) -> torch.Tensor:
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 @cache
 def operator(name: str) -> Operator:
-    """The overload "aten.mm.dtype"; "aten.mm" is the default one."""
+    """Look up an overload such as "aten.mm.dtype", or "aten.mm" for the default. Raises LookupError."""
     namespace, packet, overload = (*name.split("."), "default", "")[:3]
     try:
         return Operator(getattr(getattr(getattr(torch.ops, namespace), packet), overload))
@@ -122,6 +126,7 @@ def _functional(overload: Any) -> Operator | None:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
+    """The tensors in a value, which may be nested in lists, tuples and dicts."""
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, dict):
@@ -130,6 +135,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """The value with `change` applied to each tensor in it."""
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, dict):
@@ -151,13 +157,14 @@ def parameters(function: Callable[..., Any]) -> tuple[tuple[str, ...], bool]:
 
 
 def call_with(function: Callable[..., Any], op: Operator, args: Args) -> Any:
+    """Call a trigger or a remedy with the arguments that it names."""
     named, takes_all = parameters(function)
     chosen = dict(args) if takes_all else {name: args[name] for name in named if name in args}
     return function(op=op, **chosen) if "op" in named else function(**chosen)
 
 
 def trigger_test(when: Callable[..., Any], op: Operator) -> Callable[[Args], bool]:
-    """A call that lacks what the trigger reads, an axis or a tensor, does not meet it."""
+    """`when` as a test of named arguments. It is false for a call that lacks an axis or tensor it reads."""
 
     def test(args: Args) -> bool:
         try:
@@ -169,7 +176,7 @@ def trigger_test(when: Callable[..., Any], op: Operator) -> Callable[[Args], boo
 
 
 def apply(remedy: Callable[..., Any], op: Operator, args: Args) -> Any:
-    """A remedy's answer to a call, or NotImplemented.
+    """Apply a remedy to a call. Returns the call's result, or NotImplemented if the remedy does not fit.
 
     A remedy that takes `op` sees an in-place or `out=` call in its functional form, if there is one.
     """

@@ -1,4 +1,4 @@
-"""Whether this process's kernel has a guard's fault."""
+"""Probes: small calls that test whether this process's kernel has a guard's fault."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ _BLOCKS = 8
 _ULPS = 16
 
 
-class Answer(enum.Enum):
+class ProbeResult(enum.Enum):
+    """What a probe found."""
+
     BROKEN = "broken"  # the values are wrong
     WORSE = "worse"  # the shapes or dtypes are, or the operands are changed
     FIXED = "fixed"
@@ -38,7 +40,7 @@ def probe(
     device: torch.device,
     kernel: Callable[[Args], Any],
     remedy: Callable[[Args], Any],
-) -> Answer:
+) -> ProbeResult:
     """Compare the kernel with the remedy on a small call. Raises Undecided, and nothing else."""
     try:
         with _random_state_kept(device):
@@ -51,11 +53,11 @@ def probe(
                 raise Undecided("no remedy fits its call")
             for byte in _POISONS:
                 actual, after = _results(op, _after_poisoning(kernel, expected, byte, device), args)
-                if _compare(after, operands) is not Answer.FIXED:
-                    return Answer.WORSE
-                if (answer := _compare(actual, expected)) is not Answer.FIXED:
+                if _compare(after, operands) is not ProbeResult.FIXED:
+                    return ProbeResult.WORSE
+                if (answer := _compare(actual, expected)) is not ProbeResult.FIXED:
                     return answer
-            return Answer.FIXED
+            return ProbeResult.FIXED
     except Undecided:
         raise
     except Exception as error:
@@ -73,7 +75,7 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _results(op: Operator, run: Callable[[Args], Any], args: Args) -> list[list[torch.Tensor]]:
-    """On the host: what a call returns or writes, and its other operands afterwards."""
+    """Run a call on copies. Returns what it returned or wrote, and its other operands, on the CPU."""
     copies = map_tensors(copy_of, args)
     result = run(copies)
     written = [copies.pop(name) for name in op.written(args)]
@@ -84,7 +86,7 @@ def _results(op: Operator, run: Callable[[Args], Any], args: Args) -> list[list[
 def _after_poisoning(
     kernel: Callable[[Args], Any], expected: list[torch.Tensor], byte: int, device: torch.device
 ) -> Callable[[Args], Any]:
-    """A kernel that writes nothing would otherwise be handed the block that held the remedy's answer."""
+    """Fill free memory first. A kernel that writes nothing could else get the remedy's old result."""
 
     def run(args: Args) -> Any:
         sizes = [tensor.numel() * tensor.element_size() for tensor in expected] * _BLOCKS
@@ -95,14 +97,14 @@ def _after_poisoning(
     return run
 
 
-def _compare(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> Answer:
+def _compare(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> ProbeResult:
     if [(item.shape, item.dtype) for item in actual] != [(item.shape, item.dtype) for item in expected]:
-        return Answer.WORSE
-    return Answer.FIXED if all(map(_close, actual, expected)) else Answer.BROKEN
+        return ProbeResult.WORSE
+    return ProbeResult.FIXED if all(map(_close, actual, expected)) else ProbeResult.BROKEN
 
 
 def _close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
-    """In Python, as the operators that would compare tensors may be the faulty ones."""
+    """Compare in Python, because the operators that compare tensors may be the faulty ones."""
     got, wanted = actual.reshape(-1).tolist(), expected.reshape(-1).tolist()
     if got == wanted or not (expected.is_floating_point() or expected.is_complex()):
         return bool(got == wanted)

@@ -8,16 +8,18 @@ import warnings
 from dataclasses import dataclass
 
 from ._dispatch import Hook, dispatch_key, has_kernels, is_composite
-from ._guard import Guard, excused_by_release, remedies_of
+from ._guard import Guard, remedies_of, why_not_needed
+from ._installed import InstalledGuard
 from ._operator import Operator, operator, parameters
-from ._probe import Answer
-from ._sentry import Sentry
+from ._probe import ProbeResult
 
 _SWITCH = "OPVET_GUARDS_OFF"
 
 
 @dataclass(frozen=True)
 class Status:
+    """The state of one guard, as `status()` reports it."""
+
     name: str
     # "armed": no call has met the trigger, or the probe is undecided. "on": the fault is there, or
     # cannot be probed for. "disarmed": the probe found no fault. "off": not in the dispatcher.
@@ -28,7 +30,7 @@ class Status:
 
 @dataclass(frozen=True)
 class _Entry:
-    sentry: Sentry | None = None
+    installed: InstalledGuard | None = None
     hook: Hook | None = None
     why_off: str = ""
 
@@ -65,22 +67,22 @@ def status() -> list[Status]:
     """Each installed guard's state, and how many calls it has fixed."""
     with _lock:
         return [
-            Status(name, *_state(entry.sentry), entry.sentry.hits)
-            if entry.sentry
+            Status(name, *_state(entry.installed), entry.installed.hits)
+            if entry.installed
             else Status(name, "off", entry.why_off, 0)
             for name, entry in _entries.items()
         ]
 
 
-def _state(sentry: Sentry) -> tuple[str, str]:
-    answers = set(sentry.answers.values())
-    if sentry.guard.probe is None:
+def _state(installed: InstalledGuard) -> tuple[str, str]:
+    results = set(installed.probe_results.values())
+    if installed.guard.probe is None:
         return "on", "it has no probe"
-    if answers - {Answer.FIXED}:
+    if results - {ProbeResult.FIXED}:
         return "on", "its probe found the fault"
-    if sentry.doubt:
-        return "armed", f"its probe is undecided: {sentry.doubt}"
-    return ("disarmed", "its probe found no fault") if answers else ("armed", "it has not been probed yet")
+    if installed.doubt:
+        return "armed", f"its probe is undecided: {installed.doubt}"
+    return ("disarmed", "its probe found no fault") if results else ("armed", "it has not been probed yet")
 
 
 def _entry_for(guard: Guard) -> _Entry:
@@ -90,8 +92,8 @@ def _entry_for(guard: Guard) -> _Entry:
     key = dispatch_key(guard.device)
     if key is None:
         return _absent(guard, f"this process has no device {guard.device!r}; import its plug-in first")
-    if excuse := excused_by_release(guard):
-        return _Entry(why_off=excuse)
+    if reason := why_not_needed(guard):
+        return _Entry(why_off=reason)
     try:
         op = operator(guard.op)
     except LookupError as error:
@@ -99,18 +101,18 @@ def _entry_for(guard: Guard) -> _Entry:
     if is_composite(op, key) and (guard.source or not has_kernels(key)):
         return _absent(guard, f"this PyTorch has no {guard.device} kernel for {guard.op}")
     _check(guard, op, key)
-    sentry = Sentry(guard, op)
+    installed = InstalledGuard(guard, op)
     fitting = (hook for hook in reversed(_hooks) if (hook.op, hook.key) == (op, key))
     hook = next(fitting, None)
     if hook is None or not hook.on_top:
         hook = Hook(op, key)
         _hooks.append(hook)
-    hook.handlers = (*hook.handlers, sentry)
-    return _Entry(sentry, hook)
+    hook.handlers = (*hook.handlers, installed)
+    return _Entry(installed, hook)
 
 
 def _absent(guard: Guard, why: str) -> _Entry:
-    """A guard that cites a report is shipped to machines of every kind. Any other was meant for this one."""
+    """A guard that cannot be installed here. One with a `source` is for any machine, so it is silent."""
     if not guard.source:
         warnings.warn(f"The guard {guard.name!r} is off: {why}.", RuntimeWarning, stacklevel=4)
     return _Entry(why_off=why)
@@ -135,7 +137,7 @@ def _check(guard: Guard, op: Operator, key: str) -> None:
 def _release(entry: _Entry) -> None:
     hook = entry.hook
     if hook is not None:
-        hook.handlers = tuple(handler for handler in hook.handlers if handler is not entry.sentry)
+        hook.handlers = tuple(handler for handler in hook.handlers if handler is not entry.installed)
         if not hook.handlers and hook.on_top:
             hook.close()
             _hooks.remove(hook)

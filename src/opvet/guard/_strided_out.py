@@ -15,7 +15,7 @@ from ._operator import Args, Operator, operator, tensors_in
 
 
 def _ramp(*shape: int) -> torch.Tensor:
-    """Its elements differ, so that a result in the wrong place shows."""
+    """A tensor whose elements all differ, so that a result in the wrong place shows."""
     return torch.linspace(-1, 2, math.prod(shape), dtype=torch.float32, device="cpu").reshape(shape)
 
 
@@ -60,7 +60,7 @@ _RESIZING: dict[str, Callable[..., bool]] = {
 
 
 def _probe(overload: str, device: torch.device) -> Args:
-    """Into every other element of a block, within which a kernel that ignores strides still stays."""
+    """A call whose `out=` is every other element of a block. A faulty kernel still stays in that block."""
     op, operands = operator(f"aten.{overload}"), _CALLS[overload]()
     results = tensors_in(op.overload.overloadpacket(*operands))
     targets = (each.new_zeros(*each.shape, 2)[..., 0] for each in results)
@@ -68,6 +68,7 @@ def _probe(overload: str, device: torch.device) -> Args:
 
 
 def guards() -> Iterator[Guard]:
+    """One guard for each of these kernels."""
     for overload in (*_CALLS, *_RESIZING):
         yield Guard(
             f"cpu-{overload.partition('.')[0].strip('_').replace('_', '-')}-out",

@@ -20,12 +20,12 @@ from ..._report.saved.backend import as_stored, with_own_code
 from ..._report.text import counted
 from ..._session.session import Session, Settings
 from .output import outputs, write
-from .proving import Guarding, Task
+from .proving import GuardProver, GuardTask
 from .summary import described, entry
 
 
 def guard(saved: Saved, output: Path, settings: Settings) -> Report:
-    """The findings that are left unguarded are the new run's."""
+    """Write guards for the findings of a saved run. The new report lists those that remain unguarded."""
     if any(finding.program.dialect != "aten" for finding in saved.findings):
         raise UsageError(
             f"{saved.folder} holds ONNX findings, and guards are for PyTorch. "
@@ -55,52 +55,50 @@ def guard(saved: Saved, output: Path, settings: Settings) -> Report:
             eager = stack.enter_context(Checker(Worker(plain), session.deadline))
         tasks = _reproduce(session, saved.findings)
         if saved.findings and not tasks:
-            session.ruling = (
-                3,
-                f"None of the faults shows here, so nothing was proved and {output} was not written",
-            )
+            words = f"None of the faults shows here, so nothing was proved and {output} was not written"
+            session.ruling = 3, words
         else:
-            _deliver(Guarding(session, eager, tasks), len(saved.findings), output)
+            _deliver(GuardProver(session, eager, tasks), len(saved.findings), output)
     return session.report
 
 
-def _reproduce(session: Session, findings: Sequence[Finding]) -> list[Task]:
+def _reproduce(session: Session, findings: Sequence[Finding]) -> list[GuardTask]:
     tasks = []
     for done, finding in enumerate(findings):
         session.progress("replaying", done, len(findings))
         outcome, _ = run_again(finding, session.checker)
         if outcome.verdict.faulty:
-            tasks.append(Task(replace(finding, outcome=outcome)))
+            tasks.append(GuardTask(replace(finding, outcome=outcome)))
         else:
             session.incomplete = True
             session.summary.append(f"{finding.id}: is {outcome.verdict} here, so it got no guard.")
     return tasks
 
 
-def _deliver(job: Guarding, total: int, output: Path) -> None:
-    session, source, named = job.session, job.proved_source(), job.named
+def _deliver(prover: GuardProver, total: int, output: Path) -> None:
+    session, source, named = prover.session, prover.proved_source(), prover.named
     wrote = "Wrote no file"
     if named or not total:
-        write(output, source, job.standalone)
+        write(output, source, prover.standalone)
         wrote = f"Wrote {counted(len(named), 'guard')} to {output}"
-        if job.standalone:
+        if prover.standalone:
             session.note(
                 f"The backend's Python has no opvet, so keep the folder {COPY} beside {output.name}."
             )
-    for case, outcome in job.results.items():
+    for case, outcome in prover.results.items():
         if outcome.verdict is Verdict.OK:
             session.count(case, outcome)
     session.details["guards"] = [entry(name, plan) for name, plan in named]
     session.summary += described([plan for _, plan in named])
-    left = [(task.finding, excuse) for task in job.tasks if (excuse := job.excuse(task))]
-    for finding, excuse in left:
+    left = [(task.finding, why) for task in prover.tasks if (why := prover.why_unguarded(task))]
+    for finding, why in left:
         switch = " ".join(f"{key}={value}" for key, value in finding.switch.items())
-        note = f"Not guarded: {excuse}{f', or set {switch}' if switch else ''}."
+        note = f"Not guarded: {why}{f', or set {switch}' if switch else ''}."
         session.count(finding.program, finding.outcome)
         session.adopt(replace(finding, notes=(*finding.notes, note)))
     failing = any(session.settings.strict or finding.verdict is not Verdict.IMPRECISE for finding, _ in left)
     status = 1 if failing else 3 if session.incomplete else 0
-    words = f"{wrote}: {len(job.tasks) - len(left)} of {counted(total, 'finding')} guarded"
-    if unseen := total - len(job.tasks):
+    words = f"{wrote}: {len(prover.tasks) - len(left)} of {counted(total, 'finding')} guarded"
+    if unseen := total - len(prover.tasks):
         words += f"; {unseen:,} did not show here, so nothing was proved of that"
     session.ruling = status, words

@@ -1,4 +1,4 @@
-"""The guards file on disk, with a copy of `opvet.guard` where the backend's Python needs one."""
+"""Writing the guards file, with a copy of `opvet.guard` if the backend's Python has no opvet."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..._report.writable import Output, require_writable_folder, starts_with
 
 
 def outputs(output: Path) -> list[Output]:
-    """Raises UsageError if the guards cannot go there."""
+    """The files that `opvet guard` writes. Raises UsageError if the guards cannot go there."""
     if output.suffix != ".py" or output.is_dir():
         raise UsageError(f"-o {output} is no Python file. Name one, such as guards.py.")
     require_writable_folder(output.absolute().parent, output, "Change -o.")
@@ -23,6 +23,7 @@ def outputs(output: Path) -> list[Output]:
 
 
 def has_opvet(python: str) -> bool:
+    """Whether this interpreter can import opvet."""
     asking = "import importlib.util, sys; sys.exit(importlib.util.find_spec('opvet') is None)"
     return (
         python == sys.executable or not subprocess.run([python, "-c", asking], capture_output=True).returncode
@@ -30,6 +31,7 @@ def has_opvet(python: str) -> bool:
 
 
 def write(path: Path, source: str, standalone: bool) -> None:
+    """Write the guards file; if it is `standalone`, also the copy of `opvet.guard` that it imports."""
     copy = path.with_name(COPY)
     try:
         if standalone:

@@ -1,4 +1,4 @@
-"""From findings to the source of a guards file that a new process has proved."""
+"""Writing the source of a guards file, and proving it in a new process."""
 
 from __future__ import annotations
 
@@ -30,18 +30,18 @@ _CHALLENGES = 3
 
 
 @dataclass(eq=False)
-class Task:
-    """A finding that fails here."""
+class GuardTask:
+    """A finding that fails on this backend too, and so needs guards."""
 
     finding: Finding
     cases: list[Program] = field(default_factory=list)  # as the user would call them
     followed: bool = False  # whether there was time to look for its kernels
 
 
-class Guarding:
+class GuardProver:
     """Finds the faulty kernels, then writes a draft of the file until a new process proves it."""
 
-    def __init__(self, session: Session, eager: Checker, tasks: Sequence[Task]) -> None:
+    def __init__(self, session: Session, eager: Checker, tasks: Sequence[GuardTask]) -> None:
         self.session, self.eager, self.tasks = session, eager, tasks
         self.search = KernelSearch(eager)
         self.standalone = not output.has_opvet(session.settings.backend.python)
@@ -53,6 +53,7 @@ class Guarding:
 
     @property
     def named(self) -> list[tuple[str, Plan]]:
+        """The current plans, each with the name of its guard."""
         plans = filter(None, map(self._plans.get, self.search.kernels))
         counts: Counter[str] = Counter()
         named = []
@@ -63,6 +64,7 @@ class Guarding:
         return named
 
     def proved_source(self) -> str:
+        """Search for guards, and return the source of the file once its guards have passed."""
         target = Target.of(self.session.settings.backend, self.session.checker.backend)
         with self._searching():
             self._find_kernels()
@@ -84,7 +86,7 @@ class Guarding:
 
     @contextlib.contextmanager
     def _searching(self) -> Iterator[None]:
-        """Ends early enough to leave time for the proof."""
+        """A block of searching, which is stopped early enough to leave time for the proof."""
         self.eager.deadline = min(self._search_until, self.session.deadline)
         try:
             yield
@@ -94,7 +96,7 @@ class Guarding:
             self.eager.deadline = self.session.deadline
 
     def _find_kernels(self) -> None:
-        """Every finding's smallest case comes first, so that a case of two faults finds both known."""
+        """Start with every finding's smallest case, so that a case with two faults meets known kernels."""
         search = self.search
         for done, task in enumerate(self.tasks):
             self.session.progress("finding the faulty kernels", done, len(self.tasks))
@@ -123,12 +125,12 @@ class Guarding:
         return Checker(Worker(replace(spec, preloads=(*spec.preloads, str(draft)))), self.session.deadline)
 
     def _prove_kernels(self, guarded: Checker) -> bool:
-        """A plan that fails makes way for its kernel's next."""
+        """Whether every plan holds. One that fails is dropped, and its kernel gets the next plan."""
         named, self.results = self.named, {}
         try:
             guarded.worker.describe()
         except UsageError as error:
-            failed = [plan for name, plan in named if f"Guard {name!r}" in str(error)]
+            failed = [plan for name, plan in named if repr(name) in str(error)]  # `install` refused these
             if not failed:
                 raise
         else:
@@ -163,7 +165,7 @@ class Guarding:
         self.results[case] = run_again(replace(finding, program=case), checker)[0]
         return self.results[case].verdict
 
-    def excuse(self, task: Task) -> str:
+    def why_unguarded(self, task: GuardTask) -> str:
         """Why a finding is not guarded, and what to do instead. Empty if it is."""
         kernels = self.search.of(task.finding)
         if not task.followed:

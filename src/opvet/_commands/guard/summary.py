@@ -1,4 +1,4 @@
-"""The proved plans, as the terminal and `report.json` have them."""
+"""Describing the proved guards, for the terminal and for `report.json`."""
 
 from __future__ import annotations
 
@@ -24,21 +24,22 @@ def described(plans: Sequence[Plan]) -> list[str]:
 
 
 def _cost(plan: Plan) -> str:
-    if plan.cure is None:
+    if plan.accepted is None:
         return ""
-    before = plan.cure.plain_seconds
-    return f" ({plan.cure.seconds * 1e3:.3g} ms{f', was {before * 1e3:.3g} ms' if before else ''})"
+    before = plan.accepted.plain_seconds
+    return f" ({plan.accepted.seconds * 1e3:.3g} ms{f', was {before * 1e3:.3g} ms' if before else ''})"
 
 
 def entry(name: str, plan: Plan) -> dict[str, object]:
+    """A guard's entry in `report.json`."""
     return {
         "name": name,
         "finding": plan.kernel.finding.id,
         "op": str(plan.kernel.op.overload),
         "when": plan.kernel.when,
         "remedy": plan.method.name,
-        "seconds": plan.cure and plan.cure.seconds,
-        "plain_seconds": plan.cure and plan.cure.plain_seconds,
+        "seconds": plan.accepted and plan.accepted.seconds,
+        "plain_seconds": plan.accepted and plan.accepted.plain_seconds,
         "cases": len(plan.cases),
         "probe": not plan.unprobed,
     }

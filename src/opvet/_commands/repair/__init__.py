@@ -20,7 +20,7 @@ from ..._report.text import counted, first_few
 from ..._session.session import Session, Settings
 from . import files
 from .latency import latencies
-from .rounds import Rewrite, Rounds
+from .rounds import AppliedRemedy, RepairRounds
 
 _NODES_NAMED = 3
 
@@ -33,7 +33,7 @@ def repair(
     settings: Settings,
     allowed: Collection[str] = (),
 ) -> Report:
-    """`allowed` names the operators that may go unchecked."""
+    """Repair `model`, and write the result to `output`. `allowed` names operators that may go unchecked."""
     source, target = (Path(os.path.abspath(path.expanduser())) for path in (model, output))
     check_readable(source, "model")
     editor = files.editor_for(source)
@@ -45,7 +45,7 @@ def repair(
         session.progress("loading the model")
         loaded = models.load(source, inputs, dims, settings.seed, lambda: session.checker.backend.dialect)
         try:
-            rounds = Rounds(session, editor, source, loaded, allowed)
+            rounds = RepairRounds(session, editor, source, loaded, allowed)
             while rounds.rewrite(Path(scratch), target.name, inputs, dims):
                 pass
             session.ruling = _deliver(rounds, Path(scratch), target, os.fspath(output))
@@ -56,8 +56,8 @@ def repair(
     return session.report
 
 
-def _deliver(rounds: Rounds, scratch: Path, target: Path, shown: str) -> tuple[int, str]:
-    """Judge the latest version, and put it in its place if it is any better. Gives the run's ruling."""
+def _deliver(rounds: RepairRounds, scratch: Path, target: Path, shown: str) -> tuple[int, str]:
+    """Judge the latest model, and write it if it is any better. Returns the exit status and the last line."""
     session, latest = rounds.session, rounds.latest
     whole = _against_the_original(rounds)
     remaining = _remaining(rounds, whole)
@@ -95,8 +95,8 @@ def _deliver(rounds: Rounds, scratch: Path, target: Path, shown: str) -> tuple[i
     )
 
 
-def _against_the_original(rounds: Rounds) -> Outcome:
-    """The repaired file's results, held to the reference of the model as it was given."""
+def _against_the_original(rounds: RepairRounds) -> Outcome:
+    """Judge the repaired file's results by the reference of the original model."""
     if not rounds.done:
         return rounds.latest.whole
     session, program = rounds.session, rounds.original.model.program
@@ -108,7 +108,7 @@ def _against_the_original(rounds: Rounds) -> Outcome:
     return outcome
 
 
-def _remaining(rounds: Rounds, whole: Outcome) -> list[tuple[Verdict, str]]:
+def _remaining(rounds: RepairRounds, whole: Outcome) -> list[tuple[Verdict, str]]:
     remaining = []
     for site in rounds.latest.search.sites:
         verdict, nodes = site.outcome.verdict, first_few(site.nodes, _NODES_NAMED)
@@ -121,7 +121,7 @@ def _remaining(rounds: Rounds, whole: Outcome) -> list[tuple[Verdict, str]]:
     return remaining
 
 
-def _summarise(rounds: Rounds, whole: Outcome, remaining: list[str]) -> None:
+def _summarise(rounds: RepairRounds, whole: Outcome, remaining: list[str]) -> None:
     session, section = rounds.session, rounds.session.details["repair"]
     section.update(
         rewrites=[asdict(rewrite) for rewrite in rounds.rewrites.values()],
@@ -140,27 +140,27 @@ def _summarise(rounds: Rounds, whole: Outcome, remaining: list[str]) -> None:
     session.summary += [f"Remains: {text}" for text in remaining]
 
 
-def _advise_on_the_partitioner(rounds: Rounds) -> None:
+def _advise_on_the_partitioner(rounds: RepairRounds) -> None:
     session, latest, search = rounds.session, rounds.latest, rounds.latest.search
     session.progress("searching for operators to keep from the partitioner")
-    places = [site.program for site in search.sites]
+    sites = [site.program for site in search.sites]
     if latest.whole.verdict is Verdict.UNSUPPORTED:  # the partitioner took what the runtime then refused
         refused = [index for index, verdict in search.alone.items() if verdict is Verdict.UNSUPPORTED]
         kinds = {search.parts.signature([index]): index for index in refused}
-        places += filter(None, (search.parts.case([index]) for index in kinds.values()))
-    keeping = operators_to_keep(
-        session.checker, places or [latest.model.program], rounds.original.model.program, latest.request
+        sites += filter(None, (search.parts.case([index]) for index in kinds.values()))
+    kept = operators_to_keep(
+        session.checker, sites or [latest.model.program], rounds.original.model.program, latest.request
     )
-    if keeping:
-        session.details["repair"]["keep"] = list(keeping.operators)
+    if kept:
+        session.details["repair"]["keep"] = list(kept.operators)
         which = "The written model" if rounds.done else "The model"
         session.summary += [
-            f"{which} is right with --option keep={','.join(keeping.operators)}. In your export script:",
-            keeping.partitioner,
+            f"{which} is right with --option keep={','.join(kept.operators)}. In your export script:",
+            kept.partitioner,
         ]
 
 
-def _described(rewrite: Rewrite) -> str:
+def _described(rewrite: AppliedRemedy) -> str:
     nodes = first_few(rewrite.nodes, _NODES_NAMED)
     scope = (
         "across the trigger" if rewrite.across_trigger else "of these nodes' shapes and range of values only"

@@ -1,14 +1,14 @@
-"""Model files: the editor for each kind, and writing one without harm to the user's own."""
+"""Choosing the editor for a model's file, and writing the repaired file without harm to the user's own."""
 
 from __future__ import annotations
 
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Protocol
 
 from ..._dialects import Model
@@ -19,14 +19,17 @@ from ..._program.cut import Trace
 from ..._remedy.search import Remedy
 from ..._report.writable import Output, require_writable_folder
 
-_EDITORS = {".onnx": "..._remedy.onnx.editor", ".pt2": "..._remedy.aten.editor"}  # modules of an `Editor`
+_EDITORS = {  # imported on use, because only one needs PyTorch
+    ".onnx": "opvet._remedy.onnx.editor:OnnxEditor",
+    ".pt2": "opvet._remedy.aten.editor:ExportedEditor",
+}
 
 
 class Editor(Protocol):
-    """A kind of model file, open for one round of rewriting."""
+    """A model's file, open for one round of rewriting. There is one class for each kind of file."""
 
     remedies: Sequence[Remedy]
-    inputs: Any  # for `models.load`, so that the saved file gets those that the model had
+    inputs: Any  # the inputs to load the saved file with; None if the user's own arguments will do
 
     def __init__(self, path: Path, model: Model, trace: Trace) -> None: ...
 
@@ -34,8 +37,8 @@ class Editor(Protocol):
     def targets(path: Path) -> list[Path]:
         """Every file that saving at `path` may write, side by side, with `path` last."""
 
-    def generalised(self, case: Program) -> Program:
-        """Part of the model, with each extent that other inputs may change marked as dynamic."""
+    def shapes(self, part: Program) -> Mapping[str, Sequence[int | None]]:
+        """The shapes of the inputs of a part of the model, with None for extents that may change."""
 
     def replace(self, before: Program, after: Program) -> None:
         """Put a remedy's rewrite of a part in its place."""
@@ -44,12 +47,13 @@ class Editor(Protocol):
 
 
 def editor_for(source: Path) -> type[Editor]:
+    """The editor for this kind of file. Raises UsageError if `repair` has none."""
     if source.suffix.lower() not in _EDITORS:
         raise UsageError(
             f"repair rewrites {' and '.join(_EDITORS)} files, and {source.name} is none. For a PyTorch model "
             "in a .py file, run `opvet verify` and then `opvet guard`, or export it with torch.export.save."
         )
-    editor: type[Editor] = import_module(_EDITORS[source.suffix.lower()], __package__).Editor
+    editor: type[Editor] = resolve_name(_EDITORS[source.suffix.lower()])
     return editor
 
 
@@ -81,6 +85,7 @@ def _belongs_only_to(model: Path, weights: Path) -> bool:
 
 
 def save(editor: Editor, path: Path) -> None:
+    """Save a round's result in the scratch folder."""
     try:
         path.parent.mkdir(exist_ok=True)
         editor.save(path)
@@ -91,16 +96,13 @@ def save(editor: Editor, path: Path) -> None:
 
 
 def install(staged: Sequence[Path], targets: Sequence[Path]) -> None:
-    """Move the files beside their targets, then rename: no link is written through, no half file left."""
+    """Move finished files into place by renaming, so that no link is followed and no half file is left."""
     folder = targets[-1].parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".opvet-", dir=folder) as beside:
-            moves = [
-                (shutil.move(file, beside), to)
-                for file, to in zip(staged, targets, strict=True)
-                if file.exists()
-            ]
+            pairs = zip(staged, targets, strict=True)
+            moves = [(shutil.move(file, beside), to) for file, to in pairs if file.exists()]
             for file, to in moves:
                 os.replace(file, to)
     except OSError as error:

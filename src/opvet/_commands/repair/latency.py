@@ -7,14 +7,14 @@ import time
 from ..._backends import Died, Hung
 from ..._backends.check import Checker
 from ..._judge import Verdict
-from .rounds import Version
+from .rounds import CheckedModel
 
 _SECONDS = 1.0  # for each turn
 _MOST_REPEATS = 30
 
 
-def latencies(checker: Checker, original: Version, repaired: Version) -> tuple[float, float] | None:
-    """The fastest of some warm runs of each, taken in turns. None unless both run."""
+def latencies(checker: Checker, original: CheckedModel, repaired: CheckedModel) -> tuple[float, float] | None:
+    """The best time of each model over some warm runs, taken in turns. None unless both models run."""
     if original.whole.verdict in (Verdict.CRASH, Verdict.UNSUPPORTED) or not repaired.whole.seconds:
         return None
     once = max(original.whole.seconds, repaired.whole.seconds)

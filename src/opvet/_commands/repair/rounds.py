@@ -1,4 +1,4 @@
-"""Rewriting what fails in a model and checking the result, again and again."""
+"""The rounds of a repair. Each rewrites the nodes that fail, saves the model, and verifies it again."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from ..._diagnose.finding import Finding
 from ..._diagnose.locate import Search, Site
 from ..._dialects import Model, dialect
 from ..._judge import Outcome, Verdict
-from ..._remedy.sites import Clinic
+from ..._program import edits
+from ..._remedy.sites import SiteSearch
 from ..._session.session import Session
 from ..verify import examine
 from ..verify.whole import Whole
@@ -25,7 +26,7 @@ _FEW_NODES = 12
 
 
 @dataclass
-class Rewrite:
+class AppliedRemedy:
     """A remedy that was applied, as `report.json` has it."""
 
     finding: str
@@ -34,12 +35,12 @@ class Rewrite:
     nodes: list[str] = field(default_factory=list)
     cases: int = 0
     seconds: float = 0.0  # of the rewritten nodes, run alone
-    plain_seconds: float = 0.0  # of the same as they were; 0 if they do not run
+    plain_seconds: float = 0.0  # of those nodes before the rewrite; 0 if they did not run
 
 
 @dataclass(frozen=True)
-class Version:
-    """The model as given, or after a round, with what checking it showed."""
+class CheckedModel:
+    """The original model or the result of a round, with what verifying it showed."""
 
     path: Path
     model: Model
@@ -48,33 +49,33 @@ class Version:
 
     @property
     def whole(self) -> Outcome:
-        """Of the file as it is."""
+        """The outcome of running the whole file."""
         return self.entire.as_given
 
     @property
     def request(self) -> Mapping[str, Any]:
-        """That which has the backend run it."""
+        """The request that makes a worker run the file."""
         program = self.model.program
         return self.model.original or dialect(program.dialect).encode(program, None)
 
 
-class Rounds:
-    """Making it checks the model as it was given."""
+class RepairRounds:
+    """The state of a repair. The constructor verifies the original model."""
 
     def __init__(
         self, session: Session, editor: type[Editor], path: Path, model: Model, allowed: Collection[str]
     ) -> None:
         self.session, self.editor, self._allowed = session, editor, allowed
         self.original = self.latest = self._examined(path, model)
-        self.rewrites: dict[tuple[str, str], Rewrite] = {}
+        self.rewrites: dict[tuple[str, str], AppliedRemedy] = {}
         self.done = 0
-        self._untreated: dict[tuple[str, ...], str] = {}  # why, by a site's nodes
-        self._clinics: dict[str, Clinic] = {}
+        self._unfixed: dict[tuple[str, ...], str] = {}  # the reason, by the names of a site's nodes
+        self._searches: dict[str, SiteSearch] = {}
 
     def rewrite(self, scratch: Path, name: str, inputs: Any, dims: Mapping[str, int]) -> bool:
-        """Rewrite what fails in the latest version, and check the result. False if nothing was rewritten."""
+        """Do one round on the latest model. Returns False if nothing was rewritten."""
         session, latest = self.session, self.latest
-        sites = [site for site in latest.search.sites if site.nodes not in self._untreated]
+        sites = [site for site in latest.search.sites if site.nodes not in self._unfixed]
         if not sites or self.done == _ROUNDS:
             return False
         editor = self.open_latest()
@@ -82,7 +83,7 @@ class Rounds:
         for done, site in enumerate(sites):
             session.progress("searching for remedies", done, len(sites))
             if changed.isdisjoint(site.nodes):  # otherwise the next round sees whether it still fails
-                changed.update(self._treat(editor, site))
+                changed.update(self._fix(editor, site))
         if not changed:
             return False
         self.done += 1
@@ -102,11 +103,14 @@ class Rounds:
         return self.editor(self.latest.path, self.latest.model, self.latest.search.parts.trace)
 
     def why_left(self, site: Site) -> str:
-        return self._untreated.get(site.nodes, f"it still fails after {_ROUNDS} rounds of rewriting")
+        """Why a site still fails, for the summary."""
+        return self._unfixed.get(site.nodes, f"it still fails after {_ROUNDS} rounds of rewriting")
 
-    def _examined(self, path: Path, model: Model) -> Version:
+    def _examined(self, path: Path, model: Model) -> CheckedModel:
         others = models.other_outputs(path, model.program)
-        return Version(path, model, *examine(self.session, model, others, self._allowed, _DIAGNOSIS_SHARE))
+        return CheckedModel(
+            path, model, *examine(self.session, model, others, self._allowed, _DIAGNOSIS_SHARE)
+        )
 
     def _finding_of(self, site: Site) -> Finding | None:
         findings = [each for each in self.session.finding_set.findings if set(site.nodes) <= set(each.nodes)]
@@ -114,30 +118,35 @@ class Rounds:
             findings, key=lambda each: not set(each.program.ops) <= set(site.program.ops), default=None
         )
 
-    def _treat(self, editor: Editor, site: Site) -> Sequence[str]:
-        """The names of the nodes that were rewritten."""
+    def _fix(self, editor: Editor, site: Site) -> Sequence[str]:
+        """Find a remedy for a site, and apply it. Returns the names of the nodes that were rewritten."""
         finding, session = self._finding_of(site), self.session
         name = finding.id if finding else ""
         pressing = session.settings.strict or site.outcome.verdict is not Verdict.IMPRECISE
         if not pressing and len(site.nodes) > _FEW_NODES:
-            self._untreated[site.nodes] = "digits lost over so many nodes are treated only under --strict"
+            self._unfixed[site.nodes] = "digits lost over so many nodes are treated only under --strict"
             return ()
-        if name not in self._clinics:
-            self._clinics[name] = Clinic(session.checker, editor.remedies, finding, session.settings.seed)
-        place = editor.generalised(site.program)
-        treatment = self._clinics[name].treat(place, _SEARCH_SECONDS if pressing else _SEARCH_SECONDS / 10)
-        cure = treatment.search.cure
-        if cure is None:
-            self._untreated[site.nodes] = treatment.why_not
+        if name not in self._searches:
+            self._searches[name] = SiteSearch(
+                session.checker, editor.remedies, finding, session.settings.seed
+            )
+        place = site.program
+        for input_name, shape in editor.shapes(place).items():
+            dynamic = tuple(axis for axis, extent in enumerate(shape) if extent is None)
+            place = edits.with_fields(place, [input_name], dynamic=dynamic)
+        found = self._searches[name].find(place, _SEARCH_SECONDS if pressing else _SEARCH_SECONDS / 10)
+        accepted = found.search.accepted
+        if accepted is None:
+            self._unfixed[site.nodes] = found.why_not
             return ()
-        after = cure.remedy.rewrite(place, range(len(place.nodes)))
+        after = accepted.remedy.rewrite(place, range(len(place.nodes)))
         assert after
         editor.replace(place, after)
-        rewrite = Rewrite(name, cure.remedy.name, treatment.general)
-        rewrite = self.rewrites.setdefault((name, cure.remedy.name), rewrite)
+        rewrite = AppliedRemedy(name, accepted.remedy.name, found.general)
+        rewrite = self.rewrites.setdefault((name, accepted.remedy.name), rewrite)
         changed = [node.name for node in place.nodes if node not in after.nodes]
         rewrite.nodes += changed
-        rewrite.cases += cure.cases
-        rewrite.seconds += cure.seconds
-        rewrite.plain_seconds += cure.plain_seconds or 0.0
+        rewrite.cases += accepted.cases
+        rewrite.seconds += accepted.seconds
+        rewrite.plain_seconds += accepted.plain_seconds or 0.0
         return changed

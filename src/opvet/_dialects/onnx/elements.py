@@ -1,4 +1,4 @@
-"""ONNX's element types and tensors, as our dtype names and NumPy arrays."""
+"""ONNX's element types and tensors, as opvet's dtype names and NumPy arrays."""
 
 from __future__ import annotations
 
@@ -15,30 +15,32 @@ NAMES: dict[int, str] = {
 }
 CODES: dict[str, int] = {name: code for code, name in NAMES.items()}
 SPELLINGS: dict[str, str] = {TensorProto.DataType.Name(code).lower(): name for code, name in NAMES.items()}
-"""Our name for each type, by the name that schemas give it."""
+"""The dtype for each type name in an operator's schema: "float" is "float32"."""
 
 MOST_ELEMENTS = 1 << 30
 """The largest tensor that the reference builds: 8 GiB in float64."""
 
 
 class TooLarge(NoReference):
-    """A result past the limit, which no backend should be asked to allocate either."""
+    """A result would have more than `MOST_ELEMENTS`. No backend should be asked to allocate it either."""
 
 
 def dtype_of(code: int) -> str:
+    """The dtype for a `TensorProto.DataType` code."""
     if code not in NAMES:
         raise InvalidProgram(f"{code} is no element type")
     return NAMES[code]
 
 
 def code_of(dtype: str) -> int:
+    """The `TensorProto.DataType` code for a dtype."""
     if dtype not in CODES:
         raise InvalidProgram(f"ONNX has no type {dtype}")
     return CODES[dtype]
 
 
 def bits(dtype: str) -> int:
-    """The width of an element in a file, where those narrower than a byte are packed."""
+    """The bits that one element takes in a file, where types narrower than a byte are packed."""
     if dtype == "string":
         raise InvalidProgram("strings have no fixed width")
     held = dtypes.numpy_dtype(dtype)
@@ -48,12 +50,13 @@ def bits(dtype: str) -> int:
 
 
 def within_limit(elements: int) -> None:
+    """Raises TooLarge if a tensor of so many elements is not to be built."""
     if elements > MOST_ELEMENTS:
         raise TooLarge(f"a tensor of {elements:,} elements is beyond the limit of {MOST_ELEMENTS:,}")
 
 
 def read_tensor(proto: TensorProto) -> np.ndarray:
-    """The values of a tensor that holds its own data."""
+    """The values of a tensor whose data is not external. Raises InvalidProgram."""
     if proto.data_location == TensorProto.EXTERNAL:
         raise InvalidProgram(f"the data of tensor {proto.name!r} is in another file")
     dtype = dtype_of(proto.data_type)
@@ -65,13 +68,3 @@ def read_tensor(proto: TensorProto) -> np.ndarray:
         shape = list(proto.dims)
         raise InvalidProgram(f"the data of tensor {proto.name!r} does not fit {dtype}{shape}") from error
     return values.astype(object) if dtype == "string" else values
-
-
-def write_tensor(proto: TensorProto, name: str, values: np.ndarray) -> None:
-    if values.dtype.kind in "biufc" and values.dtype.isbuiltin != 2:
-        proto.name = name
-        proto.data_type = code_of(dtypes.name_of(values.dtype))
-        proto.dims.extend(values.shape)
-        proto.raw_data = values.tobytes()
-    else:
-        proto.CopyFrom(numpy_helper.from_array(values, name))

@@ -1,4 +1,4 @@
-"""A model's file and its external data, read as data from a stranger."""
+"""Reading an `.onnx` file and its external data. The file is not trusted, so everything in it is checked."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, NodeProto, SequenceProto, TensorProto
+from onnx.external_data_helper import uses_external_data
 
 from ..._errors import InvalidProgram, UsageError
 from ..._program import dtypes
@@ -22,15 +24,15 @@ from . import elements, reading
 MOST_NODES = 1_000_000
 MOST_AXES = 32  # NumPy's own limit before its release 2
 MOST_NESTING = 64  # subgraphs and functions within each other
-_MOST_SHARING = 16  # how many times over the tensors may read their files
+_MOST_SHARING = 16  # tensors may share bytes, but not add up to more than so many times their file
 _MOST_FILE_BYTES = 1 << 31  # protobuf's own limit
 _COMMENTS = frozenset(["doc_string", "metadata_props", "producer_name", "producer_version", "value_info"])
 _LFS_POINTER = b"version https://git-lfs"
-_LFS_CURE = "fetch the real file with `git lfs pull`, or download it again"
+_LFS_ADVICE = "fetch the real file with `git lfs pull`, or download it again"
 
 
 def read_model(path: Path) -> ModelProto:
-    """The model without its external data."""
+    """Parse a model's file, without its external data. Raises UsageError."""
     try:
         if not path.is_file():
             raise UsageError(f"{path} is not a file: give the path of an .onnx model")
@@ -42,7 +44,7 @@ def read_model(path: Path) -> ModelProto:
             f"cannot read {path}: {error.strerror}; check the path and its permissions"
         ) from None
     if data.startswith(_LFS_POINTER):
-        raise UsageError(f"{path} is a Git LFS pointer, not a model: {_LFS_CURE}")
+        raise UsageError(f"{path} is a Git LFS pointer, not a model: {_LFS_ADVICE}")
     try:
         model = ModelProto.FromString(data)
     except (DecodeError, UnicodeDecodeError) as error:
@@ -61,7 +63,7 @@ def read_model(path: Path) -> ModelProto:
 
 
 def _is_text(message: Any) -> bool:
-    """Whether all names are text. Protobuf hands over those that are not as bytes."""
+    """Whether all names in a message are UTF-8. Protobuf returns those that are not as bytes."""
     for field in message.DESCRIPTOR.fields:
         if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name not in _COMMENTS:
             if not field.has_presence:
@@ -88,29 +90,22 @@ def read_value(path: Path) -> tuple[str, np.ndarray | list[np.ndarray]]:
     return str(tensor.name), elements.read_tensor(tensor)
 
 
-def _all_nodes(model: ModelProto) -> Iterator[NodeProto]:
-    waiting = [model.graph.node, *(function.node for function in model.functions)]
-    while waiting:
-        for node in waiting.pop():
-            waiting += (graph.node for attribute in node.attribute for graph in reading.subgraphs(attribute))
-            yield node
-
-
 def check_operators(model: ModelProto, path: Path) -> None:
-    for node in _all_nodes(model):
-        if node.op_type == "EPContext":
-            raise UsageError(
-                f"{path} has an EPContext node, which makes ONNX Runtime load compiled code, and "
-                "opvet takes a model as data: give the model that it was compiled from"
-            )
+    """Raises UsageError if running the model would execute code that is stored in it."""
+    graphs = reading.graphs_in(model.graph, *model.functions)
+    if any(node.op_type == "EPContext" for graph in graphs for node in graph.node):
+        raise UsageError(
+            f"{path} has an EPContext node, which makes ONNX Runtime load compiled code, and "
+            "opvet takes a model as data: give the model that it was compiled from"
+        )
 
 
 def check_limits(model: ModelProto) -> None:
-    """What a small file can declare: sparse tensors, and nodes once its local functions are inlined."""
-    attributes = [attribute for node in _all_nodes(model) for attribute in node.attribute]
-    graphs = [model.graph, *(graph for attribute in attributes for graph in reading.subgraphs(attribute))]
+    """Raises UsageError if the model would be huge once sparse tensors are dense and functions inlined."""
+    graphs = list(reading.graphs_in(model.graph, *model.functions))
+    attributes = (attribute for graph in graphs for node in graph.node for attribute in node.attribute)
     sparse = [attribute.sparse_tensor for attribute in attributes if attribute.HasField("sparse_tensor")]
-    sparse += (tensor for graph in graphs for tensor in graph.sparse_initializer)
+    sparse += (tensor for graph in graphs for tensor in getattr(graph, "sparse_initializer", ()))
     if sum(abs(math.prod(tensor.dims)) for tensor in sparse) > elements.MOST_ELEMENTS:
         raise UsageError(
             f"the model's sparse tensors declare more than {elements.MOST_ELEMENTS:,} elements: verify a part"
@@ -143,6 +138,7 @@ def belongs(target: Path, folder: Path) -> bool:
 
 
 def _locate(model: Path, location: str) -> Path:
+    """The file that an external tensor names. Raises UsageError if it is missing or outside the folder."""
     outside = UsageError(
         f"{model} keeps data in {location!r}, outside its own folder: put the data beside the model"
     )
@@ -157,15 +153,24 @@ def _locate(model: Path, location: str) -> Path:
     raise UsageError(f"{model} keeps its weights in {location!r}, which is missing: put that file beside it")
 
 
-def _read_external(model: Path, tensor: TensorProto, read: Counter[Path]) -> np.ndarray:
-    """The bytes of a tensor. `read` counts those taken from each file."""
+@dataclass(frozen=True)
+class Stored:
+    """Where the bytes of an external tensor are."""
+
+    file: Path
+    offset: int
+    size: int
+
+
+def _stored(model: Path, tensor: TensorProto, claimed: Counter[Path]) -> Stored:
+    """Check a tensor's reference to its data. `claimed` counts the bytes that tensors take from each file."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     try:
         source = _locate(model, entries.get("location", ""))
         size = source.stat().st_size
         with source.open("rb") as stream:
             if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise UsageError(f"{source} is a Git LFS pointer, not the model's weights: {_LFS_CURE}")
+                raise UsageError(f"{source} is a Git LFS pointer, not the model's weights: {_LFS_ADVICE}")
         needed = -(-math.prod(tensor.dims) * elements.bits(elements.dtype_of(tensor.data_type)) // 8)
         offset = int(entries.get("offset", 0))
         if min(offset, *tensor.dims, 0) < 0 or int(entries.get("length", needed)) < needed:
@@ -175,31 +180,45 @@ def _read_external(model: Path, tensor: TensorProto, read: Counter[Path]) -> np.
                 f"{source} is truncated: tensor {tensor.name!r} ends at byte {offset + needed:,}, "
                 f"and the file has {size:,}; download it again"
             )
-        read[source] += needed
-        if read[source] > _MOST_SHARING * size:
+        claimed[source] += needed
+        if claimed[source] > _MOST_SHARING * size:
             raise ValueError
-        return np.fromfile(source, np.uint8, needed, offset=offset)
+        return Stored(source, offset, needed)
     except ValueError:
         raise UsageError(f"{model} misstates where tensor {tensor.name!r} lies: export it again") from None
-    except OSError as error:
-        raise UsageError(f"cannot read the weights of {model}: {error.strerror}; check the file") from None
+
+
+def external_initializers(model: ModelProto, path: Path) -> list[tuple[TensorProto, Stored]]:
+    """The main graph's external initializers, unread. All other external data is read into `model`."""
+    claimed: Counter[Path] = Counter()
+    nodes = (node for body in (model.graph, *model.functions) for node in body.node)
+    inner = [tensor for node in nodes for each in node.attribute for tensor in reading.tensors_in(each)]
+    for tensor in filter(uses_external_data, inner):
+        _embed(tensor, _read(_stored(path, tensor, claimed)))
+    initializers = filter(uses_external_data, model.graph.initializer)
+    return [(tensor, _stored(path, tensor, claimed)) for tensor in initializers]
 
 
 def load_external(model: ModelProto, path: Path) -> dict[str, np.ndarray]:
-    """The main graph's external initializers. All other external data is moved into `model`."""
+    """Read all external data. Most initializers are returned by name; the rest goes into `model`."""
     loaded = {}
-    read: Counter[Path] = Counter()
-    attributes = (attribute for node in model.graph.node for attribute in node.attribute)
-    inner = [tensor for attribute in attributes for tensor in reading.tensors_in(attribute)]
-    for index, tensor in enumerate([*inner, *model.graph.initializer]):
-        if tensor.data_location != TensorProto.EXTERNAL:
-            continue
-        data = _read_external(path, tensor, read)
-        dtype = elements.dtype_of(tensor.data_type)
-        if index >= len(inner) and elements.bits(dtype) >= 8:
-            loaded[tensor.name] = data.view(dtypes.numpy_dtype(dtype)).reshape(tuple(tensor.dims))
-        else:
-            tensor.raw_data = data.tobytes()
-            tensor.data_location = TensorProto.DEFAULT
-            del tensor.external_data[:]
+    try:
+        for tensor, stored in external_initializers(model, path):
+            dtype, data = elements.dtype_of(tensor.data_type), _read(stored)
+            if elements.bits(dtype) < 8:  # onnx unpacks these
+                _embed(tensor, data)
+            else:
+                loaded[tensor.name] = data.view(dtypes.numpy_dtype(dtype)).reshape(tuple(tensor.dims))
+    except OSError as error:
+        raise UsageError(f"cannot read the weights of {path}: {error.strerror}; check the file") from None
     return loaded
+
+
+def _read(stored: Stored) -> np.ndarray:
+    return np.fromfile(stored.file, np.uint8, stored.size, offset=stored.offset)
+
+
+def _embed(tensor: TensorProto, data: np.ndarray) -> None:
+    tensor.raw_data = data.tobytes()
+    tensor.data_location = TensorProto.DEFAULT
+    del tensor.external_data[:]

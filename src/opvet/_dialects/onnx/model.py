@@ -1,4 +1,4 @@
-"""A user's .onnx file as a Program, with inputs that it runs on."""
+"""Loading a user's .onnx file as a Program, with inputs that it runs on."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _WRAPPERS = {"sequence": "SequenceConstruct", "optional": "Optional"}
 
 @dataclass(frozen=True)
 class Feeding:
-    """What the user said of the inputs."""
+    """What the user said about a model's inputs: `--inputs`, `--dim`, `--seed` and the like."""
 
     given: Mapping[str, np.ndarray] = field(default_factory=dict)
     dims: Mapping[str, int] = field(default_factory=dict)  # by the name of a dynamic extent
@@ -48,7 +48,7 @@ class Feeding:
 
 
 def open_model(path: Path, feeding: Feeding) -> Model:
-    """Raises UsageError for a model or inputs that no backend is obliged to run."""
+    """Load an .onnx file. Raises UsageError if the model or its inputs are invalid."""
     try:
         return _load(path, feeding)
     except InvalidProgram as error:
@@ -62,7 +62,7 @@ def _load(path: Path, feeding: Feeding) -> Model:
     proto = reading.inlined(proto)
     opsets = reading.opsets_of(proto)
     graph = reading.read_graph(proto.graph, opsets, files.load_external(proto, path))
-    graph = replace(graph, nodes=reading.uniquely_named(_in_order(graph)))
+    graph = replace(graph, nodes=reading.uniquely_named(_topologically_sorted(graph)))
     _check_nodes(graph.nodes, opsets)
     known = {value.name for value in proto.graph.input}
     feeding = replace(feeding, given=by_input(feeding.given, graph.inputs, known, feeding.ordered))
@@ -92,7 +92,7 @@ def _with_items(
     given: Mapping[str, np.ndarray],
     opsets: Mapping[str, int],
 ) -> tuple[reading.Graph, list[Declared], dict[str, np.ndarray]]:
-    """Items given as `x.0`, `x.1` and so on become inputs: of the sequence `x`, or else stacked as `x`."""
+    """Use the arrays given as `x.0`, `x.1` and so on: as the items of a sequence `x`, or stacked as `x`."""
     inputs, nodes, arrays = [], [], dict(given)
     for entry in listed:
         items = list(takewhile(given.__contains__, (f"{entry.name}.{place}" for place in count())))
@@ -116,7 +116,7 @@ def _with_items(
 def with_inputs(
     path: Path, graph: reading.Graph, listed: Sequence[Declared], opsets: Mapping[str, int], feeding: Feeding
 ) -> Model:
-    """The graph with inputs that it runs on: those given, and others that are made."""
+    """Make a Model of a graph. Inputs that were not given are made, at extents that the graph runs on."""
     _check_dims(listed, feeding.dims)
     settled = dict(feeding.dims)
     listed = reshaped(listed, feeding.shapes, settled)
@@ -129,14 +129,14 @@ def with_inputs(
         made.update({name: np.full_like(made[name], value) for name, value in feeding.fills.items()})
         program = _program(graph, listed, checked, made, opsets)
         try:
-            _try(program)
+            _trial_run(program)
             break
         except InvalidProgram as error:
             failures.append(f"({_shapes({**checked, **made})}): {error}")
     else:
         if missing:
-            cure = "give inputs with --inputs, or extents with --dim or --input-dim"
-            raise UsageError(f"{path} does not run on the inputs made for it {failures[0]}; {cure}")
+            advice = "give inputs with --inputs, or extents with --dim or --input-dim"
+            raise UsageError(f"{path} does not run on the inputs made for it {failures[0]}; {advice}")
         raise UsageError(f"{path} does not run on its inputs {failures[0]}; check the inputs and the model")
 
     drawn = {name: values for name, values in made.items() if name not in feeding.fills}
@@ -157,7 +157,7 @@ def _shapes(arrays: Mapping[str, np.ndarray]) -> str:
     return ", ".join(shown[:6] + [f"and {len(shown) - 6} more"] * (len(shown) > 6)) or "none"
 
 
-def _in_order(graph: reading.Graph) -> list[Node]:
+def _topologically_sorted(graph: reading.Graph) -> list[Node]:
     """The nodes, each after those that it reads. Runtimes accept files in which they are not."""
     ready = {*graph.inputs, *graph.constants}
     waiting: dict[str, list[Node]] = {}
@@ -194,7 +194,7 @@ def _check_nodes(nodes: Sequence[Node], opsets: Mapping[str, int]) -> None:
 
 
 def _tensor_outputs(proto: ModelProto) -> tuple[tuple[str, ...], list[str]]:
-    """The outputs that can be compared, and a note on the others."""
+    """The names of the outputs that are tensors, and a note that lists the others."""
     kinds = {value.name: value.type.WhichOneof("value") for value in proto.graph.output}
     if not kinds:
         raise InvalidProgram("it has no outputs")
@@ -207,12 +207,9 @@ def _check_dims(inputs: Sequence[Declared], dims: Mapping[str, int]) -> None:
     symbols = dict.fromkeys(symbol for entry in inputs for symbol in entry.dynamic.values())
     for name, extent in dims.items():
         if name not in symbols:
-            cure = (
-                f"use one of {', '.join(map(repr, symbols))}"
-                if symbols
-                else "it has none, so leave --dim out"
-            )
-            raise UsageError(f"the model has no dynamic dimension {name!r}: {cure}")
+            listed = ", ".join(map(repr, symbols))
+            advice = f"use one of {listed}" if symbols else "it has none, so leave --dim out"
+            raise UsageError(f"the model has no dynamic dimension {name!r}: {advice}")
         if extent < 0:
             raise UsageError(f"--dim {name}={extent} is negative: give an extent of 0 or more")
 
@@ -220,7 +217,7 @@ def _check_dims(inputs: Sequence[Declared], dims: Mapping[str, int]) -> None:
 def _attempts(
     missing: Sequence[Declared], settled: Mapping[str, int], graph: reading.Graph, seed: int
 ) -> Iterator[dict[str, np.ndarray]]:
-    """Values for the missing inputs, each unlike those before."""
+    """Sets of values for the missing inputs, to try in turn."""
     tried = []
     integers = any(entry.dtype.startswith(("int", "uint")) for entry in missing)
     for extents in extent_guesses(missing, settled):
@@ -257,8 +254,8 @@ def _program(
 
 
 @isolation.isolated
-def _try(program: Program) -> None:
-    """Run all that the reference claims, to see that the inputs suit the model. Raises InvalidProgram."""
+def _trial_run(program: Program) -> None:
+    """Run every node that has a reference, to see that the inputs suit the model. Raises InvalidProgram."""
     run = Run(program.opsets)
     scope = {name: Typed(tensor.values, tensor.dtype) for name, tensor in program.inputs.items()}
     last_reader = {name: node for node in program.nodes for name in node.reads}
@@ -271,7 +268,7 @@ def _try(program: Program) -> None:
             except TooLarge as error:
                 raise InvalidProgram(str(error)) from None
             except NoReference:
-                pass  # its dependants go unchecked
+                pass  # the nodes that depend on it are skipped too
         for name in node.reads:
             if last_reader[name] is node:
                 scope.pop(name, None)

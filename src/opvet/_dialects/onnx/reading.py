@@ -1,4 +1,8 @@
-"""ONNX graphs as Programs."""
+"""Reading ONNX's protobuf messages as Nodes and Programs.
+
+This works on the messages themselves, because onnx-ir cannot read sparse tensors or maps, takes a tensor
+without data for zeros, and imports SymPy, which would make `verify` of a small model half as slow again.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +10,25 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, inliner
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    inliner,
+)
 
 from ..._errors import InvalidProgram, first_line
 from ..._program import Arg, Blob, Node, Program, Ref, Tensor
 from . import elements, schema
+from .building import Names
 
 _FEW = 16
 _CONSTANT_LISTS = {"value_int": np.int64, "value_float": np.float32, "value_string": object}
@@ -21,23 +36,36 @@ _CONSTANT_LISTS = {"value_int": np.int64, "value_float": np.float32, "value_stri
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """An ONNX graph as Nodes and arrays. It becomes a Program once its inputs have values."""
+
     inputs: tuple[str, ...]  # without those that have an initializer
     constants: Mapping[str, np.ndarray]  # the initializers, and the values of Constant nodes
-    weights: frozenset[str]  # the constants that may be a user's own: all but Constant nodes of a few numbers
+    weights: frozenset[str]  # the constants to keep private: all but Constant nodes of a few numbers
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
 
 
 def domain_of(spelling: str) -> str:
+    """A domain's name, with "" for both spellings of the standard one."""
     return "" if spelling == "ai.onnx" else spelling
 
 
 def opsets_of(model: ModelProto) -> dict[str, int]:
+    """The opset version that a model imports for each domain."""
     return {domain_of(entry.domain): entry.version for entry in model.opset_import}
 
 
 def subgraphs(attribute: AttributeProto) -> Sequence[GraphProto]:
+    """The graphs that an attribute holds directly, such as a branch of an If."""
     return [attribute.g] if attribute.HasField("g") else list(attribute.graphs)
+
+
+def graphs_in(*roots: GraphProto | FunctionProto) -> Iterator[Any]:
+    """These graphs or functions, and all their subgraphs at any depth."""
+    for root in roots:
+        yield root
+        for node in root.node:
+            yield from graphs_in(*(graph for attribute in node.attribute for graph in subgraphs(attribute)))
 
 
 def tensors_in(attribute: AttributeProto) -> Iterator[TensorProto]:
@@ -52,6 +80,7 @@ def tensors_in(attribute: AttributeProto) -> Iterator[TensorProto]:
 
 
 def defined_names(graph: GraphProto) -> set[str]:
+    """The names of the values that a graph defines, without those of its subgraphs."""
     return {
         *(value.name for value in graph.input),
         *(tensor.name for tensor in graph.initializer),
@@ -61,7 +90,7 @@ def defined_names(graph: GraphProto) -> set[str]:
 
 
 def _free_names(graph: GraphProto) -> Iterator[str]:
-    """The values that a subgraph reads from the graphs round it."""
+    """The names of the values that a subgraph reads from enclosing graphs."""
     defined = defined_names(graph) | {""}
     used = [value.name for value in graph.output]
     for node in graph.node:
@@ -73,13 +102,14 @@ def _free_names(graph: GraphProto) -> Iterator[str]:
 
 def _read_attribute(attribute: AttributeProto, standard: bool) -> Arg:
     value = schema.plain_value(attribute, attribute.name if standard else "")
-    if value is not None and (standard or value != ()):  # only a schema tells an empty list's type
+    if value is not None and (standard or value != ()):  # an empty list needs a schema for its type
         return value
     free = dict.fromkeys(name for graph in subgraphs(attribute) for name in _free_names(graph))
     return Blob(attribute.SerializeToString(), tuple((name, Ref(name)) for name in free))
 
 
 def read_node(proto: NodeProto, opsets: Mapping[str, int]) -> Node:
+    """A node, with its inputs under the names that its schema gives them."""
     domain = domain_of(proto.domain)
     found = schema.signature(proto.op_type, opsets.get(domain, 0), domain)
     args = schema.name_inputs(found, proto.input)
@@ -96,31 +126,28 @@ def _read_sparse(proto: SparseTensorProto) -> np.ndarray:
         dense = np.zeros(tuple(proto.dims), values.dtype)
         if values.dtype == object:
             dense[...] = ""
-        dense.reshape(-1)[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)] = (
-            values
-        )
+        flat = indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
+        dense.reshape(-1)[flat] = values
     except (ValueError, IndexError, TypeError) as error:
         raise InvalidProgram(f"sparse tensor {proto.values.name!r}: {first_line(error)}") from error
     return dense
 
 
 def parse_attribute(data: bytes) -> AttributeProto:
+    """The attribute that a Blob holds. Raises InvalidProgram."""
     try:
         return AttributeProto.FromString(data)
     except DecodeError as error:
         raise InvalidProgram("an attribute is garbled") from error
 
 
-def _tensor_in(attribute: AttributeProto) -> np.ndarray:
-    if attribute.HasField("sparse_tensor"):
-        return _read_sparse(attribute.sparse_tensor)
-    return elements.read_tensor(attribute.t)
-
-
 def constant_value(name: str, arg: Arg) -> np.ndarray:
     """The tensor that an attribute of Constant or ConstantOfShape stands for."""
     if isinstance(arg, Blob):
-        return _tensor_in(parse_attribute(arg.data))
+        attribute = parse_attribute(arg.data)
+        if attribute.HasField("sparse_tensor"):
+            return _read_sparse(attribute.sparse_tensor)
+        return elements.read_tensor(attribute.t)
     if name.removesuffix("s") not in _CONSTANT_LISTS:
         raise InvalidProgram(f"Constant has no attribute {name} of this type")
     return np.array(arg, _CONSTANT_LISTS[name.removesuffix("s")])
@@ -129,7 +156,7 @@ def constant_value(name: str, arg: Arg) -> np.ndarray:
 def read_graph(
     graph: GraphProto, opsets: Mapping[str, int], loaded: Mapping[str, np.ndarray] | None = None
 ) -> Graph:
-    """`loaded` has the initializers whose data is not in the graph."""
+    """Read a graph. `loaded` has the values of the initializers whose data is external."""
     constants = dict(loaded or {})
     for tensor in graph.initializer:
         if tensor.name not in constants:
@@ -152,6 +179,7 @@ def read_graph(
 
 @lru_cache(maxsize=256)
 def read_subgraph(data: bytes, opsets: tuple[tuple[str, int], ...]) -> Graph:
+    """Read the graph that a Blob holds, such as the body of a Loop."""
     attribute = parse_attribute(data)
     if not attribute.HasField("g"):
         raise InvalidProgram(f"attribute {attribute.name} is no graph")
@@ -169,23 +197,19 @@ def inlined(model: ModelProto) -> ModelProto:
 
 
 def uniquely_named(nodes: Sequence[Node]) -> tuple[Node, ...]:
-    """Each node keeps its name if it is the first to have it; the others are named by position."""
-    reserved = {node.name for node in nodes}
-    taken = {""}
+    """Name each node that has no name, or that of an earlier node, by its position: `Add#7`."""
+    names, seen = Names(node.name for node in nodes), {""}
     named = []
     for index, node in enumerate(nodes):
-        if node.name in taken:
-            name = f"{node.name or node.op}#{index}"
-            while name in reserved:
-                name += "'"
-            node = replace(node, name=name)
-        taken.add(node.name)
+        if node.name in seen:
+            node = replace(node, name=names.fresh(f"{node.name or node.op}#{index}"))
+        seen.add(node.name)
         named.append(node)
     return tuple(named)
 
 
 def from_proto(model: ModelProto, inputs: Mapping[str, np.ndarray]) -> Program:
-    """A model that holds its own data, with a value for each input. Raises InvalidProgram."""
+    """The Program for a model without external data, given a value for each input. Raises InvalidProgram."""
     model = inlined(model)
     opsets = opsets_of(model)
     graph = read_graph(model.graph, opsets)

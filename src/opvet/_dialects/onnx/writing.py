@@ -1,4 +1,4 @@
-"""Programs as ONNX models."""
+"""Writing a Program as an ONNX model."""
 
 from __future__ import annotations
 
@@ -6,26 +6,21 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from ..._errors import InvalidProgram, NoReference
-from ..._program import Blob, Node, Program, Tensor, dtypes
+from ..._program import Blob, Node, Program, dtypes, edits
 from ..contract import Evaluation
 from . import elements, reading, schema
+from .building import Names
 
 _MOST_BYTES = (1 << 31) - (1 << 26)  # protobuf cannot serialise 2 GiB
-_FIELDS = {
-    AttributeProto.INT: "i",
-    AttributeProto.FLOAT: "f",
-    AttributeProto.INTS: "ints",
-    AttributeProto.FLOATS: "floats",
-}
-_LEAST_IR = 4  # the first in which an initializer need not be an input, and so is a constant
+_LEAST_IR = 4  # from this IR version on, an initializer need not be an input, and so is a constant
 _IR_BY_OPSET = {row[2]: row[1] for row in reversed(helper.VERSION_TABLE)}
 
 
 def _rename(graph: GraphProto, outer: Mapping[str, str], prefix: str) -> None:
-    """Give a subgraph's captures their present names, and its own values names that shadow nothing."""
+    """Point a subgraph at the current names of outer values, and prefix its own so that none clashes."""
     names = {**outer, **{name: prefix + name for name in reading.defined_names(graph) if name}}
     sparse = (tensor.values for tensor in graph.sparse_initializer)
     for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):
@@ -39,6 +34,7 @@ def _rename(graph: GraphProto, outer: Mapping[str, str], prefix: str) -> None:
 
 
 def write_node(proto: NodeProto, node: Node, opsets: Mapping[str, int]) -> None:
+    """Fill an empty NodeProto with everything of `node` but its name."""
     found = schema.signature_of(node, opsets)
     inputs, attributes = schema.split_args(node, found)
     proto.op_type = node.op
@@ -57,41 +53,22 @@ def write_node(proto: NodeProto, node: Node, opsets: Mapping[str, int]) -> None:
             for graph in reading.subgraphs(attribute):
                 _rename(graph, captures, f"{next(filter(None, node.outputs), '')}/{name}/")
             proto.attribute.append(attribute)
-        elif kind in _FIELDS:
-            proto.attribute.add(name=name, type=kind, **{_FIELDS[kind]: value})
         else:
             proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))
 
 
-def _write_input(proto: ValueInfoProto, name: str, tensor: Tensor) -> None:
-    proto.name = name
-    declared = proto.type.tensor_type
-    declared.elem_type = elements.code_of(tensor.dtype)
-    declared.shape.SetInParent()
-    for axis, extent in enumerate(tensor.shape):
-        if axis in tensor.dynamic:  # equal extents share a symbol, as they do in an exported model
-            declared.shape.dim.add(dim_param=f"n{extent}")
-        else:
-            declared.shape.dim.add(dim_value=extent)
-
-
 def _write_outputs(graph: GraphProto, program: Program, expected: Evaluation | None) -> None:
-    """Outputs state their type and rank. Their extents are the runtime's to work out."""
-    taken = set(program.inputs)
+    """Declare the type and rank of each output. The runtime has to work out the extents."""
     for name in expected.values if expected else dict.fromkeys(program.outputs):
-        output = graph.output.add(name=name)
+        output = name
         if name in program.inputs:
-            taken.update(other for node in program.nodes for other in node.outputs)
-            while output.name in taken:
-                output.name += "_out"
-            taken.add(output.name)
-            graph.node.add(op_type="Identity", input=[name], output=[output.name])
+            output = Names(reading.defined_names(graph)).fresh(f"{name}_out")
+            graph.node.add(op_type="Identity", input=[name], output=[output])
         if expected:
-            declared = output.type.tensor_type
-            declared.elem_type = elements.code_of(expected.values[name].dtype)
-            declared.shape.SetInParent()
-            for _ in expected.values[name].data.shape:
-                declared.shape.dim.add()
+            code, rank = elements.code_of(expected.values[name].dtype), expected.values[name].data.ndim
+            graph.output.append(helper.make_tensor_value_info(output, code, [None] * rank))
+        else:
+            graph.output.add(name=output)
 
 
 def _embedded(program: Program) -> set[str]:
@@ -108,7 +85,7 @@ def _embedded(program: Program) -> set[str]:
 
 def _build(program: Program, expected: Evaluation | None, embedded: set[str]) -> ModelProto:
     if expected is None:
-        from . import evaluate  # whose borrowed kernels need `write_node`
+        from . import evaluate  # imported late, because some of its kernels import this module
 
         with suppress(InvalidProgram, NoReference):
             expected = evaluate(program)
@@ -120,14 +97,15 @@ def _build(program: Program, expected: Evaluation | None, embedded: set[str]) ->
     graph.name = "case"
     for name, tensor in program.inputs.items():
         if name in embedded:
-            elements.write_tensor(graph.initializer.add(), name, tensor.values)
-        else:
-            _write_input(graph.input.add(), name, tensor)
+            graph.initializer.append(numpy_helper.from_array(tensor.values, name))
+        else:  # equal dynamic extents share a symbol, as they do in an exported model
+            shape = [f"n{n}" if axis in tensor.dynamic else int(n) for axis, n in enumerate(tensor.shape)]
+            graph.input.append(helper.make_tensor_value_info(name, elements.code_of(tensor.dtype), shape))
     named = {""}
     for node in program.nodes:
         proto = graph.node.add()
         write_node(proto, node, program.opsets)
-        if node.name not in named:  # runtimes refuse a name that comes twice, as it may in a pack
+        if node.name not in named:  # packed Programs may repeat a name, which runtimes refuse
             named.add(node.name)
             proto.name = node.name
     _write_outputs(graph, program, expected)
@@ -142,7 +120,14 @@ def to_proto(program: Program, expected: Evaluation | None = None) -> ModelProto
     return _build(program, expected, {name for name, tensor in program.inputs.items() if tensor.constant})
 
 
+def without_weights(program: Program, most: int) -> Program:
+    """Make each constant of over `most` elements an input, for tools that need only its shape."""
+    large = [name for name, tensor in program.inputs.items() if tensor.size > most]
+    return edits.with_fields(program, large, constant=False)
+
+
 def encode(program: Program, expected: Evaluation | None) -> dict[str, Any]:
+    """The request that makes a worker run a Program. Constants that do not fit in a model go as inputs."""
     embedded = _embedded(program)
     model = _build(program, expected, embedded)
     return {

@@ -1,4 +1,4 @@
-"""Remedies for exported graphs alone: forms of a call that a compiler or delegate gives to another kernel."""
+"""Remedies only for exported graphs: forms of a call that a compiler or delegate gives to another kernel."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from ...guard._operator import Operator, map_tensors, tensors_in
+from ...guard.remedies._ranks import ranked
 
 _PAST_TEXTURES = 5  # axes; a GPU's textures hold four
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
+@ranked(4)
 def opaque_operands(op: Operator, **args: Any) -> Any:
     """Read the operands through a copy that no compiler fuses"""
 
@@ -25,6 +27,7 @@ def opaque_operands(op: Operator, **args: Any) -> Any:
     return op(**{**args, **read})
 
 
+@ranked(3)
 def compare_difference(op: Operator, **args: Any) -> Any:
     """Compare the difference with zero"""
     if op.name not in _COMPARISONS or op.written(args) or len(operands := tensors_in(args)) != 2:
@@ -40,6 +43,7 @@ def compare_difference(op: Operator, **args: Any) -> Any:
     return result & ~alike if op.name == "ne" else result | alike
 
 
+@ranked(9)
 def in_five_axes(op: Operator, **args: Any) -> Any:
     """Give the operands five axes"""
     rank = max((tensor.ndim for tensor in tensors_in(args)), default=0)
@@ -47,10 +51,7 @@ def in_five_axes(op: Operator, **args: Any) -> Any:
         return NotImplemented
 
     def lifted(tensor: torch.Tensor) -> torch.Tensor:
-        """One without axes stays so, since it yields to the others' dtype."""
+        """A scalar stays one, because with axes it would take part in type promotion."""
         return tensor.reshape(*[1] * (_PAST_TEXTURES - tensor.ndim), *tensor.shape) if tensor.ndim else tensor
 
     return map_tensors(lambda result: result.reshape(result.shape[-rank:]), op(**map_tensors(lifted, args)))
-
-
-RANKS = {opaque_operands: 4, compare_difference: 3, in_five_axes: 9}

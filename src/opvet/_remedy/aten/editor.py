@@ -1,10 +1,9 @@
-"""A `.pt2` file whose faulty nodes are rewritten in place. All else stays: names, signature, dynamic axes."""
+"""Editing a `.pt2` file: faulty nodes are rewritten, and names, signature and dynamic axes stay."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +16,15 @@ from ..._dialects import Model
 from ..._program import Node, Program
 from ..._program.cut import Trace
 from ..._program.roles import slots
-from .exported import REMEDIES, Rewritten, Step, on_any_device
-from .rewriting import Fixing
+from .exported import REMEDIES, GraphRewrite, Rewritten, on_any_device
+from .rewriting import RemedyMode
 
 _INHERITED = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "custom")
 
 
-class Editor:
+class ExportedEditor:
+    """The `Editor` for .pt2 files."""
+
     remedies = REMEDIES
     inputs = None  # the saved file keeps its examples
 
@@ -38,19 +39,14 @@ class Editor:
     def targets(path: Path) -> list[Path]:
         return [path]
 
-    def generalised(self, case: Program) -> Program:
-        inputs = dict(case.inputs)
-        for node in case.nodes:
-            if node.name in self._nodes:
-                operands = _operands(self._nodes[node.name])
-                for slot, name in slots(node):
-                    value = operands.get(slot)
-                    if name in inputs and isinstance(value, torch.Tensor):
-                        dynamic = tuple(
-                            at for at, extent in enumerate(value.shape) if not isinstance(extent, int)
-                        )
-                        inputs[name] = replace(inputs[name], dynamic=dynamic)
-        return replace(case, inputs=inputs)
+    def shapes(self, part: Program) -> Mapping[str, Sequence[int | None]]:
+        shapes = {}
+        for node in (node for node in part.nodes if node.name in self._nodes):
+            operands = _operands(self._nodes[node.name])
+            for slot, name in slots(node):
+                if name in part.inputs and isinstance(value := operands.get(slot), torch.Tensor):
+                    shapes[name] = [extent if isinstance(extent, int) else None for extent in value.shape]
+        return shapes
 
     def replace(self, before: Program, after: Program) -> None:
         assert isinstance(after, Rewritten)
@@ -67,19 +63,18 @@ class Editor:
 
 
 def _calls(module: fx.GraphModule) -> Iterator[fx.Node]:
-    """In the order in which they run, those of subgraphs too."""
+    """The operator calls of a graph and its subgraphs, in the order in which they run."""
     for node in module.graph.nodes:
         if isinstance(node.target, torch._ops.OpOverload):
             yield node
         for operand in node.all_input_nodes:
-            if operand.op == "get_attr" and isinstance(
-                inner := getattr(module, operand.target), fx.GraphModule
-            ):
+            inner = getattr(module, operand.target) if operand.op == "get_attr" else None
+            if isinstance(inner, fx.GraphModule):
                 yield from _calls(inner)
 
 
 def _paired(recorded: Sequence[Node], calls: Sequence[fx.Node]) -> dict[str, fx.Node]:
-    """The graph's node for each recorded one, by the latter's name. Some calls are not recorded."""
+    """The graph's node for each recorded node, by name. Calls that were not recorded are skipped."""
     paired, start = {}, 0
     for node in recorded:
         wanted = f"{node.op}.{node.variant or 'default'}"
@@ -98,8 +93,8 @@ def _operands(node: fx.Node) -> dict[str, Any]:
     return found | {f"{name}[{at}]": item for name, items in lists.items() for at, item in enumerate(items)}
 
 
-def _rewrite(node: fx.Node, step: Step) -> list[fx.Node]:
-    """Gives the calls that now stand where the node did."""
+def _rewrite(node: fx.Node, step: GraphRewrite) -> list[fx.Node]:
+    """Apply a step to a node of the graph. Returns the calls that now stand in its place."""
     traced = _traced(node, step)
     if traced is None:
         return [node]
@@ -109,11 +104,9 @@ def _rewrite(node: fx.Node, step: Step) -> list[fx.Node]:
     with graph.inserting_before(node):
         result: Any = graph.graph_copy(traced.graph, copies)
     made = [copy for copy in copies.values() if copy not in given]
+    inherited = {key: node.meta[key] for key in _INHERITED if key in node.meta}
     for copy in made:
-        copy.meta = {
-            "val": copy.meta.get("val"),
-            **{key: node.meta[key] for key in _INHERITED if key in node.meta},
-        }
+        copy.meta = {"val": copy.meta.get("val"), **inherited}
     if isinstance(result, fx.Node):
         _take_over(node, result, made)
     else:
@@ -125,23 +118,22 @@ def _rewrite(node: fx.Node, step: Step) -> list[fx.Node]:
 
 
 def _take_over(old: fx.Node, new: fx.Node, made: Sequence[fx.Node]) -> None:
-    """The signature knows outputs by their names."""
+    """Replace `old` by `new`, and pass on its name, because the signature refers to outputs by name."""
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
     if new in made:
         new.name = old.name
 
 
-def _traced(node: fx.Node, step: Step) -> fx.GraphModule | None:
-    """The node under a step, as a graph on the same symbols. None if the step leaves it alone."""
-    operands, fixing = node.all_input_nodes, Fixing(step.plan)
+def _traced(node: fx.Node, step: GraphRewrite) -> fx.GraphModule | None:
+    """Trace a node with a step applied, on the same symbolic extents. None if the step does not fit."""
+    operands, mode = node.all_input_nodes, RemedyMode(step.plan)
     overload: Any = node.target
 
     def call(*values: Any) -> Any:
-        args, kwargs = fx.map_arg(
-            (node.args, node.kwargs), dict(zip(operands, values, strict=True)).__getitem__
-        )
-        with torch._C._AutoDispatchBelowAutograd(), fixing:
+        given = dict(zip(operands, values, strict=True))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
+        with torch._C._AutoDispatchBelowAutograd(), mode:
             result = overload(*args, **kwargs)
         old = node.meta.get("val")
         return _laid_out_like(result, old) if isinstance(old, torch.Tensor) else result
@@ -152,11 +144,11 @@ def _traced(node: fx.Node, step: Step) -> fx.GraphModule | None:
     with on_any_device(), torch.no_grad():
         traced = make_fx(call, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*values)
     traced.graph.eliminate_dead_code()
-    return traced if fixing.fixed and not traced.graph.find_nodes(op="get_attr") else None
+    return traced if mode.fixed and not traced.graph.find_nodes(op="get_attr") else None
 
 
 def _laid_out_like(result: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
-    """A `view` further on may rely on the order of the axes in memory."""
+    """Give a result the memory order of the old one, which a later `view` may rely on."""
     if all(statically_known_true(new == was) for new, was in zip(result.stride(), old.stride(), strict=True)):
         return result
     steps = [step if isinstance(step, int) else step.node.hint or 0 for step in old.stride()]

@@ -1,4 +1,8 @@
-"""Remedies for the nodes of an exported graph. No trigger is at hand there, so each brings its own."""
+"""Remedies for the nodes of an exported graph.
+
+A guard splits or pads until its trigger is no longer met. Here there is no trigger, so such a remedy comes
+in several variants, each with a limit of its own.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +25,10 @@ from ...guard import remedies
 from ...guard._operator import Args, Operator, operator
 from ...guard.remedies._axes import summed_axes
 from ...guard.remedies._independence import independent_axes
+from ...guard.remedies._ranks import ranks_in
 from ..search import Remedy
 from . import detours
-from .rewriting import RANKS, Fixing, Method, fixed
+from .rewriting import RANKS, Method, RemedyMode, fixed
 
 _LIMITS = (32768, 1024, 32, 4, 1)
 _MULTIPLES = (4, 32)
@@ -33,18 +38,15 @@ _FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")  # prints every e
 
 
 @dataclass(frozen=True)
-class Step:
-    """A method for every kernel call that meets `faulty`."""
+class GraphRewrite:
+    """A method, to apply to every kernel call that meets `faulty`."""
 
     method: Method
     faulty: Callable[[Operator, Args], Any] = lambda op, args: True
 
     def plan(self, func: Any) -> tuple[Operator, Method] | None:
-        if (
-            func.is_view
-            or torch.Tag.inplace_view in func.tags
-            or func.has_kernel_for_dispatch_key(_COMPOSITE)
-        ):
+        is_view = func.is_view or torch.Tag.inplace_view in func.tags
+        if is_view or func.has_kernel_for_dispatch_key(_COMPOSITE):
             return None
         op = operator(str(func))
         return op.with_trigger(lambda args: self.faulty(op, args)), self.method
@@ -52,18 +54,21 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Rewritten(Program):
-    """Its extents are numbers where a graph's may be symbols, so a graph takes the steps, not the nodes."""
+    """A rewritten Program, with the steps that made it.
 
-    steps: tuple[Step, ...] = ()
+    The editor repeats the steps on the exported graph, where the Program's fixed extents may be symbols.
+    """
+
+    steps: tuple[GraphRewrite, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The reference's process gets a plain Program: steps are closures, and of no use there."""
+        """Pickle as a plain Program: the steps are closures, and the reference does not need them."""
         return Program, tuple(getattr(self, field.name) for field in fields(Program))
 
 
 @contextlib.contextmanager
 def on_any_device() -> Iterator[None]:
-    """Taking attention apart would otherwise name a kernel that only the CPU has."""
+    """Decompose attention into portable operators, not into a kernel that only the CPU has."""
     with sdpa_kernel(SDPBackend.MATH):
         yield
 
@@ -78,12 +83,12 @@ def _of_axis(
     return faulty
 
 
-def _steps() -> Iterator[tuple[str, int, Step]]:
+def _steps() -> Iterator[tuple[str, int, GraphRewrite]]:
     by_extent = (remedies.split, remedies.split_sum, remedies.pad_to_multiple)
-    for function, rank in {**RANKS, **detours.RANKS}.items():
+    for function, rank in {**RANKS, **ranks_in(detours)}.items():
         if function not in by_extent:
             method = Method((function,))
-            yield method.name, rank, Step(method)
+            yield method.name, rank, GraphRewrite(method)
     split, split_sum, pad = (Method((function,)) for function in by_extent)
     for dearer, limit in enumerate(_LIMITS):
 
@@ -93,12 +98,9 @@ def _steps() -> Iterator[tuple[str, int, Step]]:
         rank = RANKS[remedies.split] + 2 * dearer
         for place in (-1, -2, -3):
             name = f"split independent axis {place} into pieces of {limit:,}"
-            yield name, rank, Step(split, _of_axis(independent_axes, place, over))
-        yield (
-            f"add up a sum in parts of {limit:,}",
-            rank + 1,
-            Step(split_sum, _of_axis(summed_axes, -1, over)),
-        )
+            yield name, rank, GraphRewrite(split, _of_axis(independent_axes, place, over))
+        name = f"add up a sum in parts of {limit:,}"
+        yield name, rank + 1, GraphRewrite(split_sum, _of_axis(summed_axes, -1, over))
     for multiple in _MULTIPLES:
 
         def ragged(extent: int, multiple: int = multiple) -> bool:
@@ -106,10 +108,14 @@ def _steps() -> Iterator[tuple[str, int, Step]]:
 
         for place in (-1, -2):
             name = f"pad independent axis {place} to a multiple of {multiple}, and slice the result"
-            yield name, RANKS[remedies.pad_to_multiple], Step(pad, _of_axis(independent_axes, place, ragged))
+            yield (
+                name,
+                RANKS[remedies.pad_to_multiple],
+                GraphRewrite(pad, _of_axis(independent_axes, place, ragged)),
+            )
 
 
-def _remedy(name: str, rank: int, step: Step) -> Remedy:
+def _remedy(name: str, rank: int, step: GraphRewrite) -> Remedy:
     def rewrite(program: Program, _: Sequence[int]) -> Program | None:
         with on_any_device():
             result = fixed(program, step.plan)
@@ -121,32 +127,32 @@ def _remedy(name: str, rank: int, step: Step) -> Remedy:
     return Remedy(name, rank, rewrite)
 
 
-def _suits_every_extent(program: Program, step: Step) -> bool:
-    """Whether the step assumes no more of the dynamic axes than the nodes themselves do."""
+def _suits_every_extent(program: Program, step: GraphRewrite) -> bool:
+    """Whether the step works for all the extents of the dynamic axes that the original nodes work for."""
     if not any(tensor.dynamic for tensor in program.inputs.values()):
         return True
     shapes = ShapeEnv()
-    mode, model = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True), function_of(program)
+    fake, model = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True), function_of(program)
     inputs = []
     for tensor in program.inputs.values():
         axes = range(len(tensor.shape))
         kinds = [DimDynamic.DUCK if axis in tensor.dynamic else DimDynamic.STATIC for axis in axes]
-        inputs.append(mode.from_tensor(lay_out(tensor), symbolic_context=StatelessSymbolicContext(kinds)))
+        inputs.append(fake.from_tensor(lay_out(tensor), symbolic_context=StatelessSymbolicContext(kinds)))
     was_silent, _FAKE_LOG.disabled = _FAKE_LOG.disabled, True
     try:
-        with mode, enable_python_dispatcher(), torch.no_grad():
+        with fake, enable_python_dispatcher(), torch.no_grad():
             model(*inputs)
             assumed = len(shapes.guards)
-            with torch._C._AutoDispatchBelowAutograd(), Fixing(step.plan) as fixing:
+            with torch._C._AutoDispatchBelowAutograd(), RemedyMode(step.plan) as mode:
                 model(*inputs)
     except Exception:
         return False
     finally:
         _FAKE_LOG.disabled = was_silent
-    # PyTorch itself compares extents to choose among kernels, which binds nothing.
+    # Inequalities are harmless: PyTorch itself compares extents to choose among kernels.
     orders = ("<", "<=", ">", ">=")
     new = [guard.expr for guard in shapes.guards[assumed:]]
-    return bool(fixing.fixed) and all(getattr(test, "rel_op", "") in orders for test in new)
+    return bool(mode.fixed) and all(getattr(test, "rel_op", "") in orders for test in new)
 
 
 REMEDIES = tuple(_remedy(*entry) for entry in _steps())

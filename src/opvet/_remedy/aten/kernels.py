@@ -1,4 +1,4 @@
-"""From failing cases to faulty kernels, each with a trigger on the arguments that the kernel gets."""
+"""Finding the faulty kernels behind failing cases, each with a trigger on the kernel's own arguments."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ from ..._program import GRADIENT, Program, Recipe, edits, giant, roles
 from ..._program.tensor import Repeat
 from ..._program.trigger import Trigger
 from ...guard._operator import Operator, trigger_test
-from ..fresh import fresh_cases, roomy
+from ..fresh import enlarged, fresh_cases
 from .rewriting import call_of
 
 _SECONDS = 120.0  # for one kernel's trigger
 _OUTSIDE = 16  # random cases beyond a trigger, after those that change one setting
-_MOST_GAPS = 3  # that one round closes for each kernel
+_MOST_GAPS = 3  # failing calls outside its trigger that are added for a kernel in one round
 _KNOWN_NAMES = {"torch": torch, **{item.__name__: item for item in (any, hasattr, len, max, set, tuple)}}
 
 Meets = Callable[[Program], bool]
@@ -41,19 +41,17 @@ Meets = Callable[[Program], bool]
 
 @dataclass(eq=False)
 class FaultyKernel:
-    """The calls of one overload that meet a trigger."""
+    """An overload that fails on the calls that meet a trigger. Each gets one guard."""
 
     finding: Finding
     trigger: Trigger
     smallest: Program  # one call that fails
     outcome: Outcome  # of `smallest`
-    seen: list[Program] = field(
-        default_factory=list
-    )  # further calls within the trigger, the user's among them
+    seen: list[Program] = field(default_factory=list)  # other calls that meet the trigger, the user's too
 
     @cached_property
     def when(self) -> str:
-        """Source of the trigger as a function, without the conditions that a kernel cannot see."""
+        """The trigger as the source of a lambda, without the conditions that a guard cannot test."""
         (node,) = self.smallest.nodes
         test = ast.parse(self.trigger.source(node))
         used = {item.id for item in ast.walk(test) if isinstance(item, ast.Name)}
@@ -72,6 +70,7 @@ class FaultyKernel:
         return giant.is_giant(self.smallest)
 
     def covers(self, call: Program) -> bool:
+        """Whether a one-node Program is a call of this overload that meets the trigger."""
         if len(call.nodes) > 1 or _overload(call) != _overload(self.smallest):
             return False
         try:
@@ -85,7 +84,7 @@ def _overload(call: Program) -> tuple[str, str]:
 
 
 def kernel_calls(case: Program) -> Iterator[Program]:
-    """Each call that a case makes to a kernel, alone, with the operands that it should get."""
+    """Each kernel call that a case makes, as a one-node Program on the reference's operands."""
     if giant.is_giant(case):
         yield from filter(None, (_as_giant(call, case) for call in kernel_calls(giant.tile_of(case))))
         return
@@ -103,7 +102,7 @@ def kernel_calls(case: Program) -> Iterator[Program]:
 
 
 def _as_giant(call: Program, case: Program) -> Program | None:
-    """A call of a giant case's tile, grown again. Its rows may have been merged with another axis."""
+    """Grow a call that a giant case's tile makes back to full size. Its rows may be merged with an axis."""
     period, inputs = giant.period_of(case), dict(call.inputs)
     for name, tensor in call.inputs.items():
         for axis, extent in enumerate(tensor.shape):
@@ -124,6 +123,7 @@ class KernelSearch:
         self._challenged: set[FaultyKernel] = set()
 
     def of(self, finding: Finding) -> list[FaultyKernel]:
+        """The kernels that have been found for a finding."""
         return [kernel for kernel in self.kernels if kernel.finding is finding]
 
     def follow(self, finding: Finding, case: Program) -> None:
@@ -133,7 +133,7 @@ class KernelSearch:
             self._blame(finding, case, related=False)  # a vendor's own kernel for what the CPU does in parts
 
     def try_related(self, finding: Finding, case: Program) -> None:
-        """The same for a related case, which may well be right."""
+        """Add the kernels of a related case, which may be right, that fail as the finding does."""
         for call in kernel_calls(case):
             self._blame(finding, call, related=True)
 
@@ -148,15 +148,15 @@ class KernelSearch:
                 self._close_gaps(kernel, guarded, seed)
 
     def _close_gaps(self, kernel: FaultyKernel, guarded: Checker, seed: int) -> None:
-        finding, lab, found = kernel.finding, self._lab(kernel.finding, guarded), 0
-        plain = self._lab(finding, self._checker)
+        finding, cached, found = kernel.finding, self._cached(kernel.finding, guarded), 0
+        plain = self._cached(finding, self._checker)
 
         def outside(call: Program) -> bool:
             same = _overload(call) == _overload(kernel.smallest)
             return same and not any(own.covers(call) for own in self.of(finding))
 
         for call in _near(kernel.smallest, kernel.covers, outside, plain, seed):
-            if _fails_alike(lab.outcome(call), kernel.outcome):
+            if _fails_alike(cached.outcome(call), kernel.outcome):
                 outcome = plain.outcome(call)
                 if outcome and outcome.verdict.faulty:
                     self._add(self._loosened(kernel, call, seed) or self._explained(finding, call, outcome))
@@ -164,37 +164,37 @@ class KernelSearch:
                     return
 
     def _loosened(self, kernel: FaultyKernel, call: Program, seed: int) -> FaultyKernel | None:
-        """Without the conditions that `call` breaks, if nothing that this lets in is seen to pass."""
-        wider, lab = _widened(replace(kernel, seen=[call])), self._lab(kernel.finding, self._checker)
+        """The kernel without the conditions that `call` misses. None if a call that this admits passes."""
+        wider, cached = _widened(replace(kernel, seen=[call])), self._cached(kernel.finding, self._checker)
 
         def let_in(other: Program) -> bool:
             return wider.covers(other) and not kernel.covers(other)
 
-        outcomes = map(lab.outcome, _near(call, let_in, let_in, lab, seed))
+        outcomes = map(cached.outcome, _near(call, let_in, let_in, cached, seed))
         passes = any(outcome and outcome.verdict is Verdict.OK for outcome in outcomes)
         return None if passes else wider
 
-    def _lab(self, finding: Finding, checker: Checker) -> CachedChecker:
-        lab = CachedChecker(checker)
-        lab.expect_rate(finding.rate)
-        return lab
+    def _cached(self, finding: Finding, checker: Checker) -> CachedChecker:
+        cached = CachedChecker(checker)
+        cached.expect_rate(finding.rate)
+        return cached
 
     def _blame(self, finding: Finding, call: Program, related: bool) -> bool:
-        """Whether the call is that of a faulty kernel."""
+        """Whether the call fails, or meets a known trigger. A newly found kernel is added."""
         covering = [kernel for kernel in self.kernels if kernel.covers(call)]
         # A finding's smallest case shows its own fault, even within the trigger of another.
         if covering and self.of(finding):
             for kernel in () if related else covering:
                 kernel.seen.append(call)
             return True
-        outcome = self._lab(finding, self._checker).outcome(call)
+        outcome = self._cached(finding, self._checker).outcome(call)
         if outcome is None or not _fails_alike(outcome, finding.outcome if related else outcome):
             return False
         self._add(self._explained(finding, call, outcome))
         return True
 
     def _add(self, kernel: FaultyKernel) -> None:
-        """In the place of those whose triggers were only a part of its own."""
+        """Add a kernel, and remove those whose triggers its own includes."""
         for old in self.of(kernel.finding):
             wider = set(kernel.trigger.conditions) <= set(old.trigger.conditions) and not old.trigger.others
             if wider and all(map(kernel.covers, (old.smallest, *old.seen))):
@@ -217,19 +217,19 @@ class KernelSearch:
             return _widened(
                 FaultyKernel(finding, found.trigger or Trigger.of(call), found.program, found.outcome)
             )
-        lab = self._lab(finding, self._checker)
+        cached = self._cached(finding, self._checker)
         known = [other.trigger for other in self.kernels if not other.covers(call)]
-        search = Search(lab, call, outcome, known)
-        lab.until = time.monotonic() + _SECONDS
+        search = Search(cached, call, outcome, known)
+        cached.until = time.monotonic() + _SECONDS
         with contextlib.suppress(StageOver):
             shrink(search)
         if len(search.best.nodes) > 1 or _overload(search.best) != _overload(call):
-            search = Search(lab, call, outcome)
-        lab.until = time.monotonic() + _SECONDS
+            search = Search(cached, call, outcome)
+        cached.until = time.monotonic() + _SECONDS
         if kernel and kernel.covers(search.best):
             trigger = kernel.trigger
         else:
-            trigger = explain(lab, search.best, search.outcome, call, known).trigger or Trigger.of(call)
+            trigger = explain(cached, search.best, search.outcome, call, known).trigger or Trigger.of(call)
         return _widened(FaultyKernel(finding, trigger, search.best, search.outcome, [call]))
 
     def _borrowed(self, finding: Finding, call: Program) -> Iterator[Trigger]:
@@ -245,18 +245,18 @@ class KernelSearch:
                 yield replace(first, others=tuple(others))
 
 
-def _near(call: Program, stays: Meets, wanted: Meets, lab: CachedChecker, seed: int) -> Iterator[Program]:
-    """`call` with room and ordinary values, changed in each setting in turn, and then at random."""
-    root = roomy(call, stays)
+def _near(call: Program, stays: Meets, wanted: Meets, cached: CachedChecker, seed: int) -> Iterator[Program]:
+    """Calls near `call`: enlarged and on ordinary values, then changed in each setting, then at random."""
+    root = enlarged(call, stays)
     drawn = {
         name: edits.with_values(root.inputs[name], Recipe("uniform", place, 1, 9))
         for place, name in enumerate(roles.data_inputs(root))
     }
-    outcome = lab.outcome(edits.with_inputs(root, drawn))
+    outcome = cached.outcome(edits.with_inputs(root, drawn))
     if outcome and outcome.verdict.faulty:
         root = edits.with_inputs(root, drawn)
     groups = (group for vary in probes.SETTINGS for group in vary(root, False))
-    varied = (case for group in groups for case in islice(filter(lab.valid, filter(wanted, group)), 1))
+    varied = (case for group in groups for case in islice(filter(cached.valid, filter(wanted, group)), 1))
     return filter(wanted, chain(varied, fresh_cases(root, wanted, _OUTSIDE, seed)))
 
 
@@ -265,7 +265,7 @@ def _fails_alike(outcome: Outcome | None, known: Outcome) -> bool:
 
 
 def _widened(kernel: FaultyKernel) -> FaultyKernel:
-    """Without the conditions that a call known to fail does not meet."""
+    """The kernel without the trigger's conditions that one of its failing calls does not meet."""
     calls: Sequence[Program] = (kernel.smallest, *kernel.seen)
 
     def holds(trigger: Trigger) -> bool:

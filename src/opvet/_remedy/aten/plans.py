@@ -1,4 +1,4 @@
-"""What to do about a faulty kernel: the plans worth proving, the best first."""
+"""Choosing the remedy for a faulty kernel's guard."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ..._backends.check import Checker
 from ..._judge import Symptom
 from ..._program import Program, giant, roles
 from ..fresh import fresh_cases
-from ..search import Cure, search
+from ..search import Accepted, search
 from .kernels import FaultyKernel
 from .rewriting import LAST_RESORT, SPLIT, AtenRemedy, Method, combined, remedies_for
 
@@ -20,17 +20,19 @@ _HARMLESS = (Symptom.VALUES, Symptom.SHAPE, Symptom.DTYPE, Symptom.INPUT_CHANGED
 
 @dataclass(frozen=True)
 class Plan:
+    """A guard to write: a faulty kernel, and the method that should fix it."""
+
     kernel: FaultyKernel
     method: Method
     cases: Sequence[Program]  # that it has to pass
-    cure: Cure | None  # None if only the proof can try it
+    accepted: Accepted | None  # the search's evidence; None if the plan is first tried in the proof
     unprobed: str  # why its guard can have no probe, or ""
 
 
 def plans_for(
     checker: Checker, kernel: FaultyKernel, others: Sequence[FaultyKernel], seed: int
 ) -> Iterator[Plan]:
-    """Take the next only if the last failed its proof. Raises OutOfTime."""
+    """Plans for a kernel, the best first. Ask for the next only if one fails its proof. Raises OutOfTime."""
     required = [kernel.smallest, *sorted(kernel.seen, key=lambda call: call.elements)]
     unprobed = _why_unprobed(kernel)
     if kernel.giant:  # no rewrite of it fits on the host, so only the proof can try a remedy
@@ -45,15 +47,19 @@ def plans_for(
     cases = [*required, *fresh]
 
     def alone(calls: Sequence[Program]) -> list[Program]:
-        """Where two faults meet, each is left to its own guard at first."""
+        """Leave out the calls that another faulty kernel covers: at first, those are for its guard."""
         rivals = [other for other in others if other is not kernel]
         return [call for call in calls if call is required[0] or not any(o.covers(call) for o in rivals)]
 
     plan = None
     for wanted, further in ((alone(required), alone(fresh)), (required, fresh)):
-        cure = search(checker, remedies_for(kernel.op), wanted, further, combined).cure
-        if cure and isinstance(cure.remedy, AtenRemedy) and not (plan and plan.method == cure.remedy.method):
-            plan = Plan(kernel, cure.remedy.method, cases, cure, unprobed)
+        accepted = search(checker, remedies_for(kernel.op), wanted, further, combined).accepted
+        if (
+            accepted
+            and isinstance(accepted.remedy, AtenRemedy)
+            and not (plan and plan.method == accepted.remedy.method)
+        ):
+            plan = Plan(kernel, accepted.remedy.method, cases, accepted, unprobed)
             yield plan
         if len(wanted) + len(further) == len(cases):
             break

@@ -1,4 +1,4 @@
-"""The functions of `opvet.guard.remedies` as rewrites of Programs, for the search to try."""
+"""Applying the functions of `opvet.guard.remedies` to Programs, so that the search can try them."""
 
 from __future__ import annotations
 
@@ -12,30 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..._dialects.aten.arrays import lay_out, torch_dtype
 from ..._dialects.aten.record import record
 from ..._dialects.aten.source import function_of, literal, variables
-from ..._program import Program
+from ..._program import Node, Program
 from ...guard import remedies
 from ...guard._operator import Operator, apply, operator
+from ...guard.remedies._ranks import ranks_in
 from ..search import Remedy, then
 
-RANKS = {
-    remedies.promote: 1,
-    remedies.cast_in_steps: 1,
-    remedies.wrap_indices: 1,
-    remedies.pad_explicitly: 2,
-    remedies.contiguous: 2,
-    remedies.out_of_place: 2,
-    remedies.subtract_maximum: 3,
-    remedies.copy_operands: 3,
-    remedies.pad_to_multiple: 4,
-    remedies.widen: 5,
-    remedies.split: 6,
-    remedies.split_sum: 7,
-    remedies.untranspose: 8,
-    remedies.decompose: 12,
-    remedies.as_matrix_product: 14,
-    remedies.widen_to_float64: 16,
-    remedies.through_out: 18,
-}
+RANKS = ranks_in(remedies)
 
 
 @dataclass(frozen=True)
@@ -46,6 +29,7 @@ class Method:
 
     @property
     def name(self) -> str:
+        """The phrase for the summary, from the functions' docstrings."""
         phrases = (step.__doc__ or step.__name__ for step in self.steps)
         return ", then ".join(phrase[0].lower() + phrase[1:] for phrase in phrases)
 
@@ -55,38 +39,40 @@ class Method:
 
     @property
     def source(self) -> str:
+        """The Python expression for a guards file."""
         names = [f"remedies.{step.__name__}" for step in self.steps]
         return names[0] if len(names) == 1 else f"remedies.combine({', '.join(names)})"
 
 
-METHODS = tuple(Method((step,)) for step in RANKS)
 SPLIT = Method((remedies.split,))
 LAST_RESORT = Method((remedies.on_cpu,))
 
 
 @dataclass(frozen=True)
 class AtenRemedy(Remedy):
+    """A Remedy that applies a method to the calls of one operator."""
+
     method: Method
     op: Operator
 
 
-Plans = Callable[[Any], tuple[Operator, Method] | None]
-"""For an overload: itself with its trigger, and what to do when that is met."""
+Planner = Callable[[Any], tuple[Operator, Method] | None]
+"""Given an overload, returns it as an Operator with a trigger, and the method for the calls that meet it."""
 
 
-class Fixing(TorchDispatchMode):
-    """Applies a method to the calls that meet a trigger, also inside composite operators."""
+class RemedyMode(TorchDispatchMode):
+    """While active, applies a method to each call that meets its trigger, also inside composite operators."""
 
-    def __init__(self, plans: Plans) -> None:
+    def __init__(self, planner: Planner) -> None:
         super().__init__()
-        self._plans = plans
+        self._planner = planner
         self.fixed = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, result = kwargs or {}, NotImplemented
         if func.namespace != "aten" or func._opname.startswith("sym_"):
             return func(*args, **kwargs)
-        if plan := self._plans(func):
+        if plan := self._planner(func):
             op, method = plan
             if op.faulty(bound := op.bind(args, kwargs)):
                 result = apply(method.function, op, bound)
@@ -98,11 +84,12 @@ class Fixing(TorchDispatchMode):
 
 
 def remedies_for(op: Operator) -> list[Remedy]:
-    """For cases of one call of `op`, which knows its trigger."""
-    return [_remedy(op, method, RANKS[method.steps[0]]) for method in METHODS]
+    """Every remedy, for cases that are one call of `op`. The operator carries its trigger."""
+    return [_remedy(op, Method((function,)), rank) for function, rank in RANKS.items()]
 
 
 def combined(first: Remedy, second: Remedy) -> Remedy:
+    """The pair of two remedies, as a guard would apply it."""
     assert isinstance(first, AtenRemedy) and isinstance(second, AtenRemedy)
     return _remedy(first.op, Method(first.method.steps + second.method.steps), then(first, second).rank)
 
@@ -114,24 +101,29 @@ def _remedy(op: Operator, method: Method, rank: int) -> AtenRemedy:
     return AtenRemedy(method.name, rank, rewrite, method, op)
 
 
-def fixed(program: Program, plans: Plans) -> Program | None:
-    """None if no call was fixed."""
+def fixed(program: Program, planner: Planner) -> Program | None:
+    """Record the Program again with the methods applied. Returns None if no call was changed."""
     function = function_of(program)
     inputs = {name: lay_out(tensor) for name, tensor in program.inputs.items()}
-    fixing = Fixing(plans)
+    mode = RemedyMode(planner)
 
     def model(*tensors: torch.Tensor) -> Any:
-        with fixing:
+        with mode:
             return function(*tensors)
 
     try:
         found = record(model, list(inputs.values()), names=list(inputs.items()))
     except Exception:  # whatever a remedy raises, it does not fit
         return None
-    if not fixing.fixed or found.frozen or len(found.places) != len(program.outputs):
+    if not mode.fixed or found.frozen or len(found.places) != len(program.outputs):
         return None
     kept = {name: program.inputs.get(name, tensor) for name, tensor in found.program.inputs.items()}
     return replace(found.program, inputs=kept)
+
+
+def operator_of(node: Node) -> Operator:
+    """The overload that a node calls."""
+    return operator(f"{node.op}.{node.variant or 'default'}")
 
 
 def call_of(program: Program) -> tuple[Operator, dict[str, Any]]:
@@ -141,8 +133,7 @@ def call_of(program: Program) -> tuple[Operator, dict[str, Any]]:
     scope: dict[str, Any] = {"torch": torch, "device": "meta"}
     for name, tensor in program.inputs.items():
         memory = torch.empty(1 << 48, dtype=torch_dtype(tensor.dtype), device="meta")
-        scope[names[name]] = memory.as_strided(
-            tensor.shape, tensor.layout.strides(tensor.shape), tensor.layout.offset
-        )
-    op = operator(f"{node.op}.{node.variant or 'default'}")
+        strides = tensor.layout.strides(tensor.shape)
+        scope[names[name]] = memory.as_strided(tensor.shape, strides, tensor.layout.offset)
+    op = operator_of(node)
     return op, op.bind((), {key: eval(literal(arg, names), scope) for key, arg in node.args.items()})

@@ -1,4 +1,4 @@
-"""The cases that a finding stands for. Each overload of an operator is a kernel of its own."""
+"""The cases to look for faulty kernels in: a finding's own, and calls of related overloads."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from ..._diagnose import spellings
 from ..._diagnose.finding import Finding
 from ..._dialects import try_evaluate
 from ..._program import GRADIENT, Node, Program, Recipe, Ref, Tensor, edits, giant, roles
-from ...guard._operator import Operator, operator, siblings
+from ...guard._operator import Operator, siblings
+from .rewriting import operator_of
 
 _SMALL = 1 << 18  # elements
 
 
 def known_cases(finding: Finding) -> list[Program]:
-    """The smallest case, and then those that met the fault as they were first seen."""
+    """The finding's smallest case, and then the cases in which the fault was first seen."""
     return [
         case for case in (finding.program, *finding.also_seen) if giant.is_giant(case) or _results_of(case)
     ]
@@ -32,7 +33,7 @@ def neighbours(finding: Finding) -> list[Program]:
 
 
 def _other_values(program: Program) -> Iterator[Program]:
-    """The values that show a fault in one operator may be right by luck in another."""
+    """The call on other values. Those that show a fault in one operator may hide it in another."""
     names, number = roles.data_inputs(program), program.nodes[0].args.get("other")
     equal = Recipe("full", 0, 0, number if isinstance(number, int | float) else 1)
     for recipes in ([equal] * len(names), [Recipe("integers", seed, -2, 2) for seed in range(len(names))]):
@@ -51,7 +52,7 @@ def _forms(program: Program) -> list[Program]:
 
 
 def _results_of(program: Program) -> list[Tensor]:
-    """Empty if the case is invalid."""
+    """Tensors of the results' shapes and dtypes. Empty if the case is invalid."""
     values = results.values.values() if (results := try_evaluate(program)) else ()
     return [Tensor(value.data.shape, value.dtype, Recipe("full", 0, 0, 1)) for value in values]
 
@@ -61,27 +62,24 @@ def _with(program: Program, added: dict[str, Tensor], node: Node) -> Program:
 
 
 def _other_operand(program: Program) -> Iterator[Program]:
-    """A number where the second operand is a tensor, and the reverse."""
+    """The call with a number in place of a second operand that is a tensor, or the reverse."""
     (node,) = program.nodes
     first, other = node.args.get("self"), node.args.get("other")
     if not isinstance(first, Ref) or other is None or node.variant not in ("Tensor", "Scalar"):
         return
     if not isinstance(other, Ref):
         tensor = replace(program.inputs[first.name], data=Recipe("full", 0, 0, other), private=False)
-        yield _with(
-            program,
-            {"_other": tensor},
-            replace(node, args={**node.args, "other": Ref("_other")}, variant="Tensor"),
-        )
+        args = {**node.args, "other": Ref("_other")}
+        yield _with(program, {"_other": tensor}, replace(node, args=args, variant="Tensor"))
     elif program.inputs[other.name].size:
         number = program.inputs[other.name].values.flat[0].item()
         yield _with(program, {}, replace(node, args={**node.args, "other": number}, variant="Scalar"))
 
 
 def _writing(program: Program) -> Iterator[Program]:
-    """In place, and with `out=`."""
+    """The call in its in-place form, and with `out=`."""
     (node,) = program.nodes
-    op = operator(f"{node.op}.{node.variant or 'default'}")
+    op = operator_of(node)
     if op.targets:
         return
     for other in siblings(op, f"{op.name}_"):

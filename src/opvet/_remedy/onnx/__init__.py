@@ -1,4 +1,4 @@
-"""Remedies for ONNX Programs. Each file has a kind of rewrite, and lists its `REMEDIES`."""
+"""Remedies for ONNX Programs. Each module holds one kind of rewrite, and lists them in `REMEDIES`."""
 
 from . import barriers, decompositions, formulas, functions, integers, padding, splitting, values, widths
 

@@ -1,4 +1,4 @@
-"""Copies that keep an optimiser from fusing nodes, or from seeing that an operand is constant."""
+"""Remedies that add copies, so that an optimiser cannot fuse nodes or see that an operand is constant."""
 
 from __future__ import annotations
 
@@ -10,17 +10,18 @@ from ..._program import Program, dtypes
 from ..search import Remedy
 from .draft import Draft, Term, Unfit, require, rewritten
 
+_Copy = Callable[[Draft, Term], Term]
 _SMALL = 64  # elements of an integer constant that may well be a shape, and so has to stay constant
 
 
-def _joined_to_nothing(x: Term) -> Term:
+def _concatenated(draft: Draft, x: Term) -> Term:
+    """A plain copy: a Concat of one operand."""
     require(x.rank)
     return x.then("Concat", axis=0)
 
 
-def _gathered(x: Term) -> Term:
-    """Element 0 of a list that holds only `x`, where the 0 is not known until the model runs."""
-    draft = x.draft
+def _gathered(draft: Draft, x: Term) -> Term:
+    """An opaque copy: element 0 of `[x]`, where the 0 is computed from an input at run time."""
     nodes, inputs = draft.program.nodes, draft.program.inputs
     # In a whole model, an input of a later node may itself depend on this one.
     at_hand = [name for node in nodes[: nodes.index(draft.node) + 1] for name in node.reads if name in inputs]
@@ -33,22 +34,21 @@ def _gathered(x: Term) -> Term:
     return x.then("Unsqueeze", axes=(0,)).then("Gather", zero, axis=0)
 
 
-def _with_copies(draft: Draft, chosen: Callable[[str], bool], copy: Callable[[Term], Term]) -> Sequence[Term]:
+def _with_copies(draft: Draft, chosen: Callable[[str], bool], copy: _Copy) -> Sequence[Term]:
     copies = {}
     for name in filter(chosen, draft.node.reads):
         try:
-            copies[name] = copy(draft.term(name)).name
+            copies[name] = copy(draft, draft.term(name)).name
         except Unfit:
             continue
     require(copies)
-    outputs = tuple(name and next(draft.names) for name in draft.node.outputs)
+    outputs = tuple(name and draft.names.fresh(draft.node.op) for name in draft.node.outputs)
     draft.nodes.append(replace(draft.node.renamed(lambda name: copies.get(name, name)), outputs=outputs))
     return [Term(draft, name, "") for name in outputs]
 
 
-def _between(
-    program: Program, faulty: Sequence[int], copy: Callable[[Term], Term], every: bool
-) -> Program | None:
+def _between(program: Program, faulty: Sequence[int], copy: _Copy, every: bool) -> Program | None:
+    """Copy the values that pass between the faulty nodes: for the first reader, or for `every` one."""
     inner = {name for index in faulty for name in program.nodes[index].outputs}
     readers = [index for index in faulty if inner.intersection(program.nodes[index].reads)]
     if every and len(readers) < 2:
@@ -58,6 +58,8 @@ def _between(
 
 
 def _operands(program: Program, faulty: Sequence[int], constant: bool) -> Program | None:
+    """Copy the constant inputs of the faulty nodes, or those that are not constant."""
+
     def chosen(name: str) -> bool:
         tensor = program.inputs.get(name)
         if tensor is None or tensor.constant != constant:
@@ -69,8 +71,8 @@ def _operands(program: Program, faulty: Sequence[int], constant: bool) -> Progra
 
 
 REMEDIES = (
-    Remedy("break the fusion with a copy", 2, partial(_between, copy=_joined_to_nothing, every=False)),
-    Remedy("break every fusion with copies", 4, partial(_between, copy=_joined_to_nothing, every=True)),
+    Remedy("break the fusion with a copy", 2, partial(_between, copy=_concatenated, every=False)),
+    Remedy("break every fusion with copies", 4, partial(_between, copy=_concatenated, every=True)),
     Remedy("break the fusion with an opaque copy", 5, partial(_between, copy=_gathered, every=False)),
     Remedy("break every fusion with opaque copies", 9, partial(_between, copy=_gathered, every=True)),
     Remedy("pass constants through an opaque copy", 8, partial(_operands, constant=True)),

@@ -1,4 +1,4 @@
-"""Operators that work across elements, in terms of other operators or of another form of themselves."""
+"""Remedies that express a reduction, product, window or gather by simpler operators."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ import numpy as np
 
 from .draft import Draft, Term, by_operator, remedy, require
 from .kinds import ELEMENTWISE, REDUCTIONS, SOFTMAXES
-from .padding import Window, counted_cells, cropped, lowest, transposed_crop, window_of
+from .padding import SlidingWindow, counted_cells, cropped, lowest, transposed_crop, window_of
 from .values import coordinates, indices_along_axis, normalised_axes, softmax_axes
 
 _MOST_TAPS = 128
 
 
 def _rows(draft: Draft) -> Term:
-    """On the last axis of a matrix, the forms of every opset agree."""
+    """A softmax along the last axis of a matrix, which means the same in every opset."""
     (x,), axes = draft.inputs, softmax_axes(draft)
     require(x.rank != 2 or axes != (1,))
     order = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
@@ -43,10 +43,6 @@ def _softmax(draft: Draft) -> Term:
     return powers / total if draft.node.op == "Softmax" else shifted - total.then("Log")
 
 
-def _by_channel(values: Term, rank: int) -> Term:
-    return values.then("Reshape", (-1, *(1,) * (rank - 2)))
-
-
 def _normalised(draft: Draft) -> Term:
     (x, scale, bias), axes = draft.inputs, normalised_axes(draft)
     wide = x if x.dtype == "float64" else x.cast("float32")
@@ -54,14 +50,14 @@ def _normalised(draft: Draft) -> Term:
     variance = (centred * centred).then("ReduceMean", axes=axes)
     unit = (centred * (variance + draft.attribute("epsilon")).then("Sqrt").then("Reciprocal")).cast(x.dtype)
     if draft.node.op == "InstanceNormalization":
-        scale, bias = _by_channel(scale, x.rank), _by_channel(bias, x.rank)
+        scale, bias = scale.by_channel(x.rank), bias.by_channel(x.rank)
     return unit * scale + bias if bias else unit * scale
 
 
 def _batch_norm(draft: Draft) -> Term:
     require(not draft.attribute("training_mode"))
     x, *others = draft.inputs
-    scale, bias, mean, variance = (_by_channel(other.cast(x.dtype), x.rank) for other in others)
+    scale, bias, mean, variance = (other.cast(x.dtype).by_channel(x.rank) for other in others)
     return (x - mean) * (scale / (variance + draft.attribute("epsilon")).then("Sqrt")) + bias
 
 
@@ -91,8 +87,8 @@ def _matmul_summed(draft: Draft) -> Term:
     return products.then("ReduceSum", axes=(max(a.rank, b.rank) - 1,), keepdims=0)
 
 
-def _taps(padded: Term, window: Window) -> Iterator[tuple[Sequence[int], Term]]:
-    """For each place in the kernel, the elements that it meets as the window slides."""
+def _taps(padded: Term, window: SlidingWindow) -> Iterator[tuple[Sequence[int], Term]]:
+    """For each position in the kernel, the elements that it is multiplied with as the window slides."""
     require(math.prod(window.kernel) <= _MOST_TAPS)
     for place in itertools.product(*map(range, window.kernel)):
         seen = padded
@@ -111,8 +107,8 @@ def _convolution(draft: Draft) -> Term:
         tap = w
         for axis, index in enumerate(place):
             tap = tap.slice(2 + axis, index, index + 1)
-        terms.append(seen * _by_channel(tap, x.rank) if depthwise else seen.then("Conv", tap, group=groups))
-    return reduce(Term.__add__, [*terms, _by_channel(bias, x.rank)] if bias else terms)
+        terms.append(seen * tap.by_channel(x.rank) if depthwise else seen.then("Conv", tap, group=groups))
+    return reduce(Term.__add__, [*terms, bias.by_channel(x.rank)] if bias else terms)
 
 
 def _convolution_transposed(draft: Draft) -> Term:
@@ -156,7 +152,7 @@ def _global_pool(draft: Draft) -> Term:
 
 
 def _reduced(draft: Draft, op: str, x: Term, **changed: int) -> Term:
-    """Another reduction along the node's own axes."""
+    """Reduce `x` by another operator, along the same axes as the node."""
     _, *given = draft.inputs
     axes = given[0] if given and given[0] else draft.attribute("axes")
     require(not draft.attribute("noop_with_empty_axes"))

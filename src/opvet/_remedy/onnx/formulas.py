@@ -1,4 +1,4 @@
-"""Elementwise operators in terms of simpler ones, in forms that neither overflow nor cancel."""
+"""Remedies that express an elementwise operator by a formula that neither overflows nor cancels."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ def _roundoff(x: Term) -> float:
 
 
 def _odd(x: Term, series: Sequence[float], of_size: Callable[[Term], Term]) -> Term:
-    """An odd function: its series near zero, where a closed form cancels, and `of_size(|x|)` elsewhere."""
+    """An odd function: its Taylor series near zero, where a closed form cancels, else `of_size(|x|)`."""
     series = series if x.dtype == "float64" else series[: len(series) // 2]
     reach = min((_roundoff(x) / abs(series[-1])) ** (1 / (2 * len(series) - 2)), 1.0)
-    square, total = x * x, x.draft.constant(series[-1], x.dtype)
+    square, total = x * x, x.builder.constant(series[-1], x.dtype)
     for coefficient in reversed(series[:-1]):
         total = total * square + coefficient
     far = of_size(abs(x))
@@ -32,7 +32,7 @@ def _odd(x: Term, series: Sequence[float], of_size: Callable[[Term], Term]) -> T
 
 
 def _inverse_hyperbolic(x: Term, root: Term) -> Term:
-    """log(x + root), where root tends to x."""
+    """log(x + root), without overflow for huge x, where root is about x."""
     huge = x > _roundoff(x) ** -0.5
     return huge.choose(x.then("Log") + math.log(2), (x + root).then("Log"))
 
@@ -55,7 +55,7 @@ def _sinh(x: Term) -> Term:
 
 
 def _log1p(x: Term) -> Term:
-    """For x from 0 to 1."""
+    """log(1 + x), for x from 0 to 1."""
     return 2 * _atanh(x / (x + 2))
 
 
@@ -64,7 +64,7 @@ def _atanh(x: Term) -> Term:
 
 
 def _expm1(x: Term) -> Term:
-    """For x up to 0."""
+    """exp(x) - 1, for x up to 0."""
     return (x < -1).choose(x.then("Exp") - 1, 2 * (x * 0.5).then("Exp") * _sinh(x * 0.5))
 
 

@@ -1,11 +1,14 @@
-"""An operator replaced by the function body that ONNX itself defines it by."""
+"""A remedy that replaces an operator by the function body with which ONNX defines it."""
 
 from __future__ import annotations
 
-import onnx
+from dataclasses import replace
 
-from ..._dialects.onnx import elements, reading, writing
-from ..._program import dtypes
+from onnx import inliner
+
+from ..._dialects import Evaluation
+from ..._dialects.onnx import reading, to_proto
+from ..._program import Program, Tensor, dtypes
 from .draft import Draft, Term, remedy, require
 
 # Their bodies overflow in an exponential, or take a variance as the difference of two means.
@@ -21,60 +24,24 @@ _UNSTABLE = frozenset(
 )
 
 
-def _body(draft: Draft, call: onnx.NodeProto) -> onnx.FunctionProto:
-    stated = onnx.defs.get_schema(call.op_type, draft.opset)
-    plain, dependent = stated.function_opset_versions, stated.context_dependent_function_opset_versions  # type: ignore[attr-defined]
-    versions = [version for version in (*plain, *dependent) if version <= draft.opset]
-    require(versions)
-    if max(versions) in plain:
-        data = stated.get_function_with_opset_version(max(versions))  # type: ignore[attr-defined]
-    else:
-        types = [
-            onnx.helper.make_tensor_type_proto(elements.code_of(x.dtype), x.shape) if x else onnx.TypeProto()
-            for x in draft.inputs[: len(call.input)]
-        ]
-        data = stated.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-            max(versions), call.SerializeToString(), [kind.SerializeToString() for kind in types]
-        )
-    require(data)
-    return onnx.FunctionProto.FromString(data)
-
-
-def _bind(node: onnx.NodeProto, given: dict[str, onnx.AttributeProto]) -> None:
-    """Give a body's node the caller's attributes, where it refers to them."""
-    for attribute in [each for each in node.attribute if each.ref_attr_name]:
-        name, value = attribute.name, given.get(attribute.ref_attr_name)
-        if value is None or not value.type:
-            node.attribute.remove(attribute)
-        else:
-            attribute.CopyFrom(value)
-            attribute.name = name
-
-
 def _inlined(draft: Draft) -> list[Term]:
-    opsets, call = draft.program.opsets, onnx.NodeProto()
-    require(draft.signature and draft.node.op not in _UNSTABLE)
-    writing.write_node(call, draft.node, opsets)
-    body = _body(draft, call)
-    given = {
-        key: each.default_value
-        for key, each in onnx.defs.get_schema(call.op_type, draft.opset).attributes.items()
-    }
-    given.update((attribute.name, attribute) for attribute in call.attribute)
-    names = {"": "", **dict.fromkeys(body.input, ""), **dict(zip(body.input, call.input, strict=False))}
-    for proto in body.node:
-        _bind(proto, given)
-        proto.input[:] = [names[name] for name in proto.input]
-        if proto.op_type == "Constant":
-            values = reading.constant_value(*list(reading.read_node(proto, opsets).args.items())[-1])
-            names[proto.output[0]] = draft.constant(values, dtypes.name_of(values.dtype)).name
-            continue
-        names.update((name, next(draft.names)) for name in proto.output if name)
-        proto.output[:] = [names[name] for name in proto.output]
-        node = reading.read_node(proto, opsets)
-        require(not any(reading.subgraphs(attribute) for attribute in proto.attribute))
-        draft.nodes.append(node)
-    return [Term(draft, names.get(name, ""), "") for name in body.output]
+    node, opsets = draft.node, draft.program.opsets
+    require(node.op not in _UNSTABLE)
+    operands = {}
+    for x in filter(None, draft.inputs):
+        dynamic = tuple(axis for axis, extent in enumerate(x.shape) if extent is None)
+        operands[x.name] = Tensor(tuple(extent or 0 for extent in x.shape), x.dtype, dynamic=dynamic)
+    call = replace(node, args={**draft.signature.defaults, **node.args})
+    model = to_proto(Program("onnx", operands, (call,), (), opsets), Evaluation({}))
+    model = inliner.inline_selected_functions(model, [("", node.op)], inline_schema_functions=True)
+    require(len(list(reading.graphs_in(model.graph))) == 1)
+    body = reading.read_graph(model.graph, opsets)
+    require(all(inner.op != node.op for inner in body.nodes))  # else ONNX has no body for it
+    names = {name: name for name in operands}
+    names |= {name: draft.constant(x, dtypes.name_of(x.dtype)).name for name, x in body.constants.items()}
+    names |= {name: draft.names.fresh(inner.op) for inner in body.nodes for name in inner.outputs}
+    draft.nodes += (inner.renamed(names.__getitem__) for inner in body.nodes)
+    return [Term(draft, names.get(name, ""), "") for name in node.outputs]
 
 
 REMEDIES = (remedy("use ONNX's own definition", 17, _inlined),)

@@ -1,7 +1,7 @@
-"""Exact integer arithmetic on a runtime that takes some of it through float32.
+"""Remedies for a runtime that computes some integer operators in float32, and so loses digits.
 
-These need only that adding, subtracting and multiplying are exact, and that a sign is read rightly.
-Every node that they add is right on such a runtime by itself, so a repaired model verifies.
+They rely only on exact addition, subtraction and multiplication, and on the sign of a number.
+Such a runtime gets each added node right on its own, so the repaired model passes `verify`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from .kinds import MOVES
 
 _BYTES = {"int32": 4, "int64": 8}
 _LIMB = 256
-_SHY = 1 - 2.0**-20  # outweighs the roundings of an estimate
+_UNDERSHOOT = 1 - 2.0**-20  # outweighs the roundings of an estimate
 
 
 def _pair(draft: Draft) -> tuple[Term, Term]:
@@ -27,12 +27,12 @@ def _sign(x: Term) -> Term:
 
 
 def _estimate(a: Term, b: Term | float) -> Term:
-    """A quotient that is good to some 19 bits, and never too far from zero."""
-    return (a.cast("float32") * _SHY / b).cast(a.dtype)
+    """An estimate of a / b that has some 19 correct bits, and whose magnitude is never too large."""
+    return (a.cast("float32") * _UNDERSHOOT / b).cast(a.dtype)
 
 
 def _quotient(a: Term, b: Term) -> Term:
-    """Each estimate is made of what those before it left over; the last unit is settled by signs."""
+    """The exact quotient. Each estimate divides the remainder so far, and signs decide the last unit."""
     divisor = b.cast("float32")
     quotient = _estimate(a, divisor)
     for _ in range(_BYTES[a.dtype] // 2 - 1):
@@ -64,7 +64,7 @@ def _of_pair(function: Callable[[Term, Term], Term]) -> Callable[[Draft], Term]:
 
 
 def _limbs(x: Term) -> list[Term]:
-    """Numbers of about a byte, lowest first, whose sum with weights that are powers of 256 is `x`."""
+    """Split `x` into digits of about a byte, lowest first: x is the sum of limb[i] * 256**i."""
     require(x.dtype in _BYTES)
     limbs = []
     for place in range(_BYTES[x.dtype] - 1, 0, -1):

@@ -1,4 +1,4 @@
-"""Padding done by a node of its own, and extents padded so that no tile is partly filled."""
+"""Remedies that pad in a node of its own, or pad extents up to a multiple of a kernel's tile size."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ _NO_PADS = {"pads": None, "auto_pad": None}
 
 
 @dataclass(frozen=True)
-class Window:
+class SlidingWindow:
     """How a convolution or a pool slides, with an item for each spatial axis."""
 
     kernel: Sequence[int]
     strides: Sequence[int]
     dilations: Sequence[int]
     before: Sequence[int]
-    after: Sequence[int]  # so much that rounding down gives the count that `ceil_mode` asks for
+    after: Sequence[int]  # with enough extra that rounding down gives the result of `ceil_mode`
 
     @property
     def spans(self) -> list[int]:
@@ -32,32 +32,33 @@ class Window:
         return x.padded((0, 0, *self.before), (0, 0, *self.after), fill)
 
 
-def _as_stated(draft: Draft) -> Window:
+def _as_stated(draft: Draft) -> SlidingWindow:
     x = draft.inputs[0]
     count = x.rank - 2
     kernel = draft.attribute("kernel_shape") or [draft.inputs[1].fixed(2 + axis) for axis in range(count)]
     pads = draft.attribute("pads", (0,) * 2 * count)
     strides, dilations = (draft.attribute(key, (1,) * count) for key in ("strides", "dilations"))
-    return Window(kernel, strides, dilations, pads[:count], pads[count:])
+    return SlidingWindow(kernel, strides, dilations, pads[:count], pads[count:])
 
 
-def _shared_out(totals: Sequence[int], more_after: bool) -> tuple[list[int], list[int]]:
+def _halved(totals: Sequence[int], more_after: bool) -> tuple[list[int], list[int]]:
     less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
     return (less, more) if more_after else (more, less)
 
 
-def window_of(draft: Draft, ceil: bool = True) -> Window:
+def window_of(draft: Draft, ceil: bool = True) -> SlidingWindow:
+    """The window of a convolution or pool, with `auto_pad` and `ceil_mode` turned into explicit padding."""
     stated, mode, x = _as_stated(draft), draft.attribute("auto_pad"), draft.inputs[0]
     before, after = stated.before, stated.after
     axes = list(enumerate(zip(stated.spans, stated.strides, strict=True)))
     if mode.startswith("SAME"):
         last = [(x.fixed(2 + axis) - 1) % stride if stride > 1 else 0 for axis, (_, stride) in axes]
         totals = [max(span - 1 - last[axis], 0) for axis, (span, _) in axes]
-        before, after = _shared_out(totals, mode == "SAME_UPPER")
+        before, after = _halved(totals, mode == "SAME_UPPER")
     elif ceil and draft.attribute("ceil_mode"):
         # No window starts in the padding behind.
         after = [min(after[axis] + stride - 1, span - 1) for axis, (span, stride) in axes]
-    return Window(stated.kernel, stated.strides, stated.dilations, before, after)
+    return SlidingWindow(stated.kernel, stated.strides, stated.dilations, before, after)
 
 
 def _convolution(draft: Draft) -> Term:
@@ -68,6 +69,7 @@ def _convolution(draft: Draft) -> Term:
 
 
 def lowest(dtype: str) -> float:
+    """The value that never wins a maximum."""
     return -math.inf if dtypes.is_float(dtype) else dtypes.integer_range(dtype)[0]
 
 
@@ -79,7 +81,7 @@ def _pool(draft: Draft) -> Term:
 
 
 def counted_cells(draft: Draft) -> Term:
-    """For one channel of an AveragePool's padded input: 1 where a cell counts in the divisor, else 0."""
+    """A mask for one channel of an AveragePool's padded input: 1 where a cell counts in the divisor."""
     (x,), window, declared = draft.inputs, window_of(draft), window_of(draft, ceil=False)
     one_plane = draft.constant((1, 1), "int64").then("Concat", x.then("Shape").slice(0, 2, None), axis=0)
     ones = draft.constant(1, x.dtype).then("Expand", one_plane)
@@ -98,7 +100,7 @@ def _average_pool(draft: Draft) -> Term:
 
 
 def transposed_crop(draft: Draft) -> tuple[Sequence[int], Sequence[int]]:
-    """What a ConvTranspose takes off each end of its full result. A negative amount is added."""
+    """How much a ConvTranspose cuts off each end of its full result. A negative amount is padding."""
     stated, mode, x = _as_stated(draft), draft.attribute("auto_pad"), draft.inputs[0]
     count = x.rank - 2
     extra, target = draft.attribute("output_padding", (0,) * count), draft.attribute("output_shape")
@@ -111,17 +113,17 @@ def transposed_crop(draft: Draft) -> tuple[Sequence[int], Sequence[int]]:
                 total + size - to for total, size, to in zip(totals, sizes, target[-count:], strict=True)
             ]
         require(min(totals) >= 0)
-        before, after = _shared_out(totals, mode == "SAME_UPPER")
+        before, after = _halved(totals, mode == "SAME_UPPER")
     return before, [end - more for end, more in zip(after, extra, strict=True)]
 
 
 def cropped(y: Term, before: Sequence[int], after: Sequence[int], bias: Term | None) -> Term:
-    """The full result of a ConvTranspose, cut to size and with its bias."""
+    """Cut the full result of a ConvTranspose to size, and add its bias."""
     y = y.padded((0,) * (2 + len(after)), (0, 0, *(max(-end, 0) for end in after)))
     for axis, (start, end) in enumerate(zip(before, after, strict=True)):
         if start or end > 0:
             y = y.slice(2 + axis, start, -end if end > 0 else None)
-    return y + bias.then("Reshape", (-1, *(1,) * len(after))) if bias else y
+    return y + bias.by_channel(2 + len(after)) if bias else y
 
 
 def _transposed(draft: Draft) -> Term:
@@ -131,7 +133,7 @@ def _transposed(draft: Draft) -> Term:
     return cropped(draft.again(x, w, output_padding=None, output_shape=None, **_NO_PADS), before, after, bias)
 
 
-def _filled_up(x: Term, rank: int, axis: int, multiple: int, fill: float, extent: int | None) -> Term:
+def _padded_up(x: Term, rank: int, axis: int, multiple: int, fill: float, extent: int | None) -> Term:
     axis %= rank
     more = multiple - 1 if extent is None else -extent % multiple
     padded = x.padded((0,) * rank, [more * (each == axis) for each in range(rank)], fill)
@@ -141,7 +143,7 @@ def _filled_up(x: Term, rank: int, axis: int, multiple: int, fill: float, extent
 
 
 def _to_multiple(x: Term, axis: int, multiple: int, fill: float = 0) -> Term:
-    return _filled_up(x, x.rank, axis, multiple, fill, x.shape[axis])
+    return _padded_up(x, x.rank, axis, multiple, fill, x.shape[axis])
 
 
 def _cut_back(y: Term, axis: int, x: Term, x_axis: int) -> Term:
@@ -157,7 +159,7 @@ def _flat_elementwise(draft: Draft, multiple: int) -> Term:
     for index, operand in enumerate(inputs):
         if operand in arrays:
             spread = operand.then("Expand", whole.then("Shape")) if len(arrays) > 1 else operand
-            inputs[index] = _filled_up(spread.then("Reshape", (-1,)), 1, 0, multiple, 1, None)
+            inputs[index] = _padded_up(spread.then("Reshape", (-1,)), 1, 0, multiple, 1, None)
     count = whole.then("Reshape", (-1,)).then("Shape")
     return draft.again(*inputs).slice(0, 0, count).shaped_as(whole)
 
@@ -175,8 +177,8 @@ def _matmul(draft: Draft, multiple: int) -> Term:
     require(min(a.rank, b.rank) > 1)
     left, right = a, b
     for axis in (-2, -1):
-        left = _filled_up(left, a.rank, axis, multiple, 0, a.shape[axis])
-        right = _filled_up(right, b.rank, axis, multiple, 0, b.shape[axis])
+        left = _padded_up(left, a.rank, axis, multiple, 0, a.shape[axis])
+        right = _padded_up(right, b.rank, axis, multiple, 0, b.shape[axis])
     require(left is not a or right is not b)
     rank = max(a.rank, b.rank)
     return _cut_back(_cut_back(draft.again(left, right), rank - 2, a, -2), rank - 1, b, -1)
@@ -185,8 +187,8 @@ def _matmul(draft: Draft, multiple: int) -> Term:
 def _channels(draft: Draft, multiple: int) -> Term:
     x, w, bias = draft.inputs
     require(draft.attribute("group") == 1 and (w.fixed(0) % multiple or w.fixed(1) % multiple))
-    weight = _filled_up(_to_multiple(w, 0, multiple), w.rank, 1, multiple, 0, w.fixed(1))
-    padded = _filled_up(x, x.rank, 1, multiple, 0, w.fixed(1))
+    weight = _padded_up(_to_multiple(w, 0, multiple), w.rank, 1, multiple, 0, w.fixed(1))
+    padded = _padded_up(x, x.rank, 1, multiple, 0, w.fixed(1))
     return draft.again(padded, weight, bias and _to_multiple(bias, 0, multiple)).slice(1, 0, w.fixed(0))
 
 

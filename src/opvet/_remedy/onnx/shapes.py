@@ -1,15 +1,17 @@
-"""What a rewrite may assume of a value: its dtype, its rank, and the extents that never change."""
+"""What a remedy may assume about a value: its dtype, its rank, and the extents that never change."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 import onnx
 
 from ..._dialects import Evaluation
 from ..._dialects import onnx as dialect
+from ..._dialects.onnx.building import Extents
+from ..._dialects.onnx.writing import without_weights
 from ..._program import Program, Tensor
 from ..._program.cut import Trace
 
@@ -25,45 +27,49 @@ _LONGEST_SETTING = 64
 
 
 @dataclass(frozen=True)
-class Form:
+class TensorType:
+    """The dtype and shape of a value."""
+
     dtype: str
-    shape: tuple[int | None, ...]  # None for an extent that other inputs may change
+    shape: Extents
 
 
-def form_of(tensor: Tensor) -> Form:
+def type_of(tensor: Tensor) -> TensorType:
+    """The type of a Program's input."""
     shape = tuple(None if axis in tensor.dynamic else extent for axis, extent in enumerate(tensor.shape))
-    return Form(tensor.dtype, shape)
+    return TensorType(tensor.dtype, shape)
 
 
 @lru_cache(maxsize=8)
-def forms_in(program: Program) -> Mapping[str, Form]:
-    """The form of each value that a node reads, if the reference can compute it."""
-    return forms_from(dialect.trace(program))
+def types_in(program: Program) -> Mapping[str, TensorType]:
+    """The type of each value that a node reads, if the reference can compute the value."""
+    return types_from(dialect.trace(program))
 
 
-def forms_from(trace: Trace) -> Mapping[str, Form]:
+def types_from(trace: Trace) -> Mapping[str, TensorType]:
+    """As `types_in`, for a Program that has been traced already."""
     program = trace.program
     recorded = {name: tensor for operands in trace.operands for name, tensor in operands.items()}
-    unsettled = _unsettled(trace)
-    inferred = _inferred(program) if unsettled - set(program.inputs) else {}
-    forms = {name: form_of(tensor) for name, tensor in program.inputs.items()}
-    for name in recorded.keys() - forms.keys():
-        shape: tuple[int | None, ...] = recorded[name].shape
-        if name in unsettled:
+    resizable = _of_varying_shape(trace)
+    inferred = _inferred(program) if resizable - set(program.inputs) else {}
+    types = {name: type_of(tensor) for name, tensor in program.inputs.items()}
+    for name in recorded.keys() - types.keys():
+        shape: Extents = recorded[name].shape
+        if name in resizable:
             stated = inferred.get(name, ())
             shape = stated if len(stated) == len(shape) else (None,) * len(shape)
-        forms[name] = Form(recorded[name].dtype, shape)
-    return forms
+        types[name] = TensorType(recorded[name].dtype, shape)
+    return types
 
 
-def _unsettled(trace: Trace) -> set[str]:
-    """The values whose shape may change with the inputs. In doubt, it may."""
+def _of_varying_shape(trace: Trace) -> set[str]:
+    """The values whose shape may change with the inputs. Doubtful ones are included."""
     inputs = trace.program.inputs
     varying = {name for name, tensor in inputs.items() if not tensor.constant}
-    unsettled = {name for name in varying if inputs[name].dynamic}
+    resizable = {name for name in varying if inputs[name].dynamic}
     for node, operands in zip(trace.program.nodes, trace.operands, strict=True):
         reads = [name for name in node.reads if name in varying]
-        sized = bool(unsettled.intersection(reads))
+        sized = bool(resizable.intersection(reads))
         if node.variant or node.op in _SIZED_BY_VALUES or not operands.keys() >= set(reads):
             sized |= bool(reads)
         elif node.op in _SIZED_BY_SETTINGS:
@@ -71,22 +77,18 @@ def _unsettled(trace: Trace) -> set[str]:
         elif node.op not in _NEVER_SIZED_BY_VALUES:
             sized |= any(_may_be_setting(operands[name]) for name in reads)
         if sized:
-            unsettled.update(node.outputs)
+            resizable.update(node.outputs)
         if sized or (reads and node.op not in ("Shape", "Size")):
             varying.update(node.outputs)
-    return unsettled
+    return resizable
 
 
 def _may_be_setting(tensor: Tensor) -> bool:
     return tensor.dtype in ("int32", "int64") and len(tensor.shape) <= 1 and tensor.size <= _LONGEST_SETTING
 
 
-def _inferred(program: Program) -> dict[str, tuple[int | None, ...]]:
-    light = {
-        name: replace(tensor, constant=False) if tensor.size > _LONGEST_SETTING else tensor
-        for name, tensor in program.inputs.items()
-    }
-    model = dialect.to_proto(replace(program, inputs=light), Evaluation({}))
+def _inferred(program: Program) -> dict[str, Extents]:
+    model = dialect.to_proto(without_weights(program, _LONGEST_SETTING), Evaluation({}))
     try:
         values = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.value_info
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):

@@ -1,4 +1,4 @@
-"""One call as several smaller ones, side by side along an axis that the operator does not mix."""
+"""Remedies that split a node into several smaller ones, along an axis that the operator does not mix."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ _MOST_PIECES = 64
 
 
 @dataclass(frozen=True)
-class _Way:
-    """Units along which a call can be cut."""
+class _Split:
+    """A way to split a node: into pieces that each have some of its rows, channels or groups (units)."""
 
     units: int
     operands: Mapping[int, tuple[int, int]]  # by position: the axis to cut, and its extent for each unit
@@ -23,36 +23,36 @@ class _Way:
     counted_by: str = ""  # the attribute that holds the number of units
 
 
-def _along(draft: Draft, result_axis: int | None, axes: Mapping[int, int]) -> _Way:
-    """The way that cuts these axes of these operands, but for those that are broadcast along it."""
+def _along(draft: Draft, result_axis: int | None, axes: Mapping[int, int]) -> _Split:
+    """A split along these axes, by operand position. Operands that are broadcast along it stay whole."""
     inputs = draft.inputs
     present = {i: axis for i, axis in axes.items() if inputs[i] and -inputs[i].rank <= axis < inputs[i].rank}
     extents = {index: inputs[index].fixed(axis) for index, axis in present.items()}
     cut = {index: (present[index], 1) for index, extent in extents.items() if extent != 1}
     require(cut)
-    return _Way(extents[next(iter(cut))], cut, result_axis)
+    return _Split(extents[next(iter(cut))], cut, result_axis)
 
 
-def _convolution(draft: Draft) -> Mapping[str, Callable[[], _Way]]:
+def _convolution(draft: Draft) -> Mapping[str, Callable[[], _Split]]:
     _, w, bias = draft.inputs
     groups, transposed = draft.attribute("group"), draft.node.op == "ConvTranspose"
 
-    def by_groups() -> _Way:
+    def by_groups() -> _Split:
         first, second = w.fixed(0) // groups, w.fixed(1)
         taken, given = (first, second) if transposed else (second, first)
-        return _Way(groups, {0: (1, taken), 1: (0, first), **({2: (0, given)} if bias else {})}, 1, "group")
+        return _Split(groups, {0: (1, taken), 1: (0, first), **({2: (0, given)} if bias else {})}, 1, "group")
 
-    ways = {"outer": lambda: _along(draft, 0, {0: 0})}
+    splits = {"outer": lambda: _along(draft, 0, {0: 0})}
     if groups > 1:
-        return {**ways, "inner": by_groups}
+        return {**splits, "inner": by_groups}
     return {
-        **ways,
+        **splits,
         "inner": lambda: _along(draft, 1, {1: int(transposed), 2: 0}),
         "summed": lambda: _along(draft, None, {0: 1, 1: int(not transposed)}),
     }
 
 
-def _matmul(draft: Draft) -> Mapping[str, Callable[[], _Way]]:
+def _matmul(draft: Draft) -> Mapping[str, Callable[[], _Split]]:
     a, b = draft.inputs
     require(min(a.rank, b.rank) > 1)
     rank = max(a.rank, b.rank)
@@ -64,7 +64,7 @@ def _matmul(draft: Draft) -> Mapping[str, Callable[[], _Way]]:
     }
 
 
-def _gemm(draft: Draft) -> Mapping[str, Callable[[], _Way]]:
+def _gemm(draft: Draft) -> Mapping[str, Callable[[], _Split]]:
     rows, columns = draft.attribute("transA"), 1 - draft.attribute("transB")
     return {
         "outer": lambda: _along(draft, 0, {0: rows, 2: -2}),
@@ -73,7 +73,7 @@ def _gemm(draft: Draft) -> Mapping[str, Callable[[], _Way]]:
     }
 
 
-def _elementwise(draft: Draft) -> Mapping[str, Callable[[], _Way]]:
+def _elementwise(draft: Draft) -> Mapping[str, Callable[[], _Split]]:
     rank = max(operand.rank for operand in draft.inputs if operand)
     axes = {"inner": -1, "outer": -rank, "batch": 1 - rank}  # the last, the first and the second
     every = range(len(draft.inputs))
@@ -83,19 +83,19 @@ def _elementwise(draft: Draft) -> Mapping[str, Callable[[], _Way]]:
     }
 
 
-def _by_channel(draft: Draft) -> Mapping[str, Callable[[], _Way]]:
+def _by_channel(draft: Draft) -> Mapping[str, Callable[[], _Split]]:
     channels = {0: 1, **dict.fromkeys(range(1, len(draft.inputs)), 0)}
     return {"outer": lambda: _along(draft, 0, {0: 0}), "inner": lambda: _along(draft, 1, channels)}
 
 
-def _by_row(draft: Draft) -> Mapping[str, Callable[[], _Way]]:
+def _by_row(draft: Draft) -> Mapping[str, Callable[[], _Split]]:
     """For operators that work along the axes from `axis` on, or along some of them."""
     x, *others = draft.inputs
     require(x.rank and draft.attribute("axis") % x.rank and all(not o or o.rank < x.rank for o in others))
     return {"outer": lambda: _along(draft, 0, {0: 0})}
 
 
-def _reduction(draft: Draft) -> Mapping[str, Callable[[], _Way]]:
+def _reduction(draft: Draft) -> Mapping[str, Callable[[], _Split]]:
     x, *others = draft.inputs
     axes = draft.attribute("axes", ())
     if others and others[0]:
@@ -111,7 +111,7 @@ def _reduction(draft: Draft) -> Mapping[str, Callable[[], _Way]]:
     }
 
 
-_WAYS = {
+_SPLITS = {
     "Conv": _convolution,
     "ConvTranspose": _convolution,
     "MatMul": _matmul,
@@ -124,22 +124,22 @@ _WAYS = {
 
 
 def _split(draft: Draft, role: str, most: int | None) -> Term:
-    ways = _WAYS[draft.node.op](draft)
-    require(role in ways and not draft.attribute("training_mode"))
-    way = ways[role]()
-    size = most or -(-way.units // 2)
-    require(0 < size < way.units <= size * _MOST_PIECES)
+    splits = _SPLITS[draft.node.op](draft)
+    require(role in splits and not draft.attribute("training_mode"))
+    split = splits[role]()
+    size = most or -(-split.units // 2)
+    require(0 < size < split.units <= size * _MOST_PIECES)
     pieces = []
-    for start in range(0, way.units, size):
-        stop, inputs = min(start + size, way.units), draft.inputs
-        for index, (axis, extent) in way.operands.items():
+    for start in range(0, split.units, size):
+        stop, inputs = min(start + size, split.units), draft.inputs
+        for index, (axis, extent) in split.operands.items():
             inputs[index] = inputs[index].slice(axis % inputs[index].rank, start * extent, stop * extent)
-        if way.result_axis is None and start:
+        if split.result_axis is None and start:
             inputs = inputs[:2]  # the bias is added once
-        pieces.append(draft.again(*inputs, **({way.counted_by: stop - start} if way.counted_by else {})))
-    if way.result_axis is None:
+        pieces.append(draft.again(*inputs, **({split.counted_by: stop - start} if split.counted_by else {})))
+    if split.result_axis is None:
         return reduce(Term.__add__, pieces)
-    return draft.op("Concat", *pieces, axis=way.result_axis)
+    return draft.op("Concat", *pieces, axis=split.result_axis)
 
 
 def _remedies(role: str, words: str, rank: int) -> list[Remedy]:
@@ -149,7 +149,7 @@ def _remedies(role: str, words: str, rank: int) -> list[Remedy]:
             f"split {words} " + (f"into pieces of {most:,}" if most else "in two"),
             rank + extra,
             partial(_split, role=role, most=most),
-            _WAYS,
+            _SPLITS,
         )
         for most, extra in sizes.items()
     ]

@@ -1,4 +1,4 @@
-"""Operands moved into the range where a kernel is at ease, with the result unchanged."""
+"""Remedies that keep awkward values from a kernel: negative indices, large offsets, infinities and NaN."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 def softmax_axes(draft: Draft) -> tuple[int, ...]:
+    """The axes that a softmax normalises. Before opset 13, those are all from `axis` on."""
     rank = draft.inputs[0].rank
     require(rank)
     axis = draft.attribute("axis") % rank
@@ -19,6 +20,7 @@ def softmax_axes(draft: Draft) -> tuple[int, ...]:
 
 
 def normalised_axes(draft: Draft) -> tuple[int, ...]:
+    """The axes over which a layer or instance normalisation takes its statistics."""
     rank = draft.inputs[0].rank
     return tuple(range(draft.attribute("axis", 2) % rank, rank))
 
@@ -38,11 +40,13 @@ def _wrap(indices: Term, extents: Term) -> Term:
 
 
 def indices_along_axis(draft: Draft) -> Term:
+    """The indices of a gather or scatter along one axis, counted from the front."""
     data, indices, *_ = draft.inputs
     return _wrap(indices, data.then("Shape").then("Gather", draft.attribute("axis") % data.rank))
 
 
 def coordinates(draft: Draft) -> Term:
+    """The indices of a GatherND or ScatterND, counted from the front."""
     data, indices, *_ = draft.inputs
     first = draft.attribute("batch_dims", 0)
     return _wrap(indices, data.then("Shape").slice(0, first, first + indices.fixed(-1)))
@@ -65,7 +69,7 @@ def _axes_from_the_front(draft: Draft) -> list[Term]:
 
 
 def _finite_apart(draft: Draft) -> Term:
-    """Move the finite values, and a code for the others, which selecting by multiplication would spread."""
+    """Move finite values and a code for the others apart, for a kernel that selects by multiplying."""
     require(draft.attribute("reduction", "none") == "none")
     finite, codes = draft.inputs, draft.inputs
     for index, x in draft.carried.items():
@@ -81,7 +85,7 @@ def _finite_apart(draft: Draft) -> Term:
 
 
 def _nan_apart(draft: Draft) -> Term:
-    """The largest of the marks on NaN operands says where a result is NaN."""
+    """Find the NaN results by running the operator on a mask of the NaN operands."""
     inputs, op = draft.inputs, draft.node.op
     require(inputs[0].dtype in _FLOATS)
     sign = -1 if op.endswith("Min") else 1

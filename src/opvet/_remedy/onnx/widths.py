@@ -1,4 +1,4 @@
-"""The same operator in a wider type, and casts by another route."""
+"""Remedies that run an operator in a wider type, or make a cast in another way."""
 
 from __future__ import annotations
 

@@ -8,19 +8,20 @@ from typing import Any
 import torch
 
 from .._operator import Args, Operator, map_tensors, tensors_in
-from ._independence import Axis, factors_of, independent_axes, worked_axes
+from ._independence import CallAxis, factors_of, independent_axes, worked_axes
 from ._operands import HALVES
+from ._ranks import ranked
 
 _MOST_PIECES = 4096
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128, 256)
 
 
-def _static(axes: Sequence[Axis]) -> list[Axis]:
-    """In an exported graph an extent may be a symbol."""
+def _static(axes: Sequence[CallAxis]) -> list[CallAxis]:
+    """The axes whose extent is a number above 0. In an exported graph an extent may be a symbol."""
     return [axis for axis in axes if isinstance(axis.extent, int) and axis.extent]
 
 
-def _pieces(op: Operator, args: Args, axis: Axis) -> list[Args] | None:
+def _pieces(op: Operator, args: Args, axis: CallAxis) -> list[Args] | None:
     """The fewest pieces that are clear of the trigger, each a power of two long but for the last."""
     length = 1 << max((axis.extent - 1).bit_length() - 1, 0)
     while length and length < axis.extent <= length * _MOST_PIECES:
@@ -32,11 +33,12 @@ def _pieces(op: Operator, args: Args, axis: Axis) -> list[Args] | None:
     return None
 
 
-def _fewest_pieces(op: Operator, args: Args, axes: Sequence[Axis]) -> tuple[Axis, list[Args]] | None:
+def _fewest_pieces(op: Operator, args: Args, axes: Sequence[CallAxis]) -> tuple[CallAxis, list[Args]] | None:
     ways = [(axis, pieces) for axis in _static(axes) if (pieces := _pieces(op, args, axis))]
     return min(ways, key=lambda way: len(way[1]), default=None)
 
 
+@ranked(6)
 def split(op: Operator, **args: Any) -> Any:
     """Split along an independent axis"""
     way = _fewest_pieces(op, args, independent_axes(op, args))
@@ -49,17 +51,19 @@ def split(op: Operator, **args: Any) -> Any:
     return tuple(torch.cat(parts, axis.result) for parts in zip(*results))
 
 
-def summed_axes(op: Operator, args: Args) -> Iterator[Axis]:
+def summed_axes(op: Operator, args: Args) -> Iterator[CallAxis]:
+    """The axes that a product, convolution or sum adds up along."""
     if factors_of(op):
         left, right, *_ = factors_of(op)
-        yield Axis(args[left].shape[-1], {left: -1, right: -2}, 0)
+        yield CallAxis(args[left].shape[-1], {left: -1, right: -2}, 0)
     elif op.name == "convolution" and args["groups"] == 1:
-        yield Axis(args["input"].shape[1], {"input": 1, "weight": int(not args["transposed"])}, 0)
+        yield CallAxis(args["input"].shape[1], {"input": 1, "weight": int(not args["transposed"])}, 0)
     elif op.name in ("sum", "cumsum") and args["self"].ndim:
         for dim in worked_axes(args, args["self"].ndim):
-            yield Axis(args["self"].shape[dim], {"self": dim}, dim)
+            yield CallAxis(args["self"].shape[dim], {"self": dim}, dim)
 
 
+@ranked(7)
 def split_sum(op: Operator, **args: Any) -> Any:
     """Add up a long sum in parts"""
     operands = tensors_in(args)
@@ -84,8 +88,8 @@ def split_sum(op: Operator, **args: Any) -> Any:
     return torch.cat(parts, axis.result) if op.name == "cumsum" else parts[0]
 
 
-def _lengthened(args: Args, axis: Axis, extent: int) -> Args:
-    """The last slice is repeated, as it is sure to hold valid divisors and indices."""
+def _lengthened(args: Args, axis: CallAxis, extent: int) -> Args:
+    """Lengthen an axis of the call by repeating its last slice, which holds valid divisors and indices."""
 
     def lengthen(tensor: torch.Tensor, dim: int, step: int) -> torch.Tensor:
         return torch.cat([tensor, *[tensor.narrow(dim, -step, step)] * (extent - axis.extent)], dim)
@@ -93,7 +97,7 @@ def _lengthened(args: Args, axis: Axis, extent: int) -> Args:
     return axis.changed(args, extent, lengthen)
 
 
-def _would_be_clear(op: Operator, args: Args, axis: Axis, extent: int) -> bool:
+def _would_be_clear(op: Operator, args: Args, axis: CallAxis, extent: int) -> bool:
     def stretched(tensor: torch.Tensor, dim: int, step: int) -> torch.Tensor:
         shape = list(tensor.shape)
         shape[dim] = extent * step
@@ -103,6 +107,7 @@ def _would_be_clear(op: Operator, args: Args, axis: Axis, extent: int) -> bool:
         return not op.faulty(axis.changed(args, extent, stretched))
 
 
+@ranked(4)
 def pad_to_multiple(op: Operator, **args: Any) -> Any:
     """Pad an independent axis to a multiple, and slice the result"""
     axes = _static(independent_axes(op, args))
@@ -114,6 +119,6 @@ def pad_to_multiple(op: Operator, **args: Any) -> Any:
     return NotImplemented
 
 
-def _sliced(result: Any, axis: Axis, extent: int) -> Any:
+def _sliced(result: Any, axis: CallAxis, extent: int) -> Any:
     dim = axis.result
     return map_tensors(lambda item: item.narrow(dim, 0, item.shape[dim] // extent * axis.extent), result)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from .._operator import Args, Operator
 from ._operands import HALVES
+from ._ranks import ranked
 
 _ATTRIBUTES = ("stride", "padding", "dilation", "output_padding")
 
@@ -29,6 +30,7 @@ def _padded(tensor: torch.Tensor, before: Sequence[int], after: Sequence[int]) -
     return F.pad(tensor, amounts) if any(amounts) else tensor
 
 
+@ranked(2)
 def pad_explicitly(op: Operator, **args: Any) -> Any:
     """Pad explicitly"""
     if op.name == "convolution" and not args["transposed"]:
@@ -63,6 +65,7 @@ def _as_plain(args: Args) -> Args:
     return {**args, **plain, "input": data, "weight": turned}
 
 
+@ranked(8)
 def untranspose(op: Operator, **args: Any) -> Any:
     """Spread the input out, and use a plain convolution"""
     if op.name != "convolution" or not args["transposed"] or not args["input"].numel():
@@ -70,6 +73,7 @@ def untranspose(op: Operator, **args: Any) -> Any:
     return op(**_as_plain(_spelled_out(args)))
 
 
+@ranked(14)
 def as_matrix_product(op: Operator, **args: Any) -> Any:
     """Convolve by one matrix product for each tap of the kernel"""
     if op.name != "convolution" or not args["input"].numel() or not args["input"].is_floating_point():

@@ -1,4 +1,7 @@
-"""The axes of a call along which no result depends on another slice."""
+"""The axes along which a call can be cut into independent calls.
+
+Guards run without the rest of opvet, so they have this table of their own and cannot ask the dialect.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,9 @@ from .._operator import Args, Operator, map_tensors, tensors_in
 
 
 @dataclass(frozen=True)
-class Axis:
+class CallAxis:
+    """An axis of a whole call, such as the batch: its extent, and where it is in operands and results."""
+
     extent: int
     operands: Mapping[str, int]  # where it lies in each operand; one step may span several elements there
     result: int  # where it lies in every result
@@ -30,6 +35,7 @@ class Axis:
         return changed
 
     def piece(self, args: Args, start: int, extent: int) -> Args:
+        """The arguments of the call on `extent` slices from `start` on."""
         return self.changed(
             args, extent, lambda item, dim, step: item.narrow(dim, start * step, extent * step)
         )
@@ -41,19 +47,19 @@ def _broadcast(args: Args, dim: int, names: Any) -> dict[str, int]:
     return {name: dim for name, item in tensors.items() if item.ndim >= -dim and item.shape[dim] != 1}
 
 
-def _pointwise(op: Operator, args: Args) -> Iterator[Axis]:
+def _pointwise(op: Operator, args: Args) -> Iterator[CallAxis]:
     for dim in range(-max((tensor.ndim for tensor in tensors_in(args)), default=0), 0):
         present = [name for name, item in args.items() if getattr(item, "ndim", 0) >= -dim]
         operands = _broadcast(args, dim, present) or dict.fromkeys(present, dim)
-        yield Axis(max(args[name].shape[dim] for name in operands), operands, dim)
+        yield CallAxis(max(args[name].shape[dim] for name in operands), operands, dim)
 
 
-def _product(op: Operator, args: Args) -> Iterator[Axis]:
+def _product(op: Operator, args: Args) -> Iterator[CallAxis]:
     left, right, *added = factors_of(op)
     for dim, names in ((-3, (left, right)), (-2, (left,)), (-1, (right,))):
         if args[left].ndim >= -dim:
             operands = {**dict.fromkeys(names, dim), **_broadcast(args, dim, added)}
-            yield Axis(args[names[0]].shape[dim], operands, dim)
+            yield CallAxis(args[names[0]].shape[dim], operands, dim)
 
 
 def factors_of(op: Operator) -> tuple[str, ...]:
@@ -62,24 +68,24 @@ def factors_of(op: Operator) -> tuple[str, ...]:
     return products.get(op.name, ("self", "mat2") if op.name in ("mm", "bmm", "_int_mm") else ())
 
 
-def _convolution(op: Operator, args: Args) -> Iterator[Axis]:
-    yield Axis(args["input"].shape[0], {"input": 0}, 0)
+def _convolution(op: Operator, args: Args) -> Iterator[CallAxis]:
+    yield CallAxis(args["input"].shape[0], {"input": 0}, 0)
     if args["groups"] > 1:
-        yield Axis(args["groups"], {"input": 1, "weight": 0, "bias": 0}, 1, "groups")
+        yield CallAxis(args["groups"], {"input": 1, "weight": 0, "bias": 0}, 1, "groups")
     else:
         dim = int(args["transposed"])
-        yield Axis(args["weight"].shape[dim], {"weight": dim, "bias": 0}, 1)
+        yield CallAxis(args["weight"].shape[dim], {"weight": dim, "bias": 0}, 1)
 
 
 def _leading(
     data: str, trailing: Callable[[Operator, Args], int], *others: str
-) -> Callable[..., Iterator[Axis]]:
+) -> Callable[..., Iterator[CallAxis]]:
     """For an operator that works on the last axes of its first operand."""
 
-    def axes(op: Operator, args: Args) -> Iterator[Axis]:
+    def axes(op: Operator, args: Args) -> Iterator[CallAxis]:
         name = data or op.names[0]
         for dim in range(args[name].ndim - trailing(op, args)):
-            yield Axis(args[name].shape[dim], {key: dim for key in (name, *others) if key in args}, dim)
+            yield CallAxis(args[name].shape[dim], {key: dim for key in (name, *others) if key in args}, dim)
 
     return axes
 
@@ -88,15 +94,15 @@ def _spatial(op: Operator, args: Args) -> int:
     return int(re.findall(r"(\d)d", op.name)[0])
 
 
-def _attention(op: Operator, args: Args) -> Iterator[Axis]:
+def _attention(op: Operator, args: Args) -> Iterator[CallAxis]:
     for dim in (0, 1):
         if args["query"].shape[dim] == args["key"].shape[dim] and not args["dropout_p"]:
             operands = {"query": dim, "key": dim, "value": dim, **_broadcast(args, dim - 4, ["attn_mask"])}
-            yield Axis(args["query"].shape[dim], operands, dim)
+            yield CallAxis(args["query"].shape[dim], operands, dim)
 
 
-def _group_norm(op: Operator, args: Args) -> Iterator[Axis]:
-    yield Axis(args["N"], {"input": 0}, 0, "N")
+def _group_norm(op: Operator, args: Args) -> Iterator[CallAxis]:
+    yield CallAxis(args["N"], {"input": 0}, 0, "N")
 
 
 def worked_axes(args: Args, rank: int) -> list[int]:
@@ -106,7 +112,7 @@ def worked_axes(args: Args, rank: int) -> list[int]:
     return [dim % max(rank, 1) for dim in listed]
 
 
-def _across_dim(op: Operator, args: Args) -> Iterator[Axis]:
+def _across_dim(op: Operator, args: Args) -> Iterator[CallAxis]:
     first = tensors_in(args)[0]
     worked = worked_axes(args, first.ndim)
     alike = {name: tensors_in(value) for name, value in args.items() if tensors_in(value)}
@@ -116,16 +122,16 @@ def _across_dim(op: Operator, args: Args) -> Iterator[Axis]:
     for dim, extent in enumerate(first.shape):
         if dim not in worked and all(len(shape) == first.ndim and shape[dim] == extent for shape in shapes):
             gone = 0 if args.get("keepdim", True) else sum(other < dim for other in worked)
-            yield Axis(extent, dict.fromkeys(alike, dim), dim - gone)
+            yield CallAxis(extent, dict.fromkeys(alike, dim), dim - gone)
 
 
-def _index_select(op: Operator, args: Args) -> Iterator[Axis]:
+def _index_select(op: Operator, args: Args) -> Iterator[CallAxis]:
     yield from _across_dim(op, args)
     if args["index"].ndim and args["self"].ndim:
-        yield Axis(args["index"].shape[0], {"index": 0}, args["dim"])
+        yield CallAxis(args["index"].shape[0], {"index": 0}, args["dim"])
 
 
-_RULES: Mapping[str, Callable[[Operator, Args], Iterator[Axis]]] = {
+_RULES: Mapping[str, Callable[[Operator, Args], Iterator[CallAxis]]] = {
     r"_to_copy|copy|floor_divide|hardswish|(gelu|elu|hardtanh|leaky_relu|softplus)(_backward)?": _pointwise,
     r"b?mm|addmm|baddbmm|_int_mm": _product,
     r"convolution": _convolution,
@@ -144,7 +150,8 @@ _RULES: Mapping[str, Callable[[Operator, Args], Iterator[Axis]]] = {
 }
 
 
-def independent_axes(op: Operator, args: Args) -> list[Axis]:
+def independent_axes(op: Operator, args: Args) -> list[CallAxis]:
+    """The axes of a call along which each slice of the results depends only on that slice of the operands."""
     if op.targets or not tensors_in(args):
         return []
     rules = (rule for names, rule in _RULES.items() if re.fullmatch(names, op.name))

@@ -1,4 +1,4 @@
-"""Remedies that hand the same operator other tensors: tidier, wider, or elsewhere."""
+"""Remedies that give the same operator other tensors: contiguous ones, wider ones, or those on the CPU."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .._operator import NUMBERS, Args, Operator, map_tensors, tensors_in
+from ._ranks import ranked
 
 HALVES = (torch.float16, torch.bfloat16)
 _NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32)
@@ -38,18 +39,22 @@ def _on_changed(
     return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
 
 
-def _is_tidy(tensor: torch.Tensor) -> bool:
+def _is_packed(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and not tensor.storage_offset()
 
 
+@ranked(2)
 def contiguous(op: Operator, **args: Any) -> Any:
     """Make the operands contiguous"""
-    if all(map(_is_tidy, tensors_in(args))) or "as_strided" in op.name:
+    if all(map(_is_packed, tensors_in(args))) or "as_strided" in op.name:
         return NotImplemented
     row_major = torch.contiguous_format
-    return _on_changed(op, args, lambda item: item if _is_tidy(item) else item.clone(memory_format=row_major))
+    return _on_changed(
+        op, args, lambda item: item if _is_packed(item) else item.clone(memory_format=row_major)
+    )
 
 
+@ranked(3)
 def copy_operands(op: Operator, **args: Any) -> Any:
     """Hand it copies of the operands"""
     if not tensors_in(args) or "as_strided" in op.name:
@@ -57,6 +62,7 @@ def copy_operands(op: Operator, **args: Any) -> Any:
     return _on_changed(op, args, lambda item: item.clone(memory_format=torch.contiguous_format))
 
 
+@ranked(1)
 def promote(op: Operator, **args: Any) -> Any:
     """Promote the operands to one dtype first"""
     if op.name == "copy" and args["src"].dtype != args["self"].dtype:
@@ -105,12 +111,14 @@ def _step_between(source: torch.dtype, target: torch.dtype) -> torch.dtype | Non
     return next((step for step in steps if step not in (source, target) and not unsigned), None)
 
 
+@ranked(1)
 def cast_in_steps(op: Operator, **args: Any) -> Any:
     """Cast by way of int64, or of a wider float"""
     step = op.name == "_to_copy" and args["dtype"] and _step_between(args["self"].dtype, args["dtype"])
     return op(**{**args, "self": args["self"].to(step)}) if step else NotImplemented
 
 
+@ranked(5)
 def widen(op: Operator, **args: Any) -> Any:
     """Compute in float32, or in int64"""
     dtypes = {tensor.dtype for tensor in tensors_in(args)}
@@ -130,6 +138,7 @@ def widen(op: Operator, **args: Any) -> Any:
     return map_tensors(lambda item: item.to(next(narrow).dtype), op(**map_tensors(torch.Tensor.long, args)))
 
 
+@ranked(16)
 def widen_to_float64(op: Operator, **args: Any) -> Any:
     """Compute in float64"""
     return _in_wider_float(op, args, torch.float64)
@@ -165,7 +174,7 @@ def _in_wider_float(op: Operator, args: Args, wide: torch.dtype) -> Any:
 
 
 def _float_results(op: Operator, floats: list[torch.Tensor], narrow: torch.dtype, count: int) -> list[Any]:
-    """The statistics that a kernel saves for backward are kept in float32, mostly."""
+    """The dtypes of a call's results. Statistics that it saves for backward are mostly in float32."""
     single = torch.promote_types(narrow, torch.float32)
     in_single = floats[0].device.type != "cpu" or floats[-1].dtype != narrow
     saves = "backward" not in op.name and ("attention" in op.name or ("_norm" in op.name and in_single))
@@ -181,6 +190,7 @@ def _rounded(number: Any, dtype: torch.dtype) -> float:
         return float(torch.tensor(float(number), dtype=torch.float64, device="cpu").to(dtype))
 
 
+@ranked(1)
 def wrap_indices(op: Operator, **args: Any) -> Any:
     """Count negative indices from the front"""
     if op.name == "take":

@@ -10,13 +10,16 @@ import torch
 
 from .._operator import Args, Operator, call_with, siblings, tensors_in
 from ._operands import HALVES
+from ._ranks import ranked
 
 
+@ranked(2)
 def out_of_place(op: Operator, **args: Any) -> Any:
     """Compute it out of place, and copy the result"""
     return op(**args) if op.stands_in else NotImplemented
 
 
+@ranked(18)
 def through_out(op: Operator, **args: Any) -> Any:
     """Call the form that takes out="""
     other = next((other for other in siblings(op, op.name) if other.targets), None)
@@ -35,6 +38,7 @@ def through_out(op: Operator, **args: Any) -> Any:
     )
 
 
+@ranked(3)
 def subtract_maximum(op: Operator, **args: Any) -> Any:
     """Subtract each row's maximum first"""
     if op.name not in ("_softmax", "_log_softmax") or not args["self"].numel():
@@ -47,6 +51,7 @@ def subtract_maximum(op: Operator, **args: Any) -> Any:
     return op(self=shifted, dim=args["dim"], half_to_float=False).to(dtype)
 
 
+@ranked(12)
 def decompose(op: Operator, **args: Any) -> Any:
     """Use PyTorch's decomposition"""
     from torch._decomp import decomposition_table

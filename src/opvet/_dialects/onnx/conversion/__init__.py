@@ -12,15 +12,15 @@ from ...._errors import InvalidProgram
 from ...._program import Program, Tensor
 from ...contract import Model
 from .. import schema
-from .draft import Accepts, upgraded
+from .converter import Accepts, upgraded
 from .floats import narrowed
 from .integers import quantised
 
-_BFLOAT_OPSET = 22  # the first in which convolutions and pools take it
+_BFLOAT_OPSET = 22  # the first in which convolutions and pools take bfloat16
 
 
 def converted(model: Model, conversions: tuple[str, ...], accepts: Accepts) -> Model:
-    """`conversions` are of "int8", "fp16" and "bf16". Raises InvalidProgram."""
+    """Apply each of "int8", "fp16" and "bf16" that `conversions` holds. Raises InvalidProgram."""
     program, notes = model.program, list(model.notes)
     if "int8" in conversions:
         program = quantised(program, accepts, notes)

@@ -1,4 +1,4 @@
-"""A model in float16 or bfloat16."""
+"""Converting a model to float16 or bfloat16."""
 
 from __future__ import annotations
 
@@ -11,14 +11,17 @@ import numpy as np
 from ...._errors import InvalidProgram, NoReference
 from ...._program import Blob, Node, Program, Ref, Tensor, dtypes
 from ...._program.cut import Trace
+from ...._program.graph import refs_in
 from .. import evaluate, schema, trace
-from .draft import Accepts, Draft
+from ..building import Term, formal
+from .converter import Accepts, Converter
 
 _WIDE = ("float32", "float64")
 _SETS_A_TYPE = ("Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 
 
 def narrowed(program: Program, dtype: str, accepts: Accepts, notes: list[str]) -> Program:
+    """The Program computed in `dtype`. What the report should say about that is appended to `notes`."""
     narrowing = _Narrowing(trace(program), dtype, accepts)
     for index in range(len(program.nodes)):
         narrowing.convert(index)
@@ -28,74 +31,72 @@ def narrowed(program: Program, dtype: str, accepts: Accepts, notes: list[str]) -
             f"The backend or the opset has no {dtype} form of {', '.join(widened)}. "
             f"Those nodes take and give {dtype}, but were computed in float32, between casts."
         )
-    return narrowing.draft.finished()
+    return narrowing.converted()
 
 
-class _Narrowing:
+class _Narrowing(Converter):
     def __init__(self, recorded: Trace, dtype: str, accepts: Accepts) -> None:
-        self.recorded, self.dtype, self.accepts = recorded, dtype, accepts
-        self.draft = Draft(recorded.program)
+        super().__init__(recorded.program, accepts)
+        self.recorded, self.dtype = recorded, dtype
         self.count = 0
         self._largest = dtypes.float_format(dtype).largest
         self.native: dict[tuple[str, tuple[str, ...]], bool] = {}  # by operator and operand types
-        self._narrow: dict[str, str] = {}  # the name of each value's narrow twin
-        self._rounded: dict[str, str] = {}  # and of that twin in float32
+        self._narrow: dict[str, Term] = {}  # each value in the narrow type, by its name
+        self._rounded: dict[str, Term] = {}  # the same, cast back to float32
 
     def convert(self, index: int) -> None:
-        """Each result is also cast back under its own name. What nobody reads is dropped at the end."""
-        node, operands = self.recorded.program.nodes[index], self.recorded.operands[index]
-        draft, found = self.draft, schema.signature_of(node, self.recorded.program.opsets)
+        """Convert one node. Its results are also cast back under their old names, for nodes that stay."""
+        node, operands = self.program.nodes[index], self.recorded.operands[index]
+        found = schema.signature_of(node, self.program.opsets)
         chosen = self._formals(node, operands, found) if found else {}
         if not (found and chosen):
-            draft.nodes.append(node)
+            self.nodes.append(node)
             return
-        variables = {found.inputs[found.positions[formal]].variable for formal in chosen}
+        variables = {found.inputs[found.positions[key]].variable for key in chosen}
         wide = operands[next(iter(chosen.values()))[0]].dtype
-        results = [
-            name
-            for place, name in enumerate(node.outputs)
-            if name and found.outputs[min(place, len(found.outputs) - 1)].variable in variables
-        ]
         native = self._is_native(node, operands, chosen)
         args = dict(node.args)
-        for formal, names in chosen.items():
-            twins = tuple(Ref(self._twin(name, operands[name], native)) for name in names)
-            args[formal] = twins if isinstance(args[formal], tuple) else twins[0]
-        renamed = {name: draft.fresh(f"{name}.{self.dtype if native else 'unrounded'}") for name in results}
-        draft.nodes.append(replace(node, args=args, outputs=tuple(renamed.get(n, n) for n in node.outputs)))
+        for key, names in chosen.items():
+            refs = tuple(Ref(self._operand(name, operands[name], native).name) for name in names)
+            args[key] = refs if isinstance(args[key], tuple) else refs[0]
+        renamed = {
+            name: self.names.fresh(f"{name}.{self.dtype if native else 'unrounded'}")
+            for place, name in enumerate(node.outputs)
+            if name and formal(found.outputs, place).variable in variables
+        }
+        self.nodes.append(replace(node, args=args, outputs=tuple(renamed.get(n, n) for n in node.outputs)))
         for name, result in renamed.items():
-            narrow = result if native else draft.cast(result, self.dtype, draft.fresh(f"{name}.{self.dtype}"))
-            self._narrow[name] = narrow
-            draft.cast(narrow, wide, name)
+            self.prefix = f"{name}."
+            self._narrow[name] = Term(self, result, self.dtype if native else "float32").cast(self.dtype)
+            self.name_result(widened := self._narrow[name].cast(wide), name)
             if wide == "float32":
-                self._rounded[name] = name
+                self._rounded[name] = widened
         self.count += 1
 
     def _formals(
         self, node: Node, operands: Mapping[str, Tensor], found: schema.Signature
     ) -> dict[str, tuple[str, ...]]:
-        """The operands to narrow, by formal: those of the first float operand's type variable."""
+        """The operands to narrow, by parameter: all that share the type of the first float operand."""
         settled = len(operands) < len(node.reads) or all(tensor.constant for tensor in operands.values())
         nested = any(isinstance(arg, Blob) for arg in node.args.values())
         if settled or nested or node.variant or node.op in _SETS_A_TYPE:
             return {}
-        if any("(" in kind for formal in found.outputs[:1] for kind in sorted(formal.types)[:1]):
+        if any("(" in kind for result in found.outputs[:1] for kind in sorted(result.types)[:1]):
             return {}  # it makes a sequence
         chosen: dict[str, tuple[str, ...]] = {}
         variable = ""
-        for formal in found.inputs:
-            arg = node.args.get(formal.name)
-            names = tuple(ref.name for ref in (arg if isinstance(arg, tuple) else (arg,)) if ref)
-            if names and operands[names[0]].dtype in _WIDE and "float16" in formal.types:
-                variable = variable or formal.variable
-                if variable and (formal.variable == variable or node.op == "BatchNormalization"):
-                    chosen[formal.name] = names
+        for parameter in found.inputs:
+            names = tuple(ref.name for ref in refs_in(node.args.get(parameter.name)))
+            if names and operands[names[0]].dtype in _WIDE and "float16" in parameter.types:
+                variable = variable or parameter.variable
+                if variable and (parameter.variable == variable or node.op == "BatchNormalization"):
+                    chosen[parameter.name] = names
         return chosen
 
     def _is_native(
         self, node: Node, operands: Mapping[str, Tensor], chosen: Mapping[str, tuple[str, ...]]
     ) -> bool:
-        """Whether the operator exists in the narrow type. MIGraphX too widens one that the device lacks."""
+        """Whether the backend has the operator in the narrow type. If not, it is widened, as in MIGraphX."""
         key = (node.op, tuple(sorted({tensor.dtype for tensor in operands.values()})))
         if key not in self.native:
             names = {name for group in chosen.values() for name in group}
@@ -106,7 +107,7 @@ class _Narrowing:
                 for name, tensor in operands.items()
             }
             outputs = tuple(filter(None, node.outputs))
-            alone = replace(self.recorded.program, inputs=inputs, nodes=(node,), outputs=outputs)
+            alone = replace(self.program, inputs=inputs, nodes=(node,), outputs=outputs)
             try:
                 with suppress(NoReference):
                     evaluate(alone)
@@ -115,28 +116,25 @@ class _Narrowing:
                 self.native[key] = False
         return self.native[key]
 
-    def _twin(self, name: str, tensor: Tensor, native: bool) -> str:
-        draft = self.draft
+    def _operand(self, name: str, tensor: Tensor, native: bool) -> Term:
+        """A value rounded to the narrow type. It is held in float32 for an operator that is not `native`."""
+        self.prefix = f"{name}."
         if name not in self._narrow:
             overflows = tensor.constant and (np.abs(tensor.values) > self._largest).any()
-            if overflows or (tensor.constant and name in draft.program.inputs):
-                self._narrow[name] = draft.constant(
-                    f"{name}.{self.dtype}", self._saturated(tensor), tensor.private
-                )
+            if overflows or (tensor.constant and name in self.program.inputs):
+                self._narrow[name] = self.constant(self._saturated(tensor), self.dtype, tensor.private)
             else:
-                self._narrow[name] = draft.cast(name, self.dtype)
-        if native:
-            return self._narrow[name]
-        if name not in self._rounded:
-            if narrow := draft.inputs.get(self._narrow[name]):
-                values = dtypes.convert(narrow.values, "float32")
-                self._rounded[name] = draft.constant(f"{name}.rounded", values, tensor.private)
+                self._narrow[name] = Term(self, name, tensor.dtype).cast(self.dtype)
+        narrow = self._narrow[name]
+        if not native and name not in self._rounded:
+            if known := self.constants.get(narrow.name):
+                self._rounded[name] = self.constant(known.values, "float32", known.private)
             else:
-                self._rounded[name] = draft.cast(self._narrow[name], "float32")
-        return self._rounded[name]
+                self._rounded[name] = narrow.cast("float32")
+        return narrow if native else self._rounded[name]
 
     def _saturated(self, tensor: Tensor) -> np.ndarray:
-        """A mask of the lowest float32 must stay finite, or 0 times it would be NaN."""
+        """Clip and convert. A mask of the lowest float32 must stay finite, or 0 times it would be NaN."""
         values = tensor.values
         return dtypes.convert(
             np.where(np.isfinite(values), np.clip(values, -self._largest, self._largest), values), self.dtype

@@ -1,7 +1,7 @@
-"""A model whose products are taken in int8, with one symmetric scale for each factor.
+"""Converting a model's products to int8, with one symmetric scale for each factor.
 
-They are written with ONNX's integer operators. Left between QuantizeLinear and DequantizeLinear, a product
-that is checked alone would never meet an integer kernel.
+The products are written with ONNX's integer operators. A float product between QuantizeLinear and
+DequantizeLinear would never reach an integer kernel when it is checked alone.
 """
 
 from __future__ import annotations
@@ -13,13 +13,15 @@ import numpy as np
 
 from ...._program import Node, Program, Tensor, dtypes
 from .. import schema, trace
-from .draft import Accepts, Draft, upgraded
+from ..building import Term
+from .converter import Accepts, Converter, upgraded
 
 _PRODUCTS = {"Conv": ("X", "W", "B"), "MatMul": ("A", "B", ""), "Gemm": ("A", "B", "C")}  # factors and bias
 _INTEGER_OPSET = 10
 
 
 def quantised(program: Program, accepts: Accepts, notes: list[str]) -> Program:
+    """The Program with int8 products. What the report should say about that is appended to `notes`."""
     program = upgraded(program, _INTEGER_OPSET)
     quantising, count = _Quantising(program, accepts), 0
     done = {node.outputs[0] for node in program.nodes if node.op == "DequantizeLinear"}
@@ -29,76 +31,62 @@ def quantised(program: Program, accepts: Accepts, notes: list[str]) -> Program:
             quantising.convert(node, operands)
             count += 1
         else:
-            quantising.draft.nodes.append(node)
+            quantising.nodes.append(node)
     notes.append(f"Converted to int8, with scales from these inputs: {count:,} Conv, MatMul or Gemm node(s).")
     if lacking := [op for op, native in quantising.native.items() if not native]:
         notes.append(
             f"The backend has no int8 form of {' or '.join(lacking)}, so float32 held those integers."
         )
-    return quantising.draft.finished()
+    return quantising.converted()
 
 
-class _Quantising:
+class _Quantising(Converter):
     def __init__(self, program: Program, accepts: Accepts) -> None:
-        self.draft, self.accepts = Draft(program), accepts
+        super().__init__(program, accepts)
         self.native: dict[str, bool] = {}  # whether the backend has the integer form, by operator
-        self._steps: dict[str, tuple[str, float]] = {}  # each value's int8 twin, and its scale
+        self._quantised: dict[str, tuple[Term, float]] = {}  # each value in int8, and its scale
 
     def convert(self, node: Node, operands: Mapping[str, Tensor]) -> None:
-        *formals, bias = _PRODUCTS[node.op]
-        names, scale = [], node.args.get("alpha", 1.0)
-        for formal in formals:
-            name, step = self._in_steps(node.args[formal].name, operands[node.args[formal].name])
-            if node.args.get(f"trans{formal}"):
-                name = self._add("Transpose", node, name)
-            names.append(name)
+        *keys, bias = _PRODUCTS[node.op]
+        self.prefix = f"{node.name}."
+        factors, scale = [], node.args.get("alpha", 1.0)
+        for key in keys:
+            factor, step = self._in_int8(node.args[key].name, operands[node.args[key].name])
+            factors.append(factor.then("Transpose") if node.args.get(f"trans{key}") else factor)
             scale *= step
-        first = operands[node.args[formals[0]].name]
-        result = self._add("Mul", node, self._product(node, names), self._number(node, scale, "float32"))
-        if first.dtype != "float32":
-            result = self.draft.cast(result, first.dtype)
+        first = operands[node.args[keys[0]].name]
+        result = (self._product(node, factors) * self.constant(scale, "float32", True)).cast(first.dtype)
         if node.args.get(bias):
-            term = node.args[bias].name
-            if node.op == "Conv":
-                shape = np.array([-1, *[1] * (len(first.shape) - 2)], np.int64)
-                term = self._add("Reshape", node, term, self.draft.constant(f"{term}.shape", shape, False))
-            if node.args.get("beta", 1) != 1:
-                term = self._add("Mul", node, term, self._number(node, node.args["beta"], first.dtype))
-            self._add("Add", node, result, term)
-        self.draft.nodes[-1] = replace(self.draft.nodes[-1], outputs=node.outputs)
+            term, beta = Term(self, node.args[bias].name, first.dtype), node.args.get("beta", 1)
+            term = term.by_channel(len(first.shape)) if node.op == "Conv" else term
+            result += term if beta == 1 else term * beta
+        self.name_result(result, node.outputs[0])
 
-    def _add(self, op: str, node: Node, *operands: str) -> str:
-        return self.draft.add(op, self.draft.fresh(f"{node.name}.{op}"), *operands)
-
-    def _number(self, node: Node, number: float, dtype: str) -> str:
-        return self.draft.constant(f"{node.name}.scale", dtypes.convert(np.array(number), dtype), True)
-
-    def _product(self, node: Node, factors: list[str]) -> str:
-        """In float32, not yet scaled."""
-        draft, op = self.draft, "Conv" if node.op == "Conv" else "MatMul"
+    def _product(self, node: Node, factors: list[Term]) -> Term:
+        """The product of the integers, in float32 and not yet scaled. Its node keeps the old node's name."""
+        op = "Conv" if node.op == "Conv" else "MatMul"
         if op not in self.native:
-            probe = schema.call(f"{op}Integer", draft.opset, "a", "b")
+            probe = schema.call(f"{op}Integer", self.opset, "a", "b")
             inputs = dict.fromkeys("ab", Tensor((1, 2, 2, 2), "int8"))
-            self.native[op] = self.accepts(Program("onnx", inputs, (probe,), ("y",), {"": draft.opset}))
+            self.native[op] = self.accepts(Program("onnx", inputs, (probe,), ("y",), {"": self.opset}))
         window = {key: arg for key, arg in node.args.items() if op == "Conv" and key not in _PRODUCTS[op]}
-        native = self.native[op]
-        factors = factors if native else [draft.cast(name, "float32") for name in factors]
-        product = draft.add(op + "Integer" * native, draft.fresh(f"{node.name}.sums"), *factors, **window)
-        draft.nodes[-1] = replace(draft.nodes[-1], name=node.name)
-        return draft.cast(product, "float32") if native else product
+        if self.native[op]:
+            product = self.op(f"{op}Integer", *factors, **window)
+        else:
+            product = self.op(op, *(factor.cast("float32") for factor in factors), **window)
+        self.nodes[-1] = replace(self.nodes[-1], name=node.name)
+        return product.cast("float32")
 
-    def _in_steps(self, name: str, tensor: Tensor) -> tuple[str, float]:
-        if name not in self._steps:
-            draft, values = self.draft, dtypes.convert(tensor.values, "float32")
+    def _in_int8(self, name: str, tensor: Tensor) -> tuple[Term, float]:
+        if name not in self._quantised:
+            values = dtypes.convert(tensor.values, "float32")
             largest = np.abs(values).max(initial=0, where=np.isfinite(values))
             step = np.float32(max(largest / 127, np.finfo(np.float32).eps) if largest else 1)
-            if tensor.constant and name in draft.program.inputs:
-                steps = np.clip(np.rint(np.nan_to_num(values) / step), -128, 127).astype(np.int8)
-                whole = draft.constant(f"{name}.int8", steps, tensor.private)
+            if tensor.constant and name in self.program.inputs:
+                steps = np.clip(np.rint(np.nan_to_num(values) / step), -128, 127)
+                whole = self.constant(steps, "int8", tensor.private)
             else:
-                single = name if tensor.dtype == "float32" else draft.cast(name, "float32")
-                scale = draft.constant(f"{name}.scale", np.array(step), tensor.private)
-                zero = draft.constant(f"{name}.zero", np.zeros((), np.int8), False)
-                whole = draft.add("QuantizeLinear", draft.fresh(f"{name}.int8"), single, scale, zero)
-            self._steps[name] = whole, float(step)
-        return self._steps[name]
+                scale, zero = self.constant(step, "float32", tensor.private), self.constant(0, "int8")
+                whole = Term(self, name, tensor.dtype).cast("float32").then("QuantizeLinear", scale, zero)
+            self._quantised[name] = whole, float(step)
+        return self._quantised[name]

@@ -1,4 +1,4 @@
-"""What a script finds under the name `migraphx`: the part of its Python API that builds programs.
+"""A stand-in for the `migraphx` module: the part of its Python API that builds programs.
 
 The names are MIGraphX's own, lower-case classes included. Nothing is compiled, run or written.
 """
@@ -30,7 +30,7 @@ __version__ = "2.15.0"  # the release whose API this follows
 
 @dataclass
 class Reading:
-    """What one script has done so far."""
+    """The programs that the script being read has made and saved so far."""
 
     path: Path
     lowering: Lowering
@@ -39,7 +39,7 @@ class Reading:
 
 
 class Built(BaseException):
-    """The script went on to compile or run its program, which ends the reading."""
+    """Raised to stop the script when it goes on to compile or run its program."""
 
     def __init__(self, built: program) -> None:
         self.built = built
@@ -231,7 +231,7 @@ class module:
 
 
 def _label(name: str) -> str:
-    """The operator, and the script's line that adds it."""
+    """A name for an instruction: its operator, and the line of the script that adds it."""
     frame, path = inspect.currentframe(), str(READING.get().path)
     while frame and frame.f_code.co_filename != path:
         frame = frame.f_back
@@ -284,7 +284,7 @@ def save(p: program, filename: str, format: str = "msgpack") -> None:
 
 
 def _beside(filename: str) -> Path:
-    """A file that the script names: from the working directory, or else from its own."""
+    """Find a file that the script names, in the working directory or else beside the script."""
     return Path(
         os.path.abspath(filename if os.path.exists(filename) else READING.get().path.parent / filename)
     )

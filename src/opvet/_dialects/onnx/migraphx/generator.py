@@ -1,4 +1,4 @@
-"""The values of `migraphx.generate_argument`, with which printed programs stand in for their weights."""
+"""The values of `migraphx.generate_argument`, which printed programs use in place of their weights."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ _BITS = 192
 
 
 def generated(dtype: str, count: int, seed: int) -> np.ndarray:
+    """The first `count` values that MIGraphX generates for this dtype and seed."""
     numbers = _xorshift96(count, seed)
     if dtype == "bool":
         return (numbers % np.uint64(2)).astype(bool)
@@ -24,7 +25,7 @@ def generated(dtype: str, count: int, seed: int) -> np.ndarray:
 
 
 def _advance(states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Marsaglia's generator on many states side by side: the numbers of each, and the states after them."""
+    """Run Marsaglia's xorshift from many states at once. Returns the numbers, and the final states."""
     x, y, z = states.T
     numbers = np.empty((len(states), _RUN), np.uint64)
     for step in range(_RUN):
@@ -38,7 +39,7 @@ def _advance(states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @cache
 def _jump() -> np.ndarray:
-    """What a run makes of each bit of the state. The generator is linear, so these add up."""
+    """The state after `_RUN` steps from each single bit. The generator is linear, so XOR combines them."""
     return _advance(np.packbits(np.eye(_BITS, dtype=np.uint8), axis=1).view(np.uint64))[1]
 
 

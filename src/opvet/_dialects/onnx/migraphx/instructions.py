@@ -38,7 +38,7 @@ SPELLINGS = {dtype: spelling for spelling, dtype in TYPES.items()}
 
 
 class Unmapped(Exception):
-    """MIGraphX may well run this, but no ONNX nodes are known to mean the same."""
+    """MIGraphX may be able to run this, but opvet knows no ONNX nodes that mean the same."""
 
 
 def dtype_of(given: Any) -> str:
@@ -52,12 +52,13 @@ def dtype_of(given: Any) -> str:
 
 
 def dense_strides(lens: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides of a contiguous tensor, in elements."""
     return tuple(int(np.prod(lens[axis + 1 :], dtype=object)) for axis in range(len(lens)))
 
 
 @dataclass(frozen=True)
 class Shape:
-    """MIGraphX has no rank 0: a scalar has one element and a stride of 0."""
+    """An element type, extents and strides. MIGraphX has no rank 0: a scalar has one element and stride 0."""
 
     dtype: str
     lens: tuple[int, ...]
@@ -81,13 +82,13 @@ class Shape:
 
     @staticmethod
     def dynamic(dtype: str, ranges: tuple[tuple[int, int], ...]) -> Shape:
-        """Extents of 1 hide faults, so a batch is 2 and another extent 16, as far as their ranges allow."""
+        """Choose extents within the ranges: 2 for the batch and 16 for others, because 1 hides faults."""
         lens = tuple(min(max(least, 16 if axis else 2), most) for axis, (least, most) in enumerate(ranges))
         return Shape(dtype, lens, dense_strides(lens), ranges)
 
     @property
     def space(self) -> int:
-        """The elements that its memory holds."""
+        """The number of elements that its memory holds."""
         spans = (stride * (extent - 1) for extent, stride in zip(self.lens, self.strides, strict=True))
         return 1 + sum(spans) if all(self.lens) else 0
 
@@ -107,7 +108,7 @@ class Shape:
 
 @dataclass(frozen=True, eq=False)
 class Instruction:
-    """`op` is an operator's name, or "@param", "@literal" or "@return"."""
+    """One step of a program. `op` is an operator's name, or "@param", "@literal" or "@return"."""
 
     op: str
     label: str  # a parameter's name, or where the instruction stands in the user's file
@@ -120,6 +121,8 @@ class Instruction:
 
 @dataclass(frozen=True, eq=False)
 class Module:
+    """A list of instructions: the main program, or the body of a fused operator."""
+
     name: str
     instructions: list[Instruction] = field(default_factory=list)
 
@@ -129,7 +132,7 @@ class Module:
 
     @property
     def results(self) -> tuple[Instruction, ...]:
-        """Without a return, the last instruction's. MIGraphX puts parameters and literals in front."""
+        """What the module returns; without a return, the result of the last operator."""
         computing = [item for item in self.instructions if item.op not in ("@param", "@literal")]
         if not self.instructions:
             raise InvalidProgram(f"its module {self.name!r} is empty")
@@ -138,7 +141,7 @@ class Module:
 
 
 def ancestors(results: tuple[Instruction, ...], known: Any = ()) -> list[Instruction]:
-    """These instructions and all that they need, but for the `known`, each after its inputs."""
+    """These instructions and all that they depend on, in topological order, without the `known` ones."""
     ordered: dict[Instruction, None] = {}
     stack = list(reversed(results))
     while stack:

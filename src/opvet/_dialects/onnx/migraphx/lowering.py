@@ -1,4 +1,4 @@
-"""Instructions as an ONNX graph."""
+"""Turning MIGraphX's instructions into an ONNX graph."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from ...._errors import InvalidProgram, first_line
-from ...._program import dtypes, edits
+from ...._program import dtypes
 from .. import reading
+from ..building import Names, UnfitType
 from ..files import MOST_NODES
 from ..inputs import Declared
-from .builder import OPSET, Builder, UntakenType, Value, need
+from .builder import OPSET, Builder, Shaped, need
 from .instructions import Instruction, Module, Shape, Unmapped, ancestors
 from .operators import RULES
 
@@ -24,30 +25,29 @@ _FUSED = ("pointwise", "fused_reduce", "group")  # each applies a module to its 
 _REMARKS = ("normalize_axes", "normalize_padding", "tag")  # attributes that change no result
 _MOST_NESTING = 8
 _MOST_UNFOLDED = 1 << 24
-_Result = Value | tuple[Value, ...]
+_Result = Shaped | tuple[Shaped, ...]
 
 _signature = cache(inspect.signature)
 
 
 class Lowering:
-    """Lowers on demand, since a script may ask an instruction for its shape while it builds."""
+    """Lowers instructions on demand, because a script may ask for a shape while it still builds."""
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], given: Mapping[str, tuple[int, ...]]) -> None:
-        """`shapes` replace those that parameters declare. Those of the `given` arrays settle dynamic ones."""
+        """`shapes` replace the declared shapes. `given` are those of the user's arrays, for dynamic ones."""
         self._shapes, self._given = shapes, given
         self._builder = Builder()
         self._results: dict[Instruction, _Result] = {}
         self._inputs: dict[Instruction, Declared] = {}
-        self._weights: set[str] = set()
         self._types: set[str] = set()
-        self._unfolded = 0  # elements of literals beyond those that their memory holds
+        self._unfolded = 0  # elements that literals gain when their overlapping strides are written out
 
     def result(self, instruction: Instruction) -> _Result:
-        """Raises Unmapped or InvalidProgram."""
+        """Lower an instruction and all that it reads. Raises Unmapped or InvalidProgram."""
         return self._lower((instruction,), self._results, 0)[0]
 
     def shape_of(self, parameter: Instruction) -> Shape:
-        """The shape that a parameter is fed in."""
+        """The shape of the array that a parameter will be given."""
         shape, lens = parameter.shape, self._shapes.get(parameter.label)
         assert shape
         if lens is None and shape.ranges:
@@ -55,7 +55,7 @@ class Lowering:
         return shape if lens in (None, shape.lens, shape.compact) else Shape.dense(shape.dtype, lens or (1,))
 
     def graph(self, main: Module) -> tuple[reading.Graph, list[Declared], dict[str, int]]:
-        """With its inputs and opsets. Raises Unmapped or InvalidProgram."""
+        """The graph of the main module, its inputs and its opsets. Raises Unmapped or InvalidProgram."""
         if unknown := dict.fromkeys(_unknown(main.results, 0, set())):
             raise Unmapped(", ".join(unknown))
         need(
@@ -64,24 +64,19 @@ class Lowering:
         )
         self._lower(tuple(main.parameters), self._results, 0)
         inputs = [self._inputs[parameter] for parameter in main.parameters]
-        taken = {entry.name for entry in inputs}
-        need(len(taken) == len(inputs), "two parameters have one name")
-        outputs: dict[str, str] = {}  # the name of each, by that of its value
-        self._builder.label = "@return"
-        for value in _flat(self._lower(main.results, self._results, 0)):
-            if value.name in outputs or value.name in taken or value.name in self._builder.constants:
-                value = self._builder.add("Identity", value)
-            name = f"output_{len(outputs)}"
-            while name in taken:
-                name += "_"
-            outputs[value.name] = name
-        need(outputs, "it returns nothing")
-        live = edits.needed(self._builder.nodes, outputs)
-        nodes = reading.uniquely_named([node.renamed(lambda n: outputs.get(n, n)) for node in live])
         names = tuple(entry.name for entry in inputs)
-        graph = reading.Graph(
-            names, self._builder.constants, frozenset(self._weights), nodes, tuple(outputs.values())
-        )
+        need(len(set(names)) == len(names), "two parameters have one name")
+        builder, outputs, unused = self._builder, [], Names(names)
+        results = list(_flat(self._lower(main.results, self._results, 0)))
+        builder.label = "@return"
+        for index, value in enumerate(results):
+            outputs.append(unused.fresh(f"output_{index}"))
+            builder.name_result(value, outputs[-1])
+        need(outputs, "it returns nothing")
+        constants = {name: tensor.values for name, tensor in builder.constants.items()}
+        weights = frozenset(name for name, tensor in builder.constants.items() if tensor.private)
+        nodes = reading.uniquely_named(builder.finish(outputs))
+        graph = reading.Graph(names, constants, weights, nodes, tuple(outputs))
         narrow = any(dtype.startswith(("bfloat", "float8")) for dtype in self._types)
         return graph, inputs, {"": OPSET if narrow else _COMMON_OPSET}
 
@@ -94,6 +89,8 @@ class Lowering:
                 result = self._apply(instruction, [scope[item] for item in instruction.inputs], depth)
             except Unmapped as error:
                 raise Unmapped(f"{instruction.label} {error}".strip()) from None
+            except UnfitType as error:
+                raise Unmapped(f"{instruction.label} on {error.dtype}") from None
             except (InvalidProgram, TypeError, ValueError, LookupError, ArithmeticError) as error:
                 raise InvalidProgram(f"{instruction.label}: {first_line(error)}") from error
             scope[instruction] = result
@@ -121,27 +118,27 @@ class Lowering:
             raise Unmapped(f"with {len(operands)} operands") from None
         try:
             return function(builder, *operands, **attributes)
-        except UntakenType:
+        except UnfitType:
             # As C++ does: compute in a wider type, and convert the result.
             own = operands[-1 if instruction.op == "where" else 0].dtype
             for wide in _wider(own):
                 widened = [builder.cast(v, wide) if v.dtype == own else v for v in operands]
                 try:
                     result = function(builder, *widened, **attributes)
-                except UntakenType:
+                except UnfitType:
                     continue
-                if isinstance(result, Value):
+                if isinstance(result, Shaped):
                     keeps = result.dtype != wide or instruction.op in ("argmax", "argmin")
                     return result if keeps else builder.cast(result, own)
                 return (builder.cast(result[0], own), *result[1:])
             raise
 
-    def _leaf(self, instruction: Instruction) -> Value:
+    def _leaf(self, instruction: Instruction) -> Shaped:
         if instruction.memory is None:
             shape = self.shape_of(instruction)
             need(instruction.label and not instruction.label.startswith("@"), "it is no parameter's name")
             self._inputs[instruction] = Declared(instruction.label, shape.dtype, shape.compact)
-            value = Value(instruction.label, shape.dtype, shape.compact)
+            value = Shaped(self._builder, instruction.label, shape.dtype, shape.compact)
         else:
             assert instruction.shape
             shape = instruction.shape
@@ -151,11 +148,10 @@ class Lowering:
                 self._unfolded <= _MOST_UNFOLDED,
                 f"overlapping literals unfold to more than {_MOST_UNFOLDED:,} elements",
             )
-            value = self._builder.constant(np.ascontiguousarray(values), shape.dtype)
-            self._weights.add(value.name)
+            value = self._builder.constant(np.ascontiguousarray(values), shape.dtype, private=True)
         return replace(self._builder.expand(value, shape.lens), scalar=not any(shape.strides))
 
-    def _inline(self, instruction: Instruction, operands: list[Value], depth: int) -> _Result:
+    def _inline(self, instruction: Instruction, operands: list[Shaped], depth: int) -> _Result:
         need(len(instruction.modules) == 1 and operands, "it takes one module, and operands")
         need(depth < _MOST_NESTING, "its modules nest too deeply")
         module = instruction.modules[0]
@@ -176,13 +172,13 @@ def _wider(dtype: str) -> tuple[str, ...]:
     return ("int32", "float64") if size < 4 else ("int64", "float64") if size == 4 else ("int64",)
 
 
-def _flat(results: Sequence[_Result]) -> Iterator[Value]:
+def _flat(results: Sequence[_Result]) -> Iterator[Shaped]:
     for result in results:
         yield from result if isinstance(result, tuple) else (result,)
 
 
 def _inlined_size(module: Module, depth: int, known: dict[tuple[Module, int], int]) -> int:
-    """A few modules that each call the next many times stand for any number of instructions."""
+    """The instructions of a module once all calls are inlined. A few modules can add up to any number."""
     if (module, depth) not in known:
         called = (inner for item in module.instructions for inner in item.modules if depth < _MOST_NESTING)
         known[module, depth] = len(module.instructions) + sum(
@@ -192,6 +188,7 @@ def _inlined_size(module: Module, depth: int, known: dict[tuple[Module, int], in
 
 
 def _unknown(results: tuple[Instruction, ...], depth: int, seen: set[Module]) -> Iterator[str]:
+    """The operators behind these results that have no rule."""
     for instruction in ancestors(results):
         if instruction.op in _FUSED and depth < _MOST_NESTING:
             for module in instruction.modules:

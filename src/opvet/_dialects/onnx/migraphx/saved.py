@@ -1,4 +1,4 @@
-"""An `.mxr` file, read as data: it is one MessagePack map."""
+"""Reading an `.mxr` file, which is one MessagePack map, without MIGraphX."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .instructions import Instruction, Module, Shape, Unmapped, dtype_of
 
 
 def read_saved(path: Path) -> Module:
-    """The main module. Raises UsageError, Unmapped or InvalidProgram."""
+    """Read the main module of a saved program. Raises UsageError, Unmapped or InvalidProgram."""
     try:
         saved = msgpack.unpackb(path.read_bytes())
         if saved.get("targets") or saved.get("target"):

@@ -1,7 +1,7 @@
-"""A Program as a script that `migraphx-driver` reads: it is given `migraphx`, and leaves `p` behind.
+"""Writing a Program as a script for `migraphx-driver`, which provides `migraphx` and reads the variable `p`.
 
-Common operators are spelt as the instructions that MIGraphX's ONNX parser makes of them. A Program with any
-other is left to that parser. No text of a Program's reaches the script but as a literal.
+Common operators are written as the instructions that MIGraphX's ONNX parser makes of them. A Program with any
+other operator is left to that parser. Text from a Program enters the script only as a Python literal.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 def program_source(program: Program) -> str:
+    """The text of the script."""
     try:
         lines = _Script(program).lines
     except Unmapped:
@@ -54,9 +55,9 @@ class _Script:
         self._variables: dict[str, _Variable] = {}
         for node in program.nodes:
             known = all(name in self._tensors for name in (*node.reads, *node.outputs))
-            if node.variant or node.op not in _SPELT or len(node.outputs) != 1 or not known:
+            if node.variant or node.op not in _WRITERS or len(node.outputs) != 1 or not known:
                 raise Unmapped
-            self._variables[node.outputs[0]] = _SPELT[node.op](_Call(self, node, program))
+            self._variables[node.outputs[0]] = _WRITERS[node.op](_NodeView(self, node, program))
         self.lines.append(
             f"m.add_return([{', '.join(self.variable(name).name for name in program.outputs)}])"
         )
@@ -80,7 +81,7 @@ class _Script:
     def literal(self, values: np.ndarray) -> _Variable:
         dtype = dtypes.name_of(values.dtype)
         if values.dtype.isbuiltin != 1:  # its buffers have no format, so it must come as doubles
-            numbers = _spelt(values.astype(float).ravel())
+            numbers = _as_python(values.astype(float).ravel())
             data = f"migraphx.create_argument({_shape(dtype, values.shape)}, {numbers})"
         elif values.size > _MOST_LISTED:
             data = (
@@ -88,15 +89,15 @@ class _Script:
             )
         else:
             shaping = f".reshape({values.shape})" if values.ndim != 1 else ""
-            data = f'np.array({_spelt(values.ravel())}, "{dtype}"){shaping}'
+            data = f'np.array({_as_python(values.ravel())}, "{dtype}"){shaping}'
         return self._assign(f"add_literal({data})", values.shape)
 
     def add(self, op: str, shape: tuple[int, ...], *operands: _Variable, **attributes: Any) -> _Variable:
-        settings = "".join(f", {key}={_spelt(value)}" for key, value in attributes.items())
+        settings = "".join(f", {key}={_as_python(value)}" for key, value in attributes.items())
         names = ", ".join(operand.name for operand in operands)
         return self._assign(f'add_instruction(migraphx.op("{op}"{settings}), [{names}])', shape)
 
-    def spread(self, x: _Variable, shape: tuple[int, ...], axis: int | None = None) -> _Variable:
+    def broadcast(self, x: _Variable, shape: tuple[int, ...], axis: int | None = None) -> _Variable:
         if x.shape == shape or not shape:
             return x
         if axis is None or math.prod(x.shape) == 1:
@@ -114,16 +115,16 @@ def _shape(dtype: str, shape: tuple[int, ...]) -> str:
     return f'migraphx.shape(type="{SPELLINGS[dtype]}", {extents})'
 
 
-def _spelt(value: Any) -> str:
+def _as_python(value: Any) -> str:
     if isinstance(value, (tuple, list, np.ndarray)):
-        return f"[{', '.join(map(_spelt, value))}]"
+        return f"[{', '.join(map(_as_python, value))}]"
     if isinstance(value, (float, np.floating)):
         return str(value) if math.isfinite(value) else f'float("{value}")'
     return str(bool(value) if isinstance(value, (bool, np.bool_)) else int(value))
 
 
-class _Call:
-    """One node, as a rule sees it."""
+class _NodeView:
+    """One node, with the helpers that the functions in `_WRITERS` need."""
 
     def __init__(self, script: _Script, node: Node, program: Program) -> None:
         step = step_of(node, program.opsets)
@@ -138,7 +139,7 @@ class _Call:
         return place < len(self.inputs) and bool(self.inputs[place])
 
     def setting(self, place: int, name: str, default: Any) -> Any:
-        """An operand that MIGraphX takes as an attribute, as older opsets do."""
+        """A value that is an operand in newer opsets, and an attribute in older ones and in MIGraphX."""
         if self.has(place):
             return self.script.tensor(self.inputs[place]).values.tolist()
         return self.attributes.get(name, default)
@@ -146,107 +147,107 @@ class _Call:
     def add(self, op: str, *operands: _Variable, **attributes: Any) -> _Variable:
         return self.script.add(op, self.result.shape, *operands, **attributes)
 
-    def spread(self, place: int, axis: int | None = None) -> _Variable:
-        return self.script.spread(self.operand(place), self.result.shape, axis)
+    def broadcast(self, place: int, axis: int | None = None) -> _Variable:
+        return self.script.broadcast(self.operand(place), self.result.shape, axis)
 
     def converted(self, x: _Variable) -> _Variable:
         return self.add("convert", x, target_type=list(TYPES.values()).index(self.result.dtype))
 
     def window(self, rank: int) -> dict[str, Any]:
-        _only(self.attributes.get("auto_pad", "NOTSET") == "NOTSET")
+        _require(self.attributes.get("auto_pad", "NOTSET") == "NOTSET")
         pads = list(self.attributes.get("pads", [0] * 2 * rank))
         padding = pads[:rank] if pads[:rank] == pads[rank:] else pads
         return {"padding": padding, "stride": self.attributes.get("strides", [1] * rank)}
 
 
-def _only(condition: object) -> None:
+def _require(condition: object) -> None:
     if not condition:
         raise Unmapped
 
 
-def _pointwise(call: _Call) -> _Variable:
-    _only(len({call.script.tensor(name).dtype for name in call.inputs[call.op == "Where" :]}) == 1)
-    _only(not call.attributes and (len(call.inputs) == 2 or call.op not in ("Max", "Min")))
-    result = call.add(_NAMES.get(call.op, "where"), *map(call.spread, range(len(call.inputs))))
+def _pointwise(call: _NodeView) -> _Variable:
+    _require(len({call.script.tensor(name).dtype for name in call.inputs[call.op == "Where" :]}) == 1)
+    _require(not call.attributes and (len(call.inputs) == 2 or call.op not in ("Max", "Min")))
+    result = call.add(_NAMES.get(call.op, "where"), *map(call.broadcast, range(len(call.inputs))))
     return call.converted(result) if call.op in COMPARISONS.values() else result
 
 
-def _convolution(call: _Call) -> _Variable:
+def _convolution(call: _NodeView) -> _Variable:
     rank = len(call.result.shape) - 2
     settings = call.window(rank) | {"dilation": call.attributes.get("dilations", [1] * rank)}
     result = call.add(
         "convolution", call.operand(0), call.operand(1), **settings, group=call.attributes["group"]
     )
-    return call.add("add", result, call.spread(2, 1)) if call.has(2) else result
+    return call.add("add", result, call.broadcast(2, 1)) if call.has(2) else result
 
 
-def _pooling(call: _Call) -> _Variable:
+def _pooling(call: _NodeView) -> _Variable:
     lengths, given = call.attributes["kernel_shape"], call.attributes
-    _only(not given.get("ceil_mode") and not given.get("count_include_pad"))
+    _require(not given.get("ceil_mode") and not given.get("count_include_pad"))
     settings = call.window(len(lengths)) | {"dilations": given.get("dilations", [1] * len(lengths))}
     return call.add("pooling", call.operand(0), mode=POOLS.index(call.op), lengths=lengths, **settings)
 
 
-def _product(call: _Call) -> _Variable:
+def _product(call: _NodeView) -> _Variable:
     script, factors = call.script, [call.operand(0), call.operand(1)]
-    _only(all(len(factor.shape) > 1 for factor in factors))
-    _only(call.attributes.get("alpha", 1) == call.attributes.get("beta", 1) == 1)
+    _require(all(len(factor.shape) > 1 for factor in factors))
+    _require(call.attributes.get("alpha", 1) == call.attributes.get("beta", 1) == 1)
     for place, (factor, flag) in enumerate(zip(factors, ("transA", "transB"), strict=True)):
         if call.attributes.get(flag):
             factor = script.add("transpose", factor.shape[::-1], factor, permutation=[1, 0])
-        factors[place] = script.spread(factor, call.result.shape[:-2] + factor.shape[-2:])
+        factors[place] = script.broadcast(factor, call.result.shape[:-2] + factor.shape[-2:])
     result = call.add("dot", *factors)
-    return call.add("add", result, call.spread(2)) if call.has(2) else result
+    return call.add("add", result, call.broadcast(2)) if call.has(2) else result
 
 
-def _reduction(call: _Call) -> _Variable:
+def _reduction(call: _NodeView) -> _Variable:
     x = call.operand(0)
-    _only(x.shape and not call.attributes.get("noop_with_empty_axes"))
+    _require(x.shape and not call.attributes.get("noop_with_empty_axes"))
     axes = call.setting(1, "axes", ()) or list(range(len(x.shape)))
     result = call.add(_NAMES[call.op], x, axes=axes)
     return result if call.attributes["keepdims"] else call.add("squeeze", result, axes=axes)
 
 
-def _softmax(call: _Call) -> _Variable:
-    _only(call.version >= 13)
+def _softmax(call: _NodeView) -> _Variable:
+    _require(call.version >= 13)
     return call.add(call.op.lower(), call.operand(0), axis=call.attributes["axis"])
 
 
-def _transpose(call: _Call) -> _Variable:
-    _only(call.result.shape)
+def _transpose(call: _NodeView) -> _Variable:
+    _require(call.result.shape)
     order = call.attributes.get("perm") or list(reversed(range(len(call.result.shape))))
     return call.add("transpose", call.operand(0), permutation=order)
 
 
-def _reshape(call: _Call) -> _Variable:
-    _only(call.result.shape)
+def _reshape(call: _NodeView) -> _Variable:
+    _require(call.result.shape)
     return call.add("reshape", call.operand(0), dims=call.result.shape)
 
 
-def _concat(call: _Call) -> _Variable:
+def _concat(call: _NodeView) -> _Variable:
     return call.add("concat", *map(call.operand, range(len(call.inputs))), axis=call.attributes["axis"])
 
 
-def _gather(call: _Call) -> _Variable:
+def _gather(call: _NodeView) -> _Variable:
     """The indices become a literal, since the driver's own would be out of range."""
-    _only(not call.script.tensor(call.inputs[0]).constant)
+    _require(not call.script.tensor(call.inputs[0]).constant)
     indices = call.script.literal(call.script.tensor(call.inputs[1]).values)
     return call.add("gather", call.operand(0), indices, axis=call.attributes["axis"])
 
 
-def _pad(call: _Call) -> _Variable:
+def _pad(call: _NodeView) -> _Variable:
     pads, value = call.setting(1, "pads", ()), np.ravel(call.setting(2, "value", 0.0))
-    _only(call.attributes["mode"] == "constant" and not call.has(3) and min(pads, default=-1) >= 0)
+    _require(call.attributes["mode"] == "constant" and not call.has(3) and min(pads, default=-1) >= 0)
     return call.add("pad", call.operand(0), pads=pads, value=float(value[0]))
 
 
-def _quantising(call: _Call) -> _Variable:
-    _only(not call.attributes.get("block_size") and not call.attributes.get("output_dtype"))
-    steps = [call.spread(place, call.attributes.get("axis", 1)) for place in (1, 2) if call.has(place)]
+def _quantising(call: _NodeView) -> _Variable:
+    _require(not call.attributes.get("block_size") and not call.attributes.get("output_dtype"))
+    steps = [call.broadcast(place, call.attributes.get("axis", 1)) for place in (1, 2) if call.has(place)]
     return call.add(call.op.lower(), call.operand(0), *steps)
 
 
-_SPELT: dict[str, Callable[[_Call], _Variable]] = {
+_WRITERS: dict[str, Callable[[_NodeView], _Variable]] = {
     **dict.fromkeys([*_NAMES, "Where"], _pointwise),
     **dict.fromkeys(REDUCTIONS.values(), _reduction),
     **dict.fromkeys(_RESHAPES, _reshape),

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ..builder import RULES, Builder, Value, axis_of, need, rule
+from ..builder import RULES, Builder, Shaped, axis_of, need, rule
 from ..instructions import Unmapped
 
 _Ints = Sequence[int]
@@ -15,8 +15,8 @@ REDUCTIONS = {f"reduce_{name.lower()}": f"Reduce{name}" for name in ("Sum", "Mea
 POOLS = ("AveragePool", "MaxPool", "LpPool")  # in the order of `pooling_mode`
 
 
-def _pads(x: Value, padding: _Ints, padding_mode: int, *others: _Ints) -> tuple[int, ...]:
-    """One number an axis pads both its ends. Twice as many are in ONNX's order: all starts, then all ends."""
+def _pads(x: Shaped, padding: _Ints, padding_mode: int, *others: _Ints) -> tuple[int, ...]:
+    """MIGraphX's padding as ONNX's pads. It has one number for each axis, or two in ONNX's order."""
     if padding_mode:
         raise Unmapped("with a padding_mode, which is for dynamic shapes")
     axes = len(x.lens) - 2
@@ -31,8 +31,8 @@ def _pads(x: Value, padding: _Ints, padding_mode: int, *others: _Ints) -> tuple[
 def _convolution(
     op: str,
     g: Builder,
-    x: Value,
-    w: Value,
+    x: Shaped,
+    w: Shaped,
     /,
     *,
     padding: _Ints = (0, 0),
@@ -40,7 +40,7 @@ def _convolution(
     dilation: _Ints = (1, 1),
     group: int = 1,
     padding_mode: int = 0,
-) -> Value:
+) -> Shaped:
     pads = _pads(x, padding, padding_mode, stride, dilation)
     need(x.dtype == w.dtype, f"its operands are {x.dtype} and {w.dtype}")
     channels = w.lens[0] if op == "ConvTranspose" else w.lens[1] * group
@@ -58,11 +58,11 @@ RULES["convolution_backwards"] = RULES["deconvolution"] = partial(_convolution, 
 
 
 @rule()
-def dot(g: Builder, a: Value, b: Value) -> Value:
+def dot(g: Builder, a: Shaped, b: Shaped) -> Shaped:
     return _product("MatMul", g, a, b)
 
 
-def _product(op: str, g: Builder, a: Value, b: Value) -> Value:
+def _product(op: str, g: Builder, a: Shaped, b: Shaped) -> Shaped:
     need(
         len(a.lens) == len(b.lens) >= 2 and a.lens[:-2] == b.lens[:-2] and a.dtype == b.dtype,
         f"{a.dtype}{list(a.lens)} and {b.dtype}{list(b.lens)} cannot be multiplied",
@@ -71,7 +71,7 @@ def _product(op: str, g: Builder, a: Value, b: Value) -> Value:
 
 
 @rule()
-def quant_dot(g: Builder, a: Value, b: Value) -> Value:
+def quant_dot(g: Builder, a: Shaped, b: Shaped) -> Shaped:
     if a.dtype.startswith("float8"):
         return dot(g, g.cast(a, "float32"), g.cast(b, "float32"))
     if not a.dtype.endswith("int8"):
@@ -82,7 +82,7 @@ def quant_dot(g: Builder, a: Value, b: Value) -> Value:
 @rule()
 def pooling(
     g: Builder,
-    x: Value,
+    x: Shaped,
     *,
     mode: int = 0,
     padding: _Ints = (0, 0),
@@ -94,7 +94,7 @@ def pooling(
     lp_order: int = 2,
     padding_mode: int = 0,
     dyn_global: bool = False,
-) -> Value:
+) -> Shaped:
     op, axes = POOLS[mode], len(x.lens) - 2
     settings = {"p": lp_order} if op == "LpPool" else {}
     if dyn_global:
@@ -124,22 +124,22 @@ def pooling(
 
 @rule()
 def lrn(
-    g: Builder, x: Value, *, alpha: float = 0.0001, beta: float = 0.75, bias: float = 1.0, size: int = 1
-) -> Value:
+    g: Builder, x: Shaped, *, alpha: float = 0.0001, beta: float = 0.75, bias: float = 1.0, size: int = 1
+) -> Shaped:
     return g.add("LRN", x, alpha=alpha, beta=beta, bias=bias, size=size)
 
 
 @rule()
 def resize(
     g: Builder,
-    x: Value,
+    x: Shaped,
     *,
     scales: Sequence[float] = (),
     sizes: _Ints = (),
     mode: str = "nearest",
     nearest_mode: str = "floor",
     coordinate_transformation_mode: str = "",
-) -> Value:
+) -> Shaped:
     transformation = coordinate_transformation_mode
     if transformation not in ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"):
         raise Unmapped(f"with coordinate_transformation_mode {transformation!r}")
@@ -158,20 +158,20 @@ def resize(
     return result
 
 
-def _along(op: str, g: Builder, x: Value, /, *, axis: int = 1) -> Value:
+def _along(op: str, g: Builder, x: Shaped, /, *, axis: int = 1) -> Shaped:
     return g.add(op, x, axis=axis_of(axis, len(x.lens)))
 
 
-def _reduce(op: str, g: Builder, x: Value, /, *, axes: _Ints = ()) -> Value:
+def _reduce(op: str, g: Builder, x: Shaped, /, *, axes: _Ints = ()) -> Shaped:
     need(axes, "it has no axes")
     return g.add(op, x, g.constant(sorted({axis_of(axis, len(x.lens)) for axis in axes})))
 
 
-def _quantifier(op: str, g: Builder, x: Value, /, *, axes: _Ints = ()) -> Value:
+def _quantifier(op: str, g: Builder, x: Shaped, /, *, axes: _Ints = ()) -> Shaped:
     return g.cast(_reduce(op, g, g.cast(g.cast(x, "bool"), "int32"), axes=axes), x.dtype)
 
 
-def _position(op: str, g: Builder, x: Value, /, *, axis: int = 0, select_last_index: bool = False) -> Value:
+def _position(op: str, g: Builder, x: Shaped, /, *, axis: int = 0, select_last_index: bool = False) -> Shaped:
     return g.add(op, x, axis=axis, select_last_index=int(select_last_index))
 
 
@@ -187,13 +187,13 @@ RULES.update(
 
 
 @rule()
-def topk(g: Builder, x: Value, *, k: int = 1, axis: int = 0, largest: bool = True) -> tuple[Value, ...]:
+def topk(g: Builder, x: Shaped, *, k: int = 1, axis: int = 0, largest: bool = True) -> tuple[Shaped, ...]:
     return tuple(g.add_all("TopK", 2, x, g.constant([k]), axis=axis, largest=int(largest)))
 
 
 @rule()
 def prefix_scan_sum(
-    g: Builder, x: Value, *, axis: int = 0, exclusive: bool = False, reverse: bool = False
-) -> Value:
+    g: Builder, x: Shaped, *, axis: int = 0, exclusive: bool = False, reverse: bool = False
+) -> Shaped:
     along = g.constant(axis_of(axis, len(x.lens)))
     return g.add("CumSum", x, along, exclusive=int(exclusive), reverse=int(reverse))

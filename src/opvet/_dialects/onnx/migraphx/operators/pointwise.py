@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ....._program import dtypes
-from ..builder import RULES, Builder, Value, need, rule
+from ..builder import RULES, Builder, Shaped, need, rule
 from ..instructions import dtype_of
 
 _SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Neg Relu Sigmoid Sign Sin "
@@ -28,23 +28,23 @@ COMPARISONS = {"equal": "Equal", "greater": "Greater", "less": "Less"}
 LOGIC = {"logical_and": "And", "logical_or": "Or", "logical_xor": "Xor"}
 
 
-def _alike(*operands: Value, types: bool = True) -> None:
+def _alike(*operands: Shaped, types: bool = True) -> None:
     listed = " and ".join(f"{operand.dtype}{list(operand.lens)}" for operand in operands)
     need(len({operand.lens for operand in operands}) == 1, f"the shapes of {listed} differ")
     need(not types or len({operand.dtype for operand in operands}) == 1, f"the types of {listed} differ")
 
 
-def _unary(op: str, g: Builder, x: Value, /) -> Value:
+def _unary(op: str, g: Builder, x: Shaped, /) -> Shaped:
     return g.pointwise(op, x)
 
 
-def _binary(op: str, g: Builder, x: Value, y: Value, /) -> Value:
-    """A comparison too gives its operands' type."""
+def _binary(op: str, g: Builder, x: Shaped, y: Shaped, /) -> Shaped:
+    """In MIGraphX the result has the operands' type, even that of a comparison."""
     _alike(x, y)
     return g.cast(g.pointwise(op, x, y), x.dtype)
 
 
-def _logic(op: str, g: Builder, x: Value, y: Value, /) -> Value:
+def _logic(op: str, g: Builder, x: Shaped, y: Shaped, /) -> Shaped:
     _alike(x, y)
     return g.cast(g.pointwise(op, g.cast(x, "bool"), g.cast(y, "bool")), x.dtype)
 
@@ -54,52 +54,52 @@ for _function, _table in ((_unary, UNARY), (_binary, BINARY | COMPARISONS), (_lo
 
 
 @rule("not")
-def negation(g: Builder, x: Value) -> Value:
+def negation(g: Builder, x: Shaped) -> Shaped:
     return g.cast(g.pointwise("Not", g.cast(x, "bool")), x.dtype)
 
 
 @rule()
-def rsqrt(g: Builder, x: Value) -> Value:
+def rsqrt(g: Builder, x: Shaped) -> Shaped:
     return g.pointwise("Reciprocal", g.pointwise("Sqrt", x))
 
 
 @rule()
-def log2(g: Builder, x: Value) -> Value:
+def log2(g: Builder, x: Shaped) -> Shaped:
     wide = g.cast(x, "float32" if x.dtype in ("float16", "bfloat16") else x.dtype)
     return g.cast(g.pointwise("Div", g.pointwise("Log", wide), g.constant(math.log(2), wide.dtype)), x.dtype)
 
 
 @rule()
-def elu(g: Builder, x: Value, *, alpha: float = 1.0) -> Value:
+def elu(g: Builder, x: Shaped, *, alpha: float = 1.0) -> Shaped:
     return g.pointwise("Elu", x, alpha=alpha)
 
 
 @rule()
-def leaky_relu(g: Builder, x: Value, *, alpha: float = 0.01) -> Value:
+def leaky_relu(g: Builder, x: Shaped, *, alpha: float = 0.01) -> Shaped:
     return g.pointwise("LeakyRelu", x, alpha=alpha)
 
 
 @rule()
-def prelu(g: Builder, x: Value, slope: Value) -> Value:
+def prelu(g: Builder, x: Shaped, slope: Shaped) -> Shaped:
     _alike(x, slope)
     return g.add("PRelu", x, slope.source or slope)
 
 
 @rule()
-def sqdiff(g: Builder, x: Value, y: Value) -> Value:
+def sqdiff(g: Builder, x: Shaped, y: Shaped) -> Shaped:
     difference = _binary("Sub", g, x, y)
     return g.pointwise("Mul", difference, difference)
 
 
 @rule()
-def fmod(g: Builder, x: Value, y: Value) -> Value:
+def fmod(g: Builder, x: Shaped, y: Shaped) -> Shaped:
     _alike(x, y)
     return g.pointwise("Mod", x, y, fmod=1)
 
 
 @rule()
-def mod(g: Builder, x: Value, y: Value) -> Value:
-    """With the divisor's sign, which ONNX has only for integers."""
+def mod(g: Builder, x: Shaped, y: Shaped) -> Shaped:
+    """The result has the sign of the divisor. ONNX's Mod does that only for integers."""
     if not dtypes.is_float(x.dtype):
         return _binary("Mod", g, x, y)
     rest, zero = fmod(g, x, y), g.constant(0, x.dtype)
@@ -108,13 +108,13 @@ def mod(g: Builder, x: Value, y: Value) -> Value:
 
 
 @rule()
-def clip(g: Builder, x: Value, least: Value, most: Value) -> Value:
+def clip(g: Builder, x: Shaped, least: Shaped, most: Shaped) -> Shaped:
     _alike(x, least, most)
     return g.pointwise("Min", g.pointwise("Max", x, least), most)
 
 
 @rule()
-def where(g: Builder, condition: Value, x: Value, y: Value) -> Value:
+def where(g: Builder, condition: Shaped, x: Shaped, y: Shaped) -> Shaped:
     _alike(x, y)
     if math.prod(condition.lens) == 1:
         condition = g.reshape(condition, (1,))
@@ -124,14 +124,15 @@ def where(g: Builder, condition: Value, x: Value, y: Value) -> Value:
 
 
 def limits(dtype: str) -> tuple[Any, Any]:
+    """The lowest and the highest finite value of a dtype."""
     if not dtypes.is_float(dtype):
         return dtypes.integer_range(dtype)
     largest = dtypes.float_format(dtype).largest
     return -largest, largest
 
 
-def _saturated(g: Builder, x: Value, dtype: str) -> Value:
-    """`x` in another type, and at that type's limits where it lies beyond them."""
+def _saturated(g: Builder, x: Shaped, dtype: str) -> Shaped:
+    """Cast, and clip what lies outside the new type's range."""
     (least, most), (own_least, own_most) = limits(dtype), limits(x.dtype)
     if own_least < least or most < own_most:
         if not dtypes.is_float(x.dtype) or x.dtype.startswith("float8"):
@@ -147,15 +148,15 @@ def _saturated(g: Builder, x: Value, dtype: str) -> Value:
 
 
 @rule()
-def convert(g: Builder, x: Value, *, target_type: Any = "half_type") -> Value:
-    """Only float32 and float64 saturate into integers, but all types do into floats."""
+def convert(g: Builder, x: Shaped, *, target_type: Any = "half_type") -> Shaped:
+    """Casts to a float type saturate. Casts to an integer type do so only from float32 and float64."""
     dtype = dtype_of(target_type)
     if dtype == "bool" or not (dtypes.is_float(dtype) or x.dtype in ("float32", "float64")):
         return g.cast(x, dtype)
     return _saturated(g, x, dtype)
 
 
-def _steps(g: Builder, x: Value, *settings: Value) -> tuple[list[Value], int | None] | None:
+def _steps(g: Builder, x: Shaped, *settings: Shaped) -> tuple[list[Shaped], int | None] | None:
     """A scale and zero point as ONNX takes them, with their axis. None if they vary along several."""
     _alike(x, *settings, types=False)
     compact = [setting.source or setting for setting in settings]
@@ -171,8 +172,8 @@ def _steps(g: Builder, x: Value, *settings: Value) -> tuple[list[Value], int | N
 
 @rule()
 def quantizelinear(
-    g: Builder, x: Value, scale: Value, zero: Value | None = None, *, out_type: Any = None
-) -> Value:
+    g: Builder, x: Shaped, scale: Shaped, zero: Shaped | None = None, *, out_type: Any = None
+) -> Shaped:
     _alike(x, scale)
     dtype = zero.dtype if zero else dtype_of("uint8" if out_type is None else out_type)
     zero = zero or g.expand(g.constant([0], dtype), x.lens)
@@ -187,7 +188,7 @@ def quantizelinear(
 
 
 @rule()
-def dequantizelinear(g: Builder, x: Value, scale: Value, zero: Value | None = None) -> Value:
+def dequantizelinear(g: Builder, x: Shaped, scale: Shaped, zero: Shaped | None = None) -> Shaped:
     if zero:
         _alike(x, zero)
     steps = _steps(g, x, scale, *([zero] if zero else []))

@@ -15,7 +15,7 @@ import torch
 from ._dispatch import PASS, Below
 from ._guard import Guard, remedies_of
 from ._operator import Args, Operator, apply, map_tensors, parameters, tensors_in, trigger_test
-from ._probe import Answer, Undecided, copy_of, is_capturing, probe
+from ._probe import ProbeResult, Undecided, copy_of, is_capturing, probe
 
 _REMEMBERED = 1024  # kinds of call that are known to be valid
 
@@ -24,19 +24,21 @@ Layouts = Sequence[tuple[torch.Size, tuple[int, ...]]]  # the shape and strides 
 
 
 class _Thread(threading.local):
-    inside = False  # in a guard's remedy or probe. The guard itself leaves those calls alone
+    inside = False  # whether a remedy or probe is running; its own guard leaves its calls alone
 
 
 _any_guard = _Thread()
 
 
-class Sentry:
+class InstalledGuard:
+    """The handler that a Hook offers calls to. It probes the kernel, and applies the remedies."""
+
     def __init__(self, guard: Guard, op: Operator) -> None:
         self.guard = guard
         self.op = op.with_trigger(trigger_test(guard.when, op))
         self.remedies = remedies_of(guard)
         self.hits = 0
-        self.answers: dict[torch.device, Answer] = {}  # two cards in one machine may differ
+        self.probe_results: dict[torch.device, ProbeResult] = {}  # two cards in one machine may differ
         self.doubt = ""  # why the latest probe was undecided
         self._when = guard.when
         self._pick, self._needs = _picker(guard.when, op)
@@ -47,7 +49,7 @@ class Sentry:
         self._warned: set[str] = set()
 
     def wants(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Every call of the operator pays for this."""
+        """Whether a call meets the trigger. It runs for every call of the operator, so it must be quick."""
         try:
             if len(args) >= self._needs:
                 return self._when(*self._pick(args)) and not self._thread.inside
@@ -58,9 +60,10 @@ class Sentry:
             return not self._thread.inside  # `answer` finds out whether the call or the trigger is to blame
 
     def answer(self, below: Below, positional: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """The result of a call that meets the trigger, or PASS if the probe found no fault."""
         args = self.op.bind(positional, keywords)
         device = self._device_of(args)
-        if self.answers.get(device) is Answer.FIXED:
+        if self.probe_results.get(device) is ProbeResult.FIXED:
             return PASS
 
         def kernel(args: Args) -> Any:
@@ -70,17 +73,17 @@ class Sentry:
         with self._at_kernel_level():
             error = _error_of(lambda: self.op.faulty(args))
             if error:
-                return self._unmended(args, f"its trigger raised {error!r}")
+                return self._unfixed(args, f"its trigger raised {error!r}")
             capturing = is_capturing(device)
             # Within another kernel, a vendor's may be in a state that hides the fault from a probe.
             if not capturing and not nested:
                 self._probe(device, kernel)
-            answer = self.answers.get(device)
-            if answer is Answer.FIXED:
+            answer = self.probe_results.get(device)
+            if answer is ProbeResult.FIXED:
                 return PASS
-            return self._mended(kernel, args, harmless=answer is Answer.BROKEN and not capturing)
+            return self._fixed(kernel, args, harmless=answer is ProbeResult.BROKEN and not capturing)
 
-    def _mended(self, kernel: Kernel, args: Args, harmless: bool) -> Any:
+    def _fixed(self, kernel: Kernel, args: Args, harmless: bool) -> Any:
         layouts = self._validate(kernel, args, harmless)
         try:
             result = self._remedy(args)
@@ -88,12 +91,12 @@ class Sentry:
             failure = error
         else:
             if result is NotImplemented:
-                return self._unmended(args, "no remedy fits it")
+                return self._unfixed(args, "no remedy fits it")
             with self._counting:
                 self.hits += 1
             return result if self.op.targets else _laid_out(result, layouts, args)
         if "out of memory" not in str(failure):
-            self._rehearse(kernel, args)  # values can be invalid too, as an index out of range is
+            self._run_on_copies(kernel, args)  # values can be invalid too, as an index out of range is
         raise failure
 
     def _remedy(self, args: Args) -> Any:
@@ -103,18 +106,22 @@ class Sentry:
                 return result
         return NotImplemented
 
-    def _unmended(self, args: Args, why: str) -> Any:
+    def _unfixed(self, args: Args, why: str) -> Any:
         result = self.op(**args)  # past this guard, but not past the others
-        self._warn_once("unmended", f"left a call of {self.guard.op} as it was, and it may be wrong: {why}")
+        self._warn_once("unfixed", f"left a call of {self.guard.op} as it was, and it may be wrong: {why}")
         return result
 
     def _probe(self, device: torch.device, kernel: Kernel) -> None:
         # While another thread probes, this one takes the remedy, which is right either way.
-        if self.guard.probe is None or device in self.answers or not self._probing.acquire(blocking=False):
+        if (
+            self.guard.probe is None
+            or device in self.probe_results
+            or not self._probing.acquire(blocking=False)
+        ):
             return
         try:
-            if device not in self.answers:
-                self.answers[device] = probe(self.op, self.guard.probe, device, kernel, self._remedy)
+            if device not in self.probe_results:
+                self.probe_results[device] = probe(self.op, self.guard.probe, device, kernel, self._remedy)
             self.doubt = ""
         except Undecided as doubt:
             self.doubt = str(doubt)
@@ -123,28 +130,28 @@ class Sentry:
             self._probing.release()
 
     def _validate(self, kernel: Kernel, args: Args, harmless: bool) -> Layouts:
-        """How the results should lie in memory. An invalid call raises the kernel's own error.
+        """Raise the kernel's own error if the call is invalid. Otherwise return the layouts of its results.
 
-        Only the kernel knows all that it refuses, so one whose fault is known to be wrong values and
-        no worse is shown the first call of each kind. Any other sees what the meta kernel refuses.
+        Only the kernel knows all that it refuses. If its fault is `harmless` (only wrong values), it runs the
+        first call of each signature. Otherwise it runs only the calls that the meta kernel refuses.
         """
         signature = _signature(args)
         layouts = self._layouts.get(signature)
         if layouts is not None:
             return layouts
         if harmless and not self.op.random:
-            results = self._rehearse(kernel, args)
+            results = self._run_on_copies(kernel, args)
         else:
             results = []
             error = _error_of(lambda: results.append(self.op.on_meta(args)))
             if error and not isinstance(error, NotImplementedError):
-                results = self._rehearse(kernel, args)
+                results = self._run_on_copies(kernel, args)
         if len(self._layouts) >= _REMEMBERED:
             self._layouts.clear()
         layouts = self._layouts[signature] = [(item.shape, item.stride()) for item in tensors_in(results)]
         return layouts
 
-    def _rehearse(self, kernel: Kernel, args: Args) -> Any:
+    def _run_on_copies(self, kernel: Kernel, args: Args) -> Any:
         return kernel({**args, **{name: map_tensors(copy_of, args[name]) for name in self.op.written(args)}})
 
     def _device_of(self, args: Args) -> torch.device:
@@ -154,7 +161,7 @@ class Sentry:
 
     @contextlib.contextmanager
     def _at_kernel_level(self) -> Iterator[None]:
-        """Autograd, autocast and modes have seen the call already, and must not see its parts."""
+        """Turn off autograd, autocast and modes. They have seen the call, and must not see its parts."""
         nested = _any_guard.inside
         self._thread.inside = _any_guard.inside = True
         try:
@@ -174,7 +181,7 @@ _VIEWS = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
 
 
 def _picker(when: Callable[..., Any], op: Operator) -> tuple[Callable[[Any], Any], float]:
-    """What takes `when`'s arguments out of a call's positional ones, and how many of those it needs."""
+    """A function that picks `when`'s arguments from a call's positional ones, and how many it needs."""
     named, takes_all = parameters(when)
     if takes_all or not set(named) <= set(op.positional):
         return tuple, math.inf
