@@ -20,7 +20,7 @@ from fleet import COMMAND, essence
 from fleet.ray_node import ENVIRONMENT
 from opvet._backends import BackendSpec
 from opvet._dialects import dialect
-from opvet._fleet.placement import seats
+from opvet._fleet.placement import slots
 from opvet._fleet.remote_checker import packed
 from opvet._program import Node, Program, Ref, Tensor, dtypes
 
@@ -67,18 +67,18 @@ def test_a_cluster_that_loses_a_node_midway_gives_the_whole_run(whole, tmp_path)
     ],
 )
 def test_work_is_placed_where_the_device_is(backend, jobs, nodes, options):
-    found = seats(BackendSpec.parse(backend), NODES, jobs)
-    assert "".join(seat.node for seat in found) == nodes
+    found = slots(BackendSpec.parse(backend), NODES, jobs)
+    assert "".join(slot.node for slot in found) == nodes
     assert found[0].options() == options
 
 
 def test_a_device_that_no_node_offers_is_refused_with_the_way_to_declare_it():
     with pytest.raises(opvet.UsageError, match=r"""offer CPU, GPU, NPU, mps.*--resources '{"musa": 1}'"""):
-        seats(BackendSpec.parse("torch:musa"), NODES, 1)
+        slots(BackendSpec.parse("torch:musa"), NODES, 1)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int64", "bool", "bfloat16"])
-def test_a_case_means_the_same_once_it_has_been_sent_to_a_station(dtype):
+def test_a_case_means_the_same_once_it_has_been_sent_to_a_remote_checker(dtype):
     inputs = {"x": Tensor.of(np.ones((), dtypes.numpy_dtype(dtype)))}
     case = Program("aten", inputs, (Node("aten.clone", {"self": Ref("x")}, ("y",)),), ("y",))
     result = dialect("aten").evaluate(pickle.loads(packed(case))).values["y"]

@@ -1,4 +1,4 @@
-"""The set of cases that a count names is the same however it is dealt."""
+"""The set of cases that a count names is the same however it is split."""
 
 import itertools
 import math
@@ -26,29 +26,29 @@ def plan(*sources):
 
 
 def is_valid(place):
-    return place % 2 == 0 and place % 7 != 0  # in step with the number of hands
+    return place % 2 == 0 and place % 7 != 0  # in step with the number of buckets
 
 
-def dealt(cases, shard=None, at_once=1, settled=None, stop=math.inf, planned=None):
+def checked(cases, shard=None, at_once=1, settled=None, stop=math.inf, planned=None):
     """Settles what is out in any order, as threads would."""
-    deal, out, settled, dice = (
+    queue, out, settled, dice = (
         Shards(planned or plan(), shard or Shard(), cases),
         [],
         dict(settled or {}),
         random.Random(0),
     )
-    assert [place for place, _ in deal.catch_up(settled, math.inf)] == sorted(filter(settled.get, settled))
+    assert [place for place, _ in queue.catch_up(settled, math.inf)] == sorted(filter(settled.get, settled))
     frontier = 0
     while len(settled) < stop:
-        while len(out) < at_once and (found := deal.take(math.inf)):
+        while len(out) < at_once and (found := queue.take(math.inf)):
             out.append(found[0])
         if not out:
             break
         place = out.pop(dice.randrange(len(out)))
         assert place >= frontier and place not in settled
         settled[place] = is_valid(place)
-        deal.settle(place, settled[place], ran=True)
-        frontier = deal.frontier
+        queue.settle(place, settled[place], ran=True)
+        frontier = queue.frontier
     return settled
 
 
@@ -58,26 +58,26 @@ def valid(settled):
 
 @pytest.mark.parametrize("cases", [1, 7, 120, 500])
 def test_invalid_cases_are_replaced_by_the_same_ones_in_any_order_of_work(cases):
-    alone = valid(dealt(cases))
+    alone = valid(checked(cases))
     assert len(alone) == cases
-    assert valid(dealt(cases, at_once=200)) == alone
-    assert set(alone) < set(valid(dealt(cases + 1)))
+    assert valid(checked(cases, at_once=200)) == alone
+    assert set(alone) < set(valid(checked(cases + 1)))
 
 
 @pytest.mark.parametrize("count", [2, 4, 7])
 def test_shards_divide_the_cases_evenly_and_share_none(count):
-    parts = [valid(dealt(500, Shard(index + 1, count), at_once=32)) for index in range(count)]
-    assert sorted(itertools.chain(*parts)) == valid(dealt(500))
+    parts = [valid(checked(500, Shard(index + 1, count), at_once=32)) for index in range(count)]
+    assert sorted(itertools.chain(*parts)) == valid(checked(500))
     assert max(map(len, parts)) < 1.1 * 500 / count
 
 
 @pytest.mark.parametrize("stop", [1, 150, 600])
-def test_a_deal_that_is_taken_up_again_hands_out_the_rest(stop):
-    assert valid(dealt(300, settled=dealt(300, at_once=50, stop=stop))) == valid(dealt(300))
+def test_a_resumed_shard_gives_the_rest(stop):
+    assert valid(checked(300, settled=checked(300, at_once=50, stop=stop))) == valid(checked(300))
 
 
-def test_a_short_plan_is_dealt_to_its_end():
-    assert valid(dealt(1000, planned=plan(source("a", 30)))) == list(filter(is_valid, range(30)))
+def test_a_short_plan_is_checked_to_its_end():
+    assert valid(checked(1000, planned=plan(source("a", 30)))) == list(filter(is_valid, range(30)))
 
 
 def test_places_of_a_timed_sweep_do_not_depend_on_when_samples_arrive():

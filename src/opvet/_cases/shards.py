@@ -1,8 +1,8 @@
-"""Which of a plan's cases a run checks, so that no split, order or interruption changes the set.
+"""Which of a plan's cases a run checks. The set is the same however the sweep is split or interrupted.
 
-Each case has a *place* in the plan, and each place lies in one of a fixed number of *hands*. A shard owns
-some hands. Of N cases, each hand supplies a fixed quota: its first valid ones. A case that turns out to be
-invalid is thus replaced from its own hand, and no shard needs to know what became of another's.
+Each case has a number in the plan, its *place*. Each place is hashed to one of a fixed number of *buckets*,
+and a shard owns some of the buckets. Of N cases, each bucket supplies a fixed quota: its first valid ones.
+So an invalid case is replaced from its own bucket, and no shard needs the results of another.
 """
 
 from __future__ import annotations
@@ -16,29 +16,30 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
 
-from .._backends.check import OutOfTime
-from .._errors import UsageError
+from .._errors import OutOfTime, UsageError
 from .case import Case
 from .plan import Plan
 from .schedule import interleave
 
-HANDS = 120
+_BUCKETS = 120
 _MOST_IDLE = 20_000  # places in a row that gave nothing to check, before the plan counts as spent
-_IDLE_AN_INVALID_CASE = 10  # as the reference has to run to tell
+_IDLE_AN_INVALID_CASE = 10  # it counts as so many, since the reference had to run
 _PLACES_A_SOURCE = 10**10
 _MOST_VARIANTS = 16
 
 
 @dataclass(frozen=True)
 class Shard:
+    """Part `index` of `count`, as `--shard` names it."""
+
     index: int = 1
     count: int = 1
 
     def __post_init__(self) -> None:
-        if not 1 <= self.index <= self.count <= HANDS:
+        if not 1 <= self.index <= self.count <= _BUCKETS:
             raise UsageError(
                 f"--shard {self} is out of range. Shards count from 1, as in 1/4 to 4/4, "
-                f"and there can be {HANDS}."
+                f"and there can be {_BUCKETS}."
             )
 
     @staticmethod
@@ -52,9 +53,11 @@ class Shard:
         return f"{self.index}/{self.count}"
 
     def quotas(self, cases: int | None) -> list[float]:
-        """How many of the whole sweep's cases each hand supplies to this shard."""
-        whole = [math.inf if cases is None else len(range(hand, cases, HANDS)) for hand in range(HANDS)]
-        return [quota if hand % self.count == self.index - 1 else 0 for hand, quota in enumerate(whole)]
+        """How many of the whole sweep's cases each bucket supplies to this shard."""
+        quotas: list[float] = [0] * _BUCKETS
+        for bucket in range(self.index - 1, _BUCKETS, self.count):
+            quotas[bucket] = math.inf if cases is None else len(range(bucket, cases, _BUCKETS))
+        return quotas
 
 
 def places(plan: Plan, counted: bool) -> Iterator[tuple[int, Case]]:
@@ -87,36 +90,36 @@ def places(plan: Plan, counted: bool) -> Iterator[tuple[int, Case]]:
         yield place + variant * (_PLACES_A_SOURCE // _MOST_VARIANTS), case
 
 
-def _hand(place: int) -> int:
-    """Each round starts in another hand, or one could fall in step with a source that has nothing."""
-    return (place + (place // HANDS) ** 2 * 2_654_435_761 % 1_000_003) % HANDS
+def _bucket(place: int) -> int:
+    """Each round starts in another bucket, so that no bucket gets only the turns of an empty source."""
+    return (place + (place // _BUCKETS) ** 2 * 2_654_435_761 % 1_000_003) % _BUCKETS
 
 
 class Shards:
-    """Hands out a shard's cases. One thread uses it at a time."""
+    """The queue of one shard's cases: `take` one, check it, and `settle` it. It is not thread-safe."""
 
     def __init__(self, plan: Plan, shard: Shard, cases: int | None) -> None:
         self._places = places(plan, cases is not None)
         self._counted = cases is not None
         self._room = shard.quotas(cases)
-        self._open = sum(room > 0 for room in self._room)  # hands
-        self._out: set[int] = set()
-        self._reserved: Counter[int] = Counter()  # cases that are out or ready, by hand
-        self._spares: dict[int, deque[tuple[int, Case]]] = {}  # behind cases that may yet be invalid
+        self._open = sum(room > 0 for room in self._room)  # buckets that still have room
+        self._out: set[int] = set()  # places that are taken and not yet settled
+        self._reserved: Counter[int] = Counter()  # cases that are out or ready, by bucket
+        self._spares: dict[int, deque[tuple[int, Case]]] = {}  # to replace cases that prove invalid
         self._ready: list[tuple[int, Case]] = []
         self._next: float = 0
         self._idle = 0
 
     @property
     def frontier(self) -> float:
-        """Of a counted sweep: every case before this place is settled."""
+        """The place before which every case is settled. Only a sweep with `--cases` has one."""
         ahead = self._next if self._open else math.inf
         return min((ahead, *self._out, *(place for place, _ in self._ready[:1])))
 
     def catch_up(self, settled: Mapping[int, bool], deadline: float) -> Iterator[tuple[int, Case]]:
         """Walk past the places that an earlier run is done with, and give those that held a valid case."""
         for place, valid in settled.items():
-            self._room[_hand(place)] -= valid
+            self._room[_bucket(place)] -= valid
         self._open = sum(room > 0 for room in self._room)
         left = len(settled)
         while left and (found := self._step(deadline)):
@@ -129,7 +132,7 @@ class Shards:
                 yield found
 
     def take(self, deadline: float) -> tuple[int, Case] | None:
-        """A case, which must be settled. None if there is no more, unless one that is out proves invalid."""
+        """The next case and its place. None if there is no more, unless a taken one proves invalid."""
         while not self._ready:
             if not self._open or (found := self._step(deadline)) is None:
                 return None
@@ -138,18 +141,18 @@ class Shards:
         return heapq.heappop(self._ready)
 
     def settle(self, place: int, valid: bool, ran: bool) -> None:
-        """`ran` is whether it took the reference to tell."""
-        hand = _hand(place)
+        """Say whether a taken case was valid. `ran` is whether the reference had to run to find that out."""
+        bucket = _bucket(place)
         self._out.remove(place)
-        self._reserved[hand] -= 1
+        self._reserved[bucket] -= 1
         self._idle = 0 if valid else self._idle + ran * _IDLE_AN_INVALID_CASE
         if not valid:
-            self._room[hand] += 1
-            self._open += self._room[hand] == 1
-            if spares := self._spares.get(hand):
+            self._room[bucket] += 1
+            self._open += self._room[bucket] == 1
+            if spares := self._spares.get(bucket):
                 self._offer(*spares.popleft())
-        if not self._reserved[hand]:
-            self._spares.pop(hand, None)
+        if not self._reserved[bucket]:
+            self._spares.pop(bucket, None)
 
     def _step(self, deadline: float) -> tuple[int, Case] | None:
         if time.monotonic() > deadline:
@@ -163,11 +166,11 @@ class Shards:
     def _offer(self, place: int, case: Case) -> None:
         if place < 0:
             return
-        hand = _hand(place)
-        if self._room[hand] > 0:
-            self._room[hand] -= 1
-            self._open -= self._room[hand] == 0
-            self._reserved[hand] += 1
+        bucket = _bucket(place)
+        if self._room[bucket] > 0:
+            self._room[bucket] -= 1
+            self._open -= self._room[bucket] == 0
+            self._reserved[bucket] += 1
             heapq.heappush(self._ready, (place, case))
-        elif self._counted and self._reserved[hand]:
-            self._spares.setdefault(hand, deque()).append((place, case))
+        elif self._counted and self._reserved[bucket]:
+            self._spares.setdefault(bucket, deque()).append((place, case))

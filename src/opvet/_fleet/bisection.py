@@ -1,4 +1,4 @@
-"""Where a run of faulty releases begins and ends, by as few trials as it takes."""
+"""Find the first and the last faulty release of a package, with few trials."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from .._diagnose.finding import Releases
 Trial = Callable[[Version], bool | None]
 """Whether a release has the fault; None if it cannot tell, so that the release is skipped."""
 
-_MOST_BLIND = 6  # trials, none of which can tell, before the fault is taken to lie with the set-up
+_MOST_BLIND = 6  # if so many first trials cannot tell, the set-up is taken to be broken
 
 
 def faulty_range(
     package: str, releases: Sequence[Version], hint: Version | None, trial: Trial
 ) -> Releases | None:
-    """None if no release shows the fault. `releases` are in order, and those near `hint` are tried first."""
+    """The faulty releases, or None. `releases` are sorted, and those near `hint` are tried first."""
     trial = cache(trial)
     start = _any_faulty(releases, hint, trial)
     if start is None:
@@ -59,7 +59,7 @@ def _spread(count: int) -> Iterator[int]:
 def _edge(releases: Sequence[Version], trial: Trial) -> tuple[Version, Version | None]:
     """From a faulty release onwards: the last that fails, and the first that passes.
 
-    Those behind a skipped one wait their turn, since most of them would be skipped too.
+    Releases beyond a skipped one are tried last, since most of them would be skipped too.
     """
     failing, passing = 0, len(releases)
     untried = list(range(1, len(releases)))

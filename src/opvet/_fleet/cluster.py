@@ -1,11 +1,10 @@
-"""The stations of a sweep on a Ray cluster. A call that loses its station is made again on another."""
+"""Remote checkers on a Ray cluster, for `--ray`."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import os
-import pickle
 import signal
 import socket
 import threading
@@ -17,34 +16,35 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from .._backends import BackendSpec, Description
-from .._backends.check import OutOfTime
 from .._errors import UsageError, first_line
 from .._report.text import releases
 from .._version import __version__
-from .placement import Seat, seats
-from .remote_checker import GRACE_SECONDS, MOST_LOSSES, Call, RemoteChecker, Unanswered, packed
+from .placement import Slot, slots
+from .pool import GRACE_SECONDS, MOST_LOSSES, CheckerPool
+from .remote_checker import Call, RemoteChecker, packed
 
 _CONNECT_SECONDS = 10.0
-_VACANT_SECONDS = 300.0  # without any station, before the run gives up: time enough to boot a node
-_LOST = object()
+_VACANT_SECONDS = 300.0  # without any remote checker, before the run gives up: enough to boot a node
 
 
 class Vacant(Exception):
-    """The cluster has had no station for a long time."""
+    """The cluster has had no remote checker for a long time."""
 
 
 @dataclass(eq=False)
-class _Place:
-    seat: Seat
+class _Member:
+    """A remote checker as a Ray actor."""
+
+    slot: Slot
     actor: Any
-    starting: Any  # the reference to its answer, until that has come
+    starting: Any  # Ray's reference to the result of its start, until that has come
     failed_starts: int = 0
     usable: bool = False
 
 
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[Any]:
-    """The module `ray`, joined to a cluster that runs already. Raises UsageError."""
+    """Join a running cluster, and give the module `ray`. Raises UsageError."""
     try:
         import ray
     except ImportError as error:
@@ -73,7 +73,7 @@ def connected(address: str) -> Iterator[Any]:
 
 
 def _require_listening(address: str) -> None:
-    """Ray would try for many minutes, and it starts a cluster of its own for some words."""
+    """Refuse a bad address at once. Ray would try for minutes, or start its own cluster for "local"."""
     if address == "auto":
         return
     try:
@@ -91,8 +91,10 @@ def _require_listening(address: str) -> None:
         ) from error
 
 
-class Cluster:
-    """Any thread may use it. `deadline` gives the run's; `note` takes what its reader should know."""
+class Cluster(CheckerPool):
+    """Remote checkers on the nodes that have the backend's device. Any thread may use it."""
+
+    _GIVEN_UP = f"{MOST_LOSSES} nodes or their processes were lost while they ran it"
 
     def __init__(
         self,
@@ -102,60 +104,43 @@ class Cluster:
         deadline: Callable[[], float],
         note: Callable[[str], None],
     ) -> None:
-        self.spec = spec
-        self.description: Description | None = None
-        self.lost = 0  # stations
-        self._ray, self._deadline, self._note = ray, deadline, note
+        """`note` adds a sentence to the run's report."""
+        super().__init__(spec, deadline)
+        self.lost = 0  # remote checkers
+        self._ray, self._note = ray, note
         self._lock = threading.Lock()
         self._refusal = ""
         self._files = {name: Path(name).read_bytes() for name in spec.preloads if os.path.isabs(name)}
-        self._actors = ray.remote(RemoteChecker)
+        self._actor_class = ray.remote(RemoteChecker)
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-        self._places = [self._launch(seat) for seat in seats(spec, nodes, jobs)]
-
-    @property
-    def size(self) -> int:
-        return len(self._places)
+        self._members = [self._launch(slot) for slot in slots(spec, nodes, jobs)]
+        self.size = len(self._members)
 
     def describe(self) -> Description:
-        """Waits for the first station. Raises UsageError if the backend starts on no node."""
+        """Wait for the first remote checker. Raises UsageError if the backend starts on no node."""
         if self.description is None:
             try:
                 self._usable(0)
             except Vacant:
-                busy = f"none had {self._places[0].seat.resource} free. Try again when other work has ended"
+                busy = f"none had {self._members[0].slot.resource} free. Try again when other work has ended"
                 raise UsageError(f"{self.spec} started on no node: {self._refusal or busy}.") from None
         assert self.description
         return self.description
 
-    def call(self, number: int, call: Callable[[float], Call]) -> Any:
-        """Ask this station or, while it is away, another. `call` gets the seconds that the run has left."""
-        for attempt in range(MOST_LOSSES):
-            while True:
-                place = self._usable(number)
-                if not attempt or self._ask(place, Call("ping")) is not _LOST:
-                    break  # a station that was dead already says nothing of the call
-            answer = self._ask(place, call(self._deadline() - time.monotonic()))
-            if isinstance(answer, Exception):
-                raise answer
-            if answer is not _LOST:
-                return answer
-        raise Unanswered(f"{MOST_LOSSES} nodes or their processes were lost while they ran it")
-
     def close(self) -> None:
-        stopping = [place.actor.stop.remote() for place in self._places if place.usable]
+        stopping = [member.actor.stop.remote() for member in self._members if member.usable]
         with contextlib.suppress(self._ray.exceptions.RayError):
             if stopping:
                 self._ray.wait(stopping, num_returns=len(stopping), timeout=GRACE_SECONDS)
-            for place in self._places:
-                self._ray.kill(place.actor)
+            for member in self._members:
+                self._ray.kill(member.actor)
 
-    def _launch(self, seat: Seat, failed_starts: int = 0) -> _Place:
-        """On the seat's node or, once that is gone, on any other that has room now or later."""
+    def _launch(self, slot: Slot, failed_starts: int = 0) -> _Member:
+        """Start a remote checker on the slot's node or, if that is gone, wherever Ray finds room."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        spec, strategy = self.spec, NodeAffinitySchedulingStrategy(seat.node, soft=True)
-        actor = self._actors.options(**seat.options(), scheduling_strategy=strategy).remote()
+        spec, strategy = self.spec, NodeAffinitySchedulingStrategy(slot.node, soft=True)
+        actor = self._actor_class.options(**slot.options(), scheduling_strategy=strategy).remote()
         python = None if spec.python == BackendSpec.python else spec.python
         given = {
             "backend": str(spec),
@@ -164,67 +149,75 @@ class Cluster:
             "options": dict(spec.options),
         }
         starting = actor.start_on_node.remote(__version__, given, self._files, os.getenv("OMP_NUM_THREADS"))
-        return _Place(seat, actor, starting, failed_starts)
+        return _Member(slot, actor, starting, failed_starts)
 
-    def _usable(self, number: int) -> _Place:
+    def _ready(self, number: int, after_loss: bool) -> _Member:
+        """After a loss, others may be dead too. Those are found by a ping, and do not count for the call."""
+        while True:
+            member = self._usable(number)
+            if not after_loss or self._ask(member, packed(Call("ping"))):
+                return member
+
+    def _usable(self, number: int) -> _Member:
         give_up = time.monotonic() + _VACANT_SECONDS
         while True:
             with self._lock:
-                own = self._places[number]
-                for place in () if own.usable else self._places:
-                    self._hear_from(place)
+                own = self._members[number]
+                for member in () if own.usable else self._members:
+                    self._check_start(member)
                 if own.usable:
                     return own
-                if usable := [place for place in self._places if place.usable]:
+                if usable := [member for member in self._members if member.usable]:
                     return usable[number % len(usable)]
-                if time.monotonic() > give_up or not any(place.starting for place in self._places):
+                if time.monotonic() > give_up or not any(member.starting for member in self._members):
                     raise Vacant
-            if time.monotonic() > self._deadline():
-                raise OutOfTime
+            self._require_time(grace=0)
             time.sleep(0.1)
 
-    def _hear_from(self, place: _Place) -> None:
-        if place.starting is None or not self._ray.wait([place.starting], timeout=0)[0]:
+    def _check_start(self, member: _Member) -> None:
+        """If it has answered since it was launched, mark it as usable, launch it again, or leave it out."""
+        if member.starting is None or not self._ray.wait([member.starting], timeout=0)[0]:
             return
-        reference, place.starting = place.starting, None
+        reference, member.starting = member.starting, None
         try:
             said = self._ray.get(reference)
         except self._ray.exceptions.RayError as error:
-            if place.failed_starts + 1 < MOST_LOSSES:  # Ray may have chosen a node that it thought alive
-                self._ray.kill(place.actor)
-                self._places[self._places.index(place)] = self._launch(place.seat, place.failed_starts + 1)
+            if member.failed_starts + 1 < MOST_LOSSES:  # Ray may have chosen a node that it thought alive
+                self._ray.kill(member.actor)
+                self._members[self._members.index(member)] = self._launch(
+                    member.slot, member.failed_starts + 1
+                )
                 return
             last = str(error).strip().splitlines()[-1][:300]
             said = f"its process ended ({last}). Each node needs this opvet and the runtime installed"
         if isinstance(said, Description):
             first = self.description = self.description or said
             if said.versions == first.versions:
-                place.usable = True
+                member.usable = True
                 return
             said = f"it has {releases(said.versions)}, and the others have {releases(first.versions)}"
         self._refusal = said.rstrip(".")
         self._note(f"A node was left out: {self._refusal}.")
-        self._ray.kill(place.actor)
+        self._ray.kill(member.actor)
 
-    def _ask(self, place: _Place, call: Call) -> Any:
+    def _ask(self, checker: _Member, request: bytes) -> bytes | None:
         ray = self._ray
-        reference = place.actor.answer.remote(packed(call))
+        reference = checker.actor.answer.remote(request)
         while True:
             try:
-                return pickle.loads(ray.get(reference, timeout=0.25))
+                return ray.get(reference, timeout=0.25)
             except ray.exceptions.GetTimeoutError:
-                if time.monotonic() > self._deadline() + GRACE_SECONDS:
-                    raise OutOfTime from None
+                self._require_time()
             except ray.exceptions.RayTaskError as error:
                 raise RuntimeError(f"a node could not read a request: {first_line(error.cause)}") from error
             except ray.exceptions.RayError:
-                self._replace(place)
-                return _LOST
+                self._replace(checker)
+                return None
 
-    def _replace(self, place: _Place) -> None:
+    def _replace(self, member: _Member) -> None:
         with self._lock:
-            if place in self._places:
-                place.usable = False
+            if member in self._members:
+                member.usable = False
                 self.lost += 1
-                self._ray.kill(place.actor)
-                self._places[self._places.index(place)] = self._launch(place.seat)
+                self._ray.kill(member.actor)
+                self._members[self._members.index(member)] = self._launch(member.slot)

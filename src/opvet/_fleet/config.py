@@ -12,15 +12,16 @@ from pathlib import Path
 
 from .._cases.plan import Request
 from .._cases.shards import Shard
+from .._dialects.vocabulary import PROFILES
 from .._report import seal
 from .._report.target import Target
 from .._version import __version__
 
-_LENDERS = {"aten": "torch", "onnx": "onnx"}  # whose samples are borrowed
-
 
 @dataclass(frozen=True)
 class SweepConfig:
+    """The options, releases and backend of a sweep, as the first line of its journal holds them."""
+
     ops: tuple[str, ...]
     dtypes: tuple[str, ...]
     like: str
@@ -29,7 +30,7 @@ class SweepConfig:
     seed: int
     shard: Shard
     seconds: float | None
-    generator: Mapping[str, str]  # the releases that make the plan
+    generator: Mapping[str, str]  # the releases that decide the plan: opvet's, and PyTorch's or onnx's
     digests: Mapping[str, str]  # of the model and the preloads, by path: paths differ between machines
     backend: Target
 
@@ -37,7 +38,8 @@ class SweepConfig:
     def of(
         request: Request, seed: int, shard: Shard, seconds: float | None, backend: Target, dialect: str
     ) -> SweepConfig:
-        like = str(request.like or "")
+        """The config of a sweep that starts on this machine."""
+        like, package = str(request.like or ""), PROFILES[dialect].package
         return SweepConfig(
             tuple(request.ops),
             tuple(request.dtypes),
@@ -47,25 +49,23 @@ class SweepConfig:
             seed,
             shard,
             seconds,
-            {"opvet": __version__, _LENDERS[dialect]: version(_LENDERS[dialect])},
-            {name: _digest(Path(name)) for name in (like, *backend.preloads) if Path(name).is_file()},
+            {"opvet": __version__, package: version(package)},
+            _digests(like, *backend.preloads),
             # Never empty, so that whoever merges this run does not seal its code as their own.
             replace(backend, seal=seal.seal_of(backend) or "none"),
         )
 
     def on(self, backend: Target) -> SweepConfig:
         """The same cases on a backend of this machine."""
-        files = (name for name in backend.preloads if Path(name).is_file())
-        return replace(
-            self, backend=backend, digests={**self.digests, **{name: _digest(Path(name)) for name in files}}
-        )
+        return replace(self, backend=backend, digests={**self.digests, **_digests(*backend.preloads)})
 
     def difference(self, other: SweepConfig) -> tuple[str, str] | None:
-        """The first term that differs, as each has it. The shard and the budget are no terms."""
+        """The first setting that differs, as each config has it. The shard and the time may differ."""
         pairs = zip(self._stated(), other._stated(), strict=True)
         return next(((own, theirs) for own, theirs in pairs if own != theirs), None)
 
     def command(self) -> str:
+        """The command line that starts this sweep."""
         backend = self.backend
         given = [
             ("-b", backend.name),
@@ -104,6 +104,10 @@ class SweepConfig:
 
     def _file(self, name: str) -> str:
         return f"of a file with the SHA-256 {self.digests[name]}..." if name in self.digests else name
+
+
+def _digests(*names: str) -> dict[str, str]:
+    return {name: _digest(Path(name)) for name in names if Path(name).is_file()}
 
 
 def _digest(path: Path) -> str:

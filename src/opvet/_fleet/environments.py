@@ -18,9 +18,8 @@ from pathlib import Path
 import filelock
 from packaging.version import InvalidVersion, Version
 
-from .._backends.check import OutOfTime
 from .._cases.borrowed.cache import cache_root
-from .._errors import UsageError
+from .._errors import OutOfTime, UsageError
 
 _READY = "opvet-ready"
 _SOURCES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS", "PIP_CONFIG_FILE")
@@ -32,11 +31,11 @@ _SITES = (
 
 
 class NotInstalled(Exception):
-    """The message says why."""
+    """A release could not be installed. The message says why."""
 
 
 class Environments:
-    """`deadline` gives the run's; when it passes, the methods raise OutOfTime."""
+    """The cached environments for one interpreter. Once `deadline()` has passed, methods raise OutOfTime."""
 
     def __init__(self, python: str, deadline: Callable[[], float]) -> None:
         self.folder = cache_root().absolute() / "releases"
@@ -58,7 +57,7 @@ class Environments:
         return sorted(found)
 
     def interpreter(self, requirement: str, beneath: str | None = None) -> str:
-        """One that has this requirement and its dependencies. Raises NotInstalled.
+        """The path of an interpreter that has this requirement and its dependencies. Raises NotInstalled.
 
         Whatever else it is asked to import, such as a plug-in, comes from the interpreter `beneath`.
         """
@@ -78,7 +77,7 @@ class Environments:
 
     @cached_property
     def _pip(self) -> tuple[str, ...]:
-        """The interpreter's own or, if it has none, as in uv's environments, the one that Python bundles."""
+        """The command for pip. An interpreter without one, as uv makes them, gets Python's bundled pip."""
         with contextlib.suppress(NotInstalled, InvalidVersion):
             asking = "import pip; print(pip.__version__)"
             if Version(self._run(self._python, "-I", "-c", asking)) >= _OLDEST_PIP:
@@ -134,7 +133,7 @@ class Environments:
         return None if left == float("inf") else left
 
     def _run(self, *command: str, cwd: Path | None = None) -> str:
-        """What it prints. Raises NotInstalled if it fails."""
+        """Run a command, and give what it prints. Raises NotInstalled if it fails."""
         seconds = self._seconds()
         with subprocess.Popen(
             command,

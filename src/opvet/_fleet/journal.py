@@ -29,7 +29,7 @@ _SYNC_SECONDS = 10.0  # what a power cut may cost; a killed process loses nothin
 
 @dataclass(frozen=True)
 class Result:
-    """What became of a place in the plan. Many share one, so it is written once."""
+    """What became of a case in the plan. Many cases have the same result, so each is written once."""
 
     verdict: Verdict | None = None  # None if it was skipped, or held no valid case
     ops: tuple[str, ...] = ()
@@ -41,6 +41,8 @@ class Result:
 
 @dataclass(frozen=True, eq=False)
 class Fault:
+    """A case that failed."""
+
     place: int  # negative for a case that is not the plan's, such as that of a known failure
     case: str  # as `store.to_text` gives it
     outcome: Outcome
@@ -49,16 +51,18 @@ class Fault:
 
 @dataclass(frozen=True, eq=False)
 class Diagnosed:
-    """What the diagnosis of one case gave, before it was held against the other findings."""
+    """What the diagnosis of one case gave, before it was merged with the other findings."""
 
     place: int
     finding: Finding
-    avoided: tuple[str, ...] = ()  # the triggers of other findings, by which it was steered
+    avoided: tuple[str, ...] = ()  # the triggers of other findings, which the shrinker kept away from
     cut_short: bool = False  # by the end of the run
 
 
 @dataclass(frozen=True)
 class Ending:
+    """How a run ended. It is the journal's last line, unless the run is resumed."""
+
     complete: bool
     out_of_time: bool  # which is how a timed sweep ends
     planned: tuple[str, ...]  # the operators that the plan has cases for
@@ -67,17 +71,19 @@ class Ending:
 
 @dataclass
 class Contents:
+    """All that a journal holds."""
+
     terms: SweepConfig
     results: dict[int, Result] = field(default_factory=dict)  # by place
     events: list[Fault | Diagnosed] = field(default_factory=list)
     loosened: dict[str, str] = field(default_factory=dict)  # a note for each trigger that proved too wide
     ending: Ending | None = None  # None if the run was killed, or still goes on
-    numbered: list[Result] = field(default_factory=list)
-    size: int = 0  # in bytes, without a line that a kill tore
+    numbered: list[Result] = field(default_factory=list)  # each distinct result, in the file's order
+    size: int = 0  # in bytes, without an unfinished last line
 
 
 def read(folder: Path) -> Contents | None:
-    """None if there is no journal, or not a line of one. Raises UsageError."""
+    """Read a run's journal. None if there is none, or it has no whole line. Raises UsageError."""
     path = folder / JOURNAL_FILE
     if not os.path.lexists(path):
         return None
@@ -92,17 +98,17 @@ def read(folder: Path) -> Contents | None:
         contents = Contents(decoded(head["terms"], SweepConfig), size=len(first))
         for line in file:
             if line.endswith(b"\n"):
-                _take(typed(json.loads(line), dict), contents)
+                _read_line(typed(json.loads(line), dict), contents)
                 contents.size += len(line)
         return contents
 
 
 def program_of(fault: Fault) -> Program:
-    """Call it inside `store.reading`."""
+    """Parse a fault's case. Call it inside `store.reading`."""
     return decoded(fault.case, Program)
 
 
-def _take(line: dict[str, Any], contents: Contents) -> None:
+def _read_line(line: dict[str, Any], contents: Contents) -> None:
     contents.numbered += [decoded(entry, Result) for entry in line.get("results", ())]
     for place, number in line.get("cases", ()):
         contents.results[typed(place, int)] = contents.numbered[number]
@@ -123,13 +129,13 @@ def _require_ours(path: Path) -> None:
 
 
 class Journal:
-    """Any thread may write. The folder is first touched when a case is checked, or at the end.
+    """Writes a journal, from any thread. The folder is not touched until a case is checked or the run ends.
 
     If writing fails, the run goes on without it, and `problem` says so.
     """
 
     def __init__(self, folder: Path, earlier: Contents | None) -> None:
-        """It goes on from `earlier`, or replaces what is there. Raises UsageError if that is no journal."""
+        """Append to `earlier`, or replace the folder's journal. Raises UsageError if that is not opvet's."""
         self.problem = ""
         self._path = folder.absolute() / JOURNAL_FILE
         self._lock = threading.Lock()
@@ -142,12 +148,12 @@ class Journal:
         if os.path.lexists(self._path):
             _require_ours(self._path)
 
-    def begin(self, terms: SweepConfig) -> None:
+    def begin(self, config: SweepConfig) -> None:
         if not self._kept:
-            self._unwritten.append(_line({"opvet journal": FORMAT, "terms": encoded(terms)}))
+            self._unwritten.append(_line({"opvet journal": FORMAT, "terms": encoded(config)}))
 
     def add_cases(self, cases: Sequence[tuple[int, Result]], faults: Sequence[Fault] = ()) -> None:
-        """Places with their results. All are kept, or none."""
+        """Write places in the plan with their results, in one line, so that a kill keeps all or none."""
         with self._writing() as line:
             rows = line["cases"] = []
             for place, result in cases:
@@ -220,8 +226,5 @@ class Journal:
             self._synced = time.monotonic()
 
 
-_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
-
-
 def _line(document: dict[str, Any]) -> bytes:
-    return _ENCODER.encode(document).encode() + b"\n"
+    return json.dumps(document, separators=(",", ":")).encode() + b"\n"

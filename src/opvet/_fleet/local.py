@@ -1,4 +1,4 @@
-"""Remote checkers as processes of this machine. As threads they would wait for one interpreter lock."""
+"""Remote checkers as processes of this machine, for `--jobs`. Threads would share one interpreter lock."""
 
 from __future__ import annotations
 
@@ -9,45 +9,32 @@ import queue
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable
 from typing import IO, Any
 
 from .._backends import BackendSpec, Description
-from .._backends.check import OutOfTime
 from .._errors import UsageError
 from .._tuning import own_process
-from .remote_checker import GRACE_SECONDS, MOST_LOSSES, Call, RemoteChecker, Unanswered, packed
+from .pool import GRACE_SECONDS, MOST_LOSSES, CheckerPool
+from .remote_checker import RemoteChecker
 
-_ENDED = object()
 
+class Processes(CheckerPool):
+    """A process for each of `jobs` remote checkers. Each may be used by only one thread."""
 
-class Processes:
-    """Each station is asked by one thread. `deadline` gives the run's."""
+    _GIVEN_UP = f"opvet's own process for it ended {MOST_LOSSES} times, perhaps for lack of memory"
 
     def __init__(self, spec: BackendSpec, jobs: int, deadline: Callable[[], float]) -> None:
-        self.spec, self.size = spec, jobs
-        self.description: Description | None = None
-        self._deadline = deadline
+        super().__init__(spec, deadline)
+        self.size = jobs
         self._children = [_Child(spec) for _ in range(jobs)]
 
     def describe(self) -> Description:
-        """Raises UsageError if the backend cannot start."""
-        return self.description or self._started(self._children[0])
-
-    def call(self, number: int, call: Callable[[float], Call]) -> Any:
-        """`call` gets the seconds that the run has left."""
-        for _ in range(MOST_LOSSES):
-            child = self._children[number]
-            self._started(child)
-            child.send(packed(call(self._deadline() - time.monotonic())))
-            if (message := self._awaited(child)) is not _ENDED:
-                if isinstance(answer := pickle.loads(message), Exception):
-                    raise answer
-                return answer
-            child.close()
-            self._children[number] = _Child(self.spec)
-        raise Unanswered(f"opvet's own process for it ended {MOST_LOSSES} times, perhaps for lack of memory")
+        """Wait for the first process. Raises UsageError if the backend cannot start."""
+        if self.description is None:
+            self._ready(0, after_loss=False)
+        assert self.description
+        return self.description
 
     def close(self) -> None:
         for child in self._children:
@@ -55,28 +42,35 @@ class Processes:
         for child in self._children:
             child.close()
 
-    def _started(self, child: _Child) -> Description:
-        if child.description is None:
+    def _ready(self, number: int, after_loss: bool) -> _Child:
+        child = self._children[number]
+        if not child.started:
             said = self._awaited(child)
-            if said is _ENDED:
+            if said is None:
                 raise RuntimeError(f"a process for --jobs did not start in {sys.executable}")
             if isinstance(said, str):
                 raise UsageError(said)
-            child.description = self.description = said
-        assert child.description
-        return child.description
+            child.started, self.description = True, said
+        return child
+
+    def _ask(self, checker: _Child, request: bytes) -> bytes | None:
+        checker.send(request)
+        if (answer := self._awaited(checker)) is None:
+            checker.close()
+            self._children[self._children.index(checker)] = _Child(self.spec)
+        return answer
 
     def _awaited(self, child: _Child) -> Any:
+        """The child's next message, or None if it has ended."""
         while True:
             with contextlib.suppress(queue.Empty):
                 return child.answers.get(timeout=0.1)
-            if time.monotonic() > self._deadline() + GRACE_SECONDS:
-                raise OutOfTime
+            self._require_time()
 
 
 class _Child:
     def __init__(self, spec: BackendSpec) -> None:
-        self.description: Description | None = None
+        self.started = False
         self.answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._process = subprocess.Popen(
             own_process(serve),
@@ -102,34 +96,34 @@ class _Child:
         try:
             self._process.wait(GRACE_SECONDS)
         except subprocess.TimeoutExpired:
-            self._process.kill()  # its backend follows by itself
+            self._process.kill()  # the backend's process then ends by itself
             self._process.wait()
 
     def _listen(self) -> None:
         assert self._process.stdout
         with self._process.stdout as answers:
             _relay(answers, self.answers)
-        self.answers.put(_ENDED)
+        self.answers.put(None)
 
 
 def serve() -> None:
-    """A station's life. It ends with its input, at once, also if the parent was killed."""
+    """Be a remote checker until standard input is closed, as it also is if the parent is killed."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    station, requests = RemoteChecker(), queue.SimpleQueue[Any]()
+    checker, requests = RemoteChecker(), queue.SimpleQueue[Any]()
 
     def listen() -> None:
         _relay(sys.stdin.buffer, requests)
         try:
-            station.kill()
+            checker.kill()
         finally:
             os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
     with contextlib.suppress(BrokenPipeError):
-        _write(answers, station.start(requests.get()))
+        _write(answers, checker.start(requests.get()))
         while True:
-            _write(answers, station.answer(requests.get()))
+            _write(answers, checker.answer(requests.get()))
     os._exit(0)
 
 

@@ -20,27 +20,24 @@ _DEVICES = {
 
 
 @dataclass(frozen=True)
-class Seat:
-    """Room for one backend process."""
+class Slot:
+    """The share of a node's resource that one remote checker takes."""
 
     node: str
     resource: str
     amount: float
 
     def options(self) -> dict[str, Any]:
-        """For an actor. On a device it claims no core, as a cluster's cores may all be spoken for."""
+        """The options of its Ray actor. On a device it claims no core, since none may be free."""
         if self.resource == "CPU":
             return {"num_cpus": self.amount}
-        wanted = (
-            {"num_gpus": self.amount}
-            if self.resource == "GPU"
-            else {"resources": {self.resource: self.amount}}
-        )
-        return {"num_cpus": 0, **wanted}
+        if self.resource == "GPU":
+            return {"num_cpus": 0, "num_gpus": self.amount}
+        return {"num_cpus": 0, "resources": {self.resource: self.amount}}
 
 
-def seats(spec: BackendSpec, nodes: Mapping[str, Mapping[str, float]], jobs: int) -> list[Seat]:
-    """`jobs` on each device, or for the CPU on each node. `nodes` has the resources of each, by its id."""
+def slots(spec: BackendSpec, nodes: Mapping[str, Mapping[str, float]], jobs: int) -> list[Slot]:
+    """`jobs` slots on each device, or for the CPU on each node. `nodes` gives each node's resources."""
     device = re.split(r"[:.]", spec.device)[0].lower().removesuffix("executionprovider")
     offered = {name for resources in nodes.values() for name, amount in resources.items() if amount >= 1}
     resource = _resource(
@@ -58,14 +55,14 @@ def seats(spec: BackendSpec, nodes: Mapping[str, Mapping[str, float]], jobs: int
     for node, resources in nodes.items():
         units = int(resources.get(resource, 0))
         if resource == "CPU":
-            found += [Seat(node, resource, 1)] * min(units, jobs)
+            found += [Slot(node, resource, 1)] * min(units, jobs)
         else:  # Ray counts in steps of 1/10,000
-            found += [Seat(node, resource, math.floor(10_000 / jobs) / 10_000)] * (units * jobs)
+            found += [Slot(node, resource, math.floor(10_000 / jobs) / 10_000)] * (units * jobs)
     return found
 
 
 def _resource(device: str, offered: set[str]) -> str:
-    """One that is named after the device comes first, so that a cluster can tell its kinds of GPU apart."""
+    """A resource that is named after the device is preferred, so a cluster can tell its GPUs apart."""
     named = (name for name in sorted(offered) if name.lower() == device)
     usual = (resource for resource, devices in _DEVICES.items() if device in devices.split())
     return next(named, next(usual, device))

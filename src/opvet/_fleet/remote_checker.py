@@ -1,4 +1,4 @@
-"""A station: a backend's process with the reference and the judge beside it, on a Ray node or for --jobs."""
+"""A checker in a process of its own, which runs the reference and the judge beside a backend's process."""
 
 from __future__ import annotations
 
@@ -27,17 +27,14 @@ from .._program import Program
 from .._tuning import trim_heap_if_due, tune_process
 from .._version import __version__
 
-GRACE_SECONDS = 0.5  # past the deadline, for what a station has to say when it passes
-MOST_LOSSES = 3  # of one call, which may be what brings its stations down
-
 
 class Unanswered(Exception):
-    """Every station that was given this call was lost."""
+    """Every remote checker that was given this call was lost."""
 
 
 @dataclass(frozen=True)
 class Call:
-    """It stands by itself, so that any station can answer it, and a second one if the first is lost."""
+    """A call of a `RemoteChecker` method. It holds all that is needed, so any remote checker can answer."""
 
     method: str
     arguments: tuple[Any, ...] = ()
@@ -48,22 +45,21 @@ class Call:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """NumPy would unpickle a copy of a built-in dtype, which no longer says that it is one."""
-        return (
-            (np.dtype, (value.char,))
-            if isinstance(value, np.dtype) and value.isbuiltin == 1
-            else NotImplemented
-        )
+        """NumPy would unpickle a copy of a built-in dtype, whose `isbuiltin` is 0."""
+        if isinstance(value, np.dtype) and value.isbuiltin == 1:
+            return np.dtype, (value.char,)
+        return NotImplemented
 
 
 def packed(message: object) -> bytes:
+    """Pickle a request or an answer. Ray's own serialiser would give arrays that cannot be written to."""
     stream = io.BytesIO()
     _Pickler(stream, 4).dump(message)
     return stream.getvalue()
 
 
 class RemoteChecker:
-    """It pickles its own messages, as Ray would hand out arrays that cannot be written to."""
+    """The far side of a `CheckerPool`. Call `start` or `start_on_node` once, and then `answer`."""
 
     _checker: Checker
 
@@ -97,7 +93,7 @@ class RemoteChecker:
             return str(error)
 
     def kill(self) -> None:
-        """From any thread, before the process exits."""
+        """End the backend's process at once. Any thread may call it."""
         if hasattr(self, "_checker"):
             self._checker.deadline = -math.inf
             self._checker.close()
@@ -107,7 +103,7 @@ class RemoteChecker:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def answer(self, message: bytes) -> bytes:
-        """The result, or the exception."""
+        """Run a packed `Call`, and give its result or its exception, packed."""
         call: Call = pickle.loads(message)
         checker = self._checker
         checker.deadline, checker.patience = time.monotonic() + call.seconds, call.patience
@@ -144,7 +140,10 @@ class RemoteChecker:
         return diagnosis.finding, None
 
     def _settled(self, program: Program, outcome: Outcome) -> Outcome:
-        """A node that is shut down may lose the backend's process before this one, and that is no crash."""
+        """The outcome to send back, which holds arrays only if it is faulty.
+
+        A killed backend is asked again: a node that shuts down may end it before this process.
+        """
         if outcome.symptom is Symptom.DIED and any(name in outcome.reason for name in ("SIGKILL", "SIGTERM")):
             time.sleep(1)
             outcome = self._checker.check(program)
@@ -153,7 +152,7 @@ class RemoteChecker:
         return replace(outcome, expected=outcome.expected and Evaluation({}), actual={}, mismatch=None)
 
     def _placed(self, name: str, contents: bytes) -> str:
-        """Where the node has the same file it is used in place, so that it finds those beside it."""
+        """A preload's path on this node. An equal file is used in place, so it finds its neighbours."""
         if os.path.isfile(name) and Path(name).read_bytes() == contents:
             return name
         self._folder = self._folder or tempfile.mkdtemp(prefix="opvet-preloads-")
@@ -163,7 +162,7 @@ class RemoteChecker:
 
 
 def _portable(error: Exception) -> Exception:
-    """Another's exception may not unpickle on a machine without its runtime."""
+    """An exception that any machine can unpickle, also one without the backend's runtime."""
     if isinstance(error, OutOfTime | UsageError | InvalidProgram):
         return error
     return RuntimeError(f"{type(error).__name__}: {first_line(error)}")

@@ -13,6 +13,7 @@ from packaging.version import Version
 
 from .._diagnose.finding import Finding, Releases
 from .._dialects import Precision
+from .._dialects.vocabulary import PROFILES
 from .._errors import UsageError
 from .._judge import Outcome, Symptom, Verdict
 from .._program import store
@@ -39,7 +40,7 @@ def save_finding(finding: Finding, target: Target, folder: Path, others: Iterabl
 def save_facts(finding: Finding, target: Target, folder: Path, others: Iterable[str]) -> None:
     """All but the Program, which may be large."""
     outcome = finding.outcome
-    seen = finding.also_seen if finding.program.dialect == "aten" else ()  # only guards need them
+    seen = finding.also_seen if PROFILES[finding.program.dialect].guarded else ()  # only guards need them
     document = {
         "format": FORMAT,
         "id": finding.id,

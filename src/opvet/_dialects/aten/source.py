@@ -22,7 +22,7 @@ Spelling = Callable[[Node, Mapping[str, str]], str]
 """Writes a node's call, given the variable of each value."""
 
 _TAKEN = frozenset({"torch", "F", "np", "device", "model", "_", *keyword.kwlist, *dir(builtins)})
-_GRADIENT_ARGS = ("outputs", "inputs", "grad_outputs", "create_graph")
+GRADIENT_ARGUMENTS = ("outputs", "inputs", "grad_outputs", "create_graph")
 
 
 def variables(program: Program) -> dict[str, str]:
@@ -62,7 +62,7 @@ def call_source(node: Node, names: Mapping[str, str]) -> str:
     """A node as a call of exactly its overload."""
     args = dict(node.args)
     if node.op == GRADIENT:
-        given = [f"{key}={literal(args[key], names)}" for key in _GRADIENT_ARGS if key in args]
+        given = [f"{key}={literal(args[key], names)}" for key in GRADIENT_ARGUMENTS if key in args]
         return f"torch.autograd.grad({', '.join(given)})"
     if node.op == REQUIRES_GRAD:
         return f"{literal(args['self'], names)}.requires_grad_()"

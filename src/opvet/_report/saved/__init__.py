@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..._backends.check import Checker
 from ..._diagnose.finding import Finding
+from ..._dialects.vocabulary import PROFILES
 from ..._errors import UsageError
 from ..._program import store
 from ..folder import REPORT_FILE, finding_folders, stored_files
@@ -17,13 +18,15 @@ from ..target import Target
 
 @dataclass(frozen=True)
 class Saved:
+    """The findings in a run's folder, or the one in a finding's folder."""
+
     folder: Path
     findings: tuple[Finding, ...]
-    target: Target  # that they were found on
+    target: Target  # the backend that they were found on
 
     @property
     def files(self) -> list[Path]:
-        """With those of the run that a single finding is part of."""
+        """The files that no output may replace. For one finding, they include its run's report."""
         folder = self.folder.resolve()
         run = [folder.parent.parent] if folder.parent.name == "findings" else []
         return [*stored_files(self.folder), *(each / REPORT_FILE for each in run)]
@@ -49,10 +52,10 @@ def load_saved(path: Path) -> Saved:
 
 
 def require_dialect(saved: Saved, checker: Checker) -> None:
-    runs = checker.backend.dialect
-    if any(finding.program.dialect != runs for finding in saved.findings):
-        kind, example = ("ONNX", "onnxruntime") if runs == "aten" else ("PyTorch", "torch:cpu")
+    """Raise UsageError if the backend runs another dialect than the findings are in."""
+    if foreign := {finding.program.dialect for finding in saved.findings} - {checker.backend.dialect}:
+        profile = PROFILES[min(foreign)]
         raise UsageError(
-            f"{saved.folder} holds {kind} findings, which {checker.worker.spec} cannot run. "
-            f"Choose a backend for {kind}, such as {example}."
+            f"{saved.folder} holds {profile.title} findings, which {checker.worker.spec} cannot run. "
+            f"Choose a backend for {profile.title}, such as {profile.backend}."
         )

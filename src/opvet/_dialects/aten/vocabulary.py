@@ -1,0 +1,46 @@
+"""The names of PyTorch's operators and of their arguments. This module is a `Vocabulary`."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+
+from ..._errors import InvalidProgram, did_you_mean
+from ..._program import GRADIENT, Arg, Node
+from .schema import lookup, signature
+from .source import GRADIENT_ARGUMENTS
+
+
+def _registered() -> set[str]:
+    return {name.partition(".")[0].replace("::", ".") for name in torch._C._dispatch_get_all_op_names()}
+
+
+def standard_operators() -> set[str]:
+    return {op for op in _registered() if op.startswith("aten.")}
+
+
+@cache
+def arguments(op: str) -> dict[str, Arg]:
+    if op == GRADIENT:
+        return dict.fromkeys(GRADIENT_ARGUMENTS)
+    namespace, _, name = op.partition(".")
+    try:
+        overloads = getattr(getattr(torch.ops, namespace), name).overloads()
+        signatures = [lookup(op, "" if overload == "default" else overload) for overload in overloads]
+    except (AttributeError, RuntimeError, InvalidProgram):
+        raise ValueError(f"PyTorch has no operator {op!r}.{did_you_mean(op, _registered())}") from None
+    found: dict[str, Arg] = {name: None for each in signatures for name in each.names}
+    for each in reversed(signatures):
+        found |= {name: default for name, default in each.defaults.items() if default is not None}
+    return found
+
+
+def require_harmless(node: Node) -> None:
+    """A node becomes Python source, so its operator and its arguments must be those of a schema."""
+    try:
+        known = node.args.keys() if node.op == GRADIENT else signature(node).names
+    except InvalidProgram as error:
+        raise ValueError(str(error)) from error
+    if strange := node.args.keys() - set(known):
+        raise ValueError(f"{node.op} has no argument {min(strange)!r}")
