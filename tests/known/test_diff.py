@@ -31,7 +31,7 @@ def test_a_third_fault_of_the_same_operator_is_new_and_the_others_persist(nights
     assert command("diff", nights["first"].folder, nights["same"].folder)[0] == 0
 
 
-def test_a_mended_fault_is_fixed_and_one_that_returns_is_new(nights):
+def test_a_repaired_fault_is_fixed_and_one_that_returns_is_new(nights):
     ((status, trigger),) = changes(nights["first"], nights["one fixed"])
     assert status == "fixed" and "pads is unequal" in trigger
     assert changes(nights["one fixed"], nights["first"]) == [("new", trigger)]

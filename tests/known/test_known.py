@@ -30,7 +30,7 @@ def new(report):
     return [finding for finding in report.findings if not finding.known]
 
 
-def test_two_listed_faults_are_green_a_third_is_red_and_a_mended_one_is_fixed(nights):
+def test_two_listed_faults_are_green_a_third_is_red_and_a_repaired_one_is_fixed(nights):
     first, same, third, fixed = nights.values()
     (wrap,) = (each.id for each in first.findings if "out_channels >= 65537" in each.trigger)
     (padding,) = (each.id for each in first.findings if "pads is unequal" in each.trigger)

@@ -25,10 +25,11 @@ _COMMON_DTYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32",
 
 def dtypes_named(names: Sequence[str]) -> frozenset[str] | None:
     """None for no names. Raises UsageError for one that is no element type."""
-    return frozenset(map(_dtype_named, names)) or None
+    return frozenset(map(dtype_named, names)) or None
 
 
-def _dtype_named(name: str) -> str:
+def dtype_named(name: str) -> str:
+    """The dtype that a user means by `half`, `fp16` or `torch.float16`. Raises UsageError."""
     plain = name.lower().removeprefix("torch.")
     dtype = _DTYPE_NAMES.get(plain, plain)
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,8 +14,19 @@ from .._report.text import counted
 from .entry import Entry
 
 
+class Status(str, enum.Enum):
+    """How a known failure stands after a run. The values are those of `report.json`."""
+
+    FAILING = "failing"
+    FIXED = "fixed"
+    NOT_CHECKED = "not checked"
+    NOT_APPLICABLE = "not applicable"
+
+
 @dataclass(frozen=True, eq=False)
-class Case:
+class FaultyCase:
+    """The arguments of `FindingSet.add`."""
+
     program: Program
     outcome: Outcome
     nodes: tuple[str, ...] = ()
@@ -26,50 +38,53 @@ class Account:
     """What a run has shown of one entry."""
 
     entry: Entry
-    stored: Program | None
-    recalled: Outcome | None = None  # of the stored case
+    stored: Program | None  # the entry's own case
+    recalled: Outcome | None = None  # of the stored case, once it has run
     passed: int = 0  # cases inside the trigger
     failed: int = 0
-    excused: int = 0
-    example: Case | None = None
+    excused: int = 0  # faulty cases that were set aside as known
+    example: FaultyCase | None = None  # the best of those
     nodes: dict[str, None] = field(default_factory=dict)
     amended: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def spent(self) -> bool:
-        """Once its own case passes, what still fails inside its trigger is another fault."""
+    def retired(self) -> bool:
+        """Whether its own case passed. What still fails inside its trigger is then another fault."""
         return self.recalled is not None and self.recalled.verdict is Verdict.OK
 
-    def excuse(self, case: Case) -> None:
+    def excuse(self, case: FaultyCase) -> None:
         self.excused += 1
         self.nodes |= dict.fromkeys(case.nodes)
-        self.example = min(filter(None, (self.example, case)), key=_telling)
+        self.example = min(filter(None, (self.example, case)), key=_example_order)
 
-    def status(self) -> tuple[str, str]:
+    def status(self) -> tuple[Status, str]:
+        """The entry's status, and the evidence for it."""
         failed, recalled = max(self.failed, self.excused), self.recalled
-        if self.spent:
+        if self.retired:
             others = f"; the {counted(failed, 'other failure')} inside its trigger count as new"
-            return "fixed", "its case passes now" + (others if failed else "")
+            return Status.FIXED, "its case passes now" + (others if failed else "")
         if recalled and recalled.verdict.faulty and not self.entry.expects(recalled):
-            return "failing", f"its case now fails in another way: {recalled.reason}"
+            return Status.FAILING, f"its case now fails in another way: {recalled.reason}"
         if failed:
-            return "failing", f"{counted(failed, 'case')} inside its trigger failed"
+            return Status.FAILING, f"{counted(failed, 'case')} inside its trigger failed"
         if recalled and recalled.verdict.faulty:
-            return "failing", "its case still fails"
+            return Status.FAILING, "its case still fails"
         if recalled:
-            return "not checked", f"its case is {recalled.verdict}: {recalled.reason}"
+            return Status.NOT_CHECKED, f"its case is {recalled.verdict}: {recalled.reason}"
+        passed = f"{counted(self.passed, 'case')} inside its trigger passed"
         if self.passed >= attempts_for(self.entry.rate) and self.stored is None:
-            return "fixed", f"{counted(self.passed, 'case')} inside its trigger passed, and none failed"
+            return Status.FIXED, f"{passed}, and none failed"
         if self.passed:
-            return "not checked", f"{counted(self.passed, 'case')} inside its trigger passed, too few to tell"
-        return "not checked", "nothing inside its trigger was judged"
+            return Status.NOT_CHECKED, f"{passed}, too few to tell"
+        return Status.NOT_CHECKED, "nothing inside its trigger was judged"
 
 
-def as_finding(account: Account, doubts: Sequence[Case], name_is_taken: bool) -> Finding:
+def as_finding(account: Account, unsettled: Sequence[FaultyCase], name_is_taken: bool) -> Finding:
+    """The finding that stands for the cases that an entry has excused, or may yet excuse (`unsettled`)."""
     entry, recalled = account.entry, account.recalled
-    case = account.example or doubts[0]
+    case = account.example or unsettled[0]
     if account.stored and recalled and recalled.verdict is case.outcome.verdict and entry.expects(recalled):
-        case = Case(account.stored, recalled)
+        case = FaultyCase(account.stored, recalled)
     finding = Finding(
         f"{entry.name}-known" if name_is_taken else entry.name,
         case.program,
@@ -77,14 +92,14 @@ def as_finding(account: Account, doubts: Sequence[Case], name_is_taken: bool) ->
         entry.trigger,
         rate=entry.rate,
         shrunk=case.program is account.stored,
-        cases=account.excused + len(doubts),
-        nodes=tuple(account.nodes | {node: None for each in doubts for node in each.nodes}),
+        cases=account.excused + len(unsettled),
+        nodes=tuple(account.nodes | {node: None for each in unsettled for node in each.nodes}),
         notes=("A known failure, so it was not diagnosed again.",),
     )
     return replace(finding, **account.amended)
 
 
-def _telling(case: Case) -> tuple[bool, int, int]:
-    """Each new example is written to disk, so one must be much smaller to take another's place."""
+def _example_order(case: FaultyCase) -> tuple[bool, int, int]:
+    """Sorts the best example first. Sizes are coarse, since each new example is written to disk."""
     program = case.program
     return case.outcome.verdict is Verdict.IMPRECISE, len(program.nodes), program.elements.bit_length() // 4

@@ -1,7 +1,7 @@
 """A FindingSet that sets aside what known failures cover.
 
-Cases are sorted one by one, before they are shrunk or merged, and a sweep skips none for an entry's sake.
-So whatever fails outside every entry's trigger becomes a finding of its own.
+Each case is matched with the entries before it is shrunk or merged, and a sweep skips none because of an
+entry. So whatever fails outside every entry's trigger becomes a finding of its own.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from .._backends.check import Checker
 from .._diagnose.finding import Finding
 from .._diagnose.finding_set import FindingSet
 from .._diagnose.matching import meets
+from .._dialects.vocabulary import dialect_of
 from .._errors import InvalidProgram
 from .._judge import Outcome, Symptom, Verdict
 from .._program import Program, store
@@ -23,16 +24,18 @@ from .._report.caselog import CASES_FILE, CaseLog, logged, text_of
 from .._report.saved.again import run_again
 from .._report.target import Target
 from . import reach
-from .account import Account, Case, as_finding
+from .account import Account, FaultyCase, Status, as_finding
 from .entry import Entry
-from .schemas import dialect_of
 
 _MOST_KEPT = 2000  # faulty cases, for writing entries
-_NOT_STARTED = ("not checked", "the run checked nothing")
+_NOT_STARTED = (Status.NOT_CHECKED, "the run checked nothing")
 
 
 class KnownFindingSet(FindingSet):
-    """`target` is asked once the backend has started. Raises UsageError for an entry with a wrong name."""
+    """The FindingSet of a run with `--known` or `--write-known`.
+
+    `target` is called once the backend has started. An entry with a wrong name raises UsageError then.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class KnownFindingSet(FindingSet):
         self._entries, self._target, self._keeps_cases = entries, target, keeps_cases
         self._accounts: list[Account] | None = None
         self._elsewhere: dict[str, str] = {}  # why an entry does not hold here, by its name
-        self._doubts: list[tuple[Account, Case]] = []  # larger cases, a part of which meets an entry
+        self._unsettled: list[tuple[Account, FaultyCase]] = []  # graphs of which only a part meets an entry
         self._opening = threading.Lock()
 
     def recall(self, operators: Collection[str], checker: Checker, log: CaseLog, reported: bool) -> None:
@@ -62,14 +65,14 @@ class KnownFindingSet(FindingSet):
             account.recalled = outcome
             log.add(stored, outcome)
             self._avoid()
-            if account.spent and (case := account.example):
+            if account.retired and (case := account.example):
                 account.example = None
                 self.add(case.program, case.outcome, tuple(account.nodes), case.history)
             elif outcome.verdict.faulty and reported:
                 self.add(stored, outcome)
 
     def recollect(self, runs: Iterable[Path]) -> None:
-        """Take what other runs showed of the entries from their logs, before their faulty cases are added."""
+        """Count the cases in the logs of runs that are being merged. Call it before adding their faults."""
         ops = {op for entry in self._entries for op in entry.trigger.operators}
         seen: dict[str, set[Verdict]] = {}
         for run in runs:
@@ -89,7 +92,7 @@ class KnownFindingSet(FindingSet):
         self._avoid()
 
     def count(self, program: Program, outcome: Outcome) -> None:
-        accounts = self._in_force(program.dialect, spent_too=True)
+        accounts = self._in_force(program.dialect, retired_too=True)
         verdict = outcome.verdict
         if verdict is Verdict.OK and not reach.is_empty(program):
             inside = [
@@ -100,7 +103,7 @@ class KnownFindingSet(FindingSet):
                     account.passed += 1
         elif verdict.faulty:
             inside = [each for each in accounts if reach.is_covered(each.entry.trigger, program)]
-            met = any(self._may_meet(each, program) for each in accounts if not each.spent)
+            met = any(self._may_meet(each, program) for each in accounts if not each.retired)
             with self._lock:
                 self.unexcused[verdict.value] += not met
                 for account in inside:
@@ -109,36 +112,36 @@ class KnownFindingSet(FindingSet):
     def add(
         self, program: Program, outcome: Outcome, nodes: Sequence[str] = (), history: Sequence[Program] = ()
     ) -> None:
-        case = Case(program, outcome, tuple(nodes), tuple(history))
+        case = FaultyCase(program, outcome, tuple(nodes), tuple(history))
         if whole := self._covering(program, outcome):
             with self._lock:
                 whole.excuse(case)
         elif suspect := next(self._suspects(case), None):
             with self._lock:
-                self._doubts.append((suspect, case))
+                self._unsettled.append((suspect, case))
         else:
             return self._add_as_new(case)
         return self._on_change()
 
     @property
     def pending(self) -> int:
-        return super().pending + bool(self._doubts)
+        return super().pending + bool(self._unsettled)
 
     @property
     def pending_serious(self) -> int:
-        return super().pending_serious + bool(self._doubts)
+        return super().pending_serious + bool(self._unsettled)
 
     @property
     def waiting(self) -> list[Program]:
         with self._lock:
-            return [*super().waiting, *(case.program for _, case in self._doubts)]
+            return [*super().waiting, *(case.program for _, case in self._unsettled)]
 
     def refile(self, program: Program, finding: Finding) -> None:
-        """Where no backend is at hand, an earlier diagnosis settles a doubt."""
+        """Without a backend, a stored diagnosis tells whether an entry excuses an unsettled graph."""
         with self._lock:
-            doubt = next((doubt for doubt in self._doubts if doubt[1].program is program), None)
+            doubt = next((doubt for doubt in self._unsettled if doubt[1].program is program), None)
             if doubt:
-                self._doubts.remove(doubt)
+                self._unsettled.remove(doubt)
         if doubt and (account := self._covering(finding.program, finding.outcome)):
             with self._lock:
                 account.excuse(doubt[1])
@@ -148,14 +151,14 @@ class KnownFindingSet(FindingSet):
             super().refile(program, finding)
 
     def diagnose_next(self, checker: Checker, seconds: float) -> Finding | None:
-        if not self._doubts:
+        if not self._unsettled:
             return super().diagnose_next(checker, seconds)
         while doubt := self._take_doubt():
             try:
                 self._settle(doubt[1], checker)
             except BaseException:
                 with self._lock:
-                    self._doubts.append(doubt)
+                    self._unsettled.append(doubt)
                 raise
         self._on_change()
         return None
@@ -174,7 +177,10 @@ class KnownFindingSet(FindingSet):
         return super().amend(id, **fields)
 
     def is_known(self, finding: Finding, adopted: bool) -> bool:
-        """Of the FindingSet's own findings, only one that needs earlier calls shows this by its diagnosis."""
+        """Whether an entry covers a finding. It is `adopted` if its cases did not come through `add`.
+
+        A fault that needs earlier calls can be matched only now, since its diagnosis finds those calls.
+        """
         accounts = self._in_force(finding.program.dialect)
         if not adopted and any(finding.trigger is account.entry.trigger for account in accounts):
             return True
@@ -189,38 +195,33 @@ class KnownFindingSet(FindingSet):
 
     def statuses(self) -> tuple[dict[str, Any], ...]:
         """The `known` section of the report."""
-        doubted = {account for account, _ in self._doubts}
-        found = {name: ("not applicable", why) for name, why in self._elsewhere.items()}
+        doubted = {account for account, _ in self._unsettled}
+        found = {name: (Status.NOT_APPLICABLE, why) for name, why in self._elsewhere.items()}
         for account in self._accounts or ():
             status = account.status()
-            if account in doubted and status[0] != "failing" and not account.spent:
-                status = "failing", "a larger case that meets its trigger failed"
+            if account in doubted and status[0] is not Status.FAILING and not account.retired:
+                status = Status.FAILING, "a larger case that meets its trigger failed"
             found[account.entry.name] = status
-        return tuple(
-            {"name": entry.name, "line": entry.lines[""], "reason": entry.reason}
-            | dict(zip(("status", "detail"), found.get(entry.name, _NOT_STARTED), strict=True))
-            for entry in self._entries
-        )
+        return tuple(_reported(entry, *found.get(entry.name, _NOT_STARTED)) for entry in self._entries)
 
-    def _in_force(self, dialect: str, spent_too: bool = False) -> list[Account]:
+    def _in_force(self, dialect: str, retired_too: bool = False) -> list[Account]:
         with self._opening:
             if self._accounts is None:
                 self._accounts = self._open(dialect)
                 self._avoid()
-        return [account for account in self._accounts if spent_too or not account.spent]
+        return [account for account in self._accounts if retired_too or not account.retired]
 
     def _open(self, dialect: str) -> list[Account]:
         target, accounts = self._target(), []
         for entry in self._entries:
-            foreign = (
-                "" if entry.dialect == dialect else f"{target.name} does not run {entry.trigger.ops[0][0]}"
-            )
+            op = entry.trigger.operators[0]
+            foreign = "" if dialect_of(op) == dialect else f"{target.name} does not run {op}"
             if why := entry.mismatch(target) or foreign:
                 self._elsewhere[entry.name] = why
                 continue
             entry = entry.bound()
             stored = entry.program()
-            # Whoever narrows a trigger may leave its case outside, where it says nothing of the entry.
+            # If a user has narrowed the trigger, the case may lie outside it, and then proves nothing.
             accounts.append(Account(entry, stored if stored and meets(entry.trigger, stored) else None))
         return accounts
 
@@ -228,14 +229,13 @@ class KnownFindingSet(FindingSet):
         expecting = (each for each in self._in_force(program.dialect) if each.entry.expects(outcome))
         return next((each for each in expecting if reach.is_covered(each.entry.trigger, program)), None)
 
-    def _suspects(self, case: Case) -> Iterator[Account]:
-        """Wrong values can make a later step fail in any way, so they may be behind a crash as well."""
+    def _suspects(self, case: FaultyCase) -> Iterator[Account]:
+        """The entries that may explain a graph. Wrong values can also make a later node crash."""
         for account in self._in_force(case.program.dialect):
             entry = account.entry
-            may_spoil = entry.symptom is Symptom.VALUES and case.outcome.verdict is not Verdict.IMPRECISE
-            may_spoil &= entry.verdict is not Verdict.IMPRECISE and not reach.is_covered(
-                entry.trigger, case.program
-            )
+            serious = Verdict.IMPRECISE not in (entry.verdict, case.outcome.verdict)
+            may_spoil = serious and entry.symptom is Symptom.VALUES
+            may_spoil = may_spoil and not reach.is_covered(entry.trigger, case.program)
             if (entry.expects(case.outcome) or may_spoil) and self._may_meet(account, case.program):
                 yield account
 
@@ -243,28 +243,25 @@ class KnownFindingSet(FindingSet):
         return reach.may_be_met(account.entry.trigger, program, self._on_host)
 
     def _avoid(self) -> None:
-        self.avoided = [account.entry.trigger for account in self._accounts or () if not account.spent]
+        self.avoided = [account.entry.trigger for account in self._accounts or () if not account.retired]
 
-    def _add_as_new(self, case: Case) -> None:
+    def _add_as_new(self, case: FaultyCase) -> None:
         if self._keeps_cases and len(self.faulty) < _MOST_KEPT:
             self.faulty.append((case.program, case.outcome))
         super().add(case.program, case.outcome, case.nodes, case.history)
 
-    def _take_doubt(self) -> tuple[Account, Case] | None:
+    def _take_doubt(self) -> tuple[Account, FaultyCase] | None:
         with self._lock:
-            return self._doubts.pop() if self._doubts else None
+            return self._unsettled.pop() if self._unsettled else None
 
-    def _settle(self, case: Case, checker: Checker) -> None:
+    def _settle(self, case: FaultyCase, checker: Checker) -> None:
         """An entry excuses a larger case if the part that meets it fails alone. The rest is checked too."""
         for account in self._suspects(case):
             for part, rest in reach.parts(account.entry.trigger, case.program, self._on_host):
                 with checker.impatient(case.outcome.symptom is Symptom.HUNG):
                     alone = _checked(part, checker)
-                if (
-                    alone
-                    and alone.verdict.judged
-                    and not (alone.verdict.faulty and account.entry.expects(alone))
-                ):
+                as_listed = alone and alone.verdict.faulty and account.entry.expects(alone)
+                if alone and alone.verdict.judged and not as_listed:
                     continue
                 beyond = _checked(rest, checker)
                 with self._lock:
@@ -279,10 +276,15 @@ class KnownFindingSet(FindingSet):
         with self._lock:
             found = []
             for account in self._accounts or ():
-                doubts = [case for owner, case in self._doubts if owner is account]
-                if not account.spent and (account.example or doubts):
-                    found.append((account, as_finding(account, doubts, account.entry.name in taken)))
+                unsettled = [case for owner, case in self._unsettled if owner is account]
+                if not account.retired and (account.example or unsettled):
+                    found.append((account, as_finding(account, unsettled, account.entry.name in taken)))
             return found
+
+
+def _reported(entry: Entry, status: Status, detail: str) -> dict[str, Any]:
+    named = {"name": entry.name, "line": entry.lines[""], "reason": entry.reason}
+    return named | {"status": status.value, "detail": detail}
 
 
 def _checked(program: Program | None, checker: Checker) -> Outcome | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -21,7 +21,7 @@ from . import schemas
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """What is left empty sets no limit."""
+    """One `[[known]]` table of a file. A field that is empty sets no limit."""
 
     name: str
     trigger: Trigger
@@ -37,23 +37,18 @@ class Entry:
     rate: float = 1.0
     case: str = ""  # as `store.to_text` gives it
 
-    @property
-    def dialect(self) -> str:
-        return schemas.dialect_of(self.trigger.operators[0])
-
     def error(self, key: str, problem: str) -> UsageError:
         return mistake(self.file, self.lines.get(key, self.lines[""]), problem)
 
     def bound(self) -> Entry:
-        """Ready for matching. Raises UsageError if it names what its operators do not have."""
+        """The entry, ready for matching. Raises UsageError for a name that its operators lack."""
         key = "op"
         try:
             schemas.bound(Trigger((self.trigger.operators,)))
             key = "trigger"
-            first, *others = map(schemas.bound, self.trigger.ways)
+            return replace(self, trigger=any_of(map(schemas.bound, self.trigger.ways)))
         except ValueError as error:
             raise self.error(key, str(error)) from error
-        return replace(self, trigger=replace(first, others=tuple(others)))
 
     def program(self) -> Program | None:
         """Its stored case. Raises UsageError if that is damaged."""
@@ -94,12 +89,19 @@ class Entry:
         return ""
 
     def expects(self, outcome: Outcome) -> bool:
-        """Whether a faulty case fails in the listed way. Wrong values fade into imprecise ones."""
+        """Whether a faulty case fails in the listed way. An entry for `wrong` covers `imprecise` too."""
         milder = (self.verdict, outcome.verdict) == (Verdict.WRONG, Verdict.IMPRECISE)
         return (milder or self.verdict in (None, outcome.verdict)) and self.symptom in (None, outcome.symptom)
 
 
+def any_of(ways: Iterable[Trigger]) -> Trigger:
+    """The trigger that is met where one of these alternatives is."""
+    first, *others = ways
+    return replace(first, others=tuple(others))
+
+
 def mistake(file: Path, line: int, problem: str) -> UsageError:
+    """The error for a mistake in a known-failure file."""
     return UsageError(f"{file}, line {line}: {problem}{'' if problem.endswith(('.', '?')) else '.'}")
 
 

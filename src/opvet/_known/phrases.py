@@ -1,11 +1,12 @@
-"""Triggers in the words that the terminal prints, so that people can copy and edit them.
+"""The syntax of triggers in a known-failure file. It is what the terminal prints, so people can copy it.
 
-Reading needs no runtime. A bare name is read as an attribute: `schemas.bound` tells roles from those.
+Parsing needs no runtime. A bare name is read as an attribute; `schemas.bound` then finds which are roles.
 """
 
 from __future__ import annotations
 
 import ast
+import keyword
 import math
 import re
 import warnings
@@ -34,6 +35,7 @@ _COMPARISON = re.compile(
 )
 _QUOTED_OR_NOT = re.compile(r"""(?<!\w)(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|.""", re.DOTALL)
 _SHAPE = re.compile(rf"{_ARGUMENT}\.shape ?== ?[(\[](?P<extents>[0-9, ]{{0,999}})[)\]]")
+_BOOLEANS = {"true": True, "false": False}
 _LONGEST = 20_000  # characters
 
 
@@ -56,14 +58,14 @@ _STATEMENTS = [
 
 
 def parse(text: str, ops: Sequence[str]) -> list[Trigger]:
-    """The ways that a text names. Those that name no operator speak of `ops`. Raises ValueError."""
+    """The alternatives that a text lists. One without an operator applies to `ops`. Raises ValueError."""
     if len(text) > _LONGEST:
         raise ValueError(f"it is longer than {_LONGEST:,} characters")
     return [_way(part, ops) for part in _split(re.sub(r"\s+", " ", text), "; or ")]
 
 
 def spell(way: Trigger, ops: Sequence[str]) -> str:
-    """One way of a trigger, such that `parse` with these `ops` gives it back."""
+    """Write one alternative of a trigger, such that `parse` with these `ops` gives it back."""
     own = [
         " and ".join(_phrases([each for each in way.conditions if each.fact.node == step]))
         for step in range(len(way.ops))
@@ -95,26 +97,32 @@ def _phrases(conditions: Sequence[Condition]) -> Iterator[str]:
 def _step(way: Trigger, step: int, conditions: str) -> str:
     text = "|".join("backward" if op == GRADIENT else op for op in way.ops[step])
     reads = [producer + 1 for producer, consumer in way.links if consumer == step]
-    if step and reads != [step] and text != "backward":
+    if step and reads != [step] and GRADIENT not in way.ops[step]:
         text += f" (reads {', '.join(map(str, reads)) or 'none'})"
     return f"{text} [{conditions}]" if conditions else text
 
 
 def _spelt(condition: Condition) -> str:
-    """As the terminal has it, unless that loses digits or quotes."""
-    mark = "option " if condition.fact.kind == "option" else ""
-    try:
-        (read,) = parse(f"{mark}{condition}", ["op"])[0].conditions
-        if repr(read.value) == repr(condition.value):
-            return f"{mark}{condition}"
-    except ValueError:
-        pass
-    subject = f"{condition.fact} % {condition.modulus}" if condition.modulus else condition.fact
-    return f"{mark}{subject} {condition.test} {condition.value!r}"
+    """A condition as the terminal prints it, but with all its digits, and with quotes where it needs them."""
+    fact, value = condition.fact, condition.value
+    if isinstance(value, bool) and KINDS[fact.kind].denial:
+        return str(condition)
+    subject = f"option {fact}" if fact.kind == "option" else str(fact)
+    remainder = f" % {condition.modulus}" if condition.modulus else ""
+    text = _literal(value)
+    if condition.test in ("in", "not in") and not any(isinstance(item, tuple) for item in value):
+        text = f"({', '.join(map(_literal, value))})"
+    return f"{subject}{remainder} {condition.test} {text}"
+
+
+def _literal(value: Any) -> str:
+    """The inverse of `_value`. Text goes without quotes if it reads as a plain name."""
+    is_name = isinstance(value, str) and re.fullmatch(f"{_NAME}|-inf", value)
+    return value if is_name and value not in _BOOLEANS and not keyword.iskeyword(value) else repr(value)
 
 
 def _split(text: str, separator: str) -> list[str]:
-    """At the separators that lie outside all brackets and quotes."""
+    """Split at the separators that lie outside all brackets and quotes."""
     parts, start, depth = [], 0, 0
     for token in _QUOTED_OR_NOT.finditer(text):
         depth += (token[0] in ("(", "[")) - (token[0] in (")", "]"))
@@ -215,7 +223,7 @@ def _value(text: str) -> Any:
         if isinstance(node, ast.Tuple | ast.List):
             return tuple(map(read, node.elts))
         if isinstance(node, ast.Name):
-            return {"true": True, "false": False}.get(node.id, node.id)
+            return _BOOLEANS.get(node.id, node.id)
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "torch":
             return node.attr
         if ast.unparse(node) == "-inf":

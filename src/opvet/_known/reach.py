@@ -1,4 +1,4 @@
-"""How much of a case a trigger accounts for."""
+"""Whether a case lies inside a trigger: wholly, in part, or through a call that an operator makes."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from .._dialects import dialect
 from .._program import GRADIENT, Program
 from .._program.trigger import Trigger
 
-_TRACED_NODES = 64  # past this, a second run of the reference is too dear
+_TRACED_NODES = 64  # past this, a second run of the reference is too slow
 _MOST_PLACES = 64
 _OPENED_ELEMENTS = 1 << 20
 
 
 def is_empty(program: Program) -> bool:
-    """Such a case passes on nearly any kernel."""
+    """Whether a fed input has no elements. Such a case passes on nearly any kernel."""
     return any(not tensor.size and not tensor.constant for tensor in program.inputs.values())
 
 
@@ -27,7 +27,7 @@ def is_met(trigger: Trigger, program: Program) -> bool:
 
 
 def may_be_met(trigger: Trigger, program: Program, on_host: bool) -> bool:
-    """Whether a case may owe its failure to the trigger, also by a call that one of its operators makes."""
+    """Whether a case may run something inside the trigger, also as a call that an operator makes."""
     if len(program.nodes) > _TRACED_NODES:
         return not set(trigger.operators).isdisjoint(program.ops)
     return meets(trigger, program, through_leaves=True) or bool(_inner_calls(trigger, program, on_host))

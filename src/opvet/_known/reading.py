@@ -1,4 +1,4 @@
-"""The known-failure file, as people write it. Every mistake is reported with its line."""
+"""Read a known-failure file. People edit it, so every mistake is reported with its line."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from .._backends.registry import backend_names
+from .._dialects.vocabulary import dialect_of, operator_named
 from .._errors import UsageError, did_you_mean
 from .._judge import Symptom, Verdict
 from .._program import GRADIENT
 from .._program.trigger import Trigger
 from . import phrases
-from .entry import Entry, mistake
-from .schemas import dialect_of, operator_named
+from .entry import Entry, any_of, mistake
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -37,7 +37,7 @@ _backend_names = cache(backend_names)  # it searches every installed package
 
 
 def load(path: Path) -> list[Entry]:
-    """Raises UsageError."""
+    """The entries of a file. Raises UsageError."""
     return parse(read_text(path)[0], path)
 
 
@@ -63,7 +63,8 @@ def read_text(path: Path) -> tuple[str, str]:
 
 
 def parse(text: str, path: Path) -> list[Entry]:
-    # Files that were joined have a mark at the start of each part.
+    """The entries of a text, each with a name of its own. `path` is for messages."""
+    # Files that were joined have a byte-order mark at the start of each part.
     lines = [line.lstrip("\ufeff") for line in re.split(r"\r\n|\r|\n", text)]
     document = _document(lines, path)
     version = document.get("format", FORMAT)
@@ -92,6 +93,7 @@ def parse(text: str, path: Path) -> list[Entry]:
 
 
 def unused(name: str, taken: Iterable[str]) -> str:
+    """The name, with a number added if it is taken."""
     names = set(taken)
     numbered = (f"{name}-{number}" for number in range(2, len(names) + 3))
     return name if name not in names else next(one for one in numbered if one not in names)
@@ -145,7 +147,7 @@ def _entry(table: Mapping[str, Any], path: Path, lines: Mapping[str, int]) -> En
 
 def _trigger(texts: Sequence[str], ops: Sequence[str]) -> Trigger:
     ways = [way for text in texts for way in phrases.parse(text, ops)] or [Trigger((tuple(ops),))]
-    first, *others = (
+    trigger = any_of(
         replace(
             way,
             ops=tuple(tuple(map(operator_named, choice)) for choice in way.ops),
@@ -153,7 +155,6 @@ def _trigger(texts: Sequence[str], ops: Sequence[str]) -> Trigger:
         )
         for way in ways
     )
-    trigger = replace(first, others=tuple(others))
     if strangers := [op for op in trigger.operators if op not in (*ops, GRADIENT)]:
         raise ValueError(f"it names {strangers[0]}, which `op` does not list")
     return trigger
@@ -182,7 +183,7 @@ def _operators(value: object) -> tuple[str, ...]:
 
 
 def _backends(value: object) -> tuple[str, ...]:
-    """A name that is like none may be that of a plug-in, which another machine has."""
+    """Only a near miss is refused. Another unknown name may be a plug-in on another machine."""
     known = _backend_names()
     for name in (text.partition(":")[0] for text in _texts(value)):
         if name not in known and (guess := _guess(name, known)):

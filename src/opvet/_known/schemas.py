@@ -1,28 +1,18 @@
-"""A trigger's names, held against the operators' schemas: a mistyped one must not match by accident."""
+"""Check a trigger's names against the operators' schemas, so that a mistyped one is reported."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 
-from .._cases.names import dtypes_named
-from .._errors import InvalidProgram, UsageError, did_you_mean
-from .._program import GRADIENT, Arg, Node, Ref, roles
+from .._cases.names import dtype_named
+from .._dialects.vocabulary import dialect_of, vocabulary
+from .._errors import UsageError, did_you_mean
+from .._program import Arg, Node, Ref, roles
 from .._program.facts import Fact, plain
 from .._program.trigger import Condition, Trigger
 
 _OF_ATTRIBUTES = ("attribute", "item", "unequal", "asymmetric")
-
-
-def operator_named(name: str) -> str:
-    """`conv2d` and `aten::conv2d` are `aten.conv2d`. ONNX's operators start with a capital."""
-    name = name.strip().replace("::", ".").removeprefix("torch.").removeprefix("ops.")
-    return name if "." in name or name[:1].isupper() else f"aten.{name}"
-
-
-def dialect_of(op: str) -> str:
-    return "aten" if "." in op else "onnx"
 
 
 def bound(way: Trigger) -> Trigger:
@@ -43,7 +33,7 @@ def _bound(condition: Condition, ops: Sequence[str]) -> Condition:
 
 def _dtype(name: object) -> str:
     try:
-        return min(dtypes_named([str(name)]) or [""])
+        return dtype_named(str(name))
     except (UsageError, ValueError):
         raise ValueError(f"there is no dtype {name!r}") from None
 
@@ -75,49 +65,5 @@ def _roles(op: str) -> Collection[str]:
     return roles.roles_of(Node(op, {"x": Ref("x"), **({"dim": 0} if has_axis else {})}, ()))
 
 
-@cache
-def _arguments(op: str) -> dict[str, Arg]:
-    """Those of all its overloads or versions, each with its default."""
-    if op == GRADIENT:
-        return dict.fromkeys(("outputs", "inputs", "grad_outputs", "create_graph"))
-    return _of_aten(op) if dialect_of(op) == "aten" else _of_onnx(op)
-
-
-def _of_aten(op: str) -> dict[str, Arg]:
-    import torch
-
-    from .._dialects.aten.schema import lookup
-
-    namespace, _, name = op.partition(".")
-    try:
-        overloads = getattr(getattr(torch.ops, namespace), name).overloads()
-        signatures = [lookup(op, "" if overload == "default" else overload) for overload in overloads]
-    except (AttributeError, RuntimeError, InvalidProgram):
-        names = {each.partition(".")[0].replace("::", ".") for each in torch._C._dispatch_get_all_op_names()}
-        raise ValueError(f"PyTorch has no operator {op!r}.{did_you_mean(op, names)}") from None
-    found: dict[str, Arg] = {name: None for signature in signatures for name in signature.names}
-    for signature in reversed(signatures):
-        found |= {name: default for name, default in signature.defaults.items() if default is not None}
-    return found
-
-
-@cache
-def _onnx_versions() -> dict[str, list[tuple[int, str]]]:
-    from onnx import defs
-
-    versions: dict[str, list[tuple[int, str]]] = {}
-    for schema in defs.get_all_schemas_with_history():
-        versions.setdefault(schema.name, []).append((schema.since_version, schema.domain))
-    return versions
-
-
-def _of_onnx(op: str) -> dict[str, Arg]:
-    from .._dialects.onnx.schema import signature
-
-    versions = sorted(_onnx_versions().get(op, ()))
-    if not versions:
-        raise ValueError(f"ONNX has no operator {op!r}.{did_you_mean(op, _onnx_versions())}")
-    found: dict[str, Arg] = {}
-    for known in filter(None, (signature(op, *version) for version in versions)):
-        found = dict.fromkeys([*known.positions, *known.attributes]) | found | dict(known.defaults)
-    return found
+def _arguments(op: str) -> Mapping[str, Arg]:
+    return vocabulary(dialect_of(op)).arguments(op)

@@ -1,4 +1,4 @@
-"""A run's new findings as entries, added to the end of a file so that people's edits stay as they are."""
+"""Append a run's new findings to a known-failure file, and leave what it holds as it is."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pathlib import Path
 from .._diagnose.finding import Finding, Releases
 from .._diagnose.identity import identify
 from .._diagnose.matching import meets
+from .._diagnose.patterns import UNKNOWN
 from .._errors import UsageError
 from .._judge import Outcome
 from .._program import GRADIENT, Program, Recipe, store
@@ -38,7 +39,7 @@ def add_entries(
     target: Target,
     on_host: bool,
 ) -> list[str]:
-    """Cover these findings, and whichever faulty `cases` their triggers leave out. Gives notes.
+    """Add entries for these findings, and for the faulty `cases` outside their triggers. Gives notes.
 
     Raises OSError, or UsageError if the file is no known-failure file.
     """
@@ -92,15 +93,15 @@ def _block(finding: Finding, ways: Sequence[Trigger], target: Target) -> str:
     outcome = finding.outcome
     fields = {
         "id": _string(finding.id),
-        "op": _strings(ops, " "),
-        "trigger": _strings(list(dict.fromkeys(phrases.spell(way, ops) for way in ways)), "\n"),
+        "op": _string(ops[0]) if len(ops) == 1 else f"[{', '.join(map(_string, ops))}]",
+        "trigger": _lines(list(dict.fromkeys(phrases.spell(way, ops) for way in ways))),
         "backend": _string(runtime),
         "device": device and _string(device.partition(":")[0]),
         "versions": _versions(finding.releases, target),
         "verdict": _string(outcome.verdict.value),
         "symptom": outcome.symptom and _string(outcome.symptom.value),
         "rate": finding.rate < 1 and f"{max(finding.rate, 0.001):.2g}",
-        "reason": _string(finding.pattern.replace("no known pattern", "")),
+        "reason": _string("" if finding.pattern == UNKNOWN else finding.pattern),
         "case": finding.trigger and _case(finding.program),
     }
     lines = [f"# Seen on {printable(target.releases or target.name)}."]
@@ -123,11 +124,9 @@ def _string(text: str) -> str:
     return '"' + re.sub(r'["\\]', r"\\\g<0>", printable(text)) + '"'
 
 
-def _strings(texts: Sequence[str], between: str) -> str:
+def _lines(texts: Sequence[str]) -> str:
     if len(texts) == 1:
         return _string(texts[0])
-    if between == " ":
-        return f"[{', '.join(map(_string, texts))}]"
     return "[\n" + "".join(f"    {_string(text)},\n" for text in texts) + "]"
 
 
@@ -148,7 +147,7 @@ def _nameless(program: Program) -> Program:
 
 
 def _only(program: Program) -> Trigger:
-    """Met by calls of these dtypes, shapes and attributes, whatever their values."""
+    """A trigger for calls of exactly these dtypes, shapes and attributes, whatever their values."""
     return Trigger.of(
         program, [each for step in range(len(program.nodes)) for each in _exactly(program, step)]
     )

@@ -7,28 +7,32 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 from .. import _api
 from .._errors import NoCases, UsageError
+from .._known.account import Status
+from .._known.entry import Entry
+from .._known.reach import is_met
+from .._known.reading import load
+from .._program import GRADIENT
 from .._report.conclusion import conclusion
 from .._report.description import description_lines
 from .._report.issue import headline
 from .._report.record import Report
+from .._report.saved import load_saved
 from .._report.text import printable
+from .._session.session import Session
 from . import UNCHECKED
-
-if TYPE_CHECKING:
-    from .._known.entry import Entry
 
 _SETTINGS = ("python", "preload", "options", "time", "out", "known")
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """A sweep of `ops`, a replay of `finding`, or a look at one known failure."""
+    """A sweep of `ops`, a replay of `finding`, or a check of one known failure."""
 
     name: str
     keywords: Mapping[str, Any] = field(repr=False)
@@ -67,7 +71,7 @@ class Case:
             pytest.fail(_failure(report), pytrace=False)
         if entry := self._entry(report):
             return self._expect(entry, report)
-        fixed = any(each["status"] == "fixed" for each in report.known)  # each has a test of its own
+        fixed = any(each["status"] == Status.FIXED for each in report.known)  # each has a test of its own
         # An operator may have fewer cases than a test asks for, and a finding that is declined is skipped.
         excused = report.state == "finished" and not report.errors
         if (report.incomplete and not excused) or (report.exit_status == 1 and not fixed):
@@ -85,10 +89,10 @@ class Case:
         if job.entry is None:
             return _api.sweep(ops=job.ops, **keywords)
         report = _recall(job.entry, keywords)
-        if (self._entry(report) or {}).get("status") != "not checked":
+        if (self._entry(report) or {}).get("status") != Status.NOT_CHECKED:
             return report
         joined = ["graph"] if any(len(way.ops) > 1 for way in job.entry.trigger.ways) else []
-        ops = [op for op in job.entry.trigger.operators if op != "autograd.grad"]
+        ops = [op for op in job.entry.trigger.operators if op != GRADIENT]
         return _api.sweep(ops=[*ops, *joined], **keywords)
 
     def _folder(self) -> Path:
@@ -104,12 +108,8 @@ class Case:
             return next(each for each in report.known if each["name"] == self._job.entry.name)
         if self._job.finding is None:
             return None
-        from .._known.reach import is_met
-        from .._known.reading import load
-        from .._report.saved import load_saved
-
         (saved,) = load_saved(self._job.finding).findings
-        wanted = "failing" if report.findings else "fixed"
+        wanted = Status.FAILING if report.findings else Status.FIXED
         listed = {each["name"]: each for each in report.known if each["status"] == wanted}
         entries = (
             [each for each in load(self._job.keywords["known"]) if each.name in listed] if listed else []
@@ -121,18 +121,16 @@ class Case:
         __tracebackhide__ = True
         status, place = entry["status"], f"{self._job.keywords['known']}, line {entry['line']}"
         reason = printable(f"{entry['reason'] or 'known failure'} ({place}: {entry['detail']})")
-        if status not in ("failing", "fixed"):
+        if status not in (Status.FAILING, Status.FIXED):
             pytest.skip(f"{status}: {reason}")
         self._request.applymarker(pytest.mark.xfail(strict=True, raises=KnownFailure, reason=reason))
-        if status == "failing":
+        if status == Status.FAILING:
             raise KnownFailure(reason, pytrace=False)
         return report
 
 
 def _recall(entry: Entry, keywords: Mapping[str, Any]) -> Report:
     """Run the stored cases of an entry's operators, and nothing else."""
-    from .._session.session import Session
-
     backend = keywords.get("backend") or _api.default_backend(keywords.get("like"))
     settings = _api.settings_of(backend, **{key: keywords[key] for key in _SETTINGS if key in keywords})
     with Session(settings, "replay") as session:

@@ -1,4 +1,4 @@
-"""Marks into parameters. No backend starts, and every xdist worker comes to the same list."""
+"""Turn marks into test parameters. No backend starts, and every xdist worker gets the same list."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import pytest
 
 from .. import _api
 from .._cases.families import FAMILIES
+from .._dialects.vocabulary import operator_named
 from .._errors import UsageError
 from .._known import reading
-from .._known.schemas import operator_named
 from .._report.folder import REPORT_FILE, finding_folders
 from .._report.stored import FINDING_FILE
 from .._report.text import printable
@@ -25,6 +25,7 @@ _CASES = 200  # a number and not a time, so that a test checks the same on every
 
 
 def parametrise(metafunc: pytest.Metafunc, marks: Sequence[pytest.Mark]) -> None:
+    """Give a marked test one parameter for each job. A mistake in a mark is a collection error."""
     try:
         if FIXTURE not in metafunc.fixturenames:
             raise UsageError(f"a test with the mark {marks[0].name} takes {FIXTURE}, and calls its check().")
@@ -68,7 +69,7 @@ def _jobs(mark: pytest.Mark, metafunc: pytest.Metafunc) -> Iterator[Job]:
 
 
 def _operators(name: str) -> set[str]:
-    """In lower case, and in both dialects: which one the backend runs is not known yet."""
+    """The operators that a name may mean, in lower case. The backend's dialect is not known yet."""
     families = (family for family in FAMILIES if name.lower() in (family.name, *family.aliases))
     own = {name, operator_named(name), operator_named(name.lower())}
     return {op.lower() for op in own | {form.operator for family in families for form in family.forms}}
@@ -84,7 +85,7 @@ def _anchored(keywords: Mapping[str, Any], metafunc: pytest.Metafunc) -> dict[st
 
 
 def _file_in(folder: Path, name: str | os.PathLike[str]) -> str:
-    """What is no file may be a module's name."""
+    """The file in this folder or, if there is none, the name as it is: it may be a module's."""
     return os.fspath(folder / name if (folder / name).is_file() else name)
 
 

@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..._diagnose.identity import same_fault
 from ..._diagnose.matching import meets
+from ..._judge import Verdict
 from ..._program import store
 from ..._report.caselog import CASES_FILE
 from ..._report.folder import stored_files
 from ..._report.text import counted
 from . import evidence, runs
+from .evidence import Fate
 from .runs import Listed, Run
-
-STATUSES = ("persisting", "unchecked", "fixed", "new")
 
 
 @dataclass(frozen=True)
 class Change:
-    status: str  # one of STATUSES
+    """One finding, and what became of it."""
+
+    status: Fate
     finding: Listed  # of the second run, if that has it
     details: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Difference:
+    """The result of `opvet diff`."""
+
     before: Run
     after: Run
     changes: tuple[Change, ...]
@@ -34,7 +39,7 @@ class Difference:
 
     @property
     def settings(self) -> Mapping[str, tuple[str, str]]:
-        """Those that differ."""
+        """The settings that differ, each with its value in both runs."""
         first, second = self.before.settings, self.after.settings
         pairs = {
             key: (first.get(key) or "(none)", second.get(key) or "(none)") for key in {**first, **second}
@@ -43,35 +48,36 @@ class Difference:
 
     @property
     def files(self) -> list[Path]:
-        """Those of both runs."""
+        """The files of both runs, which no output may replace."""
         return [*stored_files(self.before.folder), *stored_files(self.after.folder)]
 
     @property
     def exit_status(self) -> int:
-        new = [each.finding for each in self.changes if each.status == "new" and not each.finding.known]
-        if any(self.strict or each.verdict != "imprecise" for each in new):
+        new = [each.finding for each in self.changes if each.status is Fate.NEW and not each.finding.known]
+        if any(self.strict or each.verdict is not Verdict.IMPRECISE for each in new):
             return 1
         return 3 if self.after.shortfall else 0
 
     @property
     def conclusion(self) -> str:
-        statuses = [change.status for change in self.changes]
-        words = [counted(statuses.count("new"), "new finding")]
-        words += [f"{statuses.count(status)} {status}" for status in STATUSES[-2::-1] if status in statuses]
+        counts = Counter(change.status for change in reversed(self.changes))
+        new = counts.pop(Fate.NEW, 0)
+        words = [counted(new, "new finding"), *(f"{count} {fate}" for fate, count in counts.items())]
         text = f"{', '.join(words)}."
-        if "new" in statuses and self.exit_status != 1:
+        if new and self.exit_status != 1:
             text += " What is new is known or only imprecise, so it does not fail."
         return f"{text} The second run {self.after.shortfall}." if self.after.shortfall else text
 
 
 def diff(first: Path, second: Path, strict: bool = False) -> Difference:
-    """Raises UsageError for a folder that is no run's."""
+    """Compare two runs. Raises UsageError for a folder that holds no run."""
     before, after = runs.load(first), runs.load(second)
     ops = evidence.operators([*before.findings, *after.findings])
     before, after = before.with_cases(ops), after.with_cases(ops)
     with store.reading(Path(f"the {CASES_FILE} of {first} or {second}")):  # cases are parsed when needed
         changes = _changes(before, after)
-    return Difference(before, after, tuple(sorted(changes, key=lambda c: STATUSES.index(c.status))), strict)
+    changes.sort(key=lambda change: list(Fate).index(change.status))
+    return Difference(before, after, tuple(changes), strict)
 
 
 def _changes(before: Run, after: Run) -> list[Change]:
@@ -83,14 +89,13 @@ def _changes(before: Run, after: Run) -> list[Change]:
         details = [grown, *(line for was in earlier for line in _contrast(was, now))]
         if not earlier and now.stored and not evidence.was_tried(now.stored, before):
             details.append("the first run is not known to have run a case inside its trigger")
-        changes.append(
-            Change("persisting" if earlier and not grown else "new", now, tuple(filter(None, details)))
-        )
+        status = Fate.PERSISTING if earlier and not grown else Fate.NEW
+        changes.append(Change(status, now, tuple(filter(None, details))))
         matched.update(() if grown else earlier)
-    new = [each.finding.stored for each in changes if each.status == "new" and each.finding.stored]
+    new = [each.finding.stored for each in changes if each.status is Fate.NEW and each.finding.stored]
     for was in before.listed:
         if was not in matched:
-            status, why = "unchecked", "its files are missing"
+            status, why = Fate.UNCHECKED, "its files are missing"
             if was.stored:
                 status, why = evidence.fate(was.stored, before, after, new)
             changes.append(Change(status, was, (why,)))
@@ -98,7 +103,7 @@ def _changes(before: Run, after: Run) -> list[Change]:
 
 
 def _is_same(was: Listed, now: Listed) -> bool:
-    """By operator and trigger. An id leaves thresholds out, and depends on where shrinking ended."""
+    """Findings are matched by operator and trigger. An id lacks thresholds, and depends on shrinking."""
     first, second = was.stored, now.stored
     if first is None or second is None:
         return (was.id, was.trigger) == (now.id, now.trigger)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -20,13 +21,25 @@ from .runs import Run
 _MOST_ELEMENTS = 1 << 24  # of a logged case whose values are built
 
 
+class Fate(str, enum.Enum):
+    """What became of a finding from the first run to the second, in the order in which they are listed."""
+
+    PERSISTING = "persisting"
+    UNCHECKED = "unchecked"
+    FIXED = "fixed"
+    NEW = "new"
+
+    def __str__(self) -> str:
+        return self.value
+
+
 def shows_as(earlier: Outcome, later: Outcome) -> bool:
     """Whether the later failure is of the same kind, and no worse."""
     return earlier.symptom is later.symptom and later.verdict in (earlier.verdict, Verdict.IMPRECISE)
 
 
-def fate(finding: Finding, before: Run, after: Run, new: Sequence[Finding]) -> tuple[str, str]:
-    """Of a finding that the second run does not list: "fixed", "persisting" or "unchecked", and why."""
+def fate(finding: Finding, before: Run, after: Run, new: Sequence[Finding]) -> tuple[Fate, str]:
+    """What became of a finding that the second run does not list, and the evidence for it."""
     region, trigger = _region(finding), finding.trigger
     near_before, near_after = _calling(before, region), _calling(after, region)
     failed_before = [
@@ -49,30 +62,33 @@ def fate(finding: Finding, before: Run, after: Run, new: Sequence[Finding]) -> t
         and not (repeated and any(_may_be_inside(_region(other), case.program) for other in new))
     ]
     if failing:
-        return "persisting", f"{counted(len(failing), 'case')} inside its trigger failed, in other findings"
+        return (
+            Fate.PERSISTING,
+            f"{counted(len(failing), 'case')} inside its trigger failed, in other findings",
+        )
     if NOT_AGAIN in finding.notes:
-        return "unchecked", "it could not be made to fail again, so a pass proves nothing"
+        return Fate.UNCHECKED, "it could not be made to fail again, so a pass proves nothing"
     if finding.id in after.cured and (inside or not near_after):
-        return "fixed", "its case was replayed, and passed"
+        return Fate.FIXED, "its case was replayed, and passed"
     if finding.rate == 1 and repeated:
-        return "fixed", f"{counted(len(repeated), 'case')} that failed before now passed"
+        return Fate.FIXED, f"{counted(len(repeated), 'case')} that failed before now passed"
     if finding.rate == 1 and any(_passes_in_model(case, before, after) for case in failed_before):
-        return "fixed", "its nodes now passed, on the same operands"
+        return Fate.FIXED, "its nodes now passed, on the same operands"
     # Where some cases inside the trigger passed all along, a few more that pass say little.
     spared = sum(case.text in passed_before and _tests(finding, case.program) for case in near_before)
     failures = max(len(failed_before), 1)
     share = min(failures / (failures + spared), 1 if trigger and trigger.firm else 0.5)
     if len(inside) >= attempts_for(finding.rate * share):
-        return "fixed", f"{counted(len(inside), 'case')} inside its trigger passed, and none failed"
+        return Fate.FIXED, f"{counted(len(inside), 'case')} inside its trigger passed, and none failed"
     if inside:
-        return "unchecked", f"{counted(len(inside), 'case')} inside its trigger passed, too few to tell"
+        return Fate.UNCHECKED, f"{counted(len(inside), 'case')} inside its trigger passed, too few to tell"
     if trigger is None:
-        return "unchecked", "it has no trigger, and none of its cases was run again"
-    return "unchecked", "no case is known to have run inside its trigger"
+        return Fate.UNCHECKED, "it has no trigger, and none of its cases was run again"
+    return Fate.UNCHECKED, "no case is known to have run inside its trigger"
 
 
 def spread(finding: Finding, before: Run, after: Run) -> str:
-    """Why a finding that matches an earlier one holds something new all the same; empty if it does not.
+    """Why a finding counts as new although it matches an earlier one. Empty if it does not.
 
     A run may have merged a new fault with an old one, and a fault may have grown.
     """
@@ -105,16 +121,18 @@ def spread(finding: Finding, before: Run, after: Run) -> str:
 
 
 def was_tried(finding: Finding, run: Run) -> bool:
+    """Whether a run may have checked a case inside the finding's trigger."""
     region = _region(finding)
     return any(_may_be_inside(region, case.program) for case in _calling(run, region))
 
 
 def operators(findings: Iterable[Finding]) -> set[str]:
+    """The operators whose logged cases can be evidence for these findings."""
     return {op for finding in findings for op in _region(finding).operators}
 
 
 def _region(finding: Finding) -> Trigger:
-    """Without a trigger, any call of its operators may be one of its cases."""
+    """Its trigger or, if it has none, any call of its operators."""
     program = finding.program
     if finding.trigger is None and len(program.nodes) > 64:
         return Trigger((program.ops,))
@@ -131,7 +149,7 @@ def _fails_like(finding: Finding, case: Logged) -> bool:
 
 
 def _tests(finding: Finding, program: Program) -> bool:
-    """Whether it would say something if this case passed."""
+    """Whether a pass of this case is evidence that the fault is gone."""
     inside = finding.trigger is not None and _is_inside(finding.trigger, program)
     return inside and is_empty(program) <= is_empty(finding.program)
 
@@ -159,6 +177,7 @@ def _is_small(program: Program) -> bool:
 
 
 def _of_form(way: Trigger) -> Trigger:
+    """Without the conditions on values."""
     kept = tuple(each for each in way.conditions if not KINDS[each.fact.kind].of_values)
     return replace(way, conditions=kept)
 
@@ -168,8 +187,9 @@ def _meets_in_form(way: Trigger, program: Program) -> bool:
 
 
 def _passes_in_model(failed: Logged, before: Run, after: Run) -> bool:
-    """A group of a model's nodes is checked only inside a larger one while it passes.
+    """Whether the nodes of a failed group passed in the second run, as part of a larger group.
 
+    `verify` checks a small group only if the larger one fails.
     Each node is also checked alone, and those cases tell whether the two runs gave it the same operands.
     """
     names = {node.name for node in failed.program.nodes}

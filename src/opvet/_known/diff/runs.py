@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..._diagnose.finding import Finding
 from ..._errors import UsageError
+from ..._judge import Verdict
 from ..._program import store
 from ..._program.store import all_typed, typed
 from ..._report.caselog import CASES_FILE, Logged, logged
@@ -21,7 +22,7 @@ class Listed:
     """A finding as the report lists it."""
 
     id: str
-    verdict: str
+    verdict: Verdict
     ops: tuple[str, ...]
     trigger: str
     known: bool
@@ -30,11 +31,13 @@ class Listed:
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    """What `diff` needs of a run's folder."""
+
     folder: Path
     listed: tuple[Listed, ...]
     settings: Mapping[str, str]  # all that could set it apart from another run, by label
     judged: int  # cases
-    shortfall: str  # why it is no whole run; empty if it is one
+    shortfall: str  # why it is incomplete; empty if it is not
     cured: frozenset[str]  # the ids that it replayed, and found to pass
     model_passes: bool
     cases: tuple[Logged, ...] = ()
@@ -50,7 +53,7 @@ class Run:
 
 
 def load(path: Path) -> Run:
-    """Raises UsageError."""
+    """Read a run, without its log of cases. Raises UsageError."""
     folder = path.parent if path.is_file() and path.name == REPORT_FILE else path
     if not (folder / REPORT_FILE).exists():
         problem = f"holds no {REPORT_FILE}" if path.exists() else "does not exist"
@@ -61,7 +64,7 @@ def load(path: Path) -> Run:
         listed = tuple(
             Listed(
                 id=typed(each["id"], str),
-                verdict=typed(each["verdict"], str),
+                verdict=Verdict(each["verdict"]),
                 ops=all_typed(each["ops"], str),
                 trigger=typed(each["trigger"], str),
                 known=typed(each.get("known", False), bool),
@@ -89,6 +92,6 @@ def load(path: Path) -> Run:
             settings,
             judged,
             "checked nothing" if not judged else "failed" if state == "failed" else cut_short,
-            frozenset(each["id"] for each in report.get("replayed", ()) if each["verdict"] == "ok"),
-            whole.get("verdict") == "ok",
+            frozenset(each["id"] for each in report.get("replayed", ()) if each["verdict"] == Verdict.OK),
+            whole.get("verdict") == Verdict.OK,
         )
