@@ -72,6 +72,9 @@ CALLS = [
     "a int32[N,3] large; b int32[3,2]: y = MatMul(a, b)",
     "a float32[5,N]; B float32[6,5]; C float32[6]:"
     " y = Gemm<transA = 1, transB = 1, alpha = 2.0, beta = 0.5>(a, B, C)",
+    *(f"x float16[N,5]: y = {op}(x)" for op in ("Elu", "Sinh", "Softmax")),
+    "x float16[N,3,M]; W float16[4,3,3]; B float16[4]: y = Conv<pads = [1, 0]>(x, W, B)",
+    "x float16[N,3,M]; S float16[3]; V float16[3] positive: y = BatchNormalization(x, S, S, S, V)",
     "x float32[N,1100]; W float32[1100,2]: y = MatMul(x, W)",
     "x float32[1,1,1]; W float32[40000,1,1]: y = Conv(x, W)",
     "x float32[N,3,M,6]; W float32[5,3,2,3]; B float32[5]:"
@@ -161,8 +164,7 @@ def assert_same_meaning(program, rewritten, name):
         for key, value in dialect.evaluate(rewritten).values.items()
     }
     outcome = judge(program, expected, actual, Precision())
-    rounds_more = outcome.verdict is Verdict.IMPRECISE and expected.narrowest == "float16"
-    assert rounds_more or outcome.verdict in (Verdict.OK, Verdict.UNDECIDED), f"{name}: {outcome.reason}"
+    assert outcome.verdict is Verdict.OK, f"{name}: {outcome.verdict}: {outcome.reason}"
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -10,7 +10,6 @@ from functools import lru_cache
 
 from .._backends.check import Checker
 from .._dialects import dialect
-from .._dialects.precision import is_half
 from .._errors import InvalidProgram, NoReference
 from .._judge import Outcome, Verdict
 from .._program import Program
@@ -151,7 +150,7 @@ class _Trial:
             outcome = _check_remedied(self._checker, remedy, case)
             if outcome is None and case in self._optional:
                 continue
-            if outcome and (outcome.verdict is Verdict.OK or self._only_rounds_more(remedy, case, outcome)):
+            if outcome and outcome.verdict is Verdict.OK:
                 self._passed += 1
                 continue
             self._cases.remove(case)
@@ -168,18 +167,6 @@ class _Trial:
             plain += [self._checker.check(case) for _ in range(_TIMINGS - 1)]
         seconds = min(outcome.seconds for outcome in remedied if outcome)
         return Accepted(remedy, self._passed, seconds, min(outcome.seconds for outcome in plain) or None)
-
-    def _only_rounds_more(self, remedy: Remedy, case: Program, outcome: Outcome) -> bool:
-        """Whether the result is imprecise only because each added node rounds to a half type once more."""
-        if outcome.verdict is not Verdict.IMPRECISE or not outcome.expected:
-            return False
-        rewritten, check = _rewritten(remedy, case), self._checker.check
-        if rewritten is None or not is_half(outcome.expected.narrowest):
-            return False
-        return (
-            check(rewritten, partly=True).verdict is Verdict.OK
-            and check(case).verdict is not Verdict.IMPRECISE
-        )
 
     def _cannot_be_judged(self, case: Program, outcome: Outcome | None) -> bool:
         if outcome is not None and outcome.verdict is Verdict.UNDECIDED:

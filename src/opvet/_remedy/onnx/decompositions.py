@@ -9,7 +9,7 @@ from functools import reduce
 
 import numpy as np
 
-from .draft import Draft, Term, by_operator, remedy, require
+from .draft import Draft, Term, by_operator, remedy, require, rounding_once
 from .kinds import ELEMENTWISE, REDUCTIONS, SOFTMAXES
 from .padding import SlidingWindow, counted_cells, cropped, lowest, transposed_crop, window_of
 from .values import coordinates, indices_along_axis, normalised_axes, softmax_axes
@@ -223,11 +223,13 @@ REMEDIES = (
             "GatherND": _gather_nd,
             "ConvTranspose": _convolution_transposed,
         },
+        widen=True,
     ),
     by_operator(
         "take the kernel a tap at a time",
         45,
         {"Conv": _convolution, "MaxPool": _max_pool, "AveragePool": _average_pool},
+        widen=True,
     ),
-    remedy("multiply elementwise and sum", 80, _matmul_summed, ["MatMul"]),
+    remedy("multiply elementwise and sum", 80, rounding_once(_matmul_summed), ["MatMul"]),
 )

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from ..._dialects import Trait
+from ..._dialects.onnx import traits
 from ..._dialects.onnx.building import Extents, GraphBuilder, Names, Term, Unfit, formal, signature_in
 from ..._dialects.onnx.interpreter import step_of
 from ..._dialects.onnx.schema import Signature
@@ -15,6 +17,8 @@ from ..._program import Node, Program
 from ..._program.edits import pruned
 from ..search import Remedy
 from .shapes import TensorType, type_of, types_in
+
+HALVES = ("float16", "bfloat16")
 
 
 def require(condition: object) -> None:
@@ -29,6 +33,7 @@ class Draft(GraphBuilder):
     def __init__(self, program: Program, node: Node, names: Names) -> None:
         super().__init__(program.opsets[""], names)
         self.program, self.node = program, node
+        self._widened: dict[str, TensorType] = {}
 
     @property
     def signature(self) -> Signature:
@@ -67,11 +72,21 @@ class Draft(GraphBuilder):
         return self._type_of(name).shape
 
     def _type_of(self, name: str) -> TensorType:
+        if name in self._widened:
+            return self._widened[name]
         if name in self.program.inputs:
             return type_of(self.program.inputs[name])
         types = types_in(self.program)
         require(name in types)
         return types[name]
+
+    def widen(self) -> None:
+        """From now on, let the node read float32 casts of the operands that have its result's type."""
+        wide = {}
+        for x in self.carried.values():
+            wide[x.name] = x.cast("float32").name
+            self._widened[wide[x.name]] = TensorType("float32", x.shape)
+        self.node = self.node.renamed(lambda name: wide.get(name, name))
 
     def attribute(self, key: str, default: Any = None) -> Any:
         """The attribute as given, or else the schema's default, or else `default`."""
@@ -106,6 +121,28 @@ Rewrite = Callable[[Draft], Term | Sequence[Term | None]]
 """Builds the new result of the draft's node, or one for each of its outputs."""
 
 
+def rounding_once(rewrite: Rewrite) -> Rewrite:
+    """Wrap a rewrite that computes in several steps, so that it does so in float32 for a half type.
+
+    Otherwise each step would round to the half type, and the result be less accurate than the original.
+    """
+
+    def widened(draft: Draft) -> Term | Sequence[Term | None]:
+        half = next((x.dtype for x in draft.carried.values() if x.dtype in HALVES), None)
+        if half is None or Trait.EXACT in traits(draft.node):
+            return rewrite(draft)
+        draft.widen()
+        results, outputs = rewrite(draft), draft.signature.outputs
+        return [
+            replace(y, dtype="float32").cast(half)
+            if y and formal(outputs, i).variable == outputs[0].variable
+            else y
+            for i, y in enumerate([results] if isinstance(results, Term) else results)
+        ]
+
+    return widened
+
+
 def rewritten(program: Program, indices: Sequence[int], rewrite: Rewrite) -> Program | None:
     """Apply `rewrite` to each node at these indices that it fits. Returns None if it fits none."""
     names, nodes, inputs, changed = Names.outside(program), [], dict(program.inputs), False
@@ -133,7 +170,14 @@ def remedy(name: str, rank: int, rewrite: Rewrite, ops: Collection[str] | None =
     return Remedy(name, rank, lambda program, faulty: rewritten(program, faulty, checked))
 
 
-def by_operator(name: str, rank: int, rewrites: dict[str, Rewrite]) -> Remedy:
-    """Make a Remedy from a table of rewrites. A key is one operator, or several with spaces between."""
-    table = {op: rewrite for ops, rewrite in rewrites.items() for op in ops.split()}
+def by_operator(name: str, rank: int, rewrites: dict[str, Rewrite], widen: bool = False) -> Remedy:
+    """Make a Remedy from a table of rewrites. A key is one operator, or several with spaces between.
+
+    With `widen`, each rewrite is wrapped by `rounding_once`.
+    """
+    table = {
+        op: rounding_once(rewrite) if widen else rewrite
+        for ops, rewrite in rewrites.items()
+        for op in ops.split()
+    }
     return remedy(name, rank, lambda draft: table[draft.node.op](draft), table)

@@ -161,5 +161,6 @@ REMEDIES = (
             "Xor": _of(lambda a, b: (a | b) & ~(a & b)),
             "Where": _of(lambda condition, yes, no: (~condition).choose(no, yes)),
         },
+        widen=True,
     ),
 )

@@ -9,7 +9,7 @@ from onnx import inliner
 from ..._dialects import Evaluation
 from ..._dialects.onnx import reading, to_proto
 from ..._program import Program, Tensor, dtypes
-from .draft import Draft, Term, remedy, require
+from .draft import Draft, Term, remedy, require, rounding_once
 
 # Their bodies overflow in an exponential, or take a variance as the difference of two means.
 _UNSTABLE = frozenset(
@@ -44,4 +44,4 @@ def _inlined(draft: Draft) -> list[Term]:
     return [Term(draft, names.get(name, ""), "") for name in node.outputs]
 
 
-REMEDIES = (remedy("use ONNX's own definition", 17, _inlined),)
+REMEDIES = (remedy("use ONNX's own definition", 17, rounding_once(_inlined)),)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 
 from ..search import Remedy
-from .draft import Draft, Term, remedy, require
+from .draft import Draft, Term, remedy, require, rounding_once
 from .kinds import ELEMENTWISE, POOLS, REDUCTIONS, SOFTMAXES
 
 _MOST_PIECES = 64
@@ -144,15 +144,14 @@ def _split(draft: Draft, role: str, most: int | None) -> Term:
 
 def _remedies(role: str, words: str, rank: int) -> list[Remedy]:
     sizes = {32768: 0, 1024: 2, None: 3, 64: 8, 4: 20, 1: 40}  # and what each adds to the rank
-    return [
-        remedy(
-            f"split {words} " + (f"into pieces of {most:,}" if most else "in two"),
-            rank + extra,
-            partial(_split, role=role, most=most),
-            _SPLITS,
+    remedies = []
+    for most, extra in sizes.items():
+        name = f"split {words} " + (f"into pieces of {most:,}" if most else "in two")
+        rewrite = partial(_split, role=role, most=most)
+        remedies.append(
+            remedy(name, rank + extra, rounding_once(rewrite) if role == "summed" else rewrite, _SPLITS)
         )
-        for most, extra in sizes.items()
-    ]
+    return remedies
 
 
 REMEDIES = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ..._program import dtypes
-from .draft import Draft, Term, by_operator, remedy, require
+from .draft import Draft, Term, by_operator, remedy, require, rounding_once
 from .kinds import MOVES
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -105,8 +105,10 @@ REMEDIES = (
             "GatherND ScatterND": lambda d: _with_indices(d, coordinates(d)),
         },
     ),
-    remedy("subtract the row's maximum", 6, _less_maximum, ["Softmax", "LogSoftmax"]),
-    remedy("subtract the row's mean", 6, _centred, ["LayerNormalization", "InstanceNormalization"]),
+    remedy("subtract the row's maximum", 6, rounding_once(_less_maximum), ["Softmax", "LogSoftmax"]),
+    remedy(
+        "subtract the row's mean", 6, rounding_once(_centred), ["LayerNormalization", "InstanceNormalization"]
+    ),
     remedy("keep infinities and NaN apart", 18, _finite_apart, MOVES - {"Where"}),
     remedy(
         "carry NaN separately",

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from functools import partial
 
 from ..._program import dtypes
-from .draft import Draft, Term, formal, remedy, require
+from .draft import HALVES, Draft, Term, formal, remedy, require
 
-_HALVES = ("float16", "bfloat16")
 _SHORT = ("int8", "uint8", "int16", "uint16")
 # The width of these operators' types is part of what they mean.
 _BOUND_TO_WIDTH = frozenset(
@@ -70,12 +69,10 @@ REMEDIES = (
     remedy("cast by comparing or selecting", 3, _by_comparison, ["Cast"]),
     remedy("wrap integers before narrowing them", 5, _wrapped, ["Cast"]),
     remedy("truncate before casting", 5, _truncated, ["Cast"]),
-    remedy("compute in float32", 10, partial(_widened, wider=dict.fromkeys(_HALVES, "float32"))),
+    remedy("compute in float32", 10, partial(_widened, wider=dict.fromkeys(HALVES, "float32"))),
     remedy("compute in int32", 10, partial(_widened, wider=dict.fromkeys((*_SHORT, "bool"), "int32"))),
     remedy(
         "compute in int64", 14, partial(_widened, wider=dict.fromkeys((*_SHORT, "int32", "uint32"), "int64"))
     ),
-    remedy(
-        "compute in float64", 30, partial(_widened, wider=dict.fromkeys((*_HALVES, "float32"), "float64"))
-    ),
+    remedy("compute in float64", 30, partial(_widened, wider=dict.fromkeys((*HALVES, "float32"), "float64"))),
 )
