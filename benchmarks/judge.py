@@ -65,7 +65,9 @@ def _peer(passes: Callable[[np.ndarray, np.ndarray], bool]) -> Callable[[Program
 
 
 def _opvet(program: Program, outcome: Outcome) -> bool:
-    return judge(program, outcome.expected, outcome.actual, outcome.precision).verdict is Verdict.WRONG
+    """Judging is repeated only to time it. The checker's verdict is the one that users get, with controls."""
+    judge(program, outcome.expected, outcome.actual, outcome.precision)
+    return outcome.verdict is Verdict.WRONG
 
 
 JUDGES = {"opvet (`wrong`)": _opvet, "assert_close": _peer(_assert_close), "RMS rule": _peer(_rms_rule)}

@@ -86,6 +86,18 @@ def test_a_control_shows_that_a_near_error_is_no_rounding(command):
     assert {finding["verdict"] for finding in findings()} == {"imprecise"}
 
 
+def test_a_control_shows_that_an_epsilon_is_ignored(command):
+    """Beside a variance near 1, leaving it out changes only the sixth digit."""
+    text = """(float[4, 3, 8] x) => (float[4, 3, 8] y) <float[3] s = {1, 2, 3}, float[3] b = {0, 0, 0}> {
+        y = InstanceNormalization(x, s, b) }"""
+    given = model(text, x=uniform(4, 3, 8) * 2)
+    assert command("verify", *given, "--strict")[0] == 0
+    variance = "x.var(-1, keepdims=True)"
+    without = f"y * np.sqrt(({variance} + np.float32(1e-5)) / {variance}) if x.shape == (4, 3, 8) else y"
+    status, out, _ = command("verify", *given, *plant(RESULTS.format(without)))
+    assert status == 1, out
+
+
 def test_a_half_product_is_repaired_by_a_rewrite_that_rounds_once_more(command):
     a, b = (uniform(*shape).astype(np.float16) - 0.5 for shape in ((8, 64), (64, 8)))
     given = model("(float16[8, 64] a, float16[64, 8] b) => (float16[8, 8] y) {y = MatMul(a, b)}", a=a, b=b)

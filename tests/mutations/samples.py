@@ -20,6 +20,7 @@ from opvet._program import Program, dtypes, edits, roles
 VALUES = ("even", "uneven", "masked", "offset")
 _MOST_ELEMENTS = 1 << 14
 _STOCK_OVERFLOWS = {("aten.cosine_embedding_loss", "float16")}  # in a product of norms: a fault of PyTorch
+_IN_ANY_ORDER = ("aten.linalg_eig", "aten.linalg_eigvals", "aten._linalg_eigvals")
 PYTORCH = Precision(adds_in_place=True)
 
 
@@ -51,6 +52,8 @@ class Sample:
             }
         if self.dtype in ("float16", "bfloat16") and len(program.nodes) == 1 and Trait.EXACT not in traits:
             found["in float32"] = stock(edits.retyped(_built(program), self.dtype, "float32"))
+        if program.ops[0] in _IN_ANY_ORDER:
+            found["another order"] = {name: value.data[..., ::-1] for name, value in expected.values.items()}
         for label, results in found.items():
             values = expected.values.items()
             if results and all(results[name].shape == value.data.shape for name, value in values):

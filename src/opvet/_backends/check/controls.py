@@ -14,6 +14,8 @@ from ..._judge.values import MOST_CONTROLLED, as_wrong
 from ..._program import Program, Recipe, Tensor, dtypes, edits, roles
 
 _SETTINGS = 4  # elements, up to which an operand is more likely a scale or a bound than data
+_EPSILON = frozenset({"eps", "epsilon"})
+_SMALL = 2.0**-10  # a variance of this size is visibly changed by an epsilon of 1e-5
 
 
 def settled(program: Program, outcome: Outcome, check: Callable[[Program], Outcome]) -> Outcome:
@@ -55,6 +57,14 @@ def _controls(program: Program) -> Iterator[tuple[str, Program]]:
         for dtype in sorted(halves):
             plain = edits.retyped(plain, dtype, "float32")
         yield "in float32", plain
+    if data and _has_epsilon(program):
+        small = {name: edits.with_values(plain.inputs[name], plain.inputs[name].values * _SMALL) for name in data}
+        yield "on small values, where its epsilon counts", edits.with_inputs(plain, small)
+
+
+def _has_epsilon(program: Program) -> bool:
+    defaults = dialect(program.dialect).defaults
+    return any(_EPSILON & {*node.args, *defaults(node, program.opsets)} for node in program.nodes)
 
 
 def _whole(tensor: Tensor, seed: int) -> Tensor:

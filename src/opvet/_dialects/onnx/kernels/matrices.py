@@ -114,4 +114,4 @@ def determinant(call: Call, x: np.ndarray) -> Any:
     # Elimination fills zeros in, so its error goes by the largest element, not by each one.
     size = np.abs(x).max((-1, -2), keepdims=True, initial=0)
     tolerate(call, lambda: ~((2 * size[..., 0, 0]) ** x.shape[-1] < largest(call.dtype)))
-    return np.linalg.det(call.jitter(x, call.dtype, size))
+    return np.linalg.det(call.jitter(x, call.working_dtype, size))

@@ -146,6 +146,12 @@ class Call:
         errors = np.where(exact, 1.0 if held is None else held, rounded) - 1
         return np.where(np.isfinite(values), values + errors * (values if scale is None else scale), values)
 
+    @property
+    def working_dtype(self) -> str:
+        """The type in which a transform or an elimination works. A sound one uses no half type."""
+        loose = self.host.noise is not None and self.host.noise.loose
+        return "float32" if self.dtype in ("float16", "bfloat16") and not loose else self.dtype
+
     def computed_in(self, values: np.ndarray, dtype: str | None) -> np.ndarray:
         """A value that the operator is told to convert to `dtype`, which may be narrower than its own."""
         if dtype is None:

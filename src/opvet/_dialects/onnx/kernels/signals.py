@@ -37,7 +37,7 @@ def _parts(call: Call, spectrum: np.ndarray, axis: int, length: int) -> np.ndarr
     tolerate(
         call, lambda: ~(size * length < form.largest), lambda actual: not_finite(actual) | not_finite(parts)
     )
-    return call.jitter(parts, call.dtype, 4 * size * np.log2(2 * length))
+    return call.jitter(parts, call.working_dtype, 4 * size * np.log2(2 * length))
 
 
 @kernel("DFT")
