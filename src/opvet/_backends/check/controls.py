@@ -58,7 +58,9 @@ def _controls(program: Program) -> Iterator[tuple[str, Program]]:
             plain = edits.retyped(plain, dtype, "float32")
         yield "in float32", plain
     if data and _has_epsilon(program):
-        small = {name: edits.with_values(plain.inputs[name], plain.inputs[name].values * _SMALL) for name in data}
+        small = {
+            name: edits.with_values(plain.inputs[name], plain.inputs[name].values * _SMALL) for name in data
+        }
         yield "on small values, where its epsilon counts", edits.with_inputs(plain, small)
 
 
