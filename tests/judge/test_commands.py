@@ -122,8 +122,8 @@ def test_the_repro_of_a_bias_measures_the_scale(tmp_path):
     import torch
     from judging import judged, normal
 
+    from opvet._dialects.literals import Attachments
     from opvet._report.repro.comparison import of_values
-    from opvet._report.repro.values import Attachments
 
     def softmax(x):
         return (x * 2).softmax(-1)

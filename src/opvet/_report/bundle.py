@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._diagnose.finding import Finding
+from .._dialects.repro import repro_writer
 from .._errors import first_line
 from .issue import DRIVER_FILE, issue_text
 from .listing import listing, reason, samples
@@ -18,7 +19,7 @@ from .target import Target
 
 
 def record_of(finding: Finding) -> FindingRecord:
-    """Without paths: `write_bundle` adds them."""
+    """A finding as the report lists it, but without its paths, which `write_bundle` adds."""
     program, outcome = finding.program, finding.outcome
     notes = finding.notes
     try:
@@ -65,11 +66,10 @@ def write_bundle(finding: Finding, record: FindingRecord, target: Target, folder
     for name, source in finding.kernels.items():
         safe = name if name == DRIVER_FILE else "kernel-" + re.sub(r"[^A-Za-z0-9_.+-]", "_", name)[-100:]
         files[safe] = source.encode(errors="replace")
-    if target.name.partition(":")[0] == "migraphx" and finding.program.dialect == "onnx":
-        from .._dialects.onnx.migraphx.source import program_source
-
-        with suppress(Exception):  # likewise
-            files[DRIVER_FILE] = program_source(finding.program).encode()
+    with suppress(Exception):  # likewise
+        program, runtime = finding.program, target.name.partition(":")[0]
+        if source := repro_writer(program.dialect).driver_source(program, runtime):
+            files[DRIVER_FILE] = source.encode()
     files["issue.md"] = issue_text(record, target, files).encode()
     save_finding(finding, target, folder, files)
     for name, contents in files.items():

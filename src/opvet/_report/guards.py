@@ -10,12 +10,12 @@ import textwrap
 from collections.abc import Sequence
 
 from .._diagnose.finding import Releases
+from .._dialects.aten.repro import laid_out
 from .._dialects.aten.source import literal
+from .._dialects.literals import Attachments
 from .._program import Program, Tensor
 from .._remedy.aten.plans import Plan
 from .._remedy.aten.rewriting import LAST_RESORT
-from .repro.aten import laid_out
-from .repro.values import Attachments
 from .target import Target
 from .text import printable
 
@@ -36,7 +36,10 @@ from {COPY} import remedies"""
 
 
 def guards_source(named: Sequence[tuple[str, Plan]], target: Target, standalone: bool) -> str:
-    """`target` is the live backend. A stored run's text gets in only as a comment or a string."""
+    """The file's text, for plans with their guards' names. If `standalone`, it does not import opvet.
+
+    `target` is the live backend. A stored run's text gets in only as a comment or a string.
+    """
     device = target.name.partition(":")[2].partition(":")[0]
     plug_ins = [name for name in target.versions if name != "torch" and name.isidentifier()]
     imports = [*(["import os", "import sys", ""] if standalone else []), "import torch"]
@@ -111,7 +114,7 @@ def _probe(case: Program) -> list[str]:
 
 
 def _tensor(tensor: Tensor) -> str:
-    """Values that are the user's, or too many to write, give way to a pattern. The proof tests the probe."""
+    """A probe's operand. A fixed pattern replaces values that are private, or too many to write."""
     attachments = Attachments()
     source = laid_out("x", tensor, attachments)
     if not (tensor.private or attachments.arrays or "from_numpy" in source):

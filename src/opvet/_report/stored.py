@@ -32,13 +32,13 @@ _FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]*")
 
 
 def save_finding(finding: Finding, target: Target, folder: Path, others: Iterable[str] = ()) -> None:
-    """`others` are the further files that opvet will write there. A later run removes only those listed."""
+    """Write a finding. `others` are the further files in its folder, which a later run may remove."""
     save_facts(finding, target, folder, others)
     store.save(finding.program, folder / _PROGRAM_FILES[0])
 
 
 def save_facts(finding: Finding, target: Target, folder: Path, others: Iterable[str]) -> None:
-    """All but the Program, which may be large."""
+    """As `save_finding`, but without the Program, which may be large."""
     outcome = finding.outcome
     seen = finding.also_seen if PROFILES[finding.program.dialect].guarded else ()  # only guards need them
     document = {
@@ -68,7 +68,7 @@ def save_facts(finding: Finding, target: Target, folder: Path, others: Iterable[
             "options": target.options,
             "preloads": target.preloads,
             "python": target.python,
-            "seal": target.seal or seal_of(target),  # code that another run named is not ours to vouch for
+            "seal": target.seal or seal_of(target),  # another run's seal is kept, never replaced by ours
         },
         "files": sorted({*_PROGRAM_FILES, *([SEEN_FILE] if seen else []), *others} - {FINDING_FILE}),
     }
@@ -126,7 +126,7 @@ def load_finding(folder: Path) -> tuple[Finding, Target]:
 
 
 def read_target(backend: Mapping[str, Any]) -> Target:
-    """From the "backend" of a finding or a report. Call it inside `store.reading`."""
+    """Read the "backend" of a finding or a report. Call it inside `store.reading`."""
     return Target(
         typed(backend["name"], str),
         _texts(backend["versions"]),

@@ -26,7 +26,7 @@ GRADIENT_ARGUMENTS = ("outputs", "inputs", "grad_outputs", "create_graph")
 
 
 def variables(program: Program) -> dict[str, str]:
-    """A distinct identifier for each value, close to its name."""
+    """A distinct Python identifier for each value, close to its name."""
     chosen: dict[str, str] = {}
     used: set[str] = set()
     for name in (*program.inputs, *(name for node in program.nodes for name in node.outputs if name)):
@@ -41,6 +41,7 @@ def variables(program: Program) -> dict[str, str]:
 
 
 def literal(arg: Arg, names: Mapping[str, str]) -> str:
+    """An argument as source text. `names` gives the variable of each value."""
     if isinstance(arg, Ref):
         return names[arg.name]
     if isinstance(arg, tuple):
@@ -119,12 +120,8 @@ def function_source(
         else:
             lines.append(f"    {statement}")
     returned = [names[name] for name in (program.outputs if results is None else results)]
-    lines.append(
-        f"    return {', '.join(returned)}"
-        if len(returned) > 1
-        else f"    return ({''.join(returned)}{',' * len(returned)})"
-    )
-    return "\n".join(lines) + "\n"
+    listed = ", ".join(returned) if len(returned) > 1 else f"({''.join(returned)}{',' * len(returned)})"
+    return "\n".join([*lines, f"    return {listed}", ""])
 
 
 def function_of(program: Program, device: str = "cpu") -> Callable[..., Any]:
@@ -136,6 +133,7 @@ def function_of(program: Program, device: str = "cpu") -> Callable[..., Any]:
 
 
 def encode_input(name: str, tensor: Tensor, *, requires_grad: bool, written: bool) -> dict[str, Any]:
+    """One input as the worker takes it. `written` is whether the call may change it."""
     entry: dict[str, Any] = {"name": name, "values": tensor.values}
     if not tensor.layout.plain:
         entry |= {"strides": tensor.layout.strides(tensor.shape), "offset": tensor.layout.offset}

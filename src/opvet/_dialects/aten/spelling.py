@@ -49,7 +49,7 @@ _SAYS_NOTHING = (("pin_memory", False), ("layout", torch.strided))
 
 
 def speller(program: Program) -> Spelling:
-    """For `function_source(program, spell=...)`. The text also needs the global `F`."""
+    """The `spell` argument of `function_source` for a repro. The text then needs the global `F` too."""
     try:
         operands = dict(zip(program.nodes, trace(program).operands, strict=True))
     except (InvalidProgram, NoReference):
@@ -75,7 +75,7 @@ def speller(program: Program) -> Spelling:
 
 
 def _spellings(node: Node, names: Mapping[str, str]) -> Iterator[str]:
-    """The most natural first."""
+    """Ways to write the call, the most natural first. Not all of them are right."""
     declared = signature(node)
     name = node.op.partition(".")[2]
     name = _PUBLIC_NAMES.get(name, name)
@@ -150,7 +150,7 @@ def _addresses(results: Any) -> list[int]:
 
 
 class _Listener(Mode):
-    """Writes each call down, and answers it with stand-ins."""
+    """Records each call, and answers it with dummy tensors."""
 
     def __init__(self, names: Mapping[int, str]) -> None:
         super().__init__()

@@ -5,13 +5,13 @@ No text of a Program's reaches the script as code: values get new names, and the
 
 from __future__ import annotations
 
-from importlib import import_module
-
 from ..._diagnose.finding import Finding
+from ..._dialects.literals import Attachments
 from ..._program.giant import is_giant
 from ..target import Target
 from .script import assemble
-from .values import Attachments
+from .steps import could_pass_by_luck, script_names, steps_of
+from .symptoms import reading
 
 REPRO_FILE = "repro.py"
 
@@ -19,6 +19,12 @@ REPRO_FILE = "repro.py"
 def repro_files(finding: Finding, target: Target) -> dict[str, bytes]:
     """The script and the files that it reads, by name."""
     attachments = Attachments()
-    writer = import_module(f"{__name__}.{'giant' if is_giant(finding.program) else finding.program.dialect}")
-    script = assemble(finding, target, writer.steps(finding, target, attachments), attachments)
+    if is_giant(finding.program):
+        from .giant import giant_steps  # imports PyTorch
+
+        steps, actual, comparison = giant_steps(finding, target, attachments)
+    else:
+        steps = steps_of(finding, target, attachments, poison=could_pass_by_luck(finding))
+        actual, comparison = reading(finding, steps, script_names(finding.program), attachments)
+    script = assemble(finding, target, steps, actual, comparison, attachments)
     return {REPRO_FILE: script.encode(), **attachments.contents()}

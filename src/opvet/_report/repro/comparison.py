@@ -1,4 +1,4 @@
-"""The lines of a repro that tell whether the fault is there, by the reference's stored values."""
+"""The lines of a repro that compare the result with the reference's stored values."""
 
 from __future__ import annotations
 
@@ -7,22 +7,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..._dialects.literals import Attachments, numpy_source, readable
 from ..._judge.distance import finite_size
 from ..._judge.outcome import Bias, Mismatch
 from ..._program import dtypes
-from .values import Attachments, numpy_source
 
-_FLUSHED = 1e-36  # so little is allowed only for flushing tiny values to 0
+_FLUSHED = 1e-36  # a tolerance below this only allows tiny values to be flushed to 0
 _PRINTED_WHOLE = 64  # elements
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Source lines that read `actual`."""
+    """Source lines that judge the variable `actual`."""
 
-    expectation: list[str]
+    expectation: list[str]  # sets `expected`
     test: list[str]  # sets `wrong`
-    faulty: str  # an expression
+    faulty: str  # an expression that is true while the fault is there
     printing: list[str]
 
 
@@ -47,7 +47,7 @@ def of_unchanged(before: np.ndarray, attachments: Attachments) -> Comparison:
 
 
 def of_values(mismatch: Mismatch, attachments: Attachments) -> Comparison:
-    """Raises ValueError if no tolerance tells the stored result from the right one."""
+    """For wrong values. Raises ValueError if no tolerance tells the stored result from the right one."""
     if mismatch.bias:
         return _of_scale(mismatch, mismatch.bias, attachments)
     with np.errstate(all="ignore"):
@@ -74,7 +74,7 @@ def of_values(mismatch: Mismatch, attachments: Attachments) -> Comparison:
 
 
 def _of_scale(mismatch: Mismatch, bias: Bias, attachments: Attachments) -> Comparison:
-    """For a result in which no one element need be off by more than rounding."""
+    """For a result that is off by a small factor, which shows only in all elements together."""
     exact, allowance = np.asarray(mismatch.expected), np.asarray(mismatch.allowance)
     with np.errstate(all="ignore"):
         sureness = np.where(mismatch.bad, np.abs(exact) / allowance, 0)
@@ -89,17 +89,6 @@ def _of_scale(mismatch: Mismatch, bias: Bias, attachments: Attachments) -> Compa
         f"wrong = not abs(scale - 1) <= {(abs(bias.scale) + bias.explained) / 2:.3g}",
     ]
     return Comparison(expectation, test, "wrong", ['print(f"the result is {scale:.6g} times the right one")'])
-
-
-def readable_dtype(name: str) -> str:
-    """A type that NumPy has, and that holds the values of this one exactly."""
-    if dtypes.numpy_dtype(name).type.__module__ == "numpy":
-        return name
-    return "float32" if dtypes.is_float(name) else "int8"
-
-
-def readable(values: np.ndarray) -> np.ndarray:
-    return dtypes.convert(values, readable_dtype(dtypes.name_of(values.dtype)))
 
 
 def _criterion(mismatch: Mismatch) -> tuple[np.ndarray, np.ndarray]:
@@ -153,7 +142,7 @@ def _differs(dtype: np.dtype, tolerance: float) -> str:
 
 
 def _rounded_up(tolerance: float) -> float:
-    """To two digits."""
+    """Round up to two significant digits."""
     if not 1e-300 < tolerance < 1e300:
         return tolerance
     unit = 10.0 ** (math.floor(math.log10(tolerance)) - 1)

@@ -8,19 +8,17 @@ import os
 import re
 import sys
 import textwrap
-from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-import numpy as np
-
 from ..._diagnose.finding import Finding, attempts_for
+from ..._dialects.literals import DATA_FILE, Attachments
+from ..._dialects.repro import Steps
 from ..._judge import Symptom
-from ..._program import dtypes
 from ..target import Target
 from ..text import printable
 from .comparison import Comparison
-from .values import DATA_FILE, Attachments
+from .steps import could_pass_by_luck
 
 _STANDARD_MODULES = ("ctypes", "faulthandler", "importlib.util", "os", "platform", "subprocess", "sys")
 _COULD_NOT_RUN = "sys.excepthook = lambda *error: (sys.__excepthook__(*error), sys.exit(2))"
@@ -34,44 +32,22 @@ if platform.libc_ver()[0] == "glibc":  # fill new memory with 0xFF, so that what
     ctypes.CDLL(None).mallopt(-6, 0x100)"""
 
 
-@dataclass(frozen=True)
-class Steps:
-    """A dialect's part of the script, as source lines."""
-
-    definitions: list[str]  # once, after the imports
-    setup: list[str]  # makes the inputs and loads the model; an exception here is a refusal
-    call: list[str]  # runs the kernels
-    reading: list[str]  # sets `actual`
-    comparison: Comparison
-    imports: list[str] = field(default_factory=list)  # after the first of the adapter's own
-
-
-def could_pass_by_luck(finding: Finding) -> bool:
-    """Whether the wrong elements may come from memory that was never written, as the worker's poison does."""
-    mismatch = finding.outcome.mismatch
-    if mismatch is None or mismatch.dtype == "string":
-        return False
-    actual = np.asarray(mismatch.actual)[mismatch.bad]
-    if "never written" in finding.pattern:
-        return True
-    if not dtypes.is_float(mismatch.dtype):
-        least, most = dtypes.integer_range(mismatch.dtype)
-        return bool((actual == (-1 if least else most)).any())
-    nans = np.ascontiguousarray(actual[np.isnan(actual)]).view(np.uint64)
-    # Arithmetic makes NaNs with an empty payload, and rounding to a narrow type may empty it.
-    return bool(
-        nans.size and (dtypes.float_format(mismatch.dtype).digits < 24 or (nans << np.uint64(13)).any())
-    )
-
-
-def assemble(finding: Finding, target: Target, steps: Steps, attachments: Attachments) -> str:
-    outcome, comparison = finding.outcome, steps.comparison
-    trial = [*steps.setup, *_watched(steps.call, finding, target), *steps.reading]
+def assemble(
+    finding: Finding,
+    target: Target,
+    steps: Steps,
+    actual: str,
+    comparison: Comparison,
+    attachments: Attachments,
+) -> str:
+    """The script's text. `actual` is the expression that `comparison` judges."""
+    outcome = finding.outcome
+    trial = [*steps.setup, *_watched(steps.call, finding, target), f"actual = {actual}"]
     attempts = attempts_for(finding.rate)
     if attempts > 1:
         stop = [f"if {comparison.faulty}:", "    break"] if comparison.faulty else []
         loop = f"for attempt in range({attempts}):  # it failed in {finding.rate:.0%} of runs"
-        main = [*comparison.expectation, loop, *indented([*trial, *comparison.test, *stop]), ""]
+        main = [*comparison.expectation, loop, *_indented([*trial, *comparison.test, *stop]), ""]
     else:
         main = [*trial, "", *comparison.expectation, *comparison.test]
     ending = [
@@ -96,7 +72,7 @@ def assemble(finding: Finding, target: Target, steps: Steps, attachments: Attach
     return _paragraphs([_docstring(finding, target), _standard_imports(body)], [body]) + "\n"
 
 
-def indented(lines: list[str]) -> list[str]:
+def _indented(lines: list[str]) -> list[str]:
     return [textwrap.indent(line, "    ") for line in lines]
 
 
@@ -114,7 +90,7 @@ def _watched(call: list[str], finding: Finding, target: Target) -> list[str]:
         kind = re.match(r"[A-Za-z_][A-Za-z0-9_]*(?=:)", outcome.reason)
         other = f'type(error).__name__ != "{kind[0]}"' if kind else "isinstance(error, NotImplementedError)"
         return [
-            *("try:", *indented(call), "except Exception as error:"),
+            *("try:", *_indented(call), "except Exception as error:"),
             *(f"    if {other}:", "        raise"),
             '    print("expected: a result", f"got:      {type(error).__name__}: {error}", sep="\\n")',
             "    sys.exit(1)",
@@ -130,6 +106,7 @@ def _docstring(finding: Finding, target: Target) -> str:
 
 
 def _preloading(preloads: tuple[str, ...]) -> list[str]:
+    """The lines that import the run's preloads, by name where that finds the same file."""
     lines: list[str] = []
     for number, preload in enumerate(preloads):
         path = Path(preload)

@@ -3,80 +3,54 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Protocol
 
 from ..._diagnose.finding import Finding
 from ..._dialects import Evaluation, dialect
+from ..._dialects.literals import Attachments, readable
+from ..._dialects.repro import Steps, repro_writer
 from ..._judge import Symptom
 from ..._program import dtypes
 from . import comparison
 from .comparison import Comparison
-from .values import Attachments
 
 _PRINTED = 1 << 16  # elements of a crashing case's right result that are worth keeping
 
 
-class Reader(Protocol):
-    """How a dialect's script gets at values after the call. Names are those of the finding's Program."""
-
-    def result(self, name: str) -> str:
-        """A result or an input, as the runtime holds it."""
-
-    def array(self, name: str, dtype: str) -> str:
-        """The same as a NumPy array of a `comparison.readable` type."""
-
-    def dtype(self, name: str) -> str:
-        """The text that the runtime's `str(x.dtype)` gives for this type."""
-
-
 def expectation_of(finding: Finding) -> Evaluation:
+    """The reference's results, computed again if the finding does not hold them."""
     return finding.outcome.expected or dialect(finding.program.dialect).evaluate(finding.program)
 
 
-def reading(finding: Finding, reader: Reader, attachments: Attachments) -> tuple[list[str], Comparison]:
-    symptom = finding.outcome.symptom or Symptom.VALUES
-    actual, compared = _READINGS.get(symptom, _completion)(finding, reader, attachments)
-    return [f"actual = {actual}"], compared
+def reading(
+    finding: Finding, steps: Steps, rename: Callable[[str], str], attachments: Attachments
+) -> tuple[str, Comparison]:
+    """An expression for `actual`, and how to judge it. `rename` gives a value's name in the script."""
+    program, outcome, subject = finding.program, finding.outcome, finding.outcome.subject
+    writer = repro_writer(program.dialect)
 
+    def array(name: str, dtype: str) -> str:
+        return writer.as_array(steps.values[rename(name)], dtype)
 
-def _values(finding: Finding, reader: Reader, attachments: Attachments) -> tuple[str, Comparison]:
-    mismatch = finding.outcome.mismatch
-    if mismatch is None:
-        raise ValueError("its results were not kept")
-    return reader.array(mismatch.name, mismatch.dtype), comparison.of_values(mismatch, attachments)
-
-
-def _shape(finding: Finding, reader: Reader, _: Attachments) -> tuple[str, Comparison]:
-    name, values = finding.outcome.subject, expectation_of(finding).values
-    if name not in values:
-        return "len(outputs)", comparison.of_literal(str(len(finding.program.outputs)))
-    return f"tuple({reader.result(name)}.shape)", comparison.of_literal(str(values[name].data.shape))
-
-
-def _dtype(finding: Finding, reader: Reader, _: Attachments) -> tuple[str, Comparison]:
-    name = finding.outcome.subject
-    wanted = reader.dtype(expectation_of(finding).values[name].dtype)
-    return f"str({reader.result(name)}.dtype)", comparison.of_literal(repr(wanted))
-
-
-def _input(finding: Finding, reader: Reader, attachments: Attachments) -> tuple[str, Comparison]:
-    name = finding.outcome.subject
-    tensor = finding.program.inputs[name]
-    actual = f"{reader.array(name, tensor.dtype)}  # an input, which the call must not change"
-    return actual, comparison.of_unchanged(tensor.values, attachments)
-
-
-def _completion(finding: Finding, reader: Reader, attachments: Attachments) -> tuple[str, Comparison]:
-    name, value = next(iter(expectation_of(finding).values.items()))
-    right = (
-        comparison.readable(dtypes.convert(value.data, value.dtype)) if value.data.size <= _PRINTED else None
-    )
-    return reader.array(name, value.dtype), comparison.of_completion(right, attachments)
-
-
-_READINGS: dict[Symptom, Callable[[Finding, Reader, Attachments], tuple[str, Comparison]]] = {
-    Symptom.VALUES: _values,
-    Symptom.SHAPE: _shape,
-    Symptom.DTYPE: _dtype,
-    Symptom.INPUT_CHANGED: _input,
-}
+    if steps.beside:
+        actual, untouched = steps.beside
+        return f"{actual}  # the memory round the tensor", comparison.of_unchanged(untouched, attachments)
+    if outcome.symptom in (Symptom.VALUES, None):
+        if (mismatch := outcome.mismatch) is None:
+            raise ValueError("its results were not kept")
+        return array(mismatch.name, mismatch.dtype), comparison.of_values(mismatch, attachments)
+    if outcome.symptom is Symptom.INPUT_CHANGED:
+        tensor = program.inputs[subject]
+        actual = f"{array(subject, tensor.dtype)}  # an input, which the call must not change"
+        return actual, comparison.of_unchanged(tensor.values, attachments)
+    expected = expectation_of(finding).values
+    if outcome.symptom is Symptom.SHAPE and subject not in expected:
+        return "len(outputs)", comparison.of_literal(str(len(program.outputs)))
+    if outcome.symptom is Symptom.SHAPE:
+        shape = str(expected[subject].data.shape)
+        return f"tuple({steps.values[rename(subject)]}.shape)", comparison.of_literal(shape)
+    if outcome.symptom is Symptom.DTYPE:
+        wanted = writer.dtype_text(expected[subject].dtype)
+        return f"str({steps.values[rename(subject)]}.dtype)", comparison.of_literal(repr(wanted))
+    name, value = next(iter(expected.items()))
+    right = readable(dtypes.convert(value.data, value.dtype)) if value.data.size <= _PRINTED else None
+    return array(name, value.dtype), comparison.of_completion(right, attachments)

@@ -15,7 +15,7 @@ _BYTES_AN_ELEMENT = 16  # the least that it takes: the values, and a float64 cop
 
 
 def run_again(finding: Finding, checker: Checker) -> tuple[Outcome, int]:
-    """A flaky finding runs until it fails, or until a miss is unlikely."""
+    """The outcome and the number of runs. A flaky finding runs until it fails, or a miss is unlikely."""
     program = finding.program
     if not _fits_in_memory(program):
         return Outcome(Verdict.UNDECIDED, "its inputs need more memory than this machine has"), 0

@@ -1,4 +1,4 @@
-"""A saved run's backend, set up again. Its interpreter, preloads and some of its options are code."""
+"""Set up a saved run's backend again. Its interpreter, its preloads and some options can run any code."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _PLAIN_VALUE = re.compile(r"[A-Za-z0-9_.,+-]*")
 
 
 def with_own_code(backend: BackendSpec, stored: Target) -> BackendSpec:
-    """What the user gave for the run holds again, if the run is provably theirs, unless they give other."""
+    """Add the stored interpreter, preloads and options, if this user made the run. New ones come first."""
     if not seal.is_own(stored):
         return backend
     kept = backend.python == BackendSpec.python and os.path.exists(stored.python)
@@ -36,7 +36,7 @@ def as_stored(backend: BackendSpec, stored: Target) -> tuple[BackendSpec, list[s
 
 
 def _with_stored_options(backend: BackendSpec, stored: Target) -> tuple[BackendSpec, list[str]]:
-    """The stored options hold for the same runtime, under those that the user gives now."""
+    """Add the harmless stored options, if the runtime is the same. Those given now come first."""
     if backend.name != stored.name.partition(":")[0]:
         return backend, []
     wanted = {key: value for key, value in stored.options.items() if key not in backend.options}

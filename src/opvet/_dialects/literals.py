@@ -1,4 +1,4 @@
-"""Arrays as source text: uniform ones by a factory, small ones inline, the rest in a file."""
+"""Arrays as a repro's source text: uniform ones by a factory, small ones inline, the rest in a file."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._program import dtypes, store
+from .._program import dtypes, store
 
 DATA_FILE = "data.npz"
+_FACTORIES = dict.fromkeys(("0", "0.0", "False"), "zeros") | dict.fromkeys(("1", "1.0", "True"), "ones")
 _INLINE_ELEMENTS = 64
 _INLINE_CHARACTERS = 320
 
@@ -23,17 +24,18 @@ class Attachments:
         self._files: dict[str, bytes] = {}
 
     def file(self, name: str, contents: bytes) -> str:
-        """Source for the file's path."""
+        """Add a file, and give an expression for its path."""
         self._files[name] = contents
         return f'os.path.join(HERE, "{name}")'
 
     def array(self, name: str, values: np.ndarray) -> str:
-        """Source for the array. `name` is an identifier."""
+        """Add an array, and give an expression that loads it. `name` must be an identifier."""
         key = name if name not in self.arrays else f"{name}_{len(self.arrays)}"
         self.arrays[key] = store.portable(values)
         return f'data["{key}"]'
 
     def contents(self) -> dict[str, bytes]:
+        """All the files, by name."""
         if not self.arrays:
             return self._files
         packed = io.BytesIO()
@@ -41,33 +43,41 @@ class Attachments:
         return {**self._files, DATA_FILE: packed.getvalue()}
 
 
+def readable_dtype(name: str) -> str:
+    """A type that NumPy has without ml_dtypes, and that holds the values of this one exactly."""
+    if dtypes.numpy_dtype(name).type.__module__ == "numpy":
+        return name
+    return "float32" if dtypes.is_float(name) else "int8"
+
+
+def readable(values: np.ndarray) -> np.ndarray:
+    """The same values in their `readable_dtype`."""
+    return dtypes.convert(values, readable_dtype(dtypes.name_of(values.dtype)))
+
+
 def numpy_source(name: str, values: np.ndarray, attachments: Attachments) -> str:
     """An expression for an array of a type that NumPy has."""
     dtype = dtypes.name_of(values.dtype)
     kind = {"bool": "bool", "string": "object"}.get(dtype, f"np.{dtype}")
-    if (fill := uniform(values)) is not None:
-        factory = factory_of(fill)
-        return f"np.{factory}({values.shape}, {f'{fill}, ' if factory == 'full' else ''}{kind})"
+    if factory := factory_call(values, kind):
+        return f"np.{factory}"
     if inline := nested(values):
         return f"np.array({inline}, {kind})"
     return attachments.array(name, values) + (".astype(object)" if dtype == "string" else "")
 
 
-def uniform(values: np.ndarray) -> str | None:
-    """The literal that fills the whole array, if one does and writing it out would be no shorter."""
+def factory_call(values: np.ndarray, keywords: str) -> str | None:
+    """A call of `zeros`, `ones` or `full` that gives the array, unless a literal would be as short."""
     if values.size == 0:
-        return "0"
+        return f"zeros({values.shape}, {keywords})"
     if values.dtype.kind in "OUS" or values.ndim == 0:
         return None
     rows = np.ascontiguousarray(values).reshape(-1, 1).view(np.uint8)
-    fill = _literal(values.reshape(-1)[0])
-    return fill if (rows == rows[0]).all() and (values.size > 1 or factory_of(fill) != "full") else None
-
-
-def factory_of(fill: str) -> str:
-    return {"0": "zeros", "0.0": "zeros", "False": "zeros", "1": "ones", "1.0": "ones", "True": "ones"}.get(
-        fill, "full"
-    )
+    if not (rows == rows[0]).all():
+        return None
+    if (fill := _literal(values.reshape(-1)[0])) in _FACTORIES:
+        return f"{_FACTORIES[fill]}({values.shape}, {keywords})"
+    return f"full({values.shape}, {fill}, {keywords})" if values.size > 1 else None
 
 
 def nested(values: np.ndarray) -> str | None:

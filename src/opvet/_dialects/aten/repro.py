@@ -1,0 +1,182 @@
+"""A PyTorch case as lines of a repro: a function, its inputs as they lay in memory, and the call.
+
+This module is a `ReproWriter`.
+"""
+
+from __future__ import annotations
+
+import builtins
+import keyword
+import math
+import re
+
+import numpy as np
+
+from ..._program import Program, Tensor, dtypes
+from ..literals import Attachments, factory_call, nested, numpy_source, readable_dtype
+from ..repro import ReproCase, Steps
+from .interpreter import differentiated
+from .source import function_source, variables
+from .spelling import speller
+
+_BAND = 64  # elements after a tensor that a stray write may hit
+_USUAL_NAMES = {"self": "x", "input": "x", "tensors": "x", "inputs": "x", "weight": "w"}
+_SCRIPT_NAMES = """actual attempt buffer ctypes data device error expected faulthandler importlib inside junk
+    model np os outputs platform spec specified status subprocess sys tolerance torch wrong
+    chunk_rows repeated window config ct exir execute lowered options partitioners vk"""
+RESERVED = frozenset([*_SCRIPT_NAMES.split(), *keyword.kwlist, *dir(builtins)])
+_FROM_NUMPY_ONLY = ("uint16", "uint32", "uint64")
+
+
+def variable_for(argument: str) -> str:
+    return _USUAL_NAMES.get(argument, argument.lower())
+
+
+def as_array(value: str, dtype: str) -> str:
+    return f"{value}{'' if readable_dtype(dtype) == dtype else '.cpu().float()'}.numpy(force=True)"
+
+
+def dtype_text(dtype: str) -> str:
+    return f"torch.{dtype}"
+
+
+def driver_source(program: Program, runtime: str) -> str:
+    return ""
+
+
+def steps(case: ReproCase, attachments: Attachments) -> Steps:
+    program, wrapper = case.program, case.adapter["run"]
+    definitions, setup = _adapter_definitions(case), []
+    for number, earlier in enumerate(program.earlier, 1):
+        name = f"earlier_{number}"
+        definitions.append(_definition(earlier, name))
+        setup += _inputs(earlier, wrapper, attachments)
+        setup.append(f"{_call(earlier, name, wrapper)}  # the fault needs this call first")
+    definitions.append(_definition(program, "model"))
+    setup += _inputs(program, wrapper, attachments, case.watched)
+    call = [f"outputs = {_call(program, 'model', wrapper)}"]
+    if case.on_device and "definitions" not in case.adapter:  # with those, PyTorch does not run the model
+        if case.poisoned:
+            sizes = sorted(case.poisoned)[-4:] * 2
+            setup += [
+                f"junk = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in {sizes}]",
+                "del junk  # the allocator hands these blocks out again, so what is never written shows",
+            ]
+        if case.waits:
+            call.append("outputs = [output.cpu() for output in outputs]  # waits for the device")
+    text = "\n\n".join(definitions)
+    values = variables(program) | {
+        name: f"outputs[{program.outputs.index(name)}]" for name in program.outputs
+    }
+    imports = ["import torch.nn.functional as F"] if re.search(r"\bF\.", text) else []
+    beside = None if case.watched is None else _beside(program.inputs[case.watched])
+    return Steps([text], setup, call, values, imports, beside)
+
+
+def _adapter_definitions(case: ReproCase) -> list[str]:
+    """The adapter's line for each option that only the case sets, and then its own definitions."""
+    lines, options = case.adapter, case.program.options
+    own = [lines.get(f"{key}={text}") for key, text in options.items() if key not in case.options]
+    return [f"{text}\n" for text in ("\n".join(filter(None, own)), lines.get("definitions")) if text]
+
+
+def _definition(program: Program, name: str) -> str:
+    source = function_source(program, spell=speller(program))
+    return source.replace("def model(", f"def {name}(", 1).rstrip()
+
+
+def _inputs(
+    program: Program, wrapper: str, attachments: Attachments, watched: str | None = None
+) -> list[str]:
+    """The input `watched` is put inside a `buffer`, whose other elements must stay as they are."""
+    lines, names, gradients = [], variables(program), differentiated(program)
+    for name, tensor in program.inputs.items():
+        variable, kinds = names[name], tensor.layout.kinds
+        if name == watched:
+            lines += _buffer_round(variable, tensor, attachments)
+            source = f"buffer{_as_strided(tensor)}"
+        else:
+            source = laid_out(variable, tensor, attachments)
+        remark = f"  # {', '.join(kinds)}" if "as_strided" in source and kinds else ""
+        lines.append(f"{variable} = {source}{'.requires_grad_()' if name in gradients else ''}{remark}")
+        marked = () if "DYNAMIC" in wrapper else tensor.dynamic
+        lines += [f"torch._dynamo.maybe_mark_dynamic({variable}, {axis})" for axis in marked]
+    return lines
+
+
+def _call(program: Program, name: str, wrapper: str) -> str:
+    """The call of the function `name`, inside the adapter's expression `wrapper`."""
+    names, inputs = variables(program), list(enumerate(program.inputs.values()))
+    words = {
+        "model": name,
+        "CONSTANTS": str([place for place, tensor in inputs if tensor.constant]),
+        "DYNAMIC": str({place: tensor.dynamic for place, tensor in inputs if tensor.dynamic}),
+    }
+    function = re.sub(rf"\b({'|'.join(words)})\b", lambda word: words[word[0]], wrapper)
+    return f"{function}({', '.join(names[each] for each in program.inputs)})"
+
+
+def _dense(name: str, values: np.ndarray, attachments: Attachments) -> str:
+    """A contiguous tensor on the device."""
+    dtype = dtypes.name_of(values.dtype)
+    keywords = "device=device" if dtype == "float32" else f"dtype=torch.{dtype}, device=device"
+    if dtype in _FROM_NUMPY_ONLY:
+        return f"torch.from_numpy({numpy_source(name, values, attachments)}).to(device)"
+    if factory := factory_call(values, keywords):
+        return f"torch.{factory}"
+    if inline := nested(values):
+        return f"torch.tensor({inline}, {keywords})"
+    values = np.asarray(values, order="C")
+    if readable_dtype(dtype) == dtype:
+        return f"torch.from_numpy({attachments.array(name, values)}).to(device)"
+    bits = attachments.array(name, values.view(f"i{values.itemsize}"))
+    return f"torch.from_numpy({bits}).view(torch.{dtype}).to(device)"
+
+
+def laid_out(name: str, tensor: Tensor, attachments: Attachments) -> str:
+    """An expression for the tensor in its layout. Views are made on the device: a copy may not keep them."""
+    layout, shape, values = tensor.layout, tensor.shape, tensor.values
+    if layout.plain or not tensor.size:
+        return _dense(name, values, attachments)
+    if layout.gaps or layout.offset or any(shape[axis] == 1 for axis in layout.broadcast):
+        filler = np.nan if dtypes.is_float(tensor.dtype) else -1
+        block = dtypes.convert(np.full(layout.span(shape), filler), tensor.dtype)
+        strides = [stride * block.itemsize for stride in layout.strides(shape)]
+        view = np.ndarray(shape, block.dtype, block.view(np.uint8), layout.offset * block.itemsize, strides)
+        view[...] = values
+        return _dense(name, block, attachments) + _as_strided(tensor)
+    stored = values[tuple(slice(1 if axis in layout.broadcast else None) for axis in range(len(shape)))]
+    source = _dense(name, stored.transpose(layout.order) if layout.order else stored, attachments)
+    source += f".permute{tuple(np.argsort(layout.order).tolist())}" if layout.order else ""
+    return source + (f".expand({', '.join(map(str, shape))})" if layout.broadcast else "")
+
+
+def _as_strided(tensor: Tensor) -> str:
+    offset = f", {tensor.layout.offset}" if tensor.layout.offset else ""
+    return f".as_strided({tensor.shape}, {tensor.layout.strides(tensor.shape)}{offset})"
+
+
+def _untouched(dtype: str) -> int:
+    """Fills the memory round a tensor. A stray write may be a NaN, so floats get an unlikely number."""
+    if dtypes.is_float(dtype):
+        return -109
+    least, most = dtypes.integer_range(dtype)
+    return -1 if least else most  # the worker's poison, which the write is known to change
+
+
+def _buffer_round(name: str, tensor: Tensor, attachments: Attachments) -> list[str]:
+    size = tensor.layout.span(tensor.shape) + _BAND
+    return [
+        f"buffer = torch.full(({size},), {_untouched(tensor.dtype)}, dtype=torch.{tensor.dtype})",
+        f"inside = torch.arange(len(buffer)){_as_strided(tensor)}",
+        f"buffer[inside] = {_dense(name, tensor.values, attachments)}.cpu()",
+        "buffer = buffer.to(device)",
+    ]
+
+
+def _beside(tensor: Tensor) -> tuple[str, np.ndarray]:
+    """The elements of the buffer that are not the tensor's, and what they must hold."""
+    own = math.prod(extent for axis, extent in enumerate(tensor.shape) if axis not in tensor.layout.broadcast)
+    untouched = np.full(tensor.layout.span(tensor.shape) + _BAND - own, _untouched(tensor.dtype))
+    source = f"np.delete({as_array('buffer', tensor.dtype)}, inside.flatten().numpy())"
+    return source, dtypes.convert(untouched, tensor.dtype)
