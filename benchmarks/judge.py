@@ -25,7 +25,7 @@ import torch
 
 from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
-from opvet._cases.plan import Request, plan
+from opvet._cases.plan import SweepRequest, plan
 from opvet._dialects.aten.arrays import from_numpy
 from opvet._judge import Outcome, Verdict, judge
 from opvet._program import Program, dtypes
@@ -86,7 +86,7 @@ def main(count: int, seed: int) -> None:
     faults = ",".join(entry.name for entry in planted.FAULTS if entry.kind not in ("state", "fusion"))
     totals, accused, seconds = Counter(), Counter(), Counter()
     with _checker("none") as stock, _checker("allowed") as allowed, _checker(faults) as faulty:
-        built = (case.build() for case in plan(Request(cases=count), stock.backend, seed).cases())
+        built = (case.build() for case in plan(SweepRequest(cases=count), stock.backend, seed).cases())
         programs = (each for each in built if each and each.elements <= _MOST_ELEMENTS and not each.earlier)
         for program in itertools.islice(programs, count):
             outcomes = [checker.check_all([program])[0] for checker in (stock, allowed, faulty)]

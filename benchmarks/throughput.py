@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
-from opvet._cases.plan import Request, plan
+from opvet._cases.plan import SweepRequest, plan
 from opvet._program import Program
 
 from .cost import descendants, measure
@@ -42,7 +42,7 @@ def cpu_of_children() -> float:
 
 def opvet_side(count: int, seed: int) -> str:
     with Checker(Worker(BackendSpec.parse("torch:cpu"))) as checker:
-        built = (case.build() for case in plan(Request(cases=count), checker.backend, seed).cases())
+        built = (case.build() for case in plan(SweepRequest(cases=count), checker.backend, seed).cases())
         sizes: Counter[bool] = Counter()
 
         def small() -> Iterator[Program]:

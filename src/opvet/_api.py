@@ -86,11 +86,11 @@ def sweep(
     settings = settings_of(
         backend, python, preload, options, strict, out, time, seed, jobs, known, write_known
     )
-    from ._cases.plan import Request
+    from ._cases.plan import SweepRequest
     from ._commands.sweep import Spread
     from ._commands.sweep import sweep as run
 
-    request = Request(split_names(ops), split_names(dtypes), _path_or_object(like), giant, cases)
+    request = SweepRequest(split_names(ops), split_names(dtypes), _path_or_object(like), giant, cases)
     with without_cpp_warnings():
         return run(request, settings, Spread.parse(shard, resume, ray))
 

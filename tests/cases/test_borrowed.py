@@ -9,8 +9,8 @@ import torch
 import opvet
 from opvet._cases import borrowed
 from opvet._cases.borrowed import cache, like, rounds
-from opvet._cases.borrowed.sample import Sample
-from opvet._cases.case import Kind, Selection
+from opvet._cases.borrowed.sample import BorrowedSample
+from opvet._cases.case import CaseKind, Selection
 from opvet._dialects.aten.record import record
 from opvet._program import store
 
@@ -76,7 +76,8 @@ def texts(cases, count):
 
 def test_cases_follow_from_the_seed_however_late_the_samples_come():
     parts = [
-        [Sample.of(record(op, [torch.ones(3, 4)]).program, ["float16"])] for op in (torch.exp, torch.tril)
+        [BorrowedSample.of(record(op, [torch.ones(3, 4)]).program, ["float16"])]
+        for op in (torch.exp, torch.tril)
     ]
     prompt = texts(rounds.cases(Selection("aten", 1), parts, "test"), 30)
     assert prompt == texts(
@@ -86,11 +87,13 @@ def test_cases_follow_from_the_seed_however_late_the_samples_come():
 
 
 def test_cases_keep_to_the_dtypes_asked_for_and_reach_every_kind():
-    sample = Sample.of(record(torch.exp, [torch.ones(3, 4)]).program, ["float16", "int8"])
+    sample = BorrowedSample.of(record(torch.exp, [torch.ones(3, 4)]).program, ["float16", "int8"])
     selection = Selection("aten", dtypes=frozenset({"float16"}))
     cases = list(itertools.islice(rounds.cases(selection, [[sample]], "test"), 120))
-    assert {Kind.EXTENT, Kind.LAYOUT, Kind.VALUES, Kind.BACKWARD, Kind.OUT} <= {case.kind for case in cases}
-    built = filter(None, (case.build() for case in cases if case.kind is not Kind.EXTENT))
+    assert {CaseKind.EXTENT, CaseKind.LAYOUT, CaseKind.VALUES, CaseKind.BACKWARD, CaseKind.OUT} <= {
+        case.kind for case in cases
+    }
+    built = filter(None, (case.build() for case in cases if case.kind is not CaseKind.EXTENT))
     assert {next(iter(program.inputs.values())).dtype for program in built} == {"float16"}
 
 

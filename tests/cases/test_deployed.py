@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from opvet._backends import Description
-from opvet._cases.plan import Request, plan
+from opvet._cases.plan import SweepRequest, plan
 from opvet._cases.variations.core_operators import comes_down_to
 from opvet._dialects.aten.record import record
 from opvet._program import GRADIENT, store
@@ -18,7 +18,7 @@ BACKEND = Description("aten", "gpu", {}, fuses=True, lowers=True, axes=AXES)
 
 
 def programs(backend, count):
-    cases = plan(Request(ops=["aten.conv2d"], cases=count), backend, 0).cases()
+    cases = plan(SweepRequest(ops=["aten.conv2d"], cases=count), backend, 0).cases()
     return list(filter(None, (case.build() for case in islice(cases, count))))
 
 

@@ -15,12 +15,11 @@ import pytest
 
 from opvet._cases import cover, graphs
 from opvet._cases.backoff import Backoff
-from opvet._cases.case import Case, Kind, Selection
+from opvet._cases.case import Case, CaseKind, Selection
 from opvet._cases.families import FAMILIES
 from opvet._cases.form import EVERY_DTYPE, Family
 from opvet._cases.names import dtypes_named, operators_named
 from opvet._cases.schedule import interleave
-from opvet._cases.timetable import Timetable
 from opvet._dialects import dialect
 from opvet._errors import InvalidProgram, NoReference, UsageError
 from opvet._judge import Outcome, Symptom, Verdict
@@ -56,7 +55,7 @@ def test_the_reference_accepts_the_first_cases_of_every_form(family):
 @pytest.mark.parametrize("name", DIALECTS)
 def test_the_reference_accepts_nearly_all_graphs(name):
     cases = programs(400, name, graphs.source(around=False))
-    assert all(len(program.nodes) > 1 and case.kind is Kind.GRAPH for case, program in cases)
+    assert all(len(program.nodes) > 1 and case.kind is CaseKind.GRAPH for case, program in cases)
     assert sum(is_valid(program) for _, program in cases) > 0.95 * len(cases)
 
 
@@ -145,7 +144,14 @@ def test_each_role_meets_each_limit_beside_extents_that_are_tiny_but_not_all_one
 
 def test_a_family_gets_the_generic_variations():
     kinds = {case.kind for case, _ in products()}
-    assert kinds >= {Kind.LAYOUT, Kind.OUT, Kind.BACKWARD, Kind.STATE, Kind.VALUES, Kind.DTYPE}
+    assert kinds >= {
+        CaseKind.LAYOUT,
+        CaseKind.OUT,
+        CaseKind.BACKWARD,
+        CaseKind.STATE,
+        CaseKind.VALUES,
+        CaseKind.DTYPE,
+    }
 
 
 def test_attributes_come_in_pairs_and_unequal_per_axis():
@@ -207,7 +213,7 @@ def test_names_that_select_nothing_are_refused(names, message):
 
 def test_what_is_refused_is_tried_ever_less_often_until_it_runs():
     backoff = Backoff()
-    half, single = (Case(("Conv",), dtype, Kind.PLAIN, lambda: None) for dtype in ("float16", "float32"))
+    half, single = (Case(("Conv",), dtype, CaseKind.PLAIN, lambda: None) for dtype in ("float16", "float32"))
     tried = 0
     for _ in range(300):
         if not backoff.skips(half):
@@ -219,19 +225,3 @@ def test_what_is_refused_is_tried_ever_less_often_until_it_runs():
     assert not backoff.skips(half)
     backoff.note(single, Outcome(Verdict.CRASH, "", Symptom.DIED))
     assert backoff.skips(single)
-
-
-def test_diagnosis_keeps_to_its_share_until_the_end_is_near():
-    timetable = Timetable(0, 100)
-    assert timetable.diagnosis_is_due(1, serious=1)
-    timetable.charge(True, 8)
-    timetable.charge(False, 3)
-    assert timetable.diagnosis_is_due(15, serious=1)  # a burst goes on a little past the share
-    timetable.charge(True, 4.5)
-    assert not timetable.diagnosis_is_due(16, serious=1)
-    assert not timetable.diagnosis_is_due(30, serious=1)
-    assert timetable.diagnosis_is_due(36, serious=1)
-    assert not timetable.diagnosis_is_due(36, serious=0)
-    timetable.charge(True, 40)
-    assert not timetable.diagnosis_is_due(70, serious=50)
-    assert timetable.diagnosis_is_due(85, serious=50)

@@ -1,6 +1,6 @@
 """A known trigger saves time, and hides nothing."""
 
-from opvet._cases.skipping import Skipping
+from opvet._cases.skipping import TriggerSkipper
 from opvet._diagnose.finding import Finding
 from opvet._diagnose.finding_set import FindingSet
 from opvet._judge import Outcome, Symptom, Verdict
@@ -20,7 +20,7 @@ def knowing(*conditions, outcome=WRONG):
     finding_set, program = FindingSet(), negation(7)
     finding_set.add(program, outcome)
     finding_set.refile(program, Finding("known", program, outcome, trigger=Trigger.of(program, conditions)))
-    return finding_set, Skipping(finding_set)
+    return finding_set, TriggerSkipper(finding_set)
 
 
 def runs(skipping, outcome, count=80):

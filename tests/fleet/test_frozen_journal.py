@@ -19,7 +19,7 @@ def keys_in(value, path=""):
 def test_nothing_in_it_is_passed_over():
     contents = journal.read(FROZEN)
     read = {
-        "terms": encoded(contents.terms),
+        "terms": encoded(contents.config),
         "results": [encoded(result) for result in contents.numbered],
         "faults": [encoded(event) for event in contents.events if isinstance(event, journal.Fault)],
         "diagnosed": [encoded(event) for event in contents.events if isinstance(event, journal.Diagnosed)],

@@ -7,22 +7,22 @@ import random
 import pytest
 
 from opvet import UsageError
-from opvet._cases.case import Case, Kind, Selection, Source
-from opvet._cases.plan import Plan
-from opvet._cases.shards import Shard, Shards, places
+from opvet._cases.case import Case, CaseKind, CaseSource, Selection
+from opvet._cases.plan import SweepPlan
+from opvet._cases.shards import Shard, ShardQueue, places
 
 
 def source(name, cases=None, waits=0):
     def listed(_):
-        yield from [Case((), "", Kind.PLAIN, lambda: None)] * waits
+        yield from [Case((), "", CaseKind.PLAIN, lambda: None)] * waits
         for number in itertools.islice(itertools.count(), cases):
-            yield Case((name,), "", Kind.PLAIN, lambda: None, str(number))
+            yield Case((name,), "", CaseKind.PLAIN, lambda: None, str(number))
 
-    return Source(name, listed, lambda _: ())
+    return CaseSource(name, listed, lambda _: ())
 
 
 def plan(*sources):
-    return Plan(Selection("onnx"), [(1.0, each) for each in sources or [source("a")]])
+    return SweepPlan(Selection("onnx"), [(1.0, each) for each in sources or [source("a")]])
 
 
 def is_valid(place):
@@ -32,7 +32,7 @@ def is_valid(place):
 def checked(cases, shard=None, at_once=1, settled=None, stop=math.inf, planned=None):
     """Settles what is out in any order, as threads would."""
     queue, out, settled, dice = (
-        Shards(planned or plan(), shard or Shard(), cases),
+        ShardQueue(planned or plan(), shard or Shard(), cases),
         [],
         dict(settled or {}),
         random.Random(0),

@@ -10,7 +10,7 @@ from itertools import combinations, product
 from typing import Any
 
 from .._program.recipes import value_classes
-from .case import Kind
+from .case import CaseKind
 from .draft import EVERY_OPERAND
 from .form import Form
 
@@ -63,7 +63,7 @@ def _first_operands(form: Form) -> int:
     return 0 if form.data.sums else EVERY_OPERAND
 
 
-def first_looks(form: Form, dtype: str, dice: random.Random) -> list[Aim]:
+def opening_aims(form: Form, dtype: str, rng: random.Random) -> list[Aim]:
     """The few cases that tell most of a form: a few vectors and a remainder, of its likeliest values.
 
     Unusual values would drown the rest of a sum, so there they come second.
@@ -71,20 +71,20 @@ def first_looks(form: Form, dtype: str, dice: random.Random) -> list[Aim]:
     role = next(iter(form.roles))
     classes = [*[""] * form.data.sums, *classes_for(form, dtype), ""]
     # The second is long and has whole operands, so that each unusual value meets each other.
-    settings = ({role: dice.randint(17, 39)}, {**_whole_operands(form), role: dice.randint(40, 90)})
+    settings = ({role: rng.randint(17, 39)}, {**_whole_operands(form), role: rng.randint(40, 90)})
     operand = _first_operands(form)
-    looks = [Aim(own, dtype, name, operand) for own, name in zip(settings, classes, strict=False)]
+    opening = [Aim(own, dtype, name, operand) for own, name in zip(settings, classes, strict=False)]
     if form.weight < MUCH_USED:
-        return looks
+        return opening
     defaults = {name: values[0] for name, values in form.attributes.items()}
     # A window's size selects the kernel: the usual ones have their own, and the rest share a general one.
     single = {"batch": 1} if "batch" in form.roles else {}  # some delegates take no other
     for window in form.attributes.get("kernel", ())[1:4]:
-        looks.insert(-1, Aim({**defaults, **single, "kernel": window, role: dice.randint(5, 11)}, dtype))
+        opening.insert(-1, Aim({**defaults, **single, "kernel": window, role: rng.randint(5, 11)}, dtype))
     if form.data.first and not form.data.sums:
         # Short of one workgroup, some lanes have no element at all.
-        looks.insert(1, Aim({**defaults, role: dice.randint(5, 11)}, dtype, classes[0], operand))
-    return looks
+        opening.insert(1, Aim({**defaults, role: rng.randint(5, 11)}, dtype, classes[0], operand))
+    return opening
 
 
 def _whole_operands(form: Form) -> dict[str, Any]:
@@ -92,16 +92,16 @@ def _whole_operands(form: Form) -> dict[str, Any]:
     return {name: values[0] for name, values in form.attributes.items() if name in _OF_OPERANDS}
 
 
-def _plain(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
+def _plain(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
     """Default attributes and the round extents of real models, which take a backend's fast paths."""
     defaults = {name: values[0] for name, values in form.attributes.items()}
     for extents in ((8, 16), (16, 32, 64), (4, 8, 64, 128)):
-        roles = {name: dice.choice(extents) for name in list(form.roles)[:3]}
+        roles = {name: rng.choice(extents) for name in list(form.roles)[:3]}
         yield Aim(roles | defaults)
         yield Aim(roles)
 
 
-def _attributes(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
+def _attributes(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
     """Each value off its default, and then pairs of them, the likeliest first."""
     attributes = form.attributes
     longest = max(map(len, attributes.values()), default=0)
@@ -118,7 +118,7 @@ def _attributes(form: Form, dtypes: Sequence[str], dice: random.Random) -> Itera
             yield Aim({one: first, other: second})
 
 
-def _values(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
+def _values(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
     """Each class in the usual dtype and in an integer one, on all operands and then on each."""
     integer = next((dtype for dtype in dtypes[1:] if "int" in dtype), None)
     lists = [[(dtype, name) for name in classes_for(form, dtype)] for dtype in (dtypes[0], integer) if dtype]
@@ -133,33 +133,33 @@ def _values(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[
             yield Aim(dtype=dtype, value_class=name, operand=operand)
 
 
-def _values_in_tiles(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
+def _values_in_tiles(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
     """The lanes of a partly filled tile hold something, and only some values show what."""
     role = next(iter(form.roles))
     for name in classes_for(form, dtypes[0])[:3]:
-        for extent in (*dice.sample(range(1, 18), 17), 31, 33, 63, 65, 129, 257):
+        for extent in (*rng.sample(range(1, 18), 17), 31, 33, 63, 65, 129, 257):
             yield Aim({role: extent}, dtypes[0], name, 0)
 
 
-def _dtypes(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
+def _dtypes(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
     """Each dtype, an integer one with wide values; then past a tile, on a long axis, with other values."""
     roles, operand = list(form.roles), _first_operands(form)
     for dtype in dtypes[1:]:
         classes = classes_for(form, dtype) if "int" in dtype else []
-        settings = {**_whole_operands(form), roles[0]: dice.randint(17, 39)}
+        settings = {**_whole_operands(form), roles[0]: rng.randint(17, 39)}
         yield Aim(settings, dtype, classes[0] if classes else "", operand)
     for dtype in dtypes[1:]:
         yield Aim(
-            {role: dice.choice(REMAINDERS[1:8]) for role in dice.sample(roles, min(2, len(roles)))}, dtype
+            {role: rng.choice(REMAINDERS[1:8]) for role in rng.sample(roles, min(2, len(roles)))}, dtype
         )
     for dtype in dtypes[1:]:
-        yield Aim({roles[0]: dice.choice(SHORT_LIMITS[:3])}, dtype)
+        yield Aim({roles[0]: rng.choice(SHORT_LIMITS[:3])}, dtype)
         for name in classes_for(form, dtype)[:3]:
             yield Aim(dtype=dtype, value_class=name, operand=operand)
 
 
 def _on_each_role(extents: Sequence[int]) -> Aims:
-    def aims(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
+    def aims(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
         for extent, (name, role) in product(extents, form.roles.items()):
             if role.least <= extent <= role.most:
                 yield Aim({name: extent})
@@ -167,16 +167,16 @@ def _on_each_role(extents: Sequence[int]) -> Aims:
     return aims
 
 
-def _tiled(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
+def _tiled(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
     """Several roles at once past a tile or two: blocked kernels start only there."""
     names = list(form.roles)
     for count in (2, 3, 2, len(names)):
-        chosen = dice.sample(names, min(count, len(names)))
+        chosen = rng.sample(names, min(count, len(names)))
         most = {1: 1000, 2: 280, 3: 72}.get(len(chosen), 20)
-        yield Aim({name: dice.randint(most // 8, most) for name in names if name in chosen})
+        yield Aim({name: rng.randint(most // 8, most) for name in names if name in chosen})
 
 
-def _products(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterator[Aim]:
+def _products(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
     """Products of extents just past a limit that no one of them comes near."""
     names = list(form.roles)
     groups = [*([tuple(names)] if len(names) != 2 else []), *combinations(names, 2)]
@@ -187,8 +187,8 @@ def _products(form: Form, dtypes: Sequence[str], dice: random.Random) -> Iterato
 
 
 @dataclass(frozen=True)
-class Lane:
-    kind: Kind
+class Strategy:
+    kind: CaseKind
     aims: Aims
     base: float  # its share of a form's weight
     choices: Callable[[Form], int] = lambda form: 1  # if the share grows with the form
@@ -202,16 +202,16 @@ def _free_attributes(form: Form) -> int:
     return sum(len(values) > 1 for values in form.attributes.values())
 
 
-LANES = {
-    "attributes": Lane(Kind.ATTRIBUTE, _attributes, 0.04, _free_attributes),
-    "values": Lane(Kind.VALUES, _values, 0.16),
-    "dtypes": Lane(Kind.DTYPE, _dtypes, 0.035, lambda form: len(form.dtypes) - 1),
-    "remainders": Lane(Kind.REMAINDER, _on_each_role(REMAINDERS), 0.12),
-    "short limits": Lane(Kind.EXTENT, _on_each_role(SHORT_LIMITS), 0.08),
-    "long limits": Lane(Kind.EXTENT, _on_each_role(LONG_LIMITS), 0.18),
-    "products": Lane(Kind.EXTENT, _products, 0.1),
-    "tiled": Lane(Kind.REMAINDER, _tiled, 0.06),
-    "values in tiles": Lane(Kind.VALUES, _values_in_tiles, 0.06),
-    "plain": Lane(Kind.PLAIN, _plain, 0.04),
-    "empty": Lane(Kind.EMPTY, _on_each_role((0,)), 0.02, passes=6),
+STRATEGIES = {
+    "attributes": Strategy(CaseKind.ATTRIBUTE, _attributes, 0.04, _free_attributes),
+    "values": Strategy(CaseKind.VALUES, _values, 0.16),
+    "dtypes": Strategy(CaseKind.DTYPE, _dtypes, 0.035, lambda form: len(form.dtypes) - 1),
+    "remainders": Strategy(CaseKind.REMAINDER, _on_each_role(REMAINDERS), 0.12),
+    "short limits": Strategy(CaseKind.EXTENT, _on_each_role(SHORT_LIMITS), 0.08),
+    "long limits": Strategy(CaseKind.EXTENT, _on_each_role(LONG_LIMITS), 0.18),
+    "products": Strategy(CaseKind.EXTENT, _products, 0.1),
+    "tiled": Strategy(CaseKind.REMAINDER, _tiled, 0.06),
+    "values in tiles": Strategy(CaseKind.VALUES, _values_in_tiles, 0.06),
+    "plain": Strategy(CaseKind.PLAIN, _plain, 0.04),
+    "empty": Strategy(CaseKind.EMPTY, _on_each_role((0,)), 0.02, passes=6),
 }

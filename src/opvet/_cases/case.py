@@ -13,7 +13,7 @@ from .._errors import OutOfTime, UsageError
 from .._program import Program
 
 
-class Kind(str, enum.Enum):
+class CaseKind(str, enum.Enum):
     """The kind of trigger that a case is aimed at. Coverage is counted by it."""
 
     PLAIN = "plain"
@@ -48,7 +48,7 @@ class Case:
 
     ops: tuple[str, ...]  # the operators aimed at, named as in `Node.op`
     dtype: str  # of the main operand
-    kind: Kind
+    kind: CaseKind
     build: Callable[[], Program | None]
     label: str = ""  # what sets it apart, for `--list`: "out_channels=1025"
 
@@ -78,7 +78,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Source:
+class CaseSource:
     """A supply of cases, which the plan interleaves with the others.
 
     `cases` gives only what the selection wants, the most valuable first, and the same sequence for
@@ -98,12 +98,12 @@ class Source:
         except (OutOfTime, UsageError):
             raise
         except Exception as error:
-            yield Case((self.name,), "", Kind.PLAIN, partial(_fail, error))
+            yield Case((self.name,), "", CaseKind.PLAIN, partial(_fail, error))
 
 
 def _fail(error: Exception) -> None:
     raise error
 
 
-Variation: TypeAlias = Callable[[Program, random.Random], Program | None]
+Change: TypeAlias = Callable[[Program, random.Random], Program | None]
 """A Program changed in one respect, or None if the change does not apply to it."""

@@ -11,13 +11,13 @@ from functools import cache, partial
 from itertools import count
 
 from .._program import Program
-from .aims import LANES, MUCH_USED, Aim, Lane, first_looks
-from .case import Case, Kind, Selection, Source
+from .aims import MUCH_USED, STRATEGIES, Aim, Strategy, opening_aims
+from .case import Case, CaseKind, CaseSource, Selection
 from .draft import Draft, Point
 from .form import Family, Form
 from .points import draw
 from .schedule import interleave
-from .variations import Varying, variations, varied
+from .variations import Variation, variations, varied
 
 # How many elements cost as much as the fixed part of a case, which for ONNX includes loading a model.
 _ELEMENTS_A_CASE = {"aten": 50_000, "onnx": 100_000}
@@ -25,19 +25,19 @@ _MOST_WORK = 1 << 25
 _ATTEMPTS = 5
 _OPENING_SHARE = 2
 _VARIATION_SHARE = 0.05  # of a form's weight, for each unit of a variation's own
-_FAVOURED = {Kind.IN_PLACE: 2.5}  # few forms have it, and the others spend nothing on it
+_FAVOURED = {CaseKind.IN_PLACE: 2.5}  # few forms have it, and the others spend nothing on it
 _SATURATION = 100  # cases of one form, after which the next is worth half as much
 
 
 @dataclass(frozen=True)
-class _Priced:
+class _PricedCase:
     case: Case
     cost: float  # in small cases
     staleness: float = 1
 
 
 @dataclass(frozen=True)
-class _Subject:
+class _SelectedForm:
     """A form as one run covers it."""
 
     form: Form
@@ -45,20 +45,20 @@ class _Subject:
     selection: Selection
     family: Family
 
-    def dice(self, lane: str) -> random.Random:
-        return self.selection.random(self.form.op, self.form.name, self.form.dtypes[0], lane)
+    def rng(self, strategy: str) -> random.Random:
+        return self.selection.random(self.form.op, self.form.name, self.form.dtypes[0], strategy)
 
 
-def source(name: str, families: Sequence[Family]) -> Source:
+def source(name: str, families: Sequence[Family]) -> CaseSource:
     def operators(dialect: str) -> set[str]:
         return {form.operator for family in families for form in family.forms if form.dialect == dialect}
 
-    return Source(name, partial(_cases, families), operators)
+    return CaseSource(name, partial(_cases, families), operators)
 
 
 def _cases(families: Sequence[Family], selection: Selection) -> Iterator[Case]:
     subjects = [
-        _Subject(form, dtypes, selection, family)
+        _SelectedForm(form, dtypes, selection, family)
         for family in families
         for form in family.forms
         if form.dialect == selection.dialect
@@ -66,98 +66,99 @@ def _cases(families: Sequence[Family], selection: Selection) -> Iterator[Case]:
         and (dtypes := [dtype for dtype in form.dtypes if selection.wants_dtype(dtype)])
     ]
     subjects.sort(key=lambda subject: -subject.form.weight)
-    lanes = interleave((lane for subject in subjects for lane in _lanes(subject)), _price)
-    for priced in interleave(((_OPENING_SHARE, _opening(subjects)), (1, lanes))):
+    strategies = interleave((strategy for subject in subjects for strategy in _streams(subject)), _price)
+    for priced in interleave(((_OPENING_SHARE, _opening(subjects)), (1, strategies))):
         yield priced.case
 
 
-def _price(priced: _Priced) -> float:
+def _price(priced: _PricedCase) -> float:
     return priced.cost * priced.staleness
 
 
-def _opening(subjects: Sequence[_Subject]) -> Iterator[_Priced]:
+def _opening(subjects: Sequence[_SelectedForm]) -> Iterator[_PricedCase]:
     """However short the run, each operator is tried before the light ones have earned a turn."""
     seen: Counter[str] = Counter()
-    looks = []
+    opening = []
     for subject in subjects:
-        dice, operator = subject.dice("opening"), subject.form.operator
-        aims = first_looks(subject.form, subject.dtypes[0], dice)
+        rng, operator = subject.rng("opening"), subject.form.operator
+        aims = opening_aims(subject.form, subject.dtypes[0], rng)
         later = seen[operator] > 0 and subject.form.weight < MUCH_USED
         for aim in aims:
-            looks.append(((aim is aims[-1] and len(aims) > 1) + later, subject, aim, dice))
+            opening.append(((aim is aims[-1] and len(aims) > 1) + later, subject, aim, rng))
         seen[operator] += 1
-    for _, subject, aim, dice in sorted(looks, key=lambda look: look[0]):
-        if priced := _priced(subject, aim, Kind.VALUES if aim.value_class else Kind.REMAINDER, dice):
+    for _, subject, aim, rng in sorted(opening, key=lambda entry: entry[0]):
+        if priced := _priced(subject, aim, CaseKind.VALUES if aim.value_class else CaseKind.REMAINDER, rng):
             yield priced
 
 
-def _lanes(subject: _Subject) -> Iterator[tuple[float, Iterator[_Priced]]]:
+def _streams(subject: _SelectedForm) -> Iterator[tuple[float, Iterator[_PricedCase]]]:
     form = subject.form
     taken = count()
 
-    def saturating(lane: Iterator[_Priced]) -> Iterator[_Priced]:
+    def saturating(strategy: Iterator[_PricedCase]) -> Iterator[_PricedCase]:
         """The longer a run, the more of it goes to the lighter forms."""
-        return (_Priced(priced.case, priced.cost, 1 + next(taken) / _SATURATION) for priced in lane)
+        return (_PricedCase(priced.case, priced.cost, 1 + next(taken) / _SATURATION) for priced in strategy)
 
-    for name, lane in LANES.items():
-        if share := lane.share(form) * subject.family.lanes.get(name, 1):
-            yield form.weight * share, saturating(_lane(subject, name, lane))
-    for varying in _variations(form.dialect, subject.family.without):
+    for name, strategy in STRATEGIES.items():
+        if share := strategy.share(form) * subject.family.shares.get(name, 1):
+            yield form.weight * share, saturating(_aimed_stream(subject, name, strategy))
+    for variation in _variations(form.dialect, subject.family.without):
         yield (
-            form.weight * _VARIATION_SHARE * varying.weight * _FAVOURED.get(varying.kind, 1),
-            saturating(_varied_lane(subject, varying)),
+            form.weight * _VARIATION_SHARE * variation.weight * _FAVOURED.get(variation.kind, 1),
+            saturating(_varied_stream(subject, variation)),
         )
 
 
 @cache
-def _variations(dialect: str, without: frozenset[Kind]) -> list[Varying]:
+def _variations(dialect: str, without: frozenset[CaseKind]) -> list[Variation]:
     """Those for the kinds of trigger that a form does not describe itself."""
-    described = {lane.kind for lane in LANES.values()} | without
-    return [varying for varying in variations(dialect) if varying.kind not in described]
+    described = {strategy.kind for strategy in STRATEGIES.values()} | without
+    return [variation for variation in variations(dialect) if variation.kind not in described]
 
 
-def _varied_lane(subject: _Subject, varying: Varying) -> Iterator[_Priced]:
-    dice = subject.dice(varying.label)
+def _varied_stream(subject: _SelectedForm, variation: Variation) -> Iterator[_PricedCase]:
+    rng = subject.rng(variation.label)
     layouts = [
         other
         for other in _variations(subject.form.dialect, subject.family.without)
-        if other.kind is Kind.LAYOUT
+        if other.kind is CaseKind.LAYOUT
     ]
-    other_kernel = varying.kind in (Kind.BACKWARD, Kind.IN_PLACE)  # which reads strides in a way of its own
+    other_kernel = variation.kind in (
+        CaseKind.BACKWARD,
+        CaseKind.IN_PLACE,
+    )  # which reads strides in a way of its own
     for done in count():
-        views = (
-            dice.choices(layouts, [other.weight for other in layouts]) if other_kernel and done % 2 else []
-        )
-        if priced := _priced(subject, Aim(), varying.kind, dice, done % 3 == 2, (varying, *views)):
+        views = rng.choices(layouts, [other.weight for other in layouts]) if other_kernel and done % 2 else []
+        if priced := _priced(subject, Aim(), variation.kind, rng, done % 3 == 2, (variation, *views)):
             yield priced
 
 
-def _lane(subject: _Subject, name: str, lane: Lane) -> Iterator[_Priced]:
+def _aimed_stream(subject: _SelectedForm, name: str, strategy: Strategy) -> Iterator[_PricedCase]:
     """The first pass mostly changes little besides what it aims at. Later ones leave more to the dice."""
-    dice = subject.dice(name)
+    rng = subject.rng(name)
     for done in count():
         idle = True
-        for aim in lane.aims(subject.form, subject.dtypes, dice):
-            if priced := _priced(subject, aim, lane.kind, dice, rich=done > 0 or dice.random() < 0.3):
+        for aim in strategy.aims(subject.form, subject.dtypes, rng):
+            if priced := _priced(subject, aim, strategy.kind, rng, rich=done > 0 or rng.random() < 0.3):
                 idle = False
                 yield priced
-        if idle or done + 1 >= lane.passes:
+        if idle or done + 1 >= strategy.passes:
             return
 
 
 def _priced(
-    subject: _Subject,
+    subject: _SelectedForm,
     aim: Aim,
-    kind: Kind,
-    dice: random.Random,
+    kind: CaseKind,
+    rng: random.Random,
     rich: bool = False,
-    first: Sequence[Varying] = (),
-) -> _Priced | None:
+    first: Sequence[Variation] = (),
+) -> _PricedCase | None:
     """A case for the aim, redrawn if its attributes make it far larger than its extents call for."""
     form = subject.form
     drawn = []
     for _ in range(_ATTEMPTS):
-        point = draw(form, aim, subject.dtypes, dice, rich)
+        point = draw(form, aim, subject.dtypes, rng, rich)
         drawn.append((*_written(form, point), point))
         if drawn[-1][0] <= 50_000 + 8 * math.prod(point.settings[role] for role in point.aimed):
             break
@@ -165,11 +166,13 @@ def _priced(
     if work > _MOST_WORK:
         return None
     chosen = list(first)
-    if rich and dice.random() < 0.4:
+    if rich and rng.random() < 0.4:
         others = [
-            varying for varying in _variations(form.dialect, subject.family.without) if varying not in first
+            variation
+            for variation in _variations(form.dialect, subject.family.without)
+            if variation not in first
         ]
-        chosen += dice.choices(others, [varying.weight for varying in others])
+        chosen += rng.choices(others, [variation.weight for variation in others])
 
     def build() -> Program | None:
         # A tensor keeps its values once they are built, and each of thousands of lanes its latest case.
@@ -177,14 +180,14 @@ def _priced(
         changed = varied(own, chosen, random.Random(point.seed)) if chosen else own
         return changed if first else changed or own
 
-    label = " ".join(filter(None, (form.name, str(aim), *(varying.label for varying in first))))
+    label = " ".join(filter(None, (form.name, str(aim), *(variation.label for variation in first))))
     case = Case(program.ops, point.dtype, subject.family.kind or kind, build, label)
-    return _Priced(case, 1 + work / _ELEMENTS_A_CASE[form.dialect])
+    return _PricedCase(case, 1 + work / _ELEMENTS_A_CASE[form.dialect])
 
 
-def example(form: Form, dtype: str, dice: random.Random) -> Program:
+def example(form: Form, dtype: str, rng: random.Random) -> Program:
     """A small call with ordinary values."""
-    return _written(form, draw(form, Aim(dtype=dtype), [dtype], dice, rich=False))[1]
+    return _written(form, draw(form, Aim(dtype=dtype), [dtype], rng, rich=False))[1]
 
 
 def _written(form: Form, point: Point) -> tuple[int, Program]:

@@ -7,19 +7,19 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from .._judge import Verdict
-from .case import Kind
+from .case import CaseKind
 
 _NAMED = 6
 
 
-class Coverage:
+class SweepCoverage:
     def __init__(self) -> None:
         self.skipped: Counter[str] = Counter()  # cases, by reason
-        self._judged: defaultdict[str, Counter[Kind]] = defaultdict(Counter)
+        self._judged: defaultdict[str, Counter[CaseKind]] = defaultdict(Counter)
         self._tried: set[str] = set()
-        self._kinds: set[Kind] = set()
+        self._kinds: set[CaseKind] = set()
 
-    def add(self, ops: Sequence[str], kind: Kind, verdict: Verdict, cases: int = 1) -> None:
+    def add(self, ops: Sequence[str], kind: CaseKind, verdict: Verdict, cases: int = 1) -> None:
         self._kinds.add(kind)
         self._tried.update(ops)
         if verdict.judged:
@@ -28,7 +28,7 @@ class Coverage:
 
     def as_json(self, planned: Collection[str]) -> dict[str, Any]:
         """`planned` are the operators that the plan has cases for."""
-        kinds = [kind for kind in Kind if kind in self._kinds]
+        kinds = [kind for kind in CaseKind if kind in self._kinds]
         judged = sorted(self._judged.items())
         return {
             "judged": {
@@ -46,7 +46,7 @@ class Coverage:
         operators = Counter(kind for cases in self._judged.values() for kind in cases)
         lines = []
         if operators:
-            by_kind = ", ".join(f"{kind} {operators[kind]}" for kind in Kind if operators[kind])
+            by_kind = ", ".join(f"{kind} {operators[kind]}" for kind in CaseKind if operators[kind])
             lines.append(f"operators by kind of trigger: {by_kind}")
         if missed := sorted(set(planned) - self._tried):
             lines.append(f"not reached: {_some(missed)}")

@@ -63,7 +63,7 @@ class Draft:
         return {name: self[name] for name in names if self.get(name) is not None}
 
     @cached_property
-    def dice(self) -> random.Random:
+    def rng(self) -> random.Random:
         return random.Random(self.point.seed)
 
     def operand(

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._program import Recipe
 from .._program.recipes import OVERFLOWING
-from .case import Kind
+from .case import CaseKind
 from .draft import Draft, split_op
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
@@ -92,9 +92,9 @@ class Family:
     name: str
     forms: Sequence[Form]
     aliases: tuple[str, ...] = ()  # other names for `--ops`
-    kind: Kind | None = None  # if all of its cases are of one kind
-    lanes: Mapping[str, float] = field(default_factory=dict)  # factors on the shares of `aims.LANES`
-    without: frozenset[Kind] = frozenset()  # the kinds of variation that its cases never get
+    kind: CaseKind | None = None  # if all of its cases are of one kind
+    shares: Mapping[str, float] = field(default_factory=dict)  # factors on the shares of `aims.STRATEGIES`
+    without: frozenset[CaseKind] = frozenset()  # the kinds of variation that its cases never get
 
 
 def per_axis(rank: int, *values: int) -> tuple[tuple[int, ...], ...]:

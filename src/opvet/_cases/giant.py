@@ -13,8 +13,8 @@ from .._errors import InvalidProgram, NoReference
 from .._judge.giant import Tiling
 from .._program import Layout, Program, Recipe, dtypes, edits, giant, resize, roles
 from . import borrowed, cover
-from .borrowed.sample import Sample
-from .case import Case, Kind, Selection, Source
+from .borrowed.sample import BorrowedSample
+from .case import Case, CaseKind, CaseSource, Selection
 from .families import FAMILIES
 from .form import Form
 from .schedule import interleave
@@ -40,7 +40,7 @@ _BORROWED_WEIGHT = 0.1
 
 
 @dataclass(frozen=True)
-class _Subject:
+class _GiantOperator:
     """An operator with a way to get small calls of it."""
 
     ops: tuple[str, ...]
@@ -50,9 +50,9 @@ class _Subject:
     example: Callable[[str, random.Random], Program | None]
 
 
-def source(deadline: float) -> Source:
+def source(deadline: float) -> CaseSource:
     families = cover.source("families", FAMILIES)
-    return Source("giant", partial(_cases, deadline), families.operators)
+    return CaseSource("giant", partial(_cases, deadline), families.operators)
 
 
 def _cases(deadline: float, selection: Selection) -> Iterator[Case]:
@@ -60,7 +60,7 @@ def _cases(deadline: float, selection: Selection) -> Iterator[Case]:
     own = _wanted(map(_of_form, (form for form in forms if form.dialect == "aten")), selection)
     yield from (_case(subject, selection, 0) for subject in own)
     described = {op for subject in own for op in subject.ops}
-    others: list[_Subject] = []
+    others: list[_GiantOperator] = []
     if selection.ops is None or not selection.ops <= described:
         samples = sorted(borrowed.samples("aten", deadline), key=lambda sample: sample.op)
         groups = (
@@ -73,7 +73,7 @@ def _cases(deadline: float, selection: Selection) -> Iterator[Case]:
     )
 
 
-def _wanted(subjects: Iterable[_Subject], selection: Selection) -> list[_Subject]:
+def _wanted(subjects: Iterable[_GiantOperator], selection: Selection) -> list[_GiantOperator]:
     narrowed = (
         replace(
             subject,
@@ -89,27 +89,27 @@ def _wanted(subjects: Iterable[_Subject], selection: Selection) -> list[_Subject
     return [subject for subject in narrowed if subject.dtypes]
 
 
-def _of_form(form: Form) -> _Subject:
-    return _Subject(
+def _of_form(form: Form) -> _GiantOperator:
+    return _GiantOperator(
         (form.operator,), f"{form.op} {form.name}", form.dtypes, form.weight, partial(cover.example, form)
     )
 
 
-def _of_samples(samples: Sequence[Sample]) -> _Subject:
-    def example(dtype: str, dice: random.Random) -> Program | None:
-        program = dice.choice(samples[:4]).program
-        return program and in_dtype(preconditions.refilled(program, dice), dtype, dice)
+def _of_samples(samples: Sequence[BorrowedSample]) -> _GiantOperator:
+    def example(dtype: str, rng: random.Random) -> Program | None:
+        program = rng.choice(samples[:4]).program
+        return program and in_dtype(preconditions.refilled(program, rng), dtype, rng)
 
     first = samples[0]
-    return _Subject((first.op,), first.op, (first.dtype, *first.dtypes), _BORROWED_WEIGHT, example)
+    return _GiantOperator((first.op,), first.op, (first.dtype, *first.dtypes), _BORROWED_WEIGHT, example)
 
 
-def _case(subject: _Subject, selection: Selection, turn: int) -> Case:
+def _case(subject: _GiantOperator, selection: Selection, turn: int) -> Case:
     """The first turn is the likeliest to fit and to fail. Later ones vary limit, dtype, width and axis."""
-    dice = selection.random("giant", subject.name, turn)
+    rng = selection.random("giant", subject.name, turn)
     limit = LIMITS[turn // 2 % len(LIMITS) if turn % 2 else 0]
-    dtype = dice.choice(subject.dtypes[: 2 + turn]) if turn else subject.dtypes[0]
-    width = dice.choice(_WIDTHS) if turn else _WIDTHS[0]
+    dtype = rng.choice(subject.dtypes[: 2 + turn]) if turn else subject.dtypes[0]
+    width = rng.choice(_WIDTHS) if turn else _WIDTHS[0]
     backward = turn % 3 == 2 and dtypes.is_float(dtype)
 
     def build() -> Program | None:
@@ -123,10 +123,10 @@ def _case(subject: _Subject, selection: Selection, turn: int) -> Case:
                     return program
         return None
 
-    return Case(subject.ops, dtype, Kind.GIANT, build, f"{limit}{', backward' * backward}")
+    return Case(subject.ops, dtype, CaseKind.GIANT, build, f"{limit}{', backward' * backward}")
 
 
-def _tiles(small: Program, width: int, dice: random.Random, shuffled: bool) -> Iterator[Program]:
+def _tiles(small: Program, width: int, rng: random.Random, shuffled: bool) -> Iterator[Program]:
     """The call with one axis of its main operand at the period, and another as near to `width` as fits."""
     name = main_input(small)
     if name is None or preconditions.needs_conditioning(small) or not extents.axes(small):
@@ -134,15 +134,15 @@ def _tiles(small: Program, width: int, dice: random.Random, shuffled: bool) -> I
     rank = len(small.inputs[name].shape)
     small = edits.with_fields(small, small.inputs, layout=Layout())
     axes = list(range(rank))
-    if shuffled and dice.random() < 0.4:
-        dice.shuffle(axes)
+    if shuffled and rng.random() < 0.4:
+        rng.shuffle(axes)
     for axis in axes[:3]:
         tile = _grown(small, name, axis, giant.PERIOD)
         if tile is None:
             continue
         across = [other for other in reversed(range(rank)) if other != axis]
-        if shuffled and dice.random() < 0.3:
-            dice.shuffle(across)
+        if shuffled and rng.random() < 0.3:
+            rng.shuffle(across)
         for slim in (False, True):
             start = _grown(extents.slimmed(small, name, axis), name, axis, giant.PERIOD) if slim else tile
             tries = product((width, width // 8 or 1) if slim else (width,), across[:2])
@@ -150,9 +150,9 @@ def _tiles(small: Program, width: int, dice: random.Random, shuffled: bool) -> I
             if wide := next(filter(None, wider), None):
                 tile = wide
                 break
-        if shuffled and rank > 3 and dice.random() < 0.4:
+        if shuffled and rank > 3 and rng.random() < 0.4:
             tile = edits.with_fields(tile, [name], layout=Layout.channels_last(rank))
-        yield _untied(tile, dice)
+        yield _untied(tile, rng)
         # An index may be shorter than what it indexes, but must be as long if the rows are to be alike.
         beside = {
             key: resize.with_extent(tensor, axis, giant.PERIOD)
@@ -160,7 +160,7 @@ def _tiles(small: Program, width: int, dice: random.Random, shuffled: bool) -> I
             if len(tensor.shape) == rank and giant.PERIOD not in tensor.shape
         }
         if beside and roles.index_inputs(tile):
-            yield _untied(edits.with_inputs(tile, beside), dice)
+            yield _untied(edits.with_inputs(tile, beside), rng)
 
 
 def _grown(program: Program, name: str, axis: int, extent: int) -> Program | None:
@@ -171,28 +171,28 @@ def _grown(program: Program, name: str, axis: int, extent: int) -> Program | Non
     return grown if extents.evaluated(grown) else None
 
 
-def _untied(tile: Program, dice: random.Random) -> Program:
+def _untied(tile: Program, rng: random.Random) -> Program:
     """Rows must differ, or one in another's place would pass, and be finite, or poison would."""
     if preconditions.all_have(tile, Trait.SUMS):
         return tile
     plain = {
-        name: edits.with_values(tensor, Recipe("normal", dice.getrandbits(24)))
+        name: edits.with_values(tensor, Recipe("normal", rng.getrandbits(24)))
         for name in preconditions.free_inputs(tile)
         if getattr((tensor := tile.inputs[name]).data, "kind", "") == "assorted"
     }
     return edits.with_inputs(tile, plain)
 
 
-def _differentiated(tile: Program, dice: random.Random) -> Program | None:
+def _differentiated(tile: Program, rng: random.Random) -> Program | None:
     """Only the gradients of the operands that repeat have a row for each row."""
     from .variations.aten_forms import gradients
 
     return gradients(
-        tile, dice, [name for name, tensor in tile.inputs.items() if giant.PERIOD in tensor.shape]
+        tile, rng, [name for name, tensor in tile.inputs.items() if giant.PERIOD in tensor.shape]
     )
 
 
-def _past(tile: Program | None, limit: Limit, dice: random.Random | None) -> Program | None:
+def _past(tile: Program | None, limit: Limit, rng: random.Random | None) -> Program | None:
     """Repeated until its largest tensor is past the limit or, with dice, perhaps all its large ones are."""
     program = tile and giant.repeating(tile, giant.PERIOD)
     if program is None:
@@ -214,7 +214,5 @@ def _past(tile: Program | None, limit: Limit, dice: random.Random | None) -> Pro
         size * (dtypes.numpy_dtype(dtype).itemsize if limit.unit == "bytes" else 1)
         for size, dtype in (*rows, *tiling.row_sizes())
     ]
-    row = (
-        min(size for size in sizes if 4 * size >= max(sizes)) if dice and dice.random() < 0.5 else max(sizes)
-    )
+    row = min(size for size in sizes if 4 * size >= max(sizes)) if rng and rng.random() < 0.5 else max(sizes)
     return giant.with_extent(program, limit.count // row * 129 // 128 + giant.PERIOD)

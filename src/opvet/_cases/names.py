@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from .._errors import NoCases, UsageError
 from .._program import dtypes
-from .case import Source
+from .case import CaseSource
 from .families import FAMILIES
 
 DIALECTS = {"aten": "PyTorch", "onnx": "ONNX"}
@@ -43,7 +43,7 @@ def dtype_named(name: str) -> str:
 
 
 def operators_named(
-    names: Sequence[str], dialect: str, sources: Sequence[Source]
+    names: Sequence[str], dialect: str, sources: Sequence[CaseSource]
 ) -> tuple[frozenset[str] | None, list[str]]:
     """The operators meant (None for no names), and the names that only the other dialect knows.
 
@@ -68,7 +68,7 @@ def operators_named(
     return frozenset(op for ops in meant.values() for op in ops) or None, foreign
 
 
-def _meaning(name: str, dialect: str, sources: Sequence[Source]) -> set[str]:
+def _meaning(name: str, dialect: str, sources: Sequence[CaseSource]) -> set[str]:
     """A family in lower case (`softmax`), else an operator in any spelling (`Softmax`, `aten::mm`)."""
     if name not in _FAMILIES:
         for source in sources:  # the later ones are slow to ask

@@ -12,7 +12,7 @@ from .._backends import Description
 from .._errors import UsageError
 from .._program import Program
 from . import borrowed, cover, giant, graphs
-from .case import Case, Selection, Source
+from .case import Case, CaseSource, Selection
 from .families import FAMILIES
 from .names import DIALECTS, dtypes_named, operators_named
 from .schedule import interleave
@@ -20,7 +20,7 @@ from .variations import deployed
 
 
 @dataclass(frozen=True)
-class Request:
+class SweepRequest:
     """What the user asked of a sweep, in their own words."""
 
     ops: Sequence[str] = ()
@@ -31,9 +31,9 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     selection: Selection
-    sources: Sequence[tuple[float, Source]]  # each with its share of the cases
+    sources: Sequence[tuple[float, CaseSource]]  # each with its share of the cases
     notes: tuple[str, ...] = ()
     fit: Callable[[Iterator[Case]], Iterator[Case]] = iter  # to the form in which the backend gets models
 
@@ -47,12 +47,12 @@ class Plan:
 
 
 def plan(
-    request: Request,
+    request: SweepRequest,
     backend: Description,
     seed: int,
     model: Program | None = None,
     deadline: float = math.inf,
-) -> Plan:
+) -> SweepPlan:
     """`model` is the one that `request.like` names. Raises UsageError for a name that selects nothing."""
     dialect = backend.dialect
     sources = [(6.0, cover.source("families", FAMILIES))]
@@ -71,12 +71,12 @@ def plan(
                 "--giant builds and compares its tensors on the device, which takes PyTorch. "
                 "Choose a backend such as torch:cuda."
             )
-        return Plan(selection, [(1.0, giant.source(deadline))], notes)
+        return SweepPlan(selection, [(1.0, giant.source(deadline))], notes)
     fit = partial(deployed.fitted, backend, selection)
     around = len(names) < len(request.ops)
     if around and not names:
-        return Plan(selection, [(1.0, graphs.source(around))], notes, fit)
+        return SweepPlan(selection, [(1.0, graphs.source(around))], notes, fit)
     alone = not any(next(source.cases(selection), None) for _, source in sources)
     sources.append((2.5, borrowed.installed(dialect, deadline, patient=alone or request.cases is not None)))
     sources.append((3.5 if backend.fuses or around else 0.3, graphs.source(around)))
-    return Plan(selection, sources, notes, fit)
+    return SweepPlan(selection, sources, notes, fit)

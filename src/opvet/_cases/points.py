@@ -17,41 +17,41 @@ _ROOM = 6000  # for the product of all roles, unless the aim needs more
 _FEW = 512  # terms that can be large without their sum leaving the range of a narrow type
 
 
-def early(dice: random.Random, choices: Sequence[Choice]) -> Choice:
+def early(rng: random.Random, choices: Sequence[Choice]) -> Choice:
     """One of these, the first ones likelier."""
-    return choices[int(dice.random() ** 1.6 * len(choices))]
+    return choices[int(rng.random() ** 1.6 * len(choices))]
 
 
-def draw(form: Form, aim: Aim, dtypes: Sequence[str], dice: random.Random, rich: bool) -> Point:
+def draw(form: Form, aim: Aim, dtypes: Sequence[str], rng: random.Random, rich: bool) -> Point:
     """A point that meets the aim. Attributes always vary; if `rich`, so do dtype, values and one extent."""
     roles = form.roles
     fixed = {name: _within(roles[name], value) for name, value in aim.settings.items() if name in roles}
-    if rich and math.prod(fixed.values()) < 300 and dice.random() < 0.4:
-        name = early(dice, list(roles))
-        fixed.setdefault(name, _within(roles[name], _notable(dice, long=not fixed)))
-    extents = _extents(form, fixed, dice)
-    rate = dice.choice(form.off_default)
+    if rich and math.prod(fixed.values()) < 300 and rng.random() < 0.4:
+        name = early(rng, list(roles))
+        fixed.setdefault(name, _within(roles[name], _notable(rng, long=not fixed)))
+    extents = _extents(form, fixed, rng)
+    rate = rng.choice(form.off_default)
     settings: dict[str, Any] = {
-        name: early(dice, values[1:]) if len(values) > 1 and dice.random() < rate else values[0]
+        name: early(rng, values[1:]) if len(values) > 1 and rng.random() < rate else values[0]
         for name, values in form.attributes.items()
     }
     dtype = aim.dtype or dtypes[0]
-    if rich and len(dtypes) > 1 and aim.dtype in ("", dtypes[0]) and dice.random() < 0.4:
-        other = early(dice, dtypes[1:])
+    if rich and len(dtypes) > 1 and aim.dtype in ("", dtypes[0]) and rng.random() < 0.4:
+        other = early(rng, dtypes[1:])
         if not aim.value_class or aim.value_class in classes_for(form, other):
             dtype = other
     value_class, operand = aim.value_class, aim.operand
-    if rich and not value_class and dice.random() < 0.25 and (classes := classes_for(form, dtype)):
-        value_class = early(dice, classes)
-        operand = dice.randrange(0 if form.data.sums else EVERY_OPERAND, form.operands)
+    if rich and not value_class and rng.random() < 0.25 and (classes := classes_for(form, dtype)):
+        value_class = early(rng, classes)
+        operand = rng.randrange(0 if form.data.sums else EVERY_OPERAND, form.operands)
     size = math.prod(extents.values())
     if form.data.sums and size > _FEW and _would_overflow(value_class, dtype):
         value_class = ""
-    usual = form.data.usual[0] if size > _ROOM or dice.random() < 0.4 else dice.choice(form.data.usual)
+    usual = form.data.usual[0] if size > _ROOM or rng.random() < 0.4 else rng.choice(form.data.usual)
     return Point(
         {**settings, **aim.settings, **extents},
         dtype,
-        dice.getrandbits(24),
+        rng.getrandbits(24),
         usual,
         value_class,
         operand,
@@ -67,23 +67,23 @@ def _within(role: Role, extent: int) -> int:
     return min(max(extent, role.least), role.most)
 
 
-def _notable(dice: random.Random, long: bool) -> int:
-    roll = dice.random()
+def _notable(rng: random.Random, long: bool) -> int:
+    roll = rng.random()
     if roll < 0.2 and long:
-        return early(dice, SHORT_LIMITS[:8])
-    return dice.randint(18, 300) if roll < 0.45 else dice.choice(REMAINDERS)
+        return early(rng, SHORT_LIMITS[:8])
+    return rng.randint(18, 300) if roll < 0.45 else rng.choice(REMAINDERS)
 
 
-def _extents(form: Form, fixed: dict[str, int], dice: random.Random) -> dict[str, int]:
+def _extents(form: Form, fixed: dict[str, int], rng: random.Random) -> dict[str, int]:
     """Beside a large extent the others are tiny, but not all 1: that would hide a wrong stride."""
     free = {
-        name: max(role.least, 1) if dice.random() < 0.12 else dice.randint(*role.usual)
+        name: max(role.least, 1) if rng.random() < 0.12 else rng.randint(*role.usual)
         for name, role in form.roles.items()
         if name not in fixed
     }
     room = max(_ROOM // max(math.prod(fixed.values()), 1), 2)
     if math.prod(free.values()) > room:
-        names = dice.sample(list(free), len(free))
+        names = rng.sample(list(free), len(free))
         for most in (3, 2, 1):
             for name in names:
                 if math.prod(free.values()) > room:

@@ -18,7 +18,7 @@ from itertools import count
 
 from .._errors import OutOfTime, UsageError
 from .case import Case
-from .plan import Plan
+from .plan import SweepPlan
 from .schedule import interleave
 
 _BUCKETS = 120
@@ -60,7 +60,7 @@ class Shard:
         return quotas
 
 
-def places(plan: Plan, counted: bool) -> Iterator[tuple[int, Case]]:
+def places(plan: SweepPlan, counted: bool) -> Iterator[tuple[int, Case]]:
     """The plan's cases with their places, which rise if the sweep is `counted`.
 
     Otherwise the plan does not wait for samples to be collected, so each source has to number its own.
@@ -95,10 +95,10 @@ def _bucket(place: int) -> int:
     return (place + (place // _BUCKETS) ** 2 * 2_654_435_761 % 1_000_003) % _BUCKETS
 
 
-class Shards:
+class ShardQueue:
     """The queue of one shard's cases: `take` one, check it, and `settle` it. It is not thread-safe."""
 
-    def __init__(self, plan: Plan, shard: Shard, cases: int | None) -> None:
+    def __init__(self, plan: SweepPlan, shard: Shard, cases: int | None) -> None:
         self._places = places(plan, cases is not None)
         self._counted = cases is not None
         self._room = shard.quotas(cases)

@@ -18,7 +18,7 @@ _MOST_AXES = 6
 _MOST_MOVED_ELEMENTS = 1 << 14
 
 
-class Skipping:
+class TriggerSkipper:
     """One thread uses it at a time."""
 
     def __init__(self, finding_set: FindingSet) -> None:

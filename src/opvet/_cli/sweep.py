@@ -12,7 +12,7 @@ from .options import Shared, names, with_shared_options
 
 if TYPE_CHECKING:
     from .._backends import BackendSpec
-    from .._cases.plan import Request
+    from .._cases.plan import SweepRequest
     from .._cases.shards import Shard
 
 _LISTED = 5000
@@ -62,11 +62,11 @@ def sweep(
     Runs for 60 seconds unless --time or --cases says otherwise. Without --backend, it checks onnxruntime.
     """
     backend = shared.spec(default_backend(like))
-    from .._cases.plan import Request
+    from .._cases.plan import SweepRequest
     from .._commands.sweep import Spread
     from .._commands.sweep import sweep as run
 
-    request = Request(names("--ops", ops), names("--dtypes", dtypes), like, giant, cases)
+    request = SweepRequest(names("--ops", ops), names("--dtypes", dtypes), like, giant, cases)
     spread = Spread.parse(shard, resume, ray)
     if list_cases:
         _list(request, backend, shared.seed, spread.shard)
@@ -74,7 +74,7 @@ def sweep(
     shared.run(lambda settings: run(request, settings, spread), backend)
 
 
-def _list(request: "Request", backend: "BackendSpec", seed: int, shard: "Shard | None") -> None:
+def _list(request: "SweepRequest", backend: "BackendSpec", seed: int, shard: "Shard | None") -> None:
     from .._commands.sweep import listing
     from .._report.text import printable
     from .._session.session import Settings

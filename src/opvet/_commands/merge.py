@@ -34,7 +34,7 @@ def merge(runs: Sequence[Path], settings: Settings) -> Report:
     A backend without a name stands for that of the shards. Raises UsageError for runs of different sweeps.
     """
     shards = _load(runs)
-    config = next(iter(shards.values())).terms
+    config = next(iter(shards.values())).config
     endings = [contents.ending for contents in shards.values() if contents.ending]
     name, _, device = config.backend.name.partition(":")
     backend = (
@@ -45,7 +45,7 @@ def merge(runs: Sequence[Path], settings: Settings) -> Report:
     with Session(settings, "sweep", local=False, open_ended=True, interrupts=False) as session:
         session.target = config.backend
         session.summary.append(f"merged from {len(shards)} of {counted(config.shard.count, 'shard')}")
-        session.details["merged"] = [str(contents.terms.shard) for contents in shards.values()]
+        session.details["merged"] = [str(contents.config.shard) for contents in shards.values()]
         session.incomplete = True  # until every finding is filed
         stats, gaps = SweepStats(session), _gaps(shards)
         stats.restore({place: it for contents in shards.values() for place, it in contents.results.items()})
@@ -142,9 +142,9 @@ def _load(runs: Sequence[Path]) -> dict[Path, Contents]:
         if (contents := journal.read(folder)) is None:
             raise UsageError(f"{folder} holds no finished case. Leave it out, or run that shard again.")
         first, stored = next(iter(shards.values()), (folder, contents))
-        own, shard = stored.terms.shard, contents.terms.shard
+        own, shard = stored.config.shard, contents.config.shard
         counts = (f"--shard {own}", f"--shard {shard}") if own.count != shard.count else None
-        if difference := stored.terms.difference(contents.terms) or counts:
+        if difference := stored.config.difference(contents.config) or counts:
             raise UsageError(
                 f"{first} has {difference[0]}, and {folder} has {difference[1]}, so they are not shards of "
                 "one sweep. Run each with the same options and releases; `opvet diff` compares other runs."
@@ -181,21 +181,21 @@ def _current(events: Sequence[Fault | Diagnosed]) -> list[Fault | Diagnosed]:
 
 
 def _gaps(shards: Mapping[Path, Contents]) -> list[str]:
-    present = [contents.terms.shard for contents in shards.values()]
+    present = [contents.config.shard for contents in shards.values()]
     every = (Shard(index + 1, present[0].count) for index in range(present[0].count))
     gaps = [
-        f"Shard {contents.terms.shard} in {folder} did not finish. `opvet sweep --resume` carries it on."
+        f"Shard {contents.config.shard} in {folder} did not finish. `opvet sweep --resume` carries it on."
         for folder, contents in shards.items()
         if not (contents.ending and contents.ending.complete)
     ]
-    cases = next(iter(shards.values())).terms.cases
+    cases = next(iter(shards.values())).config.cases
     if missing := [str(shard) for shard in every if shard not in present and any(shard.quotas(cases))]:
         gaps.append(f"The cases of {counted(len(missing), 'shard')} are missing: {', '.join(missing)}.")
     return gaps
 
 
 def _unlike_machines(shards: Mapping[Path, Contents]) -> list[str]:
-    first, *others = (contents.terms for contents in shards.values())
+    first, *others = (contents.config for contents in shards.values())
     return [
         f"Shard {config.shard} ran with the {key} {value}; the report names that of shard {first.shard}."
         for config in others

@@ -21,7 +21,7 @@ from .._report.text import releases
 from .._version import __version__
 from .placement import Slot, slots
 from .pool import GRACE_SECONDS, MOST_LOSSES, CheckerPool
-from .remote_checker import Call, RemoteChecker, packed
+from .remote_checker import RemoteCall, RemoteChecker, packed
 
 _CONNECT_SECONDS = 10.0
 _VACANT_SECONDS = 300.0  # without any remote checker, before the run gives up: enough to boot a node
@@ -155,7 +155,7 @@ class Cluster(CheckerPool):
         """After a loss, others may be dead too. Those are found by a ping, and do not count for the call."""
         while True:
             member = self._usable(number)
-            if not after_loss or self._ask(member, packed(Call("ping"))):
+            if not after_loss or self._ask(member, packed(RemoteCall("ping"))):
                 return member
 
     def _usable(self, number: int) -> _Member:

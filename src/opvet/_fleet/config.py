@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
-from .._cases.plan import Request
+from .._cases.plan import SweepRequest
 from .._cases.shards import Shard
 from .._dialects.vocabulary import PROFILES
 from .._report import seal
@@ -36,7 +36,7 @@ class SweepConfig:
 
     @staticmethod
     def of(
-        request: Request, seed: int, shard: Shard, seconds: float | None, backend: Target, dialect: str
+        request: SweepRequest, seed: int, shard: Shard, seconds: float | None, backend: Target, dialect: str
     ) -> SweepConfig:
         """The config of a sweep that starts on this machine."""
         like, package = str(request.like or ""), PROFILES[dialect].package

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from .._cases.case import Kind
+from .._cases.case import CaseKind
 from .._diagnose.finding import Finding
 from .._errors import UsageError, first_line
 from .._judge import Outcome, Verdict
@@ -28,12 +28,12 @@ _SYNC_SECONDS = 10.0  # what a power cut may cost; a killed process loses nothin
 
 
 @dataclass(frozen=True)
-class Result:
+class CaseResult:
     """What became of a case in the plan. Many cases have the same result, so each is written once."""
 
     verdict: Verdict | None = None  # None if it was skipped, or held no valid case
     ops: tuple[str, ...] = ()
-    kind: Kind = Kind.PLAIN
+    kind: CaseKind = CaseKind.PLAIN
     reason: str = ""  # for which it was not judged, or skipped
     precision: tuple[str, ...] = ()
     moved: bool = False  # a neighbour of the planned case was run in its place
@@ -73,12 +73,12 @@ class Ending:
 class Contents:
     """All that a journal holds."""
 
-    terms: SweepConfig
-    results: dict[int, Result] = field(default_factory=dict)  # by place
+    config: SweepConfig
+    results: dict[int, CaseResult] = field(default_factory=dict)  # by place
     events: list[Fault | Diagnosed] = field(default_factory=list)
     loosened: dict[str, str] = field(default_factory=dict)  # a note for each trigger that proved too wide
     ending: Ending | None = None  # None if the run was killed, or still goes on
-    numbered: list[Result] = field(default_factory=list)  # each distinct result, in the file's order
+    numbered: list[CaseResult] = field(default_factory=list)  # each distinct result, in the file's order
     size: int = 0  # in bytes, without an unfinished last line
 
 
@@ -109,7 +109,7 @@ def program_of(fault: Fault) -> Program:
 
 
 def _read_line(line: dict[str, Any], contents: Contents) -> None:
-    contents.numbered += [decoded(entry, Result) for entry in line.get("results", ())]
+    contents.numbered += [decoded(entry, CaseResult) for entry in line.get("results", ())]
     for place, number in line.get("cases", ()):
         contents.results[typed(place, int)] = contents.numbered[number]
     contents.events += [decoded(entry, Fault) for entry in line.get("faults", ())]
@@ -152,7 +152,7 @@ class Journal:
         if not self._kept:
             self._unwritten.append(_line({"opvet journal": FORMAT, "terms": encoded(config)}))
 
-    def add_cases(self, cases: Sequence[tuple[int, Result]], faults: Sequence[Fault] = ()) -> None:
+    def add_cases(self, cases: Sequence[tuple[int, CaseResult]], faults: Sequence[Fault] = ()) -> None:
         """Write places in the plan with their results, in one line, so that a kill keeps all or none."""
         with self._writing() as line:
             rows = line["cases"] = []

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._backends import BackendSpec, Description
 from .._errors import OutOfTime
-from .remote_checker import Call, Unanswered, packed
+from .remote_checker import RemoteCall, Unanswered, packed
 
 GRACE_SECONDS = 0.5  # past the run's deadline, for a remote checker's last answer
 MOST_LOSSES = 3  # of remote checkers during one call, which may be what kills them
@@ -27,7 +27,7 @@ class CheckerPool(abc.ABC):
         self.description: Description | None = None
         self._deadline = deadline
 
-    def call(self, number: int, call: Callable[[float], Call]) -> Any:
+    def call(self, number: int, call: Callable[[float], RemoteCall]) -> Any:
         """Give a remote checker's answer, or raise its exception. If it is lost, another is asked.
 
         `call` makes the request, given the seconds that the run has left.

@@ -33,7 +33,7 @@ class Unanswered(Exception):
 
 
 @dataclass(frozen=True)
-class Call:
+class RemoteCall:
     """A call of a `RemoteChecker` method. It holds all that is needed, so any remote checker can answer."""
 
     method: str
@@ -103,8 +103,8 @@ class RemoteChecker:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def answer(self, message: bytes) -> bytes:
-        """Run a packed `Call`, and give its result or its exception, packed."""
-        call: Call = pickle.loads(message)
+        """Run a packed `RemoteCall`, and give its result or its exception, packed."""
+        call: RemoteCall = pickle.loads(message)
         checker = self._checker
         checker.deadline, checker.patience = time.monotonic() + call.seconds, call.patience
         try:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from .cases import Case
+    from .cases import OpvetCase
 
 SWEEP, REPLAY = "opvet_sweep", "opvet_replay"
 FIXTURE = "opvet_case"
@@ -51,14 +51,14 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 @pytest.fixture
-def opvet_case(request: pytest.FixtureRequest) -> Case:
+def opvet_case(request: pytest.FixtureRequest) -> OpvetCase:
     """What an `opvet_sweep` or `opvet_replay` mark gives a test. Call its `check()`."""
     if not hasattr(request, "param"):
         pytest.fail(f"{FIXTURE} needs the mark {SWEEP} or {REPLAY} on its test.", pytrace=False)
-    from .cases import Case
+    from .cases import OpvetCase
 
     request.node.stash[UNCHECKED] = True
-    return Case(request.param, request)
+    return OpvetCase(request.param, request)
 
 
 @pytest.hookimpl(trylast=True)

@@ -13,10 +13,10 @@ import pytest
 
 from .. import _api
 from .._errors import NoCases, UsageError
-from .._known.account import Status
 from .._known.entry import Entry
 from .._known.reach import is_met
 from .._known.reading import load
+from .._known.state import EntryStatus
 from .._program import GRADIENT
 from .._report.conclusion import conclusion
 from .._report.description import description_lines
@@ -46,7 +46,7 @@ class KnownFailure(pytest.fail.Exception):  # type: ignore[misc, name-defined]
     """The only failure that a known failure's xfail accepts."""
 
 
-class Case:
+class OpvetCase:
     """The value of the fixture. `check` is all that is public."""
 
     def __init__(self, job: Job, request: pytest.FixtureRequest) -> None:
@@ -71,7 +71,9 @@ class Case:
             pytest.fail(_failure(report), pytrace=False)
         if entry := self._entry(report):
             return self._expect(entry, report)
-        fixed = any(each["status"] == Status.FIXED for each in report.known)  # each has a test of its own
+        fixed = any(
+            each["status"] == EntryStatus.FIXED for each in report.known
+        )  # each has a test of its own
         # An operator may have fewer cases than a test asks for, and a finding that is declined is skipped.
         excused = report.state == "finished" and not report.errors
         if (report.incomplete and not excused) or (report.exit_status == 1 and not fixed):
@@ -89,7 +91,7 @@ class Case:
         if job.entry is None:
             return _api.sweep(ops=job.ops, **keywords)
         report = _recall(job.entry, keywords)
-        if (self._entry(report) or {}).get("status") != Status.NOT_CHECKED:
+        if (self._entry(report) or {}).get("status") != EntryStatus.NOT_CHECKED:
             return report
         joined = ["graph"] if any(len(way.ops) > 1 for way in job.entry.trigger.ways) else []
         ops = [op for op in job.entry.trigger.operators if op != GRADIENT]
@@ -109,7 +111,7 @@ class Case:
         if self._job.finding is None:
             return None
         (saved,) = load_saved(self._job.finding).findings
-        wanted = Status.FAILING if report.findings else Status.FIXED
+        wanted = EntryStatus.FAILING if report.findings else EntryStatus.FIXED
         listed = {each["name"]: each for each in report.known if each["status"] == wanted}
         entries = (
             [each for each in load(self._job.keywords["known"]) if each.name in listed] if listed else []
@@ -121,10 +123,10 @@ class Case:
         __tracebackhide__ = True
         status, place = entry["status"], f"{self._job.keywords['known']}, line {entry['line']}"
         reason = printable(f"{entry['reason'] or 'known failure'} ({place}: {entry['detail']})")
-        if status not in (Status.FAILING, Status.FIXED):
+        if status not in (EntryStatus.FAILING, EntryStatus.FIXED):
             pytest.skip(f"{status}: {reason}")
         self._request.applymarker(pytest.mark.xfail(strict=True, raises=KnownFailure, reason=reason))
-        if status == Status.FAILING:
+        if status == EntryStatus.FAILING:
             raise KnownFailure(reason, pytrace=False)
         return report
 

@@ -33,7 +33,7 @@ from .own_errors import OwnErrors, Stage
 from .tally import Tally
 
 if TYPE_CHECKING:
-    from .._known.book import KnownFindingSet
+    from .._known.finding_set import KnownFindingSet
 
 _MOST_JOBS = 256
 
@@ -252,7 +252,7 @@ class Session:
         if (path := known or written) is None:
             return None
         from .._known import reading
-        from .._known.book import KnownFindingSet
+        from .._known.finding_set import KnownFindingSet
 
         if written:
             require_writable("--write-known", written)

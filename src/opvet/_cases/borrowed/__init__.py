@@ -9,10 +9,10 @@ from itertools import takewhile
 
 from ..._backends.check import OutOfTime
 from ..._program import Program
-from ..case import Case, Selection, Source
+from ..case import Case, CaseSource, Selection
 from . import like, rounds
 from .cache import SampleCache
-from .sample import Sample
+from .sample import BorrowedSample
 
 __all__ = ["STANDARD", "installed", "of_model", "samples"]
 
@@ -30,11 +30,11 @@ def _standard_operators(dialect: str) -> Iterable[str]:
     return {name.replace("::", ".") for name in names if name.startswith("aten::")}
 
 
-STANDARD = Source("standard", lambda _: iter(()), _standard_operators)
+STANDARD = CaseSource("standard", lambda _: iter(()), _standard_operators)
 """No cases, but the name of every operator that there may be samples of, known without collecting them."""
 
 
-def _awaited(cached: SampleCache, deadline: float) -> Iterator[list[Sample]]:
+def _awaited(cached: SampleCache, deadline: float) -> Iterator[list[BorrowedSample]]:
     for part in cached.parts():
         if part is not None:
             yield part
@@ -44,12 +44,12 @@ def _awaited(cached: SampleCache, deadline: float) -> Iterator[list[Sample]]:
             time.sleep(0.05)
 
 
-def samples(dialect: str, deadline: float) -> Iterator[Sample]:
+def samples(dialect: str, deadline: float) -> Iterator[BorrowedSample]:
     """All that come with the installed PyTorch or onnx. Raises OutOfTime while it waits for them."""
     return (sample for part in _awaited(_cache_of(dialect), deadline) for sample in part)
 
 
-def installed(dialect: str, deadline: float, patient: bool) -> Source:
+def installed(dialect: str, deadline: float, patient: bool) -> CaseSource:
     """The samples that come with PyTorch or onnx. Those not yet cached are collected from now on.
 
     While they are, a `patient` source waits, so that its cases keep their places in the plan. Any other
@@ -67,13 +67,13 @@ def installed(dialect: str, deadline: float, patient: bool) -> Source:
             for sample in part or ()
         }
 
-    return Source("borrowed", cases, collected, cached.problems)
+    return CaseSource("borrowed", cases, collected, cached.problems)
 
 
-def of_model(model: Program) -> Source:
+def of_model(model: Program) -> CaseSource:
     """A model's own distinct calls, and variations of them."""
     found = list(like.samples_of(model))
-    return Source(
+    return CaseSource(
         "model",
         lambda selection: rounds.cases(selection, [found], "model"),
         lambda dialect: {sample.op for sample in found if dialect == model.dialect},

@@ -28,7 +28,7 @@ from typing import IO
 from ..._errors import UsageError
 from ..._program import Program, store
 from ..._version import __version__
-from .sample import Sample
+from .sample import BorrowedSample
 
 PARTS = {"aten": 12, "onnx": 1}
 _PACKAGES = {"aten": "torch", "onnx": "onnx"}
@@ -61,7 +61,7 @@ def part_file(folder: Path, part: int) -> Path:
     return folder / f"part-{part}.json.gz"
 
 
-def write_part(folder: Path, part: int, samples: Iterable[Sample]) -> None:
+def write_part(folder: Path, part: int, samples: Iterable[BorrowedSample]) -> None:
     rows = [[s.op, s.dtype, s.dtypes, store.to_text(s.program)] for s in samples if s.program]
     unfinished = folder / f"part-{part}.{os.getpid()}.tmp"
     try:
@@ -71,12 +71,12 @@ def write_part(folder: Path, part: int, samples: Iterable[Sample]) -> None:
         unfinished.unlink(missing_ok=True)
 
 
-def _read_part(path: Path) -> list[Sample] | None:
+def _read_part(path: Path) -> list[BorrowedSample] | None:
     """None if the file is missing or damaged, which gzip's checksum tells."""
     try:
         with store.reading(path), gzip.open(path) as stream:
             return [
-                Sample(
+                BorrowedSample(
                     store.typed(op, str),
                     store.typed(dtype, str),
                     store.all_typed(dtypes, str),
@@ -103,7 +103,7 @@ class SampleCache:
         self.dialect = dialect
         self.problems: list[str] = []  # why some samples are lacking
         self._folders = [cache_root() / _folder_name(dialect)]  # read from any, written to the last
-        self._parts: dict[int, list[Sample]] = {}
+        self._parts: dict[int, list[BorrowedSample]] = {}
         self._lock = threading.RLock()
         self._child: subprocess.Popen[bytes] | None = None
         self._log: IO[bytes] | None = None
@@ -120,7 +120,7 @@ class SampleCache:
         if self._log:
             self._log.close()
 
-    def parts(self) -> Iterator[list[Sample] | None]:
+    def parts(self) -> Iterator[list[BorrowedSample] | None]:
         """The samples, part by part, and None for as long as the next part is still being collected."""
         for part in range(PARTS[self.dialect]):
             while not self._fetch(part):

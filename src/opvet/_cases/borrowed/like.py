@@ -10,13 +10,13 @@ from ..._program import Program, Ref, Tensor, resize, roles
 from ..._program.graph import Arg
 from ..variations import possible_dtypes, preconditions
 from ..variations.extents import MOST_ELEMENTS, axes, evaluated
-from .sample import Sample, has_answer, single_calls
+from .sample import BorrowedSample, has_answer, single_calls
 
 _SMALL = MOST_ELEMENTS // 32
 _MOST_PROPOSALS = 12
 
 
-def samples_of(model: Program) -> Iterator[Sample]:
+def samples_of(model: Program) -> Iterator[BorrowedSample]:
     seen = set()
     for call in single_calls(model):
         signature = _signature(call)
@@ -28,7 +28,7 @@ def samples_of(model: Program) -> Iterator[Sample]:
         if has_answer(call):
             small = _smaller(call)
             for program in dict.fromkeys([call, small]):
-                yield Sample.of(program, possible_dtypes(program))
+                yield BorrowedSample.of(program, possible_dtypes(program))
 
 
 def _signature(call: Program) -> str:

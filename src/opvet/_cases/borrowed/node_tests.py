@@ -14,14 +14,14 @@ from ..._errors import InvalidProgram
 from ..._program import Program, edits, roles
 from ..variations import possible_dtypes
 from ..variations.calls import at_opset
-from .sample import Sample, has_answer, most_unlike
+from .sample import BorrowedSample, has_answer, most_unlike
 
 _WIDELY_RUN_OPSET = 20  # the tests are written for the newest, which most runtimes lack
 _MOST_KEPT = 48
 _MOST_ELEMENTS = 100_000
 
 
-def collect(part: int, parts: int) -> Iterator[Sample]:
+def collect(part: int, parts: int) -> Iterator[BorrowedSample]:
     from onnx.backend.test.case.node import collect_testcases
 
     np.random.seed(0)
@@ -35,7 +35,7 @@ def collect(part: int, parts: int) -> Iterator[Sample]:
         older = list(map(_widely_run, chosen))
         newest = [program for program, other in zip(chosen, older, strict=True) if other is not program]
         for program in [*older, *newest[:1]]:
-            yield Sample.of(program, possible_dtypes(program))
+            yield BorrowedSample.of(program, possible_dtypes(program))
 
 
 def _program_of(test: Any) -> Program | None:

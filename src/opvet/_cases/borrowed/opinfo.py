@@ -13,7 +13,7 @@ import torch
 from ..._dialects.aten.arrays import dtype_name
 from ..._dialects.aten.record import record
 from ..._program import Program
-from .sample import Sample, most_unlike, single_calls
+from .sample import BorrowedSample, most_unlike, single_calls
 
 _RARE = ("_foreach_", "linalg.", "fft.", "special.", "masked.", "signal.", "sparse.")  # the rarest last
 _TRIED = (torch.float32, torch.int64, torch.complex64, torch.bool)
@@ -45,7 +45,7 @@ def _entries() -> list[Any]:
     return sorted([*tables.op_db, *(entry for table in lists for entry in table)], key=rarity)
 
 
-def collect(part: int, parts: int) -> Iterator[Sample]:
+def collect(part: int, parts: int) -> Iterator[BorrowedSample]:
     entries = _entries()
     torch.set_grad_enabled(False)
     for entry in entries[len(entries) * part // parts : len(entries) * (part + 1) // parts]:
@@ -61,7 +61,7 @@ def collect(part: int, parts: int) -> Iterator[Sample]:
         for calls, count in ((whole, _MOST_KEPT), (pieces, _MOST_KEPT_OF_PARTS)):
             for programs in calls.values():
                 for program in most_unlike(programs, count):
-                    yield Sample.of(program, [name for name in _USUAL if name in supported])
+                    yield BorrowedSample.of(program, [name for name in _USUAL if name in supported])
 
 
 def _recorded(entry: Any, dtype: torch.dtype) -> Iterator[Program]:

@@ -8,18 +8,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from ..._program import Program, dtypes
-from ..case import Case, Kind, Selection
-from ..variations import Varying, variations, varied
-from .sample import Sample
+from ..case import Case, CaseKind, Selection
+from ..variations import Variation, variations, varied
+from .sample import BorrowedSample
 
 _PAIRED = 0.4  # the share of cases that get a second variation: many faults need two conditions
 _RETYPED = 0.3  # and of those, whatever their kind, that get another dtype
-_NO_CASE = Case((), "", Kind.PLAIN, lambda: None)
+_NO_CASE = Case((), "", CaseKind.PLAIN, lambda: None)
 
 
-def cases(selection: Selection, parts: Iterable[Sequence[Sample] | None], name: str) -> Iterator[Case]:
+def cases(
+    selection: Selection, parts: Iterable[Sequence[BorrowedSample] | None], name: str
+) -> Iterator[Case]:
     """`name` keeps two sources' dice apart. A part that is None is not there yet, and gives up its turn."""
-    by_operator: dict[str, list[Sample]] = {}
+    by_operator: dict[str, list[BorrowedSample]] = {}
     for part in parts:
         if part is None:
             yield _NO_CASE
@@ -38,43 +40,45 @@ def cases(selection: Selection, parts: Iterable[Sequence[Sample] | None], name: 
     yield from map(next, itertools.cycle(streams))
 
 
-def _of_operator(selection: Selection, samples: Sequence[Sample], dice: random.Random) -> Iterator[Case]:
+def _of_operator(
+    selection: Selection, samples: Sequence[BorrowedSample], rng: random.Random
+) -> Iterator[Case]:
     """Endless. The samples not yet run as they came take every third turn."""
     known = variations(selection.dialect)
-    weights = [varying.weight for varying in known]
+    weights = [variation.weight for variation in known]
     unrun = list(samples[:0:-1])
     turns = itertools.count()
     while True:
         # Each variation once, the weighty ones early and the light ones not always; then as many by chance.
-        deck = [varying for varying in known if dice.random() < varying.weight]
-        deck.sort(key=lambda varying: dice.random() / varying.weight)
-        for first in deck + dice.choices(known, weights, k=len(deck)):
+        deck = [variation for variation in known if rng.random() < variation.weight]
+        deck.sort(key=lambda variation: rng.random() / variation.weight)
+        for first in deck + rng.choices(known, weights, k=len(deck)):
             if next(turns) % 3 == 2 and unrun:
-                yield _case(selection, unrun.pop(), (), dice)
+                yield _case(selection, unrun.pop(), (), rng)
             chosen = [first]
-            if dice.random() < _PAIRED:
-                chosen += dice.choices(known, weights)
-            sample = samples[min(dice.randrange(len(samples)), dice.randrange(len(samples)))]
-            yield _case(selection, sample, chosen, dice)
+            if rng.random() < _PAIRED:
+                chosen += rng.choices(known, weights)
+            sample = samples[min(rng.randrange(len(samples)), rng.randrange(len(samples)))]
+            yield _case(selection, sample, chosen, rng)
 
 
-def _case(selection: Selection, sample: Sample, chosen: Sequence[Varying], dice: random.Random) -> Case:
+def _case(
+    selection: Selection, sample: BorrowedSample, chosen: Sequence[Variation], rng: random.Random
+) -> Case:
     others = [dtype for dtype in sample.dtypes if dtype != sample.dtype and selection.wants_dtype(dtype)]
-    if any(varying.kind is Kind.BACKWARD for varying in chosen):
+    if any(variation.kind is CaseKind.BACKWARD for variation in chosen):
         others = [dtype for dtype in others if dtypes.is_float(dtype)] or others
-    retyped = any(varying.retypes for varying in chosen) or (bool(chosen) and dice.random() < _RETYPED)
+    retyped = any(variation.retypes for variation in chosen) or (bool(chosen) and rng.random() < _RETYPED)
     dtype = sample.dtype
     if others and (retyped or not selection.wants_dtype(dtype)):
-        dtype = dice.choice(others + [other for other in others if other in ("float16", "bfloat16")])
-    kind = chosen[0].kind if chosen else Kind.PLAIN
-    label = ", ".join(dict.fromkeys(varying.label for varying in chosen))
-    return Case(
-        (sample.op,), dtype, kind, partial(_build, sample, chosen, dtype, dice.getrandbits(48)), label
-    )
+        dtype = rng.choice(others + [other for other in others if other in ("float16", "bfloat16")])
+    kind = chosen[0].kind if chosen else CaseKind.PLAIN
+    label = ", ".join(dict.fromkeys(variation.label for variation in chosen))
+    return Case((sample.op,), dtype, kind, partial(_build, sample, chosen, dtype, rng.getrandbits(48)), label)
 
 
-def _build(sample: Sample, chosen: Sequence[Varying], dtype: str, seed: int) -> Program | None:
+def _build(sample: BorrowedSample, chosen: Sequence[Variation], dtype: str, seed: int) -> Program | None:
     if sample.program is None or (chosen and chosen[0].retypes and dtype == sample.dtype):
         return None
-    kept = [varying for varying in chosen if not varying.retypes or dtype != sample.dtype]
+    kept = [variation for variation in chosen if not variation.retypes or dtype != sample.dtype]
     return varied(sample.program, kept, random.Random(seed), dtype if dtype != sample.dtype else None)

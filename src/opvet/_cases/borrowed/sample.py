@@ -13,19 +13,19 @@ from ..variations import main_input
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class BorrowedSample:
     op: str
     dtype: str  # of the main operand
     dtypes: tuple[str, ...]  # that the main operand may have instead
     load: Callable[[], Program | None]
 
     @staticmethod
-    def of(program: Program, dtypes: Sequence[str]) -> Sample:
+    def of(program: Program, dtypes: Sequence[str]) -> BorrowedSample:
         name = main_input(program)
         if name is None:  # a factory
             results = dialect(program.dialect).evaluate(program).values
-            return Sample(program.ops[0], next(iter(results.values())).dtype, (), lambda: program)
-        return Sample(program.ops[0], program.inputs[name].dtype, tuple(dtypes), lambda: program)
+            return BorrowedSample(program.ops[0], next(iter(results.values())).dtype, (), lambda: program)
+        return BorrowedSample(program.ops[0], program.inputs[name].dtype, tuple(dtypes), lambda: program)
 
     @cached_property
     def program(self) -> Program | None:

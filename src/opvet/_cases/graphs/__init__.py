@@ -7,18 +7,18 @@ from dataclasses import replace
 from functools import partial
 
 from .. import cover
-from ..case import Case, Kind, Selection, Source
+from ..case import Case, CaseKind, CaseSource, Selection
 from ..draft import Draft, Point
 from ..form import Family
 from . import aliasing, chains, formulas, rewrites
-from .flow import Flow
-from .steps import STEPS, Step
+from .steps import STEPS, ChainStep
+from .value import GraphValue
 
 NAMES = ("graph", "graphs", "fusion")
 """For `--ops`."""
 
 # What goes wrong in a graph depends on its structure far more than on its extents.
-_LANES = {
+_SHARES = {
     "long limits": 0,
     "products": 0,
     "empty": 0,
@@ -26,14 +26,14 @@ _LANES = {
     "short limits": 0.1,
     "values": 0.2,
 }
-_LANES |= {"remainders": 0.3, "tiled": 0.3, "dtypes": 0.6, "attributes": 2}
+_SHARES |= {"remainders": 0.3, "tiled": 0.3, "dtypes": 0.6, "attributes": 2}
 # Whatever its inputs, a graph can bring a value to a tie or a kink, where no gradient is specified.
-_WITHOUT = frozenset({Kind.BACKWARD, Kind.OUT, Kind.STATE})
+_WITHOUT = frozenset({CaseKind.BACKWARD, CaseKind.OUT, CaseKind.STATE})
 
 
-def source(around: bool) -> Source:
+def source(around: bool) -> CaseSource:
     """Graphs of the selected operators; if `around`, of any operators round a selected one."""
-    return Source("graphs", partial(_cases, around), lambda dialect: ())
+    return CaseSource("graphs", partial(_cases, around), lambda dialect: ())
 
 
 def _cases(around: bool, selection: Selection) -> Iterator[Case]:
@@ -44,13 +44,13 @@ def _cases(around: bool, selection: Selection) -> Iterator[Case]:
         return
     patterns = (pattern.form(op) for pattern in (*formulas.PATTERNS, *rewrites.PATTERNS))
     forms = (*patterns, *aliasing.forms(op), *chains.forms(op, steps))
-    family = Family(NAMES[0], forms, kind=Kind.GRAPH, lanes=_LANES, without=_WITHOUT)
+    family = Family(NAMES[0], forms, kind=CaseKind.GRAPH, shares=_SHARES, without=_WITHOUT)
     for case in cover.source(family.name, [family]).cases(replace(selection, ops=None)):
         # One that is left out still takes its turn, so that a narrow selection cannot stall the plan.
         yield case if fits(map(selection.wants_op, case.ops)) else replace(case, build=lambda: None)
 
 
-def _ops_of(step: Step, op: str) -> tuple[str, ...]:
+def _ops_of(step: ChainStep, op: str) -> tuple[str, ...]:
     draft = Draft(op, Point({}, "float32"))
-    step(Flow.operand(draft, "x", (1, 4, 4, 4)))
+    step(GraphValue.operand(draft, "x", (1, 4, 4, 4)))
     return draft.program().ops

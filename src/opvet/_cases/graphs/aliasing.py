@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from ..draft import Draft
 from ..form import Form
 from .chains import DATA, DTYPES, ROLES, SHAPES, start
-from .flow import Flow
+from .value import GraphValue
 
-_VIEWS: dict[str, Callable[[Flow], Flow]] = {
+_VIEWS: dict[str, Callable[[GraphValue], GraphValue]] = {
     "slice": lambda x: x.slice(-1, x.shape[-1] // 2, x.shape[-1]),
     "step": lambda x: x.slice(-2, 0, x.shape[-2], 2),
     "row": lambda x: x.take(0, -1),
@@ -21,11 +21,11 @@ _VIEWS: dict[str, Callable[[Flow], Flow]] = {
 }
 
 
-def _other(view: Flow) -> Flow:
+def _other(view: GraphValue) -> GraphValue:
     return view.beside(view.shape, constant=False)
 
 
-_WRITES: dict[str, Callable[[Flow], Flow]] = {
+_WRITES: dict[str, Callable[[GraphValue], GraphValue]] = {
     "add": lambda view: view.then("aten.add_.Tensor", self=view.ref, other=_other(view).ref),
     "copy": lambda view: view.then("aten.copy_", self=view.ref, src=_other(view).ref),
     "fill": lambda view: view.then("aten.fill_.Scalar", self=view.ref, value=7),

@@ -8,8 +8,8 @@ from functools import partial
 from ..._program import Recipe
 from ..draft import Draft
 from ..form import FILTERED, MAGNITUDES, ORDINARY, Data, Form, Role
-from .flow import Flow
-from .steps import FUSES_WITH, Step
+from .steps import FUSES_WITH, ChainStep
+from .value import GraphValue
 
 ROLES = {
     "width": Role((2, 8), most=2049),
@@ -22,26 +22,26 @@ DATA = Data((Recipe("integers", 0, -3, 3), ORDINARY), FILTERED.avoid | MAGNITUDE
 SHAPES = {"rank": (4, 3, 2), "cube": (False, True), "opset": (19, 17)}
 
 
-def start(draft: Draft, cube: bool = False) -> Flow:
+def start(draft: Draft, cube: bool = False) -> GraphValue:
     """In a cube, a rewrite that confuses two axes still gives the right shape, so nothing stops it."""
     extents = (draft["channels"], draft["height"], draft["width"])
     batch = 1 + draft.point.seed % 2
     if (cube or draft["cube"]) and not draft.point.aimed:
         batch = 2 + draft["width"] % 3
         extents = (batch,) * 3
-    return Flow.operand(draft, "x", (batch, *extents)[-draft["rank"] :])
+    return GraphValue.operand(draft, "x", (batch, *extents)[-draft["rank"] :])
 
 
-def _next(after: Step, steps: Sequence[Step], draft: Draft) -> Step:
+def _next(after: ChainStep, steps: Sequence[ChainStep], draft: Draft) -> ChainStep:
     weights = [_affinity(after, step) for step in steps]
-    return draft.dice.choices(steps, weights)[0]
+    return draft.rng.choices(steps, weights)[0]
 
 
-def _affinity(producer: Step, consumer: Step) -> float:
+def _affinity(producer: ChainStep, consumer: ChainStep) -> float:
     return consumer.weight * (8 if consumer.group in FUSES_WITH[producer.group] else 1)
 
 
-def _chain(producer: Step, steps: Sequence[Step], draft: Draft) -> None:
+def _chain(producer: ChainStep, steps: Sequence[ChainStep], draft: Draft) -> None:
     x = start(draft)
     middle = producer(x)
     consumer = draft["consumer"] or _next(producer, steps, draft)
@@ -55,14 +55,14 @@ def _chain(producer: Step, steps: Sequence[Step], draft: Draft) -> None:
     elif fork == "twin producer":
         consumer(producer(x))
     elif fork == "residual":
-        alike = [flow for flow in (x, middle) if (flow.shape, flow.dtype) == (result.shape, result.dtype)]
+        alike = [value for value in (x, middle) if (value.shape, value.dtype) == (result.shape, result.dtype)]
         result = result + alike[0] if alike and result.dtype != "bool" else result
     for _ in range(draft["further"]):
-        consumer = producer if draft.dice.random() < 0.25 else _next(consumer, steps, draft)
+        consumer = producer if draft.rng.random() < 0.25 else _next(consumer, steps, draft)
         result = consumer(result)
 
 
-def forms(op: str, steps: Sequence[Step]) -> Iterator[Form]:
+def forms(op: str, steps: Sequence[ChainStep]) -> Iterator[Form]:
     for producer in steps:
         attributes = {
             "consumer": (None, *sorted(steps, key=lambda step: -_affinity(producer, step))),

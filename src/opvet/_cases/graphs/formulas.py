@@ -9,14 +9,14 @@ from ..._program import Recipe
 from ..draft import Draft
 from ..form import ASSORTED, ORDINARY, SIGNS
 from .chains import DATA, start
-from .flow import Flow
-from .pattern import Pattern, shared
+from .pattern import FusionPattern, shared
 from .steps import partner
+from .value import GraphValue
 
 _AXES = {"last": [-1], "inner": [-2], "last two": [-2, -1], "first": [0]}
 
 
-def _reduced(x: Flow, how: str, second: bool = False) -> Flow:
+def _reduced(x: GraphValue, how: str, second: bool = False) -> GraphValue:
     """The first or the second of a formula's reductions, which may not agree with the other."""
     draft = x.draft
     axes = _AXES["inner" if second and draft["other_axis"] else draft["axes"]]
@@ -25,7 +25,7 @@ def _reduced(x: Flow, how: str, second: bool = False) -> Flow:
     return x.reduce(how, axes, keep=not (draft["dropped"] and len(set(x.shape)) == 1))
 
 
-def _affine(x: Flow) -> None:
+def _affine(x: GraphValue) -> None:
     affine = x.draft["affine"]
     if affine == "any":
         x * partner(x) + partner(x, numbers=(1, -2))
@@ -54,29 +54,29 @@ def _nudged(draft: Draft, *constants: float) -> list[float]:
     """The formula's constants, with one of them perhaps off."""
     found = list(constants)
     if draft["nudged"] is not None:
-        found[draft["nudged"] % len(found)] *= draft.dice.choice((2, 1.05, -1))
+        found[draft["nudged"] % len(found)] *= draft.rng.choice((2, 1.05, -1))
     return found
 
 
-def _gelu(x: Flow) -> tuple[Flow, float]:
+def _gelu(x: GraphValue) -> tuple[GraphValue, float]:
     root, one, half = _nudged(x.draft, math.sqrt(2), 1, 0.5)
     return shared((x / root).map("Erf")) + one, half
 
 
-def _tanh_gelu(x: Flow) -> tuple[Flow, float]:
+def _tanh_gelu(x: GraphValue) -> tuple[GraphValue, float]:
     cubic, scale, one, half = _nudged(x.draft, 0.044715, math.sqrt(2 / math.pi), 1, 0.5)
     return shared(((x + x.combine("Pow", 3) * cubic) * scale).map("Tanh")) + one, half
 
 
-def _hard_swish(x: Flow) -> tuple[Flow, float]:
+def _hard_swish(x: GraphValue) -> tuple[GraphValue, float]:
     shift, top, sixth = _nudged(x.draft, 3, 6, 1 / 6)
     return shared((x + shift).clip(0, abs(top))), sixth
 
 
-def _swish(x: Flow) -> tuple[Flow, float]:
-    dice = x.draft.dice
-    slope = dice.choice((1, 1.702, -0.5))
-    return shared((x if slope == 1 else x * slope).map(dice.choice(("Sigmoid", "Sigmoid", "HardSigmoid")))), 1
+def _swish(x: GraphValue) -> tuple[GraphValue, float]:
+    rng = x.draft.rng
+    slope = rng.choice((1, 1.702, -0.5))
+    return shared((x if slope == 1 else x * slope).map(rng.choice(("Sigmoid", "Sigmoid", "HardSigmoid")))), 1
 
 
 def _gated(draft: Draft) -> None:
@@ -84,7 +84,7 @@ def _gated(draft: Draft) -> None:
     x = start(draft)
     if draft["biased"]:
         x += partner(x)
-    gate, factor = draft.dice.choice((_gelu, _gelu, _tanh_gelu, _swish, _hard_swish))(x)
+    gate, factor = draft.rng.choice((_gelu, _gelu, _tanh_gelu, _swish, _hard_swish))(x)
     value = x.beside(x.shape, constant=False) if draft["other_value"] else x
     if factor == 1:
         value * gate
@@ -112,22 +112,22 @@ def _softmax(draft: Draft) -> None:
         powers / total
 
 
-def _masked(scores: Flow) -> Flow:
+def _masked(scores: GraphValue) -> GraphValue:
     draft, (batch, _, queries, keys) = scores.draft, scores.shape
     shape = {"keys": (batch, 1, 1, keys), "full": scores.shape, "queries": (queries, 1)}[draft["mask"]]
     if not draft["selected"]:
         return scores + scores.beside(shape, ORDINARY, constant=False)
-    allowed = Flow(draft, draft.given("mask", shape, Recipe("mask"), "bool"), shape, "bool")
-    return allowed.select(scores, scores.number(draft.dice.choice((-1e4, -1))))
+    allowed = GraphValue(draft, draft.given("mask", shape, Recipe("mask"), "bool"), shape, "bool")
+    return allowed.select(scores, scores.number(draft.rng.choice((-1e4, -1))))
 
 
 def _attention(draft: Draft) -> None:
     keys, queries, size = draft["width"], draft["height"], draft["channels"]
     if draft["cube"] and not draft.point.aimed:
         keys = queries = size
-    query = Flow.operand(draft, "q", (2, queries, 2, size)).permute((0, 2, 1, 3))
-    key = Flow.operand(draft, "k", (2, keys, 2, size)).permute((0, 2, 3, 1))
-    value = Flow.operand(draft, "v", (2, keys, 2, size)).permute((0, 2, 1, 3))
+    query = GraphValue.operand(draft, "q", (2, queries, 2, size)).permute((0, 2, 1, 3))
+    key = GraphValue.operand(draft, "k", (2, keys, 2, size)).permute((0, 2, 3, 1))
+    value = GraphValue.operand(draft, "v", (2, keys, 2, size)).permute((0, 2, 1, 3))
     scale, scaled = draft["scale"] or size**-0.5, draft["scaled"]
     scores = (query * scale if scaled == "query" else query) @ key
     if scaled == "scores":
@@ -173,9 +173,11 @@ _ATTENTION = {
 _ORDINARY = replace(DATA, usual=(ORDINARY,))
 
 PATTERNS = (
-    Pattern(_normalise, 4, _NORMALISE, _ORDINARY),
-    Pattern(_gated, 4, _GATED, replace(DATA, usual=(ORDINARY, ASSORTED))),
-    Pattern(_leak, 0.7, {"slope": (0.25, 2, -1), "choice": ("Max", "Min")}),
-    Pattern(_softmax, 1.2, _REDUCTIONS | {"shifted": (True, False), "logarithm": (False, True)}, _ORDINARY),
-    Pattern(_attention, 3, _ATTENTION, replace(DATA, usual=(ORDINARY, SIGNS))),
+    FusionPattern(_normalise, 4, _NORMALISE, _ORDINARY),
+    FusionPattern(_gated, 4, _GATED, replace(DATA, usual=(ORDINARY, ASSORTED))),
+    FusionPattern(_leak, 0.7, {"slope": (0.25, 2, -1), "choice": ("Max", "Min")}),
+    FusionPattern(
+        _softmax, 1.2, _REDUCTIONS | {"shifted": (True, False), "logarithm": (False, True)}, _ORDINARY
+    ),
+    FusionPattern(_attention, 3, _ATTENTION, replace(DATA, usual=(ORDINARY, SIGNS))),
 )

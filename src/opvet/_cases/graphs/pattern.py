@@ -9,11 +9,11 @@ from typing import Any
 from ..draft import Draft
 from ..form import Data, Form
 from .chains import DATA, ROLES, SHAPES
-from .flow import Flow
+from .value import GraphValue
 
 
 @dataclass(frozen=True)
-class Pattern:
+class FusionPattern:
     write: Callable[[Draft], None]
     weight: float
     attributes: Mapping[str, Sequence[Any]]
@@ -38,6 +38,6 @@ class Pattern:
         )
 
 
-def shared(flow: Flow) -> Flow:
+def shared(value: GraphValue) -> GraphValue:
     """An inner value that may also be wanted outside the pattern."""
-    return flow.keep() if flow.draft["shared"] else flow
+    return value.keep() if value.draft["shared"] else value

@@ -12,9 +12,9 @@ from ..draft import Draft
 from ..form import EVERY_DTYPE, ORDINARY
 from . import layers
 from .chains import DATA, start
-from .flow import Flow
-from .pattern import Pattern, shared
+from .pattern import FusionPattern, shared
 from .steps import STEPS, partner
+from .value import GraphValue
 
 _STEPS = {step.name: step for step in STEPS}
 
@@ -29,7 +29,7 @@ def _padded(draft: Draft) -> None:
     )
     edge = draft["filling"] == "edge" and not draft["channels_too"] and min(after) >= 0
     padded = shared(x.pad(before, after, 0 if draft["filling"] == "edge" else draft["filling"], edge))
-    _STEPS[draft.dice.choice(("MaxPool", "AveragePool", "Conv", "MaxPool", "AveragePool", "grouped Conv"))](
+    _STEPS[draft.rng.choice(("MaxPool", "AveragePool", "Conv", "MaxPool", "AveragePool", "grouped Conv"))](
         padded
     )
 
@@ -38,7 +38,7 @@ def _shuffle(draft: Draft) -> None:
     """Reshape, transpose, reshape: depth to space, space to depth, a channel shuffle, or none of them."""
     c, h, w = draft["channels"], draft["height"], draft["width"]
     deep, wide = (4 * c, h, w), (c, 2 * h, 2 * w)
-    before, inner, order, after = draft.dice.choice(
+    before, inner, order, after = draft.rng.choice(
         (
             (deep, (2, 2, c, h, w), [0, 3, 4, 1, 5, 2], wide),
             (deep, (c, 2, 2, h, w), [0, 1, 4, 2, 5, 3], wide),
@@ -47,9 +47,9 @@ def _shuffle(draft: Draft) -> None:
         )
     )
     if draft["swapped"]:
-        one, other = draft.dice.sample(range(1, len(order)), 2)
+        one, other = draft.rng.sample(range(1, len(order)), 2)
         order[one], order[other] = order[other], order[one]
-    x = Flow.operand(draft, "x", (1, *before))
+    x = GraphValue.operand(draft, "x", (1, *before))
     shared(x.reshape((1, *inner)).permute(order)).reshape((1, *after))
 
 
@@ -62,11 +62,13 @@ def _lost_in_casts(dtype: str, unsigned: bool) -> Recipe | None:
 
 def _casts(draft: Draft) -> None:
     """A cast that loses something, then one that an optimiser may take for its undoing or its equal."""
-    dice, shape = draft.dice, (draft["height"] + 4, draft["width"] + 8)
-    middle = dice.choice([dtype for dtype in (*EVERY_DTYPE, "int32", "float16") if dtype != draft.dtype])
-    last = dice.choice((draft.dtype, draft.dtype, "bool", "bool", "float32", dice.choice(EVERY_DTYPE)))
+    rng, shape = draft.rng, (draft["height"] + 4, draft["width"] + 8)
+    middle = rng.choice([dtype for dtype in (*EVERY_DTYPE, "int32", "float16") if dtype != draft.dtype])
+    last = rng.choice((draft.dtype, draft.dtype, "bool", "bool", "float32", rng.choice(EVERY_DTYPE)))
     values = _lost_in_casts(draft.dtype, "uint8" in (middle, last))
-    inner = shared(Flow(draft, draft.operand("x", shape, usual=values), shape, draft.dtype).cast(middle))
+    inner = shared(
+        GraphValue(draft, draft.operand("x", shape, usual=values), shape, draft.dtype).cast(middle)
+    )
     if draft["between"] == "move":
         inner = inner.permute((1, 0))
     elif draft["between"]:
@@ -80,24 +82,22 @@ def _wrapped(draft: Draft) -> None:
     other_sign = source[1:] if source.startswith("u") else f"u{source}"
     middle = other_sign if draft["through"] in ("the other sign", source) else draft["through"]
     x = draft.operand("x", shape, usual=Recipe("extremes", 0, 0, 0.5))
-    shared(Flow(draft, x, shape, source).cast(middle)).cast(draft["to"])
+    shared(GraphValue(draft, x, shape, source).cast(middle)).cast(draft["to"])
 
 
 def _sandwich(draft: Draft) -> None:
     """An operator between two transposes, which an optimiser pushes through it or cancels."""
-    x, dice = start(draft), draft.dice
-    order = dice.sample(range(x.rank), x.rank)
+    x, rng = start(draft), draft.rng
+    order = rng.sample(range(x.rank), x.rank)
     inner = shared(x.permute(order))
     if draft["two_operands"]:
         other = x.beside(x.shape, constant=False).permute(order)
-        inner = dice.choice((other.__sub__, lambda flow: flow.join([other], dice.randrange(x.rank))))(inner)
+        inner = rng.choice((other.__sub__, lambda value: value.join([other], rng.randrange(x.rank))))(inner)
     else:
-        inner = dice.choice([step for step in STEPS if step.group not in ("product", "activation")])(inner)
+        inner = rng.choice([step for step in STEPS if step.group not in ("product", "activation")])(inner)
     undone = draft["undone"] and inner.rank == x.rank
     inner.permute(
-        [order.index(axis) for axis in range(x.rank)]
-        if undone
-        else dice.sample(range(inner.rank), inner.rank)
+        [order.index(axis) for axis in range(x.rank)] if undone else rng.sample(range(inner.rank), inner.rank)
     )
 
 
@@ -109,14 +109,16 @@ _ORDERS: Mapping[str, Callable[[list[int]], list[int]]] = {
 }
 
 
-def _arriving(draft: Draft, name: str, shape: Sequence[int]) -> Flow:
+def _arriving(draft: Draft, name: str, shape: Sequence[int]) -> GraphValue:
     """An operand of this shape: as it is, or the result of a transpose or a scaling."""
     how, axes = draft[name], list(range(len(shape)))
     if how in _ORDERS:
         order = _ORDERS[how](axes)
-        return shared(Flow.operand(draft, name, [shape[order.index(axis)] for axis in axes]).permute(order))
-    x = Flow.operand(draft, name, shape)
-    return x * x.number(draft.dice.choice((2, -0.5)), draft.dice.choice(((), (1,)))) if how else x
+        return shared(
+            GraphValue.operand(draft, name, [shape[order.index(axis)] for axis in axes]).permute(order)
+        )
+    x = GraphValue.operand(draft, name, shape)
+    return x * x.number(draft.rng.choice((2, -0.5)), draft.rng.choice(((), (1,)))) if how else x
 
 
 def _transposed_product(draft: Draft) -> None:
@@ -128,7 +130,7 @@ def _transposed_product(draft: Draft) -> None:
         product.combine(draft["after"], partner(product, Recipe("spread", 0, 1, 2), (2, -4)))
 
 
-def _weights(x: Flow, shape: Sequence[int]) -> Flow:
+def _weights(x: GraphValue, shape: Sequence[int]) -> GraphValue:
     """Constant codes behind a dequantiser."""
     draft, axis = x.draft, x.draft["weight_axis"]
     if draft.aten:
@@ -142,28 +144,28 @@ def _weights(x: Flow, shape: Sequence[int]) -> Flow:
 
 def _quantised_product(draft: Draft) -> None:
     """A product between dequantisers and a quantiser, which becomes one integer kernel."""
-    x, dice = layers.through_codes(start(draft)), draft.dice
-    if dice.random() < 0.6:
-        inner = layers.convolve(x, dice.random() < 0.3, partial(_weights, x))
+    x, rng = layers.through_codes(start(draft)), draft.rng
+    if rng.random() < 0.6:
+        inner = layers.convolve(x, rng.random() < 0.3, partial(_weights, x))
     else:
-        inner = x @ _weights(x, (x.shape[-1], dice.choice((x.shape[-1], 5))))
+        inner = x @ _weights(x, (x.shape[-1], rng.choice((x.shape[-1], 5))))
     _requantised(inner, layers.coding(draft))
 
 
 def _quantised_step(draft: Draft) -> None:
     """Any step between a dequantiser and a quantiser. If those two agree, both may be dropped."""
-    coding, dice = layers.coding(draft), draft.dice
+    coding, rng = layers.coding(draft), draft.rng
     x = layers.through_codes(start(draft), coding)
     if draft["two_operands"]:
         other = layers.through_codes(x.beside(x.shape, constant=False))
-        inner = dice.choice((x.__add__, x.__mul__, lambda flow: x.join([flow], 1)))(other)
+        inner = rng.choice((x.__add__, x.__mul__, lambda value: x.join([value], 1)))(other)
     else:
         steps = [step for step in STEPS if step.group not in ("product", "arithmetic")]
-        inner = dice.choices(steps, [6 if step.group == "window" else 1 for step in steps])[0](x)
+        inner = rng.choices(steps, [6 if step.group == "window" else 1 for step in steps])[0](x)
     _requantised(inner, layers.coding(draft) if draft["recoded"] else coding)
 
 
-def _requantised(x: Flow, coding: layers.Coding) -> None:
+def _requantised(x: GraphValue, coding: layers.Coding) -> None:
     if activation := x.draft["activation"]:
         x = x.map("Relu") if activation == "relu" else x.clip(*activation)
     layers.through_codes(shared(x), coding)
@@ -172,13 +174,13 @@ def _requantised(x: Flow, coding: layers.Coding) -> None:
 def _parts(draft: Draft) -> None:
     """Several slices or gathers of one value, which may be merged into a split."""
     x = start(draft)
-    axis = draft.dice.randrange(-x.rank, x.rank)
+    axis = draft.rng.randrange(-x.rank, x.rank)
     count = min(x.shape[axis], 4)
     places = {
         "in order": range(count),
         "reversed": range(count)[::-1],
         "negative": range(-count, 0),
-        "any": draft.dice.choices(range(count), k=count),
+        "any": draft.rng.choices(range(count), k=count),
     }[draft["places"]]
     if draft["gathered"]:
         parts = [x.take(axis, [place]) for place in places]
@@ -207,21 +209,21 @@ _ORDINARY = replace(DATA, usual=(ORDINARY,))
 _CAST = replace(DATA, avoid=frozenset(), sums=False)
 
 PATTERNS = (
-    Pattern(_padded, 5, _PADDED, replace(DATA, first=("all negative",))),
-    Pattern(_shuffle, 1.5, {"swapped": _FLAG}, _ORDINARY),
+    FusionPattern(_padded, 5, _PADDED, replace(DATA, first=("all negative",))),
+    FusionPattern(_shuffle, 1.5, {"swapped": _FLAG}, _ORDINARY),
     *(
-        Pattern(_casts, 3, {"between": (None, "move", "float32", "int64")}, _CAST, types)
+        FusionPattern(_casts, 3, {"between": (None, "move", "float32", "int64")}, _CAST, types)
         for types in (
             ("float32", "float16", "float64", "bfloat16"),
             ("int64", "int32", "int8", "uint8", "int16", "bool"),
         )
     ),
-    Pattern(_wrapped, 3, _WRAPPED, _CAST, ("int8", "uint8", "int16", "int32", "int64")),
-    Pattern(_sandwich, 4, {"undone": (True, False), "two_operands": _FLAG}),
-    Pattern(_transposed_product, 4, _PRODUCT),
-    Pattern(_quantised_product, 3, _ACTIVATED | {"weight_axis": (None, 0, 1)}, _ORDINARY, ("float32",)),
-    Pattern(
+    FusionPattern(_wrapped, 3, _WRAPPED, _CAST, ("int8", "uint8", "int16", "int32", "int64")),
+    FusionPattern(_sandwich, 4, {"undone": (True, False), "two_operands": _FLAG}),
+    FusionPattern(_transposed_product, 4, _PRODUCT),
+    FusionPattern(_quantised_product, 3, _ACTIVATED | {"weight_axis": (None, 0, 1)}, _ORDINARY, ("float32",)),
+    FusionPattern(
         _quantised_step, 5, _ACTIVATED | {"recoded": _FLAG, "two_operands": _FLAG}, _ORDINARY, ("float32",)
     ),
-    Pattern(_parts, 1.5, _PARTS, _ORDINARY, ("float32", "int64")),
+    FusionPattern(_parts, 1.5, _PARTS, _ORDINARY, ("float32", "int64")),
 )

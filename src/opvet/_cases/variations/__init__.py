@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from ..._program import Program
-from ..case import Kind, Variation
+from ..case import CaseKind, Change
 from . import calls, extents, operands, preconditions
 from .operands import in_dtype, main_input, possible_dtypes
 
@@ -20,9 +20,9 @@ __all__ = ["Varying", "in_dtype", "main_input", "possible_dtypes", "variations",
 
 
 @dataclass(frozen=True, eq=False)
-class Varying:
-    kind: Kind
-    change: Variation
+class Variation:
+    kind: CaseKind
+    change: Change
     weight: float = 1  # how often it is drawn, beside the others
 
     @property
@@ -34,66 +34,69 @@ class Varying:
         """Whether it changes the dtype that a case is named after."""
         return self.change is operands.in_another_dtype
 
-    def __call__(self, program: Program, dice: random.Random) -> Program | None:
-        changed = self.change(program, dice)
+    def __call__(self, program: Program, rng: random.Random) -> Program | None:
+        changed = self.change(program, rng)
         return changed if changed is not None and preconditions.divides_safely(changed) else None
 
 
 @cache
-def variations(dialect: str) -> Sequence[Varying]:
+def variations(dialect: str) -> Sequence[Variation]:
     """In the order in which several of them are applied to one Program: none undoes an earlier one."""
     first = [
-        Varying(Kind.EXTENT, extents.past_a_limit, 0.8),
-        Varying(Kind.EXTENT, extents.product_past_a_limit, 0.2),
-        Varying(Kind.EXTENT, extents.with_an_extent_of_one, 0.4),
-        Varying(Kind.REMAINDER, extents.with_a_remainder, 3),
-        Varying(Kind.REMAINDER, extents.with_a_nearby_extent, 0.4),
-        Varying(Kind.EXTENT, extents.of_higher_rank, 0.3),
-        Varying(Kind.EMPTY, extents.emptied, 0.4),
-        Varying(Kind.ATTRIBUTE, calls.along_another_axis),
-        Varying(Kind.LAYOUT, operands.with_a_broadcast_operand, 0.6),
-        Varying(Kind.DTYPE, operands.in_another_dtype, 2),
-        Varying(Kind.VALUES, operands.with_unusual_values, 4),
+        Variation(CaseKind.EXTENT, extents.past_a_limit, 0.8),
+        Variation(CaseKind.EXTENT, extents.product_past_a_limit, 0.2),
+        Variation(CaseKind.EXTENT, extents.with_an_extent_of_one, 0.4),
+        Variation(CaseKind.REMAINDER, extents.with_a_remainder, 3),
+        Variation(CaseKind.REMAINDER, extents.with_a_nearby_extent, 0.4),
+        Variation(CaseKind.EXTENT, extents.of_higher_rank, 0.3),
+        Variation(CaseKind.EMPTY, extents.emptied, 0.4),
+        Variation(CaseKind.ATTRIBUTE, calls.along_another_axis),
+        Variation(CaseKind.LAYOUT, operands.with_a_broadcast_operand, 0.6),
+        Variation(CaseKind.DTYPE, operands.in_another_dtype, 2),
+        Variation(CaseKind.VALUES, operands.with_unusual_values, 4),
     ]
-    last = [Varying(Kind.STATE, calls.repeated, 0.3), Varying(Kind.STATE, calls.after_a_near_twin, 0.6)]
+    last = [
+        Variation(CaseKind.STATE, calls.repeated, 0.3),
+        Variation(CaseKind.STATE, calls.after_a_near_twin, 0.6),
+    ]
     if dialect == "onnx":
         own = [
-            Varying(Kind.OPSET, calls.in_an_older_opset, 2),
-            Varying(Kind.CONSTANT, operands.with_constants, 2),
-            Varying(Kind.DYNAMIC, operands.with_dynamic_axes),
+            Variation(CaseKind.OPSET, calls.in_an_older_opset, 2),
+            Variation(CaseKind.CONSTANT, operands.with_constants, 2),
+            Variation(CaseKind.DYNAMIC, operands.with_dynamic_axes),
         ]
         return (*first, *own, *last)
     from . import aten_forms  # imports PyTorch
 
     own = [
-        Varying(Kind.DTYPE, operands.with_mixed_dtypes),
-        Varying(Kind.IN_PLACE, aten_forms.in_place),
-        Varying(Kind.OUT, aten_forms.into_out, 1.5),
-        Varying(Kind.BACKWARD, aten_forms.backward, 2.5),
-        Varying(Kind.LAYOUT, operands.in_another_layout, 4),
-        Varying(Kind.LAYOUT, operands.in_channels_last, 1.5),
-        Varying(Kind.CONSTANT, operands.with_constants, 0.2),
-        Varying(Kind.DYNAMIC, operands.with_dynamic_axes, 0.2),
+        Variation(CaseKind.DTYPE, operands.with_mixed_dtypes),
+        Variation(CaseKind.IN_PLACE, aten_forms.in_place),
+        Variation(CaseKind.OUT, aten_forms.into_out, 1.5),
+        Variation(CaseKind.BACKWARD, aten_forms.backward, 2.5),
+        Variation(CaseKind.LAYOUT, operands.in_another_layout, 4),
+        Variation(CaseKind.LAYOUT, operands.in_channels_last, 1.5),
+        Variation(CaseKind.CONSTANT, operands.with_constants, 0.2),
+        Variation(CaseKind.DYNAMIC, operands.with_dynamic_axes, 0.2),
     ]
     return (*first, *own, *last)
 
 
 def varied(
-    program: Program, chosen: Sequence[Varying], dice: random.Random, dtype: str | None = None
+    program: Program, chosen: Sequence[Variation], rng: random.Random, dtype: str | None = None
 ) -> Program | None:
     """`program` under these variations, and in `dtype` if one is given.
 
     None if the first variation does not apply, or the dtype. The others are left out where they do not.
     """
     changed: Program | None
-    for varying in variations(program.dialect):
-        if varying.retypes and dtype:
-            changed = in_dtype(program, dtype, dice)
+    for variation in variations(program.dialect):
+        if variation.retypes and dtype:
+            changed = in_dtype(program, dtype, rng)
             if changed is None or not preconditions.divides_safely(changed):
                 return None
-        elif varying in chosen:
-            changed = varying(program, dice)
-            if changed is None and varying is chosen[0]:
+        elif variation in chosen:
+            changed = variation(program, rng)
+            if changed is None and variation is chosen[0]:
                 return None
         else:
             continue

@@ -48,7 +48,7 @@ def _last_call(program: Program) -> Node | None:
     return None if declared.writes or declared.views else node
 
 
-def in_place(program: Program, dice: random.Random) -> Program | None:
+def in_place(program: Program, rng: random.Random) -> Program | None:
     node = _last_call(program)
     found = node and _sibling(node.op, node.variant, node.op.removeprefix("aten.") + "_", 0)
     if not node or not found or lookup(node.op + "_", found[0]).reshapes:
@@ -65,7 +65,7 @@ def in_place(program: Program, dice: random.Random) -> Program | None:
     return replace(program, nodes=(*program.nodes[:-1], changed), outputs=outputs)
 
 
-def into_out(program: Program, dice: random.Random) -> Program | None:
+def into_out(program: Program, rng: random.Random) -> Program | None:
     """The results written to tensors of the caller's, which mostly are views."""
     node = _last_call(program)
     found = node and _sibling(node.op, node.variant, node.op.removeprefix("aten."), len(node.outputs))
@@ -79,9 +79,9 @@ def into_out(program: Program, dice: random.Random) -> Program | None:
     inputs = dict(program.inputs)
     for key, output in zip(keys, node.outputs, strict=True):
         value = results.values[output]
-        target = Tensor(value.data.shape, value.dtype, Recipe("integers", dice.getrandbits(24), -99, 99))
-        if dice.random() < 0.7:
-            target = replace(target, layout=any_layout(target, dice, overlapping=False))
+        target = Tensor(value.data.shape, value.dtype, Recipe("integers", rng.getrandbits(24), -99, 99))
+        if rng.random() < 0.7:
+            target = replace(target, layout=any_layout(target, rng, overlapping=False))
         name = key if key not in inputs and key not in program.outputs else f"{output}_{key}"
         inputs[name], args[key] = target, Ref(name)
     return replace(
@@ -89,12 +89,12 @@ def into_out(program: Program, dice: random.Random) -> Program | None:
     )
 
 
-def backward(program: Program, dice: random.Random) -> Program | None:
+def backward(program: Program, rng: random.Random) -> Program | None:
     """The gradients of some of the operands, at values that are off every tie and kink."""
-    return gradients(program, dice, program.inputs)
+    return gradients(program, rng, program.inputs)
 
 
-def gradients(program: Program, dice: random.Random, among: Collection[str]) -> Program | None:
+def gradients(program: Program, rng: random.Random, among: Collection[str]) -> Program | None:
     statistics = {ref.name for node in program.nodes for key in _STATISTICS if (ref := node.args.get(key))}
     if program.nodes[-1].op == GRADIENT or preconditions.written_inputs(program) - statistics:
         return None
@@ -112,24 +112,24 @@ def gradients(program: Program, dice: random.Random, among: Collection[str]) -> 
             # A derivative is stored before it is multiplied, and e^x must still fit there.
             room = math.log(dtypes.float_format(inputs[name].dtype).largest) * 0.7
             shrink = min(room / max(abs(low), abs(high), 1), 1)
-            distinct = Recipe("distinct", dice.getrandbits(24), low * shrink, high * shrink)
+            distinct = Recipe("distinct", rng.getrandbits(24), low * shrink, high * shrink)
             inputs[name] = edits.with_values(inputs[name], distinct)
     results = evaluated(replace(program, inputs=inputs))
     outputs = [name for name in program.outputs if results and dtypes.is_float(results.values[name].dtype)]
     if not results or not outputs:
         return None
-    outputs = dice.choice([outputs[:1], outputs])
-    wanted = dice.choice([floats, [dice.choice(floats)], dice.sample(floats, max(len(floats) - 1, 1))])
+    outputs = rng.choice([outputs[:1], outputs])
+    wanted = rng.choice([floats, [rng.choice(floats)], rng.sample(floats, max(len(floats) - 1, 1))])
     for name in wanted:
         inputs[name] = replace(inputs[name], requires_grad=True, constant=False)
     for name in outputs:
         value = results.values[name]
         seed = Tensor(
-            value.data.shape, value.dtype, Recipe("signs" if linear else "normal", dice.getrandbits(24))
+            value.data.shape, value.dtype, Recipe("signs" if linear else "normal", rng.getrandbits(24))
         )
         # The gradient of a sum or a transpose arrives as a view.
-        strided = replace(seed, layout=any_layout(seed, dice, overlapping=True))
-        inputs[f"{name}_grad"] = strided if dice.random() < 0.25 else seed
+        strided = replace(seed, layout=any_layout(seed, rng, overlapping=True))
+        inputs[f"{name}_grad"] = strided if rng.random() < 0.25 else seed
     args = {
         "outputs": tuple(map(Ref, outputs)),
         "inputs": tuple(map(Ref, wanted)),

@@ -16,7 +16,7 @@ _KEEPS_AXES = ("keepdim", "keepdims")
 _PROMISES = frozenset({"assume_unique", "unsafe", "hermitian", "include_last_offset", "sorted"})
 
 
-def along_another_axis(program: Program, dice: random.Random) -> Program | None:
+def along_another_axis(program: Program, rng: random.Random) -> Program | None:
     """Another axis, counted from either end, and kept or dropped."""
     node, rank = program.nodes[0], edits.highest_rank(program)
     if not rank or preconditions.is_rigid(program) or preconditions.ordered_inputs(program):
@@ -24,19 +24,19 @@ def along_another_axis(program: Program, dice: random.Random) -> Program | None:
     args = dict(node.args)
     for key in ("dim", "axis", "axes"):
         if type(args.get(key)) is int:
-            args[key] = dice.randrange(-rank, rank)
+            args[key] = rng.randrange(-rank, rank)
         elif isinstance(args.get(key), tuple) and args[key] and not any(refs_in(args[key])):
-            chosen = dice.sample(range(rank), min(len(args[key]), rank))
-            args[key] = tuple(axis - rank * dice.getrandbits(1) for axis in chosen)
+            chosen = rng.sample(range(rank), min(len(args[key]), rank))
+            args[key] = tuple(axis - rank * rng.getrandbits(1) for axis in chosen)
     for key in _KEEPS_AXES:
         if key in args:
-            args[key] = type(args[key])(dice.getrandbits(1))
+            args[key] = type(args[key])(rng.getrandbits(1))
     if args == node.args or roles.index_inputs(program):  # indices are in range only along their own axis
         return None
     return replace(program, nodes=(replace(node, args=args), *program.nodes[1:]))
 
 
-def in_an_older_opset(program: Program, dice: random.Random) -> Program | None:
+def in_an_older_opset(program: Program, rng: random.Random) -> Program | None:
     """At an opset in which one of its operators had another definition."""
     import onnx.defs
 
@@ -49,7 +49,7 @@ def in_an_older_opset(program: Program, dice: random.Random) -> Program | None:
         while version >= _OLDEST_OPSET and onnx.defs.has(node.op, version):
             versions.add(version)
             version = onnx.defs.get_schema(node.op, version).since_version - 1
-    return at_opset(program, dice.choice(sorted(versions))) if versions else None
+    return at_opset(program, rng.choice(sorted(versions))) if versions else None
 
 
 def at_opset(program: Program, opset: int) -> Program | None:
@@ -87,7 +87,7 @@ def _as_of(node: Node, opset: int, program: Program) -> Node | None:
     return None if schema.deprecated else replace(node, args=args)
 
 
-def _with_another_attribute(program: Program, dice: random.Random) -> Program | None:
+def _with_another_attribute(program: Program, rng: random.Random) -> Program | None:
     def nudged(arg: Arg) -> Arg:
         if isinstance(arg, tuple) and arg:
             return (*arg[:-1], nudged(arg[-1]))
@@ -101,7 +101,7 @@ def _with_another_attribute(program: Program, dice: random.Random) -> Program | 
     keys = [key for key, arg in node.args.items() if key not in _PROMISES and nudged(arg) != arg]
     if not keys or preconditions.is_rigid(program) or roles.index_inputs(program):
         return None
-    key = dice.choice(keys)
+    key = rng.choice(keys)
     return edits.with_argument(program, 0, key, nudged(node.args[key]))
 
 
@@ -111,15 +111,15 @@ def _after(program: Program, earlier: Program | None) -> Program | None:
     return replace(program, earlier=(earlier,))
 
 
-def repeated(program: Program, dice: random.Random) -> Program | None:
+def repeated(program: Program, rng: random.Random) -> Program | None:
     """After the same call, on the same values or on others: a buffer may be reused, or a weight cached."""
-    earlier = operands.with_fresh_values(program, dice) if dice.random() < 0.75 else None
+    earlier = operands.with_fresh_values(program, rng) if rng.random() < 0.75 else None
     return _after(program, earlier or program)
 
 
-def after_a_near_twin(program: Program, dice: random.Random) -> Program | None:
+def after_a_near_twin(program: Program, rng: random.Random) -> Program | None:
     """After a call that differs in one thing, which a cache's key may leave out."""
     changes = [_with_another_attribute, along_another_axis, operands.in_another_dtype, with_a_remainder]
     changes += [operands.in_another_layout] * (program.dialect == "aten")
-    order = [_with_another_attribute] * dice.getrandbits(1) + dice.sample(changes, len(changes))
-    return next(filter(None, (_after(program, change(program, dice)) for change in order)), None)
+    order = [_with_another_attribute] * rng.getrandbits(1) + rng.sample(changes, len(changes))
+    return next(filter(None, (_after(program, change(program, rng)) for change in order)), None)

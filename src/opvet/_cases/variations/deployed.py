@@ -15,11 +15,11 @@ from ..._dialects import dialect
 from ..._errors import InvalidProgram, NoReference
 from ..._program import GRADIENT, Layout, Program, dtypes, edits, roles
 from ..._program.rounds import ROUNDS
-from ..case import Case, Kind, Selection
+from ..case import Case, CaseKind, Selection
 from . import operands, preconditions
 
 # Export turns these into the plain call, or refuses them.
-_EXPORTED_AWAY = frozenset({Kind.BACKWARD, Kind.IN_PLACE, Kind.OUT})
+_EXPORTED_AWAY = frozenset({CaseKind.BACKWARD, CaseKind.IN_PLACE, CaseKind.OUT})
 _WEIGHTS = ("weight", "bias", "running_mean", "running_var")
 _LAYERS: Mapping[tuple[str, ...], tuple[str, ...]] = {
     ("aten.mm",): ("mat2",),
@@ -50,11 +50,11 @@ def fitted(backend: Description, selection: Selection, cases: Iterator[Case]) ->
         # The sources' turns may depend on timing, so a case's dice do not depend on its place.
         name = case.ops, case.dtype, str(case.kind), case.label
         seen[name] += 1
-        dice = partial(selection.random, "deployed", name, seen[name])
-        if _is_worth_lowering(case, dice("worth")):
+        rng = partial(selection.random, "deployed", name, seen[name])
+        if _is_worth_lowering(case, rng("worth")):
             stretch, kept = kept // _STRETCH, kept + 1
             options = _options(backend.axes, selection.random("axes", stretch)) if stretch % 2 else {}
-            yield from _variants(case, options, listed, selection, dice)
+            yield from _variants(case, options, listed, selection, rng)
 
 
 def _variants(
@@ -62,32 +62,32 @@ def _variants(
     options: Mapping[str, str],
     listed: Mapping[str, frozenset[str]],
     selection: Selection,
-    dice: Callable[..., random.Random],
+    rng: Callable[..., random.Random],
 ) -> Iterator[Case]:
-    rolls = dice()
+    rolls = rng()
     takes = {} if rolls.random() < _UNLISTED or selection.ops else listed
     if not selection.dtypes and case.dtype not in takes.get("dtypes", (case.dtype,)):
         return
-    fed = case.kind is Kind.CONSTANT or rolls.random() < _FED_WEIGHTS
+    fed = case.kind is CaseKind.CONSTANT or rolls.random() < _FED_WEIGHTS
     frozen = () if fed else _WEIGHTS + (_LAYERS.get(case.ops, ()) if rolls.random() < _AS_LAYERS else ())
     label = " ".join(filter(None, (case.label, *map("=".join, options.items()))))
     build = cache(partial(_built, case.build, frozen, options, takes.get("operators")))
     yield replace(case, build=build, label=label)
     for turn in range(1, ROUNDS):  # lowering is what a case costs, so its graph is fed other values too
-        refed = partial(_refed, build, partial(dice, turn))
-        yield replace(case, kind=Kind.VALUES, build=refed, label=f"{label} other values".strip())
+        refed = partial(_refed, build, partial(rng, turn))
+        yield replace(case, kind=CaseKind.VALUES, build=refed, label=f"{label} other values".strip())
     if not selection.dtypes:  # a delegate tends to choose its kernel by the dtype of one operand
-        mixed = partial(_mixed, build, partial(dice, "mixed"), listed.get("dtypes"))
-        yield replace(case, kind=Kind.DTYPE, build=mixed, label=f"{label} mixed dtypes".strip())
+        mixed = partial(_mixed, build, partial(rng, "mixed"), listed.get("dtypes"))
+        yield replace(case, kind=CaseKind.DTYPE, build=mixed, label=f"{label} mixed dtypes".strip())
 
 
-def _is_worth_lowering(case: Case, dice: random.Random) -> bool:
-    return dice.random() < _GRAPHS if case.kind is Kind.GRAPH else case.kind not in _EXPORTED_AWAY
+def _is_worth_lowering(case: Case, rng: random.Random) -> bool:
+    return rng.random() < _GRAPHS if case.kind is CaseKind.GRAPH else case.kind not in _EXPORTED_AWAY
 
 
-def _options(axes: Mapping[str, Sequence[str]], dice: random.Random) -> dict[str, str]:
-    chosen = [key for key in axes if dice.random() < _OFF_DEFAULT] or dice.sample(list(axes), bool(axes))
-    return {key: dice.choice(axes[key]) for key in chosen}
+def _options(axes: Mapping[str, Sequence[str]], rng: random.Random) -> dict[str, str]:
+    chosen = [key for key in axes if rng.random() < _OFF_DEFAULT] or rng.sample(list(axes), bool(axes))
+    return {key: rng.choice(axes[key]) for key in chosen}
 
 
 def _built(
@@ -108,19 +108,19 @@ def _built(
     return _deployed(program, frozen, options)
 
 
-def _refed(build: Callable[[], Program | None], dice: Callable[[], random.Random]) -> Program | None:
+def _refed(build: Callable[[], Program | None], rng: Callable[[], random.Random]) -> Program | None:
     program = build()
     if program is None or program.earlier or program.elements > _MOST_REFED:
         return None
-    changed = operands.with_unusual_values(program, dice()) or program
+    changed = operands.with_unusual_values(program, rng()) or program
     fed = {name: x for name, x in changed.inputs.items() if not x.constant and x is not program.inputs[name]}
     return _if_allowed(edits.with_inputs(program, fed)) if fed else None
 
 
 def _mixed(
-    build: Callable[[], Program | None], dice: Callable[[], random.Random], listed: Collection[str] | None
+    build: Callable[[], Program | None], rng: Callable[[], random.Random], listed: Collection[str] | None
 ) -> Program | None:
-    program, rolls = build(), dice()
+    program, rolls = build(), rng()
     if program is None or program.earlier or len(program.nodes) > 1:
         return None
     for _ in range(_MIXINGS):

@@ -113,7 +113,7 @@ def slimmed(program: Program, name: str, axis: int) -> Program:
     return known[name, axis]
 
 
-def with_extent(program: Program, name: str, axis: int, extent: int, dice: random.Random) -> Program | None:
+def with_extent(program: Program, name: str, axis: int, extent: int, rng: random.Random) -> Program | None:
     """This axis at this extent, with the others made smaller if the case would be too large."""
     found = growth(program, name, axis)
     if found and not found.fits(4 * extent):
@@ -125,56 +125,56 @@ def with_extent(program: Program, name: str, axis: int, extent: int, dice: rando
         matrix_axes = (at >= len(program.inputs[key].shape) - 2 for key, at in found.variable.axes)
         if any(matrix_axes):
             return None
-    return _at(preconditions.refilled(program, dice), found.variable, extent)
+    return _at(preconditions.refilled(program, rng), found.variable, extent)
 
 
-def _any_axis_to(program: Program, extent: int, dice: random.Random) -> Program | None:
+def _any_axis_to(program: Program, extent: int, rng: random.Random) -> Program | None:
     choices = axes(program)
-    for name, axis in dice.sample(choices, min(len(choices), 3)):
-        if (resized := with_extent(program, name, axis, extent, dice)) is not None:
+    for name, axis in rng.sample(choices, min(len(choices), 3)):
+        if (resized := with_extent(program, name, axis, extent, rng)) is not None:
             return resized
     return None
 
 
-def past_a_limit(program: Program, dice: random.Random) -> Program | None:
+def past_a_limit(program: Program, rng: random.Random) -> Program | None:
     """One extent at a power of two at which kernels change their method or their index type."""
-    return _any_axis_to(program, dice.choice(_LIMITS) + dice.choice((1, 1, 1, 1, 0, -1)), dice)
+    return _any_axis_to(program, rng.choice(_LIMITS) + rng.choice((1, 1, 1, 1, 0, -1)), rng)
 
 
-def product_past_a_limit(program: Program, dice: random.Random) -> Program | None:
+def product_past_a_limit(program: Program, rng: random.Random) -> Program | None:
     """Two extents that are each modest, and whose product is not."""
-    limit = dice.choice(_LIMITS)
-    first = math.isqrt(limit) + dice.choice((-3, 1, 5))
-    half = _any_axis_to(program, first, dice)
+    limit = rng.choice(_LIMITS)
+    first = math.isqrt(limit) + rng.choice((-3, 1, 5))
+    half = _any_axis_to(program, first, rng)
     if half is None:
         return None
     others = [(name, axis) for name, axis in axes(half) if half.inputs[name].shape[axis] != first]
-    return with_extent(half, *dice.choice(others), limit // first + 1, dice) if others else None
+    return with_extent(half, *rng.choice(others), limit // first + 1, rng) if others else None
 
 
-def with_a_remainder(program: Program, dice: random.Random) -> Program | None:
+def with_a_remainder(program: Program, rng: random.Random) -> Program | None:
     """One extent round a multiple of a tile or vector."""
-    return _any_axis_to(program, dice.choice(_TILES) * dice.choice((1, 1, 1, 3)) + dice.randint(-1, 3), dice)
+    return _any_axis_to(program, rng.choice(_TILES) * rng.choice((1, 1, 1, 3)) + rng.randint(-1, 3), rng)
 
 
-def with_a_nearby_extent(program: Program, dice: random.Random) -> Program | None:
+def with_a_nearby_extent(program: Program, rng: random.Random) -> Program | None:
     choices = axes(program)
     if not choices:
         return None
-    name, axis = dice.choice(choices)
+    name, axis = rng.choice(choices)
     extent = program.inputs[name].shape[axis]
-    return with_extent(program, name, axis, dice.choice((extent + 1, max(extent - 1, 2), 2 * extent)), dice)
+    return with_extent(program, name, axis, rng.choice((extent + 1, max(extent - 1, 2), 2 * extent)), rng)
 
 
-def with_an_extent_of_one(program: Program, dice: random.Random) -> Program | None:
-    return _any_axis_to(program, 1, dice)
+def with_an_extent_of_one(program: Program, rng: random.Random) -> Program | None:
+    return _any_axis_to(program, 1, rng)
 
 
-def emptied(program: Program, dice: random.Random) -> Program | None:
-    return _any_axis_to(program, 0, dice)
+def emptied(program: Program, rng: random.Random) -> Program | None:
+    return _any_axis_to(program, 0, rng)
 
 
-def of_higher_rank(program: Program, dice: random.Random) -> Program | None:
+def of_higher_rank(program: Program, rng: random.Random) -> Program | None:
     """With more leading axes: many kernels handle four, and fold or forget the rest."""
     if (
         not axes(program)
@@ -182,8 +182,8 @@ def of_higher_rank(program: Program, dice: random.Random) -> Program | None:
         or preconditions.needs_conditioning(program)
     ):
         return None
-    higher = preconditions.refilled(program, dice)
-    for _ in range(max(dice.choice((4, 5, 5, 6, 7)) - edits.highest_rank(program), 1)):
+    higher = preconditions.refilled(program, rng)
+    for _ in range(max(rng.choice((4, 5, 5, 6, 7)) - edits.highest_rank(program), 1)):
         deeper = next(filter(evaluated, edits.with_axis(higher, 0)), None)
         if deeper is None:
             break

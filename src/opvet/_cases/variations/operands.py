@@ -23,7 +23,7 @@ def main_input(program: Program) -> str | None:
     return min(names, key=lambda name: program.inputs[name].dtype == "bool", default=None)
 
 
-def in_dtype(program: Program, dtype: str, dice: random.Random) -> Program | None:
+def in_dtype(program: Program, dtype: str, rng: random.Random) -> Program | None:
     """With the main operand, and all that share its type, in this type."""
     name = main_input(program)
     if name is None:
@@ -37,11 +37,11 @@ def in_dtype(program: Program, dtype: str, dice: random.Random) -> Program | Non
             program.inputs[other].dtype == old and other not in free for other in roles.data_inputs(program)
         ):
             return None
-        program = preconditions.refilled(program, dice)
+        program = preconditions.refilled(program, rng)
     elif preconditions.needs_conditioning(program) and dtypes.float_format(dtype).digits < 24:
         return None
     elif dtype.startswith("complex"):
-        fresh = {key: Recipe("normal", dice.getrandbits(24)) for key in preconditions.free_inputs(program)}
+        fresh = {key: Recipe("normal", rng.getrandbits(24)) for key in preconditions.free_inputs(program)}
         program = edits.with_inputs(
             program, {k: edits.with_values(program.inputs[k], v) for k, v in fresh.items()}
         )
@@ -62,10 +62,10 @@ def possible_dtypes(program: Program) -> tuple[str, ...]:
     return tuple(sorted(_ORDINARY.intersection(dtype for formal in formals for dtype in formal.types)))
 
 
-def in_another_dtype(program: Program, dice: random.Random) -> Program | None:
+def in_another_dtype(program: Program, rng: random.Random) -> Program | None:
     name = main_input(program)
     others = [dtype for dtype in possible_dtypes(program) if name and dtype != program.inputs[name].dtype]
-    return in_dtype(program, dice.choice(others), dice) if others else None
+    return in_dtype(program, rng.choice(others), rng) if others else None
 
 
 def _beside_the_main(program: Program) -> list[str]:
@@ -73,84 +73,84 @@ def _beside_the_main(program: Program) -> list[str]:
     return [name for name in preconditions.free_inputs(program)[1:] if name not in written]
 
 
-def with_mixed_dtypes(program: Program, dice: random.Random) -> Program | None:
+def with_mixed_dtypes(program: Program, rng: random.Random) -> Program | None:
     """One operand in a type of its own, which PyTorch promotes."""
     names = _beside_the_main(program)
     if not names or not preconditions.promotes_first(program):
         return None
-    name = dice.choice(names)
-    dtype = dice.choice(
+    name = rng.choice(names)
+    dtype = rng.choice(
         [other for other in _ATEN_DTYPES if other not in (program.inputs[name].dtype, "complex64")]
     )
-    return edits.with_dtype(preconditions.refilled(program, dice), [name], dtype)
+    return edits.with_dtype(preconditions.refilled(program, rng), [name], dtype)
 
 
-def with_a_broadcast_operand(program: Program, dice: random.Random) -> Program | None:
+def with_a_broadcast_operand(program: Program, rng: random.Random) -> Program | None:
     """One operand of an elementwise call as a single number, or without one of its axes."""
     names = [name for name in preconditions.free_inputs(program) if program.inputs[name].size > 1]
     if len(names) < 2 or not preconditions.maps_elements(program):
         return None
-    program, name = preconditions.refilled(program, dice), dice.choice(names)
+    program, name = preconditions.refilled(program, rng), rng.choice(names)
     shape = program.inputs[name].shape
-    axis = dice.randrange(len(shape))
-    smaller = dice.choice([(), (1,), shape[1:], (*shape[:axis], 1, *shape[axis + 1 :])])
+    axis = rng.randrange(len(shape))
+    smaller = rng.choice([(), (1,), shape[1:], (*shape[:axis], 1, *shape[axis + 1 :])])
     return edits.with_fields(program, [name], shape=smaller, layout=Layout(), dynamic=())
 
 
-def with_unusual_values(program: Program, dice: random.Random) -> Program | None:
+def with_unusual_values(program: Program, rng: random.Random) -> Program | None:
     """A class of values in one operand, mostly the first, or in all."""
     names = [name for name in preconditions.free_inputs(program) if program.inputs[name].size]
     if not names:
         return None
-    names = dice.choice([names[:1], names[:1], [dice.choice(names)], names])
+    names = rng.choice([names[:1], names[:1], [rng.choice(names)], names])
     dtype = program.inputs[names[0]].dtype
     if dtype not in _ORDINARY or preconditions.is_special(program):
         return None
     maps = preconditions.maps_elements(program) and not dtype.startswith("complex")
-    recipe = dice.choice(
+    recipe = rng.choice(
         [rule for name, rule in value_classes(dtype).items() if maps or name not in _AT_THE_ENDS]
     )
     changed = {
-        name: edits.with_values(program.inputs[name], replace(recipe, seed=dice.getrandbits(24)))
+        name: edits.with_values(program.inputs[name], replace(recipe, seed=rng.getrandbits(24)))
         for name in names
         if program.inputs[name].dtype == dtype
     }
     return edits.with_inputs(program, changed)
 
 
-def with_fresh_values(program: Program, dice: random.Random) -> Program | None:
+def with_fresh_values(program: Program, rng: random.Random) -> Program | None:
     """Ordinary values again, but other ones."""
-    program = preconditions.refilled(program, dice)
+    program = preconditions.refilled(program, rng)
     changed = {
-        name: replace(tensor, data=replace(tensor.data, seed=dice.getrandbits(24)))
+        name: replace(tensor, data=replace(tensor.data, seed=rng.getrandbits(24)))
         for name in preconditions.free_inputs(program)
         if isinstance((tensor := program.inputs[name]).data, Recipe)
     }
     return edits.with_inputs(program, changed) if changed else None
 
 
-def any_layout(tensor: Tensor, dice: random.Random, overlapping: bool) -> Layout:
+def any_layout(tensor: Tensor, rng: random.Random, overlapping: bool) -> Layout:
     """A layout that is not contiguous. Only an `overlapping` one may hold an element in several places."""
     rank = len(tensor.shape)
-    choices = [Layout(offset=dice.choice((1, 3, 5)))]
+    choices = [Layout(offset=rng.choice((1, 3, 5)))]
     if rank:
-        axis = dice.randrange(rank)
+        axis = rng.randrange(rank)
         choices += [Layout(gaps=(0,) * (rank - 1) + (1,))]
         choices += [
-            Layout(gaps=tuple(3 * (other == axis) for other in range(rank)), offset=dice.choice((0, 2)))
+            Layout(gaps=tuple(3 * (other == axis) for other in range(rank)), offset=rng.choice((0, 2)))
         ]
         choices += [Layout(broadcast=(axis,))] * overlapping
     if rank > 1:
-        order = tuple(dice.sample(range(rank), rank))
+        order = tuple(rng.sample(range(rank), rank))
         choices += [Layout.transposed(rank)] * 2 + [Layout(order)] * (
             rank > 2 and order != tuple(range(rank))
         )
     if rank > 3:
         choices += [Layout.channels_last(rank)] * 3
-    return dice.choice(choices)
+    return rng.choice(choices)
 
 
-def in_another_layout(program: Program, dice: random.Random) -> Program | None:
+def in_another_layout(program: Program, rng: random.Random) -> Program | None:
     """One operand as a view, or several."""
     names = [name for name, tensor in program.inputs.items() if tensor.size]
     if not names or preconditions.addresses_storage(program):
@@ -158,13 +158,13 @@ def in_another_layout(program: Program, dice: random.Random) -> Program | None:
     views = [name for name in names if program.inputs[name].size > 1] or names
     free = () if preconditions.written_inputs(program) else preconditions.free_inputs(program)
     changed = {
-        name: replace(program.inputs[name], layout=any_layout(program.inputs[name], dice, name in free))
-        for name in (views if dice.random() < 0.25 else [dice.choice(views)])
+        name: replace(program.inputs[name], layout=any_layout(program.inputs[name], rng, name in free))
+        for name in (views if rng.random() < 0.25 else [rng.choice(views)])
     }
     return edits.with_inputs(program, changed)
 
 
-def in_channels_last(program: Program, dice: random.Random) -> Program | None:
+def in_channels_last(program: Program, rng: random.Random) -> Program | None:
     """Every image and filter, as in a model that was converted as a whole."""
     changed = {
         name: replace(tensor, layout=Layout.channels_last(len(tensor.shape)))
@@ -178,7 +178,7 @@ def in_channels_last(program: Program, dice: random.Random) -> Program | None:
     )
 
 
-def with_constants(program: Program, dice: random.Random) -> Program | None:
+def with_constants(program: Program, rng: random.Random) -> Program | None:
     """Other operands known at compile time. One that holds data never is, so nothing folds away."""
     written = preconditions.written_inputs(program)
     names = [
@@ -187,9 +187,9 @@ def with_constants(program: Program, dice: random.Random) -> Program | None:
     data = [name for name in roles.data_inputs(program) if name in names]
     if len(names) < 2 or not data:
         return None
-    fed = dice.choice([data[0], dice.choice(data)])
+    fed = rng.choice([data[0], rng.choice(data)])
     others = [name for name in names if name != fed]
-    constants = dice.choice([others, [name for name in others if dice.random() < 0.5]])
+    constants = rng.choice([others, [name for name in others if rng.random() < 0.5]])
     changed = {
         name: replace(tensor, constant=name in constants, dynamic=() if name in constants else tensor.dynamic)
         for name in names
@@ -198,9 +198,9 @@ def with_constants(program: Program, dice: random.Random) -> Program | None:
     return edits.with_inputs(program, changed) if changed else None
 
 
-def with_dynamic_axes(program: Program, dice: random.Random) -> Program | None:
+def with_dynamic_axes(program: Program, rng: random.Random) -> Program | None:
     """The first axis of each operand, or all of them, hidden from the compiler."""
-    every = dice.random() < 0.5
+    every = rng.random() < 0.5
     changed = {
         name: replace(tensor, dynamic=tuple(range(len(tensor.shape) if every else 1)))
         for name in roles.data_inputs(program)

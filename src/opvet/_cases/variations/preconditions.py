@@ -197,7 +197,7 @@ def span(tensor: Tensor) -> tuple[float, float]:
     return (low / 2, high) if low > 0 else (low - 0.5, high + 0.5)
 
 
-def refilled(program: Program, dice: random.Random) -> Program:
+def refilled(program: Program, rng: random.Random) -> Program:
     """With recipes for the literal values of its free inputs, which can then take any shape and type."""
     exact = all_have(program, Trait.SUMS)
     divisors = {
@@ -208,7 +208,7 @@ def refilled(program: Program, dice: random.Random) -> Program:
     }
     changed = {}
     for name in free_inputs(program):
-        tensor, seed = program.inputs[name], dice.getrandbits(24)
+        tensor, seed = program.inputs[name], rng.getrandbits(24)
         if isinstance(tensor.data, Recipe):
             continue
         if name in divisors:

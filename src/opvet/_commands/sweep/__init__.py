@@ -15,9 +15,9 @@ from ..._backends.check import Checker, Lost, OutOfTime
 from ..._cases.backoff import Backoff
 from ..._cases.case import Case
 from ..._cases.names import dtypes_named
-from ..._cases.plan import Plan, Request, plan
-from ..._cases.shards import Shard, Shards
-from ..._cases.skipping import Skipping
+from ..._cases.plan import SweepPlan, SweepRequest, plan
+from ..._cases.shards import Shard, ShardQueue
+from ..._cases.skipping import TriggerSkipper
 from ..._diagnose.budget import Pace
 from ..._diagnose.pipeline import Diagnosis
 from ..._diagnose.queue import DiagnosisQueue
@@ -57,13 +57,13 @@ class Spread:
         return Spread(None if shard is None else Shard.parse(shard), resume, ray)
 
 
-def sweep(request: Request, settings: Settings, spread: Spread | None = None) -> Report:
+def sweep(request: SweepRequest, settings: Settings, spread: Spread | None = None) -> Report:
     """Run a sweep: for a minute, unless seconds or cases are given. Raises UsageError for bad input."""
     spread = spread or Spread()
     earlier = resume.earlier_run(settings.out) if spread.resume else None
     shard = spread.shard or Shard()
     if earlier:
-        request, settings, shard = resume.continued(earlier.terms, request, settings, spread.shard)
+        request, settings, shard = resume.continued(earlier.config, request, settings, spread.shard)
     _check(request, shard)
     if settings.seconds is None and request.cases is None:
         settings = replace(settings, seconds=_SECONDS)
@@ -82,7 +82,7 @@ def sweep(request: Request, settings: Settings, spread: Spread | None = None) ->
         target = Target.of(settings.backend, backend)
         config = SweepConfig.of(request, settings.seed, shard, settings.seconds, target, backend.dialect)
         if earlier:
-            resume.require_same(earlier.terms, config, session.folder)
+            resume.require_same(earlier.config, config, session.folder)
         elif spread.resume:
             session.note(f"{session.folder} held no sweep to resume, so this one began at the start.")
         journal.begin(config)
@@ -91,22 +91,22 @@ def sweep(request: Request, settings: Settings, spread: Spread | None = None) ->
 
 
 def listing(
-    request: Request, settings: Settings, count: int, shard: Shard | None = None
+    request: SweepRequest, settings: Settings, count: int, shard: Shard | None = None
 ) -> Iterator[tuple[Case, Program]]:
     """The cases that `sweep` would check of the first `count`, if the reference refused none."""
     request, shard = replace(request, cases=count), shard or Shard()
     _check(request, shard)
     with Worker(settings.backend) as worker:
         backend = worker.describe()
-    return _built(Shards(_plan(request, backend, settings), shard, count))
+    return _built(ShardQueue(_plan(request, backend, settings), shard, count))
 
 
-def _plan(request: Request, backend: Description, settings: Settings) -> Plan:
+def _plan(request: SweepRequest, backend: Description, settings: Settings) -> SweepPlan:
     model = request.like and models.load(request.like, None, {}, settings.seed, backend.dialect)
     return plan(request, backend, settings.seed, model.program if model else None, settings.deadline)
 
 
-def _check(request: Request, shard: Shard) -> None:
+def _check(request: SweepRequest, shard: Shard) -> None:
     dtypes_named(request.dtypes)
     if request.cases is not None and request.cases < 1:
         raise UsageError(f"--cases {request.cases} checks nothing. Give a number from 1.")
@@ -116,7 +116,7 @@ def _check(request: Request, shard: Shard) -> None:
         )
 
 
-def _built(shards: Shards) -> Iterator[tuple[Case, Program]]:
+def _built(shards: ShardQueue) -> Iterator[tuple[Case, Program]]:
     while found := shards.take(math.inf):
         place, case = found
         program = case.build()
@@ -132,7 +132,7 @@ class _Sweep:
     """
 
     def __init__(
-        self, session: Session, planned: Plan, config: SweepConfig, journal: Journal, local: bool
+        self, session: Session, planned: SweepPlan, config: SweepConfig, journal: Journal, local: bool
     ) -> None:
         self._session = session
         self._plan = planned
@@ -140,7 +140,7 @@ class _Sweep:
         self._shard = config.shard
         self._counted = config.cases is not None
         self._total = int(sum(config.shard.quotas(config.cases))) if self._counted else None
-        self._shards = Shards(planned, config.shard, config.cases)
+        self._shards = ShardQueue(planned, config.shard, config.cases)
         self._stats = SweepStats(session, journal)
         self._queue = DiagnosisQueue(
             session,
@@ -150,7 +150,7 @@ class _Sweep:
             on_result=self._stats.enter_diagnosis,
         )
         self._backoff = Backoff()
-        self._skipping = Skipping(session.finding_set)
+        self._skipping = TriggerSkipper(session.finding_set)
         self._lock = threading.Lock()
         self._hangs = self._failed = False
         self._canaries = {checker: Canary(checker) for checker in session.checkers}

@@ -14,7 +14,7 @@ from ..._backends.check import Checker, OutOfTime
 from ..._diagnose.finding import Finding
 from ..._fleet.cluster import Cluster, Vacant, connected
 from ..._fleet.local import Processes
-from ..._fleet.remote_checker import Call, Unanswered
+from ..._fleet.remote_checker import RemoteCall, Unanswered
 from ..._judge import Outcome, Verdict
 from ..._program import Program
 from ..._report.text import counted
@@ -113,7 +113,7 @@ class _RemoteChecker(Checker):
         fresh, self._fresh = self._fresh, False
         try:
             return self._pool.call(
-                self._number, lambda seconds: Call(method, arguments, seconds, self.patience, fresh)
+                self._number, lambda seconds: RemoteCall(method, arguments, seconds, self.patience, fresh)
             )
         except Vacant:
             self._session.incomplete = True

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..._backends import BackendSpec
-from ..._cases.plan import Request
+from ..._cases.plan import SweepRequest
 from ..._cases.shards import Shard
 from ..._errors import UsageError
 from ..._fleet import journal
@@ -31,8 +31,8 @@ def earlier_run(out: Path | None) -> Contents | None:
 
 
 def continued(
-    config: SweepConfig, request: Request, settings: Settings, shard: Shard | None
-) -> tuple[Request, Settings, Shard]:
+    config: SweepConfig, request: SweepRequest, settings: Settings, shard: Shard | None
+) -> tuple[SweepRequest, Settings, Shard]:
     """What to resume with. A bare `--resume` takes the stored options.
 
     Raises UsageError if those name code, such as a preload, that this user did not choose.
@@ -40,7 +40,7 @@ def continued(
     backend, stored = settings.backend, config.backend
     if settings.seconds is None:
         settings = replace(settings, seconds=config.seconds)
-    if (request, backend, settings.seed, shard) != (Request(), BackendSpec("onnxruntime"), 0, None):
+    if (request, backend, settings.seed, shard) != (SweepRequest(), BackendSpec("onnxruntime"), 0, None):
         return request, settings, shard or Shard()
     if config.like or ((stored.python or stored.preloads or stored.options) and not seal.is_own(stored)):
         raise UsageError(
@@ -48,7 +48,7 @@ def continued(
             f"If you trust it, add --resume and --out to: {config.command()}"
         )
     backend = BackendSpec.parse(stored.name, stored.python or None, stored.preloads, stored.options)
-    request = Request(config.ops, config.dtypes, None, config.giant, config.cases)
+    request = SweepRequest(config.ops, config.dtypes, None, config.giant, config.cases)
     return request, replace(settings, backend=backend, seed=config.seed), config.shard
 
 

@@ -12,9 +12,9 @@ from weakref import WeakKeyDictionary
 
 from ..._backends.check import is_own_failure
 from ..._cases.case import Case
-from ..._cases.coverage import Coverage
+from ..._cases.coverage import SweepCoverage
 from ..._diagnose.queue import DiagnosisResult
-from ..._fleet.journal import Diagnosed, Fault, Journal, Result
+from ..._fleet.journal import CaseResult, Diagnosed, Fault, Journal
 from ..._judge import Outcome
 from ..._program import Program, Recipe, store
 from ..._report.seen import anonymous
@@ -22,7 +22,7 @@ from ..._report.text import counted
 from ..._session.session import Session
 from ..._session.tally import statements
 
-_NO_CASE = Result()
+_NO_CASE = CaseResult()
 _MOST_LITERALS = 1 << 16  # in one input of a faulty case
 _MOST_KEPT = 1 << 18  # elements of a case that is written with its results
 
@@ -46,15 +46,15 @@ class SweepStats:
         self._failed = 0  # cases lost to an error of opvet's own
         self._session = session
         self._journal = journal
-        self._coverage = Coverage()
+        self._coverage = SweepCoverage()
         self._lock = threading.Lock()
-        self._passed_over: list[tuple[int, Result]] = []  # not worth a line of their own
+        self._passed_over: list[tuple[int, CaseResult]] = []  # not worth a line of their own
         self._smallest: dict[object, int] = {}  # faulty case so far, by operators and symptom
 
     def pass_over(self, place: int, reason: str = "") -> None:
         """Record that a place in the plan was skipped for a reason or, without one, held no case."""
         with self._lock:
-            self._passed_over.append((place, Result(reason=reason) if reason else _NO_CASE))
+            self._passed_over.append((place, CaseResult(reason=reason) if reason else _NO_CASE))
             if reason:
                 self._coverage.skipped[reason] += 1
 
@@ -68,7 +68,7 @@ class SweepStats:
                     continue
                 verdict, ops = outcome.verdict, each.program.ops
                 reason = "" if verdict.judged else outcome.reason
-                result = Result(
+                result = CaseResult(
                     verdict, ops, each.case.kind, reason, statements(outcome.precision), each.moved
                 )
                 rows.append((each.place, result))
@@ -102,7 +102,7 @@ class SweepStats:
         )
         self._journal.add_diagnosed(Diagnosed(place, kept, result.nearby, result.cut_short))
 
-    def restore(self, results: Mapping[int, Result]) -> None:
+    def restore(self, results: Mapping[int, CaseResult]) -> None:
         """Count the cases of an earlier run."""
         for result, cases in Counter(results[place] for place in sorted(results)).items():
             if result.verdict:

@@ -16,7 +16,7 @@ from ..._report.folder import stored_files
 from ..._report.text import counted
 from . import evidence, runs
 from .evidence import Fate
-from .runs import Listed, Run
+from .runs import ComparedRun, Listed
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Change:
 class Difference:
     """The result of `opvet diff`."""
 
-    before: Run
-    after: Run
+    before: ComparedRun
+    after: ComparedRun
     changes: tuple[Change, ...]
     strict: bool
 
@@ -80,7 +80,7 @@ def diff(first: Path, second: Path, strict: bool = False) -> Difference:
     return Difference(before, after, tuple(changes), strict)
 
 
-def _changes(before: Run, after: Run) -> list[Change]:
+def _changes(before: ComparedRun, after: ComparedRun) -> list[Change]:
     changes = []
     matched: set[Listed] = set()
     for now in after.listed:

@@ -16,7 +16,7 @@ from ..._program.trigger import Trigger
 from ..._report.caselog import Logged, text_of
 from ..._report.text import counted
 from ..reach import is_empty
-from .runs import Run
+from .runs import ComparedRun
 
 _MOST_ELEMENTS = 1 << 24  # of a logged case whose values are built
 
@@ -38,7 +38,9 @@ def shows_as(earlier: Outcome, later: Outcome) -> bool:
     return earlier.symptom is later.symptom and later.verdict in (earlier.verdict, Verdict.IMPRECISE)
 
 
-def fate(finding: Finding, before: Run, after: Run, new: Sequence[Finding]) -> tuple[Fate, str]:
+def fate(
+    finding: Finding, before: ComparedRun, after: ComparedRun, new: Sequence[Finding]
+) -> tuple[Fate, str]:
     """What became of a finding that the second run does not list, and the evidence for it."""
     region, trigger = _region(finding), finding.trigger
     near_before, near_after = _calling(before, region), _calling(after, region)
@@ -87,7 +89,7 @@ def fate(finding: Finding, before: Run, after: Run, new: Sequence[Finding]) -> t
     return Fate.UNCHECKED, "no case is known to have run inside its trigger"
 
 
-def spread(finding: Finding, before: Run, after: Run) -> str:
+def spread(finding: Finding, before: ComparedRun, after: ComparedRun) -> str:
     """Why a finding counts as new although it matches an earlier one. Empty if it does not.
 
     A run may have merged a new fault with an old one, and a fault may have grown.
@@ -97,7 +99,7 @@ def spread(finding: Finding, before: Run, after: Run) -> str:
     if finding.trigger is None:
         old += [each.trigger for each in after.findings if each.trigger]
 
-    def beyond(run: Run, faulty: bool) -> list[Logged]:
+    def beyond(run: ComparedRun, faulty: bool) -> list[Logged]:
         cases = (case for case in _calling(run, region) if case.outcome.verdict.faulty == faulty)
         return [
             case
@@ -120,7 +122,7 @@ def spread(finding: Finding, before: Run, after: Run) -> str:
     return ""
 
 
-def was_tried(finding: Finding, run: Run) -> bool:
+def was_tried(finding: Finding, run: ComparedRun) -> bool:
     """Whether a run may have checked a case inside the finding's trigger."""
     region = _region(finding)
     return any(_may_be_inside(region, case.program) for case in _calling(run, region))
@@ -139,7 +141,7 @@ def _region(finding: Finding) -> Trigger:
     return finding.trigger or Trigger.of(program)
 
 
-def _calling(run: Run, region: Trigger) -> list[Logged]:
+def _calling(run: ComparedRun, region: Trigger) -> list[Logged]:
     ops = set(region.operators)
     return [case for case in run.cases if not ops.isdisjoint(case.ops)]
 
@@ -186,7 +188,7 @@ def _meets_in_form(way: Trigger, program: Program) -> bool:
     return meets(way, program) if _is_small(program) else way.matches(program)
 
 
-def _passes_in_model(failed: Logged, before: Run, after: Run) -> bool:
+def _passes_in_model(failed: Logged, before: ComparedRun, after: ComparedRun) -> bool:
     """Whether the nodes of a failed group passed in the second run, as part of a larger group.
 
     `verify` checks a small group only if the larger one fails.
@@ -194,7 +196,7 @@ def _passes_in_model(failed: Logged, before: Run, after: Run) -> bool:
     """
     names = {node.name for node in failed.program.nodes}
 
-    def alone(run: Run) -> set[str]:
+    def alone(run: ComparedRun) -> set[str]:
         singles = (case for case in run.cases if len(case.ops) == 1 and case.ops[0] in failed.ops)
         return {case.text for case in singles if {node.name for node in case.program.nodes} <= names}
 

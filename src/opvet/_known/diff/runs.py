@@ -30,7 +30,7 @@ class Listed:
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class ComparedRun:
     """What `diff` needs of a run's folder."""
 
     folder: Path
@@ -46,13 +46,13 @@ class Run:
     def findings(self) -> list[Finding]:
         return [each.stored for each in self.listed if each.stored]
 
-    def with_cases(self, ops: Collection[str]) -> Run:
+    def with_cases(self, ops: Collection[str]) -> ComparedRun:
         with store.reading(self.folder / CASES_FILE):
             cases = tuple(logged(self.folder, ops))
         return replace(self, cases=cases)
 
 
-def load(path: Path) -> Run:
+def load(path: Path) -> ComparedRun:
     """Read a run, without its log of cases. Raises UsageError."""
     folder = path.parent if path.is_file() and path.name == REPORT_FILE else path
     if not (folder / REPORT_FILE).exists():
@@ -86,7 +86,7 @@ def load(path: Path) -> Run:
         why = typed(report.get("shortfall", ""), str) or f"its state is {state!r}"
         cut_short = f"is not complete ({why})" if report["incomplete"] else ""
         whole = report.get("model", {}).get("whole") or {}
-        return Run(
+        return ComparedRun(
             folder,
             listed,
             settings,

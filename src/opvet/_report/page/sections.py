@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..._cases.case import Kind
+from ..._cases.case import CaseKind
 from ..._program import GRADIENT
 from .cards import Card
 
@@ -104,7 +104,7 @@ def coverage(section: Mapping[str, Any], cards: Sequence[Card]) -> Coverage | No
     if not section:
         return None
     judged = section["judged"]
-    kinds = [kind.value for kind in Kind if any(kind.value in cases for cases in judged.values())]
+    kinds = [kind.value for kind in CaseKind if any(kind.value in cases for cases in judged.values())]
     telling = sorted(cards, key=_is_of_one, reverse=True)
     blamed = {op: card for card in reversed(telling) for op in card.record.ops}
     rows = [

@@ -24,11 +24,11 @@ from .._report.caselog import CASES_FILE, CaseLog, logged, text_of
 from .._report.saved.again import run_again
 from .._report.target import Target
 from . import reach
-from .account import Account, FaultyCase, Status, as_finding
 from .entry import Entry
+from .state import EntryState, EntryStatus, FaultyCase, as_finding
 
 _MOST_KEPT = 2000  # faulty cases, for writing entries
-_NOT_STARTED = (Status.NOT_CHECKED, "the run checked nothing")
+_NOT_STARTED = (EntryStatus.NOT_CHECKED, "the run checked nothing")
 
 
 class KnownFindingSet(FindingSet):
@@ -49,25 +49,27 @@ class KnownFindingSet(FindingSet):
         self.faulty: list[tuple[Program, Outcome]] = []  # those that no entry covers, if `keeps_cases`
         self.unexcused: Counter[str] = Counter()  # the counted cases that meet no entry, by verdict
         self._entries, self._target, self._keeps_cases = entries, target, keeps_cases
-        self._accounts: list[Account] | None = None
+        self._states: list[EntryState] | None = None
         self._elsewhere: dict[str, str] = {}  # why an entry does not hold here, by its name
-        self._unsettled: list[tuple[Account, FaultyCase]] = []  # graphs of which only a part meets an entry
+        self._unsettled: list[
+            tuple[EntryState, FaultyCase]
+        ] = []  # graphs of which only a part meets an entry
         self._opening = threading.Lock()
 
     def recall(self, operators: Collection[str], checker: Checker, log: CaseLog, reported: bool) -> None:
         """Run the stored cases of these operators. If `reported`, they count as cases of the run."""
-        for account in self._in_force(checker.backend.dialect):
-            entry, stored = account.entry, account.stored
-            if stored is None or account.recalled or set(entry.trigger.operators).isdisjoint(operators):
+        for state in self._in_force(checker.backend.dialect):
+            entry, stored = state.entry, state.stored
+            if stored is None or state.recalled or set(entry.trigger.operators).isdisjoint(operators):
                 continue
             with checker.impatient(entry.symptom is Symptom.HUNG):
                 outcome, _ = run_again(Finding("", stored, Outcome(Verdict.WRONG), rate=entry.rate), checker)
-            account.recalled = outcome
+            state.recalled = outcome
             log.add(stored, outcome)
             self._avoid()
-            if account.retired and (case := account.example):
-                account.example = None
-                self.add(case.program, case.outcome, tuple(account.nodes), case.history)
+            if state.retired and (case := state.example):
+                state.example = None
+                self.add(case.program, case.outcome, tuple(state.nodes), case.history)
             elif outcome.verdict.faulty and reported:
                 self.add(stored, outcome)
 
@@ -79,35 +81,35 @@ class KnownFindingSet(FindingSet):
             with store.reading(run / CASES_FILE):
                 for case in logged(run, ops):
                     seen.setdefault(case.text, set()).add(case.outcome.verdict)
-                    accounts = self._in_force(dialect_of(case.ops[0]))
-                    needed = case.outcome.verdict is Verdict.OK and not all(each.stored for each in accounts)
+                    states = self._in_force(dialect_of(case.ops[0]))
+                    needed = case.outcome.verdict is Verdict.OK and not all(each.stored for each in states)
                     if needed and not any(tensor.private for tensor in case.program.inputs.values()):
                         self.count(case.program, case.outcome)
-        for account in self._accounts or ():
-            verdicts = seen.get(text_of(account.stored), set()) if account.stored else set()
+        for state in self._states or ():
+            verdicts = seen.get(text_of(state.stored), set()) if state.stored else set()
             if verdicts == {Verdict.OK}:
-                account.recalled = Outcome(Verdict.OK)
+                state.recalled = Outcome(Verdict.OK)
             elif verdicts:
-                account.failed = max(account.failed, 1)
+                state.failed = max(state.failed, 1)
         self._avoid()
 
     def count(self, program: Program, outcome: Outcome) -> None:
-        accounts = self._in_force(program.dialect, retired_too=True)
+        states = self._in_force(program.dialect, retired_too=True)
         verdict = outcome.verdict
         if verdict is Verdict.OK and not reach.is_empty(program):
             inside = [
-                each for each in accounts if not each.stored and reach.is_met(each.entry.trigger, program)
+                each for each in states if not each.stored and reach.is_met(each.entry.trigger, program)
             ]
             with self._lock:
-                for account in inside:
-                    account.passed += 1
+                for state in inside:
+                    state.passed += 1
         elif verdict.faulty:
-            inside = [each for each in accounts if reach.is_covered(each.entry.trigger, program)]
-            met = any(self._may_meet(each, program) for each in accounts if not each.retired)
+            inside = [each for each in states if reach.is_covered(each.entry.trigger, program)]
+            met = any(self._may_meet(each, program) for each in states if not each.retired)
             with self._lock:
                 self.unexcused[verdict.value] += not met
-                for account in inside:
-                    account.failed += 1
+                for state in inside:
+                    state.failed += 1
 
     def add(
         self, program: Program, outcome: Outcome, nodes: Sequence[str] = (), history: Sequence[Program] = ()
@@ -142,9 +144,9 @@ class KnownFindingSet(FindingSet):
             doubt = next((doubt for doubt in self._unsettled if doubt[1].program is program), None)
             if doubt:
                 self._unsettled.remove(doubt)
-        if doubt and (account := self._covering(finding.program, finding.outcome)):
+        if doubt and (state := self._covering(finding.program, finding.outcome)):
             with self._lock:
-                account.excuse(doubt[1])
+                state.excuse(doubt[1])
         elif doubt:
             self._add_as_new(doubt[1])
         if program in super().waiting:
@@ -170,9 +172,9 @@ class KnownFindingSet(FindingSet):
         return [*new, *(finding for _, finding in self._known_findings(new))]
 
     def amend(self, id: str, **fields: Any) -> None:
-        for account, finding in self._known_findings(super().findings):
+        for state, finding in self._known_findings(super().findings):
             if finding.id == id:
-                account.amended.update(fields)
+                state.amended.update(fields)
                 return self._on_change()
         return super().amend(id, **fields)
 
@@ -181,38 +183,38 @@ class KnownFindingSet(FindingSet):
 
         A fault that needs earlier calls can be matched only now, since its diagnosis finds those calls.
         """
-        accounts = self._in_force(finding.program.dialect)
-        if not adopted and any(finding.trigger is account.entry.trigger for account in accounts):
+        states = self._in_force(finding.program.dialect)
+        if not adopted and any(finding.trigger is state.entry.trigger for state in states):
             return True
-        for account in accounts:
-            trigger, program = account.entry.trigger, finding.program
+        for state in states:
+            trigger, program = state.entry.trigger, finding.program
             judged_late = adopted or (program.earlier and any(way.earlier for way in trigger.ways))
             inside = reach.is_covered if finding.shrunk else meets
-            if judged_late and account.entry.expects(finding.outcome) and inside(trigger, program):
-                account.failed = max(account.failed, 1)
+            if judged_late and state.entry.expects(finding.outcome) and inside(trigger, program):
+                state.failed = max(state.failed, 1)
                 return True
         return False
 
     def statuses(self) -> tuple[dict[str, Any], ...]:
         """The `known` section of the report."""
-        doubted = {account for account, _ in self._unsettled}
-        found = {name: (Status.NOT_APPLICABLE, why) for name, why in self._elsewhere.items()}
-        for account in self._accounts or ():
-            status = account.status()
-            if account in doubted and status[0] is not Status.FAILING and not account.retired:
-                status = Status.FAILING, "a larger case that meets its trigger failed"
-            found[account.entry.name] = status
+        doubted = {state for state, _ in self._unsettled}
+        found = {name: (EntryStatus.NOT_APPLICABLE, why) for name, why in self._elsewhere.items()}
+        for state in self._states or ():
+            status = state.status()
+            if state in doubted and status[0] is not EntryStatus.FAILING and not state.retired:
+                status = EntryStatus.FAILING, "a larger case that meets its trigger failed"
+            found[state.entry.name] = status
         return tuple(_reported(entry, *found.get(entry.name, _NOT_STARTED)) for entry in self._entries)
 
-    def _in_force(self, dialect: str, retired_too: bool = False) -> list[Account]:
+    def _in_force(self, dialect: str, retired_too: bool = False) -> list[EntryState]:
         with self._opening:
-            if self._accounts is None:
-                self._accounts = self._open(dialect)
+            if self._states is None:
+                self._states = self._open(dialect)
                 self._avoid()
-        return [account for account in self._accounts if retired_too or not account.retired]
+        return [state for state in self._states if retired_too or not state.retired]
 
-    def _open(self, dialect: str) -> list[Account]:
-        target, accounts = self._target(), []
+    def _open(self, dialect: str) -> list[EntryState]:
+        target, states = self._target(), []
         for entry in self._entries:
             op = entry.trigger.operators[0]
             foreign = "" if dialect_of(op) == dialect else f"{target.name} does not run {op}"
@@ -222,67 +224,67 @@ class KnownFindingSet(FindingSet):
             entry = entry.bound()
             stored = entry.program()
             # If a user has narrowed the trigger, the case may lie outside it, and then proves nothing.
-            accounts.append(Account(entry, stored if stored and meets(entry.trigger, stored) else None))
-        return accounts
+            states.append(EntryState(entry, stored if stored and meets(entry.trigger, stored) else None))
+        return states
 
-    def _covering(self, program: Program, outcome: Outcome) -> Account | None:
+    def _covering(self, program: Program, outcome: Outcome) -> EntryState | None:
         expecting = (each for each in self._in_force(program.dialect) if each.entry.expects(outcome))
         return next((each for each in expecting if reach.is_covered(each.entry.trigger, program)), None)
 
-    def _suspects(self, case: FaultyCase) -> Iterator[Account]:
+    def _suspects(self, case: FaultyCase) -> Iterator[EntryState]:
         """The entries that may explain a graph. Wrong values can also make a later node crash."""
-        for account in self._in_force(case.program.dialect):
-            entry = account.entry
+        for state in self._in_force(case.program.dialect):
+            entry = state.entry
             serious = Verdict.IMPRECISE not in (entry.verdict, case.outcome.verdict)
             may_spoil = serious and entry.symptom is Symptom.VALUES
             may_spoil = may_spoil and not reach.is_covered(entry.trigger, case.program)
-            if (entry.expects(case.outcome) or may_spoil) and self._may_meet(account, case.program):
-                yield account
+            if (entry.expects(case.outcome) or may_spoil) and self._may_meet(state, case.program):
+                yield state
 
-    def _may_meet(self, account: Account, program: Program) -> bool:
-        return reach.may_be_met(account.entry.trigger, program, self._on_host)
+    def _may_meet(self, state: EntryState, program: Program) -> bool:
+        return reach.may_be_met(state.entry.trigger, program, self._on_host)
 
     def _avoid(self) -> None:
-        self.avoided = [account.entry.trigger for account in self._accounts or () if not account.retired]
+        self.avoided = [state.entry.trigger for state in self._states or () if not state.retired]
 
     def _add_as_new(self, case: FaultyCase) -> None:
         if self._keeps_cases and len(self.faulty) < _MOST_KEPT:
             self.faulty.append((case.program, case.outcome))
         super().add(case.program, case.outcome, case.nodes, case.history)
 
-    def _take_doubt(self) -> tuple[Account, FaultyCase] | None:
+    def _take_doubt(self) -> tuple[EntryState, FaultyCase] | None:
         with self._lock:
             return self._unsettled.pop() if self._unsettled else None
 
     def _settle(self, case: FaultyCase, checker: Checker) -> None:
         """An entry excuses a larger case if the part that meets it fails alone. The rest is checked too."""
-        for account in self._suspects(case):
-            for part, rest in reach.parts(account.entry.trigger, case.program, self._on_host):
+        for state in self._suspects(case):
+            for part, rest in reach.parts(state.entry.trigger, case.program, self._on_host):
                 with checker.impatient(case.outcome.symptom is Symptom.HUNG):
                     alone = _checked(part, checker)
-                as_listed = alone and alone.verdict.faulty and account.entry.expects(alone)
+                as_listed = alone and alone.verdict.faulty and state.entry.expects(alone)
                 if alone and alone.verdict.judged and not as_listed:
                     continue
                 beyond = _checked(rest, checker)
                 with self._lock:
-                    account.excuse(case)
+                    state.excuse(case)
                 if rest and beyond and beyond.verdict in (Verdict.WRONG, Verdict.CRASH):
                     self.add(rest, beyond, case.nodes and tuple(node.name for node in rest.nodes))
                 return
         self._add_as_new(case)
 
-    def _known_findings(self, new: Sequence[Finding]) -> list[tuple[Account, Finding]]:
+    def _known_findings(self, new: Sequence[Finding]) -> list[tuple[EntryState, Finding]]:
         taken = {finding.id for finding in new}
         with self._lock:
             found = []
-            for account in self._accounts or ():
-                unsettled = [case for owner, case in self._unsettled if owner is account]
-                if not account.retired and (account.example or unsettled):
-                    found.append((account, as_finding(account, unsettled, account.entry.name in taken)))
+            for state in self._states or ():
+                unsettled = [case for owner, case in self._unsettled if owner is state]
+                if not state.retired and (state.example or unsettled):
+                    found.append((state, as_finding(state, unsettled, state.entry.name in taken)))
             return found
 
 
-def _reported(entry: Entry, status: Status, detail: str) -> dict[str, Any]:
+def _reported(entry: Entry, status: EntryStatus, detail: str) -> dict[str, Any]:
     named = {"name": entry.name, "line": entry.lines[""], "reason": entry.reason}
     return named | {"status": status.value, "detail": detail}
 

@@ -14,7 +14,7 @@ from .._report.text import counted
 from .entry import Entry
 
 
-class Status(str, enum.Enum):
+class EntryStatus(str, enum.Enum):
     """How a known failure stands after a run. The values are those of `report.json`."""
 
     FAILING = "failing"
@@ -34,7 +34,7 @@ class FaultyCase:
 
 
 @dataclass(eq=False)
-class Account:
+class EntryState:
     """What a run has shown of one entry."""
 
     entry: Entry
@@ -57,46 +57,46 @@ class Account:
         self.nodes |= dict.fromkeys(case.nodes)
         self.example = min(filter(None, (self.example, case)), key=_example_order)
 
-    def status(self) -> tuple[Status, str]:
+    def status(self) -> tuple[EntryStatus, str]:
         """The entry's status, and the evidence for it."""
         failed, recalled = max(self.failed, self.excused), self.recalled
         if self.retired:
             others = f"; the {counted(failed, 'other failure')} inside its trigger count as new"
-            return Status.FIXED, "its case passes now" + (others if failed else "")
+            return EntryStatus.FIXED, "its case passes now" + (others if failed else "")
         if recalled and recalled.verdict.faulty and not self.entry.expects(recalled):
-            return Status.FAILING, f"its case now fails in another way: {recalled.reason}"
+            return EntryStatus.FAILING, f"its case now fails in another way: {recalled.reason}"
         if failed:
-            return Status.FAILING, f"{counted(failed, 'case')} inside its trigger failed"
+            return EntryStatus.FAILING, f"{counted(failed, 'case')} inside its trigger failed"
         if recalled and recalled.verdict.faulty:
-            return Status.FAILING, "its case still fails"
+            return EntryStatus.FAILING, "its case still fails"
         if recalled:
-            return Status.NOT_CHECKED, f"its case is {recalled.verdict}: {recalled.reason}"
+            return EntryStatus.NOT_CHECKED, f"its case is {recalled.verdict}: {recalled.reason}"
         passed = f"{counted(self.passed, 'case')} inside its trigger passed"
         if self.passed >= attempts_for(self.entry.rate) and self.stored is None:
-            return Status.FIXED, f"{passed}, and none failed"
+            return EntryStatus.FIXED, f"{passed}, and none failed"
         if self.passed:
-            return Status.NOT_CHECKED, f"{passed}, too few to tell"
-        return Status.NOT_CHECKED, "nothing inside its trigger was judged"
+            return EntryStatus.NOT_CHECKED, f"{passed}, too few to tell"
+        return EntryStatus.NOT_CHECKED, "nothing inside its trigger was judged"
 
 
-def as_finding(account: Account, unsettled: Sequence[FaultyCase], name_is_taken: bool) -> Finding:
+def as_finding(state: EntryState, unsettled: Sequence[FaultyCase], name_is_taken: bool) -> Finding:
     """The finding that stands for the cases that an entry has excused, or may yet excuse (`unsettled`)."""
-    entry, recalled = account.entry, account.recalled
-    case = account.example or unsettled[0]
-    if account.stored and recalled and recalled.verdict is case.outcome.verdict and entry.expects(recalled):
-        case = FaultyCase(account.stored, recalled)
+    entry, recalled = state.entry, state.recalled
+    case = state.example or unsettled[0]
+    if state.stored and recalled and recalled.verdict is case.outcome.verdict and entry.expects(recalled):
+        case = FaultyCase(state.stored, recalled)
     finding = Finding(
         f"{entry.name}-known" if name_is_taken else entry.name,
         case.program,
         case.outcome,
         entry.trigger,
         rate=entry.rate,
-        shrunk=case.program is account.stored,
-        cases=account.excused + len(unsettled),
-        nodes=tuple(account.nodes | {node: None for each in unsettled for node in each.nodes}),
+        shrunk=case.program is state.stored,
+        cases=state.excused + len(unsettled),
+        nodes=tuple(state.nodes | {node: None for each in unsettled for node in each.nodes}),
         notes=("A known failure, so it was not diagnosed again.",),
     )
-    return replace(finding, **account.amended)
+    return replace(finding, **state.amended)
 
 
 def _example_order(case: FaultyCase) -> tuple[bool, int, int]:

@@ -29,7 +29,7 @@ _COMPARISONS = ("Greater", "Less", "Equal")
 
 
 @dataclass(frozen=True)
-class Flow:
+class GraphValue:
     """Operators go by their ONNX names."""
 
     draft: Draft
@@ -38,8 +38,8 @@ class Flow:
     dtype: str
 
     @staticmethod
-    def operand(draft: Draft, name: str, shape: Sequence[int]) -> Flow:
-        return Flow(draft, draft.operand(name, shape), tuple(shape), draft.dtype)
+    def operand(draft: Draft, name: str, shape: Sequence[int]) -> GraphValue:
+        return GraphValue(draft, draft.operand(name, shape), tuple(shape), draft.dtype)
 
     @property
     def rank(self) -> int:
@@ -49,32 +49,36 @@ class Flow:
     def is_float(self) -> bool:
         return dtypes.is_float(self.dtype)
 
-    def beside(self, shape: Sequence[int], recipe: Recipe | None = None, constant: bool = True) -> Flow:
+    def beside(self, shape: Sequence[int], recipe: Recipe | None = None, constant: bool = True) -> GraphValue:
         """A further input of the same dtype."""
         ref = self.draft.given("c", shape, recipe or self.draft.point.usual, self.dtype, constant=constant)
-        return Flow(self.draft, ref, tuple(shape), self.dtype)
+        return GraphValue(self.draft, ref, tuple(shape), self.dtype)
 
-    def number(self, value: float, shape: Sequence[int] = ()) -> Flow:
+    def number(self, value: float, shape: Sequence[int] = ()) -> GraphValue:
         return self.beside(shape, Recipe("full", 0, 0, value))
 
-    def then(self, op: str, shape: Sequence[int] | None = None, dtype: str = "", /, **args: Any) -> Flow:
+    def then(
+        self, op: str, shape: Sequence[int] | None = None, dtype: str = "", /, **args: Any
+    ) -> GraphValue:
         """The result of any call."""
         ref = self.draft.call(op, **args)
-        result = Flow(self.draft, ref, self.shape if shape is None else tuple(shape), dtype or self.dtype)
+        result = GraphValue(
+            self.draft, ref, self.shape if shape is None else tuple(shape), dtype or self.dtype
+        )
         self.draft.work += math.prod(result.shape)
         return result
 
-    def keep(self) -> Flow:
+    def keep(self) -> GraphValue:
         self.draft.keep(self.ref)
         return self
 
-    def map(self, op: str, **attributes: Any) -> Flow:
+    def map(self, op: str, **attributes: Any) -> GraphValue:
         if self.draft.aten:
             return self.then(f"aten.{_ATEN_UNARY.get(op, op.lower())}", self=self.ref, **attributes)
         return self.then(op, **{onnx_inputs(op)[0]: self.ref}, **attributes)
 
-    def combine(self, op: str, other: Flow | float) -> Flow:
-        right = other if isinstance(other, Flow) else self.number(other)
+    def combine(self, op: str, other: GraphValue | float) -> GraphValue:
+        right = other if isinstance(other, GraphValue) else self.number(other)
         shape = np.broadcast_shapes(self.shape, right.shape)
         dtype = "bool" if op in _COMPARISONS else self.dtype
         if self.draft.aten:
@@ -86,33 +90,33 @@ class Flow:
             return self.then(op, shape, data_0=(self.ref, right.ref))
         return self.then(op, shape, dtype, **dict(zip(onnx_inputs(op), (self.ref, right.ref), strict=True)))
 
-    def __add__(self, other: Flow | float) -> Flow:
+    def __add__(self, other: GraphValue | float) -> GraphValue:
         return self.combine("Add", other)
 
-    def __sub__(self, other: Flow | float) -> Flow:
+    def __sub__(self, other: GraphValue | float) -> GraphValue:
         return self.combine("Sub", other)
 
-    def __mul__(self, other: Flow | float) -> Flow:
+    def __mul__(self, other: GraphValue | float) -> GraphValue:
         return self.combine("Mul", other)
 
-    def __truediv__(self, other: Flow | float) -> Flow:
+    def __truediv__(self, other: GraphValue | float) -> GraphValue:
         return self.combine("Div", other)
 
-    def __matmul__(self, other: Flow) -> Flow:
+    def __matmul__(self, other: GraphValue) -> GraphValue:
         batch = np.broadcast_shapes(self.shape[:-2], other.shape[:-2])
         shape = (*batch, *self.shape[-2:-1], *(other.shape[-1:] if other.rank > 1 else ()))
         if self.draft.aten:
             return self.then("aten.matmul", shape, self=self.ref, other=other.ref)
         return self.then("MatMul", shape, A=self.ref, B=other.ref)
 
-    def select(self, chosen: Flow, otherwise: Flow) -> Flow:
+    def select(self, chosen: GraphValue, otherwise: GraphValue) -> GraphValue:
         shape = np.broadcast_shapes(self.shape, chosen.shape, otherwise.shape)
         if self.draft.aten:
             args = {"self": chosen.ref, "other": otherwise.ref}
             return self.then("aten.where.self", shape, chosen.dtype, condition=self.ref, **args)
         return self.then("Where", shape, chosen.dtype, condition=self.ref, X=chosen.ref, Y=otherwise.ref)
 
-    def clip(self, low: float | None, high: float | None) -> Flow:
+    def clip(self, low: float | None, high: float | None) -> GraphValue:
         if not self.is_float:
             low, high = (bound and int(bound) for bound in (low, high))
         if self.draft.aten:
@@ -120,12 +124,12 @@ class Flow:
         least, most = (None if bound is None else self.number(bound).ref for bound in (low, high))
         return self.then("Clip", input=self.ref, min=least, max=most)
 
-    def cast(self, dtype: str) -> Flow:
+    def cast(self, dtype: str) -> GraphValue:
         if self.draft.aten:
             return self.then("aten.to.dtype", None, dtype, self=self.ref, dtype=Symbol("dtype", dtype))
         return self.then("Cast", None, dtype, input=self.ref, to=Symbol("dtype", dtype))
 
-    def reduce(self, how: str, axes: Sequence[int], keep: bool = True) -> Flow:
+    def reduce(self, how: str, axes: Sequence[int], keep: bool = True) -> GraphValue:
         gone = {axis % self.rank for axis in axes}
         shape = [1 if axis in gone else n for axis, n in enumerate(self.shape) if keep or axis not in gone]
         if self.draft.aten:
@@ -135,23 +139,23 @@ class Flow:
         given = self.draft.literal("axes", axes) if how == "Sum" or self.draft.opset >= 18 else tuple(axes)
         return self.then(f"Reduce{how}", shape, data=self.ref, axes=given, keepdims=int(keep))
 
-    def softmax(self, axis: int) -> Flow:
+    def softmax(self, axis: int) -> GraphValue:
         if self.draft.aten:
             return self.then("aten.softmax.int", self=self.ref, dim=axis)
         return self.then("Softmax", input=self.ref, axis=axis)
 
-    def permute(self, order: Sequence[int]) -> Flow:
+    def permute(self, order: Sequence[int]) -> GraphValue:
         shape = [self.shape[axis] for axis in order]
         if self.draft.aten:
             return self.then("aten.permute", shape, self=self.ref, dims=tuple(order))
         return self.then("Transpose", shape, data=self.ref, perm=tuple(order))
 
-    def reshape(self, shape: Sequence[int]) -> Flow:
+    def reshape(self, shape: Sequence[int]) -> GraphValue:
         if self.draft.aten:
             return self.then("aten.reshape", shape, self=self.ref, shape=tuple(shape))
         return self.then("Reshape", shape, data=self.ref, shape=self.draft.literal("shape", shape))
 
-    def slice(self, axis: int, start: int, end: int, step: int = 1) -> Flow:
+    def slice(self, axis: int, start: int, end: int, step: int = 1) -> GraphValue:
         shape = with_extent(self.shape, axis, len(range(self.shape[axis])[start:end:step]))
         if self.draft.aten:
             return self.then(
@@ -162,7 +166,7 @@ class Flow:
             "Slice", shape, data=self.ref, **{k: self.draft.literal(k, [v]) for k, v in bounds.items()}
         )
 
-    def take(self, axis: int, indices: Sequence[int] | int) -> Flow:
+    def take(self, axis: int, indices: Sequence[int] | int) -> GraphValue:
         """One index drops the axis."""
         axis %= self.rank
         shape = (*self.shape[:axis], *np.shape(indices), *self.shape[axis + 1 :])
@@ -173,7 +177,7 @@ class Flow:
             return self.then("aten.index.Tensor", shape, self=self.ref, indices=(*[None] * axis, index))
         return self.then("Gather", shape, data=self.ref, indices=index, axis=axis)
 
-    def join(self, others: Sequence[Flow], axis: int) -> Flow:
+    def join(self, others: Sequence[GraphValue], axis: int) -> GraphValue:
         parts = (self, *others)
         shape = with_extent(self.shape, axis, sum(part.shape[axis] for part in parts))
         refs = tuple(part.ref for part in parts)
@@ -181,7 +185,7 @@ class Flow:
             return self.then("aten.cat", shape, tensors=refs, dim=axis)
         return self.then("Concat", shape, inputs=refs, axis=axis)
 
-    def split(self, sizes: Sequence[int], axis: int) -> list[Flow]:
+    def split(self, sizes: Sequence[int], axis: int) -> list[GraphValue]:
         draft = self.draft
         if draft.aten:
             refs = draft.call_many(
@@ -194,7 +198,9 @@ class Flow:
         pairs = zip(refs, sizes, strict=True)
         return [replace(self, ref=ref, shape=with_extent(self.shape, axis, size)) for ref, size in pairs]
 
-    def pad(self, before: Sequence[int], after: Sequence[int], value: float = 0, edge: bool = False) -> Flow:
+    def pad(
+        self, before: Sequence[int], after: Sequence[int], value: float = 0, edge: bool = False
+    ) -> GraphValue:
         """Pads the last axes, with a value or with their edge."""
         lead = (0,) * (self.rank - len(before))
         shape = [sum(parts) for parts in zip(self.shape, (*lead, *before), (*lead, *after), strict=True)]
