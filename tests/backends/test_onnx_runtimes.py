@@ -12,7 +12,7 @@ import onnx.parser
 import planted
 import pytest
 
-from opvet._backends import BackendSpec, Worker
+from opvet._backends import BackendSpec, Status, Worker
 from opvet._errors import UsageError
 
 RUNTIMES = ("onnxruntime", "openvino", "tinygrad:cpu")
@@ -55,7 +55,7 @@ def test_results_keep_their_order_dtype_and_shape(worker):
     graph = """(float[2] unused, float[2] x, int32 k) => (int32 n, float[2] copy, bool[2] sign) {
         copy = Identity(x)  n = Neg(k)  zero = Constant <value = float {0}> ()  sign = Less(x, zero) }"""
     inputs = {"unused": np.zeros(2, np.float32), "x": np.float32([-1, 2]), "k": np.array(3, np.int32)}
-    results = run(worker, graph, inputs)["results"]
+    results = run(worker, graph, inputs).results
     assert [(result.dtype.name, result.tolist()) for result in results] == [
         ("int32", -3),
         ("float32", [-1, 2]),
@@ -64,9 +64,8 @@ def test_results_keep_their_order_dtype_and_shape(worker):
 
 
 def test_an_unknown_operator_is_declined(worker):
-    assert "declined" in run(
-        worker, "(float[1] x) => (float[1] y) { y = Unheard(x) }", {"x": np.float32([1])}
-    )
+    reply = run(worker, "(float[1] x) => (float[1] y) { y = Unheard(x) }", {"x": np.float32([1])})
+    assert reply.status is Status.DECLINED
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES[:2])
@@ -79,7 +78,7 @@ def test_types_that_numpy_lacks_go_in_and_come_out(workers, runtime):
         "scale": np.array(2, np.float32),
         "h": np.array([4, -6, 2], ml_dtypes.bfloat16),
     }
-    y, q = run(workers[runtime], graph, inputs)["results"]
+    y, q = run(workers[runtime], graph, inputs).results
     assert (y.dtype, y.astype(float).tolist()) == (ml_dtypes.bfloat16, [6, -22, 16])
     assert (q.dtype, q.astype(int).tolist()) == (ml_dtypes.int4, [2, -3, 1])
 
@@ -106,7 +105,7 @@ def test_every_switch_is_accepted(worker):
     finer = [each for coarse in switches for each in coarse.get("finer", ())]
     for switch in [*switches, *finer]:
         graph, inputs = "(float[2] x) => (float[2] y) { y = Neg(x) }", {"x": np.float32([1, 2])}
-        assert run(worker, graph, inputs, options=switch["options"])["results"][0].tolist() == [-1, -2]
+        assert run(worker, graph, inputs, options=switch["options"]).results[0].tolist() == [-1, -2]
 
 
 @pytest.mark.parametrize(
@@ -162,9 +161,7 @@ def test_the_cast_switch_keeps_only_what_the_runtime_would_merge(workers, tmp_pa
     def casts_left(first, **options):
         graph = f"(int8[2] x) => (double[2] y) {{ t = Cast <to = {first}> (x)  y = Cast <to = 11> (t) }}"
         options["optimized_model_filepath"] = str(tmp_path / "saved.onnx")
-        assert (
-            len(run(workers["onnxruntime"], graph, {"x": np.int8([1, 2])}, options=options)["results"]) == 1
-        )
+        assert len(run(workers["onnxruntime"], graph, {"x": np.int8([1, 2])}, options=options).results) == 1
         saved = onnx.load(tmp_path / "saved.onnx").graph
         return len(saved.node), len(saved.output)
 
@@ -181,24 +178,28 @@ def test_a_provider_that_leaves_the_work_to_the_cpu_is_no_pass(tmp_path):
     onnx.save(model(graph), tmp_path / "model.onnx")
     own_file = {"model": str(tmp_path / "model.onnx"), "inputs": list(inputs.items()), "outputs": ["y"]}
     with Worker(BackendSpec.parse("onnxruntime:azure")) as worker:  # it has no kernel for any ONNX operator
-        assert "declined" in run(worker, graph, inputs)
-        assert "no node was placed" in worker.ask({"do": "run", "case": own_file}, 60)["declined"]
+        assert run(worker, graph, inputs).status is Status.DECLINED
+        reply = worker.ask({"do": "run", "case": own_file}, 60)
+        assert reply.status is Status.DECLINED and "no node was placed" in reply.reason
 
 
 def test_a_rejected_argument_declines_and_another_error_crashes(workers, tmp_path):
     gather = "(float[2] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }"
-    assert "declined" in run(workers["onnxruntime"], gather, {"x": np.float32([1, 2]), "i": np.array([5])})
+    assert (
+        run(workers["onnxruntime"], gather, {"x": np.float32([1, 2]), "i": np.array([5])}).status
+        is Status.DECLINED
+    )
     product = "(float[1, 1] x) => (float[1, 1] y) <float[1, 1] w = {2}> { y = MatMul(w, x) }"
     inputs = {"x": np.float32([[1]])}
-    assert "results" in run(workers["onnxruntime"], product, inputs)
+    assert run(workers["onnxruntime"], product, inputs).status is Status.RAN
     preload = planted.preload(tmp_path, "ort_constant_input_throws")
     with Worker(BackendSpec.parse("onnxruntime", preloads=[preload])) as worker:
-        assert "threw" in run(worker, product, inputs)
+        assert run(worker, product, inputs).status is Status.THREW
 
 
 def test_a_kernels_limit_on_shapes_declines(workers):
     graph = "(float[1, 1, 1, 1, 1] x) => (float[1, 1, 1, 1, 1] y) { y = LRN <size = 1> (x) }"
-    assert "declined" in run(workers["onnxruntime"], graph, {"x": np.ones((1,) * 5, np.float32)})
+    assert run(workers["onnxruntime"], graph, {"x": np.ones((1,) * 5, np.float32)}).status is Status.DECLINED
 
 
 _LIMITED_WHEN_OPTIMISED = """
@@ -219,22 +220,25 @@ def test_a_limit_that_only_the_optimised_graph_meets_crashes(tmp_path):
     preload = tmp_path / "limited.py"
     preload.write_text(_LIMITED_WHEN_OPTIMISED)
     with Worker(BackendSpec.parse("onnxruntime", preloads=[str(preload)])) as worker:
-        assert "threw" in run(worker, "(float[1] x) => (float[1] y) { y = Abs(x) }", {"x": np.float32([1])})
+        assert (
+            run(worker, "(float[1] x) => (float[1] y) { y = Abs(x) }", {"x": np.float32([1])}).status
+            is Status.THREW
+        )
 
 
 def test_openvino_states_that_it_narrows_doubles(workers):
     reply = run(
         workers["openvino"], "(double[1] x) => (double[1] y) { y = Add(x, x) }", {"x": np.array([0.1])}
     )
-    assert reply["results"][0][0] == np.float32(0.2)
-    assert reply["precision"]["everywhere"] == {"float64": "float32"}
+    assert reply.results[0][0] == np.float32(0.2)
+    assert reply.precision["everywhere"] == {"float64": "float32"}
 
 
 def test_tinygrad_gives_the_kernel_also_when_it_is_cached_and_follows_a_switch(workers):
     def source(**options):
         graph, inputs = "(float[8] x) => (float[8] y) { y = Abs(x) }", {"x": np.ones(8, np.float32)}
         reply = run(workers["tinygrad:cpu"], graph, inputs, want_kernel=True, options=options)
-        return re.sub(r"n\d+\(", "(", reply["kernel"]["source.c"])  # 0.11 numbers a name that it has used
+        return re.sub(r"n\d+\(", "(", reply.kernel["source.c"])  # 0.11 numbers a name that it has used
 
     first = source()
     assert "void E_" in first
@@ -292,4 +296,4 @@ def test_another_package_adds_a_backend_without_being_imported(tmp_path, monkeyp
     with Worker(BackendSpec.parse("negator:npu")) as worker:
         assert worker.describe().device == "npu"
         reply = run(worker, "(float[1] x) => (float[1] y) { y = Neg(x) }", {"x": np.float32([2])})
-    assert reply["results"][0].tolist() == [-2]
+    assert reply.results[0].tolist() == [-2]

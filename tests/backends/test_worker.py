@@ -13,10 +13,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from opvet._backends import BackendSpec, Died, Worker
+from opvet._backends import BackendSpec, Died, Reply, Status, Worker
+from opvet._backends.check import Checker
 from opvet._backends.worker import wire
 from opvet._commands.backends.conformance.samples import difference
 from opvet._dialects import dialect
+from opvet._judge.outcome import Doubt
 from opvet._program import dtypes
 
 # The worker and a child of its own each hold a socket to the test, which closes only when they end.
@@ -95,7 +97,7 @@ def test_what_is_printed_before_and_during_a_run_loses_nothing(tmp_path, monkeyp
     request, expected = subtraction()
     with worker_with(CHATTERS, tmp_path) as worker:
         for _ in range(3):
-            assert worker.ask(request, 60)["results"][0].tolist() == expected.tolist()
+            assert worker.ask(request, 60).results[0].tolist() == expected.tolist()
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
@@ -107,6 +109,7 @@ def test_a_death_shows_although_a_forked_child_holds_the_pipe(tmp_path):
 def test_a_malformed_request_is_answered_and_the_worker_goes_on():
     request, expected = subtraction()
     dice = random.Random(0)
+    answers = (Status.RAN, Status.DECLINED, Status.THREW, Status.FAILED)
     junk = [None, 0, -1, "", "run", [], [[]], {}, b"\xff", np.zeros(0), np.float32([1])]
     with Worker(BackendSpec.parse("onnxruntime")) as worker:
         for _ in range(200):
@@ -114,8 +117,33 @@ def test_a_malformed_request_is_answered_and_the_worker_goes_on():
             broken = {**request, "case": case}
             holder = dice.choice([broken, case])
             holder[dice.choice([*holder, "options", "poison", "sizes", "repeats"])] = dice.choice(junk)
-            assert worker.ask(broken, 60).keys() & {"results", "declined", "threw", "failed"}
-        assert worker.ask(request, 60)["results"][0].tolist() == expected.tolist()
+            assert worker.ask(broken, 60).status in answers
+        assert worker.ask(request, 60).results[0].tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("method", "words"),
+    [
+        ("run = lambda *_: [[1.0]]", "each result must be a NumPy array"),
+        ("precision = lambda *_: {'everywere': {}}", "no key 'everywere'"),
+        ("damage = lambda *_: ['scratched', 'x']", "damage must be"),
+        ("left_out = lambda *_: [['x', 0]]", "left_out must hold"),
+    ],
+)
+def test_an_adapters_malformed_answer_is_its_own_failure_and_a_batch_goes_on(tmp_path, method, words):
+    patch = f"from _opvet_worker.adapters.onnxruntime import Backend\nBackend.{method}"
+    with Checker(worker_with(patch, tmp_path)) as checker:
+        outcomes = checker.check_all([difference("onnx", seed) for seed in range(3)])
+    assert [(each.doubt, words in each.reason) for each in outcomes] == [(Doubt.OWN_ERROR, True)] * 3
+
+
+@pytest.mark.parametrize(
+    "message",
+    [None, [], {}, {"status": "fine"}, {"status": "ran", "extra": 1}, {"status": "ran", "results": [1]}],
+)
+def test_what_is_no_reply_is_refused(message):
+    with pytest.raises(ValueError):
+        Reply.from_wire(message)
 
 
 def sent(message):

@@ -189,8 +189,7 @@ def test_the_reference_uses_threads_and_autograd_after_this_process_has():
 
 
 @needs_forks
-def test_arrays_of_every_size_and_type_cross_to_the_reference_and_back(monkeypatch):
-    monkeypatch.setattr(forks, "_SHARED_BYTES", 1 << 17)
+def test_arrays_of_every_size_and_type_cross_to_the_reference_and_back():
     sizes = (0, 3, 5000, 100_000, 9000)
     given = [torch.arange(size).to(dtype) for size in sizes for dtype in (torch.int64, torch.bfloat16)]
     program = record(lambda *tensors: [each.flip(0) for each in tensors], given).program

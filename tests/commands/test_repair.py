@@ -57,7 +57,7 @@ def agrees_on_the_faulty_backend(path, original, preload):
     (expected,) = onnxruntime.InferenceSession(original).run(None, {"x": x})
     with Worker(BackendSpec.parse("onnxruntime", preloads=[preload])) as worker:
         case = {"model": str(path), "inputs": [("x", x)], "outputs": ["y"]}
-        (actual,) = worker.ask({"do": "run", "case": case}, 60)["results"]
+        (actual,) = worker.ask({"do": "run", "case": case}, 60).results
     return np.allclose(actual, expected, atol=1e-4)
 
 

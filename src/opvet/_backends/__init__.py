@@ -1,6 +1,18 @@
 """Backends, each in a process of its own."""
 
-from .process import Description, Died, Hung, Worker
+from .description import Description
+from .process import Died, Hung, Worker
 from .registry import BackendSpec, backend_names, install_hint
+from .worker.messages import Reply, Status
 
-__all__ = ["BackendSpec", "Description", "Died", "Hung", "Worker", "backend_names", "install_hint"]
+__all__ = [
+    "BackendSpec",
+    "Description",
+    "Died",
+    "Hung",
+    "Reply",
+    "Status",
+    "Worker",
+    "backend_names",
+    "install_hint",
+]

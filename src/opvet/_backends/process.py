@@ -1,4 +1,4 @@
-"""The life of a worker process, seen from opvet."""
+"""Starts a worker process, exchanges messages with it, and stops it."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from .._errors import Lost, UsageError
 from .._program import dtypes
-from .reaper import APART, Reaper
+from .description import Description, read_description
+from .reaper import OWN_GROUP, Reaper
 from .registry import BackendSpec, install_hint
 from .worker import wire
+from .worker.messages import BatchRequest, Reply, RunRequest, StartRequest, Status
 
 _MAIN = Path(__file__).with_name("worker") / "__main__.py"
 _START_SECONDS = 300.0
@@ -34,25 +34,6 @@ class Died(Exception):
 
 class Hung(Exception):
     """The worker did not answer in time, and was killed."""
-
-
-@dataclass(frozen=True)
-class Description:
-    """What an adapter says of itself; `worker.contract.Adapter.describe` explains the fields."""
-
-    dialect: str
-    device: str
-    versions: Mapping[str, str]
-    environment: Mapping[str, str] = field(default_factory=dict)
-    fuses: bool = False
-    pack: int = 1
-    patience: float = 20.0
-    switches: Sequence[Mapping[str, Any]] = ()
-    script: Mapping[str, str] = field(default_factory=dict)  # its lines of a `repro.py`
-    host_only: str = ""
-    lowers: bool = False
-    takes: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    axes: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 class Worker:
@@ -83,13 +64,13 @@ class Worker:
         if self._process is not None:
             return
         spec = self.spec
-        greeting = {
-            "do": "start",
-            "adapter": spec.adapter,
-            "device": spec.device,
-            "preloads": spec.preloads,
-            "options": dict(spec.options),
-        }
+        greeting = StartRequest(
+            do="start",
+            adapter=spec.adapter,
+            device=spec.device,
+            preloads=spec.preloads,
+            options={**spec.options},
+        )
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             self._process = subprocess.Popen(
@@ -99,7 +80,7 @@ class Worker:
                 stderr=self._log,
                 bufsize=1 << 16,
                 env={**_ENVIRONMENT, **os.environ},
-                **APART,  # Ctrl-C is opvet's to handle
+                **OWN_GROUP,  # Ctrl-C is opvet's to handle
             )
         except OSError as error:
             self._log.close()
@@ -113,23 +94,23 @@ class Worker:
 
     @property
     def description(self) -> Description | None:
-        """What `describe` has learnt so far. It never waits, so any thread may ask."""
+        """What `describe` gave, or None. It never waits, so any thread may ask."""
         return self._description
 
     def describe(self) -> Description:
-        """Raises UsageError if the backend cannot start."""
+        """Wait for the backend to start, and say what it is. Raises UsageError if it cannot start."""
         if self._description is None:
             self._greet()
         assert self._description
         return self._description
 
-    def ask(self, request: Mapping[str, Any], seconds: float) -> dict[str, Any]:
+    def ask(self, request: RunRequest | BatchRequest, seconds: float) -> Reply:
         """The reply to one request. Raises Died, Hung, or Lost if it does not start again."""
         self._greet()
         return self._exchange(request, seconds)
 
-    def next_reply(self, seconds: float) -> dict[str, Any]:
-        """A further reply to a request that has several. Raises Died or Hung."""
+    def next_reply(self, seconds: float) -> Reply:
+        """The next reply to a BatchRequest. Raises Died or Hung."""
         return self._exchange(None, seconds)
 
     def kill(self) -> None:
@@ -166,41 +147,36 @@ class Worker:
             return
         spec = self.spec
         try:
-            reply = self._exchange(None, _START_SECONDS, first=True)
+            reply = self._exchange(None, _START_SECONDS)
         except (Died, Hung) as error:
             raise UsageError(
                 f"The process for {spec} did not start: {error}. {spec.python} must be Python 3.9 or later "
                 "with NumPy and the runtime, and each --preload must import in it."
             ) from error
-        if "error" in reply or "failed" in reply:
+        if reply.status is not Status.STARTED:
             self.stop()
             raise UsageError(_start_failure(spec, reply))
-        if flaw := _flaw_in(reply):
+        try:
+            self._description = read_description(reply.description)
+        except ValueError as flaw:
             self.stop()
             raise UsageError(
                 f"The adapter for {spec} describes itself wrongly: {flaw}. See docs/backends.md."
-            )
-        known = {item.name for item in fields(Description)}
-        self._description = Description(**{key: value for key, value in reply.items() if key in known})
+            ) from None
         self._greeted = True
 
-    def _exchange(
-        self, request: Mapping[str, Any] | None, seconds: float, first: bool = False
-    ) -> dict[str, Any]:
+    def _exchange(self, request: RunRequest | BatchRequest | None, seconds: float) -> Reply:
         process = self._process
         assert process and process.stdin and process.stdout
         self._deadline = time.monotonic() + seconds
         try:
             if request is not None:
                 wire.send(process.stdin, request)
-            if first:
+            if not self._greeted:
                 wire.await_opening(process.stdout)
-            reply = wire.receive(process.stdout, dtypes.numpy_dtype)
-            if not isinstance(reply, dict):
-                raise ValueError("garbled message")
-            return reply
+            return Reply.from_wire(wire.receive(process.stdout, dtypes.numpy_dtype))
         except (EOFError, OSError, ValueError):
-            ending = Hung(f"no answer in {seconds:.0f} s") if self._overran else Died(self._last_words())
+            ending = Hung(f"no answer in {seconds:.0f} s") if self._overran else Died(self._cause_of_death())
             self.stop()
             raise ending from None
         except BaseException:
@@ -220,7 +196,7 @@ class Worker:
                 return
             time.sleep(0.1)
 
-    def _last_words(self) -> str:
+    def _cause_of_death(self) -> str:
         assert self._process and self._log
         try:
             status = self._process.wait(2)
@@ -235,22 +211,10 @@ class Worker:
         return f"{ending} ({said.splitlines()[-1].strip()[:200]})" if said else ending
 
 
-def _flaw_in(description: Mapping[str, Any]) -> str:
-    if description.get("dialect") not in ("aten", "onnx"):
-        return '"dialect" must be "aten" or "onnx"'
-    for key, kind in {"device": str, "versions": dict, "script": dict}.items():
-        if not isinstance(description.get(key), kind):
-            return f'"{key}" must be a {kind.__name__}'
-    for key in ("pack", "patience"):
-        if not (isinstance(value := description.get(key, 1), int | float) and value > 0):
-            return f'"{key}" must be a number above 0'
-    return ""
-
-
-def _start_failure(spec: BackendSpec, reply: Mapping[str, Any]) -> str:
-    error = reply.get("error") or reply["failed"]
-    if "preload" in reply:
-        return f"--preload {reply['preload']} failed in {spec.python}: {error}. Fix it, or leave it out."
-    if "missing" in reply:
+def _start_failure(spec: BackendSpec, reply: Reply) -> str:
+    error = reply.reason
+    if reply.status is Status.PRELOAD_FAILED:
+        return f"--preload {reply.preload} failed in {spec.python}: {error}. Fix it, or leave it out."
+    if reply.status is Status.NOT_INSTALLED:
         return f"{spec} is not installed for {spec.python}: {error}. To get it: {install_hint(spec.name)}."
     return f"{spec} is not usable: {error}"

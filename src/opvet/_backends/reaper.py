@@ -1,6 +1,6 @@
-"""Ends a worker with all that it started: when asked to, and when opvet dies without asking.
+"""Kills a worker and its children, on request or when opvet itself dies.
 
-A worker cannot see to that itself, as a kernel that hangs may hold the interpreter's lock.
+A worker cannot do that itself, because a kernel that hangs may hold the interpreter's lock.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ if sys.platform == "win32":
     import ctypes
     from ctypes import wintypes
 
-    APART: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    OWN_GROUP: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     _KERNEL = ctypes.WinDLL("kernel32")
     _KERNEL.CreateJobObjectW.restype = _KERNEL.OpenProcess.restype = wintypes.HANDLE
     _EXTENDED_LIMITS, _KILL_ON_CLOSE, _SET_QUOTA_AND_TERMINATE = 9, 0x2000, 0x101
@@ -41,11 +41,11 @@ if sys.platform == "win32":
             _KERNEL.CloseHandle(job)
 
 else:
-    APART: dict[str, Any] = {"start_new_session": True}
+    OWN_GROUP: dict[str, Any] = {"start_new_session": True}
     _WATCH = "import os, sys; os.read(0, 1); os.killpg(int(sys.argv[1]), 9)"
 
     class Reaper:
-        """A small process that waits for the pipe from opvet to close. `pid` was started with `APART`."""
+        """A small process that kills the group of `pid` when its pipe from opvet closes."""
 
         def __init__(self, pid: int) -> None:
             self._group: int | None = pid
@@ -54,7 +54,7 @@ else:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                **APART,
+                **OWN_GROUP,
             )
 
         def end_all(self) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from .._errors import UsageError, did_you_mean
 
+# Each has an adapter of the same name in `worker/adapters`. The text says how to install its runtime.
 _BUILT_IN = {
     "onnxruntime": "pip install onnxruntime",
     "torch": "pip install torch",
@@ -30,10 +31,12 @@ def _plug_ins() -> dict[str, EntryPoint]:
 
 
 def backend_names() -> list[str]:
+    """The built-in backends, then those that installed packages add."""
     return list(dict.fromkeys([*_BUILT_IN, *sorted(_plug_ins())]))
 
 
 def install_hint(name: str) -> str:
+    """How to get the runtime of a backend, as words for an error message."""
     return _BUILT_IN.get(name, "see the package that provides this backend")
 
 
@@ -64,6 +67,7 @@ class BackendSpec:
         preloads: Iterable[str | os.PathLike[str]] = (),
         options: Mapping[str, object] | None = None,
     ) -> BackendSpec:
+        """From `--backend`, `--python`, `--preload` and `--option`. Raises UsageError."""
         name, _, device = backend.partition(":")
         if name not in _BUILT_IN and name not in _plug_ins():
             names = backend_names()
@@ -90,6 +94,10 @@ class BackendSpec:
                 f"The backend {self.name!r} names a module {module!r} that is gone. Reinstall it."
             )
         return path
+
+
+# By dialect, the backend that gives a second opinion when another one disagrees with the reference.
+WITNESSES = {"onnx": BackendSpec("onnxruntime", options={"graph_optimization_level": "ORT_DISABLE_ALL"})}
 
 
 def _interpreter(python: str | os.PathLike[str] | None) -> str:

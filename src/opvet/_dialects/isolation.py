@@ -1,4 +1,4 @@
-"""During a run the reference computes in a fork, so that its kernels can neither end the run nor hold it up.
+"""Runs the reference in a fork, so that a kernel that crashes or hangs there does not end the run.
 
 Each thread keeps one fork, and gets a new one when that dies.
 """
@@ -6,6 +6,7 @@ Each thread keeps one fork, and gets a new one when that dies.
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import math
 import re
@@ -24,14 +25,14 @@ from .._errors import InvalidProgram, NoReference, OutOfTime, first_line
 from .._program import Program
 from .._tuning import trim_heap_if_due
 from . import forks, survivors
-from .forks import Channel, Died, Fork, Stuck
+from .forks import Channel, Fork, ForkDied, ForkStuck
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
 Deadline = Callable[[], float]  # on the clock of `time.monotonic`; it may move while a call is under way
 
 _GRACE = 0.5  # seconds that any call gets
-_FILING = 5.0  # seconds for a call that starts after the run's deadline, and so serves its report
+_AFTER_DEADLINE = 5.0  # seconds for a call that starts after the run's deadline, and so serves its report
 _MOST_SENT = 1 << 25  # elements; a new fork gets a larger Program sooner, and shares its memory
 _UNFIT = re.compile(r"initialization error|forked subprocess|fork-based")
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
@@ -48,7 +49,7 @@ class _OfProcess:
     def __init__(self) -> None:
         self.runs: list[Deadline] = []
         self.channel: Channel | None = None  # in a fork, to its parent
-        self.rehearses = False
+        self.probes = False  # whether `probe_node` is on
         self.unfit = False  # whether the call under way has met what a fork cannot do
 
 
@@ -85,13 +86,15 @@ def release() -> None:
 
 
 def in_fork() -> bool:
+    """Whether this process is one of the forks."""
     return _process.channel is not None
 
 
 def isolated(function: _F) -> _F:
-    """For a module's function that runs the kernels of a Program. It then also raises Died and OutOfTime.
+    """Decorate a module's function that runs the kernels of a Program, so that a run calls it in the fork.
 
-    Its arguments and results are pickled. An argument that is a function is called in this process.
+    It then also raises ForkDied and OutOfTime. Its arguments and results are pickled. An argument that is
+    a function is called back in this process.
     """
 
     @functools.wraps(function)
@@ -102,9 +105,9 @@ def isolated(function: _F) -> _F:
             with contextlib.suppress(_NoFork):
                 try:
                     return survivors.noted(_call(_Named.of(function), program, args, kwargs, until))
-                except Died:  # an earlier kernel may have spoilt the fork's memory
-                    return _call(_Named.of(function), program, args, kwargs, until, rehearses=True)
-        with _minding(until):
+                except ForkDied:  # an earlier kernel may have spoilt the fork's memory
+                    return _call(_Named.of(function), program, args, kwargs, until, probes=True)
+        with _checking_time(until):
             return function(program, *args, **kwargs)
 
     return cast(_F, call)
@@ -115,23 +118,45 @@ def each(function: Callable[[Program], _T], programs: Sequence[Program]) -> list
     until = _until()
     together = len(programs) > 1 and hasattr(function, "__wrapped__") and not any(map(_is_large, programs))
     if until and together and forks.AVAILABLE and not all(map(survivors.has_run, programs)):
-        with contextlib.suppress(_NoFork, Died):
+        with contextlib.suppress(_NoFork, ForkDied):
             return _call(_each, programs[0], (programs[1:], _Named.of(function)), {}, until)
     return _each(programs[0], programs[1:], function) if programs else []
 
 
-def rehearse(call: Callable[[], object]) -> None:
-    """Raises Died if `call` ends its process. It is tried only where the last fork died on this Program."""
-    if _process.rehearses:
-        _try_in_fork(call, lambda: math.inf)
+def probe_node(call: Callable[[], object]) -> None:
+    """Try one node in a throwaway fork, to find the node that kills a Program. Raises ForkDied if it does.
+
+    It does nothing unless the last fork has just died on this Program.
+    """
+    if _process.probes:
+        probe(call)
 
 
-def try_first(call: Callable[[], object]) -> None:
-    """For a call that only this process can make. During a run, raises Died if it would end the process."""
+def probe_during_run(call: Callable[[], object]) -> None:
+    """Try a call in a fork before this process has to make it. Outside a run, it does nothing."""
     if until := forks.AVAILABLE and _until():
-        # It may wait for a thread, which a fork does not have. The caller minds the time itself.
-        with contextlib.suppress(Stuck, OutOfTime):
-            _try_in_fork(call, until)
+        # The call may wait for a thread, which a fork does not have. The caller checks the time itself.
+        with contextlib.suppress(ForkStuck, OutOfTime):
+            probe(call, until)
+
+
+def probe(call: Callable[[], object], until: Deadline = lambda: math.inf) -> None:
+    """A fork probe: make a call in a throwaway fork. Raises ForkDied if that ends the fork, or OutOfTime."""
+
+    def main(channel: Channel) -> None:
+        _process.channel, _process.probes = channel, False
+        with contextlib.suppress(BaseException):  # the caller will get it too
+            call()
+        channel.send("survived")
+
+    with contextlib.suppress(OSError):  # no room for another process
+        fork = Fork(main)
+        try:
+            fork.exchange(None, None, until)
+        except ForkDied as error:
+            raise _died(error) from None
+        finally:
+            fork.end()
 
 
 def note_error(error: Exception) -> None:
@@ -144,7 +169,7 @@ def note_error(error: Exception) -> None:
 
 
 def mind_time() -> None:
-    """For each step of a long computation: outside a fork, nothing else can stop it."""
+    """Call this at each step of a long computation. Outside a fork, nothing else can stop it in time."""
     if _thread.until and time.monotonic() > _thread.until():
         _thread.overran = True
         raise NoReference("the time ran out")
@@ -156,26 +181,26 @@ def _until() -> Deadline | None:
     if not deadlines or in_fork():
         return None
     now = time.monotonic()
-    files = not _thread.deadline and all(deadline() < now for deadline in deadlines)
-    least = now + (_FILING if files else _GRACE)
+    late = not _thread.deadline and all(deadline() < now for deadline in deadlines)
+    least = now + (_AFTER_DEADLINE if late else _GRACE)
     return lambda: max(least, *(deadline() for deadline in deadlines))
 
 
 @contextlib.contextmanager
-def _minding(until: Deadline) -> Iterator[None]:
+def _checking_time(until: Deadline) -> Iterator[None]:
     before, _thread.until = _thread.until, until
     try:
         yield
     finally:
         _thread.until = before
         overran, _thread.overran = _thread.overran, False
-        if overran:  # whatever the function made of it
+        if overran:  # even if the function caught the error
             raise OutOfTime
 
 
 @dataclass(frozen=True)
 class _Named:
-    """A module's function. The name may be that of its `isolated` form, which pickle would refuse."""
+    """A module's function, by name. Pickle would refuse one whose name is bound to its `isolated` form."""
 
     module: str
     name: str
@@ -204,12 +229,21 @@ class _NoFork(Exception):
     """The system has no room for another process, or a fork cannot make this call."""
 
 
+class _Kind(enum.Enum):
+    """The first item of each message from a fork, and of each answer to its callbacks."""
+
+    RETURN = enum.auto()
+    RAISE = enum.auto()
+    CALL = enum.auto()  # call one of the arguments back
+    UNFIT = enum.auto()  # make the call outside a fork: see `note_error`
+
+
 class _Server:
     """A fork that makes calls. It keeps the last Program, which the judge asks about again and again."""
 
-    def __init__(self, program: Program, rehearses: bool) -> None:
+    def __init__(self, program: Program, probes: bool) -> None:
         try:
-            self.fork = Fork(functools.partial(_serve, program, rehearses))
+            self.fork = Fork(functools.partial(_serve, program, probes))
         except OSError as error:
             raise _NoFork from error
         self.holds = weakref.ref(program)
@@ -223,9 +257,9 @@ class _Callback:
 
     def __call__(self, *args: Any) -> Any:
         assert _process.channel
-        _process.channel.send(("call", (self.key, args)))
+        _process.channel.send((_Kind.CALL, (self.key, args)))
         kind, value = _process.channel.receive()
-        if kind == "raise":
+        if kind is _Kind.RAISE:
             raise value
         return value
 
@@ -236,34 +270,34 @@ def _call(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     until: Deadline,
-    rehearses: bool = False,
+    probes: bool = False,
 ) -> _T:
     server, _thread.server = _thread.server, None  # a callback that needs one gets its own
-    if server is None or rehearses or (server.holds() is not program and _is_large(program)):
+    if server is None or probes or (server.holds() is not program and _is_large(program)):
         if server:
             server.fork.end()
-        server = _Server(program, rehearses)
+        server = _Server(program, probes)
     given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
     sent = {key: _Callback(key) if isinstance(arg, _FUNCTIONS) else arg for key, arg in given.items()}
     message: Any = (None if server.holds() is program else program, function, sent)
     server.holds = weakref.ref(program)
     try:
-        while (reply := server.fork.exchange(message, program, until))[0] == "call":
+        while (reply := server.fork.exchange(message, program, until))[0] is _Kind.CALL:
             key, arguments = reply[1]
             try:
-                message = ("return", given[key](*arguments))
+                message = (_Kind.RETURN, given[key](*arguments))
             except (InvalidProgram, NoReference) as error:
-                message = ("raise", error)
-    except Died as error:
+                message = (_Kind.RAISE, error)
+    except ForkDied as error:
         raise _died(error) from None
     except BaseException:
         server.fork.end()
         raise
-    if not rehearses:
+    if not probes:
         _thread.server = server
-    if reply[0] == "unfit":
+    if reply[0] is _Kind.UNFIT:
         raise _NoFork
-    if reply[0] == "raise":
+    if reply[0] is _Kind.RAISE:
         raise reply[1]
     result: _T = reply[1]
     return result
@@ -274,8 +308,8 @@ def _is_large(program: Program) -> bool:
     return sum(array.size for array in arrays) > _MOST_SENT
 
 
-def _serve(program: Program, rehearses: bool, channel: Channel) -> None:
-    _process.channel, _process.rehearses = channel, rehearses
+def _serve(program: Program, probes: bool, channel: Channel) -> None:
+    _process.channel, _process.probes = channel, probes
     while True:
         other, function, sent = channel.receive()
         program = other or program
@@ -288,34 +322,17 @@ def _answer(channel: Channel, program: Program, call: Callable[[], object]) -> N
     _process.unfit = False
     try:
         result = call()
-        channel.send(("unfit", None) if _process.unfit else ("return", result), program)
+        channel.send((_Kind.UNFIT, None) if _process.unfit else (_Kind.RETURN, result), program)
     except Exception as error:
-        channel.send(("unfit" if _process.unfit else "raise", _portable(error)))
+        channel.send((_Kind.UNFIT if _process.unfit else _Kind.RAISE, _portable(error)))
 
 
 def _portable(error: Exception) -> Exception:
-    """Another's exception may not unpickle."""
+    """An exception that is safe to pickle. That of another library may not be."""
     if isinstance(error, InvalidProgram | NoReference):
         return error
     return RuntimeError(f"{type(error).__name__}: {first_line(error)}")
 
 
-def _try_in_fork(call: Callable[[], object], until: Deadline) -> None:
-    def main(channel: Channel) -> None:
-        _process.channel, _process.rehearses = channel, False
-        with contextlib.suppress(BaseException):  # the caller will meet it again
-            call()
-        channel.send("survived")
-
-    with contextlib.suppress(OSError):  # no room for another process
-        fork = Fork(main)
-        try:
-            fork.exchange(None, None, until)
-        except Died as error:
-            raise _died(error) from None
-        finally:
-            fork.end()
-
-
-def _died(error: Died) -> Died:
+def _died(error: ForkDied) -> ForkDied:
     return type(error)(f"the process that computed it on the CPU {error}")

@@ -16,6 +16,7 @@ from .._cases.case import CaseKind
 from .._diagnose.finding import Finding
 from .._errors import UsageError, first_line
 from .._judge import Outcome, Verdict
+from .._judge.outcome import Doubt
 from .._program import Program, store
 from .._program.store import typed
 from .codec import decoded, encoded
@@ -37,6 +38,7 @@ class CaseResult:
     reason: str = ""  # for which it was not judged, or skipped
     precision: tuple[str, ...] = ()
     moved: bool = False  # a neighbour of the planned case was run in its place
+    doubt: Doubt | None = None  # why it is undecided
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Files that users name. Inputs are a stranger's data: nothing is unpickled, and sizes come first."""
+"""Reads the files that users name. They may be hostile: nothing is unpickled, and sizes are checked first."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from .._dialects.loading import Arrays, itemised
 from .._errors import InvalidProgram, UsageError, first_line
 from .._program import dtypes
 from .._program.store import MOST_ARRAY_BYTES
@@ -35,13 +36,8 @@ _GARBLED = (
 _SAVEZ = "Write them with numpy.savez(file, name=array, ...)."
 
 
-class Arrays(dict[str, np.ndarray]):
-    """Inputs read from a file, by name. `x.0` and `x.1` are the items of a sequence `x`."""
-
-    ordered = False  # whether their order holds where their names do not, as in a test_data_set folder
-
-
 def check_readable(path: Path, what: str) -> None:
+    """Raises UsageError unless `path` is a plain file with real contents. `what` names it in the message."""
     try:
         if path.exists() and not path.is_file():  # reading a pipe or a device might never end
             kind = "a folder" if path.is_dir() else "no plain file"
@@ -59,7 +55,7 @@ def check_readable(path: Path, what: str) -> None:
 
 
 def read_inputs(path: Path) -> Arrays:
-    """A file's kind is told by its contents, but for `.pb`, which has no mark."""
+    """Read `--inputs`, a file or a folder. The contents decide the format, except for `.pb`."""
     if path.is_dir():
         return _read_folder(path)
     check_readable(path, "inputs")
@@ -119,7 +115,7 @@ def _read_npz(file: IO[bytes]) -> Arrays:
 
 
 def _read_safetensors(file: IO[bytes], size: int) -> Arrays:
-    """Its own library reads no bfloat16 into NumPy."""
+    """The safetensors library is not used, because it reads no bfloat16 into NumPy."""
     length = int.from_bytes(file.read(8), "little")
     if length > min(size - 8, _MOST_HEADER_BYTES):
         raise ValueError("its header is cut short")
@@ -149,19 +145,8 @@ def _read_pb(path: Path) -> Arrays:
     return arrays
 
 
-def itemised(name: str, value: Any) -> dict[str, Any]:
-    """An input under its name, or a list of arrays under one name each."""
-    if isinstance(value, (list, tuple)) and value and all(map(_is_array, value)):
-        return {f"{name}.{place}": item for place, item in enumerate(value)}
-    return {name: value}
-
-
-def _is_array(value: Any) -> bool:
-    return hasattr(value, "ndim") and not isinstance(value, np.generic)
-
-
 def _read_folder(folder: Path) -> Arrays:
-    """`input_0.pb` and so on, also in the folder's only `test_data_set`; or else `NAME.npy` files."""
+    """Read `input_0.pb` and so on, or else `NAME.npy` files, or else the only `test_data_set` inside."""
     from .._dialects.onnx.files import belongs
 
     try:

@@ -6,17 +6,25 @@ import ast
 import warnings
 from pathlib import Path
 
+from .._dialects.loading import ModelKind
+
 _PROGRAM_MAKERS = frozenset(["program", "load", "parse_onnx", "parse_onnx_buffer"])
 
 
+def kind_of(path: Path) -> ModelKind:
+    """The kind of model in a file. A suffix that opvet does not know counts as ONNX."""
+    suffix = path.suffix.lower()
+    if suffix == ".mxr" or (suffix == ".py" and _is_migraphx_script(path)):
+        return ModelKind.MIGRAPHX
+    return ModelKind.PYTORCH if suffix in (".py", ".pt2") else ModelKind.ONNX
+
+
 def is_pytorch(path: Path) -> bool:
-    return path.suffix.lower() in (".py", ".pt2") and not is_migraphx(path)
+    return kind_of(path) is ModelKind.PYTORCH
 
 
-def is_migraphx(path: Path) -> bool:
-    """An `.mxr` file, or a script that makes a program with `migraphx`, imported or not."""
-    if path.suffix.lower() != ".py":
-        return path.suffix.lower() == ".mxr"
+def _is_migraphx_script(path: Path) -> bool:
+    """Whether a script makes a program with `migraphx`. The driver's scripts do not import it."""
     try:
         source = path.expanduser().read_bytes()
         if b"migraphx" not in source:

@@ -1,4 +1,4 @@
-"""The files that a model and its inputs are read from, and what only they can say."""
+"""The files that a model and its inputs are read from, and the outputs that only such a file declares."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .._program import Program
 
 
 def files_of(model: Any, inputs: Any = None) -> Iterator[Path]:
-    """Either may be no path. What a `.py` model opens by itself is not known."""
+    """The files that a run reads, and so must not overwrite. What a `.py` model opens is not known."""
     if isinstance(model, str | os.PathLike):
         yield (path := Path(model).expanduser())
         yield from external_data(path)

@@ -63,4 +63,4 @@ def _passes(checker: Checker, program: Program, request: Mapping[str, Any], kept
 def _survey(checker: Checker, site: Program, kept: Sequence[str]) -> Mapping[str, str]:
     request = dialect(site.dialect).encode(site, None) | {"survey": True}
     reply = checker.ask(site, request, options={"keep": ",".join(kept)}, want_kernel=True)
-    return dict(reply.get("kernel") or {})
+    return reply.kernel

@@ -20,7 +20,7 @@ def call(op, inputs, variant="", **settings):
     return Program("aten", inputs, (node,), ("y",))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="calls are rehearsed only on Linux")
+@pytest.mark.skipif(sys.platform != "linux", reason="calls are probed in a fork only on Linux")
 def test_an_inner_kernel_that_dies_has_no_reference(monkeypatch):
     program = call("aten._safe_softmax", {"self": Tensor((7, 11, 13), "float32")}, dim=1)
     with monkeypatch.context() as patch:

@@ -1,4 +1,4 @@
-"""Program × backend → Outcome: the one question that every feature asks."""
+"""Runs a Program on a backend and gives an Outcome. Every command checks its cases through this."""
 
 from ..._errors import Lost, OutOfTime
 from .checker import Checker

@@ -1,4 +1,4 @@
-"""Where rounding could explain an error, cases of the same shapes in which it cannot."""
+"""Controls: when rounding could explain an error, the same call on inputs where it cannot."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _SMALL = 2.0**-10  # a variance of this size is visibly changed by an epsilon of
 
 
 def settled(program: Program, outcome: Outcome, check: Callable[[Program], Outcome]) -> Outcome:
-    """Faults of indexing survive other values and a wider dtype, and rounding errors do not."""
+    """Run controls for an outcome that is `unsettled`, and give the outcome that they lead to.
+
+    A fault of indexing shows on other values and in a wider dtype too. A rounding error does not.
+    """
     if not outcome.unsettled or len(program.nodes) > MOST_CONTROLLED:
         return outcome
     passed = False
@@ -31,9 +34,9 @@ def settled(program: Program, outcome: Outcome, check: Callable[[Program], Outco
         if result.verdict is Verdict.WRONG and result.symptom is Symptom.VALUES:
             return as_wrong(outcome, f"it is no rounding: the same call is wrong {label}")
         passed |= result.verdict is Verdict.OK and _same_types(program, control)
-    # Its results were within their allowance, only that was too wide to mean anything.
+    # The results were within an allowance that was too wide to mean anything. The control's was not.
     if passed and outcome.verdict is Verdict.UNDECIDED and outcome.mismatch is None:
-        return replace(outcome, verdict=Verdict.OK, reason="", unsettled=False)
+        return replace(outcome, verdict=Verdict.OK, reason="", unsettled=False, doubt=None)
     return outcome
 
 
@@ -74,6 +77,6 @@ def _whole(tensor: Tensor, seed: int) -> Tensor:
 
 
 def _well_scaled(tensor: Tensor, seed: int) -> Tensor:
-    """Below 1, and of both signs unless it had no negative value: that is within most operators' domains."""
+    """Values below 1, negative only if the tensor had negative ones. Most operators accept these."""
     least = 0.125 if (dtypes.widen(tensor.values).real >= 0).all() else -0.875
     return edits.with_values(tensor, np.random.default_rng(seed).uniform(least, 0.875, tensor.shape))

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ..._dialects import Evaluation
 from ..._judge import Outcome, Verdict
 from ..._program import Program
 from ..._program.cut import pack, pack_prefix
-from .replies import outcome_of
+from .. import Reply, Status
+from .replies import judge_reply
 
 
 def check_pack(
-    run: Callable[[Program, Evaluation], Mapping[str, Any]],
+    run: Callable[[Program, Evaluation], Reply],
     programs: Sequence[Program],
     group: Sequence[tuple[int, Evaluation]],
 ) -> dict[int, Outcome]:
-    """The outcomes that one run of them all settles, by place among `programs`."""
+    """Run a group as one graph, and give the outcomes that are `ok` or `unsupported`.
+
+    `group` holds places among `programs`, with the reference's results. If the graph does not run, each
+    half is tried.
+    """
     if len(group) < 2:
         return {}
     packed = pack([programs[index] for index, _ in group])
@@ -28,25 +33,25 @@ def check_pack(
     }
     reply = run(packed, Evaluation(values))
     owners = [index for index, _ in group for _ in programs[index].nodes]
-    left_out = {owners[node]: reason for node, reason in reply.get("left_out") or ()}
-    if "declined" in reply and left_out:
+    left_out = {owners[node]: reason for node, reason in reply.left_out}
+    if reply.status is Status.DECLINED and left_out:
         rest = check_pack(run, programs, [member for member in group if member[0] not in left_out])
         return rest | {
-            index: outcome_of(programs[index], expected, {"declined": left_out[index]})
+            index: judge_reply(programs[index], expected, Reply(Status.DECLINED, left_out[index]))
             for index, expected in group
             if index in left_out
         }
-    if "died" in reply or "hung" in reply:
+    if reply.status in (Status.DIED, Status.HUNG):
         return {}  # halving would cost a new process at every step
-    if len(reply.get("results", ())) != len(values) or reply.get("damage"):
+    if not reply.ran or len(reply.results) != len(values) or reply.damage:
         middle = len(group) // 2
         return check_pack(run, programs, group[:middle]) | check_pack(run, programs, group[middle:])
-    results = iter(reply["results"])
+    results = iter(reply.results)
     passed = {}
     for index, expected in group:
-        own = {**reply, "results": [next(results) for _ in expected.values], "seconds": 0.0}
-        own["left_out"] = [(0, left_out[index])] if index in left_out else ()
-        outcome = outcome_of(programs[index], expected, own)
+        on_host = [(0, left_out[index])] if index in left_out else []
+        own = replace(reply, results=[next(results) for _ in expected.values], seconds=0.0, left_out=on_host)
+        outcome = judge_reply(programs[index], expected, own)
         if outcome.verdict in (Verdict.OK, Verdict.UNSUPPORTED):
             passed[index] = outcome
     return passed

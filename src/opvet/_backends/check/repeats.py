@@ -1,44 +1,45 @@
-"""A case that is run again and again, as under each switch, need not be judged again for the same results."""
+"""Saves judging the same results twice, when one Program is run again and again, as under each switch."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from ..._dialects import Evaluation
 from ..._judge import Outcome
 from ..._program import Program
+from .. import Reply
 
 _KEPT = 3  # with the fault, without it, and one more
 
 
 class Repeats:
-    """One Program, with the reference's results and the outcomes of its latest unlike replies."""
+    """One Program, with the reference's results and the outcomes of its latest distinct replies."""
 
     def __init__(self, program: Program, expected: Evaluation) -> None:
         self.program, self.expected = program, expected
-        self._judged: deque[tuple[Mapping[str, Any], Outcome]] = deque(maxlen=_KEPT)
+        self._judged: deque[tuple[Reply, Outcome]] = deque(maxlen=_KEPT)
 
-    def outcome(self, reply: Mapping[str, Any], judge: Callable[[], Outcome]) -> Outcome:
-        if "results" not in reply:
+    def outcome(self, reply: Reply, judge: Callable[[], Outcome]) -> Outcome:
+        """The outcome of an earlier reply with the same results, or else what `judge` gives."""
+        if not reply.ran:
             return judge()
         for earlier, outcome in self._judged:
             if _alike(earlier, reply):
-                return replace(outcome, seconds=reply["seconds"])
+                return replace(outcome, seconds=reply.seconds)
         self._judged.append((reply, judge()))
         return self._judged[-1][1]
 
 
-def _alike(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    rest = (first.keys() | second.keys()) - {"results", "seconds"}
+def _alike(first: Reply, second: Reply) -> bool:
+    ignored = {"results": (), "seconds": 0}
     return (
-        all(first.get(key) == second.get(key) for key in rest)
-        and len(first["results"]) == len(second["results"])
-        and all(map(_same_bits, first["results"], second["results"]))
+        vars(first) | ignored == vars(second) | ignored
+        and len(first.results) == len(second.results)
+        and all(map(_same_bits, first.results, second.results))
     )
 
 

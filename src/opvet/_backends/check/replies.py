@@ -1,65 +1,57 @@
-"""What a worker's reply means."""
+"""From a worker's reply to an Outcome."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from ..._dialects import Evaluation, Noise, Precision, try_evaluate
 from ..._judge import Outcome, Symptom, Verdict, judge
+from ..._judge.outcome import Doubt, undecided
 from ..._program import Program
+from .. import Reply, Status
+from .failures import after_adapter_error
+
+_CRASHES = {Status.THREW: Symptom.THREW, Status.DIED: Symptom.DIED, Status.HUNG: Symptom.HUNG}
 
 
-def outcome_of(
+def judge_reply(
     program: Program,
     expected: Evaluation,
-    reply: Mapping[str, Any],
+    reply: Reply,
     witness: Callable[[], Mapping[str, np.ndarray] | None] | None = None,
 ) -> Outcome:
-    if "declined" in reply:
-        return Outcome(Verdict.UNSUPPORTED, _one_line(reply["declined"]), expected=expected)
-    precision = Precision(**reply.get("precision") or {})
-    if "threw" in reply and not spoils_process(reply["threw"]) and _rounding_invalidates(program, precision):
-        return Outcome(Verdict.UNDECIDED, "rounding errors alone make the program invalid", expected=expected)
-    for symptom in (Symptom.THREW, Symptom.DIED, Symptom.HUNG):
-        if symptom.value in reply:
-            return Outcome(Verdict.CRASH, _one_line(reply[symptom.value]), symptom, expected=expected)
-    if len(reply["results"]) != len(expected.values):
-        reason = f"{len(reply['results'])} results came, where {len(expected.values)} should have"
+    """The verdict on a reply to a case. `witness` gives another runtime's results, if the judge asks."""
+    if reply.status is Status.DECLINED:
+        return Outcome(Verdict.UNSUPPORTED, _one_line(reply.reason), expected=expected)
+    precision = Precision(**reply.precision)
+    if reply.status is Status.THREW and not reply.spoilt and _rounding_invalidates(program, precision):
+        outcome = undecided(Doubt.ROUNDING, "rounding errors alone make the program invalid")
+        return replace(outcome, expected=expected)
+    if reply.status in _CRASHES:
+        return Outcome(Verdict.CRASH, _one_line(reply.reason), _CRASHES[reply.status], expected=expected)
+    if not reply.ran:
+        return after_adapter_error(reply.reason)
+    if len(reply.results) != len(expected.values):
+        reason = f"{len(reply.results)} results came, where {len(expected.values)} should have"
         return Outcome(Verdict.WRONG, reason, Symptom.SHAPE, expected=expected)
-    actual = dict(zip(expected.values, reply["results"], strict=True))
-    damage = (Symptom(reply["damage"][0]), reply["damage"][1]) if reply.get("damage") else None
+    actual = dict(zip(expected.values, reply.results, strict=True))
+    damage = (Symptom(reply.damage[0]), reply.damage[1]) if reply.damage else None
     outcome = judge(program, expected, actual, precision, witness, damage)
-    outcome = _unless_left_out(outcome, next((why for _, why in reply.get("left_out") or ()), None))
-    return replace(outcome, seconds=reply["seconds"])
+    if reply.left_out and not outcome.verdict.faulty:  # a part ran on the host, so it is no pass
+        outcome = Outcome(Verdict.UNSUPPORTED, _one_line(reply.left_out[0][1]), expected=outcome.expected)
+    return replace(outcome, seconds=reply.seconds)
 
 
 def _rounding_invalidates(program: Program, precision: Precision) -> bool:
-    """As where a length is a sum of rounded durations, and must match that of an input."""
+    """Whether rounding alone can make it throw, as where a computed length must match that of an input."""
     noises = (Noise(seed, gain, precision) for seed, gain in enumerate((2, -2)))
     return len(program.nodes) > 1 and any(try_evaluate(program, noise) is None for noise in noises)
 
 
-def _unless_left_out(outcome: Outcome, reason: str | None) -> Outcome:
-    """What ran partly on the host can be wrong, but it cannot pass for the delegate."""
-    if reason is None or outcome.verdict.faulty:
-        return outcome
-    return Outcome(Verdict.UNSUPPORTED, _one_line(reason), expected=outcome.expected)
-
-
-def spoils_process(error: str) -> bool:
-    """After a device error, such as an illegal memory access, every later call fails too."""
-    return (
-        re.search(r"(?i)accelerator|(cuda|hip|musa|device)[ _-]?(error|lost|side)|_STATUS_|illegal", error)
-        is not None
-    )
-
-
 def _one_line(text: str) -> str:
-    """A runtime's error often ends with its reason, after a long C++ signature."""
+    """Keep both ends of a long error: the reason often follows a long C++ signature."""
     line = " ".join(text.split())
     return line if len(line) <= 400 else f"{line[:200]} ... {line[-195:]}"

@@ -1,29 +1,18 @@
-"""An ATen case on a device. The device gets only copies and views; all comparing is done here on the host.
+"""Puts the inputs of an ATen case on a device, and finds what a run has damaged.
 
-A case has "source", the text of `def model(...)`, and "inputs", one entry for each parameter:
-
-- "name" and "values";
-- "strides" and "offset", unless it is contiguous;
-- "constant", "requires_grad", "dynamic" (axes) and "written" (the program may change it), where they hold.
-
-"results" picks, by place, from what `model` returns followed by the inputs. "backward" says whether it
-computes gradients, and "ops" lists its operators. In place of "source", "file" names a user's own model:
-see `user_model`.
-
-Without gradients, each node is one statement of the source, but for those whose indices "silent" lists.
-A backend that lowers may also be sent "whole" (the host may run what the delegate leaves), "fallback" (even
-if that is everything) or "survey" (only say what the delegate leaves).
+The device only copies and makes views. All comparing is done here, on the host.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from . import wire
+from .cases import AtenInput
 
 _BAND = 64  # elements of poison after a tensor that is strided or written to
 _PART = 1 << 14  # elements
@@ -31,12 +20,14 @@ _BITS = {1: np.uint8, 2: np.int16}
 
 
 def to_torch(values: np.ndarray) -> torch.Tensor:
+    """A tensor that shares the memory of an array from `wire`."""
     if values.dtype.names is None:
         return torch.from_numpy(values)
     return torch.from_numpy(values.view(_BITS[values.itemsize])).view(getattr(torch, values.dtype.names[0]))
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """A tensor's values on the host, in a dtype that `wire` can send."""
     dtype = wire.carrier(str(tensor.dtype)[len("torch.") :])
     if dtype.names is None:
         return tensor.numpy(force=True)
@@ -45,7 +36,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 
 def restore(tensors: Mapping[str, torch.Tensor], state: dict[str, Any]) -> None:
-    """Give a user's model the weights that opvet recorded. A checksum will do for one that it has."""
+    """Give a user's model the weights that opvet recorded. Each is an array or a checksum."""
     with torch.no_grad():
         for name, tensor in tensors.items():
             given = state.pop(name)
@@ -56,7 +47,7 @@ def restore(tensors: Mapping[str, torch.Tensor], state: dict[str, Any]) -> None:
 
 
 def _same_bytes(left: np.ndarray, right: np.ndarray) -> bool:
-    """In parts, so that a model's weights are not copied twice more."""
+    """Compares in parts, so that a model's weights are not copied twice more."""
     if left.size <= _PART or left.size != right.size:
         return left.tobytes() == right.tobytes()
     left, right = left.reshape(-1), right.reshape(-1)
@@ -68,7 +59,7 @@ def _same_bytes(left: np.ndarray, right: np.ndarray) -> bool:
 class Placed:
     """One input on the device, inside a block whose every other byte is poison."""
 
-    def __init__(self, entry: Mapping[str, Any], device: torch.device, poison: int) -> None:
+    def __init__(self, entry: AtenInput, device: torch.device, poison: int) -> None:
         self.name = entry["name"]
         self._written = entry.get("written", False)
         values = entry["values"]
@@ -93,7 +84,7 @@ class Placed:
             self.tensor.requires_grad_()
 
     def damage(self) -> list[str] | None:
-        """What the run did to this input that it had no business doing."""
+        """What the run changed that it must not, in the form of `Adapter.damage`."""
         if self._written and self._strides is None:
             return None
         now = self._read()
@@ -114,7 +105,3 @@ class Placed:
         return np.ndarray(
             self._shape, block.dtype, block.view(np.uint8), self._offset * block.itemsize, strides
         )
-
-
-def first_damage(inputs: Sequence[Placed]) -> list[str] | None:
-    return next(filter(None, (placed.damage() for placed in inputs)), None)

@@ -1,69 +1,94 @@
-"""What an adapter's class `Backend` provides. A plug-in needs to import nothing to match it."""
+"""What an adapter's class `Backend` provides. A plug-in uses plain dicts, and need not import this."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, TypedDict
 
 import numpy as np
 
 
-class Adapter(Protocol):
-    """`options` are the user's `--option` pairs, with those of a switch laid over them.
+class _SwitchRequired(TypedDict):
+    options: Mapping[str, str]
 
-    An ONNX `case` has "model" (serialised bytes, or the path of the user's own file), "inputs"
-    (pairs of name and array) and "outputs" (names). It has "half_quantised" if a product with a constant
-    weight has just one operand dequantised. An ATen `case` is described in `aten_case`.
+
+class Switch(_SwitchRequired, total=False):
+    """A setting that may cure a fault. opvet tries each switch on a finding."""
+
+    finer: Sequence[Switch]  # the switches to try next, if this one cures the fault
+    restart: bool  # whether it takes effect only in a new process
+    name: str  # words for the report, if the option is not one of the runtime's own
+
+
+class _FactsRequired(TypedDict):
+    dialect: Literal["aten", "onnx"]
+    device: str  # as it follows the colon in `--backend`
+    versions: Mapping[str, str]  # by package
+
+
+class Facts(_FactsRequired, total=False):
+    """What `Adapter.describe` says of a backend."""
+
+    environment: Mapping[str, str]  # the hardware, driver and settings that a bug report should state
+    fuses: bool  # whether it compiles graphs, so that neighbouring nodes affect each other
+    pack: int  # how many independent cases are best compiled as one graph
+    patience: float  # seconds after which a small case counts as hung
+    switches: Sequence[Switch]
+    axes: Mapping[str, Sequence[str]]  # the values of each option that a sweep tries besides the default
+    # Whether it exports an ATen case for inference, and hands nodes to a delegate. A sweep then makes
+    # weights constants, and leaves out strided inputs and gradients.
+    lowers: bool
+    # An operator of one float tensor that the delegate leaves to the host, such as "aten.erfinv".
+    # `opvet backends --check` requires a graph that holds it to be declined.
+    host_only: str
+    # The "operators" (of Core ATen, without overloads) and "dtypes" that it has kernels for, if it knows.
+    # A sweep tries the others only now and then.
+    takes: Mapping[str, Sequence[str]]
+
+
+class StatedPrecision(TypedDict, total=False):
+    """What a runtime says of its own arithmetic. The judge allows it nothing that it does not state."""
+
+    everywhere: Mapping[str, str]  # the narrower type that it computes a dtype in: {"float32": "bfloat16"}
+    matrix: Mapping[str, str]  # the same, for matrix products and convolutions only
+    flushes_subnormals: bool
+    adds_in_place: bool
+    rounds_partial_sums: bool
+    coarse_trigonometry: bool
+
+
+class Adapter(Protocol):
+    """Runs cases on one runtime. `options` are the user's `--option` pairs, and those of a switch.
 
     These methods are optional:
 
-    - `precision(loaded)`: `{"everywhere": {"float32": "bfloat16"}, "matrix": {...}}`, the narrower
-      types that the runtime says it computes this case in. Beside them, each of "flushes_subnormals",
-      "adds_in_place", "rounds_partial_sums" and "coarse_trigonometry" is True if the device may do that.
-    - `kernel(loaded)`: `{file name: source}` of the kernels generated for the case just run.
-    - `damage(loaded)`: `[symptom, input name]` if the run changed an input or the memory beside it.
-      Without it, the worker compares the arrays of an ONNX case before and after.
-    - `left_out(loaded)`: `[node index, reason]` for each node of which a part ran on the host. Such a case
-      can fail, but not pass. An exception of `load` may hold the same as its attribute `left_out`: the
-      nodes for whose sake it declines, so that the rest of a pack can go on.
+    - `precision(loaded)` gives a `StatedPrecision` for this case.
+    - `kernel(loaded)` gives `{file name: source}` of the kernels generated for the case just run.
+    - `damage(loaded)` gives `["input changed", name]` if the run changed an input, or
+      `["stray write", name]` if it changed the memory beside one. Without this method, the worker
+      compares the arrays of an ONNX case before and after.
+    - `left_out(loaded)` gives `[node index, reason]` for each node of which a part ran on the host. Such
+      a case can fail, but it cannot pass. An exception from `load` may have an attribute `left_out` of
+      the same form. It names the nodes that were declined, so that the rest of a pack can still run.
     """
 
     def __init__(self, device: str, options: Mapping[str, str]) -> None:
         """Import the runtime and find the device, which is "" if the user named none.
 
-        An exception ends the command with exit status 2: its message names the cause and the cure.
+        An exception ends the command with exit status 2. Its message should name the cause and the cure.
         """
 
-    def describe(self) -> dict[str, Any]:
-        """Facts about the backend. Only the first three are required.
+    def describe(self) -> Facts: ...
 
-        - "dialect": "aten" or "onnx".
-        - "device": the device's name, as it follows the colon in `--backend`.
-        - "versions": version by package.
-        - "environment": hardware, driver and settings that a bug report should state.
-        - "fuses": whether it compiles graphs, so that neighbouring nodes affect each other.
-        - "pack": how many independent cases are best compiled as one graph.
-        - "patience": seconds after which a small case counts as hung.
-        - "switches": settings that may cure a fault, each `{"options": {...}}`, with "finer"
-          switches to try if it does, and "restart": true if it takes effect only in a new process.
-        - "host_only": for an ATen delegate, an operator of one float tensor that it leaves to the host,
-          such as "aten.erfinv". `opvet backends --check` requires a graph that holds it to be declined.
-        - "lowers": whether it exports an ATen case for inference, and hands nodes to a delegate. A sweep then
-          makes weights constants, and leaves out strided inputs and gradients.
-        - "takes": the "operators" (of Core ATen, without overloads) and "dtypes" that it has kernels for,
-          where it knows. A sweep tries the others only now and then.
-        - "axes": the values of each option that a sweep tries besides the default.
-        """
-
-    def load(self, case: Mapping[str, Any], options: Mapping[str, str]) -> Any:
-        """Compile a case. Any exception means that the backend declines it."""
+    def load(self, case: Any, options: Mapping[str, str]) -> Any:
+        """Compile a `cases.OnnxCase` or a `cases.AtenCase`. Any exception declines it."""
 
     def run(self, loaded: Any) -> Sequence[np.ndarray]:
-        """The results, in order.
+        """Run what `load` returned, and give the results in order.
 
         NotImplementedError declines the case after all, as when it ran on another device.
         MemoryError does too. ConnectionError, here or in `load`, says that the device is gone, and ends
-        the run as incomplete. A slip in the adapter's own lines, such as a KeyError or a TypeError, leaves
+        the run as incomplete. A bug in the adapter's own lines, such as a KeyError or a TypeError, leaves
         the case undecided. Any other exception is a crash.
         """
 

@@ -13,7 +13,7 @@ from .torch_devices import empty_cache
 
 
 def free_bytes(device: torch.device) -> int:
-    """Raises NotImplementedError if the device does not tell."""
+    """How much memory a case may take. Raises NotImplementedError if the device does not tell."""
     module = getattr(torch, device.type, None)
     empty_cache(device)
     if hasattr(module, "recommended_max_memory"):  # MPS
@@ -54,7 +54,7 @@ def _free_on_host() -> int:
 
 @contextlib.contextmanager
 def within(device: torch.device, free: int) -> Iterator[None]:
-    """Have an allocation past `free` bytes fail. Linux would grant it, and later kill whichever process."""
+    """Have an allocation past `free` bytes fail. Linux would grant it, and later kill some process."""
     used = _number_in("/proc/self/status", r"VmData:\s*(\d+)") if device.type == "cpu" else None
     if used is None:
         yield
@@ -71,7 +71,7 @@ def within(device: torch.device, free: int) -> Iterator[None]:
 
 
 def poison(device: torch.device, size: int, byte: int) -> None:
-    """Leave a caching allocator a block full of `byte` to cut the results from. `memory` does the host."""
+    """Fill one large block with `byte` and free it, so that the device's allocator cuts results from it."""
     if device.type != "cpu":
         block = torch.empty(size, dtype=torch.uint8, device=device)
         for piece in block.split(1 << 30):

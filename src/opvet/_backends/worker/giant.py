@@ -1,34 +1,34 @@
-"""A giant ATen case: built, run and compared on the device, of which only a few rows ever reach the host.
+"""Builds, runs and compares a giant ATen case on the device. Only a few rows ever reach the host.
 
-It is an ordinary case on one tile, with "giant" added: "extent" and "period"; "axes", the axis that repeats
-in each input, or None; and for each result its "axis", its "low" and "high" bounds on one tile, and "bytes".
+It is an ordinary case on one tile, with `cases.Giant` added.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
 from . import device_memory, tiles
 from .aten_case import to_numpy, to_torch
+from .cases import AtenCase, GiantResult
 
 _SCRATCH = 1 << 30  # bytes for comparing, at most
 _trusted: set[torch.dtype] = set()
 
 
 def run(
-    case: Mapping[str, Any],
+    case: AtenCase,
     small: Sequence[torch.Tensor],
     device: torch.device,
     call: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]],
 ) -> list[np.ndarray]:
-    """First the place, axis and stray rows of an input that was changed, or nothing. Then for each result
-    its shape, its stray rows, and the periods at the first and the last of them, or else at its end.
+    """Run a giant case. `small` are the inputs of one tile, on the device.
 
-    `small` are the inputs of one tile, on the device.
+    The first array has the place, axis and stray rows of an input that was changed, or is empty. Four
+    follow for each result: its shape, its stray rows, and the periods at the first and the last stray
+    row. Without stray rows, both periods are from its end.
     """
     giant = case["giant"]
     extent, period = giant["extent"], giant["period"]
@@ -74,7 +74,7 @@ def _built(tile: torch.Tensor, axis: int, extent: int, device: torch.device) -> 
     return whole
 
 
-def _survey(result: torch.Tensor, wanted: Mapping[str, Any], extent: int) -> list[np.ndarray]:
+def _survey(result: torch.Tensor, wanted: GiantResult, extent: int) -> list[np.ndarray]:
     axis, low, high = wanted["axis"], to_torch(wanted["low"]), to_torch(wanted["high"])
     shape, nothing = np.array(result.shape, np.int64), np.zeros(0, np.int64)
     if result.shape != (*low.shape[:axis], extent, *low.shape[axis + 1 :]):

@@ -9,6 +9,7 @@ import sys
 
 
 def processor() -> str:
+    """The model name of the CPU."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         if sys.platform == "darwin":  # where `platform` says only "arm"
             command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]

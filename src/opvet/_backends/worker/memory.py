@@ -3,30 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+import platform
+from collections.abc import Sequence
 
 import numpy as np
 
 POISON = 0xFF  # NaN in every float type, and -1 in every signed integer
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_PERTURB = -1, -4, -6
-
-
-def _find_mallopt() -> Callable[[int, int], int] | None:
-    try:
-        libc = ctypes.CDLL(None)
-        return libc.mallopt if hasattr(libc, "gnu_get_libc_version") else None
-    except (OSError, TypeError):
-        return None
-
-
-_mallopt = _find_mallopt()
-
-
-def keep_freed_blocks() -> None:
-    """An ONNX runtime copies a case's weights several times, and fresh pages cost more than the copying."""
-    if _mallopt:
-        _mallopt(_M_MMAP_MAX, 0)
-        _mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
+_M_PERTURB = -6
+_mallopt = ctypes.CDLL(None).mallopt if platform.libc_ver()[0] == "glibc" else None
 
 
 def poison(byte: int, sizes: Sequence[int]) -> None:
@@ -40,5 +24,6 @@ def poison(byte: int, sizes: Sequence[int]) -> None:
 
 
 def stop_poisoning() -> None:
+    """Undo `poison`."""
     if _mallopt:
         _mallopt(_M_PERTURB, 0)

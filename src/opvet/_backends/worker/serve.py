@@ -9,10 +9,12 @@ import importlib
 import importlib.util
 import os
 import platform
+import re
 import sys
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from types import ModuleType
 from typing import IO, Any
 
@@ -20,9 +22,14 @@ import numpy as np
 
 from . import memory, wire
 from .adapters import prepare
+from .contract import StatedPrecision
+from .messages import BatchRequest, Reply, RunRequest, StartRequest, Status
 
-_SLIPS = (AttributeError, ImportError, KeyError, NameError, StopIteration, TypeError)  # of Python code
+_PYTHON_BUGS = (AttributeError, ImportError, KeyError, NameError, StopIteration, TypeError)
 _EXHAUSTED = (errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+# After a device error, such as an illegal memory access, every later call in the process fails too.
+_DEVICE_ERROR = re.compile(r"(?i)accelerator|(cuda|hip|musa|device)[ _-]?(error|lost|side)|_STATUS_|illegal")
+_MOST_TEXT = 2000  # characters of an error
 
 
 def _import_file(path: str) -> ModuleType:
@@ -38,6 +45,7 @@ def _import_file(path: str) -> ModuleType:
 
 
 def import_preload(preload: str) -> ModuleType:
+    """Import a `--preload`, which is an absolute path or the name of a module."""
     return _import_file(preload) if os.path.isabs(preload) else importlib.import_module(preload)
 
 
@@ -46,11 +54,11 @@ def _importable(name: str) -> bool:
 
 
 def _describe_error(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".strip()[:2000]
+    return f"{type(error).__name__}: {error}".strip()[:_MOST_TEXT]
 
 
 def _is_loss(error: Exception) -> bool:
-    """A broken pipe is more likely a compiler that one case has killed than a device that is gone."""
+    """Whether the device is gone. A broken pipe is more likely a compiler that one case has killed."""
     return isinstance(error, ConnectionError) and not isinstance(error, BrokenPipeError)
 
 
@@ -60,111 +68,126 @@ def _is_ours(error: Exception, adapter: type) -> bool:
         return True
     modules = [frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_tb(error.__traceback__)]
     raiser = [name for name in modules if name.partition(".")[0] != "numpy"][-1]
-    if raiser.startswith(f"{__package__}."):  # which reports the runtime's errors as RuntimeError
-        return isinstance(error, (*_SLIPS, ValueError, IndexError, ArithmeticError, AssertionError, OSError))
-    return raiser == adapter.__module__ and isinstance(error, _SLIPS)
+    if raiser.startswith(f"{__package__}."):  # ours raise a runtime's errors as RuntimeError
+        return isinstance(
+            error, (*_PYTHON_BUGS, ValueError, IndexError, ArithmeticError, AssertionError, OSError)
+        )
+    return raiser == adapter.__module__ and isinstance(error, _PYTHON_BUGS)
+
+
+def _error_reply(status: Status, error: Exception) -> Reply:
+    reason = _describe_error(error)
+    return Reply(status, reason, spoilt=bool(_DEVICE_ERROR.search(reason)))
 
 
 class Server:
-    def __init__(self) -> None:
-        self.adapter: Any = None
-        self.options: dict[str, str] = {}
+    """Holds the adapter, and turns what it returns or raises into replies."""
 
-    def start(self, request: Mapping[str, Any]) -> dict[str, Any]:
+    def __init__(self) -> None:
+        self.adapter: Any = None  # a `contract.Adapter`, with any of the optional methods
+        self.options: Mapping[str, str] = {}
+
+    def replies(self, request: StartRequest | RunRequest | BatchRequest) -> Iterator[Reply]:
+        if request["do"] == "start":
+            yield self.start(request)
+            return
+        for each in request["requests"] if request["do"] == "batch" else [request]:
+            yield (reply := self.run(each))
+            if reply.ends_batch:
+                return
+
+    def start(self, request: StartRequest) -> Reply:
         gc.disable()  # imports make little garbage, and collecting takes a quarter of their time
-        if step := prepare.STEPS.get(request["adapter"]):
-            step(request["device"], request["options"])
+        source, self.options = request["adapter"], request["options"]
+        if step := prepare.STEPS.get(source):
+            step(request["device"], self.options)
         for preload in request["preloads"]:
             try:
                 import_preload(preload)
             except (Exception, SystemExit) as error:
-                return {"error": _describe_error(error), "preload": preload}
-        self.options = request["options"]
-        source = request["adapter"]
+                return Reply(Status.PRELOAD_FAILED, _describe_error(error), preload=preload)
         try:
             built_in = source.startswith(".")
             module = importlib.import_module(source, __package__) if built_in else _import_file(source)
             self.adapter = module.Backend(request["device"], self.options)
             facts = {**self.adapter.describe(), "script": self.adapter.script(self.options)}
         except ModuleNotFoundError as error:
-            return {"error": str(error), "missing": error.name}
+            return Reply(Status.NOT_INSTALLED, str(error))
         except Exception as error:
-            return {"error": str(error) or type(error).__name__}
-        if facts.get("dialect") == "onnx":
-            memory.keep_freed_blocks()
+            return Reply(Status.FAILED, str(error) or type(error).__name__)
         gc.freeze()  # or each full collection would walk all that the runtime has imported
         gc.enable()
         host = {"os": platform.platform(), "python": platform.python_version(), "numpy": np.__version__}
-        return {**facts, "environment": {**host, **facts.get("environment", {})}}
+        facts["environment"] = {**host, **facts.get("environment", {})}
+        return Reply(Status.STARTED, description=facts)
 
-    def run(self, request: Mapping[str, Any]) -> dict[str, Any]:
-        adapter, case = self.adapter, request["case"]
-        options = {**self.options, **request.get("options", {})}
-        case["poison"] = request.get("poison", memory.POISON)
-        case["want_kernel"] = request.get("want_kernel", False)
+    def run(self, request: RunRequest) -> Reply:
+        adapter = self.adapter
+        poison, want_kernel = request.get("poison", memory.POISON), request.get("want_kernel", False)
+        case = {"sizes": (), **request["case"], "poison": poison, "want_kernel": want_kernel}
         watched = [] if hasattr(adapter, "damage") else [(n, a, a.tobytes()) for n, a in case["inputs"]]
         try:
-            loaded = adapter.load(case, options)
+            loaded = adapter.load(case, {**self.options, **request.get("options", {})})
         except Exception as error:
             if _is_loss(error):
-                return {"lost": str(error)[:2000]}
-            plain = str(error)[:2000] if isinstance(error, NotImplementedError) else ""
-            return {"declined": plain or _describe_error(error), "left_out": getattr(error, "left_out", ())}
-        memory.poison(case["poison"], case.get("sizes", ()))
-        started = time.perf_counter()
+                return Reply(Status.LOST, str(error)[:_MOST_TEXT])
+            plain = str(error)[:_MOST_TEXT] if isinstance(error, NotImplementedError) else ""
+            left_out = getattr(error, "left_out", None) or ()
+            return Reply(Status.DECLINED, plain or _describe_error(error), left_out=left_out)
+        memory.poison(poison, case["sizes"])
         try:
-            results = list(adapter.run(loaded))
-        except (NotImplementedError, MemoryError) as error:
-            return {"declined": str(error)[:2000] or type(error).__name__}
+            results, seconds = self._timed(loaded)
         except Exception as error:
-            if _is_loss(error):
-                return {"lost": str(error)[:2000]}
-            if _is_ours(error, type(adapter)):
-                return {"failed": _describe_error(error)}
-            thrown = {"threw": _describe_error(error)}
-            with contextlib.suppress(Exception):  # the adapter states none, or is past asking
-                return {**thrown, "precision": adapter.precision(loaded)}
-            return thrown
+            return self._after_error(error, loaded)
         finally:
             memory.stop_poisoning()
-        reply: dict[str, Any] = {"results": results, "seconds": time.perf_counter() - started}
-        for _ in range(request.get("repeats", 0)):  # for a latency: warm, and without the poison's cost
-            started = time.perf_counter()
-            adapter.run(loaded)
-            reply["seconds"] = min(reply["seconds"], time.perf_counter() - started)
-        if hasattr(adapter, "damage"):
-            reply["damage"] = adapter.damage(loaded)
-        for name, array, before in watched:
-            if array.tobytes() != before:
-                reply["damage"] = ["input changed", name]
-        if hasattr(adapter, "left_out"):
-            reply["left_out"] = adapter.left_out(loaded)
-        if hasattr(adapter, "precision"):
-            reply["precision"] = adapter.precision(loaded)
-        if case["want_kernel"] and hasattr(adapter, "kernel"):
-            reply["kernel"] = adapter.kernel(loaded)
+        for _ in range(request.get("repeats", 0)):  # these runs are warm, and do not pay for the poison
+            seconds = min(seconds, self._timed(loaded)[1])
+        changed = (["input changed", name] for name, array, before in watched if array.tobytes() != before)
+        return Reply(
+            Status.RAN,
+            results=results,
+            seconds=seconds,
+            damage=self._optional("damage", loaded) or next(changed, ()),
+            left_out=self._optional("left_out", loaded) or (),
+            precision=self._optional("precision", loaded) or StatedPrecision(),
+            kernel=(want_kernel and self._optional("kernel", loaded)) or {},
+        )
+
+    def _timed(self, loaded: Any) -> tuple[list[np.ndarray], float]:
+        started = time.perf_counter()
+        return list(self.adapter.run(loaded)), time.perf_counter() - started
+
+    def _optional(self, method: str, loaded: Any) -> Any:
+        return getattr(self.adapter, method)(loaded) if hasattr(self.adapter, method) else None
+
+    def _after_error(self, error: Exception, loaded: Any) -> Reply:
+        """The reply to a case on which `Adapter.run` raised."""
+        if isinstance(error, (NotImplementedError, MemoryError)):
+            return Reply(Status.DECLINED, str(error)[:_MOST_TEXT] or type(error).__name__)
+        if _is_loss(error):
+            return Reply(Status.LOST, str(error)[:_MOST_TEXT])
+        if _is_ours(error, type(self.adapter)):
+            return _error_reply(Status.FAILED, error)
+        reply = _error_reply(Status.THREW, error)
+        with contextlib.suppress(Exception):  # after a device error the adapter may fail too
+            return replace(reply, precision=self._optional("precision", loaded) or StatedPrecision())
         return reply
 
 
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+    """Answer requests until opvet closes either stream."""
     wire.open_with(replies)
     server = Server()
-    handlers = {"start": server.start, "run": server.run}
     while True:
         try:
             request = wire.receive(requests)
         except EOFError:
             return
         try:
-            for each in request["requests"] if request["do"] == "each" else [request]:
-                reply = handlers[each["do"]](each)
-                wire.send(replies, reply)
-                if not reply.keys() & {
-                    "results",
-                    "declined",
-                }:  # the process may be spoilt, which is for opvet to say
-                    break
+            for reply in server.replies(request):
+                wire.send(replies, vars(reply))
         except BrokenPipeError:
             return
         except Exception as error:
-            wire.send(replies, {"failed": _describe_error(error)})
+            wire.send(replies, vars(_error_reply(Status.FAILED, error)))

@@ -9,7 +9,7 @@ import torch
 
 
 def repeated(tile: torch.Tensor, axis: int, extent: int, device: torch.device) -> torch.Tensor:
-    """`tile` over and over along `axis`, to this extent, with its axes in the same order in memory."""
+    """Repeat `tile` along `axis` up to this extent. The axes keep their order in memory."""
     shape = [*tile.shape[:axis], extent, *tile.shape[axis + 1 :]]
     order = sorted(range(tile.dim()), key=lambda index: -tile.stride()[index])
     whole = torch.empty_permuted(shape, order, dtype=tile.dtype, device=device)

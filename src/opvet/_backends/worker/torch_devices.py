@@ -1,4 +1,4 @@
-"""What differs from one PyTorch device to the next: how it is found, named, waited for and kept honest."""
+"""What differs from one PyTorch device to the next: finding it, waiting for it, blocking its fallback."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import importlib.metadata
 import platform
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -45,13 +46,14 @@ def import_plug_in(kind: str) -> str:
 
 
 def version_of(plug_in: str) -> str:
+    """The release of an imported plug-in, or "unknown"."""
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         return str(getattr(sys.modules[plug_in], "__version__", "") or importlib.metadata.version(plug_in))
     return "unknown"
 
 
 def find(name: str) -> torch.device:
-    """Raises RuntimeError with what is missing."""
+    """The device of this name, if it works. Raises RuntimeError with what is missing."""
     kind, release = name.partition(":")[0], f"PyTorch {torch.__version__}"
     needs = _NEEDS.get(kind, "that hardware, and a PyTorch or a plug-in built for it")
     cure = f"It needs {needs}. --python can name an interpreter that has them."
@@ -79,6 +81,7 @@ def _said(error: BaseException) -> str:
 
 
 def refuse_doubles(device: torch.device, dtypes: list[str], source: str) -> None:
+    """Decline a case that uses float64 on a device that has none."""
     if device.type in _WITHOUT_DOUBLES and (_DOUBLES.search(source) or {"float64", "complex128"} & {*dtypes}):
         raise NotImplementedError(f"{device.type} has no float64")
 
@@ -90,7 +93,16 @@ def synchronise(device: torch.device) -> None:
         wait() if device.type == "mps" or device.index is None else wait(device)
 
 
+def poison_cache(device: torch.device, sizes: Sequence[int], byte: int) -> None:
+    """Fill blocks of these sizes and free them. A block that is reused could hold the last right answer."""
+    if device.type != "cpu":
+        blocks = [torch.full((size,), byte, dtype=torch.uint8, device=device) for size in [*sizes, *sizes]]
+        synchronise(device)  # MPS would not hand out a block that is still in use
+        del blocks
+
+
 def empty_cache(device: torch.device) -> None:
+    """Give back the memory that the device's allocator has cached."""
     release = getattr(getattr(torch, device.type, None), "empty_cache", None)
     if release is not None:
         release()

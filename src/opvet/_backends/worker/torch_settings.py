@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from .adapters.prepare import TORCH_VARIABLES
+from .contract import StatedPrecision, Switch
 
 _CONVOLVES = re.compile(r"conv(\dd|_|olution)|lstm|gru|rnn")  # cuDNN's share of the work
 # Each lets float32 products keep 11 digits or so. muDNN's, and the NPU's for convolutions, are on by default.
@@ -26,6 +27,7 @@ _NARROWING = {
 
 
 def parse(text: str) -> Any:
+    """An option's value as a Python literal, or as text if it is none."""
     try:
         return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false") else text)
     except (ValueError, SyntaxError):
@@ -46,7 +48,7 @@ def owner_of(root: Any, key: str) -> tuple[Any, str] | None:
 
 
 def _path(key: str) -> str:
-    """From `torch`."""
+    """The dotted path of an option, starting below `torch`."""
     key = re.sub(r"^torch\.", "", key)
     return key if key.startswith(("backends.", "npu.")) else f"backends.{key}"
 
@@ -57,11 +59,13 @@ def _value(key: str) -> Any:
 
 
 def knows(key: str) -> bool:
+    """Whether an option is one of PyTorch's settings."""
     return key in TORCH_VARIABLES or owner_of(torch, _path(key)) is not None
 
 
 @contextlib.contextmanager
-def _applied(options: Mapping[str, str]) -> Iterator[None]:
+def applied(options: Mapping[str, str]) -> Iterator[None]:
+    """Set the options for the length of a block. Raises ValueError for one that PyTorch does not have."""
     with contextlib.ExitStack() as stack:
         for key, text in options.items():
             if key in TORCH_VARIABLES:
@@ -77,11 +81,8 @@ def _applied(options: Mapping[str, str]) -> Iterator[None]:
         yield
 
 
-def applied(options: Mapping[str, str]) -> contextlib.AbstractContextManager[None]:
-    return _applied(options) if options else contextlib.nullcontext()
-
-
 def statements(options: Mapping[str, str]) -> list[str]:
+    """The lines that set these options in a repro."""
     return [
         f"os.environ[{key!r}] = {text!r}"
         if key in TORCH_VARIABLES
@@ -92,7 +93,7 @@ def statements(options: Mapping[str, str]) -> list[str]:
 
 
 def _float32_mode(*path: str) -> str:
-    """ "tf32", "bf16" or "" for a kind of kernel, such as ("cudnn", "conv")."""
+    """The mode of a kind of kernel, such as ("cudnn", "conv"): "tf32", "bf16" or the empty string."""
     holder: Any = torch.backends
     for part in path:
         holder = getattr(holder, part, None)
@@ -103,19 +104,19 @@ def _float32_mode(*path: str) -> str:
     return str(mode) if mode in ("tf32", "bf16") else ""
 
 
-def precision(device: torch.device, ops: Sequence[str]) -> dict[str, Any]:
+def precision(device: torch.device, ops: Sequence[str]) -> StatedPrecision:
     """What PyTorch's kernels may do on this device, with the settings as they are."""
     matmul = torch.backends.cuda.matmul
     reduces = matmul.allow_fp16_reduced_precision_reduction or matmul.allow_bf16_reduced_precision_reduction
     return {
-        **_matrix_precision(device, ops),
+        "matrix": _matrix_precision(device, ops),
         "adds_in_place": True,
         "rounds_partial_sums": device.type != "cpu" and (device.type != "cuda" or bool(reduces)),
         "flushes_subnormals": device.type not in ("cpu", "cuda"),
     }
 
 
-def _matrix_precision(device: torch.device, ops: Sequence[str]) -> dict[str, Any]:
+def _matrix_precision(device: torch.device, ops: Sequence[str]) -> dict[str, str]:
     """The narrower type that float32 products and convolutions are allowed to use."""
     convolves = any(map(_CONVOLVES.search, ops))
     if device.type == "cuda":
@@ -129,8 +130,8 @@ def _matrix_precision(device: torch.device, ops: Sequence[str]) -> dict[str, Any
     flags = _NARROWING.get(device.type, ())
     modes += ["tf32" for key in flags if (convolves or ".conv." not in key) and _value(key)]
     if not any(modes):
-        return {"matrix": {"float32": "tfloat32x3"}} if _attends_in_thirds(device, ops) else {}
-    return {"matrix": dict.fromkeys(("float32", "complex64"), "bfloat16" if "bf16" in modes else "tfloat32")}
+        return {"float32": "tfloat32x3"} if _attends_in_thirds(device, ops) else {}
+    return dict.fromkeys(("float32", "complex64"), "bfloat16" if "bf16" in modes else "tfloat32")
 
 
 def _attends_in_thirds(device: torch.device, ops: Sequence[str]) -> bool:
@@ -140,7 +141,8 @@ def _attends_in_thirds(device: torch.device, ops: Sequence[str]) -> bool:
     return torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def switches(device: torch.device) -> list[dict[str, Any]]:
+def switches(device: torch.device) -> list[Switch]:
+    """The settings that choose other kernels on this device."""
     keys: dict[str, Sequence[str]] = {
         "cpu": ["mkldnn.enabled"],
         "cuda": [

@@ -7,18 +7,14 @@ import os
 import random
 import runpy
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-
-def seed_everything() -> None:
-    random.seed(0)
-    np.random.seed(0)
-    torch.manual_seed(0)
+from .cases import AtenCase
 
 
 def open_file(path: str) -> tuple[Any, Any]:
@@ -26,8 +22,9 @@ def open_file(path: str) -> tuple[Any, Any]:
     if path.lower().endswith(".pt2"):
         with open(path, "rb") as file:
             exported = torch.export.load(file)
-        return exported.module(), exported.example_inputs and Call(*exported.example_inputs)
-    seed_everything()  # weights that the file draws are then the same in both processes
+        return exported.module(), exported.example_inputs and Arguments(*exported.example_inputs)
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)  # weights that the file draws are then the same in both processes
     folder, arguments = os.path.dirname(path), sys.argv
     if folder not in sys.path:
         sys.path.insert(0, folder)
@@ -37,31 +34,58 @@ def open_file(path: str) -> tuple[Any, Any]:
             names = runpy.run_path(path, run_name="opvet_model")
     finally:
         sys.argv = arguments
-    return names.get("model"), None if names.get("inputs") is None else Call.of(names["inputs"])
+    return names.get("model"), None if names.get("inputs") is None else Arguments.of(names["inputs"])
 
 
-class Call:
-    """A model's arguments."""
+class Arguments:
+    """The positional and keyword arguments of a model."""
 
     def __init__(self, args: Any, kwargs: Mapping[str, Any]) -> None:
         self.args, self.kwargs = tuple(args), dict(kwargs)
 
     @staticmethod
-    def of(inputs: Any) -> Call:
+    def of(inputs: Any) -> Arguments:
         if isinstance(inputs, Mapping):
-            return Call((), inputs)
-        return Call(inputs if isinstance(inputs, (tuple, list)) else (inputs,), {})
+            return Arguments((), inputs)
+        return Arguments(inputs if isinstance(inputs, (tuple, list)) else (inputs,), {})
 
     def tensors(self) -> list[torch.Tensor]:
         return [leaf for leaf in tree_flatten((self.args, self.kwargs))[0] if isinstance(leaf, torch.Tensor)]
 
-    def changed(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Call:
+    def changed(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Arguments:
         leaves, spec = tree_flatten((self.args, self.kwargs))
-        return Call(
+        return Arguments(
             *tree_unflatten(
                 [change(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves], spec
             )
         )
+
+    def filled(self, tensors: Sequence[torch.Tensor]) -> Arguments:
+        """The same arguments, with these in place of the tensors, in order."""
+        remaining = iter(tensors)
+        return self.changed(lambda _: next(remaining))
+
+
+def arguments_for(case: AtenCase, own: Arguments | None, tensors: Sequence[torch.Tensor]) -> Arguments:
+    """The arguments for a case's file. `own` are those that the file defines, if it does."""
+    keywords = case["keywords"]
+    if own is not None and keywords is None:
+        return own.filled(tensors)
+    count = len(tensors) - len(keywords or ())
+    return Arguments(tensors[:count], dict(zip(keywords or (), tensors[count:])))
+
+
+class FlatModel(torch.nn.Module):
+    """Wraps a model so that it takes and returns only tensors. Exporters accept no cache objects."""
+
+    def __init__(self, model: Any, call: Arguments) -> None:
+        super().__init__()
+        self.model, self._call = model, call
+        self.training = getattr(model, "training", False)
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        call = self._call.filled(tensors)
+        return tuple(tensors_of(self.model(*call.args, **call.kwargs)))
 
 
 def tensors_of(result: Any, seen: set[int] | None = None) -> Iterator[torch.Tensor]:
@@ -81,6 +105,7 @@ def tensors_of(result: Any, seen: set[int] | None = None) -> Iterator[torch.Tens
 
 
 def state_of(model: Any) -> dict[str, torch.Tensor]:
+    """A module's parameters and buffers, by name. A function has none."""
     if not isinstance(model, torch.nn.Module):
         return {}
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}

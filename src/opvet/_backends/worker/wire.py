@@ -1,4 +1,6 @@
-"""Messages between opvet and a worker: JSON with arrays and bytes attached. No pickles.
+"""Carries messages between opvet and a worker, as JSON with arrays and bytes attached.
+
+A worker has only NumPy, of any release, and must never be sent a pickle, so no library does this for us.
 
 A worker may lack ml_dtypes, so a type that NumPy does not have is held there as a structured
 dtype with one field of that name: `np.dtype([("bfloat16", "u2")])`, one byte an element for
@@ -35,14 +37,17 @@ def carrier(name: str) -> np.dtype:
 
 @cache
 def dtype_name(dtype: np.dtype) -> str:
+    """The inverse of `carrier`."""
     return dtype.names[0] if dtype.names else dtype.name
 
 
 def checksum(array: np.ndarray) -> int:
+    """A CRC of the elements, which can be sent in place of a weight that the worker should have."""
     return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
 def open_with(stream: IO[bytes]) -> None:
+    """Mark the place where the worker's messages begin."""
     stream.write(_OPENING)
 
 
@@ -54,6 +59,7 @@ def await_opening(stream: IO[bytes]) -> None:
 
 
 def send(stream: IO[bytes], message: Any) -> None:
+    """Write one message. Raises TypeError, before it writes anything, for a value that it cannot send."""
     attached: list[Any] = []
 
     def attach(value: Any) -> Any:

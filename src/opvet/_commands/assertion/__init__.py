@@ -1,4 +1,4 @@
-"""Someone's own kernel, judged against a reference function in their own process."""
+"""`assert_matches`: judges a user's own kernel against their reference function, in their own process."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from ..._dialects.aten.arrays import is_representable, storage_of, to_numpy
 from ..._dialects.aten.schema import written as writes
 from ..._errors import InvalidProgram, NoReference, UsageError
 from ..._judge import Outcome, Symptom, Verdict, judge
+from ..._judge.outcome import Doubt
 from ..._program import dtypes
 from ..._report.listing import samples
 from ..._report.text import counted
 from . import memory, plain
 from .escapes import same_bits
 from .reference import ARGUMENTS, GRADIENTS, RESULT, Expectation, everything, expectation, input_name
-from .trees import Path, Tree, Unlike, paired, spelt, tree_of
+from .trees import Path, Tree, Unlike, as_subscripts, paired, tree_of
 
 _TF32 = dict.fromkeys(("float32", "complex64"), "tfloat32")
-_ALLOWED = ("leaves the differing elements open", "sides with the backend")  # of undecided outcomes
 _SHOWN = 4
 
 
@@ -40,7 +40,7 @@ def compare(
     tf32: bool,
     strict: bool,
 ) -> tuple[bool, str]:
-    """Whether the assertion fails, and what there is to say. The function's own exceptions go on."""
+    """Whether the assertion fails, and a message. An exception of `function` is not caught."""
     arguments = tree_of((tuple(args), dict(kwargs)), holders=True)
     if not all(map(is_representable, arguments.tensors())):
         raise UsageError("Only dense tensors can be judged. Pass their values, and convert in the function.")
@@ -65,7 +65,7 @@ def compare(
 
 @contextlib.contextmanager
 def _plain_pytorch() -> Iterator[None]:
-    """The caller's modes are meant for the kernel, and would change the reference."""
+    """Turn off the caller's modes. They are meant for the kernel, and would change the reference."""
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.device("cpu"):
         yield
 
@@ -77,7 +77,7 @@ def _evaluated(wanted: Expectation, inputs: int) -> Evaluation:
         expected = aten.evaluate(program) if has_result else Evaluation({})
     except (InvalidProgram, NoReference) as error:
         raise UsageError(f"The reference cannot be computed in float64: {str(error).rstrip('.')}.") from error
-    # What the reference writes to besides its arguments, such as a module's statistics, is its own affair.
+    # What the reference writes to besides its arguments, such as a module's statistics, is not compared.
     names = {*program.outputs, *map(input_name, range(inputs))}
     values = {name: value for name, value in expected.values.items() if name in names}
     if not values and all(leaf is None or path in wanted.untouched for path, leaf in wanted.leaves.items()):
@@ -86,7 +86,7 @@ def _evaluated(wanted: Expectation, inputs: int) -> Evaluation:
 
 
 class _Comparison:
-    """The one call of the function, and all that can be checked of it without the judge."""
+    """Calls the function once, and checks all that needs no judge: structure, plain values and memory."""
 
     def __init__(self, function: Callable[..., Any], arguments: Tree, wanted: Expectation) -> None:
         self.name = getattr(function, "__name__", type(function).__name__)
@@ -111,7 +111,7 @@ class _Comparison:
             raise self._wrong(unlike.path, unlike.how) from None
 
     def values(self) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-        """What is left for the judge, and the name of each for the user."""
+        """The arrays that the judge must rule on, and what to call each in a message. Raises _Failure."""
         wanted = self._wanted
         self._check_leaves()
         written = {
@@ -210,15 +210,15 @@ def _label(path: Path, when: str = " after the call") -> str:
         return f"the gradient of input tensor {steps[0]}"
     if part == RESULT:
         indexed = len(steps) == 1 and isinstance(steps[0], int)
-        return f"result {steps[0]}" if indexed else f"result{spelt(steps)}" if steps else "the result"
-    return f"{('args', 'kwargs')[steps[0] == 1]}{spelt(steps[1:])}{when}"
+        return f"result {steps[0]}" if indexed else f"result{as_subscripts(steps)}" if steps else "the result"
+    return f"{('args', 'kwargs')[steps[0] == 1]}{as_subscripts(steps[1:])}{when}"
 
 
 def _ruling(outcome: Outcome, name: str, labels: Mapping[str, str], strict: bool) -> tuple[bool, str]:
     if outcome.verdict is Verdict.OK:
         return False, ""
     if outcome.verdict is Verdict.UNDECIDED:
-        if outcome.reason.endswith(_ALLOWED):
+        if outcome.doubt in (Doubt.OPEN, Doubt.REFERENCE):
             return False, f"{name} differs from the reference, but may: {outcome.reason}."
         return True, f"These inputs cannot tell whether {name} is right: {outcome.reason}. Choose others."
     label, mismatch = labels[outcome.subject], outcome.mismatch

@@ -32,7 +32,7 @@ class Escape:
 
 
 class Escapes(TorchFunctionMode):
-    """Notes what leaves PyTorch. With `floats`, those take the place of the floats that leave, in order."""
+    """Notes each value that leaves PyTorch. `floats`, if given, replace the floats that leave, in order."""
 
     def __init__(self, floats: Sequence[float] = ()) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class Escapes(TorchFunctionMode):
         return self._versions[id(escape)] == _version(escape.tensor)
 
     def sources(self, leaves: Mapping[Path, Any]) -> dict[Path, Escape]:
-        """For each leaf that left PyTorch as it is, where it did."""
+        """For each leaf that came out of a tensor unchanged, the Escape that it came from."""
         numbers = {id(each.value): each for each in self.numbers if self.is_current(each)}
         found = {path: numbers[id(leaf)] for path, leaf in leaves.items() if id(leaf) in numbers}
         for path, leaf in leaves.items():
@@ -80,7 +80,7 @@ class Escapes(TorchFunctionMode):
         return found
 
     def require_returned(self, sources: Mapping[Path, Escape], returns_floats: bool) -> None:
-        """Floats that leave in bulk and are not returned are computed with, which nothing can follow."""
+        """Raises UsageError if an array or list of floats left PyTorch for anything but to be returned."""
         returned = {id(each.tensor) for each in sources.values()}
         lists = (each for each in self.numbers if each.way == "tolist" and not returns_floats)
         for each in (*self.arrays, *lists):
@@ -93,11 +93,12 @@ def _version(tensor: torch.Tensor) -> int:
 
 
 def same_bits(first: np.ndarray | np.generic, second: np.ndarray | np.generic) -> bool:
+    """Whether two arrays are identical, NaNs included."""
     return (first.shape, first.dtype) == (second.shape, second.dtype) and first.tobytes() == second.tobytes()
 
 
 def gathered(escapes: Sequence[Escape]) -> torch.Tensor:
-    """These elements of one tensor."""
+    """The elements that these escapes of one tensor took, as a tensor."""
     tensor, indices = escapes[0].tensor, [each.index for each in escapes]
     return tensor if indices == list(range(tensor.numel())) else tensor.reshape(-1)[torch.tensor(indices)]
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._backends.worker import memory
+from ..._backends.worker import memory, torch_devices
 from ..._dialects import Evaluation
 from ..._dialects.aten.arrays import is_representable, storage_of
 from ..._program import dtypes
@@ -19,11 +19,10 @@ from .trees import tree_of
 
 
 def on_poisoned_memory(call: Callable[[], Any], expected: Evaluation, given: Sequence[torch.Tensor]) -> Any:
-    """An allocator hands back a block that may hold the right answer, so writing nothing could pass."""
+    """Make a call with free memory poisoned. A reused block could otherwise hold the right answer."""
     sizes = [value.data.size * dtypes.numpy_dtype(value.dtype).itemsize for value in expected.values.values()]
-    for device in {tensor.device for tensor in given if tensor.device.type != "cpu"}:
-        blocks = [torch.full((size,), memory.POISON, dtype=torch.uint8, device=device) for size in sizes * 2]
-        del blocks
+    for device in {tensor.device for tensor in given}:
+        torch_devices.poison_cache(device, sizes, memory.POISON)
     memory.poison(memory.POISON, sizes)
     try:
         return call()
@@ -32,6 +31,7 @@ def on_poisoned_memory(call: Callable[[], Any], expected: Evaluation, given: Seq
 
 
 def form_of(tensor: torch.Tensor) -> object:
+    """Where and how a tensor lies in memory, to see later whether that has changed."""
     return storage_of(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
@@ -51,7 +51,7 @@ def captured(function: Callable[..., Any]) -> list[torch.Tensor]:
 
 
 class Storages:
-    """Every byte of the storages of some tensors, as it was when this was made."""
+    """A snapshot of every byte in the storages of some tensors."""
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         self._storages = {storage_of(tensor): tensor.untyped_storage() for tensor in tensors}
@@ -73,7 +73,7 @@ class Storages:
 
 
 def bytes_in(tensor: torch.Tensor, marks: np.ndarray) -> np.ndarray:
-    """Of one mark for each byte of a tensor's storage, a view of those of its own elements."""
+    """`marks` has an entry for each byte of a tensor's storage. Gives a view of those of its elements."""
     if not tensor.numel():
         return marks[:0]
     size = tensor.element_size()

@@ -1,4 +1,4 @@
-"""Comparing the results that are no tensors."""
+"""Compares the results that are not tensors."""
 
 from __future__ import annotations
 
@@ -15,28 +15,16 @@ from .escapes import same_bits
 from .trees import described
 
 _NUMBERS = (bool, int, float, complex)
-_EXACT = (
-    Number,
-    str,
-    bytes,
-    enum.Enum,
-    range,
-    slice,
-    set,
-    frozenset,
-    type,
-    type(None),
-    torch.dtype,
-    np.dtype,
-)
+_EXACT = Number | str | bytes | enum.Enum | range | slice | set | frozenset | type | torch.dtype | np.dtype
 _LAST_DIGITS = 2**-50  # `d**-0.5` and `1 / sqrt(d)` are both right
 
 
 class Incomparable(Exception):
-    """Nothing says whether two leaves agree. The message follows the leaf's name."""
+    """Two leaves cannot be compared. The message continues a sentence that starts with the leaf's name."""
 
 
 def as_python(leaf: Any) -> Any:
+    """A NumPy scalar as a Python number, and anything else as it is."""
     return leaf.item() if isinstance(leaf, np.generic) else leaf
 
 
@@ -62,7 +50,7 @@ def other_value(wanted: Any, got: Any, rounded: bool) -> str:
         return _other_array(wanted, got)
     rounded |= isinstance(wanted, np.inexact) and not isinstance(wanted, float | complex)
     wanted, got = as_python(wanted), as_python(got)
-    if not isinstance(wanted, _EXACT):
+    if wanted is not None and not isinstance(wanted, _EXACT):
         raise Incomparable(f"is {described(wanted)}, which opvet cannot compare. Return what it holds")
     if wanted == got or (isinstance(wanted, float | complex) and cmath.isnan(wanted) and cmath.isnan(got)):
         return ""

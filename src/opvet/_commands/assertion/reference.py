@@ -1,4 +1,4 @@
-"""What the reference does with copies of the arguments, as a Program and the leaves that go with it."""
+"""Records what the user's reference function does with copies of the arguments."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ _MOST_FLOATS = 64  # that leave PyTorch; the reference runs once more for each
 
 @dataclass(frozen=True, eq=False)
 class Expectation:
+    """What the kernel must do: a Program for its tensors, and plain values for the other leaves."""
+
     program: Program
     tree: Tree  # the result, and the arguments and their gradients afterwards
     leaves: Mapping[Path, Any]  # of that tree
@@ -35,10 +37,12 @@ class Expectation:
 
 
 def input_name(place: int) -> str:
+    """The Program's name for the tensor at this place among the arguments."""
     return f"argument{place}"
 
 
 def everything(result: Any, arguments: Tree, gradients: Mapping[int, Any]) -> Tree:
+    """One tree of all that a call can produce or change."""
     parts: dict[Hashable, Tree] = {
         RESULT: tree_of(result),
         ARGUMENTS: tree_of(arguments.value, holders=True),
@@ -48,26 +52,26 @@ def everything(result: Any, arguments: Tree, gradients: Mapping[int, Any]) -> Tr
 
 
 def expectation(reference: Callable[..., Any], arguments: Tree) -> Expectation:
-    """`arguments` holds the pair of positional and keyword ones. Raises UsageError."""
-    first = _Call(reference, arguments)
+    """Record the reference. `arguments` is the tree of `(args, kwargs)`. Raises UsageError."""
+    first = _ReferenceCall(reference, arguments)
     if apart := first.accumulated:
-        first = _Call(reference, arguments, apart)
+        first = _ReferenceCall(reference, arguments, apart)
     floats = first.escapes.floats
     if not first.computed or not 0 < len(floats) <= _MOST_FLOATS:
         return first.expectation
-    # Python computed with floats of PyTorch's. Its arithmetic is not recorded, so it is measured.
+    # Python's arithmetic on floats from `.item()` is not recorded, so its slopes are measured instead.
     slopes: dict[Path, list[float]] = {path: [] for path in first.computed}
     for place, escape in enumerate(floats):
         values = nudged(floats, place)
-        moved = _Call(reference, arguments, apart, values).computed
+        moved = _ReferenceCall(reference, arguments, apart, values).computed
         for path, value in first.computed.items():
             slope = (moved.get(path, value) - value) / (values[place] - escape.value)
             slopes[path].append(slope if not slope or first.escapes.is_current(escape) else math.nan)
     known = {path: each for path, each in slopes.items() if all(map(math.isfinite, each))}
-    return _Call(reference, arguments, apart, slopes=known).expectation
+    return _ReferenceCall(reference, arguments, apart, slopes=known).expectation
 
 
-class _Call:
+class _ReferenceCall:
     """One recorded call of the reference.
 
     `apart` are the tensors to whose gradients `backward` adds. The recorder would not see that sum.
@@ -99,8 +103,9 @@ class _Call:
                 f"The reference does not run on CPU copies of the arguments: {first_line(error)}. "
                 "Pass it every tensor as an argument, and take the device from those."
             ) from error
-        if recording.frozen:  # what the recorder did not see computed has rounding errors of its own
-            raise UsageError(f"The reference cannot be computed in float64: {min(recording.frozen)}. {CURE}")
+        if recording.left_out:  # those results would bring their own rounding errors
+            reason = min(calls.reason for calls in recording.left_out)
+            raise UsageError(f"The reference cannot be computed in float64: {reason}. {CURE}")
         outputs = dict(zip(recording.program.outputs, self._stands_for, strict=True))
         constants = (paths[0] for name, paths in outputs.items() if name in recording.program.inputs)
         self.accumulated = [cast(int, path[1]) for path in constants if path[0] == GRADIENTS]

@@ -51,7 +51,7 @@ class Unlike(Exception):
 
 
 def tree_of(value: Any, holders: bool = False, above: Sequence[int] = ()) -> Tree:
-    """With `holders`, any object that has tensors as attributes counts as a container."""
+    """The tree of a value. With `holders`, any object that has tensors as attributes is a container."""
     kind, items = _opened(value, holders)
     inside = (*above, id(value))
     children = {
@@ -83,7 +83,7 @@ def _opened(value: Any, holders: bool) -> tuple[str, Mapping[Any, Any]]:
 
 
 def _field_names(value: Any) -> tuple[str, ...]:
-    """Of a named tuple, such as those that PyTorch's operators return."""
+    """The fields of a named tuple, such as those that PyTorch's operators return."""
     names = getattr(value, "_fields", None) or getattr(value, "__match_args__", ())
     return tuple(names) if isinstance(value, tuple) else ()
 
@@ -122,10 +122,12 @@ def _require_same_keys(path: Path, wanted: Sequence[Hashable], got: Sequence[Has
 
 
 def described(value: Any) -> str:
+    """The type of a value in words, such as "a tensor"."""
     kind = "array" if isinstance(value, np.ndarray) else type(value).__name__
     kind = "tensor" if isinstance(value, torch.Tensor) else kind
     return "None" if value is None else f"{'an' if kind[0].lower() in 'aeiou' else 'a'} {kind}"
 
 
-def spelt(path: Path) -> str:
+def as_subscripts(path: Path) -> str:
+    """A path as Python writes it, such as `[0].weight`."""
     return "".join(f".{step.name}" if isinstance(step, Field) else f"[{step!r}]" for step in path)

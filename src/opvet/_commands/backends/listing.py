@@ -1,4 +1,4 @@
-"""`backends`: which of them start."""
+"""`opvet backends`: which backends start on this machine."""
 
 from __future__ import annotations
 

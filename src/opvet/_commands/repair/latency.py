@@ -27,7 +27,9 @@ def latencies(checker: Checker, original: CheckedModel, repaired: CheckedModel) 
         )
         try:
             reply = checker.worker.ask({"do": "run", "case": case, "repeats": repeats}, seconds)
-            best[index] = min(best[index], reply["seconds"])
-        except (Died, Hung, KeyError):
+        except (Died, Hung):
             return None
+        if not reply.ran:
+            return None
+        best[index] = min(best[index], reply.seconds)
     return best[0], best[1]

@@ -16,6 +16,7 @@ from ..._cases.coverage import SweepCoverage
 from ..._diagnose.queue import DiagnosisResult
 from ..._fleet.journal import CaseResult, Diagnosed, Fault, Journal
 from ..._judge import Outcome
+from ..._judge.outcome import Doubt
 from ..._program import Program, Recipe, store
 from ..._report.seen import anonymous
 from ..._report.text import counted
@@ -69,7 +70,13 @@ class SweepStats:
                 verdict, ops = outcome.verdict, each.program.ops
                 reason = "" if verdict.judged else outcome.reason
                 result = CaseResult(
-                    verdict, ops, each.case.kind, reason, statements(outcome.precision), each.moved
+                    verdict,
+                    ops,
+                    each.case.kind,
+                    reason,
+                    statements(outcome.precision),
+                    each.moved,
+                    outcome.doubt,
                 )
                 rows.append((each.place, result))
                 if verdict.faulty:
@@ -107,7 +114,7 @@ class SweepStats:
         for result, cases in Counter(results[place] for place in sorted(results)).items():
             if result.verdict:
                 self.cases += cases
-                self._failed += cases * is_own_failure(Outcome(result.verdict, result.reason))
+                self._failed += cases * (result.doubt is Doubt.OWN_ERROR)
                 self._session.tally.enter(result.ops, result.verdict, result.reason, result.precision, cases)
                 self._coverage.add(result.ops, result.kind, result.verdict, cases)
             elif result.reason:

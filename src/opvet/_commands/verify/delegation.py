@@ -27,10 +27,10 @@ def summarise(session: Session, program: Program) -> None:
     if not checker.backend.lowers:
         return
     reply = checker.ask(program, dialect(program.dialect).encode(program, None) | {"survey": True})
-    if "results" not in reply:
-        session.note(f"It is not known which nodes were delegated: {reply.get('declined', 'no answer')}")
+    if not reply.ran:
+        session.note(f"It is not known which nodes were delegated: {reply.reason}")
         return
-    left = dict(reply["left_out"])
+    left = dict(reply.left_out)
     nodes = program.nodes
     taken = [node for index, node in enumerate(nodes) if index not in left]
     session.details.setdefault("model", {})["delegation"] = {

@@ -166,16 +166,15 @@ class Whole:
         if not program.outputs:
             return ""
         request = model.original or (model.draws if isinstance(model, Recorded) else None)
-        reply: Mapping[str, Any] = {}
+        reason = ""
         with self._session.checking():
             request = (
                 request
                 or deployed(self._session.checker, program)
                 or dialect(program.dialect).encode(program, None)
             )
-            reply = self._session.checker.ask(program, request)
-        endings = (reply[key] for key in ("declined", "threw", "died", "hung", "failed") if key in reply)
-        return " ".join(next(endings, "").split())
+            reason = self._session.checker.ask(program, request).reason
+        return " ".join(reason.split())
 
     def _independent_outputs(self) -> Model | None:
         """The user's own ONNX file, asked only for the outputs that need no node that is left out."""

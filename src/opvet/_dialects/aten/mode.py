@@ -6,6 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class Mode(TorchDispatchMode):
+    """A dispatch mode that does not import Dynamo. `benchmarks/tuning.py` measures what that saves."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or its first call would spend seconds on importing the compiler
+        return False

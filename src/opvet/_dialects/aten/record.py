@@ -1,4 +1,4 @@
-"""Any Python call of PyTorch as a Program. Nothing is exported or traced: it just runs."""
+"""Records a Python function that calls PyTorch as a Program. It runs the function, and exports nothing."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def record(
     `scope` names the module that is running. With `leaves`, the nodes are the kernels that the CPU
     runs, backward ones included, not the calls above them.
     """
-    isolation.try_first(
+    isolation.probe_during_run(
         partial(record, function, args, kwargs, names=names, scope=scope, private=private, leaves=leaves)
     )
     kwargs = dict(kwargs or {})

@@ -14,6 +14,7 @@ import torch
 from ..._errors import InvalidProgram, NoReference
 from ..._program import GRADIENT, Arg, Node, Program, Ref, Tensor
 from ...guard._dynamo import hide_from_dynamo
+from ..loading import LeftOut
 from . import groups, kernels
 from .arrays import flatten, from_numpy, is_representable, snapshot, storage_of, tensors_in
 from .mode import Mode
@@ -29,13 +30,21 @@ _AUTOGRAD_KEYS = [
 
 @dataclass(frozen=True, eq=False)
 class Recording:
+    """What `record` gives."""
+
     program: Program
     places: tuple[int, ...]  # of the Program's outputs among the tensors that the function returned
-    frozen: Mapping[str, int]  # how many calls are no nodes, by reason; their results became inputs
+    left_out: tuple[LeftOut, ...]
+
+    @property
+    def frozen(self) -> dict[str, int]:
+        """How many calls were left out, by reason."""
+        return {calls.reason: calls.count for calls in self.left_out}
 
 
 @contextlib.contextmanager
 def autograd(enabled: bool) -> Iterator[None]:
+    """Turn autograd's dispatch keys on or off for a block."""
     with contextlib.ExitStack() as stack:
         for key in _AUTOGRAD_KEYS:
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, not enabled))
@@ -43,6 +52,8 @@ def autograd(enabled: bool) -> Iterator[None]:
 
 
 class Recorder(Mode):
+    """Makes a node of each call while it is active. `record` explains the arguments."""
+
     def __init__(
         self,
         given: Sequence[torch.Tensor],
@@ -54,15 +65,14 @@ class Recorder(Mode):
         super().__init__()
         self.nodes: list[Node] = []
         self.inputs: dict[str, Tensor] = {}
-        self.frozen: Counter[str] = Counter()
+        self.left_out: Counter[LeftOut] = Counter()
         self._scope, self._private, self._leaves = scope, private, leaves
         self._given = {tensor._cdata: place for place, tensor in enumerate(given)}
         self._preferred = {tensor._cdata: f"x{place or ''}" for place, tensor in enumerate(given)}
         self._preferred |= {tensor._cdata: name for name, tensor in reversed(names)}
         self._places: dict[str, int] = {}  # of the inputs among the arguments
-        self._known: dict[
-            int, tuple[str, torch.Tensor]
-        ] = {}  # holds each tensor, so its address stays its own
+        # The name of each tensor, by its address. Holding the tensor keeps the address from being reused.
+        self._known: dict[int, tuple[str, torch.Tensor]] = {}
         self._used: set[str] = set()
         self._counts: Counter[str] = Counter()
         self._tracked: set[str] = set()  # the values known to require a gradient
@@ -86,7 +96,7 @@ class Recorder(Mode):
                 arg.alias_info is not None and arg.alias_info.is_write for arg in func._schema.arguments
             ]
             targets = [arg for arg, writes in zip(args, changed, strict=False) if writes]
-            return self._freeze(f"{op} is a custom operator", lambda: func(*args, **kwargs), targets)
+            return self._leave_out(op, "is a custom operator", lambda: func(*args, **kwargs), targets)
         values = dict(zip(declared.positional, args, strict=False)) | dict(kwargs)
         name = groups.stem(op)
 
@@ -103,15 +113,16 @@ class Recorder(Mode):
             given = without_defaults(declared, {key: self.argument(value) for key, value in values.items()})
             node = Node(op, given, (), variant, no_grad=not torch.is_grad_enabled())
         except NoReference as error:
-            return self._freeze(f"{op} {error}", run, [values.get(key) for key in declared.writes])
+            draws = func.namespace == "aten" and any(isinstance(v, torch.Generator) for v in values.values())
+            return self._leave_out(op, str(error), run, [values.get(key) for key in declared.writes], draws)
         targets = [values.get(key) for key in (declared.writes if declared.reshapes else written(node))]
         self._before_writing(targets)
         state = torch.get_rng_state() if declared.seeded else None
         result = run()
         if state is not None and not torch.equal(state, torch.get_rng_state()):
-            return self._freeze(f"{op} is random", lambda: result, targets)
+            return self._leave_out(op, "is random", lambda: result, targets, func.namespace == "aten")
         if not all(map(is_representable, tensors_in(result))):
-            return self._freeze(f"{op} gives a tensor that is not dense", lambda: result, targets)
+            return self._leave_out(op, "gives a tensor that is not dense", lambda: result, targets)
         if (
             op == "aten.detach"
             and self.nodes
@@ -125,19 +136,23 @@ class Recorder(Mode):
         return result
 
     def add(self, node: Node, results: Sequence[Any]) -> None:
+        """Append a node, with a new name for each tensor among its results."""
         stem = groups.stem(node.op).strip("_")
         outputs = tuple(self._bind(item, stem) if isinstance(item, torch.Tensor) else "" for item in results)
         self.nodes.append(replace(node, outputs=outputs, name=self._scope()))
 
-    def _freeze(self, reason: str, run: Callable[[], Any], targets: Sequence[Any]) -> Any:
-        """Run a call that is no node. What it gives or changes is taken as it is when next used."""
+    def _leave_out(
+        self, op: str, why: str, run: Callable[[], Any], targets: Sequence[Any], random: bool = False
+    ) -> Any:
+        """Run a call without making a node. What it gives or changes becomes a constant when it is read."""
         self._before_writing(targets)
-        self.frozen[reason] += 1
+        self.left_out[LeftOut(op, f"{op} {why}", random)] += 1
         result = run()
         self.forget(list(tensors_in(targets)))
         return result
 
     def forget(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Treat whatever shares memory with these tensors as a new constant when it is next read."""
         storages = {storage_of(tensor) for tensor in tensors if is_representable(tensor)}
         if storages:
             self._known = {
@@ -145,6 +160,7 @@ class Recorder(Mode):
             }
 
     def argument(self, value: Any) -> Arg:
+        """A value as a node's argument. Raises NoReference for one that a Program cannot hold."""
         if isinstance(value, torch.Tensor):
             return Ref(self._name_of(value))
         if isinstance(value, (list, tuple)):
@@ -193,11 +209,13 @@ class Recorder(Mode):
                 self._overwritten.append((tensor.detach(), values))
 
     def restore(self) -> None:
+        """Give the inputs that were written to their old values back."""
         for tensor, values in reversed(self._overwritten):
             with torch.inference_mode(tensor.is_inference()), contextlib.suppress(RuntimeError):
                 tensor.data.copy_(from_numpy(values))
 
     def finish(self, results: Sequence[torch.Tensor]) -> Recording:
+        """Build the Program. `results` are the tensors that the function returned."""
         places: dict[str, int] = {}
         for place, result in enumerate(results):
             if is_representable(result):
@@ -209,15 +227,16 @@ class Recorder(Mode):
         read = {name for node in nodes for name in node.reads} | places.keys()
         inputs = {name: inputs[name] for name in sorted(inputs, key=self._places.__getitem__) if name in read}
         program = Program("aten", inputs, _named(nodes), tuple(places))
-        return Recording(program, tuple(places.values()), dict(self.frozen))
+        left_out = tuple(replace(calls, count=count) for calls, count in self.left_out.items())
+        return Recording(program, tuple(places.values()), left_out)
 
 
-# What `_should_skip_dynamo` would see to, without the import: a compiled model must not trace the recorder.
+# A compiled model must not trace the recorder. PyTorch would prevent that itself, but for `Mode`.
 hide_from_dynamo(Recorder.__torch_dispatch__)
 
 
 def _named(nodes: Sequence[Node]) -> tuple[Node, ...]:
-    """A module's only call goes by the module's path, any other as "path:operator", numbered if it recurs."""
+    """Name each node by its module's path, with ":operator" and a number added where that is not unique."""
     calls = Counter(node.name for node in nodes)
     seen: Counter[str] = Counter()
     named = []

@@ -10,12 +10,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._program import GRADIENT, Node
+from ..loading import LeftOut
 from .arrays import is_representable, tensors_in
 from .recorder import Recorder, autograd
 
 
 class Gradients(TorchFunctionMode):
-    """Like any function mode, it also turns `nn`'s fused fast paths off."""
+    """Records each backward pass as one node. Like any function mode, it turns `nn`'s fast paths off."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -42,7 +43,7 @@ class Gradients(TorchFunctionMode):
                 or kwargs.get("is_grads_batched")
                 or not all(is_representable(pair[1]) for pair in pairs)
             ):
-                self._recorder.frozen["a backward pass goes through custom code"] += 1
+                self._recorder.left_out[LeftOut(GRADIENT, "a backward pass goes through custom code")] += 1
             elif pairs:
                 seeds = next(
                     (kwargs[key] for key in ("grad_outputs", "grad_tensors", "gradient") if key in kwargs),

@@ -164,7 +164,7 @@ def _forms(node: Node, args: dict[str, Any], targets: Sequence[str], read: bool)
     scratch |= {key: each_tensor(tidy, scratch[key]) for key in targets}
     if fork_probe.is_trusting(name):
         elements = sum(operand.numel() for operand in tensors_in(list(scratch.values())))
-        fork_probe.rehearse(node.op, elements, partial(kernels.native, name, declared, scratch))
+        fork_probe.probe(node.op, elements, partial(kernels.native, name, declared, scratch))
     state = torch.get_rng_state() if declared.seeded else None
     try:
         results = flatten(kernels.native(name, declared, scratch))

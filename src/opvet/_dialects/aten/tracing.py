@@ -1,4 +1,4 @@
-"""The reference's operands at every node."""
+"""Runs the reference on an ATen Program, and keeps the operands of every node."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from .schema import written
 
 
 def trace(program: Program, stand_in: Callable[[Program], Sequence[np.ndarray]] | None = None) -> Trace:
-    """The stock kernel stands in for what the reference does not claim."""
+    """`stand_in` is not needed: PyTorch's own kernel computes a node that has no reference."""
     tracer = _Tracer(program)
     tracer.run()
     return Trace(program, tracer.operands)
@@ -49,12 +49,12 @@ class _Tracer(Reference):
             for owner, name in self._sharing.pop(storage_of(target), ()):
                 owner[name] = replace(owner[name], data=np.array(owner[name].data))
         try:
-            isolation.rehearse(partial(super().step, node, args))
+            isolation.probe_node(partial(super().step, node, args))
             return super().step(node, args)
         except Unsafe:
             raise
         except NoReference:
             if node.op == GRADIENT:  # autograd has no other kernels to stand in
                 return [torch.zeros_like(each) for each in args["inputs"]]
-            isolation.rehearse(partial(Interpreter.call, self, node, args))
+            isolation.probe_node(partial(Interpreter.call, self, node, args))
             return Interpreter.call(self, node, args)

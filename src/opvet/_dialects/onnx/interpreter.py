@@ -281,7 +281,7 @@ def trace(program: Program, stand_in: Callable[[Program], Sequence[np.ndarray]] 
         operands.append(known)
         results: dict[str, Typed] = {}
         try:
-            isolation.rehearse(partial(run.node, node, scope))
+            isolation.probe_node(partial(run.node, node, scope))
             with np.errstate(all="ignore"):
                 results = dict(zip(node.outputs, map(rounded, run.node(node, scope)), strict=False))
         except (InvalidProgram, NoReference) as error:

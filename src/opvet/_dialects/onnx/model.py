@@ -262,7 +262,7 @@ def _trial_run(program: Program) -> None:
     for node in program.nodes:
         if all(name in scope for name in node.reads):
             try:
-                isolation.rehearse(partial(run.node, node, scope))
+                isolation.probe_node(partial(run.node, node, scope))
                 with np.errstate(all="ignore"):
                     scope.update(zip(node.outputs, map(rounded, run.node(node, scope)), strict=False))
             except TooLarge as error:

@@ -51,7 +51,7 @@ def load(path: Path) -> Program:
 
 
 def to_text(program: Program, recipes_alone: bool = False) -> str:
-    """A small Program as one JSON text, its values included unless a recipe alone may stand for them."""
+    """A small Program as one JSON text. With `recipes_alone`, values that a recipe gives are left out."""
     arrays: dict[str, Any] = {}
     entry = write_program(program, arrays, -1 if recipes_alone else LITERAL_ELEMENTS)
     return json.dumps([entry, inlined(arrays)], allow_nan=False)

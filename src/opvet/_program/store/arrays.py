@@ -47,12 +47,15 @@ def _restored(values: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def inlined(arrays: Mapping[str, np.ndarray]) -> dict[str, list[str]]:
+    """Arrays in a form that JSON can hold."""
     return {
         key: [array.dtype.str, base64.b64encode(array.tobytes()).decode()] for key, array in arrays.items()
     }
 
 
-class Arrays(Protocol):
+class ArraySource(Protocol):
+    """Where a stored Program's arrays are read from."""
+
     def take(self, key: str, shape: tuple[int, ...], dtype: str) -> np.ndarray:
         """Each array is handed out once, so that a small file cannot claim much memory."""
 
@@ -64,7 +67,7 @@ def _require_declared(fits: bool, found: np.dtype, key: str, shape: tuple[int, .
 
 
 class Archived:
-    """What `write_arrays` wrote."""
+    """The arrays in an `.npz` file that `write_arrays` wrote."""
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
         require(sum(item.file_size for item in archive.infolist()) <= MOST_ARRAY_BYTES, "it is too large")
@@ -83,7 +86,7 @@ class Archived:
 
 
 class Inline:
-    """What `inlined` gave."""
+    """The arrays that `inlined` has put into a JSON text."""
 
     def __init__(self, packed: Mapping[str, Any]) -> None:
         self._unread = dict(packed)

@@ -56,15 +56,18 @@ def typed(value: object, kind: type[T]) -> T:
 
 
 def all_typed(values: object, kind: type[T]) -> tuple[T, ...]:
+    """The items of a list, if each is exactly of this type."""
     return tuple(typed(value, kind) for value in typed(values, list))
 
 
 def plain_file(path: Path) -> Path:
+    """`path`, unless it is a link, a folder or a device."""
     require(not path.is_symlink(), f"{path.name} is a link, which could lead out of the folder")
     require(path.is_file() or not path.exists(), f"{path.name} is not a plain file")
     return path
 
 
 def require(condition: object, otherwise: str) -> None:
+    """Raises ValueError with the text `otherwise`, which `reading` shows to the user."""
     if not condition:
         raise ValueError(otherwise)

@@ -15,7 +15,7 @@ from ..graph import Arg, Blob, Node, Program, Ref, Symbol, refs_in
 from ..layout import Layout
 from ..recipes import KINDS, Recipe
 from ..tensor import Repeat, Tensor
-from .arrays import Arrays, portable
+from .arrays import ArraySource, portable
 from .documents import all_typed, require, typed
 
 LITERAL_ELEMENTS = 1 << 24  # a larger tensor that has a recipe is stored as the recipe alone
@@ -34,6 +34,7 @@ _SYMBOL_KINDS = ("dtype", "memory_format", "layout", "device")
 
 
 def write_program(program: Program, arrays: dict[str, Any], most: int = LITERAL_ELEMENTS) -> dict[str, Any]:
+    """Adds the values to `arrays`, except those of a tensor that has a recipe and over `most` elements."""
     return {
         "dialect": program.dialect,
         "opsets": {domain: int(version) for domain, version in program.opsets.items()},
@@ -112,7 +113,8 @@ def read_arg(entry: Any, depth: int = 0) -> Arg:
     return float(typed(entry["float"], str))
 
 
-def read_program(entry: Mapping[str, Any], arrays: Arrays, depth: int = 0) -> Program:
+def read_program(entry: Mapping[str, Any], arrays: ArraySource, depth: int = 0) -> Program:
+    """The inverse of `write_program`. Call it inside `reading`."""
     require(entry["dialect"] in ("aten", "onnx"), f"there is no dialect {entry['dialect']!r}")
     require(depth <= MOST_NESTING, "earlier calls are nested too deeply")
     require(len(entry["nodes"]) <= MOST_NODES, f"it has more than {MOST_NODES:,} nodes")
@@ -139,7 +141,7 @@ def read_program(entry: Mapping[str, Any], arrays: Arrays, depth: int = 0) -> Pr
 
 
 def _unheld(program: Program) -> int:
-    """A few bytes of recipe or layout can declare any size. Of a giant tensor the host builds only a tile."""
+    """How many elements the host would build beyond those in the file. A recipe can declare any size."""
     tiles = [tensor.tile for tensor in program.inputs.values()]
     held = sum(tile.size for tile in tiles if not isinstance(tile.data, Recipe))
     return sum(_room(tile.shape, tile.layout) for tile in tiles) - held + sum(map(_unheld, program.earlier))
@@ -163,7 +165,7 @@ def _read_node(entry: Mapping[str, Any]) -> Node:
     return Node(op, args, all_typed(entry["outputs"], str), variant, name, no_grad)
 
 
-def _read_tensor(entry: Mapping[str, Any], arrays: Arrays) -> Tensor:
+def _read_tensor(entry: Mapping[str, Any], arrays: ArraySource) -> Tensor:
     shape, dtype = all_typed(entry["shape"], int), typed(entry["dtype"], str)
     require(re.fullmatch(_WORD, dtype), f"{dtype!r} is not an element type")
     dtypes.numpy_dtype(dtype)
@@ -187,8 +189,8 @@ def _read_tensor(entry: Mapping[str, Any], arrays: Arrays) -> Tensor:
     return Tensor(shape, dtype, data, layout, constant, requires_grad, dynamic, private, repeat)
 
 
-def _read_data(entry: Mapping[str, Any], shape: tuple[int, ...], dtype: str, arrays: Arrays) -> Any:
-    """The stored values decide. Their recipe, which can take other shapes, stands in while it gives them."""
+def _read_data(entry: Mapping[str, Any], shape: tuple[int, ...], dtype: str, arrays: ArraySource) -> Any:
+    """The recipe if it still gives the stored values, since it can be resized. Otherwise the values."""
     recipe = None
     if "recipe" in entry and entry["recipe"]["kind"] in KINDS:
         recipe = Recipe(**{key: read_arg(value) for key, value in entry["recipe"].items()})

@@ -24,6 +24,8 @@ import torch
 from executorch.runtime import Runtime
 
 from .. import aten_case
+from ..cases import AtenCase
+from ..contract import Facts, StatedPrecision
 from . import executorch_export as exporting
 from . import executorch_lowering as lowering
 from . import executorch_runner as runners
@@ -79,8 +81,8 @@ def lowered(function, constants=(), dynamic={{}}):  # both give inputs by their 
 
 
 @dataclass
-class Loaded:
-    case: Mapping[str, Any]
+class _Loaded:
+    case: AtenCase
     tensors: list[torch.Tensor]
     narrowed: Mapping[str, str]
     left_out: Mapping[int, str]
@@ -90,7 +92,7 @@ class Loaded:
 
 
 class _Log(io.StringIO):
-    """The runtime gives its reason in its log. If it then aborts, the log must have left the process."""
+    """Keeps the runtime's log, and also writes it to standard error at once, in case the runtime aborts."""
 
     def write(self, text: str) -> int:
         os.write(2, text.encode(errors="replace"))
@@ -135,12 +137,20 @@ class Backend:
             self._try_out()
 
     def _try_out(self) -> None:
-        """Without its device, a delegate would seem to crash on every case."""
-        case = {"source": _PROBE, "inputs": [{"values": np.ones(4, np.float32)}], "results": [0], "ops": ()}
+        """Run one multiplication. Without its device, a delegate would seem to crash on every case."""
+        case = AtenCase(
+            source=_PROBE,
+            inputs=[{"name": "x", "values": np.ones(4, np.float32)}],
+            results=[0],
+            backward=False,
+            ops=(),
+            fallback=True,
+            poison=0,
+            sizes=(),
+            want_kernel=False,
+        )
         try:
-            self.run(
-                self.load({**case, "backward": False, "want_kernel": False, "fallback": True}, self.options)
-            )
+            self.run(self.load(case, self.options))
         except Exception as error:
             what = f"the runner {self.runner}" if self.runner else "the delegate"
             raise RuntimeError(
@@ -148,7 +158,7 @@ class Backend:
                 f"release, with {self.delegate.runtime or 'the portable kernels'}, and finds its device."
             ) from None
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Facts:
         delegate = self.delegate
         drivers = ("VK_ICD_FILENAMES", "VK_DRIVER_FILES") if delegate.name == "vulkan" else ()
         switches = (text.split("=") for text in delegate.switches)
@@ -182,13 +192,13 @@ class Backend:
         exec("\n".join(self.delegate.source(options)), scope)
         return scope
 
-    def load(self, case: Mapping[str, Any], options: Mapping[str, str]) -> Loaded:
+    def load(self, case: AtenCase, options: Mapping[str, str]) -> _Loaded:
         tensors, scope = exporting.tensors_of(case), self._partitioning(options)
         narrowed = self.delegate.narrows(scope.get("options", {}))
         if case.get("survey"):
-            found = lowering.survey(exporting.export(case, tensors), scope["partitioners"]())
-            texts = {"operators": ",".join(found["operators"]), "partitioner": self.delegate.call(options)}
-            return Loaded(case, tensors, narrowed, found["left_out"], texts=texts)
+            left_out, operators = lowering.survey(exporting.export(case, tensors), scope["partitioners"]())
+            texts = {"operators": ",".join(operators), "partitioner": self.delegate.call(options)}
+            return _Loaded(case, tensors, narrowed, left_out, texts=texts)
         key = _key(case, options)
         if (lowered := self._lowered.pop(key, None)) is None:
             try:
@@ -202,9 +212,9 @@ class Backend:
                 self._lowered.popitem(last=False)
         if isinstance(lowered, Exception):
             raise lowered.with_traceback(None)
-        return Loaded(case, tensors, narrowed, lowered.left_out, lowered, {"lowered.txt": lowered.graph})
+        return _Loaded(case, tensors, narrowed, lowered.left_out, lowered, {"lowered.txt": lowered.graph})
 
-    def run(self, loaded: Loaded) -> list[np.ndarray]:
+    def run(self, loaded: _Loaded) -> list[np.ndarray]:
         lowered, tensors = loaded.lowered, list(loaded.tensors)
         if lowered is None:
             return []
@@ -226,20 +236,20 @@ class Backend:
         everything = [*(output for output in outputs if isinstance(output, torch.Tensor)), *tensors]
         return [aten_case.to_numpy(everything[place]) for place in loaded.case["results"]]
 
-    def _execute(self, loaded: Loaded, program: Any, arguments: list[Any]) -> Any:
+    def _execute(self, loaded: _Loaded, program: Any, arguments: list[Any]) -> Any:
         if self.runner:
             return runners.execute(program, arguments, self.runner, self.shell)
         # The partitioner has accepted these nodes, so a delegate that fails to load them has crashed.
         loaded.method = loaded.method or Runtime.get().load_program(program.buffer).load_method("forward")
         return loaded.method.execute(arguments)
 
-    def damage(self, loaded: Loaded) -> None:
+    def damage(self, loaded: _Loaded) -> None:
         """None can be seen: the runtime works on copies of its inputs, in memory that it has planned."""
 
-    def left_out(self, loaded: Loaded) -> list[Any]:
-        return [[index, reason] for index, reason in loaded.left_out.items()]
+    def left_out(self, loaded: _Loaded) -> list[tuple[int, str]]:
+        return list(loaded.left_out.items())
 
-    def precision(self, loaded: Loaded) -> dict[str, Any]:
+    def precision(self, loaded: _Loaded) -> StatedPrecision:
         delegated = self.delegate.make is not None
         return {
             "everywhere": dict(loaded.narrowed),
@@ -249,7 +259,7 @@ class Backend:
             "coarse_trigonometry": self.delegate.name == "vulkan",
         }
 
-    def kernel(self, loaded: Loaded) -> dict[str, str]:
+    def kernel(self, loaded: _Loaded) -> dict[str, str]:
         return loaded.texts
 
     def script(self, options: Mapping[str, str]) -> dict[str, str]:
@@ -270,7 +280,7 @@ class Backend:
 
 
 def _runner(options: Mapping[str, str]) -> tuple[str, list[str]]:
-    """The program, and the words of the command that it is behind."""
+    """The path of the runner, and the command that reaches it, such as `adb shell`. Both may be empty."""
     runner, shell = (
         options.get("runner", ""),
         shlex.split(options.get("runner_shell", ""), posix=os.name != "nt"),
@@ -289,8 +299,8 @@ def _runner(options: Mapping[str, str]) -> tuple[str, list[str]]:
     return os.path.abspath(found), []
 
 
-def _key(case: Mapping[str, Any], options: Mapping[str, str]) -> str:
-    """Equal for cases that lower alike. Empty for a user's file, which may change."""
+def _key(case: AtenCase, options: Mapping[str, str]) -> str:
+    """A key that is equal for cases that lower alike. It is empty for a user's file, which may change."""
     if "file" in case or "giant" in case:
         return ""
     modes = [case.get(key) for key in ("source", "whole", "fallback", "want_kernel")]

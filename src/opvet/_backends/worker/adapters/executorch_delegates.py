@@ -57,6 +57,8 @@ def _kept(options: Mapping[str, str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Delegate:
+    """How to lower to one delegate, and which options it takes."""
+
     name: str
     runtime: str = ""  # its name in the runtime's registry
     imports: Sequence[str] = ()

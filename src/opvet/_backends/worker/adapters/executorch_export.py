@@ -12,6 +12,7 @@ import torch
 from torch.fx._pytree import tree_flatten_spec
 
 from .. import aten_case, user_model
+from ..cases import AtenCase, AtenInput
 
 _STORAGE_READERS = ("aten.as_strided", "aten.resize", "aten.set")
 
@@ -25,8 +26,8 @@ class Declined(NotImplementedError):
 
 
 @dataclass(frozen=True)
-class Step:
-    """One statement of a case's source."""
+class Dataflow:
+    """The variables that one statement of a case's source reads and writes."""
 
     reads: frozenset[str]
     writes: frozenset[str]
@@ -34,14 +35,16 @@ class Step:
 
 @dataclass(frozen=True)
 class Exported:
+    """A case after `torch.export`."""
+
     program: torch.export.ExportedProgram
     # What its method is called with: the place of one of the case's inputs, or a plain value in a list.
     arguments: Sequence[Any]
-    steps: Mapping[int, Step] = field(default_factory=dict)  # by node; none for a user's own file
+    steps: Mapping[int, Dataflow] = field(default_factory=dict)  # by node; none for a user's own file
 
 
-def tensors_of(case: Mapping[str, Any]) -> list[torch.Tensor]:
-    """Contiguous, as every tensor between two of ExecuTorch's kernels is."""
+def tensors_of(case: AtenCase) -> list[torch.Tensor]:
+    """The inputs of a case. They are contiguous, as every tensor between two of ExecuTorch's kernels is."""
     tensors = [aten_case.to_torch(entry["values"].copy()) for entry in case["inputs"]]
     for place, entry in enumerate(case["inputs"]):
         if "file" in case and "strides" in entry and entry["values"].ndim == 4:
@@ -51,17 +54,15 @@ def tensors_of(case: Mapping[str, Any]) -> list[torch.Tensor]:
     return tensors
 
 
-def is_constant(entry: Mapping[str, Any]) -> bool:
+def is_constant(entry: AtenInput) -> bool:
+    """Whether an input is exported as a weight."""
     return bool(entry.get("constant")) and not entry.get("written")
 
 
 def origin(node: torch.fx.Node) -> int:
     """The index of the case's node that this one came from; -1 if it is not known."""
-    for near in (
-        node,
-        *node.users,
-        *node.all_input_nodes,
-    ):  # a pass may insert a cast, and leave it without a history
+    # A pass may insert a cast that has no history. Its neighbours have one.
+    for near in (node, *node.users, *node.all_input_nodes):
         for path, _ in (near.meta.get("nn_module_stack") or {}).values():
             if path.startswith("node_"):
                 return int(path[len("node_") :])
@@ -69,7 +70,7 @@ def origin(node: torch.fx.Node) -> int:
 
 
 class _Statement(torch.nn.Module):
-    """A module's path is the one note on a node that all of ExecuTorch's passes keep."""
+    """Runs one statement. It is a module, because all of ExecuTorch's passes keep a node's module path."""
 
     def __init__(self, statement: ast.stmt) -> None:
         super().__init__()
@@ -80,7 +81,7 @@ class _Statement(torch.nn.Module):
 
 
 class _Case(torch.nn.Module):
-    def __init__(self, case: Mapping[str, Any], tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, case: AtenCase, tensors: Sequence[torch.Tensor]) -> None:
         super().__init__()
         function: Any = ast.parse(case["source"]).body[0]
         *statements, last = function.body
@@ -94,13 +95,13 @@ class _Case(torch.nn.Module):
         for index, statement in self._statements.items():
             self.add_module(f"node_{index}", _Statement(statement))
 
-    def steps(self) -> dict[int, Step]:
+    def steps(self) -> dict[int, Dataflow]:
         def names(statement: ast.stmt, use: type) -> frozenset[str]:
             found = (part for part in ast.walk(statement) if isinstance(part, ast.Name))
             return frozenset(name.id for name in found if isinstance(name.ctx, use))
 
         return {
-            index: Step(names(statement, ast.Load), names(statement, ast.Store))
+            index: Dataflow(names(statement, ast.Load), names(statement, ast.Store))
             for index, statement in self._statements.items()
         }
 
@@ -117,24 +118,8 @@ class _Case(torch.nn.Module):
         return eval(self._returned, scope)
 
 
-class _Flat(torch.nn.Module):
-    """Tensors in, tensors out: export takes no cache objects."""
-
-    def __init__(self, model: Any, call: user_model.Call) -> None:
-        super().__init__()
-        self.model, self._call = model, call
-
-    def forward(self, *tensors: torch.Tensor) -> Any:
-        call = _filled(self._call, tensors)
-        return tuple(user_model.tensors_of(self.model(*call.args, **call.kwargs)))
-
-
-def _filled(call: user_model.Call, values: Sequence[Any]) -> user_model.Call:
-    remaining = iter(values)
-    return call.changed(lambda _: next(remaining))
-
-
-def export(case: Mapping[str, Any], tensors: Sequence[torch.Tensor]) -> Exported:
+def export(case: AtenCase, tensors: Sequence[torch.Tensor]) -> Exported:
+    """Raises NotImplementedError for a case that ExecuTorch cannot take."""
     if case["backward"] or "giant" in case:
         raise NotImplementedError("ExecuTorch is checked for inference, on tensors that fit the host")
     views = "file" not in case and any("strides" in entry for entry in case["inputs"])
@@ -144,7 +129,7 @@ def export(case: Mapping[str, Any], tensors: Sequence[torch.Tensor]) -> Exported
         return _export_file(case, tensors) if "file" in case else _export_source(case, tensors)
 
 
-def _export_source(case: Mapping[str, Any], tensors: Sequence[torch.Tensor]) -> Exported:
+def _export_source(case: AtenCase, tensors: Sequence[torch.Tensor]) -> Exported:
     module = _Case(case, tensors)
     fed = [place for place, entry in enumerate(case["inputs"]) if not is_constant(entry)]
     shapes: Any = torch.export.ShapesCollection()
@@ -167,21 +152,16 @@ def _has_unknown_extent(value: Any) -> bool:
     return any(isinstance(extent, torch.SymInt) and extent.node.hint is None for extent in extents)
 
 
-def _export_file(case: Mapping[str, Any], tensors: Sequence[torch.Tensor]) -> Exported:
-    program = None
-    if case["file"].lower().endswith(".pt2"):  # as it stands, with its dynamic axes
+def _export_file(case: AtenCase, tensors: Sequence[torch.Tensor]) -> Exported:
+    if case["file"].lower().endswith(".pt2"):  # it is lowered as it stands, with its dynamic axes
         with open(case["file"], "rb") as file:
             program = torch.export.load(file)
-        call = program.example_inputs and user_model.Call(*program.example_inputs)
-    else:
-        model, call = user_model.open_file(case["file"])
-    if call is None or case["keywords"] is not None:
-        count = len(tensors) - len(case["keywords"])
-        call = user_model.Call(tensors[:count], dict(zip(case["keywords"], tensors[count:])))
-    if program is None:
-        for name, tensor in user_model.state_of(model).items():
-            tensor.copy_(aten_case.to_torch(case["state"][name]))
-        return Exported(torch.export.export(_Flat(model, call), tuple(tensors)), range(len(tensors)))
-    call, places = _filled(call, tensors), {id(tensor): place for place, tensor in enumerate(tensors)}
-    leaves = tree_flatten_spec((call.args, call.kwargs), program.call_spec.in_spec)
-    return Exported(program, [places.get(id(leaf), [leaf]) for leaf in leaves])
+        own = program.example_inputs and user_model.Arguments(*program.example_inputs)
+        call = user_model.arguments_for(case, own, tensors)
+        places = {id(tensor): place for place, tensor in enumerate(tensors)}
+        leaves = tree_flatten_spec((call.args, call.kwargs), program.call_spec.in_spec)
+        return Exported(program, [places.get(id(leaf), [leaf]) for leaf in leaves])
+    model, own = user_model.open_file(case["file"])
+    aten_case.restore(user_model.state_of(model), case["state"])
+    flat = user_model.FlatModel(model, user_model.arguments_for(case, own, tensors))
+    return Exported(torch.export.export(flat, tuple(tensors)), range(len(tensors)))

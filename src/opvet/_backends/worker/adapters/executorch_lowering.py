@@ -13,7 +13,8 @@ from executorch import exir
 from executorch.exir.backend.utils import format_delegated_graph
 from executorch.runtime import Runtime
 
-from .executorch_export import Declined, Exported, Step, origin
+from ..cases import AtenCase
+from .executorch_export import Dataflow, Declined, Exported, origin
 from .executorch_shortcuts import patching_few_operators
 
 # These compute nothing, so the host may run them beside a delegate.
@@ -47,7 +48,7 @@ class Placement:
         }
 
     def without_kernel(self, here: bool) -> dict[int, str]:
-        """Nothing is known of the kernels of a runtime that is not `here`."""
+        """The host's nodes that have no kernel. It is known only if the runtime is in this process."""
         return {
             index: f"the runtime has no kernel for {op}"
             for index, ops in self.on_host.items()
@@ -55,8 +56,8 @@ class Placement:
             if here and op.rpartition(".")[0] not in kernels()
         }
 
-    def refused(self, steps: Mapping[int, Step]) -> dict[int, str]:
-        """The nodes that keep a case from saying anything of the delegate."""
+    def refused(self, steps: Mapping[int, Dataflow]) -> dict[int, str]:
+        """Why each node does not test the delegate: it runs on the host, or is optimised away."""
         reasons = {
             index: why for index, why in self.left_out().items() if index < 0 or index not in self.delegated
         }
@@ -72,6 +73,8 @@ class Placement:
 
 @dataclass(frozen=True)
 class Lowered:
+    """A case that is ready to run."""
+
     program: Any  # an ExecutorchProgramManager
     arguments: Sequence[Any]  # see `Exported`
     left_out: Mapping[int, str]
@@ -79,7 +82,7 @@ class Lowered:
 
 
 class _Surveyed(Exception):
-    """Ends a lowering as soon as the partitioner has spoken."""
+    """Ends a lowering as soon as the partitioner has chosen its nodes."""
 
 
 def _name(operator: Any) -> str:
@@ -100,7 +103,7 @@ def _watch(partitioner: Any, placement: Placement, then: Callable[[], None]) -> 
 
 
 def _to_edge(exported: Exported, partitioners: Sequence[Any], verified: bool) -> Any:
-    """The verifier of Edge IR refuses a whole pack for one operator, and does not say whose it is."""
+    """Packs are not `verified`: the verifier refuses a whole graph for one operator, and does not name it."""
     config = exir.EdgeCompileConfig(_check_ir_validity=verified)
     with patching_few_operators() if exported.steps else contextlib.nullcontext():
         return exir.to_edge_transform_and_lower(
@@ -108,7 +111,7 @@ def _to_edge(exported: Exported, partitioners: Sequence[Any], verified: bool) ->
         )
 
 
-def survey(exported: Exported, partitioners: Sequence[Any]) -> dict[str, Any]:
+def survey(exported: Exported, partitioners: Sequence[Any]) -> tuple[dict[int, str], list[str]]:
     """Why each node is not delegated, and the operators that are."""
     placement = Placement()
 
@@ -124,11 +127,11 @@ def survey(exported: Exported, partitioners: Sequence[Any]) -> dict[str, Any]:
         index: idle for index in exported.steps if index not in placement.delegated
     } | placement.left_out()
     operators = sorted({name for names in placement.delegated.values() for name in names})
-    return {"left_out": {index: why for index, why in reasons.items() if index >= 0}, "operators": operators}
+    return {index: why for index, why in reasons.items() if index >= 0}, operators
 
 
-def lower(exported: Exported, partitioners: Sequence[Any], case: Mapping[str, Any], here: bool) -> Lowered:
-    """`here` says whether this process will run it, and so must have its kernels."""
+def lower(exported: Exported, partitioners: Sequence[Any], case: AtenCase, here: bool) -> Lowered:
+    """Lower a case, or raise NotImplementedError. `here` says whether this process will run it."""
     placement = Placement()
     strict = not ("file" in case or case.get("whole") or case.get("fallback"))
 
@@ -154,6 +157,6 @@ def lower(exported: Exported, partitioners: Sequence[Any], case: Mapping[str, An
 
 @functools.cache
 def kernels() -> frozenset[str]:
-    """Without overloads, since a node is turned into its `out=` form later. Views need none."""
+    """The operators that this runtime can run, without overloads: a node gets its `out=` form later."""
     names = Runtime.get().operator_registry.operator_names
     return frozenset({"aten.view_copy", *(name.partition(".")[0].replace("::", ".") for name in names)})

@@ -19,6 +19,7 @@ Ending = tuple[int, str, dict[str, bytes]]  # exit status, what it printed, the 
 
 
 def run_here(command: list[str], files: dict[str, bytes]) -> Ending:
+    """Run a command in a new folder that holds these files."""
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
             pathlib.Path(folder, name).write_bytes(data)
@@ -28,7 +29,7 @@ def run_here(command: list[str], files: dict[str, bytes]) -> Ending:
 
 
 def run_behind(shell: list[str], command: list[str], files: dict[str, bytes]) -> Ending:
-    """Files travel as text on the shell's own streams, which every remote shell has."""
+    """Like `run_here`, but through a remote shell. The files travel as text on its standard streams."""
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w", format=tarfile.USTAR_FORMAT) as archive:
         for name, data in files.items():

@@ -22,6 +22,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
 from .. import torch_settings
+from ..contract import Facts, StatedPrecision, Switch
 
 _KEPT = 256  # compiled functions; the layers of a model repeat
 _BREAKS = ("torch.autograd.grad(", ".requires_grad_()")  # a graph may break at these: they are no kernels
@@ -94,27 +95,26 @@ class Backend(eager.Backend):
         with torch_settings.applied(shared), torch._inductor.config.patch(_inductor_options(options)):
             yield
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Facts:
         facts = super().describe()
         texts = (*_SWITCHES, "cpp.simdlen=1") if self.device.type == "cpu" else _SWITCHES
         pairs = [text.split("=") for text in texts]
-        own = [
+        own: list[Switch] = [
             {"options": {key: text}}
             for key, text in pairs
             if torch_settings.owner_of(torch._inductor.config, key)
         ]
-        return {**facts, "fuses": True, "pack": 16, "patience": 300, "switches": own + facts["switches"]}
+        return {**facts, "fuses": True, "pack": 16, "patience": 300, "switches": [*own, *facts["switches"]]}
 
-    def precision(self, loaded: eager.Loaded) -> dict[str, Any]:
-        """Triton's library of functions is built to flush."""
+    def precision(self, loaded: eager.Loaded) -> StatedPrecision:
+        """Triton's library of functions is built to flush subnormal numbers."""
         return {**loaded.precision, "flushes_subnormals": self.device.type != "cpu"}
 
     def prepare(self, model: Any) -> Any:
         return torch.compile(model)
 
-    def define(self, case: Mapping[str, Any]) -> Callable[..., Sequence[Any]]:
-        source = _RECURRENT.sub(lambda call: f"eagerly({call[0][:-1]}, ", case["source"])
-        function: Any = super().define({"source": source})
+    def define(self, source: str) -> Callable[..., Sequence[Any]]:
+        function: Any = super().define(_RECURRENT.sub(lambda call: f"eagerly({call[0][:-1]}, ", source))
         function.__globals__["eagerly"] = _eagerly
         return function  # type: ignore[no-any-return]
 

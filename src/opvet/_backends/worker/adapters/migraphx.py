@@ -21,7 +21,10 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from .. import host, wire
+from ..cases import OnnxCase
+from ..contract import Facts, StatedPrecision, Switch
 from . import migraphx_onnx, onnx_case
+from .onnx_proto import unary_model
 
 _TARGETS = ("gpu", "cpu", "ref")
 _COMPILE_OPTIONS = {"fast_math": True, "exhaustive_tune": False}
@@ -76,13 +79,14 @@ class Backend:
             }.get(self.device, "a whole installation of MIGraphX")
             raise RuntimeError(f"{_gist(error)}. It needs {needs}. migraphx:ref needs no GPU.") from error
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Facts:
         versions = {"migraphx": str(self.migraphx.__version__)}
         with contextlib.suppress(OSError), open(os.path.join(_rocm(), ".info", "version")) as file:
             versions["rocm"] = file.read().strip()
         hardware = {"architecture": self._architecture()} if self.device == "gpu" else {}
         variables = {name: value for name, value in os.environ.items() if _VARIABLE.fullmatch(name)}
-        switches: list[dict[str, Any]] = [
+        switches: list[Switch] = [{"options": {"fast_math": "0"}}] if self.device == "gpu" else []
+        switches += [
             {"options": switch, "restart": True}
             for switch in _SWITCHES[self.device]
             if not switch.items() <= variables.items()
@@ -95,10 +99,10 @@ class Backend:
             "fuses": True,
             "pack": 16 if self.device == "gpu" else 1,
             "patience": 300.0 if self.device == "gpu" else 60.0,  # it compiles and tunes each kernel
-            "switches": [{"options": {"fast_math": "0"}}] * (self.device == "gpu") + switches,
+            "switches": switches,
         }
 
-    def load(self, case: Mapping[str, Any], options: Mapping[str, str]) -> _Loaded:
+    def load(self, case: OnnxCase, options: Mapping[str, str]) -> _Loaded:
         if any(os.environ.get(name) != value for name, value in _variables(options).items()):
             raise NotImplementedError("MIGraphX reads its variables only once in a process")
         feeds = dict(case["inputs"])
@@ -131,7 +135,7 @@ class Backend:
             r.reshape(()) if place in scalars and r.shape == (1,) else r for place, r in enumerate(results)
         ]
 
-    def precision(self, loaded: _Loaded) -> dict[str, Any]:
+    def precision(self, loaded: _Loaded) -> StatedPrecision:
         """Its pass `eliminate_data_type` gives doubles to float kernels."""
         if self.device == "ref":
             return {}
@@ -160,7 +164,7 @@ class Backend:
 
     def _probe(self) -> Any:
         """Only compiling and running tell whether there is a device."""
-        program = self.migraphx.parse_onnx_buffer(migraphx_onnx.negation(), map_input_dims={"x": [4]})
+        program = self.migraphx.parse_onnx_buffer(unary_model(b"Neg", 4), map_input_dims={"x": [4]})
         program.compile(self.target)
         program.run({"x": np.ones(4, np.float32)})
         return program
@@ -258,7 +262,7 @@ def _laid_out(array: np.ndarray, shape: Any) -> np.ndarray:
 
 
 def _array(result: Any) -> np.ndarray:
-    """A copy, since the next run writes to the same memory."""
+    """A copy of a result, since the next run writes to the same memory."""
     shape = result.get_shape()
     name = _NARROW.get(getattr(shape.type(), "name", ""))
     if name is None:

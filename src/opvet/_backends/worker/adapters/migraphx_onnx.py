@@ -10,9 +10,11 @@ import numpy as np
 from .. import wire
 from .onnx_proto import (
     ATTRIBUTE,
+    FLOAT,
     GRAPH,
     INITIALIZER,
     INPUT,
+    IR_VERSION_9,
     NAME,
     NODE,
     NODE_INPUT,
@@ -26,7 +28,6 @@ from .onnx_proto import (
     model_bytes,
 )
 
-_IR_VERSION_9, _FLOAT = bytes([0x08, 9]), bytes([0x08, 1])  # a model's first field, and a tensor type's
 # Its shapes do not depend on values, so it pads these operators' results to their largest size.
 _PADDED = frozenset([b"NonZero", b"NonMaxSuppression", b"Loop"])
 
@@ -55,14 +56,6 @@ def parse(
     return program, feeds, ranks
 
 
-def negation() -> bytes:
-    """A model of one node, `y = Neg(x)` on a float32 vector."""
-    kind = field(2, field(1, _FLOAT + field(2, field(1, bytes([0x08, 4])))))
-    node = field(NODE, field(NODE_INPUT, b"x") + field(NODE_OUTPUT, b"y") + field(OP_TYPE, b"Neg"))
-    edges = field(INPUT, field(NAME, b"x") + kind) + field(OUTPUT, field(NAME, b"y") + kind)
-    return _IR_VERSION_9 + field(GRAPH, node + field(2, b"probe") + edges) + field(OPSETS, bytes([0x10, 13]))
-
-
 def _name(message: bytes, number: int) -> str:
     return b"".join(fields(message, number)).decode()
 
@@ -85,11 +78,11 @@ def _fed_in_float32(model: bytes, graph: bytes, names: list[str], feeds: dict[st
         source = f"{name}.float32".encode()
         cast = field(NODE_INPUT, source) + field(NODE_OUTPUT, name.encode())
         cast += field(OP_TYPE, b"Cast") + field(ATTRIBUTE, to_bfloat16)
-        kind = field(1, _FLOAT)  # `map_input_dims` shapes it
+        kind = field(1, FLOAT)  # `map_input_dims` shapes it
         parts += [field(NODE, cast), field(INPUT, field(NAME, source) + field(2, kind))]
     for number in (NODE, INITIALIZER, INPUT, OUTPUT):
         kept = (item for item in fields(graph, number) if number != INPUT or _name(item, NAME) not in names)
         parts += [field(number, item) for item in kept]
     return b"".join(
-        [_IR_VERSION_9, field(GRAPH, b"".join(parts)), *(field(OPSETS, o) for o in fields(model, OPSETS))]
+        [IR_VERSION_9, field(GRAPH, b"".join(parts)), *(field(OPSETS, o) for o in fields(model, OPSETS))]
     )

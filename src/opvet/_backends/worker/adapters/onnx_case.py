@@ -21,7 +21,7 @@ _NO_MEMORY = re.compile(r"bad_alloc|(failed to|cannot) allocate|out of (\w+ )?me
 
 @contextlib.contextmanager
 def declining() -> Iterator[None]:
-    """Turn the errors by which a runtime declines a case into those that the worker knows for that."""
+    """Raise NotImplementedError or MemoryError in place of a runtime's error that means the same."""
     try:
         yield
     except (NotImplementedError, MemoryError):
@@ -35,12 +35,14 @@ def declining() -> Iterator[None]:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the known word nearest to a misspelt one, or the empty string."""
     by_lower = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(word.lower(), by_lower, 1)
     return f" Did you mean {by_lower[nearest[0]]}?" if nearest else ""
 
 
 def bits_of(dtype: str) -> int:
+    """The size of one element as ONNX stores it."""
     narrow = re.fullmatch(r"u?int([24])|float(4)_\w+", dtype)
     return int(narrow[1] or narrow[2]) if narrow else 8 * wire.carrier(dtype).itemsize
 

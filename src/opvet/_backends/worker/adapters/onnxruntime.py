@@ -7,16 +7,18 @@ import importlib
 import os
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from .. import host
+from ..cases import OnnxCase
+from ..contract import Facts, StatedPrecision
 from . import onnx_case, ort_optimizers, ort_settings, ort_values
-from .onnx_proto import model_bytes
-from .ort_settings import Settings
+from .onnx_proto import model_bytes, unary_model
+from .ort_settings import SessionSettings
 
 _CPU, _SUFFIX = "CPUExecutionProvider", "ExecutionProvider"
 _PACKAGES = {
@@ -32,7 +34,7 @@ _NEEDS = {
     "WebGpu": f" Without a GPU, it needs a recent lavapipe (conda-forge's mesa-lavapipe) and {_SOFTWARE}=1."
 }
 # Provider, its option and the value of that, then where float32 is narrowed and to what.
-_NARROWING = (
+_NARROWING: Sequence[tuple[str, str, str, Literal["matrix", "everywhere"], str]] = (
     ("CUDA", "use_tf32", "1|true", "matrix", "tfloat32"),
     ("Tensorrt", "", "", "matrix", "tfloat32"),
     ("Tensorrt", "trt_fp16_enable", "1|true", "everywhere", "float16"),
@@ -44,17 +46,13 @@ _NARROWING = (
 # A kernel's own check that an operand has a rank that it is written for, or is not empty.
 _SHAPE_LIMIT = re.compile(r"(?:(?:NumDimensions\(\)|rank) (?:==|[<>]=?) \d+|[sS]ize(?:\(\))? > 0) was false")
 _SMALL = 1 << 16  # bytes of a case for which starting a thread on every core costs more than the run
-# y = Abs(x) on one float, at opset 13.
-_PROBE = bytes.fromhex(
-    "08073a320a0b0a01781201792203416273120167"
-    "5a0f0a0178120a0a08080112040a020801620f0a0179120a0a08080112040a0208014202100d"
-)
+_PROBE = unary_model(b"Abs", 1)
 
 
 @dataclass
 class _Loaded:
     session: Any
-    case: Mapping[str, Any]
+    case: OnnxCase
     options: Mapping[str, str]
 
 
@@ -72,7 +70,7 @@ class Backend:
         self.preloads_libraries = self.name in ("CUDA", "Tensorrt") and hasattr(self.ort, "preload_dlls")
         if self.preloads_libraries:
             self.ort.preload_dlls()
-        verbose = Settings({"log_severity_level": 0})
+        verbose = SessionSettings({"log_severity_level": 0})
         log, self.takes_probe = "", False
         with contextlib.suppress(Exception):  # a build with few operators; each case says why it is declined
             _, log = ort_optimizers.logged(lambda: self._session(_PROBE, verbose, _CPU))
@@ -81,7 +79,7 @@ class Backend:
         ort_settings.check(self.ort, options, self.name, self.plug_in, self.optimizers)
         self._try_out()
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Facts:
         switches = ort_optimizers.switches(self.optimizers, self.options)
         if self.name == "CUDA":
             switches.append({"options": {"use_tf32": "0"}})
@@ -103,7 +101,7 @@ class Backend:
             "switches": switches,
         }
 
-    def load(self, case: Mapping[str, Any], options: Mapping[str, str]) -> _Loaded:
+    def load(self, case: OnnxCase, options: Mapping[str, str]) -> _Loaded:
         model, settings = case["model"], ort_settings.parse(self.ort, options)
         if isinstance(model, bytes):
             # Without the arena every buffer is a new one, and so is poisoned.
@@ -139,22 +137,20 @@ class Backend:
                 raise NotImplementedError(str(error)) from error
             raise
 
-    def precision(self, loaded: _Loaded) -> dict[str, Any]:
+    def precision(self, loaded: _Loaded) -> StatedPrecision:
         optimises = "DISABLE_ALL" not in loaded.options.get("graph_optimization_level", "")
         accuracy = loaded.options.get("session.qdq_matmulnbits_accuracy_level", "4")
         elsewhere = self.name != "CPU"
         flushes = elsewhere or loaded.options.get("session.set_denormal_as_zero") == "1"
-        device = {"flushes_subnormals": flushes, "rounds_partial_sums": elsewhere}
+        stated = StatedPrecision(flushes_subnormals=flushes, rounds_partial_sums=elsewhere)
         if loaded.case.get("half_quantised") and optimises and accuracy == "4":
             # By default it quantises the other operand too (MatMulNBits, WeightBiasQuantization).
-            return {**device, "matrix": {"float32": "scaled int8", "float16": "scaled int8"}}
-        stated = {**loaded.options, **loaded.session.get_provider_options().get(self.provider, {})}
-        narrowed = {
-            where: {"float32": dtype}
-            for provider, key, value, where, dtype in _NARROWING
-            if provider == self.name and re.fullmatch(value, stated.get(key, "").lower())
-        }
-        return {**device, **narrowed}
+            return {**stated, "matrix": {"float32": "scaled int8", "float16": "scaled int8"}}
+        options = {**loaded.options, **loaded.session.get_provider_options().get(self.provider, {})}
+        for provider, key, value, where, dtype in _NARROWING:
+            if provider == self.name and re.fullmatch(value, options.get(key, "").lower()):
+                stated[where] = {"float32": dtype}
+        return stated
 
     def script(self, options: Mapping[str, str]) -> dict[str, str]:
         settings = ort_settings.parse(self.ort, options)
@@ -190,7 +186,7 @@ class Backend:
         return {"imports": "\n".join(imports), "run": "\n".join(lines)}
 
     def _runs_as_written(self, loaded: _Loaded) -> bool:
-        """If so, it was the optimiser that chose a kernel whose limits the case is beyond."""
+        """Whether a case runs with the optimiser off. If so, the optimiser chose an unfit kernel."""
         options = {**loaded.options, "graph_optimization_level": "ORT_DISABLE_ALL"}
         try:
             ort_values.results(self.ort, self.load(loaded.case, options).session, loaded.case)
@@ -234,7 +230,7 @@ class Backend:
             said = said if len(said) < 300 else f"... {said[-200:].partition(' ')[2]}"
             raise RuntimeError(f"{said}. Check {cure}.{_NEEDS.get(self.name, '')}") from error
 
-    def _session(self, model: bytes | str, settings: Settings, provider: str) -> Any:
+    def _session(self, model: bytes | str, settings: SessionSettings, provider: str) -> Any:
         options = self.ort.SessionOptions()
         for key, value in {"log_severity_level": 4, **settings.attributes}.items():
             setattr(options, key, value)

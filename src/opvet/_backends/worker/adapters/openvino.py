@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from .. import wire
+from ..cases import OnnxCase
+from ..contract import Facts, StatedPrecision
 from . import onnx_case
 
 _HINT, _GROUP_SIZE = "INFERENCE_PRECISION_HINT", "DYNAMIC_QUANTIZATION_GROUP_SIZE"
@@ -39,7 +41,7 @@ _SWITCHES = (
 class _Loaded:
     model: Any
     compiled: Any
-    case: Mapping[str, Any]
+    case: OnnxCase
 
 
 class Backend:
@@ -66,7 +68,7 @@ class Backend:
                 raise ValueError(f"--option {key}={value}: {refusal}. {cure or 'Leave it out.'}")
         self.options = options
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Facts:
         hint = self.options.get(_HINT) or self.core.get_property(self.device, _HINT).get_type_name()
         offered = [
             switch
@@ -88,7 +90,7 @@ class Backend:
             "switches": [{"options": switch} for switch in offered],
         }
 
-    def load(self, case: Mapping[str, Any], options: Mapping[str, str]) -> _Loaded:
+    def load(self, case: OnnxCase, options: Mapping[str, str]) -> _Loaded:
         if self.device != "CPU" and not case["inputs"]:
             raise NotImplementedError("a graph of constants is folded on the CPU")
         # Pinned, the threads of several workers would all sit on the first cores.
@@ -117,7 +119,7 @@ class Backend:
         ports = compiled.outputs if len(compiled.outputs) == len(names) else map(compiled.output, names)
         return [_result(results[port], port) for port in ports]
 
-    def precision(self, loaded: _Loaded) -> dict[str, Any]:
+    def precision(self, loaded: _Loaded) -> StatedPrecision:
         hint = loaded.compiled.get_property(_HINT).get_type_name()
         held = {"bf16": "bfloat16", "f16": "float16"}.get(hint, "float32")
         everywhere = {"float64": held}  # no device computes in double

@@ -8,17 +8,8 @@ import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .onnx_proto import (
-    GRAPH,
-    NAME,
-    NODE,
-    NODE_INPUT,
-    NODE_OUTPUT,
-    OP_TYPE,
-    OUTPUT,
-    field,
-    fields,
-)
+from ..contract import Switch
+from .onnx_proto import GRAPH, NAME, NODE, NODE_INPUT, NODE_OUTPUT, OP_TYPE, OUTPUT, field, fields
 
 KEEP_CASTS = "keep_casts_from"
 """A switch's option, not the runtime's: see `with_casts_kept`."""
@@ -72,11 +63,12 @@ def optimizers_in(log: str) -> list[str]:
     return sorted((name for name in names if name not in _UNSTOPPABLE), key=lambda name: "RuleBased" in name)
 
 
-def switches(optimizers: list[str], options: Mapping[str, str]) -> list[dict[str, Any]]:
+def switches(optimizers: list[str], options: Mapping[str, str]) -> list[Switch]:
+    """The switches of every provider. If turning off all optimisers cures a fault, each is tried."""
     already = [name for name in options.get("disabled_optimizers", "").split(",") if name]
-    finer: list[dict[str, Any]] = [
+    finer: list[Switch] = [
         {"options": {"disabled_optimizers": ",".join(dict.fromkeys([*already, *names]))}}
-        for names in [*([name] for name in optimizers), *_kin(optimizers)]
+        for names in [*([name] for name in optimizers), *_overlapping(optimizers)]
         if not set(names) <= set(already)
     ]
     finer += [{"options": {"graph_optimization_level": f"ORT_ENABLE_{to}"}} for to in ("EXTENDED", "BASIC")]
@@ -95,7 +87,7 @@ def switches(optimizers: list[str], options: Mapping[str, str]) -> list[dict[str
     ]
 
 
-def _kin(optimizers: list[str]) -> list[list[str]]:
+def _overlapping(optimizers: list[str]) -> list[list[str]]:
     """Groups in which one does the rewrite if another is off: LayerNormFusionL1 and L2, and so on."""
     stems = dict.fromkeys(re.sub(r"L\d$", "", name) for name in optimizers)
     groups = [[name for name in optimizers if name.startswith(stem)] for stem in stems]

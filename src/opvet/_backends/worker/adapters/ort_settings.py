@@ -15,7 +15,9 @@ _TRUTH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off"
 
 
 @dataclass
-class Settings:
+class SessionSettings:
+    """The options of one session."""
+
     attributes: dict[str, Any] = field(default_factory=dict)  # of SessionOptions
     entries: dict[str, str] = field(default_factory=dict)  # session configuration
     provider: dict[str, str] = field(default_factory=dict)
@@ -23,11 +25,13 @@ class Settings:
 
 
 def attributes(ort: Any) -> list[str]:
+    """The names that can be set on SessionOptions."""
     return [name for name, member in vars(ort.SessionOptions).items() if isinstance(member, property)]
 
 
-def parse(ort: Any, options: Mapping[str, str]) -> Settings:
-    settings = Settings()
+def parse(ort: Any, options: Mapping[str, str]) -> SessionSettings:
+    """Sort options by where they are set. Raises ValueError for a value of the wrong type."""
+    settings = SessionSettings()
     for key, text in options.items():
         if key == "disabled_optimizers":
             settings.disabled = [name.strip() for name in text.split(",") if name.strip()]
@@ -74,7 +78,7 @@ def check(
 
 
 def _mentions(path: str, word: str) -> bool:
-    """Whether a library holds a text that ends so. No call lists its keys or its rules."""
+    """Whether a library holds a string that ends in `word`. No API lists its keys or its rules."""
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library:
         return library.find(word.encode() + b"\0") >= 0
 
@@ -95,4 +99,5 @@ def _typed(key: str, text: str, default: Any) -> Any:
 
 
 def source(value: Any) -> str:
+    """The value of an attribute as Python, for a repro."""
     return f"ort.{type(value).__name__}.{value.name}" if hasattr(value, "name") else repr(value)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from .. import wire
+from ..cases import OnnxCase
 from . import onnx_case
 
 _NARROW = {  # the types that NumPy lacks: ONNX's number for each
@@ -29,7 +29,8 @@ _NARROW = {  # the types that NumPy lacks: ONNX's number for each
 _NARROW_TYPES = {f"tensor({re.sub('_|(?<=e2m1)fn|(?<=e8m0)fnu', '', name)})": name for name in _NARROW}
 
 
-def results(ort: Any, session: Any, case: Mapping[str, Any]) -> list[np.ndarray]:
+def results(ort: Any, session: Any, case: OnnxCase) -> list[np.ndarray]:
+    """Run a session on the inputs of a case."""
     names = list(case["outputs"])
     feed = {name: _operand(ort, array) for name, array in case["inputs"]}
     with onnx_case.declining():

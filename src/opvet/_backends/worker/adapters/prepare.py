@@ -1,4 +1,7 @@
-"""What must be set before a runtime is first imported, which a preload may do ahead of the adapter."""
+"""Sets up the environment for a runtime before the preloads run, since one of those may import it.
+
+Most backends need no step here: what an adapter sets in its constructor is early enough.
+"""
 
 from __future__ import annotations
 

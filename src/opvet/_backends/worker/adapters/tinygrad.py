@@ -16,6 +16,8 @@ from typing import Any
 import numpy as np
 
 from .. import host, wire
+from ..cases import OnnxCase
+from ..contract import Facts, StatedPrecision
 from . import onnx_case, tinygrad_devices
 
 # Kernels are cached by only some settings, and others are read once: those need a new process.
@@ -38,7 +40,7 @@ _LIMIT = re.compile(r"exceeds? the max|larger than the max|local size .* bigger 
 @dataclass
 class _Loaded:
     outputs: list[Any]
-    case: Mapping[str, Any]
+    case: OnnxCase
     options: Mapping[str, str]
 
 
@@ -67,7 +69,7 @@ class Backend:
         package = "nn" if (self.root / "nn" / "onnx.py").exists() else "frontend"
         self.onnx = importlib.import_module(f"tinygrad.{package}.onnx")
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Facts:
         try:
             version = importlib.metadata.version("tinygrad")
         except importlib.metadata.PackageNotFoundError:
@@ -91,7 +93,7 @@ class Backend:
             ],
         }
 
-    def load(self, case: Mapping[str, Any], options: Mapping[str, str]) -> _Loaded:
+    def load(self, case: OnnxCase, options: Mapping[str, str]) -> _Loaded:
         model = case["model"]
         with self._context(options), warnings.catch_warnings():
             # Where a device lacks a dtype, some releases only warn and compute in another.
@@ -115,7 +117,7 @@ class Backend:
         # tinygrad keeps a result once it is computed, so a second run needs a new graph.
         outputs, loaded.outputs = loaded.outputs or self.load(loaded.case, loaded.options).outputs, []
         self._poison(loaded.case)
-        if loaded.case.get("want_kernel"):
+        if loaded.case["want_kernel"]:
             self._programs().clear()  # so that it holds just this case's kernels afterwards
         with self._context(loaded.options), onnx_case.declining():
             try:
@@ -127,12 +129,12 @@ class Backend:
                     raise NotImplementedError(str(error)) from error
                 raise
 
-    def precision(self, loaded: _Loaded) -> dict[str, Any]:
+    def precision(self, loaded: _Loaded) -> StatedPrecision:
         def is_on(key: str) -> bool:
             return loaded.options.get(key, os.environ.get(key, "0")) != "0"
 
         on_host = self.device.startswith(("CPU", "LLVM", "PYTHON"))
-        stated: dict[str, Any] = {
+        stated: StatedPrecision = {
             "flushes_subnormals": not on_host,
             "coarse_trigonometry": self.device.startswith(("WEBGPU", "METAL")),
         }
@@ -188,7 +190,7 @@ class Backend:
         return device
 
     def _compiles(self, dtype: Any) -> bool:
-        """tinygrad emits these types whether or not the compiler at hand knows them."""
+        """Whether the device's compiler knows a dtype. tinygrad emits it either way."""
         if dtype not in self.compiles:
             try:
                 self.tg.Tensor(np.ones(2, np.float32)).cast(dtype).contiguous().realize().float().numpy()
@@ -202,13 +204,13 @@ class Backend:
         changed = {key: text for key, text in options.items() if self.options.get(key) != text}
         return self.tg.Context(**{key: type(self.variables[key].value)(changed[key]) for key in changed})
 
-    def _poison(self, case: Mapping[str, Any]) -> None:
+    def _poison(self, case: OnnxCase) -> None:
         """The allocator hands out freed buffers by their size: leave it only poisoned ones."""
         device = self.tg.Device[self.device]
         if hasattr(device.allocator, "free_cache"):
             device.synchronize()  # a queued kernel may still use a freed buffer
             device.allocator.free_cache()
-            blocks = [np.full(size, case["poison"], np.uint8) for size in case.get("sizes", ()) if size]
+            blocks = [np.full(size, case["poison"], np.uint8) for size in case["sizes"] if size]
             held = [self.tg.Tensor(block).realize() for block in blocks]
             device.synchronize()
             del held

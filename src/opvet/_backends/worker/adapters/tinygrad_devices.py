@@ -38,11 +38,8 @@ if importlib.util.find_spec("pydawn"):  # pip install dawn-python
 
 def _folder_of(package: str) -> Path | None:
     spec = importlib.util.find_spec(package)
-    return (
-        Path(next(iter(spec.submodule_search_locations)))
-        if spec and spec.submodule_search_locations
-        else None
-    )
+    folders = list(spec.submodule_search_locations or ()) if spec else []
+    return Path(folders[0]) if folders else None
 
 
 def current_name(device: str) -> str:
@@ -68,7 +65,7 @@ def variables(device: str) -> dict[str, str]:
 
 
 def hardware(kind: str, device: Any) -> dict[str, str]:
-    """Empty where a release keeps these facts elsewhere."""
+    """The device's name and driver, as far as this release of tinygrad tells them."""
     facts = {"architecture": arch} if 0 < len(arch := str(getattr(device, "arch", None) or "")) < 80 else {}
     with contextlib.suppress(Exception):
         facts.update(_HARDWARE[kind](device, importlib.import_module(type(device).__module__)))

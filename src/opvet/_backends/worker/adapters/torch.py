@@ -14,6 +14,8 @@ import numpy as np
 import torch
 
 from .. import aten_case, giant, torch_devices, torch_settings, user_model, wire
+from ..cases import AtenCase
+from ..contract import Facts, StatedPrecision
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 _BROKEN = re.compile(
@@ -38,11 +40,13 @@ _RUNS_A_CACHE = 512  # a sweep's sizes seldom repeat, and on MPS their cached bl
 
 @dataclass
 class Loaded:
-    case: Mapping[str, Any]
+    """A case whose inputs are on the device."""
+
+    case: AtenCase
     options: Mapping[str, str]
     function: Callable[..., Sequence[Any]]
     inputs: list[aten_case.Placed]
-    precision: dict[str, Any]
+    precision: StatedPrecision
     compiled: bool = False  # whether a compiler has run `function` once
 
 
@@ -64,7 +68,7 @@ class Backend:
     def settings(self, options: Mapping[str, str]) -> contextlib.AbstractContextManager[None]:
         return torch_settings.applied(options)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Facts:
         versions = {"torch": str(torch.__version__)}
         if self.plug_in:
             versions[self.plug_in] = torch_devices.version_of(self.plug_in)
@@ -80,19 +84,20 @@ class Backend:
             "switches": torch_settings.switches(self.device),
         }
 
-    def load(self, case: Mapping[str, Any], options: Mapping[str, str]) -> Loaded:
+    def load(self, case: AtenCase, options: Mapping[str, str]) -> Loaded:
         dtypes = [wire.dtype_name(entry["values"].dtype) for entry in case["inputs"]]
         torch_devices.refuse_doubles(self.device, dtypes, case.get("source", ""))
         self.runs += 1
         if self.runs % _RUNS_A_CACHE == 0:
             torch_devices.empty_cache(self.device)
         inputs = [aten_case.Placed(entry, self.device, case["poison"]) for entry in case["inputs"]]
-        function = self.open_file(case) if "file" in case else self.define(case)
+        function = self.open_file(case) if "file" in case else self.define(case["source"])
         return Loaded(case, options, function, inputs, {})
 
-    def define(self, case: Mapping[str, Any]) -> Callable[..., Sequence[Any]]:
+    def define(self, source: str) -> Callable[..., Sequence[Any]]:
+        """The function `model` of a case's source."""
         scope: dict[str, Any] = {"torch": torch, "device": self.device}
-        exec(_compiled(case["source"]), scope)
+        exec(_compiled(source), scope)
         function: Callable[..., Sequence[Any]] = scope["model"]
         return function
 
@@ -100,19 +105,13 @@ class Backend:
         """The user's model as this backend runs it."""
         return model
 
-    def open_file(self, case: Mapping[str, Any]) -> Callable[..., Sequence[Any]]:
-        model, call = user_model.open_file(case["file"])
-        if call is None or case["keywords"] is not None:
-            count = len(case["inputs"]) - len(case["keywords"])
-            call = user_model.Call(
-                [torch.empty(0)] * count, {key: torch.empty(0) for key in case["keywords"]}
-            )
+    def open_file(self, case: AtenCase) -> Callable[..., Sequence[Any]]:
+        model, own = user_model.open_file(case["file"])
         aten_case.restore(user_model.state_of(model), case["state"])
         model = self.prepare(model.to(self.device) if isinstance(model, torch.nn.Module) else model)
 
         def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            remaining = iter(tensors)
-            placed = call.changed(lambda _: next(remaining))
+            placed = user_model.arguments_for(case, own, tensors)
             return list(user_model.tensors_of(model(*placed.args, **placed.kwargs)))
 
         return function
@@ -123,7 +122,7 @@ class Backend:
         try:
             if "giant" in case:
                 return giant.run(case, tensors, self.device, lambda whole: self._results(loaded, whole))
-            self._poison(case)
+            torch_devices.poison_cache(self.device, sorted(case["sizes"])[-8:], case["poison"])
             return [aten_case.to_numpy(result) for result in self._results(loaded, tensors)]
         except Exception as error:
             if _OUT_OF_MEMORY.search(str(error)):
@@ -147,9 +146,9 @@ class Backend:
         return loaded.function(*tensors)
 
     def damage(self, loaded: Loaded) -> list[str] | None:
-        return aten_case.first_damage(loaded.inputs)
+        return next(filter(None, (placed.damage() for placed in loaded.inputs)), None)
 
-    def precision(self, loaded: Loaded) -> dict[str, Any]:
+    def precision(self, loaded: Loaded) -> StatedPrecision:
         return loaded.precision
 
     def script(self, options: Mapping[str, str]) -> dict[str, str]:
@@ -157,7 +156,7 @@ class Backend:
         lines += [*torch_settings.statements(options), f"device = {self.name!r}"]
         return {"imports": "\n".join(lines), "run": "model"}
 
-    def _declines(self, error: Exception, case: Mapping[str, Any]) -> bool:
+    def _declines(self, error: Exception, case: AtenCase) -> bool:
         text = str(error)
         if isinstance(error, (NotImplementedError, Warning, MemoryError)) or _OUT_OF_MEMORY.search(text):
             return True
@@ -167,17 +166,6 @@ class Backend:
         return "file" in case or bool(
             _LACKING.search(text) or (self.device.type != "cpu" and _REFUSED.search(text))
         )
-
-    def _poison(self, case: Mapping[str, Any]) -> None:
-        """A caching allocator hands back the block just freed, which may hold the last right answer."""
-        if self.device.type != "cpu":
-            sizes = sorted(case.get("sizes", ()))[-8:]
-            blocks = [
-                torch.full((size,), case["poison"], dtype=torch.uint8, device=self.device)
-                for size in sizes * 2
-            ]
-            torch_devices.synchronise(self.device)  # MPS would not hand out a block that is still in use
-            del blocks
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,6 @@
 """The gradients that go into and out of one call, taken when the program's own backward pass gets there.
 
-A device's backward kernels (cuDNN's, fused attention) have no twin on the CPU to be compared with. But
+A device's backward kernels (cuDNN's, fused attention) have no counterpart on the CPU to be compared with. But
 the part of the autograd graph that one forward call built has a meaning on any device.
 """
 
@@ -19,13 +19,14 @@ import torch
 from . import tap
 from .capture import Capture, tensors_in
 from .copies import Unchecked, values_of
+from .messages import CallGradients
 
 _MOST_STEPS = 512
 _Port = tuple[int, int]  # a step of the graph by its id, and one of its incoming gradients
 
 
 class Sources:
-    """Where the gradients of a call's inputs go. To be noted before the call, which may rebase them."""
+    """Where the gradients of a call's inputs go. Make it before the call changes their `grad_fn`."""
 
     def __init__(self, capture: Capture) -> None:
         self.first_step = torch.autograd._get_sequence_nr()
@@ -51,9 +52,12 @@ class Sources:
 
 
 class Backward:
-    """Only the graph's hooks hold it, and it holds no step, so it ends when the graph does."""
+    """Collects the gradients of one call through hooks on its steps, the nodes of the autograd graph.
 
-    def __init__(self, deliver: Callable[[dict[str, Any]], None]) -> None:
+    Only those hooks refer to it, and it refers to no step, so it is freed with the graph.
+    """
+
+    def __init__(self, deliver: Callable[[CallGradients], None]) -> None:
         self._deliver = deliver
         self._seeds: dict[str, np.ndarray] = {}
         self._gradients: dict[str, list[np.ndarray]] = {}
@@ -152,7 +156,7 @@ def _mark(gradient: torch.Tensor | None) -> tuple[int, int] | None:
 
 
 def _digest(step: Any) -> int:
-    """Of the tensors that a step saved, but for running statistics, which later calls move on."""
+    """A checksum of the tensors that a step saved, except running statistics, which later calls update."""
     digest = 0
     for name in dir(step):
         if name.startswith("_saved_") and "running_" not in name:

@@ -1,7 +1,4 @@
-"""One call as a message: what went in, taken before it runs, and what came out.
-
-Arguments are written as in a stored Program, and a tensor's name is its place among "inputs".
-"""
+"""Copies one call into messages: its operands before it runs, and its results afterwards."""
 
 from __future__ import annotations
 
@@ -20,6 +17,7 @@ import torch
 
 from .. import torch_settings
 from .copies import Unchecked, require_plain, span, values_of
+from .messages import CallEnd, CallStart, Operand
 from .sampling import elements
 from .tap import Operator, is_autocasting
 
@@ -45,7 +43,7 @@ _DEFAULTS = {
 
 
 class Capture:
-    """Use it inside `tap.unseen`. Raises Unchecked."""
+    """The copy of one call. Make it before the call runs, inside `tap.unseen`. Raises Unchecked."""
 
     def __init__(self, op: Operator, values: Mapping[str, Any], device: torch.device, chance: random.Random):
         if op.random:
@@ -53,30 +51,32 @@ class Capture:
         self._kept = _few_entries(values, chance) if _EACH_ALONE.match(op.name) else None
         values = {key: self._trimmed(value) for key, value in values.items()}
         self.tensors: list[torch.Tensor] = []
-        args = {key: self._argument(value) for key, value in values.items()}
+        self._args = {key: self._argument(value) for key, value in values.items()}
         _require_small(self.tensors)
         self.written = sorted({self._place(each) for each in tensors_in([*map(values.get, op.writes)])})
         self._require_apart()
         large = op.name == "embedding" and values["weight"].numel() > _REREAD_ELEMENTS
         table = values["weight"] if large and values["indices"].numel() <= _MOST_ROWS else None
-        self.before: dict[str, Any] = {
+        self._inputs = [_operand(each, values["indices"] if each is table else None) for each in self.tensors]
+        self._op, self._device = op, device
+        self.results: list[Any] = []
+
+    def before(self, number: int) -> CallStart:
+        op, device = self._op, self._device
+        return {
+            "number": number,
             "op": f"aten.{op.name}",
             "variant": op.variant,
-            "args": args,
-            "inputs": [
-                (_rows(each, values["indices"]) if each is table else {"values": values_of(each)})
-                | {"strides": each.stride(), "offset": each.storage_offset()}
-                for each in self.tensors
-            ],
+            "args": self._args,
+            "inputs": self._inputs,
             "autocast": is_autocasting() and torch.Tag.pointwise not in op.overload.tags,
             "device": str(device),
             "place": _place_in_program(),
             "precision": torch_settings.precision(device, [f"aten.{op.name}"]),
             "options": _changed_settings(device),
         }
-        self.results: list[Any] = []
 
-    def after(self, result: Any) -> dict[str, Any]:
+    def after(self, result: Any) -> CallEnd:
         self.results = _flattened(self._trimmed(result))
         tensors = list(tensors_in(self.results))
         _require_small(tensors)
@@ -84,19 +84,18 @@ class Capture:
             raise Unchecked("its dtype is the default one, which the program has changed")
         reread = range(len(self.tensors)) if elements(self.tensors) <= _REREAD_ELEMENTS else self.written
         now = {place: values_of(self.tensors[place]) for place in reread}
-        inputs = self.before["inputs"]
         return {
             "results": [values_of(each) if isinstance(each, torch.Tensor) else None for each in self.results],
             "changed": {
                 str(place): values
                 for place, values in now.items()
-                if values.tobytes() != inputs[place]["values"].tobytes()
+                if values.tobytes() != self._inputs[place]["values"].tobytes()
             },
         }
 
     def _takes_the_default_dtype(self, results: Sequence[torch.Tensor]) -> bool:
         floats = [any(each.is_floating_point() for each in group) for group in (self.tensors, results)]
-        return floats == [False, True] and not self.before["args"].get("dtype")
+        return floats == [False, True] and not self._args.get("dtype")
 
     def _trimmed(self, value: Any) -> Any:
         if self._kept is None or not isinstance(value, (list, tuple)) or not value:
@@ -129,7 +128,7 @@ class Capture:
         return len(self.tensors) - 1
 
     def _require_apart(self) -> None:
-        """The copies share no memory, so the tensors must not either where that would show."""
+        """The copies share no memory, so a call that writes where another operand lies cannot be checked."""
         starts = [each.data_ptr() for each in self.tensors]
         ends = [start + span(each) * each.element_size() for start, each in zip(starts, self.tensors)]
         for target in self.written:
@@ -139,6 +138,7 @@ class Capture:
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """The tensors in an argument or a result, which may be nested lists."""
     return (item for item in _flattened(value) if isinstance(item, torch.Tensor))
 
 
@@ -163,14 +163,18 @@ def _require_small(tensors: Sequence[torch.Tensor]) -> None:
         raise Unchecked("it has more than 2^26 elements; `opvet sweep --giant` checks such sizes")
 
 
-def _rows(table: torch.Tensor, indices: torch.Tensor) -> dict[str, Any]:
-    """Of an embedding's table, the rows that are read. Copying it all would stall each new length of text."""
-    rows = [row for row in sorted(set(values_of(indices).ravel().tolist())) if 0 <= row < len(table)] or [0]
-    return {"values": np.stack([values_of(table[row]) for row in rows]), "rows": rows, "of": len(table)}
+def _operand(tensor: torch.Tensor, indices: torch.Tensor | None) -> Operand:
+    """With `indices`, copy only those rows of an embedding table. All of it would stall the program."""
+    strides, offset = tensor.stride(), int(tensor.storage_offset())
+    if indices is None:
+        return Operand(values=values_of(tensor), strides=strides, offset=offset)
+    rows = [row for row in sorted(set(values_of(indices).ravel().tolist())) if 0 <= row < len(tensor)] or [0]
+    values = np.stack([values_of(tensor[row]) for row in rows])
+    return Operand(values=values, strides=strides, offset=offset, rows=rows, of=len(tensor))
 
 
 def _few_entries(values: Mapping[str, Any], chance: random.Random) -> list[int] | None:
-    """An optimiser's call holds the whole model, as lists whose entries have no bearing on each other."""
+    """The entries to keep of an optimiser's call, whose lists hold the whole model. None to keep all."""
     lists = [value for value in values.values() if isinstance(value, list) and value]
     if elements(lists) <= _LISTED_ELEMENTS or isinstance(values.get("scalars"), torch.Tensor):
         return None
@@ -191,7 +195,7 @@ def _place_in_program() -> str:
 
 
 def _changed_settings(device: torch.device) -> dict[str, str]:
-    """As `--option` takes them. They choose the kernel, so shrinking and the repro need them too."""
+    """The settings that the program has changed, as `--option` pairs. They decide which kernel runs."""
     changed = {}
     for key, default in _DEFAULTS.get(device.type, {}).items():
         with contextlib.suppress(AttributeError, RuntimeError):  # as when TF32 is set in the newer way

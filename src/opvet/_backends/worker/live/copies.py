@@ -1,4 +1,4 @@
-"""A tensor's values on the host, taken with as few of the kernels under test as can be."""
+"""Copies a tensor's values to the host, using as few of the kernels under test as possible."""
 
 from __future__ import annotations
 
@@ -27,10 +27,11 @@ _MOST_SLACK = 4  # a view that spans more than this many times its size is gathe
 
 
 class Unchecked(Exception):
-    """Why a call cannot be checked."""
+    """A call cannot be checked. The message says why."""
 
 
 def require_plain(tensor: torch.Tensor) -> None:
+    """Raises Unchecked unless this is an ordinary dense tensor with memory of its own."""
     if type(tensor) not in PLAIN or torch._is_functional_tensor(tensor):
         raise Unchecked(f"it has a tensor of the class {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested or not torch._C._has_storage(tensor):
@@ -42,13 +43,13 @@ def require_plain(tensor: torch.Tensor) -> None:
 
 
 def span(tensor: torch.Tensor) -> int:
-    """The elements from its first to its last."""
+    """How many elements of memory lie between its first and its last, both included."""
     steps = ((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride()))
     return 1 + sum(steps) if tensor.numel() else 0
 
 
 def values_of(tensor: torch.Tensor) -> np.ndarray:
-    """A copy. Call it inside `tap.unseen`."""
+    """A copy of the values. Call it inside `tap.unseen`."""
     require_plain(tensor)
     dtype: Any = wire.carrier(str(tensor.dtype).removeprefix("torch."))
     if not tensor.numel():

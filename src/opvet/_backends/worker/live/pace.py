@@ -1,4 +1,4 @@
-"""Stepping aside, where merely looking at every call would slow a program of tiny calls too much."""
+"""Pauses the watcher when just looking up every call would slow a program of tiny calls too much."""
 
 from __future__ import annotations
 
@@ -9,18 +9,20 @@ import time
 
 from . import tap
 
-_WAY_THERE = 3  # a look-up, with the way into Python and back, takes about so many times its own time
+_OVERHEAD = 3  # a look-up, with the way into Python and back, takes about so many times its own time
 _SHARE = 0.3  # of the program's own time, which looking may add
 _SAVINGS = 0.05  # seconds of looking that can be earned ahead
 _FREE_CALLS = 40_000  # so that a short program is seen whole
-_REST = 0.05
+_PAUSE_SECONDS = 0.05
 _CALLS_A_LAP = 256
 
 
 class Pace:
+    """Compares the time spent on look-ups with the program's own, and sets `paused` if it is too much."""
+
     def __init__(self) -> None:
-        self.resting = False
-        self.rested = 0.0  # seconds
+        self.paused = False
+        self.paused_seconds = 0.0
         self._credit = self._looked = 0.0
         self._free = _FREE_CALLS
         self._lap_began = time.perf_counter()
@@ -37,15 +39,15 @@ class Pace:
             self._lap()
 
     def extend(self) -> None:
-        """The program does something new, and more may follow."""
+        """Allow some more calls without a pause, because the program has started to do something new."""
         self._free = max(self._free, _FREE_CALLS // 40)
 
-    def forfeit(self) -> None:
-        """End the opening allowance."""
+    def end_allowance(self) -> None:
+        """Stop allowing the free calls that a program gets at its start."""
         self._free = min(self._free, 0)
 
-    def step_aside(self) -> None:
-        """Only the main thread can be called back, so any other stays, and passes its calls on unread."""
+    def pause(self) -> None:
+        """Leave the dispatcher. Only the main thread can be brought back, so any other thread stays in it."""
         if threading.get_ident() == self._home == threading.main_thread().ident and not _has_compiled():
             tap.leave()
 
@@ -55,28 +57,28 @@ class Pace:
             self._alarm.join()
 
     def _lap(self) -> None:
-        now, spent = time.perf_counter(), _WAY_THERE * self._looked
+        now, spent = time.perf_counter(), _OVERHEAD * self._looked
         earned = _SHARE * max(now - self._lap_began - spent, 0)
         self._free -= _CALLS_A_LAP
         self._credit = min(self._credit + earned - spent, _SAVINGS) if self._free < 0 else 0
         self._lap_began, self._left, self._looked = now, _CALLS_A_LAP, 0
         if self._credit < 0:
-            self.resting = True
+            self.paused = True
             if self._alarm is None:
                 self._alarm = threading.Thread(target=self._wake, name="opvet watch", daemon=True)
                 self._alarm.start()
 
     def _wake(self) -> None:
-        while not self._over.wait(_REST):
-            if self.resting:
-                rested = time.perf_counter() - self._lap_began
-                self.rested += rested
-                self._credit += _SHARE * rested
-                self._lap_began += rested
-                self.resting = self._credit < -_SAVINGS
+        while not self._over.wait(_PAUSE_SECONDS):
+            if self.paused:
+                pause = time.perf_counter() - self._lap_began
+                self.paused_seconds += pause
+                self._credit += _SHARE * pause
+                self._lap_began += pause
+                self.paused = self._credit < -_SAVINGS
             # Asked again and again: the end of an `inference_mode` block undoes what was done inside it.
-            if not self.resting and self._home == threading.main_thread().ident:
-                ctypes.pythonapi.Py_AddPendingCall(_STEP_BACK, None)
+            if not self.paused and self._home == threading.main_thread().ident:
+                ctypes.pythonapi.Py_AddPendingCall(_RESUME, None)
 
 
 def _has_compiled() -> bool:
@@ -84,12 +86,12 @@ def _has_compiled() -> bool:
     return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
 
 
-def _step_back(_: object) -> int:
+def _resume(_: object) -> int:
     """Python runs it in the main thread, between two instructions."""
     if tap.handler is not None and not tap.is_tracing():
         tap.enter()
     return 0
 
 
-tap.hide_from_dynamo(_step_back)
-_STEP_BACK = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_step_back)
+tap.hide_from_dynamo(_resume)
+_RESUME = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_resume)

@@ -20,15 +20,15 @@ _OWED_SHAPES, _OWED_ELEMENTS = 4, 1 << 25
 _LONGEST_GAP = 256  # repeats of a call between two samples, on average
 _OWN_SHARE = 0.2  # of the time, for the program to copy samples out in; repeats alone get half of it
 _OWN_OPENING, _OWN_SAVINGS = 1.0, 0.02  # seconds of that to begin with, and that can be saved up later
-_REPEATS_SHARE, _SHAPES_SHARE = 0.05, 0.5  # of the time, for the judge to spend on one purse's samples
+_REPEATS_SHARE, _SHAPES_SHARE = 0.05, 0.5  # of the time, for the judge to spend on one budget's samples
 _SECONDS_A_CHECK, _SECONDS_AN_ELEMENT = 3e-3, 6e-8  # the judge's, roughly
-_REPEATS_OPENING, _SHAPES_OPENING = 1.0, 8.0  # seconds in a purse to begin with
+_REPEATS_OPENING, _SHAPES_OPENING = 1.0, 8.0  # seconds in a budget to begin with
 _MOST_CALLS = 200_000
 
 
 @dataclass(eq=False)
-class Call:
-    """A distinct call."""
+class DistinctCall:
+    """The record of all calls of one operator with the same dtypes, shapes, strides and attributes."""
 
     elements: int
     seen: int = 0
@@ -40,17 +40,17 @@ class Call:
 
 
 class Sampler:
-    """With `every`, each distinct call is checked, and every so many repeats, whatever that costs."""
+    """Chooses the calls to check. With `every`, each distinct call is checked, and one in so many repeats."""
 
-    def __init__(self, seed: int, every: int | None, roomy: Callable[[], bool]) -> None:
+    def __init__(self, seed: int, every: int | None, has_room: Callable[[], bool]) -> None:
         self.chance = random.Random(seed)  # the program's own generators are not to be touched
-        self.calls: dict[Any, Call] = {}
+        self.calls: dict[Any, DistinctCall] = {}
         self.kinds: dict[Any, tuple[int, int]] = {}  # shapes and elements so far
-        self._every, self._roomy = every, roomy
-        self._purses: dict[tuple[bool, int], float] = {}  # the time at which each was, or will be, empty
+        self._every, self._has_room = every, has_room
+        self._budgets: dict[tuple[bool, int], float] = {}  # the time at which each was, or will be, empty
         self._own_seconds, self._reckoned = _OWN_OPENING, time.perf_counter()
 
-    def choose(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call | None:
+    def choose(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> DistinctCall | None:
         """The call's record if it is to be checked now. Raises for arguments that cannot be told apart."""
         key = (op, torch.is_grad_enabled(), *map(_exact, args))
         if kwargs:
@@ -65,56 +65,59 @@ class Sampler:
                 return None
         call.sampled, call.owed = not call.owed, False
         call.checks += 1
-        # By chance, or the same one of several like layers would be taken each time.
+        # The gap is random, or the same one of several like layers would be taken each time.
         gap = self._every or min(call.seen, _LONGEST_GAP) * self.chance.uniform(0.5, 1.5)
         call.due = call.seen + gap
         return call
 
-    def charge(self, call: Call, seconds: float) -> None:
-        """What a check has cost the program."""
+    def charge(self, call: DistinctCall, seconds: float) -> None:
+        """Count the time that a check has cost the program."""
         if call.sampled:
             self._own_seconds -= seconds if call.checks == 1 else 2 * seconds
 
-    def forfeit(self) -> None:
-        """End the opening allowance."""
+    def end_allowance(self) -> None:
+        """Stop allowing the extra time that a program gets at its start."""
         self._own_seconds = min(self._own_seconds, _OWN_SAVINGS)
 
-    def _meet(self, key: Any, op: Any, values: Sequence[Any]) -> Call:
+    def _meet(self, key: Any, op: Any, values: Sequence[Any]) -> DistinctCall:
         # The stride of an axis of one element means nothing, yet follows the length of a sliced sequence.
         same = (*key[:2], *map(_without_idle_strides, key[2:]))
         if call := self.calls.get(same):
             return self._remember(key, call)
-        call = self._remember(same, Call(elements(values)))
+        call = self._remember(same, DistinctCall(elements(values)))
         kind = (op, torch.is_grad_enabled(), *map(_rough, values))
         shapes, size = self.kinds.get(kind, (0, 0))
         call.owed = shapes < _OWED_SHAPES and size < _OWED_ELEMENTS
         self.kinds[kind] = shapes + 1, size + call.elements
         return self._remember(key, call)
 
-    def _remember(self, key: Any, call: Call) -> Call:
+    def _remember(self, key: Any, call: DistinctCall) -> DistinctCall:
         if len(self.calls) < _MOST_CALLS:
             self.calls[key] = call
         return call
 
-    def _afford(self, call: Call) -> bool:
+    def _afford(self, call: DistinctCall) -> bool:
         now, left, repeat = time.perf_counter(), self._own_seconds, call.checks > 0
         self._own_seconds = max(left, min(left + _OWN_SHARE * (now - self._reckoned), _OWN_SAVINGS))
         self._reckoned = now
         if self._own_seconds <= (_OWN_SAVINGS / 2 if repeat else 0):  # new shapes go first
             return False
-        # Each size has its purse, or small calls would leave nothing for large ones.
-        purse = repeat, max(call.elements.bit_length(), 15) // 4
+        # Each size has its budget, or small calls would leave nothing for large ones.
+        budget = repeat, max(call.elements.bit_length(), 15) // 4
         share, opening = (_REPEATS_SHARE, _REPEATS_OPENING) if repeat else (_SHAPES_SHARE, _SHAPES_OPENING)
         cost = _SECONDS_A_CHECK + _SECONDS_AN_ELEMENT * call.elements
-        empty = self._purses.setdefault(purse, now - (opening / share if call.elements < LARGE // 16 else 0))
+        empty = self._budgets.setdefault(
+            budget, now - (opening / share if call.elements < LARGE // 16 else 0)
+        )
         empty = max(empty, now - 2 * max(opening, cost) / share) + cost / share
-        if empty > now or ((repeat or call.elements >= LARGE // 16) and not self._roomy()):
+        if empty > now or ((repeat or call.elements >= LARGE // 16) and not self._has_room()):
             return False
-        self._purses[purse] = empty
+        self._budgets[budget] = empty
         return True
 
 
 def elements(value: Any) -> int:
+    """How many elements the tensors in an argument have in all."""
     if isinstance(value, (list, tuple)):
         return sum(map(elements, value))
     return value.numel() if isinstance(value, torch.Tensor) else 0

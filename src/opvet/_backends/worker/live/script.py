@@ -1,6 +1,6 @@
 """Runs a script as `python SCRIPT` would, with a watcher that starts when the script imports PyTorch.
 
-Not before: a script may first set variables, such as OMP_NUM_THREADS, that PyTorch reads as it loads.
+It cannot start earlier, as a script may first set variables that PyTorch reads, such as OMP_NUM_THREADS.
 """
 
 from __future__ import annotations
@@ -11,11 +11,14 @@ import importlib.machinery
 import os
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
+from .messages import WatchPlan
 
-def main(plan: Mapping[str, Any], arguments: list[str]) -> None:
+
+def main(plan: WatchPlan, arguments: list[str]) -> None:
+    """Run the script. `arguments` are its path and its own arguments."""
     path = os.path.abspath(arguments[0])
     sys.argv[:] = arguments
     sys.path.append(os.getcwd())
@@ -42,7 +45,7 @@ def main(plan: Mapping[str, Any], arguments: list[str]) -> None:
         sys.exit(1)
 
 
-def _watch(plan: Mapping[str, Any]) -> None:
+def _watch(plan: WatchPlan) -> None:
     from .. import torch_settings
     from .spool import Spool
     from .watcher import Watcher
@@ -58,7 +61,7 @@ def _watch(plan: Mapping[str, Any]) -> None:
 
 
 class _AfterImport:
-    """A finder of modules that leaves finding to the others, and acts once a module has been run."""
+    """An import hook that calls `action` as soon as the module `name` has been imported."""
 
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self._name, self._action = name, action

@@ -1,4 +1,4 @@
-"""The folder through which calls reach the judge: a file for each, which the judge removes when done.
+"""The folder through which calls reach the judge. Each is a file, which the judge removes when done.
 
 Files leave the program's standard streams alone, never make it wait for a reader, and outlive its crash.
 """
@@ -12,13 +12,16 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import wire
 
+if TYPE_CHECKING:
+    from .messages import Part
+
 WHOLE, BEGUN, ABANDONED = ".call", ".begun", ".abandoned"
 _MOST_BYTES = 1 << 30
-_ROOMY_BYTES, _ROOMY_FILES = 1 << 26, 2000
+_SPARE_BYTES, _SPARE_FILES = 1 << 26, 2000
 
 
 class Spool:
@@ -32,27 +35,27 @@ class Spool:
         self._lock = threading.Lock()
 
     @property
-    def roomy(self) -> bool:
-        """Whether the judge is near enough to keeping up to be sent more than it must see."""
+    def has_room(self) -> bool:
+        """Whether so few files are waiting that optional samples may be sent too."""
         with self._lock:
             while self._waiting and not os.path.exists(self._waiting[0][0]):
                 self._bytes -= self._waiting.popleft()[1]
-            return self._bytes < _ROOMY_BYTES and len(self._waiting) < _ROOMY_FILES
+            return self._bytes < _SPARE_BYTES and len(self._waiting) < _SPARE_FILES
 
-    def send(self, *parts: Any) -> None:
+    def send(self, *parts: Part) -> None:
         self.finish(self.begin(), *parts)
 
-    def begin(self, *parts: Any) -> str:
+    def begin(self, *parts: Part) -> str:
         """Write what is known before a call. If the call kills the process, that much is left."""
         while self._judge_lives():
-            if self.roomy or self._bytes < _MOST_BYTES:
+            if self.has_room or self._bytes < _MOST_BYTES:
                 path = self._name(BEGUN)
                 _append(path, parts)
                 return path
             time.sleep(0.05)
         raise BrokenPipeError("the judge has gone")
 
-    def finish(self, begun: str, *parts: Any) -> None:
+    def finish(self, begun: str, *parts: Part) -> None:
         size = _append(begun, parts)
         with self._lock:
             path = self._name(WHOLE)
@@ -69,7 +72,7 @@ class Spool:
         return os.path.join(self._folder, f"{next(self._numbers):012}{suffix}")
 
 
-def _append(path: str, parts: tuple[Any, ...]) -> int:
+def _append(path: str, parts: tuple[Part, ...]) -> int:
     with open(path, "ab") as file:
         for part in parts:
             wire.send(file, part)
@@ -83,7 +86,7 @@ def waiting(folder: str, suffix: str = WHOLE) -> list[str]:
 
 @contextlib.contextmanager
 def taken(path: str, dtype_of: Callable[[str], Any]) -> Iterator[dict[str, Any]]:
-    """A file's parts as one message. The file goes afterwards, which tells the program so."""
+    """Read a file's parts as one message. Removing the file afterwards tells the program that it was read."""
     message: dict[str, Any] = {}
     with open(path, "rb") as file, contextlib.suppress(EOFError):
         while True:

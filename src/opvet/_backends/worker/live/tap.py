@@ -1,4 +1,4 @@
-"""A place in PyTorch's dispatcher, above autograd, that a thread can enter and leave at any moment.
+"""A hook in PyTorch's dispatcher, above autograd, that a thread can enter and leave at any moment.
 
 A dispatch mode would not do. Under one, PyTorch takes other routes through some operators and their
 gradients, which changes the last bits of results; `torch.compile` stops compiling; and a mode can be
@@ -51,7 +51,7 @@ class Operator:
 
     @cached_property
     def writes(self) -> list[str]:
-        """The normalisations update their statistics without saying so in their schema."""
+        """The arguments that it changes. Normalisations update their statistics without declaring it."""
         return [
             argument.name
             for argument in self.schema.arguments
@@ -98,6 +98,7 @@ def enter() -> None:
 
 
 def leave() -> None:
+    """Undo `enter` for this thread."""
     _C._dispatch_tls_set_dispatch_key_included(_KEY, False)
 
 
@@ -141,12 +142,13 @@ def spare_arithmetic() -> Any:
 
 
 def is_compiling() -> bool:
+    """Whether `torch.compile` is at work on this thread."""
     guards = sys.modules.get("torch._guards")
     return bool(guards and guards.CompileContext.try_get())
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
-    """As `guard._dynamo` does. The worker and the guards each run without the rest of opvet."""
+    """Keep Dynamo from tracing a function. `guard._dynamo` has a copy, as neither may import the other."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -154,7 +156,7 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
 
 @cache
 def _register() -> list[Any]:
-    """The libraries, which must stay alive. To a thread that has not entered, they cost nothing."""
+    """Register the hook. The libraries must stay alive, and cost nothing to a thread that has not entered."""
     others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     others.m.fallback(_KEY_NAME, torch.library.fallthrough_kernel, False)  # type: ignore[union-attr]
     for name in _C._dispatch_get_all_op_names():

@@ -1,4 +1,4 @@
-"""Sees a program's calls, and sends those that are chosen to the judge. No error of ours reaches it."""
+"""Sees a program's calls, and sends the chosen ones to the judge. It never raises into the program."""
 
 from __future__ import annotations
 
@@ -20,8 +20,9 @@ from . import tap
 from .backward import Backward, Sources
 from .capture import Capture, device_of
 from .copies import Unchecked
+from .messages import CallEnd, CallGradients, CallStart, Counts
 from .pace import Pace
-from .sampling import LARGE, Call, Sampler
+from .sampling import LARGE, DistinctCall, Sampler
 from .spool import Spool
 
 _running_step, _clock = torch._C._current_autograd_node, time.perf_counter
@@ -30,16 +31,16 @@ _TRIES_AT_BACKWARD = 3
 
 
 class Watcher:
-    """`device` is a type of device, or "" for the CPU until the program computes on another."""
+    """Watches this process between `start` and `stop`. `messages.WatchPlan` explains the arguments."""
 
     def __init__(self, spool: Spool, device: str, seed: int, every: int | None) -> None:
         self._spool, self._device, self._every = spool, device, every
-        self._sampler = Sampler(seed, every, lambda: spool.roomy)
+        self._sampler = Sampler(seed, every, lambda: spool.has_room)
         self._found = "cpu"  # the device with its index
         self._pace = Pace()
         self._numbers = itertools.count()
-        self._followed: Counter[str] = Counter()  # steps of backward that are checked with their forward call
-        self._unfollowed: list[Call] = []  # whose graph ended before any backward pass came
+        self._followed: Counter[str] = Counter()  # backward steps that are checked with their forward call
+        self._unfollowed: list[DistinctCall] = []  # their graphs were freed before any backward pass
         self._told: set[tuple[str, str]] = set()
         self._elsewhere: set[str] = set()
         self._began = time.perf_counter()
@@ -63,11 +64,11 @@ class Watcher:
         if self._spared is not None:
             self._spared._destroy()
         calls = [call for call in set(self._sampler.calls.values()) if call.due < math.inf]
-        totals = {
+        totals: Counts = {
             "calls": sum(call.seen for call in calls),
             "distinct": len(calls),
             "passed_over": sum(not (call.checks or call.owed) for call in calls),
-            "aside": self._pace.rested / (time.perf_counter() - self._began),
+            "aside": self._pace.paused_seconds / (time.perf_counter() - self._began),
             "elsewhere": sorted(self._elsewhere),
         }
         with self._sending():
@@ -83,8 +84,8 @@ class Watcher:
         if _is_transforming() and self._spared is None and tap.is_differentiating():
             self._spared = tap.spare_arithmetic()
             self._tell("mul", "once `torch.func` has taken a gradient, add, sub, mul and div are not seen")
-        if pace.resting:
-            pace.step_aside()
+        if pace.paused:
+            pace.pause()
             return op.run(args, kwargs)
         began = _clock()
         call = self._look_up(op, args, kwargs)
@@ -92,7 +93,9 @@ class Watcher:
             pace.count(_clock() - began)
         return op.run(args, kwargs) if call is None else self._check(call, op, args, kwargs)
 
-    def _look_up(self, op: tap.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call | None:
+    def _look_up(
+        self, op: tap.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> DistinctCall | None:
         if (step := _running_step()) is not None:
             while self._unfollowed:
                 self._unfollowed.pop().owed = True
@@ -105,13 +108,15 @@ class Watcher:
                 self._tell(op.name, "it has a tensor that is not dense")
             return None
 
-    def _check(self, call: Call, op: tap.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _check(
+        self, call: DistinctCall, op: tap.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
         begun = None
         differentiates = torch.is_grad_enabled()
         with self._attempt(op, call):
             if capture := self._capture(call, op, {**dict(zip(op.names, args)), **kwargs}):
                 sources = Sources(capture)
-                before = {**capture.before, "number": next(self._numbers)}
+                before = capture.before(next(self._numbers))
                 begun = self._spool.begin(before)
         if begun is None or capture is None:
             return op.run(args, kwargs)
@@ -129,10 +134,10 @@ class Watcher:
                 raise
             self._spool.finish(begun, after)
             if differentiates and sources.usable:
-                self._follow(call, sources, capture.results, {**before, **after})
+                self._follow(call, sources, capture.results, (before, after))
         return result
 
-    def _capture(self, call: Call, op: tap.Operator, values: Mapping[str, Any]) -> Capture | None:
+    def _capture(self, call: DistinctCall, op: tap.Operator, values: Mapping[str, Any]) -> Capture | None:
         if os.getpid() != self._pid:  # a forked loader of data
             tap.handler = None
             return None
@@ -147,19 +152,21 @@ class Watcher:
             call.due = math.inf
             return None
         if call.elements >= LARGE:  # the allowances at the start are for small programs
-            self._pace.forfeit()
-            self._sampler.forfeit()
+            self._pace.end_allowance()
+            self._sampler.end_allowance()
         if not call.sampled:
             self._pace.extend()
         return Capture(op, values, device, self._sampler.chance)
 
-    def _follow(self, call: Call, sources: Sources, results: Sequence[Any], forward: dict[str, Any]) -> None:
-        def deliver(gradients: dict[str, Any]) -> None:
+    def _follow(
+        self, call: DistinctCall, sources: Sources, results: Sequence[Any], forward: tuple[CallStart, CallEnd]
+    ) -> None:
+        def deliver(gradients: CallGradients) -> None:
             missed.detach()
             began = time.perf_counter()
             if tap.handler == self._handle:
                 with self._sending():
-                    self._spool.send(forward, gradients)
+                    self._spool.send(*forward, gradients)
             self._sampler.charge(call, 3 * (time.perf_counter() - began))  # with the copies in the hooks
 
         backward = Backward(deliver)
@@ -167,15 +174,15 @@ class Watcher:
         self._followed.update(names)
         missed = weakref.finalize(backward, self._miss, call if names else None, names)
 
-    def _miss(self, call: Call | None, names: Sequence[str]) -> None:
-        """The calls that such steps make are checked one by one, unless another try succeeds."""
+    def _miss(self, call: DistinctCall | None, names: Sequence[str]) -> None:
+        """No backward pass came. Try the call again; until then, check the calls of its steps one by one."""
         self._followed.subtract(names)
         if call and call.misses < _TRIES_AT_BACKWARD:
             call.misses += 1
             self._unfollowed.append(call)
 
     @contextlib.contextmanager
-    def _attempt(self, op: tap.Operator, call: Call) -> Iterator[None]:
+    def _attempt(self, op: tap.Operator, call: DistinctCall) -> Iterator[None]:
         began = time.perf_counter()
         try:
             with self._sending(), tap.unseen():

@@ -40,7 +40,7 @@ def conformance(spec: BackendSpec) -> Iterator[tuple[str, list[Result]]]:
                     results.append(result)  # one by one: a check may fail halfway
             except UsageError as error:
                 results.append(Result("starting again", State.FAILED, str(error)))
-            except Exception as error:  # a malformed reply shows wherever it is first read
+            except Exception as error:  # a malformed description, or a device that is gone
                 results.append(Result("", State.FAILED, f"{type(error).__name__}: {first_line(error)}"))
                 checker.restart()
             if results:

@@ -1,18 +1,18 @@
-"""Is what the adapter says of itself true? Reports, cures and repros are made of it."""
+"""Checks what an adapter says of itself. Reports and repros rely on it."""
 
 from __future__ import annotations
 
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from ...._backends import Worker
+from ...._backends import Status, Worker
 from ...._backends.check import Checker
+from ...._backends.worker.contract import Switch
 from ...._diagnose.finding import Finding
 from ...._dialects import dialect
 from ...._errors import UsageError
@@ -45,11 +45,11 @@ def versions(checker: Checker) -> Iterator[Result]:
             yield Result(package, State.WARNING, f"{version!r} is no release that a report could name")
 
 
-def _flattened(offered: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+def _flattened(offered: Sequence[Switch]) -> list[Switch]:
     return [each for switch in offered for each in (switch, *_flattened(switch.get("finer", ())))]
 
 
-def _with_switch(checker: Checker, switch: Mapping[str, Any]) -> Outcome:
+def _with_switch(checker: Checker, switch: Switch) -> Outcome:
     program, spec = samples.difference(checker.backend.dialect), checker.worker.spec
     if not switch.get("restart"):
         return checker.check(program, options=switch["options"])
@@ -61,7 +61,7 @@ def _with_switch(checker: Checker, switch: Mapping[str, Any]) -> Outcome:
 
 
 def switches(checker: Checker) -> Iterator[Result]:
-    """One that does not work can never be named as a cure, which misleads no one."""
+    """A switch that does not work is only a warning, since it can never be named as a cure."""
     working = 0
     for switch in _flattened(checker.backend.switches):
         outcome = _with_switch(checker, switch)
@@ -75,8 +75,12 @@ def switches(checker: Checker) -> Iterator[Result]:
 
 
 def kernels(checker: Checker) -> Iterator[Result]:
-    for name, source in checker.kernel(samples.difference(checker.backend.dialect)).items():
-        yield Result(name) if isinstance(source, str) else Result(name, State.FAILED, "its source is no text")
+    """Asking for the generated source must not make the adapter fail."""
+    program = samples.difference(checker.backend.dialect)
+    reply = checker.ask(program, dialect(program.dialect).encode(program, None), want_kernel=True)
+    if reply.status is Status.FAILED:
+        yield Result("", State.FAILED, reply.reason)
+    yield from map(Result, reply.kernel)
 
 
 def repro(checker: Checker) -> Iterator[Result]:

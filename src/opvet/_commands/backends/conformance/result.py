@@ -1,4 +1,4 @@
-"""What one check of an adapter comes to."""
+"""The result of one check of an adapter."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ class Result:
 
 
 def by_any(checker: Checker, subject: str, programs: Iterable[Program]) -> Result:
-    """Each Program tests the same thing through another operator.
+    """Passes if any of the Programs does. Each tests the same thing through another operator.
 
-    One that passes clears the adapter: what went wrong in another is then a kernel's fault, for a sweep.
+    If one passes, the adapter works, and a failure of another is a kernel's fault for a sweep to find.
     """
     failure, refusal = "", ""
     for program in programs:

@@ -1,4 +1,4 @@
-"""Do tensors reach the device, and results come back, as they are?"""
+"""Checks that tensors reach the device unchanged, and that results come back unchanged."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...._backends.check import Checker
+from ...._dialects.conformance import conformance_samples, ordinary
 from ...._judge import Verdict
-from ...._program import Layout, Tensor
+from ...._program import Tensor
 from ...._program.cut import pack as packed
 from . import samples
 from .result import Result, State, by_any
-from .samples import ordinary
 
 _SHAPES = {
     "scalar": (),
@@ -21,13 +21,6 @@ _SHAPES = {
     "rank 5": (2, 3, 1, 4, 5),
     "a megabyte": (509, 521),
 }
-_LAYOUTS = {
-    "transposed": Layout.transposed(4),
-    "channels-last": Layout.channels_last(4),
-    "sliced": Layout(gaps=(0, 0, 3, 1)),
-    "offset": Layout(offset=3),
-    "broadcast": Layout(broadcast=(1,)),
-}
 
 
 def _round_trip(checker: Checker, subject: str, tensor: Tensor) -> Result:
@@ -35,15 +28,15 @@ def _round_trip(checker: Checker, subject: str, tensor: Tensor) -> Result:
 
 
 def _required(result: Result) -> Result:
-    """An adapter that declines everything would otherwise pass."""
+    """Count declining as a failure. An adapter that declines everything would otherwise pass."""
     if result.state is State.DECLINED:
         return replace(result, state=State.FAILED, reason=f"it is declined: {result.reason}")
     return result
 
 
 def element_types(checker: Checker) -> Iterator[Result]:
-    for dtype in samples.DTYPES[checker.backend.dialect]:
-        result = _round_trip(checker, dtype, samples.telling(dtype))
+    for dtype in (*samples.DTYPES, *conformance_samples(checker.backend.dialect).DTYPES):
+        result = _round_trip(checker, dtype, samples.full_width(dtype))
         if result.state is State.FAILED and dtype in ("int64", "uint64"):
             result = _as_narrowed(checker, dtype, result)
         yield _required(result) if dtype == "float32" else result
@@ -51,7 +44,7 @@ def element_types(checker: Checker) -> Iterator[Result]:
 
 def _as_narrowed(checker: Checker, dtype: str, failure: Result) -> Result:
     """Several runtimes hold 64-bit integers in 32 bits, and no adapter can help that."""
-    halved = Tensor.of(samples.telling(dtype.replace("64", "32")).values.astype(dtype))
+    halved = Tensor.of(samples.full_width(dtype.replace("64", "32")).values.astype(dtype))
     if _round_trip(checker, dtype, halved).state is not State.OK:
         return failure
     return Result(
@@ -65,9 +58,8 @@ def shapes(checker: Checker) -> Iterator[Result]:
 
 
 def layouts(checker: Checker) -> Iterator[Result]:
-    if checker.backend.dialect == "aten":
-        for name, layout in _LAYOUTS.items():
-            yield _round_trip(checker, name, ordinary(2, 3, 4, 5, layout=layout))
+    for name, layout in conformance_samples(checker.backend.dialect).LAYOUTS.items():
+        yield _round_trip(checker, name, ordinary(2, 3, 4, 5, layout=layout))
 
 
 def programs(checker: Checker) -> Iterator[Result]:
@@ -87,9 +79,8 @@ def programs(checker: Checker) -> Iterator[Result]:
         yield by_any(checker, name, [replace(first, inputs=dict(zip(first.inputs, pair, strict=True)))])
     yield by_any(checker, "several results", [samples.several_results(dialect)])
     yield by_any(checker, "an unused input", [samples.unused_input(dialect)])
-    if dialect == "aten":
-        yield by_any(checker, "in place", [samples.in_place()])
-        yield by_any(checker, "backward", [samples.backward()])
+    for name, program in conformance_samples(dialect).programs().items():
+        yield by_any(checker, name, [program])
 
 
 def pack(checker: Checker) -> Iterator[Result]:

@@ -1,4 +1,4 @@
-"""A PyTorch model for an ONNX backend."""
+"""Exports a PyTorch model, so that an ONNX backend can run it."""
 
 from __future__ import annotations
 
@@ -16,36 +16,22 @@ from typing import Any
 import onnx
 import torch
 
-from .._backends.worker import user_model
-from .._dialects import Model
-from .._dialects.aten.arrays import to_numpy
-from .._dialects.onnx.model import Feeding, open_model
-from .._errors import UsageError, first_line
-from . import arguments
-from .driver import DriverOptions
-from .pytorch import Opened, run_or_refuse
+from ...._backends.worker.user_model import FlatModel
+from ...._errors import UsageError, first_line
+from ...aten.arrays import to_numpy
+from ...aten.loading import arguments
+from ...aten.loading.opening import OpenedModel, run_or_refuse
+from ...contract import Model
+from ...loading import DriverOptions
+from ..model import Feeding, open_model
 
 _OPSET = 18  # the exporter's own, which every supported runtime reads
 
 
-class _Flat(torch.nn.Module):
-    """Tensors in, tensors out: the exporter takes no cache objects."""
-
-    def __init__(self, opened: Opened) -> None:
-        super().__init__()
-        self.model = opened.model
-        self.training = getattr(opened.model, "training", False)
-        self._call = opened.call
-
-    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        remaining = iter(tensors)
-        call = self._call.changed(lambda _: next(remaining))
-        return tuple(user_model.tensors_of(self.model(*call.args, **call.kwargs)))
-
-
-def as_onnx(opened: Opened, seed: int, driver: DriverOptions) -> Model:
+def export_model(opened: OpenedModel, seed: int, driver: DriverOptions) -> Model:
+    """Export to a temporary file that lasts as long as the Program. Raises UsageError."""
     named = dict(arguments.named_tensors(opened.model, opened.call))
-    flat = _Flat(opened)
+    flat = FlatModel(opened.model, opened.call)
 
     def copies() -> tuple[Any, ...]:
         return tuple(tensor.detach().clone() for tensor in opened.call.tensors())
@@ -83,7 +69,7 @@ def as_onnx(opened: Opened, seed: int, driver: DriverOptions) -> Model:
         f"{opened.label} was exported to ONNX first (torch.onnx.export, opset {_OPSET}). "
         "The exported graph was checked, and the exporter was not."
     )
-    return replace(model, notes=(note, *model.notes))
+    return replace(model, notes=(*opened.notes, note, *model.notes))
 
 
 @contextlib.contextmanager

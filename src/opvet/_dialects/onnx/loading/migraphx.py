@@ -18,20 +18,21 @@ from typing import Any
 
 import numpy as np
 
-from .._dialects.onnx.inputs import by_input
-from .._dialects.onnx.migraphx import binding
-from .._dialects.onnx.migraphx.instructions import SPELLINGS, Instruction, Module, Unmapped, ancestors
-from .._dialects.onnx.migraphx.lowering import Lowering
-from .._dialects.onnx.migraphx.saved import read_saved
-from .._dialects.onnx.model import Feeding, open_model, with_inputs
-from .._errors import InvalidProgram, UsageError, first_line
-from .driver import MigraphxModel
+from ...._errors import InvalidProgram, UsageError, first_line
+from ...loading import MigraphxModel
+from ..inputs import by_input
+from ..migraphx import binding
+from ..migraphx.instructions import SPELLINGS, Instruction, Module, Unmapped, ancestors
+from ..migraphx.lowering import Lowering
+from ..migraphx.saved import read_saved
+from ..model import Feeding, open_model, with_inputs
 
 # A printed program spells its attributes as JSON does, and its literals as C++ does.
 _PRINTED = {"true": True, "false": False, "null": None, "inf": math.inf, "nan": math.nan}
 
 
 def open_program(path: Path, feeding: Feeding) -> MigraphxModel:
+    """Read the program without MIGraphX. Raises UsageError."""
     lowering = Lowering(feeding.shapes, {name: values.shape for name, values in feeding.given.items()})
     try:
         if path.suffix.lower() == ".mxr":
@@ -52,7 +53,7 @@ def open_program(path: Path, feeding: Feeding) -> MigraphxModel:
 
 
 def _run_script(path: Path, lowering: Lowering) -> binding.program:
-    """The program that it saves or compiles; else the one in `p`, or in any variable, or the last made."""
+    """The program that a script saves or compiles; else the one in `p` or any variable; else the last."""
     reading = binding.Reading(path, lowering)
     names: dict[str, Any] = {}
     try:
@@ -90,7 +91,7 @@ def _failure(path: Path, error: BaseException) -> str:
 
 @contextlib.contextmanager
 def _as_the_driver_would(path: Path, reading: binding.Reading) -> Iterator[None]:
-    """With our module for `migraphx`, no arguments, and the same random weights each time."""
+    """Give a script our module as `migraphx`, no arguments, and the same random weights each time."""
     installed, arguments, folders = sys.modules.get("migraphx"), sys.argv, list(sys.path)
     states, token = (random.getstate(), np.random.get_state()), binding.READING.set(reading)
     sys.modules["migraphx"], sys.argv = binding, [str(path)]

@@ -1,4 +1,4 @@
-"""What to call a PyTorch model on: inputs from a file, or made for it."""
+"""The arguments for a PyTorch model: inputs that are read from a file, or made from declared shapes."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._backends.worker.user_model import Call
-from .._dialects.aten.arrays import dtype_name, from_numpy
-from .._errors import UsageError
-from .files import Arrays
+from ...._backends.worker.user_model import Arguments
+from ...._errors import UsageError
+from ...loading import Arrays
+from ..arrays import dtype_name, from_numpy
 
 _DYNAMIC_EXTENT = 3
 
@@ -29,7 +29,7 @@ def _parameters(model: Any) -> list[str]:
     ]
 
 
-def named_tensors(model: Any, call: Call) -> list[tuple[str, torch.Tensor]]:
+def named_tensors(model: Any, call: Arguments) -> list[tuple[str, torch.Tensor]]:
     """The call's tensors in order, by parameter: `x`, or `x_0` and `x_1` within a container."""
     names = _parameters(model)
     values = [
@@ -37,14 +37,15 @@ def named_tensors(model: Any, call: Call) -> list[tuple[str, torch.Tensor]]:
     ]
     named = []
     for name, value in (*values, *call.kwargs.items()):
-        inside = Call((value,), {}).tensors()
+        inside = Arguments((value,), {}).tensors()
         named += [
             (name if tensor is value else f"{name}_{place}", tensor) for place, tensor in enumerate(inside)
         ]
     return named
 
 
-def describe(model: Any, call: Call) -> str:
+def describe(model: Any, call: Arguments) -> str:
+    """The names, dtypes and shapes of the tensors, for a message."""
     listed = [
         f"{name} {dtype_name(tensor.dtype)}{list(tensor.shape)}"
         for name, tensor in named_tensors(model, call)
@@ -52,7 +53,7 @@ def describe(model: Any, call: Call) -> str:
     return ", ".join(listed) or "it got no tensor"
 
 
-def from_arrays(model: Any, own: Call | None, arrays: Arrays) -> Call:
+def from_arrays(model: Any, own: Arguments | None, arrays: Arrays) -> Arguments:
     """The model's own inputs, if it has any, with these in place of those of the same name."""
     own_tensors = named_tensors(model, own) if own else []
     names = [name for name, _ in own_tensors] or _parameters(model)
@@ -66,17 +67,13 @@ def from_arrays(model: Any, own: Call | None, arrays: Arrays) -> Call:
             f"The model has no input {unknown[0]!r}. Name the arrays after its inputs: {', '.join(names)}."
         )
     if own is None:
-        floats = [p.dtype for p in getattr(model, "parameters", list)() if p.is_floating_point()] or [
-            torch.float32
-        ]
-        converted = {name: t.to(floats[0]) if t.dtype == torch.float64 else t for name, t in given.items()}
+        floats = (p.dtype for p in getattr(model, "parameters", list)() if p.is_floating_point())
+        dtype = next(floats, torch.float32)
+        converted = {name: t.to(dtype) if t.dtype == torch.float64 else t for name, t in given.items()}
         positional = list(given) == names[: len(given)] or all(name.startswith("arr_") for name in given)
-        return Call(converted.values(), {}) if positional else Call((), converted)
-    replaced = iter(
-        [_like(name, given.pop(name), tensor) if name in given else tensor for name, tensor in own_tensors]
-    )
-    call = own.changed(lambda _: next(replaced))
-    return Call(call.args, {**call.kwargs, **given})
+        return Arguments(converted.values(), {}) if positional else Arguments((), converted)
+    call = own.filled([_like(name, given.pop(name), x) if name in given else x for name, x in own_tensors])
+    return Arguments(call.args, {**call.kwargs, **given})
 
 
 def _tensor(name: str, values: np.ndarray) -> torch.Tensor:
@@ -95,8 +92,10 @@ def _like(name: str, tensor: torch.Tensor, example: torch.Tensor) -> torch.Tenso
     return converted.requires_grad_(example.requires_grad)
 
 
-def make(model: Any, own: Call | None, dims: Mapping[str, int], seed: int) -> tuple[Call, tuple[str, ...]]:
-    """Inputs for an exported model, from its declared shapes; with notes for the report."""
+def make(
+    model: Any, own: Arguments | None, dims: Mapping[str, int], seed: int
+) -> tuple[Arguments, tuple[str, ...]]:
+    """Make inputs for an exported model from its declared shapes. Also gives notes for the report."""
     declared = [
         node for node in getattr(getattr(model, "graph", None), "nodes", ()) if node.op == "placeholder"
     ]
@@ -106,7 +105,7 @@ def make(model: Any, own: Call | None, dims: Mapping[str, int], seed: int) -> tu
             "Define `inputs` beside it (a tuple, or a dict of keywords), or pass --inputs FILE.npz."
         )
     forms = {node.name: node.meta["val"] for node in declared}
-    formal = Call(*torch.utils._pytree.tree_unflatten(list(forms.values()), model._in_spec))
+    formal = Arguments(*torch.utils._pytree.tree_unflatten(list(forms.values()), model._in_spec))
     extents = _extents(dict(named_tensors(model, formal)), dims)  # the graph calls `input` `input_1`
     examples = iter(own.tensors() if own else ())
     generator = torch.Generator().manual_seed(seed)
@@ -117,7 +116,7 @@ def make(model: Any, own: Call | None, dims: Mapping[str, int], seed: int) -> tu
             values.append(_values(name, shape, form.dtype, next(examples, None), generator))
         else:
             values.append(_extent(form, extents) if isinstance(form, torch.SymInt) else form)
-    call = Call(*torch.utils._pytree.tree_unflatten(values, model._in_spec))
+    call = Arguments(*torch.utils._pytree.tree_unflatten(values, model._in_spec))
     return call, (f"Inputs were made: {describe(model, call)}.",)
 
 

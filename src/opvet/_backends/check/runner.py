@@ -1,0 +1,191 @@
+"""Runs Programs on one worker before a deadline, and restarts the worker when it must. It judges nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..._dialects import Evaluation, dialect, isolation
+from ..._errors import Lost, NoReference, OutOfTime, UsageError
+from ..._program import Program, dtypes
+from .. import Description, Died, Hung, Reply, Status, Worker
+from ..worker.messages import BatchRequest, RunRequest, RunSettings
+
+_IMPATIENCE = 0.1  # of the backend's own patience
+_HISTORY = 64
+_HISTORY_ELEMENTS = 1 << 20
+_ELEMENTS_A_SECOND = 1e6  # what a large case adds to the backend's patience
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A Program whose request is ready to be sent."""
+
+    program: Program
+    request: RunRequest
+    patience: float  # seconds after which it counts as hung
+
+
+class Runner:
+    """Owns a worker. One thread uses it at a time, and any method that runs a case may raise OutOfTime."""
+
+    def __init__(self, worker: Worker, deadline: float = float("inf")) -> None:
+        self.worker = worker
+        self.deadline = deadline  # on the clock of `time.monotonic`
+        self.patience: float | None = None  # seconds before a case is hung, if not the backend's own
+        self.history: deque[Program] = deque(maxlen=_HISTORY)  # the latest that this process ran
+        self.ops_run: set[str] = set()  # all that this process ran
+        self._spare: Worker | None = None  # started ahead, for the next restart
+
+    def close(self) -> None:
+        for worker in (self.worker, self._spare):
+            if worker:
+                worker.stop()
+        isolation.release()
+
+    @property
+    def backend(self) -> Description:
+        return self.worker.describe()
+
+    @contextlib.contextmanager
+    def impatient(self, expects_hang: bool) -> Iterator[None]:
+        """Wait less for cases that are like one which has hung already."""
+        patience = self.patience
+        if expects_hang:
+            self.patience = min(patience or float("inf"), self.backend.patience * _IMPATIENCE)
+        try:
+            yield
+        finally:
+            self.patience = patience
+
+    def restart(self) -> None:
+        """Have the next case run in a new process."""
+        self.worker.stop()
+        if self._spare:
+            try:
+                self._spare.describe()
+            except UsageError as error:
+                raise Lost(f"{self.worker.spec} did not start again. {error}") from error
+            self.worker, self._spare = self._spare, self.worker
+        elif (backend := self.worker.description) and backend.device == "cpu":
+            # More restarts are likely to follow. Only a CPU is sure to have room for a second process.
+            self._spare = Worker(self.worker.spec)
+        for worker in (self.worker, self._spare):
+            if worker:
+                worker.start()
+        self._forget()
+
+    def results(self, program: Program) -> Sequence[np.ndarray]:
+        """The backend's results, not judged. Raises NoReference if it gives none."""
+        reply = self._run(program, None)
+        if not reply.ran:
+            raise NoReference("the backend did not run it either")
+        return reply.results
+
+    def ask(
+        self,
+        program: Program,
+        case: Mapping[str, Any],
+        *,
+        options: Mapping[str, str] | None = None,
+        want_kernel: bool = False,
+    ) -> Reply:
+        """The worker's reply, not judged, to a `case` that the caller has built for `program`."""
+        return self._run(program, None, {"options": options or {}, "want_kernel": want_kernel}, case)
+
+    def _run(
+        self,
+        program: Program,
+        expected: Evaluation | None,
+        settings: RunSettings | None = None,
+        case: Mapping[str, Any] | None = None,
+        longer: float = 0,
+    ) -> Reply:
+        """Run the Program's earlier calls, then itself, or `case` in its place. `longer` adds patience."""
+        for earlier in program.earlier:
+            self._run(earlier, dialect(earlier.dialect).evaluate(earlier), settings)
+        prepared = self._prepare(program, expected, settings, case)
+        return self._await(program, prepared.patience + longer, partial(self.worker.ask, prepared.request))
+
+    def _run_batch(self, cases: Sequence[Prepared]) -> list[Reply]:
+        """Send the cases in one request. If the worker stops after an error, send the rest again."""
+        replies: list[Reply] = []
+        stopped = True
+        try:
+            for done, case in enumerate(cases):
+                wait: Callable[[float], Reply] = self.worker.next_reply
+                if stopped:
+                    rest = BatchRequest(do="batch", requests=[each.request for each in cases[done:]])
+                    wait = partial(self.worker.ask, rest)
+                replies.append(self._await(case.program, case.patience, wait))
+                stopped = replies[-1].ends_batch
+        except BaseException:
+            if not stopped:
+                self.worker.stop()  # replies are left in the pipe
+            raise
+        return replies
+
+    def _prepare(
+        self,
+        program: Program,
+        expected: Evaluation | None,
+        settings: RunSettings | None = None,
+        case: Mapping[str, Any] | None = None,
+    ) -> Prepared:
+        settings = settings or {}
+        values = expected.values.values() if expected else ()
+        sizes = [value.data.size * dtypes.numpy_dtype(value.dtype).itemsize for value in values]
+        case = {**(case or dialect(program.dialect).encode(program, expected)), "sizes": sizes}
+        case |= case_hints(program)
+        patience = (self.patience or self.backend.patience) * (1 + len(program.nodes) / 20)
+        patience += (program.elements + sum(sizes)) / _ELEMENTS_A_SECOND
+        # A stored Program may come from a stranger, or from another backend.
+        own = {key: text for key, text in program.options.items() if text in self.backend.axes.get(key, ())}
+        options = {**own, **settings.get("options", {})}
+        return Prepared(program, {"do": "run", "case": case, **settings, "options": options}, patience)
+
+    def _await(self, program: Program, patience: float, wait: Callable[[float], Reply]) -> Reply:
+        left = self._time_left()
+        try:
+            reply = wait(min(patience, left))
+        except Hung as error:
+            self._forget()
+            if left < patience:
+                raise OutOfTime from None
+            return Reply(Status.HUNG, str(error))
+        except Died as error:
+            self._forget()
+            self._time_left()  # a run that is cancelled kills its workers, which is no crash
+            self.restart()
+            return Reply(Status.DIED, str(error))
+        if reply.status is Status.LOST:
+            raise Lost(reply.reason)
+        self.ops_run.update(program.ops)
+        if program.elements <= _HISTORY_ELEMENTS:
+            self.history.append(program)
+        if reply.spoilt:
+            self.restart()
+        return reply
+
+    def _time_left(self) -> float:
+        left = self.deadline - time.monotonic()
+        if left <= 0:
+            raise OutOfTime
+        return left
+
+    def _forget(self) -> None:
+        self.history.clear()
+        self.ops_run.clear()
+
+
+def case_hints(program: Program) -> Mapping[str, bool]:
+    """The keys of a case that tell an adapter which precision to state."""
+    half = program.dialect == "onnx" and dialect("onnx").has_half_quantised_product(program)  # type: ignore[attr-defined]
+    return {"half_quantised": True} if half else {}

@@ -1,0 +1,41 @@
+"""What opvet knows of a backend that has started."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from .worker.contract import Switch
+
+
+@dataclass(frozen=True)
+class Description:
+    """What an adapter says of itself, with defaults for the rest. `worker.contract.Facts` explains it."""
+
+    dialect: str
+    device: str
+    versions: Mapping[str, str]
+    environment: Mapping[str, str] = field(default_factory=dict)
+    fuses: bool = False
+    pack: int = 1
+    patience: float = 20.0
+    switches: Sequence[Switch] = ()
+    script: Mapping[str, str] = field(default_factory=dict)  # its lines of a `repro.py`
+    host_only: str = ""
+    lowers: bool = False
+    takes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    axes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+
+def read_description(facts: Mapping[str, Any]) -> Description:
+    """Check what an adapter sent. Raises ValueError with the first flaw; unknown keys are ignored."""
+    if facts.get("dialect") not in ("aten", "onnx"):
+        raise ValueError('"dialect" must be "aten" or "onnx"')
+    for key, kind in {"device": str, "versions": dict, "script": dict}.items():
+        if not isinstance(facts.get(key), kind):
+            raise ValueError(f'"{key}" must be a {kind.__name__}')
+    for key in ("pack", "patience"):
+        if not (isinstance(value := facts.get(key, 1), int | float) and value > 0):
+            raise ValueError(f'"{key}" must be a number above 0')
+    return Description(**{item.name: facts[item.name] for item in fields(Description) if item.name in facts})

@@ -1,0 +1,90 @@
+"""The cases that an adapter is given. They are plain dicts, so a plug-in need not import these types.
+
+Python 3.9 has no `NotRequired`, so the keys that are always present stand in a base class.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+import numpy as np
+
+
+class Case(TypedDict):
+    """The keys that a case of either dialect has."""
+
+    poison: int  # the byte that free memory holds
+    sizes: Sequence[int]  # of the expected results, in bytes
+    want_kernel: bool  # whether `Adapter.kernel` will be called
+
+
+class _OnnxRequired(Case):
+    model: bytes | str  # a serialised model, or the path of the user's own file
+    inputs: Sequence[tuple[str, np.ndarray]]
+    outputs: Sequence[str]
+
+
+class OnnxCase(_OnnxRequired, total=False):
+    """A case for an ONNX runtime."""
+
+    half_quantised: bool  # whether a product with a constant weight has just one operand dequantised
+    # Only MIGraphX is sent these, in place of "model": a saved program's path, or the calls that build one.
+    mxr: str
+    instructions: Sequence[Mapping[str, Any]]
+
+
+class _InputRequired(TypedDict):
+    name: str
+    values: np.ndarray
+
+
+class AtenInput(_InputRequired, total=False):
+    """One tensor of an ATen case."""
+
+    strides: Sequence[int]  # absent, like "offset", if the tensor is contiguous
+    offset: int
+    constant: bool
+    requires_grad: bool
+    dynamic: Sequence[int]  # the axes whose extents may change from call to call
+    written: bool  # whether the program may change it
+
+
+class GiantResult(TypedDict):
+    """What one result of a giant case must hold."""
+
+    axis: int  # along which it repeats
+    low: np.ndarray  # the bounds of its values, on one tile
+    high: np.ndarray
+    bytes: int  # of the whole result
+
+
+class Giant(TypedDict):
+    """How the inputs of a case are repeated to make a giant case."""
+
+    extent: int
+    period: int  # the extent of one tile
+    axes: Sequence[int | None]  # for each input, the axis that repeats
+    results: Sequence[GiantResult]
+
+
+class _AtenRequired(Case):
+    inputs: Sequence[AtenInput]  # one for each parameter of the model
+    results: Sequence[int]  # places in a list of what the model returns, followed by the inputs
+    backward: bool  # whether it computes gradients
+    ops: Sequence[str]
+
+
+class AtenCase(_AtenRequired, total=False):
+    """A case for PyTorch, or for a runtime that starts from PyTorch. It has either "source" or "file"."""
+
+    source: str  # the text of `def model(...)`; without gradients, each node is one statement
+    silent: Sequence[int]  # the nodes that have no statement
+    giant: Giant
+    file: str  # the user's own model: see `user_model`
+    state: dict[str, Any]  # its weights by name, each an array or a checksum
+    keywords: Sequence[str] | None  # that name its last inputs; None to call it as its own file does
+    # Only a backend that lowers to a delegate is sent these.
+    whole: bool  # the host may run the nodes that the delegate leaves
+    fallback: bool  # the host may run them even if that is every node
+    survey: bool  # run nothing, and only say which nodes the delegate leaves

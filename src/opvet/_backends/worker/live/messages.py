@@ -1,0 +1,102 @@
+"""What `opvet watch` and the watched program tell each other.
+
+The program gets one `WatchPlan`. It then writes files to the spool, and each file is one message: `Totals`,
+a `Skipped`, or a `CallStart` with the parts that followed it. This module must not import NumPy or PyTorch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ..contract import StatedPrecision
+
+
+class WatchPlan(TypedDict):
+    """What the program's side needs to know."""
+
+    device: str  # a type of device, or "" for the CPU until the program computes on another
+    preloads: Sequence[str]
+    options: Mapping[str, str]
+    seed: int
+    every: int | None  # check one in so many repeats of a call; None to check what time allows
+    spool: str  # the folder to write to
+
+
+class _OperandRequired(TypedDict):
+    values: np.ndarray
+    strides: Sequence[int]
+    offset: int
+
+
+class Operand(_OperandRequired, total=False):
+    """A copy of one tensor that a call takes."""
+
+    rows: Sequence[int]  # of a large embedding table, the only rows that "values" holds
+    of: int  # how many rows that table has
+
+
+class CallStart(TypedDict):
+    """What is known before a call runs. If the call kills the process, the file holds only this."""
+
+    number: int  # counts the calls; a call is sent again, with the same number, along with its gradients
+    op: str
+    variant: str
+    args: Mapping[str, Any]  # as in a stored Program; a tensor's name is its place among "inputs"
+    inputs: Sequence[Operand]
+    autocast: bool  # whether autocast may change the dtypes inside the call
+    device: str
+    place: str  # the file and line in the user's program
+    precision: StatedPrecision
+    options: Mapping[str, str]  # PyTorch's settings that differ from their defaults
+
+
+class CallEnd(TypedDict):
+    """Follows a `CallStart` if the call returned."""
+
+    results: Sequence[np.ndarray | None]
+    changed: Mapping[str, np.ndarray]  # the new values of the inputs that changed, by place
+
+
+class CallThrew(TypedDict):
+    """Follows a `CallStart` if the call did not return."""
+
+    threw: bool  # False for an interruption, such as Ctrl-C
+
+
+class CallGradients(TypedDict):
+    """Follows a `CallEnd` once the program's backward pass has gone through the call."""
+
+    seeds: Mapping[str, np.ndarray]  # the gradients of its results, by place
+    gradients: Mapping[str, Sequence[np.ndarray]]  # of its inputs, by place; one for each use of an input
+
+
+class Skipped(TypedDict):
+    """An operator whose calls cannot be checked."""
+
+    op: str
+    unchecked: str  # the reason
+    device: str
+
+
+class Counts(TypedDict):
+    """How much the watcher saw."""
+
+    calls: int
+    distinct: int
+    passed_over: int  # distinct calls that were never checked
+    aside: float  # the share of the time for which the watcher was off
+    elsewhere: Sequence[str]  # the other types of device that the program computed on
+
+
+class Totals(TypedDict):
+    """The last message."""
+
+    totals: Counts
+
+
+if TYPE_CHECKING:  # Python 3.9 cannot evaluate it
+    Part = CallStart | CallEnd | CallThrew | CallGradients | Skipped | Totals

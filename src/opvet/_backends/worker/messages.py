@@ -1,0 +1,116 @@
+"""The requests that opvet sends to a worker, and the replies that come back.
+
+Both sides import these types. `wire` carries them, and `cases` describes the case inside a request.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+
+from .contract import StatedPrecision
+
+
+class StartRequest(TypedDict):
+    """The first request to a new process: import the preloads, and create the adapter."""
+
+    do: Literal["start"]
+    adapter: str  # a module of this package, such as ".adapters.torch", or the path of a plug-in's file
+    device: str
+    preloads: Sequence[str]
+    options: Mapping[str, str]
+
+
+class RunSettings(TypedDict, total=False):
+    """How one case is to be run."""
+
+    options: Mapping[str, str]  # these replace the user's options of the same name
+    poison: int  # the byte that free memory holds
+    want_kernel: bool  # whether to send back the generated source
+    repeats: int  # how many more times to run it; the reply then has the time of the fastest run
+
+
+class RunRequest(RunSettings):
+    """Run one case, and send one reply."""
+
+    do: Literal["run"]
+    case: Mapping[str, Any]  # an `AtenCase` or an `OnnxCase`, as the adapter's dialect requires
+
+
+class BatchRequest(TypedDict):
+    """Run the cases in order, with one reply for each. The first reply that `ends_batch` is the last."""
+
+    do: Literal["batch"]
+    requests: Sequence[RunRequest]
+
+
+class Status(str, enum.Enum):
+    """How a request ended."""
+
+    STARTED = "started"
+    PRELOAD_FAILED = "preload failed"
+    NOT_INSTALLED = "not installed"  # a module that the adapter needs is missing
+    RAN = "ran"
+    DECLINED = "declined"  # the runtime does not support the case
+    THREW = "threw"  # the runtime accepted the case, and then raised an exception
+    FAILED = "failed"  # the worker, the adapter or the machine failed, so nothing is known of the runtime
+    LOST = "lost"  # the device is gone
+    # A worker never sends these two. opvet uses them when no reply comes.
+    DIED = "died"
+    HUNG = "hung"
+
+
+@dataclass(frozen=True, eq=False)
+class Reply:
+    """The answer to one request.
+
+    Its fields are checked when it is made: in the worker, where most come from an adapter, and again
+    when it arrives. A field of the wrong form raises TypeError or ValueError.
+    """
+
+    status: Status
+    reason: str = ""  # why the request did not succeed
+    spoilt: bool = False  # whether a device error would make every later case in this process fail
+    # These answer a StartRequest.
+    description: Mapping[str, Any] = field(default_factory=dict)  # see `contract.Facts`
+    preload: str = ""  # the one that failed
+    # These answer a RunRequest. `contract.Adapter` explains the last four.
+    results: Sequence[np.ndarray] = ()
+    seconds: float = 0.0  # that the run took, without compiling
+    damage: Sequence[str] = ()
+    left_out: Sequence[tuple[int, str]] = ()
+    precision: StatedPrecision = field(default_factory=lambda: StatedPrecision())
+    kernel: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(result, (np.ndarray, np.generic)) for result in self.results):
+            raise TypeError("each result must be a NumPy array")
+        if self.damage and (len(self.damage) != 2 or self.damage[0] not in ("input changed", "stray write")):
+            raise ValueError('damage must be "input changed" or "stray write", and the name of an input')
+        if not all(isinstance(node, int) and isinstance(why, str) for node, why in self.left_out):
+            raise TypeError("left_out must hold pairs of a node's index and a reason")
+        if unknown := set(self.precision) - set(StatedPrecision.__annotations__):
+            raise ValueError(f"precision has no key {unknown.pop()!r}")
+        if not all(isinstance(source, str) for source in self.kernel.values()):
+            raise TypeError("the source of a kernel must be text")
+
+    @staticmethod
+    def from_wire(message: Any) -> Reply:
+        """The Reply whose fields were sent. Raises ValueError if `message` is anything else."""
+        try:
+            return Reply(**{**message, "status": Status(message["status"])})
+        except (TypeError, KeyError, AttributeError) as error:
+            raise ValueError("garbled message") from error
+
+    @property
+    def ran(self) -> bool:
+        return self.status is Status.RAN
+
+    @property
+    def ends_batch(self) -> bool:
+        """After an error the worker waits, so that opvet can decide whether to restart it."""
+        return self.status not in (Status.RAN, Status.DECLINED)

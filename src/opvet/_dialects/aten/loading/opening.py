@@ -1,0 +1,121 @@
+"""Opens a PyTorch model on the CPU, and finds the arguments to call it on."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...._backends.worker import user_model
+from ...._backends.worker.user_model import Arguments
+from ...._errors import UsageError, first_line
+from ...loading import Arrays, ModelSource
+from . import arguments
+
+
+@dataclass(frozen=True, eq=False)
+class OpenedModel:
+    """A model on the CPU, with what to call it on."""
+
+    model: Any
+    call: Arguments
+    path: Path | None
+    own_call: bool  # whether `call` has the form of the file's own inputs
+    notes: tuple[str, ...]
+
+    @property
+    def label(self) -> str:
+        return self.path.name if self.path else "The model"
+
+
+def open_model(source: ModelSource) -> OpenedModel:
+    """Raises UsageError. A live module that is on a device is copied, and left as it is."""
+    path, inputs, dims = source.model if isinstance(source.model, Path) else None, source.inputs, source.dims
+    model, own = _open_file(path) if path else (source.model, None)
+    if isinstance(model, torch.nn.Module) and any(
+        t.device.type != "cpu" for t in user_model.state_of(model).values()
+    ):
+        model = (model if path else copy.deepcopy(model)).to("cpu")
+    notes: tuple[str, ...] = ()
+    if dims and (inputs is not None or not isinstance(model, torch.fx.GraphModule)):
+        raise UsageError(
+            "--dim sets the extents of inputs that opvet makes, and this model's are given. Leave it out."
+        )
+    if isinstance(inputs, Arrays):
+        call = arguments.from_arrays(model, own, inputs)
+    elif inputs is not None:
+        call = Arguments.of(inputs)
+    elif own is not None and not dims:
+        call = own
+    else:
+        call, notes = arguments.make(model, own, dims, source.seed)
+    own_call = own is not None and (
+        inputs is None or (isinstance(inputs, Arrays) and call.kwargs.keys() == own.kwargs.keys())
+    )
+    return OpenedModel(model, call.changed(_on_cpu), path, own_call, notes)
+
+
+def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    return (
+        tensor if tensor.device.type == "cpu" else tensor.detach().cpu().requires_grad_(tensor.requires_grad)
+    )
+
+
+def _open_file(path: Path) -> tuple[Any, Arguments | None]:
+    try:
+        with _quiet():
+            model, call = user_model.open_file(str(path))
+    except (Exception, SystemExit) as error:
+        if path.suffix.lower() == ".pt2":
+            raise UsageError(
+                f"{path} is truncated, or no exported program that PyTorch {torch.__version__} reads "
+                f"({first_line(error, 120)}). Download it again, or write it with torch.export.save."
+            ) from error
+        raise UsageError(
+            f"{path} failed to import{_where(error, path)}. Fix it so that `python {path.name}` runs."
+        ) from error
+    if not callable(model):
+        raise UsageError(
+            f"{path} defines no `model`. Set it to an nn.Module or a function, "
+            "and `inputs` to a tuple or a dict."
+        )
+    return model, call
+
+
+def _where(error: BaseException, path: Path | None) -> str:
+    lines = [
+        frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+    ]
+    return f"{f' at line {lines[-1]}' if lines else ''}: {type(error).__name__}: {first_line(error)}"
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Keep what a model prints out of opvet's own output."""
+    with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr), torch.random.fork_rng(devices=[]):
+        warnings.simplefilter("ignore")
+        yield
+
+
+def run_or_refuse(opened: OpenedModel, run: Callable[[], Any]) -> Any:
+    """Call `run` without gradients, unless the model needs them. Raises UsageError if the model fails."""
+    gradients = any(tensor.requires_grad for tensor in opened.call.tensors())
+    while True:
+        try:
+            with _quiet(), torch.inference_mode(False), torch.set_grad_enabled(gradients):
+                return run()
+        except Exception as error:
+            if gradients or "grad" not in str(error):
+                raise UsageError(
+                    f"{opened.label} does not run on the CPU with these inputs{_where(error, opened.path)}. "
+                    f"Check their names, shapes and dtypes: {arguments.describe(opened.model, opened.call)}."
+                ) from error
+            gradients = True

@@ -1,0 +1,110 @@
+"""What a dialect's loader takes and gives. Importing this loads neither PyTorch nor onnx."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+import numpy as np
+
+from .contract import Model
+
+if TYPE_CHECKING:
+    from .aten.loading.opening import OpenedModel
+
+
+class ModelKind(enum.Enum):
+    """What the user gave as a model. The value names it in messages."""
+
+    PYTORCH = "a PyTorch model"
+    ONNX = "an ONNX model"
+    MIGRAPHX = "a MIGraphX program"
+
+
+class Arrays(dict[str, np.ndarray]):
+    """Inputs read from a file, by name. `x.0` and `x.1` are the items of a sequence `x`."""
+
+    ordered = False  # whether to match them by position if the model does not know their names
+
+
+def itemised(name: str, value: Any) -> dict[str, Any]:
+    """An input under its name, or a list of arrays under the names `name.0`, `name.1` and so on."""
+    if isinstance(value, (list, tuple)) and value and all(map(_is_array, value)):
+        return {f"{name}.{place}": item for place, item in enumerate(value)}
+    return {name: value}
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "ndim") and not isinstance(value, np.generic)
+
+
+@dataclass(frozen=True)
+class DriverOptions:
+    """The options that opvet shares with `migraphx-driver`. They apply to every ONNX backend."""
+
+    conversions: tuple[str, ...] = ()  # of "int8", "fp16" and "bf16"
+    fills: Mapping[str, int] = field(default_factory=dict)  # 0 or 1, by input
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by input
+
+    @property
+    def flags(self) -> list[str]:
+        """The options that are set, as the command line spells them."""
+        names = [*self.conversions, *(f"fill{value}" for value in self.fills.values())]
+        return [f"--{name}" for name in names + ["input-dim"] * bool(self.shapes)]
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSource:
+    """A model as the user gave it, and what they said of its inputs."""
+
+    kind: ModelKind
+    model: Any  # an absolute Path, a module or a function
+    inputs: Any  # Arrays, a tuple, a dict or None
+    dims: Mapping[str, int]
+    seed: int
+    driver: DriverOptions
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Calls that could not be recorded as nodes. The Program holds their results as constants."""
+
+    op: str
+    reason: str
+    random: bool = False
+    count: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Recorded(Model):
+    """A PyTorch model as an ATen Program."""
+
+    left_out: Sequence[LeftOut] = ()
+    # If the file draws random numbers, its results cannot be judged. This then runs it, not `original`.
+    draws: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class MigraphxModel(Model):
+    """A MIGraphX program as an ONNX Program."""
+
+    native: dict[str, Any] | None = None  # like `original`, but only MIGraphX can run it
+    conversions: tuple[str, ...] = ()  # that the script asks for
+
+
+class Loader(Protocol):
+    """The package `loading` of a dialect. Both functions raise UsageError for what it cannot load."""
+
+    def load_file(self, source: ModelSource) -> Model:
+        """Load a file that is not PyTorch's."""
+
+    def load_pytorch(self, opened: OpenedModel, source: ModelSource) -> Model:
+        """Record or export a PyTorch model that `aten.loading.open_model` has opened."""
+
+
+def loader(dialect: str) -> Loader:
+    """The loader that gives Programs of this dialect, imported on first use."""
+    return cast(Loader, import_module(f"{__package__}.{dialect}.loading"))
