@@ -22,6 +22,7 @@ SIGNATURES = {
     opvet.watch: "*, backend='torch', every=None, preload=(), options=None, strict=False, out=None, "
     "time=None, seed=0, known=None",
     opvet.assert_matches: "function, reference, args=(), kwargs=None, *, tf32=False, strict=False",
+    opvet.register_operator: "name, reference, *, domain=None",
     guard.Guard: "name, op, device, when, remedy, probe=None, package='torch', since=None, fixed_in=None, "
     "source='', confirmed_on=''",
     guard.Status: "name, state, reason, hits",
@@ -31,7 +32,8 @@ SIGNATURES = {
     guard.remedies.combine: "first, second",
 }
 NAMES = {
-    opvet: "FindingRecord Report UsageError __version__ assert_matches replay sweep verify watch",
+    opvet: """FindingRecord Report UsageError __version__ assert_matches register_operator replay sweep verify
+        watch""",
     guard: "CATALOGUE Guard Status install remedies remove status",
     guard.remedies: """as_matrix_product cast_in_steps combine contiguous copy_operands decompose on_cpu
         out_of_place pad_explicitly pad_to_multiple promote split split_sum subtract_maximum through_out

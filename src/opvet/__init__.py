@@ -1,6 +1,7 @@
 """Find, locate, explain and work around silently wrong kernels."""
 
 from ._api import assert_matches, replay, sweep, verify, watch
+from ._custom import register_operator
 from ._errors import UsageError
 from ._report.record import FindingRecord, Report
 from ._version import __version__
@@ -11,6 +12,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "assert_matches",
+    "register_operator",
     "replay",
     "sweep",
     "verify",

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from .._dialects import FEATURES, short_name
 from .._judge import Outcome, Symptom, Verdict
 from .._program import GRADIENT, Program
 from .._program.facts import KINDS
@@ -38,7 +39,7 @@ def identify(program: Program, outcome: Outcome, trigger: Trigger | None) -> str
 
 
 def _short(op: str) -> str:
-    name = "backward" if op == GRADIENT else op.removeprefix("aten.")
+    name = "backward" if op == GRADIENT else short_name(op)
     return re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_") or "op"
 
 
@@ -177,7 +178,7 @@ def unlike(cases: Sequence[Program]) -> tuple[Program, ...]:
     kinds: dict[object, Program] = {}
     calls: dict[object, Program] = {}
     for case in cases:
-        if case.dialect == "aten" and len(case.nodes) <= TRACED_NODES:
+        if FEATURES[case.dialect].has_guards and len(case.nodes) <= TRACED_NODES:
             tensors = case.inputs.values()
             kind = (*((node.op, node.variant) for node in case.nodes), *(tensor.dtype for tensor in tensors))
             kinds.setdefault(kind, case)

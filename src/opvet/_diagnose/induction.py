@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._dialects import dialect
-from .._program import GRADIENT, Program, edits, roles
+from .._program import Program, edits, roles
 from .._program.facts import KINDS, Call, Fact, facts_of
 from .._program.trigger import Condition
 
@@ -67,9 +67,7 @@ def all_facts(sample: Sample) -> list[Fact]:
     settings = roles.setting_inputs(program)
     found: list[Fact] = []
     for index, call in enumerate(sample.calls):
-        defaults = (
-            {} if call.node.op == GRADIENT else dialect(program.dialect).defaults(call.node, program.opsets)
-        )
+        defaults = dialect(program.dialect).defaults(call.node, program.opsets)
         facts = list(dict.fromkeys(facts_of(call, index, defaults, settings)))
         named = [fact for fact in facts if fact.kind == "role" and type(sample.value(fact)) is int]
         factors = named or [fact for fact in facts if fact.kind == "extent" and fact.axis < 0][:8]

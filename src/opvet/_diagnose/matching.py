@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from weakref import WeakKeyDictionary
 
-from .._dialects import dialect
+from .._dialects import FEATURES, dialect
 from .._errors import InvalidProgram, NoReference, OutOfTime
 from .._judge import Verdict
 from .._program import Layout, Program, edits
@@ -29,10 +29,11 @@ _spoilt: WeakKeyDictionary[Program, dict[tuple[Trigger, bool], bool]] = WeakKeyD
 def leaves(program: Program) -> Program | None:
     """The calls that the device runs for a Program, if they are other ones than it names."""
     if program not in _leaves:
-        small = program.dialect == "aten" and len(program.nodes) <= TRACED_NODES and not is_giant(program)
+        opens = FEATURES[program.dialect].has_inner_calls
+        small = opens and len(program.nodes) <= TRACED_NODES and not is_giant(program)
         found = None
         with contextlib.suppress(NoReference, OutOfTime):
-            found = dialect("aten").leaves(tidy(program)) if small else None  # type: ignore[attr-defined]
+            found = dialect(program.dialect).leaves(tidy(program)) if small else None
         if found is not None:
             kept = found.inputs.keys() & program.inputs.keys()
             found = edits.with_inputs(found, {name: program.inputs[name] for name in kept})
@@ -78,7 +79,7 @@ def spoils(finding: Finding, program: Program, on_host: bool) -> bool:
     trigger = finding.trigger and finding.trigger.firm
     if finding.verdict is not Verdict.WRONG or trigger is None:
         return False
-    if program.dialect == "onnx":
+    if not FEATURES[program.dialect].has_inner_calls:
         told = is_copy(finding.program) and not finding.nodes and bool(trigger.conditions)
         return told and any(map(trigger.matches, copies(program)))
     if len(program.nodes) > TRACED_NODES or program.elements > _OPENED_ELEMENTS or is_giant(program):
@@ -97,7 +98,7 @@ def spoils(finding: Finding, program: Program, on_host: bool) -> bool:
 
 def _inner_calls(program: Program, trigger: Trigger, on_host: bool) -> list[Program]:
     try:
-        return dialect("aten").inner_calls(tidy(program), trigger.operators, on_host)  # type: ignore[attr-defined, no-any-return]
+        return dialect(program.dialect).inner_calls(tidy(program), trigger.operators, on_host)
     except (NoReference, OutOfTime):
         return []
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from .._dialects import dialect
+from .._dialects import FEATURES, dialect
 from .._program import GRADIENT, Arg, Layout, Program, Ref, Symbol, dtypes, edits, roles
+from .spellings import without_argument
 
 Probes = Iterator[Iterable[Program]]
 
@@ -74,7 +75,7 @@ def of_attributes(program: Program, few: bool) -> Probes:
         for key in dict.fromkeys([*node.args, *defaults]):
             given = node.args.get(key) is not None
             if given:
-                yield edits.without_argument(program, index, key)
+                yield without_argument(program, index, key)
             if key in _UNVARIED and not (given and key == "kernel_shape" and len(node.reads) == 1):
                 continue
             value = edits.setting(program, index, key) if given else defaults.get(key)
@@ -97,10 +98,11 @@ def _with_more_room(program: Program, index: int, kept: str) -> Program:
 
 def _other_values(program: Program, key: str, value: Arg) -> Iterator[Arg]:
     rank = edits.highest_rank(program)
+    flags_are_ints = FEATURES[program.dialect].flags_are_ints
     options: list[Arg] = []
     if key in roles.AXIS_ARGUMENTS and type(value) is int:
         options = [value - rank if value >= 0 else value + rank, *range(rank)]
-    elif isinstance(value, bool) or (type(value) is int and program.dialect == "onnx" and value in (0, 1)):
+    elif isinstance(value, bool) or (type(value) is int and flags_are_ints and value in (0, 1)):
         options = [type(value)(not value)]
     elif type(value) is int:
         options = [value - 1, value + 1, 0, 1, 2, 3, 2 * value, -value]
@@ -143,7 +145,9 @@ def of_flags(program: Program, few: bool) -> Probes:
     yield from ([edits.without_option(program, key)] for key in program.options)
     settings = roles.setting_inputs(program)
     for name, tensor in program.inputs.items():
-        if tensor.constant or (program.dialect == "onnx" and not few and name not in settings):
+        if tensor.constant or (
+            FEATURES[program.dialect].folds_constants and not few and name not in settings
+        ):
             flipped = edits.with_fields(program, [name], constant=not tensor.constant)
             if _folded(flipped) <= _folded(program):
                 yield [flipped]

@@ -6,21 +6,32 @@ from functools import cache
 from importlib import import_module
 from typing import cast
 
+from .._custom import load_inherited_operators
 from .._errors import InvalidProgram, NoReference
-from .._program import Program
+from .._program import Node, Program
+from .._program.operators import Operator, Tag, operator_of, use_registry
 from .contract import Dialect, Evaluation, Model, Trait, Value
+from .features import FEATURES, dialect_of, short_name
 from .noise import Noise
 from .precision import Precision
 
 __all__ = [
+    "FEATURES",
     "Dialect",
     "Evaluation",
     "Model",
     "Noise",
+    "Operator",
     "Precision",
+    "Tag",
     "Trait",
     "Value",
     "dialect",
+    "dialect_of",
+    "has_tag",
+    "operator_named",
+    "operator_of",
+    "short_name",
     "try_evaluate",
 ]
 
@@ -31,9 +42,23 @@ def dialect(name: str) -> Dialect:
     return cast(Dialect, import_module(f"{__name__}.{name}"))
 
 
+def operator_named(op: str) -> Operator:
+    """As `operator_of`, for when there is no node."""
+    return operator_of(Node(op, {}, ()))
+
+
+def has_tag(program: Program, tags: Tag) -> bool:
+    """Whether any node's operator has one of these tags."""
+    return any(operator_of(node).tags & tags for node in program.nodes)
+
+
 def try_evaluate(program: Program, noise: Noise | None = None) -> Evaluation | None:
     """The reference's results; None if the Program is invalid, or the reference has no answer."""
     try:
         return dialect(program.dialect).evaluate(program, noise)
     except (InvalidProgram, NoReference):
         return None
+
+
+use_registry(lambda node: dialect(dialect_of(node.op)).operator(node))
+load_inherited_operators()

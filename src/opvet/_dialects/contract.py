@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from .._program import Arg, Node, Program
 from .._program.cut import Trace
+from .._program.operators import Operator
 from .openness import Open
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Trait(enum.Flag):
-    """The properties of an operator that the judge goes by."""
+    """How a call may round. The judge derives the allowed error from these."""
 
     NONE = 0
     EXACT = enum.auto()  # moves, selects, compares, casts or rounds to whole numbers: one right answer
@@ -50,6 +51,8 @@ class Value:
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
+    """What one run of the reference gave."""
+
     values: Mapping[str, Value]  # the outputs in order, then the final state of the inputs written to
     terms: int = 1  # the longest sum behind any one element of any node
     narrowest: str = "float64"  # the float type with the fewest digits that any node rounds to
@@ -68,6 +71,8 @@ class Model:
 
 
 class Dialect(Protocol):
+    """The functions of a dialect's package. `FEATURES` has the facts about a dialect."""
+
     def evaluate(self, program: Program, noise: Noise | None = None) -> Evaluation:
         """Run the reference: each node in float64, rounded to its dtype before another node reads it.
 
@@ -87,7 +92,41 @@ class Dialect(Protocol):
         have operands; it raises NoReference if it cannot.
         """
 
-    def traits(self, node: Node) -> Trait: ...
+    def operator(self, node: Node) -> Operator:
+        """The registry's entry for a node's operator. An unknown operator gets the defaults."""
+
+    def traits(self, node: Node) -> Trait:
+        """How this call may round: what its entry declares, and what follows from its arguments."""
+
+    def family(self, name: str) -> Sequence[str]:
+        """The operators whose entries have this `family`."""
+
+    def qualified_name(self, node: Node) -> str:
+        """The operator's name for a user, with its namespace or custom domain."""
+
+    def written(self, node: Node) -> tuple[str, ...]:
+        """The arguments whose values the call changes."""
+
+    def copy_node(self, source: str, result: str) -> Node:
+        """A node that copies a value."""
+
+    def without_argument(self, node: Node, key: str) -> Iterator[Node]:
+        """The ways to leave out an argument of the call. The reference says which are valid."""
+
+    def by_rank(self, program: Program) -> Program:
+        """Rename each operator that serves all ranks to the one that users call, for matching triggers."""
+
+    def leaves(self, program: Program) -> Program | None:
+        """The Program in the operators that have kernels. None if the dialect has no such lower level."""
+
+    def inner_calls(self, program: Program, ops: Collection[str], on_host: bool) -> list[Program]:
+        """The calls of `ops` that are made inside the Program's kernels, each as a Program.
+
+        `on_host` says that the backend runs the same CPU kernels as this process.
+        """
+
+    def has_half_quantised_product(self, program: Program) -> bool:
+        """Whether a product has one quantised operand, so that a runtime may quantise the other too."""
 
     def defaults(self, node: Node, opsets: Mapping[str, int]) -> Mapping[str, Arg]:
         """The value of each argument that may be left out."""

@@ -1,4 +1,4 @@
-"""Results that no specification states, and on which the usual implementations agree all the same."""
+"""Results that no specification states, but on which the usual implementations agree."""
 
 from __future__ import annotations
 
@@ -10,82 +10,24 @@ import numpy as np
 from .._errors import InvalidProgram, NoReference
 from .._program import Node, Program, Symbol, Tensor, dtypes
 from .._program.graph import refs_in
-from . import dialect, try_evaluate
+from . import Tag, dialect, operator_of, try_evaluate
 
 _WRAPS = (
     "The exact result does not fit {}. That it wraps round is a convention, which no specification states."
 )
 _TRUNCATES = "The cast rounds to nearest. That it truncates is a convention, which no specification states."
-
-_CASTS = frozenset({"Cast", "CastLike", "to", "_to_copy", "type_as", "copy", "convert_element_type"})
-_ARITHMETIC = frozenset(
-    [
-        "Add",
-        "Sub",
-        "Mul",
-        "Neg",
-        "Abs",
-        "Pow",
-        "Sum",
-        "MatMul",
-        "Gemm",
-        "Einsum",
-        "CumSum",
-        "CumProd",
-        "PRelu",
-        "ScatterElements",
-        "ScatterND",
-        "ReduceSum",
-        "ReduceProd",
-        "ReduceL1",
-        "ReduceSumSquare",
-        "add",
-        "sub",
-        "rsub",
-        "mul",
-        "neg",
-        "abs",
-        "pow",
-        "square",
-        "addcmul",
-        "sum",
-        "nansum",
-        "prod",
-        "cumsum",
-        "cumprod",
-        "trace",
-        "diff",
-        "mm",
-        "bmm",
-        "mv",
-        "dot",
-        "matmul",
-        "addmm",
-        "addmv",
-        "addbmm",
-        "baddbmm",
-        "addr",
-        "outer",
-        "linear",
-        "convolution",
-        "scatter_add",
-        "index_add",
-        "scatter_reduce",
-        "index_put",
-    ]
-)
-_POSITIONS = frozenset({"axes", "axis", "indices", "index"})  # operands that are no terms
+_POSITIONS = frozenset({"axes", "axis", "indices", "index"})  # operands that are not computed on
 
 
 def broken_convention(
     program: Program, name: str, expected: np.ndarray, actual: np.ndarray, bad: np.ndarray
 ) -> str:
-    """What to tell the user if only a convention defines all the `bad` elements of this result, or ""."""
+    """A note for the user if only a convention defines all the `bad` elements of this result, else ""."""
     dtype = dtypes.name_of(expected.dtype)
     if not dtypes.is_integer(dtype) or actual.shape != expected.shape or not bad.any():
         return ""
     index = _producer(program, name)
-    if index is None or _operator(program.nodes[index]) not in _CASTS | _ARITHMETIC:
+    if index is None or not operator_of(program.nodes[index]).tags & (Tag.CAST | Tag.WRAPS):
         return ""
     node = program.nodes[index]
     try:
@@ -94,7 +36,7 @@ def broken_convention(
         return ""
     if len(operands) < len(node.reads):
         return ""
-    if _operator(node) in _CASTS:
+    if Tag.CAST in operator_of(node).tags:
         source = operands[next(refs_in(node.args["src"])).name if "src" in node.args else node.reads[0]]
         if len(node.outputs) != 1:  # a list of tensors
             return ""
@@ -110,12 +52,8 @@ def broken_convention(
     return _WRAPS.format(dtype) if ((exact < float(least)) | (exact >= float(most + 1)))[bad].all() else ""
 
 
-def _operator(node: Node) -> str:
-    return node.op.rpartition(".")[2].removeprefix("_foreach_").removesuffix("_")
-
-
 def _producer(program: Program, name: str) -> int | None:
-    """The node that gives a result, or for an input the last that reads it, and so may write to it."""
+    """The index of the node that gives a result. For an input, that is the last node to use it."""
     among = [
         index
         for index, node in enumerate(program.nodes)

@@ -39,8 +39,9 @@ def with_values(tensor: Tensor, data: np.ndarray | Recipe) -> Tensor:
 
 
 def with_argument(program: Program, index: int, key: str, arg: Arg) -> Program:
+    """Node `index` with this argument set."""
     node = program.nodes[index]
-    return _with_node(program, index, args={**node.args, key: arg})
+    return with_node(program, index, replace(node, args={**node.args, key: arg}))
 
 
 def setting(program: Program, index: int, key: str) -> Arg:
@@ -61,28 +62,9 @@ def with_setting(program: Program, index: int, key: str, value: Arg) -> Program:
     return with_fields(program, [arg.name], shape=values.shape, data=values)
 
 
-def without_argument(program: Program, index: int, key: str) -> Iterator[Program]:
-    """An attribute back at its default, or an optional operand left out."""
-    node = program.nodes[index]
-    rest = {other: arg for other, arg in node.args.items() if other != key}
-    operand = isinstance(node.args[key], Ref)
-    if not (operand and program.dialect == "onnx"):  # ONNX inputs go by position
-        yield _with_node(program, index, args=rest)
-    # PyTorch takes None for a flag that is not optional, and reads it as False.
-    if operand or (program.dialect == "aten" and not isinstance(node.args[key], bool)):
-        yield with_argument(program, index, key, None)
-    if program.dialect == "aten" and node.variant:  # `out` and `out_dtype` make overloads of their own
-        stem = node.variant.removesuffix("out").removesuffix("_")
-        for variant in dict.fromkeys([stem, "", "Tensor"]):
-            if variant != node.variant:
-                yield _with_node(program, index, args=rest, variant=variant)
-
-
-def _with_node(program: Program, index: int, **fields: Any) -> Program:
-    nodes = program.nodes
-    return pruned(
-        replace(program, nodes=(*nodes[:index], replace(nodes[index], **fields), *nodes[index + 1 :]))
-    )
+def with_node(program: Program, index: int, node: Node) -> Program:
+    """Another node in the place of node `index`, and without the inputs that are then unused."""
+    return pruned(replace(program, nodes=(*program.nodes[:index], node, *program.nodes[index + 1 :])))
 
 
 def pruned(program: Program) -> Program:

@@ -1,7 +1,7 @@
-"""What the operands and extents of an operator mean, in the field's own words.
+"""What each operand and extent of a call is for, as the registry of operators says.
 
-A role is a Python expression over a call's arguments. The same text is evaluated on a Program here,
-and written into a guard, where it meets real tensors.
+A role is a named extent, such as `out_channels`. Its definition is a Python expression over the call's
+arguments. The same text is evaluated on a Program here, and written into a guard to run on real tensors.
 """
 
 from __future__ import annotations
@@ -12,75 +12,7 @@ from types import CodeType
 from typing import Any
 
 from .graph import GRADIENT, Node, Program, Ref
-
-
-def _convolution(data: str, weight: str, groups: str, transposed: bool | str) -> dict[str, str]:
-    whole, grouped = f"{weight}.shape[0]", f"{weight}.shape[1] * {groups}"
-
-    def either(plain: str, flipped: str) -> str:
-        if isinstance(transposed, str):
-            return f"({flipped} if {transposed} else {plain})"
-        return flipped if transposed else plain
-
-    return {
-        "out_channels": either(whole, grouped),
-        "in_channels": either(grouped, whole),
-        "depthwise": f"1 < {groups} == {either(grouped, whole)}",
-        "kernel": f"{weight}.shape[2:]",
-        "kernel_width": f"{weight}.shape[-1]",
-        "batch": f"({data}.shape[0] if len({data}.shape) == len({weight}.shape) else 1)",
-        "width": f"{data}.shape[-1]",
-    }
-
-
-def _product(left: str, columns: str) -> dict[str, str]:
-    return {"K": f"{left}.shape[-1]", "M": f"(1, *{left}.shape)[-2]", "N": columns}
-
-
-def _batched(left: str, right: str) -> dict[str, str]:
-    columns = f"({right}.shape[-1] if len({right}.shape) > 1 else 1)"
-    outer = (f"max((1, 1, 1, *{left}.shape)[{axis}], (1, 1, 1, *{right}.shape)[{axis}])" for axis in (-4, -3))
-    return {**_product(left, columns), "batch": f"({' * '.join(outer)})"}
-
-
-def _attention(query: str, key: str) -> dict[str, str]:
-    return {
-        "head_size": f"{query}.shape[-1]",
-        "queries": f"{query}.shape[-2]",
-        "keys": f"{key}.shape[-2]",
-        "heads": f"(1, *{query}.shape)[-3]",
-        "fewer_queries_than_keys": f"{query}.shape[-2] < {key}.shape[-2]",
-        "more_queries_than_keys": f"{query}.shape[-2] > {key}.shape[-2]",
-    }
-
-
-def _image(data: str) -> dict[str, str]:
-    return {"channels": f"{data}.shape[1]", "batch": f"{data}.shape[0]"}
-
-
-_ROLES: dict[str, Mapping[str, str]] = {
-    **{f"aten.conv{n}d": _convolution("input", "weight", "groups", False) for n in "123"},
-    **{f"aten.conv_transpose{n}d": _convolution("input", "weight", "groups", True) for n in "123"},
-    "aten.convolution": _convolution("input", "weight", "groups", "transposed"),
-    "aten.convolution_backward": _convolution("input", "weight", "groups", "transposed"),
-    "Conv": _convolution("X", "W", "group", False),
-    "ConvTranspose": _convolution("X", "W", "group", True),
-    "ConvInteger": _convolution("x", "w", "group", False),
-    "QLinearConv": _convolution("x", "w", "group", False),
-    "aten.mm": _product("self", "mat2.shape[-1]"),
-    "aten.addmm": _product("mat1", "mat2.shape[-1]"),
-    "aten.linear": _product("input", "(1, *weight.shape)[-2]"),
-    "aten.bmm": _batched("self", "mat2"),
-    "aten.baddbmm": _batched("batch1", "batch2"),
-    "aten.matmul": _batched("self", "other"),
-    "MatMul": _batched("A", "B"),
-    "MatMulInteger": _batched("A", "B"),
-    "QLinearMatMul": _batched("a", "b"),
-    "Gemm": {"K": "A.shape[1 - transA]", "M": "A.shape[transA]", "N": "B.shape[1 - transB]"},
-    "aten.scaled_dot_product_attention": _attention("query", "key"),
-    **dict.fromkeys(("aten.batch_norm", "aten.group_norm", "aten.instance_norm"), _image("input")),
-    **dict.fromkeys(("MaxPool", "AveragePool", "BatchNormalization", "GroupNormalization"), _image("X")),
-}
+from .operators import operator_of
 
 PER_AXIS_ROLES = frozenset({"kernel"})
 AXIS_ARGUMENTS = ("dim", "axis")
@@ -93,13 +25,6 @@ IMPLIED: Mapping[str, Any] = {
 }
 """What an argument means when it is left out, in every operator that has it."""
 
-_LAST_AXIS_OPS = frozenset({"Softmax", "LogSoftmax", "Hardmax", "LayerNormalization", "TopK"})
-_INDICES = frozenset({"index", "indices", "target", "labels", "I", "position_ids"})
-_SETTINGS = frozenset(
-    {"shape", "pads", "axes", "axis", "starts", "ends", "steps", "sizes", "scales", "roi", "split"}
-    | {"repeats", "K", "k", "depth", "output_shape", "image_shape", "block_shape", "size"}
-)
-_NO_DATA = _INDICES | _SETTINGS | {"condition", "mask", "offsets"}
 _LONGEST_SETTING = 32
 
 
@@ -114,16 +39,19 @@ def slots(node: Node) -> Iterator[tuple[str, str]]:
 
 def data_slots(node: Node) -> list[str]:
     """The operands that a call computes on: no indices, masks or shapes."""
-    return [slot for slot, _ in slots(node) if slot.partition("[")[0] not in _NO_DATA]
+    own = operator_of(node)
+    keys = ((slot, slot.partition("[")[0]) for slot, _ in slots(node))
+    return [slot for slot, key in keys if key not in own.indices and key not in own.controls]
 
 
 def roles_of(node: Node) -> Mapping[str, str]:
     """The expression for each named extent or property of a call, the most telling first."""
-    return {**_ROLES.get(node.op, {}), **_axis_roles(node)}
+    return {**operator_of(node).roles, **_axis_roles(node)}
 
 
 def has_named_extents(node: Node) -> bool:
-    return node.op in _ROLES
+    """Whether the operator has roles of its own, beyond those of an axis."""
+    return bool(operator_of(node).roles)
 
 
 def axis_of(node: Node) -> int | None:
@@ -133,14 +61,14 @@ def axis_of(node: Node) -> int | None:
         value = value[0] if isinstance(value, tuple) and len(value) == 1 else value
         if type(value) is int:
             return value
-    return -1 if node.op in _LAST_AXIS_OPS else None
+    return operator_of(node).default_axis
 
 
 def _axis_roles(node: Node) -> dict[str, str]:
     data = next(slots(node), ("", ""))[0]
     if not data or axis_of(node) is None:
         return {}
-    key = next((key for key in AXIS_ARGUMENTS if key in node.args), "-1")
+    key = next((key for key in AXIS_ARGUMENTS if key in node.args), str(axis_of(node)))
     axis = f"{key}[0]" if isinstance(node.args.get(key), tuple) else key
     rank = f"max(len({data}.shape), 1)"
     return {
@@ -152,7 +80,7 @@ def _axis_roles(node: Node) -> dict[str, str]:
 
 
 def evaluate_role(expression: str, arguments: Mapping[str, Any]) -> Any:
-    """Raises LookupError if the call lacks what the expression reads."""
+    """The value of a role's expression. Raises LookupError if the call lacks what the expression reads."""
     try:
         # The text is ours, but for the keys of operands, which `store` admits only if they are names.
         return eval(_compiled(expression), {"__builtins__": {"len": len, "max": max}}, arguments)
@@ -171,21 +99,20 @@ def index_inputs(program: Program) -> frozenset[str]:
         name
         for node in program.nodes
         for slot, name in slots(node)
-        if slot.partition("[")[0] in _INDICES
-        and name in program.inputs
+        if name in program.inputs
         and program.inputs[name].dtype in ("int32", "int64")
+        and slot.partition("[")[0] in operator_of(node).indices
     )
 
 
 def setting_inputs(program: Program) -> frozenset[str]:
-    """The ONNX inputs that are attributes in all but name: a shape, axes, pads."""
-    if program.dialect != "onnx":
-        return frozenset()
+    """The inputs that stand for attributes, as ONNX's shapes, axes and pads do."""
     return frozenset(
         name
         for node in program.nodes
+        if (settings := operator_of(node).settings)
         for slot, name in slots(node)
-        if (slot in _SETTINGS or node.op == "ConstantOfShape")
+        if slot in settings
         and name in program.inputs
         and len(program.inputs[name].shape) <= 1
         and program.inputs[name].size <= _LONGEST_SETTING

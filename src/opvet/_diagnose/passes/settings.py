@@ -8,6 +8,7 @@ from functools import partial
 
 from ..._program import GRADIENT, Arg, Layout, Program, dtypes, edits, roles
 from ..search import Search
+from ..spellings import without_argument
 
 _NEAR = 8  # integers up to here are tried one by one
 
@@ -28,7 +29,7 @@ def drop_arguments(search: Search) -> None:
 
 def _without(index: int, key: str, program: Program) -> Iterator[Program]:
     if key in program.nodes[index].args:
-        yield from edits.without_argument(program, index, key)
+        yield from without_argument(program, index, key)
 
 
 def _shorter_lists(program: Program, index: int, key: str) -> Iterator[Program]:

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from ..._dialects import Tag, has_tag
 from ..._judge import Verdict
 from ..._program import Program, dtypes, edits, roles
 from . import variants
@@ -18,10 +19,6 @@ _NARROW_FLOATS = {
     "float32": "float32",
     "float64": "float64",
 }
-
-_PRODUCTS = frozenset(
-    {"MatMulInteger", "QLinearMatMul", "ConvInteger", "QLinearConv", "MatMul", "Gemm", "Conv"}
-)
 
 PAIRS_SATURATE = (
     "wrong only if two uint8 × int8 products can add up past 16 bits, where x86 without VNNI saturates; "
@@ -109,7 +106,7 @@ def pairs_saturate(evidence: Evidence) -> str | None:
         [name for name, tensor in program.inputs.items() if tensor.dtype == dtype and tensor.shape]
         for dtype in ("int8", "uint8")
     )
-    if not (signed and unsigned) or _PRODUCTS.isdisjoint(program.ops):
+    if not (signed and unsigned and has_tag(program, Tag.MATRIX_PRODUCT | Tag.CONVOLUTION)):
         return None
 
     def is_cured(sample: Sample) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from ..._dialects import dialect
 from ..._program import GRADIENT, Arg, Blob, Node, Program, edits, roles
 from ..._program.graph import refs_in
+from ..spellings import without_argument
 from .evidence import Evidence, Sample, edited
 
 _REDEFINING_OPSETS = (11, 13, 18, 21)
@@ -100,7 +101,7 @@ def _with_each(op: str, key: str, change: Misreading, program: Program) -> Progr
         if node.op == op and key in node.args:
             value = change(key, node.args[key])
             if value is _LEFT_OUT:
-                program = next(edits.without_argument(program, index, key), program)
+                program = next(without_argument(program, index, key), program)
             else:
                 program = edits.with_argument(program, index, key, value)
     return program

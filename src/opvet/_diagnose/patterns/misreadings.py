@@ -9,17 +9,12 @@ from functools import partial
 
 import numpy as np
 
-from ..._program import GRADIENT, Node, Program, Ref, Symbol, Tensor, dtypes, edits, roles
+from ..._dialects import dialect, operator_of
+from ..._program import GRADIENT, Program, Ref, Symbol, Tensor, dtypes, edits, roles
 from . import variants
 from .evidence import Evidence, Prediction, Sample, called, edited, operands
 from .places import whole_tiles
 
-_BIASES = {
-    **dict.fromkeys(("aten.addmm", "aten.baddbmm", "aten.addbmm", "aten.addmv"), "self"),
-    **dict.fromkeys(("Conv", "ConvTranspose", "LayerNormalization", "BatchNormalization"), "B"),
-    "Gemm": "C",
-}
-_PAD_VALUES = {"Pad": "constant_value", "aten.pad": "value", "aten.constant_pad_nd": "value"}
 _OTHER_KIND = {
     f"{a}{bits}": f"{b}{bits}" for a, b in (("int", "float"), ("float", "int")) for bits in (16, 32, 64)
 }
@@ -30,7 +25,7 @@ def bias_alone(evidence: Evidence) -> str | None:
     program = evidence.given.program
     if len(program.nodes) != 1:
         return None
-    key = _BIASES.get(program.nodes[0].op, "bias")
+    key = operator_of(program.nodes[0]).bias
 
     def predict(sample: Sample) -> Prediction:
         bias = sample.program.nodes[0].args.get(key)
@@ -69,8 +64,7 @@ def operand_returned(evidence: Evidence) -> str | None:
     for name in operands(program):
         if predict(name, evidence.richest) is not None and evidence.confirms(partial(predict, name)):
             node = next(node for node in program.nodes if name in node.reads)
-            target = node.args.get("out", node.args.get("self") if node.op.endswith("_") else None)
-            if target == Ref(name):
+            if Ref(name) in map(node.args.get, dialect(program.dialect).written(node)):
                 return f"{called(program, name)} is never written: it keeps its old values"
             return f"the result is {called(program, name)}, unchanged"
     return None
@@ -95,7 +89,12 @@ def earlier_call(evidence: Evidence) -> str | None:
 def node_dropped(evidence: Evidence) -> str | None:
     nodes = evidence.given.program.nodes
     for index, node in enumerate(nodes if len(nodes) > 1 else ()):
-        if node.op != GRADIENT and node.reads and evidence.confirms(edited(partial(_bypassed, index))):
+        if (
+            node.op != GRADIENT
+            and node.reads
+            and node.outputs
+            and evidence.confirms(edited(partial(_bypassed, index)))
+        ):
             symbols = (arg for arg in node.args.values() if isinstance(arg, Symbol))
             to = "".join(f" to {symbol.name}" for symbol in symbols if symbol.kind == "dtype")
             return f"the {node.op}{to} is dropped: its operand is used instead"
@@ -104,19 +103,14 @@ def node_dropped(evidence: Evidence) -> str | None:
 
 def _bypassed(index: int, program: Program) -> Program:
     node = program.nodes[index]
-    through = Node("Identity", {"input": Ref(node.reads[0])}, node.outputs[:1])
-    if program.dialect == "aten":
-        through = Node("aten.clone", {"self": Ref(node.reads[0])}, node.outputs[:1])
-    return edits.pruned(
-        replace(program, nodes=(*program.nodes[:index], through, *program.nodes[index + 1 :]))
-    )
+    return edits.with_node(program, index, dialect(program.dialect).copy_node(node.reads[0], node.outputs[0]))
 
 
 def padding_left_out(evidence: Evidence) -> str | None:
     """Explicit padding is folded into a pooling, whose own padding neither wins a maximum nor counts."""
     nodes = evidence.given.program.nodes
     for index, node in enumerate(nodes[:-1]):
-        if node.op in _PAD_VALUES and node.reads[0] in evidence.given.program.inputs:
+        if operator_of(node).fill and node.reads[0] in evidence.given.program.inputs:
             if evidence.confirms(edited(partial(_padded_with_lowest, index))):
                 return f"the values that {node.op} adds are left out of the maximum"
             if evidence.confirms(partial(_mean_without_padding, node.reads[0])):
@@ -132,7 +126,7 @@ def _padded_with_lowest(index: int, program: Program) -> Program:
         return edits.with_argument(program, index, "value", lowest)
     filler = Tensor.of(dtypes.convert(np.array(lowest), dtype), constant=True)
     program = edits.with_inputs(program, {"lowest value": filler})
-    return edits.with_argument(program, index, _PAD_VALUES[node.op], Ref("lowest value"))
+    return edits.with_argument(program, index, operator_of(node).fill, Ref("lowest value"))
 
 
 def _mean_without_padding(name: str, sample: Sample) -> Prediction:

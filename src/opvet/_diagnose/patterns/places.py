@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from ..._backends.worker.memory import POISON
+from ..._dialects import Tag, operator_of
 from ..._program import dtypes, roles
 from .evidence import Evidence, Prediction, Sample
 
@@ -60,7 +61,7 @@ def _axes(sample: Sample) -> list[Axis]:
 def _channel_axis(sample: Sample) -> int | None:
     program = sample.program
     node = next((node for node in program.nodes if sample.name in node.outputs[:1]), None)
-    if node is None or "backward" in node.op:
+    if node is None or Tag.BACKWARD in operator_of(node).tags:
         return None
     if "out_channels" not in roles.roles_of(node):
         return 1 if "channels" in roles.roles_of(node) else None

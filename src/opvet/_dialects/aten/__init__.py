@@ -1,12 +1,14 @@
 """The ATen dialect: PyTorch's operators, above device dispatch. The package is a `Dialect`."""
 
+from ..._program import Program
 from ..isolation import isolated
-from .groups import traits
 from .inside import inner_calls, leaves
 from .noisy import evaluate
 from .open_results import open_elements
+from .operators.convolution import by_rank
 from .opinions import second_opinion, stock
-from .schema import defaults
+from .registry import family, operator, traits
+from .schema import copy_node, defaults, qualified_name, without_argument, written
 from .source import encode
 from .tracing import trace
 
@@ -19,14 +21,27 @@ stock = isolated(stock)
 trace = isolated(trace)
 
 __all__ = [
+    "by_rank",
+    "copy_node",
     "defaults",
     "encode",
     "evaluate",
+    "family",
+    "has_half_quantised_product",
     "inner_calls",
     "leaves",
     "open_elements",
+    "operator",
+    "qualified_name",
     "second_opinion",
     "stock",
     "trace",
     "traits",
+    "without_argument",
+    "written",
 ]
+
+
+def has_half_quantised_product(program: Program) -> bool:
+    """A Program holds none of PyTorch's quantised tensors."""
+    return False

@@ -1,4 +1,4 @@
-"""Factorisations are multiplied out, since signs, order and pivots are the implementation's to choose."""
+"""Checking a factorisation by multiplying it out. Each implementation chooses signs, order and pivots."""
 
 from __future__ import annotations
 
@@ -9,17 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..choices import Picker
 from .arrays import is_float
+from .calls import AtenCall, Tensors
 
 Pairs = Iterator[tuple[torch.Tensor, ...]]
-"""Products of the factors, each with what it should come to, and with its scale if that is another's."""
+"""Each item is a product of the factors and what it should equal. A third tensor gives the error's scale."""
 
 _SLACK = 64  # on n·u·‖A‖, the backward error of a stable method, whose constant no library states
 _SINGLE = 2.0**-24  # no factorisation is computed in less
 _VISIBLE = 2.0**-10
 
 
-def rooms(matrix: torch.Tensor, roundoff: float) -> tuple[float, float]:
+def _rooms(matrix: torch.Tensor, roundoff: float) -> tuple[float, float]:
     """The error up to which factors are right, and that up to which they may be.
 
     The second covers a large matrix, and one that the backend computed from operands of this `roundoff`.
@@ -28,7 +30,7 @@ def rooms(matrix: torch.Tensor, roundoff: float) -> tuple[float, float]:
     return min(own, _VISIBLE), own + 16 * roundoff
 
 
-def by_matrix(flags: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+def _by_matrix(flags: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
     """A flag for each matrix of a batch, spread over that matrix's part of a factor."""
     return flags.reshape((*flags.shape, *[1] * (factor.dim() - flags.dim()))).expand_as(factor)
 
@@ -83,7 +85,7 @@ def _svd(
 
 
 def _singular_vectors(matrix: torch.Tensor, values: torch.Tensor, columns: torch.Tensor) -> Pairs:
-    """Those on the left."""
+    """Check the left singular vectors without the right ones."""
     first, square = columns[..., : values.shape[-1]], matrix @ matrix.mH
     yield first * values.unsqueeze(-2) ** 2, square @ first, square
     yield _orthonormal(columns)
@@ -205,17 +207,44 @@ def _vary_order(random: Random, *factors: torch.Tensor) -> list[torch.Tensor]:
 
 @dataclass(frozen=True)
 class Factorisation:
+    """How to check one kind of factors, and how to make other right ones."""
+
     products: Callable[..., Pairs]
     unique: tuple[int, ...] = ()  # the results that have one right value all the same
     vary: Callable[..., list[torch.Tensor]] | None = None  # gives other factors of the same matrix
-    alone: Mapping[int, Callable[..., Pairs]] = field(
-        default_factory=dict
-    )  # for a factor without its partner
+    # By a factor's place, the products that check it when the other factors are no outputs.
+    alone: Mapping[int, Callable[..., Pairs]] = field(default_factory=dict)
 
-    def varied(self, factors: Sequence[torch.Tensor], random: Random) -> Sequence[torch.Tensor]:
-        return self.vary(random, *factors) if self.vary else factors
+    def choose(self, call: AtenCall, picker: Picker) -> Tensors:
+        """Allow any factors that multiply out to the matrix."""
+        key, matrix = next(item for item in call.args.items() if isinstance(item[1], torch.Tensor))
+        filled = [at for at, result in enumerate(call.results) if at not in self.unique and result.numel()]
+        if not matrix.numel() or not any(call.used[place] for place in filled):
+            return {}
+        shown = [place for place in filled if call.actual[place] is not None]
+        hidden = [place for place in filled if place not in shown]
+        needed = any(call.used[place] or call.results[place].requires_grad for place in hidden)
+        if hidden and (needed or shown[0] not in self.alone):
+            # A stable method gives the factors of a matrix nearby. That matters for nearly equal values.
+            random = picker.random()
+            size = matrix.abs().amax((-2, -1), keepdim=True).nan_to_num(0, 0).clamp(min=1e-150)
+            error = torch.from_numpy(random.uniform(-1, 1, matrix.shape)) * size * 4 * call.roundoff
+            nearby = call.again(**{key: matrix + error})
+            return dict(enumerate(self.vary(random, *nearby) if self.vary else nearby))
+        factors = [
+            result if actual is None else actual.to(result.dtype)
+            for result, actual in zip(call.results, call.actual, strict=True)
+        ]
+        error = self._error(call.args, factors, shown[0] if hidden else None)
+        sure, most = _rooms(matrix, call.roundoff)
+        holds = error <= most
+        picker.tolerated |= bool((holds & (error > sure)).any())
+        return {
+            place: torch.where(_by_matrix(holds, factors[place]), factors[place], call.results[place])
+            for place in shown
+        }
 
-    def error(
+    def _error(
         self, args: Mapping[str, Any], factors: Sequence[torch.Tensor], alone: int | None = None
     ) -> torch.Tensor:
         """For each of the call's matrices, the share by which these factors miss it."""
@@ -239,34 +268,37 @@ class Factorisation:
                 if got.numel():
                     share = largest(got - wanted) / largest(scale[0] if scale else wanted).clamp(min=1e-300)
                     found = torch.maximum(found, share)
-        except RuntimeError:  # pivots that are none
+        except RuntimeError:  # the pivots are not valid
             found.fill_(torch.inf)
         return found
 
 
+def undefined(call: AtenCall) -> Tensors:
+    """Mask the factors of each matrix that is not all finite. PyTorch leaves them undefined."""
+    matrix = next(value for value in call.args.values() if isinstance(value, torch.Tensor))
+    lost = ~matrix.isfinite().all(-1).all(-1)
+    return {place: _by_matrix(lost, result) for place, result in enumerate(call.results) if result.numel()}
+
+
 _U_ALONE = {0: lambda matrix, args, u, s, v: _singular_vectors(matrix, s, u)}
-_SVD = Factorisation(
+SVD = Factorisation(
     _svd,
     (1,),
     _vary_svd_with_rows,
     {**_U_ALONE, 2: lambda matrix, args, u, s, vh: _singular_vectors(matrix.mH, s, vh.mH)},
 )
-
-FACTORISATIONS: Mapping[str, Factorisation] = {
-    **dict.fromkeys(["linalg_qr", "qr"], Factorisation(_qr, (), _vary_qr, {0: _q_alone, 1: _r_alone})),
-    "geqrf": Factorisation(_reflectors),
-    **dict.fromkeys(["linalg_svd", "_linalg_svd"], _SVD),
-    "svd": Factorisation(
-        lambda matrix, args, u, s, v: _svd(matrix, args, u, s, v.mH),
-        (1,),
-        _vary_svd,
-        {**_U_ALONE, 2: lambda matrix, args, u, s, v: _singular_vectors(matrix.mH, s, v)},
-    ),
-    **dict.fromkeys(["linalg_eig", "linalg_eigvals"], Factorisation(_eigenpairs, vary=_vary_order)),
-    **dict.fromkeys(["linalg_eigh", "_linalg_eigh"], Factorisation(_hermitian, (0,), _vary_signs)),
-    "linalg_polar": Factorisation(_polar),
-    "linalg_matrix_sqrth": Factorisation(_square_root),
-    "linalg_lu": Factorisation(_plu),
-    **dict.fromkeys(["linalg_lu_factor", "linalg_lu_factor_ex", "_lu_with_info"], Factorisation(_packed_lu)),
-    **dict.fromkeys(["linalg_ldl_factor", "linalg_ldl_factor_ex"], Factorisation(_ldl)),
-}
+SVD_WITH_COLUMNS = Factorisation(
+    lambda matrix, args, u, s, v: _svd(matrix, args, u, s, v.mH),
+    (1,),
+    _vary_svd,
+    {**_U_ALONE, 2: lambda matrix, args, u, s, v: _singular_vectors(matrix.mH, s, v)},
+)
+QR = Factorisation(_qr, (), _vary_qr, {0: _q_alone, 1: _r_alone})
+REFLECTORS = Factorisation(_reflectors)
+EIGENPAIRS = Factorisation(_eigenpairs, vary=_vary_order)
+HERMITIAN = Factorisation(_hermitian, (0,), _vary_signs)
+POLAR = Factorisation(_polar)
+SQUARE_ROOT = Factorisation(_square_root)
+PLU = Factorisation(_plu)
+PACKED_LU = Factorisation(_packed_lu)
+LDL = Factorisation(_ldl)

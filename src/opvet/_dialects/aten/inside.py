@@ -1,4 +1,4 @@
-"""The calls below a Program's own: the kernels that the CPU picks, and what those call from within."""
+"""The calls that a Program's nodes turn into: the kernels that the CPU picks, and the calls inside those."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from ..._errors import NoReference
 from ..._program import Program
 from .arrays import lay_out
 from .interpreter import differentiated
-from .kernels import endangers_onednn
 from .mode import Mode
+from .operators.convolution import endangers_onednn
 from .record import record
 from .source import function_of
 

@@ -11,7 +11,7 @@ import torch
 from ..._errors import InvalidProgram, NoReference, first_line
 from ..._program import GRADIENT, Node, Program, Ref, Symbol
 from .. import isolation
-from . import groups, kernels
+from . import kernels, registry
 from .arrays import flatten, is_representable, lay_out, storage_of, tensors_in
 from .schema import REQUIRES_GRAD, from_symbol, signature, written
 
@@ -85,7 +85,7 @@ class Interpreter:
         return self.call(node, args)
 
     def call(self, node: Node, args: dict[str, Any]) -> list[Any]:
-        return flatten(kernels.native(groups.stem(node.op), signature(node), args))
+        return flatten(kernels.native(registry.stem(node.op), signature(node), args))
 
     def _load_inputs(self) -> None:
         program = self.program

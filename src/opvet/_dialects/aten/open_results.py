@@ -11,15 +11,16 @@ import torch
 from ..._errors import InvalidProgram, NoReference
 from ..._program import GRADIENT, Node, Program, dtypes
 from ..._program.graph import refs_in
+from ..._program.operators import Tag
 from ..choices import Picker
 from ..contract import Evaluation, Trait
 from ..openness import Arrays, Open
 from ..precision import Precision
 from ..trials import try_choices
-from . import choices, groups, undefined
+from . import registry
 from .arrays import flatten, from_numpy, is_float
-from .calls import Call, same
-from .factorisations import FACTORISATIONS
+from .calls import AtenCall, occurrences
+from .infinities import indeterminate_forms, limits
 from .kernels import each_tensor
 from .reference import Reference
 from .schema import REQUIRES_GRAD, signature, written
@@ -27,11 +28,9 @@ from .schema import REQUIRES_GRAD, signature, written
 Picked = dict[tuple[Node, int], torch.Tensor]
 """The elements that a pick changed, by the node and the place of its result."""
 
-# The notes on autograd give a convex function its least subgradient, and these keep to that.
-_SETTLED_AT_A_KINK = frozenset({"relu", "abs"})
-
 
 def open_elements(program: Program, actual: Arrays, precision: Precision) -> Open:
+    """See `Dialect.open_elements`."""
     plain = _Scrambling(program, actual, 0)
     expected = plain.evaluation()
     picked: Picked = {}
@@ -45,7 +44,7 @@ def open_elements(program: Program, actual: Arrays, precision: Precision) -> Ope
     def dependents() -> Arrays:
         return _changes(program, actual, expected, picked)
 
-    traits = [groups.traits(node) for node in program.nodes]
+    traits = [registry.traits(node) for node in program.nodes]
     found = try_choices(expected, actual, run, dependents, traits, precision, program.elements)
     return found.with_unknown(_changes(program, actual, expected, None)) if plain.changed else found
 
@@ -97,7 +96,7 @@ def _shown_as(program: Program) -> dict[tuple[Node, int], list[str]]:
 
 
 class _Watching(Reference):
-    """The reference, beside what the backend gave."""
+    """A run of the reference that hands each call to `watch`, together with the backend's results."""
 
     def __init__(self, program: Program, actual: Arrays) -> None:
         super().__init__(program)
@@ -110,7 +109,7 @@ class _Watching(Reference):
         before = {
             key: each_tensor(lambda tensor: tensor.detach().clone(), value) for key, value in args.items()
         }
-        if self.backward and groups.stem(node.op) not in _SETTLED_AT_A_KINK:
+        if self.backward and not registry.operator(node).settled_at_kink:
             args.update({key: each_tensor(self._nudged, value) for key, value in args.items()})
         result = super().kernel(node, args)
         results = flatten(result)
@@ -126,10 +125,10 @@ class _Watching(Reference):
             ]
             actual = [self._actual_for(node, place, item) for place, item in enumerate(results)]
             with torch.no_grad():
-                self.watch(Call(node, groups.stem(node.op), before, results, actual, used, self._roundoff))
+                self.watch(AtenCall(node, before, results, actual, used, self._roundoff))
         return result
 
-    def watch(self, call: Call) -> None:
+    def watch(self, call: AtenCall) -> None:
         raise NotImplementedError
 
     def lean(self) -> tuple[int, int]:
@@ -137,7 +136,7 @@ class _Watching(Reference):
         raise NotImplementedError
 
     def _nudged(self, operand: torch.Tensor) -> torch.Tensor:
-        """Off any tie or kink, where each subgradient is right."""
+        """Move an operand slightly, off any tie or kink. At such a point every subgradient is right."""
         if not operand.requires_grad or operand.dtype != torch.float64:
             return operand
         side, seed = self.lean()
@@ -164,25 +163,22 @@ class _Choosing(_Watching):
         super().__init__(program, actual)
         self._picker, self._picked = picker, picked
 
-    def watch(self, call: Call) -> None:
-        for rule in choices.RULES:
-            before = self._picker.picks
-            for place, other in rule(call, self._picker).items():
-                result = call.results[place]
-                if self._picker.picks > before:
-                    changed = ~same(other, result)
-                    known = self._picked.get((call.node, place), changed)
-                    self._picked[call.node, place] = (
-                        changed | known if known.shape == changed.shape else changed
-                    )
-                result.data.copy_(other)  # backward reads it too
+    def watch(self, call: AtenCall) -> None:
+        rule, before = registry.operator(call.node).choices or limits, self._picker.picks
+        for place, other in rule(call, self._picker).items():
+            result = call.results[place]
+            if self._picker.picks > before:
+                changed = (other != result) & ~(other.isnan() & result.isnan())
+                known = self._picked.get((call.node, place), changed)
+                self._picked[call.node, place] = changed | known if known.shape == changed.shape else changed
+            result.data.copy_(other)  # backward reads it too
 
     def lean(self) -> tuple[int, int]:
         return self._picker.lean(), self._picker.seed // 2
 
 
 class _Scrambling(_Watching):
-    """Puts other values in the elements that cannot be checked, or if `picked` is given in those.
+    """Puts other values in the elements that cannot be checked, or else in the `picked` ones.
 
     With a `direction` of 0 it only notes that there are some.
     """
@@ -193,9 +189,9 @@ class _Scrambling(_Watching):
         super().__init__(program, actual)
         self.changed = False
         self._direction, self._picked = direction, picked
-        self._call: Call | None = None
+        self._call: AtenCall | None = None
 
-    def watch(self, call: Call) -> None:
+    def watch(self, call: AtenCall) -> None:
         self._call = call
 
     def lean(self) -> tuple[int, int]:
@@ -205,26 +201,27 @@ class _Scrambling(_Watching):
         call, self._call = self._call, None
         if call is None:
             return results
+        own = registry.operator(node)
         with torch.no_grad():
             masks = self._masks(call, args, results)
         for place, (name, result) in enumerate(zip(node.outputs, results, strict=False)):
             if not isinstance(result, torch.Tensor):
                 continue
             values, mask = result.detach(), masks.get(place)
-            if name in self.last_read and result.is_floating_point() and call.name not in groups.CASTS:
+            if name in self.last_read and result.is_floating_point() and Tag.CAST not in own.tags:
                 # An intermediate may be held in a wider type, where it would not overflow.
                 overflows = values.double().isinf() & wide[place].isfinite()
                 if self._picked is None and overflows.any():
                     self._replace(name, result, overflows, values.nan_to_num())
             if mask is not None and mask.any():
                 self._replace(name, result, mask, self._another(values))
-                if result.requires_grad and call.name in FACTORISATIONS and self._direction:
+                if result.requires_grad and own.open_factors and self._direction:
                     results[place] = result * torch.nan  # a gradient through a factor depends on the choice
-        if self._picked is not None and call.name in choices.TIES_ALONG_AN_AXIS and results[0].requires_grad:
+        if self._picked is not None and own.ties and results[0].requires_grad:
             self._spoil_gradient(call, args["self"], results)
         return results
 
-    def _masks(self, call: Call, args: Mapping[str, Any], results: list[Any]) -> dict[int, torch.Tensor]:
+    def _masks(self, call: AtenCall, args: Mapping[str, Any], results: list[Any]) -> dict[int, torch.Tensor]:
         if self._picked is not None:
             picked = (
                 (place, self._picked.get((call.node, place)), each) for place, each in enumerate(results)
@@ -235,7 +232,9 @@ class _Scrambling(_Watching):
                 if mask is not None
             }
         masks: dict[int, torch.Tensor] = {}
-        for found in (*(rule(call) for rule in undefined.RULES), _overflowing(call, args, results[0].dtype)):
+        undefined = registry.operator(call.node).undefined
+        own = undefined(call) if undefined else {}
+        for found in (own, indeterminate_forms(call), _overflowing(call, args, results[0].dtype)):
             for place, mask in found.items():
                 masks[place] = mask | masks.get(place, False)
         return masks
@@ -246,16 +245,14 @@ class _Scrambling(_Watching):
             self._unrounded.pop(name, None)
             result.data.copy_(torch.where(mask, values, result.detach()))
 
-    def _spoil_gradient(self, call: Call, source: torch.Tensor, results: list[Any]) -> None:
+    def _spoil_gradient(self, call: AtenCall, source: torch.Tensor, results: list[Any]) -> None:
         """Any of the equal values may get the gradient, and one that is chosen may get another's."""
         dim, rows = call.arg("dim"), call.args["self"]
         if len(results) < 2 or dim is None or call.arg("stable") or not rows.dim() or not rows.numel():
             return
         indices = call.results[1] if call.results[1].dim() == rows.dim() else call.results[1].unsqueeze(dim)
         selected, unordered = rows.gather(dim, indices), call.arg("sorted") is False
-        rivals = (choices.occurrences(rows, selected, dim) > 0) & (
-            unordered | (choices.occurrences(rows, rows, dim) > 1)
-        )
+        rivals = (occurrences(rows, selected, dim) > 0) & (unordered | (occurrences(rows, rows, dim) > 1))
         source.register_hook(lambda gradient: gradient.masked_fill(rivals, torch.nan))
 
     def _another(self, value: torch.Tensor) -> torch.Tensor:
@@ -267,12 +264,12 @@ class _Scrambling(_Watching):
         return torch.where(value.isnan() | value.isinf(), 3.0 * self._direction, torch.nan).to(value.dtype)
 
 
-def _overflowing(call: Call, args: Mapping[str, Any], dtype: torch.dtype) -> Mapping[int, torch.Tensor]:
+def _overflowing(call: AtenCall, args: Mapping[str, Any], dtype: torch.dtype) -> Mapping[int, torch.Tensor]:
     """Where an integer operand is too large for the half type that some kernels first convert it to."""
     if (
         dtype != torch.float16
         or not signature(call.node).pointwise
-        or Trait.EXACT in groups.traits(call.node)
+        or Trait.EXACT in registry.traits(call.node)
     ):
         return {}
     halves = {

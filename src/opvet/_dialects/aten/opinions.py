@@ -1,4 +1,4 @@
-"""Other answers than the reference's: the stock kernels', and the decompositions'."""
+"""Two other ways to compute a Program: with the CPU's stock kernels, and with PyTorch's decompositions."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from .schema import signature, written
 
 
 def stock(program: Program) -> Mapping[str, np.ndarray] | None:
+    """The results of the CPU's kernels in the Program's own dtypes, on contiguous inputs."""
     inputs = {
         name: tensor if tensor.layout.plain else replace(tensor, data=tensor.values, layout=Layout())
         for name, tensor in program.inputs.items()
@@ -32,6 +33,7 @@ def stock(program: Program) -> Mapping[str, np.ndarray] | None:
 
 
 def second_opinion(program: Program) -> Mapping[str, np.ndarray] | None:
+    """The results in float64 with each node decomposed. None if no node has a decomposition."""
     decomposed = _Decomposed(program)
     try:
         values = decomposed.evaluation().values

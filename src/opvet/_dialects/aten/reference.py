@@ -13,9 +13,10 @@ import torch
 
 from ..._errors import InvalidProgram, NoReference
 from ..._program import GRADIENT, Node, Program, dtypes
+from ..._program.operators import Tag
 from ..contract import Evaluation, Trait, Value
 from ..precision import is_quantised
-from . import fork_probe, groups, kernels, preconditions
+from . import fork_probe, kernels, preconditions, registry
 from .arrays import dtype_name, flatten, is_float, storage_of, tensors_in, to_numpy
 from .interpreter import Interpreter
 from .kernels import each_tensor
@@ -23,7 +24,7 @@ from .schema import signature, written
 
 
 @dataclass(frozen=True)
-class _Form:
+class _ResultForm:
     """A result as PyTorch would lay it out."""
 
     dtype: torch.dtype
@@ -31,15 +32,13 @@ class _Form:
     strides: tuple[int, ...] | None  # None if contiguous
 
 
-_FORMS: dict[str, list[_Form | None]] = {}  # by call, so that the stock kernel need not run again
+_FORMS: dict[str, list[_ResultForm | None]] = {}  # by call, so that the stock kernel need not run again
 _MOST_FORMS = 4096
 
 
-def evaluate(program: Program) -> Evaluation:
-    return Reference(program).evaluation()
-
-
 class Reference(Interpreter):
+    """Runs a Program in float64. Subclasses add rounding errors, or make other allowed choices."""
+
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self._terms: dict[str, int] = {}
@@ -62,14 +61,12 @@ class Reference(Interpreter):
         return super().step(node, args)
 
     def call(self, node: Node, args: dict[str, Any]) -> list[Any]:
-        declared, name = signature(node), groups.stem(node.op)
+        declared, own = signature(node), registry.operator(node)
         preconditions.check_counts(args)
-        if check := preconditions.check_of(name):
-            check(args)
-        if declared.reshapes or (declared.views and name not in groups.CASTS):
+        if own.check:
+            own.check(args)
+        if declared.reshapes or (declared.views and Tag.CAST not in own.tags):
             return super().call(node, args)
-        if name.removeprefix("new_").startswith("empty"):
-            raise NoReference(f"{node.op} leaves its result uninitialised")
         targets = written(node)
         if targets:
             _refuse_overlap(node, args, targets)
@@ -79,7 +76,7 @@ class Reference(Interpreter):
         wide_args, wide = self.compute(
             node, args, targets, next((form.dtype for form in forms if form), None)
         )
-        if (terms := groups.terms(node, args, wide)) > 1:
+        if (terms := registry.terms(node, args, wide)) > 1:
             self._terms[node.key] = terms
         changed = {}
         for key in targets:
@@ -112,13 +109,13 @@ class Reference(Interpreter):
 
     def kernel(self, node: Node, args: dict[str, Any]) -> Any:
         """Compute a call whose arguments are wide."""
-        return kernels.reference(groups.stem(node.op), signature(node), args)
+        return kernels.reference(node, args)
 
     def compute(
         self, node: Node, args: dict[str, Any], targets: Sequence[str], dtype: torch.dtype | None
     ) -> tuple[dict[str, Any], list[Any]]:
         """The wide arguments, after the call, and its wide results. `dtype` is that of the first."""
-        if groups.stem(node.op) in groups.DTYPE_BOUND:
+        if registry.operator(node).dtype_bound:
             own = {key: each_tensor(torch.clone, value) for key, value in args.items()}
             return own, flatten(self.kernel(node, own))
         given = dict(args)
@@ -135,18 +132,20 @@ class Reference(Interpreter):
         return wide
 
 
-def _round(wide: torch.Tensor, form: _Form) -> torch.Tensor:
+def _round(wide: torch.Tensor, form: _ResultForm) -> torch.Tensor:
     if form.strides is None or wide.shape != form.shape:
         return wide.to(form.dtype, copy=True, memory_format=torch.contiguous_format)
     return torch.empty_strided(form.shape, form.strides, dtype=form.dtype).copy_(wide)
 
 
-def _forms(node: Node, args: dict[str, Any], targets: Sequence[str], read: bool) -> list[_Form | None] | None:
+def _forms(
+    node: Node, args: dict[str, Any], targets: Sequence[str], read: bool
+) -> list[_ResultForm | None] | None:
     """Ask the stock kernel whether a call is valid, and what it gives. None if it gives views.
 
     The results' strides are right only if they are `read` by a later node.
     """
-    declared, name = signature(node), groups.stem(node.op)
+    declared, name = signature(node), registry.stem(node.op)
     described = [
         each_tensor(lambda t: (t.dtype, tuple(t.shape), t.stride()), value) for value in args.values()
     ]
@@ -159,7 +158,7 @@ def _forms(node: Node, args: dict[str, Any], targets: Sequence[str], read: bool)
     }
     # A stock kernel that ignores strides may corrupt this process, so it gets them only where they matter.
     tidy = partial(torch.clone, memory_format=torch.contiguous_format)
-    if not (read or name in groups.CASTS):
+    if not (read or Tag.CAST in registry.operator(node).tags):
         scratch = {key: each_tensor(torch.Tensor.contiguous, value) for key, value in scratch.items()}
     scratch |= {key: each_tensor(tidy, scratch[key]) for key in targets}
     if fork_probe.is_trusting(name):
@@ -191,15 +190,16 @@ def _forms(node: Node, args: dict[str, Any], targets: Sequence[str], read: bool)
     return forms
 
 
-def _form(result: torch.Tensor) -> _Form:
+def _form(result: torch.Tensor) -> _ResultForm:
     strides = None if result.is_contiguous() or 0 in result.stride() else result.stride()
-    return _Form(result.dtype, result.shape, strides)
+    return _ResultForm(result.dtype, result.shape, strides)
 
 
 def _refuse_overlap(node: Node, args: dict[str, Any], targets: Sequence[str]) -> None:
     """PyTorch leaves a call open that writes to memory that it also reads through another view."""
     operands = list(tensors_in(list(args.values())))
-    elementwise = signature(node).pointwise or "_foreach_" in node.op or Trait.EXACT in groups.traits(node)
+    tags = registry.operator(node).tags
+    elementwise = tags & (Tag.ELEMENTWISE | Tag.ON_LISTS) or Trait.EXACT in registry.traits(node)
     for target in tensors_in([args[key] for key in targets]):
         sharers = [other for other in operands if storage_of(other) == storage_of(target)]
         sharers.pop(next(place for place, other in enumerate(sharers) if other is target))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import torch
 
+from ... import _custom
 from ..._errors import InvalidProgram
-from ..._program import GRADIENT, Arg, Node, Symbol
+from ..._program import GRADIENT, Arg, Node, Ref, Symbol
 
 REQUIRES_GRAD = "aten.requires_grad_"
 NAMESPACES = ("aten", "prims")
@@ -25,6 +26,8 @@ _SYMBOL_TYPES = {"dtype": torch.dtype, "memory_format": torch.memory_format, "la
 
 @dataclass(frozen=True, eq=False)
 class Signature:
+    """One overload of an operator, and what its schema says."""
+
     overload: Any
     names: tuple[str, ...]
     positional: tuple[str, ...]
@@ -46,7 +49,9 @@ def lookup(op: str, variant: str = "") -> Signature:
     """Raises InvalidProgram unless `op` ("aten.add") has that overload ("Tensor", or "")."""
     namespace, _, name = op.partition(".")
     overload = None
-    if namespace in NAMESPACES and name.isidentifier() and name not in _OUTSIDE:
+    if namespace not in NAMESPACES and op not in _custom.TORCH:
+        raise InvalidProgram(f"{op} is a custom operator, and opvet.register_operator was not called for it")
+    if name.isidentifier() and (name not in _OUTSIDE or op in _custom.TORCH):
         packet = getattr(getattr(torch.ops, namespace), name, None)
         if isinstance(packet, torch._ops.OpOverloadPacket) and (variant or "default") in packet.overloads():
             overload = getattr(packet, variant or "default")
@@ -95,6 +100,38 @@ def written(node: Node) -> tuple[str, ...]:
         hidden = tuple(name for name in _STATISTICS if node.args.get(name) is not None)
         return tuple(dict.fromkeys(declared.writes + hidden))
     return () if declared.reshapes else declared.writes
+
+
+def call_positionally(function: Callable[..., Any], declared: Signature, args: Mapping[str, Any]) -> Any:
+    """Call a function that stands in for the operator. It gets every argument, the defaults too."""
+    given = {
+        key: from_symbol(arg) if isinstance(arg, Symbol) else arg for key, arg in declared.defaults.items()
+    }
+    given |= args
+    return function(*[given.pop(key) for key in declared.positional], **given)
+
+
+def qualified_name(node: Node) -> str:
+    """The operator's name with its namespace."""
+    return node.op
+
+
+def copy_node(source: str, result: str) -> Node:
+    """A node that copies a value."""
+    return Node("aten.clone", {"self": Ref(source)}, (result,))
+
+
+def without_argument(node: Node, key: str) -> Iterator[Node]:
+    """The ways to leave an argument out: omitted, as None, or by calling another overload."""
+    rest = {other: arg for other, arg in node.args.items() if other != key}
+    yield replace(node, args=rest)
+    if not isinstance(node.args[key], bool):  # PyTorch would read None as False
+        yield replace(node, args={**node.args, key: None})
+    if node.variant:  # `out` and `out_dtype` make overloads of their own
+        plain = node.variant.removesuffix("out").removesuffix("_")
+        for variant in dict.fromkeys([plain, "", "Tensor"]):
+            if variant != node.variant:
+                yield replace(node, args=rest, variant=variant)
 
 
 def to_symbol(value: torch.dtype | torch.memory_format | torch.layout | torch.device) -> Symbol:

@@ -1,13 +1,17 @@
 """The ONNX dialect. This package is a `Dialect`."""
 
+from collections.abc import Collection
+
+from ..._program import Node, Program
 from ..isolation import isolated
-from .interpreter import trace, traits
+from .interpreter import trace
+from .kernels.registry import family, operator, tagged, traits
 from .noisy import evaluate
 from .openness import open_elements
 from .opinions import second_opinion
 from .quantised import has_half_quantised_product
 from .reading import from_proto
-from .schema import call, defaults, input_names
+from .schema import call, copy_node, defaults, input_names, qualified_name, without_argument
 from .writing import encode, to_proto
 
 evaluate = isolated(evaluate)
@@ -16,16 +20,45 @@ second_opinion = isolated(second_opinion)
 trace = isolated(trace)
 
 __all__ = [
+    "by_rank",
     "call",
+    "copy_node",
     "defaults",
     "encode",
     "evaluate",
+    "family",
     "from_proto",
     "has_half_quantised_product",
+    "inner_calls",
     "input_names",
+    "leaves",
     "open_elements",
+    "operator",
+    "qualified_name",
     "second_opinion",
+    "tagged",
     "to_proto",
     "trace",
     "traits",
+    "without_argument",
+    "written",
 ]
+
+
+def written(node: Node) -> tuple[str, ...]:
+    """No node writes to an operand."""
+    return ()
+
+
+def by_rank(program: Program) -> Program:
+    """An operator has one name for all ranks."""
+    return program
+
+
+def leaves(program: Program) -> None:
+    """A runtime is given the Program's own nodes."""
+
+
+def inner_calls(program: Program, ops: Collection[str], on_host: bool) -> list[Program]:
+    """What a runtime's kernels call cannot be seen."""
+    return []

@@ -14,11 +14,9 @@ from ..._errors import UsageError
 from ..._program import Node, Ref, dtypes
 from . import elements
 from .files import MOST_AXES
+from .kernels import operator
 from .reading import Graph
 
-_KEEPS_INDICES = re.compile(
-    "Cast|Identity|Reshape|Flatten|Squeeze|Unsqueeze|Transpose|Expand|Tile|Slice|Split|Concat|Where|Gather"
-)
 _RATE = 16_000  # a second of speech
 
 
@@ -213,7 +211,7 @@ def _table_shapes(graph: Graph) -> dict[str, tuple[int, ...]]:
     """The shapes of the constants, also as they are once converted or dequantised."""
     shapes = {name: values.shape for name, values in graph.constants.items()}
     for node in graph.nodes:
-        if node.op in ("Cast", "Identity", "QuantizeLinear", "DequantizeLinear"):
+        if operator(node).keeps_table:
             shapes.update(
                 (name, shapes[source])
                 for name, source in zip(node.outputs, node.reads[:1], strict=False)
@@ -230,11 +228,11 @@ def _table_rows(
     for value in reached:
         for node in readers.get(value, ()):
             table, axis = node.args.get("data"), node.args.get("axis", 0)
-            if node.op.startswith("Gather") and node.args.get("indices") == Ref(value):
+            if operator(node).gathers and node.args.get("indices") == Ref(value):
                 shape = tables.get(table.name, ()) if isinstance(table, Ref) else ()
                 if isinstance(axis, int) and -len(shape) <= axis < len(shape):
                     rows.append(shape[axis])
-            elif _KEEPS_INDICES.fullmatch(node.op):
+            elif operator(node).passes_indices:
                 reached += [output for output in node.outputs if output not in reached]
     return min(rows, default=None)
 

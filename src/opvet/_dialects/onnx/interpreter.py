@@ -5,29 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from onnx import defs
 
+from ... import _custom
 from ..._errors import InvalidProgram, NoReference, first_line
 from ..._program import Blob, Node, Program, Symbol, Tensor, dtypes
 from ..._program.cut import Trace
+from ..._program.operators import Tag
 from .. import isolation
 from ..contract import Evaluation, Trait, Value
 from ..noise import Noise
 from ..precision import is_quantised
 from . import elements, reading, schema
-from .kernels import KERNELS, Call, Doubt, Kernel, Typed
+from .kernels import KERNELS, Call, Doubt, Kernel, Typed, custom, operator, traits
 from .kernels.registry import broadcast
 
 OLDEST_OPSET = 7  # a schema that was replaced by then asks for broadcasting by attribute, and so on
 NEWEST_OPSET = 29  # a schema that changed after it may mean something that the kernels do not know
-_STASHED = ("LayerNormalization", "RMSNormalization")  # they name the type of what is stored on the way
-_BOUNDS = ("Relu", "Clip", "Max", "Min")
-_STAGED_SUMS = ("Einsum", "ConvTranspose", "Col2Im", "Sum", "Mean")  # a part may be stored before the next
 _MOST_STEPS = 200_000  # nodes run inside control flow
 
 
@@ -46,36 +45,8 @@ class Step:
 _steps: WeakKeyDictionary[Node, Step] = WeakKeyDictionary()
 
 
-def traits(node: Node) -> Trait:
-    kernel = None if node.variant else KERNELS.get(node.op)
-    if kernel is None:
-        return Trait.NONE
-    declared = kernel.traits if isinstance(kernel.traits, Trait) else kernel.traits(node)
-    if node.op == "BatchNormalization" and not node.args.get("training_mode"):
-        return declared  # one product and one sum, in float32
-    return declared | _implied(node.op, declared)
-
-
-@cache
-def _implied(op: str, declared: Trait) -> Trait:
-    """What follows from how the kernel is declared, and from the operator's schema."""
-    kernel = KERNELS[op]
-    if Trait.EXACT in declared:
-        return Trait.BOUNDS if op in _BOUNDS else Trait.NONE
-    found = Trait.POINTWISE if kernel.elementwise else Trait.NONE
-    if kernel.keeps_whole:
-        found |= Trait.BASIC
-    if op.endswith(("Softmax", "Normalization")):
-        found |= Trait.NORMALISES
-    own = defs.get_schema(op) if defs.has(op) else None
-    has_body = own is not None and (own.has_function or own.has_context_dependent_function)  # type: ignore[attr-defined]
-    if op in _STASHED:
-        return found
-    simple = kernel.elementwise or declared & (Trait.SUMS | Trait.QUANTISER | Trait.SCATTERED)
-    return found | Trait.STAGED if has_body or op in _STAGED_SUMS or not simple else found
-
-
 def step_of(node: Node, opsets: Mapping[str, int]) -> Step:
+    """A node with its kernel. Raises InvalidProgram or NoReference."""
     opset = opsets.get("", 0)
     step = _steps.get(node)
     if step is None or step.opset != opset:
@@ -84,6 +55,10 @@ def step_of(node: Node, opsets: Mapping[str, int]) -> Step:
 
 
 def _bind(node: Node, opset: int) -> Step:
+    if (node.variant, node.op) in _custom.ONNX:
+        inputs, attributes = schema.split_args(node, None)
+        kernel = Kernel(function=custom.call_custom)
+        return Step(opset, custom.SIGNATURE, kernel, traits(node), tuple(inputs), attributes)
     if node.variant:
         raise NoReference(f"the domain {node.variant} has no reference")
     if opset > defs.onnx_opset_version():
@@ -258,11 +233,8 @@ def _label(node: Node) -> str:
     return f"{node.op} {node.name!r}" if node.name else node.op
 
 
-def evaluate(program: Program) -> Evaluation:
-    return evaluation(Run(program.opsets), program)
-
-
 def evaluation(run: Run, program: Program) -> Evaluation:
+    """The Program's results as this run computes them."""
     try:
         outputs = run.program(program)
         values = {name: Value(dtypes.widen(value.data), value.dtype) for name, value in outputs.items()}
@@ -272,6 +244,7 @@ def evaluation(run: Run, program: Program) -> Evaluation:
 
 
 def trace(program: Program, stand_in: Callable[[Program], Sequence[np.ndarray]] | None = None) -> Trace:
+    """See `Dialect.trace`."""
     run = Run(program.opsets)
     tensors = dict(program.inputs)
     scope = {name: Typed(tensor.values, tensor.dtype) for name, tensor in tensors.items()}
@@ -293,11 +266,11 @@ def trace(program: Program, stand_in: Callable[[Program], Sequence[np.ndarray]] 
                         name: Typed(array, dtypes.name_of(array.dtype))
                         for name, array in zip(wanted, arrays, strict=False)
                     }
-        # What follows from constants and shapes alone is known to a compiler, and may have to be.
+        # A compiler knows what follows from constants and shapes alone, and some operators require that.
         constant = all(tensor.constant for tensor in known.values()) and len(known) == len(node.reads)
-        constant |= node.op in ("Shape", "Size") and not node.variant
         private = any(tensor.private for tensor in known.values()) or len(known) < len(node.reads)
-        private &= node.op not in ("Shape", "Size")
+        if Tag.READS_SHAPE in operator(node).tags:
+            constant, private = True, False
         scope.update(results)
         for name, result in results.items():
             if name and is_tensor(result):

@@ -12,13 +12,14 @@ import numpy as np
 from ..._errors import InvalidProgram, NoReference
 from ..._program import Blob, Node, Program, dtypes
 from ..._program.graph import refs_in
+from ..._program.operators import Tag
 from ..choices import Picker, one_of, same
 from ..contract import Evaluation, Trait, Value
 from ..openness import Arrays, Open
 from ..precision import Precision
 from ..trials import try_choices
-from .interpreter import Run, is_tensor, rounded, step_of, traits
-from .kernels import Doubt, Typed
+from .interpreter import Run, is_tensor, rounded
+from .kernels import Doubt, Typed, operator, traits
 from .kernels.choices import Choice, Limited, Seen, as_result, not_finite
 
 _FLUSHED = ("float32", "bfloat16", "float64")  # devices keep half's subnormals
@@ -30,7 +31,7 @@ def _numbers(values: Any) -> np.ndarray:
 
 
 def _goes_with(actual: np.ndarray, choice: Any, expected: Typed) -> np.ndarray:
-    """Where `choice` differs from the reference, and `actual` goes with it."""
+    """Mask the elements in which `choice` differs from the reference, and `actual` is near to `choice`."""
     reference = _numbers(rounded(expected).data)
     other = _numbers(dtypes.convert(np.asarray(choice), expected.dtype))
     actual = _numbers(actual)
@@ -43,7 +44,7 @@ def _goes_with(actual: np.ndarray, choice: Any, expected: Typed) -> np.ndarray:
 
 
 def _substitutes(value: Typed) -> Iterator[Any]:
-    """Values unlike enough that one of them changes any result that depends on the element."""
+    """Values to try in place of an element. If a result depends on it, one of them will change that."""
     random = np.random.default_rng(0)
     shape = value.data.shape
     if dtypes.is_float(value.dtype):
@@ -135,7 +136,7 @@ class _Choosing(_Watching):
         if not np.any(overflows):
             return held
         wider = overflows & (self._picker.among(overflows + 1) == 1)
-        self._picker.tolerated |= node.op.startswith("Cast") and bool(wider.any())
+        self._picker.tolerated |= Tag.CAST in operator(node).tags and bool(wider.any())
         return Typed(np.where(wider, result.data, _numbers(held.data)), result.dtype)
 
 
@@ -198,7 +199,7 @@ class _Doubting(_Watching):
         }
         counter = Run(self.opsets)
         total = np.abs(counter.node(node, sizes)[0].data)
-        if node.op.endswith(("Mean", "AveragePool")) and result.dtype != "float16":
+        if operator(node).averages and result.dtype != "float16":
             total = total * counter.terms  # the sum comes before the division
         return np.asarray(total > dtypes.float_format(result.dtype).largest)
 
@@ -210,7 +211,7 @@ class _Doubting(_Watching):
         everything = [True] * len(results)
         if not all(map(is_tensor, (*results, *(scope[name] for name in doubtful)))):
             return everything
-        if step_of(node, self.opsets).kernel.elementwise:
+        if operator(node).elementwise:
             union = np.zeros(results[0].data.shape, bool)
             for name in doubtful:
                 union |= self.masks[name]
@@ -248,7 +249,7 @@ class _Doubting(_Watching):
 
 
 def _sum_bound(node: Node, scope: Mapping[str, Typed]) -> float:
-    """Far above any partial sum, even of squares. It is quick to compute, and nearly always low enough."""
+    """A cheap and generous bound on every partial sum, even of squares. It mostly rules out an overflow."""
     factors = [abs(arg) for arg in node.args.values() if isinstance(arg, float)]
     for ref in refs_in(tuple(node.args.values())):
         data = scope[ref.name].data
@@ -310,11 +311,12 @@ def _habits(program: Program, met_subnormals: bool) -> Iterator[Run]:
     if len(program.nodes) > 1:
         if met_subnormals:
             yield _Habit(program, _late_underflow)
-        if {"Div", "Reciprocal", "Pow", "BitCast"} & set(program.ops):
+        if any(operator(node).signed_zero for node in program.nodes):
             yield _Habit(program, _other_zero)
 
 
 def open_elements(program: Program, actual: Arrays, precision: Precision) -> Open:
+    """See `Dialect.open_elements`."""
     plain = _Doubting(program, actual)
     expected = plain.evaluation(program)
     picked: dict[str, Any] = {}

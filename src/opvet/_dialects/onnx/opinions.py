@@ -10,7 +10,7 @@ import numpy as np
 from ..._errors import InvalidProgram, NoReference
 from ..._program import Program
 from .interpreter import Run, Step, rounded
-from .kernels import KERNELS, Kernel
+from .kernels import Kernel, operator
 from .kernels.borrowed import onnx_reference
 
 _MOST_ELEMENTS = 1 << 12  # onnx.reference loops over elements in Python
@@ -23,7 +23,7 @@ class _Borrowing(Run):
 
 def second_opinion(program: Program) -> Mapping[str, np.ndarray] | None:
     """The results with onnx.reference's own kernels for the operators whose specification is loose."""
-    contested = any(KERNELS[op].contested for op in program.ops if op in KERNELS)
+    contested = any(operator(node).contested for node in program.nodes)
     if not contested or program.elements > _MOST_ELEMENTS:
         return None
     try:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -38,6 +38,8 @@ class Formal:
 
 @dataclass(frozen=True, eq=False)
 class Signature:
+    """One version of an operator's schema."""
+
     version: int  # the opset that last changed the operator
     deprecated: bool
     inputs: tuple[Formal, ...]
@@ -151,6 +153,24 @@ def call(
     return Node(op, {**name_inputs(_known(op, opset), inputs), **given}, tuple(outputs))
 
 
+def qualified_name(node: Node) -> str:
+    """The operator's name, with its domain if that is not the standard one."""
+    return f"{node.variant}.{node.op}" if node.variant else node.op
+
+
+def copy_node(source: str, result: str) -> Node:
+    """A node that copies a value."""
+    return Node("Identity", {"input": Ref(source)}, (result,))
+
+
+def without_argument(node: Node, key: str) -> Iterator[Node]:
+    """The node without an attribute or an input. Inputs go by position, so one that is left out is None."""
+    if isinstance(node.args[key], Ref):
+        yield replace(node, args={**node.args, key: None})
+    else:
+        yield replace(node, args={other: arg for other, arg in node.args.items() if other != key})
+
+
 def split_args(node: Node, found: Signature | None) -> tuple[list[str], dict[str, Any]]:
     """A node's inputs in order, with "" for one left out, and its attributes as they are serialised."""
     kinds = found.attributes if found else {}
@@ -213,7 +233,7 @@ def result_types(found: Signature, operands: tuple[str | None, ...]) -> tuple[st
     for index, dtype in enumerate(operands):
         formal = found.inputs[min(index, len(found.inputs) - 1)]
         if dtype is None:
-            if formal.variadic:
+            if formal.variadic and not formal.optional:
                 raise InvalidProgram(f"an item of input {formal.name} is missing")
             continue
         if dtype not in formal.types:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...._program import dtypes
+from ...._program.operators import Tag
 from ...contract import Trait
 from .choices import allow_for_nan, tolerate
 from .registry import Call, broadcasts_to, claim, kernel, require, shaped
@@ -86,7 +87,7 @@ def erf(call: Call, x: np.ndarray) -> Any:
     return _each(math.erf, x)
 
 
-@kernel("Relu", Trait.EXACT, elementwise=True)
+@kernel("Relu", Trait.EXACT | Trait.BOUNDS, elementwise=True)
 def relu(call: Call, x: np.ndarray) -> Any:
     result = np.maximum(x, 0)
     allow_for_nan(call, x, result, 0)
@@ -125,7 +126,7 @@ def leaky_relu(call: Call, x: np.ndarray) -> Any:
     return _leaky(call, x, call["alpha"])
 
 
-@kernel("PRelu", elementwise=True)
+@kernel("PRelu", tags=Tag.WRAPS, elementwise=True)
 def parametric_relu(call: Call, x: np.ndarray, slope: np.ndarray) -> Any:
     broadcasts_to(slope, x.shape, "slope")
     return _leaky(call, x, slope)

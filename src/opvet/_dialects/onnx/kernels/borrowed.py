@@ -61,7 +61,8 @@ def concat_strings(call: Call, x: np.ndarray, y: np.ndarray) -> Any:
     return np.asarray(x + y, object)
 
 
-@kernel("StringSplit TfIdfVectorizer", Trait.EXACT)
+@kernel("TfIdfVectorizer", Trait.EXACT, restricted=("X",))
+@kernel("StringSplit", Trait.EXACT)
 def text(call: Call, x: np.ndarray) -> Any:
     claim(x.size and not call["weights"], "an empty input, or how weights are rounded")
     return _checked(call, x)

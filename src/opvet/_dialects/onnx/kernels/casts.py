@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...._program import dtypes
+from ...._program.operators import Tag
 from ...contract import Trait
 from .. import elements
 from .registry import Call, Typed, claim, kernel, largest, require
@@ -87,7 +88,8 @@ def _to_integer(call: Call, x: np.ndarray, dtype: str) -> np.ndarray:
     return np.where(np.abs(whole) <= 2.0**63, whole, 0).astype(np.int64)
 
 
-@kernel("Cast CastLike", Trait.EXACT)
+@kernel("Cast", Trait.EXACT, Tag.CAST | Tag.ELEMENTWISE, passes_indices=True, keeps_table=True)
+@kernel("CastLike", Trait.EXACT, Tag.CAST)
 def cast(call: Call, x: np.ndarray, like: Any = None) -> Typed:
     dtype = call.named_type("to") if like is None else call.types[1]
     require(dtype and not dtype.startswith("complex"), f"cannot cast to {dtype}")
@@ -101,7 +103,7 @@ def cast(call: Call, x: np.ndarray, like: Any = None) -> Typed:
     return Typed((_to_float if dtypes.is_float(dtype) else _to_integer)(call, x, dtype), dtype)
 
 
-@kernel("BitCast", Trait.EXACT, moves=True)
+@kernel("BitCast", Trait.EXACT, moves=True, signed_zero=True)
 def bit_cast(call: Call, x: np.ndarray) -> Typed:
     dtype = call.named_type("to") or "string"
     require(

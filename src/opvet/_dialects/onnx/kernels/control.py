@@ -10,6 +10,7 @@ import numpy as np
 
 from ...._errors import NoReference
 from ...._program import Blob
+from ...._program.operators import Tag
 from ... import isolation
 from .. import reading
 from .movement import join
@@ -44,7 +45,7 @@ def _carried(call: Call, results: list[Typed], state: Sequence[Typed]) -> list[T
     return results[: len(state)]
 
 
-@kernel("If", typed=True)
+@kernel("If", tags=Tag.RIGID | Tag.SIZED_BY_VALUES, typed=True)
 def branch(call: Call, condition: Typed) -> Any:
     results = _run(call, "then_branch" if _truth(condition) else "else_branch", [])
     require(len(results) == len(call.node.outputs), "the branch's outputs are not the node's")
@@ -62,7 +63,7 @@ def _cannot_break(call: Call) -> bool:
     return not copies.isdisjoint(body.outputs[:1])
 
 
-@kernel("Loop", typed=True)
+@kernel("Loop", tags=Tag.RIGID | Tag.SIZED_BY_VALUES, typed=True)
 def loop(call: Call, limit: Typed | None, condition: Typed | None, *initial: Typed) -> Any:
     most = None if limit is None else int(scalar(limit.data, "M"))
     trips = count() if most is None else range(most)
@@ -90,7 +91,7 @@ def _each(call: Call, name: str, number: int) -> Sequence[int]:
     return values
 
 
-@kernel("Scan", typed=True)
+@kernel("Scan", tags=Tag.RIGID | Tag.SIZED_BY_VALUES, typed=True)
 def scan(call: Call, *operands: Typed) -> Any:
     claim(call.version >= 9, "Scan's batches at opset 8")
     number = call["num_scan_inputs"]

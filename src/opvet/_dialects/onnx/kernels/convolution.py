@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ...._program.operators import Tag
+from ... import named_extents
 from ...contract import Trait
 from .choices import not_finite, tolerate
 from .matrices import PRODUCT, exactly
@@ -55,7 +57,13 @@ def _biased(result: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
     return result
 
 
-@kernel("Conv", PRODUCT | Trait.TRANSFORMED)
+@kernel(
+    "Conv",
+    PRODUCT | Trait.TRANSFORMED,
+    Tag.CONVOLUTION,
+    bias="B",
+    roles=named_extents.convolution("X", "W", "group", False),
+)
 def convolve(call: Call, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
     groups = _check(call, x, w)
     require(x.shape[1] == w.shape[1] * groups, f"{x.shape[1]} channels do not fit the weight {list(w.shape)}")
@@ -125,7 +133,13 @@ def _fold(columns: np.ndarray, axes: list[Axis]) -> np.ndarray:
     return result[interior(axes)]
 
 
-@kernel("ConvTranspose", PRODUCT | Trait.TRANSFORMED)
+@kernel(
+    "ConvTranspose",
+    PRODUCT | Trait.TRANSFORMED | Trait.STAGED,
+    Tag.CONVOLUTION,
+    bias="B",
+    roles=named_extents.convolution("X", "W", "group", True),
+)
 def convolve_transposed(call: Call, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None) -> Any:
     groups = _check(call, x, w)
     require(x.shape[1] == len(w), f"{x.shape[1]} channels do not fit the weight {list(w.shape)}")
@@ -143,7 +157,7 @@ def convolve_transposed(call: Call, x: np.ndarray, w: np.ndarray, bias: np.ndarr
     return _biased(product(x, w), bias)
 
 
-@kernel("Col2Im", Trait.SUMS)
+@kernel("Col2Im", Trait.SUMS | Trait.STAGED)
 def columns_to_image(call: Call, x: np.ndarray, image: np.ndarray, block: np.ndarray) -> Any:
     claim(call.dtype not in ("string", "bool"), f"a sum of {call.dtype}")
     axes = geometry(call, tuple(vector(image, "image_shape")), tuple(vector(block, "block_shape")))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...._program import dtypes
+from ...._program.operators import Tag
 from ...contract import Trait
 from .choices import allow_for_nan, tolerate
 from .registry import Call, claim, kernel, largest, require, scalar
@@ -34,7 +35,6 @@ _ROUNDED: dict[str, Callable[..., Any]] = {
     "Acosh": np.arccosh,
     "Atanh": np.arctanh,
 }
-_CIRCULAR = ("Sin", "Cos", "Asin", "Acos", "Atan")
 _EXACT: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
     "Neg": np.negative,
@@ -58,18 +58,26 @@ _EXACT: dict[str, Callable[..., Any]] = {
 }
 
 
-@kernel(" ".join(_ARITHMETIC), elementwise=True, keeps_whole=True)
+@kernel("Mul", tags=Tag.WRAPS | Tag.SCALES, elementwise=True, keeps_whole=True, family="arithmetic")
+@kernel("Add Sub", tags=Tag.WRAPS, elementwise=True, keeps_whole=True, family="arithmetic")
 def arithmetic(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
     return _ARITHMETIC[call.node.op](a, b)
 
 
-@kernel(" ".join(_CIRCULAR), Trait.CIRCULAR, elementwise=True)
-@kernel(" ".join(op for op in _ROUNDED if op not in _CIRCULAR), elementwise=True)
+@kernel("Sin Cos Asin Acos Atan", Trait.CIRCULAR, elementwise=True)
+@kernel("Reciprocal", elementwise=True, signed_zero=True)
+@kernel("Sqrt Exp Expm1 Log Log1p Tan Sinh Cosh Asinh Acosh Atanh", elementwise=True)
 def rounded(call: Call, *operands: np.ndarray) -> Any:
     return _ROUNDED[call.node.op](*operands)
 
 
-@kernel(" ".join(_EXACT), Trait.EXACT, elementwise=True)
+@kernel("Equal", Trait.EXACT, Tag.COMPARISON | Tag.TESTS_ZERO, elementwise=True, family="compare")
+@kernel(
+    "Greater Less GreaterOrEqual LessOrEqual", Trait.EXACT, Tag.COMPARISON, elementwise=True, family="compare"
+)
+@kernel("Abs Neg", Trait.EXACT, Tag.WRAPS, elementwise=True)
+@kernel("Floor Ceil Round IsNaN Not And Or Xor", Trait.EXACT, elementwise=True)
+@kernel("BitwiseNot BitwiseAnd BitwiseOr BitwiseXor", Trait.EXACT, elementwise=True)
 def exact(call: Call, *operands: np.ndarray) -> Any:
     return _EXACT[call.node.op](*operands)
 
@@ -81,7 +89,9 @@ def _claim_divisor(call: Call, a: np.ndarray, b: np.ndarray) -> None:
     claim(not (least and ((a == least) & (b == -1)).any()), "the least integer divided by -1")
 
 
-@kernel("Div", Trait.DIVIDES, elementwise=True)
+@kernel(
+    "Div", Trait.DIVIDES, Tag.DIVISION | Tag.SCALES, elementwise=True, signed_zero=True, family="arithmetic"
+)
 def divide(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
     if call.floats:
         return a / b
@@ -89,7 +99,7 @@ def divide(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
     return (a - np.fmod(a, b)) // b
 
 
-@kernel("Mod", elementwise=True)
+@kernel("Mod", tags=Tag.DIVISION, elementwise=True)
 def modulo(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
     truncates = call.flag("fmod")
     if call.floats:
@@ -99,7 +109,7 @@ def modulo(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
     return np.fmod(a, b) if truncates else np.mod(a, b)
 
 
-@kernel("Pow", elementwise=True, parameters=(1,))
+@kernel("Pow", tags=Tag.WRAPS, elementwise=True, signed_zero=True, parameters=(1,))
 def power(call: Call, x: np.ndarray, y: np.ndarray) -> Any:
     real = np.power(x.astype(np.float64), y.astype(np.float64))
     if call.floats:
@@ -117,7 +127,7 @@ def power(call: Call, x: np.ndarray, y: np.ndarray) -> Any:
     return np.where(whole, wrapped, np.nan_to_num(real).astype(x.dtype))
 
 
-@kernel("BitShift", Trait.EXACT, elementwise=True)
+@kernel("BitShift", Trait.EXACT, elementwise=True, restricted=("Y",))
 def shift(call: Call, x: np.ndarray, y: np.ndarray) -> Any:
     left = call.choice("direction", "LEFT", "RIGHT") == "LEFT"
     beyond = (y < 0) | (y >= 8 * x.dtype.itemsize)
@@ -144,7 +154,7 @@ def _check_variadic(call: Call, operands: tuple[np.ndarray, ...]) -> None:
     require(call.version >= 8 or len({x.shape for x in operands}) == 1, "shapes must be equal at this opset")
 
 
-@kernel("Max Min", Trait.EXACT, elementwise=True)
+@kernel("Max Min", Trait.EXACT | Trait.BOUNDS, elementwise=True, family="extremum")
 def extreme(call: Call, *operands: np.ndarray) -> Any:
     _check_variadic(call, operands)
     if call.floats:  # nothing says whether a NaN is kept or skipped
@@ -152,7 +162,8 @@ def extreme(call: Call, *operands: np.ndarray) -> Any:
     return reduce(np.maximum if call.node.op == "Max" else np.minimum, operands)
 
 
-@kernel("Sum Mean", Trait.SUMS, elementwise=True)
+@kernel("Mean", Trait.SUMS | Trait.STAGED, elementwise=True, averages=True)
+@kernel("Sum", Trait.SUMS | Trait.STAGED, Tag.WRAPS, elementwise=True)
 def total(call: Call, *operands: np.ndarray) -> Any:
     _check_variadic(call, operands)
     call.sums(len(operands))
@@ -160,7 +171,7 @@ def total(call: Call, *operands: np.ndarray) -> Any:
     return result / len(operands) if call.node.op == "Mean" else result
 
 
-@kernel("Clip", Trait.EXACT)
+@kernel("Clip", Trait.EXACT | Trait.BOUNDS, Tag.ELEMENTWISE)
 def clip(call: Call, x: np.ndarray, low: Any = None, high: Any = None) -> Any:
     if call.version < 11:
         low, high = np.asarray(call["min"], x.dtype), np.asarray(call["max"], x.dtype)

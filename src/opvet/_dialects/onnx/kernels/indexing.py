@@ -9,6 +9,7 @@ import numpy as np
 
 from ...._errors import InvalidProgram
 from ...._program import Node, dtypes
+from ...._program.operators import Tag
 from ...choices import Picker, among_equals, any_order, one_index, one_write, same, selects, take
 from ...contract import Trait
 from .choices import Seen, choose
@@ -27,7 +28,7 @@ def in_range(indices: np.ndarray, extent: int) -> np.ndarray:
     return np.where(indices < 0, indices + extent, indices)
 
 
-@mover("Gather")
+@mover("Gather", Tag.MOVES, gathers=True, passes_indices=True)
 def gather(call: Call, data: np.ndarray, indices: np.ndarray) -> Any:
     axis = axis_of(call["axis"], data.ndim)
     shape = sized(data.shape[:axis] + indices.shape + data.shape[axis + 1 :])
@@ -54,12 +55,12 @@ def _tuple_index(data: np.ndarray, indices: np.ndarray, batch: int) -> tuple[np.
     return (*leading, *parts)
 
 
-@mover("GatherElements")
+@mover("GatherElements", Tag.MOVES, gathers=True)
 def gather_elements(call: Call, data: np.ndarray, indices: np.ndarray) -> Any:
     return data[_element_index(call, data, indices)]
 
 
-@mover("GatherND")
+@mover("GatherND", Tag.MOVES, gathers=True)
 def gather_nd(call: Call, data: np.ndarray, indices: np.ndarray) -> Any:
     index = _tuple_index(data, indices, call["batch_dims"] or 0)
     shape = sized(indices.shape[:-1] + data.shape[len(index) :])
@@ -112,13 +113,14 @@ def scatter(call: Call, data: np.ndarray, index: tuple[np.ndarray, ...], updates
     return (exact // counts).astype(data.dtype)
 
 
-@kernel("Scatter ScatterElements", _scatter_traits)
+@kernel("ScatterElements", _scatter_traits, Tag.MOVES | Tag.WRAPS)
+@kernel("Scatter", _scatter_traits)
 def scatter_elements(call: Call, data: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> Any:
     shaped(updates, indices.shape, "updates")
     return scatter(call, data, _element_index(call, data, indices), updates)
 
 
-@kernel("ScatterND", _scatter_traits)
+@kernel("ScatterND", _scatter_traits, Tag.MOVES | Tag.WRAPS)
 def scatter_nd(call: Call, data: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> Any:
     index = _tuple_index(data, indices, 0)
     shaped(updates, indices.shape[:-1] + data.shape[len(index) :], "updates")
@@ -143,7 +145,7 @@ def tensor_scatter(call: Call, cache: np.ndarray, update: np.ndarray, starts: An
     return result
 
 
-@mover("Compress")
+@mover("Compress", Tag.MOVES | Tag.SIZED_BY_VALUES, restricted=("condition",))
 def compress(call: Call, x: np.ndarray, condition: np.ndarray) -> Any:
     require(x.ndim >= 1 and condition.ndim == 1, "the input needs an axis, and condition must have rank 1")
     x, axis = (x.reshape(-1), 0) if call["axis"] is None else (x, axis_of(call["axis"], x.ndim))
@@ -151,13 +153,13 @@ def compress(call: Call, x: np.ndarray, condition: np.ndarray) -> Any:
     return np.compress(condition, x, axis)
 
 
-@kernel("NonZero", Trait.EXACT)
+@kernel("NonZero", Trait.EXACT, Tag.TESTS_ZERO | Tag.SIZED_BY_VALUES)
 def non_zero(call: Call, x: np.ndarray) -> Any:
     claim(x.ndim, "the shape of the indices of a scalar")
     return np.array(np.nonzero(x))
 
 
-@mover("OneHot")
+@mover("OneHot", Tag.MOVES)
 def one_hot(call: Call, indices: np.ndarray, depth: np.ndarray, values: np.ndarray) -> Any:
     shaped(values, (2,), "values")
     classes = int(scalar(depth, "depth"))
@@ -227,7 +229,7 @@ def _top(picker: Picker, keys: np.ndarray, k: int, ordered: bool, shown: Any, na
     return np.where(selects(keys, named) & right.all(-1, keepdims=True), named, indices)
 
 
-@kernel("TopK", Trait.EXACT)
+@kernel("TopK", Trait.EXACT, default_axis=-1)
 def top_k(call: Call, x: np.ndarray, count: Any = None) -> Any:
     axis = axis_of(call["axis"], x.ndim)
     shaped(count, (1,), "K")
@@ -253,7 +255,7 @@ def top_k(call: Call, x: np.ndarray, count: Any = None) -> Any:
     return results(np.argsort(keys(x), kind="stable")[..., :k])
 
 
-@kernel("Unique", Trait.EXACT)
+@kernel("Unique", Trait.EXACT, Tag.SIZED_BY_VALUES)
 def unique(call: Call, x: np.ndarray) -> Any:
     claim(not (dtypes.is_float(call.dtype) and np.isnan(x).any()), "whether NaNs are equal")
     claim(x.size and not call.dtype.startswith("complex"), "the order of these values")

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ...._program.operators import Tag
+from ... import named_extents
 from ...contract import Trait
 from .choices import not_finite, tolerate, tolerate_overflow
 from .registry import Call, broadcast, broadcasts_to, claim, kernel, largest, require, sized
@@ -32,7 +34,7 @@ def _stacked_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.asarray(a @ b)
 
 
-@kernel("MatMul", PRODUCT)
+@kernel("MatMul", PRODUCT, Tag.MATRIX_PRODUCT | Tag.WRAPS, roles=named_extents.batched_product("A", "B"))
 def matmul(call: Call, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     require(a.ndim and b.ndim, "an operand is a scalar")
     terms = a.shape[-1]
@@ -46,7 +48,13 @@ def _finite_size(values: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(values), np.abs(values), 0)
 
 
-@kernel("Gemm", PRODUCT)
+@kernel(
+    "Gemm",
+    PRODUCT,
+    Tag.MATRIX_PRODUCT | Tag.WRAPS,
+    bias="C",
+    roles={"K": "A.shape[1 - transA]", "M": "A.shape[transA]", "N": "B.shape[1 - transB]"},
+)
 def gemm(call: Call, a: np.ndarray, b: np.ndarray, c: Any) -> Any:
     require(b.ndim == 2 and (a.ndim == 2 or (a.ndim and call.version >= 29)), "the operands must be matrices")
     alpha, beta = call["alpha"], call["beta"]
@@ -69,7 +77,7 @@ def gemm(call: Call, a: np.ndarray, b: np.ndarray, c: Any) -> Any:
     return result
 
 
-@kernel("Einsum", PRODUCT)
+@kernel("Einsum", PRODUCT | Trait.STAGED, Tag.WRAPS)
 def einsum(call: Call, *operands: np.ndarray) -> Any:
     equation = call["equation"].replace(" ", "")
     left, arrow, right = equation.partition("->")
@@ -107,7 +115,7 @@ def einsum(call: Call, *operands: np.ndarray) -> Any:
     return result
 
 
-@kernel("Det")
+@kernel("Det", tags=Tag.CONDITIONED)
 def determinant(call: Call, x: np.ndarray) -> Any:
     require(x.ndim >= 2 and x.shape[-1] == x.shape[-2], "the matrices must be square")
     call.sums(x.shape[-1] ** 2)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...._program import dtypes
+from ...._program.operators import Tag
 from ...contract import Trait
 from .. import reading
 from .registry import (
@@ -26,8 +27,9 @@ from .registry import (
 )
 
 
-def mover(ops: str) -> Any:
-    return kernel(ops, Trait.EXACT, moves=True)
+def mover(ops: str, tags: Tag = Tag.NONE, **fields: Any) -> Any:
+    """As `kernel`, for operators that do no arithmetic."""
+    return kernel(ops, Trait.EXACT, tags, moves=True, **fields)
 
 
 def blank(values: np.ndarray) -> np.ndarray:
@@ -39,7 +41,7 @@ def _typed(values: np.ndarray) -> Typed:
     return Typed(values, dtypes.name_of(values.dtype))
 
 
-@mover("Identity")
+@mover("Identity", passes_indices=True, keeps_table=True)
 def identity(call: Call, x: Any) -> Typed:
     return Typed(x, call.dtype)
 
@@ -60,7 +62,7 @@ def constant(call: Call) -> Typed:
     return _typed(reading.constant_value(*next(iter(call.attributes.items()))))
 
 
-@mover("ConstantOfShape")
+@mover("ConstantOfShape", settings=("input",))
 def constant_of_shape(call: Call, shape: np.ndarray) -> Typed:
     value = (
         np.zeros(1, np.float32) if call["value"] is None else reading.constant_value("value", call["value"])
@@ -74,7 +76,7 @@ def eye_like(call: Call, x: np.ndarray) -> Typed:
     return Typed(np.eye(x.shape[0], x.shape[1], call["k"], np.int8), call.named_type("dtype") or call.dtype)
 
 
-@kernel("Range", parameters=(0, 1, 2))
+@kernel("Range", tags=Tag.SIZED_BY_VALUES, parameters=(0, 1, 2))
 def arange(call: Call, *operands: np.ndarray) -> Any:
     start, limit, delta = (scalar(operand, "each input").item() for operand in operands)
     require(delta != 0 and all(map(math.isfinite, (start, limit, delta))), "the range has no end")
@@ -94,17 +96,17 @@ def arange(call: Call, *operands: np.ndarray) -> Any:
     )
 
 
-@mover("Shape")
+@mover("Shape", Tag.READS_SHAPE)
 def shape_of(call: Call, x: np.ndarray) -> Any:
     return np.array(x.shape[call["start"] : call["end"]], np.int64)
 
 
-@mover("Size")
+@mover("Size", Tag.READS_SHAPE)
 def size_of(call: Call, x: np.ndarray) -> Any:
     return x.size
 
 
-@mover("Reshape")
+@mover("Reshape", passes_indices=True)
 def reshape(call: Call, x: np.ndarray, shape: np.ndarray) -> Any:
     extents = vector(shape, "shape")
     require(extents.count(-1) <= 1 and min(extents, default=0) >= -1, "only one extent may be -1")
@@ -121,7 +123,7 @@ def _claim_axes(call: Call, axes: list[int]) -> None:
     claim(call.version >= 11 or min(axes, default=0) >= 0, "a negative axis before opset 11")
 
 
-@mover("Flatten")
+@mover("Flatten", passes_indices=True)
 def flatten(call: Call, x: np.ndarray) -> Any:
     axis = call["axis"]
     require(-x.ndim <= axis <= x.ndim, f"axis {axis} is out of range for rank {x.ndim}")
@@ -129,7 +131,7 @@ def flatten(call: Call, x: np.ndarray) -> Any:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@mover("Squeeze")
+@mover("Squeeze", passes_indices=True)
 def squeeze(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     axes = call["axes"] if axes is None else axes
     if axes is None:
@@ -142,26 +144,26 @@ def squeeze(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     return x.squeeze(chosen)
 
 
-@mover("Unsqueeze")
+@mover("Unsqueeze", passes_indices=True)
 def unsqueeze(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     listed = vector(call["axes"] if axes is None else np.atleast_1d(axes), "axes")
     _claim_axes(call, listed)
     return np.expand_dims(x, axes_of(listed, x.ndim + len(listed)))
 
 
-@mover("Transpose")
+@mover("Transpose", Tag.MOVES, passes_indices=True)
 def transpose(call: Call, x: np.ndarray) -> Any:
     order = call["perm"]
     require(order is None or sorted(order) == list(range(x.ndim)), "perm is no permutation of the axes")
     return x.transpose(order).copy()
 
 
-@mover("Expand")
+@mover("Expand", Tag.MOVES, passes_indices=True)
 def expand(call: Call, x: np.ndarray, shape: np.ndarray) -> Any:
     return np.broadcast_to(x, sized(broadcast(x.shape, tuple(vector(shape, "shape"))))).copy()
 
 
-@mover("Tile")
+@mover("Tile", Tag.MOVES, passes_indices=True)
 def tile(call: Call, x: np.ndarray, repeats: np.ndarray) -> Any:
     counts = vector(repeats, "repeats")
     require(len(counts) == x.ndim and min(counts, default=0) >= 0, "repeats must have a count for each axis")
@@ -182,7 +184,7 @@ def join(parts: Any, axis: int) -> np.ndarray:
     return np.concatenate(alike(*parts), axis)
 
 
-@mover("Concat")
+@mover("Concat", Tag.MOVES, passes_indices=True)
 def concat(call: Call, *parts: np.ndarray) -> Any:
     return join(parts, call["axis"])
 
@@ -193,7 +195,7 @@ def pieces(x: np.ndarray, lengths: list[int], axis: int) -> list[np.ndarray]:
     return np.split(x, list(accumulate(lengths[:-1])), axis)
 
 
-@mover("Split")
+@mover("Split", passes_indices=True)
 def split(call: Call, x: np.ndarray, lengths: Any = None) -> Any:
     axis, count = axis_of(call["axis"], x.ndim), len(call.node.outputs)
     lengths = call["split"] if lengths is None else lengths
@@ -211,7 +213,7 @@ def split(call: Call, x: np.ndarray, lengths: Any = None) -> Any:
     return pieces(x, lengths, axis)
 
 
-@mover("Slice")
+@mover("Slice", Tag.MOVES, passes_indices=True)
 def cut(
     call: Call, x: np.ndarray, starts: Any = None, ends: Any = None, axes: Any = None, steps: Any = None
 ) -> Any:
@@ -234,7 +236,7 @@ def cut(
     return x[tuple(index)]
 
 
-@mover("Pad")
+@mover("Pad", Tag.MOVES, fill="constant_value")
 def pad(call: Call, x: np.ndarray, pads: Any = None, value: Any = None, axes: Any = None) -> Any:
     mode = call.choice("mode", "constant", "reflect", "edge", *["wrap"] * (call.version >= 19))
     if call.version < 11:
@@ -285,7 +287,7 @@ def center_crop_pad(call: Call, x: np.ndarray, shape: np.ndarray) -> Any:
     return result
 
 
-@mover("DepthToSpace")
+@mover("DepthToSpace", Tag.MOVES)
 def depth_to_space(call: Call, x: np.ndarray) -> Any:
     block = call["blocksize"]
     require(x.ndim == 4 and block > 0 and x.shape[1] % block**2 == 0, "the channels do not fill blocks")
@@ -298,7 +300,7 @@ def depth_to_space(call: Call, x: np.ndarray) -> Any:
     return moved.reshape(batch, depth, height * block, width * block)
 
 
-@mover("SpaceToDepth")
+@mover("SpaceToDepth", Tag.MOVES)
 def space_to_depth(call: Call, x: np.ndarray) -> Any:
     block = call["blocksize"]
     require(x.ndim == 4 and block > 0, "the input must have rank 4, and blocksize be positive")
@@ -309,7 +311,7 @@ def space_to_depth(call: Call, x: np.ndarray) -> Any:
     return moved.reshape(batch, channels * block**2, height // block, width // block)
 
 
-@mover("Trilu")
+@mover("Trilu", Tag.MOVES)
 def triangle(call: Call, x: np.ndarray, k: Any = None) -> Any:
     require(x.ndim >= 2, "the input must have rank 2 or more")
     diagonal = 0 if k is None else int(scalar(k, "k"))
@@ -318,13 +320,13 @@ def triangle(call: Call, x: np.ndarray, k: Any = None) -> Any:
     return np.where(offsets >= diagonal if call.flag("upper") else offsets <= diagonal, x, blank(x))
 
 
-@mover("Where")
+@mover("Where", Tag.MOVES | Tag.ELEMENTWISE, passes_indices=True)
 def where(call: Call, condition: np.ndarray, x: np.ndarray, y: np.ndarray) -> Any:
     broadcast(condition.shape, x.shape, y.shape)
     return np.where(condition, *alike(x, y))
 
 
-@mover("ReverseSequence")
+@mover("ReverseSequence", Tag.MOVES)
 def reverse_sequence(call: Call, x: np.ndarray, lengths: np.ndarray) -> Any:
     axes = call["batch_axis"], call["time_axis"]
     require(x.ndim >= 2 and sorted(axes) == [0, 1], "batch_axis and time_axis must be 0 and 1")

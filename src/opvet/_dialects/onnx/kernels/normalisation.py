@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ...._program import dtypes
+from ...._program import Node, dtypes
+from ...._program.operators import Tag
+from ... import named_extents
 from ...choices import Picker, one_index
 from ...contract import Trait
 from .choices import Seen, choose, not_finite, tolerate
@@ -49,14 +51,14 @@ def _shifted(call: Call, x: np.ndarray, axes: tuple[int, ...], output: int = 0) 
     return np.asarray(x - peak)
 
 
-@kernel("Softmax")
+@kernel("Softmax", Trait.NORMALISES, Tag.SOFTMAX, default_axis=-1)
 def softmax(call: Call, x: np.ndarray) -> Any:
     axes = row_axes(call, x)
     powers = np.exp(_shifted(call, x, axes))
     return powers / powers.sum(axes, keepdims=True)
 
 
-@kernel("LogSoftmax", Trait.APPROXIMATED)
+@kernel("LogSoftmax", Trait.NORMALISES | Trait.APPROXIMATED, Tag.SOFTMAX, default_axis=-1)
 def log_softmax(call: Call, x: np.ndarray) -> Any:
     axes = row_axes(call, x)
     return _log_probabilities(_shifted(call, x, axes), axes)
@@ -69,7 +71,7 @@ def _log_probabilities(shifted: np.ndarray, axes: tuple[int, ...]) -> Any:
     return shifted - np.log1p(rest + (peaks.sum(axes, shifted.dtype, keepdims=True) - 1))
 
 
-@kernel("Hardmax", Trait.EXACT)
+@kernel("Hardmax", Trait.EXACT, Tag.SOFTMAX, default_axis=-1)
 def hardmax(call: Call, x: np.ndarray) -> Any:
     axes = row_axes(call, x)
     if not x.size:
@@ -168,7 +170,7 @@ def _per_channel(x: np.ndarray, **parameters: np.ndarray) -> list[np.ndarray]:
     return [values.reshape(-1, *[1] * (x.ndim - 2)) for values in parameters.values()]
 
 
-@kernel("LayerNormalization")
+@kernel("LayerNormalization", Trait.NORMALISES, fused=True, bias="B", default_axis=-1)
 def layer_norm(call: Call, x: np.ndarray, scale: np.ndarray, bias: Any) -> Any:
     axes = tuple(range(axis_of(call["axis"], x.ndim), x.ndim))
     broadcasts_to(scale, x.shape, "Scale")
@@ -182,7 +184,7 @@ def layer_norm(call: Call, x: np.ndarray, scale: np.ndarray, bias: Any) -> Any:
     return [result, Typed(mean, str(stash)), Typed(inverse, str(stash))]
 
 
-@kernel("RMSNormalization")
+@kernel("RMSNormalization", Trait.NORMALISES, fused=True)
 def rms_norm(call: Call, x: np.ndarray, scale: np.ndarray) -> Any:
     axes = tuple(range(axis_of(call["axis"], x.ndim), x.ndim))
     broadcasts_to(scale, x.shape, "scale")
@@ -194,7 +196,7 @@ def rms_norm(call: Call, x: np.ndarray, scale: np.ndarray) -> Any:
     return call.computed_in(normal, call.named_type("stash_type")) * scale
 
 
-@kernel("InstanceNormalization")
+@kernel("InstanceNormalization", Trait.NORMALISES)
 def instance_norm(call: Call, x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> Any:
     require(x.ndim >= 3, "the input must have rank 3 or more")
     scale, bias = _per_channel(x, scale=scale, B=bias)
@@ -203,7 +205,7 @@ def instance_norm(call: Call, x: np.ndarray, scale: np.ndarray, bias: np.ndarray
     return normal * scale + bias
 
 
-@kernel("GroupNormalization")
+@kernel("GroupNormalization", Trait.NORMALISES, roles=named_extents.image("X"))
 def group_norm(call: Call, x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> Any:
     groups = call["num_groups"]
     require(x.ndim >= 2 and groups > 0 and x.shape[1] % groups == 0, "num_groups must divide the channels")
@@ -215,7 +217,12 @@ def group_norm(call: Call, x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -
     return normal.reshape(x.shape) * scale + bias
 
 
-@kernel("BatchNormalization")
+def _batch_traits(node: Node) -> Trait:
+    """With stored statistics it is one product and one sum, in float32."""
+    return Trait.NORMALISES | Trait.STAGED if node.args.get("training_mode") else Trait.NONE
+
+
+@kernel("BatchNormalization", _batch_traits, fused=True, bias="B", roles=named_extents.image("X"))
 def batch_norm(call: Call, x: np.ndarray, scale: Any, bias: Any, mean: Any, variance: Any) -> Any:
     require(x.ndim >= 1, "the input must have rank 1 or more")
     claim(call["spatial"] != 0, "statistics that are not by channel")
@@ -244,7 +251,7 @@ def batch_norm(call: Call, x: np.ndarray, scale: Any, bias: Any, mean: Any, vari
     return [normal * scale + bias, *running]
 
 
-@kernel("MeanVarianceNormalization")
+@kernel("MeanVarianceNormalization", Trait.NORMALISES)
 def mean_variance_norm(call: Call, x: np.ndarray) -> Any:
     axes = axes_of(call["axes"] or range(x.ndim), x.ndim)
     _open_beyond_range(call, x, axes)
@@ -254,7 +261,7 @@ def mean_variance_norm(call: Call, x: np.ndarray) -> Any:
     return (x - mean) / (np.sqrt(variance) + call.attributes.get("epsilon", 1e-9))
 
 
-@kernel("LpNormalization")
+@kernel("LpNormalization", Trait.NORMALISES)
 def lp_norm(call: Call, x: np.ndarray) -> Any:
     axis, order = axis_of(call["axis"], x.ndim), call.choice("p", 2, 1)
     call.sums(x.shape[axis])
@@ -301,7 +308,7 @@ def _loss(call: Call, scores: np.ndarray, target: np.ndarray, weight: Any) -> An
     return losses.sum() / weights.sum()
 
 
-@kernel("NegativeLogLikelihoodLoss")
+@kernel("NegativeLogLikelihoodLoss", restricted=("weight",))
 def likelihood_loss(call: Call, scores: np.ndarray, target: np.ndarray, weight: Any) -> Any:
     require(scores.ndim >= 2, "the input must have rank 2 or more")
     return _loss(call, scores, target, weight)

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from ...._program import dtypes
+from ...._program.operators import Tag
+from ... import named_extents
 from ...choices import Picker, gap, one_index, one_of, one_write, same, take
 from ...contract import Trait
 from .choices import Seen, allow_readings, choose, tolerate
@@ -42,7 +44,7 @@ def _pool(operation: np.ufunc, x: np.ndarray, axes: list[Axis], fill: Any) -> np
     return reduce(operation, (windows[(slice(None), slice(None), *tap)] for tap in np.ndindex(*taps)))
 
 
-@kernel("AveragePool", Trait.SUMS)
+@kernel("AveragePool", Trait.SUMS, Tag.POOL, averages=True, roles=named_extents.image("X"))
 def average_pool(call: Call, x: np.ndarray) -> Any:
     axes = _axes(call, x)
     taps = math.prod(call["kernel_shape"])
@@ -68,7 +70,7 @@ def _open_at_extreme_powers(call: Call, total: np.ndarray) -> None:
     )
 
 
-@kernel("LpPool")
+@kernel("LpPool", tags=Tag.POOL)
 def lp_pool(call: Call, x: np.ndarray) -> Any:
     require(call["p"] > 0, "p must be positive")
     axes = _axes(call, x)
@@ -78,7 +80,7 @@ def lp_pool(call: Call, x: np.ndarray) -> Any:
     return total ** (1 / call["p"])
 
 
-@kernel("MaxPool", Trait.EXACT)
+@kernel("MaxPool", Trait.EXACT, Tag.POOL, roles=named_extents.image("X"))
 def max_pool(call: Call, x: np.ndarray) -> Any:
     axes = _axes(call, x)
     lowest = -np.inf if call.floats else dtypes.integer_range(call.dtype)[0]
@@ -134,13 +136,13 @@ def _spatial(call: Call, x: np.ndarray) -> tuple[int, ...]:
     return tuple(range(2, x.ndim))
 
 
-@kernel("GlobalAveragePool", Trait.SUMS)
+@kernel("GlobalAveragePool", Trait.SUMS, Tag.POOL, averages=True)
 def global_average_pool(call: Call, x: np.ndarray) -> Any:
     call.sums(math.prod(x.shape[2:]))
     return x.mean(_spatial(call, x), keepdims=True)
 
 
-@kernel("GlobalLpPool")
+@kernel("GlobalLpPool", tags=Tag.POOL)
 def global_lp_pool(call: Call, x: np.ndarray) -> Any:
     require(call["p"] > 0, "p must be positive")
     call.sums(math.prod(x.shape[2:]))
@@ -149,14 +151,14 @@ def global_lp_pool(call: Call, x: np.ndarray) -> Any:
     return total ** (1 / call["p"])
 
 
-@kernel("GlobalMaxPool", Trait.EXACT)
+@kernel("GlobalMaxPool", Trait.EXACT, Tag.POOL)
 def global_max_pool(call: Call, x: np.ndarray) -> Any:
     axes = _spatial(call, x)
     call.allow(lambda: [np.fmax.reduce(x, axes, keepdims=True, initial=-np.inf)])
     return x.max(axes, keepdims=True)
 
 
-@kernel("MaxUnpool", Trait.EXACT)
+@kernel("MaxUnpool", Trait.EXACT, Tag.MOVES | Tag.RIGID)
 def max_unpool(call: Call, x: np.ndarray, indices: np.ndarray, wanted: Any) -> Any:
     rank = x.ndim - 2
     require(rank > 0 and (indices >= 0).all(), "the input must have rank 3 or more, and no index be negative")

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from ...._program import dtypes
+from ...._program.operators import Tag
+from ... import named_extents
 from ...contract import Trait
 from ...noise import APPROXIMATION_FLOOR
 from .casts import as_numbers, to_small_float
@@ -58,7 +60,7 @@ def _requantise(call: Call, real: Any, zero: Any, dtype: str, held: str, exact: 
     return Typed(np.clip(np.nan_to_num(np.rint(real)) + zero, low, high).astype(np.int64), dtype)
 
 
-@kernel("QuantizeLinear", Trait.QUANTISER, parameters=(0, 1, 2))
+@kernel("QuantizeLinear", Trait.QUANTISER, parameters=(0, 1, 2), keeps_table=True)
 def quantise(call: Call, x: np.ndarray, scale: np.ndarray, zero: Any) -> Typed:
     asked = call.named_type("output_dtype")
     require(not asked or call.types[2] in (None, asked), "output_dtype is not the zero point's type")
@@ -72,7 +74,7 @@ def quantise(call: Call, x: np.ndarray, scale: np.ndarray, zero: Any) -> Typed:
     return _requantise(call, x / scale, zero, dtype, held, exact)
 
 
-@kernel("DequantizeLinear", Trait.QUANTISER, parameters=(0, 2))
+@kernel("DequantizeLinear", Trait.QUANTISER, parameters=(0, 2), keeps_table=True)
 def dequantise(call: Call, x: np.ndarray, scale: np.ndarray, zero: Any) -> Typed:
     scale, zero = _spread(call, x, scale, zero)
     require(call.dtype != "int32" or not zero.any(), "int32 has no zero point")
@@ -133,14 +135,16 @@ def _accumulated(call: Call, total: np.ndarray) -> np.ndarray:
     return total if call.floats else total.astype(np.int64)
 
 
-@kernel("MatMulInteger", Trait.EXACT)
+@kernel("MatMulInteger", Trait.EXACT, Tag.MATRIX_PRODUCT, roles=named_extents.batched_product("A", "B"))
 def integer_matmul(call: Call, a: np.ndarray, b: np.ndarray, a_zero: Any, b_zero: Any) -> np.ndarray:
     left = _centred(a, _by_line(a_zero, a, -2, "a_zero_point"))
     right = _centred(b, _by_line(b_zero, b, -1, "b_zero_point"))
     return _accumulated(call, matmul(call, left, right))
 
 
-@kernel("ConvInteger", Trait.EXACT)
+@kernel(
+    "ConvInteger", Trait.EXACT, Tag.CONVOLUTION, roles=named_extents.convolution("x", "w", "group", False)
+)
 def integer_conv(call: Call, x: np.ndarray, w: np.ndarray, x_zero: Any, w_zero: Any, bias: Any = None) -> Any:
     x = _centred(x, 0 if x_zero is None else scalar(x_zero, "x_zero_point"))
     w = _centred(w, _by_filter(w_zero, w, w.ndim - 1, "w_zero_point"))
@@ -158,7 +162,12 @@ def _rescaled(call: Call, total: np.ndarray, scales: list[Any], zero: np.ndarray
     return _requantise(call, total * factor, zero, dtype, held, exact & (zero % 2 == 0) & (held == "float32"))
 
 
-@kernel("QLinearMatMul", parameters=tuple(range(8)))
+@kernel(
+    "QLinearMatMul",
+    tags=Tag.MATRIX_PRODUCT,
+    parameters=tuple(range(8)),
+    roles=named_extents.batched_product("a", "b"),
+)
 def quantised_matmul(call: Call, *operands: np.ndarray) -> Typed:
     a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = operands
     require(a_scale.size == a_zero.size and b_scale.size == b_zero.size, "a scale and its zero point differ")
@@ -167,7 +176,12 @@ def quantised_matmul(call: Call, *operands: np.ndarray) -> Typed:
     return _rescaled(call, integer_matmul(call, a, b, a_zero, b_zero), scales, y_zero)
 
 
-@kernel("QLinearConv", parameters=tuple(range(8)))
+@kernel(
+    "QLinearConv",
+    tags=Tag.CONVOLUTION,
+    parameters=tuple(range(8)),
+    roles=named_extents.convolution("x", "w", "group", False),
+)
 def quantised_conv(call: Call, *operands: np.ndarray) -> Typed:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = operands
     scales = [scalar(x_scale, "x_scale"), _by_filter(w_scale, w, w.ndim - 2, "w_scale"), y_scale]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...._program import dtypes
+from ...._program.operators import Tag
 from ...contract import Trait
 from .choices import not_finite, tolerate, tolerate_overflow
 from .registry import Call, axes_of, axis_of, claim, kernel, largest, scalar, vector
@@ -48,12 +49,12 @@ def _from_real(call: Call, result: Any) -> Any:
     return np.trunc(np.nan_to_num(result))
 
 
-@kernel("ReduceSum", Trait.SUMS)
+@kernel("ReduceSum", Trait.SUMS, Tag.REDUCTION | Tag.WRAPS)
 def reduce_sum(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     return _sum(call, x, _over(call, x, axes))
 
 
-@kernel("ReduceL1", Trait.SUMS)
+@kernel("ReduceL1", Trait.SUMS, Tag.REDUCTION | Tag.WRAPS)
 def reduce_l1(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     over = _over(call, x, axes)
     if not call.floats:
@@ -61,12 +62,12 @@ def reduce_l1(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     return np.sum(np.abs(x), dtype=x.dtype, **over)
 
 
-@kernel("ReduceSumSquare", Trait.SUMS)
+@kernel("ReduceSumSquare", Trait.SUMS, Tag.REDUCTION | Tag.WRAPS)
 def reduce_sum_square(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     return _sum(call, x, _over(call, x, axes), power=2)
 
 
-@kernel("ReduceMean", Trait.SUMS)
+@kernel("ReduceMean", Trait.SUMS, Tag.REDUCTION, averages=True)
 def reduce_mean(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     over = _over(call, x, axes)
     total, count = _sum(call, x, over), _count(x, over["axis"])
@@ -80,7 +81,7 @@ def reduce_mean(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     return down + ((rest != 0) & (total < 0))
 
 
-@kernel("ReduceL2")
+@kernel("ReduceL2", tags=Tag.REDUCTION)
 def reduce_l2(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     over = _over(call, x, axes)
     squares = np.square(x.astype(np.float64) if not call.floats else x).sum(**over)
@@ -97,7 +98,7 @@ def reduce_l2(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     return _from_real(call, np.sqrt(squares))
 
 
-@kernel("ReduceLogSum", Trait.APPROXIMATED)
+@kernel("ReduceLogSum", Trait.APPROXIMATED, Tag.REDUCTION)
 def reduce_log_sum(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     over = _over(call, x, axes)
     real = x if call.floats else x.astype(np.float64)
@@ -109,7 +110,7 @@ def reduce_log_sum(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     return _from_real(call, np.log(real.sum(**over)))
 
 
-@kernel("ReduceLogSumExp", Trait.APPROXIMATED)
+@kernel("ReduceLogSumExp", Trait.APPROXIMATED, Tag.REDUCTION)
 def reduce_log_sum_exp(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     over = _over(call, x, axes)
     claim(call.floats, "how the exponentials of integers are rounded")
@@ -119,7 +120,7 @@ def reduce_log_sum_exp(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     return np.log(total) + shift.reshape(total.shape)
 
 
-@kernel("ReduceProd")
+@kernel("ReduceProd", tags=Tag.REDUCTION | Tag.WRAPS)
 def reduce_product(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     over = _over(call, x, axes)
     _open_at_extreme_product(call, x, lambda logs: logs.sum(**over))
@@ -145,7 +146,7 @@ def _open_at_extreme_product(call: Call, x: np.ndarray, total: Callable[[np.ndar
         )
 
 
-@kernel("ReduceMax ReduceMin", Trait.EXACT)
+@kernel("ReduceMax ReduceMin", Trait.EXACT, Tag.REDUCTION)
 def reduce_extreme(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     over = _over(call, x, axes)
     low, high = (-np.inf, np.inf) if call.floats else dtypes.integer_range(call.dtype)
@@ -166,12 +167,12 @@ def _scan(call: Call, x: np.ndarray, axis: np.ndarray, operation: np.ufunc) -> n
     return np.moveaxis(operation.accumulate(rows, dtype=x.dtype)[:: -1 if call["reverse"] else 1], 0, along)
 
 
-@kernel("CumSum", Trait.SUMS)
+@kernel("CumSum", Trait.SUMS, Tag.WRAPS)
 def cumulative_sum(call: Call, x: np.ndarray, axis: np.ndarray) -> Any:
     return _scan(call, x, axis, np.add)
 
 
-@kernel("CumProd")
+@kernel("CumProd", tags=Tag.WRAPS)
 def cumulative_product(call: Call, x: np.ndarray, axis: np.ndarray) -> Any:
     _open_at_extreme_product(call, x, lambda logs: _scan(call, logs, axis, np.add))
     return _scan(call, x, axis, np.multiply)

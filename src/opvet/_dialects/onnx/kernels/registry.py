@@ -1,16 +1,20 @@
-"""How a reference kernel is declared, and what it may ask of the call that it serves."""
+"""The registry of ONNX operators: how an entry is declared, and what its kernel may ask of a call."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from onnx import defs
 
+from .... import _custom
 from ...._errors import InvalidProgram, NoReference
 from ...._program import Blob, Node, dtypes
+from ...._program.operators import SETTING_NAMES, Operator, Tag
 from ...contract import Trait
 from ...noise import Noise
 from .. import elements
@@ -25,35 +29,104 @@ class Typed(NamedTuple):
     dtype: str  # "float32", "seq(float32)", "optional(float32)"
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """`function(call, *inputs)` gets floats in float64, and None for an input left out.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OnnxOperator(Operator):
+    """All that is known of an operator, but for how to compute it."""
 
-    It returns an array, or a list of them for several outputs. Where the schema does not settle a
-    result's type, it returns a Typed.
-    """
-
-    function: Callable[..., Any]
+    settings: Collection[str] = SETTING_NAMES
+    # It also counts as STAGED, unless it is `fused`, or is one step that has no function body.
     traits: Trait | Callable[[Node], Trait] = Trait.NONE
+    fused: bool = False  # it keeps its intermediate values in float32, or in a type that it names
     parameters: tuple[int, ...] = ()  # the inputs that noise leaves alone
     moves: bool = False  # it does no arithmetic, and so takes floats in whatever type holds them
     typed: bool = False  # it takes its inputs as Typed, untouched
     elementwise: bool = False  # its inputs broadcast, and each result depends on its own elements alone
     keeps_whole: bool = False  # on small whole numbers it makes no error, in any type
     contested: bool = False  # the specification is loose enough for onnx.reference's reading to count
+    averages: bool = False  # it divides a sum, which may overflow before that
+    signed_zero: bool = False  # the sign of a zero operand shows in its result
+    passes_indices: bool = False  # indices that go through it still point into the same table
+    keeps_table: bool = False  # it only converts its first operand, so a table is still that table
+    gathers: bool = False  # its `indices` select from its `data`, along its `axis`
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Kernel(OnnxOperator):
+    """The entry of an operator that the reference computes.
+
+    `function(call, *inputs)` gets floats in float64, and None for an input that is left out. It returns an
+    array, or a list of them for several outputs. Where the schema does not settle a result's type, it
+    returns a Typed.
+    """
+
+    function: Callable[..., Any]
 
 
 KERNELS: dict[str, Kernel] = {}
+_UNCLAIMED: dict[str, OnnxOperator] = {}
+_UNKNOWN = OnnxOperator()
 
 
-def kernel(ops: str, traits: Any = Trait.NONE, **properties: Any) -> Callable[[Function], Function]:
-    """Declare a function as the reference for these operators, which spaces separate."""
+def kernel(
+    ops: str, traits: Any = Trait.NONE, tags: Tag = Tag.NONE, **fields: Any
+) -> Callable[[Function], Function]:
+    """Declare a function as the reference for these operators, which spaces separate.
+
+    `fields` are those of `OnnxOperator`. Stack the decorator for operators that differ in them.
+    """
+    if fields.get("elementwise"):
+        tags |= Tag.ELEMENTWISE
 
     def register(function: Function) -> Function:
-        KERNELS.update(dict.fromkeys(ops.split(), Kernel(function, traits, **properties)))
+        KERNELS.update(
+            dict.fromkeys(ops.split(), Kernel(function=function, traits=traits, tags=tags, **fields))
+        )
         return function
 
     return register
+
+
+def unclaimed(ops: str, **fields: Any) -> None:
+    """Declare what is known of operators that the reference does not compute."""
+    _UNCLAIMED.update(dict.fromkeys(ops.split(), OnnxOperator(**fields)))
+
+
+def operator(node: Node) -> OnnxOperator:
+    """The entry for a node. One in a custom domain gets the defaults."""
+    return _UNKNOWN if node.variant else KERNELS.get(node.op) or _UNCLAIMED.get(node.op, _UNKNOWN)
+
+
+def family(name: str) -> list[str]:
+    """The operators whose entries have this `family`."""
+    return [op for op, own in KERNELS.items() if own.family == name]
+
+
+def tagged(tag: Tag) -> frozenset[str]:
+    """The operators whose entries have this tag."""
+    return frozenset(op for op, own in {**KERNELS, **_UNCLAIMED}.items() if tag in own.tags)
+
+
+def traits(node: Node) -> Trait:
+    """How this call rounds."""
+    if node.variant or node.op not in KERNELS:
+        return Trait.STAGED if (node.variant, node.op) in _custom.ONNX else Trait.NONE
+    declared = KERNELS[node.op].traits
+    return _with_implied(node.op, declared if isinstance(declared, Trait) else declared(node))
+
+
+@cache
+def _with_implied(op: str, declared: Trait) -> Trait:
+    """Add the traits that follow from the entry's other fields, and from the operator's schema."""
+    own = KERNELS[op]
+    if Trait.EXACT in declared or own.fused:
+        return declared
+    found = declared | Trait.POINTWISE if own.elementwise else declared
+    if own.keeps_whole:
+        found |= Trait.BASIC
+    schema: Any = defs.get_schema(op) if defs.has(op) else None
+    has_body = schema and (schema.has_function or schema.has_context_dependent_function)
+    one_step = own.elementwise or declared & (Trait.SUMS | Trait.QUANTISER | Trait.SCATTERED)
+    return found if one_step and not has_body else found | Trait.STAGED
 
 
 class Host(Protocol):
@@ -80,6 +153,8 @@ class Doubt:
 
 @dataclass(eq=False, slots=True)
 class Call:
+    """One node, as its kernel sees it. The kernel also notes here what the specification leaves open."""
+
     node: Node
     version: int  # of the operator's schema
     attributes: Mapping[str, Any]  # with the defaults
@@ -127,9 +202,11 @@ class Call:
         known[self.node.key] = max(known.get(self.node.key, 1), terms)
 
     def leave_open(self, mask: Callable[[], Any], output: int = 0) -> None:
+        """Say that the masked elements of a result may be anything."""
         self.doubts.append(Doubt(output, mask=mask))
 
     def allow(self, choices: Callable[[], Iterable[np.ndarray]], output: int = 0) -> None:
+        """Say that each element of a result may come from one of these other results."""
         self.doubts.append(Doubt(output, choices=choices))
 
     def jitter(self, values: np.ndarray, dtype: str, scale: Any = None, exact: Any = False) -> np.ndarray:
@@ -164,6 +241,7 @@ class Call:
 
 
 def require(condition: Any, reason: str) -> None:
+    """Raise InvalidProgram unless the condition holds."""
     if not condition:
         raise InvalidProgram(reason)
 

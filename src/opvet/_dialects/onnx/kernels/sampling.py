@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...._program import dtypes
+from ...._program.operators import Tag
 from ...contract import Trait
 from .choices import not_finite, tolerate, tolerate_spread
 from .indexing import in_range
@@ -121,7 +122,7 @@ def _bin_weights(call: Call, start: float, length: float, bins: int, extent: int
     return np.asarray(weights.reshape(bins, samples, extent).sum(1) / max(samples, 1))
 
 
-@kernel("RoiAlign", parameters=(1,))
+@kernel("RoiAlign", tags=Tag.RIGID, parameters=(1,))
 def roi_align(call: Call, x: np.ndarray, rois: np.ndarray, images: np.ndarray) -> Any:
     require(x.ndim == 4 and images.ndim == 1 and (images >= 0).all(), "X or batch_indices is ill-formed")
     shaped(rois, (len(images), 4), "rois")
@@ -165,7 +166,7 @@ def _survivors(low: np.ndarray, high: np.ndarray, order: np.ndarray, most: int, 
     return kept
 
 
-@kernel("NonMaxSuppression", Trait.EXACT, parameters=(2, 3, 4))
+@kernel("NonMaxSuppression", Trait.EXACT, Tag.RIGID | Tag.SIZED_BY_VALUES, parameters=(2, 3, 4))
 def suppress(call: Call, boxes: np.ndarray, scores: np.ndarray, most: Any, overlap: Any, least: Any) -> Any:
     require(scores.ndim == 3, "scores must have rank 3")
     shaped(boxes, (len(scores), scores.shape[2], 4), "boxes")

@@ -1,0 +1,104 @@
+"""Operators that make, convert, reshape, join, cut and pad tensors."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...._errors import NoReference
+from ...._program import dtypes
+from ...._program.operators import Tag
+from ...contract import Trait
+from ..arrays import dtype_name
+from ..calls import AtenCall, Tensors
+from ..preconditions import require
+from ..registry import Args, declare
+from ..schema import Signature
+
+declare(
+    """
+    clone contiguous cat concat concatenate stack hstack vstack dstack column_stack row_stack block_diag
+    repeat tile roll rot90 flip fliplr flipud tril triu diag diagflat diag_embed fill zero fill_diagonal where
+    reflection_pad?d replication_pad?d pixel_shuffle pixel_unshuffle channel_shuffle im2col
+    zeros ones full eye zeros_like ones_like full_like new_zeros new_ones new_full scalar_tensor
+    atleast_?d broadcast_tensors meshgrid cartesian_prod combinations
+    _unsafe_view dropout feature_dropout alpha_dropout lift_fresh_copy requires_grad
+    """,
+    Trait.EXACT,
+)
+declare("view_copy", Trait.EXACT, dtype_bound=True)
+declare("pad constant_pad_nd", Trait.EXACT, fill="value")
+declare("*_pad?d_backward unfold_backward", Trait.SCATTERED)
+declare("col2im", Trait.SUMS | Trait.SCATTERED)
+declare("*split* *chunk* unbind*", tags=Tag.SPLITS)
+declare("unsafe_split unsafe_chunk", Trait.EXACT, Tag.SPLITS)
+declare("linspace logspace", restricted=("end",))
+
+
+def _uninitialised(args: Args) -> None:
+    raise NoReference("`empty` leaves its result uninitialised")
+
+
+declare("empty* new_empty*", check=_uninitialised)
+
+
+def _out_of_range(call: AtenCall) -> Tensors:
+    """A float that does not fit the integer type has no defined conversion."""
+    source, result = call.args.get("src", call.args.get("self")), call.results[0]
+    if source is None or not source.is_floating_point() or not dtypes.is_integer(dtype_name(result.dtype)):
+        return {}
+    least, most = dtypes.integer_range(dtype_name(result.dtype))
+    return {0: ~((source.trunc() >= float(least)) & (source.trunc() < float(most + 1))).expand_as(result)}
+
+
+declare("to _to_copy type_as copy convert_element_type", Trait.EXACT, Tag.CAST, undefined=_out_of_range)
+
+
+def _float32_scale(declared: Signature, args: Args) -> Any:
+    """The kernel takes no scales in float64."""
+    return declared.overload(**{**args, "scale": args["scale"].float()})
+
+
+declare("fake_quantize_per_channel_affine", meaning=_float32_scale)
+
+
+def _stays_within_itself(copies: bool, args: Args) -> None:
+    """Refuse a call that reads the storage beside its operand, which is no part of a Program."""
+    source = args["self"]
+    own = source.storage_offset()
+    first = own if args.get("storage_offset") is None else args["storage_offset"]
+    last = first + sum(
+        (extent - 1) * stride for extent, stride in zip(args["size"], args["stride"], strict=True)
+    )
+    dense = source.permute(source.dim_order()).is_contiguous()
+    beside = not dense or first < own or last >= own + source.numel()
+    if 0 not in args["size"] and (beside or (copies and (own or not source.is_contiguous()))):
+        raise NoReference("it reads storage by address")
+
+
+def _stays_within_storage(args: Args) -> None:
+    source, steps = args["self"], zip(args["size"], args["stride"], strict=True)
+    last = source.storage_offset() + sum((extent - 1) * stride for extent, stride in steps)
+    inside = last < source.untyped_storage().nbytes() // source.element_size()
+    require(min((0, *args["size"], *args["stride"])) == 0, "an extent or a stride is negative")
+    require(inside or 0 in args["size"], "the view reaches beyond its storage")
+
+
+def _scatter_by_strides(declared: Signature, args: Args) -> Any:
+    """PyTorch's own formula wrongly gives `self` a gradient for the elements that were overwritten."""
+    if not args["self"].requires_grad:
+        return declared.overload(**args)
+    result: torch.Tensor = args["self"].clone()
+    result.as_strided(args["size"], args["stride"], args.get("storage_offset")).copy_(args["src"])
+    return result
+
+
+_BY_ADDRESS = Tag.RIGID | Tag.ADDRESSES_STORAGE
+_copy_stays_within = partial(_stays_within_itself, True)
+declare("resize resize_as* set", tags=_BY_ADDRESS)
+declare("as_strided", tags=_BY_ADDRESS, check=partial(_stays_within_itself, False))
+declare("as_strided_copy", tags=_BY_ADDRESS, check=_copy_stays_within)
+declare("as_strided_scatter", Trait.EXACT, _BY_ADDRESS, check=_copy_stays_within, meaning=_scatter_by_strides)
+declare("_reshape_alias _reshape_alias_copy", check=_stays_within_storage)

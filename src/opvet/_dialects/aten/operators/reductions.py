@@ -1,0 +1,94 @@
+"""Sums, statistics, norms, histograms and losses."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import torch
+
+from ...._errors import NoReference
+from ...._program.operators import Tag
+from ...contract import Trait
+from ..calls import AtenCall, Tensors
+from ..preconditions import require
+from ..registry import Args, declare
+
+declare("sum", Trait.SUMS, Tag.WRAPS, ieee=True)
+declare("nansum cumsum trace", Trait.SUMS, Tag.WRAPS)
+declare("mean", Trait.SUMS)
+declare("prod cumprod diff", tags=Tag.WRAPS)
+declare("var std var_mean std_mean", fused=True)
+declare("logsumexp", Trait.APPROXIMATED)
+declare("segment_reduce", tags=Tag.RIGID)
+
+
+def _powers_out_of_range(key: str, call: AtenCall) -> Tensors:
+    """PyTorch lets a norm's sum of powers overflow or vanish. `key` is the argument that holds the power."""
+    order = call.arg(key)
+    order = 2 if order in (None, "fro") else order
+    if isinstance(order, str) or order in (0, 1) or math.isinf(order):
+        return {}
+    accumulator = torch.finfo(torch.float32 if call.roundoff >= 2.0**-24 else torch.float64)
+    result, actual = call.results[0], call.actual[0]
+    wanted, got = (each.abs() ** order for each in (result, result if actual is None else actual))
+    below = (wanted < accumulator.smallest_normal) & (got < accumulator.smallest_normal)
+    above = (wanted > accumulator.max) & got.isinf() if actual is not None else wanted > accumulator.max
+    return {0: (below | above) & result.isfinite() & (result != 0)}
+
+
+_norm = partial(declare, undefined=partial(_powers_out_of_range, "p"))
+_norm("norm dist pdist _pdist_forward _cdist_forward pairwise_distance")
+_norm("cdist", Trait.MATRIX)
+declare("linalg_vector_norm", undefined=partial(_powers_out_of_range, "ord"))
+declare("linalg_norm", undefined=partial(_powers_out_of_range, "ord"), needs_finite=True)
+
+
+def _bins_finer_than_the_dtype(call: AtenCall) -> Tensors:
+    """A bin's number is computed in the operand's dtype, in three rounded steps."""
+    if not call.args["self"].is_floating_point() or not call.args["self"].numel():
+        return {}
+    source, bins, low, high = (call.arg(key) for key in ("self", "bins", "min", "max"))
+    if low == high:
+        low, high = source.min(), source.max()
+    places = ((source - low) * bins / (high - low)).flatten()
+    places = places[(places * 3 * call.roundoff > 0.5) & (places <= bins)]
+    first, last = ((places * (1 + sign * 3 * call.roundoff)).long().clamp(max=bins - 1) for sign in (-1, 1))
+    reached = first.bincount(minlength=bins + 1) - (last + 1).bincount(minlength=bins + 1)
+    loose, actual = reached.cumsum(0)[:-1], call.actual[0]
+    if actual is None:
+        return {0: loose > 0}
+    # The counts are rounded too.
+    return {
+        0: (loose > 0)
+        & ((actual - call.results[0]).abs() <= loose + 2 * call.roundoff * actual)
+        & actual.isfinite()
+    }
+
+
+declare("histc", restricted=("self",), undefined=_bins_finer_than_the_dtype)
+declare("histogram histogramdd", restricted=("self", "weight"))
+
+
+def _labels_exist(args: Args) -> None:
+    labels = args["targets"]
+    require(((labels >= 0) & (labels < args["log_probs"].shape[-1])).all(), "a label is out of range")
+
+
+def _has_a_batch(args: Args) -> None:
+    if not args["self"].numel() and args.get("reduction", 1):
+        raise NoReference("the CPU's kernel leaves the loss of an empty batch uninitialised")
+
+
+declare("binary_cross_entropy", restricted=("self", "target", "weight"))
+declare("binary_cross_entropy_with_logits", restricted=("target", "weight"))
+declare("cross_entropy_loss", Trait.APPROXIMATED, restricted=("target", "weight"))
+declare("nll_loss nll_loss_nd nll_loss2d", restricted=("weight",))
+declare(
+    "kl_div poisson_nll_loss soft_margin_loss margin_ranking_loss hinge_embedding_loss cosine_embedding_loss",
+    restricted=("target",),
+)
+declare("ctc_loss _ctc_loss", tags=Tag.RIGID, check=_labels_exist)
+declare("*_ctc_loss multilabel_margin_loss_forward", tags=Tag.RIGID)
+declare("multi_margin_loss", check=_has_a_batch)
+declare("multilabel_margin_loss", tags=Tag.RIGID, check=_has_a_batch)

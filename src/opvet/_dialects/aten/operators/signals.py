@@ -1,0 +1,71 @@
+"""Interpolation, sampling, Fourier transforms and their windows."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...contract import Trait
+from ..arrays import is_float
+from ..calls import AtenCall
+from ..infinities import lost_images, spread_within
+from ..registry import declare
+
+_BICUBIC = 2  # a sampler's `interpolation_mode`
+
+
+def _interpolation_spread(call: AtenCall, cubic: bool = False) -> torch.Tensor:
+    """A rounded coordinate gives an infinite neighbour some weight. In a cubic, it has either sign."""
+    result, grid = call.results[0], call.args.get("grid")
+    cubic = cubic or call.arg("interpolation_mode") == _BICUBIC
+    given = {} if grid is None else {"grid": grid.nan_to_num(0, 0, 0)}
+    nowhere: Any = False if grid is None else ~grid.isfinite().all(-1).unsqueeze(1)
+    return spread_within(
+        call,
+        lost_images(call, result.dim() - 2, **given) | nowhere,
+        lambda actual, skipped: (actual.isinf() & (cubic | ~result.isinf() | skipped)) | nowhere,
+        **given,
+    )
+
+
+declare("upsample_nearest?d _upsample_nearest_exact?d", Trait.EXACT)
+declare("*upsample_*linear?d *upsample_*linear?d_aa", interpolates=True, spread=_interpolation_spread)
+declare("grid_sampler grid_sampler_?d", interpolates=True, spread=_interpolation_spread)
+declare(
+    "upsample_bicubic2d _upsample_bicubic2d_aa",
+    interpolates=True,
+    spread=partial(_interpolation_spread, cubic=True),
+)
+declare("*upsample_*_backward", Trait.SCATTERED)
+declare(
+    "*upsample_*linear*_backward *upsample_bicubic*_backward grid_sampler_?d_backward",
+    Trait.SCATTERED,
+    interpolates=True,
+)
+
+
+def _transform_spread(call: AtenCall, mixes: bool = True) -> torch.Tensor:
+    """A NaN may reach the whole transform: the CPU's may skip a factor of 0 that another multiplies by."""
+    result = call.results[0]
+    lost = call.again(lambda operand: torch.where(operand.isfinite(), operand, torch.nan))[0]
+    reach = torch.as_tensor(lost.isnan() | ~result.isfinite())
+    if mixes:
+        axes = call.arg("dim")
+        if axes is None:
+            axes = tuple(range(-len(call.args.get("s") or result.shape), 0))
+        reach = reach.any(axes, keepdim=True).expand_as(result)
+    # One part of a complex number may be lost, and not the other.
+    return spread_within(call, reach, lambda actual, skipped: ~result.isfinite() & ~actual.isfinite())
+
+
+def _integers_in_float64(args: dict[str, Any], result: torch.dtype | None) -> None:
+    """PyTorch would transform integers in its default dtype."""
+    if "self" in args and result and is_float(result) and not is_float(args["self"].dtype):
+        args["self"] = args["self"].double()
+
+
+declare("fft_*", prepare=_integers_in_float64, spread=_transform_spread)
+declare("fft_fftshift fft_ifftshift", spread=partial(_transform_spread, mixes=False))
+declare("hann_window hamming_window blackman_window bartlett_window", Trait.APPROXIMATED)

@@ -1,0 +1,59 @@
+"""How the dialects differ. Ask for the feature that you need, and never for a dialect's name.
+
+Nothing here imports PyTorch or onnx, so the command line can use it too.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    framework: str  # its name in messages
+    package: str  # the Python package that defines its operators
+    model_suffix: str  # of an exported model's file
+    usual_backend: str
+    has_strides: bool = False  # an input may have any layout in memory
+    has_gradients: bool = False
+    has_mutation: bool = False  # a node may write to an operand, so each check also reads the inputs back
+    has_inner_calls: bool = False  # an operator's kernel may call other operators
+    has_guards: bool = False  # a fault can be worked around at run time
+    has_opsets: bool = False
+    folds_constants: bool = False  # runtimes compute nodes of constants before the model runs
+    flags_are_ints: bool = False  # a yes-or-no attribute is written as 1 or 0
+
+
+FEATURES = {
+    "aten": Features(
+        framework="PyTorch",
+        package="torch",
+        model_suffix=".pt2",
+        usual_backend="torch:cpu",
+        has_strides=True,
+        has_gradients=True,
+        has_mutation=True,
+        has_inner_calls=True,
+        has_guards=True,
+    ),
+    "onnx": Features(
+        framework="ONNX",
+        package="onnx",
+        model_suffix=".onnx",
+        usual_backend="onnxruntime",
+        has_opsets=True,
+        folds_constants=True,
+        flags_are_ints=True,
+    ),
+}
+"""By the name of the dialect."""
+
+
+def dialect_of(op: str) -> str:
+    """The dialect of an operator, for when only its name is known, as in a trigger."""
+    return "aten" if "." in op else "onnx"
+
+
+def short_name(op: str) -> str:
+    """An operator's name as people say it: "conv2d" for "aten.conv2d"."""
+    return op.removeprefix("aten.")

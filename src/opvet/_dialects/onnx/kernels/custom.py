@@ -1,0 +1,38 @@
+"""The operators of custom domains whose meaning the user has registered."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .... import _custom
+from ...._program import Blob, dtypes
+from .. import elements, reading
+from ..schema import Formal, Signature
+from .registry import Call, Typed
+
+_ANY = (Formal("values", "", frozenset(elements.NAMES.values()), optional=True, variadic=True),)
+
+SIGNATURE = Signature(0, False, _ANY, _ANY, {}, {}, frozenset(), {})
+"""Any number of tensors of any types, in and out."""
+
+
+def call_custom(call: Call, *operands: np.ndarray | None) -> list[Typed]:
+    """Call the user's function. A result in float64 has the type of the first float input."""
+    attributes = {
+        name: reading.constant_value(name, value) if isinstance(value, Blob) else value
+        for name, value in call.attributes.items()
+    }
+    # The function gets copies, since it may write to its arguments.
+    copies = [None if operand is None else np.array(operand) for operand in operands]
+    returned: Any = _custom.ONNX[call.node.variant, call.node.op](*copies, **attributes)
+    arrays = [np.asarray(each) for each in (returned if isinstance(returned, tuple | list) else [returned])]
+    given = [operand for operand in operands if operand is not None]
+    # What it sums is not known. This is the same bound as for a PyTorch operator without an entry.
+    ratio = max((operand.size for operand in given), default=1) // max(arrays[0].size, 1)
+    call.sums(max(1, ratio, *(extent for operand in given for extent in operand.shape)))
+    own = next((dtype for dtype in call.types if dtype and dtypes.is_float(dtype)), "float64")
+    return [
+        Typed(array, own if array.dtype == np.float64 else dtypes.name_of(array.dtype)) for array in arrays
+    ]
