@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from opvet._dialects import dialect
 from opvet._dialects.aten.arrays import to_numpy
-from opvet._dialects.aten.factorisations import FACTORISATIONS
+from opvet._dialects.aten.factorisations import POLAR, SQUARE_ROOT
 from opvet._dialects.aten.kernels import widen
 from opvet._dialects.aten.record import record
 from opvet._errors import InvalidProgram, NoReference
@@ -251,14 +251,14 @@ def test_the_powers_in_a_norm_may_leave_the_accumulator_s_range(size, dtype, ord
 
 
 def test_a_polar_factor_and_a_square_root_must_multiply_out_and_have_the_right_sign():
-    def holds(name, matrix, *factors):
-        return FACTORISATIONS[name].error({"A": matrix}, factors).max() < 1e-5
+    def holds(kind, matrix, *factors):
+        return kind.error({"A": matrix}, factors).max() < 1e-5
 
     u, _ = torch.linalg.qr(MATRIX.double())
     h = MATRIX.double() @ MATRIX.double().mT
-    assert holds("linalg_polar", u @ h, u + 1e-7, h) and holds("linalg_matrix_sqrth", h @ h, h + 1e-7)
-    assert not holds("linalg_polar", u @ h, u.mT, h) and not holds("linalg_matrix_sqrth", h @ h, h + 0.1)
-    assert not holds("linalg_polar", u @ h, -u, -h) and not holds("linalg_matrix_sqrth", h @ h, -h)
+    assert holds(POLAR, u @ h, u + 1e-7, h) and holds(SQUARE_ROOT, h @ h, h + 1e-7)
+    assert not holds(POLAR, u @ h, u.mT, h) and not holds(SQUARE_ROOT, h @ h, h + 0.1)
+    assert not holds(POLAR, u @ h, -u, -h) and not holds(SQUARE_ROOT, h @ h, -h)
 
 
 def test_the_elements_that_a_strided_scatter_keeps_get_the_gradient():

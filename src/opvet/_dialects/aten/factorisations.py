@@ -235,7 +235,7 @@ class Factorisation:
             result if actual is None else actual.to(result.dtype)
             for result, actual in zip(call.results, call.actual, strict=True)
         ]
-        error = self._error(call.args, factors, shown[0] if hidden else None)
+        error = self.error(call.args, factors, shown[0] if hidden else None)
         sure, most = _rooms(matrix, call.roundoff)
         holds = error <= most
         picker.tolerated |= bool((holds & (error > sure)).any())
@@ -244,7 +244,7 @@ class Factorisation:
             for place in shown
         }
 
-    def _error(
+    def error(
         self, args: Mapping[str, Any], factors: Sequence[torch.Tensor], alone: int | None = None
     ) -> torch.Tensor:
         """For each of the call's matrices, the share by which these factors miss it."""
