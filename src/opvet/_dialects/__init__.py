@@ -11,7 +11,7 @@ from .._errors import InvalidProgram, NoReference
 from .._program import Node, Program
 from .._program.operators import Operator, Tag, operator_of, use_registry
 from .contract import Dialect, Evaluation, Model, Trait, Value
-from .features import FEATURES, dialect_of, short_name
+from .features import FEATURES, dialect_of, full_name, short_name
 from .noise import Noise
 from .precision import Precision
 
@@ -28,6 +28,7 @@ __all__ = [
     "Value",
     "dialect",
     "dialect_of",
+    "full_name",
     "has_tag",
     "operator_named",
     "operator_of",

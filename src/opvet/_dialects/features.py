@@ -19,6 +19,7 @@ class Features:
     has_mutation: bool = False  # a node may write to an operand, so each check also reads the inputs back
     has_inner_calls: bool = False  # an operator's kernel may call other operators
     has_guards: bool = False  # a fault can be worked around at run time
+    has_giant_cases: bool = False  # backends can build and compare tensors on the device, for `--giant`
     has_opsets: bool = False
     folds_constants: bool = False  # runtimes compute nodes of constants before the model runs
     flags_are_ints: bool = False  # a yes-or-no attribute is written as 1 or 0
@@ -35,6 +36,7 @@ FEATURES = {
         has_mutation=True,
         has_inner_calls=True,
         has_guards=True,
+        has_giant_cases=True,
     ),
     "onnx": Features(
         framework="ONNX",
@@ -57,3 +59,12 @@ def dialect_of(op: str) -> str:
 def short_name(op: str) -> str:
     """An operator's name as people say it: "conv2d" for "aten.conv2d"."""
     return op.removeprefix("aten.")
+
+
+def full_name(text: str) -> str:
+    """An operator that a user wrote, as `Node.op` spells it.
+
+    `conv2d` and `aten::conv2d` are `aten.conv2d`. ONNX's operators start with a capital letter.
+    """
+    name = text.strip().replace("::", ".").removeprefix("torch.").removeprefix("ops.")
+    return name if "." in name or name[:1].isupper() else f"aten.{name}"

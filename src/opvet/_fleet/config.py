@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .._cases.plan import SweepRequest
 from .._cases.shards import Shard
-from .._dialects.vocabulary import PROFILES
+from .._dialects import FEATURES
 from .._report import seal
 from .._report.target import Target
 from .._version import __version__
@@ -39,7 +39,7 @@ class SweepConfig:
         request: SweepRequest, seed: int, shard: Shard, seconds: float | None, backend: Target, dialect: str
     ) -> SweepConfig:
         """The config of a sweep that starts on this machine."""
-        like, package = str(request.like or ""), PROFILES[dialect].package
+        like, package = str(request.like or ""), FEATURES[dialect].package
         return SweepConfig(
             tuple(request.ops),
             tuple(request.dtypes),

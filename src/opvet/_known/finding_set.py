@@ -16,7 +16,7 @@ from .._backends.check import Checker
 from .._diagnose.finding import Finding
 from .._diagnose.finding_set import FindingSet
 from .._diagnose.matching import meets
-from .._dialects.vocabulary import dialect_of
+from .._dialects import dialect_of
 from .._errors import InvalidProgram
 from .._judge import Outcome, Symptom, Verdict
 from .._program import Program, store

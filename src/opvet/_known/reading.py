@@ -15,7 +15,7 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from .._backends.registry import backend_names
-from .._dialects.vocabulary import dialect_of, operator_named
+from .._dialects import dialect_of, full_name
 from .._errors import UsageError, did_you_mean
 from .._judge import Symptom, Verdict
 from .._program import GRADIENT
@@ -150,8 +150,8 @@ def _trigger(texts: Sequence[str], ops: Sequence[str]) -> Trigger:
     trigger = any_of(
         replace(
             way,
-            ops=tuple(tuple(map(operator_named, choice)) for choice in way.ops),
-            earlier=tuple(map(operator_named, way.earlier)),
+            ops=tuple(tuple(map(full_name, choice)) for choice in way.ops),
+            earlier=tuple(map(full_name, way.earlier)),
         )
         for way in ways
     )
@@ -174,7 +174,7 @@ def _texts(value: object) -> tuple[str, ...]:
 
 
 def _operators(value: object) -> tuple[str, ...]:
-    ops = tuple(operator_named(name) for text in _texts(value) for name in text.split(",") if name.strip())
+    ops = tuple(full_name(name) for text in _texts(value) for name in text.split(",") if name.strip())
     if len({dialect_of(op) for op in ops}) != 1:
         raise ValueError(
             "takes PyTorch's operators (aten.conv2d) or ONNX's (Conv), but not both in one entry"

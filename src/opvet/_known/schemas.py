@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from .._cases.names import dtype_named
-from .._dialects.vocabulary import dialect_of, vocabulary
+from .._dialects import dialect_of
+from .._dialects.vocabulary import vocabulary
 from .._errors import UsageError, did_you_mean
 from .._program import Arg, Node, Ref, roles
 from .._program.facts import Fact, plain

@@ -12,7 +12,7 @@ import pytest
 
 from .. import _api
 from .._cases.families import FAMILIES
-from .._dialects.vocabulary import operator_named
+from .._dialects import full_name
 from .._errors import UsageError
 from .._known import reading
 from .._report.folder import REPORT_FILE, finding_folders
@@ -71,7 +71,7 @@ def _jobs(mark: pytest.Mark, metafunc: pytest.Metafunc) -> Iterator[Job]:
 def _operators(name: str) -> set[str]:
     """The operators that a name may mean, in lower case. The backend's dialect is not known yet."""
     families = (family for family in FAMILIES if name.lower() in (family.name, *family.aliases))
-    own = {name, operator_named(name), operator_named(name.lower())}
+    own = {name, full_name(name), full_name(name.lower())}
     return {op.lower() for op in own | {form.operator for family in families for form in family.forms}}
 
 

@@ -12,8 +12,7 @@ from typing import Any
 from packaging.version import Version
 
 from .._diagnose.finding import Finding, Releases
-from .._dialects import Precision
-from .._dialects.vocabulary import PROFILES
+from .._dialects import FEATURES, Precision
 from .._errors import UsageError
 from .._judge import Outcome, Symptom, Verdict
 from .._program import store
@@ -40,7 +39,7 @@ def save_finding(finding: Finding, target: Target, folder: Path, others: Iterabl
 def save_facts(finding: Finding, target: Target, folder: Path, others: Iterable[str]) -> None:
     """As `save_finding`, but without the Program, which may be large."""
     outcome = finding.outcome
-    seen = finding.also_seen if PROFILES[finding.program.dialect].guarded else ()  # only guards need them
+    seen = finding.also_seen if FEATURES[finding.program.dialect].has_guards else ()  # only guards need them
     document = {
         "format": FORMAT,
         "id": finding.id,

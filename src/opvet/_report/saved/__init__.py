@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..._backends.check import Checker
 from ..._diagnose.finding import Finding
-from ..._dialects.vocabulary import PROFILES
+from ..._dialects import FEATURES
 from ..._errors import UsageError
 from ..._program import store
 from ..folder import REPORT_FILE, finding_folders, stored_files
@@ -54,8 +54,8 @@ def load_saved(path: Path) -> Saved:
 def require_dialect(saved: Saved, checker: Checker) -> None:
     """Raise UsageError if the backend runs another dialect than the findings are in."""
     if foreign := {finding.program.dialect for finding in saved.findings} - {checker.backend.dialect}:
-        profile = PROFILES[min(foreign)]
+        features = FEATURES[min(foreign)]
         raise UsageError(
-            f"{saved.folder} holds {profile.title} findings, which {checker.worker.spec} cannot run. "
-            f"Choose a backend for {profile.title}, such as {profile.backend}."
+            f"{saved.folder} holds {features.framework} findings, which {checker.worker.spec} cannot run. "
+            f"Choose a backend for {features.framework}, such as {features.usual_backend}."
         )
