@@ -305,8 +305,8 @@ def _has_subnormals(value: Typed) -> bool:
     return bool(((size < dtypes.float_format(value.dtype).smallest_normal) & (size > 0)).any())
 
 
-def _habits(program: Program, met_subnormals: bool) -> Iterator[Run]:
-    if met_subnormals:
+def _habits(program: Program, met_subnormals: bool, precision: Precision) -> Iterator[Run]:
+    if met_subnormals and precision.flushes_subnormals:
         yield _Flushing(program.opsets)
     if len(program.nodes) > 1:
         if met_subnormals:
@@ -335,7 +335,7 @@ def open_elements(program: Program, actual: Arrays, precision: Precision) -> Ope
     kinds = [traits(node) for node in program.nodes]
     found = try_choices(expected, actual, run, dependents, kinds, precision, program.elements)
     found = found.with_unknown({name: plain.masks[name] for name in expected.values.keys() & plain.masks})
-    for habit in _habits(program, plain.met_subnormals and precision.flushes_subnormals):
+    for habit in _habits(program, plain.met_subnormals, precision):
         with suppress(InvalidProgram, NoReference), np.errstate(all="ignore"):
             for name, other in habit.program(program).items():
                 value = expected.values[name]
