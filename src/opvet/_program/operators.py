@@ -43,6 +43,7 @@ class Tag(enum.Flag):
     SIZED_BY_VALUES = enum.auto()  # the shape of its result depends on its operands' values
     SPLITS = enum.auto()  # the number of its results grows with an extent
     SPECIAL_FUNCTION = enum.auto()  # its formula overflows, or takes minutes, far from zero
+    STEPS_OVERFLOW = enum.auto()  # is elementwise, but a step may overflow where the result does not
     RIGID = enum.auto()  # its kernels do not check their operands, so a valid call must not be varied
     ADDRESSES_STORAGE = enum.auto()  # its result depends on how an operand lies in memory
     CONDITIONED = enum.auto()  # is accurate only for a well-conditioned matrix

@@ -6,12 +6,11 @@ An operand is free only if it is known to be: one that is not named here keeps i
 from __future__ import annotations
 
 import random
-import re
 from dataclasses import replace
 
 import numpy as np
 
-from ..._dialects import Trait, dialect
+from ..._dialects import Tag, Trait, dialect, has_tag, operator_of
 from ..._program import GRADIENT, Node, Program, Recipe, Tensor, dtypes, edits, roles
 
 
@@ -28,87 +27,41 @@ _DATA = _names("""
     X Y A B C W R Q V a b w data data_0 inputs Inputs updates slope Scale input_mean scores
 """)
 _FLOAT_DATA = _names("target K")  # as integers these are classes and a count
-# Operators that restrict an argument of one of those names.
-_RESTRICTED = {
-    "binary_cross_entropy": "self target weight",
-    "binary_cross_entropy_with_logits": "target weight",
-    "cross_entropy_loss": "target weight",
-    "kl_div": "target",
-    "poisson_nll_loss": "target",
-    **dict.fromkeys(["soft_margin_loss", "margin_ranking_loss"], "target"),
-    **dict.fromkeys(["hinge_embedding_loss", "cosine_embedding_loss"], "target"),
-    **dict.fromkeys(["nll_loss", "nll_loss_nd", "nll_loss2d", "NegativeLogLikelihoodLoss"], "weight"),
-    **dict.fromkeys(["bincount", "one_hot", "mvlgamma", "histogram", "histogramdd", "histc"], "self weight"),
-    **dict.fromkeys(["bitwise_left_shift", "bitwise_right_shift", "__lshift__", "__rshift__"], "other"),
-    **dict.fromkeys(["linspace", "logspace"], "end"),
-    "ldexp": "other",
-    "masked_scatter": "mask",
-    "BitShift": "Y",
-    "Compress": "condition",
-    "TfIdfVectorizer": "X",
-    "Bernoulli": "input",
-}
 # Operands that stop being valid when cropped or tiled: they are sorted, or describe another operand.
 _ORDERED = _names("""
     sorted_sequence boundaries sorter offsets lengths bins spacing tensor_indices_or_sections batch_sizes
     sequence_lens nonpad_kv_seqlen write_indices
 """)
-# Operators that address storage, read at places that they do not check, or take a factorisation.
-_RIGID = re.compile(
-    r"as_strided|resize|^set$|^_unsafe_(masked_)?index|ctc_loss|segment_reduce|multilabel_margin|embedding_bag"
-    r"|lu_solve|ldl_solve|lu_unpack|ormqr|orgqr|householder|cholesky_(solve|inverse)|tensor(inv|solve)"
-    r"|_backward|fractional_max_pool|max_unpool|MaxUnpool|RoiAlign|MaxRoiPool|NonMaxSuppression|^(If|Loop|Scan)$"
-)
-# Operators that are only as accurate as their matrix is well conditioned, or need it positive definite.
-_CONDITIONED = re.compile(
-    r"^_?(linalg_)?(inv|inverse|p(inv|inverse)|solve|triangular_solve|lstsq|cholesky|s?(log)?det|eig[a-z]*"
-    r"|svd[a-z]*|qr|geqrf|lu|ldl|cond|matrix_(rank|power|exp|norm)|nuclear_norm)(_[a-z_]+)?$|^Det$"
-)
-# Elementwise, but by a formula whose own steps overflow.
-_FORMULAS = re.compile(r"^special_|gamma|^sinc$|^i0$")
-# Each step of their extent is a result of its own.
-_SPLITS = re.compile(r"unbind|split|chunk")
-_DIVISIONS = _names("div divide floor_divide fmod remainder Div Mod")
-_ONNX_MAPS = _names("""
-    Abs Acos Acosh Add Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Celu Cos Cosh
-    Div Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Log Mish Mod Mul Neg PRelu Reciprocal Selu Shrink
-    Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Swish Tan Tanh ThresholdedRelu
-""")
-
-
-def _stem(node: Node) -> str:
-    name = node.op.removeprefix("aten.").removeprefix("_foreach_")
-    return name if name.endswith("__") else name.removesuffix("_")
 
 
 def is_rigid(program: Program) -> bool:
     """Whether only the shapes and values that it came with are known to be valid."""
-    return any(_RIGID.search(_stem(node)) or node.args.get("assume_unique") for node in program.nodes)
+    return has_tag(program, Tag.RIGID) or any(node.args.get("assume_unique") for node in program.nodes)
 
 
 def addresses_storage(program: Program) -> bool:
     """Whether its results depend on how an operand lies in memory."""
-    return any(_stem(node).startswith(("as_strided", "resize", "set")) for node in program.nodes)
+    return has_tag(program, Tag.ADDRESSES_STORAGE)
 
 
 def is_special(program: Program) -> bool:
     """Whether it is a special function, whose series overflows or takes minutes far from zero."""
-    return any(_FORMULAS.search(_stem(node)) for node in program.nodes)
+    return has_tag(program, Tag.SPECIAL_FUNCTION)
 
 
 def splits(program: Program) -> bool:
-    return any(_SPLITS.search(_stem(node)) for node in program.nodes)
+    return has_tag(program, Tag.SPLITS)
 
 
 def needs_conditioning(program: Program) -> bool:
-    return any(_CONDITIONED.search(_stem(node)) for node in program.nodes)
+    return has_tag(program, Tag.CONDITIONED)
 
 
 def _is_free(node: Node, slot: str, tensor: Tensor) -> bool:
-    key, stem = slot.partition("[")[0], _stem(node)
-    if _CONDITIONED.search(stem) or node.args.get("assume_unique") or tensor.dtype == "string":
+    key, own = slot.partition("[")[0], operator_of(node)
+    if Tag.CONDITIONED in own.tags or node.args.get("assume_unique") or tensor.dtype == "string":
         return False
-    if key in _RESTRICTED.get(stem, "").split() or (_RIGID.search(stem) and key != "weight"):
+    if key in own.restricted or (Tag.RIGID in own.tags and key != "weight"):
         return False
     return key in _DATA or (key in _FLOAT_DATA and dtypes.is_float(tensor.dtype))
 
@@ -130,10 +83,7 @@ def ordered_inputs(program: Program) -> frozenset[str]:
 
 def written_inputs(program: Program) -> frozenset[str]:
     """The values that a call writes to. One of them may be a view of any input."""
-    if program.dialect != "aten":
-        return frozenset()
-    from ..._dialects.aten.schema import written
-
+    written = dialect(program.dialect).written
     slots = ((slot, name, written(node)) for node in program.nodes for slot, name in roles.slots(node))
     return frozenset(name for slot, name, keys in slots if slot.partition("[")[0] in keys)
 
@@ -147,30 +97,22 @@ def maps_elements(program: Program) -> bool:
     """Whether it is one call that adds nothing up, so that only its result can overflow."""
     if len(program.nodes) > 1:
         return False
-    node = program.nodes[0]
-    if program.dialect == "onnx":
-        return node.op in _ONNX_MAPS or all_have(program, Trait.EXACT)
-    from ..._dialects.aten.schema import signature
-
     operands = sum(dtypes.is_float(tensor.dtype) for tensor in program.inputs.values())
-    simple = signature(node).pointwise and operands <= 2 and not is_special(program)
+    in_steps = operands > 2 or has_tag(program, Tag.SPECIAL_FUNCTION | Tag.STEPS_OVERFLOW)
+    simple = has_tag(program, Tag.ELEMENTWISE) and not in_steps
     return simple or all_have(program, Trait.EXACT)
 
 
 def promotes_first(program: Program) -> bool:
     """Whether operands of mixed dtypes are computed on in their common type. A composite may not be."""
-    from ..._dialects.aten.schema import signature
-
-    single = len(program.nodes) == 1 and (
-        signature(program.nodes[0]).pointwise or "_foreach_" in program.ops[0]
-    )
+    single = len(program.nodes) == 1 and has_tag(program, Tag.ELEMENTWISE | Tag.ON_LISTS)
     return single or all_have(program, Trait.EXACT) or all_have(program, Trait.SUMS)
 
 
 def divides_safely(program: Program) -> bool:
     """False for an integer division by zero, or of the least integer by −1: the processor traps on both."""
     for node in program.nodes:
-        if _stem(node) not in _DIVISIONS:
+        if Tag.DIVISION not in operator_of(node).tags:
             continue
         operands = [program.inputs.get(name) for _, name in roles.slots(node)][:2]
         if any(operand is None or not dtypes.is_integer(operand.dtype) for operand in operands):
@@ -203,7 +145,7 @@ def refilled(program: Program, rng: random.Random) -> Program:
     divisors = {
         name
         for node in program.nodes
-        if _stem(node) in _DIVISIONS
+        if Tag.DIVISION in operator_of(node).tags
         for _, name in list(roles.slots(node))[1:2]
     }
     changed = {}

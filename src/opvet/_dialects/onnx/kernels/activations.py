@@ -75,7 +75,7 @@ def gated(call: Call, x: np.ndarray) -> Any:
     return _gate(call, x, lambda x: _GATED[call.node.op](call, x))
 
 
-@kernel("GeGLU SwiGLU", Trait.APPROXIMATED, elementwise=True)
+@kernel("GeGLU SwiGLU", Trait.APPROXIMATED, Tag.STEPS_OVERFLOW, elementwise=True)
 def gated_unit(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
     shaped(b, a.shape, "B")
     return _gate(call, a, lambda a: (_gelu if call.node.op == "GeGLU" else _swish)(call, a) * b)

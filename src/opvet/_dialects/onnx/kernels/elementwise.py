@@ -109,7 +109,7 @@ def modulo(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
     return np.fmod(a, b) if truncates else np.mod(a, b)
 
 
-@kernel("Pow", tags=Tag.WRAPS, elementwise=True, signed_zero=True, parameters=(1,))
+@kernel("Pow", tags=Tag.WRAPS | Tag.STEPS_OVERFLOW, elementwise=True, signed_zero=True, parameters=(1,))
 def power(call: Call, x: np.ndarray, y: np.ndarray) -> Any:
     real = np.power(x.astype(np.float64), y.astype(np.float64))
     if call.floats:
@@ -162,8 +162,8 @@ def extreme(call: Call, *operands: np.ndarray) -> Any:
     return reduce(np.maximum if call.node.op == "Max" else np.minimum, operands)
 
 
-@kernel("Mean", Trait.SUMS | Trait.STAGED, elementwise=True, averages=True)
-@kernel("Sum", Trait.SUMS | Trait.STAGED, Tag.WRAPS, elementwise=True)
+@kernel("Mean", Trait.SUMS | Trait.STAGED, Tag.STEPS_OVERFLOW, elementwise=True, averages=True)
+@kernel("Sum", Trait.SUMS | Trait.STAGED, Tag.WRAPS | Tag.STEPS_OVERFLOW, elementwise=True)
 def total(call: Call, *operands: np.ndarray) -> Any:
     _check_variadic(call, operands)
     call.sums(len(operands))
