@@ -49,9 +49,9 @@ _solver(
 )
 _solver("nuclear_norm matrix_exp_backward", needs_finite=False)
 _solver("pinverse linalg_pinv linalg_lstsq linalg_svdvals linalg_eigvalsh _linalg_eigvals", by_norm=True)
-_solver("linalg_matrix_exp", fused=False)
+_solver("linalg_matrix_exp", fused=False, by_norm=True)
 _solver("linalg_matrix_power", Trait.MATRIX, fused=False)
-_solver("matrix_exp", fused=False, needs_finite=False)
+_solver("matrix_exp", fused=False, by_norm=True, needs_finite=False)
 _solver("matrix_power", Trait.MATRIX, fused=False, needs_finite=False)
 
 # These take the factors of an earlier factorisation, or a tensor that must be invertible.

@@ -91,7 +91,7 @@ for _axes in (1, 2, 3):
     _maximum(f"max_pool{_axes}d_with_indices", Trait.EXACT, check=_windows)
     _maximum(f"adaptive_max_pool{_axes}d", Trait.EXACT)
     if _axes > 1:
-        _maximum(f"fractional_max_pool{_axes}d", tags=Tag.POOL | Tag.RIGID)
+        _maximum(f"fractional_max_pool{_axes}d", tags=Tag.POOL | Tag.RIGID, fused=True)
         _pools = (
             f"max_pool{_axes}d_with_indices",
             f"adaptive_max_pool{_axes}d",
