@@ -4,9 +4,7 @@ import os
 from importlib import import_module
 from itertools import islice
 
-import numpy as np
 import pytest
-import torch
 
 import opvet
 from opvet import guard
@@ -14,7 +12,6 @@ from opvet._cases import cover
 from opvet._cases.case import Selection
 from opvet._diagnose import patterns
 from opvet._dialects import dialect
-from opvet._program import store
 
 from .pages import ROOT, examples
 from .plan import FAULTY
@@ -51,7 +48,8 @@ def added(piece):
 
 
 def test_every_recipe_is_followed_here():
-    assert len(examples("docs/extending.md")) == 5
+    """Those for remedies are followed in test_remedy_recipes.py."""
+    assert len(examples("docs/extending.md")) == 6
 
 
 @pytest.mark.parametrize("name", ["aten", "onnx"])
@@ -70,17 +68,6 @@ def test_a_pattern_is_named_in_a_finding(files, monkeypatch):
     assert finding.pattern == "the result has the other sign"
 
 
-def test_a_pytorch_remedy_answers_for_a_guard():
-    remedy = added("NotImplemented")["along_the_last_axis"]
-    x = torch.arange(6.0).reshape(2, 3)
-    guard.install(guard.Guard("new", "aten.cumsum", "cpu", when=lambda dim: dim == 0, remedy=remedy))
-    try:
-        assert x.cumsum(0).tolist() == [[0, 1, 2], [3, 5, 7]]
-        assert [status.hits for status in guard.status() if status.name == "new"] == [1]
-    finally:
-        guard.remove("new")
-
-
 def test_a_guard_by_hand_is_installed_and_removed():
     by_hand = block("guards", "guard.install").text
     exec(by_hand.replace('"musa"', '"cpu"').replace("mm-out-dtype", "conv2d-ebe3a0"), {})
@@ -89,15 +76,6 @@ def test_a_guard_by_hand_is_installed_and_removed():
     finally:
         exec(block("guards", "guard.status").text, {})
     assert not guard.status()
-
-
-def test_an_onnx_remedy_keeps_the_meaning(files):
-    onnx = dialect("onnx")
-    program = store.load(next(files.glob("findings/*/program.json")))
-    rewritten = added("REMEDIES")["REMEDIES"][-1].rewrite(program, [0])
-    assert "Neg" in program.ops and "Neg" not in rewritten.ops
-    (before,), (after,) = (onnx.evaluate(each).values.values() for each in (program, rewritten))
-    np.testing.assert_array_equal(before.data, after.data)
 
 
 def test_the_onnx_operator_is_quoted_from_the_source():

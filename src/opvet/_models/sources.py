@@ -26,22 +26,13 @@ def external_data(model: Path) -> list[Path]:
     """Where an `.onnx` file may keep its weights. Nothing for any other file."""
     if model.suffix.lower() != ".onnx":
         return []
-    from .._dialects.onnx import files, reading
+    from .._dialects.onnx import files
 
     try:
-        proto = files.read_model(model)
+        names = files.data_locations(files.read_model(model))
     except UsageError:  # loading it will say so
         return []
-    names: set[str] = set()
-    waiting = [proto.graph, *proto.functions]
-    while waiting:
-        graph = waiting.pop()
-        tensors = list(getattr(graph, "initializer", ()))
-        for attribute in (attribute for node in graph.node for attribute in node.attribute):
-            tensors += (attribute.t, *attribute.tensors)
-            waiting += reading.subgraphs(attribute)
-        names.update(it.value for tensor in tensors for it in tensor.external_data if it.key == "location")
-    return [folder / name for folder in (model.parent, model.resolve().parent) for name in sorted(names)]
+    return [folder / name for folder in (model.parent, model.resolve().parent) for name in names]
 
 
 def other_outputs(model: Any, program: Program) -> list[str]:

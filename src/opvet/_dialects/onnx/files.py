@@ -188,12 +188,22 @@ def _stored(model: Path, tensor: TensorProto, claimed: Counter[Path]) -> Stored:
         raise UsageError(f"{model} misstates where tensor {tensor.name!r} lies: export it again") from None
 
 
+def _attribute_tensors(model: ModelProto) -> list[TensorProto]:
+    """Every tensor of a model but the main graph's initializers."""
+    nodes = (node for body in (model.graph, *model.functions) for node in body.node)
+    return [tensor for node in nodes for each in node.attribute for tensor in reading.tensors_in(each)]
+
+
+def data_locations(model: ModelProto) -> list[str]:
+    """The relative paths that the model names for its external data. They have not been checked."""
+    tensors = (*model.graph.initializer, *_attribute_tensors(model))
+    return sorted({it.value for tensor in tensors for it in tensor.external_data if it.key == "location"})
+
+
 def external_initializers(model: ModelProto, path: Path) -> list[tuple[TensorProto, Stored]]:
     """The main graph's external initializers, unread. All other external data is read into `model`."""
     claimed: Counter[Path] = Counter()
-    nodes = (node for body in (model.graph, *model.functions) for node in body.node)
-    inner = [tensor for node in nodes for each in node.attribute for tensor in reading.tensors_in(each)]
-    for tensor in filter(uses_external_data, inner):
+    for tensor in filter(uses_external_data, _attribute_tensors(model)):
         _embed(tensor, _read(_stored(path, tensor, claimed)))
     initializers = filter(uses_external_data, model.graph.initializer)
     return [(tensor, _stored(path, tensor, claimed)) for tensor in initializers]

@@ -1,7 +1,7 @@
 """Reading ONNX's protobuf messages as Nodes and Programs.
 
-This works on the messages themselves, because onnx-ir cannot read sparse tensors or maps, takes a tensor
-without data for zeros, and imports SymPy, which would make `verify` of a small model half as slow again.
+This does not use onnx-ir, whose import would add half a second to loading every model, and which cannot read
+sparse tensors or maps. To change a user's file, see `editing`.
 """
 
 from __future__ import annotations
@@ -89,14 +89,17 @@ def defined_names(graph: GraphProto) -> set[str]:
     }
 
 
+def names_read(node: NodeProto) -> list[str]:
+    """The names of a node's inputs, and of the outer values that its subgraphs read."""
+    inner = (graph for attribute in node.attribute for graph in subgraphs(attribute))
+    return [*node.input, *(name for graph in inner for name in _free_names(graph))]
+
+
 def _free_names(graph: GraphProto) -> Iterator[str]:
     """The names of the values that a subgraph reads from enclosing graphs."""
     defined = defined_names(graph) | {""}
     used = [value.name for value in graph.output]
-    for node in graph.node:
-        used += node.input
-        for attribute in node.attribute:
-            used += (name for inner in subgraphs(attribute) for name in _free_names(inner))
+    used += (name for node in graph.node for name in names_read(node))
     return (name for name in used if name not in defined)
 
 

@@ -9,7 +9,9 @@ from functools import reduce
 
 import numpy as np
 
-from .draft import Draft, Term, by_operator, remedy, require, rounding_once
+from ..._dialects.onnx.definitions import definition
+from ..._program import Tensor, dtypes
+from .draft import Draft, Term, Unfit, by_operator, remedy, require, rounding_once
 from .kinds import ELEMENTWISE, REDUCTIONS, SOFTMAXES
 from .padding import SlidingWindow, counted_cells, cropped, lowest, transposed_crop, window_of
 from .values import coordinates, indices_along_axis, normalised_axes, softmax_axes
@@ -205,6 +207,21 @@ def _gather_nd(draft: Draft) -> Term:
     return data.then("Reshape", shape if depth < data.rank else (-1,)).then("Gather", flat)
 
 
+def _by_definition(draft: Draft) -> list[Term]:
+    operands = {}
+    for x in filter(None, draft.inputs):
+        dynamic = tuple(axis for axis, extent in enumerate(x.shape) if extent is None)
+        operands[x.name] = Tensor(tuple(extent or 0 for extent in x.shape), x.dtype, dynamic=dynamic)
+    body = definition(draft.node, operands, draft.program.opsets)
+    if body is None:
+        raise Unfit
+    names = {name: name for name in operands}
+    names |= {name: draft.constant(x, dtypes.name_of(x.dtype)).name for name, x in body.constants.items()}
+    names |= {name: draft.names.fresh(inner.op) for inner in body.nodes for name in inner.outputs}
+    draft.nodes += (inner.renamed(names.__getitem__) for inner in body.nodes)
+    return [Term(draft, names.get(name, ""), "") for name in draft.node.outputs]
+
+
 REMEDIES = (
     remedy("work on the rows of a matrix, where all opsets agree", 4, _rows, SOFTMAXES),
     remedy("broadcast explicitly", 7, _broadcast, ELEMENTWISE),
@@ -225,6 +242,7 @@ REMEDIES = (
         },
         widen=True,
     ),
+    remedy("use ONNX's own definition", 17, rounding_once(_by_definition)),
     by_operator(
         "take the kernel a tap at a time",
         45,

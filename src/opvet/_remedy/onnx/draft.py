@@ -12,11 +12,11 @@ from ..._dialects.onnx import traits
 from ..._dialects.onnx.building import Extents, GraphBuilder, Names, Term, Unfit, formal, signature_in
 from ..._dialects.onnx.interpreter import step_of
 from ..._dialects.onnx.schema import Signature
+from ..._dialects.onnx.shapes import TensorType, type_of, types_in
 from ..._errors import InvalidProgram, NoReference
 from ..._program import Node, Program
 from ..._program.edits import pruned
 from ..search import Remedy
-from .shapes import TensorType, type_of, types_in
 
 HALVES = ("float16", "bfloat16")
 

@@ -30,7 +30,7 @@ def _padded(tensor: torch.Tensor, before: Sequence[int], after: Sequence[int]) -
     return F.pad(tensor, amounts) if any(amounts) else tensor
 
 
-@ranked(2)
+@ranked(1)
 def pad_explicitly(op: Operator, **args: Any) -> Any:
     """Pad explicitly"""
     if op.name == "convolution" and not args["transposed"]:

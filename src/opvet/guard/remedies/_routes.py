@@ -38,7 +38,7 @@ def through_out(op: Operator, **args: Any) -> Any:
     )
 
 
-@ranked(3)
+@ranked(2)
 def subtract_maximum(op: Operator, **args: Any) -> Any:
     """Subtract each row's maximum first"""
     if op.name not in ("_softmax", "_log_softmax") or not args["self"].numel():

@@ -1,4 +1,4 @@
-"""What a remedy may assume about a value: its dtype, its rank, and the extents that never change."""
+"""What a rewrite may assume about a value: its dtype, its rank, and the extents that never change."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from functools import lru_cache
 
 import onnx
 
-from ..._dialects import Evaluation
-from ..._dialects import onnx as dialect
-from ..._dialects.onnx.building import Extents
-from ..._dialects.onnx.writing import without_weights
 from ..._program import Program, Tensor
 from ..._program.cut import Trace
+from ..contract import Evaluation
+from . import trace as run_traced
+from .building import Extents
+from .writing import to_proto, without_weights
 
 # The extents of these operators' results depend on values, of whatever type.
 _SIZED_BY_VALUES = frozenset(
@@ -43,7 +43,7 @@ def type_of(tensor: Tensor) -> TensorType:
 @lru_cache(maxsize=8)
 def types_in(program: Program) -> Mapping[str, TensorType]:
     """The type of each value that a node reads, if the reference can compute the value."""
-    return types_from(dialect.trace(program))
+    return types_from(run_traced(program))
 
 
 def types_from(trace: Trace) -> Mapping[str, TensorType]:
@@ -88,7 +88,7 @@ def _may_be_setting(tensor: Tensor) -> bool:
 
 
 def _inferred(program: Program) -> dict[str, Extents]:
-    model = dialect.to_proto(without_weights(program, _LONGEST_SETTING), Evaluation({}))
+    model = to_proto(without_weights(program, _LONGEST_SETTING), Evaluation({}))
     try:
         values = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.value_info
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):

@@ -1,0 +1,32 @@
+"""The function bodies with which ONNX defines some of its operators by others."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from onnx import inliner
+
+from ..._program import Node, Program, Tensor
+from ..contract import Evaluation
+from . import reading, schema
+from .writing import to_proto
+
+# Their bodies overflow in an exponential, or take a variance as the difference of two means.
+_UNSTABLE = frozenset(
+    {"Mish", "ReduceLogSumExp", "Softplus"}
+    | {"GroupNormalization", "LayerNormalization", "MeanVarianceNormalization"}
+)
+
+
+def definition(node: Node, operands: Mapping[str, Tensor], opsets: Mapping[str, int]) -> reading.Graph | None:
+    """The body for this call. None if it has none, or one with control flow, or one that loses accuracy."""
+    if node.variant or node.op in _UNSTABLE:
+        return None
+    call = replace(node, args={**schema.defaults(node, opsets), **node.args})
+    model = to_proto(Program("onnx", operands, (call,), (), opsets), Evaluation({}))
+    model = inliner.inline_selected_functions(model, [("", node.op)], inline_schema_functions=True)
+    if len(list(reading.graphs_in(model.graph))) > 1:
+        return None
+    body = reading.read_graph(model.graph, opsets)
+    return None if any(inner.op == node.op for inner in body.nodes) else body
