@@ -9,7 +9,7 @@ from opvet._judge import Outcome, Verdict
 from opvet._program import Node, Program, Ref, Tensor
 from opvet._program.trigger import Trigger
 from opvet._remedy.aten.kernels import FaultyKernel
-from opvet._remedy.aten.plans import Plan
+from opvet._remedy.aten.plans import GuardPlan
 from opvet._remedy.aten.rewriting import LAST_RESORT
 from opvet._report.guards import guards_source
 from opvet._report.target import Target
@@ -20,7 +20,9 @@ def generated(values, releases=None):
     node = Node("aten.clone", {"self": Ref("x")}, ("y",))
     call = Program("aten", {"x": Tensor.of(values)}, (node,), ("y",))
     finding = Finding("clone-1", call, Outcome(Verdict.WRONG), releases=releases)
-    plan = Plan(FaultyKernel(finding, Trigger.of(call), call, finding.outcome), LAST_RESORT, [call], None, "")
+    plan = GuardPlan(
+        FaultyKernel(finding, Trigger.of(call), call, finding.outcome), LAST_RESORT, [call], None, ""
+    )
     source = guards_source([("clone", plan)], Target("torch:cpu", {"torch": "2.3"}), standalone=False)
     names = {}
     exec(source.replace("guard.install(", "guards = ("), names)

@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
-from .._dialects import dialect, try_evaluate
+from .._dialects import FEATURES, dialect, try_evaluate
 from .._program import Program, Recipe, dtypes, edits, resize, roles
 
 Edit = Callable[[Program, random.Random], Iterator[Program]]
@@ -48,7 +48,7 @@ def _other_dtype(program: Program, chance: random.Random) -> Iterator[Program]:
 
 
 def _other_layout(program: Program, chance: random.Random) -> Iterator[Program]:
-    if program.dialect == "aten" and program.inputs:
+    if FEATURES[program.dialect].has_strides and program.inputs:
         name = chance.choice(list(program.inputs))
         layouts = list(edits.layouts(len(program.inputs[name].shape)))
         yield edits.with_fields(program, [name], layout=chance.choice(layouts))
@@ -57,7 +57,7 @@ def _other_layout(program: Program, chance: random.Random) -> Iterator[Program]:
 def _other_attribute(program: Program, chance: random.Random) -> Iterator[Program]:
     index = chance.randrange(len(program.nodes))
     node = program.nodes[index]
-    given = {**dialect(program.dialect).defaults(node, program.opsets), **node.args}  # type: ignore[attr-defined]
+    given = {**dialect(program.dialect).defaults(node, program.opsets), **node.args}
     numbers = {key: arg for key, arg in given.items() if type(arg) in (bool, int) or _is_list(arg)}
     if numbers:
         key, arg = chance.choice(list(numbers.items()))

@@ -87,7 +87,7 @@ def search(
     queue: list[tuple[int, int, Remedy, tuple[Program, object] | None]] = [
         (remedy.rank, next(order), remedy, None) for remedy in singles
     ]
-    trial = _Trial(checker, required, fresh, optional)
+    cases = _CaseSet(checker, required, fresh, optional)
     rejected: dict[str, str] = {}
     while queue:
         _, _, remedy, stopped = heapq.heappop(queue)
@@ -95,9 +95,9 @@ def search(
             continue
         if _rewritten(remedy, required[0]) is None:
             continue
-        failure = trial.first_failure(remedy)
+        failure = cases.first_failure(remedy)
         if failure is None:
-            return SearchResult(trial.measured(remedy), rejected)
+            return SearchResult(cases.measured(remedy), rejected)
         if stopped is None:
             case, rejected[remedy.name] = failure
             alone = _structure(_rewritten(remedy, case))
@@ -128,7 +128,7 @@ def _structure(program: Program | None) -> object:
     return program and ([(node.op, node.variant, repr(node.args)) for node in program.nodes], program.opsets)
 
 
-class _Trial:
+class _CaseSet:
     """The cases that a remedy has to pass."""
 
     def __init__(

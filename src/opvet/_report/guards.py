@@ -14,7 +14,7 @@ from .._dialects.aten.repro import laid_out
 from .._dialects.aten.source import literal
 from .._dialects.literals import Attachments
 from .._program import Program, Tensor
-from .._remedy.aten.plans import Plan
+from .._remedy.aten.plans import GuardPlan
 from .._remedy.aten.rewriting import LAST_RESORT
 from .target import Target
 from .text import printable
@@ -35,7 +35,7 @@ import {COPY} as guard
 from {COPY} import remedies"""
 
 
-def guards_source(named: Sequence[tuple[str, Plan]], target: Target, standalone: bool) -> str:
+def guards_source(named: Sequence[tuple[str, GuardPlan]], target: Target, standalone: bool) -> str:
     """The file's text, for plans with their guards' names. If `standalone`, it does not import opvet.
 
     `target` is the live backend. A stored run's text gets in only as a comment or a string.
@@ -53,7 +53,7 @@ def guards_source(named: Sequence[tuple[str, Plan]], target: Target, standalone:
     return "\n".join([_HEAD, *imports, "", *proved, "guard.install(", *guards, ")", ""])
 
 
-def _guard(name: str, plan: Plan, device: str, plug_ins: Sequence[str]) -> list[str]:
+def _guard(name: str, plan: GuardPlan, device: str, plug_ins: Sequence[str]) -> list[str]:
     kernel = plan.kernel
     (node,) = kernel.smallest.nodes
     remedy = plan.method.source

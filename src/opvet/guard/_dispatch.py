@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ._dynamo import hide_from_dynamo
-from ._operator import NUMBERS, Operator, tensors_in
+from ._operator import NUMBERS, OperatorHandle, tensors_in
 
 Below = Callable[[Sequence[Any], Mapping[str, Any]], Any]  # calls the kernel that a hook replaced
 PASS = object()  # a handler returns this to leave a call to the kernel
@@ -30,7 +30,7 @@ def has_kernels(key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key("aten::empty_strided", key))
 
 
-def is_composite(op: Operator, key: str) -> bool:
+def is_composite(op: OperatorHandle, key: str) -> bool:
     """Whether the device runs `op` as other operators. A kernel put there would break its backward."""
     has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.overload.name())
     return bool(has("CompositeImplicitAutograd") and not has(key))
@@ -42,7 +42,7 @@ class Hook:
     A handler has `wants(args, kwargs)`, which must be quick, and `answer(below, args, kwargs)`.
     """
 
-    def __init__(self, op: Operator, key: str) -> None:
+    def __init__(self, op: OperatorHandle, key: str) -> None:
         self.op, self.key = op, key
         self.handlers: tuple[Any, ...] = ()
         self._replaces = hasattr(torch.library, "get_kernel")

@@ -14,7 +14,7 @@ import torch
 
 from ._dispatch import PASS, Below
 from ._guard import Guard, remedies_of
-from ._operator import Args, Operator, apply, map_tensors, parameters, tensors_in, trigger_test
+from ._operator import Args, OperatorHandle, apply, map_tensors, parameters, tensors_in, trigger_test
 from ._probe import ProbeResult, Undecided, copy_of, is_capturing, probe
 
 _REMEMBERED = 1024  # kinds of call that are known to be valid
@@ -33,7 +33,7 @@ _any_guard = _Thread()
 class InstalledGuard:
     """The handler that a Hook offers calls to. It probes the kernel, and applies the remedies."""
 
-    def __init__(self, guard: Guard, op: Operator) -> None:
+    def __init__(self, guard: Guard, op: OperatorHandle) -> None:
         self.guard = guard
         self.op = op.with_trigger(trigger_test(guard.when, op))
         self.remedies = remedies_of(guard)
@@ -180,7 +180,7 @@ class InstalledGuard:
 _VIEWS = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
 
 
-def _picker(when: Callable[..., Any], op: Operator) -> tuple[Callable[[Any], Any], float]:
+def _picker(when: Callable[..., Any], op: OperatorHandle) -> tuple[Callable[[Any], Any], float]:
     """A function that picks `when`'s arguments from a call's positional ones, and how many it needs."""
     named, takes_all = parameters(when)
     if takes_all or not set(named) <= set(op.positional):

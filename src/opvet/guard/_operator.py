@@ -15,7 +15,7 @@ NUMBERS = frozenset({bool, int, float, complex})
 _STATISTICS = ("running_mean", "running_var")  # written in training, though few schemas say so
 
 
-class Operator:
+class OperatorHandle:
     """An overload, to call by keyword. `faulty(args)` says whether a call meets the guard's trigger."""
 
     def __init__(self, overload: Any) -> None:
@@ -65,15 +65,15 @@ class Operator:
         statistics = [name for name in _STATISTICS if args.get(name) is not None and args.get("training")]
         return list(dict.fromkeys(self.targets + statistics))
 
-    def sibling(self, overload: str) -> Operator:
+    def sibling(self, overload: str) -> OperatorHandle:
         return operator(f"{self.overload.namespace}.{self.name}.{overload}")
 
-    def with_trigger(self, faulty: Callable[[Args], Any]) -> Operator:
+    def with_trigger(self, faulty: Callable[[Args], Any]) -> OperatorHandle:
         twin = copy.copy(self)
         twin.faulty = faulty
         return twin
 
-    def answered_by(self, instead: Callable[[Args], Any]) -> Operator:
+    def answered_by(self, instead: Callable[[Args], Any]) -> OperatorHandle:
         """A copy of the operator whose calls go to `instead`."""
         twin = copy.copy(self)
         twin._instead = instead
@@ -94,16 +94,16 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @cache
-def operator(name: str) -> Operator:
+def operator(name: str) -> OperatorHandle:
     """Look up an overload such as "aten.mm.dtype", or "aten.mm" for the default. Raises LookupError."""
     namespace, packet, overload = (*name.split("."), "default", "")[:3]
     try:
-        return Operator(getattr(getattr(getattr(torch.ops, namespace), packet), overload))
+        return OperatorHandle(getattr(getattr(getattr(torch.ops, namespace), packet), overload))
     except (AttributeError, RuntimeError):
         raise LookupError(f"PyTorch {torch.__version__} has no operator {name!r}") from None
 
 
-def siblings(op: Operator, name: str) -> Iterator[Operator]:
+def siblings(op: OperatorHandle, name: str) -> Iterator[OperatorHandle]:
     """The overloads of `name` that take the same operands, apart from any `out=` tensors."""
     packet = getattr(getattr(torch.ops, op.overload.namespace), name, None)
     for overload in packet.overloads() if packet else ():
@@ -112,7 +112,7 @@ def siblings(op: Operator, name: str) -> Iterator[Operator]:
             yield other
 
 
-def _operands(op: Operator) -> list[tuple[str, str]]:
+def _operands(op: OperatorHandle) -> list[tuple[str, str]]:
     arguments = op.overload._schema.arguments
     return [
         (item.name, str(item.type)) for item in arguments if not (item.kwarg_only and item.name in op.targets)
@@ -120,8 +120,8 @@ def _operands(op: Operator) -> list[tuple[str, str]]:
 
 
 @cache
-def _functional(overload: Any) -> Operator | None:
-    op = Operator(overload)
+def _functional(overload: Any) -> OperatorHandle | None:
+    op = OperatorHandle(overload)
     return next((other for other in siblings(op, op.name.rstrip("_")) if not other.targets), None)
 
 
@@ -156,14 +156,14 @@ def parameters(function: Callable[..., Any]) -> tuple[tuple[str, ...], bool]:
     return named, any(item.kind is item.VAR_KEYWORD for item in found)
 
 
-def call_with(function: Callable[..., Any], op: Operator, args: Args) -> Any:
+def call_with(function: Callable[..., Any], op: OperatorHandle, args: Args) -> Any:
     """Call a trigger or a remedy with the arguments that it names."""
     named, takes_all = parameters(function)
     chosen = dict(args) if takes_all else {name: args[name] for name in named if name in args}
     return function(op=op, **chosen) if "op" in named else function(**chosen)
 
 
-def trigger_test(when: Callable[..., Any], op: Operator) -> Callable[[Args], bool]:
+def trigger_test(when: Callable[..., Any], op: OperatorHandle) -> Callable[[Args], bool]:
     """`when` as a test of named arguments. It is false for a call that lacks an axis or tensor it reads."""
 
     def test(args: Args) -> bool:
@@ -175,7 +175,7 @@ def trigger_test(when: Callable[..., Any], op: Operator) -> Callable[[Args], boo
     return test
 
 
-def apply(remedy: Callable[..., Any], op: Operator, args: Args) -> Any:
+def apply(remedy: Callable[..., Any], op: OperatorHandle, args: Args) -> Any:
     """Apply a remedy to a call. Returns the call's result, or NotImplemented if the remedy does not fit.
 
     A remedy that takes `op` sees an in-place or `out=` call in its functional form, if there is one.

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ._operator import Args, Operator, map_tensors, tensors_in
+from ._operator import Args, OperatorHandle, map_tensors, tensors_in
 
 _POISONS = (0xFF, 0x5A)  # NaN or -1, and then something else, in case that was the right answer
 _BLOCKS = 8
@@ -35,7 +35,7 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def probe(
-    op: Operator,
+    op: OperatorHandle,
     build: Callable[[torch.device], Any],
     device: torch.device,
     kernel: Callable[[Args], Any],
@@ -74,7 +74,7 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def _results(op: Operator, run: Callable[[Args], Any], args: Args) -> list[list[torch.Tensor]]:
+def _results(op: OperatorHandle, run: Callable[[Args], Any], args: Args) -> list[list[torch.Tensor]]:
     """Run a call on copies. Returns what it returned or wrote, and its other operands, on the CPU."""
     copies = map_tensors(copy_of, args)
     result = run(copies)

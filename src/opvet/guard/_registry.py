@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ._dispatch import Hook, dispatch_key, has_kernels, is_composite
 from ._guard import Guard, remedies_of, why_not_needed
 from ._installed import InstalledGuard
-from ._operator import Operator, operator, parameters
+from ._operator import OperatorHandle, operator, parameters
 from ._probe import ProbeResult
 
 _SWITCH = "OPVET_GUARDS_OFF"
@@ -118,7 +118,7 @@ def _absent(guard: Guard, why: str) -> _Entry:
     return _Entry(why_off=why)
 
 
-def _check(guard: Guard, op: Operator, key: str) -> None:
+def _check(guard: Guard, op: OperatorHandle, key: str) -> None:
     if is_composite(op, key):
         raise ValueError(
             f"Guard {guard.name!r}: {guard.op} is made of other operators, and a guard on it would break its "

@@ -11,7 +11,7 @@ import torch
 
 from . import remedies
 from ._guard import Guard
-from ._operator import Args, Operator, operator, tensors_in
+from ._operator import Args, OperatorHandle, operator, tensors_in
 
 
 def _ramp(*shape: int) -> torch.Tensor:
@@ -43,7 +43,7 @@ _CALLS: dict[str, Callable[[], tuple[Any, ...]]] = {
 }
 
 
-def _has_strided_target(op: Operator, **args: Any) -> bool:
+def _has_strided_target(op: OperatorHandle, **args: Any) -> bool:
     return not all(args[name].is_contiguous() for name in op.targets)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from ..._backends import Worker
 from ..._backends.check import Checker
 from ..._diagnose.finding import Finding
+from ..._dialects import FEATURES
 from ..._errors import UsageError
 from ..._judge import Verdict
 from ..._report.guards import COPY
@@ -26,7 +27,7 @@ from .summary import described, entry
 
 def guard(saved: Saved, output: Path, settings: Settings) -> Report:
     """Write guards for the findings of a saved run. The new report lists those that remain unguarded."""
-    if any(finding.program.dialect != "aten" for finding in saved.findings):
+    if not all(FEATURES[finding.program.dialect].has_guards for finding in saved.findings):
         raise UsageError(
             f"{saved.folder} holds ONNX findings, and guards are for PyTorch. "
             "Run `opvet repair MODEL -o FIXED` instead."
@@ -39,7 +40,7 @@ def guard(saved: Saved, output: Path, settings: Settings) -> Report:
     ):
         for note in notes:
             session.note(note)
-        if session.checker.backend.dialect != "aten":
+        if not FEATURES[session.checker.backend.dialect].has_guards:
             raise UsageError(
                 f"Guards are for PyTorch, and {backend} runs ONNX models. "
                 "For those, run `opvet repair MODEL -o FIXED`."

@@ -18,7 +18,7 @@ from ..._judge import Outcome, Verdict
 from ..._program import Program
 from ..._remedy.aten import variants
 from ..._remedy.aten.kernels import FaultyKernel, KernelSearch
-from ..._remedy.aten.plans import Plan, plans_for
+from ..._remedy.aten.plans import GuardPlan, plans_for
 from ..._report.guards import guards_source
 from ..._report.saved.again import run_again
 from ..._report.target import Target
@@ -46,13 +46,13 @@ class GuardProver:
         self.search = KernelSearch(eager)
         self.standalone = not output.has_opvet(session.settings.backend.python)
         self.results: dict[Program, Outcome] = {}  # of the latest proof
-        self._options: dict[FaultyKernel, Iterator[Plan]] = {}
-        self._plans: dict[FaultyKernel, Plan | None] = {}
+        self._options: dict[FaultyKernel, Iterator[GuardPlan]] = {}
+        self._plans: dict[FaultyKernel, GuardPlan | None] = {}
         now = time.monotonic()
         self._search_until = now + (session.deadline - now) * _SEARCH_SHARE
 
     @property
-    def named(self) -> list[tuple[str, Plan]]:
+    def named(self) -> list[tuple[str, GuardPlan]]:
         """The current plans, each with the name of its guard."""
         plans = filter(None, map(self._plans.get, self.search.kernels))
         counts: Counter[str] = Counter()
@@ -140,7 +140,7 @@ class GuardProver:
             del self._plans[plan.kernel]
         return not failed
 
-    def _holds(self, plan: Plan, guarded: Checker) -> bool:
+    def _holds(self, plan: GuardPlan, guarded: Checker) -> bool:
         verdicts = (self._recheck(plan.kernel.finding, case, guarded) for case in plan.cases)
         return next(verdicts) is Verdict.OK and not any(verdict.faulty for verdict in verdicts)
 

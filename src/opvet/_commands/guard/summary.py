@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..._remedy.aten.plans import Plan
+from ..._remedy.aten.plans import GuardPlan
 
 
-def described(plans: Sequence[Plan]) -> list[str]:
+def described(plans: Sequence[GuardPlan]) -> list[str]:
     """A line for each finding and remedy, with the cost on the largest call."""
-    groups: dict[tuple[str, str], list[Plan]] = {}
+    groups: dict[tuple[str, str], list[GuardPlan]] = {}
     for plan in plans:
         groups.setdefault((plan.kernel.finding.id, plan.method.name), []).append(plan)
     lines = []
@@ -23,14 +23,14 @@ def described(plans: Sequence[Plan]) -> list[str]:
     return lines
 
 
-def _cost(plan: Plan) -> str:
+def _cost(plan: GuardPlan) -> str:
     if plan.accepted is None:
         return ""
     before = plan.accepted.plain_seconds
     return f" ({plan.accepted.seconds * 1e3:.3g} ms{f', was {before * 1e3:.3g} ms' if before else ''})"
 
 
-def entry(name: str, plan: Plan) -> dict[str, object]:
+def entry(name: str, plan: GuardPlan) -> dict[str, object]:
     """A guard's entry in `report.json`."""
     return {
         "name": name,

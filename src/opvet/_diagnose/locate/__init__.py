@@ -1,4 +1,4 @@
-"""From a model to its faulty nodes."""
+"""Locating the faulty nodes of a model."""
 
 from .reach import reaches_output
 from .search import Search, Site

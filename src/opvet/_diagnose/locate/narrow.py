@@ -1,4 +1,4 @@
-"""From a failing window to the few nodes that it takes."""
+"""Narrowing a failing window down to the few nodes that make it fail."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from .windows import Window
 
-_SINGLY = 24  # nodes, up to which each is tried on its own
+_SINGLY = 24  # in a window of up to so many nodes, they are left out one at a time, and not in chunks
 
 
 def narrow(window: Window, fails: Callable[[Window], bool]) -> Window:
-    """A subset that still `fails`. Those left out are replaced by their recorded values."""
+    """A subset that still `fails`. Recorded values take the place of the nodes that are left out."""
     nodes = sorted(window)
     # The shortest failing prefix ends at the fault, and its shortest failing suffix begins there.
     nodes = nodes[: _least(len(nodes), lambda count: fails(frozenset(nodes[:count])))]
@@ -30,7 +30,7 @@ def narrow(window: Window, fails: Callable[[Window], bool]) -> Window:
 
 
 def _least(most: int, holds: Callable[[int], bool]) -> int:
-    """A small count for which `holds`, as it does for `most`. Short windows are cheap, so they go first."""
+    """Find a small count for which `holds` is true, as it is for `most`. Small counts are tried first."""
     low, high = 1, 2  # a single node has passed already
     while high < most and not holds(high):
         low, high = high, high * 2

@@ -1,4 +1,4 @@
-"""The parts of a model as cases: a node, a node's backward, a window of nodes."""
+"""Cutting cases out of a traced model: one node, one node with its backward pass, or several nodes."""
 
 from __future__ import annotations
 
@@ -6,21 +6,24 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import cached_property
 
-from ..._dialects import Evaluation
+from ..._dialects import FEATURES, Evaluation
 from ..._program import GRADIENT, Node, Program, Recipe, Ref, Tensor, dtypes
 from ..._program.cut import Trace
 
 
 class Parts:
+    """A traced model as a graph. Nodes go by their indices, and any set of them can be cut out as a case."""
+
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.nodes = trace.program.nodes
+        self.features = FEATURES[trace.program.dialect]
 
     @cached_property
     def folded(self) -> frozenset[int]:
         """The nodes whose results a compiler knows before the model runs."""
         program = self.trace.program
-        if program.dialect != "onnx":
+        if not self.features.folds_constants:
             return frozenset()
         known = {name for name, tensor in program.inputs.items() if tensor.constant}
         found = set()
@@ -31,6 +34,7 @@ class Parts:
         return frozenset(found)
 
     def producers(self, index: int) -> list[int]:
+        """The nodes whose results this one reads."""
         writer = self.trace.writer
         return [writer[name] for name in self.nodes[index].reads if name in writer]
 
@@ -55,18 +59,18 @@ class Parts:
     def behind(self, values: Iterable[str]) -> set[int]:
         """The nodes that these values may depend on.
 
-        In PyTorch that is all of them: a call can act through a view, or through `.item()` and a branch.
+        With mutation that is all of them: a call can act through a view, or through `.item()` and a branch.
         """
         everything, writer = range(len(self.nodes)), self.trace.writer
-        if self.trace.program.dialect != "onnx":
+        if self.features.has_mutation:
             return set(everything)
         return self.ancestors((writer[name] for name in values if name in writer), everything)
 
     def held_by(self, program: Program) -> set[int]:
-        """The nodes of a part of the model that lie behind that part's outputs."""
+        """The nodes of `program`, a case cut out of this model, that its outputs depend on."""
         own = set(program.nodes)
         held = {index for index, node in enumerate(self.nodes) if node in own}
-        if program.dialect != "onnx":
+        if self.features.has_mutation:
             return held
         writers = (self.trace.writer.get(name) for name in program.outputs)
         return self.ancestors((index for index in writers if index in held), held)
@@ -78,9 +82,9 @@ class Parts:
             fed = (name in trace.operands[index] or trace.writer.get(name) in chosen for name in node.reads)
             if index not in left_out and all(fed):
                 chosen.add(index)
-        if trace.program.dialect != "onnx":
+        if self.features.has_mutation:
             return self.case(chosen) if chosen else None
-        # Only tensors can be outputs, and what was recorded is one.
+        # An output has to be a tensor, and every recorded operand is one.
         others = (operands for index, operands in enumerate(trace.operands) if index not in chosen)
         wanted = dict.fromkeys([*trace.program.outputs, *(name for operands in others for name in operands)])
         outputs = tuple(name for name in wanted if trace.writer.get(name) in chosen)
@@ -94,22 +98,22 @@ class Parts:
         return all(name in operands[reader] for name in node.outputs for reader in readers.get(name, ()))
 
     def case(self, indices: Iterable[int]) -> Program | None:
-        """These nodes on their recorded operands, with constants where the model has them."""
+        """These nodes on their recorded operands, with the model's constants. None if one is missing."""
         program = self.trace.cut(indices)
-        if program is None or program.dialect != "onnx":
+        if program is None or not self.features.folds_constants:
             return program
         inputs = {
             name: replace(tensor, constant=True) if self.trace.writer.get(name) in self.folded else tensor
             for name, tensor in program.inputs.items()
         }
         if inputs and all(tensor.constant for tensor in inputs.values()):
-            # Folded at compile time, the case would say nothing of the backend's kernel.
+            # Otherwise the backend would fold the case at compile time, and its kernel would never run.
             first = next(iter(inputs))
             inputs[first] = replace(inputs[first], constant=False)
         return replace(program, inputs=inputs)
 
     def signature(self, indices: Iterable[int]) -> str:
-        """Equal for parts that differ only in their values."""
+        """A key that is equal for sets of nodes that differ only in their operands' values."""
         numbers: dict[str, str] = {}
         described: list[object] = []
         for index in sorted(indices):
@@ -120,13 +124,13 @@ class Parts:
 
 
 def backward_case(forward: Program, expected: Evaluation) -> Program | None:
-    """One node with its gradients, if the model differentiates it."""
+    """A one-node case with its backward pass added. None if the model does not differentiate it."""
     (node,) = forward.nodes
     sources = [name for name, tensor in forward.inputs.items() if tensor.requires_grad]
     results = [name for name in forward.outputs if dtypes.is_float(expected.values[name].dtype)]
     if node.no_grad or not sources or not results:
         return None
-    # A fresh seed: the recorded gradient is often zero, or tiny, where a fault would show.
+    # Random output gradients, because the recorded ones are often zero or tiny, which hides faults.
     seeds = {
         f"{name}:seed": Tensor(
             expected.values[name].data.shape, expected.values[name].dtype, Recipe("normal", place)

@@ -38,7 +38,7 @@ def profile(
     errors: Mapping[int, float | None],
     sites: Sequence[Site],
 ) -> list[dict[str, Any]]:
-    """`model.profile` of `report.json`."""
+    """`model.profile` of `report.json`: each node's verdict and error alone, and its error in a site."""
     together: dict[int, float | None] = {}
     for site in sites:
         if len(site.program.nodes) > 1:

@@ -13,9 +13,9 @@ from .search import Site
 
 
 def reaches_output(program: Program, whole: Outcome, sites: Sequence[Site]) -> bool | None:
-    """Give the reference the backend's results at these sites alone, and judge what comes out.
+    """Whether the faults at these sites change an output. None if that cannot be told.
 
-    `whole` is the outcome of the whole model. None if it cannot be told.
+    The reference runs with the backend's results at these sites. `whole` is the outcome of the whole model.
     """
     if whole.verdict is Verdict.OK:
         return False
@@ -38,7 +38,7 @@ def reaches_output(program: Program, whole: Outcome, sites: Sequence[Site]) -> b
     if (results := try_evaluate(replace(program, inputs={**program.inputs, **faulty}, nodes=nodes))) is None:
         return None
     values = results.values
-    if known := whole.mismatch:  # its allowance is at hand, and dear to derive again
+    if known := whole.mismatch:  # its allowance is known already, and slow to derive again
         data = values[known.name].data
         if (
             data.shape != known.expected.shape

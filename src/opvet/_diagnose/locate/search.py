@@ -1,4 +1,4 @@
-"""The search for every faulty part of a model, on recorded values, so that no error can spread or hide."""
+"""Locating every faulty part of a model. Parts run on recorded operands, so no error spreads or hides."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ from ..._program.cut import Trace
 from .narrow import narrow
 from .parts import Parts, backward_case
 from .profile import relative_error
-from .windows import Window, cone, neighbourhood, stretches
+from .windows import Window, cone, long_windows, neighbourhood
 
 _PACK_ELEMENTS = 1 << 22
-_LONG = 16  # nodes of a window that is dear to judge when it is only just off
-_LONG_TRIES = 4  # of such windows while narrowing, in a whole search
+_LONG = 16  # an imprecise window of more nodes than this is slow to judge
+_LONG_TRIES = 4  # how many such windows narrowing may check, for a whole model
 
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """A place in the model that fails, and no smaller part of which does."""
+    """Nodes of a model that fail together, and pass if any of them is left out."""
 
     indices: Window
     nodes: tuple[str, ...]
@@ -37,11 +37,13 @@ class Site:
 
 
 class Observer(Protocol):
+    """What locating needs from the command's session."""
+
     @property
     def checkers(self) -> Sequence[Checker]: ...
 
     def checking(self) -> AbstractContextManager[None]:
-        """An error of opvet's own ends the block, and nothing more."""
+        """A block that an internal error of opvet's ends, without ending the run."""
 
     def count(self, program: Program, outcome: Outcome) -> None: ...
 
@@ -49,20 +51,22 @@ class Observer(Protocol):
 
 
 class Search:
+    """Finds a model's sites. Call `check_nodes`, then `check_windows` and `check_rest` as needed."""
+
     def __init__(
         self, trace: Trace, observer: Observer, on_site: Callable[[Site], None], narrowing: float
     ) -> None:
-        """Once `narrowing` seconds have gone into that, a window that fails is reported as it stands."""
+        """After `narrowing` seconds of narrowing in all, a window that fails is reported whole."""
         self.parts = Parts(trace)
         self.sites: list[Site] = []
-        self.alone: dict[int, Verdict] = {}  # by node
-        self.errors: dict[int, float | None] = {}  # by node, alone
+        self.alone: dict[int, Verdict] = {}  # the verdict on each node alone
+        self.errors: dict[int, float | None] = {}  # the relative error of each node alone
         self.reasons: dict[int, str] = {}  # for the verdict of a node alone
-        self.empty = {name for name, tensor in trace.program.inputs.items() if not tensor.size}  # values
-        self.judged: set[int] = set()  # alone, or in a window
+        self.empty = {name for name, tensor in trace.program.inputs.items() if not tensor.size}
+        self.judged: set[int] = set()  # the nodes that were judged, alone or in a window
         self.without_reference: set[int] = set()
         self._observer, self._on_site = observer, on_site
-        self._usable = set(range(len(self.parts.nodes)))  # those that a window may hold
+        self._usable = set(range(len(self.parts.nodes)))  # the nodes that a window may have
         self._passed: set[Window] = set()
         self._long_tries = 0
         self._narrowing = narrowing
@@ -75,38 +79,38 @@ class Search:
             return {site.program.ops for site in self.sites if site.outcome.symptom is Symptom.HUNG}
 
     def check_nodes(self) -> None:
-        """Every node alone. One of each kind comes first, in case the time runs out."""
+        """Check every node alone. One of each kind comes first, in case the time runs out."""
         nodes = self.parts.nodes
         indices = [index for index, node in enumerate(nodes) if node.op != GRADIENT]
         firsts = {self.parts.signature([index]): index for index in reversed(indices)}
         order = list(dict.fromkeys([*sorted(firsts.values()), *indices]))
-        self._spread("nodes", [frozenset([index]) for index in order], self._check_alone)
+        self._distribute("nodes", [frozenset([index]) for index in order], self._check_alone)
 
     def check_windows(self) -> None:
-        """A cone for each node, though one of each kind while they pass; then long stretches."""
+        """Check one cone of each kind, and the others of that kind if it fails. Then check long windows."""
         kinds: dict[str, list[int]] = {}
         for index in sorted(self._usable):
             window = cone(self.parts, index, self._usable)
             if len(window) > 1 and self.parts.nodes[index].op != GRADIENT and index not in self.parts.folded:
                 kinds.setdefault(self.parts.signature(window), []).append(index)
         cones = {cone(self.parts, first, self._usable): others for first, *others in kinds.values()}
-        self._spread("windows", list(cones), self._check_windows)
+        self._distribute("windows", list(cones), self._check_windows)
         alike = [index for window, others in cones.items() if window not in self._passed for index in others]
-        self._spread(
+        self._distribute(
             "windows", [cone(self.parts, index, self._usable) for index in alike], self._check_windows
         )
-        self._spread("long windows", list(stretches(self.parts, self._usable)), self._check_windows)
+        self._distribute("long windows", list(long_windows(self.parts, self._usable)), self._check_windows)
 
     def check_rest(self) -> None:
-        """All the nodes not blamed so far, together, until they pass."""
-        self._spread("the rest", [frozenset(self._usable)], self._check_windows)
+        """Check all the nodes that are not blamed yet together, and repeat until they pass."""
+        self._distribute("the rest", [frozenset(self._usable)], self._check_windows)
 
     def surroundings(self, site: Site) -> Program | None:
-        """A site among its neighbours, clear of every other site."""
+        """A case of the site and its neighbours, without the nodes of any other site."""
         others = {index for other in self.sites if other is not site for index in other.indices}
         return self.parts.case(neighbourhood(self.parts, site.indices, self._usable - others))
 
-    def _spread(
+    def _distribute(
         self, stage: str, windows: Sequence[Window], work: Callable[[Sequence[Window], Checker], None]
     ) -> None:
         """Share out the windows among the checkers, in packs."""
@@ -173,13 +177,13 @@ class Search:
                     self.without_reference.add(index)
             self.alone[index], self.reasons[index] = outcome.verdict, outcome.reason
             self.errors[index] = relative_error(outcome)
-            self._enter(window, program, outcome, checker)
+            self._record(window, program, outcome, checker)
             if outcome.verdict is Verdict.OK and outcome.expected:
                 backward.append((window, backward_case(program, outcome.expected)))
         programs = [program for _, program in backward]
         for (window, program), outcome in zip(backward, self._check(programs, checker), strict=True):
             if program and outcome:
-                self._enter(window, program, outcome, checker)
+                self._record(window, program, outcome, checker)
 
     def _check_windows(self, batch: Sequence[Window], checker: Checker) -> None:
         windows = [self._still_usable(window) for window in batch]
@@ -197,7 +201,7 @@ class Search:
                         break  # nothing in it was worse than that
                     rest = self._still_usable(window)
                 elif rest == window:
-                    self._enter(window, program, outcome, checker)
+                    self._record(window, program, outcome, checker)
                     if outcome.verdict is Verdict.UNSUPPORTED:
                         rest = frozenset(i for i in window if self.alone.get(i) is not Verdict.UNSUPPORTED)
                 if rest == window or len(rest) < 2:
@@ -217,7 +221,7 @@ class Search:
 
     def _narrow(self, window: Window, program: Program, outcome: Outcome, checker: Checker) -> None:
         smallest, started = (window, program, outcome), time.monotonic()
-        # Rounding noise and a crash are other faults than the wrong value that is being followed.
+        # A subset counts only if it fails in the same way: otherwise it shows another fault.
         same = (
             {Verdict.IMPRECISE, Verdict.WRONG} if outcome.verdict is Verdict.IMPRECISE else {outcome.verdict}
         )
@@ -247,9 +251,9 @@ class Search:
             narrow(smallest[0], fails)
         finally:  # a fault that was seen is reported, however the run ends
             self._narrowing -= time.monotonic() - started
-            self._enter(*smallest, checker)
+            self._record(*smallest, checker)
 
-    def _enter(self, window: Window, program: Program, outcome: Outcome, checker: Checker) -> None:
+    def _record(self, window: Window, program: Program, outcome: Outcome, checker: Checker) -> None:
         self._observer.count(program, outcome)
         with self._lock:
             if outcome.verdict.judged:
@@ -259,7 +263,7 @@ class Search:
                 return
             if any(site.indices == window for site in self.sites):
                 return
-            # Without its last node the fault is gone, and its other nodes can still show another.
+            # Leaving out the last node removes this fault. The other nodes stay, and may show another.
             forward = [index for index in window if self.parts.nodes[index].op != GRADIENT]
             self._usable.discard(max(forward, default=max(window)))
             names = tuple(self.parts.nodes[index].name for index in sorted(window))

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from ..._dialects import Trait, dialect
+from ..._dialects import Tag, Trait, dialect, operator_of
 from ..._program import GRADIENT
 from .parts import Parts
 
 _CONE_NODES = 12
-_STRETCH_NODES = 64
+_LONG_WINDOW_NODES = 64
 
 Window = frozenset[int]
+"""Some nodes of a model, by index, that are checked together."""
 
 
 def cone(parts: Parts, last: int, usable: Collection[int]) -> Window:
     """A node with its nearest producers. It ends at that node, so no later one can mask a fault.
 
-    Products and convolutions are what a case costs, so a cone takes in the nearest two, and one if they
-    are convolutions: those do not fuse with each other, while the two products of attention do.
+    Products and convolutions take most of the time, so a cone has at most two products or one convolution.
+    Convolutions do not fuse with each other, while the two products of attention do.
     """
     traits = dialect(parts.trace.program.dialect).traits
     chosen: set[int] = set()
@@ -29,7 +30,7 @@ def cone(parts: Parts, last: int, usable: Collection[int]) -> Window:
         if index in chosen or index not in usable:
             continue
         if Trait.MATRIX in traits(node):
-            weight = 2 if "conv" in node.op.lower() else 1
+            weight = 2 if Tag.CONVOLUTION in operator_of(node).tags else 1
             if cost + weight > 2:
                 continue
             cost += weight
@@ -52,12 +53,12 @@ def neighbourhood(parts: Parts, window: Window, usable: Collection[int]) -> Wind
     return frozenset(chosen)
 
 
-def stretches(parts: Parts, usable: Collection[int]) -> Iterator[Window]:
-    """Long runs of nodes that overlap by half, for patterns and lifetimes that no cone holds."""
+def long_windows(parts: Parts, usable: Collection[int]) -> Iterator[Window]:
+    """Long runs of nodes that overlap by half, for fusions and reuse of memory that no cone has."""
     order = [index for index in _order(parts) if index in usable]
-    step = _STRETCH_NODES // 2
+    step = _LONG_WINDOW_NODES // 2
     for start in range(0, max(len(order) - step, 1), step):
-        window = order[start : start + _STRETCH_NODES]
+        window = order[start : start + _LONG_WINDOW_NODES]
         yield frozenset(parts.ancestors(window, parts.folded.intersection(usable)))
     for index, node in enumerate(parts.nodes):
         if node.op == GRADIENT:  # it has a meaning only with its forward pass
@@ -66,8 +67,7 @@ def stretches(parts: Parts, usable: Collection[int]) -> Iterator[Window]:
 
 def _order(parts: Parts) -> list[int]:
     """The nodes with each producer close to its first consumer, wherever the file has put it."""
-    program = parts.trace.program
-    if program.dialect != "onnx":
+    if parts.features.has_mutation:
         return list(range(len(parts.nodes)))  # with mutation, the order is part of the meaning
     placed: dict[int, None] = {}
     for root, node in enumerate(parts.nodes):

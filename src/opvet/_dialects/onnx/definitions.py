@@ -1,4 +1,4 @@
-"""The function bodies with which ONNX defines some of its operators by others."""
+"""What ONNX's definition of an operator lets a rewrite do: use its function body, or a wider type."""
 
 from __future__ import annotations
 
@@ -17,6 +17,19 @@ _UNSTABLE = frozenset(
     {"Mish", "ReduceLogSumExp", "Softplus"}
     | {"GroupNormalization", "LayerNormalization", "MeanVarianceNormalization"}
 )
+_BOUND_TO_WIDTH = frozenset(
+    {"BitCast", "BitShift", "CastLike", "DequantizeLinear", "EyeLike", "QuantizeLinear", "If", "Loop", "Scan"}
+)
+
+
+def can_widen(node: Node) -> bool:
+    """Whether the node means the same on operands of a wider type, once its results are cast back."""
+    return node.op not in _BOUND_TO_WIDTH
+
+
+def counts_axes_in_result(node: Node) -> bool:
+    """Whether the node's `axis` or `axes` refer to its result, and not to its first operand."""
+    return node.op in ("OneHot", "Unsqueeze")
 
 
 def definition(node: Node, operands: Mapping[str, Tensor], opsets: Mapping[str, int]) -> reading.Graph | None:

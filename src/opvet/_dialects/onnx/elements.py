@@ -21,7 +21,7 @@ MOST_ELEMENTS = 1 << 30
 """The largest tensor that the reference builds: 8 GiB in float64."""
 
 
-class TooLarge(NoReference):
+class ResultTooLarge(NoReference):
     """A result would have more than `MOST_ELEMENTS`. No backend should be asked to allocate it either."""
 
 
@@ -50,9 +50,9 @@ def bits(dtype: str) -> int:
 
 
 def within_limit(elements: int) -> None:
-    """Raises TooLarge if a tensor of so many elements is not to be built."""
+    """Raises ResultTooLarge if a tensor of so many elements is not to be built."""
     if elements > MOST_ELEMENTS:
-        raise TooLarge(f"a tensor of {elements:,} elements is beyond the limit of {MOST_ELEMENTS:,}")
+        raise ResultTooLarge(f"a tensor of {elements:,} elements is beyond the limit of {MOST_ELEMENTS:,}")
 
 
 def read_tensor(proto: TensorProto) -> np.ndarray:

@@ -258,7 +258,7 @@ def trace(program: Program, stand_in: Callable[[Program], Sequence[np.ndarray]] 
             with np.errstate(all="ignore"):
                 results = dict(zip(node.outputs, map(rounded, run.node(node, scope)), strict=False))
         except (InvalidProgram, NoReference) as error:
-            if stand_in and len(known) == len(node.reads) and not isinstance(error, elements.TooLarge):
+            if stand_in and len(known) == len(node.reads) and not isinstance(error, elements.ResultTooLarge):
                 wanted = tuple(filter(None, node.outputs))
                 with suppress(NoReference):
                     arrays = stand_in(replace(program, inputs=known, nodes=(node,), outputs=wanted))

@@ -17,7 +17,7 @@ from ..._program import Node, Program, Tensor, dtypes
 from .. import isolation
 from ..contract import Model
 from . import files, reading, schema
-from .elements import TooLarge
+from .elements import ResultTooLarge
 from .inputs import (
     Declared,
     by_input,
@@ -265,7 +265,7 @@ def _trial_run(program: Program) -> None:
                 isolation.probe_node(partial(run.node, node, scope))
                 with np.errstate(all="ignore"):
                     scope.update(zip(node.outputs, map(rounded, run.node(node, scope)), strict=False))
-            except TooLarge as error:
+            except ResultTooLarge as error:
                 raise InvalidProgram(str(error)) from None
             except NoReference:
                 pass  # the nodes that depend on it are skipped too

@@ -10,16 +10,14 @@ import onnx
 
 from ..._program import Program, Tensor
 from ..._program.cut import Trace
+from ..._program.operators import Tag, operator_of
 from ..contract import Evaluation
 from . import trace as run_traced
 from .building import Extents
 from .writing import to_proto, without_weights
 
-# The extents of these operators' results depend on values, of whatever type.
-_SIZED_BY_VALUES = frozenset(
-    ["Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Range", "Scan", "Unique"]
-)
-_SIZED_BY_SETTINGS = frozenset(["OneHot", "Resize", "Upsample"])  # by floats after the first operand
+# The shape of their result depends on operands after the first, which may be floats.
+_SIZED_BY_SETTINGS = frozenset(["OneHot", "Resize", "Upsample"])
 _NEVER_SIZED_BY_VALUES = frozenset(
     ["Add", "Cast", "Concat", "Div", "Equal", "Gather", "GatherElements", "GatherND", "Mod", "Mul", "Sub"]
 )
@@ -69,8 +67,8 @@ def _of_varying_shape(trace: Trace) -> set[str]:
     resizable = {name for name in varying if inputs[name].dynamic}
     for node, operands in zip(trace.program.nodes, trace.operands, strict=True):
         reads = [name for name in node.reads if name in varying]
-        sized = bool(resizable.intersection(reads))
-        if node.variant or node.op in _SIZED_BY_VALUES or not operands.keys() >= set(reads):
+        sized, tags = bool(resizable.intersection(reads)), operator_of(node).tags
+        if node.variant or Tag.SIZED_BY_VALUES in tags or not operands.keys() >= set(reads):
             sized |= bool(reads)
         elif node.op in _SIZED_BY_SETTINGS:
             sized |= bool(varying.intersection(node.reads[1:]))
@@ -78,7 +76,7 @@ def _of_varying_shape(trace: Trace) -> set[str]:
             sized |= any(_may_be_setting(operands[name]) for name in reads)
         if sized:
             resizable.update(node.outputs)
-        if sized or (reads and node.op not in ("Shape", "Size")):
+        if sized or (reads and Tag.READS_SHAPE not in tags):
             varying.update(node.outputs)
     return resizable
 

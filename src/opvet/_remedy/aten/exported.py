@@ -22,12 +22,12 @@ from ..._dialects.aten.arrays import lay_out
 from ..._dialects.aten.source import function_of
 from ..._program import Program
 from ...guard import remedies
-from ...guard._operator import Args, Operator, operator
+from ...guard._operator import Args, OperatorHandle, operator
 from ...guard.remedies._axes import summed_axes
 from ...guard.remedies._independence import independent_axes
 from ...guard.remedies._ranks import ranks_in
 from ..search import Remedy
-from . import detours
+from . import graph_only
 from .rewriting import RANKS, Method, RemedyMode, fixed
 
 _LIMITS = (32768, 1024, 32, 4, 1)
@@ -42,9 +42,9 @@ class GraphRewrite:
     """A method, to apply to every kernel call that meets `faulty`."""
 
     method: Method
-    faulty: Callable[[Operator, Args], Any] = lambda op, args: True
+    faulty: Callable[[OperatorHandle, Args], Any] = lambda op, args: True
 
-    def plan(self, func: Any) -> tuple[Operator, Method] | None:
+    def plan(self, func: Any) -> tuple[OperatorHandle, Method] | None:
         is_view = func.is_view or torch.Tag.inplace_view in func.tags
         if is_view or func.has_kernel_for_dispatch_key(_COMPOSITE):
             return None
@@ -75,8 +75,8 @@ def on_any_device() -> Iterator[None]:
 
 def _of_axis(
     axes: Callable[..., Any], place: int, test: Callable[[int], bool]
-) -> Callable[[Operator, Args], bool]:
-    def faulty(op: Operator, args: Args) -> bool:
+) -> Callable[[OperatorHandle, Args], bool]:
+    def faulty(op: OperatorHandle, args: Args) -> bool:
         found = list(axes(op, args))
         return len(found) >= -place and isinstance(found[place].extent, int) and test(found[place].extent)
 
@@ -85,7 +85,7 @@ def _of_axis(
 
 def _steps() -> Iterator[tuple[str, int, GraphRewrite]]:
     by_extent = (remedies.split, remedies.split_sum, remedies.pad_to_multiple)
-    for function, rank in {**RANKS, **ranks_in(detours)}.items():
+    for function, rank in {**RANKS, **ranks_in(graph_only)}.items():
         if function not in by_extent:
             method = Method((function,))
             yield method.name, rank, GraphRewrite(method)

@@ -20,14 +20,13 @@ from ..._diagnose.finding import Finding
 from ..._diagnose.giant import explain_giant
 from ..._diagnose.search import Search
 from ..._diagnose.shrink import shrink
-from ..._dialects import dialect
-from ..._dialects.aten import leaves
+from ..._dialects import aten
 from ..._errors import InvalidProgram, NoReference
 from ..._judge import Outcome, Verdict
 from ..._program import GRADIENT, Program, Recipe, edits, giant, roles
 from ..._program.tensor import Repeat
 from ..._program.trigger import Trigger
-from ...guard._operator import Operator, trigger_test
+from ...guard._operator import OperatorHandle, trigger_test
 from ..fresh import enlarged, fresh_cases
 from .rewriting import call_of
 
@@ -59,7 +58,7 @@ class FaultyKernel:
         return f"{f'lambda {names}'.strip()}: {ast.unparse(test)}"
 
     @cached_property
-    def op(self) -> Operator:
+    def op(self) -> OperatorHandle:
         # A trigger's text is made of tables and checked names, whatever a stored finding holds.
         when = eval(self.when, {"__builtins__": {}, **_KNOWN_NAMES})
         op = call_of(self.smallest)[0]
@@ -88,11 +87,11 @@ def kernel_calls(case: Program) -> Iterator[Program]:
     if giant.is_giant(case):
         yield from filter(None, (_as_giant(call, case) for call in kernel_calls(giant.tile_of(case))))
         return
-    lowered = leaves(case)
+    lowered = aten.leaves(case)
     if lowered is None:
         return
     try:
-        trace = dialect("aten").trace(lowered)
+        trace = aten.trace(lowered)
     except (InvalidProgram, NoReference):
         return
     for index in range(len(lowered.nodes)):

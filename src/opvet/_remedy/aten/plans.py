@@ -19,7 +19,7 @@ _HARMLESS = (Symptom.VALUES, Symptom.SHAPE, Symptom.DTYPE, Symptom.INPUT_CHANGED
 
 
 @dataclass(frozen=True)
-class Plan:
+class GuardPlan:
     """A guard to write: a faulty kernel, and the method that should fix it."""
 
     kernel: FaultyKernel
@@ -31,13 +31,13 @@ class Plan:
 
 def plans_for(
     checker: Checker, kernel: FaultyKernel, others: Sequence[FaultyKernel], seed: int
-) -> Iterator[Plan]:
+) -> Iterator[GuardPlan]:
     """Plans for a kernel, the best first. Ask for the next only if one fails its proof. Raises OutOfTime."""
     required = [kernel.smallest, *sorted(kernel.seen, key=lambda call: call.elements)]
     unprobed = _why_unprobed(kernel)
     if kernel.giant:  # no rewrite of it fits on the host, so only the proof can try a remedy
         cases = [*required, giant.with_extent(required[0], giant.extent_of(required[0]) * 5 // 4 + 1)]
-        yield from (Plan(kernel, method, cases, None, unprobed) for method in (SPLIT, LAST_RESORT))
+        yield from (GuardPlan(kernel, method, cases, None, unprobed) for method in (SPLIT, LAST_RESORT))
         return
     fresh = [
         case
@@ -59,14 +59,14 @@ def plans_for(
             and isinstance(accepted.remedy, AtenRemedy)
             and not (plan and plan.method == accepted.remedy.method)
         ):
-            plan = Plan(kernel, accepted.remedy.method, cases, accepted, unprobed)
+            plan = GuardPlan(kernel, accepted.remedy.method, cases, accepted, unprobed)
             yield plan
         if len(wanted) + len(further) == len(cases):
             break
     if plan and not plan.unprobed:
         yield replace(plan, unprobed="no small call shows the fault beyond doubt")
     if not checker.backend.device.startswith("cpu"):
-        yield Plan(kernel, LAST_RESORT, cases, None, unprobed)
+        yield GuardPlan(kernel, LAST_RESORT, cases, None, unprobed)
 
 
 def _why_unprobed(kernel: FaultyKernel) -> str:

@@ -14,7 +14,7 @@ from ..._dialects.aten.record import record
 from ..._dialects.aten.source import function_of, literal, variables
 from ..._program import Node, Program
 from ...guard import remedies
-from ...guard._operator import Operator, apply, operator
+from ...guard._operator import OperatorHandle, apply, operator
 from ...guard.remedies._ranks import ranks_in
 from ..search import Remedy, then
 
@@ -53,11 +53,11 @@ class AtenRemedy(Remedy):
     """A Remedy that applies a method to the calls of one operator."""
 
     method: Method
-    op: Operator
+    op: OperatorHandle
 
 
-Planner = Callable[[Any], tuple[Operator, Method] | None]
-"""Given an overload, returns it as an Operator with a trigger, and the method for the calls that meet it."""
+Planner = Callable[[Any], tuple[OperatorHandle, Method] | None]
+"""Given an overload, returns it as an operator with a trigger, and the method for the calls that meet it."""
 
 
 class RemedyMode(TorchDispatchMode):
@@ -83,7 +83,7 @@ class RemedyMode(TorchDispatchMode):
         return func(*args, **kwargs) if result is NotImplemented else result
 
 
-def remedies_for(op: Operator) -> list[Remedy]:
+def remedies_for(op: OperatorHandle) -> list[Remedy]:
     """Every remedy, for cases that are one call of `op`. The operator carries its trigger."""
     return [_remedy(op, Method((function,)), rank) for function, rank in RANKS.items()]
 
@@ -94,7 +94,7 @@ def combined(first: Remedy, second: Remedy) -> Remedy:
     return _remedy(first.op, Method(first.method.steps + second.method.steps), then(first, second).rank)
 
 
-def _remedy(op: Operator, method: Method, rank: int) -> AtenRemedy:
+def _remedy(op: OperatorHandle, method: Method, rank: int) -> AtenRemedy:
     def rewrite(program: Program, _: Sequence[int]) -> Program | None:
         return fixed(program, lambda func: (op, method) if func is op.overload else None)
 
@@ -121,12 +121,12 @@ def fixed(program: Program, planner: Planner) -> Program | None:
     return replace(found.program, inputs=kept)
 
 
-def operator_of(node: Node) -> Operator:
+def operator_of(node: Node) -> OperatorHandle:
     """The overload that a node calls."""
     return operator(f"{node.op}.{node.variant or 'default'}")
 
 
-def call_of(program: Program) -> tuple[Operator, dict[str, Any]]:
+def call_of(program: Program) -> tuple[OperatorHandle, dict[str, Any]]:
     """The operator and arguments of a one-node Program. Its tensors have no memory."""
     (node,) = program.nodes
     names = variables(program)

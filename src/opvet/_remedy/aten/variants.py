@@ -10,7 +10,7 @@ from ..._diagnose import spellings
 from ..._diagnose.finding import Finding
 from ..._dialects import try_evaluate
 from ..._program import GRADIENT, Node, Program, Recipe, Ref, Tensor, edits, giant, roles
-from ...guard._operator import Operator, siblings
+from ...guard._operator import OperatorHandle, siblings
 from .rewriting import operator_of
 
 _SMALL = 1 << 18  # elements
@@ -92,5 +92,5 @@ def _writing(program: Program) -> Iterator[Program]:
             yield _with(program, outs, replace(_as(node, other), args=args))
 
 
-def _as(node: Node, op: Operator) -> Node:
+def _as(node: Node, op: OperatorHandle) -> Node:
     return replace(node, op=f"aten.{op.name}", variant=op.overload._schema.overload_name)

@@ -8,19 +8,19 @@ from functools import partial
 
 from ..._program import Program, dtypes
 from ..search import Remedy
-from .draft import Draft, Term, Unfit, require, rewritten
+from .draft import NodeDraft, Term, Unfit, require, rewritten
 
-_Copy = Callable[[Draft, Term], Term]
+_Copy = Callable[[NodeDraft, Term], Term]
 _SMALL = 64  # elements of an integer constant that may well be a shape, and so has to stay constant
 
 
-def _concatenated(draft: Draft, x: Term) -> Term:
+def _concatenated(draft: NodeDraft, x: Term) -> Term:
     """A plain copy: a Concat of one operand."""
     require(x.rank)
     return x.then("Concat", axis=0)
 
 
-def _gathered(draft: Draft, x: Term) -> Term:
+def _gathered(draft: NodeDraft, x: Term) -> Term:
     """An opaque copy: element 0 of `[x]`, where the 0 is computed from an input at run time."""
     nodes, inputs = draft.program.nodes, draft.program.inputs
     # In a whole model, an input of a later node may itself depend on this one.
@@ -34,7 +34,7 @@ def _gathered(draft: Draft, x: Term) -> Term:
     return x.then("Unsqueeze", axes=(0,)).then("Gather", zero, axis=0)
 
 
-def _with_copies(draft: Draft, chosen: Callable[[str], bool], copy: _Copy) -> Sequence[Term]:
+def _with_copies(draft: NodeDraft, chosen: Callable[[str], bool], copy: _Copy) -> Sequence[Term]:
     copies = {}
     for name in filter(chosen, draft.node.reads):
         try:

@@ -9,17 +9,18 @@ from functools import reduce
 
 import numpy as np
 
+from ..._dialects import Tag
+from ..._dialects.onnx import tagged
 from ..._dialects.onnx.definitions import definition
 from ..._program import Tensor, dtypes
-from .draft import Draft, Term, Unfit, by_operator, remedy, require, rounding_once
-from .kinds import ELEMENTWISE, REDUCTIONS, SOFTMAXES
-from .padding import SlidingWindow, counted_cells, cropped, lowest, transposed_crop, window_of
+from .draft import NodeDraft, Term, Unfit, by_operator, remedy, require, rounding_once
+from .padding import SlidingWindow, counted_cells, cropped, lowest, stated_window, transposed_crop, window_of
 from .values import coordinates, indices_along_axis, normalised_axes, softmax_axes
 
 _MOST_TAPS = 128
 
 
-def _rows(draft: Draft) -> Term:
+def _rows(draft: NodeDraft) -> Term:
     """A softmax along the last axis of a matrix, which means the same in every opset."""
     (x,), axes = draft.inputs, softmax_axes(draft)
     require(x.rank != 2 or axes != (1,))
@@ -29,7 +30,7 @@ def _rows(draft: Draft) -> Term:
     return result if moved is x else result.then("Transpose", perm=np.argsort(order).tolist())
 
 
-def _broadcast(draft: Draft) -> Term:
+def _broadcast(draft: NodeDraft) -> Term:
     inputs = draft.inputs
     require(draft.node.op != "Clip" and len(inputs) > 1)
     require(len({x.shape for x in inputs}) > 1 or None in inputs[0].shape)
@@ -37,7 +38,7 @@ def _broadcast(draft: Draft) -> Term:
     return draft.again(*(x.then("Expand", shape) for x in inputs))
 
 
-def _softmax(draft: Draft) -> Term:
+def _softmax(draft: NodeDraft) -> Term:
     (x,), axes = draft.inputs, softmax_axes(draft)
     shifted = x - x.then("ReduceMax", axes=axes)
     powers = shifted.then("Exp")
@@ -45,25 +46,24 @@ def _softmax(draft: Draft) -> Term:
     return powers / total if draft.node.op == "Softmax" else shifted - total.then("Log")
 
 
-def _normalised(draft: Draft) -> Term:
+def _normalised(draft: NodeDraft) -> Term:
     (x, scale, bias), axes = draft.inputs, normalised_axes(draft)
-    wide = x if x.dtype == "float64" else x.cast("float32")
-    centred = wide - wide.then("ReduceMean", axes=axes)
+    centred = x - x.then("ReduceMean", axes=axes)
     variance = (centred * centred).then("ReduceMean", axes=axes)
-    unit = (centred * (variance + draft.attribute("epsilon")).then("Sqrt").then("Reciprocal")).cast(x.dtype)
+    unit = centred * (variance + draft.attribute("epsilon")).then("Sqrt").then("Reciprocal")
     if draft.node.op == "InstanceNormalization":
         scale, bias = scale.by_channel(x.rank), bias.by_channel(x.rank)
     return unit * scale + bias if bias else unit * scale
 
 
-def _batch_norm(draft: Draft) -> Term:
+def _batch_norm(draft: NodeDraft) -> Term:
     require(not draft.attribute("training_mode"))
     x, *others = draft.inputs
     scale, bias, mean, variance = (other.cast(x.dtype).by_channel(x.rank) for other in others)
     return (x - mean) * (scale / (variance + draft.attribute("epsilon")).then("Sqrt")) + bias
 
 
-def _gemm(draft: Draft) -> Term:
+def _gemm(draft: NodeDraft) -> Term:
     a, b, c = draft.inputs
     alpha, beta = draft.attribute("alpha"), draft.attribute("beta")
     require("float" in a.dtype or alpha == beta == 1)
@@ -73,7 +73,7 @@ def _gemm(draft: Draft) -> Term:
     return product + (c if beta == 1 else c * beta) if c and beta else product
 
 
-def _matmul_swapped(draft: Draft) -> Term:
+def _matmul_swapped(draft: NodeDraft) -> Term:
     def transposed(x: Term, rank: int) -> Term:
         return x.then("Transpose", perm=[*range(rank - 2), rank - 1, rank - 2])
 
@@ -82,7 +82,7 @@ def _matmul_swapped(draft: Draft) -> Term:
     return transposed(draft.again(transposed(b, b.rank), transposed(a, a.rank)), max(a.rank, b.rank))
 
 
-def _matmul_summed(draft: Draft) -> Term:
+def _matmul_summed(draft: NodeDraft) -> Term:
     a, b = draft.inputs
     require(min(a.rank, b.rank) > 1)
     products = a.then("Unsqueeze", axes=(a.rank,)) * b.then("Unsqueeze", axes=(b.rank - 2,))
@@ -100,7 +100,7 @@ def _taps(padded: Term, window: SlidingWindow) -> Iterator[tuple[Sequence[int], 
         yield place, seen
 
 
-def _convolution(draft: Draft) -> Term:
+def _convolution(draft: NodeDraft) -> Term:
     (x, w, bias), window, groups = draft.inputs, window_of(draft), draft.attribute("group")
     depthwise = w.fixed(0) == groups and w.fixed(1) == 1
     require(depthwise or math.prod(window.kernel) > 1 or max(window.strides) > 1)
@@ -113,14 +113,11 @@ def _convolution(draft: Draft) -> Term:
     return reduce(Term.__add__, [*terms, bias.by_channel(x.rank)] if bias else terms)
 
 
-def _convolution_transposed(draft: Draft) -> Term:
+def _convolution_transposed(draft: NodeDraft) -> Term:
     """A plain convolution, by the flipped kernel, of the input with zeros between its elements."""
-    (x, w, bias), groups = draft.inputs, draft.attribute("group")
-    count = x.rank - 2
-    kernel = [w.fixed(2 + axis) for axis in range(count)]
-    strides, dilations = (draft.attribute(key, (1,) * count) for key in ("strides", "dilations"))
-    spread, flipped = x, w
-    for axis, stride in enumerate(strides, 2):
+    (x, w, bias), groups, window = draft.inputs, draft.attribute("group"), stated_window(draft)
+    spread, flipped, kernel = x, w, window.kernel
+    for axis, stride in enumerate(window.strides, 2):
         flipped = flipped.then("Gather", np.arange(kernel[axis - 2])[::-1], axis=axis)
         if stride > 1:
             zeros = [(stride - 1) * (each == axis + 1) for each in range(x.rank + 1)]
@@ -129,17 +126,17 @@ def _convolution_transposed(draft: Draft) -> Term:
             spread = spread.then("Reshape", shape).slice(axis, 0, 1 - stride)
     by_group = flipped.then("Reshape", (groups, w.fixed(0) // groups, w.fixed(1), -1))
     weight = by_group.then("Transpose", perm=(0, 2, 1, 3)).then("Reshape", (groups * w.fixed(1), -1, *kernel))
-    reach = [(size - 1) * step for size, step in zip(kernel, dilations, strict=True)]
-    full = spread.then("Conv", weight, group=groups, dilations=dilations, pads=reach * 2)
+    reach = [span - 1 for span in window.spans]
+    full = spread.then("Conv", weight, group=groups, dilations=window.dilations, pads=reach * 2)
     return cropped(full, *transposed_crop(draft), bias)
 
 
-def _max_pool(draft: Draft) -> Term:
+def _max_pool(draft: NodeDraft) -> Term:
     (x,), window = draft.inputs, window_of(draft)
     return draft.op("Max", *(seen for _, seen in _taps(window.pad(x, lowest(x.dtype)), window)))
 
 
-def _average_pool(draft: Draft) -> Term:
+def _average_pool(draft: NodeDraft) -> Term:
     (x,), window = draft.inputs, window_of(draft)
     total, count = (
         reduce(Term.__add__, (seen for _, seen in _taps(padded, window)))
@@ -148,12 +145,12 @@ def _average_pool(draft: Draft) -> Term:
     return total / count
 
 
-def _global_pool(draft: Draft) -> Term:
+def _global_pool(draft: NodeDraft) -> Term:
     (x,) = draft.inputs
     return x.then("ReduceMax" if "Max" in draft.node.op else "ReduceMean", axes=range(2, x.rank))
 
 
-def _reduced(draft: Draft, op: str, x: Term, **changed: int) -> Term:
+def _reduced(draft: NodeDraft, op: str, x: Term, **changed: int) -> Term:
     """Reduce `x` by another operator, along the same axes as the node."""
     _, *given = draft.inputs
     axes = given[0] if given and given[0] else draft.attribute("axes")
@@ -161,7 +158,7 @@ def _reduced(draft: Draft, op: str, x: Term, **changed: int) -> Term:
     return x.then(op, axes=axes, **{"keepdims": draft.attribute("keepdims"), **changed})
 
 
-def _reduction(draft: Draft) -> Term:
+def _reduction(draft: NodeDraft) -> Term:
     x, op = draft.inputs[0], draft.node.op
     require("float" in x.dtype)
     if op in ("ReduceMax", "ReduceMin"):
@@ -171,15 +168,14 @@ def _reduction(draft: Draft) -> Term:
         shift = (abs(top) < math.inf).choose(top, 0)
         total = _reduced(draft, "ReduceSum", (x - shift).then("Exp"))
         return total.then("Log") + shift.shaped_as(total)
-    wide = x if x.dtype == "float64" else x.cast("float32")
-    terms = {"ReduceL1": abs(wide), "ReduceL2": wide * wide, "ReduceSumSquare": wide * wide}.get(op, wide)
+    terms = {"ReduceL1": abs(x), "ReduceL2": x * x, "ReduceSumSquare": x * x}.get(op, x)
     total = _reduced(draft, "ReduceSum", terms)
-    count = x.then("Size").cast(wide.dtype) / total.then("Size").cast(wide.dtype)
+    count = x.then("Size").cast(x.dtype) / total.then("Size").cast(x.dtype)
     results = {"ReduceMean": total / count, "ReduceL2": total.then("Sqrt"), "ReduceLogSum": total.then("Log")}
-    return results.get(op, total).cast(x.dtype)
+    return results.get(op, total)
 
 
-def _gather_elements(draft: Draft) -> Term:
+def _gather_elements(draft: NodeDraft) -> Term:
     data, indices = draft.inputs
     along, flat = draft.attribute("axis") % data.rank, draft.constant(0, "int64")
     for axis in range(data.rank):
@@ -195,19 +191,18 @@ def _gather_elements(draft: Draft) -> Term:
     return data.then("Reshape", (-1,)).then("Gather", flat)
 
 
-def _gather_nd(draft: Draft) -> Term:
+def _gather_nd(draft: NodeDraft) -> Term:
     data, indices = draft.inputs
     require(not draft.attribute("batch_dims"))
     depth, places, flat = indices.fixed(-1), coordinates(draft), draft.constant(0, "int64")
     for axis in range(depth):
-        flat = flat * data.then("Shape").then("Gather", axis) + places.then(
-            "Gather", axis, axis=indices.rank - 1
-        )
+        place = places.then("Gather", axis, axis=indices.rank - 1)
+        flat = flat * data.then("Shape").then("Gather", axis) + place
     shape = draft.constant((-1,), "int64").then("Concat", data.then("Shape").slice(0, depth, None), axis=0)
     return data.then("Reshape", shape if depth < data.rank else (-1,)).then("Gather", flat)
 
 
-def _by_definition(draft: Draft) -> list[Term]:
+def _by_definition(draft: NodeDraft) -> list[Term]:
     operands = {}
     for x in filter(None, draft.inputs):
         dynamic = tuple(axis for axis, extent in enumerate(x.shape) if extent is None)
@@ -223,8 +218,8 @@ def _by_definition(draft: Draft) -> list[Term]:
 
 
 REMEDIES = (
-    remedy("work on the rows of a matrix, where all opsets agree", 4, _rows, SOFTMAXES),
-    remedy("broadcast explicitly", 7, _broadcast, ELEMENTWISE),
+    remedy("work on the rows of a matrix, where all opsets agree", 4, _rows, tagged(Tag.SOFTMAX)),
+    remedy("broadcast explicitly", 7, _broadcast, tagged(Tag.ELEMENTWISE)),
     remedy("multiply the transposes", 14, _matmul_swapped, ["MatMul"]),
     by_operator(
         "decompose into simpler operators",
@@ -235,7 +230,7 @@ REMEDIES = (
             "BatchNormalization": _batch_norm,
             "Gemm": _gemm,
             "GlobalAveragePool GlobalMaxPool": _global_pool,
-            " ".join(REDUCTIONS - {"ReduceSum", "ReduceProd"}): _reduction,
+            " ".join(tagged(Tag.REDUCTION) - {"ReduceSum", "ReduceProd"}): _reduction,
             "GatherElements": _gather_elements,
             "GatherND": _gather_nd,
             "ConvTranspose": _convolution_transposed,

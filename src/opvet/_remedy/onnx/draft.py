@@ -1,4 +1,4 @@
-"""How to write a remedy for ONNX: a function that gets a `Draft` of a node and returns its new result."""
+"""How to write a remedy for ONNX: a function that gets a `NodeDraft` of a node and returns its new result."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def require(condition: object) -> None:
         raise Unfit
 
 
-class Draft(GraphBuilder):
+class NodeDraft(GraphBuilder):
     """One node of a Program, and a builder for the nodes that will replace it."""
 
     def __init__(self, program: Program, node: Node, names: Names) -> None:
@@ -117,7 +117,7 @@ class Draft(GraphBuilder):
         return [replace(node, name=self.node.name) for node in nodes]
 
 
-Rewrite = Callable[[Draft], Term | Sequence[Term | None]]
+Rewrite = Callable[[NodeDraft], Term | Sequence[Term | None]]
 """Builds the new result of the draft's node, or one for each of its outputs."""
 
 
@@ -127,7 +127,7 @@ def rounding_once(rewrite: Rewrite) -> Rewrite:
     Otherwise each step would round to the half type, and the result be less accurate than the original.
     """
 
-    def widened(draft: Draft) -> Term | Sequence[Term | None]:
+    def widened(draft: NodeDraft) -> Term | Sequence[Term | None]:
         half = next((x.dtype for x in draft.carried.values() if x.dtype in HALVES), None)
         if half is None or Trait.EXACT in traits(draft.node):
             return rewrite(draft)
@@ -147,7 +147,7 @@ def rewritten(program: Program, indices: Sequence[int], rewrite: Rewrite) -> Pro
     """Apply `rewrite` to each node at these indices that it fits. Returns None if it fits none."""
     names, nodes, inputs, changed = Names.outside(program), [], dict(program.inputs), False
     for index, node in enumerate(program.nodes):
-        draft = Draft(program, node, names)
+        draft = NodeDraft(program, node, names)
         try:
             require(index in indices)
             results = rewrite(draft)
@@ -163,7 +163,7 @@ def rewritten(program: Program, indices: Sequence[int], rewrite: Rewrite) -> Pro
 def remedy(name: str, rank: int, rewrite: Rewrite, ops: Collection[str] | None = None) -> Remedy:
     """Make a Remedy that rewrites each faulty node on its own. With `ops`, it fits only those operators."""
 
-    def checked(draft: Draft) -> Term | Sequence[Term | None]:
+    def checked(draft: NodeDraft) -> Term | Sequence[Term | None]:
         require(ops is None or draft.node.op in ops)
         return rewrite(draft)
 

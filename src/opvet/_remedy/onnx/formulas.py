@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 from ..._program import dtypes
-from .draft import Draft, Rewrite, Term, by_operator, require
+from .draft import NodeDraft, Rewrite, Term, by_operator, require
 
 _TERMS = range(16)
 _ASINH = [(-1) ** n * math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in _TERMS]
@@ -89,14 +89,14 @@ def _round(x: Term) -> Term:
     return ((x - low > 0.5) | (odd & (x - low).equals(0.5))).choose(low + 1, low)
 
 
-def _clip(draft: Draft) -> Term:
+def _clip(draft: NodeDraft) -> Term:
     x, *given = draft.inputs
     low, high = given or (draft.attribute("min"), draft.attribute("max"))
     x = x if low is None else (x < low).choose(low, x)
     return x if high is None else (x > high).choose(high, x)
 
 
-def _extreme(draft: Draft, beats: Callable[[Term, Term], Term]) -> Term:
+def _extreme(draft: NodeDraft, beats: Callable[[Term, Term], Term]) -> Term:
     def better(a: Term, b: Term) -> Term:
         wins = beats(a, b) | a.then("IsNaN") if dtypes.is_float(a.dtype) else beats(a, b)
         return wins.choose(a, b)
@@ -104,7 +104,7 @@ def _extreme(draft: Draft, beats: Callable[[Term, Term], Term]) -> Term:
     return reduce(better, draft.inputs)
 
 
-def _floored_mod(draft: Draft) -> Term:
+def _floored_mod(draft: NodeDraft) -> Term:
     a, b = draft.inputs
     require(dtypes.is_integer(a.dtype))
     rest = a - a / b * b
@@ -117,7 +117,7 @@ def _of(function: Callable[..., Term]) -> Rewrite:
     return lambda draft: function(*draft.inputs)
 
 
-def _below_zero(branch: Callable[[Draft, Term], Term]) -> Rewrite:
+def _below_zero(branch: Callable[[NodeDraft, Term], Term]) -> Rewrite:
     return lambda draft: (draft.inputs[0] < 0).choose(branch(draft, draft.inputs[0]), draft.inputs[0])
 
 

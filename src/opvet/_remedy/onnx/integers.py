@@ -9,15 +9,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from .draft import Draft, Term, by_operator, remedy, require
-from .kinds import MOVES
+from ..._dialects import Tag
+from ..._dialects.onnx import tagged
+from .draft import NodeDraft, Term, by_operator, remedy, require
 
 _BYTES = {"int32": 4, "int64": 8}
 _LIMB = 256
 _UNDERSHOOT = 1 - 2.0**-20  # outweighs the roundings of an estimate
 
 
-def _pair(draft: Draft) -> tuple[Term, Term]:
+def _pair(draft: NodeDraft) -> tuple[Term, Term]:
     require(len(draft.inputs) == 2 and draft.inputs[0].dtype in _BYTES)
     return draft.inputs[0], draft.inputs[1]
 
@@ -42,7 +43,7 @@ def _quotient(a: Term, b: Term) -> Term:
     return quotient + (~(beyond < 0)).cast(a.dtype) * unit
 
 
-def _remainder(draft: Draft) -> Term:
+def _remainder(draft: NodeDraft) -> Term:
     a, b = _pair(draft)
     rest = a - _quotient(a, b) * b
     if draft.attribute("fmod"):
@@ -59,7 +60,7 @@ def _select(a: Term, b: Term, first: Term) -> Term:
     return b + first.cast(a.dtype) * (a - b)
 
 
-def _of_pair(function: Callable[[Term, Term], Term]) -> Callable[[Draft], Term]:
+def _of_pair(function: Callable[[Term, Term], Term]) -> Callable[[NodeDraft], Term]:
     return lambda draft: function(*_pair(draft))
 
 
@@ -77,14 +78,14 @@ def _joined(limbs: Sequence[Term]) -> Term:
     return reduce(lambda high, low: high * _LIMB + low, reversed(limbs))
 
 
-def _product_in_limbs(draft: Draft) -> Term:
+def _product_in_limbs(draft: NodeDraft) -> Term:
     left, right = map(_limbs, _pair(draft))
     places = range(len(left))  # higher ones wrap away
     products = [[draft.again(left[low], right[place - low]) for low in range(place + 1)] for place in places]
     return _joined([reduce(Term.__add__, terms) for terms in products])
 
 
-def _linear_in_limbs(draft: Draft) -> Term:
+def _linear_in_limbs(draft: NodeDraft) -> Term:
     require(draft.attribute("reduction", "none") in ("none", "add"))
     inputs, limbs = draft.inputs, {index: _limbs(x) for index, x in draft.carried.items()}
     require(limbs)
@@ -108,6 +109,8 @@ REMEDIES = (
             "Max": _of_pair(lambda a, b: _select(a, b, _less(b, a))),
         },
     ),
-    remedy("work on integers a byte at a time", 40, _linear_in_limbs, MOVES | {"CumSum", "ReduceSum"}),
+    remedy(
+        "work on integers a byte at a time", 40, _linear_in_limbs, tagged(Tag.MOVES) | {"CumSum", "ReduceSum"}
+    ),
     remedy("multiply integers a byte at a time", 60, _product_in_limbs, ["MatMul"]),
 )

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
+from ..._dialects import Tag
+from ..._dialects.onnx import tagged
 from ..._program import dtypes
-from .draft import Draft, Term, by_operator, require
-from .kinds import ELEMENTWISE
+from .draft import NodeDraft, Term, by_operator, require
 
 _NO_PADS = {"pads": None, "auto_pad": None}
 
@@ -32,7 +33,8 @@ class SlidingWindow:
         return x.padded((0, 0, *self.before), (0, 0, *self.after), fill)
 
 
-def _as_stated(draft: Draft) -> SlidingWindow:
+def stated_window(draft: NodeDraft) -> SlidingWindow:
+    """The window as the attributes state it, without `auto_pad` and `ceil_mode`."""
     x = draft.inputs[0]
     count = x.rank - 2
     kernel = draft.attribute("kernel_shape") or [draft.inputs[1].fixed(2 + axis) for axis in range(count)]
@@ -46,9 +48,9 @@ def _halved(totals: Sequence[int], more_after: bool) -> tuple[list[int], list[in
     return (less, more) if more_after else (more, less)
 
 
-def window_of(draft: Draft, ceil: bool = True) -> SlidingWindow:
+def window_of(draft: NodeDraft, ceil: bool = True) -> SlidingWindow:
     """The window of a convolution or pool, with `auto_pad` and `ceil_mode` turned into explicit padding."""
-    stated, mode, x = _as_stated(draft), draft.attribute("auto_pad"), draft.inputs[0]
+    stated, mode, x = stated_window(draft), draft.attribute("auto_pad"), draft.inputs[0]
     before, after = stated.before, stated.after
     axes = list(enumerate(zip(stated.spans, stated.strides, strict=True)))
     if mode.startswith("SAME"):
@@ -61,7 +63,7 @@ def window_of(draft: Draft, ceil: bool = True) -> SlidingWindow:
     return SlidingWindow(stated.kernel, stated.strides, stated.dilations, before, after)
 
 
-def _convolution(draft: Draft) -> Term:
+def _convolution(draft: NodeDraft) -> Term:
     x, *others = draft.inputs
     window = window_of(draft)
     require(any([*window.before, *window.after]))
@@ -73,14 +75,14 @@ def lowest(dtype: str) -> float:
     return -math.inf if dtypes.is_float(dtype) else dtypes.integer_range(dtype)[0]
 
 
-def _pool(draft: Draft) -> Term:
+def _pool(draft: NodeDraft) -> Term:
     (x,), window = draft.inputs, window_of(draft)
     require(any([*window.before, *window.after]))
     fill = lowest(x.dtype) if draft.node.op == "MaxPool" else 0
     return draft.again(window.pad(x, fill), ceil_mode=None, **_NO_PADS)
 
 
-def counted_cells(draft: Draft) -> Term:
+def counted_cells(draft: NodeDraft) -> Term:
     """A mask for one channel of an AveragePool's padded input: 1 where a cell counts in the divisor."""
     (x,), window, declared = draft.inputs, window_of(draft), window_of(draft, ceil=False)
     one_plane = draft.constant((1, 1), "int64").then("Concat", x.then("Shape").slice(0, 2, None), axis=0)
@@ -92,16 +94,16 @@ def counted_cells(draft: Draft) -> Term:
     return declared.pad(ones, 1).padded((0,) * x.rank, (0, 0, *beyond))
 
 
-def _average_pool(draft: Draft) -> Term:
+def _average_pool(draft: NodeDraft) -> Term:
     (x,), window = draft.inputs, window_of(draft)
     require(any([*window.before, *window.after]))
     plain = {"ceil_mode": None, "count_include_pad": 1, **_NO_PADS}
     return draft.again(window.pad(x), **plain) / draft.again(counted_cells(draft), **plain)
 
 
-def transposed_crop(draft: Draft) -> tuple[Sequence[int], Sequence[int]]:
+def transposed_crop(draft: NodeDraft) -> tuple[Sequence[int], Sequence[int]]:
     """How much a ConvTranspose cuts off each end of its full result. A negative amount is padding."""
-    stated, mode, x = _as_stated(draft), draft.attribute("auto_pad"), draft.inputs[0]
+    stated, mode, x = stated_window(draft), draft.attribute("auto_pad"), draft.inputs[0]
     count = x.rank - 2
     extra, target = draft.attribute("output_padding", (0,) * count), draft.attribute("output_shape")
     before, after = stated.before, stated.after
@@ -126,7 +128,7 @@ def cropped(y: Term, before: Sequence[int], after: Sequence[int], bias: Term | N
     return y + bias.by_channel(2 + len(after)) if bias else y
 
 
-def _transposed(draft: Draft) -> Term:
+def _transposed(draft: NodeDraft) -> Term:
     x, w, bias = draft.inputs
     before, after = transposed_crop(draft)
     require(any([*before, *after]) or draft.attribute("output_padding") or draft.attribute("output_shape"))
@@ -151,7 +153,7 @@ def _cut_back(y: Term, axis: int, x: Term, x_axis: int) -> Term:
     return y.slice(axis, 0, x.extent(x_axis) if extent is None else extent)
 
 
-def _flat_elementwise(draft: Draft, multiple: int) -> Term:
+def _flat_elementwise(draft: NodeDraft, multiple: int) -> Term:
     inputs = draft.inputs
     arrays = [operand for operand in inputs if operand and operand.rank]
     require(arrays)
@@ -164,7 +166,7 @@ def _flat_elementwise(draft: Draft, multiple: int) -> Term:
     return draft.again(*inputs).slice(0, 0, count).shaped_as(whole)
 
 
-def _softmax(draft: Draft, multiple: int) -> Term:
+def _softmax(draft: NodeDraft, multiple: int) -> Term:
     (x,) = draft.inputs
     axis = draft.attribute("axis") % x.rank if draft.opset >= 13 else x.rank - 1
     padded = _to_multiple(x, axis, multiple, -math.inf)
@@ -172,7 +174,7 @@ def _softmax(draft: Draft, multiple: int) -> Term:
     return _cut_back(draft.again(padded), axis, x, axis)
 
 
-def _matmul(draft: Draft, multiple: int) -> Term:
+def _matmul(draft: NodeDraft, multiple: int) -> Term:
     a, b = draft.inputs
     require(min(a.rank, b.rank) > 1)
     left, right = a, b
@@ -184,7 +186,7 @@ def _matmul(draft: Draft, multiple: int) -> Term:
     return _cut_back(_cut_back(draft.again(left, right), rank - 2, a, -2), rank - 1, b, -1)
 
 
-def _channels(draft: Draft, multiple: int) -> Term:
+def _channels(draft: NodeDraft, multiple: int) -> Term:
     x, w, bias = draft.inputs
     require(draft.attribute("group") == 1 and (w.fixed(0) % multiple or w.fixed(1) % multiple))
     weight = _padded_up(_to_multiple(w, 0, multiple), w.rank, 1, multiple, 0, w.fixed(1))
@@ -193,7 +195,7 @@ def _channels(draft: Draft, multiple: int) -> Term:
 
 
 _TO_MULTIPLE = {
-    " ".join(ELEMENTWISE): _flat_elementwise,
+    " ".join(tagged(Tag.ELEMENTWISE)): _flat_elementwise,
     "Softmax LogSoftmax": _softmax,
     "MatMul": _matmul,
     "Conv": _channels,

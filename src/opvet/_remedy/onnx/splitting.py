@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
 
+from ..._dialects import Tag
+from ..._dialects.onnx import tagged
 from ..search import Remedy
-from .draft import Draft, Term, remedy, require, rounding_once
-from .kinds import ELEMENTWISE, POOLS, REDUCTIONS, SOFTMAXES
+from .draft import NodeDraft, Term, remedy, require, rounding_once
 
 _MOST_PIECES = 64
 
@@ -23,7 +24,7 @@ class _Split:
     counted_by: str = ""  # the attribute that holds the number of units
 
 
-def _along(draft: Draft, result_axis: int | None, axes: Mapping[int, int]) -> _Split:
+def _along(draft: NodeDraft, result_axis: int | None, axes: Mapping[int, int]) -> _Split:
     """A split along these axes, by operand position. Operands that are broadcast along it stay whole."""
     inputs = draft.inputs
     present = {i: axis for i, axis in axes.items() if inputs[i] and -inputs[i].rank <= axis < inputs[i].rank}
@@ -33,7 +34,7 @@ def _along(draft: Draft, result_axis: int | None, axes: Mapping[int, int]) -> _S
     return _Split(extents[next(iter(cut))], cut, result_axis)
 
 
-def _convolution(draft: Draft) -> Mapping[str, Callable[[], _Split]]:
+def _convolution(draft: NodeDraft) -> Mapping[str, Callable[[], _Split]]:
     _, w, bias = draft.inputs
     groups, transposed = draft.attribute("group"), draft.node.op == "ConvTranspose"
 
@@ -52,7 +53,7 @@ def _convolution(draft: Draft) -> Mapping[str, Callable[[], _Split]]:
     }
 
 
-def _matmul(draft: Draft) -> Mapping[str, Callable[[], _Split]]:
+def _matmul(draft: NodeDraft) -> Mapping[str, Callable[[], _Split]]:
     a, b = draft.inputs
     require(min(a.rank, b.rank) > 1)
     rank = max(a.rank, b.rank)
@@ -64,7 +65,7 @@ def _matmul(draft: Draft) -> Mapping[str, Callable[[], _Split]]:
     }
 
 
-def _gemm(draft: Draft) -> Mapping[str, Callable[[], _Split]]:
+def _gemm(draft: NodeDraft) -> Mapping[str, Callable[[], _Split]]:
     rows, columns = draft.attribute("transA"), 1 - draft.attribute("transB")
     return {
         "outer": lambda: _along(draft, 0, {0: rows, 2: -2}),
@@ -73,7 +74,7 @@ def _gemm(draft: Draft) -> Mapping[str, Callable[[], _Split]]:
     }
 
 
-def _elementwise(draft: Draft) -> Mapping[str, Callable[[], _Split]]:
+def _elementwise(draft: NodeDraft) -> Mapping[str, Callable[[], _Split]]:
     rank = max(operand.rank for operand in draft.inputs if operand)
     axes = {"inner": -1, "outer": -rank, "batch": 1 - rank}  # the last, the first and the second
     every = range(len(draft.inputs))
@@ -83,19 +84,19 @@ def _elementwise(draft: Draft) -> Mapping[str, Callable[[], _Split]]:
     }
 
 
-def _by_channel(draft: Draft) -> Mapping[str, Callable[[], _Split]]:
+def _by_channel(draft: NodeDraft) -> Mapping[str, Callable[[], _Split]]:
     channels = {0: 1, **dict.fromkeys(range(1, len(draft.inputs)), 0)}
     return {"outer": lambda: _along(draft, 0, {0: 0}), "inner": lambda: _along(draft, 1, channels)}
 
 
-def _by_row(draft: Draft) -> Mapping[str, Callable[[], _Split]]:
+def _by_row(draft: NodeDraft) -> Mapping[str, Callable[[], _Split]]:
     """For operators that work along the axes from `axis` on, or along some of them."""
     x, *others = draft.inputs
     require(x.rank and draft.attribute("axis") % x.rank and all(not o or o.rank < x.rank for o in others))
     return {"outer": lambda: _along(draft, 0, {0: 0})}
 
 
-def _reduction(draft: Draft) -> Mapping[str, Callable[[], _Split]]:
+def _reduction(draft: NodeDraft) -> Mapping[str, Callable[[], _Split]]:
     x, *others = draft.inputs
     axes = draft.attribute("axes", ())
     if others and others[0]:
@@ -116,14 +117,14 @@ _SPLITS = {
     "ConvTranspose": _convolution,
     "MatMul": _matmul,
     "Gemm": _gemm,
-    **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys([*POOLS, "BatchNormalization", "InstanceNormalization"], _by_channel),
-    **dict.fromkeys([*SOFTMAXES, "LayerNormalization", "RMSNormalization"], _by_row),
-    **dict.fromkeys(REDUCTIONS, _reduction),
+    **dict.fromkeys(tagged(Tag.ELEMENTWISE), _elementwise),
+    **dict.fromkeys([*tagged(Tag.POOL), "BatchNormalization", "InstanceNormalization"], _by_channel),
+    **dict.fromkeys([*tagged(Tag.SOFTMAX), "LayerNormalization", "RMSNormalization"], _by_row),
+    **dict.fromkeys(tagged(Tag.REDUCTION), _reduction),
 }
 
 
-def _split(draft: Draft, role: str, most: int | None) -> Term:
+def _split(draft: NodeDraft, role: str, most: int | None) -> Term:
     splits = _SPLITS[draft.node.op](draft)
     require(role in splits and not draft.attribute("training_mode"))
     split = splits[role]()

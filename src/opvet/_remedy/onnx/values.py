@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 
+from ..._dialects import Tag
+from ..._dialects.onnx import tagged
+from ..._dialects.onnx.definitions import counts_axes_in_result
 from ..._program import dtypes
-from .draft import Draft, Term, by_operator, remedy, require, rounding_once
-from .kinds import MOVES
+from .draft import HALVES, NodeDraft, Term, by_operator, remedy, require, rounding_once
 
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_FLOATS = (*HALVES, "float32", "float64")
 
 
-def softmax_axes(draft: Draft) -> tuple[int, ...]:
+def softmax_axes(draft: NodeDraft) -> tuple[int, ...]:
     """The axes that a softmax normalises. Before opset 13, those are all from `axis` on."""
     rank = draft.inputs[0].rank
     require(rank)
@@ -19,18 +21,18 @@ def softmax_axes(draft: Draft) -> tuple[int, ...]:
     return (axis,) if draft.opset >= 13 else tuple(range(axis, rank))
 
 
-def normalised_axes(draft: Draft) -> tuple[int, ...]:
+def normalised_axes(draft: NodeDraft) -> tuple[int, ...]:
     """The axes over which a layer or instance normalisation takes its statistics."""
     rank = draft.inputs[0].rank
     return tuple(range(draft.attribute("axis", 2) % rank, rank))
 
 
-def _less_maximum(draft: Draft) -> Term:
+def _less_maximum(draft: NodeDraft) -> Term:
     (x,) = draft.inputs
     return draft.again(x - x.then("ReduceMax", axes=softmax_axes(draft)))
 
 
-def _centred(draft: Draft) -> Term:
+def _centred(draft: NodeDraft) -> Term:
     x, *others = draft.inputs
     return draft.again(x - x.then("ReduceMean", axes=normalised_axes(draft)), *others)
 
@@ -39,27 +41,26 @@ def _wrap(indices: Term, extents: Term) -> Term:
     return indices + (indices < 0).cast(indices.dtype) * extents.cast(indices.dtype)
 
 
-def indices_along_axis(draft: Draft) -> Term:
+def indices_along_axis(draft: NodeDraft) -> Term:
     """The indices of a gather or scatter along one axis, counted from the front."""
     data, indices, *_ = draft.inputs
     return _wrap(indices, data.then("Shape").then("Gather", draft.attribute("axis") % data.rank))
 
 
-def coordinates(draft: Draft) -> Term:
+def coordinates(draft: NodeDraft) -> Term:
     """The indices of a GatherND or ScatterND, counted from the front."""
     data, indices, *_ = draft.inputs
     first = draft.attribute("batch_dims", 0)
     return _wrap(indices, data.then("Shape").slice(0, first, first + indices.fixed(-1)))
 
 
-def _with_indices(draft: Draft, indices: Term) -> Term:
+def _with_indices(draft: NodeDraft, indices: Term) -> Term:
     data, _, *others = draft.inputs
     return draft.again(data, indices, *others)
 
 
-def _axes_from_the_front(draft: Draft) -> list[Term]:
-    # These count among the axes of their result.
-    require(draft.node.op not in ("OneHot", "Unsqueeze"))
+def _axes_from_the_front(draft: NodeDraft) -> list[Term]:
+    require(not counts_axes_in_result(draft.node))
     axis, axes = draft.attribute("axis", 0), draft.attribute("axes", ())
     require(axis < 0 or any(each < 0 for each in axes))
     rank = draft.inputs[0].rank
@@ -68,7 +69,7 @@ def _axes_from_the_front(draft: Draft) -> list[Term]:
     return draft.again_all(*draft.inputs, **changed)
 
 
-def _finite_apart(draft: Draft) -> Term:
+def _finite_apart(draft: NodeDraft) -> Term:
     """Move finite values and a code for the others apart, for a kernel that selects by multiplying."""
     require(draft.attribute("reduction", "none") == "none")
     finite, codes = draft.inputs, draft.inputs
@@ -84,7 +85,7 @@ def _finite_apart(draft: Draft) -> Term:
     return result
 
 
-def _nan_apart(draft: Draft) -> Term:
+def _nan_apart(draft: NodeDraft) -> Term:
     """Find the NaN results by running the operator on a mask of the NaN operands."""
     inputs, op = draft.inputs, draft.node.op
     require(inputs[0].dtype in _FLOATS)
@@ -109,7 +110,7 @@ REMEDIES = (
     remedy(
         "subtract the row's mean", 6, rounding_once(_centred), ["LayerNormalization", "InstanceNormalization"]
     ),
-    remedy("keep infinities and NaN apart", 18, _finite_apart, MOVES - {"Where"}),
+    remedy("keep infinities and NaN apart", 18, _finite_apart, tagged(Tag.MOVES) - {"Where"}),
     remedy(
         "carry NaN separately",
         18,

@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import partial
 
+from ..._dialects.onnx.definitions import can_widen
 from ..._program import dtypes
-from .draft import HALVES, Draft, Term, formal, remedy, require
+from .draft import HALVES, NodeDraft, Term, formal, remedy, require
 
 _SHORT = ("int8", "uint8", "int16", "uint16")
-# The width of these operators' types is part of what they mean.
-_BOUND_TO_WIDTH = frozenset(
-    ["BitCast", "BitShift", "CastLike", "DequantizeLinear", "EyeLike", "QuantizeLinear", "If", "Loop", "Scan"]
-)
 
 
-def _widened(draft: Draft, wider: Mapping[str, str]) -> list[Term]:
-    require(draft.node.op not in _BOUND_TO_WIDTH)
+def _widened(draft: NodeDraft, wider: Mapping[str, str]) -> list[Term]:
+    require(can_widen(draft.node))
     schema, inputs, narrow = draft.signature, draft.inputs, {}
     for index, operand in enumerate(inputs):
         if operand is not None and operand.dtype in wider:
@@ -29,11 +26,11 @@ def _widened(draft: Draft, wider: Mapping[str, str]) -> list[Term]:
     ]
 
 
-def _ends_of_cast(draft: Draft) -> tuple[Term, str]:
+def _ends_of_cast(draft: NodeDraft) -> tuple[Term, str]:
     return draft.inputs[0], draft.attribute("to").name
 
 
-def _through_int64(draft: Draft) -> Term:
+def _through_int64(draft: NodeDraft) -> Term:
     x, to = _ends_of_cast(draft)
     # The upper half of uint64 is out of int64's range for a float, and negative for a cast to one.
     require("int64" not in (x.dtype, to) and "uint64" not in (x.dtype, to) and "string" not in (x.dtype, to))
@@ -41,7 +38,7 @@ def _through_int64(draft: Draft) -> Term:
     return x.cast("int64").cast(to)
 
 
-def _wrapped(draft: Draft) -> Term:
+def _wrapped(draft: NodeDraft) -> Term:
     x, to = _ends_of_cast(draft)
     require(dtypes.is_integer(x.dtype) and to in _SHORT)
     least, most = dtypes.integer_range(to)
@@ -50,7 +47,7 @@ def _wrapped(draft: Draft) -> Term:
     return ((rest > most).choose(rest - (most - least + 1), rest) if least else rest).cast(to)
 
 
-def _by_comparison(draft: Draft) -> Term:
+def _by_comparison(draft: NodeDraft) -> Term:
     x, to = _ends_of_cast(draft)
     if x.dtype == "bool":
         return x.choose(draft.constant(1, to), 0)
@@ -58,7 +55,7 @@ def _by_comparison(draft: Draft) -> Term:
     return ~x.equals(0)
 
 
-def _truncated(draft: Draft) -> Term:
+def _truncated(draft: NodeDraft) -> Term:
     x, to = _ends_of_cast(draft)
     require(dtypes.is_float(x.dtype) and dtypes.is_integer(to))
     return (x < 0).choose(x.then("Ceil"), x.then("Floor")).cast(to)

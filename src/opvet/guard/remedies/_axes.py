@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._operator import Args, Operator, map_tensors, tensors_in
+from .._operator import Args, OperatorHandle, map_tensors, tensors_in
 from ._independence import CallAxis, factors_of, independent_axes, worked_axes
 from ._operands import HALVES
 from ._ranks import ranked
@@ -21,7 +21,7 @@ def _static(axes: Sequence[CallAxis]) -> list[CallAxis]:
     return [axis for axis in axes if isinstance(axis.extent, int) and axis.extent]
 
 
-def _pieces(op: Operator, args: Args, axis: CallAxis) -> list[Args] | None:
+def _pieces(op: OperatorHandle, args: Args, axis: CallAxis) -> list[Args] | None:
     """The fewest pieces that are clear of the trigger, each a power of two long but for the last."""
     length = 1 << max((axis.extent - 1).bit_length() - 1, 0)
     while length and length < axis.extent <= length * _MOST_PIECES:
@@ -33,13 +33,15 @@ def _pieces(op: Operator, args: Args, axis: CallAxis) -> list[Args] | None:
     return None
 
 
-def _fewest_pieces(op: Operator, args: Args, axes: Sequence[CallAxis]) -> tuple[CallAxis, list[Args]] | None:
+def _fewest_pieces(
+    op: OperatorHandle, args: Args, axes: Sequence[CallAxis]
+) -> tuple[CallAxis, list[Args]] | None:
     ways = [(axis, pieces) for axis in _static(axes) if (pieces := _pieces(op, args, axis))]
     return min(ways, key=lambda way: len(way[1]), default=None)
 
 
 @ranked(6)
-def split(op: Operator, **args: Any) -> Any:
+def split(op: OperatorHandle, **args: Any) -> Any:
     """Split along an independent axis"""
     way = _fewest_pieces(op, args, independent_axes(op, args))
     if way is None:
@@ -51,7 +53,7 @@ def split(op: Operator, **args: Any) -> Any:
     return tuple(torch.cat(parts, axis.result) for parts in zip(*results))
 
 
-def summed_axes(op: Operator, args: Args) -> Iterator[CallAxis]:
+def summed_axes(op: OperatorHandle, args: Args) -> Iterator[CallAxis]:
     """The axes that a product, convolution or sum adds up along."""
     if factors_of(op):
         left, right, *_ = factors_of(op)
@@ -64,7 +66,7 @@ def summed_axes(op: Operator, args: Args) -> Iterator[CallAxis]:
 
 
 @ranked(7)
-def split_sum(op: Operator, **args: Any) -> Any:
+def split_sum(op: OperatorHandle, **args: Any) -> Any:
     """Add up a long sum in parts"""
     operands = tensors_in(args)
     if op.targets or not operands or args.get("dtype") or "out_dtype" in args:
@@ -97,7 +99,7 @@ def _lengthened(args: Args, axis: CallAxis, extent: int) -> Args:
     return axis.changed(args, extent, lengthen)
 
 
-def _would_be_clear(op: Operator, args: Args, axis: CallAxis, extent: int) -> bool:
+def _would_be_clear(op: OperatorHandle, args: Args, axis: CallAxis, extent: int) -> bool:
     def stretched(tensor: torch.Tensor, dim: int, step: int) -> torch.Tensor:
         shape = list(tensor.shape)
         shape[dim] = extent * step
@@ -108,7 +110,7 @@ def _would_be_clear(op: Operator, args: Args, axis: CallAxis, extent: int) -> bo
 
 
 @ranked(4)
-def pad_to_multiple(op: Operator, **args: Any) -> Any:
+def pad_to_multiple(op: OperatorHandle, **args: Any) -> Any:
     """Pad an independent axis to a multiple, and slice the result"""
     axes = _static(independent_axes(op, args))
     for multiple in _MULTIPLES:

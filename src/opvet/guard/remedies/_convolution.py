@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from .._operator import Args, Operator
+from .._operator import Args, OperatorHandle
 from ._operands import HALVES
 from ._ranks import ranked
 
@@ -31,7 +31,7 @@ def _padded(tensor: torch.Tensor, before: Sequence[int], after: Sequence[int]) -
 
 
 @ranked(1)
-def pad_explicitly(op: Operator, **args: Any) -> Any:
+def pad_explicitly(op: OperatorHandle, **args: Any) -> Any:
     """Pad explicitly"""
     if op.name == "convolution" and not args["transposed"]:
         data, axes = "input", args["weight"].ndim - 2
@@ -66,7 +66,7 @@ def _as_plain(args: Args) -> Args:
 
 
 @ranked(8)
-def untranspose(op: Operator, **args: Any) -> Any:
+def untranspose(op: OperatorHandle, **args: Any) -> Any:
     """Spread the input out, and use a plain convolution"""
     if op.name != "convolution" or not args["transposed"] or not args["input"].numel():
         return NotImplemented
@@ -74,7 +74,7 @@ def untranspose(op: Operator, **args: Any) -> Any:
 
 
 @ranked(14)
-def as_matrix_product(op: Operator, **args: Any) -> Any:
+def as_matrix_product(op: OperatorHandle, **args: Any) -> Any:
     """Convolve by one matrix product for each tap of the kernel"""
     if op.name != "convolution" or not args["input"].numel() or not args["input"].is_floating_point():
         return NotImplemented

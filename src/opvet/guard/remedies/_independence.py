@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .._operator import Args, Operator, map_tensors, tensors_in
+from .._operator import Args, OperatorHandle, map_tensors, tensors_in
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,14 @@ def _broadcast(args: Args, dim: int, names: Any) -> dict[str, int]:
     return {name: dim for name, item in tensors.items() if item.ndim >= -dim and item.shape[dim] != 1}
 
 
-def _pointwise(op: Operator, args: Args) -> Iterator[CallAxis]:
+def _pointwise(op: OperatorHandle, args: Args) -> Iterator[CallAxis]:
     for dim in range(-max((tensor.ndim for tensor in tensors_in(args)), default=0), 0):
         present = [name for name, item in args.items() if getattr(item, "ndim", 0) >= -dim]
         operands = _broadcast(args, dim, present) or dict.fromkeys(present, dim)
         yield CallAxis(max(args[name].shape[dim] for name in operands), operands, dim)
 
 
-def _product(op: Operator, args: Args) -> Iterator[CallAxis]:
+def _product(op: OperatorHandle, args: Args) -> Iterator[CallAxis]:
     left, right, *added = factors_of(op)
     for dim, names in ((-3, (left, right)), (-2, (left,)), (-1, (right,))):
         if args[left].ndim >= -dim:
@@ -62,13 +62,13 @@ def _product(op: Operator, args: Args) -> Iterator[CallAxis]:
             yield CallAxis(args[names[0]].shape[dim], operands, dim)
 
 
-def factors_of(op: Operator) -> tuple[str, ...]:
+def factors_of(op: OperatorHandle) -> tuple[str, ...]:
     """The arguments of a matrix product: left, right, and what is added if anything is."""
     products = {"addmm": ("mat1", "mat2", "self"), "baddbmm": ("batch1", "batch2", "self")}
     return products.get(op.name, ("self", "mat2") if op.name in ("mm", "bmm", "_int_mm") else ())
 
 
-def _convolution(op: Operator, args: Args) -> Iterator[CallAxis]:
+def _convolution(op: OperatorHandle, args: Args) -> Iterator[CallAxis]:
     yield CallAxis(args["input"].shape[0], {"input": 0}, 0)
     if args["groups"] > 1:
         yield CallAxis(args["groups"], {"input": 1, "weight": 0, "bias": 0}, 1, "groups")
@@ -78,11 +78,11 @@ def _convolution(op: Operator, args: Args) -> Iterator[CallAxis]:
 
 
 def _leading(
-    data: str, trailing: Callable[[Operator, Args], int], *others: str
+    data: str, trailing: Callable[[OperatorHandle, Args], int], *others: str
 ) -> Callable[..., Iterator[CallAxis]]:
     """For an operator that works on the last axes of its first operand."""
 
-    def axes(op: Operator, args: Args) -> Iterator[CallAxis]:
+    def axes(op: OperatorHandle, args: Args) -> Iterator[CallAxis]:
         name = data or op.names[0]
         for dim in range(args[name].ndim - trailing(op, args)):
             yield CallAxis(args[name].shape[dim], {key: dim for key in (name, *others) if key in args}, dim)
@@ -90,18 +90,18 @@ def _leading(
     return axes
 
 
-def _spatial(op: Operator, args: Args) -> int:
+def _spatial(op: OperatorHandle, args: Args) -> int:
     return int(re.findall(r"(\d)d", op.name)[0])
 
 
-def _attention(op: Operator, args: Args) -> Iterator[CallAxis]:
+def _attention(op: OperatorHandle, args: Args) -> Iterator[CallAxis]:
     for dim in (0, 1):
         if args["query"].shape[dim] == args["key"].shape[dim] and not args["dropout_p"]:
             operands = {"query": dim, "key": dim, "value": dim, **_broadcast(args, dim - 4, ["attn_mask"])}
             yield CallAxis(args["query"].shape[dim], operands, dim)
 
 
-def _group_norm(op: Operator, args: Args) -> Iterator[CallAxis]:
+def _group_norm(op: OperatorHandle, args: Args) -> Iterator[CallAxis]:
     yield CallAxis(args["N"], {"input": 0}, 0, "N")
 
 
@@ -112,7 +112,7 @@ def worked_axes(args: Args, rank: int) -> list[int]:
     return [dim % max(rank, 1) for dim in listed]
 
 
-def _across_dim(op: Operator, args: Args) -> Iterator[CallAxis]:
+def _across_dim(op: OperatorHandle, args: Args) -> Iterator[CallAxis]:
     first = tensors_in(args)[0]
     worked = worked_axes(args, first.ndim)
     alike = {name: tensors_in(value) for name, value in args.items() if tensors_in(value)}
@@ -125,13 +125,13 @@ def _across_dim(op: Operator, args: Args) -> Iterator[CallAxis]:
             yield CallAxis(extent, dict.fromkeys(alike, dim), dim - gone)
 
 
-def _index_select(op: Operator, args: Args) -> Iterator[CallAxis]:
+def _index_select(op: OperatorHandle, args: Args) -> Iterator[CallAxis]:
     yield from _across_dim(op, args)
     if args["index"].ndim and args["self"].ndim:
         yield CallAxis(args["index"].shape[0], {"index": 0}, args["dim"])
 
 
-_RULES: Mapping[str, Callable[[Operator, Args], Iterator[CallAxis]]] = {
+_RULES: Mapping[str, Callable[[OperatorHandle, Args], Iterator[CallAxis]]] = {
     r"_to_copy|copy|floor_divide|hardswish|(gelu|elu|hardtanh|leaky_relu|softplus)(_backward)?": _pointwise,
     r"b?mm|addmm|baddbmm|_int_mm": _product,
     r"convolution": _convolution,
@@ -150,7 +150,7 @@ _RULES: Mapping[str, Callable[[Operator, Args], Iterator[CallAxis]]] = {
 }
 
 
-def independent_axes(op: Operator, args: Args) -> list[CallAxis]:
+def independent_axes(op: OperatorHandle, args: Args) -> list[CallAxis]:
     """The axes of a call along which each slice of the results depends only on that slice of the operands."""
     if op.targets or not tensors_in(args):
         return []

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from .._operator import NUMBERS, Args, Operator, map_tensors, tensors_in
+from .._operator import NUMBERS, Args, OperatorHandle, map_tensors, tensors_in
 from ._ranks import ranked
 
 HALVES = (torch.float16, torch.bfloat16)
 _NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32)
 _PROMOTED = ("self", "other", "tensor1", "tensor2", "exponent", "min", "max", "tensors")
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # Their results depend on the type's own spacing, range or bits, or they are casts themselves.
 _BOUND_TO_DTYPE = frozenset(
     {"nextafter", "nan_to_num", "frexp", "_to_copy", "copy", "rms_norm", "_fused_rms_norm", "linalg_pinv"}
@@ -25,7 +25,7 @@ _DTYPE_ARGUMENTS = ("dtype", "input_dtype")
 
 
 def _on_changed(
-    op: Operator, args: Args, change: Callable[[torch.Tensor], torch.Tensor], **others: Any
+    op: OperatorHandle, args: Args, change: Callable[[torch.Tensor], torch.Tensor], **others: Any
 ) -> Any:
     """The call on changed tensors. What it writes to them is copied back."""
     changed = {**map_tensors(change, args), **others}
@@ -44,7 +44,7 @@ def _is_packed(tensor: torch.Tensor) -> bool:
 
 
 @ranked(2)
-def contiguous(op: Operator, **args: Any) -> Any:
+def contiguous(op: OperatorHandle, **args: Any) -> Any:
     """Make the operands contiguous"""
     if all(map(_is_packed, tensors_in(args))) or "as_strided" in op.name:
         return NotImplemented
@@ -55,7 +55,7 @@ def contiguous(op: Operator, **args: Any) -> Any:
 
 
 @ranked(3)
-def copy_operands(op: Operator, **args: Any) -> Any:
+def copy_operands(op: OperatorHandle, **args: Any) -> Any:
     """Hand it copies of the operands"""
     if not tensors_in(args) or "as_strided" in op.name:
         return NotImplemented
@@ -63,7 +63,7 @@ def copy_operands(op: Operator, **args: Any) -> Any:
 
 
 @ranked(1)
-def promote(op: Operator, **args: Any) -> Any:
+def promote(op: OperatorHandle, **args: Any) -> Any:
     """Promote the operands to one dtype first"""
     if op.name == "copy" and args["src"].dtype != args["self"].dtype:
         return op(**{**args, "src": _cast(args["src"], args["self"].dtype)})
@@ -112,14 +112,14 @@ def _step_between(source: torch.dtype, target: torch.dtype) -> torch.dtype | Non
 
 
 @ranked(1)
-def cast_in_steps(op: Operator, **args: Any) -> Any:
+def cast_in_steps(op: OperatorHandle, **args: Any) -> Any:
     """Cast by way of int64, or of a wider float"""
     step = op.name == "_to_copy" and args["dtype"] and _step_between(args["self"].dtype, args["dtype"])
     return op(**{**args, "self": args["self"].to(step)}) if step else NotImplemented
 
 
 @ranked(5)
-def widen(op: Operator, **args: Any) -> Any:
+def widen(op: OperatorHandle, **args: Any) -> Any:
     """Compute in float32, or in int64"""
     dtypes = {tensor.dtype for tensor in tensors_in(args)}
     if any(dtype.is_floating_point for dtype in dtypes):
@@ -139,12 +139,12 @@ def widen(op: Operator, **args: Any) -> Any:
 
 
 @ranked(16)
-def widen_to_float64(op: Operator, **args: Any) -> Any:
+def widen_to_float64(op: OperatorHandle, **args: Any) -> Any:
     """Compute in float64"""
     return _in_wider_float(op, args, torch.float64)
 
 
-def _in_wider_float(op: Operator, args: Args, wide: torch.dtype) -> Any:
+def _in_wider_float(op: OperatorHandle, args: Args, wide: torch.dtype) -> Any:
     floats = [tensor for tensor in tensors_in(args) if tensor.is_floating_point()]
     if not floats or op.name in _BOUND_TO_DTYPE or any(item.is_complex() for item in tensors_in(args)):
         return NotImplemented
@@ -163,7 +163,7 @@ def _in_wider_float(op: Operator, args: Args, wide: torch.dtype) -> Any:
     if any(dtype != narrow for dtype in asked) or args.get("half_to_float"):
         return NotImplemented
     others: Args = {name: wide for name in _DTYPE_ARGUMENTS if args.get(name) is not None}
-    if op.name in _COMPARISONS:  # a number is rounded to the tensor's type before it is compared
+    if op.name in COMPARISONS:  # a number is rounded to the tensor's type before it is compared
         other = args["other"]
         is_tensor = isinstance(other, torch.Tensor)
         others["other"] = other.to(narrow).to(wide) if is_tensor else _rounded(other, narrow)
@@ -173,7 +173,9 @@ def _in_wider_float(op: Operator, args: Args, wide: torch.dtype) -> Any:
     return map_tensors(lambda item: _narrowed(item, next(dtypes), wide), result)
 
 
-def _float_results(op: Operator, floats: list[torch.Tensor], narrow: torch.dtype, count: int) -> list[Any]:
+def _float_results(
+    op: OperatorHandle, floats: list[torch.Tensor], narrow: torch.dtype, count: int
+) -> list[Any]:
     """The dtypes of a call's results. Statistics that it saves for backward are mostly in float32."""
     single = torch.promote_types(narrow, torch.float32)
     in_single = floats[0].device.type != "cpu" or floats[-1].dtype != narrow
@@ -191,7 +193,7 @@ def _rounded(number: Any, dtype: torch.dtype) -> float:
 
 
 @ranked(1)
-def wrap_indices(op: Operator, **args: Any) -> Any:
+def wrap_indices(op: OperatorHandle, **args: Any) -> Any:
     """Count negative indices from the front"""
     if op.name == "take":
         return op(**{**args, "index": _from_the_front(args["index"], args["self"].numel())})
@@ -211,7 +213,7 @@ def _from_the_front(index: torch.Tensor, extent: int) -> torch.Tensor:
     return torch.where((index < 0) & (index >= -extent), index + extent, index)
 
 
-def on_cpu(op: Operator, **args: Any) -> Any:
+def on_cpu(op: OperatorHandle, **args: Any) -> Any:
     """Run it on the CPU"""
     tensors = tensors_in(args)
     devices = {tensor.device for tensor in tensors if tensor.device.type != "cpu"}

@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from .._operator import Args, Operator, call_with, siblings, tensors_in
+from .._operator import Args, OperatorHandle, call_with, siblings, tensors_in
 from ._operands import HALVES
 from ._ranks import ranked
 
 
 @ranked(2)
-def out_of_place(op: Operator, **args: Any) -> Any:
+def out_of_place(op: OperatorHandle, **args: Any) -> Any:
     """Compute it out of place, and copy the result"""
     return op(**args) if op.stands_in else NotImplemented
 
 
 @ranked(18)
-def through_out(op: Operator, **args: Any) -> Any:
+def through_out(op: OperatorHandle, **args: Any) -> Any:
     """Call the form that takes out="""
     other = next((other for other in siblings(op, op.name) if other.targets), None)
     tensors = tensors_in(args)
@@ -39,7 +39,7 @@ def through_out(op: Operator, **args: Any) -> Any:
 
 
 @ranked(2)
-def subtract_maximum(op: Operator, **args: Any) -> Any:
+def subtract_maximum(op: OperatorHandle, **args: Any) -> Any:
     """Subtract each row's maximum first"""
     if op.name not in ("_softmax", "_log_softmax") or not args["self"].numel():
         return NotImplemented
@@ -52,7 +52,7 @@ def subtract_maximum(op: Operator, **args: Any) -> Any:
 
 
 @ranked(12)
-def decompose(op: Operator, **args: Any) -> Any:
+def decompose(op: OperatorHandle, **args: Any) -> Any:
     """Use PyTorch's decomposition"""
     from torch._decomp import decomposition_table
 
@@ -75,7 +75,7 @@ def decompose(op: Operator, **args: Any) -> Any:
 def combine(first: Callable[..., Any], second: Callable[..., Any]) -> Callable[..., Any]:
     """`first`, with `second` applied to the calls of the operator that it makes. Either may decline."""
 
-    def both(op: Operator, **args: Any) -> Any:
+    def both(op: OperatorHandle, **args: Any) -> Any:
         def inner(args: Args) -> Any:
             result = call_with(second, op, args)
             return op(**args) if result is NotImplemented else result

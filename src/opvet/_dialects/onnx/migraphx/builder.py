@@ -13,6 +13,7 @@ from ...._errors import InvalidProgram, first_line
 from ...._program import Node, Symbol
 from .. import elements
 from ..building import GraphBuilder, Names, Term
+from ..kernels.registry import require
 from ..writing import write_node
 
 OPSET = 22  # the first in which every operator used takes bfloat16
@@ -39,18 +40,6 @@ class Shaped(Term):
     lens: tuple[int, ...]
     source: Shaped | None = None  # the value that a broadcast repeats, aligned with the last axes
     scalar: bool = False  # whether all its strides are 0; `gather` and `unsqueeze` treat such a value apart
-
-
-def need(condition: object, complaint: str) -> None:
-    """Raise InvalidProgram unless the condition holds. Use it for the checks that MIGraphX makes too."""
-    if not condition:
-        raise InvalidProgram(complaint)
-
-
-def axis_of(axis: int, rank: int) -> int:
-    """An axis counted from the front. Raises InvalidProgram if it is out of range."""
-    need(-rank <= axis < rank, f"axis {axis} is out of range")
-    return axis % rank
 
 
 class Builder(GraphBuilder):
@@ -96,7 +85,7 @@ class Builder(GraphBuilder):
         source = value.source or value
         held = "float32" if value.dtype.startswith("float8") else value.dtype  # Expand takes no float8
         expanded = self.cast(self.add("Expand", self.cast(source, held), self.constant(lens)), value.dtype)
-        need(expanded.lens == tuple(lens), f"{list(value.lens)} does not broadcast to {list(lens)}")
+        require(expanded.lens == tuple(lens), f"{list(value.lens)} does not broadcast to {list(lens)}")
         return replace(expanded, source=source)
 
     def pointwise(self, op: str, *operands: Shaped, **attributes: Any) -> Shaped:

@@ -16,7 +16,8 @@ from .. import reading
 from ..building import Names, UnfitType
 from ..files import MOST_NODES
 from ..inputs import Declared
-from .builder import OPSET, Builder, Shaped, need
+from ..kernels.registry import require
+from .builder import OPSET, Builder, Shaped
 from .instructions import Instruction, Module, Shape, Unmapped, ancestors
 from .operators import RULES
 
@@ -58,21 +59,21 @@ class Lowering:
         """The graph of the main module, its inputs and its opsets. Raises Unmapped or InvalidProgram."""
         if unknown := dict.fromkeys(_unknown(main.results, 0, set())):
             raise Unmapped(", ".join(unknown))
-        need(
+        require(
             _inlined_size(main, 0, {}) <= MOST_NODES,
             f"it has more than {MOST_NODES:,} instructions once its modules are inlined",
         )
         self._lower(tuple(main.parameters), self._results, 0)
         inputs = [self._inputs[parameter] for parameter in main.parameters]
         names = tuple(entry.name for entry in inputs)
-        need(len(set(names)) == len(names), "two parameters have one name")
+        require(len(set(names)) == len(names), "two parameters have one name")
         builder, outputs, unused = self._builder, [], Names(names)
         results = list(_flat(self._lower(main.results, self._results, 0)))
         builder.label = "@return"
         for index, value in enumerate(results):
             outputs.append(unused.fresh(f"output_{index}"))
             builder.name_result(value, outputs[-1])
-        need(outputs, "it returns nothing")
+        require(outputs, "it returns nothing")
         constants = {name: tensor.values for name, tensor in builder.constants.items()}
         weights = frozenset(name for name, tensor in builder.constants.items() if tensor.private)
         nodes = reading.uniquely_named(builder.finish(outputs))
@@ -101,7 +102,7 @@ class Lowering:
         if instruction.op in ("@param", "@literal"):
             return self._leaf(instruction)
         tuples = sum(isinstance(operand, tuple) for operand in operands)
-        need(not tuples or instruction.op == "get_tuple_elem", "an operand is a tuple")
+        require(not tuples or instruction.op == "get_tuple_elem", "an operand is a tuple")
         if instruction.op in _FUSED:
             return self._inline(instruction, operands, depth)
         if instruction.op not in RULES:
@@ -136,7 +137,7 @@ class Lowering:
     def _leaf(self, instruction: Instruction) -> Shaped:
         if instruction.memory is None:
             shape = self.shape_of(instruction)
-            need(instruction.label and not instruction.label.startswith("@"), "it is no parameter's name")
+            require(instruction.label and not instruction.label.startswith("@"), "it is no parameter's name")
             self._inputs[instruction] = Declared(instruction.label, shape.dtype, shape.compact)
             value = Shaped(self._builder, instruction.label, shape.dtype, shape.compact)
         else:
@@ -144,7 +145,7 @@ class Lowering:
             shape = instruction.shape
             values = shape.view(instruction.memory)[tuple(map(slice, shape.compact))]
             self._unfolded += max(values.size - shape.space, 0)
-            need(
+            require(
                 self._unfolded <= _MOST_UNFOLDED,
                 f"overlapping literals unfold to more than {_MOST_UNFOLDED:,} elements",
             )
@@ -152,11 +153,11 @@ class Lowering:
         return replace(self._builder.expand(value, shape.lens), scalar=not any(shape.strides))
 
     def _inline(self, instruction: Instruction, operands: list[Shaped], depth: int) -> _Result:
-        need(len(instruction.modules) == 1 and operands, "it takes one module, and operands")
-        need(depth < _MOST_NESTING, "its modules nest too deeply")
+        require(len(instruction.modules) == 1 and operands, "it takes one module, and operands")
+        require(depth < _MOST_NESTING, "its modules nest too deeply")
         module = instruction.modules[0]
         parameters = sorted(module.parameters, key=lambda parameter: parameter.label)
-        need(len(parameters) == len(operands), f"its module takes {len(parameters)} operands")
+        require(len(parameters) == len(operands), f"its module takes {len(parameters)} operands")
         scope: dict[Instruction, _Result] = dict(zip(parameters, operands, strict=True))
         if instruction.op == "pointwise":  # the module is written for single elements
             literals = (item for item in module.instructions if item.op == "@literal")

@@ -29,7 +29,7 @@ _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 def program_source(program: Program) -> str:
     """The text of the script."""
     try:
-        lines = _Script(program).lines
+        lines = _ScriptWriter(program).lines
     except Unmapped:
         case = encode(program, None)
         shapes = {name: list(values.shape) for name, values in case["inputs"] if values.ndim}
@@ -44,7 +44,7 @@ class _Variable:
     shape: tuple[int, ...]
 
 
-class _Script:
+class _ScriptWriter:
     def __init__(self, program: Program) -> None:
         self.lines = ["p = migraphx.program()", "m = p.get_main_module()"]
         self._program = program
@@ -126,7 +126,7 @@ def _as_python(value: Any) -> str:
 class _NodeView:
     """One node, with the helpers that the functions in `_WRITERS` need."""
 
-    def __init__(self, script: _Script, node: Node, program: Program) -> None:
+    def __init__(self, script: _ScriptWriter, node: Node, program: Program) -> None:
         step = step_of(node, program.opsets)
         self.script, self.op, self.version = script, node.op, step.signature.version
         self.inputs, self.attributes = step.inputs, step.attributes

@@ -7,7 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from ..builder import RULES, Builder, Shaped, axis_of, need, rule
+from ...kernels.registry import axis_of, require
+from ..builder import RULES, Builder, Shaped, rule
 from ..instructions import Unmapped
 
 _Ints = Sequence[int]
@@ -20,11 +21,11 @@ def _pads(x: Shaped, padding: _Ints, padding_mode: int, *others: _Ints) -> tuple
     if padding_mode:
         raise Unmapped("with a padding_mode, which is for dynamic shapes")
     axes = len(x.lens) - 2
-    need(
+    require(
         len(padding) in (axes, 2 * axes) and all(len(other) == axes for other in others),
         f"its attributes are not for the {axes} spatial axes of {list(x.lens)}",
     )
-    need(min(padding) >= 0 and min(map(min, others)) > 0, "an attribute is out of range")
+    require(min(padding) >= 0 and min(map(min, others)) > 0, "an attribute is out of range")
     return tuple(padding) * (2 if len(padding) == axes else 1)
 
 
@@ -42,13 +43,13 @@ def _convolution(
     padding_mode: int = 0,
 ) -> Shaped:
     pads = _pads(x, padding, padding_mode, stride, dilation)
-    need(x.dtype == w.dtype, f"its operands are {x.dtype} and {w.dtype}")
+    require(x.dtype == w.dtype, f"its operands are {x.dtype} and {w.dtype}")
     channels = w.lens[0] if op == "ConvTranspose" else w.lens[1] * group
-    need(x.lens[1] == channels, f"the weights are for {channels} channels, and the input has {x.lens[1]}")
+    require(x.lens[1] == channels, f"the weights are for {channels} channels, and the input has {x.lens[1]}")
     if op == "ConvInteger" and not x.dtype.endswith("int8"):
         op, x, w = "Conv", g.cast(x, "float32"), g.cast(w, "float32")
     result = g.add(op, x, w, pads=pads, strides=tuple(stride), dilations=tuple(dilation), group=group)
-    need(min(result.lens) > 0, "its result is empty")
+    require(min(result.lens) > 0, "its result is empty")
     return result
 
 
@@ -63,7 +64,7 @@ def dot(g: Builder, a: Shaped, b: Shaped) -> Shaped:
 
 
 def _product(op: str, g: Builder, a: Shaped, b: Shaped) -> Shaped:
-    need(
+    require(
         len(a.lens) == len(b.lens) >= 2 and a.lens[:-2] == b.lens[:-2] and a.dtype == b.dtype,
         f"{a.dtype}{list(a.lens)} and {b.dtype}{list(b.lens)} cannot be multiplied",
     )
@@ -105,7 +106,7 @@ def pooling(
     for axis, extent in enumerate(x.lens[2:]):
         before, after = pads[axis], pads[axis + axes]
         room = extent + before + after - dilations[axis] * (lengths[axis] - 1) - 1
-        need(room >= 0, "its window is larger than its input")
+        require(room >= 0, "its window is larger than its input")
         windows = (room + (stride[axis] - 1) * bool(ceil_mode)) // stride[axis] + 1
         overhangs |= bool(ceil_mode and room % stride[axis])
         # MIGraphX keeps windows that ONNX drops or leaves open, and bounds a divisor by the leading pad.
@@ -145,7 +146,7 @@ def resize(
         raise Unmapped(f"with coordinate_transformation_mode {transformation!r}")
     if mode not in ("nearest", "linear") or (mode == "linear" and "float" not in x.dtype):
         raise Unmapped(f"with mode {mode!r} on {x.dtype}")
-    need(bool(scales) != bool(sizes), "it takes either scales or sizes")
+    require(bool(scales) != bool(sizes), "it takes either scales or sizes")
     # MIGraphX multiplies in float32, where 0.7 * 10 is 7.
     lens = list(sizes) or [int(n) for n in np.array(scales, np.float32) * np.array(x.lens, np.float32)]
     settings = {"mode": mode, "coordinate_transformation_mode": transformation}
@@ -163,7 +164,7 @@ def _along(op: str, g: Builder, x: Shaped, /, *, axis: int = 1) -> Shaped:
 
 
 def _reduce(op: str, g: Builder, x: Shaped, /, *, axes: _Ints = ()) -> Shaped:
-    need(axes, "it has no axes")
+    require(axes, "it has no axes")
     return g.add(op, x, g.constant(sorted({axis_of(axis, len(x.lens)) for axis in axes})))
 
 

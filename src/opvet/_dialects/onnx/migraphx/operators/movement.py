@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from ....._program import dtypes
-from ..builder import RULES, Builder, Shaped, axis_of, need, rule
+from ...kernels.registry import axis_of, require
+from ..builder import RULES, Builder, Shaped, rule
 from ..instructions import Unmapped
 from .pointwise import limits
 
@@ -36,7 +37,7 @@ def layout(g: Builder, x: Shaped, *, permutation: _Ints = ()) -> Shaped:
 
 @rule()
 def get_tuple_elem(g: Builder, results: tuple[Shaped, ...], *, index: int = 0) -> Shaped:
-    need(isinstance(results, tuple) and 0 <= index < len(results), f"its operand has no element {index}")
+    require(isinstance(results, tuple) and 0 <= index < len(results), f"its operand has no element {index}")
     return results[index]
 
 
@@ -45,7 +46,7 @@ def reshape(g: Builder, x: Shaped, *, dims: _Ints = ()) -> Shaped:
     lens = [x.lens[axis] if extent == 0 else extent for axis, extent in enumerate(dims)]
     if lens.count(-1) == 1:
         lens[lens.index(-1)] = math.prod(x.lens) // max(-math.prod(lens), 1)
-    need(
+    require(
         min(lens, default=-1) >= 0 and math.prod(lens) == math.prod(x.lens),
         f"{list(x.lens)} has not the elements of {list(dims)}",
     )
@@ -61,7 +62,7 @@ def flatten(g: Builder, x: Shaped, *, axis: int = 1) -> Shaped:
 def squeeze(g: Builder, x: Shaped, *, axes: _Ints = ()) -> Shaped:
     ones = {axis for axis, extent in enumerate(x.lens) if extent == 1}
     gone = {axis_of(axis, len(x.lens)) for axis in axes} or ones
-    need(gone <= ones, f"{list(x.lens)} has not 1 along the axes {list(axes)}")
+    require(gone <= ones, f"{list(x.lens)} has not 1 along the axes {list(axes)}")
     lens = [extent for axis, extent in enumerate(x.lens) if axis not in gone]
     return replace(g.reshape(x, lens or [1]), scalar=x.scalar or not lens)
 
@@ -76,14 +77,14 @@ def unsqueeze(g: Builder, x: Shaped, *, axes: _Ints = (), steps: _Ints = ()) -> 
     for axis in range(rank):
         lens.append(new[axis] if axis in new else rest.pop(0))
         if new.get(axis, 1) != 1:
-            need(rest and new[axis] > 0 and rest[0] % new[axis] == 0, f"step {new[axis]} divides nothing")
+            require(rest and new[axis] > 0 and rest[0] % new[axis] == 0, f"step {new[axis]} divides nothing")
             rest[0] //= new[axis]
     return g.reshape(x, lens)
 
 
 @rule()
 def transpose(g: Builder, x: Shaped, *, permutation: _Ints = ()) -> Shaped:
-    need(sorted(permutation) == list(range(len(x.lens))), f"{list(permutation)} does not permute its axes")
+    require(sorted(permutation) == list(range(len(x.lens))), f"{list(permutation)} does not permute its axes")
     return replace(g.add("Transpose", x, perm=tuple(permutation)), scalar=x.scalar)
 
 
@@ -92,7 +93,9 @@ def broadcast(
     g: Builder, x: Shaped, like: Shaped | None = None, *, axis: int = 0, out_lens: _Ints = ()
 ) -> Shaped:
     lens = like.lens if like else tuple(out_lens)
-    need(x.lens == lens[axis : axis + len(x.lens)], f"{list(x.lens)} is not at axis {axis} of {list(lens)}")
+    require(
+        x.lens == lens[axis : axis + len(x.lens)], f"{list(x.lens)} is not at axis {axis} of {list(lens)}"
+    )
     aligned = g.reshape(x, x.lens + (1,) * (len(lens) - axis - len(x.lens)))
     return replace(g.expand(aligned, lens), scalar=x.scalar)
 
@@ -112,18 +115,18 @@ def broadcast_for_dot(g: Builder, x: Shaped, other: Shaped) -> Shaped:
 
 @rule()
 def scalar(g: Builder, x: Shaped, *, scalar_bcst_dims: _Ints = ()) -> Shaped:
-    need(x.lens == (1,), "its operand is no single element")
+    require(x.lens == (1,), "its operand is no single element")
     return replace(g.expand(x, scalar_bcst_dims), scalar=True)
 
 
 @rule()
 def dimensions_of(g: Builder, x: Shaped, *, start: int = 0, end: int = 0) -> Shaped:
-    need(start < end <= len(x.lens), f"there are no axes from {start} to {end}")
+    require(start < end <= len(x.lens), f"there are no axes from {start} to {end}")
     return g.add("Shape", x, start=start, end=end)
 
 
 def _sliced(g: Builder, x: Shaped, *settings: _Ints) -> Shaped:
-    need(len(set(map(len, settings))) == 1, "its attributes differ in length")
+    require(len(set(map(len, settings))) == 1, "its attributes differ in length")
     return replace(g.add("Slice", x, *map(g.constant, settings)), scalar=x.scalar) if settings[0] else x
 
 
@@ -134,7 +137,7 @@ def cut(g: Builder, x: Shaped, *, axes: _Ints = (), starts: _Ints = (), ends: _I
 
 @rule()
 def step(g: Builder, x: Shaped, *, axes: _Ints = (), steps: _Ints = ()) -> Shaped:
-    need(min(steps, default=1) > 0, "a step is not positive")
+    require(min(steps, default=1) > 0, "a step is not positive")
     return _sliced(g, x, [0] * len(axes), [x.lens[axis] for axis in axes], axes, steps)
 
 
@@ -151,7 +154,7 @@ def concat(g: Builder, first: Shaped, *others: Shaped, axis: int = 0) -> Shaped:
 @rule()
 def pad(g: Builder, x: Shaped, *, pads: _Ints = (), value: float = 0.0, mode: int = 0) -> Shaped:
     """As a fill value, the largest float32 means the largest value of the operand's type."""
-    need(len(pads) == 2 * len(x.lens), f"{len(x.lens)} axes take {2 * len(x.lens)} pads")
+    require(len(pads) == 2 * len(x.lens), f"{len(x.lens)} axes take {2 * len(x.lens)} pads")
     if mode:
         return g.add("Pad", x, g.constant(pads), mode=("constant", "reflect", "edge")[mode])
     least, most = limits(x.dtype)
@@ -212,14 +215,14 @@ for _reduction in ("none", "add", "mul", "min", "max"):
 def onehot(
     g: Builder, indices: Shaped, values: Shaped, *, axis: int = -1, depth: int | None = None
 ) -> Shaped:
-    need(depth is not None, "it has no depth")
+    require(depth is not None, "it has no depth")
     return g.add("OneHot", g.cast(indices, "int64"), g.constant(depth), values, axis=axis)
 
 
 @rule()
 def unpack_int4(g: Builder, x: Shaped, *, axis: int = -1) -> Shaped:
     """Each byte gives its low half, then its high half."""
-    need(x.dtype in ("int8", "uint8"), "its operand is no int8 or uint8")
+    require(x.dtype in ("int8", "uint8"), "its operand is no int8 or uint8")
     axis = axis_of(axis, len(x.lens))
     whole, sixteen = g.cast(x, "int32"), g.constant(16, "int32")
     whole = g.reshape(whole, (*x.lens[: axis + 1], 1, *x.lens[axis + 1 :]))

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ....._program import dtypes
-from ..builder import RULES, Builder, Shaped, need, rule
+from ...kernels.registry import require
+from ..builder import RULES, Builder, Shaped, rule
 from ..instructions import dtype_of
 
 _SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Neg Relu Sigmoid Sign Sin "
@@ -30,8 +31,8 @@ LOGIC = {"logical_and": "And", "logical_or": "Or", "logical_xor": "Xor"}
 
 def _alike(*operands: Shaped, types: bool = True) -> None:
     listed = " and ".join(f"{operand.dtype}{list(operand.lens)}" for operand in operands)
-    need(len({operand.lens for operand in operands}) == 1, f"the shapes of {listed} differ")
-    need(not types or len({operand.dtype for operand in operands}) == 1, f"the types of {listed} differ")
+    require(len({operand.lens for operand in operands}) == 1, f"the shapes of {listed} differ")
+    require(not types or len({operand.dtype for operand in operands}) == 1, f"the types of {listed} differ")
 
 
 def _unary(op: str, g: Builder, x: Shaped, /) -> Shaped:

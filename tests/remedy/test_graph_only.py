@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from opvet._remedy.aten.detours import compare_difference, in_five_axes
+from opvet._remedy.aten.graph_only import compare_difference, in_five_axes
 from opvet.guard._operator import operator
 
 VALUES = torch.tensor([-math.inf, -3e38, -1.0, -0.0, 0.0, 1e-44, 1.0, 3e38, math.inf, math.nan])

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from ...guard._operator import Operator, map_tensors, tensors_in
+from ...guard._operator import OperatorHandle, map_tensors, tensors_in
+from ...guard.remedies._operands import COMPARISONS
 from ...guard.remedies._ranks import ranked
 
 _PAST_TEXTURES = 5  # axes; a GPU's textures hold four
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 @ranked(4)
-def opaque_operands(op: Operator, **args: Any) -> Any:
+def opaque_operands(op: OperatorHandle, **args: Any) -> Any:
     """Read the operands through a copy that no compiler fuses"""
 
     def copied(tensor: torch.Tensor) -> torch.Tensor:
@@ -28,9 +28,9 @@ def opaque_operands(op: Operator, **args: Any) -> Any:
 
 
 @ranked(3)
-def compare_difference(op: Operator, **args: Any) -> Any:
+def compare_difference(op: OperatorHandle, **args: Any) -> Any:
     """Compare the difference with zero"""
-    if op.name not in _COMPARISONS or op.written(args) or len(operands := tensors_in(args)) != 2:
+    if op.name not in COMPARISONS or op.written(args) or len(operands := tensors_in(args)) != 2:
         return NotImplemented
     left, right = operands
     if left.dtype != right.dtype or not left.is_floating_point():  # the difference of integers wraps round
@@ -44,7 +44,7 @@ def compare_difference(op: Operator, **args: Any) -> Any:
 
 
 @ranked(9)
-def in_five_axes(op: Operator, **args: Any) -> Any:
+def in_five_axes(op: OperatorHandle, **args: Any) -> Any:
     """Give the operands five axes"""
     rank = max((tensor.ndim for tensor in tensors_in(args)), default=0)
     if not op.pointwise or op.written(args) or not 0 < rank < _PAST_TEXTURES:
