@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import os
+import pickle
 import runpy
+import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,8 @@ TORCH: dict[str, Meaning] = {}
 ONNX: dict[tuple[str, str], Meaning] = {}
 """ONNX operators, by domain and operator type."""
 
-_FILES = "_OPVET_OPERATOR_FILES"  # an environment variable, so that a sweep's processes load the same files
-_loaded: list[str] = []
+FILES: list[Path] = []
+"""The files that `load_operators` ran. They are inputs, which no output may replace."""
 
 
 def register_operator(name: str, reference: Meaning, *, domain: str | None = None) -> None:
@@ -36,6 +37,8 @@ def register_operator(name: str, reference: Meaning, *, domain: str | None = Non
     if not callable(reference):
         raise UsageError(f"The reference of {name} is no function. Call register_operator(name, function).")
     if domain is not None:
+        if not str(name).isidentifier():
+            raise UsageError(f'{name!r} is not an ONNX operator type. Give it without its domain: "Scale".')
         if domain in ("", "ai.onnx"):
             raise UsageError(f"{name} is in ONNX's standard domain, whose meanings cannot be replaced.")
         ONNX[domain, name] = reference
@@ -51,22 +54,60 @@ def register_operator(name: str, reference: Meaning, *, domain: str | None = Non
     TORCH[f"{namespace}.{operator}"] = reference
 
 
-def load_operators(files: Iterable[str | os.PathLike[str]]) -> None:
-    """Run Python files that call `register_operator`, each once. A sweep's processes will run them too."""
+def load_operators(files: Iterable[Path]) -> None:
+    """Run the files that were given to `--operators`. Like a script, each may import its neighbours."""
     for file in files:
-        if (path := str(Path(file).resolve())) in _loaded:
-            continue
+        if not file.is_file():
+            raise UsageError(f"--operators {file}: there is no such file. Name a Python file.")
+        if (folder := str(file.resolve().parent)) not in sys.path:
+            sys.path.append(folder)
         try:
-            runpy.run_path(path)
+            runpy.run_path(str(file))
         except (Exception, SystemExit) as error:
             raise UsageError(
-                f"{file} failed to run: {type(error).__name__}: {first_line(error)}. "
-                "It must be a Python file that calls opvet.register_operator."
+                f"--operators {file} failed to run: {type(error).__name__}: {first_line(error)}"
             ) from error
-        _loaded.append(path)
-        os.environ[_FILES] = os.pathsep.join(_loaded)
+        FILES.append(file.absolute())
+        if not (TORCH or ONNX):
+            raise UsageError(f"--operators {file} registers nothing. It must call opvet.register_operator.")
 
 
-def load_inherited_operators() -> None:
-    """Run the files that the process that started this one gave to `load_operators`."""
-    load_operators(filter(None, os.environ.get(_FILES, "").split(os.pathsep)))
+def pack_operators() -> bytes:
+    """All that is registered, for `unpack_operators` in another process of opvet's. Raises UsageError."""
+    if not (TORCH or ONNX):
+        return b""
+    import cloudpickle  # unlike pickle, it takes a lambda, and a function of the user's script
+
+    schemas = [str(overload._schema) for op in TORCH for overload in _overloads(op)]
+    try:
+        return bytes(cloudpickle.dumps((TORCH, ONNX, schemas)))
+    except Exception as error:
+        raise UsageError(
+            f"A registered reference cannot be sent to another process: {first_line(error)}. "
+            "Define it at the top level of a module that can be imported, or use one job."
+        ) from error
+
+
+def unpack_operators(packed: bytes) -> None:
+    """Register what another process packed. Raises UsageError if a module that it needs is missing."""
+    try:
+        for_torch, for_onnx, schemas = pickle.loads(packed) if packed else ({}, {}, [])
+    except Exception as error:
+        raise UsageError(f"A registered reference cannot be loaded: {first_line(error)}") from error
+    TORCH.update(for_torch)
+    ONNX.update(for_onnx)
+    defined = {str(overload._schema) for op in for_torch for overload in _overloads(op)}
+    for schema in set(schemas) - defined:  # the reference needs no more of the library that defines it
+        import torch
+
+        name, bracket, rest = schema.partition("(")
+        torch.library.define(name, bracket + rest)
+
+
+def _overloads(op: str) -> list[Any]:
+    """Empty if PyTorch does not have the operator in this process."""
+    import torch
+
+    namespace, _, name = op.partition(".")
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    return [getattr(packet, overload) for overload in packet.overloads()] if packet else []

@@ -24,7 +24,8 @@ x = m.add_parameter("x", migraphx.shape(type="float_type", lens=[2, 3]))
 m.add_return([m.add_instruction(migraphx.op("relu"), [x])])
 """,
     "known.toml": "format = 1\n",
-    **dict.fromkeys(("model.py", "vendor_patch.py", "register_vulkan.py"), ""),
+    "operators.py": "import opvet\n\nopvet.register_operator('Abs', abs, domain='docs')\n",
+    **dict.fromkeys(("model.py", "mylib.py", "vendor_patch.py", "register_vulkan.py"), ""),
 }
 
 

@@ -69,7 +69,7 @@ PLAN = {
         "xnnpack": Skip("lowering takes many seconds; tests/backends/test_executorch.py verifies on it"),
         "vulkan": Skip("needs a build with the Vulkan delegate"),
     },
-    "docs/extending.md": {"": RECIPE},
+    "docs/extending.md": {"--operators": Skip("tests/test_custom_operators.py runs it"), "": RECIPE},
     "docs/findings.md": {"repro.py": Run(1), "findings/ID --python": Run(1, PLANTED)},
     "docs/fleet.md": {
         "--ray": Skip("needs a cluster"),

@@ -1,16 +1,17 @@
 """The recipes for extending opvet give what their pages promise."""
 
 import os
+import shutil
+import subprocess
+import sys
 from importlib import import_module
 from itertools import islice
 
 import pytest
 
-import opvet
 from opvet import guard
 from opvet._cases import cover
 from opvet._cases.case import Selection
-from opvet._diagnose import patterns
 from opvet._dialects import dialect
 
 from .pages import ROOT, examples
@@ -29,6 +30,21 @@ def devices():
 def compile(model, device, threads=1):
     session = onnxruntime.InferenceSession(model)
     return lambda inputs: session.run(None, inputs)
+"""
+# Is a zero in place of 2^101 a fault? Is one in place of 2^3?
+JUDGE_EXP2 = """
+import numpy as np
+from opvet._dialects import Precision, dialect
+from opvet._judge import judge
+from opvet._program import Node, Program, Ref, Tensor
+
+for op in ("aten.exp2", "aten.exp2_"):
+    node = Node(op, {"self": Ref("x")}, ("y",))
+    program = Program("aten", {"x": Tensor.of(np.float32([101, 3]))}, (node,), ("y",))
+    expected = dialect("aten").evaluate(program)
+    for actual in ([0, 8], [2.0**101, 0]):
+        outcome = judge(program, expected, dict.fromkeys(expected.values, np.float32(actual)), Precision())
+        print(outcome.verdict.faulty)
 """
 
 
@@ -49,7 +65,7 @@ def added(piece):
 
 def test_every_recipe_is_followed_here():
     """Those for remedies are followed in test_remedy_recipes.py."""
-    assert len(examples("docs/extending.md")) == 6
+    assert len(examples("docs/extending.md")) == 10
 
 
 @pytest.mark.parametrize("name", ["aten", "onnx"])
@@ -61,11 +77,38 @@ def test_a_family_gives_valid_cases_of_several_kinds(name):
     assert len({case.kind for case in cases}) > 2
 
 
-def test_a_pattern_is_named_in_a_finding(files, monkeypatch):
-    new = added("evidence.confirms")["sign_flipped"]
-    monkeypatch.setattr(patterns, "PATTERNS", (new, *patterns.PATTERNS))
-    (finding,) = opvet.verify("model.onnx", preload=FAULTY).findings
-    assert finding.pattern == "the result has the other sign"
+@pytest.fixture
+def source(tmp_path):
+    """A copy of the package, to which a recipe can be applied as its reader would."""
+    return shutil.copytree(ROOT / "src" / "opvet", tmp_path / "edited" / "opvet")
+
+
+def write_into(source, piece):
+    example = block("extending", piece)
+    with (source / example.lead.split("`")[-2]).open("a", encoding="utf-8") as file:
+        file.write(f"\n\n{example.text}")
+
+
+def printed_by(source, code):
+    environment = {**os.environ, "PYTHONPATH": str(source.parent)}
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def test_an_operator_rule_takes_one_file(source, capsys):
+    exec(JUDGE_EXP2, {})
+    assert capsys.readouterr().out.split() == ["True", "True"] * 2
+    write_into(source, "declare(")
+    assert printed_by(source, JUDGE_EXP2).split() == ["False", "True"] * 2
+
+
+def test_a_pattern_takes_one_file_and_one_line_of_a_table(files, source):
+    write_into(source, "evidence.confirms")
+    table, line = source / "_diagnose/patterns/__init__.py", "    misreadings.operand_returned,\n"
+    table.write_text(table.read_text("utf-8").replace(line, f"    arithmetic.sign_flipped,\n{line}"), "utf-8")
+    code = f"import opvet; print(opvet.verify('model.onnx', preload={str(FAULTY)!r}).findings[0].pattern)"
+    assert printed_by(source, code) == "the result has the other sign"
 
 
 def test_a_guard_by_hand_is_installed_and_removed():

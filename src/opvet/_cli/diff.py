@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from .._custom import load_operators
 from .._report.writable import require_nothing_lost, summary_file
-from .options import Markdown, write_output
+from .options import Markdown, Operators, write_output
 
 if TYPE_CHECKING:
     from .._known.diff import Change, Difference
@@ -21,7 +22,13 @@ _STYLES = {"new": "bold red", "fixed": "bold green", "persisting": "bold", "unch
 _ADVICE = "`opvet replay` of the first run, on the second's backend, settles what is unchecked."
 
 
-def diff(before: Before, after: After, strict: Strict = False, markdown: Markdown = None) -> None:
+def diff(
+    before: Before,
+    after: After,
+    strict: Strict = False,
+    markdown: Markdown = None,
+    operators: Operators = None,
+) -> None:
     """Show the new, fixed and persisting findings between two runs, and how their environments differ.
 
     Exits 1 if the second run has a new finding. A finding is fixed only if cases inside its trigger passed.
@@ -29,6 +36,7 @@ def diff(before: Before, after: After, strict: Strict = False, markdown: Markdow
     outputs = [summary_file("--markdown", markdown)] if markdown else []
     from .._known.diff import diff as compare
 
+    load_operators(operators or ())
     difference = compare(before, after, strict)
     require_nothing_lost(outputs, difference.files)
     _print(difference)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from .._api import split_names
+from .._custom import load_operators
 from .._errors import UsageError
 from .._report.record import Report
 from .._report.text import printable
@@ -40,6 +41,10 @@ Option = Annotated[
     list[str] | None,
     _option("--option", metavar="KEY=VALUE", help="A setting of the runtime's own. Repeatable."),
 ]
+Operators = Annotated[
+    list[Path] | None,
+    _option("--operators", metavar="FILE", help="A Python file that says what custom operators compute."),
+]
 Markdown = Annotated[
     Path | None, _option("--markdown", metavar="FILE", help="Also write a summary in Markdown.")
 ]
@@ -56,6 +61,7 @@ class Shared:
     python: Python = None
     preload: Preload = None
     option: Option = None
+    operators: Operators = None
     strict: Annotated[bool, _option("--strict", help="Fail on `imprecise`, and on fixed known failures.")] = (
         False
     )
@@ -129,6 +135,7 @@ def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
 
     def gathering(context: typer.Context, **arguments: Any) -> None:
         shared = Shared(context.obj, **{name: arguments.pop(name) for name in common})
+        load_operators(shared.operators or ())
         command(shared=shared, **arguments)
 
     parameters = {"context": _parameters(gathering)["context"]} | own | common

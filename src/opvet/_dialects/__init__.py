@@ -6,7 +6,6 @@ from functools import cache
 from importlib import import_module
 from typing import cast
 
-from .._custom import load_inherited_operators
 from .._errors import InvalidProgram, NoReference
 from .._program import Node, Program
 from .._program.operators import Operator, Tag, operator_of, use_registry
@@ -62,4 +61,3 @@ def try_evaluate(program: Program, noise: Noise | None = None) -> Evaluation | N
 
 
 use_registry(lambda node: dialect(dialect_of(node.op)).operator(node))
-load_inherited_operators()

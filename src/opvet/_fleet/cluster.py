@@ -16,6 +16,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from .._backends import BackendSpec, Description
+from .._custom import pack_operators
 from .._errors import UsageError, first_line
 from .._report.text import releases
 from .._version import __version__
@@ -111,6 +112,7 @@ class Cluster(CheckerPool):
         self._lock = threading.Lock()
         self._refusal = ""
         self._files = {name: Path(name).read_bytes() for name in spec.preloads if os.path.isabs(name)}
+        self._operators = pack_operators()
         self._actor_class = ray.remote(RemoteChecker)
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         self._members = [self._launch(slot) for slot in slots(spec, nodes, jobs)]
@@ -148,7 +150,8 @@ class Cluster(CheckerPool):
             "preloads": spec.preloads,
             "options": dict(spec.options),
         }
-        starting = actor.start_on_node.remote(__version__, given, self._files, os.getenv("OMP_NUM_THREADS"))
+        threads = os.getenv("OMP_NUM_THREADS")
+        starting = actor.start_on_node.remote(__version__, given, self._files, threads, self._operators)
         return _Member(slot, actor, starting, failed_starts)
 
     def _ready(self, number: int, after_loss: bool) -> _Member:

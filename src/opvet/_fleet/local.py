@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from .._backends import BackendSpec, Description
+from .._custom import pack_operators
 from .._errors import UsageError
 from .._tuning import own_process
 from .pool import GRACE_SECONDS, MOST_LOSSES, CheckerPool
@@ -70,6 +71,7 @@ class Processes(CheckerPool):
 
 class _Child:
     def __init__(self, spec: BackendSpec) -> None:
+        greeting = spec, pack_operators()
         self.started = False
         self.answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._process = subprocess.Popen(
@@ -79,7 +81,7 @@ class _Child:
             start_new_session=True,  # Ctrl-C is the parent's to handle
         )
         threading.Thread(target=self._listen, daemon=True).start()
-        self.send(spec)
+        self.send(greeting)
 
     def send(self, message: object) -> None:
         assert self._process.stdin
@@ -121,7 +123,7 @@ def serve() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     with contextlib.suppress(BrokenPipeError):
-        _write(answers, checker.start(requests.get()))
+        _write(answers, checker.start(*requests.get()))
         while True:
             _write(answers, checker.answer(requests.get()))
     os._exit(0)

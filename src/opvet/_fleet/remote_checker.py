@@ -18,6 +18,7 @@ import numpy as np
 
 from .._backends import BackendSpec, Description, Worker
 from .._backends.check import Checker, OutOfTime
+from .._custom import unpack_operators
 from .._diagnose.finding import Finding
 from .._diagnose.pipeline import Diagnosis
 from .._dialects import Evaluation
@@ -66,16 +67,22 @@ class RemoteChecker:
     def __init__(self) -> None:
         self._folder = ""
 
-    def start(self, spec: BackendSpec) -> Description | str:
-        """The backend's description, or why it cannot be used here."""
+    def start(self, spec: BackendSpec, operators: bytes = b"") -> Description | str:
+        """The backend's description, or why it cannot be used here. See `pack_operators`."""
         try:
+            unpack_operators(operators)
             self._checker = Checker(Worker(spec))
             return self._checker.backend
         except UsageError as error:
             return str(error)
 
     def start_on_node(
-        self, version: str, spec: Mapping[str, Any], files: Mapping[str, bytes], threads: str | None
+        self,
+        version: str,
+        spec: Mapping[str, Any],
+        files: Mapping[str, bytes],
+        threads: str | None,
+        operators: bytes = b"",
     ) -> Description | str:
         """As `start`. `files` are the preloads, by path."""
         if version != __version__:
@@ -88,7 +95,7 @@ class RemoteChecker:
             preloads = [
                 self._placed(name, files[name]) if name in files else name for name in spec["preloads"]
             ]
-            return self.start(BackendSpec.parse(**{**spec, "preloads": preloads}))
+            return self.start(BackendSpec.parse(**{**spec, "preloads": preloads}), operators)
         except UsageError as error:
             return str(error)
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .. import _custom
 from .._backends import BackendSpec, Worker
 from .._backends.check import Checker, Lost, OutOfTime
 from .._diagnose.finding import Finding
@@ -242,6 +243,7 @@ class Session:
     def _inputs(self) -> Iterator[Path]:
         settings, backend = self.settings, self.settings.backend
         yield from settings.reads
+        yield from _custom.FILES
         yield from map(Path, (backend.python, *filter(os.path.isabs, backend.preloads)))
         yield from map(Path, filter(os.path.isfile, backend.options.values()))
         if settings.known and not settings.write_known:

@@ -50,11 +50,13 @@ def lookup(op: str, variant: str = "") -> Signature:
     namespace, _, name = op.partition(".")
     overload = None
     if namespace not in NAMESPACES and op not in _custom.TORCH:
-        raise InvalidProgram(f"{op} is a custom operator, and opvet.register_operator was not called for it")
+        raise InvalidProgram(f"{op} is a custom operator: give its meaning with --operators")
     if name.isidentifier() and (name not in _OUTSIDE or op in _custom.TORCH):
         packet = getattr(getattr(torch.ops, namespace), name, None)
         if isinstance(packet, torch._ops.OpOverloadPacket) and (variant or "default") in packet.overloads():
             overload = getattr(packet, variant or "default")
+    if overload is None and op in _custom.TORCH:
+        raise InvalidProgram(f"{op} is not defined: import its library where you register its meaning")
     if overload is None:
         raise InvalidProgram(
             f"PyTorch {torch.__version__} has no tensor operator {op}.{variant or 'default'}"

@@ -6,9 +6,9 @@ from functools import cache
 
 import torch
 
-from ..._errors import InvalidProgram, did_you_mean
+from ..._errors import InvalidProgram, UsageError, did_you_mean
 from ..._program import GRADIENT, Arg, Node
-from .schema import lookup, signature
+from .schema import NAMESPACES, lookup, signature
 from .source import GRADIENT_ARGUMENTS
 
 
@@ -41,6 +41,8 @@ def require_harmless(node: Node) -> None:
     try:
         known = node.args.keys() if node.op == GRADIENT else signature(node).names
     except InvalidProgram as error:
+        if node.op.partition(".")[0] not in NAMESPACES:  # the file need not be damaged
+            raise UsageError(f"A stored finding cannot be opened. {error}.") from error
         raise ValueError(str(error)) from error
     if strange := node.args.keys() - set(known):
         raise ValueError(f"{node.op} has no argument {min(strange)!r}")

@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from onnx import defs
 
-from ... import _custom
 from ..._errors import InvalidProgram, NoReference, first_line
 from ..._program import Blob, Node, Program, Symbol, Tensor, dtypes
 from ..._program.cut import Trace
@@ -55,12 +54,12 @@ def step_of(node: Node, opsets: Mapping[str, int]) -> Step:
 
 
 def _bind(node: Node, opset: int) -> Step:
-    if (node.variant, node.op) in _custom.ONNX:
-        inputs, attributes = schema.split_args(node, None)
-        kernel = Kernel(function=custom.call_custom)
-        return Step(opset, custom.SIGNATURE, kernel, traits(node), tuple(inputs), attributes)
     if node.variant:
-        raise NoReference(f"the domain {node.variant} has no reference")
+        if not isinstance(own := operator(node), Kernel):
+            raise NoReference(f"the domain {node.variant} has no reference; --operators can give one")
+        inputs, attributes = schema.split_args(node, None)
+        kernel = replace(own, function=partial(custom.with_types, own.function))
+        return Step(opset, custom.SIGNATURE, kernel, traits(node), tuple(inputs), attributes)
     if opset > defs.onnx_opset_version():
         raise NoReference(f"opset {opset} is newer than the installed onnx")
     signature = schema.signature(node.op, opset)

@@ -17,6 +17,7 @@ from .. import aten_case, giant, torch_devices, torch_settings, user_model, wire
 from ..cases import AtenCase
 from ..contract import Facts, StatedPrecision
 
+_CUSTOM_CALL = re.compile(r"torch\.ops\.(?!aten\.)(\w+)\.(\w+)")
 _OUT_OF_MEMORY = re.compile(r"out of memory|allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 _BROKEN = re.compile(
     r"INTERNAL ASSERT|illegal|misaligned|launch fail|device-side|EXECUTION_FAILED|INTERNAL_ERROR"
@@ -96,6 +97,9 @@ class Backend:
 
     def define(self, source: str) -> Callable[..., Sequence[Any]]:
         """The function `model` of a case's source."""
+        for namespace, name in _CUSTOM_CALL.findall(source):
+            if not hasattr(getattr(torch.ops, namespace), name):
+                raise NotImplementedError(f"{namespace}::{name} is not defined here; --preload its library")
         scope: dict[str, Any] = {"torch": torch, "device": self.device}
         exec(_compiled(source), scope)
         function: Callable[..., Sequence[Any]] = scope["model"]

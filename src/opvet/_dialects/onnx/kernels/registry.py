@@ -63,24 +63,27 @@ class Kernel(OnnxOperator):
 
 
 KERNELS: dict[str, Kernel] = {}
+_OTHER_DOMAINS: dict[str, dict[str, Kernel]] = {}
 _UNCLAIMED: dict[str, OnnxOperator] = {}
 _UNKNOWN = OnnxOperator()
+USERS = "*"  # the domain and the name of the one entry that serves all operators that a user registers
 
 
 def kernel(
-    ops: str, traits: Any = Trait.NONE, tags: Tag = Tag.NONE, **fields: Any
+    ops: str, traits: Any = Trait.NONE, tags: Tag = Tag.NONE, *, domain: str = "", **fields: Any
 ) -> Callable[[Function], Function]:
     """Declare a function as the reference for these operators, which spaces separate.
 
     `fields` are those of `OnnxOperator`. Stack the decorator for operators that differ in them.
+    With a `domain` there is no schema, so the function must check its own inputs and attributes.
     """
     if fields.get("elementwise"):
         tags |= Tag.ELEMENTWISE
 
     def register(function: Function) -> Function:
-        KERNELS.update(
-            dict.fromkeys(ops.split(), Kernel(function=function, traits=traits, tags=tags, **fields))
-        )
+        table = _OTHER_DOMAINS.setdefault(domain, {}) if domain else KERNELS
+        entry = Kernel(function=function, traits=traits, tags=tags, **fields)
+        table.update(dict.fromkeys(ops.split(), entry))
         return function
 
     return register
@@ -92,8 +95,11 @@ def unclaimed(ops: str, **fields: Any) -> None:
 
 
 def operator(node: Node) -> OnnxOperator:
-    """The entry for a node. One in a custom domain gets the defaults."""
-    return _UNKNOWN if node.variant else KERNELS.get(node.op) or _UNCLAIMED.get(node.op, _UNKNOWN)
+    """The entry for a node. A user's own meaning comes first, and an unknown operator gets the defaults."""
+    if not node.variant:
+        return KERNELS.get(node.op) or _UNCLAIMED.get(node.op, _UNKNOWN)
+    domain, op = (USERS, USERS) if (node.variant, node.op) in _custom.ONNX else (node.variant, node.op)
+    return _OTHER_DOMAINS.get(domain, {}).get(op, _UNKNOWN)
 
 
 def family(name: str) -> list[str]:
@@ -101,23 +107,18 @@ def family(name: str) -> list[str]:
     return [op for op, own in KERNELS.items() if own.family == name]
 
 
-def tagged(tag: Tag) -> frozenset[str]:
-    """The operators whose entries have this tag."""
-    return frozenset(op for op, own in {**KERNELS, **_UNCLAIMED}.items() if tag in own.tags)
-
-
 def traits(node: Node) -> Trait:
     """How this call rounds."""
-    if node.variant or node.op not in KERNELS:
-        return Trait.STAGED if (node.variant, node.op) in _custom.ONNX else Trait.NONE
-    declared = KERNELS[node.op].traits
-    return _with_implied(node.op, declared if isinstance(declared, Trait) else declared(node))
+    own = operator(node)
+    if not isinstance(own, Kernel):
+        return Trait.NONE
+    declared = own.traits if isinstance(own.traits, Trait) else own.traits(node)
+    return _with_implied(own, "" if node.variant else node.op, declared)
 
 
 @cache
-def _with_implied(op: str, declared: Trait) -> Trait:
-    """Add the traits that follow from the entry's other fields, and from the operator's schema."""
-    own = KERNELS[op]
+def _with_implied(own: Kernel, op: str, declared: Trait) -> Trait:
+    """Add the traits that follow from the entry's other fields, and from the schema of a standard `op`."""
     if Trait.EXACT in declared or own.fused:
         return declared
     found = declared | Trait.POINTWISE if own.elementwise else declared
