@@ -1,4 +1,4 @@
-"""The same case in float32, which is the first thing that a maintainer asks about."""
+"""Running a failing case again in float32, to tell a fault of the dtype from one of the kernel."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SAYS = {
 
 
 def float32_control(program: Program, checker: Checker) -> str:
-    """One line on how `program` fares with its numbers in float32."""
+    """A sentence on the verdict that `program` gets with its numbers in float32."""
     others = _number_types(program) - {"float32"}
     if not others:
         return "the case is in float32 already" if _number_types(program) else "the case holds no numbers"

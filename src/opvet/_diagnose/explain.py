@@ -1,4 +1,4 @@
-"""A fault's trigger: vary one thing at a time round its smallest case, and claim only what was tried."""
+"""Finding a fault's trigger, by varying one thing at a time in its smallest case."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from .._judge import Outcome
 from .._program import Program
 from .._program.facts import KINDS, Fact
 from .._program.trigger import Condition, Trigger, show
-from . import classes, extents, probes, spellings
+from . import extents, probes, spellings, value_classes
 from .cached_checker import CachedChecker, StageOver
-from .induction import Sample, is_ceiling
+from .induction import Observation, is_ceiling
 from .survey import Survey
 
 _ROUNDS = 4
@@ -23,13 +23,15 @@ _INCIDENTAL = ("extent", "size", "product", "rank", "item", "broadcasts")  # to 
 
 @dataclass(frozen=True)
 class Explanation:
+    """A trigger, with a sentence on the nearest case that passes."""
+
     trigger: Trigger | None  # None if time ran out before every kind of condition was tried
     neighbour: str = ""
     notes: tuple[str, ...] = ()
 
 
 def explain(
-    lab: CachedChecker,
+    cached: CachedChecker,
     program: Program,
     outcome: Outcome,
     first: Program | None = None,
@@ -37,23 +39,24 @@ def explain(
     *,
     one_fault: bool = False,
 ) -> Explanation:
-    """`first` is a larger failing case of the same nodes; `known` are the triggers of other faults.
+    """Find the trigger of a shrunk failing case. It claims only what was tried.
 
-    With `one_fault`, the trigger covers `first` even if that looks like another fault.
+    `first` is a larger failing case of the same nodes, and `known` are the triggers of other faults. With
+    `one_fault`, the trigger covers `first` even if that looks like another fault.
     """
     if program.earlier:  # each probe would need a process of its own
         return Explanation(Trigger.of(program), "it fails after the earlier call; alone it passes")
-    survey = Survey(lab, program, outcome, known)
+    survey = Survey(cached, program, outcome, known)
     try:
         extents.go_below(survey)
         for vary in probes.SETTINGS:
             for proposals in vary(program, survey.few):
                 survey.record(survey.first_valid(proposals))
-        classes.vary_values(survey)
+        value_classes.vary_values(survey)
     except StageOver:
         return Explanation(None, _neighbours(survey, survey.conditions()))
     notes = ["Time ran out while the trigger was tested, so it may be too narrow or too wide."]
-    seen = Sample(first, failed=True) if first is not None and first.ops == program.ops else None
+    seen = Observation(first, failed=True) if first is not None and first.ops == program.ops else None
     with contextlib.suppress(StageOver):
         extents.vary_extents(survey)
         extents.give_room(survey, survey.conditions())
@@ -74,7 +77,7 @@ def explain(
 
 
 def _refine(survey: Survey) -> None:
-    """Attack each condition until the conditions stay the same."""
+    """Test the bounds of each condition, until the conditions no longer change."""
     tested: set[Condition] = set()
     for _ in range(_ROUNDS):
         conditions = survey.conditions()
@@ -83,7 +86,7 @@ def _refine(survey: Survey) -> None:
             return
         for condition in new:
             of_values = KINDS[condition.fact.kind].of_values
-            (classes.tighten_values if of_values else extents.tighten)(survey, condition)
+            (value_classes.tighten_values if of_values else extents.tighten)(survey, condition)
         tested.update(new)
         conditions = survey.conditions()
         extents.challenge(survey, conditions)
@@ -91,12 +94,12 @@ def _refine(survey: Survey) -> None:
         survey.unbounded |= untested
 
 
-def _admit(survey: Survey, seen: Sample | None, one_fault: bool) -> None:
-    """Count the case first seen as evidence, unless a trigger that explains all else has no room for it."""
+def _admit(survey: Survey, seen: Observation | None, one_fault: bool) -> None:
+    """Add the case that was first seen to the samples, unless it seems to show another fault."""
     if seen is None or seen in survey.samples:
         return
 
-    def is_clean(*more: Sample) -> bool:
+    def is_clean(*more: Observation) -> bool:
         return all(sample.of_values for sample in survey.induced(*more)[1])
 
     missed = filter(seen.misses, survey.conditions())
@@ -106,7 +109,7 @@ def _admit(survey: Survey, seen: Sample | None, one_fault: bool) -> None:
 
 
 def _with_siblings(survey: Survey, conditions: Sequence[Condition]) -> Trigger:
-    """The trigger, also for each related operator that fails and passes where this one does."""
+    """The trigger, extended to each operator of the same family that fails and passes on the same cases."""
     program = survey.program
     trigger = Trigger.of(program, conditions)
     if len(program.nodes) > 1 or not conditions:
@@ -132,7 +135,7 @@ def _neighbours(survey: Survey, conditions: Sequence[Condition]) -> str:
     return ". ".join(dict.fromkeys(texts))
 
 
-def _contrast(condition: Condition, failing: Sample, passing: Sample) -> str:
+def _contrast(condition: Condition, failing: Observation, passing: Observation) -> str:
     fact = condition.fact
     if fact.kind in ("mixed kinds", "mixed dtypes"):
         bad, good = (

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from .._program import Program, edits, roles
 from .._program.facts import Fact
-from .._program.resize import Variable, free_axes, resize, variables
+from .._program.resize import FreeExtent, free_axes, resize, variables
 from .._program.trigger import Condition
 from .gradients import refitted
-from .induction import Sample, is_ceiling
+from .induction import Observation, is_ceiling
 from .survey import Survey
 
 _GLANCE = (2, 3, 4, 8, 33, 256)
@@ -20,15 +20,15 @@ _QUICK_SCAN = (1, 2, 4, 5, 7, 8, 32, 33)
 _ROOMY = 3
 
 
-def _variables(survey: Survey, program: Program, apart: bool = False) -> list[Variable]:
+def _variables(survey: Survey, program: Program, apart: bool = False) -> list[FreeExtent]:
     incoming = {ref.name for node in program.nodes for ref in node.args.get("grad_outputs") or () if ref}
-    found = variables(program, lambda grown: survey.lab.valid(refitted(grown)), apart)
+    found = variables(program, lambda grown: survey.cached.valid(refitted(grown)), apart)
     return [variable for variable in found if any(name not in incoming for name, _ in variable.axes)]
 
 
-def _square(found: Sequence[Variable]) -> Iterator[Variable]:
+def _square(found: Sequence[FreeExtent]) -> Iterator[FreeExtent]:
     """Spatial axes together, as in a 3x3 kernel."""
-    by_inputs: dict[object, list[Variable]] = {}
+    by_inputs: dict[object, list[FreeExtent]] = {}
     for variable in found:
         if all(axis >= 2 for _, axis in variable.axes):
             by_inputs.setdefault((variable.extent, *(name for name, _ in variable.axes)), []).append(variable)
@@ -36,11 +36,11 @@ def _square(found: Sequence[Variable]) -> Iterator[Variable]:
         if len(group) > 1:
             axes = tuple(axis for variable in group for axis in variable.axes)
             numbers = tuple(dict.fromkeys(number for variable in group for number in variable.numbers))
-            yield Variable(group[0].extent, axes, numbers)
+            yield FreeExtent(group[0].extent, axes, numbers)
 
 
-def _lifted(survey: Survey, program: Program) -> Iterator[tuple[Program, Variable]]:
-    """A new first axis, which tells the last extent from the number of elements."""
+def _lifted(survey: Survey, program: Program) -> Iterator[tuple[Program, FreeExtent]]:
+    """The case with a new first axis. Growing it separates the last extent from the number of elements."""
     lifted = survey.first_valid(edits.with_axis(program, 0))
     if lifted is not None:
         highest = edits.highest_rank(lifted)
@@ -50,13 +50,13 @@ def _lifted(survey: Survey, program: Program) -> Iterator[tuple[Program, Variabl
                 return
 
 
-def _ways_to_grow(survey: Survey, program: Program) -> list[tuple[Program, Variable]]:
+def _ways_to_grow(survey: Survey, program: Program) -> list[tuple[Program, FreeExtent]]:
     found = _variables(survey, program)
     return [*((program, variable) for variable in (*found, *_square(found))), *_lifted(survey, program)]
 
 
 def roomy(survey: Survey, program: Program) -> Program:
-    """A case with a few elements along every axis that had one: on a single element, many errors vanish."""
+    """The case with 3 elements along each axis that had one. Many errors do not show on one element."""
     for variable in _variables(survey, program):
         if variable.extent == 1 and not variable.numbers:
             shapes = (program.inputs[name].shape[axis] for name, axis in variable.axes)
@@ -68,7 +68,7 @@ def roomy(survey: Survey, program: Program) -> Program:
 
 
 def go_below(survey: Survey) -> None:
-    """One less along each axis, which is where the shrinker stopped."""
+    """Try each extent one smaller, and at 1. The shrinker stopped here, so these should pass."""
     for variable in _variables(survey, survey.program):
         if variable.extent > 1:
             lower = dict.fromkeys((variable.extent - 1, 1))
@@ -78,7 +78,7 @@ def go_below(survey: Survey) -> None:
 
 
 def vary_extents(survey: Survey) -> None:
-    """Glance along each axis, and scan it if anything there passes."""
+    """Try a few extents along each axis, and many more along an axis on which one passes."""
     for program, variable in _ways_to_grow(survey, survey.program):
         own = variable.extent
         glance: tuple[int, ...]
@@ -106,8 +106,8 @@ def vary_extents(survey: Survey) -> None:
                     survey.record(resize(program, variable, extent))
 
 
-def _fails_in_step(survey: Survey, program: Program, variable: Variable, extent: int) -> bool:
-    """Whether an extent that passes does fail once the other operands have it too, and none is broadcast."""
+def _fails_in_step(survey: Survey, program: Program, variable: FreeExtent, extent: int) -> bool:
+    """Whether a passing extent fails when the other operands get it too, so that none is broadcast."""
     shapes = {name: tensor.shape for name, tensor in program.inputs.items()}
     places = {axis - len(shapes[name]) for name, axis in variable.axes}
     others = tuple(
@@ -124,7 +124,7 @@ def _fails_in_step(survey: Survey, program: Program, variable: Variable, extent:
 
 
 def challenge(survey: Survey, conditions: Sequence[Condition]) -> None:
-    """Grow the nearest passing cases along other axes. If one then fails, a product is what counts."""
+    """Grow the nearest passing cases along other axes. If one then fails, the trigger is a product."""
     for condition in conditions:
         near = survey.nearest_pass(condition, conditions)
         if near is None or condition.fact.kind not in ("role", "extent", "size", "product"):
@@ -151,7 +151,7 @@ def _untie(survey: Survey, failing: Program, passing: Program) -> None:
 
 
 def give_room(survey: Survey, conditions: Sequence[Condition]) -> None:
-    """Try again, with more elements, the passing cases that a condition rests on."""
+    """Repeat on more elements the passing cases that support a condition, in case they passed by luck."""
     tried = []
     for condition in conditions:
         resting = [
@@ -195,11 +195,13 @@ def tighten(survey: Survey, condition: Condition) -> None:
             failing, passing = (middle, passing) if sample and sample.failed else (failing, middle)
 
 
-def _mover(survey: Survey, sample: Sample, fact: Fact) -> Variable | None:
-    """The longest variable that a fact changes with."""
+def _mover(survey: Survey, sample: Observation, fact: Fact) -> FreeExtent | None:
+    """The longest free extent that changes the value of a fact."""
     program = sample.program
     for variable in sorted(_variables(survey, program), key=lambda variable: -variable.extent):
-        if Sample(resize(program, variable, variable.extent + 1), True).value(fact) != sample.value(fact):
+        if Observation(resize(program, variable, variable.extent + 1), True).value(fact) != sample.value(
+            fact
+        ):
             return variable
     return None
 

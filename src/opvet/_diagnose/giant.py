@@ -1,4 +1,4 @@
-"""Diagnosing a giant case. A try takes seconds, so we only ask from which size on it fails, and how."""
+"""Diagnosing a giant case. Each check takes seconds, so only the least failing size is searched for."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _fails(outcome: Outcome) -> bool:
 
 
 def explain_giant(finding: Finding, checker: Checker) -> Iterator[Finding]:
-    """The finding, again each time that more is known of it. One that its tile shows is no giant any more."""
+    """Yield the finding again each time that more is known. If its small tile fails too, yield that."""
     program, tiling = finding.program, Tiling.of(finding.program)
     if finding.outcome.stray is None and (small := checker.check(tiling.tile)).verdict is finding.verdict:
         yield replace(finding, program=tiling.tile, outcome=small, first_seen=tiling.tile)
@@ -76,7 +76,7 @@ def explain_giant(finding: Finding, checker: Checker) -> Iterator[Finding]:
 def _next_extent(
     passing: int, failing: int, hints: list[int], marks: list[int], tries: int, crashes: bool
 ) -> int:
-    """0 once the boundary is known well enough."""
+    """The extent to try next, or 0 once the boundary is known well enough."""
     for hint in hints:
         if passing < hint < failing:
             return hint
@@ -91,7 +91,10 @@ def _next_extent(
 
 
 def _with_trigger(finding: Finding, passing: int, failing: int, rows: list[int]) -> Finding:
-    """From the largest size known to pass, so that a guard is not too narrow, unless that is far below."""
+    """Set the trigger just above the largest passing size, so that a guard is not too narrow.
+
+    If that size is far below the smallest failing one, use the failing one.
+    """
     program = finding.program
     operands = [
         (index, slot, program.inputs[name])
@@ -135,6 +138,7 @@ def _pattern(outcome: Outcome) -> str:
 
 
 def _fate(mismatch: Mismatch, axis: int, row: int) -> str:
+    """What the wrong rows hold, as the end of a sentence."""
     wrong = mismatch.actual[mismatch.bad]
     if dtypes.is_float(mismatch.dtype):
         # Poison is a NaN with every bit set, which arithmetic on the host never makes.

@@ -1,4 +1,4 @@
-"""Keeping a backward pass in step with its forward nodes."""
+"""Edits that keep a Program's gradient node valid when its forward nodes change."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _results(program: Program) -> Mapping[str, Value] | None:
 
 
 def refitted(program: Program) -> Program:
-    """With each incoming gradient in the shape and type that its forward result has now."""
+    """Give each incoming gradient the shape and dtype that its forward result has now."""
     index = gradient_index(program)
     if index is None:
         return program
@@ -47,7 +47,7 @@ def _shaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def differentiated(forward: Program) -> Program | None:
-    """A Program without a gradient node, followed by the gradients of all its float inputs."""
+    """Add a gradient node for all float inputs to a forward Program. None if nothing has a gradient."""
     results = _results(forward)
     wanted = [name for name in forward.outputs if results and dtypes.is_float(results[name].dtype)]
     floats = [name for name, tensor in forward.inputs.items() if dtypes.is_float(tensor.dtype)]

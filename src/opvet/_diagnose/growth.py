@@ -1,4 +1,4 @@
-"""How large a case's results would be, told from two miniatures of it, since computing them may not fit."""
+"""Estimating the size of a case's results from two scaled-down copies, since the real ones may not fit."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MINIATURE_BITS = 8  # of the longest extent
 
 
 def foreseen(program: Program) -> int:
-    """The elements of the largest result. 0 if no extent is long, or a miniature is no valid case."""
+    """About how many elements the largest result has. 0 if no extent is long, or if that cannot be told."""
     longest = max((extent for tensor in program.inputs.values() for extent in tensor.shape), default=0)
     if longest <= _LONG:
         return 0

@@ -1,4 +1,4 @@
-"""When two findings are one fault, and the id that a fault has in every run."""
+"""Giving a fault an id that is the same in every run, and merging findings that are one fault."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _KEPT_CASES = 24
 
 
 def identify(program: Program, outcome: Outcome, trigger: Trigger | None) -> str:
-    """Made of what the fault is, not of the case that met it: thresholds and sizes are left out."""
+    """A finding's id. It leaves out thresholds and sizes, so that it does not depend on the case."""
     names = [_short(op) for op in program.ops]
     if trigger is not None and len(trigger.ops) == 1 and len(trigger.ops[0]) > 1:
         names = [family_of(trigger.ops[0][0]) or names[0]]
@@ -44,7 +44,7 @@ def _short(op: str) -> str:
 
 
 def _telling(conditions: Sequence[Condition]) -> Sequence[Condition]:
-    """Without those that depend on where shrinking happened to end, if any others are left."""
+    """Leave out the conditions that only reflect where shrinking ended, unless there are no others."""
 
     def incidental(condition: Condition) -> bool:
         second_element = (condition.test, condition.value) == (">=", 2)
@@ -63,7 +63,7 @@ def _essence(condition: Condition) -> tuple[str, ...]:
 
 
 def accounts_for(finding: Finding, outcome: Outcome) -> bool:
-    """Whether a case within a finding's trigger, with this outcome, shows nothing new."""
+    """Whether a case that meets a finding's trigger, and has this outcome, is explained by that finding."""
     if outcome.verdict is Verdict.IMPRECISE:
         return finding.outcome.symptom is Symptom.VALUES
     if finding.verdict is Verdict.IMPRECISE:
@@ -84,6 +84,7 @@ def _pattern(finding: Finding) -> str | None:
 
 
 def same_fault(first: Finding, second: Finding, on_host: bool = False) -> bool:
+    """Whether two findings have one cause. `on_host` says that the backend runs PyTorch's CPU kernels."""
     if first.id == second.id or _share_site(first, second):
         return True
     if first.pattern == second.pattern and first.pattern in CAUSES and not (first.nodes or second.nodes):
@@ -126,7 +127,7 @@ def _share_site(first: Finding, second: Finding) -> bool:
 
 
 def _is_fringe(near: Finding, far: Finding) -> bool:
-    """Whether `near` is where the results of `far` only begin to drift, as the values become unusual."""
+    """Whether the imprecise finding `near` is the wrong finding `far`, on less extreme values."""
     return (
         (near.verdict, far.verdict) == (Verdict.IMPRECISE, Verdict.WRONG)
         and near.trigger is not None
@@ -136,7 +137,7 @@ def _is_fringe(near: Finding, far: Finding) -> bool:
 
 
 def _shape(trigger: Trigger) -> set[tuple[object, ...]]:
-    """A trigger's conditions, whatever the spelling calls its operands and whichever dtypes it has."""
+    """A trigger's conditions without operand names and dtypes, to compare the triggers of two operators."""
     return {
         (each.fact.kind, each.fact.arg * (each.fact.kind == "role"), each.test, each.modulus)
         for each in trigger.conditions
@@ -174,7 +175,7 @@ def merged(first: Finding, second: Finding) -> Finding:
 
 
 def unlike(cases: Sequence[Program]) -> tuple[Program, ...]:
-    """A few PyTorch cases for guards to be proved on: one of each overload and dtype, then other shapes."""
+    """A few varied cases to test guards on: one of each overload and dtype first, then other shapes."""
     kinds: dict[object, Program] = {}
     calls: dict[object, Program] = {}
     for case in cases:
@@ -187,6 +188,7 @@ def unlike(cases: Sequence[Program]) -> tuple[Program, ...]:
 
 
 def _either(kept: Trigger | None, other: Trigger | None, covered: bool) -> Trigger | None:
+    """A trigger that is met where either is. `covered` says that `kept` covers the main way of `other`."""
     if kept is None or other is None:
         return kept or other
     ways = list(kept.ways)

@@ -1,4 +1,4 @@
-"""From cases that fail and cases that pass, the plainest conditions that tell them apart."""
+"""Finding the simplest conditions that separate the failing cases from the passing ones."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ _BOUNDS = {"magnitude": ">=", "largest": ">=", "large mean": ">="} | dict.fromke
 )
 
 
-class Sample:
-    """A case that was tried. All samples of one fault have the same nodes."""
+class Observation:
+    """A case that was run, and whether it failed. All observations of one fault have the same nodes."""
 
     def __init__(self, program: Program, failed: bool, of_values: bool = False) -> None:
         self.program = program
@@ -40,6 +40,7 @@ class Sample:
         self._values: dict[Fact, Any] = {}
 
     def value(self, fact: Fact) -> Any:
+        """The value of a fact in this case, or UNKNOWN."""
         if fact not in self._values:
             try:
                 self._values[fact] = fact.read(self.calls[fact.node])
@@ -56,13 +57,15 @@ class Sample:
         return self.misses(condition)
 
     def misses(self, condition: Condition) -> bool:
+        """Whether this case is known not to meet the condition."""
         found = self.value(condition.fact)
         if condition.modulus and not isinstance(found, int):
             return False
         return found is not UNKNOWN and not condition.admits(found)
 
 
-def all_facts(sample: Sample) -> list[Fact]:
+def all_facts(sample: Observation) -> list[Fact]:
+    """Every fact that a trigger for this case could name, the preferred ones first."""
     program = sample.program
     settings = roles.setting_inputs(program)
     found: list[Fact] = []
@@ -80,7 +83,10 @@ def all_facts(sample: Sample) -> list[Fact]:
 
 
 def is_ceiling(condition: Condition) -> bool:
-    """Whether a condition keeps a size or an attribute small. A false one shuts out real models."""
+    """Whether a condition is an upper bound on a size or an attribute.
+
+    Such a condition needs more evidence: if it is false, the trigger misses real models, which are large.
+    """
     sized = condition.fact.kind in ("role", "extent", "size", "product", "rank")
     bounded = condition.test in ("<=", "==", "in") and not condition.modulus
     limited = condition.fact.kind in ("attribute", "item") and condition.test == "<="
@@ -91,12 +97,12 @@ def is_ceiling(condition: Condition) -> bool:
 class _Option:
     condition: Condition
     cost: float
-    excluded: set[Sample]  # the passing samples that it accounts for
+    excluded: set[Observation]  # the passing samples that it accounts for
 
 
 def induce(
-    facts: Sequence[Fact], samples: Sequence[Sample], unbounded: Collection[Fact] = ()
-) -> tuple[list[Condition], list[Sample]]:
+    facts: Sequence[Fact], samples: Sequence[Observation], unbounded: Collection[Fact] = ()
+) -> tuple[list[Condition], list[Observation]]:
     """Conditions that every failing sample meets, and the passing samples that meet them all too.
 
     No ceiling is put on the facts in `unbounded`.
@@ -131,7 +137,7 @@ def induce(
     return conditions, [sample for sample in meeting if not any(_accounts_for(o, sample) for o in chosen)]
 
 
-def _choose(options: Sequence[_Option], passing: Sequence[Sample]) -> list[_Option]:
+def _choose(options: Sequence[_Option], passing: Sequence[Observation]) -> list[_Option]:
     """Each step takes the condition that accounts for the most passing samples for its complexity."""
     left, chosen = set(passing), []
     while options := [option for option in options if option.excluded & left]:
@@ -140,8 +146,8 @@ def _choose(options: Sequence[_Option], passing: Sequence[Sample]) -> list[_Opti
     return chosen
 
 
-def _accounts_for(option: _Option, sample: Sample) -> bool:
-    """A sample that lacks the operand or the values which the fault needs is no evidence for more."""
+def _accounts_for(option: _Option, sample: Observation) -> bool:
+    """Whether a condition explains why this case passes. It does if the case lacks the operand too."""
     condition = option.condition
     if sample.value(condition.fact) is UNKNOWN:
         return True
@@ -149,7 +155,7 @@ def _accounts_for(option: _Option, sample: Sample) -> bool:
 
 
 def _candidates(
-    fact: Fact, failing: Sequence[Sample], passing: Sequence[Sample]
+    fact: Fact, failing: Sequence[Observation], passing: Sequence[Observation]
 ) -> Iterator[tuple[Condition, float]]:
     """The conditions on a fact that all failing samples meet, each with its complexity."""
     seen = list(dict.fromkeys(sample.value(fact) for sample in failing))
@@ -220,7 +226,7 @@ def _residues(fact: Fact, seen: Sequence[int]) -> Iterator[Condition]:
 
 
 def _outwards(bound: float, test: str) -> float | int:
-    """A measured bound in few digits, still met by the case that set it."""
+    """Round a measured bound to three digits, so that the case that set it still meets it."""
     if float(bound).is_integer() and abs(bound) < 1e15:
         return int(bound)
     unit = 10.0 ** (math.floor(math.log10(abs(bound))) - 2)

@@ -1,4 +1,4 @@
-"""Whether a Program meets a trigger, also by the calls and values inside it."""
+"""Testing whether a Program meets a trigger, including the calls and values inside it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _spoilt: WeakKeyDictionary[Program, dict[tuple[Trigger, bool], bool]] = WeakKeyD
 
 
 def leaves(program: Program) -> Program | None:
-    """The calls that the device runs for a Program, if they are other ones than it names."""
+    """The Program in the operators that have kernels. None if those are the ones that it names already."""
     if program not in _leaves:
         opens = FEATURES[program.dialect].has_inner_calls
         small = opens and len(program.nodes) <= TRACED_NODES and not is_giant(program)
@@ -42,7 +42,7 @@ def leaves(program: Program) -> Program | None:
 
 
 def tidy(program: Program) -> Program:
-    """Safe to run here: a stock kernel that ignores strides may corrupt this process."""
+    """The Program with contiguous inputs. A stock kernel that ignores strides could corrupt this process."""
     strided = {name: each for name, each in program.inputs.items() if not each.layout.plain}
     return edits.with_inputs(
         program, {name: replace(each, data=each.values, layout=Layout()) for name, each in strided.items()}
@@ -50,6 +50,8 @@ def tidy(program: Program) -> Program:
 
 
 def tracer(program: Program) -> Callable[[], Trace]:
+    """A function that traces the Program on its first call, and keeps the result."""
+
     @cache
     def trace() -> Trace:
         try:
@@ -72,7 +74,7 @@ def meets(trigger: Trigger | None, program: Program, through_leaves: bool = Fals
 
 
 def spoils(finding: Finding, program: Program, on_host: bool) -> bool:
-    """Whether an operator meets a finding's wrong values on its way, after which anything may happen.
+    """Whether a Program's operator calls a finding's faulty kernel inside, which explains any wrong result.
 
     `on_host` says that the backend runs PyTorch's CPU kernels, so that the calls inside those count too.
     """
@@ -104,7 +106,7 @@ def _inner_calls(program: Program, trigger: Trigger, on_host: bool) -> list[Prog
 
 
 def widened(trigger: Trigger, program: Program) -> Trigger | None:
-    """Without the conditions that a Program does not meet; None if it lacks even the operators."""
+    """The trigger without the conditions that a Program does not meet. None if the operators differ."""
     wider = replace(trigger, conditions=())
     for condition in trigger.conditions:
         if meets(narrower := replace(wider, conditions=(*wider.conditions, condition)), program):

@@ -1,6 +1,7 @@
-"""The neighbours of a case that differ from it in one setting: a dtype, an attribute, a layout, a flag.
+"""Variations of a case in one setting: a dtype, an attribute, a layout, a flag.
 
-Each function yields groups of proposals, of which the first valid one is tried. With `few`, checks are dear.
+Each function yields groups of proposals, and the first valid one of each group is run. `few` asks for fewer,
+because checks are slow.
 """
 
 from __future__ import annotations
@@ -89,7 +90,7 @@ def of_attributes(program: Program, few: bool) -> Probes:
 
 
 def _with_more_room(program: Program, index: int, kept: str) -> Program:
-    """One list may bound another, as the stride does `output_padding`, and the kernel the padding."""
+    """Double the other lists, which may limit this one as the stride limits `output_padding`."""
     for key, arg in program.nodes[index].args.items():
         if key != kept and isinstance(arg, tuple) and all(type(item) is int for item in arg):
             program = edits.with_argument(program, index, key, tuple(2 * item for item in arg))
@@ -165,10 +166,7 @@ def _folded(program: Program) -> int:
 
 def of_ranks(program: Program, few: bool) -> Probes:
     rank = edits.highest_rank(program)
-    shapes = [tensor.shape for tensor in program.inputs.values() if len(tensor.shape) == rank]
-    for axis in range(rank if rank > 1 else 0):
-        if all(shape[axis] == 1 for shape in shapes):
-            yield edits.without_axis(program, axis)
+    yield from edits.without_unit_axis(program)
     for axis in (0,) if few else (0, rank):
         yield edits.with_axis(program, axis)
 

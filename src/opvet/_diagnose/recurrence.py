@@ -1,4 +1,4 @@
-"""What it takes to make a fault show again: nothing, several tries, or an earlier call."""
+"""Making a fault show again. That may take one run, several runs, or an earlier call."""
 
 from __future__ import annotations
 
@@ -19,69 +19,72 @@ _RATE_RUNS = 48
 
 @dataclass(frozen=True, eq=False)
 class Recurrence:
+    """A case that fails in a new process, and the share of runs in which it does."""
+
     program: Program  # with the earlier calls that it needs
     outcome: Outcome
     rate: float = 1.0
 
 
-def failure(lab: CachedChecker, program: Program, look: FailureSignature) -> Outcome | None:
-    """One new run's outcome, if it shows this fault."""
-    outcome = lab.once(program)
-    return outcome if outcome is not None and look.resembles(FailureSignature.of(outcome)) else None
+def failure(cached: CachedChecker, program: Program, signature: FailureSignature) -> Outcome | None:
+    """Run a case once. Gives its outcome if it shows this fault, and else None."""
+    outcome = cached.once(program)
+    return outcome if outcome is not None and signature.resembles(FailureSignature.of(outcome)) else None
 
 
-def fresh_failure(lab: CachedChecker, program: Program, look: FailureSignature) -> Outcome | None:
-    lab.restart()
-    return failure(lab, program, look)
+def fresh_failure(cached: CachedChecker, program: Program, signature: FailureSignature) -> Outcome | None:
+    """As `failure`, in a new backend process."""
+    cached.restart()
+    return failure(cached, program, signature)
 
 
 def recur(
-    lab: CachedChecker, program: Program, seen: Outcome, history: Sequence[Program]
+    cached: CachedChecker, program: Program, seen: Outcome, history: Sequence[Program]
 ) -> Recurrence | None:
     """The case in a form that fails in a new process, as a repro must. None if none was found."""
-    look, alone = FailureSignature.of(seen), replace(program, earlier=())
+    signature, alone = FailureSignature.of(seen), replace(program, earlier=())
     # A restart costs more than most diagnoses. State that is left by unrelated operators is rare.
-    ran = set(map(kernel_of, lab.checker.ops_run))
+    ran = set(map(kernel_of, cached.checker.ops_run))
     # A backend that lowers loads each case as a program of its own.
-    unspoilt = lab.checker.backend.lowers or ran.isdisjoint(map(kernel_of, set(program.ops) - {GRADIENT}))
-    if outcome := (failure if unspoilt else fresh_failure)(lab, alone, look):
+    unspoilt = cached.checker.backend.lowers or ran.isdisjoint(map(kernel_of, set(program.ops) - {GRADIENT}))
+    if outcome := (failure if unspoilt else fresh_failure)(cached, alone, signature):
         return Recurrence(alone, outcome)
-    runs = _SLOW_RUNS if seen.seconds > 0.1 or lab.checker.backend.pack > 1 else _RUNS
-    if failures := [outcome for _ in range(runs) if (outcome := failure(lab, alone, look))]:
+    runs = _SLOW_RUNS if seen.seconds > 0.1 or cached.checker.backend.pack > 1 else _RUNS
+    if failures := [outcome for _ in range(runs) if (outcome := failure(cached, alone, signature))]:
         repeated = replace(alone, earlier=(alone,))
-        if len(failures) == runs and (outcome := fresh_failure(lab, repeated, look)):
+        if len(failures) == runs and (outcome := fresh_failure(cached, repeated, signature)):
             return Recurrence(repeated, outcome)
         return Recurrence(alone, failures[0], len(failures) / (runs + 1))
     others = [replace(other, earlier=()) for other in history if other is not program]
     related = [other for other in others if not set(other.ops).isdisjoint(program.ops)]
     twins = [other for other in related if _are_twins(other, program)]
     for earlier in dict.fromkeys(map(tuple, (program.earlier, twins, related, others))):
-        if earlier and (outcome := fresh_failure(lab, replace(alone, earlier=earlier), look)):
+        if earlier and (outcome := fresh_failure(cached, replace(alone, earlier=earlier), signature)):
             return Recurrence(replace(alone, earlier=earlier), outcome)
     return None
 
 
-def fewer_earlier(lab: CachedChecker, found: Recurrence) -> Recurrence | None:
+def fewer_earlier(cached: CachedChecker, found: Recurrence) -> Recurrence | None:
     """The case with some of its earlier calls left out, if it still fails in a new process."""
-    earlier, look = found.program.earlier, FailureSignature.of(found.outcome)
+    earlier, signature = found.program.earlier, FailureSignature.of(found.outcome)
     half = len(earlier) // 2
     parts = [earlier[:half], earlier[half:]] if half else []
     if 2 < len(earlier) <= 4:
         parts += [earlier[:index] + earlier[index + 1 :] for index in range(len(earlier))]
     for part in parts:
-        if outcome := fresh_failure(lab, program := replace(found.program, earlier=part), look):
+        if outcome := fresh_failure(cached, program := replace(found.program, earlier=part), signature):
             return Recurrence(program, outcome)
     return None
 
 
-def failure_rate(lab: CachedChecker, program: Program, look: FailureSignature) -> float:
+def failure_rate(cached: CachedChecker, program: Program, signature: FailureSignature) -> float:
     """The share of runs that fail. Few are spent on a case that fails each time."""
-    if lab.fatal and lab.tries == 1:
+    if cached.fatal and cached.tries == 1:
         return 1.0
-    first, most = (1, _SLOW_RUNS * 2) if lab.slow else (_RATE_RUNS // 4, _RATE_RUNS)
-    results = [failure(lab, program, look) is not None for _ in range(first)]
-    if lab.tries > 1 or not all(results):
-        results += [failure(lab, program, look) is not None for _ in range(most - first)]
+    first, most = (1, _SLOW_RUNS * 2) if cached.slow else (_RATE_RUNS // 4, _RATE_RUNS)
+    results = [failure(cached, program, signature) is not None for _ in range(first)]
+    if cached.tries > 1 or not all(results):
+        results += [failure(cached, program, signature) is not None for _ in range(most - first)]
     return sum(results) / len(results)
 
 
@@ -97,9 +100,9 @@ def _are_twins(first: Program, second: Program) -> bool:
 
 
 def mirrored(earlier: Program, old: Program, new: Program) -> Program:
-    """An earlier call that is the twin of `old`, changed as `old` was into `new`.
+    """Apply to an earlier call the change that made `old` into `new`, if it has the same shapes as `old`.
 
-    A cache that is keyed too coarsely confuses two calls only while they stay alike.
+    A cache with too coarse a key confuses two calls only while they stay alike.
     """
     if not _are_twins(earlier, old) or len(new.nodes) != len(old.nodes):
         return earlier

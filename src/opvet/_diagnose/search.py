@@ -1,4 +1,4 @@
-"""The simplest failing case so far, and the one place that decides whether a proposal replaces it."""
+"""The shrinker's state. Passes propose cases, and only this module accepts them."""
 
 from __future__ import annotations
 
@@ -27,19 +27,21 @@ class Likeness(enum.Enum):
 
 
 class Search:
+    """Holds in `best` the simplest case so far that shows the fault."""
+
     def __init__(
-        self, lab: CachedChecker, program: Program, outcome: Outcome, avoid: Sequence[Trigger] = ()
+        self, cached: CachedChecker, program: Program, outcome: Outcome, avoid: Sequence[Trigger] = ()
     ) -> None:
-        self.lab = lab
+        self.cached = cached
         self.best = program
         self.outcome = outcome
         self.first = program  # the first failing case that had the nodes of `best`
         self.lenient = False  # whether a far smaller case may show other wrong values
-        self.balked = False  # whether such a case was refused
+        self.refused_smaller = False  # whether such a case was refused
         self._unlike: set[object] = set()  # proposals that fail in another way
         self._cures: list[Callable[[Program], Iterable[Program]]] = []
         self._avoid = avoid  # the triggers of other faults
-        self._look = FailureSignature.of(outcome)
+        self._signature = FailureSignature.of(outcome)
         self._simplicity = simplicity(program)
 
     def attempt(self, candidate: Program | None, likeness: Likeness = Likeness.KEPT) -> bool:
@@ -50,48 +52,49 @@ class Search:
         order = simplicity(candidate)
         if order >= self._simplicity or any(trigger.matches(candidate) for trigger in self._avoid):
             return False
-        question = self.lab.fingerprint(candidate), likeness, self.lenient
-        outcome = None if question in self._unlike else self.lab.outcome(candidate)
+        question = self.cached.fingerprint(candidate), likeness, self.lenient
+        outcome = None if question in self._unlike else self.cached.outcome(candidate)
         if outcome is None or not outcome.verdict.faulty:
             return False
-        look = FailureSignature.of(outcome)
-        if not self._accepts(candidate, look, likeness):
+        signature = FailureSignature.of(outcome)
+        if not self._accepts(candidate, signature, likeness):
             self._unlike.add(question)
-            self.balked |= self._is_far_smaller(candidate) and self._look.resembles(look)
+            self.refused_smaller |= self._is_far_smaller(candidate) and self._signature.resembles(signature)
             return False
         if len(candidate.nodes) != len(self.best.nodes):
             self.first = candidate
             self._cures.clear()
-        self.best, self.outcome, self._look, self._simplicity = candidate, outcome, look, order
+        self.best, self.outcome, self._signature, self._simplicity = candidate, outcome, signature, order
         return True
 
     def attempt_any(self, candidates: Iterable[Program | None], likeness: Likeness = Likeness.KEPT) -> bool:
+        """Attempt each proposal until one is accepted."""
         return any(self.attempt(candidate, likeness) for candidate in candidates)
 
     def attempt_cure(self, edit: Callable[[Program], Iterable[Program]]) -> None:
-        """Attempt an edit that takes a feature away. If the case then passes, the fault needs it."""
+        """Attempt an edit that removes a feature. If the case then passes, note that the fault needs it."""
         for candidate in edit(self.best):
             if self.attempt(candidate):
                 return
-            known = self.lab.known(self._completed(candidate))
+            known = self.cached.known(self._completed(candidate))
             if known is not None and known.verdict is Verdict.OK:
                 self._cures.append(edit)
                 return
 
     def _is_still_cured(self, candidate: Program) -> bool:
-        """New values that fail without a feature that the old ones needed have met another fault."""
-        for edit in self._cures[: 1 if self.lab.slow else _CURES_KEPT]:
+        """Whether the noted edits still make this case pass. If not, its new values show another fault."""
+        for edit in self._cures[: 1 if self.cached.slow else _CURES_KEPT]:
             cured = next(filter(self.valid, edit(candidate)), None)
-            if cured and (outcome := self.lab.outcome(self._completed(cured))) and outcome.verdict.faulty:
+            if cured and (outcome := self.cached.outcome(self._completed(cured))) and outcome.verdict.faulty:
                 return False
         return True
 
     def valid(self, candidate: Program) -> bool:
-        return self.lab.valid(self._completed(candidate))
+        return self.cached.valid(self._completed(candidate))
 
     def descend(self, rungs: Sequence[int], reaches: Callable[[int], bool]) -> None:
-        """Get to the lowest of these ascending rungs that `reaches` can, with few checks."""
-        if self.lab.fatal:  # passing cases are the cheap ones: climb until one fails
+        """Find, with few checks, the lowest of these ascending numbers for which `reaches` succeeds."""
+        if self.cached.fatal:  # passing cases are the cheap ones: climb until one fails
             any(map(reaches, rungs))
         else:
             self.bisect(rungs, reaches)
@@ -114,16 +117,18 @@ class Search:
     def _is_far_smaller(self, candidate: Program) -> bool:
         return self.best.elements > max(FEW_ELEMENTS, 2 * candidate.elements - 1)
 
-    def _accepts(self, candidate: Program, look: FailureSignature, likeness: Likeness) -> bool:
-        known = self._look
+    def _accepts(self, candidate: Program, signature: FailureSignature, likeness: Likeness) -> bool:
+        known = self._signature
         if likeness is Likeness.VERDICT and not known.message:
             # Fewer nodes are allowed less error, so what was imprecise among many may be plainly wrong.
-            return look.verdict is known.verdict or (known.verdict, look.verdict) == (
+            return signature.verdict is known.verdict or (known.verdict, signature.verdict) == (
                 Verdict.IMPRECISE,
                 Verdict.WRONG,
             )
         if self.lenient and self._is_far_smaller(candidate):
-            return known.resembles(look)
+            return known.resembles(signature)
         if likeness is not Likeness.WHOLE:
-            return known.is_kept_by(look)
-        return known.is_kept_by(look) and look.signs == known.signs and self._is_still_cured(candidate)
+            return known.is_kept_by(signature)
+        return (
+            known.is_kept_by(signature) and signature.signs == known.signs and self._is_still_cured(candidate)
+        )

@@ -31,7 +31,7 @@ _STAGES: Sequence[Sequence[Pass]] = (
 def shrink(search: Search) -> None:
     """Run the passes until none of them makes the case simpler."""
     _settle(search)
-    if search.balked and search.best.elements > FEW_ELEMENTS:
+    if search.refused_smaller and search.best.elements > FEW_ELEMENTS:
         search.lenient = True  # garbage may look otherwise at another size
         _settle(search)
 
@@ -44,7 +44,7 @@ def _settle(search: Search) -> None:
         for stage in later:
             _repeat(search, stage)
         # A second round seldom gains much, so it is made only where it is cheap or may shed a node.
-        dear = search.lab.slow or search.best.elements > _CHEAP_ELEMENTS
+        dear = search.cached.slow or search.best.elements > _CHEAP_ELEMENTS
         if search.best is before or (dear and len(search.best.nodes) == len(before.nodes) <= 2):
             return
 

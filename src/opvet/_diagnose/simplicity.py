@@ -1,4 +1,4 @@
-"""What "simpler" means. The shrinker takes a failing case only if this order says so, and so it ends."""
+"""The order of cases by simplicity. The shrinker only moves down this order, so it always ends."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _oddness: WeakKeyDictionary[Tensor, float] = WeakKeyDictionary()
 
 
 def simplicity(program: Program) -> tuple[Any, ...]:
-    """Less is simpler."""
+    """A sort key in which the simpler case is the lesser."""
     tensors = program.inputs.values()
     args = [arg for node in program.nodes for arg in node.args.values() if arg is not None]
     settings = roles.setting_inputs(program)
@@ -46,7 +46,7 @@ def _weight(arg: Arg) -> float:
 
 
 def number_oddness(number: float) -> float:
-    """1 is the plainest number; then come those of few digits, near 1, and positive."""
+    """How hard a number is to read. 1 scores 0; more digits, a far magnitude and a minus sign add to that."""
     if number == 1:
         return 0
     if not math.isfinite(number):
@@ -64,7 +64,7 @@ def _same_to_single(number: float, digits: int) -> bool:
 
 
 def oddness(tensor: Tensor) -> float:
-    """How hard an input's values are to take in."""
+    """How hard an input's values are to read. Less is simpler."""
     if tensor not in _oddness:
         _oddness[tensor] = _measure(tensor)
     return _oddness[tensor]

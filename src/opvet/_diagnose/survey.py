@@ -1,4 +1,4 @@
-"""The cases tried round a fault's smallest one, and how each fared."""
+"""The cases that are tried near the smallest failing one, to find the trigger."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .._program.facts import Fact
 from .._program.trigger import Condition, Trigger
 from .cached_checker import CachedChecker
 from .gradients import refitted
-from .induction import Sample, all_facts, induce
+from .induction import Observation, all_facts, induce
 from .signature import FailureSignature
 from .trivial import is_trivial
 
@@ -25,29 +25,32 @@ _GROWTH = 4.5  # or so many times the smallest case's
 
 
 class Survey:
+    """Runs variations of the smallest failing case, and keeps in `samples` which fail and which pass."""
+
     def __init__(
-        self, lab: CachedChecker, program: Program, outcome: Outcome, known: Sequence[Trigger] = ()
+        self, cached: CachedChecker, program: Program, outcome: Outcome, known: Sequence[Trigger] = ()
     ) -> None:
-        self.lab = lab
+        self.cached = cached
         self.program = program
-        self.look = FailureSignature.of(outcome)
+        self.signature = FailureSignature.of(outcome)
         self._mismatch = outcome.mismatch
-        self.samples = [Sample(program, failed=True)]
+        self.samples = [Observation(program, failed=True)]
         self.facts = all_facts(self.samples[0])
         self.unbounded: set[Fact] = set()  # a ceiling on these has given way
         self._known = [trigger for trigger in known if not trigger.matches(program)]  # of other faults
-        self._size = lab.size(program) or 0
+        self._size = cached.size(program) or 0
         self._most_elements = max(_ROOM, _GROWTH * self._size)
 
     @property
     def few(self) -> bool:
-        """Whether checks are dear."""
-        return self.lab.slow or self._size > _ROOM
+        """Whether checks are slow, so that fewer variations should be tried."""
+        return self.cached.slow or self._size > _ROOM
 
     def conditions(self) -> list[Condition]:
+        """The simplest conditions that explain the samples so far."""
         return self.induced()[0]
 
-    def induced(self, *more: Sample) -> tuple[list[Condition], list[Sample]]:
+    def induced(self, *more: Observation) -> tuple[list[Condition], list[Observation]]:
         """The conditions, and the samples that meet them and pass."""
         return induce(self.facts, [*self.samples, *more], self.unbounded)
 
@@ -60,7 +63,7 @@ class Survey:
 
     def valid(self, program: Program) -> bool:
         """Whether a case is valid, and not too large to try."""
-        size = self.lab.size(refitted(program)) if program.elements <= self._most_elements else None
+        size = self.cached.size(refitted(program)) if program.elements <= self._most_elements else None
         return size is not None and size <= self._most_elements
 
     def first_valid(self, proposals: Iterable[Program]) -> Program | None:
@@ -70,17 +73,17 @@ class Survey:
         """Whether a case shows the fault; None if it tells nothing either way."""
         if not self.valid(program):
             return None
-        outcome = self.lab.outcome(program)
+        outcome = self.cached.outcome(program)
         if outcome is None or not outcome.verdict.judged:
             return None
         if outcome.verdict is Verdict.OK:
             return False
         if any(trigger.matches(program) for trigger in self._known):
             return None
-        return self.look.resembles(FailureSignature.of(outcome)) or None
+        return self.signature.resembles(FailureSignature.of(outcome)) or None
 
     def is_masked(self, program: Program) -> bool:
-        """Whether the right result is the very value that the fault gives, so that passing says nothing."""
+        """Whether the right result equals the value that the fault gives, so that a pass proves nothing."""
         mismatch = self._mismatch
         if mismatch is None:
             return False
@@ -88,32 +91,34 @@ class Survey:
         wrong = mismatch.actual[mismatch.bad][:1]
         if right is None:
             return False
-        if right.data.dtype.kind == "f" and "lost" not in self.look.signs and np.isnan(right.data).all():
+        if right.data.dtype.kind == "f" and "lost" not in self.signature.signs and np.isnan(right.data).all():
             return True
         # Where all results are alike, none can be seen to be misplaced.
         misplaced = right.data.dtype.kind == "f" and right.data.size > 1 and _is_shuffled(mismatch)
         return bool((right.data == (right.data.flat[0] if misplaced else wrong)).all())
 
     def always_masked(self, program: Program) -> bool:
+        """Whether a case is masked on its own values and on all the others that are tried."""
         return all(map(self.is_masked, filter(self.valid, (program, *self._refilled(program)))))
 
-    def judge(self, program: Program | None) -> Sample | None:
-        """A case as a sample. It passes only if it does on other values too, as it may pass by luck."""
+    def judge(self, program: Program | None) -> Observation | None:
+        """Run a case. It counts as passing only if it also passes on other values, and so not by luck."""
         if program is None:
             return None
         program = refitted(program)
         failed = self.fails(program)
         if failed:
-            return Sample(program, True)
-        refills = list(self._refilled(program)) if self.look.signs else []
+            return Observation(program, True)
+        refills = list(self._refilled(program)) if self.signature.signs else []
         if failing := next(filter(self.fails, refills), None):
-            return Sample(failing, True)
+            return Observation(failing, True)
         if failed is None or self._has_become_trivial(program):
             return None
         retyped = _dtypes(program) != _dtypes(self.program)  # which changes the values too
-        return Sample(program, False, of_values=retyped)
+        return Observation(program, False, of_values=retyped)
 
-    def record(self, program: Program | None) -> Sample | None:
+    def record(self, program: Program | None) -> Observation | None:
+        """As `judge`, and add the result to `samples`."""
         sample = self.judge(program)
         if sample is not None:
             self.samples.append(sample)
@@ -125,12 +130,12 @@ class Survey:
         yield from self._with_own_values(program)
         yield filled(program, Recipe("integers", 1, -3, 3))
         yield from self._reindexed(program)
-        if not self.few and (self.lab.size(program) or 0) < _LUCKY_SIZE:
+        if not self.few and (self.cached.size(program) or 0) < _LUCKY_SIZE:
             yield filled(program, Recipe("normal", 2))
             yield filled(program, Recipe("integers", 3, -2, 2))
 
     def _with_own_values(self, program: Program) -> Iterator[Program]:
-        """A recipe draws other values at another size, and those may miss the fault."""
+        """The case on the smallest case's values, tiled. A recipe draws other values at another size."""
         tiled = {
             name: edits.with_values(tensor, np.resize(own.values, tensor.shape))
             for name in free_inputs(program)
@@ -142,17 +147,17 @@ class Survey:
             yield edits.with_inputs(program, tiled)
 
     def _reindexed(self, program: Program) -> Iterator[Program]:
-        """A change of size or attribute may only have moved the fault away from the indices."""
+        """The case with other indices, since a new size or attribute may only have moved the fault."""
         for name in sorted(roles.index_inputs(program) & set(self.program.inputs)):
             tensor, own = program.inputs[name], self.program.inputs[name]
             if tensor.shape == own.shape and own.values.any():
                 for places in (own.values, np.zeros_like(own.values))[: 1 if self.few else None]:
                     yield edits.with_inputs(program, {name: edits.with_values(tensor, places)})
 
-    def nearest_pass(self, condition: Condition, conditions: Sequence[Condition]) -> Sample | None:
+    def nearest_pass(self, condition: Condition, conditions: Sequence[Condition]) -> Observation | None:
         """The passing case that is closest to meeting the trigger, and misses it on this condition."""
 
-        def distance(sample: Sample) -> tuple[int, float]:
+        def distance(sample: Observation) -> tuple[int, float]:
             found, own = sample.value(condition.fact), self.samples[0].value(condition.fact)
             target = condition.value if condition.test in (">=", "<=") else own
             numbers = type(found) in (int, float) and type(target) in (int, float)
@@ -162,8 +167,8 @@ class Survey:
         missing = (sample for sample in self.samples if not sample.failed and sample.breaks(condition))
         return min(missing, key=distance, default=None)
 
-    def nearest_failure(self, condition: Condition) -> Sample:
-        """The failing case that sets a condition's bound; for other conditions, the smallest."""
+    def nearest_failure(self, condition: Condition) -> Observation:
+        """The failing case that is nearest to a condition's bound, or else the smallest failing case."""
         failing = [sample for sample in self.samples if sample.failed]
         bounded = [sample for sample in failing if type(sample.value(condition.fact)) in (int, float)]
         if condition.test not in (">=", "<=") or not bounded:
@@ -180,14 +185,14 @@ def _dtypes(program: Program) -> set[str]:
 
 
 def free_inputs(program: Program) -> list[str]:
-    """The data inputs, but for the scalars of a graph: optimisers match on those, as on attributes."""
+    """The inputs whose values may be varied. A graph's scalars are not: optimisers match on them."""
     return [
         name for name in roles.data_inputs(program) if program.inputs[name].shape or len(program.nodes) == 1
     ]
 
 
 def filled(program: Program, recipe: Recipe) -> Program:
-    """Every data input from this recipe, each with a seed of its own."""
+    """The Program with new values from this recipe in each free input."""
     inputs = {}
     for place, name in enumerate(free_inputs(program)):
         if program.inputs[name].dtype != "string":

@@ -1,4 +1,4 @@
-"""The backend's own setting that makes a fault go away."""
+"""Finding a setting of the runtime, such as an optimiser turned off, that makes a fault go away."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def find_switch(
 
 
 def explanation(options: Mapping[str, str], switches: Sequence[Mapping[str, Any]]) -> str:
-    """What a backend says of a switch that is no setting of the runtime's own, or ""."""
+    """The backend's name for the switch with these options, or "" if the options say enough."""
     for switch in switches:
         own = switch.get("name", "") if switch["options"] == options else ""
         if found := own or explanation(options, switch.get("finer", ())):
@@ -62,7 +62,7 @@ def _cures(switch: Mapping[str, Any], program: Program, checker: Checker) -> boo
 
 
 def _decides(program: Program, plain: Checker, switched: Checker, options: Mapping[str, str]) -> bool:
-    """Whether the case passes with the switch and fails without, in turn: a flaky fault passes by luck."""
+    """Whether the case passes with the switch and fails without. Repeated, as the fault may be flaky."""
     cheap_until = time.monotonic() + _CHEAP_SECONDS
     for done in range(_MOST_ROUNDS):
         if done >= _FEWEST_ROUNDS and time.monotonic() > cheap_until:

@@ -1,4 +1,4 @@
-"""Cases that leave the kernel nothing to get wrong, as with a factor of 0. That they pass shows nothing."""
+"""Recognising cases in which nothing is computed, as with a factor of 0. Their passing proves nothing."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _DRAWS = ((0.25, 1.0), (-1.0, -0.25), (-40.0, 40.0))
 
 
 def is_trivial(program: Program, output: str) -> bool:
-    """Whether, whatever the values, this result is the same, or a copy of the same input."""
+    """Whether this result is a constant, or a copy of one input, for all values that were tried."""
     if program.elements > _MOST_ELEMENTS:
         return False
     copied, constant, first = set(program.inputs), True, None

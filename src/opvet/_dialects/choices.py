@@ -1,6 +1,7 @@
-"""Making the choices that a specification leaves: the backend's own where it shows, and each in turn if not.
+"""Choosing among the results that a specification allows.
 
-Every function gives an allowed result, whatever `actual` holds. `actual` is None if it is no output.
+If the backend's result is visible as `actual`, a function makes the same choice where that is allowed. If
+`actual` is None, a Picker chooses. Every function returns an allowed result, whatever `actual` holds.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import numpy as np
 
 
 class Picker:
-    """Picks for one run. On a `turn` it takes that option everywhere, and without one it picks at random."""
+    """Makes the choices for one run of the reference: option number `turn` everywhere, or random ones."""
 
     def __init__(self, turn: int | None = 0, seed: int = 0) -> None:
         self.options: float = 1  # the most that any element had
@@ -26,7 +27,7 @@ class Picker:
         self._random = np.random.default_rng(seed)
 
     def among(self, counts: np.ndarray) -> np.ndarray:
-        """A number below each count."""
+        """Pick an option for each element: a number below its count."""
         self.options = max(self.options, int(counts.max(initial=1)))
         self.picks += bool((counts > 1).any())
         turn: Any = self._turn
@@ -35,13 +36,13 @@ class Picker:
         return np.asarray(turn % np.maximum(counts, 1))
 
     def random(self) -> np.random.Generator:
-        """For a choice among more than can be tried."""
+        """A generator, for a choice that has too many options to try them all."""
         self.options = math.inf
         self.picks += 1
         return self._random
 
     def lean(self) -> int:
-        """A side, ±1, for a choice that may also fall anywhere between the two."""
+        """Pick −1 or 1, for a choice that may also lie anywhere between two extremes."""
         self.options = max(self.options, 2)
         self.leaned = self.tolerated = True
         return -1 if self.seed % 2 else 1
@@ -53,6 +54,7 @@ class Picker:
 
 
 def same(left: Any, right: Any) -> np.ndarray:
+    """Mask the equal elements. NaN equals NaN."""
     return np.asarray((left == right) | ((left != left) & (right != right)))
 
 
@@ -86,7 +88,7 @@ def one_of(
 def one_reading(
     picker: Picker, readings: Sequence[Sequence[np.ndarray]], actual: np.ndarray | None
 ) -> np.ndarray:
-    """The whole result by one reading of the specification, in which each element has its own options."""
+    """Choose one interpretation of the specification for the whole result, and within it for each element."""
     if actual is None:
         if all(same(other, readings[0][0]).all() for reading in readings for other in reading):
             return readings[0][0]

@@ -1,4 +1,4 @@
-"""Whether a backend's results are the reference's under other allowed choices."""
+"""Testing whether a backend's results equal the reference's under other allowed choices."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ def _finite(sizes: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(sizes), sizes, 0)
 
 
-class _Comparison:
-    """One of the backend's results, against what each run gave."""
+class _ChoiceMatcher:
+    """Compares one of the backend's results with that of each run of the reference."""
 
     def __init__(self, value: Value, actual: np.ndarray, roundoff: float, terms: int) -> None:
         """`roundoff` is 0 if the Program is exact."""
@@ -45,7 +45,7 @@ class _Comparison:
         self._known = self.reference  # a finite value of each element, if any run gave one
 
     def rooms(self, other: np.ndarray) -> tuple[np.ndarray | float, np.ndarray | float]:
-        """The error with which a backend has surely computed `other`, and that with which it may have."""
+        """Two tolerances round `other`: within the first the backend chose it, within the second it may have."""
         if not self._roundoff or self._dtype in ("bool", "string"):
             return 0.0, 0.0
         if not dtypes.is_float(self._dtype):
@@ -108,7 +108,7 @@ def try_choices(
     invalid, and `dependents` the elements that depend on a pick. `traits` has those of each node.
     """
     results = {
-        name: _Comparison(
+        name: _ChoiceMatcher(
             value, actual[name], _roundoff(value.dtype, expected, traits, precision), expected.terms
         )
         for name, value in expected.values.items()
@@ -139,8 +139,8 @@ def try_choices(
     return Open(unknown=unknown)
 
 
-def _explained(results: Mapping[str, _Comparison], others: Arrays, only: bool) -> Open | None:
-    """The masks, if the backend went with this run. The `only` run also clears part of a faulty result."""
+def _explained(results: Mapping[str, _ChoiceMatcher], others: Arrays, only: bool) -> Open | None:
+    """The masks if this run explains the backend. If it is the `only` run, it may explain just a part."""
     chosen, unknown = {}, {}
     missed = faulty = False
     for name, result in results.items():

@@ -1,4 +1,4 @@
-"""Part of a Program as a Program of its own, and several as one."""
+"""Cutting some nodes out of a Program to run them alone, and packing several Programs into one."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ class Trace:
 
     @cached_property
     def readers(self) -> Mapping[str, Sequence[int]]:
+        """For each value, the indices of the nodes that read it."""
         found: dict[str, list[int]] = {}
         for index, node in enumerate(self.program.nodes):
             for name in node.reads:
@@ -30,12 +31,13 @@ class Trace:
 
     @cached_property
     def writer(self) -> Mapping[str, int]:
+        """For each computed value, the index of its node."""
         return {name: index for index, node in enumerate(self.program.nodes) for name in node.outputs if name}
 
     def cut(self, indices: Iterable[int]) -> Program | None:
-        """These nodes, fed with recorded values, with outputs only at their edge.
+        """A Program of only these nodes, fed with the recorded values. None if an operand was not recorded.
 
-        None if an operand was not recorded.
+        Its outputs are the results that are used outside these nodes, or not at all.
         """
         chosen = set(indices)
         program = self.program
@@ -61,7 +63,7 @@ def pack_prefix(index: int) -> str:
 
 
 def pack(programs: Sequence[Program]) -> Program:
-    """Independent Programs of one dialect and opset side by side, each name behind its `pack_prefix`."""
+    """Join Programs of one dialect and opset into one. Each name gets its `pack_prefix`."""
     parts = [program.renamed(pack_prefix(index).__add__) for index, program in enumerate(programs)]
     return replace(
         parts[0],

@@ -19,6 +19,7 @@ _PERMUTATIONS = frozenset({"dims", "perm"})
 
 
 def with_inputs(program: Program, changed: Mapping[str, Tensor]) -> Program:
+    """The Program with these inputs replaced or added."""
     return replace(program, inputs={**program.inputs, **changed})
 
 
@@ -54,7 +55,7 @@ def setting(program: Program, index: int, key: str) -> Arg:
 
 
 def with_setting(program: Program, index: int, key: str, value: Arg) -> Program:
-    """The counterpart of `setting`."""
+    """Set an argument, also where ONNX passes it as an input."""
     arg = program.nodes[index].args.get(key)
     if not isinstance(arg, Ref):
         return with_argument(program, index, key, value)
@@ -128,6 +129,13 @@ def without_axis(program: Program, axis: int) -> Iterator[Program]:
         yield from _following(with_inputs(program, inputs), rank, axis, grow=False)
 
 
+def without_unit_axis(program: Program) -> list[Iterator[Program]]:
+    """The proposals of `without_axis` for each axis of extent 1. The only axis is never removed."""
+    names, rank = _highest(program)
+    units = (axis for axis in range(rank) if all(program.inputs[name].shape[axis] == 1 for name in names))
+    return [without_axis(program, axis) for axis in units] if rank > 1 else []
+
+
 def with_axis(program: Program, axis: int) -> Iterator[Program]:
     """The inputs of the highest rank with a new axis of extent 1 at this place."""
     names, rank = _highest(program)
@@ -174,7 +182,7 @@ def _inserted(tensor: Tensor, axis: int) -> Tensor:
 
 
 def _following(program: Program, rank: int, axis: int, grow: bool) -> Iterator[Program]:
-    """After an axis came or went: the Program with arguments that follow, with and without its lists."""
+    """Adjust the arguments to an added or removed axis: first only axis numbers, then per-axis lists too."""
     settings = roles.setting_inputs(program)
     for lists in (False, True):
         inputs, nodes = dict(program.inputs), []

@@ -1,4 +1,4 @@
-"""The named facts of a call that a trigger can speak of."""
+"""The facts of a call that a trigger's conditions can test: extents, dtypes, attributes, values."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ ANY_OPERAND = "an operand"  # what a fact of values speaks of if it names no arg
 
 
 class Call:
-    """A node with those of its operands that are known."""
+    """A node with the tensors of those operands that are known. Facts are read from it."""
 
     def __init__(self, node: Node, tensors: Mapping[str, Tensor], program: Program) -> None:
         self.node = node
@@ -58,7 +58,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Fact:
-    """Something to ask of one call. A value that is the same on every axis reads as one number."""
+    """One property of a call, such as `weight.shape[0]`. A list of equal items reads as one number."""
 
     kind: str  # a key of KINDS
     arg: str = ""  # the argument that it reads, such as "weight" or "tensors[1]"; or a role's name
@@ -92,7 +92,9 @@ class Fact:
 
 
 @dataclass(frozen=True)
-class Kind:
+class FactKind:
+    """How one kind of fact is read from a call, shown to a user, and written into a guard."""
+
     read: Callable[[Fact, Call], Any]
     text: str
     denial: str = ""  # the text when a yes-or-no fact is false
@@ -168,25 +170,25 @@ def layout_kinds(tensor: Tensor) -> tuple[str, ...]:
     return () if layout.plain else Layout.of(tensor.shape, layout.strides(tensor.shape), layout.offset).kinds
 
 
-def _of_operand(read: Callable[[Tensor], Any], text: str, denial: str = "", source: str = "") -> Kind:
-    return Kind(lambda fact, call: read(call.operands[fact.arg]), text, denial, source)
+def _of_operand(read: Callable[[Tensor], Any], text: str, denial: str = "", source: str = "") -> FactKind:
+    return FactKind(lambda fact, call: read(call.operands[fact.arg]), text, denial, source)
 
 
-def _of_layout(kind: str, text: str, source: str) -> Kind:
+def _of_layout(kind: str, text: str, source: str) -> FactKind:
     return _of_operand(
         lambda tensor: kind in layout_kinds(tensor), f"{{arg}} is {text}", f"{{arg}} is not {text}", source
     )
 
 
-def _of_values(read: Callable[[np.ndarray], Any], text: str, denial: str = "") -> Kind:
+def _of_values(read: Callable[[np.ndarray], Any], text: str, denial: str = "") -> FactKind:
     def quietly(fact: Fact, call: Call) -> Any:
         with np.errstate(all="ignore"):
             return np.asarray(read(call.rows(fact.arg))).item()
 
-    return Kind(quietly, text, denial, of_values=True)
+    return FactKind(quietly, text, denial, of_values=True)
 
 
-def _holds(what: str, where: Callable[[np.ndarray], np.ndarray]) -> Kind:
+def _holds(what: str, where: Callable[[np.ndarray], np.ndarray]) -> FactKind:
     return _of_values(
         lambda rows: where(rows).any(),
         f"{{arg}} holds {what}",
@@ -210,32 +212,32 @@ def _tiniest(rows: np.ndarray) -> float:
 
 _STRIDED = "not {arg}.is_contiguous()"
 
-KINDS: Mapping[str, Kind] = {
-    "option": Kind(lambda fact, call: call.options.get(fact.arg, "default"), "{arg}"),
-    "role": Kind(_role, "{arg}", "not {arg}"),
-    "mixed kinds": Kind(
+KINDS: Mapping[str, FactKind] = {
+    "option": FactKind(lambda fact, call: call.options.get(fact.arg, "default"), "{arg}"),
+    "role": FactKind(_role, "{arg}", "not {arg}"),
+    "mixed kinds": FactKind(
         lambda _, call: len(set(map(dtypes.is_float, _operand_dtypes(call) - {"bool"}))) > 1,
         "mixed dtypes (an integer and a float operand)",
         "the operands are all floats or all integers",
         "len({{x.is_floating_point() for x in ({operands}) if hasattr(x, 'dtype')}}) > 1",
     ),
-    "mixed dtypes": Kind(
+    "mixed dtypes": FactKind(
         lambda _, call: len(_operand_dtypes(call)) > 1,
         "mixed dtypes",
         "the operands have one dtype",
         "len({{x.dtype for x in ({operands}) if hasattr(x, 'dtype')}}) > 1",
     ),
-    "given": Kind(
+    "given": FactKind(
         lambda fact, call: call.node.args.get(fact.arg) is not None,
         "{arg} is given",
         "{arg} is left out",
         "{arg} is not None",
     ),
-    "unequal": Kind(
+    "unequal": FactKind(
         _unequal, "{arg} is unequal per axis", "{arg} is equal on every axis", "len(set({arg})) > 1"
     ),
-    "asymmetric": Kind(_asymmetric, "{arg} differs between the ends of an axis", "{arg} is symmetric"),
-    "attribute": Kind(lambda fact, call: plain(_argument(fact, call)), "{arg}", "not {arg}", "{arg}"),
+    "asymmetric": FactKind(_asymmetric, "{arg} differs between the ends of an axis", "{arg} is symmetric"),
+    "attribute": FactKind(lambda fact, call: plain(_argument(fact, call)), "{arg}", "not {arg}", "{arg}"),
     "floating": _of_operand(
         lambda tensor: dtypes.is_float(tensor.dtype),
         "{arg} has a float dtype",
@@ -261,17 +263,17 @@ KINDS: Mapping[str, Kind] = {
     "sliced": _of_layout("sliced", "sliced with a step", _STRIDED),
     "broadcast": _of_layout("broadcast", "expanded (a stride is 0)", "0 in {arg}.stride()"),
     "offset": _of_layout("offset", "offset in its storage", "{arg}.storage_offset() > 0"),
-    "extent": Kind(
+    "extent": FactKind(
         lambda fact, call: call.operands[fact.arg].shape[fact.axis],
         "{arg}.shape[{axis}]",
         source="{arg}.shape[{axis}]",
     ),
     "size": _of_operand(lambda tensor: tensor.size, "{arg}.numel()", source="{arg}.numel()"),
     "rank": _of_operand(lambda tensor: len(tensor.shape), "{arg}.ndim", source="{arg}.ndim"),
-    "item": Kind(_item, "{arg}[{axis}]", source="{arg}[{axis} % len({arg})]"),
-    "broadcasts": Kind(_broadcasts, "the operands' shapes differ", "the operands have one shape"),
-    "opset": Kind(lambda _, call: call.opsets[call.node.variant], "opset"),
-    "product": Kind(_product, ""),
+    "item": FactKind(_item, "{arg}[{axis}]", source="{arg}[{axis} % len({arg})]"),
+    "broadcasts": FactKind(_broadcasts, "the operands' shapes differ", "the operands have one shape"),
+    "opset": FactKind(lambda _, call: call.opsets[call.node.variant], "opset"),
+    "product": FactKind(_product, ""),
     "nan": _holds("NaN", np.isnan),
     "inf": _holds("an infinity", np.isinf),
     "positive inf": _holds("+inf", np.isposinf),
@@ -304,7 +306,7 @@ _OF_LAYOUT = ("strided", "channels_last", "transposed", "sliced", "broadcast", "
 
 
 def facts_of(call: Call, index: int, defaults: Mapping[str, Arg], settings: frozenset[str]) -> Iterator[Fact]:
-    """All that can be asked of a trigger's node `index`. `settings` are the values read as attributes."""
+    """Every fact of a trigger's node `index`. `settings` names the inputs that act as attributes."""
     node = call.node
     yield from (Fact("role", name, node=index, per_axis=name in roles.PER_AXIS_ROLES) for name in call.roles)
     if node.op == GRADIENT:  # the rest of an incoming gradient follows from the forward call

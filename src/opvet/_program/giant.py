@@ -18,8 +18,10 @@ def is_giant(program: Program) -> bool:
 
 
 def repeating(tile: Program, extent: int) -> Program | None:
-    """`tile` repeated to this extent along its axes of extent PERIOD. None unless it has such axes, and
-    each input at most one, in a dense layout."""
+    """Make a giant Program, by repeating `tile` to this extent along its axes of extent PERIOD.
+
+    None unless some input has such an axis, none has two, and those inputs are dense.
+    """
     inputs = dict(tile.inputs)
     for name, tensor in tile.inputs.items():
         layout = tensor.layout
@@ -32,6 +34,7 @@ def repeating(tile: Program, extent: int) -> Program | None:
 
 
 def with_extent(giant: Program, extent: int) -> Program:
+    """The same giant Program with another number of rows."""
     inputs = {
         name: replace(tensor, shape=tensor.repeat.shape(tensor.shape, extent)) if tensor.repeat else tensor
         for name, tensor in giant.inputs.items()

@@ -1,4 +1,4 @@
-"""Nodes and Programs."""
+"""The Program: a list of operator calls with their inputs. Every case, model and finding is one."""
 
 from __future__ import annotations
 
@@ -41,6 +41,7 @@ Arg: TypeAlias = Any
 
 
 def refs_in(arg: Arg) -> Iterator[Ref]:
+    """The values that an argument uses."""
     if isinstance(arg, Ref):
         yield arg
     elif isinstance(arg, tuple):
@@ -88,7 +89,7 @@ class Node:
 
     @property
     def key(self) -> str:
-        """What tells it from the other nodes of its Program: the names of its outputs."""
+        """A text that identifies the node in its Program: the names of its outputs."""
         return ",".join(self.outputs)
 
     def renamed(self, rename: Callable[[str], str]) -> Node:
@@ -116,6 +117,7 @@ class Program:
 
     @property
     def elements(self) -> int:
+        """The total size of the inputs and constants."""
         return sum(tensor.size for tensor in self.inputs.values())
 
     @property

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Layout:
-    """The default is contiguous. Only the ATen dialect has others."""
+    """The strides and offset of a tensor, in a form that fits any extents. The default is contiguous."""
 
     order: tuple[int, ...] = ()  # axes from outermost to innermost; empty for row-major
     gaps: tuple[int, ...] = ()  # by axis: unused elements after each step; `x[:, ::2]` has (0, 1)
@@ -69,7 +69,7 @@ class Layout:
 
     @staticmethod
     def of(shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Layout:
-        """The layout of an existing tensor. Axes that overlap (`unfold`) are laid apart."""
+        """The layout of an existing tensor. Axes that overlap, as after `unfold`, get strides that do not."""
         rank = len(shape)
         if 0 in shape:
             return Layout()

@@ -1,6 +1,6 @@
-"""Give an extent another value, and everything that must follow it. It grows and it shrinks.
+"""Changing one extent of a Program, and with it the extents and integers that must match it.
 
-No operator is known here. Several ways to tie extents are proposed, and the reference says which is valid.
+This module knows no operator. It proposes several ways to tie extents, and the reference says which is valid.
 """
 
 from __future__ import annotations
@@ -32,15 +32,15 @@ class Number:
 
 
 @dataclass(frozen=True)
-class Variable:
-    """Extents and integers that change together. A member that is a multiple of `extent` stays one."""
+class FreeExtent:
+    """A group of axes and integers that change together. One that is a multiple of `extent` stays so."""
 
     extent: int
     axes: tuple[tuple[str, int], ...]  # (input, axis)
     numbers: tuple[Number, ...] = ()
 
 
-def resize(program: Program, variable: Variable, extent: int, start: int = 0) -> Program:
+def resize(program: Program, variable: FreeExtent, extent: int, start: int = 0) -> Program:
     """`variable` at another extent. Literal values are cropped from `start` on, or tiled."""
 
     def follow(old: int) -> int:
@@ -71,6 +71,7 @@ def resize(program: Program, variable: Variable, extent: int, start: int = 0) ->
 
 
 def with_extent(tensor: Tensor, axis: int, extent: int, start: int = 0) -> Tensor:
+    """The tensor with another extent on one axis. Literal values are cropped from `start` on, or tiled."""
     shape = (*tensor.shape[:axis], extent, *tensor.shape[axis + 1 :])
     if isinstance(tensor.data, Recipe):
         return replace(tensor, shape=shape)
@@ -121,14 +122,14 @@ def _numbers(program: Program) -> Iterator[tuple[Number, int]]:
             yield from ((Number(None, name, item), value) for item, value in enumerate(values))
 
 
-def ties(program: Program, name: str, axis: int) -> Iterator[Variable]:
-    """The variables that this axis of this input may belong to, the likeliest first."""
+def ties(program: Program, name: str, axis: int) -> Iterator[FreeExtent]:
+    """The groups that this axis of this input may belong to, the likeliest first."""
     extent = program.inputs[name].shape[axis]
     seen = set()
     numbers = _number_ties(program, name, axis)
     for axes in _axis_ties(program, name, axis):
         for tied in numbers:
-            variable = Variable(extent, tuple(sorted(axes)), tied)
+            variable = FreeExtent(extent, tuple(sorted(axes)), tied)
             if variable not in seen:
                 seen.add(variable)
                 yield variable
@@ -188,12 +189,12 @@ def resized(program: Program, name: str, axis: int, extent: int) -> Iterator[Pro
     return (resize(program, variable, extent) for variable in ties(program, name, axis))
 
 
-def variables(program: Program, valid: Callable[[Program], bool], apart: bool = False) -> list[Variable]:
-    """For each axis, the first tie that `valid` lets grow; each such variable once.
+def variables(program: Program, valid: Callable[[Program], bool], apart: bool = False) -> list[FreeExtent]:
+    """The extents that can change independently: for each axis, the first tie that `valid` lets grow.
 
-    With `apart`, the tie of the fewest axes: operands of one shape then need not keep it.
+    With `apart`, prefer the tie of the fewest axes, so that operands of one shape may get different ones.
     """
-    found: list[Variable] = []
+    found: list[FreeExtent] = []
     for name, axis in free_axes(program):
         if not any((name, axis) in variable.axes for variable in found):
             extent = program.inputs[name].shape[axis]

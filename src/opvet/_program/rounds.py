@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 
 def in_rounds(members: Sequence[T], program_of: Callable[[T], Program]) -> list[list[T]]:
-    """Packs that all compile alike, and hold every member. A graph that has run out repeats its last."""
+    """Group members into packs that all compile to the same graph, and together hold every member.
+
+    A graph that has fewer members than there are packs repeats its last one.
+    """
     alike: dict[Hashable, list[T]] = {}
     for member in members:
         alike.setdefault(graph_of(program_of(member)), []).append(member)
@@ -25,6 +28,7 @@ def in_rounds(members: Sequence[T], program_of: Callable[[T], Program]) -> list[
 
 
 def graph_of(program: Program) -> Hashable:
+    """A key that is equal for Programs that differ only in the values of inputs that are no constants."""
     nodes = repr([(node.op, node.variant, node.args, node.outputs) for node in program.nodes])
     return nodes, program.outputs, tuple((name, _form(tensor)) for name, tensor in program.inputs.items())
 

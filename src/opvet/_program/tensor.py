@@ -16,12 +16,12 @@ from .recipes import Recipe
 
 
 class TooLarge(NoReference, LookupError):
-    """The values of a giant tensor were asked for, which only a device holds."""
+    """Raised if a giant tensor's values are asked for. Only the device ever holds them."""
 
 
 @dataclass(frozen=True)
 class Repeat:
-    """A giant tensor's data is that of one tile, which repeats along this axis."""
+    """Says that a giant tensor's data is one tile, repeated along this axis."""
 
     axis: int
     period: int
@@ -32,6 +32,8 @@ class Repeat:
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
+    """An input or a constant. `data` holds its values, or a Recipe that makes them when they are needed."""
+
     shape: tuple[int, ...]
     dtype: str
     data: np.ndarray | Recipe = field(default=Recipe(), repr=False)
@@ -54,7 +56,7 @@ class Tensor:
 
     @property
     def tile(self) -> Tensor:
-        """One period of a giant tensor. Any other is its own tile."""
+        """One period of a giant tensor. An ordinary tensor is returned as it is."""
         if self.repeat is None:
             return self
         return replace(self, shape=self.repeat.shape(self.shape, self.repeat.period), repeat=None)

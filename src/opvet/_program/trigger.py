@@ -1,4 +1,4 @@
-"""When a fault shows, as data: operators, how they are joined, and conditions on their facts."""
+"""Triggers: the operators, links and conditions under which a fault shows."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _TESTS: Mapping[str, Callable[[Any, Any], bool]] = {
 
 @dataclass(frozen=True)
 class Condition:
-    """`fact % modulus <test> value`. An order holds for a list if it holds on any axis."""
+    """The test `fact % modulus <test> value`. For a list, >= and <= hold if they hold for any item."""
 
     fact: Fact
     test: str  # ==, !=, >=, <=, in, not in
@@ -103,7 +103,7 @@ def _literal(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Trigger:
-    """Met where nodes of these operators, joined in this way, meet every condition."""
+    """The calls that show a fault: nodes of these operators, linked so, that meet every condition."""
 
     ops: tuple[tuple[str, ...], ...]  # for each node, the operators that it may be
     conditions: tuple[Condition, ...] = ()
@@ -127,12 +127,12 @@ class Trigger:
 
     @property
     def ways(self) -> tuple[Trigger, ...]:
-        """This trigger as alternatives, each a plain conjunction."""
+        """The trigger's alternatives, each without `others`. It is met if any of them is."""
         return (Trigger(self.ops, self.conditions, self.links, self.earlier, loose=self.loose), *self.others)
 
     @property
     def firm(self) -> Trigger | None:
-        """Without the ways that are loose."""
+        """The trigger without its loose alternatives. None if all are loose."""
         ways = [way for way in self.ways if not way.loose]
         return replace(ways[0], others=tuple(ways[1:])) if ways else None
 

@@ -38,7 +38,7 @@ def _load(program: Program, evaluation: Evaluation) -> float:
 class Growth:
     """One way for a Program to grow, and what that costs."""
 
-    variable: resize.Variable
+    variable: resize.FreeExtent
     extent: int  # that was tried
     load: float  # at that extent
     power: float  # of the extent, to which the load is proportional
@@ -47,7 +47,7 @@ class Growth:
         return bool(self.load * max(extent / self.extent, 1) ** self.power <= 1)
 
 
-def _at(program: Program, variable: resize.Variable, extent: int) -> Program:
+def _at(program: Program, variable: resize.FreeExtent, extent: int) -> Program:
     resized = resize.resize(program, variable, extent)
     return (
         preconditions.conditioned(resized, extent) if preconditions.needs_conditioning(program) else resized

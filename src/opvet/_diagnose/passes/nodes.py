@@ -1,8 +1,8 @@
-"""Fewer nodes and fewer outputs."""
+"""Shrinking passes that remove nodes and outputs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..._dialects import dialect
@@ -22,25 +22,15 @@ def _trace(program: Program) -> Trace | None:
         return None
 
 
-def _ancestors(program: Program, names: Iterable[str]) -> list[int]:
-    needed, found = set(names), []
-    for index, node in reversed(list(enumerate(program.nodes))):
-        if needed.intersection(node.outputs):
-            needed.update(node.reads)
-            found.append(index)
-    return found[::-1]
-
-
-def _only(program: Program, outputs: Sequence[str]) -> Program:
-    nodes = tuple(program.nodes[index] for index in _ancestors(program, outputs))
-    return edits.pruned(replace(program, nodes=nodes, outputs=tuple(outputs)))
-
-
 def keep_wrong_output(search: Search) -> None:
-    """Only the result that shows the fault, and what it is computed from."""
+    """Keep only the result that shows the fault, and the nodes that it is computed from."""
     program, subject = search.best, search.outcome.subject
-    if subject in program.outputs and len(program.nodes) > 1 and _ancestors(program, [subject]):
-        search.attempt(_only(program, [subject]))
+    if (
+        subject in program.outputs
+        and len(program.nodes) > 1
+        and (nodes := edits.needed(program.nodes, [subject]))
+    ):
+        search.attempt(edits.pruned(replace(program, nodes=tuple(nodes), outputs=(subject,))))
 
 
 def _smaller_sets(kept: Sequence[int], size: int) -> Iterator[list[int]]:
@@ -52,7 +42,7 @@ def _smaller_sets(kept: Sequence[int], size: int) -> Iterator[list[int]]:
 
 
 def cut_nodes(search: Search) -> None:
-    """Leave out runs of nodes, ever shorter. The reference's values stand in for their results."""
+    """Leave out runs of nodes, long ones first. The reference's values replace their results."""
     program = search.best
     trace = _trace(program) if len(program.nodes) > 1 else None
     if trace is None:
@@ -95,7 +85,7 @@ def bypass_nodes(search: Search) -> None:
 
 
 def drop_outputs(search: Search) -> None:
-    """Fewer gradients, and fewer results that other nodes read anyway."""
+    """Leave out gradients, and outputs that other nodes read anyway."""
     for name in search.best.outputs:
         program = search.best
         if len(program.outputs) < 2 or name not in program.outputs:

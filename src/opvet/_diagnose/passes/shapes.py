@@ -1,21 +1,22 @@
-"""Smaller extents and fewer axes."""
+"""Shrinking passes that reduce extents and remove axes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from ..._program import Program, Recipe, dtypes, edits
-from ..._program.resize import Variable, free_axes, resize, ties, with_extent
+from ..._program.resize import FreeExtent, free_axes, resize, ties, with_extent
 from ..search import Search
 
 _TIES_TRIED = 3
 
 
 def _literal(program: Program) -> Program:
-    """With recipes written out: at another shape they give other values, and lose the failing ones."""
+    """Replace recipes by their values. At another shape a recipe would not give the failing values."""
     built = {
         name: replace(tensor, data=tensor.values)
         for name, tensor in program.inputs.items()
@@ -55,7 +56,7 @@ def _places(search: Search, name: str, axis: int) -> list[int]:
 
 
 def all_extents_to_one(search: Search) -> None:
-    """The biggest step, which is enough for most faults that no extent triggers."""
+    """Set every extent to 1 at once. That is enough for most faults that no extent triggers."""
     program = _literal(search.best)
     inputs = dict(program.inputs)
     wrong = _wrong_place(search)
@@ -67,7 +68,9 @@ def all_extents_to_one(search: Search) -> None:
     search.attempt(replace(program, inputs=inputs))
 
 
-def _each_variable(search: Search, shrink: Callable[[Search, Variable, Callable[[int], bool]], None]) -> None:
+def _each_variable(
+    search: Search, shrink: Callable[[Search, FreeExtent, Callable[[int], bool]], None]
+) -> None:
     """Let `shrink` work on each axis, the longest first, under the ties that the reference accepts."""
     done: set[tuple[str, int]] = set()
     for name, axis in sorted(free_axes(search.best), key=lambda at: -search.best.inputs[at[0]].shape[at[1]]):
@@ -83,16 +86,16 @@ def _each_variable(search: Search, shrink: Callable[[Search, Variable, Callable[
                 continue
             shrink(search, variable, _reacher(search, base, variable, places))
             tried += 1
-            if search.best is not before or tried == (1 if search.lab.slow else _TIES_TRIED):
-                done.update(variable.axes if search.best is not before or search.lab.slow else ())
+            if search.best is not before or tried == (1 if search.cached.slow else _TIES_TRIED):
+                done.update(variable.axes if search.best is not before or search.cached.slow else ())
                 break
 
 
-def _reacher(search: Search, base: Program, variable: Variable, places: list[int]) -> Callable[[int], bool]:
+def _reacher(search: Search, base: Program, variable: FreeExtent, places: list[int]) -> Callable[[int], bool]:
     def reaches(extent: int) -> bool:
         room = variable.extent - extent
         starts = [min(max(place - extent // 2, 0), room) for place in places]
-        starts = list(dict.fromkeys([*starts[:1], 0, *starts[1:], room]))[: 2 if search.lab.slow else None]
+        starts = list(dict.fromkeys([*starts[:1], 0, *starts[1:], room]))[: 2 if search.cached.slow else None]
         first = resize(base, variable, extent, starts[0])
         if search.attempt(first):
             return True
@@ -103,20 +106,20 @@ def _reacher(search: Search, base: Program, variable: Variable, places: list[int
 
 
 def crop_extents(search: Search) -> None:
-    """Each extent straight to 1 or 2."""
+    """Try each extent at 1 and at 2."""
 
-    def shrink(_: Search, variable: Variable, reaches: Callable[[int], bool]) -> None:
+    def shrink(_: Search, variable: FreeExtent, reaches: Callable[[int], bool]) -> None:
         any(reaches(extent) for extent in (1, 2) if extent < variable.extent)
 
     _each_variable(search, shrink)
 
 
 def bisect_extents(search: Search) -> None:
-    """Each extent to the least that fails, be the trigger a threshold or a residue."""
+    """Lower each extent to the least that fails, whether the trigger is a threshold or a remainder."""
     _each_variable(search, _bisect)
 
 
-def _bisect(search: Search, variable: Variable, reaches: Callable[[int], bool]) -> None:
+def _bisect(search: Search, variable: FreeExtent, reaches: Callable[[int], bool]) -> None:
     least = variable.extent
 
     def lowers(extent: int) -> bool:
@@ -131,21 +134,14 @@ def _bisect(search: Search, variable: Variable, reaches: Callable[[int], bool]) 
         return
     search.descend([power + 1 for power in powers if 4 <= power < least - 1], lowers)
     residues = sorted({least % power + extra for power in powers[2:9] for extra in (0, power)})
-    any(map(lowers, residues[: 4 if search.lab.slow else None]))
+    any(map(lowers, residues[: 4 if search.cached.slow else None]))
     floor = max(power for power in powers if power < least)
     if lowers(least - 1):
         (search.descend if least - floor <= 64 else search.bisect)(range(floor, least), lowers)
 
 
 def drop_axes(search: Search) -> None:
-    """Take away axes of extent 1, down to one axis: a tensor without any takes other paths."""
-    while (rank := edits.highest_rank(search.best)) > 1:
-        if not search.attempt_any(_without_one(_literal(search.best), rank)):
+    """Remove axes of extent 1, but keep one axis: kernels treat a scalar in other ways."""
+    while proposals := edits.without_unit_axis(_literal(search.best)):
+        if not search.attempt_any(chain.from_iterable(proposals)):
             return
-
-
-def _without_one(program: Program, rank: int) -> Iterator[Program]:
-    shapes = [tensor.shape for tensor in program.inputs.values() if len(tensor.shape) == rank]
-    for axis in range(rank):
-        if all(shape[axis] == 1 for shape in shapes):
-            yield from edits.without_axis(program, axis)

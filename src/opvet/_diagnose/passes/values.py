@@ -1,4 +1,4 @@
-"""Plainer values, and none of the user's."""
+"""Shrinking passes that simplify values, and remove the user's private data."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ def _filled(program: Program, names: Sequence[str], data: Recipe | np.ndarray) -
 
 
 def _likeness(search: Search, name: str) -> Likeness:
-    """To be rid of a user's values is worth showing less of the fault; plainer values are not."""
+    """A private input may be replaced even if less of the fault then shows. Any other may not."""
     return Likeness.KEPT if search.best.inputs[name].private else Likeness.WHOLE
 
 
 def plain_values(search: Search) -> None:
-    """Each input as a whole: ones, small integers, or made-up values of the same kind."""
+    """Replace each whole input by ones, small integers, or random values of the same range."""
     names = _numeric(search.best)
     data = [name for name in names if name in roles.data_inputs(search.best)]
     if len(data) > 1:
@@ -41,7 +41,7 @@ def plain_values(search: Search) -> None:
     for seed, name in enumerate(names):
         for likeness in dict.fromkeys((Likeness.WHOLE, _likeness(search, name))):
             tensor = search.best.inputs[name]
-            fills = _ordinary(tensor, seed, search.lab.slow) if name in data else _places(tensor)
+            fills = _ordinary(tensor, seed, search.cached.slow) if name in data else _places(tensor)
             if search.attempt_any((_filled(search.best, [name], fill) for fill in fills), likeness):
                 break
 
@@ -69,7 +69,7 @@ def _ordinary(tensor: Tensor, seed: int, few: bool) -> Iterator[Recipe | np.ndar
 
 
 def _places(tensor: Tensor) -> Iterator[Recipe | np.ndarray]:
-    """Indices: the same place throughout, or each place in turn."""
+    """Simple values for an index input: one index throughout, or each index in turn."""
     yield from (Recipe("full", 0, 0, place) for place in (0, 1, -1))
     yield np.arange(tensor.size) % (max(int(tensor.values.max()), 0) + 1)
     yield Recipe("integers", 0, int(tensor.values.min()), int(tensor.values.max()))
@@ -80,7 +80,7 @@ def _short(number: float, digits: int) -> float:
 
 
 def sparse_values(search: Search) -> None:
-    """In an input that is still long and literal, ones in place of all that does not matter."""
+    """In a long input of literal values, set to 1 all the elements that the fault does not need."""
     for name in _numeric(search.best):
         tensor = search.best.inputs[name]
         if tensor.size <= _EACH_ELEMENT or isinstance(tensor.data, Recipe):
@@ -99,7 +99,7 @@ def _attempt_ones(search: Search, name: str, places: np.ndarray) -> bool:
 
 
 def plain_elements(search: Search) -> None:
-    """Where few elements are not 1, the plainest number for each that keeps the fault."""
+    """Replace each of the few remaining elements by the simplest number that keeps the fault."""
     for name in _numeric(search.best):
         tensor = search.best.inputs[name]
         if tensor.layout.broadcast or tensor.dtype.startswith("complex"):
@@ -110,7 +110,7 @@ def plain_elements(search: Search) -> None:
         if len(odd) > 1 or tensor.private:
             rounded = (_filled(search.best, [name], values) for values in _rounded(tensor))
             search.attempt_any(rounded, _likeness(search, name))
-        if len(odd) <= (4 if search.lab.slow else _EACH_ELEMENT):
+        if len(odd) <= (4 if search.cached.slow else _EACH_ELEMENT):
             for place in odd:
                 _simplify(search, name, int(place))
         _disown(search, name)
@@ -156,7 +156,7 @@ def _simplify(search: Search, name: str, place: int) -> None:
 
 
 def _disown(search: Search, name: str) -> None:
-    """An input is the user's no more once only a few short numbers, or a single one, are left of it."""
+    """Mark an input as not private once it holds only short numbers, or a single integer."""
     tensor = search.best.inputs[name]
     if tensor.private and tensor.size and not tensor.dtype.startswith("complex"):
         odd = [float(number) for number in dtypes.widen(tensor.values).flat if number != 1]
@@ -169,7 +169,7 @@ def _disown(search: Search, name: str) -> None:
 
 
 def disown_settings(search: Search) -> None:
-    """A shape, a list of axes, a graph's constant scalar or a round one is as public as an attribute."""
+    """Mark as not private the inputs that act as attributes: shapes, axes, a graph's constant scalars."""
     fixed = roles.setting_inputs(search.best) | roles.matched_scalars(search.best)
     names = [name for name in fixed if search.best.inputs[name].private]
     names += [name for name, tensor in search.best.inputs.items() if tensor.private and not tensor.size]

@@ -1,4 +1,4 @@
-"""Failing cases of one fault, and the test of a guess against all of them."""
+"""The failing cases against which a pattern tests its guess of what the kernel does."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Prediction = np.ndarray | None
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One failing case, and its result that is off."""
+    """One failing case, with the expected and the actual values of its wrong result."""
 
     program: Program
     outcome: Outcome
@@ -51,7 +51,7 @@ class Sample:
         return list(self.outcome.actual).index(self.name)
 
     def as_if(self, program: Program) -> Prediction:
-        """This result as the reference gives it for another Program, where the two overlap."""
+        """The reference's value of this result for a changed Program. Elements beyond its shape are masked."""
         results = list((variants.reference(program) or {}).values())
         if self.place >= len(results) or results[self.place].ndim != self.actual.ndim:
             return None
@@ -64,7 +64,7 @@ class Sample:
         return partial
 
     def matches(self, predicted: np.ndarray) -> np.ndarray:
-        """Where the backend gave this. A wrong element must be far nearer to it than to the right value."""
+        """Mask where the backend gave the predicted value. It must be far nearer than the right value is."""
         actual = self.actual
         same = (actual == predicted) | ((actual != actual) & (predicted != predicted))
         if not dtypes.is_float(self.dtype):
@@ -85,12 +85,12 @@ def typical(values: np.ndarray) -> float:
 
 
 def edited(edit: Callable[[Program], Program]) -> Callable[[Sample], Prediction]:
-    """The guess that the backend computes the Program so changed."""
+    """The guess that the backend computes the Program with this edit applied."""
     return lambda sample: sample.as_if(edit(sample.program))
 
 
 def called(program: Program, name: str) -> str:
-    """An input, by the argument that it is."""
+    """How a message names an input: by the argument that it is passed as."""
     node, slot = next((node, slot) for node in program.nodes for slot, n in roles.slots(node) if n == name)
     return f"`{slot}`" if len(program.nodes) == 1 else f"`{slot}` of {node.op}"
 
@@ -101,7 +101,7 @@ def operands(program: Program) -> list[str]:
 
 
 class Evidence:
-    """The case given, larger ones that fail too, and each of these with other values."""
+    """The shrunk case, larger cases that fail too, and each of these on other values."""
 
     def __init__(self, given: Sample, checker: Checker, first_seen: Program | None) -> None:
         self.given = given
@@ -120,6 +120,7 @@ class Evidence:
 
     @cached_property
     def richest(self) -> Sample:
+        """The sample that tells most: one on random values, with the most wrong elements."""
         return max(self.samples, key=lambda sample: (sample.varied, sample.bad.sum()))
 
     def check(self, program: Program, poison: int | None = None) -> Outcome | None:
@@ -141,7 +142,7 @@ class Evidence:
         return sample if alike else None
 
     def confirms(self, predict: Callable[[Sample], Prediction], samples: Sequence[Sample] = ()) -> bool:
-        """Whether a guess foretells all that it speaks of, and more wrong elements than luck would."""
+        """Whether a guess is right for every element that it predicts, and too often to be luck."""
         if time.monotonic() > self.checker.deadline:
             raise OutOfTime
         explained = []
@@ -156,7 +157,7 @@ class Evidence:
 
     @property
     def ample(self) -> bool:
-        """Whether what all the wrong elements have in common can be more than luck."""
+        """Whether there are enough wrong elements that a property of them all is not luck."""
         return _beyond_luck((sample, sample.bad) for sample in self.samples)
 
     @property
@@ -164,7 +165,7 @@ class Evidence:
         return time.monotonic() < self._search_ends
 
     def _with_an_axis(self) -> Sample | None:
-        """A case of scalars has no extent that could grow."""
+        """If the case holds only scalars, the same case with one axis, which can then grow."""
         program = self.given.program
         if edits.highest_rank(program) or program.earlier or not program.inputs:
             return None
@@ -182,7 +183,7 @@ class Evidence:
             found = list(filter(None, [self.failing(first_seen)]))
         yield from found
 
-    def _grown(self, variables: Sequence[variants.Variable], step: int) -> Sample | None:
+    def _grown(self, variables: Sequence[variants.FreeExtent], step: int) -> Sample | None:
         """With every extent larger, or else as many as can be while the fault stays."""
         start = program = self.given.program
         room = 3 * max(start.elements, self.given.actual.size)
@@ -226,7 +227,7 @@ class Evidence:
 
 
 def _leaves_domain(program: Program, sample: Sample) -> bool:
-    """New NaNs, as from a negative variance, or a new overflow would test another matter."""
+    """Whether new values bring NaNs or an overflow, and so would test something else."""
     result = sample.as_if(program)
     if result is None:
         return True
@@ -241,7 +242,7 @@ def _leaves_domain(program: Program, sample: Sample) -> bool:
 
 
 def _beyond_luck(explained: Iterable[tuple[Sample, np.ndarray]]) -> bool:
-    """Several different errors; or, where there can be only one kind, many of it on values that we drew."""
+    """Whether a guess explains several different errors, or many equal ones on random values."""
     distinct: set[str] = set()
     drawn = 0
     for sample, where in explained:

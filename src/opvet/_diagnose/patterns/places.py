@@ -21,7 +21,7 @@ Region = Callable[[Sample], np.ndarray]
 
 
 @dataclass(frozen=True)
-class Axis:
+class NamedAxis:
     """An axis of the result; None stands for all its elements in row-major order."""
 
     number: int | None
@@ -47,15 +47,15 @@ class Axis:
         return f"the {end} {self.unit}{self.of}" if count == 1 else f"the {end} {count} {self.unit}s{self.of}"
 
 
-def _axes(sample: Sample) -> list[Axis]:
+def _axes(sample: Sample) -> list[NamedAxis]:
     rank, channels = sample.actual.ndim, _channel_axis(sample)
     axes = [
-        Axis(number, "channel")
+        NamedAxis(number, "channel")
         if number == channels
-        else Axis(number, "element", " of the last axis" if number == rank - 1 else f" of axis {number}")
+        else NamedAxis(number, "element", " of the last axis" if number == rank - 1 else f" of axis {number}")
         for number in reversed(range(rank))
     ]
-    return axes if rank == 1 else [*axes, Axis(None, "element", " in row-major order")]
+    return axes if rank == 1 else [*axes, NamedAxis(None, "element", " in row-major order")]
 
 
 def _channel_axis(sample: Sample) -> int | None:
@@ -108,7 +108,7 @@ def nothing_computed(evidence: Evidence) -> str | None:
 
 
 def _or_misread(evidence: Evidence) -> str:
-    """The memory round a view holds the same poison as free memory does."""
+    """A caveat for a view: its gaps hold the same poison as memory that was never written."""
     layouts = [tensor.layout for tensor in evidence.given.program.inputs.values()]
     exposed = any(layout.gaps or layout.offset or layout.broadcast for layout in layouts)
     return ", or copied from memory beside an input" if exposed else ""
@@ -147,11 +147,11 @@ def wrapped(evidence: Evidence) -> str | None:
     return None
 
 
-def _read_wrapped(axis: Axis, limit: int, sample: Sample) -> Prediction:
+def _read_wrapped(axis: NamedAxis, limit: int, sample: Sample) -> Prediction:
     return axis.take(sample.expected, np.arange(axis.extent(sample)) % limit)
 
 
-def _written_wrapped(axis: Axis, limit: int, sample: Sample) -> Prediction:
+def _written_wrapped(axis: NamedAxis, limit: int, sample: Sample) -> Prediction:
     places = np.arange(axis.extent(sample))
     last_writer = places + (len(places) - 1 - places) // limit * limit
     return np.ma.masked_array(axis.take(sample.expected, last_writer), axis.positions(sample) >= limit)
@@ -205,11 +205,11 @@ def part_of_an_axis(evidence: Evidence) -> str | None:
     return None
 
 
-def _from(axis: Axis, start: Callable[[int], int], sample: Sample) -> np.ndarray:
+def _from(axis: NamedAxis, start: Callable[[int], int], sample: Sample) -> np.ndarray:
     return axis.positions(sample) >= start(axis.extent(sample))
 
 
-def _splits(evidence: Evidence, axis: Axis) -> Iterator[tuple[Callable[[int], int], str, str]]:
+def _splits(evidence: Evidence, axis: NamedAxis) -> Iterator[tuple[Callable[[int], int], str, str]]:
     """Where the wrong part may start, by extent; with the words for the right part or for the wrong one."""
     firsts = [(int(axis.positions(s)[s.bad].min()), axis.extent(s)) for s in evidence.samples]
     head, tail = min(first for first, _ in firsts), max(extent - first for first, extent in firsts)
@@ -231,7 +231,7 @@ def whole_tiles(tile: int, extent: int) -> int:
 
 
 def _stands_out(evidence: Evidence, region: Region, content: str | None) -> bool:
-    """Whether the region is wrong as a whole, beside a part that would have shown the same error."""
+    """Whether nearly all of the region is wrong, and the rest of the result clearly is not."""
     samples = [sample for sample in evidence.samples if sample.varied] or evidence.samples
     if content is None:
         if any(sample.bad.sum() < 0.8 * region(sample).sum() for sample in samples):

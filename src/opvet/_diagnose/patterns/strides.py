@@ -1,4 +1,4 @@
-"""Patterns of a kernel that takes a tensor for contiguous when it is not."""
+"""Patterns of a kernel that treats a strided tensor as contiguous."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _addresses(tensor: Tensor) -> np.ndarray:
 
 
 def _memory(values: np.ndarray, tensor: Tensor, byte: int) -> np.ndarray:
-    """What a kernel sees that takes `values`, laid out like `tensor` among these bytes, for contiguous."""
+    """What a kernel reads if it ignores the layout of `tensor`. The gaps hold this byte."""
     addresses = _addresses(tensor)
     size = max(addresses.max(initial=0) + 1, values.size)
     memory = np.full(size * values.itemsize, byte, np.uint8).view(values.dtype)
@@ -45,7 +45,7 @@ def _memory(values: np.ndarray, tensor: Tensor, byte: int) -> np.ndarray:
 
 
 def _read_row_major(names: list[str], sample: Sample) -> Prediction:
-    """Between the elements lies poison; but a kernel may have got them by way of other memory."""
+    """Predict the result if the strides are ignored. The gaps may hold poison, or anything else."""
     program = edits.with_fields(sample.program, names, layout=Layout())
     tensors = {name: sample.program.inputs[name] for name in names}
 

@@ -1,4 +1,4 @@
-"""Faults that show otherwise than in values. There is nothing to guess: the outcome says it all."""
+"""Sentences for faults that are not wrong values: a shape, a dtype, a stray write, a crash."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Cases near a shrunk one that tell more: in one element of value 1, nearly any guess fits."""
+"""Larger and refilled variants of a shrunk case. On a single element of value 1, nearly any guess fits."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._dialects import try_evaluate
 from ..._program import Program, Tensor, dtypes, edits, roles
-from ..._program.resize import Variable, resize, variables
+from ..._program.resize import FreeExtent, resize, variables
 
 LARGEST = 1 << 21  # the elements of a case that is still worth running again
 _ROOM = 1 << 13  # what any case may grow to; judging a wrong one takes many runs of the reference
@@ -77,7 +77,7 @@ def multiples(tensor: Tensor, random: np.random.Generator) -> np.ndarray:
 
 
 def half_fresh(tensor: Tensor, random: np.random.Generator) -> np.ndarray:
-    """The values that fail among ordinary ones."""
+    """A random mixture of the failing values and ordinary ones."""
     ordinary = dtypes.convert(np.asarray(fresh(tensor, random)), tensor.dtype)
     return np.where(random.random(tensor.shape) < 0.5, tensor.values, ordinary)
 
@@ -88,20 +88,20 @@ def opposite(tensor: Tensor, random: np.random.Generator) -> np.ndarray:
     return values if tensor.dtype.startswith(("bool", "uint")) else -values
 
 
-def growable(program: Program, until: float) -> list[Variable]:
-    """The longest first: it is the likeliest to be what the fault is about, and the cheapest to grow."""
+def growable(program: Program, until: float) -> list[FreeExtent]:
+    """The extents that can grow, the longest first: it is the likeliest to matter to the fault."""
     found = variables(program, lambda larger: time.monotonic() < until and reference(larger) is not None)
     return sorted(found, key=lambda variable: -variable.extent)
 
 
 def extents(extent: int, step: int) -> list[int]:
-    """What to try for an extent at step 1 or 2: other remainders by every tile, the same, a little more."""
+    """The larger extents to try at step 1 or 2: with other remainders, with the same, and just above."""
     further = (step - 1) * (extent - 1) * 3 // 2 if 16 < extent <= 4096 else 0
     choices = (extent + 5 * step + further, extent + (extent - 1) * step, extent + step)
     return [choice for choice in dict.fromkeys(choices) if choice > extent]
 
 
-def grown(program: Program, variable: Variable, extent: int, room: int) -> Program | None:
+def grown(program: Program, variable: FreeExtent, extent: int, room: int) -> Program | None:
     """None if the result is invalid, or has a tensor of more than `room` elements."""
     larger = resize(program, variable, extent)
     room = max(room, _ROOM)

@@ -13,7 +13,7 @@ from ..._program.operators import Tag
 from ..contract import Trait
 from . import registry
 from .arrays import is_float
-from .schema import Signature, signature
+from .schema import AtenSignature, signature
 
 _WIDEST = {True: torch.complex128, False: torch.float64}
 
@@ -27,7 +27,7 @@ def each_tensor(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return value
 
 
-def native(name: str, declared: Signature, args: Mapping[str, Any]) -> Any:
+def native(name: str, declared: AtenSignature, args: Mapping[str, Any]) -> Any:
     """Call PyTorch's CPU kernel for the operator with this stem, or its entry's `stock`."""
     stock = registry.entry(name).stock
     return stock(declared, args) if stock else declared.overload(**args)
@@ -68,7 +68,7 @@ def promote(node: Node, args: dict[str, Any], result: torch.dtype | None) -> Non
             args[key] = torch.tensor(value, dtype=torch.float64).to(result).item()
 
 
-def widen_dtypes(declared: Signature, args: dict[str, Any], result: torch.dtype | None) -> None:
+def widen_dtypes(declared: AtenSignature, args: dict[str, Any], result: torch.dtype | None) -> None:
     """Replace each float dtype among the arguments by float64."""
     for key, value in args.items():
         if isinstance(value, torch.dtype) and is_float(value):

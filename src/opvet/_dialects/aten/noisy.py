@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from ..._program import GRADIENT, Node, Program, Ref, Symbol
+from ..._program.operators import Tag
 from ..contract import Evaluation, Trait
 from ..noise import Noise, is_power_of_two, unit
 from ..precision import is_quantised
 from ..vanishing import tested_for_zero, vanishes
-from . import groups, kernels
+from . import kernels, registry
 from .arrays import dtype_name, flatten, is_float, tensors_in, to_numpy
 from .reference import Reference
 from .stages import Stages, plus, scaled
@@ -28,13 +29,13 @@ class _Noisy(Reference):
     def __init__(self, program: Program, noise: Noise) -> None:
         super().__init__(program)
         self._noise = noise
-        self._tested = tested_for_zero(program, groups.tests_for_zero, groups.traits)
-        inexact = sum(Trait.EXACT not in groups.traits(node) for node in program.nodes)
+        self._tested = tested_for_zero(program, registry.tests_for_zero, registry.traits)
+        inexact = sum(Trait.EXACT not in registry.traits(node) for node in program.nodes)
         self._computes, self._is_graph = inexact > 0, inexact > 1
         self._rounded: set[str] = set()  # the values that a rounding may have gone into
         for node in program.nodes if inexact else ():
-            narrows = groups.stem(node.op) in groups.CASTS and _names_half(node.args.get("dtype"))
-            if narrows or Trait.EXACT not in groups.traits(node) or self._rounded.intersection(node.reads):
+            narrows = _is_cast(node) and _names_half(node.args.get("dtype"))
+            if narrows or Trait.EXACT not in registry.traits(node) or self._rounded.intersection(node.reads):
                 self._rounded.update(node.outputs)
         self._unrounded_operands: dict[str, str] = {}  # of the node that is being computed, with their dtypes
         self._scales_exactly = False
@@ -52,10 +53,10 @@ class _Noisy(Reference):
         self, node: Node, args: dict[str, Any], targets: Sequence[str], dtype: torch.dtype | None
     ) -> tuple[dict[str, Any], list[Any]]:
         self._scales_exactly = _scales_exactly(node, args)
-        traits = Trait.EXACT if self._scales_exactly else groups.traits(node)
+        traits = Trait.EXACT if self._scales_exactly else registry.traits(node)
         held = [dtype, *(operand.dtype for operand in tensors_in(list(args.values())))]
         # Where a kernel is fused with the one before, it reads what that computed, and not what it stored.
-        widens = groups.stem(node.op) in groups.CASTS and dtype is not None and dtype.itemsize > 2
+        widens = _is_cast(node) and dtype is not None and dtype.itemsize > 2
         self._unrounded_operands = {
             key: dtype_name(args[key].dtype)
             for key, arg in node.args.items()
@@ -82,18 +83,18 @@ class _Noisy(Reference):
         return wide_args, wide
 
     def kernel(self, node: Node, args: dict[str, Any]) -> Any:
-        keeps_ones = groups.stem(node.op) in groups.KEEP_WHOLE | groups.CASTS
+        keeps_ones = registry.operator(node).keeps_whole or _is_cast(node)
         args = args | {
             key: self._moved(args[key], unit(dtype) / 2, keeps_ones)
             for key, dtype in self._unrounded_operands.items()
         }
         if self._stages is None:
             return super().kernel(node, args)
-        if groups.stem(node.op) in groups.ATTENTION:  # a fused kernel stores the weights of the values
+        if registry.operator(node).attention:  # a fused kernel stores the weights of the values
             args = {**args, "value": self._moved(args["value"], self._stages.stored_error)}
         with self._stages:
             results = flatten(super().kernel(node, args))
-        if self.backward and groups.stem(node.op) in groups.ATTENTION:
+        if self.backward and registry.operator(node).attention:
             stored = results[0].detach()
             error = scaled(self._noise, stored, self._stages.stored_error) - stored
             results[0] = results[0] + error * kernels.attention_shift(**args)
@@ -102,16 +103,14 @@ class _Noisy(Reference):
     def stored(self, node: Node, wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         if not is_float(wide.dtype) or not is_float(dtype):
             return wide
-        noise, traits = self._noise, Trait.EXACT if self._scales_exactly else groups.traits(node)
-        skips = (
-            self._computes and groups.stem(node.op) in groups.CASTS and not is_quantised(dtype_name(dtype))
-        )
+        noise, traits = self._noise, Trait.EXACT if self._scales_exactly else registry.traits(node)
+        skips = self._computes and _is_cast(node) and not is_quantised(dtype_name(dtype))
         if skips:  # a fused kernel need not round here
             rounds = wide.detach().to(dtype).to(wide.dtype) != wide
             wide = torch.where(rounds, self._moved(wide, unit(dtype_name(dtype))), wide)
         if not (error := noise.result_error(dtype_name(dtype), traits, noise.terms_of(node))):
             return wide
-        keeps_ones = self._is_graph and not self.backward and groups.stem(node.op) in groups.KEEP_WHOLE
+        keeps_ones = self._is_graph and not self.backward and registry.operator(node).keeps_whole
         return plus(self._moved(wide, error, keeps_ones), noise.underflow(to_numpy(wide), dtype_name(dtype)))
 
     def _moved(self, wide: torch.Tensor, error: float, keeps_ones: bool = False) -> torch.Tensor:
@@ -121,12 +120,16 @@ class _Noisy(Reference):
 
 
 def _scales_exactly(node: Node, args: dict[str, Any]) -> bool:
-    if groups.stem(node.op) not in ("mul", "div", "true_divide") or args.get("rounding_mode"):
+    if Tag.SCALES not in registry.operator(node).tags or args.get("rounding_mode"):
         return False
     other = args["other"]
     return not isinstance(other, list) and is_power_of_two(
         to_numpy(other) if torch.is_tensor(other) else other
     )
+
+
+def _is_cast(node: Node) -> bool:
+    return Tag.CAST in registry.operator(node).tags
 
 
 def _names_half(arg: object) -> bool:

@@ -15,7 +15,7 @@ from ..._errors import InvalidProgram, NoReference
 from ..._program import GRADIENT, Arg, Node, Program, Ref, Tensor
 from ...guard._dynamo import hide_from_dynamo
 from ..loading import LeftOut
-from . import groups, kernels
+from . import kernels, registry
 from .arrays import flatten, from_numpy, is_representable, snapshot, storage_of, tensors_in
 from .mode import Mode
 from .schema import REQUIRES_GRAD, lookup, to_symbol, without_defaults, written
@@ -98,7 +98,7 @@ class Recorder(Mode):
             targets = [arg for arg, writes in zip(args, changed, strict=False) if writes]
             return self._leave_out(op, "is a custom operator", lambda: func(*args, **kwargs), targets)
         values = dict(zip(declared.positional, args, strict=False)) | dict(kwargs)
-        name = groups.stem(op)
+        name = registry.stem(op)
 
         def run() -> Any:
             return kernels.native(name, declared, values)
@@ -137,7 +137,7 @@ class Recorder(Mode):
 
     def add(self, node: Node, results: Sequence[Any]) -> None:
         """Append a node, with a new name for each tensor among its results."""
-        stem = groups.stem(node.op).strip("_")
+        stem = registry.stem(node.op).strip("_")
         outputs = tuple(self._bind(item, stem) if isinstance(item, torch.Tensor) else "" for item in results)
         self.nodes.append(replace(node, outputs=outputs, name=self._scope()))
 

@@ -22,7 +22,7 @@ from ..._program import GRADIENT, Node, Symbol
 from ..._program.operators import Operator, Tag
 from ..contract import Trait
 from .arrays import tensors_in
-from .schema import Signature, call_positionally, lookup
+from .schema import AtenSignature, call_positionally, lookup
 
 if TYPE_CHECKING:
     from ..choices import Picker
@@ -44,8 +44,8 @@ class AtenOperator(Operator):
     """All that is known of an operator. Its in-place and list forms share the entry."""
 
     # What it means. Without these, it means what its CPU kernel computes in float64.
-    meaning: Callable[[Signature, Args], Any] | None = None  # computes it on float64 operands
-    stock: Callable[[Signature, Args], Any] | None = None  # computes it in place of the CPU's kernel
+    meaning: Callable[[AtenSignature, Args], Any] | None = None  # computes it on float64 operands
+    stock: Callable[[AtenSignature, Args], Any] | None = None  # computes it in place of the CPU's kernel
     # Makes the conversions that float64 would hide. It gets the arguments and the result's dtype.
     prepare: Callable[[dict[str, Any], torch.dtype | None], None] | None = None
     check: Callable[[Args], None] | None = None  # raises for a call that the kernel must not be given
@@ -122,7 +122,7 @@ def entry(name: str) -> AtenOperator:
     return _PATTERNS[max(matching, key=len)] if matching else AtenOperator()
 
 
-def _call_custom(op: str, declared: Signature, args: Args) -> Any:
+def _call_custom(op: str, declared: AtenSignature, args: Args) -> Any:
     """The user's reference stands in for every kernel, since the operator's own is the one under test."""
     return call_positionally(_custom.TORCH[op], declared, args)
 

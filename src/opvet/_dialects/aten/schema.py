@@ -25,7 +25,7 @@ _SYMBOL_TYPES = {"dtype": torch.dtype, "memory_format": torch.memory_format, "la
 
 
 @dataclass(frozen=True, eq=False)
-class Signature:
+class AtenSignature:
     """One overload of an operator, and what its schema says."""
 
     overload: Any
@@ -40,12 +40,12 @@ class Signature:
     seeded: bool  # may draw random numbers
 
 
-def signature(node: Node) -> Signature:
+def signature(node: Node) -> AtenSignature:
     return lookup(node.op, node.variant)
 
 
 @cache
-def lookup(op: str, variant: str = "") -> Signature:
+def lookup(op: str, variant: str = "") -> AtenSignature:
     """Raises InvalidProgram unless `op` ("aten.add") has that overload ("Tensor", or "")."""
     namespace, _, name = op.partition(".")
     overload = None
@@ -63,7 +63,7 @@ def lookup(op: str, variant: str = "") -> Signature:
         )
     schema = overload._schema
     arguments = schema.arguments
-    return Signature(
+    return AtenSignature(
         overload,
         names=tuple(arg.name for arg in arguments),
         positional=tuple(arg.name for arg in arguments if not arg.kwarg_only),
@@ -104,7 +104,7 @@ def written(node: Node) -> tuple[str, ...]:
     return () if declared.reshapes else declared.writes
 
 
-def call_positionally(function: Callable[..., Any], declared: Signature, args: Mapping[str, Any]) -> Any:
+def call_positionally(function: Callable[..., Any], declared: AtenSignature, args: Mapping[str, Any]) -> Any:
     """Call a function that stands in for the operator. It gets every argument, the defaults too."""
     given = {
         key: from_symbol(arg) if isinstance(arg, Symbol) else arg for key, arg in declared.defaults.items()
@@ -154,7 +154,7 @@ def from_symbol(symbol: Symbol) -> Any:
     return value
 
 
-def without_defaults(declared: Signature, args: Mapping[str, Arg]) -> dict[str, Arg]:
+def without_defaults(declared: AtenSignature, args: Mapping[str, Arg]) -> dict[str, Arg]:
     """The arguments that a person would have to write."""
     redundant = {"layout": to_symbol(torch.strided), "pin_memory": False}
     return {

@@ -17,7 +17,7 @@ import torch
 from ..._errors import InvalidProgram, NoReference
 from ..._program import GRADIENT, Node, Program, Ref, Symbol, Tensor
 from .mode import Mode
-from .schema import REQUIRES_GRAD, Signature, signature
+from .schema import REQUIRES_GRAD, AtenSignature, signature
 from .source import Spelling, call_source, literal
 from .tracing import trace
 
@@ -104,7 +104,7 @@ def _spellings(node: Node, names: Mapping[str, str]) -> Iterator[str]:
 
 
 def _argument_lists(
-    node: Node, declared: Signature, needed: Mapping[str, str], every: Mapping[str, str]
+    node: Node, declared: AtenSignature, needed: Mapping[str, str], every: Mapping[str, str]
 ) -> Iterator[list[str]]:
     """Operands by position and settings by name; then with more and more of the settings by position."""
     order = declared.positional

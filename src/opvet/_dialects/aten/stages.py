@@ -14,7 +14,7 @@ from ..._errors import InvalidProgram
 from ..._program import GRADIENT, Node, dtypes
 from ..contract import Trait
 from ..noise import Noise
-from . import groups
+from . import registry
 from .arrays import flatten, is_float, tensors_in, to_numpy, torch_dtype
 from .kernels import each_tensor
 from .mode import Mode
@@ -50,8 +50,8 @@ class Stages(Mode):
         self._noise, self._node, self._dtype, self._terms = noise, node, dtype, terms
         self._staged, self._saves = staged, saves
         self._backward = node.op == GRADIENT
-        self._exact = Trait.EXACT in groups.traits(node)
-        self._traits = groups.traits(node) & Trait.MATRIX
+        self._exact = Trait.EXACT in registry.traits(node)
+        self._traits = registry.traits(node) & Trait.MATRIX
         self.stored_error = noise.stored_error(dtype, Trait.NONE)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,7 +59,7 @@ class Stages(Mode):
         named = {**dict(zip(_names(func), args, strict=False)), **kwargs}
         call = Node(f"{func.namespace}.{func._opname}", named, (), _variant(func))
         try:
-            traits = groups.traits(call)
+            traits = registry.traits(call)
         except InvalidProgram:
             return func(*args, **kwargs)
         if call.op == "aten.fill_" and self._staged and isinstance(args[1], float):
@@ -120,7 +120,7 @@ class Stages(Mode):
         return number * self._noise.factors((), self.stored_error).item()
 
     def _operand(self, call: Node, key: str, traits: Trait, terms: int) -> Any:
-        noise, dtype, name, arg = self._noise, self._dtype, groups.stem(call.op), call.args[key]
+        noise, dtype, name, arg = self._noise, self._dtype, registry.stem(call.op), call.args[key]
         is_number = isinstance(arg, float) or (
             torch.is_tensor(arg) and not arg.dim() and arg.is_floating_point()
         )
@@ -138,7 +138,7 @@ class Stages(Mode):
             dtype, traits | self._traits, terms, staged or scans
         )
         source = next(tensors_in(list(call.args.values())), None)
-        if source is not None and groups.FACTORISES.match(name):
+        if source is not None and registry.entry(name).factorises:
             error = max(
                 error, noise.working_error(dtype) * max(2, *source.shape[-2:], 0)
             )  # it grows with the order
@@ -153,8 +153,8 @@ class Stages(Mode):
                 values = values - values.amax(call.args["dim"], keepdim=True).nan_to_num(0, 0, 0)
             if key == "grid":  # measured from the corner at −1, in three rounded steps
                 return scaled(noise, values + 1, 3 * self.stored_error) - 1
-            moved = scaled(noise, values, error, self.keeps_ones and name in groups.KEEP_WHOLE)
-            if groups.INTERPOLATES.match(name):
+            moved = scaled(noise, values, error, self.keeps_ones and registry.entry(name).keeps_whole)
+            if registry.entry(name).interpolates:
                 # A source coordinate is a float32 as large as the extent. Its rounding gives a
                 # neighbour a little weight, however small the value itself.
                 near, extent = _largest_nearby(values), max(values.shape[2:], default=1)
@@ -162,7 +162,7 @@ class Stages(Mode):
                 # The polynomial of a cubic weight cancels.
                 weights = error * (4 if "cubic" in name or call.args.get("interpolation_mode") == 2 else 1)
                 return moved + (scaled(noise, near, weights + noise.working_error(dtype) * extent / 2) - near)
-            if groups.BY_NORM.match(name) and values.dim() > 1:
+            if registry.entry(name).by_norm and values.dim() > 1:
                 return plus(moved, noise.by_norm(to_numpy(values), 2, noise.working_error(dtype)))
             if key != "weight" and values.dim() > (axes := _transformed_axes(call, traits)) > 0:
                 return plus(
@@ -175,18 +175,18 @@ class Stages(Mode):
     def _result(
         self, call: Node, traits: Trait, terms: int, values: torch.Tensor, place: int
     ) -> torch.Tensor:
-        noise, dtype, name = self._noise, self._dtype, groups.stem(call.op)
+        noise, dtype, name = self._noise, self._dtype, registry.stem(call.op)
         operands = list(tensors_in(list(call.args.values())))
         if values.dim() > (axes := _transformed_axes(call, traits)) > 0:
             values = plus(values, noise.by_norm(to_numpy(values), axes, noise.transform_error(dtype, traits)))
-        elif operands and groups.FACTORISES.match(name):
+        elif operands and registry.entry(name).factorises:
             axes, order = values.dim() - max(operands[0].dim() - 2, 0), max(2, *operands[0].shape[-2:], 0)
             values = plus(
                 values, noise.by_norm(to_numpy(values), min(axes, 2), noise.working_error(dtype) * order / 2)
             )
         elif not operands or ("out" in call.args and len(operands) == 1):  # a range is as sure as its ends
             values = plus(values, noise.by_norm(to_numpy(values), 1, self.stored_error))
-        elif not place and (shape := groups.statistics_of(call, call.args)):
+        elif not place and (shape := registry.statistics_of(call, call.args)):
             values = values + self._error_of_mean(call.args, shape)
         if values.is_complex():  # each part is only as sure as the whole
             values = plus(values, 1j * noise.by_norm(to_numpy(values), 0, noise.working_error(dtype)))
@@ -199,10 +199,12 @@ class Stages(Mode):
         inner = call.op != self._node.op and Trait.EXACT not in traits
         if not (inner or self._saves):
             return values
-        stores = self._saves or self._backward or Trait.STAGED in groups.traits(self._node) or noise.loose
+        stores = self._saves or self._backward or Trait.STAGED in registry.traits(self._node) or noise.loose
         error = noise.result_error(dtype, traits, terms) if stores else noise.working_error(dtype)
         # A result after the first may be a flag for backward.
-        values = scaled(noise, values, error, place > 0 or (self.keeps_ones and name in groups.KEEP_WHOLE))
+        values = scaled(
+            noise, values, error, place > 0 or (self.keeps_ones and registry.entry(name).keeps_whole)
+        )
         if not (self._backward or self._saves) or values.is_complex() or dtype.startswith("complex"):
             return values
         # Autograd's formulas run in the dtype, on every device, and overflow and vanish in it.
@@ -250,15 +252,17 @@ def _variant(func: Any) -> str:
 
 @cache
 def _is_bookkeeping(func: Any) -> bool:
-    name = groups.stem(f"aten.{func._opname}")
+    name = registry.stem(f"aten.{func._opname}")
     return "empty" in name or name in ("_local_scalar_dense", "resize", "equal", "_linalg_check_errors")
 
 
 @cache
 def _decomposed_by(func: Any) -> Any:
     """The key of a kernel that all devices share, and that only calls others. None if it has its own."""
-    has, name = torch._C._dispatch_has_kernel_for_dispatch_key, groups.stem(f"aten.{func._opname}")
-    own = Trait.STAGED not in groups.traits(Node(f"{func.namespace}.{func._opname}", {}, (), _variant(func)))
+    has, name = torch._C._dispatch_has_kernel_for_dispatch_key, registry.stem(f"aten.{func._opname}")
+    own = Trait.STAGED not in registry.traits(
+        Node(f"{func.namespace}.{func._opname}", {}, (), _variant(func))
+    )
     if has(func.name(), "CPU") or (own and "_foreach_" not in func._opname) or "norm" in name:
         return None
     shared = torch._C.DispatchKey.CompositeExplicitAutograd

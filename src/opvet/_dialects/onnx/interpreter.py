@@ -21,7 +21,7 @@ from ..contract import Evaluation, Trait, Value
 from ..noise import Noise
 from ..precision import is_quantised
 from . import elements, reading, schema
-from .kernels import KERNELS, Call, Doubt, Kernel, Typed, custom, operator, traits
+from .kernels import KERNELS, Kernel, OnnxCall, OpenResult, Typed, custom, operator, traits
 from .kernels.registry import broadcast
 
 OLDEST_OPSET = 7  # a schema that was replaced by then asks for broadcasting by attribute, and so on
@@ -168,7 +168,7 @@ class Run:
     def node(self, node: Node, scope: Mapping[str, Typed]) -> list[Typed]:
         return self.apply(node, scope, [])
 
-    def apply(self, node: Node, scope: Mapping[str, Typed], doubts: list[Doubt]) -> list[Typed]:
+    def apply(self, node: Node, scope: Mapping[str, Typed], doubts: list[OpenResult]) -> list[Typed]:
         """A node's results. What its kernel leaves open is added to `doubts`."""
         try:
             for name in node.reads:
@@ -180,12 +180,16 @@ class Run:
         except Exception as error:  # no answer is better than a doubtful one
             raise NoReference(f"{_label(node)}: the reference failed: {first_line(error)}") from error
 
-    def _apply(self, node: Node, step: Step, scope: Mapping[str, Typed], doubts: list[Doubt]) -> list[Typed]:
+    def _apply(
+        self, node: Node, step: Step, scope: Mapping[str, Typed], doubts: list[OpenResult]
+    ) -> list[Typed]:
         kernel = self.kernel(step)
         operands = [scope[name] if name else None for name in step.inputs]
         types = tuple(operand.dtype if operand else None for operand in operands)
         settled = schema.result_types(step.signature, types)
-        call = Call(node, step.signature.version, step.attributes, types, step.traits, self, scope, doubts)
+        call = OnnxCall(
+            node, step.signature.version, step.attributes, types, step.traits, self, scope, doubts
+        )
         if kernel.typed:
             return self.typed(kernel.function(call, *operands), settled, step, node)
         if kernel.elementwise and len(operands) > 1:
@@ -193,7 +197,7 @@ class Run:
         return self.compute(call, step, operands, settled)
 
     def compute(
-        self, call: Call, step: Step, operands: Sequence[Typed | None], settled: Sequence[str | None]
+        self, call: OnnxCall, step: Step, operands: Sequence[Typed | None], settled: Sequence[str | None]
     ) -> list[Typed]:
         kernel = self.kernel(step)
         arrays = [self.operand(operand, kernel) for operand in operands]

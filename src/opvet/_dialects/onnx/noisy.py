@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from ..._program import Node, Program, Symbol, dtypes
+from ..._program.operators import Tag
 from ..contract import Evaluation, Trait
 from ..noise import Noise, is_power_of_two, unit
 from ..precision import is_quantised
 from ..vanishing import tested_for_zero, vanishes
-from .interpreter import Run, Step, evaluation, rounded, step_of, traits
-from .kernels import Call, Typed
+from .interpreter import Run, Step, evaluation, rounded, step_of
+from .kernels import OnnxCall, Typed, operator, traits
 from .kernels.normalisation import row_axes
 
 _WHOLE = 256  # every type that a backend computes in holds the whole numbers up to it
@@ -45,7 +46,7 @@ class _Noisy(Run):
         own = Trait.EXACT if node in self._exact else step.traits
         error = self.noise.result_error(result.dtype, own, self.noise.terms_of(node))
         data = self._scaled(held.data, error, step, result.data)
-        skips = self._computes and node.op in ("Cast", "CastLike") and not is_quantised(result.dtype)
+        skips = self._computes and Tag.CAST in step.kernel.tags and not is_quantised(result.dtype)
         if skips and not error:  # a fused kernel need not round here
             moved = result.data * self.noise.factors(data.shape, unit(result.dtype))
             data = np.where(dtypes.widen(data) == result.data, result.data, moved)
@@ -55,13 +56,13 @@ class _Noisy(Run):
         return Typed(data if offsets is None else np.asarray(data + offsets), result.dtype)
 
     def compute(
-        self, call: Call, step: Step, operands: Sequence[Typed | None], settled: Sequence[str | None]
+        self, call: OnnxCall, step: Step, operands: Sequence[Typed | None], settled: Sequence[str | None]
     ) -> list[Typed]:
         kernel = step.kernel
         if kernel.moves:  # what is only moved takes its noise as a result
             return super().compute(call, step, operands, settled)
         self._exact.discard(call.node)
-        if call.node.op in ("Mul", "Div") and operands[1] and is_power_of_two(operands[1].data):
+        if Tag.SCALES in kernel.tags and operands[1] and is_power_of_two(operands[1].data):
             self._exact.add(call.node)
             step = replace(step, traits=Trait.EXACT)
         axes = _transformed_axes(step, operands)
@@ -83,15 +84,14 @@ class _Noisy(Run):
             results = [_vanished(*pair) for pair in zip(results, plain, strict=True)]
         return results
 
-    def _shaken(self, call: Call, step: Step, place: int, operand: Typed, axes: int) -> np.ndarray:
+    def _shaken(self, call: OnnxCall, step: Step, place: int, operand: Typed, axes: int) -> np.ndarray:
         noise, dtype = self.noise, operand.dtype
         # A compiler may fold what follows a product into an operand, and a bias may be added to a stored one.
         multiplies = Trait.MATRIX in step.traits
         staged = Trait.STAGED in step.traits or (multiplies and (self._is_graph or place == _ADDEND))
         error = noise.operand_error(dtype, step.traits, noise.terms_of(call.node), staged)
-        if (
-            call.node.op.endswith("Softmax") and operand.data.size
-        ):  # it subtracts the largest before it rounds
+        subtracts_maximum = Tag.SOFTMAX in step.kernel.tags and Trait.EXACT not in step.traits
+        if subtracts_maximum and operand.data.size:  # and only then rounds
             stored = dtypes.widen(
                 self._scaled(operand.data, noise.stored_error(dtype, Trait.EXACT), step, operand.data)
             )
@@ -103,7 +103,7 @@ class _Noisy(Run):
         steps = noise.quantised(values, dtype, step.traits)
         return values if steps is None else values + steps
 
-    def _summed(self, call: Call, step: Step, arrays: Sequence[Any], result: Typed, axes: int) -> Any:
+    def _summed(self, call: OnnxCall, step: Step, arrays: Sequence[Any], result: Typed, axes: int) -> Any:
         """The first result, with the errors that follow from the way in which its sums are made."""
         noise, values = self.noise, result.data
         floats = [isinstance(array, np.ndarray) and array.dtype.kind == "f" for array in arrays]
@@ -163,7 +163,7 @@ def _without_new_nans(noisy: Typed, plain: Typed) -> Typed:
 
 
 def _tests_for_zero(node: Node) -> bool:
-    return node.op in ("Equal", "NonZero") or node.args.get("to") == Symbol("dtype", "bool")
+    return Tag.TESTS_ZERO in operator(node).tags or node.args.get("to") == Symbol("dtype", "bool")
 
 
 def _vanished(noisy: Typed, plain: Typed) -> Typed:

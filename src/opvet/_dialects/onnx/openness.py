@@ -19,7 +19,7 @@ from ..openness import Arrays, Open
 from ..precision import Precision
 from ..trials import try_choices
 from .interpreter import Run, is_tensor, rounded
-from .kernels import Doubt, Typed, operator, traits
+from .kernels import OpenResult, Typed, operator, traits
 from .kernels.choices import Choice, Limited, Seen, as_result, not_finite
 
 _FLUSHED = ("float32", "bfloat16", "float64")  # devices keep half's subnormals
@@ -94,7 +94,7 @@ class _Choosing(_Watching):
         self._read = {name for node in program.nodes for name in node.reads}
 
     def node(self, node: Node, scope: Mapping[str, Typed]) -> list[Typed]:
-        doubts: list[Doubt] = []
+        doubts: list[OpenResult] = []
         before = self._picker.picks
         results = self.apply(node, scope, doubts)
         inside = self._picker.picks > before  # a subgraph picked
@@ -113,7 +113,7 @@ class _Choosing(_Watching):
             self._note(name, inside or (name in self._read and _overflows(result)))
         return results
 
-    def _make(self, doubt: Doubt, node: Node, results: Sequence[Typed], seen: Seen) -> Mapping[int, Any]:
+    def _make(self, doubt: OpenResult, node: Node, results: Sequence[Typed], seen: Seen) -> Mapping[int, Any]:
         if isinstance(doubt, Choice) and doubt.make:
             return doubt.make(self._picker, seen)
         if not doubt.choices or doubt.output >= len(results) or not node.outputs[doubt.output]:
@@ -159,7 +159,7 @@ class _Doubting(_Watching):
         self.masks: dict[str, np.ndarray] = {}
 
     def node(self, node: Node, scope: Mapping[str, Typed]) -> list[Typed]:
-        doubts: list[Doubt] = []
+        doubts: list[OpenResult] = []
         results = self.apply(node, scope, doubts)
         self.met_subnormals = self.met_subnormals or any(
             map(_has_subnormals, (*(scope[name] for name in node.reads), *results))

@@ -18,7 +18,7 @@ from ..calls import AtenCall
 from ..infinities import lost_images, spread_within
 from ..kernels import each_tensor
 from ..registry import Args, declare, entry
-from ..schema import Signature
+from ..schema import AtenSignature
 
 _ONEDNN_TAKES = ({torch.float32}, {torch.float16}, {torch.bfloat16})
 _USUAL_CHANNELS = 4096
@@ -33,7 +33,7 @@ def endangers_onednn(name: str, args: Args) -> bool:
     return dtypes in _ONEDNN_TAKES and max(args["weight"].shape, default=0) > _USUAL_CHANNELS
 
 
-def _safely(declared: Signature, args: Args) -> Any:
+def _safely(declared: AtenSignature, args: Args) -> Any:
     """The CPU's kernel. A call that endangers oneDNN runs in float64, which oneDNN does not take."""
     if not endangers_onednn(declared.overload._opname, args):
         return declared.overload(**args)

@@ -16,12 +16,12 @@ from ..calls import AtenCall, Tensors
 from ..kernels import attention_by_formula, each_tensor
 from ..preconditions import require
 from ..registry import Args, declare
-from ..schema import Signature
+from ..schema import AtenSignature
 
 _PRODUCT = Trait.SUMS | Trait.MATRIX
 
 
-def _with_out_dtype(declared: Signature, given: Args) -> Any:
+def _with_out_dtype(declared: AtenSignature, given: Args) -> Any:
     """The CPU has no kernels for the overloads that take `out_dtype`."""
     if "out_dtype" not in given:
         return declared.overload(**given)

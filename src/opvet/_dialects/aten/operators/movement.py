@@ -15,7 +15,7 @@ from ..arrays import dtype_name
 from ..calls import AtenCall, Tensors
 from ..preconditions import require
 from ..registry import Args, declare
-from ..schema import Signature
+from ..schema import AtenSignature
 
 declare(
     """
@@ -56,7 +56,7 @@ def _out_of_range(call: AtenCall) -> Tensors:
 declare("to _to_copy type_as copy convert_element_type", Trait.EXACT, Tag.CAST, undefined=_out_of_range)
 
 
-def _float32_scale(declared: Signature, args: Args) -> Any:
+def _float32_scale(declared: AtenSignature, args: Args) -> Any:
     """The kernel takes no scales in float64."""
     return declared.overload(**{**args, "scale": args["scale"].float()})
 
@@ -86,7 +86,7 @@ def _stays_within_storage(args: Args) -> None:
     require(inside or 0 in args["size"], "the view reaches beyond its storage")
 
 
-def _scatter_by_strides(declared: Signature, args: Args) -> Any:
+def _scatter_by_strides(declared: AtenSignature, args: Args) -> Any:
     """PyTorch's own formula wrongly gives `self` a gradient for the elements that were overwritten."""
     if not args["self"].requires_grad:
         return declared.overload(**args)

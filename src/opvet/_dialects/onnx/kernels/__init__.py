@@ -3,9 +3,9 @@
 from importlib import import_module
 from pkgutil import iter_modules
 
-from .registry import KERNELS, Call, Doubt, Kernel, Typed, operator, traits
+from .registry import KERNELS, Kernel, OnnxCall, OpenResult, Typed, operator, traits
 
-__all__ = ["KERNELS", "Call", "Doubt", "Kernel", "Typed", "operator", "traits"]
+__all__ = ["KERNELS", "Kernel", "OnnxCall", "OpenResult", "Typed", "operator", "traits"]
 
 for _module in iter_modules(__path__):
     import_module(f"{__name__}.{_module.name}")

@@ -12,7 +12,7 @@ from ...._program import dtypes
 from ...._program.operators import Tag
 from ...contract import Trait
 from .choices import allow_for_nan, tolerate
-from .registry import Call, broadcasts_to, claim, kernel, require, shaped
+from .registry import OnnxCall, broadcasts_to, claim, kernel, require, shaped
 
 
 def _each(function: Callable[[float], float], x: np.ndarray) -> np.ndarray:
@@ -30,18 +30,18 @@ def softplus(x: np.ndarray) -> Any:
     return np.logaddexp(x, 0)
 
 
-def _gelu(call: Call, x: np.ndarray) -> Any:
+def _gelu(call: OnnxCall, x: np.ndarray) -> Any:
     if call.choice("approximate", "none", "tanh") == "tanh":
         inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)
         return x * sigmoid(2 * call.computed_in(inner, "float32"))  # the function body's constants are in it
     return 0.5 * x * _each(math.erfc, -x / math.sqrt(2))
 
 
-def _swish(call: Call, x: np.ndarray) -> Any:
+def _swish(call: OnnxCall, x: np.ndarray) -> Any:
     return x * sigmoid(call["alpha"] * x)
 
 
-def _gate(call: Call, x: np.ndarray, function: Callable[[np.ndarray], Any]) -> Any:
+def _gate(call: OnnxCall, x: np.ndarray, function: Callable[[np.ndarray], Any]) -> Any:
     """Where x·gate(x) is ∞·0, the formula gives NaN and its limit is 0. A gate that is nearly 0 gives ∞."""
     result = function(x)
 
@@ -58,7 +58,7 @@ def _gate(call: Call, x: np.ndarray, function: Callable[[np.ndarray], Any]) -> A
 
 
 _SMOOTH: dict[str, Callable[[np.ndarray], Any]] = {"Tanh": np.tanh, "Sigmoid": sigmoid, "Softplus": softplus}
-_GATED: dict[str, Callable[[Call, np.ndarray], Any]] = {
+_GATED: dict[str, Callable[[OnnxCall, np.ndarray], Any]] = {
     "Gelu": _gelu,
     "Swish": _swish,
     "Mish": lambda call, x: x * np.tanh(softplus(x)),
@@ -66,40 +66,42 @@ _GATED: dict[str, Callable[[Call, np.ndarray], Any]] = {
 
 
 @kernel(" ".join(_SMOOTH), Trait.APPROXIMATED, elementwise=True)
-def smooth(call: Call, x: np.ndarray) -> Any:
+def smooth(call: OnnxCall, x: np.ndarray) -> Any:
     return _SMOOTH[call.node.op](x)
 
 
 @kernel(" ".join(_GATED), Trait.APPROXIMATED, elementwise=True)
-def gated(call: Call, x: np.ndarray) -> Any:
+def gated(call: OnnxCall, x: np.ndarray) -> Any:
     return _gate(call, x, lambda x: _GATED[call.node.op](call, x))
 
 
 @kernel("GeGLU SwiGLU", Trait.APPROXIMATED, Tag.STEPS_OVERFLOW, elementwise=True)
-def gated_unit(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
+def gated_unit(call: OnnxCall, a: np.ndarray, b: np.ndarray) -> Any:
     shaped(b, a.shape, "B")
     return _gate(call, a, lambda a: (_gelu if call.node.op == "GeGLU" else _swish)(call, a) * b)
 
 
 @kernel("Erf", Trait.APPROXIMATED, elementwise=True)
-def erf(call: Call, x: np.ndarray) -> Any:
+def erf(call: OnnxCall, x: np.ndarray) -> Any:
     claim(call.floats, "how the error function of an integer is rounded")
     return _each(math.erf, x)
 
 
 @kernel("Relu", Trait.EXACT | Trait.BOUNDS, elementwise=True)
-def relu(call: Call, x: np.ndarray) -> Any:
+def relu(call: OnnxCall, x: np.ndarray) -> Any:
     result = np.maximum(x, 0)
     allow_for_nan(call, x, result, 0)
     return result
 
 
 @kernel("ThresholdedRelu", Trait.EXACT, elementwise=True)
-def thresholded_relu(call: Call, x: np.ndarray) -> Any:
+def thresholded_relu(call: OnnxCall, x: np.ndarray) -> Any:
     return _thresholded(call, x, call["alpha"], lambda alpha: np.where(x > alpha, x, 0))
 
 
-def _thresholded(call: Call, x: np.ndarray, threshold: float, function: Callable[[Any], np.ndarray]) -> Any:
+def _thresholded(
+    call: OnnxCall, x: np.ndarray, threshold: float, function: Callable[[Any], np.ndarray]
+) -> Any:
     """The function bodies convert an attribute to the input's type, and the formulas do not."""
     result = function(threshold)
     if call.floats:
@@ -108,7 +110,7 @@ def _thresholded(call: Call, x: np.ndarray, threshold: float, function: Callable
     return result
 
 
-def _leaky(call: Call, x: np.ndarray, slope: Any) -> Any:
+def _leaky(call: OnnxCall, x: np.ndarray, slope: Any) -> Any:
     result = np.where(x < 0, x * slope, x)
     allow_for_nan(call, x, result, 0)
     if call.floats:  # max(x, 0) + slope·min(x, 0) is the same function, but for 0·∞
@@ -122,18 +124,18 @@ def _leaky(call: Call, x: np.ndarray, slope: Any) -> Any:
 
 
 @kernel("LeakyRelu", elementwise=True)
-def leaky_relu(call: Call, x: np.ndarray) -> Any:
+def leaky_relu(call: OnnxCall, x: np.ndarray) -> Any:
     return _leaky(call, x, call["alpha"])
 
 
 @kernel("PRelu", tags=Tag.WRAPS, elementwise=True)
-def parametric_relu(call: Call, x: np.ndarray, slope: np.ndarray) -> Any:
+def parametric_relu(call: OnnxCall, x: np.ndarray, slope: np.ndarray) -> Any:
     broadcasts_to(slope, x.shape, "slope")
     return _leaky(call, x, slope)
 
 
 @kernel("Elu Selu", Trait.APPROXIMATED, elementwise=True)
-def elu(call: Call, x: np.ndarray) -> Any:
+def elu(call: OnnxCall, x: np.ndarray) -> Any:
     gamma = call.attributes.get("gamma", 1.0)
     result = gamma * np.where(x < 0, call["alpha"] * np.expm1(x), x)
     allow_for_nan(call, x, result, 0, -gamma * call["alpha"])
@@ -141,7 +143,7 @@ def elu(call: Call, x: np.ndarray) -> Any:
 
 
 @kernel("Celu", Trait.APPROXIMATED, elementwise=True)
-def celu(call: Call, x: np.ndarray) -> Any:
+def celu(call: OnnxCall, x: np.ndarray) -> Any:
     alpha = call["alpha"]
     require(alpha != 0, "alpha cannot be 0")
     claim(alpha > 0, "Celu with a negative alpha, where its formula and its function body differ")
@@ -151,7 +153,7 @@ def celu(call: Call, x: np.ndarray) -> Any:
 
 
 @kernel("HardSigmoid", elementwise=True)
-def hard_sigmoid(call: Call, x: np.ndarray) -> Any:
+def hard_sigmoid(call: OnnxCall, x: np.ndarray) -> Any:
     line = call["alpha"] * x + call["beta"]
     result = np.clip(line, 0, 1)
     allow_for_nan(call, line, result, 0, 1)
@@ -159,20 +161,20 @@ def hard_sigmoid(call: Call, x: np.ndarray) -> Any:
 
 
 @kernel("HardSwish", elementwise=True)
-def hard_swish(call: Call, x: np.ndarray) -> Any:
+def hard_swish(call: OnnxCall, x: np.ndarray) -> Any:
     # The function body's constant is in float32.
     return _gate(call, x, lambda x: x * np.clip(call.computed_in(x / 6, "float32") + 0.5, 0, 1))
 
 
 @kernel("Softsign", elementwise=True)
-def softsign(call: Call, x: np.ndarray) -> Any:
+def softsign(call: OnnxCall, x: np.ndarray) -> Any:
     result = x / (1 + np.abs(x))
     call.allow(lambda: [np.where(np.isinf(x), np.sign(x), result)])
     return result
 
 
 @kernel("Shrink", elementwise=True)
-def shrink(call: Call, x: np.ndarray) -> Any:
+def shrink(call: OnnxCall, x: np.ndarray) -> Any:
     bias, threshold = call["bias"], call["lambd"]
     claim(threshold >= 0, "Shrink with a negative lambd")
     if not call.floats:

@@ -10,7 +10,7 @@ import numpy as np
 from ...contract import Trait
 from .choices import tolerate
 from .indexing import in_range
-from .registry import Call, broadcasts_to, claim, kernel, largest, require, shaped, sized
+from .registry import OnnxCall, broadcasts_to, claim, kernel, largest, require, shaped, sized
 
 
 def _in_heads(x: np.ndarray, heads: int | None) -> np.ndarray:
@@ -28,7 +28,7 @@ def _like(y: np.ndarray, x: np.ndarray) -> np.ndarray:
     return y if x.ndim == 4 else y.swapaxes(1, 2).reshape(*x.shape[:2], y.shape[1] * y.shape[3])
 
 
-def _bias(call: Call, shape: tuple[int, ...], mask: Any, past: int, valid: Any) -> np.ndarray:
+def _bias(call: OnnxCall, shape: tuple[int, ...], mask: Any, past: int, valid: Any) -> np.ndarray:
     """What is added to the scores: −∞ for a key that a query may not see."""
     batch, _, queries, keys = shape
     bias = np.zeros((), np.float32)
@@ -60,7 +60,14 @@ def _bias(call: Call, shape: tuple[int, ...], mask: Any, past: int, valid: Any) 
 
 @kernel("Attention", Trait.MATRIX)
 def attention(
-    call: Call, query: Any, key: Any, value: Any, mask: Any, past_key: Any, past_value: Any, valid: Any = None
+    call: OnnxCall,
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    past_key: Any,
+    past_value: Any,
+    valid: Any = None,
 ) -> Any:
     require(query.ndim == key.ndim == value.ndim, "Q, K and V differ in rank")
     q = _in_heads(query, call["q_num_heads"])
@@ -128,7 +135,7 @@ def attention(
 
 
 @kernel("RotaryEmbedding")
-def rotary_embedding(call: Call, x: np.ndarray, cos: np.ndarray, sin: np.ndarray, positions: Any) -> Any:
+def rotary_embedding(call: OnnxCall, x: np.ndarray, cos: np.ndarray, sin: np.ndarray, positions: Any) -> Any:
     heads = _in_heads(x, call["num_heads"])
     batch, _, length, size = heads.shape
     turned = call["rotary_embedding_dim"] or size

@@ -12,12 +12,12 @@ from ...._errors import InvalidProgram, first_line
 from ...contract import Trait
 from .. import elements, writing
 from .choices import not_finite, tolerate
-from .registry import Call, broadcast, claim, kernel, require, sized
+from .registry import OnnxCall, broadcast, claim, kernel, require, sized
 
 _MOST_ELEMENTS = 1 << 16  # it loops over elements in Python
 
 
-def _proto(call: Call) -> NodeProto:
+def _proto(call: OnnxCall) -> NodeProto:
     node = NodeProto()
     writing.write_node(node, call.node, call.host.opsets)
     node.input[:] = [name and f"input{index}" for index, name in enumerate(node.input)]
@@ -25,7 +25,7 @@ def _proto(call: Call) -> NodeProto:
     return node
 
 
-def onnx_reference(call: Call, *operands: np.ndarray | None) -> list[Any]:
+def onnx_reference(call: OnnxCall, *operands: np.ndarray | None) -> list[Any]:
     from onnx.reference import ReferenceEvaluator
 
     graph = GraphProto(node=[_proto(call)])
@@ -38,7 +38,7 @@ def onnx_reference(call: Call, *operands: np.ndarray | None) -> list[Any]:
         return list(evaluator.run(list(graph.node[0].output), feeds))
 
 
-def _checked(call: Call, *operands: Any) -> list[Any]:
+def _checked(call: OnnxCall, *operands: Any) -> list[Any]:
     """onnx.reference checks little, so the schema's own inference judges the shapes first."""
     claim(sum(x.size for x in operands if x is not None) <= _MOST_ELEMENTS, "so large a case")
     node = _proto(call)
@@ -55,7 +55,7 @@ def _checked(call: Call, *operands: Any) -> list[Any]:
 
 
 @kernel("StringConcat", Trait.EXACT)
-def concat_strings(call: Call, x: np.ndarray, y: np.ndarray) -> Any:
+def concat_strings(call: OnnxCall, x: np.ndarray, y: np.ndarray) -> Any:
     broadcast(x.shape, y.shape)
     sized([sum(len(text) for operand in np.broadcast_arrays(x, y) for text in operand.flat)])
     return np.asarray(x + y, object)
@@ -63,13 +63,13 @@ def concat_strings(call: Call, x: np.ndarray, y: np.ndarray) -> Any:
 
 @kernel("TfIdfVectorizer", Trait.EXACT, restricted=("X",))
 @kernel("StringSplit", Trait.EXACT)
-def text(call: Call, x: np.ndarray) -> Any:
+def text(call: OnnxCall, x: np.ndarray) -> Any:
     claim(x.size and not call["weights"], "an empty input, or how weights are rounded")
     return _checked(call, x)
 
 
 @kernel("GroupedMatMul", Trait.SUMS | Trait.MATRIX)
-def grouped_matmul(call: Call, x: np.ndarray, weights: np.ndarray, groups: np.ndarray, bias: Any) -> Any:
+def grouped_matmul(call: OnnxCall, x: np.ndarray, weights: np.ndarray, groups: np.ndarray, bias: Any) -> Any:
     require(x.ndim == 2 and weights.ndim == 3, "the input must have rank 2, and the weights rank 3")
     require(((groups >= 0) & (groups < len(weights))).all(), "a group is out of range")
     call.sums(x.shape[1])
@@ -77,7 +77,7 @@ def grouped_matmul(call: Call, x: np.ndarray, weights: np.ndarray, groups: np.nd
 
 
 @kernel("CausalConvWithState", Trait.APPROXIMATED | Trait.MATRIX)
-def causal_conv(call: Call, *operands: Any) -> Any:
+def causal_conv(call: OnnxCall, *operands: Any) -> Any:
     require(operands[0].ndim == operands[1].ndim == 3, "the input and the weight must have rank 3")
     call.sums(operands[1].shape[2])
     results = _checked(call, *operands)

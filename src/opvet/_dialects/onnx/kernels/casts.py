@@ -10,7 +10,7 @@ from ...._program import dtypes
 from ...._program.operators import Tag
 from ...contract import Trait
 from .. import elements
-from .registry import Call, Typed, claim, kernel, largest, require
+from .registry import OnnxCall, Typed, claim, kernel, largest, require
 
 
 def as_numbers(values: np.ndarray) -> np.ndarray:
@@ -31,7 +31,7 @@ def _unrounded(x: np.ndarray, rounded: np.ndarray, dtype: str) -> np.ndarray:
     return np.where(dtypes.convert(wide, dtype) == rounded, wide, dtypes.widen(rounded))
 
 
-def to_small_float(call: Call, x: np.ndarray, dtype: str) -> np.ndarray:
+def to_small_float(call: OnnxCall, x: np.ndarray, dtype: str) -> np.ndarray:
     """Round to a float type of 8 bits or fewer, which saturates unless told otherwise."""
     x = x.astype(np.float64)
     saturates = bool(call.attributes.get("saturate", 1))
@@ -43,7 +43,7 @@ def to_small_float(call: Call, x: np.ndarray, dtype: str) -> np.ndarray:
     return _nearest(np.clip(x, -largest(dtype), largest(dtype)) if saturates else x, dtype)
 
 
-def _to_exponent(call: Call, x: np.ndarray) -> np.ndarray:
+def _to_exponent(call: OnnxCall, x: np.ndarray) -> np.ndarray:
     """Round to float8_e8m0fnu, whose values are the powers of two."""
     mode = call.choice("round_mode", "up", "down", "nearest")
     x = x.astype(np.float64)
@@ -59,7 +59,7 @@ def _to_exponent(call: Call, x: np.ndarray) -> np.ndarray:
     return np.where((np.abs(x) < least) | (np.abs(x) > most), np.nan, power)
 
 
-def _to_float(call: Call, x: np.ndarray, dtype: str) -> np.ndarray:
+def _to_float(call: OnnxCall, x: np.ndarray, dtype: str) -> np.ndarray:
     if dtype == "float8_e8m0fnu":
         return _to_exponent(call, x)
     if dtypes.float_format(dtype).digits < 8:
@@ -74,7 +74,7 @@ def _to_float(call: Call, x: np.ndarray, dtype: str) -> np.ndarray:
     return _unrounded(x, _nearest(x, dtype), dtype)
 
 
-def _to_integer(call: Call, x: np.ndarray, dtype: str) -> np.ndarray:
+def _to_integer(call: OnnxCall, x: np.ndarray, dtype: str) -> np.ndarray:
     if not call.floats:
         return x if dtypes.numpy_dtype(dtype).isbuiltin == 1 else x.astype(np.int8)
     low, high = dtypes.integer_range(dtype)
@@ -90,7 +90,7 @@ def _to_integer(call: Call, x: np.ndarray, dtype: str) -> np.ndarray:
 
 @kernel("Cast", Trait.EXACT, Tag.CAST | Tag.ELEMENTWISE, passes_indices=True, keeps_table=True)
 @kernel("CastLike", Trait.EXACT, Tag.CAST)
-def cast(call: Call, x: np.ndarray, like: Any = None) -> Typed:
+def cast(call: OnnxCall, x: np.ndarray, like: Any = None) -> Typed:
     dtype = call.named_type("to") if like is None else call.types[1]
     require(dtype and not dtype.startswith("complex"), f"cannot cast to {dtype}")
     assert dtype is not None
@@ -104,7 +104,7 @@ def cast(call: Call, x: np.ndarray, like: Any = None) -> Typed:
 
 
 @kernel("BitCast", Trait.EXACT, moves=True, signed_zero=True)
-def bit_cast(call: Call, x: np.ndarray) -> Typed:
+def bit_cast(call: OnnxCall, x: np.ndarray) -> Typed:
     dtype = call.named_type("to") or "string"
     require(
         dtype != "string" and elements.bits(dtype) == elements.bits(call.dtype), "the types differ in width"

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...._program import dtypes
 from ...choices import Picker, one_reading
-from .registry import Call, Doubt
+from .registry import OnnxCall, OpenResult
 
 Seen = Sequence[np.ndarray | None]
 """The backend's value of each result, with floats in float64. None if it is no output of the Program."""
@@ -19,21 +19,21 @@ _NO_WEIGHT = 1e-3
 
 
 @dataclass(frozen=True)
-class Choice(Doubt):
+class Choice(OpenResult):
     make: Callable[[Picker, Seen], Mapping[int, np.ndarray]] | None = None
 
 
 @dataclass(frozen=True)
-class Limited(Doubt):
+class Limited(OpenResult):
     admits: Callable[[np.ndarray], Any] | None = None
 
 
-def choose(call: Call, make: Callable[[Picker, Seen], Mapping[int, np.ndarray]]) -> None:
+def choose(call: OnnxCall, make: Callable[[Picker, Seen], Mapping[int, np.ndarray]]) -> None:
     """A choice that ties elements or results together. `make` gives allowed results, by their place."""
     call.doubts.append(Choice(0, make=make))
 
 
-def allow_readings(call: Call, readings: Callable[[], Iterable[Iterable[np.ndarray]]]) -> None:
+def allow_readings(call: OnnxCall, readings: Callable[[], Iterable[Iterable[np.ndarray]]]) -> None:
     """The whole result follows one of these, of which each lists the options for its elements."""
 
     def make(picker: Picker, seen: Seen) -> Mapping[int, np.ndarray]:
@@ -47,7 +47,7 @@ def as_result(values: Any, dtype: str) -> np.ndarray:
     return dtypes.widen(dtypes.convert(np.asarray(values), dtype))
 
 
-def allow_for_nan(call: Call, x: np.ndarray, result: np.ndarray, *values: Any) -> None:
+def allow_for_nan(call: OnnxCall, x: np.ndarray, result: np.ndarray, *values: Any) -> None:
     """An operator that is defined by comparing says nothing of NaN, which may take any of its branches."""
     if call.floats:
         call.allow(
@@ -60,13 +60,13 @@ def not_finite(actual: np.ndarray) -> Any:
 
 
 def tolerate(
-    call: Call, mask: Callable[[], Any], admits: Callable[[np.ndarray], Any] = not_finite, output: int = 0
+    call: OnnxCall, mask: Callable[[], Any], admits: Callable[[np.ndarray], Any] = not_finite, output: int = 0
 ) -> None:
     """These elements may be lost on the way. A value that `admits` is no fault there, and proves nothing."""
     call.doubts.append(Limited(output, mask=mask, admits=admits))
 
 
-def tolerate_overflow(call: Call, mask: Callable[[], Any]) -> None:
+def tolerate_overflow(call: OnnxCall, mask: Callable[[], Any]) -> None:
     """Runtimes accumulate in a type of their choice, so one wraps integers where another saturates."""
     if call.floats:
         tolerate(call, mask)
@@ -75,7 +75,10 @@ def tolerate_overflow(call: Call, mask: Callable[[], Any]) -> None:
 
 
 def tolerate_spread(
-    call: Call, mask: Callable[[], Any], x: np.ndarray, sample: Callable[[np.ndarray], Iterable[np.ndarray]]
+    call: OnnxCall,
+    mask: Callable[[], Any],
+    x: np.ndarray,
+    sample: Callable[[np.ndarray], Iterable[np.ndarray]],
 ) -> None:
     """A tap of weight 0 on an infinity or a NaN may be multiplied or skipped.
 

@@ -14,13 +14,13 @@ from ...._program.operators import Tag
 from ... import isolation
 from .. import reading
 from .movement import join
-from .registry import Call, Typed, axis_of, claim, kernel, require, scalar
+from .registry import OnnxCall, Typed, axis_of, claim, kernel, require, scalar
 from .sequences import items_of, sequence
 
 _MOST_TRIPS = 200_000  # the interpreter would give up before that, but only after seconds
 
 
-def _run(call: Call, name: str, inputs: Sequence[Typed]) -> list[Typed]:
+def _run(call: OnnxCall, name: str, inputs: Sequence[Typed]) -> list[Typed]:
     require(isinstance(call[name], Blob), f"{name} is no graph")
     isolation.mind_time()
     return call.host.subgraph(call[name], inputs, call.scope)
@@ -38,7 +38,7 @@ def _stacked(steps: Sequence[Typed], axis: int = 0) -> Typed:
     return Typed(join([np.expand_dims(step.data, axis) for step in steps], axis), steps[0].dtype)
 
 
-def _carried(call: Call, results: list[Typed], state: Sequence[Typed]) -> list[Typed]:
+def _carried(call: OnnxCall, results: list[Typed], state: Sequence[Typed]) -> list[Typed]:
     require(len(results) == len(call.node.outputs) >= len(state), "the body's outputs are not the node's")
     for new, old in zip(results, state, strict=False):
         require(old.dtype in (new.dtype, f"optional({new.dtype})"), "a state changes its type")
@@ -46,13 +46,13 @@ def _carried(call: Call, results: list[Typed], state: Sequence[Typed]) -> list[T
 
 
 @kernel("If", tags=Tag.RIGID | Tag.SIZED_BY_VALUES, typed=True)
-def branch(call: Call, condition: Typed) -> Any:
+def branch(call: OnnxCall, condition: Typed) -> Any:
     results = _run(call, "then_branch" if _truth(condition) else "else_branch", [])
     require(len(results) == len(call.node.outputs), "the branch's outputs are not the node's")
     return results
 
 
-def _cannot_break(call: Call) -> bool:
+def _cannot_break(call: OnnxCall) -> bool:
     """Whether a Loop's body hands on the condition that it gets."""
     require(isinstance(call["body"], Blob), "body is no graph")
     body = reading.read_subgraph(call["body"].data, tuple(call.host.opsets.items()))
@@ -64,7 +64,7 @@ def _cannot_break(call: Call) -> bool:
 
 
 @kernel("Loop", tags=Tag.RIGID | Tag.SIZED_BY_VALUES, typed=True)
-def loop(call: Call, limit: Typed | None, condition: Typed | None, *initial: Typed) -> Any:
+def loop(call: OnnxCall, limit: Typed | None, condition: Typed | None, *initial: Typed) -> Any:
     most = None if limit is None else int(scalar(limit.data, "M"))
     trips = count() if most is None else range(most)
     going = condition or Typed(np.array(True), "bool")
@@ -84,7 +84,7 @@ def loop(call: Call, limit: Typed | None, condition: Typed | None, *initial: Typ
     return state + [_stacked([scan[index] for scan in scans]) for index in scanned]
 
 
-def _each(call: Call, name: str, number: int) -> Sequence[int]:
+def _each(call: OnnxCall, name: str, number: int) -> Sequence[int]:
     values: Sequence[int] = call[name] or (0,) * number
     require(len(values) == number, f"{name} must have {number} items")
     require("axes" in name or set(values) <= {0, 1}, "a direction must be 0 or 1")
@@ -92,7 +92,7 @@ def _each(call: Call, name: str, number: int) -> Sequence[int]:
 
 
 @kernel("Scan", tags=Tag.RIGID | Tag.SIZED_BY_VALUES, typed=True)
-def scan(call: Call, *operands: Typed) -> Any:
+def scan(call: OnnxCall, *operands: Typed) -> Any:
     claim(call.version >= 9, "Scan's batches at opset 8")
     number = call["num_scan_inputs"]
     require(0 < number <= len(operands), "num_scan_inputs does not fit the inputs")
@@ -117,7 +117,7 @@ def scan(call: Call, *operands: Typed) -> Any:
 
 
 @kernel("SequenceMap", typed=True)
-def map_sequence(call: Call, *operands: Typed) -> Any:
+def map_sequence(call: OnnxCall, *operands: Typed) -> Any:
     length = len(operands[0].data)
     claim(length, "the type of an empty sequence's image")
     columns = [items_of(value) if value.dtype.startswith("seq") else [value] * length for value in operands]

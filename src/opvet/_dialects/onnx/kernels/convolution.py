@@ -13,11 +13,11 @@ from ... import named_extents
 from ...contract import Trait
 from .choices import not_finite, tolerate
 from .matrices import PRODUCT, exactly
-from .registry import Call, claim, kernel, require, shaped, sized, vector
-from .windows import Axis, geometry, halves, in_chunks, interior, padding, per_axis, unfold
+from .registry import OnnxCall, claim, kernel, require, shaped, sized, vector
+from .windows import WindowAxis, geometry, halves, in_chunks, interior, padding, per_axis, unfold
 
 
-def _check(call: Call, x: np.ndarray, w: np.ndarray) -> int:
+def _check(call: OnnxCall, x: np.ndarray, w: np.ndarray) -> int:
     """The number of groups."""
     groups = int(call["group"])
     require(x.ndim == w.ndim >= 3, "the input and the weight must have one rank, 3 or more")
@@ -28,7 +28,11 @@ def _check(call: Call, x: np.ndarray, w: np.ndarray) -> int:
 
 
 def _tolerate_non_finite(
-    call: Call, x: np.ndarray, w: np.ndarray, bias: Any, apply: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    call: OnnxCall,
+    x: np.ndarray,
+    w: np.ndarray,
+    bias: Any,
+    apply: Callable[[np.ndarray, np.ndarray], np.ndarray],
 ) -> None:
     """Winograd and FFT kernels spread an infinity over its image, and a 0 may be multiplied or skipped."""
 
@@ -64,7 +68,7 @@ def _biased(result: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
     bias="B",
     roles=named_extents.convolution("X", "W", "group", False),
 )
-def convolve(call: Call, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+def convolve(call: OnnxCall, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
     groups = _check(call, x, w)
     require(x.shape[1] == w.shape[1] * groups, f"{x.shape[1]} channels do not fit the weight {list(w.shape)}")
     axes = geometry(call, x.shape[2:], w.shape[2:])
@@ -84,7 +88,7 @@ def convolve(call: Call, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None) 
     return _biased(exactly(product, x, w, terms), bias)
 
 
-def _transposed_geometry(call: Call, extents: tuple[int, ...], taps: tuple[int, ...]) -> list[Axis]:
+def _transposed_geometry(call: OnnxCall, extents: tuple[int, ...], taps: tuple[int, ...]) -> list[WindowAxis]:
     """The windows over the result that a plain convolution would read."""
     rank = len(extents)
     claim(min(extents) > 0, "windows over an empty axis")
@@ -110,11 +114,11 @@ def _transposed_geometry(call: Call, extents: tuple[int, ...], taps: tuple[int, 
             )
             before, after = halves(total, mode) if total >= 0 else (0, total)
         require(full > before + after, "the padding leaves no result")
-        axes.append(Axis(full - before - after, taps[index], stride, dilation, before, after, count))
+        axes.append(WindowAxis(full - before - after, taps[index], stride, dilation, before, after, count))
     return axes
 
 
-def _fold(columns: np.ndarray, axes: list[Axis]) -> np.ndarray:
+def _fold(columns: np.ndarray, axes: list[WindowAxis]) -> np.ndarray:
     """Add up windows of shape (batch, channels, *taps, *windows) where they overlap."""
     rank = len(axes)
     extents = (axis.before + axis.extent + max(axis.after, 0) for axis in axes)
@@ -140,7 +144,7 @@ def _fold(columns: np.ndarray, axes: list[Axis]) -> np.ndarray:
     bias="B",
     roles=named_extents.convolution("X", "W", "group", True),
 )
-def convolve_transposed(call: Call, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None) -> Any:
+def convolve_transposed(call: OnnxCall, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None) -> Any:
     groups = _check(call, x, w)
     require(x.shape[1] == len(w), f"{x.shape[1]} channels do not fit the weight {list(w.shape)}")
     axes = _transposed_geometry(call, x.shape[2:], w.shape[2:])
@@ -158,7 +162,7 @@ def convolve_transposed(call: Call, x: np.ndarray, w: np.ndarray, bias: np.ndarr
 
 
 @kernel("Col2Im", Trait.SUMS | Trait.STAGED)
-def columns_to_image(call: Call, x: np.ndarray, image: np.ndarray, block: np.ndarray) -> Any:
+def columns_to_image(call: OnnxCall, x: np.ndarray, image: np.ndarray, block: np.ndarray) -> Any:
     claim(call.dtype not in ("string", "bool"), f"a sum of {call.dtype}")
     axes = geometry(call, tuple(vector(image, "image_shape")), tuple(vector(block, "block_shape")))
     taps, counts = [axis.taps for axis in axes], [axis.count for axis in axes]

@@ -12,7 +12,7 @@ from ...._program import Blob, dtypes
 from ...contract import Trait
 from .. import elements, reading
 from ..schema import Formal, Signature
-from .registry import USERS, Call, Typed, kernel
+from .registry import USERS, OnnxCall, Typed, kernel
 
 _ANY = (Formal("values", "", frozenset(elements.NAMES.values()), optional=True, variadic=True),)
 
@@ -20,7 +20,7 @@ SIGNATURE = Signature(0, False, _ANY, _ANY, {}, {}, frozenset(), {})
 """Any number of tensors of any types, in and out."""
 
 
-def with_types(function: Callable[..., Any], call: Call, *operands: Any) -> list[Typed]:
+def with_types(function: Callable[..., Any], call: OnnxCall, *operands: Any) -> list[Typed]:
     """Call a kernel that has no schema. A result in float64 gets the type of the first float input."""
     returned = function(call, *operands)
     own = next((dtype for dtype in call.types if dtype and dtypes.is_float(dtype)), "float64")
@@ -33,7 +33,7 @@ def with_types(function: Callable[..., Any], call: Call, *operands: Any) -> list
 
 
 @kernel(USERS, Trait.STAGED, domain=USERS)
-def registered(call: Call, *operands: np.ndarray | None) -> list[np.ndarray]:
+def registered(call: OnnxCall, *operands: np.ndarray | None) -> list[np.ndarray]:
     attributes = {
         name: reading.constant_value(name, value) if isinstance(value, Blob) else value
         for name, value in call.attributes.items()

@@ -13,7 +13,7 @@ from ...._program import dtypes
 from ...._program.operators import Tag
 from ...contract import Trait
 from .choices import allow_for_nan, tolerate
-from .registry import Call, claim, kernel, largest, require, scalar
+from .registry import OnnxCall, claim, kernel, largest, require, scalar
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}
 _ROUNDED: dict[str, Callable[..., Any]] = {
@@ -60,14 +60,14 @@ _EXACT: dict[str, Callable[..., Any]] = {
 
 @kernel("Mul", tags=Tag.WRAPS | Tag.SCALES, elementwise=True, keeps_whole=True, family="arithmetic")
 @kernel("Add Sub", tags=Tag.WRAPS, elementwise=True, keeps_whole=True, family="arithmetic")
-def arithmetic(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
+def arithmetic(call: OnnxCall, a: np.ndarray, b: np.ndarray) -> Any:
     return _ARITHMETIC[call.node.op](a, b)
 
 
 @kernel("Sin Cos Asin Acos Atan", Trait.CIRCULAR, elementwise=True)
 @kernel("Reciprocal", elementwise=True, signed_zero=True)
 @kernel("Sqrt Exp Expm1 Log Log1p Tan Sinh Cosh Asinh Acosh Atanh", elementwise=True)
-def rounded(call: Call, *operands: np.ndarray) -> Any:
+def rounded(call: OnnxCall, *operands: np.ndarray) -> Any:
     return _ROUNDED[call.node.op](*operands)
 
 
@@ -78,11 +78,11 @@ def rounded(call: Call, *operands: np.ndarray) -> Any:
 @kernel("Abs Neg", Trait.EXACT, Tag.WRAPS, elementwise=True)
 @kernel("Floor Ceil Round IsNaN Not And Or Xor", Trait.EXACT, elementwise=True)
 @kernel("BitwiseNot BitwiseAnd BitwiseOr BitwiseXor", Trait.EXACT, elementwise=True)
-def exact(call: Call, *operands: np.ndarray) -> Any:
+def exact(call: OnnxCall, *operands: np.ndarray) -> Any:
     return _EXACT[call.node.op](*operands)
 
 
-def _claim_divisor(call: Call, a: np.ndarray, b: np.ndarray) -> None:
+def _claim_divisor(call: OnnxCall, a: np.ndarray, b: np.ndarray) -> None:
     """A runtime may stop at such a division, so not even the other elements can be asked for."""
     least = dtypes.integer_range(call.dtype)[0]
     claim(b.all() or not a.size, "an integer division by zero")
@@ -92,7 +92,7 @@ def _claim_divisor(call: Call, a: np.ndarray, b: np.ndarray) -> None:
 @kernel(
     "Div", Trait.DIVIDES, Tag.DIVISION | Tag.SCALES, elementwise=True, signed_zero=True, family="arithmetic"
 )
-def divide(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
+def divide(call: OnnxCall, a: np.ndarray, b: np.ndarray) -> Any:
     if call.floats:
         return a / b
     _claim_divisor(call, a, b)
@@ -100,7 +100,7 @@ def divide(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
 
 
 @kernel("Mod", tags=Tag.DIVISION, elementwise=True)
-def modulo(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
+def modulo(call: OnnxCall, a: np.ndarray, b: np.ndarray) -> Any:
     truncates = call.flag("fmod")
     if call.floats:
         require(truncates or call.version >= 28, "floats need fmod=1 at this opset")
@@ -110,7 +110,7 @@ def modulo(call: Call, a: np.ndarray, b: np.ndarray) -> Any:
 
 
 @kernel("Pow", tags=Tag.WRAPS | Tag.STEPS_OVERFLOW, elementwise=True, signed_zero=True, parameters=(1,))
-def power(call: Call, x: np.ndarray, y: np.ndarray) -> Any:
+def power(call: OnnxCall, x: np.ndarray, y: np.ndarray) -> Any:
     real = np.power(x.astype(np.float64), y.astype(np.float64))
     if call.floats:
         if call.types[1] != call.dtype:  # an exponent of another type may be converted to the base's
@@ -128,7 +128,7 @@ def power(call: Call, x: np.ndarray, y: np.ndarray) -> Any:
 
 
 @kernel("BitShift", Trait.EXACT, elementwise=True, restricted=("Y",))
-def shift(call: Call, x: np.ndarray, y: np.ndarray) -> Any:
+def shift(call: OnnxCall, x: np.ndarray, y: np.ndarray) -> Any:
     left = call.choice("direction", "LEFT", "RIGHT") == "LEFT"
     beyond = (y < 0) | (y >= 8 * x.dtype.itemsize)
     if call.version < 28:
@@ -139,23 +139,23 @@ def shift(call: Call, x: np.ndarray, y: np.ndarray) -> Any:
 
 
 @kernel("Sign", Trait.EXACT, elementwise=True)
-def sign(call: Call, x: np.ndarray) -> Any:
+def sign(call: OnnxCall, x: np.ndarray) -> Any:
     result = np.sign(x)
     allow_for_nan(call, x, result, 0, 1, -1)
     return result
 
 
 @kernel("IsInf", Trait.EXACT, elementwise=True)
-def is_infinite(call: Call, x: np.ndarray) -> Any:
+def is_infinite(call: OnnxCall, x: np.ndarray) -> Any:
     return (np.isposinf(x) & call.flag("detect_positive")) | (np.isneginf(x) & call.flag("detect_negative"))
 
 
-def _check_variadic(call: Call, operands: tuple[np.ndarray, ...]) -> None:
+def _check_variadic(call: OnnxCall, operands: tuple[np.ndarray, ...]) -> None:
     require(call.version >= 8 or len({x.shape for x in operands}) == 1, "shapes must be equal at this opset")
 
 
 @kernel("Max Min", Trait.EXACT | Trait.BOUNDS, elementwise=True, family="extremum")
-def extreme(call: Call, *operands: np.ndarray) -> Any:
+def extreme(call: OnnxCall, *operands: np.ndarray) -> Any:
     _check_variadic(call, operands)
     if call.floats:  # nothing says whether a NaN is kept or skipped
         call.allow(lambda: [reduce(np.fmax if call.node.op == "Max" else np.fmin, operands)])
@@ -164,7 +164,7 @@ def extreme(call: Call, *operands: np.ndarray) -> Any:
 
 @kernel("Mean", Trait.SUMS | Trait.STAGED, Tag.STEPS_OVERFLOW, elementwise=True, averages=True)
 @kernel("Sum", Trait.SUMS | Trait.STAGED, Tag.WRAPS | Tag.STEPS_OVERFLOW, elementwise=True)
-def total(call: Call, *operands: np.ndarray) -> Any:
+def total(call: OnnxCall, *operands: np.ndarray) -> Any:
     _check_variadic(call, operands)
     call.sums(len(operands))
     result = reduce(np.add, operands)
@@ -172,7 +172,7 @@ def total(call: Call, *operands: np.ndarray) -> Any:
 
 
 @kernel("Clip", Trait.EXACT | Trait.BOUNDS, Tag.ELEMENTWISE)
-def clip(call: Call, x: np.ndarray, low: Any = None, high: Any = None) -> Any:
+def clip(call: OnnxCall, x: np.ndarray, low: Any = None, high: Any = None) -> Any:
     if call.version < 11:
         low, high = np.asarray(call["min"], x.dtype), np.asarray(call["max"], x.dtype)
         unbounded = "min" not in call.node.args, "max" not in call.node.args

@@ -14,7 +14,7 @@ from ...choices import Picker, among_equals, any_order, one_index, one_write, sa
 from ...contract import Trait
 from .choices import Seen, choose
 from .movement import alike, mover
-from .registry import Call, axis_of, claim, kernel, require, scalar, shaped, sized, vector
+from .registry import OnnxCall, axis_of, claim, kernel, require, scalar, shaped, sized, vector
 
 _REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "mean": np.add}
 
@@ -29,13 +29,13 @@ def in_range(indices: np.ndarray, extent: int) -> np.ndarray:
 
 
 @mover("Gather", Tag.MOVES, gathers=True, passes_indices=True)
-def gather(call: Call, data: np.ndarray, indices: np.ndarray) -> Any:
+def gather(call: OnnxCall, data: np.ndarray, indices: np.ndarray) -> Any:
     axis = axis_of(call["axis"], data.ndim)
     shape = sized(data.shape[:axis] + indices.shape + data.shape[axis + 1 :])
     return np.take(data, in_range(indices, data.shape[axis]).reshape(-1), axis).reshape(shape)
 
 
-def _element_index(call: Call, data: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, ...]:
+def _element_index(call: OnnxCall, data: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, ...]:
     axis = axis_of(call["axis"], data.ndim)
     require(indices.ndim == data.ndim, "indices must have the rank of the data")
     fits = all(indices.shape[other] <= data.shape[other] for other in range(data.ndim) if other != axis)
@@ -56,12 +56,12 @@ def _tuple_index(data: np.ndarray, indices: np.ndarray, batch: int) -> tuple[np.
 
 
 @mover("GatherElements", Tag.MOVES, gathers=True)
-def gather_elements(call: Call, data: np.ndarray, indices: np.ndarray) -> Any:
+def gather_elements(call: OnnxCall, data: np.ndarray, indices: np.ndarray) -> Any:
     return data[_element_index(call, data, indices)]
 
 
 @mover("GatherND", Tag.MOVES, gathers=True)
-def gather_nd(call: Call, data: np.ndarray, indices: np.ndarray) -> Any:
+def gather_nd(call: OnnxCall, data: np.ndarray, indices: np.ndarray) -> Any:
     index = _tuple_index(data, indices, call["batch_dims"] or 0)
     shape = sized(indices.shape[:-1] + data.shape[len(index) :])
     return data[index].reshape(shape)
@@ -71,7 +71,7 @@ def _scatter_traits(node: Node) -> Trait:
     return Trait.SCATTERED if node.args.get("reduction") in ("add", "mul", "mean") else Trait.EXACT
 
 
-def scatter(call: Call, data: np.ndarray, index: tuple[np.ndarray, ...], updates: np.ndarray) -> Any:
+def scatter(call: OnnxCall, data: np.ndarray, index: tuple[np.ndarray, ...], updates: np.ndarray) -> Any:
     known = ["add", "mul"] + ["max", "min"] * (call.version >= 18) + ["mean"] * (call.version >= 29)
     reduction = call.choice("reduction", "none", *known)
     result = data.copy()
@@ -115,20 +115,20 @@ def scatter(call: Call, data: np.ndarray, index: tuple[np.ndarray, ...], updates
 
 @kernel("ScatterElements", _scatter_traits, Tag.MOVES | Tag.WRAPS)
 @kernel("Scatter", _scatter_traits)
-def scatter_elements(call: Call, data: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> Any:
+def scatter_elements(call: OnnxCall, data: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> Any:
     shaped(updates, indices.shape, "updates")
     return scatter(call, data, _element_index(call, data, indices), updates)
 
 
 @kernel("ScatterND", _scatter_traits, Tag.MOVES | Tag.WRAPS)
-def scatter_nd(call: Call, data: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> Any:
+def scatter_nd(call: OnnxCall, data: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> Any:
     index = _tuple_index(data, indices, 0)
     shaped(updates, indices.shape[:-1] + data.shape[len(index) :], "updates")
     return scatter(call, data, index, updates[None])
 
 
 @mover("TensorScatter")
-def tensor_scatter(call: Call, cache: np.ndarray, update: np.ndarray, starts: Any) -> Any:
+def tensor_scatter(call: OnnxCall, cache: np.ndarray, update: np.ndarray, starts: Any) -> Any:
     axis = axis_of(call["axis"], cache.ndim)
     require(axis > 0 and update.ndim == cache.ndim, "axis cannot be the batch, and the ranks must be equal")
     length, room = update.shape[axis], cache.shape[axis]
@@ -146,7 +146,7 @@ def tensor_scatter(call: Call, cache: np.ndarray, update: np.ndarray, starts: An
 
 
 @mover("Compress", Tag.MOVES | Tag.SIZED_BY_VALUES, restricted=("condition",))
-def compress(call: Call, x: np.ndarray, condition: np.ndarray) -> Any:
+def compress(call: OnnxCall, x: np.ndarray, condition: np.ndarray) -> Any:
     require(x.ndim >= 1 and condition.ndim == 1, "the input needs an axis, and condition must have rank 1")
     x, axis = (x.reshape(-1), 0) if call["axis"] is None else (x, axis_of(call["axis"], x.ndim))
     require(len(condition) <= x.shape[axis], "condition is longer than the axis")
@@ -154,13 +154,13 @@ def compress(call: Call, x: np.ndarray, condition: np.ndarray) -> Any:
 
 
 @kernel("NonZero", Trait.EXACT, Tag.TESTS_ZERO | Tag.SIZED_BY_VALUES)
-def non_zero(call: Call, x: np.ndarray) -> Any:
+def non_zero(call: OnnxCall, x: np.ndarray) -> Any:
     claim(x.ndim, "the shape of the indices of a scalar")
     return np.array(np.nonzero(x))
 
 
 @mover("OneHot", Tag.MOVES)
-def one_hot(call: Call, indices: np.ndarray, depth: np.ndarray, values: np.ndarray) -> Any:
+def one_hot(call: OnnxCall, indices: np.ndarray, depth: np.ndarray, values: np.ndarray) -> Any:
     shaped(values, (2,), "values")
     classes = int(scalar(depth, "depth"))
     require(classes > 0, "depth must be positive")
@@ -180,7 +180,7 @@ def one_hot(call: Call, indices: np.ndarray, depth: np.ndarray, values: np.ndarr
 
 
 @kernel("ArgMax ArgMin", Trait.EXACT)
-def arg_extreme(call: Call, x: np.ndarray) -> Any:
+def arg_extreme(call: OnnxCall, x: np.ndarray) -> Any:
     axis, keep = axis_of(call["axis"], x.ndim), call.flag("keepdims")
     require(x.shape[axis], "the axis is empty")
     rows, last = np.moveaxis(x, axis, -1), call.flag("select_last_index")
@@ -230,7 +230,7 @@ def _top(picker: Picker, keys: np.ndarray, k: int, ordered: bool, shown: Any, na
 
 
 @kernel("TopK", Trait.EXACT, default_axis=-1)
-def top_k(call: Call, x: np.ndarray, count: Any = None) -> Any:
+def top_k(call: OnnxCall, x: np.ndarray, count: Any = None) -> Any:
     axis = axis_of(call["axis"], x.ndim)
     shaped(count, (1,), "K")
     k = call["k"] if count is None else vector(count, "K")[0]
@@ -256,7 +256,7 @@ def top_k(call: Call, x: np.ndarray, count: Any = None) -> Any:
 
 
 @kernel("Unique", Trait.EXACT, Tag.SIZED_BY_VALUES)
-def unique(call: Call, x: np.ndarray) -> Any:
+def unique(call: OnnxCall, x: np.ndarray) -> Any:
     claim(not (dtypes.is_float(call.dtype) and np.isnan(x).any()), "whether NaNs are equal")
     claim(x.size and not call.dtype.startswith("complex"), "the order of these values")
     x, axis = (x.reshape(-1), 0) if call["axis"] is None else (x, axis_of(call["axis"], x.ndim))

@@ -13,7 +13,7 @@ from ...._program.operators import Tag
 from ... import named_extents
 from ...contract import Trait
 from .choices import not_finite, tolerate, tolerate_overflow
-from .registry import Call, broadcast, broadcasts_to, claim, kernel, largest, require, sized
+from .registry import OnnxCall, broadcast, broadcasts_to, claim, kernel, largest, require, sized
 
 PRODUCT = Trait.SUMS | Trait.MATRIX
 
@@ -35,7 +35,7 @@ def _stacked_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 @kernel("MatMul", PRODUCT, Tag.MATRIX_PRODUCT | Tag.WRAPS, roles=named_extents.batched_product("A", "B"))
-def matmul(call: Call, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def matmul(call: OnnxCall, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     require(a.ndim and b.ndim, "an operand is a scalar")
     terms = a.shape[-1]
     require(terms == b.shape[-min(b.ndim, 2)], f"cannot multiply {list(a.shape)} by {list(b.shape)}")
@@ -55,7 +55,7 @@ def _finite_size(values: np.ndarray) -> np.ndarray:
     bias="C",
     roles={"K": "A.shape[1 - transA]", "M": "A.shape[transA]", "N": "B.shape[1 - transB]"},
 )
-def gemm(call: Call, a: np.ndarray, b: np.ndarray, c: Any) -> Any:
+def gemm(call: OnnxCall, a: np.ndarray, b: np.ndarray, c: Any) -> Any:
     require(b.ndim == 2 and (a.ndim == 2 or (a.ndim and call.version >= 29)), "the operands must be matrices")
     alpha, beta = call["alpha"], call["beta"]
     if not call.floats:
@@ -78,7 +78,7 @@ def gemm(call: Call, a: np.ndarray, b: np.ndarray, c: Any) -> Any:
 
 
 @kernel("Einsum", PRODUCT | Trait.STAGED, Tag.WRAPS)
-def einsum(call: Call, *operands: np.ndarray) -> Any:
+def einsum(call: OnnxCall, *operands: np.ndarray) -> Any:
     equation = call["equation"].replace(" ", "")
     left, arrow, right = equation.partition("->")
     terms = left.split(",")
@@ -116,7 +116,7 @@ def einsum(call: Call, *operands: np.ndarray) -> Any:
 
 
 @kernel("Det", tags=Tag.CONDITIONED)
-def determinant(call: Call, x: np.ndarray) -> Any:
+def determinant(call: OnnxCall, x: np.ndarray) -> Any:
     require(x.ndim >= 2 and x.shape[-1] == x.shape[-2], "the matrices must be square")
     call.sums(x.shape[-1] ** 2)
     # Elimination fills zeros in, so its error goes by the largest element, not by each one.

@@ -13,7 +13,7 @@ from ...._program.operators import Tag
 from ...contract import Trait
 from .. import reading
 from .registry import (
-    Call,
+    OnnxCall,
     Typed,
     axes_of,
     axis_of,
@@ -42,12 +42,12 @@ def _typed(values: np.ndarray) -> Typed:
 
 
 @mover("Identity", passes_indices=True, keeps_table=True)
-def identity(call: Call, x: Any) -> Typed:
+def identity(call: OnnxCall, x: Any) -> Typed:
     return Typed(x, call.dtype)
 
 
 @mover("Dropout")
-def dropout(call: Call, x: np.ndarray, ratio: Any = None, training: Any = None) -> Any:
+def dropout(call: OnnxCall, x: np.ndarray, ratio: Any = None, training: Any = None) -> Any:
     rate = 0.5 if ratio is None else float(scalar(ratio, "ratio"))
     require(0 <= call.attributes.get("ratio", rate) < 1, "ratio must be in [0, 1)")
     claim(training is None or not scalar(training, "training_mode") or rate == 0, "a random result")
@@ -57,13 +57,13 @@ def dropout(call: Call, x: np.ndarray, ratio: Any = None, training: Any = None) 
 
 
 @mover("Constant")
-def constant(call: Call) -> Typed:
+def constant(call: OnnxCall) -> Typed:
     require(len(call.attributes) == 1, "exactly one value must be given")
     return _typed(reading.constant_value(*next(iter(call.attributes.items()))))
 
 
 @mover("ConstantOfShape", settings=("input",))
-def constant_of_shape(call: Call, shape: np.ndarray) -> Typed:
+def constant_of_shape(call: OnnxCall, shape: np.ndarray) -> Typed:
     value = (
         np.zeros(1, np.float32) if call["value"] is None else reading.constant_value("value", call["value"])
     )
@@ -71,13 +71,13 @@ def constant_of_shape(call: Call, shape: np.ndarray) -> Typed:
 
 
 @mover("EyeLike")
-def eye_like(call: Call, x: np.ndarray) -> Typed:
+def eye_like(call: OnnxCall, x: np.ndarray) -> Typed:
     require(x.ndim == 2, "the input must have rank 2")
     return Typed(np.eye(x.shape[0], x.shape[1], call["k"], np.int8), call.named_type("dtype") or call.dtype)
 
 
 @kernel("Range", tags=Tag.SIZED_BY_VALUES, parameters=(0, 1, 2))
-def arange(call: Call, *operands: np.ndarray) -> Any:
+def arange(call: OnnxCall, *operands: np.ndarray) -> Any:
     start, limit, delta = (scalar(operand, "each input").item() for operand in operands)
     require(delta != 0 and all(map(math.isfinite, (start, limit, delta))), "the range has no end")
     if not call.floats:
@@ -97,17 +97,17 @@ def arange(call: Call, *operands: np.ndarray) -> Any:
 
 
 @mover("Shape", Tag.READS_SHAPE)
-def shape_of(call: Call, x: np.ndarray) -> Any:
+def shape_of(call: OnnxCall, x: np.ndarray) -> Any:
     return np.array(x.shape[call["start"] : call["end"]], np.int64)
 
 
 @mover("Size", Tag.READS_SHAPE)
-def size_of(call: Call, x: np.ndarray) -> Any:
+def size_of(call: OnnxCall, x: np.ndarray) -> Any:
     return x.size
 
 
 @mover("Reshape", passes_indices=True)
-def reshape(call: Call, x: np.ndarray, shape: np.ndarray) -> Any:
+def reshape(call: OnnxCall, x: np.ndarray, shape: np.ndarray) -> Any:
     extents = vector(shape, "shape")
     require(extents.count(-1) <= 1 and min(extents, default=0) >= -1, "only one extent may be -1")
     if not call.flag("allowzero"):
@@ -119,12 +119,12 @@ def reshape(call: Call, x: np.ndarray, shape: np.ndarray) -> Any:
     return x.reshape(extents)
 
 
-def _claim_axes(call: Call, axes: list[int]) -> None:
+def _claim_axes(call: OnnxCall, axes: list[int]) -> None:
     claim(call.version >= 11 or min(axes, default=0) >= 0, "a negative axis before opset 11")
 
 
 @mover("Flatten", passes_indices=True)
-def flatten(call: Call, x: np.ndarray) -> Any:
+def flatten(call: OnnxCall, x: np.ndarray) -> Any:
     axis = call["axis"]
     require(-x.ndim <= axis <= x.ndim, f"axis {axis} is out of range for rank {x.ndim}")
     _claim_axes(call, [axis])
@@ -132,7 +132,7 @@ def flatten(call: Call, x: np.ndarray) -> Any:
 
 
 @mover("Squeeze", passes_indices=True)
-def squeeze(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+def squeeze(call: OnnxCall, x: np.ndarray, axes: Any = None) -> Any:
     axes = call["axes"] if axes is None else axes
     if axes is None:
         return x.squeeze()
@@ -145,26 +145,26 @@ def squeeze(call: Call, x: np.ndarray, axes: Any = None) -> Any:
 
 
 @mover("Unsqueeze", passes_indices=True)
-def unsqueeze(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+def unsqueeze(call: OnnxCall, x: np.ndarray, axes: Any = None) -> Any:
     listed = vector(call["axes"] if axes is None else np.atleast_1d(axes), "axes")
     _claim_axes(call, listed)
     return np.expand_dims(x, axes_of(listed, x.ndim + len(listed)))
 
 
 @mover("Transpose", Tag.MOVES, passes_indices=True)
-def transpose(call: Call, x: np.ndarray) -> Any:
+def transpose(call: OnnxCall, x: np.ndarray) -> Any:
     order = call["perm"]
     require(order is None or sorted(order) == list(range(x.ndim)), "perm is no permutation of the axes")
     return x.transpose(order).copy()
 
 
 @mover("Expand", Tag.MOVES, passes_indices=True)
-def expand(call: Call, x: np.ndarray, shape: np.ndarray) -> Any:
+def expand(call: OnnxCall, x: np.ndarray, shape: np.ndarray) -> Any:
     return np.broadcast_to(x, sized(broadcast(x.shape, tuple(vector(shape, "shape"))))).copy()
 
 
 @mover("Tile", Tag.MOVES, passes_indices=True)
-def tile(call: Call, x: np.ndarray, repeats: np.ndarray) -> Any:
+def tile(call: OnnxCall, x: np.ndarray, repeats: np.ndarray) -> Any:
     counts = vector(repeats, "repeats")
     require(len(counts) == x.ndim and min(counts, default=0) >= 0, "repeats must have a count for each axis")
     sized(extent * count for extent, count in zip(x.shape, counts, strict=True))
@@ -185,7 +185,7 @@ def join(parts: Any, axis: int) -> np.ndarray:
 
 
 @mover("Concat", Tag.MOVES, passes_indices=True)
-def concat(call: Call, *parts: np.ndarray) -> Any:
+def concat(call: OnnxCall, *parts: np.ndarray) -> Any:
     return join(parts, call["axis"])
 
 
@@ -196,7 +196,7 @@ def pieces(x: np.ndarray, lengths: list[int], axis: int) -> list[np.ndarray]:
 
 
 @mover("Split", passes_indices=True)
-def split(call: Call, x: np.ndarray, lengths: Any = None) -> Any:
+def split(call: OnnxCall, x: np.ndarray, lengths: Any = None) -> Any:
     axis, count = axis_of(call["axis"], x.ndim), len(call.node.outputs)
     lengths = call["split"] if lengths is None else lengths
     if call.version >= 18:
@@ -215,7 +215,7 @@ def split(call: Call, x: np.ndarray, lengths: Any = None) -> Any:
 
 @mover("Slice", Tag.MOVES, passes_indices=True)
 def cut(
-    call: Call, x: np.ndarray, starts: Any = None, ends: Any = None, axes: Any = None, steps: Any = None
+    call: OnnxCall, x: np.ndarray, starts: Any = None, ends: Any = None, axes: Any = None, steps: Any = None
 ) -> Any:
     if call.version < 10:
         starts, ends, axes = call["starts"], call["ends"], call["axes"]
@@ -237,7 +237,7 @@ def cut(
 
 
 @mover("Pad", Tag.MOVES, fill="constant_value")
-def pad(call: Call, x: np.ndarray, pads: Any = None, value: Any = None, axes: Any = None) -> Any:
+def pad(call: OnnxCall, x: np.ndarray, pads: Any = None, value: Any = None, axes: Any = None) -> Any:
     mode = call.choice("mode", "constant", "reflect", "edge", *["wrap"] * (call.version >= 19))
     if call.version < 11:
         pads, value = call["pads"], np.asarray(call["value"])
@@ -272,7 +272,7 @@ def pad(call: Call, x: np.ndarray, pads: Any = None, value: Any = None, axes: An
 
 
 @mover("CenterCropPad")
-def center_crop_pad(call: Call, x: np.ndarray, shape: np.ndarray) -> Any:
+def center_crop_pad(call: OnnxCall, x: np.ndarray, shape: np.ndarray) -> Any:
     axes = axes_of(range(x.ndim) if call["axes"] is None else call["axes"], x.ndim)
     extents = vector(shape, "shape")
     require(len(extents) == len(axes), "shape must have an extent for each axis")
@@ -288,7 +288,7 @@ def center_crop_pad(call: Call, x: np.ndarray, shape: np.ndarray) -> Any:
 
 
 @mover("DepthToSpace", Tag.MOVES)
-def depth_to_space(call: Call, x: np.ndarray) -> Any:
+def depth_to_space(call: OnnxCall, x: np.ndarray) -> Any:
     block = call["blocksize"]
     require(x.ndim == 4 and block > 0 and x.shape[1] % block**2 == 0, "the channels do not fill blocks")
     batch, channels, height, width = x.shape
@@ -301,7 +301,7 @@ def depth_to_space(call: Call, x: np.ndarray) -> Any:
 
 
 @mover("SpaceToDepth", Tag.MOVES)
-def space_to_depth(call: Call, x: np.ndarray) -> Any:
+def space_to_depth(call: OnnxCall, x: np.ndarray) -> Any:
     block = call["blocksize"]
     require(x.ndim == 4 and block > 0, "the input must have rank 4, and blocksize be positive")
     batch, channels, height, width = x.shape
@@ -312,7 +312,7 @@ def space_to_depth(call: Call, x: np.ndarray) -> Any:
 
 
 @mover("Trilu", Tag.MOVES)
-def triangle(call: Call, x: np.ndarray, k: Any = None) -> Any:
+def triangle(call: OnnxCall, x: np.ndarray, k: Any = None) -> Any:
     require(x.ndim >= 2, "the input must have rank 2 or more")
     diagonal = 0 if k is None else int(scalar(k, "k"))
     sized(x.shape[-2:])
@@ -321,13 +321,13 @@ def triangle(call: Call, x: np.ndarray, k: Any = None) -> Any:
 
 
 @mover("Where", Tag.MOVES | Tag.ELEMENTWISE, passes_indices=True)
-def where(call: Call, condition: np.ndarray, x: np.ndarray, y: np.ndarray) -> Any:
+def where(call: OnnxCall, condition: np.ndarray, x: np.ndarray, y: np.ndarray) -> Any:
     broadcast(condition.shape, x.shape, y.shape)
     return np.where(condition, *alike(x, y))
 
 
 @mover("ReverseSequence", Tag.MOVES)
-def reverse_sequence(call: Call, x: np.ndarray, lengths: np.ndarray) -> Any:
+def reverse_sequence(call: OnnxCall, x: np.ndarray, lengths: np.ndarray) -> Any:
     axes = call["batch_axis"], call["time_axis"]
     require(x.ndim >= 2 and sorted(axes) == [0, 1], "batch_axis and time_axis must be 0 and 1")
     rows = np.moveaxis(x, axes, (0, 1))

@@ -17,7 +17,7 @@ from ...contract import Trait
 from .choices import Seen, choose, not_finite, tolerate
 from .indexing import in_range
 from .registry import (
-    Call,
+    OnnxCall,
     Typed,
     axes_of,
     axis_of,
@@ -31,13 +31,13 @@ from .registry import (
 )
 
 
-def row_axes(call: Call, x: np.ndarray) -> tuple[int, ...]:
+def row_axes(call: OnnxCall, x: np.ndarray) -> tuple[int, ...]:
     """Before opset 13, all axes from `axis` on are one row."""
     axis = axis_of(call["axis"], x.ndim)
     return (axis,) if call.version >= 13 else tuple(range(axis, x.ndim))
 
 
-def _shifted(call: Call, x: np.ndarray, axes: tuple[int, ...], output: int = 0) -> np.ndarray:
+def _shifted(call: OnnxCall, x: np.ndarray, axes: tuple[int, ...], output: int = 0) -> np.ndarray:
     call.sums(math.prod(x.shape[axis] for axis in axes))
     peak = np.max(x, axes, keepdims=True, initial=-np.inf)
 
@@ -52,14 +52,14 @@ def _shifted(call: Call, x: np.ndarray, axes: tuple[int, ...], output: int = 0) 
 
 
 @kernel("Softmax", Trait.NORMALISES, Tag.SOFTMAX, default_axis=-1)
-def softmax(call: Call, x: np.ndarray) -> Any:
+def softmax(call: OnnxCall, x: np.ndarray) -> Any:
     axes = row_axes(call, x)
     powers = np.exp(_shifted(call, x, axes))
     return powers / powers.sum(axes, keepdims=True)
 
 
 @kernel("LogSoftmax", Trait.NORMALISES | Trait.APPROXIMATED, Tag.SOFTMAX, default_axis=-1)
-def log_softmax(call: Call, x: np.ndarray) -> Any:
+def log_softmax(call: OnnxCall, x: np.ndarray) -> Any:
     axes = row_axes(call, x)
     return _log_probabilities(_shifted(call, x, axes), axes)
 
@@ -72,7 +72,7 @@ def _log_probabilities(shifted: np.ndarray, axes: tuple[int, ...]) -> Any:
 
 
 @kernel("Hardmax", Trait.EXACT, Tag.SOFTMAX, default_axis=-1)
-def hardmax(call: Call, x: np.ndarray) -> Any:
+def hardmax(call: OnnxCall, x: np.ndarray) -> Any:
     axes = row_axes(call, x)
     if not x.size:
         return x
@@ -99,14 +99,14 @@ def hardmax(call: Call, x: np.ndarray) -> Any:
     return marked(rows.argmax(-1))
 
 
-def _mean(call: Call, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+def _mean(call: OnnxCall, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     count = math.prod(x.shape[axis] for axis in axes)
     claim(count, "the mean of nothing")
     call.sums(count)
     return np.asarray(x.sum(axes, keepdims=True) / count)
 
 
-def _open_beyond_range(call: Call, x: np.ndarray, axes: tuple[int, ...], shape: Any = None) -> None:
+def _open_beyond_range(call: OnnxCall, x: np.ndarray, axes: tuple[int, ...], shape: Any = None) -> None:
     """Rows whose squares overflow the type that the statistics are kept in, or vanish in it."""
     held = call.named_type("stash_type") or call.dtype
     form = dtypes.float_format("float32" if held == "float16" and not call["stash_type"] else held)
@@ -123,7 +123,7 @@ def _open_beyond_range(call: Call, x: np.ndarray, axes: tuple[int, ...], shape: 
 
 
 def _moments(
-    call: Call, x: np.ndarray, axes: tuple[int, ...], one_pass: bool, shape: Any = None
+    call: OnnxCall, x: np.ndarray, axes: tuple[int, ...], one_pass: bool, shape: Any = None
 ) -> list[np.ndarray]:
     """The mean and variance of each row.
 
@@ -143,7 +143,9 @@ def _moments(
     return [call.computed_in(call.jitter(mean, call.dtype), stash), variance]
 
 
-def _standardised(call: Call, x: np.ndarray, axes: tuple[int, ...], shape: Any = None) -> list[np.ndarray]:
+def _standardised(
+    call: OnnxCall, x: np.ndarray, axes: tuple[int, ...], shape: Any = None
+) -> list[np.ndarray]:
     """The rows with mean 0 and variance 1, their means, and the inverses of their deviations."""
     claim(call["epsilon"] >= 0, "a negative epsilon")
     _open_beyond_range(call, x, axes, shape)
@@ -154,7 +156,9 @@ def _standardised(call: Call, x: np.ndarray, axes: tuple[int, ...], shape: Any =
     return [call.computed_in((x - mean) * inverse, stash), mean, inverse]
 
 
-def _open_if_folded(call: Call, x: np.ndarray, factor: Callable[[], np.ndarray], mean: np.ndarray) -> None:
+def _open_if_folded(
+    call: OnnxCall, x: np.ndarray, factor: Callable[[], np.ndarray], mean: np.ndarray
+) -> None:
     """x·f + (b − mean·f) is the same as (x − mean)·f + b only while all its terms are finite."""
     tolerate(
         call,
@@ -171,7 +175,7 @@ def _per_channel(x: np.ndarray, **parameters: np.ndarray) -> list[np.ndarray]:
 
 
 @kernel("LayerNormalization", Trait.NORMALISES, fused=True, bias="B", default_axis=-1)
-def layer_norm(call: Call, x: np.ndarray, scale: np.ndarray, bias: Any) -> Any:
+def layer_norm(call: OnnxCall, x: np.ndarray, scale: np.ndarray, bias: Any) -> Any:
     axes = tuple(range(axis_of(call["axis"], x.ndim), x.ndim))
     broadcasts_to(scale, x.shape, "Scale")
     normal, mean, inverse = _standardised(call, x, axes)
@@ -185,7 +189,7 @@ def layer_norm(call: Call, x: np.ndarray, scale: np.ndarray, bias: Any) -> Any:
 
 
 @kernel("RMSNormalization", Trait.NORMALISES, fused=True)
-def rms_norm(call: Call, x: np.ndarray, scale: np.ndarray) -> Any:
+def rms_norm(call: OnnxCall, x: np.ndarray, scale: np.ndarray) -> Any:
     axes = tuple(range(axis_of(call["axis"], x.ndim), x.ndim))
     broadcasts_to(scale, x.shape, "scale")
     claim(call.types[1] == call.dtype, "the type of the result, if scale has another than X")
@@ -197,7 +201,7 @@ def rms_norm(call: Call, x: np.ndarray, scale: np.ndarray) -> Any:
 
 
 @kernel("InstanceNormalization", Trait.NORMALISES)
-def instance_norm(call: Call, x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> Any:
+def instance_norm(call: OnnxCall, x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> Any:
     require(x.ndim >= 3, "the input must have rank 3 or more")
     scale, bias = _per_channel(x, scale=scale, B=bias)
     normal, mean, inverse = _standardised(call, x, tuple(range(2, x.ndim)))
@@ -206,7 +210,7 @@ def instance_norm(call: Call, x: np.ndarray, scale: np.ndarray, bias: np.ndarray
 
 
 @kernel("GroupNormalization", Trait.NORMALISES, roles=named_extents.image("X"))
-def group_norm(call: Call, x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> Any:
+def group_norm(call: OnnxCall, x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> Any:
     groups = call["num_groups"]
     require(x.ndim >= 2 and groups > 0 and x.shape[1] % groups == 0, "num_groups must divide the channels")
     scale, bias = _per_channel(x, scale=scale, bias=bias)
@@ -223,7 +227,7 @@ def _batch_traits(node: Node) -> Trait:
 
 
 @kernel("BatchNormalization", _batch_traits, fused=True, bias="B", roles=named_extents.image("X"))
-def batch_norm(call: Call, x: np.ndarray, scale: Any, bias: Any, mean: Any, variance: Any) -> Any:
+def batch_norm(call: OnnxCall, x: np.ndarray, scale: Any, bias: Any, mean: Any, variance: Any) -> Any:
     require(x.ndim >= 1, "the input must have rank 1 or more")
     claim(call["spatial"] != 0, "statistics that are not by channel")
     scale, bias, mean, variance = _per_channel(x, scale=scale, B=bias, mean=mean, var=variance)
@@ -252,7 +256,7 @@ def batch_norm(call: Call, x: np.ndarray, scale: Any, bias: Any, mean: Any, vari
 
 
 @kernel("MeanVarianceNormalization", Trait.NORMALISES)
-def mean_variance_norm(call: Call, x: np.ndarray) -> Any:
+def mean_variance_norm(call: OnnxCall, x: np.ndarray) -> Any:
     axes = axes_of(call["axes"] or range(x.ndim), x.ndim)
     _open_beyond_range(call, x, axes)
     mean, variance = _moments(call, x, axes, one_pass=call.version < 29)
@@ -262,7 +266,7 @@ def mean_variance_norm(call: Call, x: np.ndarray) -> Any:
 
 
 @kernel("LpNormalization", Trait.NORMALISES)
-def lp_norm(call: Call, x: np.ndarray) -> Any:
+def lp_norm(call: OnnxCall, x: np.ndarray) -> Any:
     axis, order = axis_of(call["axis"], x.ndim), call.choice("p", 2, 1)
     call.sums(x.shape[axis])
     _open_beyond_range(call, x, (axis,))
@@ -271,7 +275,7 @@ def lp_norm(call: Call, x: np.ndarray) -> Any:
 
 
 @kernel("LRN")
-def local_response_norm(call: Call, x: np.ndarray) -> Any:
+def local_response_norm(call: OnnxCall, x: np.ndarray) -> Any:
     size = call["size"]
     require(x.ndim >= 3 and size > 0, "the input must have rank 3 or more, and size be positive")
     if not x.size:
@@ -288,7 +292,7 @@ def _lost_mean(actual: np.ndarray) -> Any:
     return not_finite(actual) | (actual == 0)
 
 
-def _loss(call: Call, scores: np.ndarray, target: np.ndarray, weight: Any) -> Any:
+def _loss(call: OnnxCall, scores: np.ndarray, target: np.ndarray, weight: Any) -> Any:
     shaped(target, scores.shape[:1] + scores.shape[2:], "the target")
     shaped(weight, scores.shape[1:2], "the weight")
     reduction = call.choice("reduction", "mean", "sum", "none")
@@ -309,13 +313,13 @@ def _loss(call: Call, scores: np.ndarray, target: np.ndarray, weight: Any) -> An
 
 
 @kernel("NegativeLogLikelihoodLoss", restricted=("weight",))
-def likelihood_loss(call: Call, scores: np.ndarray, target: np.ndarray, weight: Any) -> Any:
+def likelihood_loss(call: OnnxCall, scores: np.ndarray, target: np.ndarray, weight: Any) -> Any:
     require(scores.ndim >= 2, "the input must have rank 2 or more")
     return _loss(call, scores, target, weight)
 
 
 @kernel("SoftmaxCrossEntropyLoss", Trait.APPROXIMATED)
-def cross_entropy_loss(call: Call, scores: np.ndarray, target: np.ndarray, weight: Any) -> Any:
+def cross_entropy_loss(call: OnnxCall, scores: np.ndarray, target: np.ndarray, weight: Any) -> Any:
     require(scores.ndim >= 2, "the scores must have rank 2 or more")
     shifted = _shifted(call, scores, (1,), output=1)
     logs = _log_probabilities(shifted, (1,))

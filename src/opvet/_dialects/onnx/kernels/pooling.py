@@ -16,11 +16,11 @@ from ...choices import Picker, gap, one_index, one_of, one_write, same, take
 from ...contract import Trait
 from .choices import Seen, allow_readings, choose, tolerate
 from .indexing import in_range, scatter
-from .registry import Call, claim, kernel, largest, require, shaped, sized, vector
-from .windows import Axis, geometry, in_chunks, per_axis, unfold
+from .registry import OnnxCall, claim, kernel, largest, require, shaped, sized, vector
+from .windows import WindowAxis, geometry, in_chunks, per_axis, unfold
 
 
-def _axes(call: Call, x: np.ndarray) -> list[Axis]:
+def _axes(call: OnnxCall, x: np.ndarray) -> list[WindowAxis]:
     axes = geometry(call, x.shape[2:], call["kernel_shape"])
     sized((*x.shape[:2], *(axis.count for axis in axes)))
     call.leave_open(lambda: _inside(axes) == 0)
@@ -31,12 +31,12 @@ def _outer(counts: Iterable[np.ndarray]) -> np.ndarray:
     return reduce(np.multiply.outer, counts)
 
 
-def _inside(axes: list[Axis]) -> np.ndarray:
+def _inside(axes: list[WindowAxis]) -> np.ndarray:
     """How many taps of each window are in the input."""
     return _outer(axis.covered(0, axis.extent) for axis in axes)
 
 
-def _pool(operation: np.ufunc, x: np.ndarray, axes: list[Axis], fill: Any) -> np.ndarray:
+def _pool(operation: np.ufunc, x: np.ndarray, axes: list[WindowAxis], fill: Any) -> np.ndarray:
     windows = unfold(x, axes, fill)
     taps = windows.shape[2 : x.ndim]
     if math.prod(taps) > 64:
@@ -45,7 +45,7 @@ def _pool(operation: np.ufunc, x: np.ndarray, axes: list[Axis], fill: Any) -> np
 
 
 @kernel("AveragePool", Trait.SUMS, Tag.POOL, averages=True, roles=named_extents.image("X"))
-def average_pool(call: Call, x: np.ndarray) -> Any:
+def average_pool(call: OnnxCall, x: np.ndarray) -> Any:
     axes = _axes(call, x)
     taps = math.prod(call["kernel_shape"])
     call.sums(taps)
@@ -60,7 +60,7 @@ def average_pool(call: Call, x: np.ndarray) -> Any:
     return result
 
 
-def _open_at_extreme_powers(call: Call, total: np.ndarray) -> None:
+def _open_at_extreme_powers(call: OnnxCall, total: np.ndarray) -> None:
     tiny = dtypes.float_format(call.dtype).smallest_normal
     tolerate(call, lambda: total > largest(call.dtype), np.isposinf)
     tolerate(
@@ -71,7 +71,7 @@ def _open_at_extreme_powers(call: Call, total: np.ndarray) -> None:
 
 
 @kernel("LpPool", tags=Tag.POOL)
-def lp_pool(call: Call, x: np.ndarray) -> Any:
+def lp_pool(call: OnnxCall, x: np.ndarray) -> Any:
     require(call["p"] > 0, "p must be positive")
     axes = _axes(call, x)
     call.sums(math.prod(call["kernel_shape"]))
@@ -81,7 +81,7 @@ def lp_pool(call: Call, x: np.ndarray) -> Any:
 
 
 @kernel("MaxPool", Trait.EXACT, Tag.POOL, roles=named_extents.image("X"))
-def max_pool(call: Call, x: np.ndarray) -> Any:
+def max_pool(call: OnnxCall, x: np.ndarray) -> Any:
     axes = _axes(call, x)
     lowest = -np.inf if call.floats else dtypes.integer_range(call.dtype)[0]
     result = _pool(np.maximum, x, axes, lowest)
@@ -130,20 +130,20 @@ def max_pool(call: Call, x: np.ndarray) -> Any:
     return [result, at(indices, holding(result).argmax(-1))]
 
 
-def _spatial(call: Call, x: np.ndarray) -> tuple[int, ...]:
+def _spatial(call: OnnxCall, x: np.ndarray) -> tuple[int, ...]:
     require(x.ndim >= 3, "the input must have rank 3 or more")
     claim(math.prod(x.shape[2:]), "a pool over nothing")
     return tuple(range(2, x.ndim))
 
 
 @kernel("GlobalAveragePool", Trait.SUMS, Tag.POOL, averages=True)
-def global_average_pool(call: Call, x: np.ndarray) -> Any:
+def global_average_pool(call: OnnxCall, x: np.ndarray) -> Any:
     call.sums(math.prod(x.shape[2:]))
     return x.mean(_spatial(call, x), keepdims=True)
 
 
 @kernel("GlobalLpPool", tags=Tag.POOL)
-def global_lp_pool(call: Call, x: np.ndarray) -> Any:
+def global_lp_pool(call: OnnxCall, x: np.ndarray) -> Any:
     require(call["p"] > 0, "p must be positive")
     call.sums(math.prod(x.shape[2:]))
     total = (np.abs(x) ** call["p"]).sum(_spatial(call, x), keepdims=True)
@@ -152,14 +152,14 @@ def global_lp_pool(call: Call, x: np.ndarray) -> Any:
 
 
 @kernel("GlobalMaxPool", Trait.EXACT, Tag.POOL)
-def global_max_pool(call: Call, x: np.ndarray) -> Any:
+def global_max_pool(call: OnnxCall, x: np.ndarray) -> Any:
     axes = _spatial(call, x)
     call.allow(lambda: [np.fmax.reduce(x, axes, keepdims=True, initial=-np.inf)])
     return x.max(axes, keepdims=True)
 
 
 @kernel("MaxUnpool", Trait.EXACT, Tag.MOVES | Tag.RIGID)
-def max_unpool(call: Call, x: np.ndarray, indices: np.ndarray, wanted: Any) -> Any:
+def max_unpool(call: OnnxCall, x: np.ndarray, indices: np.ndarray, wanted: Any) -> Any:
     rank = x.ndim - 2
     require(rank > 0 and (indices >= 0).all(), "the input must have rank 3 or more, and no index be negative")
     shaped(indices, x.shape, "I")

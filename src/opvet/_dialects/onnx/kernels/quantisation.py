@@ -14,14 +14,14 @@ from ...noise import APPROXIMATION_FLOOR
 from .casts import as_numbers, to_small_float
 from .convolution import convolve
 from .matrices import matmul
-from .registry import Call, Typed, axis_of, claim, kernel, largest, power_of_two, require, scalar, shaped
+from .registry import OnnxCall, Typed, axis_of, claim, kernel, largest, power_of_two, require, scalar, shaped
 
 
 def _single(values: np.ndarray) -> bool:
     return values.size == 1 and values.ndim <= 1
 
 
-def _spread(call: Call, x: np.ndarray, scale: np.ndarray, zero: Any) -> tuple[np.ndarray, np.ndarray]:
+def _spread(call: OnnxCall, x: np.ndarray, scale: np.ndarray, zero: Any) -> tuple[np.ndarray, np.ndarray]:
     """The scale and the zero point, shaped to broadcast against `x`."""
     zero = np.zeros(scale.shape) if zero is None else zero
     zero = zero if zero.dtype.kind == "f" else as_numbers(zero).astype(np.float64)
@@ -42,7 +42,7 @@ def _spread(call: Call, x: np.ndarray, scale: np.ndarray, zero: Any) -> tuple[np
     return np.take(scale, blocks, axis), np.take(zero, blocks, axis)
 
 
-def _requantise(call: Call, real: Any, zero: Any, dtype: str, held: str, exact: Any) -> Typed:
+def _requantise(call: OnnxCall, real: Any, zero: Any, dtype: str, held: str, exact: Any) -> Typed:
     """Round a quotient that is computed in the type `held`, add the zero point, and saturate."""
     call.host.rounds_to(held)
     stored = dtypes.widen(dtypes.convert(np.asarray(real), held))
@@ -61,7 +61,7 @@ def _requantise(call: Call, real: Any, zero: Any, dtype: str, held: str, exact: 
 
 
 @kernel("QuantizeLinear", Trait.QUANTISER, parameters=(0, 1, 2), keeps_table=True)
-def quantise(call: Call, x: np.ndarray, scale: np.ndarray, zero: Any) -> Typed:
+def quantise(call: OnnxCall, x: np.ndarray, scale: np.ndarray, zero: Any) -> Typed:
     asked = call.named_type("output_dtype")
     require(not asked or call.types[2] in (None, asked), "output_dtype is not the zero point's type")
     dtype = asked or call.types[2] or "uint8"
@@ -75,7 +75,7 @@ def quantise(call: Call, x: np.ndarray, scale: np.ndarray, zero: Any) -> Typed:
 
 
 @kernel("DequantizeLinear", Trait.QUANTISER, parameters=(0, 2), keeps_table=True)
-def dequantise(call: Call, x: np.ndarray, scale: np.ndarray, zero: Any) -> Typed:
+def dequantise(call: OnnxCall, x: np.ndarray, scale: np.ndarray, zero: Any) -> Typed:
     scale, zero = _spread(call, x, scale, zero)
     require(call.dtype != "int32" or not zero.any(), "int32 has no zero point")
     dtype = call.named_type("output_dtype") or str(call.types[1])
@@ -86,7 +86,7 @@ def dequantise(call: Call, x: np.ndarray, scale: np.ndarray, zero: Any) -> Typed
 
 
 @kernel("DynamicQuantizeLinear", Trait.QUANTISER, parameters=(0,))
-def quantise_dynamically(call: Call, x: np.ndarray) -> Any:
+def quantise_dynamically(call: OnnxCall, x: np.ndarray) -> Any:
     claim(x.size, "the range of an empty tensor")
     if call.host.noise and call.host.noise.stepping and np.abs(x).max() < APPROXIMATION_FLOOR:
         x = np.zeros_like(x)  # as an approximated function gives them, and then the scale is another
@@ -129,14 +129,14 @@ def _by_filter(values: Any, w: np.ndarray, trailing: int, name: str) -> Any:
     return values.reshape(-1, *[1] * trailing)
 
 
-def _accumulated(call: Call, total: np.ndarray) -> np.ndarray:
+def _accumulated(call: OnnxCall, total: np.ndarray) -> np.ndarray:
     """The specification lets a 32-bit accumulator overflow."""
     call.leave_open(lambda: np.abs(total) >= 2**31)
     return total if call.floats else total.astype(np.int64)
 
 
 @kernel("MatMulInteger", Trait.EXACT, Tag.MATRIX_PRODUCT, roles=named_extents.batched_product("A", "B"))
-def integer_matmul(call: Call, a: np.ndarray, b: np.ndarray, a_zero: Any, b_zero: Any) -> np.ndarray:
+def integer_matmul(call: OnnxCall, a: np.ndarray, b: np.ndarray, a_zero: Any, b_zero: Any) -> np.ndarray:
     left = _centred(a, _by_line(a_zero, a, -2, "a_zero_point"))
     right = _centred(b, _by_line(b_zero, b, -1, "b_zero_point"))
     return _accumulated(call, matmul(call, left, right))
@@ -145,13 +145,15 @@ def integer_matmul(call: Call, a: np.ndarray, b: np.ndarray, a_zero: Any, b_zero
 @kernel(
     "ConvInteger", Trait.EXACT, Tag.CONVOLUTION, roles=named_extents.convolution("x", "w", "group", False)
 )
-def integer_conv(call: Call, x: np.ndarray, w: np.ndarray, x_zero: Any, w_zero: Any, bias: Any = None) -> Any:
+def integer_conv(
+    call: OnnxCall, x: np.ndarray, w: np.ndarray, x_zero: Any, w_zero: Any, bias: Any = None
+) -> Any:
     x = _centred(x, 0 if x_zero is None else scalar(x_zero, "x_zero_point"))
     w = _centred(w, _by_filter(w_zero, w, w.ndim - 1, "w_zero_point"))
     return _accumulated(call, convolve(call, x, w, bias))
 
 
-def _rescaled(call: Call, total: np.ndarray, scales: list[Any], zero: np.ndarray) -> Typed:
+def _rescaled(call: OnnxCall, total: np.ndarray, scales: list[Any], zero: np.ndarray) -> Typed:
     first, second, last = scales[0], scales[1], scalar(scales[2], "y_scale")
     factor = first * second / last
     call.leave_open(lambda: ~(np.isfinite(factor) & (first > 0) & (second > 0) & (last > 0)))
@@ -168,7 +170,7 @@ def _rescaled(call: Call, total: np.ndarray, scales: list[Any], zero: np.ndarray
     parameters=tuple(range(8)),
     roles=named_extents.batched_product("a", "b"),
 )
-def quantised_matmul(call: Call, *operands: np.ndarray) -> Typed:
+def quantised_matmul(call: OnnxCall, *operands: np.ndarray) -> Typed:
     a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = operands
     require(a_scale.size == a_zero.size and b_scale.size == b_zero.size, "a scale and its zero point differ")
     scales = [_by_line(a_scale, a, -2, "a_scale"), _by_line(b_scale, b, -1, "b_scale"), y_scale]
@@ -182,7 +184,7 @@ def quantised_matmul(call: Call, *operands: np.ndarray) -> Typed:
     parameters=tuple(range(8)),
     roles=named_extents.convolution("x", "w", "group", False),
 )
-def quantised_conv(call: Call, *operands: np.ndarray) -> Typed:
+def quantised_conv(call: OnnxCall, *operands: np.ndarray) -> Typed:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = operands
     scales = [scalar(x_scale, "x_scale"), _by_filter(w_scale, w, w.ndim - 2, "w_scale"), y_scale]
     return _rescaled(call, integer_conv(call, x, w, x_zero, w_zero, bias), scales, y_zero)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...contract import Trait
 from .activations import sigmoid, softplus
-from .registry import Call, claim, kernel, require, shaped
+from .registry import OnnxCall, claim, kernel, require, shaped
 
 _TAME = 2.0**32  # below it, no product on the way overflows
 Activation = Callable[[np.ndarray], np.ndarray]
@@ -27,7 +27,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 class _Direction:
     """The parameters of one direction. A cell gets the input's share of its gates ready made."""
 
-    call: Call
+    call: OnnxCall
     r: np.ndarray  # (hidden, gates · hidden)
     r_bias: np.ndarray
     peepholes: Sequence[Any]
@@ -70,7 +70,7 @@ _CELLS: dict[str, tuple[Callable[..., list[np.ndarray]], int, tuple[str, ...]]] 
 }
 
 
-def _activations(call: Call, usual: tuple[str, ...], ways: int) -> list[Activation]:
+def _activations(call: OnnxCall, usual: tuple[str, ...], ways: int) -> list[Activation]:
     names = call["activations"] if "activations" in call.node.args else usual * ways
     require(
         len(names) == len(usual) * ways or names == ("Tanh", "Tanh"), "there are too few or many activations"
@@ -83,7 +83,7 @@ def _activations(call: Call, usual: tuple[str, ...], ways: int) -> list[Activati
 
 @kernel("RNN GRU LSTM", Trait.APPROXIMATED | Trait.MATRIX)
 def recurrent(
-    call: Call, x: np.ndarray, w: np.ndarray, r: np.ndarray, bias: Any, lengths: Any, *rest: Any
+    call: OnnxCall, x: np.ndarray, w: np.ndarray, r: np.ndarray, bias: Any, lengths: Any, *rest: Any
 ) -> Any:
     cell, gates, usual = _CELLS[call.node.op]
     direction = call.choice("direction", "forward", "reverse", "bidirectional")

@@ -12,10 +12,10 @@ from ...._program import dtypes
 from ...._program.operators import Tag
 from ...contract import Trait
 from .choices import not_finite, tolerate, tolerate_overflow
-from .registry import Call, axes_of, axis_of, claim, kernel, largest, scalar, vector
+from .registry import OnnxCall, axes_of, axis_of, claim, kernel, largest, scalar, vector
 
 
-def _over(call: Call, x: np.ndarray, axes: Any) -> dict[str, Any]:
+def _over(call: OnnxCall, x: np.ndarray, axes: Any) -> dict[str, Any]:
     """NumPy's `axis` and `keepdims` for a reduction."""
     given = call["axes"] if axes is None else axes
     listed = [] if given is None else vector(given, "axes")
@@ -29,17 +29,17 @@ def _count(x: np.ndarray, axes: tuple[int, ...]) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def _open_at_overflow(call: Call, size: Callable[[], Any]) -> None:
+def _open_at_overflow(call: OnnxCall, size: Callable[[], Any]) -> None:
     tolerate_overflow(call, lambda: size() >= largest(call.dtype))
 
 
-def _sum(call: Call, x: np.ndarray, over: dict[str, Any], power: int = 1) -> Any:
+def _sum(call: OnnxCall, x: np.ndarray, over: dict[str, Any], power: int = 1) -> Any:
     if not call.floats or power > 1:
         _open_at_overflow(call, lambda: (np.abs(x.astype(np.float64)) ** power).sum(**over))
     return np.sum(x * x if power == 2 else x, dtype=x.dtype, **over)
 
 
-def _from_real(call: Call, result: Any) -> Any:
+def _from_real(call: OnnxCall, result: Any) -> Any:
     """No rule says how a fractional result of integers is rounded."""
     if call.floats:
         return result
@@ -50,12 +50,12 @@ def _from_real(call: Call, result: Any) -> Any:
 
 
 @kernel("ReduceSum", Trait.SUMS, Tag.REDUCTION | Tag.WRAPS)
-def reduce_sum(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+def reduce_sum(call: OnnxCall, x: np.ndarray, axes: Any = None) -> Any:
     return _sum(call, x, _over(call, x, axes))
 
 
 @kernel("ReduceL1", Trait.SUMS, Tag.REDUCTION | Tag.WRAPS)
-def reduce_l1(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+def reduce_l1(call: OnnxCall, x: np.ndarray, axes: Any = None) -> Any:
     over = _over(call, x, axes)
     if not call.floats:
         _open_at_overflow(call, lambda: np.abs(x.astype(np.float64)).sum(**over))
@@ -63,12 +63,12 @@ def reduce_l1(call: Call, x: np.ndarray, axes: Any = None) -> Any:
 
 
 @kernel("ReduceSumSquare", Trait.SUMS, Tag.REDUCTION | Tag.WRAPS)
-def reduce_sum_square(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+def reduce_sum_square(call: OnnxCall, x: np.ndarray, axes: Any = None) -> Any:
     return _sum(call, x, _over(call, x, axes), power=2)
 
 
 @kernel("ReduceMean", Trait.SUMS, Tag.REDUCTION, averages=True)
-def reduce_mean(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+def reduce_mean(call: OnnxCall, x: np.ndarray, axes: Any = None) -> Any:
     over = _over(call, x, axes)
     total, count = _sum(call, x, over), _count(x, over["axis"])
     if not count:
@@ -82,7 +82,7 @@ def reduce_mean(call: Call, x: np.ndarray, axes: Any = None) -> Any:
 
 
 @kernel("ReduceL2", tags=Tag.REDUCTION)
-def reduce_l2(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+def reduce_l2(call: OnnxCall, x: np.ndarray, axes: Any = None) -> Any:
     over = _over(call, x, axes)
     squares = np.square(x.astype(np.float64) if not call.floats else x).sum(**over)
     if not call.floats:  # the root of a sum that wrapped or saturated
@@ -99,7 +99,7 @@ def reduce_l2(call: Call, x: np.ndarray, axes: Any = None) -> Any:
 
 
 @kernel("ReduceLogSum", Trait.APPROXIMATED, Tag.REDUCTION)
-def reduce_log_sum(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+def reduce_log_sum(call: OnnxCall, x: np.ndarray, axes: Any = None) -> Any:
     over = _over(call, x, axes)
     real = x if call.floats else x.astype(np.float64)
     tolerate(
@@ -111,7 +111,7 @@ def reduce_log_sum(call: Call, x: np.ndarray, axes: Any = None) -> Any:
 
 
 @kernel("ReduceLogSumExp", Trait.APPROXIMATED, Tag.REDUCTION)
-def reduce_log_sum_exp(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+def reduce_log_sum_exp(call: OnnxCall, x: np.ndarray, axes: Any = None) -> Any:
     over = _over(call, x, axes)
     claim(call.floats, "how the exponentials of integers are rounded")
     peak = np.max(x, over["axis"], keepdims=True, initial=-np.inf)
@@ -121,13 +121,13 @@ def reduce_log_sum_exp(call: Call, x: np.ndarray, axes: Any = None) -> Any:
 
 
 @kernel("ReduceProd", tags=Tag.REDUCTION | Tag.WRAPS)
-def reduce_product(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+def reduce_product(call: OnnxCall, x: np.ndarray, axes: Any = None) -> Any:
     over = _over(call, x, axes)
     _open_at_extreme_product(call, x, lambda logs: logs.sum(**over))
     return np.prod(x, dtype=x.dtype, **over)
 
 
-def _open_at_extreme_product(call: Call, x: np.ndarray, total: Callable[[np.ndarray], Any]) -> None:
+def _open_at_extreme_product(call: OnnxCall, x: np.ndarray, total: Callable[[np.ndarray], Any]) -> None:
     """Where a partial product, in some order, leaves the type's range."""
 
     def logs() -> Any:
@@ -147,7 +147,7 @@ def _open_at_extreme_product(call: Call, x: np.ndarray, total: Callable[[np.ndar
 
 
 @kernel("ReduceMax ReduceMin", Trait.EXACT, Tag.REDUCTION)
-def reduce_extreme(call: Call, x: np.ndarray, axes: Any = None) -> Any:
+def reduce_extreme(call: OnnxCall, x: np.ndarray, axes: Any = None) -> Any:
     over = _over(call, x, axes)
     low, high = (-np.inf, np.inf) if call.floats else dtypes.integer_range(call.dtype)
     keeping, skipping, start = (
@@ -158,7 +158,7 @@ def reduce_extreme(call: Call, x: np.ndarray, axes: Any = None) -> Any:
     return keeping.reduce(x, initial=start, **over)
 
 
-def _scan(call: Call, x: np.ndarray, axis: np.ndarray, operation: np.ufunc) -> np.ndarray:
+def _scan(call: OnnxCall, x: np.ndarray, axis: np.ndarray, operation: np.ufunc) -> np.ndarray:
     along = axis_of(int(scalar(axis, "axis")), x.ndim)
     call.sums(x.shape[along])
     rows = np.moveaxis(x, along, 0)[:: -1 if call.flag("reverse") else 1]
@@ -168,18 +168,18 @@ def _scan(call: Call, x: np.ndarray, axis: np.ndarray, operation: np.ufunc) -> n
 
 
 @kernel("CumSum", Trait.SUMS, Tag.WRAPS)
-def cumulative_sum(call: Call, x: np.ndarray, axis: np.ndarray) -> Any:
+def cumulative_sum(call: OnnxCall, x: np.ndarray, axis: np.ndarray) -> Any:
     return _scan(call, x, axis, np.add)
 
 
 @kernel("CumProd", tags=Tag.WRAPS)
-def cumulative_product(call: Call, x: np.ndarray, axis: np.ndarray) -> Any:
+def cumulative_product(call: OnnxCall, x: np.ndarray, axis: np.ndarray) -> Any:
     _open_at_extreme_product(call, x, lambda logs: _scan(call, logs, axis, np.add))
     return _scan(call, x, axis, np.multiply)
 
 
 @kernel("LogCumSumExp", Trait.APPROXIMATED)
-def log_cumulative_sum_exp(call: Call, x: np.ndarray) -> Any:
+def log_cumulative_sum_exp(call: OnnxCall, x: np.ndarray) -> Any:
     axis = axis_of(call["axis"], x.ndim)
     call.sums(x.shape[axis])
     return np.logaddexp.accumulate(x, axis)

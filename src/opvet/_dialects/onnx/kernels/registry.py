@@ -144,7 +144,7 @@ class Host(Protocol):
 
 
 @dataclass(frozen=True)
-class Doubt:
+class OpenResult:
     """What the specification leaves open about one result. Both are computed only if needed."""
 
     output: int
@@ -153,7 +153,7 @@ class Doubt:
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class OnnxCall:
     """One node, as its kernel sees it. The kernel also notes here what the specification leaves open."""
 
     node: Node
@@ -163,7 +163,7 @@ class Call:
     traits: Trait
     host: Host
     scope: Mapping[str, Typed]
-    doubts: list[Doubt]
+    doubts: list[OpenResult]
 
     def __getitem__(self, name: str) -> Any:
         """An attribute, or None."""
@@ -204,11 +204,11 @@ class Call:
 
     def leave_open(self, mask: Callable[[], Any], output: int = 0) -> None:
         """Say that the masked elements of a result may be anything."""
-        self.doubts.append(Doubt(output, mask=mask))
+        self.doubts.append(OpenResult(output, mask=mask))
 
     def allow(self, choices: Callable[[], Iterable[np.ndarray]], output: int = 0) -> None:
         """Say that each element of a result may come from one of these other results."""
-        self.doubts.append(Doubt(output, choices=choices))
+        self.doubts.append(OpenResult(output, choices=choices))
 
     def jitter(self, values: np.ndarray, dtype: str, scale: Any = None, exact: Any = False) -> np.ndarray:
         """A value computed on the way, with the error that rounding `scale` to `dtype` makes.

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...._program import dtypes
 from .choices import allow_readings, not_finite, tolerate, tolerate_spread
-from .registry import Call, axes_of, claim, kernel, power_of_two, require, sized, vector
+from .registry import OnnxCall, axes_of, claim, kernel, power_of_two, require, sized, vector
 
 _TRANSFORMS = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize")
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -76,7 +76,7 @@ class _Scaling:
         return np.asarray(np.abs(at) + (self.extent if whole_axis else "half_pixel" in self.transform))
 
 
-def _counts(call: Call, extents: list[int], scales: Any, sizes: Any) -> list[tuple[int, float]]:
+def _counts(call: OnnxCall, extents: list[int], scales: Any, sizes: Any) -> list[tuple[int, float]]:
     """The extent of the result and the scale, for each axis that is named."""
     require((scales is None) != (sizes is None), "give either scales or sizes")
     given = vector(sizes if scales is None else scales, "scales or sizes")
@@ -102,7 +102,7 @@ def _counts(call: Call, extents: list[int], scales: Any, sizes: Any) -> list[tup
     return [(math.floor(length), scale) for length in lengths]
 
 
-def _scalings(call: Call, x: np.ndarray, roi: Any, scales: Any, sizes: Any) -> list[_Scaling]:
+def _scalings(call: OnnxCall, x: np.ndarray, roi: Any, scales: Any, sizes: Any) -> list[_Scaling]:
     require(x.ndim, "the input is a scalar")
     axes = axes_of(range(x.ndim) if call["axes"] is None else call["axes"], x.ndim)
     require(axes, "axes is empty")
@@ -130,7 +130,7 @@ def _scalings(call: Call, x: np.ndarray, roi: Any, scales: Any, sizes: Any) -> l
     ]
 
 
-def cubic(call: Call, distance: np.ndarray, a: float) -> np.ndarray:
+def cubic(call: OnnxCall, distance: np.ndarray, a: float) -> np.ndarray:
     """The weight of a tap at this distance from the sample."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
@@ -139,7 +139,7 @@ def cubic(call: Call, distance: np.ndarray, a: float) -> np.ndarray:
     return call.jitter(weights, "float32", 16.0 * (distance < 2))
 
 
-def _interpolate(call: Call, x: np.ndarray, scaling: _Scaling) -> np.ndarray:
+def _interpolate(call: OnnxCall, x: np.ndarray, scaling: _Scaling) -> np.ndarray:
     at, exact = scaling.coordinates()
     at = call.jitter(at, "float32", 2 * scaling.error_scale(at), exact)
     squeeze = min(scaling.scale, 1) if call.flag("antialias") else 1
@@ -160,7 +160,7 @@ def _interpolate(call: Call, x: np.ndarray, scaling: _Scaling) -> np.ndarray:
     return np.asarray(sum(np.take(x, p, scaling.axis) * w for p, w in zip(places.T, columns, strict=True)))
 
 
-def _resized(call: Call, x: np.ndarray, scalings: list[_Scaling]) -> np.ndarray:
+def _resized(call: OnnxCall, x: np.ndarray, scalings: list[_Scaling]) -> np.ndarray:
     outside: Any = False
     for scaling in sorted(scalings, key=lambda scaling: scaling.scale):
         at = scaling.leaning()
@@ -175,7 +175,7 @@ def _resized(call: Call, x: np.ndarray, scalings: list[_Scaling]) -> np.ndarray:
     return np.where(outside, call["extrapolation_value"], x) if np.any(outside) else x
 
 
-def _readings(call: Call, scalings: list[_Scaling]) -> Iterator[list[list[_Scaling]]]:
+def _readings(call: OnnxCall, scalings: list[_Scaling]) -> Iterator[list[list[_Scaling]]]:
     """The ways in which the specification can be read, and for each those in which coordinates may round."""
     readings = [
         scalings,
@@ -197,7 +197,7 @@ def _readings(call: Call, scalings: list[_Scaling]) -> Iterator[list[list[_Scali
 
 
 @kernel("Resize Upsample", parameters=(1, 2), contested=True)
-def resize(call: Call, x: np.ndarray, roi: Any = None, scales: Any = None, sizes: Any = None) -> Any:
+def resize(call: OnnxCall, x: np.ndarray, roi: Any = None, scales: Any = None, sizes: Any = None) -> Any:
     if call.version < 11:
         roi, scales = None, np.array(call["scales"]) if roi is None else roi
     roi, scales, sizes = (

@@ -14,7 +14,7 @@ from ...._program.operators import Tag
 from ...contract import Trait
 from .choices import not_finite, tolerate, tolerate_spread
 from .indexing import in_range
-from .registry import Call, claim, kernel, require, scalar, shaped, sized, vector
+from .registry import OnnxCall, claim, kernel, require, scalar, shaped, sized, vector
 from .resize import cubic
 
 
@@ -23,7 +23,7 @@ def _reflected(at: np.ndarray, low: float, high: float) -> np.ndarray:
     return low + (span - np.abs((at - low) % (2 * span) - span) if span else 0 * at)
 
 
-def _grid_taps(call: Call, mode: str, at: np.ndarray, extent: int) -> list[tuple[np.ndarray, Any]]:
+def _grid_taps(call: OnnxCall, mode: str, at: np.ndarray, extent: int) -> list[tuple[np.ndarray, Any]]:
     """The places along one axis that each sample reads, with their weights."""
     outside = call.choice("padding_mode", "zeros", "border", "reflection")
     margin = 0 if call["align_corners"] else 0.5
@@ -46,7 +46,7 @@ def _grid_taps(call: Call, mode: str, at: np.ndarray, extent: int) -> list[tuple
 
 
 @kernel("GridSample", parameters=(1,))
-def grid_sample(call: Call, x: np.ndarray, grid: np.ndarray) -> Any:
+def grid_sample(call: OnnxCall, x: np.ndarray, grid: np.ndarray) -> Any:
     rank = x.ndim - 2
     require(rank == 2 or (rank > 0 and call.version >= 20), "the input has no such rank at this opset")
     require(grid.ndim == x.ndim and (len(grid), grid.shape[-1]) == (len(x), rank), "the grid does not fit")
@@ -91,7 +91,7 @@ def grid_sample(call: Call, x: np.ndarray, grid: np.ndarray) -> Any:
 
 
 @kernel("AffineGrid", Trait.MATRIX)
-def affine_grid(call: Call, theta: np.ndarray, size: np.ndarray) -> Any:
+def affine_grid(call: OnnxCall, theta: np.ndarray, size: np.ndarray) -> Any:
     extents = vector(size, "size")
     require(len(extents) in (4, 5), "size must have 4 or 5 items")
     rank, corners = len(extents) - 2, call.flag("align_corners")
@@ -108,7 +108,7 @@ def affine_grid(call: Call, theta: np.ndarray, size: np.ndarray) -> Any:
     return np.einsum("...k,nik->n...i", np.stack([*points, np.ones_like(points[0])], -1), theta)
 
 
-def _bin_weights(call: Call, start: float, length: float, bins: int, extent: int) -> np.ndarray:
+def _bin_weights(call: OnnxCall, start: float, length: float, bins: int, extent: int) -> np.ndarray:
     """How much each bin of a region takes from each pixel along one axis."""
     exact = length / bins
     samples = call["sampling_ratio"] or math.ceil(exact)
@@ -123,7 +123,7 @@ def _bin_weights(call: Call, start: float, length: float, bins: int, extent: int
 
 
 @kernel("RoiAlign", tags=Tag.RIGID, parameters=(1,))
-def roi_align(call: Call, x: np.ndarray, rois: np.ndarray, images: np.ndarray) -> Any:
+def roi_align(call: OnnxCall, x: np.ndarray, rois: np.ndarray, images: np.ndarray) -> Any:
     require(x.ndim == 4 and images.ndim == 1 and (images >= 0).all(), "X or batch_indices is ill-formed")
     shaped(rois, (len(images), 4), "rois")
     bins = call["output_height"], call["output_width"]
@@ -167,7 +167,9 @@ def _survivors(low: np.ndarray, high: np.ndarray, order: np.ndarray, most: int, 
 
 
 @kernel("NonMaxSuppression", Trait.EXACT, Tag.RIGID | Tag.SIZED_BY_VALUES, parameters=(2, 3, 4))
-def suppress(call: Call, boxes: np.ndarray, scores: np.ndarray, most: Any, overlap: Any, least: Any) -> Any:
+def suppress(
+    call: OnnxCall, boxes: np.ndarray, scores: np.ndarray, most: Any, overlap: Any, least: Any
+) -> Any:
     require(scores.ndim == 3, "scores must have rank 3")
     shaped(boxes, (len(scores), scores.shape[2], 4), "boxes")
     most = 0 if most is None else int(scalar(most, "max_output_boxes_per_class"))

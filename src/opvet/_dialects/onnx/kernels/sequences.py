@@ -10,7 +10,7 @@ import numpy as np
 from ...._program import Blob
 from .. import elements, reading
 from .movement import join, mover, pieces
-from .registry import Call, Typed, axis_of, claim, require, scalar, vector
+from .registry import OnnxCall, Typed, axis_of, claim, require, scalar, vector
 
 
 def sequence(items: Iterable[np.ndarray], dtype: str) -> Typed:
@@ -32,40 +32,40 @@ def _position(position: np.ndarray, length: int, places: int) -> int:
 
 
 @mover("SequenceEmpty")
-def empty(call: Call) -> Typed:
+def empty(call: OnnxCall) -> Typed:
     return sequence((), call.named_type("dtype") or "float32")
 
 
 @mover("SequenceConstruct")
-def construct(call: Call, *items: np.ndarray) -> Typed:
+def construct(call: OnnxCall, *items: np.ndarray) -> Typed:
     return sequence(items, call.dtype)
 
 
 @mover("SequenceLength")
-def length(call: Call, items: tuple[np.ndarray, ...]) -> int:
+def length(call: OnnxCall, items: tuple[np.ndarray, ...]) -> int:
     return len(items)
 
 
 @mover("SequenceAt")
-def item_at(call: Call, items: tuple[np.ndarray, ...], position: np.ndarray) -> Typed:
+def item_at(call: OnnxCall, items: tuple[np.ndarray, ...], position: np.ndarray) -> Typed:
     return Typed(items[_position(position, len(items), len(items))], _inside(call.dtype))
 
 
 @mover("SequenceInsert")
-def insert(call: Call, items: tuple[np.ndarray, ...], item: np.ndarray, position: Any) -> Typed:
+def insert(call: OnnxCall, items: tuple[np.ndarray, ...], item: np.ndarray, position: Any) -> Typed:
     require(call.types[1] == _inside(call.dtype), "the tensor's type is not the sequence's")
     index = len(items) if position is None else _position(position, len(items), len(items) + 1)
     return Typed((*items[:index], item, *items[index:]), call.dtype)
 
 
 @mover("SequenceErase")
-def erase(call: Call, items: tuple[np.ndarray, ...], position: Any) -> Typed:
+def erase(call: OnnxCall, items: tuple[np.ndarray, ...], position: Any) -> Typed:
     index = _position(np.array(-1) if position is None else position, len(items), len(items))
     return Typed(items[:index] + items[index + 1 :], call.dtype)
 
 
 @mover("SplitToSequence")
-def split_to_sequence(call: Call, x: np.ndarray, split: Any) -> Typed:
+def split_to_sequence(call: OnnxCall, x: np.ndarray, split: Any) -> Typed:
     axis = axis_of(call["axis"], x.ndim)
     if split is None or split.ndim == 0:
         each = 1 if split is None else int(split)
@@ -79,7 +79,7 @@ def split_to_sequence(call: Call, x: np.ndarray, split: Any) -> Typed:
 
 
 @mover("ConcatFromSequence")
-def concat_from_sequence(call: Call, items: tuple[np.ndarray, ...]) -> Typed:
+def concat_from_sequence(call: OnnxCall, items: tuple[np.ndarray, ...]) -> Typed:
     require(items, "the sequence is empty")
     if call.flag("new_axis"):
         require(len({item.shape for item in items}) == 1, "the tensors differ in shape")
@@ -88,7 +88,7 @@ def concat_from_sequence(call: Call, items: tuple[np.ndarray, ...]) -> Typed:
 
 
 @mover("Optional")
-def optional(call: Call, value: Any) -> Typed:
+def optional(call: OnnxCall, value: Any) -> Typed:
     if value is not None:
         return Typed(value, f"optional({call.dtype})")
     require(isinstance(call["type"], Blob), "give either an input or a type")
@@ -102,11 +102,11 @@ def optional(call: Call, value: Any) -> Typed:
 
 
 @mover("OptionalHasElement")
-def has_element(call: Call, value: Any) -> bool:
+def has_element(call: OnnxCall, value: Any) -> bool:
     return value is not None
 
 
 @mover("OptionalGetElement")
-def element(call: Call, value: Any) -> Typed:
+def element(call: OnnxCall, value: Any) -> Typed:
     claim(value is not None, "the element of an empty optional")
     return Typed(value, _inside(call.dtype) if call.dtype.startswith("optional") else call.dtype)

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ...._program import dtypes
 from ...contract import Trait
 from .choices import not_finite, tolerate
-from .registry import Call, Typed, axis_of, claim, kernel, require, scalar, shaped, sized
+from .registry import OnnxCall, Typed, axis_of, claim, kernel, require, scalar, shaped, sized
 
 _WINDOWS = {
     "HannWindow": (0.5, 0.5),
@@ -25,7 +25,7 @@ def _complex(x: np.ndarray) -> np.ndarray:
     return np.asarray(x[..., 0] + 1j * x[..., 1] if x.shape[-1] == 2 else x[..., 0])
 
 
-def _parts(call: Call, spectrum: np.ndarray, axis: int, length: int) -> np.ndarray:
+def _parts(call: OnnxCall, spectrum: np.ndarray, axis: int, length: int) -> np.ndarray:
     """A transform's error is spread over all its bins, whatever the size of each."""
     call.sums(length)
     parts = np.stack([spectrum.real, spectrum.imag], -1) if np.iscomplexobj(spectrum) else spectrum[..., None]
@@ -41,7 +41,7 @@ def _parts(call: Call, spectrum: np.ndarray, axis: int, length: int) -> np.ndarr
 
 
 @kernel("DFT")
-def fourier_transform(call: Call, x: np.ndarray, length: Any, axis: Any = None) -> Any:
+def fourier_transform(call: OnnxCall, x: np.ndarray, length: Any, axis: Any = None) -> Any:
     signal = _complex(x)
     along = axis_of(call.attributes.get("axis", -2) if axis is None else int(scalar(axis, "axis")), x.ndim)
     require(along < x.ndim - 1, "the last axis holds the parts of a number")
@@ -57,7 +57,7 @@ def fourier_transform(call: Call, x: np.ndarray, length: Any, axis: Any = None) 
 
 
 @kernel("STFT")
-def short_time_transform(call: Call, x: np.ndarray, step: np.ndarray, window: Any, length: Any) -> Any:
+def short_time_transform(call: OnnxCall, x: np.ndarray, step: np.ndarray, window: Any, length: Any) -> Any:
     x = x[..., None] if x.ndim == 2 else x  # PyTorch's exporter leaves a real signal's last axis out
     signal, onesided, hop = _complex(x), call.flag("onesided"), int(scalar(step, "frame_step"))
     require(
@@ -75,7 +75,7 @@ def short_time_transform(call: Call, x: np.ndarray, step: np.ndarray, window: An
 
 
 @kernel(" ".join(_WINDOWS), Trait.APPROXIMATED)
-def window(call: Call, size: np.ndarray) -> Typed:
+def window(call: OnnxCall, size: np.ndarray) -> Typed:
     (length,), dtype = sized([int(scalar(size, "size"))]), call.named_type("output_datatype") or "float32"
     period = length - (not call.flag("periodic"))
     claim(period > 0 and dtypes.is_float(dtype), "a window of integers, or without a period")

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from .registry import Call, claim, require, sized
+from .registry import OnnxCall, claim, require, sized
 
 _CHUNK = 1 << 22  # elements of unfolded windows held at once
 
 
 @dataclass(frozen=True)
-class Axis:
+class WindowAxis:
     """Windows along one spatial axis."""
 
     extent: int
@@ -39,7 +39,7 @@ class Axis:
         return np.maximum(np.minimum(-((starts - high) // self.dilation), self.taps) - first, 0)
 
 
-def per_axis(call: Call, name: str, rank: int, default: int) -> tuple[int, ...]:
+def per_axis(call: OnnxCall, name: str, rank: int, default: int) -> tuple[int, ...]:
     """An attribute with `rank` items, none of which is below its default."""
     values = call[name]
     if values is None:
@@ -50,7 +50,7 @@ def per_axis(call: Call, name: str, rank: int, default: int) -> tuple[int, ...]:
     return tuple(values)
 
 
-def padding(call: Call, rank: int) -> tuple[str, tuple[int, ...]]:
+def padding(call: OnnxCall, rank: int) -> tuple[str, tuple[int, ...]]:
     mode = call.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     pads = per_axis(call, "pads", 2 * rank, 0)
     require(mode == "NOTSET" or not any(pads), "pads cannot be used with auto_pad")
@@ -63,7 +63,7 @@ def halves(total: int, mode: str) -> tuple[int, int]:
     return before, total - before
 
 
-def geometry(call: Call, extents: tuple[int, ...], taps: tuple[int, ...]) -> list[Axis]:
+def geometry(call: OnnxCall, extents: tuple[int, ...], taps: tuple[int, ...]) -> list[WindowAxis]:
     rank = len(extents)
     require(rank and len(taps) == rank and min(taps) > 0, "the kernel does not fit the input's rank")
     claim(min(extents) > 0, "windows over an empty axis")
@@ -90,16 +90,16 @@ def geometry(call: Call, extents: tuple[int, ...], taps: tuple[int, ...]) -> lis
                 count -= 1
                 settled = call.version >= 22 and (count - 1) * stride < extent + before
                 claim(settled, "whether a window may start in the padding")
-        axes.append(Axis(extent, taps[index], stride, dilation, before, after, count))
+        axes.append(WindowAxis(extent, taps[index], stride, dilation, before, after, count))
     return axes
 
 
-def interior(axes: list[Axis]) -> tuple[Any, ...]:
+def interior(axes: list[WindowAxis]) -> tuple[Any, ...]:
     """The index that takes the padding off."""
     return (..., *(slice(axis.before, axis.before + axis.extent) for axis in axes))
 
 
-def unfold(x: np.ndarray, axes: list[Axis], fill: Any) -> np.ndarray:
+def unfold(x: np.ndarray, axes: list[WindowAxis], fill: Any) -> np.ndarray:
     """A view of shape (batch, channels, *taps, *windows)."""
     reach = [(axis.count - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1 for axis in axes]
     needed = [max(end, axis.before + axis.extent) for end, axis in zip(reach, axes, strict=True)]

@@ -1,4 +1,4 @@
-"""Which values a fault depends on."""
+"""Finding which values a fault depends on: signs, zeros, fractions, magnitudes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .._program import Program, Recipe, Tensor, dtypes, edits, roles
 from .._program.resize import resize, variables
 from .._program.trigger import Condition
 from .extents import roomy
-from .induction import Sample
+from .induction import Observation
 from .survey import Survey, filled, free_inputs
 
 _SEEDS = 6
@@ -56,11 +56,11 @@ def _ordinary(program: Program, recipe: Recipe, step: float, seed: int) -> Progr
 
 
 def _record(survey: Survey, program: Program) -> bool | None:
-    """Note how other values fare."""
+    """Run a case that differs only in its values, and add it to the samples. Gives whether it failed."""
     failed = survey.fails(program)
     if failed is None or (not failed and survey.is_masked(program)):
         return None
-    survey.samples.append(Sample(program, failed, of_values=True))
+    survey.samples.append(Observation(program, failed, of_values=True))
     return failed
 
 
@@ -74,7 +74,7 @@ def _try_class(survey: Survey, bases: Sequence[Program], recipe: Recipe, step: f
 
 
 def vary_values(survey: Survey) -> None:
-    """Try ordinary values; if some kind of them passes, take the case's own values apart."""
+    """Try ordinary values. If some of them pass, change the case's own values one property at a time."""
     program = survey.program
     # Tiled indices repeat, which is a matter of its own to an operator that writes to them.
     larger = program if roles.index_inputs(program) else roomy(survey, program)
@@ -105,7 +105,7 @@ def vary_values(survey: Survey) -> None:
 
 
 def _part_indices(survey: Survey, name: str) -> None:
-    """Indices that repeat, and then the same case with each of them once."""
+    """If indices repeat, try the same case with distinct indices."""
     places = survey.program.inputs[name].values
     if len(np.unique(places)) < places.size and survey.fails(larger := roomy(survey, survey.program)):
         apart = _changed(larger, name, lambda values: np.arange(values.size))
@@ -114,7 +114,7 @@ def _part_indices(survey: Survey, name: str) -> None:
 
 
 def _mirrored(program: Program) -> Iterator[Program]:
-    """The fault may lie in either of two operands, or in their signs together."""
+    """The case with its two operands swapped, and with both negated."""
     names = _numbers(program)
     if len(names) != 2:
         return
@@ -127,6 +127,7 @@ def _mirrored(program: Program) -> Iterator[Program]:
 
 
 def _taken_apart(survey: Survey, program: Program, name: str) -> Iterator[Program]:
+    """The case with one input changed in one way: ones, negated, scaled, centred, or padded with ones."""
     tensor = program.inputs[name]
     yield _changed(program, name, np.ones_like)
     if not tensor.dtype.startswith("uint"):
@@ -156,9 +157,9 @@ def _at_ends(small: Tensor, large: Tensor) -> Iterator[Tensor]:
 
 
 def tighten_values(survey: Survey, condition: Condition) -> None:
-    """Bisect, by orders of magnitude, between the values that fail and those that pass.
+    """Find the bound of a condition on values, by bisecting the order of magnitude.
 
-    A common kind of value is taken out of a failing case, which may well fail without it.
+    For a condition such as "holds a zero", remove those values from a failing case and see if it still fails.
     """
     fact, edge = condition.fact, survey.nearest_failure(condition)
     own, names = edge.value(fact), dict(roles.slots(edge.program.nodes[fact.node]))
