@@ -5,7 +5,7 @@ from collections.abc import Collection
 from ..._program import Node, Program
 from ..isolation import isolated
 from .interpreter import trace
-from .kernels.registry import family, operator, traits
+from .kernels.registry import family, operator, tagged, traits
 from .noisy import evaluate
 from .openness import open_elements
 from .opinions import second_opinion
@@ -36,6 +36,7 @@ __all__ = [
     "operator",
     "qualified_name",
     "second_opinion",
+    "tagged",
     "to_proto",
     "trace",
     "traits",

@@ -107,6 +107,11 @@ def family(name: str) -> list[str]:
     return [op for op, own in KERNELS.items() if own.family == name]
 
 
+def tagged(tag: Tag) -> frozenset[str]:
+    """The operators whose entries have this tag."""
+    return frozenset(op for op, own in {**KERNELS, **_UNCLAIMED}.items() if tag in own.tags)
+
+
 def traits(node: Node) -> Trait:
     """How this call rounds."""
     own = operator(node)
