@@ -45,7 +45,7 @@ class _ChoiceMatcher:
         self._known = self.reference  # a finite value of each element, if any run gave one
 
     def rooms(self, other: np.ndarray) -> tuple[np.ndarray | float, np.ndarray | float]:
-        """Two tolerances round `other`: within the first the backend chose it, within the second it may have."""
+        """Two tolerances round `other`: the backend surely chose it, and it may have chosen it."""
         if not self._roundoff or self._dtype in ("bool", "string"):
             return 0.0, 0.0
         if not dtypes.is_float(self._dtype):

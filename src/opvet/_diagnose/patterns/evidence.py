@@ -51,7 +51,7 @@ class Sample:
         return list(self.outcome.actual).index(self.name)
 
     def as_if(self, program: Program) -> Prediction:
-        """The reference's value of this result for a changed Program. Elements beyond its shape are masked."""
+        """The reference's value of this result for a changed Program. Elements that it lacks are masked."""
         results = list((variants.reference(program) or {}).values())
         if self.place >= len(results) or results[self.place].ndim != self.actual.ndim:
             return None
