@@ -194,7 +194,9 @@ def test_pytorch_calls_that_are_no_nodes_are_accounted_for():
         return torch.nn.functional.dropout(custom(x).sin(), 0.5).exp()
 
     report = opvet.verify(function, (torch.ones(8),), out="run", allow_unchecked="dropout")
-    assert report.exit_status == 3 and report.shortfall == "1 node (tests.random_looking) could not be judged"
+    assert (
+        report.exit_status == 3 and report.shortfall == "1 node (tests.random_looking) could not be checked"
+    )
     assert [gap["excuse"] for gap in report.details["model"]["unchecked"]] == ["", "random"]
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import planted
 import pytest
 import torch
+from diagnosing import diagnose_next
 
 import opvet
 from opvet._backends import BackendSpec
@@ -90,7 +91,7 @@ def giant_run(tmp_path_factory):
         Settings(BackendSpec.parse("torch:cpu", preloads=[faults]), out=folder / "run"), "sweep"
     ) as run:
         run.finding_set.add(case, run.checker.check(case))
-        run.finding_set.diagnose_next(run.checker, 60)
+        diagnose_next(run.finding_set, run.checker, 60)
     (stored,) = folder.glob("run/findings/*/finding.json")
     hostile = '\'"""\nraise SystemExit  # \r\x0c<script>'
     stored.write_text(json.dumps(json.loads(stored.read_text()) | {"id": hostile, "pattern": hostile}))

@@ -76,7 +76,7 @@ def test_workers_share_one_plan_and_coverage_adds_up(tmp_path):
 def test_a_short_run_names_what_it_did_not_reach(tmp_path):
     report = opvet.sweep(ops="elementwise", cases=5, out=tmp_path)
     assert "Acosh" in report.details["coverage"]["not_reached"]
-    assert any(line.startswith("not reached") for line in report.summary)
+    assert any("operators, not reached before the run ended: " in line for line in report.summary)
 
 
 def test_a_backend_that_declines_everything_passes_nothing(tmp_path):

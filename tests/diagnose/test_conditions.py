@@ -3,6 +3,7 @@
 import numpy as np
 import planted
 import pytest
+from diagnosing import diagnose_next
 
 from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
@@ -67,7 +68,7 @@ def only_finding(checker, program):
     assert outcome.verdict.faulty
     finding_set.add(program, outcome, ["layer"])
     while finding_set.pending:
-        finding_set.diagnose_next(checker, 600)
+        diagnose_next(finding_set, checker, 600)
     (finding,) = finding_set.findings
     assert finding.nodes == ("layer",)
     assert finding.trigger.matches(program)

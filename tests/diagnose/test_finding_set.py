@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import planted
 import pytest
+from diagnosing import diagnose_next
 
 from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker, OutOfTime
@@ -59,7 +60,7 @@ def filed(checker, *programs):
 def diagnose(checker, *programs):
     finding_set = filed(checker, *programs)
     while finding_set.pending:
-        finding_set.diagnose_next(checker, 600)
+        diagnose_next(finding_set, checker, 600)
     for finding in finding_set.findings:
         assert finding.shrunk
         assert not any("error in opvet" in note for note in finding.notes)
@@ -227,7 +228,8 @@ def test_fifty_layers_are_one_finding_whose_id_no_case_decides(ort):
 def test_a_diagnosed_trigger_covers_its_own_cases_and_no_others(ort):
     finding_set = filed(ort, onnx_conv((1, 2, 1, 2)))
     assert finding_set.covering(onnx_conv((2, 1, 2, 1))) is None
-    finding = finding_set.diagnose_next(ort, 600)
+    diagnose_next(finding_set, ort, 600)
+    (finding,) = finding_set.findings
     assert finding_set.covering(onnx_conv((2, 1, 2, 1))).id == finding.id
     assert finding_set.covering(onnx_conv((2, 2, 2, 2))) is None
     finding_set.amend(finding.id, outcome=replace(finding.outcome, verdict=Verdict.IMPRECISE))
@@ -236,11 +238,11 @@ def test_a_diagnosed_trigger_covers_its_own_cases_and_no_others(ort):
 
 def test_no_case_is_lost_when_time_runs_out(ort):
     finding_set = filed(ort, onnx_conv((1, 2, 1, 2)), onnx_conv((2, 1, 2, 1)), onnx_conv((0, 1, 0, 1)))
-    finding_set.diagnose_next(ort, 0)
+    diagnose_next(finding_set, ort, 0)
     ort.deadline = time.monotonic() - 1
     try:
         with pytest.raises(OutOfTime):
-            finding_set.diagnose_next(ort, 600)
+            diagnose_next(finding_set, ort, 600)
     finally:
         ort.deadline = float("inf")
     (finding,) = finding_set.findings
@@ -254,7 +256,7 @@ def test_a_fault_takes_in_the_operators_that_it_spoils_from_inside_only_on_the_h
     for on_host, waiting in ((True, 0), (False, 1)):
         finding_set = FindingSet(on_host=on_host)
         finding_set.add(compare, torch_cpu.check(compare))
-        finding_set.diagnose_next(torch_cpu, 600)
+        diagnose_next(finding_set, torch_cpu, 600)
         outcome = torch_cpu.check(solve)
         assert outcome.verdict is Verdict.CRASH
         finding_set.add(solve, outcome)

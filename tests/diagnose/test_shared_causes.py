@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import planted
 import pytest
+from diagnosing import diagnose_next
 from dialects.onnx.graphs import one
 
 from opvet._backends import BackendSpec, Worker
@@ -31,7 +32,7 @@ def diagnose(checker, programs, nodes=lambda program: ()):
         assert outcome.verdict.faulty
         finding_set.add(program, outcome, nodes(program))
     while finding_set.pending:
-        finding_set.diagnose_next(checker, 600)
+        diagnose_next(finding_set, checker, 600)
     return finding_set.findings
 
 

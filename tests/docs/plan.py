@@ -64,6 +64,7 @@ PLAN = {
     "docs/benchmarks.md": {"benchmarks": BENCHMARK},
     "docs/bisect.md": {"bisect": INDEX},
     "docs/ci.md": {"--write-known": Run(1, NIGHTLY), "--known": Run(0, NIGHTLY)},
+    "docs/cli.md": {"def smoke": RECIPE},
     "docs/executorch.md": {
         "pip install": INDEX,
         "xnnpack": Skip("lowering takes many seconds; tests/backends/test_executorch.py verifies on it"),

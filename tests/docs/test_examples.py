@@ -71,7 +71,7 @@ def test_what_does_not_run_is_parsed(files, command, monkeypatch):
     def stop(*_):
         raise typer.Exit(99)
 
-    monkeypatch.setattr(options.Shared, "run", stop)  # the arguments are read by now, and nothing is started
+    monkeypatch.setattr(options.Shared, "run_with_terminal", stop)  # the arguments are read by now
     monkeypatch.setattr(backends, "_check", stop)
     for page in PAGES:
         for example in (one for one in examples(page) if isinstance(fate(page, one), Skip)):

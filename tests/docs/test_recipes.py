@@ -9,7 +9,7 @@ from itertools import islice
 
 import pytest
 
-from opvet import guard
+from opvet import _cli, guard
 from opvet._cases import cover
 from opvet._cases.case import Selection
 from opvet._dialects import dialect
@@ -124,6 +124,30 @@ def test_a_guard_by_hand_is_installed_and_removed():
 def test_the_onnx_operator_is_quoted_from_the_source():
     example = block("extending", "@kernel")
     assert example.text in (ROOT / "src" / "opvet" / example.lead.split("`")[-2]).read_text(encoding="utf-8")
+
+
+def test_a_command_takes_one_file_and_one_name_in_a_table(files, monkeypatch, command):
+    (files / "smoke.py").write_text(block("cli", "def smoke").text)
+    monkeypatch.setattr(_cli, "__path__", [*_cli.__path__, str(files)])
+    monkeypatch.setattr(_cli, "_COMMANDS", (*_cli._COMMANDS, "smoke"))
+    try:
+        assert "Check one ONNX operator on one small input." in command("--help")[1]
+        assert command("smoke")[0] == 0
+        status, said, _ = command("smoke", "--op", "Neg", "--preload", FAULTY, "--out", "smoked")
+    finally:
+        del sys.modules["opvet._cli.smoke"], _cli.smoke
+    assert status == 1 and "y = Neg(X: float32[1] = [1])" in said
+    assert list(files.glob("smoked/findings/*/repro.py"))
+
+
+def test_the_summary_that_is_shown_is_what_is_printed(files, command):
+    page = (ROOT / "docs" / "cli.md").read_text(encoding="utf-8")
+    shown = page.partition("```text\n")[2].partition("```")[0]
+    said = command("verify", "model.onnx", "--preload", FAULTY, "--out", "run")[1]
+    for line in shown.splitlines():
+        start = line.partition(" (onnxruntime ")[0].partition(" (exit status")[0].removesuffix("...").rstrip()
+        assert start in said
+        said = said[said.index(start) :]
 
 
 def test_an_adapter_passes_its_check(tmp_path, monkeypatch, command):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from diagnosing import diagnose_next
 
 import opvet
 from opvet._backends import BackendSpec
@@ -114,7 +115,7 @@ def test_a_graph_is_excused_only_for_the_part_that_fails_alone(listed, ops, foun
         outcome = session.checker.check(graph)
         session.count(graph, outcome)
         session.finding_set.add(graph, outcome)
-        session.finding_set.diagnose_next(session.checker, 10)
+        diagnose_next(session.finding_set, session.checker, 10)
     assert [each.ops[-1] for each in new(session.report)] == found
     assert session.report.exit_status == bool(found)
 

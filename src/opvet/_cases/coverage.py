@@ -9,8 +9,6 @@ from typing import Any
 from .._judge import Verdict
 from .case import CaseKind
 
-_NAMED = 6
-
 
 class SweepCoverage:
     def __init__(self) -> None:
@@ -41,20 +39,3 @@ class SweepCoverage:
             "not_reached": sorted(set(planned) - self._tried),
             "skipped": dict(self.skipped),
         }
-
-    def summary(self, planned: Collection[str]) -> list[str]:
-        operators = Counter(kind for cases in self._judged.values() for kind in cases)
-        lines = []
-        if operators:
-            by_kind = ", ".join(f"{kind} {operators[kind]}" for kind in CaseKind if operators[kind])
-            lines.append(f"operators by kind of trigger: {by_kind}")
-        if missed := sorted(set(planned) - self._tried):
-            lines.append(f"not reached: {_some(missed)}")
-        if self.skipped:
-            lines.append("skipped: " + ", ".join(f"{cases:,} {why}" for why, cases in self.skipped.items()))
-        return lines
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more

@@ -1,7 +1,8 @@
 """The command line: it parses, calls the library and prints.
 
-A command is a function in a file of its name. It imports the library only once it is called, so that
-`--help` answers at once.
+To add a command, write a function in a file of the same name here, and add that name to `_COMMANDS`. The
+function imports the library only once it is called, so that `--help` answers at once. A class `Command` in
+the file, if there is one, parses its arguments.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ _EXIT_STATUS = (
 
 
 def main() -> None:
+    """Run the command in `sys.argv`, and exit with its status."""
     started = time.monotonic()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -47,10 +49,9 @@ def main() -> None:
     app.callback(epilog=_EXIT_STATUS)(_opvet)
     for name in _COMMANDS:
         module = import_module(f"{__name__}.{name}")
-        parsing = {"allow_interspersed_args": name != "watch"}  # options after a script's name are its own
         command, kind = getattr(module, name), getattr(module, "Command", None)
         summary = (command.__doc__ or "").partition("\n")[0]  # or the list of commands would cut it short
-        app.command(name, cls=kind, context_settings=parsing, short_help=summary)(_with_exit_status(command))
+        app.command(name, cls=kind, short_help=summary)(_with_exit_status(command))
     app(prog_name="opvet", obj=started)
 
 
@@ -69,7 +70,7 @@ def _opvet(
 
 
 def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
-    """Status 1 means a faulty kernel, so no failure of our own may end the way Python's would."""
+    """Turn exceptions into statuses 2 and 3. Python's own status, 1, would mean a faulty kernel."""
 
     @functools.wraps(command)
     def guarded(**arguments: Any) -> None:

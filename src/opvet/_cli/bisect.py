@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from .options import Shared, with_shared_options
+from .options import Shared, with_shared_options_but_known
 from .replay import Finding
 
 Package = Annotated[
@@ -18,7 +18,7 @@ Releases = Annotated[
 ]
 
 
-@with_shared_options
+@with_shared_options_but_known
 def bisect(shared: Shared, finding: Finding, package: Package, releases: Releases = "") -> None:
     """Name the releases of a package that brought and fixed a fault, and store them with the finding.
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .._custom import load_operators
+from .._report.description import NO_TRIGGER
 from .._report.writable import require_nothing_lost, summary_file
 from .options import Markdown, Operators, write_output
 
@@ -59,7 +60,7 @@ def _print(difference: "Difference") -> None:
     for change in difference.changes:
         lines += [
             Text.assemble((change.status.upper(), _STYLES[change.status]), f" {printable(_title(change))}"),
-            *rows("Trigger", change.finding.trigger or "not looked for", indent=2),
+            *rows("Trigger", change.finding.trigger or NO_TRIGGER, indent=2),
             *rows("Evidence", change.details, indent=2),
             Text(),
         ]

@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from .options import Shared, with_shared_options
+from .options import Shared, with_shared_options_but_known
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or one finding's.")]
 Output = Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The Python file to write.")]
 
 
-@with_shared_options
+@with_shared_options_but_known
 def guard(shared: Shared, run: Run, output: Output = Path("guards.py")) -> None:
     """Write run-time workarounds for a run's PyTorch findings; importing the file installs them.
 

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -14,10 +14,11 @@ from .._custom import load_operators
 from .._errors import UsageError
 from .._report.record import Report
 from .._report.text import printable
-from .._report.writable import summary_file
+from .._report.writable import is_stream, summary_file
 
 if TYPE_CHECKING:
     from .._backends import BackendSpec
+    from .._report.log import Capture
     from .._session.session import Settings
 
 
@@ -49,12 +50,10 @@ Markdown = Annotated[
     Path | None, _option("--markdown", metavar="FILE", help="Also write a summary in Markdown.")
 ]
 
-_WITHOUT_KNOWN = ("repair", "guard", "bisect")  # they act on every finding, listed or not
-
 
 @dataclass(frozen=True)
 class Shared:
-    """What the user gave. A command gets it by `with_shared_options`."""
+    """The shared options as the user gave them. A command gets them by `with_shared_options`."""
 
     started: float  # no option: when `main` began, from which the budget counts
     backend: Backend = None
@@ -93,29 +92,43 @@ class Shared:
 
     def run(self, command: Callable[["Settings"], Report], backend: "BackendSpec") -> NoReturn:
         """Run a command under a progress bar, print its summary, and exit with its status."""
+        self.run_with_terminal(lambda settings, _: command(settings), backend)
+
+    def run_with_terminal(
+        self, command: Callable[["Settings", "Capture"], Report], backend: "BackendSpec"
+    ) -> NoReturn:
+        """The same for a command that needs the terminal. All that is printed otherwise goes to the log."""
         from .._report.junit import junit_xml
+        from .._report.log import captured_output
         from .._report.markdown import markdown_page
         from .._session.session import Settings
         from .terminal import print_summary, progress_bar
 
         asked = {"--junit": self.junit, "--markdown": self.markdown}
-        writes = tuple(summary_file(option, path) for option, path in asked.items() if path)
+        outputs = [summary_file(option, path) for option, path in asked.items() if path]
+        # Ask now: while the output is captured, /dev/stdout is a file.
+        writes = tuple(each for each in outputs if not is_stream(each.path))
         # By the end of the run, a model's code may have changed the directory.
         junit, markdown = (path and path.absolute() for path in asked.values())
-        with progress_bar() as on_progress:
+        with captured_output() as capture, progress_bar(capture.stderr) as on_progress:
             shared = (self.strict, self.out, self.time, self.seed, self.jobs, self.started)
-            settings = Settings(backend, *shared, on_progress, self.known, self.write_known, writes=writes)
-            report = command(settings)
-        print_summary(report)
+            known = (self.known, self.write_known)
+            settings = Settings(backend, *shared, on_progress, *known, writes=writes, log=capture.file)
+            report = command(settings, capture)
         written = [
             write_output(junit, lambda: junit_xml(report)),
             write_output(markdown, lambda: markdown_page(report).encode()),
         ]
-        raise typer.Exit(report.exit_status or (0 if all(written) else 3))
+        if report.ok and not all(written):
+            report = replace(
+                report, incomplete=True, shortfall="a file that you asked for could not be written"
+            )
+        print_summary(report)
+        raise typer.Exit(report.exit_status)
 
 
 def write_output(path: Path | None, contents: Callable[[], bytes]) -> bool:
-    """In place, as the file may be a pipe, or one that the CI runner holds open. False if that fails."""
+    """Write in place, since the file may be a pipe or held open by a CI runner. False if that fails."""
     try:
         if path is not None:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -126,11 +139,11 @@ def write_output(path: Path | None, contents: Callable[[], bytes]) -> bool:
     return True
 
 
-def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+def with_shared_options(command: Callable[..., None], known: bool = True) -> Callable[..., None]:
     """Gives a command the fields of `Shared` as options, gathered in its parameter `shared`."""
     own, common = _parameters(command), _parameters(Shared)
     del own["shared"], common["started"]
-    if command.__name__ in _WITHOUT_KNOWN:
+    if not known:
         del common["known"], common["write_known"]
 
     def gathering(context: typer.Context, **arguments: Any) -> None:
@@ -143,6 +156,11 @@ def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     gathering.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
     gathering.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
     return gathering
+
+
+def with_shared_options_but_known(command: Callable[..., None]) -> Callable[..., None]:
+    """The same without --known and --write-known, for a command that acts on every finding."""
+    return with_shared_options(command, known=False)
 
 
 def names(option: str, given: list[str] | None) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from .._api import default_backend
-from .options import Shared, names, with_shared_options
+from .options import Shared, names, with_shared_options_but_known
 from .verify import AllowUnchecked, Dim, Inputs, extents
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or .pt2 file. It is never changed.")]
@@ -15,7 +15,7 @@ Output = Annotated[
 ]
 
 
-@with_shared_options
+@with_shared_options_but_known
 def repair(
     shared: Shared,
     model: Model,

@@ -3,31 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import sys
-from collections import Counter
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from .._report.conclusion import checked, conclusion, listed, standing
-from .._report.description import description
-from .._report.issue import headline
+from .._report.advice import next_steps
+from .._report.conclusion import answer, conclusion
+from .._report.description import description, headline
+from .._report.log import LOG_FILE, is_log
+from .._report.overview import overview
 from .._report.page import PAGE_FILE, is_page
 from .._report.record import FindingRecord, Report
 from .._report.target import Target
-from .._report.text import counted, flags, printable, releases
+from .._report.text import printable
 
 _LABEL = 13  # columns
-_MOST_UNCHECKED = 6
 _STYLES = {"wrong": "bold red", "crash": "bold magenta", "imprecise": "bold yellow"}
 
 
 @contextlib.contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int | None], None] | None]:
-    """A callback that moves the bar, or None if standard error is no terminal."""
-    if not sys.stderr.isatty():
+def progress_bar(descriptor: int) -> Iterator[Callable[[str, int, int | None], None] | None]:
+    """A callback that moves the bar, or None if the file descriptor is no terminal."""
+    if not os.isatty(descriptor):
         yield None
         return
     columns = (
@@ -37,8 +37,15 @@ def progress_bar() -> Iterator[Callable[[str, int, int | None], None] | None]:
         TextColumn("{task.fields[count]}", markup=False),
         TimeElapsedColumn(),
     )
-    console = Console(stderr=True)
-    bar = Progress(*columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False)
+    console = Console(file=os.fdopen(descriptor, "w", errors="backslashreplace", closefd=False))
+    bar = Progress(
+        *columns,
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
     task = bar.add_task("starting", total=None, count="")
 
     def on_progress(stage: str, done: int, total: int | None) -> None:
@@ -57,13 +64,21 @@ def progress_bar() -> Iterator[Callable[[str, int, int | None], None] | None]:
 
 
 def print_summary(report: Report) -> None:
-    """The findings come first, so that the verdict on the run is the last thing on the screen."""
-    findings = sorted(report.findings, key=lambda finding: not finding.known)
-    lines = [line for finding in findings for line in (*_finding(finding, report), Text())]
-    print_lines([*lines, *_run(report), Text(), _conclusion(report)])
+    """Is it right; what was checked; what is at fault; what to do next. The last line is the result."""
+    style = "bold " + {0: "green", 1: "red"}.get(report.exit_status, "yellow")
+    ending = f" (exit status {report.exit_status}, {report.seconds:.1f} s)"
+    sections = [
+        [Text(printable(answer(report)), style)],
+        [line for label, texts in overview(report).items() for line in rows(label, texts)],
+        *(_finding(each, report) for each in sorted(report.findings, key=lambda each: not each.known)),
+        _next(report),
+    ]
+    last = Text.assemble((printable(conclusion(report)), style), (ending, "dim"))
+    print_lines([*(line for section in sections for line in (*section, Text())), last])
 
 
 def print_backends(found: Mapping[str, Target | str], details: bool) -> None:
+    """A line for each backend: its versions, or why it is not usable."""
     names = {name: name if isinstance(target, str) else target.name for name, target in found.items()}
     width = max(map(len, names.values())) + 2
     lines = []
@@ -81,7 +96,7 @@ def print_backends(found: Mapping[str, Target | str], details: bool) -> None:
 
 
 def print_lines(lines: Iterable[Text]) -> None:
-    """Never wrapped, so that paths can be copied. A closed pipe does not change the exit status."""
+    """Print lines unwrapped, so that paths can be copied. A closed pipe does not change the exit status."""
     with contextlib.suppress(BrokenPipeError, SystemExit):
         Console(highlight=False, soft_wrap=True).print(*lines, sep="\n")
 
@@ -106,64 +121,17 @@ def _finding(finding: FindingRecord, report: Report) -> list[Text]:
     labelled = description(finding, report)
     if finding.known:
         title = Text.assemble(("KNOWN ", "bold"), title)
-        labelled = {label: labelled[label] for label in ("Trigger", "Nodes", "Output") if label in labelled}
+        labelled = {label: labelled[label] for label in ("Nodes", "Trigger", "Effect") if label in labelled}
     return [title, *(line for label, texts in labelled.items() for line in rows(label, texts, indent=2))]
 
 
-def _run(report: Report) -> list[Text]:
-    versions = releases(report.versions)
-    page = report.folder / PAGE_FILE
-    precision = [f"{narrowing}, as the backend states; judged by that" for narrowing in report.precision]
-    labelled = {
-        "Backend": [
-            f"{report.backend} ({versions})" if versions else report.backend,
-            flags(report.options, report.preloads),
-        ],
-        "Precision": precision or ("each dtype's own" if report.checked_ops else ""),
-        "Checked": [checked(report), *report.summary],
-        "Not checked": _unchecked(report),
-        "Known": _known(report),
-        "Fixed": [standing(entry) for entry in report.known if entry["status"] == "fixed"],
-        "Notes": report.notes,
-        "Report": [str(report.folder / "report.json"), *([str(page)] if is_page(page) else [])],
-    }
-    return [line for label, texts in labelled.items() for line in rows(label, texts)]
-
-
-def _known(report: Report) -> list[str]:
-    statuses = [entry["status"] for entry in report.known]
-    lines = [
-        f"{entry['status']}: {standing(entry)}"
-        for status in ("not checked", "not applicable")
-        for entry in report.known
-        if entry["status"] == status
+def _next(report: Report) -> list[Text]:
+    steps = [
+        text for step in next_steps(report) for text in (step.words, step.command and f"  {step.command}")
     ]
-    more = [f"and {len(lines) - _MOST_UNCHECKED:,} more under known in the report"]
-    return [listed(Counter(statuses)), *lines[:_MOST_UNCHECKED], *(more if lines[_MOST_UNCHECKED:] else [])]
-
-
-def _unchecked(report: Report) -> list[str]:
-    """The commonest reasons, those of operators that were never checked first."""
-    counts = {verdict: report.counts[verdict] for verdict in ("unsupported", "undecided")}
-    entries = sorted(
-        report.not_checked, key=lambda entry: (entry["op"] in report.checked_ops, -entry["cases"])
-    )
-    lines = [
-        f"{entry['op']}, {entry['cases']:,} {entry['verdict']}: {_cut(entry['reason'])}"
-        for entry in entries[:_MOST_UNCHECKED]
+    page, log = report.folder / PAGE_FILE, report.folder / LOG_FILE
+    return [
+        *rows("Next", steps),
+        *rows("Report", [str(page) if is_page(page) else "", str(report.folder / "report.json")]),
+        *rows("Log", f"{log} holds what libraries and the model printed" if is_log(log) else ""),
     ]
-    if len(entries) > _MOST_UNCHECKED:
-        lines.append(f"and {len(entries) - _MOST_UNCHECKED:,} more under not_checked in the report")
-    return [f"{counted(sum(counts.values()), 'case')}: {listed(counts)}", *lines] if entries else []
-
-
-def _cut(reason: str, width: int = 180) -> str:
-    """Both ends: some runtimes start with the cause, and others with a source file."""
-    return reason if len(reason) <= width else f"{reason[: width // 2]} ... {reason[-width // 2 :]}"
-
-
-def _conclusion(report: Report) -> Text:
-    style = {0: "green", 1: "red"}.get(report.exit_status, "yellow")
-    return Text.assemble(
-        (printable(conclusion(report)), f"bold {style}"), (f" ({report.seconds:.1f} s)", "dim")
-    )

@@ -1,15 +1,21 @@
 """`opvet watch`."""
 
-import sys
+import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from typer.core import TyperCommand
 
 from .._report.text import printable
 from . import INHERITED
 from .options import Shared, with_shared_options
+
+if TYPE_CHECKING:
+    from .._report.log import Capture
+    from .._report.record import Report
+    from .._session.session import Settings
 
 Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python script that uses PyTorch.")]
 Arguments = Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="The script's own.")]
@@ -21,6 +27,12 @@ Every = Annotated[
 ]
 
 
+class Command(TyperCommand):
+    """Options after the script's name are the script's own."""
+
+    allow_interspersed_args = False
+
+
 @with_shared_options
 def watch(shared: Shared, script: Script, arguments: Arguments = None, every: Every = None) -> None:
     """Run an unchanged PyTorch script, and check its operators as they execute.
@@ -29,13 +41,14 @@ def watch(shared: Shared, script: Script, arguments: Arguments = None, every: Ev
     and does not move the script. Without it, that is the accelerator that the script uses, or else the CPU.
     """
     backend, command = shared.spec("torch"), [script, *(arguments or ())]
-    from .._commands.watch.script import watch_script as run
+    from .._commands.watch.script import watch_script
 
-    reads = tuple(map(Path, command))  # an argument may name a file
-    shared.run(
-        lambda settings: run(command, INHERITED, every, replace(settings, reads=reads), _warn), backend
-    )
+    def run(settings: "Settings", terminal: "Capture") -> "Report":
+        def warn(fault: str) -> None:
+            line = f"opvet: {printable(fault)}. It is diagnosed when the script ends.\n"
+            os.write(terminal.stderr, line.encode(errors="backslashreplace"))
 
+        reads = tuple(map(Path, command))  # an argument may name a file
+        return watch_script(command, INHERITED, every, replace(settings, reads=reads), warn, terminal)
 
-def _warn(fault: str) -> None:
-    print(f"opvet: {printable(fault)}. It is shrunk when the script ends.", file=sys.stderr, flush=True)
+    shared.run_with_terminal(run, backend)

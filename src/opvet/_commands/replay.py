@@ -41,7 +41,7 @@ def replay(saved: Saved, settings: Settings) -> Report:
                 f"{finding.id}: was {was}, is {now}" + (f" ({runs} runs)" if runs > 1 else "")
             )
         if left := sum(not Verdict(each["verdict"]).judged for each in replayed):
-            session.shortfall = f"{left:,} of {counted(len(replayed), 'finding')} could not be judged here"
+            session.shortfall = f"{left:,} of {counted(len(replayed), 'finding')} could not be checked here"
     return session.report
 
 

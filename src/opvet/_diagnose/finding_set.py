@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._backends.check import Checker, OutOfTime
+from .._backends.check import Checker
 from .._judge import Outcome, Symptom, Verdict
 from .._program import Program
 from .._program.trigger import Trigger
 from .finding import Finding, Topic
 from .identity import accounts_for, identify, merged, same_fault, unlike
 from .matching import meets, spoils, widened
-from .pipeline import Diagnosis, run_for
 
 _TRIES_WITHIN_LOOSE = 3  # diagnoses of an operator, before a loose trigger takes in its further cases
 
@@ -92,12 +90,6 @@ class FindingSet:
             return sum(case.seen.verdict is not Verdict.IMPRECISE for case in self._waiting)
 
     @property
-    def holds_cases_back(self) -> bool:
-        """Whether a subclass has pending cases that only its own `diagnose_next` can settle."""
-        with self._lock:
-            return self.pending > len(self._waiting)
-
-    @property
     def findings(self) -> list[Finding]:
         """All findings. Cases that still wait give one unshrunk finding for each operator and symptom.
 
@@ -142,18 +134,12 @@ class FindingSet:
                 self._amended.setdefault(id, {}).update(fields)
         self._on_change()
 
-    def diagnose_next(self, checker: Checker, seconds: float) -> Finding | None:
-        """Diagnose one case within `seconds`, outside any budget. None if no case waits."""
-        if self._waiting and time.monotonic() >= checker.deadline:
-            raise OutOfTime
-        if (case := self.take()) is None:
-            return None
-        diagnosis = Diagnosis(case.seen, case.history, self.to_avoid(case), checker, one_fault=case.again)
-        try:
-            run_for(diagnosis, checker, seconds)
-        finally:
-            finding = self.file(case, diagnosis.finding)
-        return finding
+    def settle_doubts(self, checker: Checker) -> bool:
+        """Run the checks that decide whether pending cases need a diagnosis. False if none needs such checks.
+
+        Only a run with known failures has such cases.
+        """
+        return False
 
     def take(self) -> WaitingCase | None:
         """Take out the most urgent case for diagnosis. `file` must follow.
@@ -182,11 +168,10 @@ class FindingSet:
             others = [finding.trigger for finding in self._diagnosed.values() if finding.trigger]
         return [trigger for trigger in (*others, *self.avoided) if not meets(trigger, case.seen.program)]
 
-    def file(self, case: WaitingCase, finding: Finding) -> Finding:
-        """Add the diagnosis of a case that was taken. Gives the finding that the case now belongs to."""
-        finding = self._merge(case, finding)
+    def file(self, case: WaitingCase, finding: Finding) -> None:
+        """Add the diagnosis of a case that was taken."""
+        self._merge(case, finding)
         self._on_change()
-        return finding
 
     def _waits(self, id: str) -> bool:
         return any(case.seen.id == id for case in (*self._waiting, *self._active))
@@ -214,7 +199,7 @@ class FindingSet:
                 return True
         return False
 
-    def _merge(self, case: WaitingCase, finding: Finding) -> Finding:
+    def _merge(self, case: WaitingCase, finding: Finding) -> None:
         seen = case.seen
         with self._lock:
             self._active.remove(case)
@@ -235,7 +220,6 @@ class FindingSet:
             self._renamed.update(dict.fromkeys({seen.id, *names} - {finding.id}, finding.id))
             self._renamed.pop(finding.id, None)
             self._waiting = [other for other in self._waiting if not self._join(other, through_leaves=True)]
-            return self._diagnosed[finding.id]
 
     def _same_as(self, finding: Finding) -> Finding | None:
         for other in self._diagnosed.values():

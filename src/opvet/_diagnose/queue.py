@@ -137,13 +137,32 @@ class DiagnosisQueue:
         if (seconds := budget.seconds_for(began, serious, count)) <= 0:
             return False
         self._run.progress("diagnosing", self._done, self._done + findings.pending)
-        if findings.holds_cases_back:
-            findings.diagnose_next(checker, seconds)
-        else:
-            self._diagnose(checker, seconds)
+        self.diagnose_for(checker, seconds)
         budget.charge(serious, time.monotonic() - began)
         self._done += 1
         return True
+
+    def diagnose_for(self, checker: Checker, seconds: float) -> None:
+        """As `diagnose_next`, but for this long, whatever the budget."""
+        findings, steady = self._findings, self._pace is Pace.REPEATABLE
+        if time.monotonic() >= checker.deadline:
+            raise OutOfTime
+        if findings.settle_doubts(checker) or (case := findings.take()) is None:  # or another thread took it
+            return
+        nearby = nearby_triggers(findings, case.seen.program) if steady else ()
+        diagnosis = self._diagnosis(
+            case.seen, case.history, findings.to_avoid(case), checker, one_fault=case.again, steady=steady
+        )
+        cut_short = True
+        try:
+            run_for(diagnosis, checker, seconds)
+            cut_short = False
+        finally:
+            try:
+                findings.file(case, diagnosis.finding)
+            finally:
+                with self._run.reporting():
+                    self._on_result(DiagnosisResult(case.seen, diagnosis.finding, nearby, cut_short))
 
     def close(self) -> None:
         """Report the cases whose turn never came, as they were met."""
@@ -170,27 +189,6 @@ class DiagnosisQueue:
                 self._pace, now, deadline, now - self._run.started, backend.lowers
             )
         return self._budgets[checker]
-
-    def _diagnose(self, checker: Checker, seconds: float) -> None:
-        findings, steady = self._findings, self._pace is Pace.REPEATABLE
-        if time.monotonic() >= checker.deadline:
-            raise OutOfTime
-        if (case := findings.take()) is None:  # another thread was quicker
-            return
-        nearby = nearby_triggers(findings, case.seen.program) if steady else ()
-        diagnosis = self._diagnosis(
-            case.seen, case.history, findings.to_avoid(case), checker, one_fault=case.again, steady=steady
-        )
-        cut_short = True
-        try:
-            run_for(diagnosis, checker, seconds)
-            cut_short = False
-        finally:
-            try:
-                findings.file(case, diagnosis.finding)
-            finally:
-                with self._run.reporting():
-                    self._on_result(DiagnosisResult(case.seen, diagnosis.finding, nearby, cut_short))
 
 
 def nearby_triggers(finding_set: FindingSet, program: Program) -> tuple[str, ...]:

@@ -152,9 +152,9 @@ class KnownFindingSet(FindingSet):
         if program in super().waiting:
             super().refile(program, finding)
 
-    def diagnose_next(self, checker: Checker, seconds: float) -> Finding | None:
+    def settle_doubts(self, checker: Checker) -> bool:
         if not self._unsettled:
-            return super().diagnose_next(checker, seconds)
+            return False
         while doubt := self._take_doubt():
             try:
                 self._settle(doubt[1], checker)
@@ -163,7 +163,7 @@ class KnownFindingSet(FindingSet):
                     self._unsettled.append(doubt)
                 raise
         self._on_change()
-        return None
+        return True
 
     @property
     def findings(self) -> list[Finding]:

@@ -1,22 +1,49 @@
-"""A run in a few words, for the terminal and for the files that CI shows."""
+"""The first and the last sentence about a run. Either may hold anyone's text."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from .record import JUDGED, Report
-from .text import counted
+from .record import JUDGED, FindingRecord, Report, State
+from .text import counted, first_few
 
-_ENDINGS = {
-    "interrupted": "It was interrupted. ",
-    "out of time": "Time ran out. ",
-    "backend lost": "The backend was lost. ",
+_ENDINGS: dict[str, str] = {
+    State.INTERRUPTED: "It was interrupted. ",
+    State.OUT_OF_TIME: "Time ran out. ",
+    State.BACKEND_LOST: "The backend was lost. ",
 }
+_OPS_NAMED = 4
+
+
+def answer(report: Report) -> str:
+    """The answer to the user's question: is my model, or this backend, right?"""
+    if report._ruling or report.state == State.FAILED:
+        return conclusion(report)
+    backend, model = report.backend, model_name(report)
+    new = [finding for finding in report.findings if not finding.known]
+    subject = f"{model} is right on {backend}" if model else f"{backend} is right"
+    if serious := [finding for finding in new if finding.verdict != "imprecise"]:
+        return (
+            _of_faulty_model(report, serious) if model else f"{backend} is faulty in {_operators(serious)}."
+        )
+    if report.exit_status == 3:
+        return f"It is not known whether {subject}."
+    if new:
+        where = f"{model} on {backend}" if model else backend
+        return f"{where} is nearly right: it loses more precision than it should in {_operators(new)}."
+    if report.findings:
+        return f"{backend} has only faults that you have listed as known."
+    if report.exit_status and _has_faulty_cases(report):
+        return f"{backend} gave faulty results."
+    if model and (overflow := report.details["model"].get("overflow")):
+        return f"{backend} runs {model} right, but the model overflows {overflow['dtype']} on these inputs."
+    if model and not report._exemptions:
+        return f"{subject}, for the inputs that were used."
+    return f"{subject} in all that was checked."
 
 
 def conclusion(report: Report) -> str:
-    """Why the run has its exit status. It may hold anyone's text."""
+    """Why the run has its exit status."""
     verdicts = [finding.verdict for finding in report.findings if not finding.known]
     kinds = listed({kind: verdicts.count(kind) for kind in ("wrong", "crash", "imprecise")})
     found = f"{counted(len(verdicts), 'new finding' if report.known else 'finding')} ({kinds})"
@@ -27,11 +54,12 @@ def conclusion(report: Report) -> str:
     if report._ruling:
         words = report._ruling[1] + (f", but {report.shortfall}" if status != report._ruling[0] else "")
     elif status == 1 and any(map(report._fails_on, report.findings)):
-        words = found + (f". The check is not complete{because}" if because else "")
+        words = f"The backend is at fault: {found}"
+        words += f". The check is not complete{because}" if because else ""
     elif status == 1:
         words = "Some cases were faulty, but no finding was made of them"
         words = fine if fixed and report.strict else f"{words}; {found} besides" if verdicts else words
-    elif status == 3 and report.state == "failed":
+    elif status == 3 and report.state == State.FAILED:
         words = "opvet itself failed"
     elif status == 3 and any(report.counts[verdict] for verdict in JUDGED):
         words = f"The check is not complete{because}" + (f". So far {found}" if verdicts else "")
@@ -43,21 +71,32 @@ def conclusion(report: Report) -> str:
     if fixed:
         words += f"; {counted(fixed, 'known failure')} {'is' if fixed == 1 else 'are'} fixed"
         words += ", which fails the run under --strict" if report.strict else ""
-    ending = _ENDINGS.get(report.state, "") if report.incomplete or report.state == "interrupted" else ""
-    return f"{ending}{words}."
+    stopped = report.incomplete or report.state == State.INTERRUPTED
+    return f"{_ENDINGS.get(report.state, '') if stopped else ''}{words}."
 
 
-def checked(report: Report) -> str:
-    judged = {verdict: report.counts[verdict] for verdict in JUDGED}
-    cases, ops = counted(sum(judged.values()), "case"), counted(len(report.checked_ops), "operator")
-    return f"{cases} of {ops}: {listed(judged)}" if any(judged.values()) else "nothing"
-
-
-def standing(entry: Mapping[str, Any]) -> str:
-    """One of `Report.known`, without its status."""
-    advice = ". Remove the entry, or end its version range" if entry["status"] == "fixed" else ""
-    return f"{entry['name']} (line {entry['line']}): {entry['detail']}{advice}"
+def model_name(report: Report) -> str:
+    """What to call the model that was checked. Empty if the run was about a backend."""
+    return (report.details["model"].get("path") or "your model") if "model" in report.details else ""
 
 
 def listed(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{number:,} {verdict}" for verdict, number in counts.items() if number)
+    """Such as "3 ok, 1 wrong". Zeros are left out."""
+    return ", ".join(f"{number:,} {word}" for word, number in counts.items() if number)
+
+
+def _of_faulty_model(report: Report, findings: Sequence[FindingRecord]) -> str:
+    start = f"{model_name(report)} is not right on {report.backend}"
+    whole = (report.details["model"].get("whole") or {}).get("verdict")
+    if whole in ("wrong", "crash"):
+        return f"{start}: {'its outputs are wrong' if whole == 'wrong' else 'it crashes'}."
+    hidden = ", although the outputs do not show it on these inputs" if whole == "ok" else ""
+    return f"{start}: the backend is faulty in {_operators(findings)}{hidden}."
+
+
+def _operators(findings: Sequence[FindingRecord]) -> str:
+    return first_few(list(dict.fromkeys(finding._subject for finding in findings)), _OPS_NAMED)
+
+
+def _has_faulty_cases(report: Report) -> bool:
+    return any(report.counts[verdict] for verdict in report._failing)

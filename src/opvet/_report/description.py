@@ -1,37 +1,78 @@
-"""A finding as labelled lines, for the terminal, JUnit XML, Markdown and pytest."""
+"""A finding as labelled lines, for the terminal, the page, JUnit XML, Markdown and pytest."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .issue import PRIVATE, telling_facts
 from .record import FindingRecord, Report
-from .text import first_few
+from .text import first_few, flags
 
+PRIVATE = "The case still holds values from your model or inputs. Look at its files before you share them."
+NO_TRIGGER = "not known: the diagnosis did not get that far"
 _MOST_NODES = 5
-_REACH = {True: "is wrong because of it", False: "does not show it on these inputs", None: ""}
+_SYMPTOMS = {
+    "values": "gives wrong values",
+    "shape": "gives a result of the wrong shape",
+    "dtype": "gives a result of the wrong dtype",
+    "input changed": "changes its input",
+    "stray write": "writes outside its tensors",
+    "threw": "is accepted and then throws",
+    "died": "kills the process",
+    "hung": "hangs",
+}
+_EFFECTS = {
+    True: "the model's output is off because of it",
+    False: "the model's output does not show it on these inputs",
+    None: "",
+}
+
+
+def headline(finding: FindingRecord) -> str:
+    """Such as "Pad + MaxPool gives wrong values"."""
+    symptom = "loses precision" if finding.verdict == "imprecise" else _SYMPTOMS.get(finding.symptom, "fails")
+    subject = finding._subject
+    return f"{subject if subject.startswith(finding.ops) else subject.capitalize()} {symptom}"
+
+
+def facts(finding: FindingRecord) -> dict[str, list[str]]:
+    """What diagnosis has learnt beside the case and its results, by label."""
+    return _present(
+        {
+            "Trigger": finding.trigger or NO_TRIGGER,
+            "Evidence": finding.neighbour.split(". "),
+            "In float32": finding.control,
+            "Pattern": finding.pattern,
+            "Cured by": flags(finding.switch),
+            "Flaky": f"fails in {finding.rate:.0%} of runs" if finding.rate < 1 else "",
+            "Effect": _EFFECTS[finding.reaches_output],
+        }
+    )
 
 
 def description(finding: FindingRecord, report: Report) -> dict[str, list[str]]:
-    """What is known, by label. It may hold anyone's text."""
+    """All that is known, by label. It may hold anyone's text."""
     # A layer of a Sequential is called 2, which would read as a count.
     nodes = [f"'{name}'" if name.isdigit() else name for name in finding.nodes]
-    labelled: dict[str, str | Sequence[str]] = {
-        "Case": finding.case,
-        "Result": finding.reason,
-        "Expected": finding.expected,
-        "Got": finding.actual,
-        **telling_facts(finding),
-        "Nodes": first_few(nodes, _MOST_NODES),
-        "Output": _REACH[finding.reaches_output],
-        "Note": [*finding.notes, PRIVATE if finding.private else ""],
-        "Repro": finding.repro and str(report.folder / finding.repro),
-    }
-    listed = {label: [texts] if isinstance(texts, str) else texts for label, texts in labelled.items()}
-    return {label: list(filter(None, texts)) for label, texts in listed.items() if any(texts)}
+    return _present(
+        {
+            "Nodes": first_few(nodes, _MOST_NODES),
+            "Case": finding.case,
+            "Result": finding.reason,
+            "Expected": finding.expected,
+            "Got": finding.actual,
+            **facts(finding),
+            "Note": [*finding.notes, PRIVATE if finding.private else ""],
+            "Repro": finding.repro and str(report.folder / finding.repro),
+        }
+    )
 
 
 def description_lines(finding: FindingRecord, report: Report) -> list[str]:
     """The same as plain text, with the labels in a column."""
     labelled = description(finding, report).items()
     return [f"{'' if at else label:<11}{text}" for label, texts in labelled for at, text in enumerate(texts)]
+
+
+def _present(labelled: dict[str, str | Sequence[str]]) -> dict[str, list[str]]:
+    listed = {label: [texts] if isinstance(texts, str) else texts for label, texts in labelled.items()}
+    return {label: list(filter(None, texts)) for label, texts in listed.items() if any(texts)}

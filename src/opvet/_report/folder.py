@@ -24,6 +24,7 @@ from .._program import store
 from .atomic import replace_file
 from .bundle import record_of, write_bundle
 from .caselog import CASES_FILE
+from .log import LOG_FILE
 from .page import PAGE_FILE
 from .record import FORMAT, FindingRecord, Report, as_json
 from .stored import FINDING_FILE, listed_files, save_facts
@@ -32,7 +33,7 @@ from .writable import Output, require_writable_folder
 
 REPORT_FILE = "report.json"
 _LOCK_FILE = ".opvet.lock"
-_OWN_NAMES = (REPORT_FILE, PAGE_FILE, CASES_FILE, "journal.jsonl", "findings")
+_OWN_NAMES = (REPORT_FILE, PAGE_FILE, CASES_FILE, LOG_FILE, "journal.jsonl", "findings")
 _FINDING_FOLDER = re.compile(r"findings/[A-Za-z0-9_][A-Za-z0-9_.+-]*")
 _SEVERITY = ("wrong", "crash", "imprecise")
 
@@ -59,7 +60,7 @@ def stored_files(folder: Path) -> Iterator[Path]:
 
 
 class RunFolder:
-    """What an earlier run left in it stays until there is something to write. One thread at a time."""
+    """Writes a run's files. An earlier run's stay until there is something to write. Not thread-safe."""
 
     def __init__(self, out: Path | None, command: str) -> None:
         unique = f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{secrets.token_hex(2)}"
@@ -103,7 +104,7 @@ class RunFolder:
                     folder.rmdir()
 
     def is_behind(self, findings: Sequence[Finding]) -> bool:
-        """Whether more has changed since the findings were written than where they were met."""
+        """Whether the findings' files need writing again. New counts and nodes alone can wait."""
         written = {key: _essence(finding) for key, (finding, _) in self._written.items()}
         return written != {finding.id: _essence(finding) for finding in findings}
 
@@ -137,6 +138,7 @@ class RunFolder:
         return tuple(sorted(records, key=lambda record: _SEVERITY.index(record.verdict)))
 
     def write_report(self, report: Report) -> None:
+        """Write `report.json`. Raises OSError."""
         text = json.dumps(_strict(as_json(report)), indent=2, allow_nan=False) + "\n"
         replace_file(self.root / REPORT_FILE, text.encode())
 
@@ -159,7 +161,7 @@ class RunFolder:
             ) from error
 
     def _write_finding(self, finding: Finding, target: Target) -> FindingRecord:
-        """A finding's files give way only to a whole new set, so a full disk cannot take them."""
+        """The old files are replaced only once all new ones are written, so a full disk loses none."""
         record, earlier = record_of(finding), self._written.get(finding.id, (None, None))[1]
         try:
             if finding.id not in self._places:

@@ -1,59 +1,21 @@
-"""A finding as the text of a bug report, and the sentences that the terminal shares with it."""
+"""`issue.md`: a finding as the text of a bug report."""
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Mapping
 
 from .._version import __version__
+from .description import PRIVATE, facts, headline
 from .record import FindingRecord
 from .target import Target
 from .text import code_block, code_span, markdown
 
-_SYMPTOMS = {
-    "values": "gives wrong values",
-    "shape": "gives a result of the wrong shape",
-    "dtype": "gives a result of the wrong dtype",
-    "input changed": "changes its input",
-    "stray write": "writes outside its tensors",
-    "threw": "is accepted and then throws",
-    "died": "kills the process",
-    "hung": "hangs",
-}
-_OPS_NAMED = 4
 _LONGEST_REPRO = 200  # lines
 DRIVER_FILE = "migraphx_program.py"
-PRIVATE = "The case still holds values from your model or inputs. Look at its files before you share them."
-
-
-def headline(record: FindingRecord) -> str:
-    """Such as "Pad + MaxPool gives wrong values"."""
-    ops = (
-        " + ".join(record.ops) if len(record.ops) <= _OPS_NAMED else f"A graph of {len(record.ops)} operators"
-    )
-    symptom = "loses precision" if record.verdict == "imprecise" else _SYMPTOMS.get(record.symptom, "fails")
-    return f"{ops} {symptom}"
-
-
-def facts(record: FindingRecord) -> dict[str, str]:
-    """What is known beside the case and its results, by label."""
-    labelled = {
-        "Trigger": record.trigger or "not looked for",
-        "Neighbour": record.neighbour,
-        "Pattern": record.pattern,
-        "Cured by": " ".join(shlex.quote(f"{key}={value}") for key, value in record.switch.items()),
-        "Control": record.control,
-        "Flaky": f"fails in {record.rate:.0%} of runs" if record.rate < 1 else "",
-    }
-    return {label: text for label, text in labelled.items() if text}
-
-
-def telling_facts(record: FindingRecord) -> dict[str, str]:
-    """Without a control that only says why there is none."""
-    return {label: text for label, text in facts(record).items() if not text.endswith("float32 already")}
 
 
 def issue_text(record: FindingRecord, target: Target, files: Mapping[str, bytes]) -> str:
+    """The report in Markdown. `files` are the others in the finding's folder, by name."""
     title = f"{headline(record)} on {target.name}"
     if record.trigger and len(record.trigger) <= 80 and record.trigger != "every case tried":
         title += f" when {record.trigger}"
@@ -66,7 +28,7 @@ def issue_text(record: FindingRecord, target: Target, files: Mapping[str, bytes]
     ]
     if record.expected:
         parts.append(code_block(f"expected {record.expected}\ngot      {record.actual}", "text"))
-    found = [f"- **{label}:** {markdown(text)}" for label, text in facts(record).items()]
+    found = [f"- **{label}:** {markdown('. '.join(texts))}" for label, texts in facts(record).items()]
     found += [f"- {markdown(note)}" for note in record.notes]
     if not record.shrunk:
         found.append("- Shrinking did not run to its end, so a smaller case may fail too.")

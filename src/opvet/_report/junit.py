@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from xml.etree import ElementTree
 
-from .conclusion import checked, conclusion, standing
-from .description import description
-from .issue import headline
+from .conclusion import conclusion
+from .description import description, headline
+from .overview import overview, standing
 from .record import Report
 from .text import printable
 
@@ -48,8 +48,10 @@ def junit_xml(report: Report) -> bytes:
         test(op, "skipped", each["verdict"], each["reason"])
     if report.exit_status == 3 or (report.exit_status and suite.find("*/failure") is None):
         test("the run", "error" if report.exit_status == 3 else "failure", report.state, conclusion(report))
-    output = [f"Checked {checked(report)}", *report.summary, *report.notes, conclusion(report)]
-    ElementTree.SubElement(suite, "system-out").text = "\n".join(map(printable, output))
+    output = [f"{label}: {line}" for label, lines in overview(report).items() for line in lines]
+    ElementTree.SubElement(suite, "system-out").text = "\n".join(
+        map(printable, [*output, conclusion(report)])
+    )
     totals = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
     suite.attrib |= {name: str(len(suite.findall(path))) for name, path in totals.items()}
     suite.set("time", f"{report.seconds:.2f}")

@@ -10,17 +10,19 @@ import numpy as np
 from .._judge import Outcome, Symptom
 from .._program import GRADIENT, Arg, Blob, Program, Recipe, Ref, Symbol, Tensor, dtypes
 from .._program.graph import refs_in
-from .text import printable
+from .overflow import overflow_in_mismatch
+from .text import first_few, printable
 
 _SHOWN = 4  # wrong elements
 _LISTED = 8  # elements of an input
 _MOST_CALLS = 12
+_MOST_EARLIER = 2  # calls that are spelt out
 
 
 def role_names(
     program: Program, respell: Callable[[str], str] = str, reserved: Collection[str] = ()
 ) -> Callable[[str], str]:
-    """Identifiers for a Program's values, after the arguments that they are. None keeps its old name."""
+    """A function that names each of a Program's values after the argument that it is passed as."""
     names: dict[str, str] = {}
     taken = set(reserved)
 
@@ -45,6 +47,11 @@ def role_names(
 def listing(program: Program) -> tuple[str, ...]:
     """One line for each call. An input is described where it is first used."""
     earlier = [f"earlier: {line}" for call in program.earlier for line in listing(call)]
+    if len(earlier) > _MOST_EARLIER:
+        ops = [node.op for call in program.earlier for node in call.nodes]
+        earlier = [
+            f"earlier: {len(ops)} calls in the same process, of {first_few(list(dict.fromkeys(ops)), 3)}"
+        ]
     program = program.renamed(role_names(program))
     undescribed = dict(program.inputs)
 
@@ -71,7 +78,7 @@ def listing(program: Program) -> tuple[str, ...]:
         lines.append(f"... and {len(program.nodes) - _MOST_CALLS:,} more nodes")
     if program.options:
         lines.append(f"with {', '.join(map('='.join, program.options.items()))}")
-    return tuple(map(printable, [*earlier[-_MOST_CALLS:], *lines]))
+    return tuple(map(printable, [*earlier, *lines]))
 
 
 def _tensor(tensor: Tensor) -> str:
@@ -86,17 +93,19 @@ def _tensor(tensor: Tensor) -> str:
 
 
 def reason(program: Program, outcome: Outcome) -> str:
-    """What is amiss, in the names that `listing` gives."""
+    """What is wrong with a case's results, in the names that `listing` gives."""
     name = role_names(program)(outcome.subject)
     if (mismatch := outcome.mismatch) is None or outcome.stray:
         subject = rf"(?<!\S){re.escape(outcome.subject)}(?= (has|is|was) )"
         return re.sub(subject, lambda _: name, outcome.reason, count=1) if name else outcome.reason
     count, size = int(np.count_nonzero(mismatch.bad)), mismatch.bad.size
+    overflow = f"; {words}" if (words := overflow_in_mismatch(outcome)) else ""
     if count == size:
-        return f"{name} is off" if size == 1 else f"every element of {name} is off"
+        return f"{name} is off{overflow}" if size == 1 else f"every element of {name} is off{overflow}"
     places = np.unravel_index(np.flatnonzero(mismatch.bad)[:_SHOWN], mismatch.bad.shape)
     indices = ", ".join(map(str, np.transpose(places).tolist())) + (" and more" if count > _SHOWN else "")
-    return f"{count:,} of the {size:,} elements of {name} {'is' if count == 1 else 'are'} off: {indices}"
+    verb = "is" if count == 1 else "are"
+    return f"{count:,} of the {size:,} elements of {name} {verb} off, at {indices}{overflow}"
 
 
 def samples(outcome: Outcome) -> tuple[str, str]:

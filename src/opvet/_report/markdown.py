@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from .conclusion import checked, conclusion, listed
-from .description import description_lines
-from .issue import headline
+from .advice import next_steps
+from .conclusion import answer, conclusion
+from .description import NO_TRIGGER, description_lines, headline
+from .overview import overview
 from .record import Report
-from .text import code_block, markdown, printable, releases
+from .text import code_block, markdown, printable
 
 _MOST_ROWS = 100  # GitHub drops a job's summary that passes 1 MiB
 _MOST_DESCRIBED = 20
@@ -16,21 +17,19 @@ _LONGEST = 400  # characters of a cell or a line
 
 
 def markdown_page(report: Report) -> str:
-    unchecked = listed({verdict: report.counts[verdict] for verdict in ("unsupported", "undecided")})
-    facts = [
-        f"Backend: {report.backend} ({releases(report.versions)})",
-        f"Checked: {checked(report)}",
-        *([f"Not checked: {unchecked}"] if unchecked else []),
-        *(f"Note: {line}" for line in (*report.summary, *report.notes)[:_MOST_ROWS]),
-        f"Seed {report.seed}, {report.seconds:.0f} s, in {report.folder}",
-    ]
+    """The terminal's summary, in the same order and the same words."""
+    labelled = overview(report) | {"Run": [f"seed {report.seed}, {report.seconds:.0f} s, in {report.folder}"]}
     new = [finding for finding in report.findings if not finding.known]
     parts = [
         f"## opvet {report.command} on {markdown(report.backend)}",
-        f"**{markdown(conclusion(report))}**",
+        f"**{markdown(answer(report))}**",
+        *(
+            f"{label}:\n\n" + "\n".join(f"- {markdown(_cut(line.strip()))}" for line in lines[:_MOST_ROWS])
+            for label, lines in labelled.items()
+        ),
         table(
             ("Verdict", "Finding", "Trigger", "Id"),
-            [(each.verdict, headline(each), each.trigger or "not looked for", each.id) for each in new],
+            [(each.verdict, headline(each), each.trigger or NO_TRIGGER, each.id) for each in new],
         ),
         table(
             ("Known failure", "Line", "Status", "Evidence", "Reason"),
@@ -39,16 +38,18 @@ def markdown_page(report: Report) -> str:
                 for each in report.known
             ],
         ),
-        "\n".join(f"- {markdown(_cut(fact))}" for fact in facts),
     ]
     for finding in new[:_MOST_DESCRIBED]:
         lines = [printable(_cut(line)) for line in description_lines(finding, report)]
         parts += [f"### {markdown(_cut(finding.id))}", code_block("\n".join(lines), "text")]
-    return "\n\n".join(filter(None, parts)) + "\n"
+    parts.append("### Next")
+    for step in next_steps(report):
+        parts += [markdown(step.words), step.command and code_block(printable(step.command), "sh")]
+    return "\n\n".join(filter(None, [*parts, f"**{markdown(conclusion(report))}**"])) + "\n"
 
 
 def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Empty if there are no rows."""
+    """A table in Markdown; empty if there are no rows."""
 
     def line(cells: Iterable[str]) -> str:
         return f"| {' | '.join(markdown(_cut(cell)) for cell in cells)} |"

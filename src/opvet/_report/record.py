@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,6 +12,18 @@ from .._version import __version__
 
 FORMAT = 1
 JUDGED = ("ok", "imprecise", "wrong", "crash")  # the verdicts of cases that count as checked
+_OPS_NAMED = 4
+
+
+class State(str, enum.Enum):
+    """The values of `Report.state`."""
+
+    RUNNING = "running"
+    FINISHED = "finished"
+    OUT_OF_TIME = "out of time"
+    INTERRUPTED = "interrupted"
+    BACKEND_LOST = "backend lost"
+    FAILED = "failed"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +55,13 @@ class FindingRecord:
     notes: tuple[str, ...]
     known: bool = False  # whether a known failure covers it, so that it does not fail the run
 
+    @property
+    def _subject(self) -> str:
+        """Its operators, as a part of a sentence."""
+        return (
+            " + ".join(self.ops) if len(self.ops) <= _OPS_NAMED else f"a graph of {len(self.ops)} operators"
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
@@ -72,12 +92,15 @@ class Report:
     known: tuple[Mapping[str, Any], ...] = ()  # each has "name", "line", "reason", "status" and "detail"
     _unexcused: Mapping[str, int] | None = field(default=None, repr=False)  # `counts`, less the known
     _exemptions: str = field(default="", repr=False)  # see `Session.exemptions`
+    _gaps: tuple[str, ...] = field(default=(), repr=False)  # the lines of `summary` on what was not checked
+    _precision_in_words: tuple[str, ...] = field(default=(), repr=False)
+    _python: str = field(default="", repr=False)  # the backend's interpreter, if it is not opvet's own
     _ruling: tuple[int, str] | None = field(default=None, repr=False)  # see `Session.ruling`
 
     @property
     def exit_status(self) -> int:
         """0: checked, and nothing wrong. 1: something is wrong. 3: neither can be said."""
-        if self.state == "failed":
+        if self.state == State.FAILED:
             return self._ruling[0] if self._ruling else 3
         if self._ruling:
             return self._ruling[0] or (3 if self.incomplete else 0)

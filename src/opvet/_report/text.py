@@ -28,30 +28,45 @@ def _escaped(text: str) -> str:
 
 
 def code_span(text: str) -> str:
+    """Markdown for code within a line, which no text can break out of."""
     text = printable(text)
     ticks = _ticks(text, 1)
     return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
 
 
 def code_block(text: str, language: str = "") -> str:
+    """Markdown for a block of code, which no text can break out of."""
     fence = _ticks(text, 3)
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 
 
 def counted(number: int, noun: str) -> str:
+    """Such as "1 case" or "1,200 cases"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def first_few(names: Sequence[str], most: int) -> str:
+    """Such as "a, b and 3 more"."""
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
+def abridged(message: str, width: int = 160) -> str:
+    """Both ends of a long message, since some runtimes start with the cause and others end with it."""
+    return message if len(message) <= width else f"{message[: width // 2]} ... {message[-width // 2 :]}"
+
+
+def without_details(message: str) -> str:
+    """A message without its numbers and quoted names, so that those of one kind are equal."""
+    return re.sub(r"'[^'\s]*'|\[[-\d, ]*\]|(?<![A-Za-z\d])-?\d[\d.,]*", "#", message)
+
+
 def releases(versions: Mapping[str, str]) -> str:
+    """Such as "torch 2.11.0, triton 3.6.0"."""
     return ", ".join(f"{package} {version}" for package, version in versions.items())
 
 
 def flags(options: Mapping[str, str], preloads: Iterable[str] = ()) -> str:
-    """As they are typed in a shell."""
+    """A backend's options and preloads, as they are typed in a shell."""
     words = [word for key, value in options.items() for word in ("--option", f"{key}={value}")]
     return shlex.join([*words, *(word for preload in preloads for word in ("--preload", preload))])
 

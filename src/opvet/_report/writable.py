@@ -1,4 +1,4 @@
-"""What a command may write. Each names what it reads and writes before it starts, and this decides."""
+"""Checks, before a command starts, that none of its outputs would replace a file of the user's."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Output:
 
 
 def summary_file(option: str, path: Path) -> Output:
-    """JUnit XML or Markdown. It never replaces a model, code or data, which the model may read unseen."""
+    """The output for JUnit XML or Markdown. It may replace only a file that looks like such a summary."""
     require_writable(option, path)
     return Output(option, path, _is_a_summary)
 
@@ -34,7 +34,7 @@ def require_nothing_lost(outputs: Sequence[Output], inputs: Iterable[Path]) -> N
 
     Links are seen through. `inputs` is gone through only if some output exists already.
     """
-    outputs = [each for each in outputs if not _is_a_stream(each.path)]
+    outputs = [each for each in outputs if not is_stream(each.path)]
     there = {key: each for each in outputs if (key := _identity(each.path))}
     for path in inputs if there else ():
         if (key := _identity(path)) in there:
@@ -62,7 +62,7 @@ def require_nothing_lost(outputs: Sequence[Output], inputs: Iterable[Path]) -> N
 
 
 def require_writable(option: str, path: Path) -> None:
-    """Raises UsageError now, so that a long run does not end on it."""
+    """Raise UsageError if the file cannot be written, so that a long run does not fail at its end."""
     nearest = next(place for place in (path, *path.absolute().parents) if os.path.exists(place))
     if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
         raise UsageError(f"{option} {path} is no file that you may write. Name another.")
@@ -76,6 +76,7 @@ def require_writable_folder(folder: Path, what: object, cure: str) -> None:
 
 
 def starts_with(path: Path, *openings: bytes) -> bool:
+    """Whether a file can be read, and begins with one of these marks."""
     try:
         with path.open("rb") as file:
             return file.read(max(map(len, openings))).startswith(openings)
@@ -87,7 +88,8 @@ def _is_a_summary(path: Path) -> bool:
     return path.resolve().suffix.lower() in _SUMMARY_SUFFIXES or starts_with(path, *_SUMMARY_OPENINGS)
 
 
-def _is_a_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
+    """Whether it is a pipe, a terminal or the like, where writing replaces nothing."""
     return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
 
 

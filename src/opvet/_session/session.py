@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import math
 import os
 import signal
@@ -25,8 +24,9 @@ from .._judge import Outcome
 from .._program import Program
 from .._report.caselog import CASES_FILE, CaseLog, is_ours
 from .._report.folder import RunFolder
+from .._report.log import save_log
 from .._report.page import PAGE_FILE, is_page, write_page
-from .._report.record import Report
+from .._report.record import Report, State
 from .._report.target import Target
 from .._report.writable import Output, require_nothing_lost, require_writable
 from .alarm import alarm
@@ -37,17 +37,6 @@ if TYPE_CHECKING:
     from .._known.finding_set import KnownFindingSet
 
 _MOST_JOBS = 256
-
-
-class State(enum.Enum):
-    """`state` in `report.json`."""
-
-    RUNNING = "running"
-    FINISHED = "finished"
-    OUT_OF_TIME = "out of time"
-    INTERRUPTED = "interrupted"
-    BACKEND_LOST = "backend lost"
-    FAILED = "failed"
 
 
 @dataclass(frozen=True)
@@ -66,6 +55,7 @@ class Settings:
     write_known: Path | None = None  # the file to add the new findings to; its entries are known too
     reads: Iterable[Path] = ()  # the command's own inputs, which nothing may replace
     writes: tuple[Output, ...] = ()  # its own outputs
+    log: Path | None = None  # the file that the process's output is captured in
 
     def __post_init__(self) -> None:
         if self.seconds is not None and not 0 < self.seconds < math.inf:
@@ -120,8 +110,10 @@ class Session:
         self.caselog = CaseLog()
         self.tally = Tally()
         self.details: dict[str, Any] = {}  # further sections of report.json
-        self.summary: list[str] = []  # further lines for the terminal
+        self.summary: list[str] = []  # further lines on what was checked
+        self.gaps: list[str] = []  # further lines on what was not
         self.errors = OwnErrors()
+        self.on_count: Callable[[Program, Outcome], None] = lambda *_: None  # sees each counted case
         self.incomplete = False  # whether part of what was asked for is left unchecked
         self.shortfall = ""  # which part, as a clause; it implies `incomplete`
         self.exemptions = ""  # what was left unchecked without making it so, as a clause
@@ -138,6 +130,7 @@ class Session:
         self._writing = threading.RLock()
         self._state = State.RUNNING
         self._interrupted = self._overran = False
+        self._step: tuple[str, int, int | None] = ("starting", 0, None)
 
     def __enter__(self) -> Session:
         with contextlib.ExitStack() as stack:
@@ -171,6 +164,8 @@ class Session:
                 state is State.FINISHED or self._open_ended
             ):
                 self.incomplete = True
+                if state is not State.FAILED and not self.shortfall:
+                    self.shortfall = f'it stopped at the step "{self._step[0]}"{self.left_of_step}'
             if state is not State.FAILED:
                 self._write_known(findings)
             self._write(findings)
@@ -185,6 +180,12 @@ class Session:
         """The first worker's checker, which is all that most commands need."""
         return self.checkers[0]
 
+    @property
+    def left_of_step(self) -> str:
+        """Such as ", with 3 of 10 left", by the last call of `progress`. Empty if that gave no total."""
+        _, done, total = self._step
+        return f", with {total - done:,} of {total:,} left" if total and done < total else ""
+
     def checking(self) -> contextlib.AbstractContextManager[None]:
         """A block that checks cases. An error of opvet's own in it is counted, and the run goes on."""
         return self.errors.contained(Stage.CHECKING)
@@ -198,6 +199,8 @@ class Session:
         self.tally.add(program, outcome)
         self.errors.note(outcome)
         self.witness(program, outcome)
+        with self.reporting():
+            self.on_count(program, outcome)
 
     def witness(self, program: Program, outcome: Outcome) -> None:
         """Keep a case as evidence, for `diff` and for known failures."""
@@ -229,6 +232,8 @@ class Session:
         self._notes[text] = None
 
     def progress(self, stage: str, done: int = 0, total: int | None = None) -> None:
+        """Say which step the run is at, for the progress bar and in case it is cut short."""
+        self._step = stage, done, total
         if self.settings.on_progress:
             self.settings.on_progress(stage, done, total)
 
@@ -329,9 +334,8 @@ class Session:
     def _findings_changed(self) -> None:
         with self._writing:
             findings = (*self._adopted, *self.finding_set.findings)
-            ending = (
-                self._state is not State.RUNNING or time.monotonic() > self.deadline
-            )  # which writes them all
+            # The end of the run writes them all.
+            ending = self._state is not State.RUNNING or time.monotonic() > self.deadline
             if not ending and self._folder.is_behind(findings):
                 self._write(findings)
 
@@ -355,7 +359,9 @@ class Session:
                 findings=tuple(sorted(records, key=lambda record: record.known)),
                 known=self._known.statuses() if self._known and last else (),
                 _unexcused=dict(self._known.unexcused) if self._known else None,
-                summary=tuple(self.summary),
+                summary=(*self.summary, *self.gaps),
+                _gaps=tuple(self.gaps),
+                _python=target.python,
                 notes=(*self._notes, *self.errors.notes),
                 errors=tuple(self.errors.entries),
                 seed=settings.seed,
@@ -374,11 +380,11 @@ class Session:
                 self._folder.write_report(self.report)
             except OSError as error:
                 lost = f"{self._folder.path} could not be written: {error.strerror}. Choose another --out."
-                self.report = replace(self.report, notes=(*self.report.notes, lost), incomplete=True)
-                self.report = replace(
-                    self.report, shortfall=self.shortfall or "its report could not be written"
-                )
+                notes, why = (*self.report.notes, lost), self.shortfall or "its report could not be written"
+                self.report = replace(self.report, notes=notes, incomplete=True, shortfall=why)
             self.caselog.save(self._folder.root)
+            with contextlib.suppress(OSError):  # the log decides nothing
+                save_log(settings.log, self._folder.root)
             try:
                 write_page(self._folder.root, self.report, findings)
             except Exception as error:  # the page only shows what the other files hold

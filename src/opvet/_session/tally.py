@@ -1,17 +1,18 @@
-"""What became of a run's cases."""
+"""Counts of a run's cases: by verdict, by the reason why they were not judged, and by precision."""
 
 from __future__ import annotations
 
 import threading
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from .._dialects import Precision
 from .._judge import Outcome, Verdict
 from .._program import Program
+from .._report.text import without_details
+from .precision import Narrowing, in_words, narrowings
 
-_REASONS_AN_OPERATOR = 3  # messages quote shapes and names, so there is no end to them
+_REASONS_AN_OPERATOR = 8  # messages may quote anything, so there is no end to them
+_NOT_KEPT = "the message was not kept, since this operator has too many different ones"
 _OPERATORS_NAMED = 3
 
 
@@ -22,24 +23,28 @@ class Tally:
         self._lock = threading.Lock()
         self._counts = dict.fromkeys(Verdict, 0)
         self._checked: set[str] = set()
-        self._unchecked: dict[tuple[str, Verdict], Counter[str]] = {}
-        self._precision: set[str] = set()
+        # By operator and verdict, then by kind of reason: one such reason, and the number of cases.
+        self._unchecked: dict[tuple[str, Verdict], dict[str, tuple[str, int]]] = {}
+        self._stated: set[Narrowing] = set()
+        self._applied: set[Narrowing] = set()  # those that some case's dtypes and operators meet
 
     def add(self, program: Program, outcome: Outcome) -> None:
-        self.enter(program.ops, outcome.verdict, outcome.reason, statements(outcome.precision))
-
-    def enter(
-        self, ops: Sequence[str], verdict: Verdict, reason: str, precision: Sequence[str], cases: int = 1
-    ) -> None:
+        """Count a case of this run."""
+        stated = narrowings(outcome.precision)
         with self._lock:
-            self._counts[verdict] += cases
-            if verdict.judged:
-                self._checked.update(ops)
-            else:
-                reasons = self._unchecked.setdefault((_subject(ops), verdict), Counter())
-                room = reason in reasons or len(reasons) < _REASONS_AN_OPERATOR
-                reasons[reason if room else "other reasons"] += cases
-            self._precision.update(precision)
+            self._count(program.ops, outcome.verdict, outcome.reason, 1)
+            self._stated.update(stated)
+            self._applied.update([one for one in stated if one not in self._applied and one.affects(program)])
+
+    def restore(
+        self, ops: Sequence[str], verdict: Verdict, reason: str, precision: Sequence[str], cases: int
+    ) -> None:
+        """Count cases as a journal holds them."""
+        stated = list(map(Narrowing.parse, precision))
+        with self._lock:
+            self._count(ops, verdict, reason, cases)
+            self._stated.update(stated)
+            self._applied.update(stated)
 
     def fields(self) -> dict[str, Any]:
         """Its part of a `Report`."""
@@ -47,27 +52,24 @@ class Tally:
             unchecked = [
                 {"op": op, "verdict": verdict.value, "reason": reason, "cases": cases}
                 for (op, verdict), reasons in sorted(self._unchecked.items())
-                for reason, cases in reasons.items()
+                for reason, cases in sorted(reasons.values())
             ]
             return {
                 "counts": {verdict.value: count for verdict, count in self._counts.items()},
                 "checked_ops": tuple(sorted(self._checked)),
                 "not_checked": tuple(unchecked),
-                "precision": tuple(sorted(self._precision)),
+                "precision": tuple(sorted(map(str, self._stated))),
+                "_precision_in_words": in_words(self._applied),
             }
 
-
-def _subject(ops: Sequence[str]) -> str:
-    return " + ".join(ops) if 0 < len(ops) <= _OPERATORS_NAMED else "(a larger graph)"
-
-
-def statements(precision: Precision) -> tuple[str, ...]:
-    if not (precision.everywhere or precision.matrix):
-        return ()
-    places = {"": precision.everywhere, " in matrix products and convolutions": precision.matrix}
-    return tuple(
-        f"{declared} as {held}{place}"
-        for place, narrowed in places.items()
-        for declared, held in narrowed.items()
-        if declared != held
-    )
+    def _count(self, ops: Sequence[str], verdict: Verdict, reason: str, cases: int) -> None:
+        self._counts[verdict] += cases
+        if verdict.judged:
+            self._checked.update(ops)
+            return
+        subject = " + ".join(ops) if 0 < len(ops) <= _OPERATORS_NAMED else f"a graph of {len(ops)} operators"
+        reasons, kind = self._unchecked.setdefault((subject, verdict), {}), without_details(reason)
+        if kind not in reasons and len(reasons) >= _REASONS_AN_OPERATOR:
+            kind = reason = _NOT_KEPT
+        example, before = reasons.get(kind, (reason, 0))
+        reasons[kind] = min(example, reason), before + cases  # the same example in whatever order they come

@@ -19,11 +19,12 @@ from ..._judge import Outcome
 from ..._judge.outcome import Doubt
 from ..._program import Program, Recipe, store
 from ..._report.seen import anonymous
-from ..._report.text import counted
+from ..._report.text import counted, first_few
+from ..._session.precision import narrowings
 from ..._session.session import Session
-from ..._session.tally import statements
 
 _NO_CASE = CaseResult()
+_OPS_NAMED = 4
 _MOST_LITERALS = 1 << 16  # in one input of a faulty case
 _MOST_KEPT = 1 << 18  # elements of a case that is written with its results
 
@@ -69,15 +70,8 @@ class SweepStats:
                     continue
                 verdict, ops = outcome.verdict, each.program.ops
                 reason = "" if verdict.judged else outcome.reason
-                result = CaseResult(
-                    verdict,
-                    ops,
-                    each.case.kind,
-                    reason,
-                    statements(outcome.precision),
-                    each.moved,
-                    outcome.doubt,
-                )
+                precision = tuple(map(str, narrowings(outcome.precision)))
+                result = CaseResult(verdict, ops, each.case.kind, reason, precision, each.moved, outcome.doubt)
                 rows.append((each.place, result))
                 if verdict.faulty:
                     self.places[each.program] = each.place
@@ -115,7 +109,9 @@ class SweepStats:
             if result.verdict:
                 self.cases += cases
                 self._failed += cases * (result.doubt is Doubt.OWN_ERROR)
-                self._session.tally.enter(result.ops, result.verdict, result.reason, result.precision, cases)
+                self._session.tally.restore(
+                    result.ops, result.verdict, result.reason, result.precision, cases
+                )
                 self._coverage.add(result.ops, result.kind, result.verdict, cases)
             elif result.reason:
                 self._coverage.skipped[result.reason] += cases
@@ -126,11 +122,23 @@ class SweepStats:
         return f"only {done:,} of {counted(total, 'case')} were run" if total and done < total else ""
 
     def conclude(self, planned: Collection[str], notes: Iterable[str]) -> None:
+        """Tell the session which of the `planned` operators were not checked."""
         session = self._session
         for note in notes:
             session.note(note)
-        session.details["coverage"] = self._coverage.as_json(planned)
-        session.summary += self._coverage.summary(planned)
+        coverage = session.details["coverage"] = self._coverage.as_json(planned)
+        missed, refused = coverage["not_reached"], coverage["never_judged"]
+        total = counted(len(missed) + len(refused) + len(coverage["judged"]), "operator")
+        for ops, why in (
+            (missed, "not reached before the run ended"),
+            (refused, "tried, but without a verdict"),
+        ):
+            if ops:
+                session.gaps.append(f"{len(ops):,} of {total}, {why}: {first_few(ops, _OPS_NAMED)}")
+        for why, cases in coverage["skipped"].items():
+            session.gaps.append(f"{counted(cases, 'case')} {why}, so skipped")
+        if missed or refused:
+            session.exemptions = f"{len(missed) + len(refused):,} of {total} went unchecked"
 
     def _fault(self, place: int, program: Program, outcome: Outcome) -> Fault:
         """The journal's entry. Only the smallest case of a kind keeps its results, for the report."""

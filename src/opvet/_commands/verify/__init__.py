@@ -25,12 +25,14 @@ from ..._dialects import Model, dialect
 from ..._errors import InvalidProgram, NoReference, UsageError
 from ..._judge import Outcome, Verdict
 from ..._program import Program, dtypes
+from ..._report.conclusion import listed
 from ..._report.record import Report
 from ..._report.text import counted
 from ..._session.own_errors import Stage
 from ..._session.session import Session, Settings
 from . import delegation, driver
 from .account import Account, is_named, judged_nodes, operator_of
+from .overflows import Overflows
 from .whole import Whole
 
 _MANY_NODES = 16
@@ -48,28 +50,63 @@ def verify(
     options = options or models.DriverOptions()
     with Session(replace(settings, reads=models.files_of(model, inputs)), "verify") as session:
         session.progress("loading the model")
-        source = os.path.abspath(os.path.expanduser(model)) if isinstance(model, str | os.PathLike) else None
+        session.shortfall = "it stopped before the first check, so the whole model is left"
+        section: dict[str, Any] = session.details.setdefault("model", {"path": None})
+        source = None
+        if isinstance(model, str | os.PathLike):
+            source = os.path.abspath(os.path.expanduser(model))
+            section.update(path=os.fspath(model), arguments=_arguments(model, inputs, dims, options, allowed))
         loaded = models.load(
             model, inputs, dims, settings.seed, lambda: session.checker.backend.dialect, options
         )
-        session.details["model"] = {"path": source and os.fspath(model)}
+        suffix = ".pt2" if isinstance(loaded, models.Recorded) else ".onnx"  # of a file that was not exported
+        section["repairable"] = (source or "").lower().endswith(suffix) and not options.flags
         ready = driver.prepared(session, loaded, options.conversions)
         session.recall(lambda: ready.program.ops)
-        _, whole = examine(session, ready, models.other_outputs(source, loaded.program), allowed)
+        others = models.other_outputs(source, loaded.program)
+        _, whole = examine(session, ready, others, allowed, last=True)
         with session.reporting():
-            driver.conclude(session, loaded, whole.as_given)
+            driver.conclude(session, loaded, whole.as_given, options)
     return session.report
 
 
+def _arguments(
+    model: str | os.PathLike[str],
+    inputs: object,
+    dims: Mapping[str, int],
+    options: models.DriverOptions,
+    allowed: Collection[str],
+) -> list[str]:
+    """The arguments of `opvet verify` that check the same model on the same inputs."""
+    pairs = [
+        *([("--inputs", os.fspath(inputs))] if isinstance(inputs, str | os.PathLike) else []),
+        *(("--dim", f"{name}={extent}") for name, extent in dims.items()),
+        *(("--input-dim", f"{name}={','.join(map(str, shape))}") for name, shape in options.shapes.items()),
+        *((f"--fill{value}", name) for name, value in options.fills.items()),
+        *((f"--{conversion}",) for conversion in options.conversions),
+        *([("--allow-unchecked", ",".join(allowed))] if allowed else []),
+    ]
+    return [os.fspath(model), *(word for pair in pairs for word in pair)]
+
+
 def examine(
-    session: Session, model: Model, other_outputs: Sequence[str], allowed: Collection[str], share: float = 1.0
+    session: Session,
+    model: Model,
+    other_outputs: Sequence[str],
+    allowed: Collection[str],
+    share: float = 1.0,
+    last: bool = False,
 ) -> tuple[Search, Whole]:
     """Check a model and all its parts, and diagnose what fails. The session learns what was left unchecked.
 
-    Diagnosis gets this `share` of the time that is left after the checks.
+    Diagnosis gets this `share` of the time that is left after the checks. If these are the run's `last`
+    checks, it is complete even if its time ends during diagnosis.
     """
     program, errors = model.program, session.errors
-    session.shortfall = session.exemptions = ""
+    session.shortfall = (
+        f"the reference was still running, with {counted(len(program.nodes), 'node')} left to check"
+    )
+    session.exemptions, session.gaps = "", []
     for note in model.notes:
         session.note(note)
     session.progress("recording the reference")
@@ -80,7 +117,8 @@ def examine(
             f"The model does not run on these inputs: {error}. Check their shapes and values."
         ) from error
 
-    queue = DiagnosisQueue(session, share=share)
+    queue, overflows = DiagnosisQueue(session, share=share), Overflows(program)
+    session.on_count = overflows.note
 
     def add(site: Site) -> None:
         queue.add(site.program, site.outcome, site.nodes, site.history)
@@ -106,10 +144,12 @@ def examine(
             whole.settle(searched=account is not None)
         finally:
             _summarise(session, model, search, whole, account)
+            with session.reporting():
+                overflows.report(session, whole.outcome)
     session.shortfall, session.exemptions = account.shortfall, account.exemptions
     if failures := errors.unchecked - failures:
         session.shortfall = f"opvet itself failed in {counted(failures, 'check')}"
-    session.checks_are_done = session.command == "verify"
+    session.checks_are_done = last
     with errors.contained(Stage.DIAGNOSING):
         _diagnose(session, queue)
     with errors.contained(Stage.DIAGNOSING):
@@ -178,17 +218,17 @@ def _confirm_switch(session: Session, finding: Finding, surroundings: Program | 
 
 
 def _summarise(session: Session, model: Model, search: Search, whole: Whole, account: Account | None) -> None:
-    """Without an `account`, the run was cut short."""
+    """Say what was checked and what was not. Without an `account`, the run was cut short."""
     nodes = search.parts.nodes
     judged = account.judged if account else judged_nodes(search, whole)
 
-    def standing(index: int) -> str:
+    def why_not(index: int) -> str:
         if account and index not in account.needed:
             return "unused"
         verdict = search.alone.get(index, Verdict.UNDECIDED if account else None)
         return "not reached" if verdict is None else "empty" if verdict.judged else str(verdict)
 
-    left = Counter(standing(index) for index in range(len(nodes)) if index not in judged)
+    left = Counter(why_not(index) for index in range(len(nodes)) if index not in judged)
     if isinstance(model, models.Recorded):
         left += Counter({"left out": sum(call.count for call in model.left_out)})
     own, total = whole.as_given, len(judged) + left.total()
@@ -200,6 +240,13 @@ def _summarise(session: Session, model: Model, search: Search, whole: Whole, acc
         whole={"verdict": str(own.verdict), "reason": own.reason} if whole.own else None,
         unchecked=[asdict(gap) for gap in account.gaps] if account else None,
     )
-    others = "".join(f", {count:,} {verdict}" for verdict, count in left.most_common())
-    session.summary.append(f"Nodes: {len(judged):,} of {total:,} judged{others}.")
-    session.summary += [*whole.lines(), *(account.lines() if account else ())]
+    others = f" ({listed(dict(left.most_common()))})" if left else ""
+    session.summary += [f"Nodes: {len(judged):,} of {total:,} checked{others}.", *whole.lines()]
+    if account:
+        session.gaps = account.lines()
+    elif whole.own is None and (waiting := len(nodes) - len(search.alone.keys() | judged)):
+        session.shortfall = f"{waiting:,} of {counted(total, 'node')} and the whole model are left to check"
+    elif whole.own is None:
+        session.shortfall = "each node was run alone, but the whole model is left to check"
+    else:
+        session.shortfall = f"it stopped while checking groups of nodes together{session.left_of_step}"

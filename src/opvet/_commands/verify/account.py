@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,26 +12,39 @@ from ..._dialects import Model, Trait, dialect
 from ..._judge import Verdict
 from ..._models import Recorded
 from ..._program import GRADIENT, Node
-from ..._report.text import counted, first_few
+from ..._report.overview import capped
+from ..._report.text import abridged, counted, first_few, without_details
 from .whole import Whole
 
-RANDOM, ALLOWED = "random", "allowed"
 _RANDOM_IN_ONNX = frozenset(
     ["Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]
 )
 _NAMED = 3
-_LONGEST_REASON = 160
+
+
+class Excuse(str, enum.Enum):
+    """Why a gap does not keep the run from exiting 0."""
+
+    NONE = ""
+    RANDOM = "random"
+    ALLOWED = "allowed"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+_EXCUSES = {Excuse.NONE: "", Excuse.RANDOM: ", exempt as random", Excuse.ALLOWED: ", as you allowed"}
 
 
 @dataclass(frozen=True)
 class Gap:
-    """One of `model.unchecked` in `report.json`."""
+    """A part of the model that was not judged: one of `model.unchecked` in `report.json`."""
 
     kind: str  # "model", "output" or "node"
     name: str
     op: str  # the node's, or that of the node that gives the output
     reason: str
-    excuse: str = ""  # RANDOM or ALLOWED; without one, the run cannot exit 0
+    excuse: Excuse = Excuse.NONE
 
 
 def operator_of(node: Node, dialect_name: str) -> str:
@@ -39,18 +53,18 @@ def operator_of(node: Node, dialect_name: str) -> str:
 
 
 def is_named(op: str, names: Collection[str]) -> bool:
-    """In any case, with or without its domain or namespace."""
+    """Whether the user named this operator: in upper or lower case, with or without its domain."""
     return any(f".{op}".lower().endswith(f".{name}".lower().replace("::", ".")) for name in names)
 
 
 def judged_nodes(search: Search, whole: Whole) -> set[int]:
-    """Alone, or in a larger graph that passed. A backward pass has a meaning only in the whole."""
+    """The nodes that were judged alone or in a larger graph. A backward pass is judged with the whole."""
     backward = {index for index, node in enumerate(search.parts.nodes) if node.op == GRADIENT}
     return search.judged | whole.passed | (backward if whole.outcome.verdict.judged else set())
 
 
 class Account:
-    """`other_outputs` are those of an ONNX model that are no tensors."""
+    """Lists the gaps in a finished check. `other_outputs` are the model's outputs that are no tensors."""
 
     def __init__(
         self,
@@ -65,8 +79,15 @@ class Account:
         self.needed = self._parts.behind([*model.program.outputs, *other_outputs])
         self.judged = judged_nodes(search, whole)
         self.gaps = [
-            replace(gap, excuse=ALLOWED) if not gap.excuse and gap.op and is_named(gap.op, allowed) else gap
-            for gap in (*self._of_the_model(), *self._of_nothing(), *self._of_nodes(), *self._of_outputs())
+            replace(gap, excuse=Excuse.ALLOWED)
+            if not gap.excuse and gap.op and is_named(gap.op, allowed)
+            else gap
+            for gap in (
+                *self._of_the_model(),
+                *self._of_empty_tensors(),
+                *self._of_nodes(),
+                *self._of_outputs(),
+            )
         ]
 
     @property
@@ -74,15 +95,17 @@ class Account:
         """Why the run cannot exit 0, if it cannot."""
         left = [gap for gap in self.gaps if not gap.excuse]
         if model := next((gap for gap in left if gap.kind == "model"), None):
-            return _cut(model.reason)
+            return abridged(model.reason)
         nodes = [gap for gap in left if gap.kind == "node"]
         outputs = [gap for gap in left if gap.kind == "output"]
         if nodes:
-            return f"{_nodes(nodes)} could not be judged"
+            return f"{_nodes(nodes)} could not be checked"
         if not outputs:
             return ""
         names = first_few([gap.name for gap in outputs], _NAMED)
-        return f"{counted(len(outputs), 'output')} ({names}) could not be judged: {_cut(outputs[0].reason)}"
+        return (
+            f"{counted(len(outputs), 'output')} ({names}) could not be checked: {abridged(outputs[0].reason)}"
+        )
 
     @property
     def exemptions(self) -> str:
@@ -93,22 +116,16 @@ class Account:
         return f"{first_few(list(ops), _NAMED)} went unchecked{among}" if ops else ""
 
     def lines(self) -> list[str]:
+        """A line for the nodes or outputs that have the same reason."""
+        alike: dict[tuple[str, Excuse, str], list[Gap]] = {}
+        for gap in sorted(self.gaps, key=lambda gap: bool(gap.excuse)):
+            alike.setdefault((gap.kind, gap.excuse, without_details(gap.reason)), []).append(gap)
         lines = []
-        for excuse, label in (("", "Not judged"), (ALLOWED, "Allowed to go unchecked"), (RANDOM, "Random")):
-            gaps = [gap for gap in self.gaps if gap.excuse == excuse]
-            if nodes := [gap for gap in gaps if gap.kind == "node"]:
-                lines.append(f"{label}: {_nodes(nodes)}.")
-            outputs: dict[str, list[str]] = {}
-            for gap in (gap for gap in gaps if gap.kind == "output"):
-                outputs.setdefault(gap.reason, []).append(gap.name)
-            lines += [
-                f"{label}: output {first_few(it, _NAMED)} ({_cut(why)})." for why, it in outputs.items()
-            ]
-        left = [gap for gap in self.gaps if not gap.excuse]
-        if left and all(gap.op for gap in left):
-            ops = ",".join(dict.fromkeys(gap.op for gap in left))
-            lines.append(f"To accept that, pass --allow-unchecked {ops}")
-        return lines
+        for (kind, excuse, _), gaps in alike.items():
+            outputs = f"output {first_few([gap.name for gap in gaps], _NAMED)}"
+            subject = {"model": "the model as a whole", "node": _nodes(gaps), "output": outputs}[kind]
+            lines.append(f"{subject}{_EXCUSES[excuse]}: {abridged(gaps[0].reason)}")
+        return capped(lines, "model.unchecked")
 
     def _of_the_model(self) -> Iterator[Gap]:
         whole = self._whole
@@ -117,7 +134,7 @@ class Account:
         elif not self._program.outputs and not whole.as_given.verdict.judged:
             yield Gap("model", "", "", "the model gives no tensor to compare")
 
-    def _of_nothing(self) -> Iterator[Gap]:
+    def _of_empty_tensors(self) -> Iterator[Gap]:
         """Tensors without elements pass on any backend."""
         program, empty = self._program, self._search.empty
         given = [tensor for tensor in program.inputs.values() if not tensor.constant]
@@ -141,12 +158,14 @@ class Account:
     def _of_nodes(self) -> Iterator[Gap]:
         for index in sorted(self.needed - self.judged):
             node = self._parts.nodes[index]
-            reason = self._search.reasons.get(index) or "no graph that holds it was judged"
+            reason = self._search.reasons.get(index) or "no graph that holds it could be checked"
             yield Gap(
                 "node", node.name, operator_of(node, self._program.dialect), reason, self._excuse(index)
             )
         for call in self._model.left_out if isinstance(self._model, Recorded) else ():
-            yield from [Gap("node", "", call.op, call.reason, RANDOM if call.random else "")] * call.count
+            yield from [
+                Gap("node", "", call.op, call.reason, Excuse.RANDOM if call.random else Excuse.NONE)
+            ] * call.count
 
     def _of_outputs(self) -> Iterator[Gap]:
         whole = self._whole
@@ -167,24 +186,19 @@ class Account:
         op = operator_of(self._parts.nodes[index], self._program.dialect)
         return Gap("output", name, op, reason, self._excuse(index))
 
-    def _excuse(self, index: int) -> str:
+    def _excuse(self, index: int) -> Excuse:
         node = self._parts.nodes[index]
         if (
             self._program.dialect != "onnx"
             or node.variant
             or self._search.alone.get(index) is not Verdict.UNDECIDED
         ):
-            return ""
+            return Excuse.NONE
         in_training = node.op == "Dropout" and index in self._search.without_reference
-        return RANDOM if node.op in _RANDOM_IN_ONNX or in_training else ""
+        return Excuse.RANDOM if node.op in _RANDOM_IN_ONNX or in_training else Excuse.NONE
 
 
 def _nodes(gaps: Sequence[Gap]) -> str:
     ops = Counter(gap.op for gap in gaps).most_common()
     kinds = [op if len(ops) == 1 else f"{count:,} {op}" for op, count in ops]
     return f"{counted(len(gaps), 'node')} ({first_few(kinds, _NAMED)})"
-
-
-def _cut(reason: str) -> str:
-    half = _LONGEST_REASON // 2
-    return reason if len(reason) <= _LONGEST_REASON else f"{reason[:half]} ... {reason[-half:]}"

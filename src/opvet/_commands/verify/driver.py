@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..._dialects import Model
 from ..._errors import InvalidProgram, UsageError
 from ..._judge import Outcome, Verdict
-from ..._models import MigraphxModel
+from ..._models import DriverOptions, MigraphxModel, Recorded
 from ..._program import Program
 from ..._report.issue import DRIVER_FILE
 from ..._session.session import Session
@@ -34,10 +34,15 @@ def prepared(session: Session, model: Model, conversions: tuple[str, ...]) -> Mo
         raise UsageError(f"The model cannot be converted: {error}. Leave --{conversions[0]} out.") from error
 
 
-def conclude(session: Session, model: Model, whole: Outcome) -> None:
-    if model.program.dialect == "onnx" and (found := figures.figures(whole)):
+def conclude(session: Session, model: Model, whole: Outcome, options: DriverOptions) -> None:
+    """Add the outputs' figures to the report, and a MIGraphX program to each finding of one."""
+    # The outputs of a recorded program have no names that its author would know.
+    if not isinstance(model, Recorded) and (found := figures.figures(whole)):
         session.details["model"]["outputs"] = [each.stored() for each in found]
-        session.summary.append(figures.line(found))
+        for_the_driver = options.flags or session.settings.backend.name == "migraphx"
+        session.summary += figures.lines(
+            found, whole.verdict, bool(for_the_driver) or isinstance(model, MigraphxModel)
+        )
     if isinstance(model, MigraphxModel):
         from ..._dialects.onnx.migraphx.source import program_source
 

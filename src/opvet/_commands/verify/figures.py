@@ -1,4 +1,4 @@
-"""The figures that `migraphx-driver verify` prints. They inform; the verdict is the judge's alone."""
+"""How far each output is from the reference. The figures inform; they do not decide the verdict."""
 
 from __future__ import annotations
 
@@ -8,33 +8,33 @@ from typing import Any
 
 import numpy as np
 
-from ..._judge import Outcome
+from ..._judge import Outcome, Verdict
 from ..._program import dtypes
+
+_VISIBLE = 0.05  # a difference of this share of the values is more than a user expects of rounding
 
 
 @dataclass(frozen=True)
 class Figures:
+    """For one output, defined as `migraphx-driver verify` defines them."""
+
     name: str
     rms_error: float  # over the largest magnitude on either side
     max_diff: float
+    largest: float  # finite magnitude on either side
     first_mismatch: int | None  # the first flat index at which they are more than one ulp apart
     expected: float = 0.0
     actual: float = 0.0
 
-    def __str__(self) -> str:
-        first = "no mismatch"
-        if self.first_mismatch is not None:
-            first = f"first mismatch at {self.first_mismatch} ({self.expected:.9g} != {self.actual:.9g})"
-        return f"RMS error {self.rms_error:.6g}, max diff {self.max_diff:.6g}, {first}"
-
     def stored(self) -> dict[str, Any]:
+        """One of `model.outputs` in `report.json`."""
         sizes = {"rms_error": self.rms_error, "max_diff": self.max_diff}
         finite = {key: value if math.isfinite(value) else None for key, value in sizes.items()}
         return {"name": self.name, **finite, "first_mismatch": self.first_mismatch}
 
 
 def figures(outcome: Outcome) -> list[Figures]:
-    """For each result of real numbers that came in the right shape."""
+    """The figures of each result of real numbers that came in the right shape."""
     found = []
     for name, value in outcome.expected.values.items() if outcome.expected else ():
         actual = outcome.actual.get(name)
@@ -45,10 +45,25 @@ def figures(outcome: Outcome) -> list[Figures]:
     return found
 
 
-def line(found: list[Figures]) -> str:
+def lines(found: list[Figures], verdict: Verdict, for_the_driver: bool) -> list[str]:
+    """A sentence on the output that is furthest off, and on request the driver's own figures for it."""
     worst = max(found, key=lambda each: math.inf if math.isnan(each.rms_error) else each.rms_error)
-    among = f", the furthest off of {len(found)}" if len(found) > 1 else ""
-    return f"Output {worst.name}{among}: {worst}."
+    subject = f"Output {worst.name}" + (f", the furthest off of {len(found)}," if len(found) > 1 else "")
+    if not worst.max_diff:
+        plain = "The outputs equal the reference exactly."
+    elif not math.isfinite(worst.max_diff):
+        plain = f"{subject} differs from the reference where one of them is infinite or NaN."
+    else:
+        plain = f"{subject} differs by at most {worst.max_diff:.2g}, on values up to {worst.largest:.3g}."
+        if verdict is Verdict.OK:
+            small = worst.max_diff <= _VISIBLE * worst.largest
+            plain += (
+                " Rounding explains that." if small else " That is much, but the model's dtypes allow it."
+            )
+    driver = f"In migraphx-driver's terms: RMS error {worst.rms_error:.6g}, max diff {worst.max_diff:.6g}"
+    if verdict.faulty and worst.first_mismatch is not None:
+        driver += f", first mismatch at {worst.first_mismatch} ({worst.expected:.9g} != {worst.actual:.9g})"
+    return [plain, f"{driver}."] if for_the_driver else [plain]
 
 
 def _compare(name: str, reference: np.ndarray, result: np.ndarray, dtype: str) -> Figures:
@@ -63,6 +78,6 @@ def _compare(name: str, reference: np.ndarray, result: np.ndarray, dtype: str) -
         else:
             differs = (reference != result).reshape(-1)
     if not differs.any():
-        return Figures(name, rms, float(error.max()), None)
+        return Figures(name, rms, float(error.max()), float(scale), None)
     first = int(differs.argmax())
-    return Figures(name, rms, float(error.max()), first, expected[first], actual[first])
+    return Figures(name, rms, float(error.max()), float(scale), first, expected[first], actual[first])

@@ -16,7 +16,7 @@ from ..._errors import InvalidProgram
 from ..._judge import Outcome, Verdict
 from ..._models import Recorded
 from ..._program import Program
-from ..._report.text import counted
+from ..._report.text import abridged, counted
 from ..._session.session import Session
 from .delegation import deployed
 
@@ -24,7 +24,7 @@ _UNREPEATABLE = "the model's file does not repeat its recording, even on the sto
 
 
 class Whole:
-    """What is known of it so far. Where it cannot be judged as it is, the most of it that can be is."""
+    """Checks the model in one piece. If it cannot be judged as it is, the largest part that can be is."""
 
     def __init__(self, session: Session, model: Model, search: Search) -> None:
         self.own: Outcome | None = None  # of the model as it is
@@ -40,10 +40,11 @@ class Whole:
 
     @property
     def is_suspect(self) -> bool:
+        """Whether it failed, even if the model's own file may be the cause."""
         return self.outcome.verdict.faulty or self._unconfirmed is not None
 
     def check(self, allowed: Collection[int]) -> None:
-        """`allowed` are the nodes that may go unchecked."""
+        """Run the model and judge its outputs. `allowed` are the nodes that may go unchecked."""
         model = self._given
         outcome = self._check_own(model)
         if outcome.verdict is Verdict.UNSUPPORTED:
@@ -82,6 +83,7 @@ class Whole:
         self._session.adopt(Finding("model", program, self.outcome, reaches_output=True, notes=(note,)))
 
     def lines(self) -> list[str]:
+        """Its part of the summary."""
         if self.own is None:
             return ["Whole model: not reached."]
         lines = [f"Whole model: {_worded(self.as_given)}."]
@@ -96,7 +98,7 @@ class Whole:
 
     @property
     def as_given(self) -> Outcome:
-        """The verdict on the user's own model, for which no copy can pass."""
+        """The verdict on the user's own model. A copy that passes does not count for it."""
         if self.refusal:
             return Outcome(Verdict.UNSUPPORTED, self.refusal)
         return self.own or self.outcome
@@ -195,4 +197,4 @@ def _is_onnx_file(model: Model) -> bool:
 
 
 def _worded(outcome: Outcome) -> str:
-    return f"{outcome.verdict} ({outcome.reason})" if outcome.reason else str(outcome.verdict)
+    return f"{outcome.verdict} ({abridged(outcome.reason)})" if outcome.reason else str(outcome.verdict)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import IO, Any
 
 from ..._backends.worker import serve, torch_settings
@@ -16,6 +17,7 @@ from ..._backends.worker.live import tap
 from ..._backends.worker.live.spool import Spool
 from ..._backends.worker.live.watcher import Watcher
 from ..._errors import UsageError
+from ..._report.log import captured_output
 from ..._report.record import Report
 from ..._session.session import Settings
 from ..._tuning import own_process
@@ -27,7 +29,7 @@ _READY = "ready"
 
 @contextlib.contextmanager
 def watching(settings: Settings, every: int | None, reports: list[Report]) -> Iterator[None]:
-    """Appends the report to `reports` at the end, however the block ends."""
+    """Watch the block's calls. The report is appended to `reports` however the block ends."""
     if tap.handler is not None:
         raise UsageError("This process is being watched already. Use one watch at a time.")
     plan = plan_for(settings, every)
@@ -63,14 +65,15 @@ def watching(settings: Settings, every: int | None, reports: list[Report]) -> It
 
 
 def judge() -> None:
-    """The judge's process."""
+    """The main function of the judge's process."""
     replies = open(os.dup(1), "wb")  # noqa: SIM115
     os.dup2(2, 1)
     requests = open(os.dup(0), "rb")  # noqa: SIM115
     settings, spool = pickle.load(requests)
     reply: object
     try:
-        reply = judge_program(_Block(spool, requests, replies), settings)
+        with captured_output() as capture:
+            reply = judge_program(_Block(spool, requests, replies), replace(settings, log=capture.file))
     except UsageError as error:
         reply = error
     discard(spool)

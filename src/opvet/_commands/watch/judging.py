@@ -232,19 +232,18 @@ class _Watch:
     def _summarise(self) -> None:
         session, judged, totals = self._session, self._judged, self._totals
         session.details["watch"] = {"forward": judged["forward"], "backward": judged["backward"], **totals}
-        line = f"Judged: {counted(judged['forward'], 'call')}, and the gradients of {judged['backward']:,}."
+        line = f"Calls: {judged['forward']:,} checked, and the gradients of {judged['backward']:,}."
         if totals:
-            line += f" Seen: {counted(totals['calls'], 'call')}, {totals['distinct']:,} of them distinct."
-        session.summary.append(line)
-        gaps = []
-        if totals.get("passed_over"):
-            gaps.append(
-                f"{totals['passed_over']:,} distinct calls that are like checked ones were passed over"
+            line += (
+                f" The program made {totals['calls']:,}, of {counted(totals['distinct'], 'distinct kind')}."
             )
+        session.summary.append(line)
+        if totals.get("passed_over"):
+            session.gaps.append(f"{counted(totals['passed_over'], 'call')} with shapes close to checked ones")
         if totals.get("aside", 0) >= 0.005:
-            gaps.append(f"calls went unseen for {totals['aside']:.0%} of the time")
-        if gaps:
-            session.note(f"To keep the cost down, {', and '.join(gaps)}. --every N leaves no such gaps.")
+            session.gaps.append(f"the calls during {totals['aside']:.0%} of the time")
+        if session.gaps:
+            session.note("Some calls were passed over to keep the cost down. --every N leaves no such gaps.")
         if not judged and (elsewhere := totals.get("elsewhere")):
             session.note(f"The program computed only on: {', '.join(elsewhere)}. --backend does not move it.")
         elif not judged and not totals:

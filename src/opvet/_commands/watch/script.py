@@ -15,6 +15,7 @@ from typing import Any
 
 from ..._backends.worker import live
 from ..._errors import UsageError
+from ..._report.log import Capture
 from ..._report.record import Report
 from ..._session.session import Settings
 from .judging import judge_program
@@ -32,11 +33,15 @@ def watch_script(
     every: int | None,
     settings: Settings,
     on_fault: Callable[[str], None],
+    terminal: Capture,
 ) -> Report:
-    """`command` is the script and its arguments. `on_fault` hears of faults while it still runs."""
+    """Run `command`, which is a script and its arguments, and judge its calls.
+
+    `on_fault` is told of faults while it still runs. Its output goes where opvet's went before the capture.
+    """
     if not Path(command[0]).is_file():
         raise UsageError(f"{command[0]}: no such file. Name a Python script, with opvet's options before it.")
-    script = _Script(command, environment, plan_for(settings, every), settings)
+    script = _Script(command, environment, plan_for(settings, every), settings, terminal)
     try:
         return judge_program(script, settings, on_fault)
     except Exception:
@@ -55,15 +60,19 @@ class _Script:
         environment: Mapping[str, str],
         plan: Mapping[str, Any],
         settings: Settings,
+        terminal: Capture,
     ) -> None:
         self.spool: str = plan["spool"]
         self._command = [settings.backend.python, str(_MAIN), json.dumps(plan), *command]
         self._environment, self._deadline = environment, settings.deadline
+        self._terminal = terminal
         self._process: subprocess.Popen[bytes] | None = None
         self._ended_by_us = self._interrupted = False
 
     def start(self) -> None:
-        self._process = subprocess.Popen(self._command, env=self._environment)
+        self._process = subprocess.Popen(
+            self._command, env=self._environment, stdout=self._terminal.stdout, stderr=self._terminal.stderr
+        )
         if self._deadline < math.inf:
             self._end_in(_SCRIPT_SHARE * (self._deadline - time.monotonic()))
 

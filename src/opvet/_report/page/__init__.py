@@ -17,11 +17,13 @@ from markupsafe import Markup, escape
 
 from ..._diagnose.finding import Finding
 from ..._version import __version__
+from ..advice import next_steps
 from ..atomic import replace_file
-from ..conclusion import checked, conclusion, standing
-from ..issue import PRIVATE
+from ..conclusion import answer, conclusion
+from ..description import PRIVATE
+from ..overview import overview, standing
 from ..record import Report
-from ..text import counted, printable, releases
+from ..text import counted, printable
 from ..writable import starts_with
 from . import sections
 from .cards import cards
@@ -31,7 +33,7 @@ _MARK = b"<!doctype html>\n<!-- Written by opvet"
 
 
 def write_page(folder: Path, report: Report, findings: Sequence[Finding] = ()) -> None:
-    """`findings` supply the pictures. Someone else's file of that name stays. Raises OSError."""
+    """Write the page, unless someone else's file has its name. `findings` supply the pictures."""
     path = folder / PAGE_FILE
     if is_page(path) or not os.path.lexists(path):
         replace_file(path, _page(folder, report, findings).encode())
@@ -51,8 +53,9 @@ def _page(folder: Path, report: Report, findings: Sequence[Finding]) -> str:
         profile=sections.profile(model, found),
         coverage=sections.coverage(report.details.get("coverage", {}), found),
         conclusion=conclusion(report),
-        checked=checked(report),
-        releases=releases(report.versions),
+        answer=answer(report),
+        overview=overview(report),
+        steps=next_steps(report),
     )
 
 

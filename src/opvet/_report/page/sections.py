@@ -79,7 +79,7 @@ def profile(model: Mapping[str, Any], cards: Sequence[Card]) -> Profile | None:
 @dataclass(frozen=True)
 class OperatorRow:
     op: str
-    cases: Sequence[int]  # judged, by kind of trigger
+    cases: Sequence[int]  # judged, by what they vary
     absent: str  # why there are none, or ""
     card: Card | None
 

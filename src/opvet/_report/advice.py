@@ -1,0 +1,136 @@
+"""What the user can do next, with commands that can be copied."""
+
+from __future__ import annotations
+
+import math
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from .record import FindingRecord, Report, State
+from .text import flags
+
+
+@dataclass(frozen=True)
+class Advice:
+    """A sentence, and the command that it leads up to. Both may hold anyone's text."""
+
+    words: str
+    command: str = ""
+
+
+def next_steps(report: Report) -> list[Advice]:
+    """The advice for a whole run, the most useful first."""
+    new = [finding for finding in report.findings if not finding.known]
+    failing = list(filter(report._fails_on, new))
+    steps = []
+    if failing and report._ruling is None:  # a command with a ruling has looked for remedies itself
+        steps += [*_switch(report, failing), *_workarounds(report)]
+    if first := next((finding for finding in new if finding.repro), None):
+        words = "To see a fault without opvet, run its repro. The issue.md beside it is a bug report to send:"
+        steps.append(Advice(words, f"python {_quoted(report.folder / first.repro)}"))
+    if overflow := report.details.get("model", {}).get("overflow"):
+        place = f"node {overflow['node']} and those that use its result" if overflow["node"] else "the model"
+        words = (
+            f"An overflow is harmless in a mask. Otherwise compute {place} in float32, or scale the values."
+        )
+        steps.append(Advice(words))
+    steps += _completing(report)
+    if report.exit_status == 0 and not steps:
+        return [_after_a_pass(report)]
+    return steps or [Advice("The lines above say what stood in the way. Put that right, and run it again.")]
+
+
+def remedies(finding: FindingRecord, report: Report) -> list[Advice]:
+    """The advice for one finding: the remedies that this run proved, or else the commands that seek one."""
+    proved = [
+        Advice(f"A guard on `{guard['op']}`: {guard['remedy']}. It passed {guard['cases']:,} cases.")
+        for guard in report.details.get("guards", ())
+        if guard["finding"] == finding.id
+    ] + [
+        Advice(f"Rewritten in the repaired model: {rewrite['remedy']}. It passed {rewrite['cases']:,} cases.")
+        for rewrite in report.details.get("repair", {}).get("rewrites", ())
+        if rewrite["finding"] == finding.id
+    ]
+    switch = _switch(report, [finding])
+    if report.details.keys() & {"guards", "repair"}:
+        return [*proved, *switch] or [Advice("None was found.")]
+    return [*switch, *_workarounds(report)]
+
+
+def _switch(report: Report, findings: Sequence[FindingRecord]) -> list[Advice]:
+    """Only for one finding, since two may need different values of the same option."""
+    if (cured := next((finding for finding in findings if finding.switch), None)) is None:
+        return []
+    words = f"An option of the runtime avoids {cured.id}. To confirm that:"
+    model = _model_arguments(report)
+    subject = ["verify", *model] if model else ["replay", os.fspath(report.folder / cured.folder)]
+    return [Advice(words, _command(report, subject, {**report.options, **cured.switch}))]
+
+
+def _workarounds(report: Report) -> list[Advice]:
+    found = []
+    if report.details.get("model", {}).get("repairable"):
+        model, *rest = _model_arguments(report)
+        command = _command(report, ["repair", model, "-o", f"fixed{PurePath(model).suffix}", *rest])
+        found.append(
+            Advice("To get a model that is right on this backend, rewrite the faulty nodes:", command)
+        )
+    if report.backend.partition(":")[0] == "torch":
+        words = (
+            "To work around it in a PyTorch program, write guards, and add `import guards` to the program:"
+        )
+        found.append(Advice(words, f"opvet guard {_quoted(report.folder)} -o guards.py"))
+    words = "To work around it in an .onnx or .pt2 model, rewrite the faulty nodes:"
+    return found or [Advice(words, _command(report, ["repair", "MODEL", "-o", "FIXED"]))]
+
+
+def _completing(report: Report) -> list[Advice]:
+    """How to check what this run left unchecked."""
+    model, coverage = _model_arguments(report), report.details.get("coverage")
+    if coverage and "merged" not in report.details and report.state not in (State.FINISHED, State.FAILED):
+        if report.incomplete or coverage["not_reached"]:
+            return [Advice("To carry on from here:", f"opvet sweep --resume --out {_quoted(report.folder)}")]
+    elif report.incomplete and report.state == State.OUT_OF_TIME:
+        longer = ["--time", str(max(60 * math.ceil(report.seconds / 15), 60))]
+        if model:
+            command = _command(report, ["verify", *model, *longer])
+            return [Advice("To finish the check, give it more time:", command)]
+        return [Advice(f"To finish, run it again with more time, such as {' '.join(longer)}.")]
+    gaps = [gap for gap in report.details.get("model", {}).get("unchecked") or () if not gap["excuse"]]
+    if not (gaps and all(gap["op"] for gap in gaps)):
+        return []
+    allow = ["--allow-unchecked", ",".join(dict.fromkeys(gap["op"] for gap in gaps))]
+    words = "If you trust the operators that could not be checked, let the run pass without them:"
+    return [Advice(words, _command(report, ["verify", *model, *allow]) if model else shlex.join(allow))]
+
+
+def _after_a_pass(report: Report) -> Advice:
+    model = _model_arguments(report)
+    if model and "--inputs" not in model:
+        words = "If you have seen wrong outputs, check again with the inputs that gave them:"
+        return Advice(words, _command(report, ["verify", *model, "--inputs", "inputs.npz"]))
+    if "coverage" in report.details:
+        words = "A sweep cannot try every shape. To check a model of your own on this backend:"
+        return Advice(words, _command(report, ["verify", "MODEL"]))
+    return Advice("Nothing needs to be done.")
+
+
+def _model_arguments(report: Report) -> list[str]:
+    """The model's file and the options that chose its inputs. Empty unless `verify` was given a file."""
+    return list(report.details.get("model", {}).get("arguments", ()))
+
+
+def _command(report: Report, words: Sequence[str], options: dict[str, str] | None = None) -> str:
+    """An opvet command with this run's backend and settings."""
+    python = ["--python", report._python] if report._python else []
+    seed = ["--seed", str(report.seed)] if report.seed else []
+    strict = ["--strict"] if report.strict else []
+    start = shlex.join(["opvet", *words, "-b", report.backend, *python, *seed, *strict])
+    return f"{start} {flags(options or report.options, report.preloads)}".rstrip()
+
+
+def _quoted(path: PurePath) -> str:
+    return shlex.quote(os.fspath(path))
