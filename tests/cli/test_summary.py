@@ -40,8 +40,9 @@ def test_a_faulty_run_gives_the_answer_what_was_checked_the_fault_and_a_command_
     status, out, _ = command("verify", model("y = Neg(x)"), "--preload", FAULTY)
     places = [out.index(words) for words in ("is not right", "Checked", "WRONG Neg", "Next", "exit status 1")]
     assert status == 1 and places == sorted(places)
-    (repair,) = (line.split()[1:] for line in out.splitlines() if "opvet repair" in line)
-    assert command(*repair)[0] == 0 and Path("fixed.onnx").exists()
+    assert f"opvet repair model.onnx -o fixed.onnx -b onnxruntime:cpu --preload {FAULTY}" in out
+    (repro,) = (line.split()[1] for line in out.splitlines() if line.split()[:1] == ["python"])
+    assert subprocess.run([sys.executable, repro], capture_output=True).returncode == 1
 
 
 def test_the_note_on_private_values_is_given_once_also_in_a_replay(command, monkeypatch):

@@ -13,11 +13,12 @@ from .._backends import Worker
 from .._backends.check import Checker
 from .._diagnose.finding import Finding, Releases, Topic, with_topics
 from .._diagnose.signature import FailureSignature
+from .._dialects import FEATURES, dialect
 from .._errors import UsageError, first_line
 from .._fleet.bisection import faulty_range
 from .._fleet.environments import Environments, NotInstalled
 from .._judge import Outcome, Symptom, Verdict
-from .._program import Node, Program, Ref, Tensor
+from .._program import Program, Tensor
 from .._report.folder import finding_folders
 from .._report.record import Report
 from .._report.saved import Saved, require_dialect
@@ -201,10 +202,9 @@ def _reading(finding: Finding, outcome: Outcome) -> tuple[bool | None, str]:
 
 def _copy(finding: Finding) -> Program:
     """A control: in a broken environment, such as one with too new a NumPy, every case crashes."""
-    inputs = {"x": Tensor((2,), "float32")}
-    if finding.program.dialect == "aten":
-        return Program("aten", inputs, (Node("aten.clone", {"self": Ref("x")}, ("y",)),), ("y",))
-    return Program("onnx", inputs, (Node("Identity", {"input": Ref("x")}, ("y",)),), ("y",), {"": 13})
+    name = finding.program.dialect
+    node, opsets = dialect(name).copy_node("x", "y"), {"": 13} if FEATURES[name].has_opsets else {}
+    return Program(name, {"x": Tensor((2,), "float32")}, (node,), ("y",), opsets)
 
 
 def _release_of(package: str, target: Target) -> Version | None:

@@ -115,7 +115,7 @@ def _after_a_pass(report: Report) -> Advice:
     if "coverage" in report.details:
         words = "A sweep cannot try every shape. To check a model of your own on this backend:"
         return Advice(words, _command(report, ["verify", "MODEL"]))
-    return Advice("Nothing needs to be done.")
+    return Advice(f"Nothing needs to be done{', unless a note above says so' if report.notes else ''}.")
 
 
 def _model_arguments(report: Report) -> list[str]:

@@ -40,7 +40,7 @@ def facts(finding: FindingRecord) -> dict[str, list[str]]:
         {
             "Trigger": finding.trigger or NO_TRIGGER,
             "Evidence": finding.neighbour.split(". "),
-            "In float32": finding.control,
+            "Dtype": finding.control,
             "Pattern": finding.pattern,
             "Cured by": flags(finding.switch),
             "Flaky": f"fails in {finding.rate:.0%} of runs" if finding.rate < 1 else "",

@@ -71,7 +71,9 @@ class SweepStats:
                 verdict, ops = outcome.verdict, each.program.ops
                 reason = "" if verdict.judged else outcome.reason
                 precision = tuple(map(str, narrowings(outcome.precision)))
-                result = CaseResult(verdict, ops, each.case.kind, reason, precision, each.moved, outcome.doubt)
+                result = CaseResult(
+                    verdict, ops, each.case.kind, reason, precision, each.moved, outcome.doubt
+                )
                 rows.append((each.place, result))
                 if verdict.faulty:
                     self.places[each.program] = each.place

@@ -21,7 +21,7 @@ from ..._diagnose.locate import Search, Site, reaches_output
 from ..._diagnose.locate.profile import profile
 from ..._diagnose.queue import DiagnosisQueue
 from ..._diagnose.switches import find_switch
-from ..._dialects import Model, dialect
+from ..._dialects import FEATURES, Model, dialect
 from ..._errors import InvalidProgram, NoReference, UsageError
 from ..._judge import Outcome, Verdict
 from ..._program import Program, dtypes
@@ -31,7 +31,7 @@ from ..._report.text import counted
 from ..._session.own_errors import Stage
 from ..._session.session import Session, Settings
 from . import delegation, driver
-from .account import Account, is_named, judged_nodes, operator_of
+from .account import Account, is_named, judged_nodes
 from .overflows import Overflows
 from .whole import Whole
 
@@ -59,7 +59,7 @@ def verify(
         loaded = models.load(
             model, inputs, dims, settings.seed, lambda: session.checker.backend.dialect, options
         )
-        suffix = ".pt2" if isinstance(loaded, models.Recorded) else ".onnx"  # of a file that was not exported
+        suffix = FEATURES[loaded.program.dialect].model_suffix  # another suffix means that it was converted
         section["repairable"] = (source or "").lower().endswith(suffix) and not options.flags
         ready = driver.prepared(session, loaded, options.conversions)
         session.recall(lambda: ready.program.ops)
@@ -129,7 +129,7 @@ def examine(
         # The parts come first: they are cheaper than the whole, and say more if the time runs out.
         search.check_nodes()
         session.progress("the whole model")
-        ops = (operator_of(node, program.dialect) for node in program.nodes)
+        ops = map(dialect(program.dialect).qualified_name, program.nodes)
         with session.checker.impatient(bool(search.hung)):
             whole.check([index for index, op in enumerate(ops) if is_named(op, allowed)])
         with session.reporting():
@@ -159,7 +159,7 @@ def examine(
 
 def _stand_in(session: Session, model: Model, case: Program) -> Sequence[np.ndarray]:
     """Results for a node that has no reference: the backend's, or else made-up ones."""
-    op = operator_of(case.nodes[0], case.dialect)
+    op = dialect(case.dialect).qualified_name(case.nodes[0])
     with contextlib.suppress(NoReference):
         return _without_nan(session, op, session.checker.results(case))
     if not hasattr(model, "invented"):

@@ -8,17 +8,14 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..._diagnose.locate import Search
-from ..._dialects import Model, Trait, dialect
+from ..._dialects import Model, Tag, Trait, dialect, operator_of
 from ..._judge import Verdict
 from ..._models import Recorded
-from ..._program import GRADIENT, Node
+from ..._program import GRADIENT
 from ..._report.overview import capped
 from ..._report.text import abridged, counted, first_few, without_details
 from .whole import Whole
 
-_RANDOM_IN_ONNX = frozenset(
-    ["Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]
-)
 _NAMED = 3
 
 
@@ -47,11 +44,6 @@ class Gap:
     excuse: Excuse = Excuse.NONE
 
 
-def operator_of(node: Node, dialect_name: str) -> str:
-    """With its ONNX domain, if that is not the standard one."""
-    return f"{node.variant}.{node.op}" if dialect_name == "onnx" and node.variant else node.op
-
-
 def is_named(op: str, names: Collection[str]) -> bool:
     """Whether the user named this operator: in upper or lower case, with or without its domain."""
     return any(f".{op}".lower().endswith(f".{name}".lower().replace("::", ".")) for name in names)
@@ -75,7 +67,11 @@ class Account:
         allowed: Collection[str],
     ) -> None:
         self._model, self._search, self._whole, self._others = model, search, whole, other_outputs
-        self._program, self._parts = model.program, search.parts
+        self._program, self._parts, self._dialect = (
+            model.program,
+            search.parts,
+            dialect(model.program.dialect),
+        )
         self.needed = self._parts.behind([*model.program.outputs, *other_outputs])
         self.judged = judged_nodes(search, whole)
         self.gaps = [
@@ -147,11 +143,10 @@ class Account:
         for name in (name for name in hollow if starved and name in self._whole.compared):
             yield self._output(name, "it has no elements on these inputs")
         # Elsewhere an empty result is the model's own doing, as for an expert that gets no token.
-        traits = dialect(program.dialect).traits
         for index in sorted(self.needed if starved else self._parts.behind(hollow) if hollow else ()):
             node = self._parts.nodes[index]
             results = set(filter(None, node.outputs))
-            if results and results <= empty and Trait.EXACT not in traits(node):
+            if results and results <= empty and Trait.EXACT not in self._dialect.traits(node):
                 self.judged.discard(index)
                 self._search.reasons[index] = "its results have no elements on these inputs"
 
@@ -159,9 +154,7 @@ class Account:
         for index in sorted(self.needed - self.judged):
             node = self._parts.nodes[index]
             reason = self._search.reasons.get(index) or "no graph that holds it could be checked"
-            yield Gap(
-                "node", node.name, operator_of(node, self._program.dialect), reason, self._excuse(index)
-            )
+            yield Gap("node", node.name, self._dialect.qualified_name(node), reason, self._excuse(index))
         for call in self._model.left_out if isinstance(self._model, Recorded) else ():
             yield from [
                 Gap("node", "", call.op, call.reason, Excuse.RANDOM if call.random else Excuse.NONE)
@@ -183,19 +176,14 @@ class Account:
     def _output(self, name: str, reason: str) -> Gap:
         if (index := self._parts.trace.writer.get(name)) is None:
             return Gap("output", name, "", reason)
-        op = operator_of(self._parts.nodes[index], self._program.dialect)
+        op = self._dialect.qualified_name(self._parts.nodes[index])
         return Gap("output", name, op, reason, self._excuse(index))
 
     def _excuse(self, index: int) -> Excuse:
-        node = self._parts.nodes[index]
-        if (
-            self._program.dialect != "onnx"
-            or node.variant
-            or self._search.alone.get(index) is not Verdict.UNDECIDED
-        ):
-            return Excuse.NONE
-        in_training = node.op == "Dropout" and index in self._search.without_reference
-        return Excuse.RANDOM if node.op in _RANDOM_IN_ONNX or in_training else Excuse.NONE
+        node, search = self._parts.nodes[index], self._search
+        in_training = node.op == "Dropout" and not node.variant and index in search.without_reference
+        random = in_training or Tag.RANDOM in operator_of(node).tags
+        return Excuse.RANDOM if random and search.alone.get(index) is Verdict.UNDECIDED else Excuse.NONE
 
 
 def _nodes(gaps: Sequence[Gap]) -> str:

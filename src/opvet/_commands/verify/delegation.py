@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._backends.check import Checker
-from ..._dialects import dialect
+from ..._dialects import dialect, short_name
 from ..._program import Program
 from ..._session.session import Session
 
@@ -38,7 +38,7 @@ def summarise(session: Session, program: Program) -> None:
         "not_delegated": {nodes[index].name: reason for index, reason in left.items()},
     }
     for title, part in (("Delegated", taken), ("Not delegated", [nodes[index] for index in left])):
-        ops = Counter(node.op.removeprefix("aten.") for node in part).most_common()
+        ops = Counter(short_name(node.op) for node in part).most_common()
         listed = ", ".join(f"{count:,} {op}" for op, count in ops[:_LISTED]) + (", ..." * bool(ops[_LISTED:]))
         if part or title == "Delegated":
             session.summary.append(

@@ -14,7 +14,7 @@ from ..._diagnose.locate import Search
 from ..._dialects import Model, dialect
 from ..._errors import InvalidProgram
 from ..._judge import Outcome, Verdict
-from ..._models import Recorded
+from ..._models import MigraphxModel, Recorded
 from ..._program import Program
 from ..._report.text import abridged, counted
 from ..._session.session import Session
@@ -75,7 +75,11 @@ class Whole:
         note = "The run ended before the nodes at fault were found, so this finding holds the whole model."
         if searched:
             note = "The whole model fails and no part of it accounts for that, so this finding holds it all."
-            if program.dialect == "onnx" and self.model.original and not _is_onnx_file(self.model):
+            if (
+                isinstance(self.model, MigraphxModel)
+                and self.model.original
+                and not _is_onnx_file(self.model)
+            ):
                 note += (
                     " It was run as MIGraphX instructions; if repro.py passes, your own file is the repro."
                 )
@@ -126,7 +130,7 @@ class Whole:
 
     def _repeats(self, model: Model) -> bool:
         """Whether a PyTorch file gives on the stock kernels what was recorded of it."""
-        if model.program.dialect != "aten" or model.original is None:
+        if not isinstance(model, Recorded) or model.original is None:
             return True
         with Checker(Worker(BackendSpec("torch")), self._session.deadline) as control:
             return control.check(model.program, original=model.original).verdict is Verdict.OK
@@ -134,7 +138,7 @@ class Whole:
     def _check_own(self, model: Model) -> Outcome:
         """The user's own file. If the backend refuses that, a copy may still show faults."""
         program = model.program
-        if program.dialect == "onnx" and not program.outputs:
+        if not (program.outputs or isinstance(model, Recorded)):
             return Outcome(Verdict.UNDECIDED, "none of its outputs is a tensor")
         if model.original is None:
             return self._check(program, deployed(self._session.checker, program))
@@ -193,7 +197,7 @@ class Whole:
 
 
 def _is_onnx_file(model: Model) -> bool:
-    return model.program.dialect == "onnx" and "model" in (model.original or ())
+    return not isinstance(model, Recorded) and "model" in (model.original or ())
 
 
 def _worded(outcome: Outcome) -> str:

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..._dialects import Precision, aten
+from ..._dialects import Precision, Tag, aten, operator_named
 from ..._dialects.aten.schema import lookup, without_defaults, written
 from ..._errors import InvalidProgram, NoReference
 from ..._judge import Outcome, Symptom, Verdict, judge
 from ..._program import GRADIENT, Layout, Node, Program, Ref, Tensor, dtypes, edits, store
 from ..._program.graph import refs_in
-from .private import unless_private
 
 Message = Mapping[str, Any]  # as `worker.live` writes it
 
@@ -64,7 +63,16 @@ def outcome_of(program: Program, call: Message) -> Outcome:
     spoilt = [name for name in changed if name not in actual and "seeds" not in call]
     damage = (Symptom.INPUT_CHANGED, spoilt[0]) if spoilt else None
     outcome = judge(program, expected, actual, Precision(**call["precision"]), damage=damage)
-    return outcome if call["device"] == "cpu" else unless_private(call["op"], outcome)
+    return outcome if call["device"] == "cpu" else _unless_private(call["op"], outcome)
+
+
+def _unless_private(op: str, outcome: Outcome) -> Outcome:
+    """PyTorch promises nothing about its private operators: CUDA's fused encoder layer has another GELU."""
+    # The device chooses the form of what is saved for backward, and so of what a backward kernel gives.
+    other_form = op.endswith("_backward") and outcome.symptom in (Symptom.SHAPE, Symptom.DTYPE)
+    if outcome.verdict.faulty and (Tag.PRIVATE in operator_named(op).tags or other_form):
+        return Outcome(Verdict.UNDECIDED, "it differs from the CPU's, as a private operator may")
+    return outcome
 
 
 def _input(place: object) -> str:
