@@ -126,9 +126,10 @@ def _model_arguments(report: Report) -> list[str]:
 def _command(report: Report, words: Sequence[str], options: dict[str, str] | None = None) -> str:
     """An opvet command with this run's backend and settings."""
     python = ["--python", report._python] if report._python else []
+    operators = [word for file in report._operators for word in ("--operators", os.fspath(file))]
     seed = ["--seed", str(report.seed)] if report.seed else []
     strict = ["--strict"] if report.strict else []
-    start = shlex.join(["opvet", *words, "-b", report.backend, *python, *seed, *strict])
+    start = shlex.join(["opvet", *words, "-b", report.backend, *python, *operators, *seed, *strict])
     return f"{start} {flags(options or report.options, report.preloads)}".rstrip()
 
 

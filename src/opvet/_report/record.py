@@ -95,6 +95,7 @@ class Report:
     _gaps: tuple[str, ...] = field(default=(), repr=False)  # the lines of `summary` on what was not checked
     _precision_in_words: tuple[str, ...] = field(default=(), repr=False)
     _python: str = field(default="", repr=False)  # the backend's interpreter, if it is not opvet's own
+    _operators: tuple[Path, ...] = field(default=(), repr=False)  # the files given to --operators
     _ruling: tuple[int, str] | None = field(default=None, repr=False)  # see `Session.ruling`
 
     @property

@@ -362,6 +362,7 @@ class Session:
                 summary=(*self.summary, *self.gaps),
                 _gaps=tuple(self.gaps),
                 _python=target.python,
+                _operators=tuple(_custom.FILES),
                 notes=(*self._notes, *self.errors.notes),
                 errors=tuple(self.errors.entries),
                 seed=settings.seed,
