@@ -1,4 +1,7 @@
-"""The conditions that a form's cases are aimed at: one list for each kind of trigger."""
+"""What the cases of a form aim at: limits, remainders, attributes, values and dtypes.
+
+Each entry of `STRATEGIES` yields aims for one kind of trigger. `points.draw` fills in the rest of a case.
+"""
 
 from __future__ import annotations
 
@@ -26,17 +29,17 @@ REMAINDERS = tuple(
         )
     )
 )
-# One case past a limit meets every fault of "this extent or more", so those come before the limit itself.
+# An extent just past a limit meets every fault of the kind "N or more", so it comes before the limit itself.
 SHORT_LIMITS = (4097, 1025, 2049, 1024, 2048, 1023, 2047, 4096, 8193, 16385)
 LONG_LIMITS = (65537, 65536, 32769, 32768, 65535, 32767, 131073)
-MUCH_USED = 5  # a weight
+MUCH_USED = 5  # a form of this weight or more gets further opening cases
 _OF_OPERANDS = ("broadcast", "other_dtype")
 _PRODUCTS = (2**16, 2**20, 2**22, 2**24)
 
 
 @dataclass(frozen=True)
 class Aim:
-    """What is fixed in a case. The rest of it is left to the dice."""
+    """The choices that one case must have, such as `k=4097`. All others are random."""
 
     settings: Mapping[str, Any] = field(default_factory=dict)  # of roles and attributes
     dtype: str = ""
@@ -48,25 +51,26 @@ class Aim:
 
 
 Aims = Callable[[Form, Sequence[str], random.Random], Iterator[Aim]]
-"""One pass over a kind of trigger, given the dtypes that may be used."""
+"""Gives one round of aims for a form. Its second argument lists the dtypes that may be used."""
 
 
 def classes_for(form: Form, dtype: str) -> list[str]:
-    """The value classes that the form specifies a result for, likeliest first."""
+    """The value classes for which the form has a specified result, the likeliest to fail first."""
     known = value_classes(dtype)
     names = dict.fromkeys((*form.data.first, *known))
     return [name for name in names if name in known and name not in form.data.avoid]
 
 
 def _first_operands(form: Form) -> int:
-    """Unusual values meet each other too, except where their products would overflow."""
+    """Which operand gets the unusual values: all, or only the first if products could overflow."""
     return 0 if form.data.sums else EVERY_OPERAND
 
 
 def opening_aims(form: Form, dtype: str, rng: random.Random) -> list[Aim]:
-    """The few cases that tell most of a form: a few vectors and a remainder, of its likeliest values.
+    """The first few cases of a form, which even a short sweep runs.
 
-    Unusual values would drown the rest of a sum, so there they come second.
+    They have a few vectors plus a remainder, of the values likeliest to fail. A sum starts with ordinary
+    values, since unusual ones would hide its other terms.
     """
     role = next(iter(form.roles))
     classes = [*[""] * form.data.sums, *classes_for(form, dtype), ""]
@@ -76,33 +80,33 @@ def opening_aims(form: Form, dtype: str, rng: random.Random) -> list[Aim]:
     opening = [Aim(own, dtype, name, operand) for own, name in zip(settings, classes, strict=False)]
     if form.weight < MUCH_USED:
         return opening
-    defaults = {name: values[0] for name, values in form.attributes.items()}
     # A window's size selects the kernel: the usual ones have their own, and the rest share a general one.
     single = {"batch": 1} if "batch" in form.roles else {}  # some delegates take no other
     for window in form.attributes.get("kernel", ())[1:4]:
-        opening.insert(-1, Aim({**defaults, **single, "kernel": window, role: rng.randint(5, 11)}, dtype))
+        opening.insert(
+            -1, Aim({**form.defaults, **single, "kernel": window, role: rng.randint(5, 11)}, dtype)
+        )
     if form.data.first and not form.data.sums:
         # Short of one workgroup, some lanes have no element at all.
-        opening.insert(1, Aim({**defaults, role: rng.randint(5, 11)}, dtype, classes[0], operand))
+        opening.insert(1, Aim({**form.defaults, role: rng.randint(5, 11)}, dtype, classes[0], operand))
     return opening
 
 
 def _whole_operands(form: Form) -> dict[str, Any]:
-    """No operand is a scalar, is broadcast, or has a dtype of its own."""
-    return {name: values[0] for name, values in form.attributes.items() if name in _OF_OPERANDS}
+    """The attributes under which no operand is a scalar, is broadcast, or has another dtype."""
+    return {name: default for name, default in form.defaults.items() if name in _OF_OPERANDS}
 
 
 def _plain(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
     """Default attributes and the round extents of real models, which take a backend's fast paths."""
-    defaults = {name: values[0] for name, values in form.attributes.items()}
     for extents in ((8, 16), (16, 32, 64), (4, 8, 64, 128)):
         roles = {name: rng.choice(extents) for name in list(form.roles)[:3]}
-        yield Aim(roles | defaults)
+        yield Aim(roles | form.defaults)
         yield Aim(roles)
 
 
 def _attributes(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
-    """Each value off its default, and then pairs of them, the likeliest first."""
+    """Each non-default value of each attribute, and then pairs of them, the likeliest first."""
     attributes = form.attributes
     longest = max(map(len, attributes.values()), default=0)
     for rank in range(1, longest):
@@ -119,7 +123,7 @@ def _attributes(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterat
 
 
 def _values(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
-    """Each class in the usual dtype and in an integer one, on all operands and then on each."""
+    """Each value class, in the main dtype and in an integer one: on all operands, then on each alone."""
     integer = next((dtype for dtype in dtypes[1:] if "int" in dtype), None)
     lists = [[(dtype, name) for name in classes_for(form, dtype)] for dtype in (dtypes[0], integer) if dtype]
     ranked = sorted(
@@ -134,7 +138,7 @@ def _values(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[A
 
 
 def _values_in_tiles(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
-    """The lanes of a partly filled tile hold something, and only some values show what."""
+    """Unusual values at small extents. Only some values show what a tile's unused lanes hold."""
     role = next(iter(form.roles))
     for name in classes_for(form, dtypes[0])[:3]:
         for extent in (*rng.sample(range(1, 18), 17), 31, 33, 63, 65, 129, 257):
@@ -142,7 +146,7 @@ def _values_in_tiles(form: Form, dtypes: Sequence[str], rng: random.Random) -> I
 
 
 def _dtypes(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
-    """Each dtype, an integer one with wide values; then past a tile, on a long axis, with other values."""
+    """Each further dtype: first at a small size, then with remainders, a long axis and unusual values."""
     roles, operand = list(form.roles), _first_operands(form)
     for dtype in dtypes[1:]:
         classes = classes_for(form, dtype) if "int" in dtype else []
@@ -159,6 +163,8 @@ def _dtypes(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[A
 
 
 def _on_each_role(extents: Sequence[int]) -> Aims:
+    """Aims that give each of these extents to each role in turn."""
+
     def aims(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
         for extent, (name, role) in product(extents, form.roles.items()):
             if role.least <= extent <= role.most:
@@ -168,7 +174,7 @@ def _on_each_role(extents: Sequence[int]) -> Aims:
 
 
 def _tiled(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
-    """Several roles at once past a tile or two: blocked kernels start only there."""
+    """Several large extents at once. Blocked kernels are used only for those."""
     names = list(form.roles)
     for count in (2, 3, 2, len(names)):
         chosen = rng.sample(names, min(count, len(names)))
@@ -177,7 +183,7 @@ def _tiled(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Ai
 
 
 def _products(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
-    """Products of extents just past a limit that no one of them comes near."""
+    """Extents whose product is just past a limit, while each alone is far below it."""
     names = list(form.roles)
     groups = [*([tuple(names)] if len(names) != 2 else []), *combinations(names, 2)]
     for limit in _PRODUCTS:
@@ -188,11 +194,13 @@ def _products(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator
 
 @dataclass(frozen=True)
 class Strategy:
+    """One way to aim cases at a kind of trigger, and its share of the sweep."""
+
     kind: CaseKind
     aims: Aims
     base: float  # its share of a form's weight
-    choices: Callable[[Form], int] = lambda form: 1  # if the share grows with the form
-    passes: float = math.inf
+    choices: Callable[[Form], int] = lambda form: 1  # a factor on `base`, for forms with more to try
+    passes: float = math.inf  # the most rounds of `aims`
 
     def share(self, form: Form) -> float:
         return self.base * self.choices(form)

@@ -1,4 +1,4 @@
-"""Spend less on what a backend keeps declining, or keeps dying on."""
+"""Skip most cases of a kind that the backend keeps declining, or keeps crashing on."""
 
 from __future__ import annotations
 
@@ -8,12 +8,15 @@ from .._judge import Outcome, Symptom, Verdict
 from .case import Case
 
 _PATIENCE = 3  # refusals in a row before any case is skipped
-_MOST_SKIPPED = 32  # in a row, so nothing is given up for good
-_FATAL = 4  # the refusals that a death or hang counts as: it costs a new process
+_MOST_SKIPPED = 32  # in a row, so every kind of case is tried again in the end
+_FATAL = 4  # a crash or hang counts as so many refusals, since it costs a new process
 
 
 class Backoff:
-    """Each refusal in a row doubles the number of like cases that are skipped before the next try."""
+    """Ask `skips` before a case runs, and `note` its outcome.
+
+    Each refusal in a row doubles the number of similar cases that are skipped before the next try.
+    """
 
     def __init__(self) -> None:
         self._refusals: Counter[tuple[object, ...]] = Counter()

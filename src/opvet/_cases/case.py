@@ -1,4 +1,4 @@
-"""A case of the sweep, and what a source of cases is."""
+"""The sweep's basic types: a case, the user's selection, and a source of cases."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Case:
     there turns out to be no such case. The reference may still refuse the Program as invalid.
     """
 
-    ops: tuple[str, ...]  # the operators aimed at, named as in `Node.op`
+    ops: tuple[str, ...]  # the operators under test, named as in `Node.op`
     dtype: str  # of the main operand
     kind: CaseKind
     build: Callable[[], Program | None]
@@ -55,7 +55,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Selection:
-    """What the user asked for, with names resolved."""
+    """The dialect, seed, operators and dtypes of a sweep, with the user's names resolved."""
 
     dialect: str
     seed: int = 0
@@ -73,7 +73,7 @@ class Selection:
         return self.wants_op(*case.ops) and self.wants_dtype(case.dtype)
 
     def random(self, *key: object) -> random.Random:
-        """Dice that depend only on the seed and on the text of `key`, in any process on any machine."""
+        """A generator that is seeded only by the seed and the text of `key`, on any machine."""
         return random.Random("/".join(map(str, (self.seed, *key))))
 
 
@@ -88,11 +88,11 @@ class CaseSource:
 
     name: str
     cases: Callable[[Selection], Iterator[Case]]
-    operators: Callable[[str], Iterable[str]]  # all that it has cases for, given a dialect
+    operators: Callable[[str], Iterable[str]]  # given a dialect, the operators that it has cases for
     notes: Sequence[str] = ()  # for the report, read when the run ends
 
     def stream(self, selection: Selection) -> Iterator[Case]:
-        """Its cases. An error that ends them becomes a last case, which raises it when it is built."""
+        """Its cases. If making them fails, the last case raises that error when it is built."""
         try:
             yield from self.cases(selection)
         except (OutOfTime, UsageError):

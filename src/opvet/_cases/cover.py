@@ -1,4 +1,8 @@
-"""From families to cases: every kind of trigger on every form, each getting its share of any prefix."""
+"""Turn families into cases.
+
+Each form has one stream of cases for each strategy and each variation. The streams are interleaved by
+weight, so a sweep of any length tries all kinds of trigger in the same proportions.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cached_property, partial
 from itertools import count
 
 from .._program import Program
@@ -24,32 +28,42 @@ _ELEMENTS_A_CASE = {"aten": 50_000, "onnx": 100_000}
 _MOST_WORK = 1 << 25
 _ATTEMPTS = 5
 _OPENING_SHARE = 2
-_VARIATION_SHARE = 0.05  # of a form's weight, for each unit of a variation's own
-_FAVOURED = {CaseKind.IN_PLACE: 2.5}  # few forms have it, and the others spend nothing on it
+_VARIATION_SHARE = 0.05  # of a form's weight, for a variation of weight 1
+_FAVOURED = {CaseKind.IN_PLACE: 2.5}  # a larger share, since few operators have an in-place form
 _SATURATION = 100  # cases of one form, after which the next is worth half as much
 
 
 @dataclass(frozen=True)
 class _PricedCase:
+    """A case with an estimate of the time that checking it takes."""
+
     case: Case
-    cost: float  # in small cases
-    staleness: float = 1
+    cost: float  # a small case costs 1
+    staleness: float = 1  # a factor on the cost, which grows with the cases that its form has had
 
 
 @dataclass(frozen=True)
 class _SelectedForm:
-    """A form as one run covers it."""
+    """A form, with those of its dtypes that the user selected."""
 
     form: Form
     dtypes: Sequence[str]
     selection: Selection
     family: Family
 
+    @cached_property
+    def variations(self) -> list[Variation]:
+        """The variations for the kinds of trigger that no strategy aims at."""
+        left_out = {strategy.kind for strategy in STRATEGIES.values()} | self.family.without
+        return [each for each in variations(self.form.dialect) if each.kind not in left_out]
+
     def rng(self, strategy: str) -> random.Random:
         return self.selection.random(self.form.op, self.form.name, self.form.dtypes[0], strategy)
 
 
 def source(name: str, families: Sequence[Family]) -> CaseSource:
+    """The cases of these families."""
+
     def operators(dialect: str) -> set[str]:
         return {form.operator for family in families for form in family.forms if form.dialect == dialect}
 
@@ -76,7 +90,7 @@ def _price(priced: _PricedCase) -> float:
 
 
 def _opening(subjects: Sequence[_SelectedForm]) -> Iterator[_PricedCase]:
-    """However short the run, each operator is tried before the light ones have earned a turn."""
+    """The first cases of every form, so that even a short sweep tries the operators of low weight."""
     seen: Counter[str] = Counter()
     opening = []
     for subject in subjects:
@@ -92,41 +106,32 @@ def _opening(subjects: Sequence[_SelectedForm]) -> Iterator[_PricedCase]:
 
 
 def _streams(subject: _SelectedForm) -> Iterator[tuple[float, Iterator[_PricedCase]]]:
+    """All the streams of one form, each with its weight."""
     form = subject.form
     taken = count()
 
     def saturating(strategy: Iterator[_PricedCase]) -> Iterator[_PricedCase]:
-        """The longer a run, the more of it goes to the lighter forms."""
+        """Make each further case of this form cost more, so a long sweep moves on to other forms."""
         return (_PricedCase(priced.case, priced.cost, 1 + next(taken) / _SATURATION) for priced in strategy)
 
     for name, strategy in STRATEGIES.items():
         if share := strategy.share(form) * subject.family.shares.get(name, 1):
             yield form.weight * share, saturating(_aimed_stream(subject, name, strategy))
-    for variation in _variations(form.dialect, subject.family.without):
+    for variation in subject.variations:
         yield (
             form.weight * _VARIATION_SHARE * variation.weight * _FAVOURED.get(variation.kind, 1),
             saturating(_varied_stream(subject, variation)),
         )
 
 
-@cache
-def _variations(dialect: str, without: frozenset[CaseKind]) -> list[Variation]:
-    """Those for the kinds of trigger that a form does not describe itself."""
-    described = {strategy.kind for strategy in STRATEGIES.values()} | without
-    return [variation for variation in variations(dialect) if variation.kind not in described]
-
-
 def _varied_stream(subject: _SelectedForm, variation: Variation) -> Iterator[_PricedCase]:
+    """Random calls of a form under one variation. It never ends."""
     rng = subject.rng(variation.label)
-    layouts = [
-        other
-        for other in _variations(subject.form.dialect, subject.family.without)
-        if other.kind is CaseKind.LAYOUT
-    ]
+    layouts = [other for other in subject.variations if other.kind is CaseKind.LAYOUT]
     other_kernel = variation.kind in (
         CaseKind.BACKWARD,
         CaseKind.IN_PLACE,
-    )  # which reads strides in a way of its own
+    )  # so try views again
     for done in count():
         views = rng.choices(layouts, [other.weight for other in layouts]) if other_kernel and done % 2 else []
         if priced := _priced(subject, Aim(), variation.kind, rng, done % 3 == 2, (variation, *views)):
@@ -134,7 +139,7 @@ def _varied_stream(subject: _SelectedForm, variation: Variation) -> Iterator[_Pr
 
 
 def _aimed_stream(subject: _SelectedForm, name: str, strategy: Strategy) -> Iterator[_PricedCase]:
-    """The first pass mostly changes little besides what it aims at. Later ones leave more to the dice."""
+    """The cases of one strategy. The first round varies little but the aim; later ones vary more."""
     rng = subject.rng(name)
     for done in count():
         idle = True
@@ -154,7 +159,10 @@ def _priced(
     rich: bool = False,
     first: Sequence[Variation] = (),
 ) -> _PricedCase | None:
-    """A case for the aim, redrawn if its attributes make it far larger than its extents call for."""
+    """A case for the aim, under the variations `first`. None if it would be too large.
+
+    It is drawn again if its random attributes make it far larger than the aim needs.
+    """
     form = subject.form
     drawn = []
     for _ in range(_ATTEMPTS):
@@ -167,15 +175,11 @@ def _priced(
         return None
     chosen = list(first)
     if rich and rng.random() < 0.4:
-        others = [
-            variation
-            for variation in _variations(form.dialect, subject.family.without)
-            if variation not in first
-        ]
+        others = [variation for variation in subject.variations if variation not in first]
         chosen += rng.choices(others, [variation.weight for variation in others])
 
     def build() -> Program | None:
-        # A tensor keeps its values once they are built, and each of thousands of lanes its latest case.
+        # Copy the tensors: they cache their values, and thousands of streams each hold their last case.
         own = replace(program, inputs={name: replace(tensor) for name, tensor in program.inputs.items()})
         changed = varied(own, chosen, random.Random(point.seed)) if chosen else own
         return changed if first else changed or own

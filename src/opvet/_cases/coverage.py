@@ -11,6 +11,8 @@ from .case import CaseKind
 
 
 class SweepCoverage:
+    """Counts the judged cases by operator and kind, for the report's `coverage` section."""
+
     def __init__(self) -> None:
         self.skipped: Counter[str] = Counter()  # cases, by reason
         self._judged: defaultdict[str, Counter[CaseKind]] = defaultdict(Counter)

@@ -1,4 +1,4 @@
-"""A Program being written, for one point in a form's space."""
+"""The builder with which a form writes one case."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .._dialects.features import dialect_of
 from .._program import Arg, Node, Program, Recipe, Ref, Tensor, dtypes
 from .._program.recipes import value_classes
 
@@ -26,7 +27,7 @@ def split_op(op: str) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class Point:
-    """All the choices behind one case."""
+    """All the choices that make one case of a form: extents, attributes, dtype and values."""
 
     settings: Mapping[str, Any]  # of roles and attributes
     dtype: str
@@ -34,19 +35,22 @@ class Point:
     usual: Recipe = field(default=Recipe())
     value_class: str = ""
     unusual_operand: int = EVERY_OPERAND  # the one that takes the value class
-    aimed: tuple[str, ...] = ()  # roles that must show in the Program as they are
+    aimed: tuple[str, ...] = ()  # roles that must appear in the Program with exactly these extents
 
 
 class Draft:
-    """What a form's `write` function is given. `draft["name"]` reads a role or an attribute."""
+    """Collects inputs and calls, and gives a Program. A form's `write` function receives one.
+
+    `draft["name"]` is the case's value of a role or an attribute.
+    """
 
     def __init__(self, op: str, point: Point, opset: int = 19) -> None:
         self.op = op
         self.point = point
         self.dtype = point.dtype
-        self.aten = op.startswith("aten.")
+        self.aten = dialect_of(op) == "aten"  # for a `write` function that serves both dialects
         self.opset: int = point.settings.get("opset", opset)
-        self.work = 0  # elements that the reference handles besides the inputs, where those are many
+        self.work = 0  # the elements that the reference computes, if they far outnumber the inputs'
         self._inputs: dict[str, Tensor] = {}
         self._nodes: list[Node] = []
         self._kept: set[str] = set()
@@ -69,7 +73,7 @@ class Draft:
     def operand(
         self, name: str, shape: Sequence[int], dtype: str = "", usual: Recipe | None = None, **fields: Any
     ) -> Ref:
-        """An input that holds the case's data, unusual or not."""
+        """Add an input that holds data. It gets the unusual values, if the case has any."""
         point, dtype = self.point, dtype or self.dtype
         recipe = usual or point.usual
         if point.value_class and point.unusual_operand in (EVERY_OPERAND, self._operands):
@@ -78,13 +82,13 @@ class Draft:
         return self.given(name, shape, recipe, dtype, **fields)
 
     def weight(self, name: str, shape: Sequence[int], dtype: str = "", usual: Recipe | None = None) -> Ref:
-        """An operand that an ONNX model would mostly hold as a constant."""
+        """Add an operand that is a constant in most ONNX models."""
         return self.operand(name, shape, dtype, usual, constant=self.constant_weights)
 
     def parameter(
         self, name: str, shape: Sequence[int], recipe: Recipe | None = None, dtype: str = ""
     ) -> Ref:
-        """A weight that never takes a value class."""
+        """Add a weight that always holds ordinary values, such as a bias."""
         return self.given(name, shape, recipe or self.point.usual, dtype, constant=self.constant_weights)
 
     @property
@@ -92,28 +96,29 @@ class Draft:
         return bool(self.get("constant_weights", not self.aten and self.point.seed % 4 > 0))
 
     def given(self, name: str, shape: Sequence[int], recipe: Recipe, dtype: str = "", **fields: Any) -> Ref:
-        """An input whose values follow this recipe, whatever the case is aimed at."""
+        """Add an input whose values always follow this recipe."""
         seeded = Recipe(recipe.kind, self.point.seed + len(self._inputs), recipe.low, recipe.high)
         return self._add(name, Tensor(tuple(shape), dtype or self.dtype, seeded, **fields))
 
     def indices(
         self, name: str, shape: Sequence[int], extent: int, *, unique: bool = False, negative: bool = False
     ) -> Ref:
-        """Indices into an axis. `negative` ones count from its end."""
+        """Add an input of indices into an axis of this extent. `negative` ones count from its end."""
         low = -extent if negative else 0
         high = -1 if negative and unique else extent - 1
         recipe = Recipe("permutation" if unique else "integers", 0, low, max(high, low))
         return self.given(name, shape, recipe, self.get("index_dtype", "int64"))
 
     def literal(self, name: str, values: Any, dtype: str = "int64") -> Ref:
-        """A constant with these values."""
+        """Add an input with exactly these values. In ONNX it is a constant."""
         return self._add(name, Tensor.of(dtypes.convert(np.asarray(values), dtype), constant=not self.aten))
 
     def call(self, op: str = "", /, **args: Arg) -> Ref:
-        """Add a call of the form's operator, or of another."""
+        """Add a call of `op`, or else of the form's own operator, and give its result."""
         return self.call_many(1, op, **args)[0]
 
     def call_many(self, results: int, op: str = "", /, **args: Arg) -> tuple[Ref, ...]:
+        """As `call`, for an operator with several results."""
         name, overload = split_op(op or self.op)
         stem = f"y{len(self._nodes) or ''}"
         outputs = (stem,) if results == 1 else tuple(f"{stem}_{index}" for index in range(results))
@@ -125,10 +130,11 @@ class Draft:
         self._kept.add(value.name)
 
     def program(self) -> Program:
+        """The finished Program. Its outputs are the results that no node reads, and the kept ones."""
         read = {name for node in self._nodes for name in node.reads}
         written = (name for node in self._nodes for name in node.outputs)
         return Program(
-            "aten" if self.aten else "onnx",
+            dialect_of(self.op),
             {name: tensor for name, tensor in self._inputs.items() if name in read},
             tuple(self._nodes),
             tuple(name for name in written if name not in read or name in self._kept),

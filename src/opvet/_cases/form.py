@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
+from .._dialects.features import dialect_of
 from .._program import Recipe
 from .._program.recipes import OVERFLOWING
 from .case import CaseKind
@@ -30,7 +31,7 @@ MAGNITUDES = frozenset({"far below zero", "large", "large mean"})
 
 @dataclass(frozen=True)
 class Role:
-    """A named extent."""
+    """A named extent of an operator, such as `out_channels`, with the range that it may have."""
 
     usual: tuple[int, int] = (2, 5)  # its range while a case is aimed at something else
     least: int = 1  # 0 if the operator specifies a result for an empty tensor
@@ -44,8 +45,8 @@ BATCH = Role((2, 3), least=0)
 class Data:
     """The values for which an operator's result is specified, and worth checking."""
 
-    usual: tuple[Recipe, ...] = (ORDINARY,)  # long cases get the first
-    avoid: frozenset[str] = frozenset()  # value classes
+    usual: tuple[Recipe, ...] = (ORDINARY,)  # ordinary values; large cases always get the first
+    avoid: frozenset[str] = frozenset()  # value classes for which no result is specified
     first: tuple[str, ...] = ()  # value classes that this kind of kernel is known to mishandle
     sums: bool = False  # elements add up, so large ones must be few
 
@@ -63,7 +64,7 @@ NORMALISED = Data(avoid=FILTERED.avoid, first=("large mean", "tiny"), sums=True)
 
 @dataclass(frozen=True, eq=False)
 class Form:
-    """One way to call one operator. Its dialect follows from the operator's name."""
+    """One way to call one operator, such as a depthwise `conv2d`. `write` builds a case of it."""
 
     op: str  # "aten.add.Tensor" with its overload, or "Add"
     write: Callable[[Draft], object]
@@ -75,7 +76,7 @@ class Form:
     operands: int = 1  # how many take a value class
     opset: int = 19  # unless there is an attribute "opset"
     name: str = ""  # tells forms of one operator apart
-    off_default: tuple[float, ...] = (0.15, 0.45, 0.55)  # each case takes one as its rate for attributes
+    off_default: tuple[float, ...] = (0.15, 0.45, 0.55)  # the chance of a non-default attribute; one per case
 
     @cached_property
     def operator(self) -> str:
@@ -83,12 +84,18 @@ class Form:
         return split_op(self.op)[0]
 
     @property
+    def defaults(self) -> dict[str, Any]:
+        return {name: values[0] for name, values in self.attributes.items()}
+
+    @property
     def dialect(self) -> str:
-        return "aten" if self.op.startswith("aten.") else "onnx"
+        return dialect_of(self.op)
 
 
 @dataclass(frozen=True)
 class Family:
+    """A group of related forms, which `--ops` selects by its name."""
+
     name: str
     forms: Sequence[Form]
     aliases: tuple[str, ...] = ()  # other names for `--ops`
@@ -98,7 +105,10 @@ class Family:
 
 
 def per_axis(rank: int, *values: int) -> tuple[tuple[int, ...], ...]:
-    """An attribute with an entry for each axis: the first value everywhere, then equal and unequal ones."""
+    """The values of an attribute that has one entry for each axis, such as a stride.
+
+    `per_axis(2, 1, 2)` gives (1, 1), (2, 2), (1, 2) and (2, 1).
+    """
     places: Iterable[tuple[int, ...]] = product(range(len(values)), repeat=rank)
     ordered = sorted(places, key=lambda place: (max(place), len(set(place))))
     if rank > 2:

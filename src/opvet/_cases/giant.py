@@ -1,4 +1,4 @@
-"""The giant tier: the other sources' calls, repeated along an independent axis until an index overflows."""
+"""The cases of `--giant`: a small call (the tile), repeated along one axis until a 32-bit index overflows."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, groupby, product
 
-from .._dialects import Trait
+from .._dialects import Tag, Trait, has_tag
 from .._errors import InvalidProgram, NoReference
 from .._judge.giant import Tiling
 from .._program import Layout, Program, Recipe, dtypes, edits, giant, resize, roles
@@ -23,6 +23,8 @@ from .variations import extents, in_dtype, main_input, preconditions
 
 @dataclass(frozen=True)
 class Limit:
+    """A size at which a 32-bit index or offset overflows."""
+
     count: int
     unit: str  # "elements" or "bytes"
 
@@ -30,7 +32,7 @@ class Limit:
         return f"past 2^{self.count.bit_length() - 1} {self.unit}"
 
 
-# Past the first, most kernels that break at a lower one are broken too. The later ones fit smaller devices.
+# The first also shows most faults of the lower limits. Those are for devices with less memory.
 LIMITS = (Limit(2**32, "elements"), Limit(2**31, "elements"), Limit(2**32, "bytes"), Limit(2**31, "bytes"))
 _WIDTHS = (1024, 4096, 256, 64, 1000, 129, 8, 3)  # kernels pick their method by a row's length and alignment
 _NARROW_FIRST = ("float16", "bfloat16", "uint8", "int8", "bool", "float32", "int16", "int32")
@@ -57,12 +59,12 @@ def source(deadline: float) -> CaseSource:
 
 def _cases(deadline: float, selection: Selection) -> Iterator[Case]:
     forms = sorted((form for family in FAMILIES for form in family.forms), key=lambda form: -form.weight)
-    own = _wanted(map(_of_form, (form for form in forms if form.dialect == "aten")), selection)
+    own = _wanted(map(_of_form, (form for form in forms if form.dialect == selection.dialect)), selection)
     yield from (_case(subject, selection, 0) for subject in own)
     described = {op for subject in own for op in subject.ops}
     others: list[_GiantOperator] = []
     if selection.ops is None or not selection.ops <= described:
-        samples = sorted(borrowed.samples("aten", deadline), key=lambda sample: sample.op)
+        samples = sorted(borrowed.samples(selection.dialect, deadline), key=lambda sample: sample.op)
         groups = (
             list(group) for op, group in groupby(samples, lambda sample: sample.op) if op not in described
         )
@@ -74,15 +76,9 @@ def _cases(deadline: float, selection: Selection) -> Iterator[Case]:
 
 
 def _wanted(subjects: Iterable[_GiantOperator], selection: Selection) -> list[_GiantOperator]:
+    wanted = list(filter(selection.wants_dtype, (*_NARROW_FIRST, *sorted(selection.dtypes or ()))))
     narrowed = (
-        replace(
-            subject,
-            dtypes=[
-                d
-                for d in (*_NARROW_FIRST, *sorted(selection.dtypes or ()))
-                if d in subject.dtypes and selection.wants_dtype(d)
-            ],
-        )
+        replace(subject, dtypes=[dtype for dtype in wanted if dtype in subject.dtypes])
         for subject in subjects
         if selection.wants_op(*subject.ops)
     )
@@ -105,7 +101,7 @@ def _of_samples(samples: Sequence[BorrowedSample]) -> _GiantOperator:
 
 
 def _case(subject: _GiantOperator, selection: Selection, turn: int) -> Case:
-    """The first turn is the likeliest to fit and to fail. Later ones vary limit, dtype, width and axis."""
+    """An operator's case number `turn`. Case 0 is the likeliest to fit and to fail; later ones vary more."""
     rng = selection.random("giant", subject.name, turn)
     limit = LIMITS[turn // 2 % len(LIMITS) if turn % 2 else 0]
     dtype = rng.choice(subject.dtypes[: 2 + turn]) if turn else subject.dtypes[0]
@@ -117,7 +113,7 @@ def _case(subject: _GiantOperator, selection: Selection, turn: int) -> Case:
         for _ in range(_ATTEMPTS):
             small = subject.example(dtype, own)
             for tile in _tiles(small, width, own, shuffled=turn > 0) if small else ():
-                if program := _past(
+                if program := _repeated_past(
                     _differentiated(tile, own) if backward else tile, limit, own if turn else None
                 ):
                     return program
@@ -127,9 +123,9 @@ def _case(subject: _GiantOperator, selection: Selection, turn: int) -> Case:
 
 
 def _tiles(small: Program, width: int, rng: random.Random, shuffled: bool) -> Iterator[Program]:
-    """The call with one axis of its main operand at the period, and another as near to `width` as fits."""
+    """Candidate tiles: one axis of the main operand has `giant.PERIOD` rows, and another is near `width`."""
     name = main_input(small)
-    if name is None or preconditions.needs_conditioning(small) or not extents.axes(small):
+    if name is None or has_tag(small, Tag.CONDITIONED) or not extents.axes(small):
         return
     rank = len(small.inputs[name].shape)
     small = edits.with_fields(small, small.inputs, layout=Layout())
@@ -152,7 +148,7 @@ def _tiles(small: Program, width: int, rng: random.Random, shuffled: bool) -> It
                 break
         if shuffled and rank > 3 and rng.random() < 0.4:
             tile = edits.with_fields(tile, [name], layout=Layout.channels_last(rank))
-        yield _untied(tile, rng)
+        yield _with_distinct_rows(tile, rng)
         # An index may be shorter than what it indexes, but must be as long if the rows are to be alike.
         beside = {
             key: resize.with_extent(tensor, axis, giant.PERIOD)
@@ -160,7 +156,7 @@ def _tiles(small: Program, width: int, rng: random.Random, shuffled: bool) -> It
             if len(tensor.shape) == rank and giant.PERIOD not in tensor.shape
         }
         if beside and roles.index_inputs(tile):
-            yield _untied(edits.with_inputs(tile, beside), rng)
+            yield _with_distinct_rows(edits.with_inputs(tile, beside), rng)
 
 
 def _grown(program: Program, name: str, axis: int, extent: int) -> Program | None:
@@ -171,8 +167,8 @@ def _grown(program: Program, name: str, axis: int, extent: int) -> Program | Non
     return grown if extents.evaluated(grown) else None
 
 
-def _untied(tile: Program, rng: random.Random) -> Program:
-    """Rows must differ, or one in another's place would pass, and be finite, or poison would."""
+def _with_distinct_rows(tile: Program, rng: random.Random) -> Program:
+    """Use normal values. Equal rows would hide a misplaced one, and NaNs an unwritten one."""
     if preconditions.all_have(tile, Trait.SUMS):
         return tile
     plain = {
@@ -184,7 +180,7 @@ def _untied(tile: Program, rng: random.Random) -> Program:
 
 
 def _differentiated(tile: Program, rng: random.Random) -> Program | None:
-    """Only the gradients of the operands that repeat have a row for each row."""
+    """The tile's backward pass, for the repeated operands only: their gradients repeat too."""
     from .variations.aten_forms import gradients
 
     return gradients(
@@ -192,8 +188,8 @@ def _differentiated(tile: Program, rng: random.Random) -> Program | None:
     )
 
 
-def _past(tile: Program | None, limit: Limit, rng: random.Random | None) -> Program | None:
-    """Repeated until its largest tensor is past the limit or, with dice, perhaps all its large ones are."""
+def _repeated_past(tile: Program | None, limit: Limit, rng: random.Random | None) -> Program | None:
+    """Repeat the tile until its largest tensor is past the limit; with `rng`, maybe all large ones."""
     program = tile and giant.repeating(tile, giant.PERIOD)
     if program is None:
         return None

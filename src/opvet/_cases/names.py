@@ -5,12 +5,11 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable, Sequence
 
+from .._dialects.features import FEATURES, full_name, short_name
 from .._errors import NoCases, UsageError
 from .._program import dtypes
 from .case import CaseSource
 from .families import FAMILIES
-
-DIALECTS = {"aten": "PyTorch", "onnx": "ONNX"}
 
 _FAMILIES = {name: family for family in FAMILIES for name in (family.name, *family.aliases)}
 _DTYPE_NAMES = {
@@ -24,7 +23,7 @@ _COMMON_DTYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32",
 
 
 def dtypes_named(names: Sequence[str]) -> frozenset[str] | None:
-    """None for no names. Raises UsageError for one that is no element type."""
+    """The dtypes that `--dtypes` names; None if it names none. Raises UsageError."""
     return frozenset(map(dtype_named, names)) or None
 
 
@@ -51,9 +50,8 @@ def operators_named(
     """
     meant = {name: _meaning(name, dialect, sources) for name in names}
     foreign = [name for name, ops in meant.items() if not ops]
-    other = next(name for name in DIALECTS if name != dialect)
     for name in foreign:
-        if not _meaning(name, other, sources):
+        if not any(_meaning(name, other, sources) for other in FEATURES if other != dialect):
             known = [*(op for source in sources for op in sorted(source.operators(dialect))), *_FAMILIES]
             raise UsageError(
                 f"--ops {name}: there is no such operator or family.{_guess(name, known)} The families are "
@@ -62,14 +60,14 @@ def operators_named(
             )
     if names and len(foreign) == len(meant):
         raise NoCases(
-            f"--ops {','.join(names)}: this backend runs {DIALECTS[dialect]} operators, and none is named. "
-            "Name a family, such as conv, or choose another --backend."
+            f"--ops {','.join(names)}: this backend runs {FEATURES[dialect].framework} operators, "
+            "and none is named. Name a family, such as conv, or choose another --backend."
         )
     return frozenset(op for ops in meant.values() for op in ops) or None, foreign
 
 
 def _meaning(name: str, dialect: str, sources: Sequence[CaseSource]) -> set[str]:
-    """A family in lower case (`softmax`), else an operator in any spelling (`Softmax`, `aten::mm`)."""
+    """The operators of a family in lower case (`softmax`), or else the one named (`Softmax`, `aten::mm`)."""
     if name not in _FAMILIES:
         for source in sources:  # the later ones are slow to ask
             if ops := {op for op in source.operators(dialect) if _key(op) == _key(name)}:
@@ -79,8 +77,7 @@ def _meaning(name: str, dialect: str, sources: Sequence[CaseSource]) -> set[str]
 
 
 def _key(name: str) -> str:
-    plain = name.replace("::", ".").removeprefix("torch.").removeprefix("ops.")
-    return plain.removeprefix("aten.").partition(".")[0].lower()
+    return short_name(full_name(name)).partition(".")[0].lower()
 
 
 def _guess(name: str, known: Iterable[str]) -> str:

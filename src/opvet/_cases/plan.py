@@ -9,19 +9,20 @@ from functools import partial
 from pathlib import Path
 
 from .._backends import Description
+from .._dialects.features import FEATURES
 from .._errors import UsageError
 from .._program import Program
 from . import borrowed, cover, giant, graphs
 from .case import Case, CaseSource, Selection
 from .families import FAMILIES
-from .names import DIALECTS, dtypes_named, operators_named
+from .names import dtypes_named, operators_named
 from .schedule import interleave
 from .variations import deployed
 
 
 @dataclass(frozen=True)
 class SweepRequest:
-    """What the user asked of a sweep, in their own words."""
+    """The options of `opvet sweep` that choose its cases, as the user wrote them."""
 
     ops: Sequence[str] = ()
     dtypes: Sequence[str] = ()
@@ -32,16 +33,18 @@ class SweepRequest:
 
 @dataclass(frozen=True)
 class SweepPlan:
+    """The sequence of cases that a sweep checks. It may be endless."""
+
     selection: Selection
     sources: Sequence[tuple[float, CaseSource]]  # each with its share of the cases
     notes: tuple[str, ...] = ()
-    fit: Callable[[Iterator[Case]], Iterator[Case]] = iter  # to the form in which the backend gets models
+    fit: Callable[[Iterator[Case]], Iterator[Case]] = iter  # adapts the cases to the backend
 
     def cases(self) -> Iterator[Case]:
         return self.fit(interleave((share, source.stream(self.selection)) for share, source in self.sources))
 
     def operators(self) -> set[str]:
-        """Those that it has cases for."""
+        """The selected operators that the plan has cases for."""
         known = (op for _, source in self.sources for op in source.operators(self.selection.dialect))
         return set(filter(self.selection.wants_op, known))
 
@@ -53,7 +56,7 @@ def plan(
     model: Program | None = None,
     deadline: float = math.inf,
 ) -> SweepPlan:
-    """`model` is the one that `request.like` names. Raises UsageError for a name that selects nothing."""
+    """Plan a sweep. `model` is the one that `--like` names. Raises UsageError if a name selects nothing."""
     dialect = backend.dialect
     sources = [(6.0, cover.source("families", FAMILIES))]
     if model:
@@ -63,16 +66,16 @@ def plan(
     if model:
         ops = frozenset(op for op in model.ops if ops is None or op in ops)
     selection = Selection(dialect, seed, ops, dtypes_named(request.dtypes))
-    note = f"Left out, as this backend runs {DIALECTS[dialect]} operators: {', '.join(foreign)}."
+    note = f"Left out, as this backend runs {FEATURES[dialect].framework} operators: {', '.join(foreign)}."
     notes = (note,) if foreign else ()
     if request.giant:
-        if dialect != "aten":
+        if not FEATURES[dialect].has_giant_cases:
             raise UsageError(
                 "--giant builds and compares its tensors on the device, which takes PyTorch. "
                 "Choose a backend such as torch:cuda."
             )
         return SweepPlan(selection, [(1.0, giant.source(deadline))], notes)
-    fit = partial(deployed.fitted, backend, selection)
+    fit = partial(deployed.as_deployed, backend, selection)
     around = len(names) < len(request.ops)
     if around and not names:
         return SweepPlan(selection, [(1.0, graphs.source(around))], notes, fit)

@@ -1,4 +1,4 @@
-"""Fill in what an aim leaves open, so that each case also tries pairs of conditions."""
+"""Make the random choices that an aim leaves open. So each case also tries other conditions by chance."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ _FEW = 512  # terms that can be large without their sum leaving the range of a n
 
 
 def early(rng: random.Random, choices: Sequence[Choice]) -> Choice:
-    """One of these, the first ones likelier."""
+    """A random choice that favours the first items."""
     return choices[int(rng.random() ** 1.6 * len(choices))]
 
 
 def draw(form: Form, aim: Aim, dtypes: Sequence[str], rng: random.Random, rich: bool) -> Point:
-    """A point that meets the aim. Attributes always vary; if `rich`, so do dtype, values and one extent."""
+    """A random point that meets the aim. If `rich`, the dtype, the values and one more extent vary too."""
     roles = form.roles
     fixed = {name: _within(roles[name], value) for name, value in aim.settings.items() if name in roles}
     if rich and math.prod(fixed.values()) < 300 and rng.random() < 0.4:
@@ -68,6 +68,7 @@ def _within(role: Role, extent: int) -> int:
 
 
 def _notable(rng: random.Random, long: bool) -> int:
+    """A random extent of a kind that often fails: past a limit, or with a remainder."""
     roll = rng.random()
     if roll < 0.2 and long:
         return early(rng, SHORT_LIMITS[:8])
@@ -75,7 +76,7 @@ def _notable(rng: random.Random, long: bool) -> int:
 
 
 def _extents(form: Form, fixed: dict[str, int], rng: random.Random) -> dict[str, int]:
-    """Beside a large extent the others are tiny, but not all 1: that would hide a wrong stride."""
+    """The extent of each role. Beside a large one the others are tiny, but not all 1, which hides strides."""
     free = {
         name: max(role.least, 1) if rng.random() < 0.12 else rng.randint(*role.usual)
         for name, role in form.roles.items()

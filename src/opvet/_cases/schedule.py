@@ -1,4 +1,4 @@
-"""Merge streams of work so that each gets its share of every prefix."""
+"""Merge streams so that each has its share of the work, wherever the merged stream is cut off."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ Item = TypeVar("Item")
 def interleave(
     streams: Iterable[tuple[float, Iterator[Item]]], cost: Callable[[Item], float] = lambda _: 1
 ) -> Iterator[Item]:
-    """Items of (weight, stream) pairs, such that the cost spent on a stream follows its weight.
+    """Merge (weight, stream) pairs. The total cost of a stream's items is proportional to its weight.
 
-    A stream is not touched before its turn. An item that costs more than 1 waits until its stream
-    has earned half of the excess, so cheap items come before costly ones.
+    A stream is not read before its turn. An item that costs more than 1 is delayed by half of its excess,
+    so cheap items come before costly ones.
     """
     listed = list(streams)
     waiting = [(0.5 / weight, place) for place, (weight, _) in enumerate(listed)]

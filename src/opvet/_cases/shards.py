@@ -22,8 +22,8 @@ from .plan import SweepPlan
 from .schedule import interleave
 
 _BUCKETS = 120
-_MOST_IDLE = 20_000  # places in a row that gave nothing to check, before the plan counts as spent
-_IDLE_AN_INVALID_CASE = 10  # it counts as so many, since the reference had to run
+_MOST_IDLE = 20_000  # after so many places in a row with nothing to check, the plan has ended
+_IDLE_AN_INVALID_CASE = 10  # an invalid case counts as so many places, since the reference had to run
 _PLACES_A_SOURCE = 10**10
 _MOST_VARIANTS = 16
 
@@ -61,9 +61,9 @@ class Shard:
 
 
 def places(plan: SweepPlan, counted: bool) -> Iterator[tuple[int, Case]]:
-    """The plan's cases with their places, which rise if the sweep is `counted`.
+    """The plan's cases, each with its place. `counted` means a sweep with `--cases`, whose places rise.
 
-    Otherwise the plan does not wait for samples to be collected, so each source has to number its own.
+    A timed sweep does not wait for borrowed samples, so its order varies. Each source numbers its own cases.
     """
     if counted:
         yield from enumerate(plan.cases())
@@ -84,14 +84,14 @@ def places(plan: SweepPlan, counted: bool) -> Iterator[tuple[int, Case]]:
             yield case
 
     last, variant = -1, 0
-    for case in plan.fit(interleaved()):  # which takes one case at a time, and may make a few of it
+    for case in plan.fit(interleaved()):  # `fit` may turn one case into several variants
         variant = variant + 1 if place == last >= 0 else 0
         last = place
         yield place + variant * (_PLACES_A_SOURCE // _MOST_VARIANTS), case
 
 
 def _bucket(place: int) -> int:
-    """Each round starts in another bucket, so that no bucket gets only the turns of an empty source."""
+    """The bucket of a place. The offset varies, so that no bucket gets only the cases of one source."""
     return (place + (place // _BUCKETS) ** 2 * 2_654_435_761 % 1_000_003) % _BUCKETS
 
 
@@ -117,7 +117,7 @@ class ShardQueue:
         return min((ahead, *self._out, *(place for place, _ in self._ready[:1])))
 
     def catch_up(self, settled: Mapping[int, bool], deadline: float) -> Iterator[tuple[int, Case]]:
-        """Walk past the places that an earlier run is done with, and give those that held a valid case."""
+        """For `--resume`: skip the places that an earlier run settled, and yield the valid ones."""
         for place, valid in settled.items():
             self._room[_bucket(place)] -= valid
         self._open = sum(room > 0 for room in self._room)

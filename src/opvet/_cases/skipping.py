@@ -1,4 +1,4 @@
-"""What becomes of a case within a finding's trigger, so that one fault hides no other."""
+"""Skip the cases inside a finding's trigger, so that a sweep spends its time on new faults."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _MOST_MOVED_ELEMENTS = 1 << 14
 
 
 class TriggerSkipper:
-    """One thread uses it at a time."""
+    """Ask `instead` before a case runs, and `note` its outcome. It is not thread-safe.
+
+    A few cases inside each trigger still run, as spot checks. If they keep passing, the trigger is too wide.
+    """
 
     def __init__(self, finding_set: FindingSet) -> None:
         self._finding_set = finding_set
@@ -28,7 +31,7 @@ class TriggerSkipper:
         self._passed: dict[str, list[bool]] = {}
 
     def instead(self, program: Program) -> Program | None:
-        """The case to run in its place: itself, a neighbour outside the trigger, or none."""
+        """The Program to run for this case: itself, a similar one outside the trigger, or None."""
         finding = self._finding_set.covering(program)
         if finding is None or finding.trigger is None:
             return program
@@ -42,7 +45,7 @@ class TriggerSkipper:
         return None if moved is None or self._finding_set.covering(moved) else moved
 
     def note(self, program: Program, outcome: Outcome) -> tuple[str, str] | None:
-        """Loosen a trigger whose spot checks keep passing, and give the arguments that `loosen` got."""
+        """Record a spot check. If its trigger is now loosened, give the finding's id and the note."""
         name = self._spot_checks.pop(program, None)
         if name is None or not outcome.verdict.judged:
             return None
@@ -57,7 +60,7 @@ class TriggerSkipper:
 
 
 def loosen(finding_set: FindingSet, name: str, note: str) -> None:
-    """Have nothing more skipped for a finding's trigger. Cases that fail within it still join the finding."""
+    """Stop skipping the cases inside a finding's trigger. Those that fail still count for the finding."""
     finding = next((each for each in finding_set.findings if each.id == name), None)
     if finding and name not in finding_set.too_wide:
         finding_set.too_wide.add(name)
@@ -65,7 +68,10 @@ def loosen(finding_set: FindingSet, name: str, note: str) -> None:
 
 
 def _in_whole_tiles(program: Program, trigger: Trigger) -> Program | None:
-    """Nearly every case has a remainder, so a trigger that is one would leave none to run."""
+    """The case with an extent rounded up to a multiple of the trigger's modulus, if it has one.
+
+    Nearly every case has a remainder, so skipping them all would leave nothing to check.
+    """
     conditions = (condition for way in trigger.ways for condition in way.conditions)
     tile = max((each.modulus for each in conditions if each.test == "!="), default=0)
     if not tile or program.elements > _MOST_MOVED_ELEMENTS:

@@ -22,6 +22,9 @@ class Vocabulary(Protocol):
         Raises ValueError if there is no such operator.
         """
 
+    def operand_dtypes(self, node: Node, key: str, opsets: Mapping[str, int]) -> Collection[str] | None:
+        """The dtypes that the schema allows for one operand of a call. None if it does not say."""
+
     def require_harmless(self, node: Node) -> None:
         """Raise ValueError if running this stored node could read a file or run other code."""
 

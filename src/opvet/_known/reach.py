@@ -8,6 +8,7 @@ from itertools import islice
 from .._diagnose.matching import leaves, meets, tidy, tracer
 from .._diagnose.spellings import by_rank
 from .._dialects import dialect
+from .._dialects.features import FEATURES
 from .._program import GRADIENT, Program
 from .._program.trigger import Trigger
 
@@ -62,7 +63,7 @@ def parts(
 
 
 def _inner_calls(trigger: Trigger, program: Program, on_host: bool) -> list[Program]:
-    if program.dialect != "aten" or program.elements > _OPENED_ELEMENTS:
+    if not FEATURES[program.dialect].has_inner_calls or program.elements > _OPENED_ELEMENTS:
         return []
-    calls = dialect("aten").inner_calls(tidy(program), trigger.operators, on_host)  # type: ignore[attr-defined]
+    calls = dialect(program.dialect).inner_calls(tidy(program), trigger.operators, on_host)
     return list(filter(trigger.matches, calls))

@@ -35,7 +35,7 @@ class FaultyCase:
 
 @dataclass(eq=False)
 class EntryState:
-    """What a run has shown of one entry."""
+    """The evidence that a run has gathered about one entry of the known-failure file."""
 
     entry: Entry
     stored: Program | None  # the entry's own case

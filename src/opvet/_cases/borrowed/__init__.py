@@ -1,13 +1,14 @@
-"""Breadth: valid calls from OpInfo, from ONNX's node tests or from a model, under the variations."""
+"""Cases made from existing calls: PyTorch's OpInfo samples, ONNX's node tests, or a user's model."""
 
 from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import takewhile
 
 from ..._backends.check import OutOfTime
+from ..._dialects.vocabulary import vocabulary
 from ..._program import Program
 from ..case import Case, CaseSource, Selection
 from . import like, rounds
@@ -19,18 +20,9 @@ __all__ = ["STANDARD", "installed", "of_model", "samples"]
 _cache_of = functools.cache(SampleCache)
 
 
-def _standard_operators(dialect: str) -> Iterable[str]:
-    if dialect == "onnx":
-        import onnx.defs
-
-        return {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
-    import torch
-
-    names = (name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names())
-    return {name.replace("::", ".") for name in names if name.startswith("aten::")}
-
-
-STANDARD = CaseSource("standard", lambda _: iter(()), _standard_operators)
+STANDARD = CaseSource(
+    "standard", lambda _: iter(()), lambda dialect: vocabulary(dialect).standard_operators()
+)
 """No cases, but the name of every operator that there may be samples of, known without collecting them."""
 
 
@@ -45,15 +37,15 @@ def _awaited(cached: SampleCache, deadline: float) -> Iterator[list[BorrowedSamp
 
 
 def samples(dialect: str, deadline: float) -> Iterator[BorrowedSample]:
-    """All that come with the installed PyTorch or onnx. Raises OutOfTime while it waits for them."""
+    """All samples of the installed PyTorch or onnx. Raises OutOfTime if collecting them takes too long."""
     return (sample for part in _awaited(_cache_of(dialect), deadline) for sample in part)
 
 
 def installed(dialect: str, deadline: float, patient: bool) -> CaseSource:
-    """The samples that come with PyTorch or onnx. Those not yet cached are collected from now on.
+    """The cases from the samples of PyTorch or onnx. It starts collecting those that are not cached.
 
-    While they are, a `patient` source waits, so that its cases keep their places in the plan. Any other
-    lets the other sources go first, and gives the same cases in the same order later.
+    A `patient` source waits for them, so that its cases keep their places in the plan. Otherwise the other
+    sources go first, and the same cases come later.
     """
     cached = _cache_of(dialect)
 

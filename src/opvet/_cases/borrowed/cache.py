@@ -25,13 +25,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import IO
 
+from ..._dialects.features import FEATURES
 from ..._errors import UsageError
 from ..._program import Program, store
 from ..._version import __version__
 from .sample import BorrowedSample
 
 PARTS = {"aten": 12, "onnx": 1}
-_PACKAGES = {"aten": "torch", "onnx": "onnx"}
 _COLLECTORS = {"aten": "opinfo", "onnx": "node_tests"}
 _MOST_BYTES = 1 << 28
 CANNOT_COLLECT = 3  # the child's exit status if there is no point in starting it again
@@ -43,11 +43,11 @@ def collector(dialect: str) -> str:
 
 
 def _folder_name(dialect: str) -> str:
-    """It changes with the release that is borrowed from, and with the code that does the borrowing."""
+    """The cache's folder. Its name changes with the package's release and with the collector's code."""
     here = Path(__file__)
     code = b"".join(here.with_stem(name).read_bytes() for name in ("sample", _COLLECTORS[dialect]))
     digest = hashlib.sha256(code + __version__.encode()).hexdigest()
-    package = _PACKAGES[dialect]
+    package = FEATURES[dialect].package
     return re.sub(r"[^\w.+-]", "_", f"{package}-{version(package)}-{digest[:8]}")
 
 
@@ -97,17 +97,17 @@ def _parsed(path: Path, text: str) -> Program | None:
 
 
 class SampleCache:
-    """One dialect's samples, for any thread. Making it starts the collecting of those that are missing."""
+    """One dialect's samples. Creating it starts a child that collects the missing ones. Thread-safe."""
 
     def __init__(self, dialect: str) -> None:
         self.dialect = dialect
-        self.problems: list[str] = []  # why some samples are lacking
+        self.problems: list[str] = []  # why some samples are missing
         self._folders = [cache_root() / _folder_name(dialect)]  # read from any, written to the last
         self._parts: dict[int, list[BorrowedSample]] = {}
         self._lock = threading.RLock()
         self._child: subprocess.Popen[bytes] | None = None
         self._log: IO[bytes] | None = None
-        self._asked: list[int] = []  # of the child
+        self._asked: list[int] = []  # the parts that the child is to collect
         atexit.register(self.close)
         if missing := self._missing(0):
             self._start(missing)
@@ -132,7 +132,7 @@ class SampleCache:
         return [part for part in parts if not any(os.path.isfile(part_file(f, part)) for f in self._folders)]
 
     def _fetch(self, part: int) -> bool:
-        """Whether the part is settled now: read, or given up."""
+        """Try to load a part. True once it is loaded or given up; False while it is being collected."""
         with self._lock:
             if part in self._parts:
                 return True
@@ -155,7 +155,7 @@ class SampleCache:
             self._log.seek(0)
             said = "".join(self._log.read().decode(errors="replace").strip().splitlines()[-1:])[:300]
         self.problems.append(
-            f"Some of the samples that come with {_PACKAGES[self.dialect]} could not be collected, "
+            f"Some of the samples that come with {FEATURES[self.dialect].package} could not be collected, "
             f"so fewer operators were checked: {said}"
         )
         for part in parts:

@@ -1,4 +1,4 @@
-"""The child that fills a cache. It is given a collector, a folder, how many parts there are and which."""
+"""The child process that fills the cache. Its arguments: collector, folder, number of parts, wanted parts."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _leave_with_parent() -> None:
 
 
 def _left_to_us(folder: Path, parts: Iterable[int]) -> Iterator[int]:
-    """Runs that start together, such as shards, take turns: the later ones find the work done."""
+    """The parts that are still missing once we hold the lock. Another run may have collected the rest."""
 
     def version(part: int) -> int | None:
         path = cache.part_file(folder, part)

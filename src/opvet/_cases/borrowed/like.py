@@ -1,4 +1,4 @@
-"""A model's own calls as samples: each distinct one as it is, and a small one like it to vary."""
+"""For `--like`: each distinct call of a model as a sample, and a small copy of it for the variations."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..._dialects.features import FEATURES
 from ..._program import Program, Ref, Tensor, resize, roles
 from ..._program.graph import Arg
 from ..variations import possible_dtypes, preconditions
@@ -23,7 +24,7 @@ def samples_of(model: Program) -> Iterator[BorrowedSample]:
         if signature in seen or not call.inputs:
             continue
         seen.add(signature)
-        if call.dialect == "onnx" and all(tensor.constant for tensor in call.inputs.values()):
+        if FEATURES[call.dialect].folds_constants and all(tensor.constant for tensor in call.inputs.values()):
             continue  # folded away before it runs
         if has_answer(call):
             small = _smaller(call)
@@ -47,7 +48,7 @@ def _signature(call: Program) -> str:
 
 
 def _smaller(call: Program) -> Program:
-    """With its longest axes cut down until it is quick, and data that is not the user's."""
+    """The call with its longest axes shortened until it is quick, and with none of the user's values."""
     if call.elements <= _SMALL:
         return call
     program = preconditions.refilled(call, random.Random(0))

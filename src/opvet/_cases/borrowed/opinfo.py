@@ -29,7 +29,7 @@ _MOST_ELEMENTS = 20_000
 
 @cache
 def _entries() -> list[Any]:
-    """Those of neural networks first."""
+    """PyTorch's OpInfo entries, those of neural networks first."""
     from torch.testing._internal import common_methods_invocations as tables
 
     lists = [
@@ -46,6 +46,7 @@ def _entries() -> list[Any]:
 
 
 def collect(part: int, parts: int) -> Iterator[BorrowedSample]:
+    """The samples of one part of the entries."""
     entries = _entries()
     torch.set_grad_enabled(False)
     for entry in entries[len(entries) * part // parts : len(entries) * (part + 1) // parts]:

@@ -1,4 +1,4 @@
-"""From samples to cases: every operator once as it came, then round after round of variations."""
+"""Turn samples into cases: first one unchanged call of each operator, then rounds of variations."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from ..variations import Variation, variations, varied
 from .sample import BorrowedSample
 
 _PAIRED = 0.4  # the share of cases that get a second variation: many faults need two conditions
-_RETYPED = 0.3  # and of those, whatever their kind, that get another dtype
+_RETYPED = 0.3  # the share of varied cases that also get another dtype
 _NO_CASE = Case((), "", CaseKind.PLAIN, lambda: None)
 
 
 def cases(
     selection: Selection, parts: Iterable[Sequence[BorrowedSample] | None], name: str
 ) -> Iterator[Case]:
-    """`name` keeps two sources' dice apart. A part that is None is not there yet, and gives up its turn."""
+    """`name` goes into the seeds. A part that is None is still being collected, and gives an empty case."""
     by_operator: dict[str, list[BorrowedSample]] = {}
     for part in parts:
         if part is None:
@@ -43,13 +43,13 @@ def cases(
 def _of_operator(
     selection: Selection, samples: Sequence[BorrowedSample], rng: random.Random
 ) -> Iterator[Case]:
-    """Endless. The samples not yet run as they came take every third turn."""
+    """Endless variations of one operator's samples. The unchanged samples run in between, once each."""
     known = variations(selection.dialect)
     weights = [variation.weight for variation in known]
     unrun = list(samples[:0:-1])
     turns = itertools.count()
     while True:
-        # Each variation once, the weighty ones early and the light ones not always; then as many by chance.
+        # First each variation once (one of low weight may be left out), then as many random ones.
         deck = [variation for variation in known if rng.random() < variation.weight]
         deck.sort(key=lambda variation: rng.random() / variation.weight)
         for first in deck + rng.choices(known, weights, k=len(deck)):

@@ -1,4 +1,4 @@
-"""One valid call that somebody else wrote, and the choice of a few that differ."""
+"""A borrowed sample, and how to choose a few varied ones from many."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from ..variations import main_input
 
 @dataclass(frozen=True, eq=False)
 class BorrowedSample:
+    """One valid call from a test suite or a model. Its Program is loaded on first use."""
+
     op: str
     dtype: str  # of the main operand
     dtypes: tuple[str, ...]  # that the main operand may have instead
@@ -29,12 +31,12 @@ class BorrowedSample:
 
     @cached_property
     def program(self) -> Program | None:
-        """Always the same object, since what is learnt of its extents is kept by its identity."""
+        """Always the same object, because `variations.extents` caches by its identity."""
         return self.load()
 
 
 def single_calls(program: Program) -> Iterator[Program]:
-    """Each node alone, fed with the reference's values, where it has them."""
+    """Each node as a Program of its own, with the reference's values as its inputs."""
     language = dialect(program.dialect)
     try:
         trace = language.trace(program) if len(program.nodes) > 1 else None
@@ -48,11 +50,12 @@ def single_calls(program: Program) -> Iterator[Program]:
 
 
 def has_answer(program: Program) -> bool:
+    """Whether the reference can evaluate the Program."""
     return try_evaluate(program) is not None
 
 
 def features(program: Program) -> frozenset[str]:
-    """What tells one call from another of the same operator."""
+    """The traits of a call's arguments, as strings, for comparing calls of one operator."""
     node = program.nodes[0]
     found = {f"overload {node.variant}"}
     for key, arg in node.args.items():
@@ -67,7 +70,7 @@ def features(program: Program) -> frozenset[str]:
 
 
 def most_unlike(programs: Sequence[Program], count: int) -> list[Program]:
-    """Up to `count` calls, each with the most features that those before it lack. Trivial ones come last."""
+    """Choose up to `count` calls greedily, each with the most new features. Trivial calls come last."""
     waiting = {place: features(program) for place, program in enumerate(programs)}
     substantial = [
         min((tensor.size for tensor in p.inputs.values()), default=1) > 0 and p.elements > 3 for p in programs

@@ -20,9 +20,11 @@ RANKS = {"rank": (2, 1, 4, 3, 5, 0)}
 
 SPATIAL = ("depth", "height", "width")
 
+INT64_MAX = 2**63 - 1  # as the bound of a slice, it means "to the end"
+
 
 def along(draft: Draft) -> tuple[tuple[int, ...], int]:
-    """A shape for ALONG and PLACES, and the axis on which `length` lies."""
+    """The shape of a form with ALONG and PLACES, and the axis whose extent is `length`."""
     length, outer, inner = draft["length"], draft["outer"], draft["inner"]
     aimed = set(draft.point.aimed) - {"length"}
     place = draft["place"]
@@ -42,7 +44,7 @@ def along(draft: Draft) -> tuple[tuple[int, ...], int]:
 
 
 def elements(draft: Draft) -> tuple[int, ...]:
-    """A shape for ELEMENTS and RANKS."""
+    """The shape of a form with ELEMENTS and RANKS."""
     length, rows = draft["length"], draft["rows"]
     rank = max(draft["rank"], 2 if "rows" in draft.point.aimed else len(draft.point.aimed))
     return ((), (length,), (rows, length), (2, rows, length), (2, rows, 2, length), (2, 1, rows, 2, length))[
@@ -60,7 +62,7 @@ def spatial(draft: Draft) -> tuple[int, ...]:
 
 
 def at_least(extents: tuple[int, ...], least: tuple[int, ...]) -> tuple[int, ...]:
-    """Extents that are too short for a window, moved just past it."""
+    """Raise each extent that is too short for a window to `least`, or a little more."""
     return tuple(n if n >= low else low + (n - 1) % 3 for n, low in zip(extents, least, strict=True))
 
 

@@ -13,7 +13,7 @@ _DTYPES = (*EVERY_DTYPE, "uint16", "uint32", "uint64")
 
 
 def _usual(source: str, target: str) -> Recipe | None:
-    """Floats that an integer type can hold, as only those have one right cast; else the whole range."""
+    """The values to cast: the whole range of an integer, or floats that the integer target can hold."""
     if not dtypes.is_float(source):
         return Recipe("extremes", 0, 0, 0.3) if dtypes.is_integer(target) else None
     if dtypes.is_integer(target):

@@ -118,7 +118,7 @@ def space(rank: int, grouping: str = "") -> tuple[dict[str, Role], dict[str, Any
         roles["kernel_width"] = Role((1, 7))
     else:
         attributes["kernel"] = per_axis(2, 3, 1, 2, 5, 7, 4) + _LONG if rank == 2 else per_axis(3, 3, 1, 2, 4)
-    if grouping == "pointwise":  # a matrix product in disguise, with a kernel of its own
+    if grouping == "pointwise":  # backends compute it as a matrix product, in a separate kernel
         ones = (1,) * rank
         attributes |= {
             "kernel": (ones,),

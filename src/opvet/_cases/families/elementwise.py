@@ -29,13 +29,13 @@ from .operands import BROADCAST, MIXED, SCALAR, pair
 
 Attributes = Mapping[str, Sequence[Any]]
 
-_SHAPING = frozenset({*MIXED, *SCALAR, "opset"})  # attributes that are no arguments
+_SHAPING = frozenset({*MIXED, *SCALAR, "opset"})  # attributes that shape the case, and are not passed on
 _SIGNED = tuple(dtype for dtype in NUMBERS if not dtype.startswith("u"))
 _ONNX_INTEGERS = (*INTEGERS, "uint32", "uint64", "uint16")
 _DIVISOR = Recipe("spread", 0, 2, 9)  # an integer divided by 0, or the least one by -1, may trap
 _SHIFT = Recipe("integers", 0, 0, 6)
 
-# A function that turns quickly, or a remainder of a large quotient, has no digits left to check.
+# The sine of a huge number, or the remainder of a huge quotient, has no correct digits to check.
 _MODERATE = replace(MAPPED, avoid=frozenset({"huge", "extremes", "all magnitudes", "subnormal"}))
 _ABOVE_ZERO = replace(MAPPED, usual=(Recipe("uniform", 0, 0.01, 30), *MAPPED.usual))
 _WITHIN_ONE = Data((Recipe("uniform", 0, -0.99, 0.99), *MAPPED.usual))
@@ -60,7 +60,7 @@ def unary(draft: Draft) -> None:
 
 
 def binary(right: Recipe | None = None, second: str = "other") -> Callable[[Draft], None]:
-    """`right` gives the second operand of a call on integers."""
+    """Make a `write` function for two operands. `right` is the recipe of the second, for integers only."""
 
     def write(draft: Draft) -> None:
         names = ("self", second) if draft.aten else onnx_inputs(draft.op)

@@ -8,12 +8,11 @@ from typing import Any
 from ..._program import Symbol
 from ..draft import Draft
 from ..form import EVERY_DTYPE, Family, Form, Role
-from .axes import ALONG, ELEMENTS, PLACES, RANKS, along, elements, with_extent
+from .axes import ALONG, ELEMENTS, INT64_MAX, PLACES, RANKS, along, elements, with_extent
 
-_MOST = 2**63 - 1
 _SLICES = {
-    "start": (1, 0, -3, -_MOST, _MOST, -1),
-    "end": (_MOST, -1, 3, -_MOST, 0, -4),
+    "start": (1, 0, -3, -INT64_MAX, INT64_MAX, -1),
+    "end": (INT64_MAX, -1, 3, -INT64_MAX, 0, -4),
 }
 _ORDERS = (
     (1, 0),

@@ -11,13 +11,13 @@ BROADCAST = {"broadcast": _BROADCASTS, **RANKS}
 MIXED = BROADCAST | {
     "other_dtype": (None, "int64", "float32", "float16", "int32", "bool", "float64", "uint8", "bfloat16")
 }
-"""Only ATen promotes."""
+"""For ATen only: ONNX does not promote operands of different dtypes."""
 
 SCALAR = {"scalar": (2, 0.5, -3, 1, -1.5, 3, 0, 100), **RANKS}
 
 
 def pair(draft: Draft, right: Recipe | None = None, left: Recipe | None = None) -> tuple[Ref, Arg]:
-    """Both operands. One with a recipe of its own keeps to it, as other values are not specified."""
+    """Add both operands. One that has a recipe never gets unusual values, which would be invalid there."""
     shape = elements(draft)
     column = (*shape[:-1], 1)
     broadcast = draft.get("broadcast", "none")

@@ -16,7 +16,7 @@ _BLENDED = replace(FILTERED, usual=(ORDINARY,))
 _FACTORS = ((2, 2, 2), (1.5, 1.5, 1.5), (0.5, 0.5, 0.5), (1, 3, 0.75), (2, 0.6, 1.7), (1, 1, 2.5), (3, 4, 1))
 _SHRINKING = ((0.3, 0.3, 0.3), (1, 0.01, 0.4), (1, 1, 1))
 _SCALING = {"factors": _FACTORS + _SHRINKING, "by": ("sizes", "scales")}
-_LONG = 256  # beyond this, float32 rounds a coordinate by more than it rounds the data
+_LONG = 256  # on a longer axis, the rounding of a float32 coordinate outweighs that of the data
 
 
 def _scaled(draft: Draft) -> tuple[Ref, tuple[int, ...], tuple[float, ...], bool]:

@@ -5,14 +5,12 @@ from __future__ import annotations
 from ..._program import Symbol
 from ..._program.recipes import OVERFLOWING
 from ..draft import Draft
-from ..form import BATCH, POSITIVE, Data, Family, Form, Role
+from ..form import BATCH, NON_FINITE, POSITIVE, Data, Family, Form, Role
 from .axes import ALONG, PLACES, along
 
 # Kernels subtract the largest score first; these classes show when they get that step wrong.
 SCORES = Data(avoid=OVERFLOWING | {"subnormal"}, first=("far below zero", "large", "masked"))
-_LOSS_DATA = Data(
-    avoid=SCORES.avoid | {"non-finite", "nan", "infinities", "masked"}, first=("large",), sums=True
-)
+_LOSS_DATA = Data(avoid=SCORES.avoid | NON_FINITE, first=("large",), sums=True)
 _LOSS_ROLES = {"classes": Role((3, 12)), "batch": Role(BATCH.usual), "inner": Role()}
 _LOSS = {
     "reduction": ("mean", "none", "sum"),

@@ -15,7 +15,7 @@ from .steps import STEPS, ChainStep
 from .value import GraphValue
 
 NAMES = ("graph", "graphs", "fusion")
-"""For `--ops`."""
+"""The names that select graphs in `--ops`."""
 
 # What goes wrong in a graph depends on its structure far more than on its extents.
 _SHARES = {
@@ -32,7 +32,7 @@ _WITHOUT = frozenset({CaseKind.BACKWARD, CaseKind.OUT, CaseKind.STATE})
 
 
 def source(around: bool) -> CaseSource:
-    """Graphs of the selected operators; if `around`, of any operators round a selected one."""
+    """Graphs of only the selected operators. If `around`, any graph that has one of them."""
     return CaseSource("graphs", partial(_cases, around), lambda dialect: ())
 
 
@@ -46,7 +46,7 @@ def _cases(around: bool, selection: Selection) -> Iterator[Case]:
     forms = (*patterns, *aliasing.forms(op), *chains.forms(op, steps))
     family = Family(NAMES[0], forms, kind=CaseKind.GRAPH, shares=_SHARES, without=_WITHOUT)
     for case in cover.source(family.name, [family]).cases(replace(selection, ops=None)):
-        # One that is left out still takes its turn, so that a narrow selection cannot stall the plan.
+        # An unwanted graph becomes an empty case. Searching on for a wanted one could stall the plan.
         yield case if fits(map(selection.wants_op, case.ops)) else replace(case, build=lambda: None)
 
 

@@ -1,4 +1,4 @@
-"""Views with mutation: what is written through one name must show through every other."""
+"""Graphs that write through one view and read through another."""
 
 from __future__ import annotations
 

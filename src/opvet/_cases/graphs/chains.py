@@ -1,8 +1,9 @@
-"""A producer and a consumer, alone or with a third step, a second reader or a twin."""
+"""Chains: a producer and a consumer, sometimes with further steps, a second reader or a residual."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from ..._program import Recipe
@@ -19,11 +20,12 @@ ROLES = {
 DTYPES = ("float32", "int32", "float16", "int64")
 # Small whole numbers keep most graphs exact. A graph's own products must not overflow either.
 DATA = Data((Recipe("integers", 0, -3, 3), ORDINARY), FILTERED.avoid | MAGNITUDES, sums=True)
+ORDINARY_DATA = replace(DATA, usual=(ORDINARY,))
 SHAPES = {"rank": (4, 3, 2), "cube": (False, True), "opset": (19, 17)}
 
 
 def start(draft: Draft, cube: bool = False) -> GraphValue:
-    """In a cube, a rewrite that confuses two axes still gives the right shape, so nothing stops it."""
+    """The graph's first input. A `cube` has equal extents, so a rewrite that confuses axes still runs."""
     extents = (draft["channels"], draft["height"], draft["width"])
     batch = 1 + draft.point.seed % 2
     if (cube or draft["cube"]) and not draft.point.aimed:
@@ -38,6 +40,7 @@ def _next(after: ChainStep, steps: Sequence[ChainStep], draft: Draft) -> ChainSt
 
 
 def _affinity(producer: ChainStep, consumer: ChainStep) -> float:
+    """The weight of `consumer` after `producer`. Pairs that optimisers fuse are favoured."""
     return consumer.weight * (8 if consumer.group in FUSES_WITH[producer.group] else 1)
 
 

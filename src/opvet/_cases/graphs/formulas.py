@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..._program import Recipe
 from ..draft import Draft
 from ..form import ASSORTED, ORDINARY, SIGNS
-from .chains import DATA, start
+from .chains import DATA, ORDINARY_DATA, start
 from .pattern import FusionPattern, shared
 from .steps import partner
 from .value import GraphValue
@@ -17,7 +17,7 @@ _AXES = {"last": [-1], "inner": [-2], "last two": [-2, -1], "first": [0]}
 
 
 def _reduced(x: GraphValue, how: str, second: bool = False) -> GraphValue:
-    """The first or the second of a formula's reductions, which may not agree with the other."""
+    """One of a formula's two reductions. The `second` may be over other axes than the first."""
     draft = x.draft
     axes = _AXES["inner" if second and draft["other_axis"] else draft["axes"]]
     axes = [axis % x.rank for axis in axes] if draft["positive_axes"] else axes
@@ -51,7 +51,7 @@ def _normalise(draft: Draft) -> None:
 
 
 def _nudged(draft: Draft, *constants: float) -> list[float]:
-    """The formula's constants, with one of them perhaps off."""
+    """The formula's constants. One may be changed, so that fusing the formula would be wrong."""
     found = list(constants)
     if draft["nudged"] is not None:
         found[draft["nudged"] % len(found)] *= draft.rng.choice((2, 1.05, -1))
@@ -170,14 +170,13 @@ _ATTENTION = {
     "mask": (None, "keys", "full", "queries"),
     "selected": (False, True),
 }
-_ORDINARY = replace(DATA, usual=(ORDINARY,))
 
 PATTERNS = (
-    FusionPattern(_normalise, 4, _NORMALISE, _ORDINARY),
+    FusionPattern(_normalise, 4, _NORMALISE, ORDINARY_DATA),
     FusionPattern(_gated, 4, _GATED, replace(DATA, usual=(ORDINARY, ASSORTED))),
     FusionPattern(_leak, 0.7, {"slope": (0.25, 2, -1), "choice": ("Max", "Min")}),
     FusionPattern(
-        _softmax, 1.2, _REDUCTIONS | {"shifted": (True, False), "logarithm": (False, True)}, _ORDINARY
+        _softmax, 1.2, _REDUCTIONS | {"shifted": (True, False), "logarithm": (False, True)}, ORDINARY_DATA
     ),
     FusionPattern(_attention, 3, _ATTENTION, replace(DATA, usual=(ORDINARY, SIGNS))),
 )

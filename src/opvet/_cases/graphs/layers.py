@@ -1,4 +1,4 @@
-"""The calls that work on images, with attributes left to the dice."""
+"""The layers of a network as steps of a graph, with random attributes."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ def _window(
 
 
 def _swept(x: GraphValue, *window: tuple[int, ...]) -> tuple[int, ...]:
+    """The spatial extents of the result of a window: a kernel, a stride and a padding."""
     return tuple((n + 2 * pad - k) // s + 1 for n, k, s, pad in zip(x.shape[2:], *window, strict=True))
 
 
@@ -46,12 +47,12 @@ def _filters(x: GraphValue, grouped: bool) -> tuple[int, int]:
 def convolve(
     x: GraphValue, grouped: bool = False, weigh: Callable[[Sequence[int]], GraphValue] | None = None
 ) -> GraphValue:
-    """`weigh` turns the weight's shape into the weight, if it is to be more than a constant."""
+    """A 2-D convolution. `weigh` makes the weight from its shape; by default it is a constant."""
     x = as_image(x)
     kernel, stride, padding = _window(x, (1, 3, 3, 2))
     groups, each = _filters(x, grouped)
     weight = (weigh or x.beside)((groups * each, x.shape[1] // groups, *kernel))
-    # An integer kernel holds its bias in steps of its operands' scales, so beside codes it is whole.
+    # An integer kernel rounds its bias to its operands' scales, so with quantised weights it is whole.
     bias = x.beside((groups * each,), TIES if weigh else None).ref if x.draft.rng.random() < 0.6 else None
     shape = (x.shape[0], groups * each, *_swept(x, kernel, stride, padding))
     if x.draft.aten:
@@ -141,19 +142,21 @@ def linear(x: GraphValue) -> GraphValue:
 
 
 class Coding(NamedTuple):
+    """The parameters of a quantiser: its scale, its integer dtype and its zero point."""
+
     scale: float
     codes: str
     zero: int
 
 
 def coding(draft: Draft) -> Coding:
-    """The steps are powers of two, so that dividing by one is exact."""
+    """A random quantiser. Its scale is a power of two, so that dividing by it is exact."""
     origins = (("uint8", 128), ("int8", 0), ("uint8", 0), ("uint8", 20), ("int8", -100))
     return Coding(draft.rng.choice((0.125, 0.125, 0.5, 2**-6)), *draft.rng.choice(origins))
 
 
 def through_codes(x: GraphValue, how: Coding | None = None) -> GraphValue:
-    """Quantised and dequantised again."""
+    """Quantise a value, and dequantise it again."""
     draft = x.draft
     scale, codes, zero = how or coding(draft)
     if draft.aten:

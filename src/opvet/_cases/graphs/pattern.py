@@ -1,4 +1,4 @@
-"""What a pattern is: a subgraph that optimisers look for. Each attribute off its default is a near miss."""
+"""How a subgraph that optimisers look for is described to the sweep."""
 
 from __future__ import annotations
 
@@ -14,6 +14,11 @@ from .value import GraphValue
 
 @dataclass(frozen=True)
 class FusionPattern:
+    """A subgraph that optimisers replace. Each non-default attribute makes a near miss of it.
+
+    The name of `write` is the label in `--list`, and seeds its cases. Renaming it changes the plan.
+    """
+
     write: Callable[[Draft], None]
     weight: float
     attributes: Mapping[str, Sequence[Any]]
@@ -23,7 +28,7 @@ class FusionPattern:
     def form(self, op: str) -> Form:
         attributes = {**self.attributes, "shared": (False, True), **SHAPES}
         name = self.write.__name__.strip("_").replace("_", " ")
-        # With several misses at once no optimiser would match it, and nothing would be learned.
+        # Few attributes leave their default: with several changes at once, no optimiser would match it.
         rates = (0.05, 0.15, 0.4)
         return Form(
             op,
@@ -39,5 +44,5 @@ class FusionPattern:
 
 
 def shared(value: GraphValue) -> GraphValue:
-    """An inner value that may also be wanted outside the pattern."""
+    """Mark an inner value that some cases also make an output, so that it must survive the fusion."""
     return value.keep() if value.draft["shared"] else value

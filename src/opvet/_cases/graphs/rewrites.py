@@ -9,9 +9,9 @@ from functools import partial
 from ..._program import Recipe, dtypes
 from ..._program.recipes import value_classes
 from ..draft import Draft
-from ..form import EVERY_DTYPE, ORDINARY
+from ..form import EVERY_DTYPE
 from . import layers
-from .chains import DATA, start
+from .chains import DATA, ORDINARY_DATA, start
 from .pattern import FusionPattern, shared
 from .steps import STEPS, partner
 from .value import GraphValue
@@ -61,7 +61,7 @@ def _lost_in_casts(dtype: str, unsigned: bool) -> Recipe | None:
 
 
 def _casts(draft: Draft) -> None:
-    """A cast that loses something, then one that an optimiser may take for its undoing or its equal."""
+    """A lossy cast, then a second one. An optimiser may wrongly cancel or merge the two."""
     rng, shape = draft.rng, (draft["height"] + 4, draft["width"] + 8)
     middle = rng.choice([dtype for dtype in (*EVERY_DTYPE, "int32", "float16") if dtype != draft.dtype])
     last = rng.choice((draft.dtype, draft.dtype, "bool", "bool", "float32", rng.choice(EVERY_DTYPE)))
@@ -77,7 +77,7 @@ def _casts(draft: Draft) -> None:
 
 
 def _wrapped(draft: Draft) -> None:
-    """An integer that must wrap round, though a device may hold it in a wider register and never store it."""
+    """Integer casts whose middle value must wrap, though a device may keep it in a wider register."""
     source, shape = draft.dtype, (draft["height"] + 4, draft["width"] + 8)
     other_sign = source[1:] if source.startswith("u") else f"u{source}"
     middle = other_sign if draft["through"] in ("the other sign", source) else draft["through"]
@@ -131,7 +131,7 @@ def _transposed_product(draft: Draft) -> None:
 
 
 def _weights(x: GraphValue, shape: Sequence[int]) -> GraphValue:
-    """Constant codes behind a dequantiser."""
+    """Constant quantised weights, dequantised."""
     draft, axis = x.draft, x.draft["weight_axis"]
     if draft.aten:
         return x.beside(shape)
@@ -205,12 +205,11 @@ _PRODUCT = {"left": (None, *_ARRIVALS), "right": (*_ARRIVALS, None), "after": (N
 _ACTIVATED = {"activation": (None, "relu", (0, 6), (-1, 1))}
 _PARTS = {"places": ("in order", "reversed", "negative", "any"), "gathered": (True, False), "joined": _FLAG}
 _WRAPPED = {"through": ("the other sign", "int8", "uint8", "int16"), "to": ("int32", "float32", "int64")}
-_ORDINARY = replace(DATA, usual=(ORDINARY,))
 _CAST = replace(DATA, avoid=frozenset(), sums=False)
 
 PATTERNS = (
     FusionPattern(_padded, 5, _PADDED, replace(DATA, first=("all negative",))),
-    FusionPattern(_shuffle, 1.5, {"swapped": _FLAG}, _ORDINARY),
+    FusionPattern(_shuffle, 1.5, {"swapped": _FLAG}, ORDINARY_DATA),
     *(
         FusionPattern(_casts, 3, {"between": (None, "move", "float32", "int64")}, _CAST, types)
         for types in (
@@ -221,9 +220,15 @@ PATTERNS = (
     FusionPattern(_wrapped, 3, _WRAPPED, _CAST, ("int8", "uint8", "int16", "int32", "int64")),
     FusionPattern(_sandwich, 4, {"undone": (True, False), "two_operands": _FLAG}),
     FusionPattern(_transposed_product, 4, _PRODUCT),
-    FusionPattern(_quantised_product, 3, _ACTIVATED | {"weight_axis": (None, 0, 1)}, _ORDINARY, ("float32",)),
     FusionPattern(
-        _quantised_step, 5, _ACTIVATED | {"recoded": _FLAG, "two_operands": _FLAG}, _ORDINARY, ("float32",)
+        _quantised_product, 3, _ACTIVATED | {"weight_axis": (None, 0, 1)}, ORDINARY_DATA, ("float32",)
     ),
-    FusionPattern(_parts, 1.5, _PARTS, _ORDINARY, ("float32", "int64")),
+    FusionPattern(
+        _quantised_step,
+        5,
+        _ACTIVATED | {"recoded": _FLAG, "two_operands": _FLAG},
+        ORDINARY_DATA,
+        ("float32",),
+    ),
+    FusionPattern(_parts, 1.5, _PARTS, ORDINARY_DATA, ("float32", "int64")),
 )

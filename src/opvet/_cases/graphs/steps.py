@@ -1,4 +1,4 @@
-"""The steps that chains are made of. Each takes any value, and leaves its attributes to the dice."""
+"""The steps of which chains are made. Each accepts any value, and has random attributes."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..._program import Recipe
-from ..families.axes import with_extent
+from ..families.axes import INT64_MAX, with_extent
 from ..form import SIGNS
 from . import layers
 from .value import GraphValue
 
-_FAR = 2**63 - 1
-
 
 @dataclass(frozen=True)
 class ChainStep:
+    """One operator or layer of a chain. Calling it adds it to a graph, after a cast if it needs one."""
+
     name: str
     group: str  # an optimiser mostly rewrites steps within one group, or in certain pairs of groups
     write: Callable[[GraphValue], GraphValue]
@@ -43,7 +43,7 @@ def _axis(x: GraphValue) -> int:
 def partner(
     x: GraphValue, recipe: Recipe | None = None, numbers: tuple[float, ...] = (0, 1, -1, 2, -2, 0.5)
 ) -> GraphValue:
-    """A second operand: of a shape that optimisers fold, or of one that only looks like it."""
+    """A second operand for `x`. Optimisers can fold some of its shapes, and others only look foldable."""
     rng, ones = x.draft.rng, (1,) * x.rank
     axis = min(1, x.rank - 1) if rng.random() < 0.6 else _axis(x) % x.rank
     grown = tuple(3 if extent == 1 else 1 for extent in x.shape)
@@ -141,7 +141,7 @@ def _unsqueeze(x: GraphValue) -> GraphValue:
 
 def _squeeze(x: GraphValue) -> GraphValue:
     axis = x.shape.index(1) if 1 in x.shape else _axis(x) % x.rank
-    x = x if x.shape[axis] == 1 else x.slice(axis, -1, _FAR)
+    x = x if x.shape[axis] == 1 else x.slice(axis, -1, INT64_MAX)
     shape = (*x.shape[:axis], *x.shape[axis + 1 :])
     if x.draft.aten:
         return x.then("aten.squeeze.dim", shape, self=x.ref, dim=axis)
@@ -151,8 +151,14 @@ def _squeeze(x: GraphValue) -> GraphValue:
 def _slice(x: GraphValue) -> GraphValue:
     axis = _axis(x)
     extent = x.shape[axis]
-    bounds = [(0, _FAR, 1), (0, _FAR, 2), (extent // 2, extent, 1), (0, max(extent - 1, 1), 1), (-2, _FAR, 1)]
-    backwards = [] if x.draft.aten else [(-1, -_FAR, -1), (_FAR, -_FAR, -2)]
+    bounds = [
+        (0, INT64_MAX, 1),
+        (0, INT64_MAX, 2),
+        (extent // 2, extent, 1),
+        (0, max(extent - 1, 1), 1),
+        (-2, INT64_MAX, 1),
+    ]
+    backwards = [] if x.draft.aten else [(-1, -INT64_MAX, -1), (INT64_MAX, -INT64_MAX, -2)]
     return x.slice(axis, *x.draft.rng.choice(bounds + backwards))
 
 

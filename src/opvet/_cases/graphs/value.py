@@ -1,4 +1,4 @@
-"""A value in a graph being written, and the calls on it, in whichever dialect the draft speaks."""
+"""A builder of graphs that writes the same calls in either dialect."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ _COMPARISONS = ("Greater", "Less", "Equal")
 
 @dataclass(frozen=True)
 class GraphValue:
-    """Operators go by their ONNX names."""
+    """A tensor in a graph that is being built. Each method adds a node, and gives its result.
+
+    Operators go by their ONNX names: `x.map("Relu") + 1` writes `aten.relu` and `aten.add` for PyTorch.
+    """
 
     draft: Draft
     ref: Ref
@@ -55,12 +58,13 @@ class GraphValue:
         return GraphValue(self.draft, ref, tuple(shape), self.dtype)
 
     def number(self, value: float, shape: Sequence[int] = ()) -> GraphValue:
+        """A constant of the same dtype, filled with one value."""
         return self.beside(shape, Recipe("full", 0, 0, value))
 
     def then(
         self, op: str, shape: Sequence[int] | None = None, dtype: str = "", /, **args: Any
     ) -> GraphValue:
-        """The result of any call."""
+        """Add a call of any operator. Its result has this value's shape and dtype, unless they are given."""
         ref = self.draft.call(op, **args)
         result = GraphValue(
             self.draft, ref, self.shape if shape is None else tuple(shape), dtype or self.dtype
@@ -167,7 +171,7 @@ class GraphValue:
         )
 
     def take(self, axis: int, indices: Sequence[int] | int) -> GraphValue:
-        """One index drops the axis."""
+        """Index one axis. A single integer drops that axis."""
         axis %= self.rank
         shape = (*self.shape[:axis], *np.shape(indices), *self.shape[axis + 1 :])
         if self.draft.aten and isinstance(indices, int):

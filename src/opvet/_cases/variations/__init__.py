@@ -1,7 +1,7 @@
-"""Changes that turn any valid call into others, each aimed at one kind of trigger.
+"""Variations: changes that make a new case from any valid call, each aimed at one kind of trigger.
 
-A variation gives None where it does not apply. It keeps to what is specified as far as the reference cannot
-tell; whatever the reference can tell, it may still refuse.
+A change returns None if it does not apply. It must keep the `preconditions`, which the reference cannot
+check. It may break other rules, and the reference then refuses the case.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
+from ..._dialects.features import FEATURES
 from ..._program import Program
 from ..case import CaseKind, Change
 from . import calls, extents, operands, preconditions
@@ -21,9 +22,14 @@ __all__ = ["Varying", "in_dtype", "main_input", "possible_dtypes", "variations",
 
 @dataclass(frozen=True, eq=False)
 class Variation:
+    """A change, and the kind of trigger that it aims at.
+
+    The name of the function is the label in `--list`, and seeds its cases. Renaming it changes the plan.
+    """
+
     kind: CaseKind
     change: Change
-    weight: float = 1  # how often it is drawn, beside the others
+    weight: float = 1  # how often it is drawn, relative to the others
 
     @property
     def label(self) -> str:
@@ -41,7 +47,7 @@ class Variation:
 
 @cache
 def variations(dialect: str) -> Sequence[Variation]:
-    """In the order in which several of them are applied to one Program: none undoes an earlier one."""
+    """A dialect's variations, in the order in which they are applied. None undoes an earlier one."""
     first = [
         Variation(CaseKind.EXTENT, extents.past_a_limit, 0.8),
         Variation(CaseKind.EXTENT, extents.product_past_a_limit, 0.2),
@@ -59,7 +65,7 @@ def variations(dialect: str) -> Sequence[Variation]:
         Variation(CaseKind.STATE, calls.repeated, 0.3),
         Variation(CaseKind.STATE, calls.after_a_near_twin, 0.6),
     ]
-    if dialect == "onnx":
+    if FEATURES[dialect].has_opsets:
         own = [
             Variation(CaseKind.OPSET, calls.in_an_older_opset, 2),
             Variation(CaseKind.CONSTANT, operands.with_constants, 2),
@@ -84,9 +90,9 @@ def variations(dialect: str) -> Sequence[Variation]:
 def varied(
     program: Program, chosen: Sequence[Variation], rng: random.Random, dtype: str | None = None
 ) -> Program | None:
-    """`program` under these variations, and in `dtype` if one is given.
+    """Apply the chosen variations, and convert to `dtype` if one is given.
 
-    None if the first variation does not apply, or the dtype. The others are left out where they do not.
+    None if the first variation or the dtype does not apply. Other variations that do not apply are left out.
     """
     changed: Program | None
     for variation in variations(program.dialect):

@@ -1,4 +1,4 @@
-"""The other kernels behind an ATen call: in place, into `out=`, and backward."""
+"""Variations that reach an ATen operator's other kernels: in place, `out=`, and backward."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _STATISTICS = ("running_mean", "running_var")
 
 @cache
 def _sibling(op: str, variant: str, name: str, outs: int) -> tuple[str, tuple[str, ...]] | None:
-    """The overload of `aten.<name>` with this one's arguments and `outs` results, and their names."""
+    """Find the overload of `aten.<name>` with the same arguments and `outs` out arguments.
+
+    Gives its name, and the names of those arguments.
+    """
     packet = getattr(torch.ops.aten, name, None)
     own = {arg.name: str(arg.type) for arg in lookup(op, variant).overload._schema.arguments}
     for overload in packet.overloads() if packet else ():
@@ -66,7 +69,7 @@ def in_place(program: Program, rng: random.Random) -> Program | None:
 
 
 def into_out(program: Program, rng: random.Random) -> Program | None:
-    """The results written to tensors of the caller's, which mostly are views."""
+    """The `out=` form of the call. Most of its targets are views."""
     node = _last_call(program)
     found = node and _sibling(node.op, node.variant, node.op.removeprefix("aten."), len(node.outputs))
     if not node or not found or not found[1] or not set(node.outputs) <= set(program.outputs):
@@ -90,11 +93,12 @@ def into_out(program: Program, rng: random.Random) -> Program | None:
 
 
 def backward(program: Program, rng: random.Random) -> Program | None:
-    """The gradients of some of the operands, at values that are off every tie and kink."""
+    """The gradients of some operands, at values that avoid every tie and kink."""
     return gradients(program, rng, program.inputs)
 
 
 def gradients(program: Program, rng: random.Random, among: Collection[str]) -> Program | None:
+    """As `backward`, for operands that are `among` these."""
     statistics = {ref.name for node in program.nodes for key in _STATISTICS if (ref := node.args.get(key))}
     if program.nodes[-1].op == GRADIENT or preconditions.written_inputs(program) - statistics:
         return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from dataclasses import replace
 
+from ..._dialects.features import FEATURES
 from ..._program import Arg, Blob, Node, Program, Ref, edits, roles
 from ..._program.graph import refs_in
 from . import operands, preconditions
@@ -12,7 +13,7 @@ from .extents import MOST_ELEMENTS, evaluated, with_a_remainder
 
 _OLDEST_OPSET = 7  # that runtimes still promise to run
 _KEEPS_AXES = ("keepdim", "keepdims")
-# Attributes that say something of the operands, where the rest say what to do with them.
+# These attributes state a fact about the operands, so changing one would make the call invalid.
 _PROMISES = frozenset({"assume_unique", "unsafe", "hermitian", "include_last_offset", "sorted"})
 
 
@@ -53,6 +54,7 @@ def in_an_older_opset(program: Program, rng: random.Random) -> Program | None:
 
 
 def at_opset(program: Program, opset: int) -> Program | None:
+    """The same Program at another opset. None if it cannot be written there."""
     nodes = [_as_of(node, opset, program) for node in program.nodes]
     if None in nodes:
         return None
@@ -112,14 +114,14 @@ def _after(program: Program, earlier: Program | None) -> Program | None:
 
 
 def repeated(program: Program, rng: random.Random) -> Program | None:
-    """After the same call, on the same values or on others: a buffer may be reused, or a weight cached."""
+    """Run the same call first, on the same or other values. That shows a reused buffer or a cached weight."""
     earlier = operands.with_fresh_values(program, rng) if rng.random() < 0.75 else None
     return _after(program, earlier or program)
 
 
 def after_a_near_twin(program: Program, rng: random.Random) -> Program | None:
-    """After a call that differs in one thing, which a cache's key may leave out."""
+    """Run a call first that differs in one thing. That shows a cache whose key leaves it out."""
     changes = [_with_another_attribute, along_another_axis, operands.in_another_dtype, with_a_remainder]
-    changes += [operands.in_another_layout] * (program.dialect == "aten")
+    changes += [operands.in_another_layout] * FEATURES[program.dialect].has_strides
     order = [_with_another_attribute] * rng.getrandbits(1) + rng.sample(changes, len(changes))
     return next(filter(None, (_after(program, change(program, rng)) for change in order)), None)

@@ -1,4 +1,4 @@
-"""A guess, far cheaper than lowering, at whether a case comes down to operators that a backend has."""
+"""Guess whether a case decomposes into operators that a backend has. That is far cheaper than lowering it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _RESPELT = frozenset({"_to_copy", "clone", "copy", "native_batch_norm", "_unsafe
 
 
 class _Lacking(Exception):
-    pass
+    """A call neither is one of the backend's operators nor has a decomposition."""
 
 
 class _Lowering(Mode):
@@ -40,7 +40,7 @@ class _Lowering(Mode):
 
 
 def comes_down_to(program: Program, operators: Collection[str]) -> bool:
-    """True also where that cannot be told. No kernel runs: the tensors have no memory."""
+    """Whether the case decomposes into `operators`; True if unsure. It runs on meta tensors."""
     if all(op in operators for op in program.ops):
         return True
     try:

@@ -1,4 +1,7 @@
-"""Cases in the form in which a backend that lowers gets its models, and along the backend's own axes."""
+"""Adapt cases to a backend that lowers whole models, such as ExecuTorch.
+
+Weights become constants and inputs contiguous, as in a deployed model. The backend's own options vary too.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,9 @@ from functools import cache, partial
 import numpy as np
 
 from ..._backends import Description
-from ..._dialects import dialect
+from ..._dialects import Tag, dialect, has_tag, operator_of
 from ..._errors import InvalidProgram, NoReference
-from ..._program import GRADIENT, Layout, Program, dtypes, edits, roles
+from ..._program import GRADIENT, Layout, Node, Program, dtypes, edits, roles
 from ..._program.rounds import ROUNDS
 from ..case import Case, CaseKind, Selection
 from . import operands, preconditions
@@ -21,22 +24,19 @@ from . import operands, preconditions
 # Export turns these into the plain call, or refuses them.
 _EXPORTED_AWAY = frozenset({CaseKind.BACKWARD, CaseKind.IN_PLACE, CaseKind.OUT})
 _WEIGHTS = ("weight", "bias", "running_mean", "running_var")
-_LAYERS: Mapping[tuple[str, ...], tuple[str, ...]] = {
-    ("aten.mm",): ("mat2",),
-    ("aten.addmm",): ("self", "mat2"),
-}
-_AS_LAYERS = 0.7  # the share of these products that have those operands for weights
+_AS_LAYERS = 0.7  # the share of matrix products whose `Operator.weights` are constants, as in a layer
 _GRAPHS = 0.15  # the share of short graphs that is kept: each costs as much to lower as all its nodes
-_UNLISTED = 0.05  # the share that is tried of the cases that a backend does not seem to have kernels for
+_UNLISTED = 0.05  # the share of cases that are tried although the backend lists no kernel for them
 _FED_WEIGHTS = 0.04  # the share of cases whose weights stay inputs
 _LEAST_SQUARE, _MOST_SQUARES = 1e-3, 5e4  # on average, and in all
-_MOST_REFED = 1 << 14  # elements; the reference of a larger case is dear too
-_MIXINGS = 6  # draws, for a dtype that the backend lists
+_MOST_FOR_OTHER_VALUES = 1 << 14  # elements; the reference of a larger case is slow too
+_MIXINGS = 6  # attempts to draw a dtype that the backend lists
 _STRETCH = 64  # cases in a row under the same options, since only those can share a pack
-_OFF_DEFAULT = 0.4  # the chance of each axis, in a stretch that is not plain
+_OFF_DEFAULT = 0.4  # the chance that an option is set; every other stretch sets none
 
 
-def fitted(backend: Description, selection: Selection, cases: Iterator[Case]) -> Iterator[Case]:
+def as_deployed(backend: Description, selection: Selection, cases: Iterator[Case]) -> Iterator[Case]:
+    """The cases to run on this backend. They are unchanged if it does not lower."""
     if not backend.lowers:
         yield from cases
         return
@@ -47,7 +47,7 @@ def fitted(backend: Description, selection: Selection, cases: Iterator[Case]) ->
         if not (case.ops and case.dtype):  # its source has nothing ready, or has failed
             yield case
             continue
-        # The sources' turns may depend on timing, so a case's dice do not depend on its place.
+        # The order of the sources may depend on timing, so a case's seed must not depend on its place.
         name = case.ops, case.dtype, str(case.kind), case.label
         seen[name] += 1
         rng = partial(selection.random, "deployed", name, seen[name])
@@ -64,21 +64,26 @@ def _variants(
     selection: Selection,
     rng: Callable[..., random.Random],
 ) -> Iterator[Case]:
+    """One case as deployed, then the same graph with other values, and with mixed dtypes."""
     rolls = rng()
     takes = {} if rolls.random() < _UNLISTED or selection.ops else listed
     if not selection.dtypes and case.dtype not in takes.get("dtypes", (case.dtype,)):
         return
     fed = case.kind is CaseKind.CONSTANT or rolls.random() < _FED_WEIGHTS
-    frozen = () if fed else _WEIGHTS + (_LAYERS.get(case.ops, ()) if rolls.random() < _AS_LAYERS else ())
+    frozen = () if fed else _WEIGHTS + (_layer_weights(case.ops) if rolls.random() < _AS_LAYERS else ())
     label = " ".join(filter(None, (case.label, *map("=".join, options.items()))))
     build = cache(partial(_built, case.build, frozen, options, takes.get("operators")))
     yield replace(case, build=build, label=label)
     for turn in range(1, ROUNDS):  # lowering is what a case costs, so its graph is fed other values too
-        refed = partial(_refed, build, partial(rng, turn))
-        yield replace(case, kind=CaseKind.VALUES, build=refed, label=f"{label} other values".strip())
+        other = partial(_with_other_values, build, partial(rng, turn))
+        yield replace(case, kind=CaseKind.VALUES, build=other, label=f"{label} other values".strip())
     if not selection.dtypes:  # a delegate tends to choose its kernel by the dtype of one operand
-        mixed = partial(_mixed, build, partial(rng, "mixed"), listed.get("dtypes"))
+        mixed = partial(_with_mixed_dtypes, build, partial(rng, "mixed"), listed.get("dtypes"))
         yield replace(case, kind=CaseKind.DTYPE, build=mixed, label=f"{label} mixed dtypes".strip())
+
+
+def _layer_weights(ops: Sequence[str]) -> tuple[str, ...]:
+    return tuple(operator_of(Node(ops[0], {}, ())).weights) if len(ops) == 1 else ()
 
 
 def _is_worth_lowering(case: Case, rng: random.Random) -> bool:
@@ -99,7 +104,7 @@ def _built(
     from .core_operators import comes_down_to  # imports PyTorch
 
     program = build()
-    if program is None or GRADIENT in program.ops or preconditions.addresses_storage(program):
+    if program is None or GRADIENT in program.ops or has_tag(program, Tag.ADDRESSES_STORAGE):
         return None
     if operators and not comes_down_to(program, operators):
         return None
@@ -108,16 +113,18 @@ def _built(
     return _deployed(program, frozen, options)
 
 
-def _refed(build: Callable[[], Program | None], rng: Callable[[], random.Random]) -> Program | None:
+def _with_other_values(
+    build: Callable[[], Program | None], rng: Callable[[], random.Random]
+) -> Program | None:
     program = build()
-    if program is None or program.earlier or program.elements > _MOST_REFED:
+    if program is None or program.earlier or program.elements > _MOST_FOR_OTHER_VALUES:
         return None
     changed = operands.with_unusual_values(program, rng()) or program
     fed = {name: x for name, x in changed.inputs.items() if not x.constant and x is not program.inputs[name]}
     return _if_allowed(edits.with_inputs(program, fed)) if fed else None
 
 
-def _mixed(
+def _with_mixed_dtypes(
     build: Callable[[], Program | None], rng: Callable[[], random.Random], listed: Collection[str] | None
 ) -> Program | None:
     program, rolls = build(), rng()

@@ -1,4 +1,4 @@
-"""Variations of shape. They keep the reference quick by predicting a case's size before it is built."""
+"""Variations of shape. Each predicts a case's size before building it, so that the reference stays quick."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import random
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-from ..._dialects import Evaluation, Trait, dialect, try_evaluate
+from ..._dialects import Evaluation, Tag, Trait, dialect, has_tag, try_evaluate
 from ..._program import Program, edits, resize
 from . import preconditions
 
@@ -36,7 +36,7 @@ def _load(program: Program, evaluation: Evaluation) -> float:
 
 @dataclass(frozen=True)
 class Growth:
-    """One way for a Program to grow, and what that costs."""
+    """The axes that must grow together with one axis, and how fast the case's size then grows."""
 
     variable: resize.FreeExtent
     extent: int  # that was tried
@@ -49,9 +49,7 @@ class Growth:
 
 def _at(program: Program, variable: resize.FreeExtent, extent: int) -> Program:
     resized = resize.resize(program, variable, extent)
-    return (
-        preconditions.conditioned(resized, extent) if preconditions.needs_conditioning(program) else resized
-    )
+    return preconditions.conditioned(resized, extent) if has_tag(program, Tag.CONDITIONED) else resized
 
 
 _GROWTHS: WeakKeyDictionary[Program, dict[tuple[str, int], Growth | None]] = WeakKeyDictionary()
@@ -100,7 +98,7 @@ def axes(program: Program) -> list[tuple[str, int]]:
 
 
 def slimmed(program: Program, name: str, axis: int) -> Program:
-    """With the extents that are not tied to this axis down to 2 or 3, as far as that is valid."""
+    """The case with all extents that are not tied to this axis reduced to 2 or 3, where that is valid."""
     known = _SLIMMED.setdefault(program, {})
     if (name, axis) not in known:
         slim = program
@@ -119,9 +117,9 @@ def with_extent(program: Program, name: str, axis: int, extent: int, rng: random
     if found and not found.fits(4 * extent):
         program = slimmed(program, name, axis)
         found = growth(program, name, axis)
-    if found is None or not found.fits(extent) or (extent > _MOST_PIECES and preconditions.splits(program)):
+    if found is None or not found.fits(extent) or (extent > _MOST_PIECES and has_tag(program, Tag.SPLITS)):
         return None
-    if preconditions.needs_conditioning(program) and extent > _LARGEST_MATRIX:
+    if has_tag(program, Tag.CONDITIONED) and extent > _LARGEST_MATRIX:
         matrix_axes = (at >= len(program.inputs[key].shape) - 2 for key, at in found.variable.axes)
         if any(matrix_axes):
             return None
@@ -153,7 +151,7 @@ def product_past_a_limit(program: Program, rng: random.Random) -> Program | None
 
 
 def with_a_remainder(program: Program, rng: random.Random) -> Program | None:
-    """One extent round a multiple of a tile or vector."""
+    """One extent near a multiple of a tile or vector."""
     return _any_axis_to(program, rng.choice(_TILES) * rng.choice((1, 1, 1, 3)) + rng.randint(-1, 3), rng)
 
 
@@ -176,11 +174,7 @@ def emptied(program: Program, rng: random.Random) -> Program | None:
 
 def of_higher_rank(program: Program, rng: random.Random) -> Program | None:
     """With more leading axes: many kernels handle four, and fold or forget the rest."""
-    if (
-        not axes(program)
-        or preconditions.ordered_inputs(program)
-        or preconditions.needs_conditioning(program)
-    ):
+    if not axes(program) or preconditions.ordered_inputs(program) or has_tag(program, Tag.CONDITIONED):
         return None
     higher = preconditions.refilled(program, rng)
     for _ in range(max(rng.choice((4, 5, 5, 6, 7)) - edits.highest_rank(program), 1)):

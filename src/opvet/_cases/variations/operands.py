@@ -1,30 +1,33 @@
-"""Variations of what the operands hold, and of how they are handed over."""
+"""Variations of the operands: their dtypes, values and layouts, and whether they are constant or dynamic."""
 
 from __future__ import annotations
 
 import random
 from dataclasses import replace
 
+from ..._dialects import Tag, has_tag
+from ..._dialects.vocabulary import vocabulary
 from ..._program import Layout, Program, Recipe, Tensor, dtypes, edits, roles
 from ..._program.recipes import OVERFLOWING, value_classes
 from . import preconditions
 
-_ATEN_DTYPES = (
+# The half types are listed twice, so that they are drawn twice as often.
+_COMMON_DTYPES = (
     *("float16", "bfloat16", "float16", "bfloat16", "float32", "float64", "complex64"),
     *("int64", "int32", "int16", "int8", "uint8", "bool"),
 )
-_AT_THE_ENDS = OVERFLOWING | {"subnormal"}  # of the range, which a product or a sum leaves
-_ORDINARY = frozenset({*_ATEN_DTYPES, "uint16", "uint32", "uint64"})
+_AT_THE_ENDS = OVERFLOWING | {"subnormal"}  # of a dtype's range, so a product or a sum would leave it
+_ORDINARY = frozenset({*_COMMON_DTYPES, "uint16", "uint32", "uint64"})
 
 
 def main_input(program: Program) -> str | None:
-    """The operand that a case's dtype is named after: the first that holds data, and no mask if possible."""
+    """The operand whose dtype is the case's dtype: the first that holds data, and if possible no mask."""
     names = preconditions.free_inputs(program) or roles.data_inputs(program) or list(program.inputs)
     return min(names, key=lambda name: program.inputs[name].dtype == "bool", default=None)
 
 
 def in_dtype(program: Program, dtype: str, rng: random.Random) -> Program | None:
-    """With the main operand, and all that share its type, in this type."""
+    """Convert the main operand, and all operands of the same dtype, to this dtype."""
     name = main_input(program)
     if name is None:
         return None
@@ -38,7 +41,7 @@ def in_dtype(program: Program, dtype: str, rng: random.Random) -> Program | None
         ):
             return None
         program = preconditions.refilled(program, rng)
-    elif preconditions.needs_conditioning(program) and dtypes.float_format(dtype).digits < 24:
+    elif has_tag(program, Tag.CONDITIONED) and dtypes.float_format(dtype).digits < 24:
         return None
     elif dtype.startswith("complex"):
         fresh = {key: Recipe("normal", rng.getrandbits(24)) for key in preconditions.free_inputs(program)}
@@ -51,15 +54,12 @@ def in_dtype(program: Program, dtype: str, rng: random.Random) -> Program | None
 def possible_dtypes(program: Program) -> tuple[str, ...]:
     """The types that the main operand may have, as far as a schema says."""
     name = main_input(program)
-    if program.dialect == "aten" or name is None:
-        return _ATEN_DTYPES
-    from ..._dialects.onnx.schema import signature_of
-
-    node = next(node for node in program.nodes if name in node.reads)
+    node = next((node for node in program.nodes if name in node.reads), None)
+    if node is None:
+        return _COMMON_DTYPES
     slot = next(slot for slot, value in roles.slots(node) if value == name).partition("[")[0]
-    found = signature_of(node, program.opsets)
-    formals = [formal for formal in found.inputs if formal.name == slot] if found else []
-    return tuple(sorted(_ORDINARY.intersection(dtype for formal in formals for dtype in formal.types)))
+    allowed = vocabulary(program.dialect).operand_dtypes(node, slot, program.opsets)
+    return _COMMON_DTYPES if allowed is None else tuple(sorted(_ORDINARY.intersection(allowed)))
 
 
 def in_another_dtype(program: Program, rng: random.Random) -> Program | None:
@@ -80,7 +80,7 @@ def with_mixed_dtypes(program: Program, rng: random.Random) -> Program | None:
         return None
     name = rng.choice(names)
     dtype = rng.choice(
-        [other for other in _ATEN_DTYPES if other not in (program.inputs[name].dtype, "complex64")]
+        [other for other in _COMMON_DTYPES if other not in (program.inputs[name].dtype, "complex64")]
     )
     return edits.with_dtype(preconditions.refilled(program, rng), [name], dtype)
 
@@ -104,7 +104,7 @@ def with_unusual_values(program: Program, rng: random.Random) -> Program | None:
         return None
     names = rng.choice([names[:1], names[:1], [rng.choice(names)], names])
     dtype = program.inputs[names[0]].dtype
-    if dtype not in _ORDINARY or preconditions.is_special(program):
+    if dtype not in _ORDINARY or has_tag(program, Tag.SPECIAL_FUNCTION):
         return None
     maps = preconditions.maps_elements(program) and not dtype.startswith("complex")
     recipe = rng.choice(
@@ -153,7 +153,7 @@ def any_layout(tensor: Tensor, rng: random.Random, overlapping: bool) -> Layout:
 def in_another_layout(program: Program, rng: random.Random) -> Program | None:
     """One operand as a view, or several."""
     names = [name for name, tensor in program.inputs.items() if tensor.size]
-    if not names or preconditions.addresses_storage(program):
+    if not names or has_tag(program, Tag.ADDRESSES_STORAGE):
         return None
     views = [name for name in names if program.inputs[name].size > 1] or names
     free = () if preconditions.written_inputs(program) else preconditions.free_inputs(program)
@@ -165,7 +165,7 @@ def in_another_layout(program: Program, rng: random.Random) -> Program | None:
 
 
 def in_channels_last(program: Program, rng: random.Random) -> Program | None:
-    """Every image and filter, as in a model that was converted as a whole."""
+    """Every image and filter in the channels-last layout, as in a converted model."""
     changed = {
         name: replace(tensor, layout=Layout.channels_last(len(tensor.shape)))
         for name, tensor in program.inputs.items()
@@ -173,13 +173,13 @@ def in_channels_last(program: Program, rng: random.Random) -> Program | None:
     }
     return (
         edits.with_inputs(program, changed)
-        if changed and not preconditions.addresses_storage(program)
+        if changed and not has_tag(program, Tag.ADDRESSES_STORAGE)
         else None
     )
 
 
 def with_constants(program: Program, rng: random.Random) -> Program | None:
-    """Other operands known at compile time. One that holds data never is, so nothing folds away."""
+    """Make some operands constants. One data operand stays an input, so the call is not folded away."""
     written = preconditions.written_inputs(program)
     names = [
         name for name, tensor in program.inputs.items() if name not in written and not tensor.requires_grad

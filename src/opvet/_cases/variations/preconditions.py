@@ -1,6 +1,6 @@
-"""What an operator asks of its operands that the reference cannot check, and a variation must keep.
+"""The rules on operands that a variation must keep, because the reference cannot check them.
 
-An operand is free only if it is known to be: one that is not named here keeps its values.
+An input is *free* if it may hold any values. Only the arguments that are listed here can be free.
 """
 
 from __future__ import annotations
@@ -35,26 +35,8 @@ _ORDERED = _names("""
 
 
 def is_rigid(program: Program) -> bool:
-    """Whether only the shapes and values that it came with are known to be valid."""
+    """Whether the call must keep its shapes and values, because its kernels do not check them."""
     return has_tag(program, Tag.RIGID) or any(node.args.get("assume_unique") for node in program.nodes)
-
-
-def addresses_storage(program: Program) -> bool:
-    """Whether its results depend on how an operand lies in memory."""
-    return has_tag(program, Tag.ADDRESSES_STORAGE)
-
-
-def is_special(program: Program) -> bool:
-    """Whether it is a special function, whose series overflows or takes minutes far from zero."""
-    return has_tag(program, Tag.SPECIAL_FUNCTION)
-
-
-def splits(program: Program) -> bool:
-    return has_tag(program, Tag.SPLITS)
-
-
-def needs_conditioning(program: Program) -> bool:
-    return has_tag(program, Tag.CONDITIONED)
 
 
 def _is_free(node: Node, slot: str, tensor: Tensor) -> bool:
@@ -78,6 +60,7 @@ def free_inputs(program: Program) -> list[str]:
 
 
 def ordered_inputs(program: Program) -> frozenset[str]:
+    """The inputs that must not be cropped or repeated."""
     return frozenset(name for node in program.nodes for slot, name in roles.slots(node) if slot in _ORDERED)
 
 
@@ -126,7 +109,7 @@ def divides_safely(program: Program) -> bool:
 
 
 def span(tensor: Tensor) -> tuple[float, float]:
-    """A range for other values that is likely to be within the operator's domain, as the present ones are."""
+    """A range for new values of a tensor. It follows the present ones, to stay in the operator's domain."""
     if isinstance(tensor.data, Recipe) and tensor.data.kind in ("uniform", "distinct"):
         return tensor.data.low, tensor.data.high
     values = dtypes.widen(tensor.values).real.astype(np.float64)
@@ -140,7 +123,7 @@ def span(tensor: Tensor) -> tuple[float, float]:
 
 
 def refilled(program: Program, rng: random.Random) -> Program:
-    """With recipes for the literal values of its free inputs, which can then take any shape and type."""
+    """Replace the literal values of the free inputs by recipes, which fit any shape and dtype."""
     exact = all_have(program, Trait.SUMS)
     divisors = {
         name
@@ -166,7 +149,7 @@ def refilled(program: Program, rng: random.Random) -> Program:
 
 
 def conditioned(program: Program, seed: int) -> Program:
-    """With matrices whose singular values are all near 1; the square ones are positive definite."""
+    """Replace the matrices by well-conditioned ones. The square ones are positive definite."""
     changed: dict[str, Tensor] = {}
     for name, tensor in program.inputs.items():
         if len(tensor.shape) >= 2 and dtypes.is_float(tensor.dtype) and tensor.size:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cache
 
 import torch
@@ -34,6 +35,10 @@ def arguments(op: str) -> dict[str, Arg]:
     for each in reversed(signatures):
         found |= {name: default for name, default in each.defaults.items() if default is not None}
     return found
+
+
+def operand_dtypes(node: Node, key: str, opsets: Mapping[str, int]) -> None:
+    return None
 
 
 def require_harmless(node: Node) -> None:

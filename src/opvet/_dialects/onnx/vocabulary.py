@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -10,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from ..._errors import did_you_mean
 from ..._program import Arg, Blob, Node
-from .schema import signature
+from .schema import signature, signature_of
 
 
 def standard_operators() -> set[str]:
@@ -34,6 +35,12 @@ def arguments(op: str) -> dict[str, Arg]:
     for known in filter(None, (signature(op, *version) for version in sorted(_versions()[op]))):
         found = dict.fromkeys([*known.positions, *known.attributes]) | found | dict(known.defaults)
     return found
+
+
+def operand_dtypes(node: Node, key: str, opsets: Mapping[str, int]) -> set[str]:
+    found = signature_of(node, opsets)
+    formals = [formal for formal in found.inputs if formal.name == key] if found else []
+    return {dtype for formal in formals for dtype in formal.types}
 
 
 def require_harmless(node: Node) -> None:

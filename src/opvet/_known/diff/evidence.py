@@ -6,9 +6,8 @@ import enum
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ..._diagnose.finding import Finding, attempts_for
+from ..._diagnose.finding import Finding, Topic, attempts_for, with_topics
 from ..._diagnose.matching import meets
-from ..._diagnose.pipeline import NOT_AGAIN
 from ..._judge import Outcome, Verdict
 from ..._program import Program
 from ..._program.facts import KINDS
@@ -68,7 +67,7 @@ def fate(
             Fate.PERSISTING,
             f"{counted(len(failing), 'case')} inside its trigger failed, in other findings",
         )
-    if NOT_AGAIN in finding.notes:
+    if Topic.NOT_AGAIN in with_topics(finding).topics:
         return Fate.UNCHECKED, "it could not be made to fail again, so a pass proves nothing"
     if finding.id in after.cured and (inside or not near_after):
         return Fate.FIXED, "its case was replayed, and passed"
