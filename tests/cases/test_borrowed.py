@@ -35,10 +35,11 @@ def collecting(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "collector", lambda dialect: "quick")
     (tmp_path / "quick.py").write_text(
         "from opvet._program import Node, Program, Ref, Tensor\n"
-        "from opvet._sweep.borrowed.sample import Sample\n"
+        "from opvet._cases.borrowed.sample import BorrowedSample\n"
         "def collect(part, parts):\n"
         "    node = Node(['Relu', 'Neg'][part], {'X': Ref('x')}, ('y',))\n"
-        "    yield Sample.of(Program('onnx', {'x': Tensor.of([1.5])}, (node,), ('y',), {'': 20}), ())\n"
+        "    program = Program('onnx', {'x': Tensor.of([1.5])}, (node,), ('y',), {'': 20})\n"
+        "    yield BorrowedSample.of(program, ())\n"
     )
     return tmp_path / "quick.py"
 

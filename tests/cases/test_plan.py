@@ -15,7 +15,7 @@ import pytest
 
 from opvet._cases import cover, graphs
 from opvet._cases.backoff import Backoff
-from opvet._cases.case import Case, CaseKind, Selection
+from opvet._cases.case import CaseKind, Selection, SweepCase
 from opvet._cases.families import FAMILIES
 from opvet._cases.form import EVERY_DTYPE, Family
 from opvet._cases.names import dtypes_named, operators_named
@@ -213,7 +213,9 @@ def test_names_that_select_nothing_are_refused(names, message):
 
 def test_what_is_refused_is_tried_ever_less_often_until_it_runs():
     backoff = Backoff()
-    half, single = (Case(("Conv",), dtype, CaseKind.PLAIN, lambda: None) for dtype in ("float16", "float32"))
+    half, single = (
+        SweepCase(("Conv",), dtype, CaseKind.PLAIN, lambda: None) for dtype in ("float16", "float32")
+    )
     tried = 0
     for _ in range(300):
         if not backoff.skips(half):

@@ -13,7 +13,7 @@ import torch
 
 import opvet
 from opvet._backends.check import Checker, OutOfTime
-from opvet._cases.case import Case
+from opvet._cases.case import SweepCase
 from opvet._diagnose.locate import Search
 
 FAULTY = Path(__file__).parents[1] / "report" / "faulty_runtime.py"
@@ -284,13 +284,13 @@ def test_a_sweep_whose_backend_is_lost_does_not_pass(error, extent, ending):
 
 
 def test_a_sweep_goes_on_past_refusals_and_cases_that_cannot_be_made(ending, monkeypatch):
-    stock, made = Case.__init__, []
+    stock, made = SweepCase.__init__, []
 
     def some_fail(case, ops, dtype, kind, build, label=""):
         made.append(None)
         stock(case, ops, dtype, kind, (lambda: np.ones(1)[1]) if len(made) % 7 == 0 else build, label)
 
-    monkeypatch.setattr(Case, "__init__", some_fail)
+    monkeypatch.setattr(SweepCase, "__init__", some_fail)
     refusing = plant("if b'Mul' in model: raise NotImplementedError")
     status, _, report = ending(*SWEEP, "--cases", "30", *refusing)
     assert (status, sum(report["counts"].values())) == (0, 30) and report["counts"]["unsupported"]

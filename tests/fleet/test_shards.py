@@ -7,16 +7,16 @@ import random
 import pytest
 
 from opvet import UsageError
-from opvet._cases.case import Case, CaseKind, CaseSource, Selection
+from opvet._cases.case import CaseKind, CaseSource, Selection, SweepCase
 from opvet._cases.plan import SweepPlan
 from opvet._cases.shards import Shard, ShardQueue, places
 
 
 def source(name, cases=None, waits=0):
     def listed(_):
-        yield from [Case((), "", CaseKind.PLAIN, lambda: None)] * waits
+        yield from [SweepCase((), "", CaseKind.PLAIN, lambda: None)] * waits
         for number in itertools.islice(itertools.count(), cases):
-            yield Case((name,), "", CaseKind.PLAIN, lambda: None, str(number))
+            yield SweepCase((name,), "", CaseKind.PLAIN, lambda: None, str(number))
 
     return CaseSource(name, listed, lambda _: ())
 

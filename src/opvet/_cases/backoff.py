@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from .._judge import Outcome, Symptom, Verdict
-from .case import Case
+from .case import SweepCase
 
 _PATIENCE = 3  # refusals in a row before any case is skipped
 _MOST_SKIPPED = 32  # in a row, so every kind of case is tried again in the end
@@ -22,7 +22,7 @@ class Backoff:
         self._refusals: Counter[tuple[object, ...]] = Counter()
         self._skipped: Counter[tuple[object, ...]] = Counter()
 
-    def skips(self, case: Case) -> bool:
+    def skips(self, case: SweepCase) -> bool:
         keys = _keys(case)
         for key in keys:
             excess = self._refusals[key] - _PATIENCE
@@ -33,7 +33,7 @@ class Backoff:
             self._skipped.pop(key, None)
         return False
 
-    def note(self, case: Case, outcome: Outcome) -> None:
+    def note(self, case: SweepCase, outcome: Outcome) -> None:
         by_dtype, by_kind = _keys(case)
         if outcome.symptom in (Symptom.DIED, Symptom.HUNG):
             self._refusals[by_kind] += _FATAL
@@ -44,5 +44,5 @@ class Backoff:
             self._refusals.pop(by_kind, None)
 
 
-def _keys(case: Case) -> tuple[tuple[object, ...], tuple[object, ...]]:
+def _keys(case: SweepCase) -> tuple[tuple[object, ...], tuple[object, ...]]:
     return (case.ops, case.dtype), (case.ops, case.dtype, case.kind)

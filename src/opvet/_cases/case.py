@@ -39,7 +39,7 @@ class CaseKind(str, enum.Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Case:
+class SweepCase:
     """A Program that is not built yet, so that listing or skipping it costs little.
 
     `build` gives the same Program whenever, and in whichever thread, it is called. It gives None if
@@ -69,7 +69,7 @@ class Selection:
     def wants_dtype(self, dtype: str) -> bool:
         return self.dtypes is None or dtype in self.dtypes
 
-    def wants(self, case: Case) -> bool:
+    def wants(self, case: SweepCase) -> bool:
         return self.wants_op(*case.ops) and self.wants_dtype(case.dtype)
 
     def random(self, *key: object) -> random.Random:
@@ -87,18 +87,18 @@ class CaseSource:
     """
 
     name: str
-    cases: Callable[[Selection], Iterator[Case]]
+    cases: Callable[[Selection], Iterator[SweepCase]]
     operators: Callable[[str], Iterable[str]]  # given a dialect, the operators that it has cases for
     notes: Sequence[str] = ()  # for the report, read when the run ends
 
-    def stream(self, selection: Selection) -> Iterator[Case]:
+    def stream(self, selection: Selection) -> Iterator[SweepCase]:
         """Its cases. If making them fails, the last case raises that error when it is built."""
         try:
             yield from self.cases(selection)
         except (OutOfTime, UsageError):
             raise
         except Exception as error:
-            yield Case((self.name,), "", CaseKind.PLAIN, partial(_fail, error))
+            yield SweepCase((self.name,), "", CaseKind.PLAIN, partial(_fail, error))
 
 
 def _fail(error: Exception) -> None:

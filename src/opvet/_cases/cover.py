@@ -16,7 +16,7 @@ from itertools import count
 
 from .._program import Program
 from .aims import MUCH_USED, STRATEGIES, Aim, Strategy, opening_aims
-from .case import Case, CaseKind, CaseSource, Selection
+from .case import CaseKind, CaseSource, Selection, SweepCase
 from .draft import Draft, Point
 from .form import Family, Form
 from .points import draw
@@ -37,7 +37,7 @@ _SATURATION = 100  # cases of one form, after which the next is worth half as mu
 class _PricedCase:
     """A case with an estimate of the time that checking it takes."""
 
-    case: Case
+    case: SweepCase
     cost: float  # a small case costs 1
     staleness: float = 1  # a factor on the cost, which grows with the cases that its form has had
 
@@ -70,7 +70,7 @@ def source(name: str, families: Sequence[Family]) -> CaseSource:
     return CaseSource(name, partial(_cases, families), operators)
 
 
-def _cases(families: Sequence[Family], selection: Selection) -> Iterator[Case]:
+def _cases(families: Sequence[Family], selection: Selection) -> Iterator[SweepCase]:
     subjects = [
         _SelectedForm(form, dtypes, selection, family)
         for family in families
@@ -185,7 +185,7 @@ def _priced(
         return changed if first else changed or own
 
     label = " ".join(filter(None, (form.name, str(aim), *(variation.label for variation in first))))
-    case = Case(program.ops, point.dtype, subject.family.kind or kind, build, label)
+    case = SweepCase(program.ops, point.dtype, subject.family.kind or kind, build, label)
     return _PricedCase(case, 1 + work / _ELEMENTS_A_CASE[form.dialect])
 
 

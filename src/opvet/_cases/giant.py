@@ -14,7 +14,7 @@ from .._judge.giant import Tiling
 from .._program import Layout, Program, Recipe, dtypes, edits, giant, resize, roles
 from . import borrowed, cover
 from .borrowed.sample import BorrowedSample
-from .case import Case, CaseKind, CaseSource, Selection
+from .case import CaseKind, CaseSource, Selection, SweepCase
 from .families import FAMILIES
 from .form import Form
 from .schedule import interleave
@@ -57,7 +57,7 @@ def source(deadline: float) -> CaseSource:
     return CaseSource("giant", partial(_cases, deadline), families.operators)
 
 
-def _cases(deadline: float, selection: Selection) -> Iterator[Case]:
+def _cases(deadline: float, selection: Selection) -> Iterator[SweepCase]:
     forms = sorted((form for family in FAMILIES for form in family.forms), key=lambda form: -form.weight)
     own = _wanted(map(_of_form, (form for form in forms if form.dialect == selection.dialect)), selection)
     yield from (_case(subject, selection, 0) for subject in own)
@@ -100,7 +100,7 @@ def _of_samples(samples: Sequence[BorrowedSample]) -> _GiantOperator:
     return _GiantOperator((first.op,), first.op, (first.dtype, *first.dtypes), _BORROWED_WEIGHT, example)
 
 
-def _case(subject: _GiantOperator, selection: Selection, turn: int) -> Case:
+def _case(subject: _GiantOperator, selection: Selection, turn: int) -> SweepCase:
     """An operator's case number `turn`. Case 0 is the likeliest to fit and to fail; later ones vary more."""
     rng = selection.random("giant", subject.name, turn)
     limit = LIMITS[turn // 2 % len(LIMITS) if turn % 2 else 0]
@@ -119,7 +119,7 @@ def _case(subject: _GiantOperator, selection: Selection, turn: int) -> Case:
                     return program
         return None
 
-    return Case(subject.ops, dtype, CaseKind.GIANT, build, f"{limit}{', backward' * backward}")
+    return SweepCase(subject.ops, dtype, CaseKind.GIANT, build, f"{limit}{', backward' * backward}")
 
 
 def _tiles(small: Program, width: int, rng: random.Random, shuffled: bool) -> Iterator[Program]:

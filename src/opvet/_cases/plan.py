@@ -13,7 +13,7 @@ from .._dialects.features import FEATURES
 from .._errors import UsageError
 from .._program import Program
 from . import borrowed, cover, giant, graphs
-from .case import Case, CaseSource, Selection
+from .case import CaseSource, Selection, SweepCase
 from .families import FAMILIES
 from .names import dtypes_named, operators_named
 from .schedule import interleave
@@ -38,9 +38,9 @@ class SweepPlan:
     selection: Selection
     sources: Sequence[tuple[float, CaseSource]]  # each with its share of the cases
     notes: tuple[str, ...] = ()
-    fit: Callable[[Iterator[Case]], Iterator[Case]] = iter  # adapts the cases to the backend
+    fit: Callable[[Iterator[SweepCase]], Iterator[SweepCase]] = iter  # adapts the cases to the backend
 
-    def cases(self) -> Iterator[Case]:
+    def cases(self) -> Iterator[SweepCase]:
         return self.fit(interleave((share, source.stream(self.selection)) for share, source in self.sources))
 
     def operators(self) -> set[str]:

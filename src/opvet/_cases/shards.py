@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from .._errors import OutOfTime, UsageError
-from .case import Case
+from .case import SweepCase
 from .plan import SweepPlan
 from .schedule import interleave
 
@@ -60,7 +60,7 @@ class Shard:
         return quotas
 
 
-def places(plan: SweepPlan, counted: bool) -> Iterator[tuple[int, Case]]:
+def places(plan: SweepPlan, counted: bool) -> Iterator[tuple[int, SweepCase]]:
     """The plan's cases, each with its place. `counted` means a sweep with `--cases`, whose places rise.
 
     A timed sweep does not wait for borrowed samples, so its order varies. Each source numbers its own cases.
@@ -70,11 +70,11 @@ def places(plan: SweepPlan, counted: bool) -> Iterator[tuple[int, Case]]:
         return
     place = -1
 
-    def numbered(first: int, cases: Iterator[Case]) -> Iterator[tuple[int, Case]]:
+    def numbered(first: int, cases: Iterator[SweepCase]) -> Iterator[tuple[int, SweepCase]]:
         numbers = count(first)
         return ((next(numbers) if case.ops else -1, case) for case in cases)
 
-    def interleaved() -> Iterator[Case]:
+    def interleaved() -> Iterator[SweepCase]:
         nonlocal place
         for number, case in interleave(
             (share, numbered(index * _PLACES_A_SOURCE, source.stream(plan.selection)))
@@ -105,8 +105,8 @@ class ShardQueue:
         self._open = sum(room > 0 for room in self._room)  # buckets that still have room
         self._out: set[int] = set()  # places that are taken and not yet settled
         self._reserved: Counter[int] = Counter()  # cases that are out or ready, by bucket
-        self._spares: dict[int, deque[tuple[int, Case]]] = {}  # to replace cases that prove invalid
-        self._ready: list[tuple[int, Case]] = []
+        self._spares: dict[int, deque[tuple[int, SweepCase]]] = {}  # to replace cases that prove invalid
+        self._ready: list[tuple[int, SweepCase]] = []
         self._next: float = 0
         self._idle = 0
 
@@ -116,7 +116,7 @@ class ShardQueue:
         ahead = self._next if self._open else math.inf
         return min((ahead, *self._out, *(place for place, _ in self._ready[:1])))
 
-    def catch_up(self, settled: Mapping[int, bool], deadline: float) -> Iterator[tuple[int, Case]]:
+    def catch_up(self, settled: Mapping[int, bool], deadline: float) -> Iterator[tuple[int, SweepCase]]:
         """For `--resume`: skip the places that an earlier run settled, and yield the valid ones."""
         for place, valid in settled.items():
             self._room[_bucket(place)] -= valid
@@ -131,7 +131,7 @@ class ShardQueue:
             if settled[found[0]]:
                 yield found
 
-    def take(self, deadline: float) -> tuple[int, Case] | None:
+    def take(self, deadline: float) -> tuple[int, SweepCase] | None:
         """The next case and its place. None if there is no more, unless a taken one proves invalid."""
         while not self._ready:
             if not self._open or (found := self._step(deadline)) is None:
@@ -154,7 +154,7 @@ class ShardQueue:
         if not self._reserved[bucket]:
             self._spares.pop(bucket, None)
 
-    def _step(self, deadline: float) -> tuple[int, Case] | None:
+    def _step(self, deadline: float) -> tuple[int, SweepCase] | None:
         if time.monotonic() > deadline:
             raise OutOfTime
         spent = self._next == math.inf or self._idle > _MOST_IDLE
@@ -163,7 +163,7 @@ class ShardQueue:
         self._idle += 1
         return found
 
-    def _offer(self, place: int, case: Case) -> None:
+    def _offer(self, place: int, case: SweepCase) -> None:
         if place < 0:
             return
         bucket = _bucket(place)

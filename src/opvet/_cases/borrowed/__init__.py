@@ -10,7 +10,7 @@ from itertools import takewhile
 from ..._backends.check import OutOfTime
 from ..._dialects.vocabulary import vocabulary
 from ..._program import Program
-from ..case import Case, CaseSource, Selection
+from ..case import CaseSource, Selection, SweepCase
 from . import like, rounds
 from .cache import SampleCache
 from .sample import BorrowedSample
@@ -49,7 +49,7 @@ def installed(dialect: str, deadline: float, patient: bool) -> CaseSource:
     """
     cached = _cache_of(dialect)
 
-    def cases(selection: Selection) -> Iterator[Case]:
+    def cases(selection: Selection) -> Iterator[SweepCase]:
         return rounds.cases(selection, _awaited(cached, deadline) if patient else cached.parts(), "borrowed")
 
     def collected(_: str) -> set[str]:

@@ -8,18 +8,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from ..._program import Program, dtypes
-from ..case import Case, CaseKind, Selection
+from ..case import CaseKind, Selection, SweepCase
 from ..variations import Variation, variations, varied
 from .sample import BorrowedSample
 
 _PAIRED = 0.4  # the share of cases that get a second variation: many faults need two conditions
 _RETYPED = 0.3  # the share of varied cases that also get another dtype
-_NO_CASE = Case((), "", CaseKind.PLAIN, lambda: None)
+_NO_CASE = SweepCase((), "", CaseKind.PLAIN, lambda: None)
 
 
 def cases(
     selection: Selection, parts: Iterable[Sequence[BorrowedSample] | None], name: str
-) -> Iterator[Case]:
+) -> Iterator[SweepCase]:
     """`name` goes into the seeds. A part that is None is still being collected, and gives an empty case."""
     by_operator: dict[str, list[BorrowedSample]] = {}
     for part in parts:
@@ -42,7 +42,7 @@ def cases(
 
 def _of_operator(
     selection: Selection, samples: Sequence[BorrowedSample], rng: random.Random
-) -> Iterator[Case]:
+) -> Iterator[SweepCase]:
     """Endless variations of one operator's samples. The unchanged samples run in between, once each."""
     known = variations(selection.dialect)
     weights = [variation.weight for variation in known]
@@ -64,7 +64,7 @@ def _of_operator(
 
 def _case(
     selection: Selection, sample: BorrowedSample, chosen: Sequence[Variation], rng: random.Random
-) -> Case:
+) -> SweepCase:
     others = [dtype for dtype in sample.dtypes if dtype != sample.dtype and selection.wants_dtype(dtype)]
     if any(variation.kind is CaseKind.BACKWARD for variation in chosen):
         others = [dtype for dtype in others if dtypes.is_float(dtype)] or others
@@ -74,7 +74,9 @@ def _case(
         dtype = rng.choice(others + [other for other in others if other in ("float16", "bfloat16")])
     kind = chosen[0].kind if chosen else CaseKind.PLAIN
     label = ", ".join(dict.fromkeys(variation.label for variation in chosen))
-    return Case((sample.op,), dtype, kind, partial(_build, sample, chosen, dtype, rng.getrandbits(48)), label)
+    return SweepCase(
+        (sample.op,), dtype, kind, partial(_build, sample, chosen, dtype, rng.getrandbits(48)), label
+    )
 
 
 def _build(sample: BorrowedSample, chosen: Sequence[Variation], dtype: str, seed: int) -> Program | None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from .. import cover
-from ..case import Case, CaseKind, CaseSource, Selection
+from ..case import CaseKind, CaseSource, Selection, SweepCase
 from ..draft import Draft, Point
 from ..form import Family
 from . import aliasing, chains, formulas, rewrites
@@ -36,7 +36,7 @@ def source(around: bool) -> CaseSource:
     return CaseSource("graphs", partial(_cases, around), lambda dialect: ())
 
 
-def _cases(around: bool, selection: Selection) -> Iterator[Case]:
+def _cases(around: bool, selection: Selection) -> Iterator[SweepCase]:
     op = "aten.graph" if selection.dialect == "aten" else "Graph"
     fits = any if around else all
     steps = [step for step in STEPS if around or all(map(selection.wants_op, _ops_of(step, op)))]

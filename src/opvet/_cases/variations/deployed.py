@@ -18,7 +18,7 @@ from ..._dialects import Tag, dialect, has_tag, operator_of
 from ..._errors import InvalidProgram, NoReference
 from ..._program import GRADIENT, Layout, Node, Program, dtypes, edits, roles
 from ..._program.rounds import ROUNDS
-from ..case import Case, CaseKind, Selection
+from ..case import CaseKind, Selection, SweepCase
 from . import operands, preconditions
 
 # Export turns these into the plain call, or refuses them.
@@ -35,7 +35,9 @@ _STRETCH = 64  # cases in a row under the same options, since only those can sha
 _OFF_DEFAULT = 0.4  # the chance that an option is set; every other stretch sets none
 
 
-def as_deployed(backend: Description, selection: Selection, cases: Iterator[Case]) -> Iterator[Case]:
+def as_deployed(
+    backend: Description, selection: Selection, cases: Iterator[SweepCase]
+) -> Iterator[SweepCase]:
     """The cases to run on this backend. They are unchanged if it does not lower."""
     if not backend.lowers:
         yield from cases
@@ -58,12 +60,12 @@ def as_deployed(backend: Description, selection: Selection, cases: Iterator[Case
 
 
 def _variants(
-    case: Case,
+    case: SweepCase,
     options: Mapping[str, str],
     listed: Mapping[str, frozenset[str]],
     selection: Selection,
     rng: Callable[..., random.Random],
-) -> Iterator[Case]:
+) -> Iterator[SweepCase]:
     """One case as deployed, then the same graph with other values, and with mixed dtypes."""
     rolls = rng()
     takes = {} if rolls.random() < _UNLISTED or selection.ops else listed
@@ -86,7 +88,7 @@ def _layer_weights(ops: Sequence[str]) -> tuple[str, ...]:
     return tuple(operator_of(Node(ops[0], {}, ())).weights) if len(ops) == 1 else ()
 
 
-def _is_worth_lowering(case: Case, rng: random.Random) -> bool:
+def _is_worth_lowering(case: SweepCase, rng: random.Random) -> bool:
     return rng.random() < _GRAPHS if case.kind is CaseKind.GRAPH else case.kind not in _EXPORTED_AWAY
 
 

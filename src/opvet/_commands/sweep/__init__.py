@@ -13,7 +13,7 @@ from ... import _models as models
 from ..._backends import Description, Worker
 from ..._backends.check import Checker, Lost, OutOfTime
 from ..._cases.backoff import Backoff
-from ..._cases.case import Case
+from ..._cases.case import SweepCase
 from ..._cases.names import dtypes_named
 from ..._cases.plan import SweepPlan, SweepRequest, plan
 from ..._cases.shards import Shard, ShardQueue
@@ -40,7 +40,7 @@ from .stats import Checked, SweepStats
 _SECONDS = 60.0
 _MOST_PACKED_ELEMENTS = 1 << 20
 
-_Taken = tuple[int, Case, Program, bool]  # the first fields of `Checked`
+_Taken = tuple[int, SweepCase, Program, bool]  # the first fields of `Checked`
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def sweep(request: SweepRequest, settings: Settings, spread: Spread | None = Non
 
 def listing(
     request: SweepRequest, settings: Settings, count: int, shard: Shard | None = None
-) -> Iterator[tuple[Case, Program]]:
+) -> Iterator[tuple[SweepCase, Program]]:
     """The cases that `sweep` would check of the first `count`, if the reference refused none."""
     request, shard = replace(request, cases=count), shard or Shard()
     _check(request, shard)
@@ -116,7 +116,7 @@ def _check(request: SweepRequest, shard: Shard) -> None:
         )
 
 
-def _built(shards: ShardQueue) -> Iterator[tuple[Case, Program]]:
+def _built(shards: ShardQueue) -> Iterator[tuple[SweepCase, Program]]:
     while found := shards.take(math.inf):
         place, case = found
         program = case.build()
@@ -267,7 +267,7 @@ class _Sweep:
                     elements += taken[2].elements
         return batch
 
-    def _worth_checking(self, place: int, case: Case) -> _Taken | str:
+    def _worth_checking(self, place: int, case: SweepCase) -> _Taken | str:
         """The case to check, or else the reason for skipping it, which is "" if there is no such case."""
         if not self._counted and self._backoff.skips(case):
             return "like those that the backend kept refusing"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from ..._backends.check import is_own_failure
-from ..._cases.case import Case
+from ..._cases.case import SweepCase
 from ..._cases.coverage import SweepCoverage
 from ..._diagnose.queue import DiagnosisResult
 from ..._fleet.journal import CaseResult, Diagnosed, Fault, Journal
@@ -33,7 +33,7 @@ class Checked(NamedTuple):
     """A case of the plan, with its outcome."""
 
     place: int
-    case: Case
+    case: SweepCase
     program: Program
     moved: bool  # a neighbour of the planned case was run in its place
     outcome: Outcome | None  # None if the reference refused it, so that it was no case
