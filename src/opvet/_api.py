@@ -87,12 +87,12 @@ def sweep(
         backend, python, preload, options, strict, out, time, seed, jobs, known, write_known
     )
     from ._cases.plan import SweepRequest
-    from ._commands.sweep import Spread
+    from ._commands.sweep import Distribution
     from ._commands.sweep import sweep as run
 
     request = SweepRequest(split_names(ops), split_names(dtypes), _path_or_object(like), giant, cases)
     with without_cpp_warnings():
-        return run(request, settings, Spread.parse(shard, resume, ray))
+        return run(request, settings, Distribution.parse(shard, resume, ray))
 
 
 def replay(
@@ -202,6 +202,7 @@ def assert_matches(
 
 
 def default_backend(model: object) -> str:
+    """The backend for a model, if the user names none."""
     if isinstance(model, str | os.PathLike):
         from ._models import is_pytorch
 
@@ -210,6 +211,7 @@ def default_backend(model: object) -> str:
 
 
 def split_names(given: str | Iterable[object]) -> tuple[str, ...]:
+    """Names from a list, or from text with commas."""
     texts = [given] if isinstance(given, str) else map(str, given)
     return tuple(name.strip() for text in texts for name in text.split(",") if name.strip())
 
@@ -231,6 +233,7 @@ def settings_of(
     known: _Path | None = None,
     write_known: _Path | None = None,
 ) -> Settings:
+    """The `Settings` for the shared keywords. The time budget starts now."""
     started = monotonic()
     from ._backends import BackendSpec
     from ._session.session import Settings

@@ -247,6 +247,14 @@ def test_replay_keeps_ids_and_options(found, command):
         assert report["backend"]["options"] == found.options
 
 
+def test_replaying_a_replay_does_not_pile_up_notes_whatever_their_words(found):
+    once = opvet.replay(found.folder, preload=FAULTY)
+    stored = once.folder / once.findings[0].folder / "finding.json"
+    stored.write_text(stored.read_text().replace("All but the result itself", "Reworded, it"))
+    (finding,) = opvet.replay(once.folder, preload=FAULTY).findings
+    assert sum("carried over" in note for note in finding.notes) == 1
+
+
 def test_replay_runs_no_stored_preload_and_says_so(found, command):
     status, out, _ = command("replay", found.folder)
     assert status == 0

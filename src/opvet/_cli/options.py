@@ -18,7 +18,7 @@ from .._report.writable import is_stream, summary_file
 
 if TYPE_CHECKING:
     from .._backends import BackendSpec
-    from .._report.log import Capture
+    from .._report.log import CapturedOutput
     from .._session.session import Settings
 
 
@@ -95,7 +95,7 @@ class Shared:
         self.run_with_terminal(lambda settings, _: command(settings), backend)
 
     def run_with_terminal(
-        self, command: Callable[["Settings", "Capture"], Report], backend: "BackendSpec"
+        self, command: Callable[["Settings", "CapturedOutput"], Report], backend: "BackendSpec"
     ) -> NoReturn:
         """The same for a command that needs the terminal. All that is printed otherwise goes to the log."""
         from .._report.junit import junit_xml

@@ -63,15 +63,15 @@ def sweep(
     """
     backend = shared.spec(default_backend(like))
     from .._cases.plan import SweepRequest
-    from .._commands.sweep import Spread
+    from .._commands.sweep import Distribution
     from .._commands.sweep import sweep as run
 
     request = SweepRequest(names("--ops", ops), names("--dtypes", dtypes), like, giant, cases)
-    spread = Spread.parse(shard, resume, ray)
+    distribution = Distribution.parse(shard, resume, ray)
     if list_cases:
-        _list(request, backend, shared.seed, spread.shard)
+        _list(request, backend, shared.seed, distribution.shard)
         return
-    shared.run(lambda settings: run(request, settings, spread), backend)
+    shared.run(lambda settings: run(request, settings, distribution), backend)
 
 
 def _list(request: "SweepRequest", backend: "BackendSpec", seed: int, shard: "Shard | None") -> None:

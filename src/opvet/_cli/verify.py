@@ -67,6 +67,7 @@ class Command(TyperCommand):
 
 
 def extents(dim: list[str] | None) -> dict[str, int]:
+    """The values of --dim, by name."""
     given = pairs("--dim", dim, "NAME=N")
     for name, text in given.items():
         if not (text.isascii() and text.isdigit() and len(text) < 19):

@@ -13,7 +13,7 @@ from . import INHERITED
 from .options import Shared, with_shared_options
 
 if TYPE_CHECKING:
-    from .._report.log import Capture
+    from .._report.log import CapturedOutput
     from .._report.record import Report
     from .._session.session import Settings
 
@@ -43,7 +43,7 @@ def watch(shared: Shared, script: Script, arguments: Arguments = None, every: Ev
     backend, command = shared.spec("torch"), [script, *(arguments or ())]
     from .._commands.watch.script import watch_script
 
-    def run(settings: "Settings", terminal: "Capture") -> "Report":
+    def run(settings: "Settings", terminal: "CapturedOutput") -> "Report":
         def warn(fault: str) -> None:
             line = f"opvet: {printable(fault)}. It is diagnosed when the script ends.\n"
             os.write(terminal.stderr, line.encode(errors="backslashreplace"))

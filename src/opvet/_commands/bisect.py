@@ -11,7 +11,7 @@ from packaging.version import InvalidVersion, Version
 
 from .._backends import Worker
 from .._backends.check import Checker
-from .._diagnose.finding import Finding, Releases, Topic, with_topics
+from .._diagnose.finding import Finding, Releases, Topic
 from .._diagnose.signature import FailureSignature
 from .._dialects import FEATURES, dialect
 from .._errors import UsageError, first_line
@@ -179,7 +179,7 @@ class _Bisecting:
         shown = next((trial for trial in trials.values() if trial.faulty), None)
         session.target = session.target or (shown.target if shown else None)
         if found:
-            finding = with_topics(replace(finding, releases=found))
+            finding = replace(finding, releases=found)
             finding = finding.with_note(f"Bisected: {words}.", Topic.BISECTED)
         if shown and shown.outcome:
             session.adopt(replace(finding, outcome=shown.outcome))

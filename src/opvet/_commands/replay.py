@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .._backends.check import Checker
-from .._diagnose.finding import Finding, Topic, with_topics
+from .._diagnose.finding import Finding, Topic
 from .._judge import Outcome, Verdict
 from .._report.record import Report
 from .._report.saved import Saved, require_dialect
@@ -32,7 +32,7 @@ def replay(saved: Saved, settings: Settings) -> Report:
             outcome, runs = run_again(finding, session.checker)
             session.count(finding.program, outcome)
             if outcome.verdict.faulty:
-                session.adopt(_found_again(with_topics(finding), outcome, saved.target, session.checker))
+                session.adopt(_found_again(finding, outcome, saved.target, session.checker))
             was, now = finding.verdict.value, outcome.verdict.value
             replayed.append(
                 {"id": finding.id, "was": was, "verdict": now, "reason": outcome.reason, "runs": runs}

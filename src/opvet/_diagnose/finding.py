@@ -25,7 +25,7 @@ class Topic(str, enum.Enum):
     PRIVATE = "private"  # only in stored findings; `Program.private` says it now
 
 
-# A stored finding may hold its notes as text alone. These openings are part of that format.
+# Older findings and journals store no `topics`. There, a note's topic is known by these openings.
 _STORED_OPENINGS = {
     Topic.NOT_AGAIN: "It did not fail again in a new process",
     Topic.SWITCH: "It is cured by ",
@@ -96,7 +96,7 @@ class Finding:
 
 
 def with_topics(stored: Finding) -> Finding:
-    """A finding that was read from a file, with the topics of its notes filled in."""
+    """A finding from a file that may store no topics, with those of its notes filled in."""
     found = {
         topic.value: note
         for topic, opening in _STORED_OPENINGS.items()

@@ -26,7 +26,7 @@ _NEAR = 4  # allowances
 _MANY_NODES = 16
 
 
-class Run(Protocol):
+class QueueOwner(Protocol):
     """What the queue needs of a command's run. A `Session` is one."""
 
     @property
@@ -63,7 +63,7 @@ class DiagnosisQueue:
 
     def __init__(
         self,
-        run: Run,
+        run: QueueOwner,
         pace: Pace = Pace.AFTER_CHECKS,
         *,
         share: float = 1.0,

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from .record import FindingRecord, Report, State
+from .record import FindingRecord, Report, RunState
 from .text import flags
 
 
@@ -90,10 +90,14 @@ def _workarounds(report: Report) -> list[Advice]:
 def _completing(report: Report) -> list[Advice]:
     """How to check what this run left unchecked."""
     model, coverage = _model_arguments(report), report.details.get("coverage")
-    if coverage and "merged" not in report.details and report.state not in (State.FINISHED, State.FAILED):
+    if (
+        coverage
+        and "merged" not in report.details
+        and report.state not in (RunState.FINISHED, RunState.FAILED)
+    ):
         if report.incomplete or coverage["not_reached"]:
             return [Advice("To carry on from here:", f"opvet sweep --resume --out {_quoted(report.folder)}")]
-    elif report.incomplete and report.state == State.OUT_OF_TIME:
+    elif report.incomplete and report.state == RunState.OUT_OF_TIME:
         longer = ["--time", str(max(60 * math.ceil(report.seconds / 15), 60))]
         if model:
             command = _command(report, ["verify", *model, *longer])

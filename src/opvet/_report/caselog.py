@@ -35,6 +35,8 @@ _LONGEST_LINE = 1 << 18
 
 @dataclass(frozen=True)
 class Logged:
+    """One case, as it was read from the log."""
+
     outcome: Outcome  # only its verdict and symptom
     ops: tuple[str, ...]
     text: str  # equal for the same case
@@ -48,7 +50,7 @@ class Logged:
 
 
 class CaseLog:
-    """Any thread may use it."""
+    """Collects a run's judged cases, and writes them. Any thread may use it."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -100,10 +102,12 @@ class CaseLog:
 
 
 def text_of(program: Program) -> str:
+    """A case as the log holds it. The same case gives the same text in every run."""
     return store.to_text(_without_values(program), recipes_alone=True)
 
 
 def is_ours(path: Path) -> bool:
+    """Whether opvet wrote this file, and so may replace it."""
     try:
         if path.is_symlink() or not path.is_file():
             return False

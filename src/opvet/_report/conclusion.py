@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from .record import JUDGED, FindingRecord, Report, State
+from .record import JUDGED, FindingRecord, Report, RunState
 from .text import counted, first_few
 
 _ENDINGS: dict[str, str] = {
-    State.INTERRUPTED: "It was interrupted. ",
-    State.OUT_OF_TIME: "Time ran out. ",
-    State.BACKEND_LOST: "The backend was lost. ",
+    RunState.INTERRUPTED: "It was interrupted. ",
+    RunState.OUT_OF_TIME: "Time ran out. ",
+    RunState.BACKEND_LOST: "The backend was lost. ",
 }
 _OPS_NAMED = 4
 
 
 def answer(report: Report) -> str:
     """The answer to the user's question: is my model, or this backend, right?"""
-    if report._ruling or report.state == State.FAILED:
+    if report._ruling or report.state == RunState.FAILED:
         return conclusion(report)
     backend, model = report.backend, model_name(report)
     new = [finding for finding in report.findings if not finding.known]
@@ -59,7 +59,7 @@ def conclusion(report: Report) -> str:
     elif status == 1:
         words = "Some cases were faulty, but no finding was made of them"
         words = fine if fixed and report.strict else f"{words}; {found} besides" if verdicts else words
-    elif status == 3 and report.state == State.FAILED:
+    elif status == 3 and report.state == RunState.FAILED:
         words = "opvet itself failed"
     elif status == 3 and any(report.counts[verdict] for verdict in JUDGED):
         words = f"The check is not complete{because}" + (f". So far {found}" if verdicts else "")
@@ -71,7 +71,7 @@ def conclusion(report: Report) -> str:
     if fixed:
         words += f"; {counted(fixed, 'known failure')} {'is' if fixed == 1 else 'are'} fixed"
         words += ", which fails the run under --strict" if report.strict else ""
-    stopped = report.incomplete or report.state == State.INTERRUPTED
+    stopped = report.incomplete or report.state == RunState.INTERRUPTED
     return f"{_ENDINGS.get(report.state, '') if stopped else ''}{words}."
 
 

@@ -20,7 +20,7 @@ _MOST_BYTES = 1 << 22  # the end is kept
 
 
 @dataclass(frozen=True)
-class Capture:
+class CapturedOutput:
     """Where the process's output goes for now, and descriptors for the places where it went before."""
 
     file: Path
@@ -29,7 +29,7 @@ class Capture:
 
 
 @contextlib.contextmanager
-def captured_output() -> Iterator[Capture]:
+def captured_output() -> Iterator[CapturedOutput]:
     """Send file descriptors 1 and 2 to a temporary file. Native code and child processes follow."""
     with contextlib.ExitStack() as stack:
         file = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="opvet-")), LOG_FILE)
@@ -41,7 +41,7 @@ def captured_output() -> Iterator[Capture]:
             stack.callback(os.dup2, copy, number)
             os.dup2(sink.fileno(), number)
         stack.callback(_flush)
-        yield Capture(file, before[1], before[2])
+        yield CapturedOutput(file, before[1], before[2])
 
 
 def save_log(captured: Path | None, folder: Path) -> None:

@@ -15,7 +15,7 @@ JUDGED = ("ok", "imprecise", "wrong", "crash")  # the verdicts of cases that cou
 _OPS_NAMED = 4
 
 
-class State(str, enum.Enum):
+class RunState(str, enum.Enum):
     """The values of `Report.state`."""
 
     RUNNING = "running"
@@ -101,7 +101,7 @@ class Report:
     @property
     def exit_status(self) -> int:
         """0: checked, and nothing wrong. 1: something is wrong. 3: neither can be said."""
-        if self.state == State.FAILED:
+        if self.state == RunState.FAILED:
             return self._ruling[0] if self._ruling else 3
         if self._ruling:
             return self._ruling[0] or (3 if self.incomplete else 0)

@@ -20,12 +20,13 @@ _KEY_BYTES = 32
 
 
 def seal_of(target: Target) -> str:
-    """Empty if there is nothing to vouch for, or nowhere to keep a key."""
+    """The digest to store with a backend's settings. Empty if they name no code, or no key can be kept."""
     key = _key(create=True) if target.python or target.preloads or target.options else b""
     return _digest(key, target) if key else ""
 
 
 def is_own(target: Target) -> bool:
+    """Whether this user stored this backend's settings on this machine."""
     key = _key(create=False)
     return bool(key) and hmac.compare_digest(
         _digest(key, target).encode(), target.seal.encode(errors="replace")

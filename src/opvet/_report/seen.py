@@ -18,12 +18,13 @@ _MOST_BYTES = 1 << 24
 
 
 def save_seen(cases: Sequence[Program], folder: Path) -> None:
+    """Write the cases into a finding's folder, with made-up values."""
     lines = [store.to_text(anonymous(case), recipes_alone=True) + "\n" for case in cases]
     (folder / SEEN_FILE).write_text("".join(lines), encoding="utf-8")
 
 
 def load_seen(folder: Path) -> tuple[Program, ...]:
-    """Call it inside `store.reading`."""
+    """Read them back; none if the file is missing. Call it inside `store.reading`."""
     path = folder / SEEN_FILE
     if not path.is_file() or path.is_symlink():
         return ()

@@ -11,7 +11,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from .._diagnose.finding import Finding, Releases
+from .._diagnose.finding import Finding, Releases, with_topics
 from .._dialects import FEATURES, Precision
 from .._errors import UsageError
 from .._judge import Outcome, Symptom, Verdict
@@ -59,6 +59,7 @@ def save_facts(finding: Finding, target: Target, folder: Path, others: Iterable[
         "nodes": finding.nodes,
         "reaches_output": finding.reaches_output,
         "notes": finding.notes,
+        "topics": finding.topics,
         "releases": finding.releases and asdict(finding.releases),
         "backend": {
             "name": target.name,
@@ -116,12 +117,13 @@ def load_finding(folder: Path) -> tuple[Finding, Target]:
             reaches_output=None if reaches_output is None else typed(reaches_output, bool),
             also_seen=load_seen(folder),
             notes=all_typed(document["notes"], str),
+            topics=_texts(document.get("topics", {})),
             neighbour=typed(document["neighbour"], str),
             pattern=typed(document["pattern"], str),
             control=typed(document["control"], str),
             releases=_releases(document.get("releases")),
         )
-        return finding, read_target(document["backend"])
+        return finding if "topics" in document else with_topics(finding), read_target(document["backend"])
 
 
 def read_target(backend: Mapping[str, Any]) -> Target:

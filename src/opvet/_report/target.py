@@ -11,6 +11,8 @@ from . import text
 
 @dataclass(frozen=True)
 class Target:
+    """The backend that was checked, with all that is needed to run a finding on it again."""
+
     name: str  # with its device, as `--backend` takes it
     versions: Mapping[str, str] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)

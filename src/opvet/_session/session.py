@@ -26,7 +26,7 @@ from .._report.caselog import CASES_FILE, CaseLog, is_ours
 from .._report.folder import RunFolder
 from .._report.log import save_log
 from .._report.page import PAGE_FILE, is_page, write_page
-from .._report.record import Report, State
+from .._report.record import Report, RunState
 from .._report.target import Target
 from .._report.writable import Output, require_nothing_lost, require_writable
 from .alarm import alarm
@@ -128,7 +128,7 @@ class Session:
         self._notes: dict[str, None] = {}
         self._handlers: dict[int, Any] = {}
         self._writing = threading.RLock()
-        self._state = State.RUNNING
+        self._state = RunState.RUNNING
         self._interrupted = self._overran = False
         self._step: tuple[str, int, int | None] = ("starting", 0, None)
 
@@ -153,23 +153,23 @@ class Session:
             self._state = state
             self._cancel()
             findings = (*self._adopted, *self.finding_set.findings)
-            if state is State.FAILED and isinstance(error, UsageError) and not findings:
+            if state is RunState.FAILED and isinstance(error, UsageError) and not findings:
                 return False  # bad input leaves no folder, and spoils no earlier one
-            if state is State.FAILED:
+            if state is RunState.FAILED:
                 self.note(f"The run ended on an error: {first_line(error or Exception())}")
                 self.ruling = (2, str(error).rstrip(".")) if isinstance(error, UsageError) else None
-            elif state is State.BACKEND_LOST:
+            elif state is RunState.BACKEND_LOST:
                 self.note(f"The backend was lost: {error}")
-            if state in (State.FAILED, State.BACKEND_LOST) or not (
-                state is State.FINISHED or self._open_ended
+            if state in (RunState.FAILED, RunState.BACKEND_LOST) or not (
+                state is RunState.FINISHED or self._open_ended
             ):
                 self.incomplete = True
-                if state is not State.FAILED and not self.shortfall:
+                if state is not RunState.FAILED and not self.shortfall:
                     self.shortfall = f'it stopped at the step "{self._step[0]}"{self.left_of_step}'
-            if state is not State.FAILED:
+            if state is not RunState.FAILED:
                 self._write_known(findings)
             self._write(findings)
-            return state is not State.FAILED
+            return state is not RunState.FAILED
         finally:
             self._held.close()
             for number, handler in self._handlers.items():
@@ -297,14 +297,14 @@ class Session:
                 self.shortfall = self.shortfall or "the known failures could not be written"
             self._notes |= dict.fromkeys(notes)
 
-    def _ending(self, error: BaseException | None) -> State:
+    def _ending(self, error: BaseException | None) -> RunState:
         if self._overran and error is not None:
-            return State.FINISHED if self.checks_are_done else State.OUT_OF_TIME
+            return RunState.FINISHED if self.checks_are_done else RunState.OUT_OF_TIME
         if self._interrupted or isinstance(error, KeyboardInterrupt):
-            return State.INTERRUPTED  # whatever else was raised comes from the workers' sudden end
+            return RunState.INTERRUPTED  # whatever else was raised comes from the workers' sudden end
         if isinstance(error, OutOfTime):
-            return State.BACKEND_LOST if isinstance(error, Lost) else State.OUT_OF_TIME
-        return State.FINISHED if error is None else State.FAILED
+            return RunState.BACKEND_LOST if isinstance(error, Lost) else RunState.OUT_OF_TIME
+        return RunState.FINISHED if error is None else RunState.FAILED
 
     def _catch_signals(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -313,7 +313,7 @@ class Session:
                     self._handlers[number] = signal.signal(number, self._on_signal)
 
     def _on_signal(self, *_: object) -> None:
-        if self._state is State.RUNNING:  # otherwise the folder is being finished, which is worth the wait
+        if self._state is RunState.RUNNING:  # otherwise the folder is being finished, which is worth the wait
             self._interrupted = True
             self._cancel()
             raise KeyboardInterrupt
@@ -335,17 +335,17 @@ class Session:
         with self._writing:
             findings = (*self._adopted, *self.finding_set.findings)
             # The end of the run writes them all.
-            ending = self._state is not State.RUNNING or time.monotonic() > self.deadline
+            ending = self._state is not RunState.RUNNING or time.monotonic() > self.deadline
             if not ending and self._folder.is_behind(findings):
                 self._write(findings)
 
     def _write(self, findings: tuple[Finding, ...]) -> None:
         settings = self.settings
-        target, last = self._target(), self._state is not State.RUNNING
+        target, last = self._target(), self._state is not RunState.RUNNING
         with self._writing:
             known = self._known_ids(findings)
             written = self._folder.write_findings(findings, target, last)
-            ruling = self.ruling if self._state in (State.FINISHED, State.FAILED) else None
+            ruling = self.ruling if self._state in (RunState.FINISHED, RunState.FAILED) else None
             short = self.incomplete or bool(self.shortfall) or not last or (ruling or (0,))[0] == 3
             records = [replace(record, known=record.id in known) for record in written]
             self.report = Report(
@@ -374,7 +374,7 @@ class Session:
                 _exemptions=self.exemptions,
                 _ruling=ruling,
                 # While other threads may be filling them, a command's own sections are left out.
-                details={} if self._state is State.RUNNING else dict(self.details),
+                details={} if self._state is RunState.RUNNING else dict(self.details),
                 **self.tally.fields(),
             )
             try:

@@ -17,7 +17,7 @@ _OPERATORS_NAMED = 3
 
 
 class Tally:
-    """Any thread may add to it or read it."""
+    """Counts cases for the report. Any thread may add to it or read it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

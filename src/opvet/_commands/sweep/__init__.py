@@ -44,7 +44,7 @@ _Taken = tuple[int, SweepCase, Program, bool]  # the first fields of `Checked`
 
 
 @dataclass(frozen=True)
-class Spread:
+class Distribution:
     """Which part of a sweep this run is, and where it is done."""
 
     shard: Shard | None = None
@@ -52,23 +52,23 @@ class Spread:
     ray: str | None = None  # a cluster's address
 
     @staticmethod
-    def parse(shard: str | None, resume: bool, ray: str | None) -> Spread:
+    def parse(shard: str | None, resume: bool, ray: str | None) -> Distribution:
         """From the options as the user typed them. Raises UsageError."""
-        return Spread(None if shard is None else Shard.parse(shard), resume, ray)
+        return Distribution(None if shard is None else Shard.parse(shard), resume, ray)
 
 
-def sweep(request: SweepRequest, settings: Settings, spread: Spread | None = None) -> Report:
+def sweep(request: SweepRequest, settings: Settings, distribution: Distribution | None = None) -> Report:
     """Run a sweep: for a minute, unless seconds or cases are given. Raises UsageError for bad input."""
-    spread = spread or Spread()
-    earlier = resume.earlier_run(settings.out) if spread.resume else None
-    shard = spread.shard or Shard()
+    distribution = distribution or Distribution()
+    earlier = resume.earlier_run(settings.out) if distribution.resume else None
+    shard = distribution.shard or Shard()
     if earlier:
-        request, settings, shard = resume.continued(earlier.config, request, settings, spread.shard)
+        request, settings, shard = resume.continued(earlier.config, request, settings, distribution.shard)
     _check(request, shard)
     if settings.seconds is None and request.cases is None:
         settings = replace(settings, seconds=_SECONDS)
     settings = replace(settings, reads=models.files_of(request.like))
-    alone = spread.ray is None and settings.jobs == 1
+    alone = distribution.ray is None and settings.jobs == 1
     session = Session(settings, "sweep", local=alone, open_ended=True, interrupts=False)
     with session, contextlib.ExitStack() as stack:
         session.progress("starting")
@@ -76,14 +76,14 @@ def sweep(request: SweepRequest, settings: Settings, spread: Spread | None = Non
             session.shortfall = "the sweep ended before its first case"
         journal = stack.enter_context(contextlib.closing(Journal(session.folder, earlier)))
         if not alone:
-            stack.enter_context(remote_checkers(session, spread.ray))
+            stack.enter_context(remote_checkers(session, distribution.ray))
         backend = session.checker.backend
         planned = _plan(request, backend, settings)
         target = Target.of(settings.backend, backend)
         config = SweepConfig.of(request, settings.seed, shard, settings.seconds, target, backend.dialect)
         if earlier:
             resume.require_same(earlier.config, config, session.folder)
-        elif spread.resume:
+        elif distribution.resume:
             session.note(f"{session.folder} held no sweep to resume, so this one began at the start.")
         journal.begin(config)
         _Sweep(session, planned, config, journal, alone).run(earlier)

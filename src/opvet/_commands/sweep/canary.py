@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from ..._backends.check import Checker, Lost, is_own_failure
 from ..._judge import Outcome, Verdict
 from ..._program import Program
+from ..._report.text import without_details
 
 _MOST_ELEMENTS = 1 << 12
 _MOST_REFUSALS = 64  # in a row, of kinds that a working backend gave before
@@ -29,7 +29,7 @@ class Canary:
             if outcome is None:
                 continue
             if _is_refusal(outcome):
-                kinds.add(re.sub(r"'[^']*'|\d+", "", outcome.reason))
+                kinds.add(without_details(outcome.reason))
                 self._refusals += 1
             elif outcome.verdict.judged:
                 self._refusals = 0

@@ -15,7 +15,7 @@ from typing import Any
 
 from ..._backends.worker import live
 from ..._errors import UsageError
-from ..._report.log import Capture
+from ..._report.log import CapturedOutput
 from ..._report.record import Report
 from ..._session.session import Settings
 from .judging import judge_program
@@ -33,7 +33,7 @@ def watch_script(
     every: int | None,
     settings: Settings,
     on_fault: Callable[[str], None],
-    terminal: Capture,
+    terminal: CapturedOutput,
 ) -> Report:
     """Run `command`, which is a script and its arguments, and judge its calls.
 
@@ -60,7 +60,7 @@ class _Script:
         environment: Mapping[str, str],
         plan: Mapping[str, Any],
         settings: Settings,
-        terminal: Capture,
+        terminal: CapturedOutput,
     ) -> None:
         self.spool: str = plan["spool"]
         self._command = [settings.backend.python, str(_MAIN), json.dumps(plan), *command]

@@ -23,6 +23,8 @@ STATES = {_OPEN: "open", _SOME: "some", _ALL: "all", _LOST: "lost"}  # as the pa
 
 @dataclass(frozen=True)
 class Grid:
+    """Coloured cells, ready to draw."""
+
     columns: int
     rows: int
     paths: Mapping[str, str]  # SVG, by state
@@ -30,6 +32,8 @@ class Grid:
 
 @dataclass(frozen=True)
 class Axis:
+    """Where a tensor is off along one axis."""
+
     number: int
     extent: int
     off: str  # the indices at which something is off, such as "4–191"
@@ -38,6 +42,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Picture:
+    """One figure on the page."""
+
     tensor: str  # its type and shape
     off: str  # how much of it
     grid: Grid | None
@@ -49,7 +55,7 @@ _drawn: WeakKeyDictionary[Mismatch, Picture] = WeakKeyDictionary()  # the page i
 
 
 def pictures_of(finding: Finding) -> dict[str, Picture]:
-    """By caption. Shrinking often leaves one element, so the case first seen tells more."""
+    """A finding's pictures, by caption. The smallest case is often one element, so the first is drawn too."""
     if stray := finding.outcome.stray:
         return {"The giant case": _of_rows(stray)}
     first, smallest = finding.first_mismatch, finding.outcome.mismatch
@@ -65,6 +71,7 @@ def pictures_of(finding: Finding) -> dict[str, Picture]:
 
 
 def picture(mismatch: Mismatch) -> Picture:
+    """Draw where a result is off."""
     bad, shape = mismatch.bad, mismatch.bad.shape
     states = np.where(bad, np.uint8(_ALL), np.uint8(_RIGHT))
     states[~bad & np.isinf(mismatch.allowance)] = _OPEN

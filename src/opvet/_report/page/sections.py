@@ -19,6 +19,8 @@ _SEVERITY = {"wrong": 5, "crash": 4, "imprecise": 3, "ok": 2}
 
 @dataclass(frozen=True)
 class NodeRow:
+    """One node of a model, in the chart and in the table."""
+
     number: int
     card: Card | None  # of the finding that it is part of
     name: str
@@ -52,6 +54,8 @@ def _height(error: float | None) -> float:
 
 @dataclass(frozen=True)
 class Profile:
+    """The chart of errors along a model, and its table."""
+
     total: int
     nodes_a_bar: int
     bars: Sequence[NodeRow]  # the worst of each group
@@ -59,6 +63,7 @@ class Profile:
 
 
 def profile(model: Mapping[str, Any], cards: Sequence[Card]) -> Profile | None:
+    """From the `model` section of a report. None if that lists no nodes."""
     blamed = {name: card for card in reversed(cards) for name in card.record.nodes}
     nodes = [
         NodeRow(number, blamed.get(node["name"]), *(node[key] for key in _FIELDS))
@@ -78,6 +83,8 @@ def profile(model: Mapping[str, Any], cards: Sequence[Card]) -> Profile | None:
 
 @dataclass(frozen=True)
 class OperatorRow:
+    """One operator in the coverage grid."""
+
     op: str
     cases: Sequence[int]  # judged, by what they vary
     absent: str  # why there are none, or ""
@@ -95,6 +102,8 @@ def _is_of_one(card: Card) -> bool:
 
 @dataclass(frozen=True)
 class Coverage:
+    """The grid of a sweep's cases: a row for each operator, a column for each kind of case."""
+
     kinds: Sequence[str]
     rows: Sequence[OperatorRow]
 
