@@ -14,7 +14,7 @@ import torch
 import opvet
 from opvet._backends.check import Checker, OutOfTime
 from opvet._cases.case import SweepCase
-from opvet._diagnose.locate import Search
+from opvet._diagnose.locate import Locator
 
 FAULTY = Path(__file__).parents[1] / "report" / "faulty_runtime.py"
 SIGNATURE = "(float[2, 4] x) => (float[2, 4] y)"
@@ -205,7 +205,7 @@ def test_a_whole_that_is_wrong_fails_the_run_however_it_ends(cut, ending, monkey
     def cut_short(_):
         raise cut
 
-    monkeypatch.setattr(Search, "check_windows", cut_short)
+    monkeypatch.setattr(Locator, "check_windows", cut_short)
     status, _, report = ending(
         "verify", model("a = Exp(x) y = Sin(a)"), *plant("if is_file: results[0] += 1")
     )
@@ -227,7 +227,7 @@ def test_a_window_is_reported_as_it_stands_once_the_time_for_narrowing_is_spent(
 
 
 @pytest.mark.parametrize(
-    "place", ["opvet._diagnose.locate.search.relative_error", "opvet._backends.check.Checker._check"]
+    "place", ["opvet._diagnose.locate.locator.relative_error", "opvet._backends.check.Checker._check"]
 )
 def test_an_error_of_ours_is_no_finding_and_no_pass(place, ending, monkeypatch):
     stock, calls = Checker._check, []

@@ -70,7 +70,7 @@ def _deliver(rounds: RepairRounds, scratch: Path, target: Path, shown: str) -> t
         session.shortfall = (
             session.shortfall or f"its outputs could not be held to the original's ({whole.reason})"
         )
-    if not latest.search.judged and not latest.whole.verdict.judged:
+    if not latest.locator.judged and not latest.whole.verdict.judged:
         session.shortfall = session.shortfall or "nothing in it could be judged"
     if (failing or whole.verdict is Verdict.UNSUPPORTED) and session.checker.backend.lowers:
         with contextlib.suppress(OutOfTime):  # what was fixed is worth more than the advice
@@ -110,7 +110,7 @@ def _against_the_original(rounds: RepairRounds) -> Outcome:
 
 def _remaining(rounds: RepairRounds, whole: Outcome) -> list[tuple[Verdict, str]]:
     remaining = []
-    for site in rounds.latest.search.sites:
+    for site in rounds.latest.locator.sites:
         verdict, nodes = site.outcome.verdict, first_few(site.nodes, _NODES_NAMED)
         remaining.append((verdict, f"{nodes}: {verdict}; {rounds.why_left(site)}."))
     for outcome in (whole, rounds.latest.whole, rounds.latest.entire.outcome):
@@ -141,13 +141,13 @@ def _summarise(rounds: RepairRounds, whole: Outcome, remaining: list[str]) -> No
 
 
 def _advise_on_the_partitioner(rounds: RepairRounds) -> None:
-    session, latest, search = rounds.session, rounds.latest, rounds.latest.search
+    session, latest, locator = rounds.session, rounds.latest, rounds.latest.locator
     session.progress("searching for operators to keep from the partitioner")
-    sites = [site.program for site in search.sites]
+    sites = [site.program for site in locator.sites]
     if latest.whole.verdict is Verdict.UNSUPPORTED:  # the partitioner took what the runtime then refused
-        refused = [index for index, verdict in search.alone.items() if verdict is Verdict.UNSUPPORTED]
-        kinds = {search.parts.signature([index]): index for index in refused}
-        sites += filter(None, (search.parts.case([index]) for index in kinds.values()))
+        refused = [index for index, verdict in locator.alone.items() if verdict is Verdict.UNSUPPORTED]
+        kinds = {locator.parts.signature([index]): index for index in refused}
+        sites += filter(None, (locator.parts.case([index]) for index in kinds.values()))
     kept = operators_to_keep(
         session.checker, sites or [latest.model.program], rounds.original.model.program, latest.request
     )

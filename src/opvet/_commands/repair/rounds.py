@@ -9,7 +9,7 @@ from typing import Any
 
 from ... import _models as models
 from ..._diagnose.finding import Finding
-from ..._diagnose.locate import Search, Site
+from ..._diagnose.locate import Locator, Site
 from ..._dialects import Model, dialect
 from ..._judge import Outcome, Verdict
 from ..._program import edits
@@ -44,7 +44,7 @@ class CheckedModel:
 
     path: Path
     model: Model
-    search: Search
+    locator: Locator
     entire: Whole
 
     @property
@@ -75,7 +75,7 @@ class RepairRounds:
     def rewrite(self, scratch: Path, name: str, inputs: Any, dims: Mapping[str, int]) -> bool:
         """Do one round on the latest model. Returns False if nothing was rewritten."""
         session, latest = self.session, self.latest
-        sites = [site for site in latest.search.sites if site.nodes not in self._unfixed]
+        sites = [site for site in latest.locator.sites if site.nodes not in self._unfixed]
         if not sites or self.done == _ROUNDS:
             return False
         editor = self.open_latest()
@@ -100,7 +100,7 @@ class RepairRounds:
         return True
 
     def open_latest(self) -> Editor:
-        return self.editor(self.latest.path, self.latest.model, self.latest.search.parts.trace)
+        return self.editor(self.latest.path, self.latest.model, self.latest.locator.parts.trace)
 
     def why_left(self, site: Site) -> str:
         """Why a site still fails, for the summary."""

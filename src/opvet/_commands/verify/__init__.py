@@ -17,7 +17,7 @@ from ... import _models as models
 from ..._backends.check import OutOfTime
 from ..._diagnose.budget import default_seconds
 from ..._diagnose.finding import Finding, Topic
-from ..._diagnose.locate import Search, Site, reaches_output
+from ..._diagnose.locate import Locator, Site, reaches_output
 from ..._diagnose.locate.profile import profile
 from ..._diagnose.queue import DiagnosisQueue
 from ..._diagnose.switches import find_switch
@@ -96,7 +96,7 @@ def examine(
     allowed: Collection[str],
     share: float = 1.0,
     last: bool = False,
-) -> tuple[Search, Whole]:
+) -> tuple[Locator, Whole]:
     """Check a model and all its parts, and diagnose what fails. The session learns what was left unchecked.
 
     Diagnosis gets this `share` of the time that is left after the checks. If these are the run's `last`
@@ -123,7 +123,9 @@ def examine(
     def add(site: Site) -> None:
         queue.add(site.program, site.outcome, site.nodes, site.history)
 
-    search = Search(trace, session, add, session.settings.seconds or default_seconds(session.checker.backend))
+    search = Locator(
+        trace, session, add, session.settings.seconds or default_seconds(session.checker.backend)
+    )
     whole, account, failures = Whole(session, model, search), None, errors.unchecked
     try:
         # The parts come first: they are cheaper than the whole, and say more if the time runs out.
@@ -187,7 +189,7 @@ def _diagnose(session: Session, queue: DiagnosisQueue) -> None:
         queue.drain(session.checker)
 
 
-def _relate_to_the_model(session: Session, model: Model, whole: Outcome, search: Search) -> None:
+def _relate_to_the_model(session: Session, model: Model, whole: Outcome, search: Locator) -> None:
     """Learn whether each finding reaches an output, and whether its switch works in the model too."""
     findings = session.finding_set.findings
     with contextlib.suppress(OutOfTime):
@@ -217,7 +219,9 @@ def _confirm_switch(session: Session, finding: Finding, surroundings: Program | 
         session.finding_set.amend(finding.id, switch=switch, notes=noted.notes, topics=noted.topics)
 
 
-def _summarise(session: Session, model: Model, search: Search, whole: Whole, account: Account | None) -> None:
+def _summarise(
+    session: Session, model: Model, search: Locator, whole: Whole, account: Account | None
+) -> None:
     """Say what was checked and what was not. Without an `account`, the run was cut short."""
     nodes = search.parts.nodes
     judged = account.judged if account else judged_nodes(search, whole)

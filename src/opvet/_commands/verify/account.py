@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ..._diagnose.locate import Search
+from ..._diagnose.locate import Locator
 from ..._dialects import Model, Tag, Trait, dialect, operator_of
 from ..._judge import Verdict
 from ..._models import Recorded
@@ -49,7 +49,7 @@ def is_named(op: str, names: Collection[str]) -> bool:
     return any(f".{op}".lower().endswith(f".{name}".lower().replace("::", ".")) for name in names)
 
 
-def judged_nodes(search: Search, whole: Whole) -> set[int]:
+def judged_nodes(search: Locator, whole: Whole) -> set[int]:
     """The nodes that were judged alone or in a larger graph. A backward pass is judged with the whole."""
     backward = {index for index, node in enumerate(search.parts.nodes) if node.op == GRADIENT}
     return search.judged | whole.passed | (backward if whole.outcome.verdict.judged else set())
@@ -61,7 +61,7 @@ class Account:
     def __init__(
         self,
         model: Model,
-        search: Search,
+        search: Locator,
         whole: Whole,
         other_outputs: Sequence[str],
         allowed: Collection[str],

@@ -10,7 +10,7 @@ from ..._backends import BackendSpec, Worker
 from ..._backends.check import Checker
 from ..._backends.worker import wire
 from ..._diagnose.finding import Finding
-from ..._diagnose.locate import Search
+from ..._diagnose.locate import Locator
 from ..._dialects import Model, dialect
 from ..._errors import InvalidProgram
 from ..._judge import Outcome, Verdict
@@ -26,7 +26,7 @@ _UNREPEATABLE = "the model's file does not repeat its recording, even on the sto
 class Whole:
     """Checks the model in one piece. If it cannot be judged as it is, the largest part that can be is."""
 
-    def __init__(self, session: Session, model: Model, search: Search) -> None:
+    def __init__(self, session: Session, model: Model, search: Locator) -> None:
         self.own: Outcome | None = None  # of the model as it is
         self.refusal = ""  # why the user's own model did not run
         self.rest: Outcome | None = None  # of the model without the nodes `left_out`

@@ -1,6 +1,6 @@
 """Locating the faulty nodes of a model."""
 
+from .locator import Locator, Site
 from .reach import reaches_output
-from .search import Search, Site
 
-__all__ = ["Search", "Site", "reaches_output"]
+__all__ = ["Locator", "Site", "reaches_output"]

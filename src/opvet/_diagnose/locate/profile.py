@@ -13,7 +13,7 @@ from ..._judge.distance import distance, finite_size
 from ..._program import Node, dtypes
 
 if TYPE_CHECKING:
-    from .search import Site
+    from .locator import Site
 
 
 def relative_error(outcome: Outcome) -> float | None:

@@ -9,7 +9,7 @@ from ..._dialects import try_evaluate
 from ..._judge import Outcome, Symptom, Verdict, judge
 from ..._judge.distance import distance
 from ..._program import Program, Tensor, dtypes
-from .search import Site
+from .locator import Site
 
 
 def reaches_output(program: Program, whole: Outcome, sites: Sequence[Site]) -> bool | None:

@@ -50,7 +50,7 @@ class Observer(Protocol):
     def progress(self, stage: str, done: int = 0, total: int | None = None) -> None: ...
 
 
-class Search:
+class Locator:
     """Finds a model's sites. Call `check_nodes`, then `check_windows` and `check_rest` as needed."""
 
     def __init__(
