@@ -7,6 +7,7 @@ import pytest
 from mutations import methods, samples
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_spoiled_results_fail_and_allowed_ones_pass():
     operators = (samples.of_operators(dialect, kinds=1) for dialect in ("aten", "onnx"))
