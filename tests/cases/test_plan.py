@@ -46,7 +46,9 @@ def is_valid(program):
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
 def test_the_reference_accepts_the_first_cases_of_every_form(family):
-    for form in family.forms:
+    forms = [form for name in DIALECTS for form in family.forms_in(name)]
+    assert len(forms) == len(family.forms), "each form is of one dialect"
+    for form in forms:
         alone = cover.source("one", [Family(family.name, [form])])
         valid = [is_valid(program) for _, program in programs(4, form.dialect, alone)]
         assert sum(valid) >= max(len(valid) - 1, 1), f"{form.op} {form.name}"

@@ -111,8 +111,8 @@ def with_values(program, kind, seed):
 def _calls(name, seed, lent):
     seen = set()
     for family in FAMILIES:
-        for form in family.forms:
-            for dtype in form.dtypes if form.dialect == name else ():
+        for form in family.forms_in(name):
+            for dtype in form.dtypes:
                 if (form.operator, dtype) not in seen:
                     seen.add((form.operator, dtype))
                     yield (

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from .._program.graph import DIALECTS
 from .worker.contract import Switch
 
 
@@ -30,8 +31,8 @@ class Description:
 
 def read_description(facts: Mapping[str, Any]) -> Description:
     """Check what an adapter sent. Raises ValueError with the first flaw; unknown keys are ignored."""
-    if facts.get("dialect") not in ("aten", "onnx"):
-        raise ValueError('"dialect" must be "aten" or "onnx"')
+    if facts.get("dialect") not in DIALECTS:
+        raise ValueError('"dialect" must be ' + " or ".join(f'"{name}"' for name in DIALECTS))
     for key, kind in {"device": str, "versions": dict, "script": dict}.items():
         if not isinstance(facts.get(key), kind):
             raise ValueError(f'"{key}" must be a {kind.__name__}')

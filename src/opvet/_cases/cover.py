@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count
 
+from .._dialects import FEATURES
 from .._program import Program
 from .aims import MUCH_USED, STRATEGIES, Aim, Strategy, opening_aims
 from .case import CaseKind, CaseSource, Selection, SweepCase
@@ -23,8 +24,6 @@ from .points import draw
 from .schedule import interleave
 from .variations import Variation, variations, varied
 
-# How many elements cost as much as the fixed part of a case, which for ONNX includes loading a model.
-_ELEMENTS_A_CASE = {"aten": 50_000, "onnx": 100_000}
 _MOST_WORK = 1 << 25
 _ATTEMPTS = 5
 _OPENING_SHARE = 2
@@ -65,7 +64,7 @@ def source(name: str, families: Sequence[Family]) -> CaseSource:
     """The cases of these families."""
 
     def operators(dialect: str) -> set[str]:
-        return {form.operator for family in families for form in family.forms if form.dialect == dialect}
+        return {form.operator for family in families for form in family.forms_in(dialect)}
 
     return CaseSource(name, partial(_cases, families), operators)
 
@@ -74,9 +73,8 @@ def _cases(families: Sequence[Family], selection: Selection) -> Iterator[SweepCa
     subjects = [
         _SelectedForm(form, dtypes, selection, family)
         for family in families
-        for form in family.forms
-        if form.dialect == selection.dialect
-        and selection.wants_op(form.operator)
+        for form in family.forms_in(selection.dialect)
+        if selection.wants_op(form.operator)
         and (dtypes := [dtype for dtype in form.dtypes if selection.wants_dtype(dtype)])
     ]
     subjects.sort(key=lambda subject: -subject.form.weight)
@@ -186,7 +184,7 @@ def _priced(
 
     label = " ".join(filter(None, (form.name, str(aim), *(variation.label for variation in first))))
     case = SweepCase(program.ops, point.dtype, subject.family.kind or kind, build, label)
-    return _PricedCase(case, 1 + work / _ELEMENTS_A_CASE[form.dialect])
+    return _PricedCase(case, 1 + work / FEATURES[form.dialect].case_cost)
 
 
 def example(form: Form, dtype: str, rng: random.Random) -> Program:
@@ -196,7 +194,7 @@ def example(form: Form, dtype: str, rng: random.Random) -> Program:
 
 def _written(form: Form, point: Point) -> tuple[int, Program]:
     """The Program, whose values are still recipes, and about how many elements checking it will handle."""
-    draft = Draft(form.op, point, form.opset)
+    draft = Draft(form.dialect, form.op, point, form.opset)
     form.write(draft)
     program = draft.program()
     extents = sorted(point.settings[role] for role in form.roles)

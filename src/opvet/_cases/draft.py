@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .._dialects.features import dialect_of
+from .._dialects import FEATURES
 from .._program import Arg, Node, Program, Recipe, Ref, Tensor, dtypes
 from .._program.recipes import value_classes
 
@@ -44,11 +44,12 @@ class Draft:
     `draft["name"]` is the case's value of a role or an attribute.
     """
 
-    def __init__(self, op: str, point: Point, opset: int = 19) -> None:
+    def __init__(self, dialect: str, op: str, point: Point, opset: int = 19) -> None:
+        self.dialect = dialect
         self.op = op
         self.point = point
         self.dtype = point.dtype
-        self.aten = dialect_of(op) == "aten"  # for a `write` function that serves both dialects
+        self.aten = dialect == "aten"  # for a `write` function that serves both dialects
         self.opset: int = point.settings.get("opset", opset)
         self.work = 0  # the elements that the reference computes, if they far outnumber the inputs'
         self._inputs: dict[str, Tensor] = {}
@@ -93,7 +94,9 @@ class Draft:
 
     @property
     def constant_weights(self) -> bool:
-        return bool(self.get("constant_weights", not self.aten and self.point.seed % 4 > 0))
+        return bool(
+            self.get("constant_weights", FEATURES[self.dialect].folds_constants and self.point.seed % 4 > 0)
+        )
 
     def given(self, name: str, shape: Sequence[int], recipe: Recipe, dtype: str = "", **fields: Any) -> Ref:
         """Add an input whose values always follow this recipe."""
@@ -111,7 +114,8 @@ class Draft:
 
     def literal(self, name: str, values: Any, dtype: str = "int64") -> Ref:
         """Add an input with exactly these values. In ONNX it is a constant."""
-        return self._add(name, Tensor.of(dtypes.convert(np.asarray(values), dtype), constant=not self.aten))
+        array = dtypes.convert(np.asarray(values), dtype)
+        return self._add(name, Tensor.of(array, constant=FEATURES[self.dialect].folds_constants))
 
     def call(self, op: str = "", /, **args: Arg) -> Ref:
         """Add a call of `op`, or else of the form's own operator, and give its result."""
@@ -134,11 +138,11 @@ class Draft:
         read = {name for node in self._nodes for name in node.reads}
         written = (name for node in self._nodes for name in node.outputs)
         return Program(
-            dialect_of(self.op),
+            self.dialect,
             {name: tensor for name, tensor in self._inputs.items() if name in read},
             tuple(self._nodes),
             tuple(name for name in written if name not in read or name in self._kept),
-            {} if self.aten else {"": self.opset},
+            {"": self.opset} if FEATURES[self.dialect].has_opsets else {},
         )
 
     def _add(self, name: str, tensor: Tensor) -> Ref:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from typing import Any
 
-from .._dialects.features import dialect_of
+from .._dialects.vocabulary import vocabulary
 from .._program import Recipe
 from .._program.recipes import OVERFLOWING
 from .case import CaseKind
@@ -77,6 +77,7 @@ class Form:
     opset: int = 19  # unless there is an attribute "opset"
     name: str = ""  # tells forms of one operator apart
     off_default: tuple[float, ...] = (0.15, 0.45, 0.55)  # the chance of a non-default attribute; one per case
+    dialect: str = ""  # needed only if no dialect has `op` among its standard operators
 
     @cached_property
     def operator(self) -> str:
@@ -86,10 +87,6 @@ class Form:
     @property
     def defaults(self) -> dict[str, Any]:
         return {name: values[0] for name, values in self.attributes.items()}
-
-    @property
-    def dialect(self) -> str:
-        return dialect_of(self.op)
 
 
 @dataclass(frozen=True)
@@ -102,6 +99,15 @@ class Family:
     kind: CaseKind | None = None  # if all of its cases are of one kind
     shares: Mapping[str, float] = field(default_factory=dict)  # factors on the shares of `aims.STRATEGIES`
     without: frozenset[CaseKind] = frozenset()  # the kinds of variation that its cases never get
+
+    def forms_in(self, dialect: str) -> list[Form]:
+        """The forms that state this dialect, or whose operator it defines. Each has its `dialect` set."""
+        defined = vocabulary(dialect).standard_operators()
+        return [
+            replace(form, dialect=dialect)
+            for form in self.forms
+            if form.dialect == dialect or (not form.dialect and form.operator in defined)
+        ]
 
 
 def per_axis(rank: int, *values: int) -> tuple[tuple[int, ...], ...]:

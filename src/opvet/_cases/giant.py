@@ -58,8 +58,8 @@ def source(deadline: float) -> CaseSource:
 
 
 def _cases(deadline: float, selection: Selection) -> Iterator[SweepCase]:
-    forms = sorted((form for family in FAMILIES for form in family.forms), key=lambda form: -form.weight)
-    own = _wanted(map(_of_form, (form for form in forms if form.dialect == selection.dialect)), selection)
+    forms = [form for family in FAMILIES for form in family.forms_in(selection.dialect)]
+    own = _wanted(map(_of_form, sorted(forms, key=lambda form: -form.weight)), selection)
     yield from (_case(subject, selection, 0) for subject in own)
     described = {op for subject in own for op in subject.ops}
     others: list[_GiantOperator] = []

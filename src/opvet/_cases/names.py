@@ -51,7 +51,8 @@ def operators_named(
     meant = {name: _meaning(name, dialect, sources) for name in names}
     foreign = [name for name, ops in meant.items() if not ops]
     for name in foreign:
-        if not any(_meaning(name, other, sources) for other in FEATURES if other != dialect):
+        others = (_meaning(name, other, sources) for other in FEATURES if other != dialect)
+        if not (_is_in_a_family(name) or any(others)):
             known = [*(op for source in sources for op in sorted(source.operators(dialect))), *_FAMILIES]
             raise UsageError(
                 f"--ops {name}: there is no such operator or family.{_guess(name, known)} The families are "
@@ -66,6 +67,12 @@ def operators_named(
     return frozenset(op for ops in meant.values() for op in ops) or None, foreign
 
 
+def _is_in_a_family(name: str) -> bool:
+    """Whether it names a family or one of its operators. Unlike `_meaning`, this imports no framework."""
+    forms = (form for family in FAMILIES for form in family.forms)
+    return name.lower() in _FAMILIES or any(_key(form.operator) == _key(name) for form in forms)
+
+
 def _meaning(name: str, dialect: str, sources: Sequence[CaseSource]) -> set[str]:
     """The operators of a family in lower case (`softmax`), or else the one named (`Softmax`, `aten::mm`)."""
     if name not in _FAMILIES:
@@ -73,7 +80,7 @@ def _meaning(name: str, dialect: str, sources: Sequence[CaseSource]) -> set[str]
             if ops := {op for op in source.operators(dialect) if _key(op) == _key(name)}:
                 return ops
     family = _FAMILIES.get(name.lower())
-    return {form.operator for form in family.forms if form.dialect == dialect} if family else set()
+    return {form.operator for form in family.forms_in(dialect)} if family else set()
 
 
 def _key(name: str) -> str:

@@ -14,6 +14,10 @@ class Features:
     package: str  # the Python package that defines its operators
     model_suffix: str  # of an exported model's file
     usual_backend: str
+    graph_name: str  # what a sweep calls a case of several nodes, in place of an operator
+    case_cost: int  # this many elements take as long as the fixed part of a case, such as loading a model
+    sample_collector: str  # the module in `_cases/borrowed` that collects the package's own test samples
+    sample_parts: int  # the number of files in which those are cached
     has_strides: bool = False  # an input may have any layout in memory
     has_gradients: bool = False
     has_mutation: bool = False  # a node may write to an operand, so each check also reads the inputs back
@@ -31,6 +35,10 @@ FEATURES = {
         package="torch",
         model_suffix=".pt2",
         usual_backend="torch:cpu",
+        graph_name="aten.graph",
+        case_cost=50_000,
+        sample_collector="opinfo",
+        sample_parts=12,
         has_strides=True,
         has_gradients=True,
         has_mutation=True,
@@ -43,6 +51,10 @@ FEATURES = {
         package="onnx",
         model_suffix=".onnx",
         usual_backend="onnxruntime",
+        graph_name="Graph",
+        case_cost=100_000,
+        sample_collector="node_tests",
+        sample_parts=1,
         has_opsets=True,
         folds_constants=True,
         flags_are_ints=True,
@@ -52,7 +64,7 @@ FEATURES = {
 
 
 def dialect_of(op: str) -> str:
-    """The dialect of an operator, for when only its name is known, as in a trigger."""
+    """The dialect of an operator, for a trigger or a known failure, which hold only its name."""
     return "aten" if "." in op else "onnx"
 
 

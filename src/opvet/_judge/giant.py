@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._dialects import Evaluation, dialect
+from .._dialects import FEATURES, Evaluation, dialect
 from .._errors import InvalidProgram
 from .._program import Program, dtypes, giant
 from . import nearness
@@ -36,7 +36,7 @@ class Tiling:
         """Raises InvalidProgram unless each row of each result follows from that row of the inputs alone."""
         evaluate, period = dialect(program.dialect).evaluate, giant.period_of(program)
         repeats = {(t.shape[t.repeat.axis], t.repeat.period) for t in program.inputs.values() if t.repeat}
-        if len(repeats) > 1 or program.dialect != "aten":
+        if len(repeats) > 1 or not FEATURES[program.dialect].has_giant_cases:
             raise InvalidProgram("its inputs do not repeat alike")
         tile, rows = giant.tile_of(program), np.arange(2 * period + _REMAINDER) % period
         expected, longer = evaluate(tile), evaluate(giant.unrolled(program, len(rows)))

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 
 from .tensor import Tensor
 
+DIALECTS = ("aten", "onnx")
+
 GRADIENT = "autograd.grad"
 """The ATen node that runs backward. Its `outputs`, `inputs` and `grad_outputs` are tuples of Refs."""
 
@@ -102,7 +104,7 @@ class Node:
 class Program:
     """Nodes run in order. Outputs, and the inputs written to, are read after the last node."""
 
-    dialect: str  # "aten" or "onnx"
+    dialect: str  # one of DIALECTS
     inputs: Mapping[str, Tensor]  # constants too
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]

@@ -34,6 +34,7 @@ class Tag(enum.Flag):
     MOVES = enum.auto()  # each result is zero or a copy of an element, unless a scatter has a reduction
     BACKWARD = enum.auto()  # computes another operator's gradient
     RANDOM = enum.auto()
+    RANDOM_IN_TRAINING = enum.auto()  # is random in the calls for which the reference has no answer
     PRIVATE = enum.auto()  # the framework promises nothing about it, so it may differ between devices
     DIVISION = enum.auto()  # on integers, a divisor of 0 may end the process
     SCALES = enum.auto()  # is exact when its second operand is a power of two

@@ -187,5 +187,5 @@ class Runner:
 
 def case_hints(program: Program) -> Mapping[str, bool]:
     """The keys of a case that tell an adapter which precision to state."""
-    half = program.dialect == "onnx" and dialect("onnx").has_half_quantised_product(program)  # type: ignore[attr-defined]
+    half = dialect(program.dialect).has_half_quantised_product(program)
     return {"half_quantised": True} if half else {}

@@ -31,21 +31,22 @@ from ..._program import Program, store
 from ..._version import __version__
 from .sample import BorrowedSample
 
-PARTS = {"aten": 12, "onnx": 1}
-_COLLECTORS = {"aten": "opinfo", "onnx": "node_tests"}
+PARTS = {name: features.sample_parts for name, features in FEATURES.items()}
 _MOST_BYTES = 1 << 28
 CANNOT_COLLECT = 3  # the child's exit status if there is no point in starting it again
 
 
 def collector(dialect: str) -> str:
     """The module whose `collect(part, parts)` gives a dialect's samples."""
-    return f"{__package__}.{_COLLECTORS[dialect]}"
+    return f"{__package__}.{FEATURES[dialect].sample_collector}"
 
 
 def _folder_name(dialect: str) -> str:
     """The cache's folder. Its name changes with the package's release and with the collector's code."""
     here = Path(__file__)
-    code = b"".join(here.with_stem(name).read_bytes() for name in ("sample", _COLLECTORS[dialect]))
+    code = b"".join(
+        here.with_stem(name).read_bytes() for name in ("sample", FEATURES[dialect].sample_collector)
+    )
     digest = hashlib.sha256(code + __version__.encode()).hexdigest()
     package = FEATURES[dialect].package
     return re.sub(r"[^\w.+-]", "_", f"{package}-{version(package)}-{digest[:8]}")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from ..._dialects import FEATURES
 from .. import cover
 from ..case import CaseKind, CaseSource, Selection, SweepCase
 from ..draft import Draft, Point
@@ -37,20 +38,22 @@ def source(around: bool) -> CaseSource:
 
 
 def _cases(around: bool, selection: Selection) -> Iterator[SweepCase]:
-    op = "aten.graph" if selection.dialect == "aten" else "Graph"
+    dialect = selection.dialect
+    op = FEATURES[dialect].graph_name
     fits = any if around else all
-    steps = [step for step in STEPS if around or all(map(selection.wants_op, _ops_of(step, op)))]
+    steps = [step for step in STEPS if around or all(map(selection.wants_op, _ops_of(step, dialect)))]
     if not steps:
         return
     patterns = (pattern.form(op) for pattern in (*formulas.PATTERNS, *rewrites.PATTERNS))
-    forms = (*patterns, *aliasing.forms(op), *chains.forms(op, steps))
+    mutations = aliasing.forms(op) if FEATURES[dialect].has_mutation else ()
+    forms = [replace(form, dialect=dialect) for form in (*patterns, *mutations, *chains.forms(op, steps))]
     family = Family(NAMES[0], forms, kind=CaseKind.GRAPH, shares=_SHARES, without=_WITHOUT)
     for case in cover.source(family.name, [family]).cases(replace(selection, ops=None)):
         # An unwanted graph becomes an empty case. Searching on for a wanted one could stall the plan.
         yield case if fits(map(selection.wants_op, case.ops)) else replace(case, build=lambda: None)
 
 
-def _ops_of(step: ChainStep, op: str) -> tuple[str, ...]:
-    draft = Draft(op, Point({}, "float32"))
+def _ops_of(step: ChainStep, dialect: str) -> tuple[str, ...]:
+    draft = Draft(dialect, FEATURES[dialect].graph_name, Point({}, "float32"))
     step(GraphValue.operand(draft, "x", (1, 4, 4, 4)))
     return draft.program().ops

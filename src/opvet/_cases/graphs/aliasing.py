@@ -71,5 +71,4 @@ def forms(op: str) -> Iterator[Form]:
         "second_write": (None, *_WRITES),
         **SHAPES,
     }
-    if op.startswith("aten."):
-        yield Form(op, _mutation, ROLES, attributes, DTYPES, DATA, 14, name="mutation")
+    yield Form(op, _mutation, ROLES, attributes, DTYPES, DATA, 14, name="mutation")

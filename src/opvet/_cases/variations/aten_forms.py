@@ -12,6 +12,7 @@ import torch
 
 from ..._dialects import Trait
 from ..._dialects.aten.schema import lookup
+from ..._dialects.aten.vocabulary import standard_operators
 from ..._program import GRADIENT, Node, Program, Recipe, Ref, Tensor, dtypes, edits
 from . import preconditions
 from .extents import evaluated
@@ -45,7 +46,7 @@ def _sibling(op: str, variant: str, name: str, outs: int) -> tuple[str, tuple[st
 def _last_call(program: Program) -> Node | None:
     """The last node, if it computes new tensors and nothing is differentiated."""
     node = program.nodes[-1]
-    if any(other.op == GRADIENT for other in program.nodes) or not node.op.startswith("aten."):
+    if any(other.op == GRADIENT for other in program.nodes) or node.op not in standard_operators():
         return None
     declared = lookup(node.op, node.variant)
     return None if declared.writes or declared.views else node

@@ -181,8 +181,8 @@ class Account:
 
     def _excuse(self, index: int) -> Excuse:
         node, search = self._parts.nodes[index], self._search
-        in_training = node.op == "Dropout" and not node.variant and index in search.without_reference
-        random = in_training or Tag.RANDOM in operator_of(node).tags
+        tags = operator_of(node).tags
+        random = Tag.RANDOM in tags or (Tag.RANDOM_IN_TRAINING in tags and index in search.without_reference)
         return Excuse.RANDOM if random and search.alone.get(index) is Verdict.UNDECIDED else Excuse.NONE
 
 

@@ -17,8 +17,9 @@ def _registered() -> set[str]:
     return {name.partition(".")[0].replace("::", ".") for name in torch._C._dispatch_get_all_op_names()}
 
 
-def standard_operators() -> set[str]:
-    return {op for op in _registered() if op.startswith("aten.")}
+@cache
+def standard_operators() -> frozenset[str]:
+    return frozenset(op for op in _registered() if op.startswith("aten."))
 
 
 @cache

@@ -10,31 +10,23 @@ from onnx import inliner
 from ..._program import Node, Program, Tensor
 from ..contract import Evaluation
 from . import reading, schema
+from .kernels import operator
 from .writing import to_proto
-
-# Their bodies overflow in an exponential, or take a variance as the difference of two means.
-_UNSTABLE = frozenset(
-    {"Mish", "ReduceLogSumExp", "Softplus"}
-    | {"GroupNormalization", "LayerNormalization", "MeanVarianceNormalization"}
-)
-_BOUND_TO_WIDTH = frozenset(
-    {"BitCast", "BitShift", "CastLike", "DequantizeLinear", "EyeLike", "QuantizeLinear", "If", "Loop", "Scan"}
-)
 
 
 def can_widen(node: Node) -> bool:
     """Whether the node means the same on operands of a wider type, once its results are cast back."""
-    return node.op not in _BOUND_TO_WIDTH
+    return not operator(node).bound_to_width
 
 
 def counts_axes_in_result(node: Node) -> bool:
     """Whether the node's `axis` or `axes` refer to its result, and not to its first operand."""
-    return node.op in ("OneHot", "Unsqueeze")
+    return operator(node).axes_of_result
 
 
 def definition(node: Node, operands: Mapping[str, Tensor], opsets: Mapping[str, int]) -> reading.Graph | None:
     """The body for this call. None if it has none, or one with control flow, or one that loses accuracy."""
-    if node.variant or node.op in _UNSTABLE:
+    if node.variant or operator(node).unstable_body:
         return None
     call = replace(node, args={**schema.defaults(node, opsets), **node.args})
     model = to_proto(Program("onnx", operands, (call,), (), opsets), Evaluation({}))

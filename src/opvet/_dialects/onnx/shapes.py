@@ -10,17 +10,13 @@ import onnx
 
 from ..._program import Program, Tensor
 from ..._program.cut import Trace
-from ..._program.operators import Tag, operator_of
+from ..._program.operators import Tag
 from ..contract import Evaluation
 from . import trace as run_traced
 from .building import Extents
+from .kernels import operator
 from .writing import to_proto, without_weights
 
-# The shape of their result depends on operands after the first, which may be floats.
-_SIZED_BY_SETTINGS = frozenset(["OneHot", "Resize", "Upsample"])
-_NEVER_SIZED_BY_VALUES = frozenset(
-    ["Add", "Cast", "Concat", "Div", "Equal", "Gather", "GatherElements", "GatherND", "Mod", "Mul", "Sub"]
-)
 _LONGEST_SETTING = 64
 
 
@@ -67,12 +63,13 @@ def _of_varying_shape(trace: Trace) -> set[str]:
     resizable = {name for name in varying if inputs[name].dynamic}
     for node, operands in zip(trace.program.nodes, trace.operands, strict=True):
         reads = [name for name in node.reads if name in varying]
-        sized, tags = bool(resizable.intersection(reads)), operator_of(node).tags
+        own = operator(node)
+        sized, tags = bool(resizable.intersection(reads)), own.tags
         if node.variant or Tag.SIZED_BY_VALUES in tags or not operands.keys() >= set(reads):
             sized |= bool(reads)
-        elif node.op in _SIZED_BY_SETTINGS:
+        elif own.sized_by_settings:
             sized |= bool(varying.intersection(node.reads[1:]))
-        elif node.op not in _NEVER_SIZED_BY_VALUES:
+        elif not (Tag.ELEMENTWISE in tags or own.gathers or own.joins):
             sized |= any(_may_be_setting(operands[name]) for name in reads)
         if sized:
             resizable.update(node.outputs)

@@ -14,8 +14,9 @@ from ..._program import Arg, Blob, Node
 from .schema import signature, signature_of
 
 
-def standard_operators() -> set[str]:
-    return {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
+@cache
+def standard_operators() -> frozenset[str]:
+    return frozenset(schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain)
 
 
 @cache

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import dtypes
-from ..graph import Arg, Blob, Node, Program, Ref, Symbol, refs_in
+from ..graph import DIALECTS, Arg, Blob, Node, Program, Ref, Symbol, refs_in
 from ..layout import Layout
 from ..recipes import KINDS, Recipe
 from ..tensor import Repeat, Tensor
@@ -115,7 +115,7 @@ def read_arg(entry: Any, depth: int = 0) -> Arg:
 
 def read_program(entry: Mapping[str, Any], arrays: ArraySource, depth: int = 0) -> Program:
     """The inverse of `write_program`. Call it inside `reading`."""
-    require(entry["dialect"] in ("aten", "onnx"), f"there is no dialect {entry['dialect']!r}")
+    require(entry["dialect"] in DIALECTS, f"there is no dialect {entry['dialect']!r}")
     require(depth <= MOST_NESTING, "earlier calls are nested too deeply")
     require(len(entry["nodes"]) <= MOST_NODES, f"it has more than {MOST_NODES:,} nodes")
     program = Program(

@@ -65,12 +65,14 @@ _GATED: dict[str, Callable[[OnnxCall, np.ndarray], Any]] = {
 }
 
 
-@kernel(" ".join(_SMOOTH), Trait.APPROXIMATED, elementwise=True)
+@kernel("Tanh Sigmoid", Trait.APPROXIMATED, elementwise=True)
+@kernel("Softplus", Trait.APPROXIMATED, elementwise=True, unstable_body=True)
 def smooth(call: OnnxCall, x: np.ndarray) -> Any:
     return _SMOOTH[call.node.op](x)
 
 
-@kernel(" ".join(_GATED), Trait.APPROXIMATED, elementwise=True)
+@kernel("Gelu Swish", Trait.APPROXIMATED, elementwise=True)
+@kernel("Mish", Trait.APPROXIMATED, elementwise=True, unstable_body=True)
 def gated(call: OnnxCall, x: np.ndarray) -> Any:
     return _gate(call, x, lambda x: _GATED[call.node.op](call, x))
 

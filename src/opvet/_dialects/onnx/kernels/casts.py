@@ -89,7 +89,7 @@ def _to_integer(call: OnnxCall, x: np.ndarray, dtype: str) -> np.ndarray:
 
 
 @kernel("Cast", Trait.EXACT, Tag.CAST | Tag.ELEMENTWISE, passes_indices=True, keeps_table=True)
-@kernel("CastLike", Trait.EXACT, Tag.CAST)
+@kernel("CastLike", Trait.EXACT, Tag.CAST, bound_to_width=True)
 def cast(call: OnnxCall, x: np.ndarray, like: Any = None) -> Typed:
     dtype = call.named_type("to") if like is None else call.types[1]
     require(dtype and not dtype.startswith("complex"), f"cannot cast to {dtype}")
@@ -103,7 +103,7 @@ def cast(call: OnnxCall, x: np.ndarray, like: Any = None) -> Typed:
     return Typed((_to_float if dtypes.is_float(dtype) else _to_integer)(call, x, dtype), dtype)
 
 
-@kernel("BitCast", Trait.EXACT, moves=True, signed_zero=True)
+@kernel("BitCast", Trait.EXACT, moves=True, signed_zero=True, bound_to_width=True)
 def bit_cast(call: OnnxCall, x: np.ndarray) -> Typed:
     dtype = call.named_type("to") or "string"
     require(

@@ -45,7 +45,7 @@ def _carried(call: OnnxCall, results: list[Typed], state: Sequence[Typed]) -> li
     return results[: len(state)]
 
 
-@kernel("If", tags=Tag.RIGID | Tag.SIZED_BY_VALUES, typed=True)
+@kernel("If", tags=Tag.RIGID | Tag.SIZED_BY_VALUES, typed=True, bound_to_width=True)
 def branch(call: OnnxCall, condition: Typed) -> Any:
     results = _run(call, "then_branch" if _truth(condition) else "else_branch", [])
     require(len(results) == len(call.node.outputs), "the branch's outputs are not the node's")
@@ -63,7 +63,7 @@ def _cannot_break(call: OnnxCall) -> bool:
     return not copies.isdisjoint(body.outputs[:1])
 
 
-@kernel("Loop", tags=Tag.RIGID | Tag.SIZED_BY_VALUES, typed=True)
+@kernel("Loop", tags=Tag.RIGID | Tag.SIZED_BY_VALUES, typed=True, bound_to_width=True)
 def loop(call: OnnxCall, limit: Typed | None, condition: Typed | None, *initial: Typed) -> Any:
     most = None if limit is None else int(scalar(limit.data, "M"))
     trips = count() if most is None else range(most)
@@ -91,7 +91,7 @@ def _each(call: OnnxCall, name: str, number: int) -> Sequence[int]:
     return values
 
 
-@kernel("Scan", tags=Tag.RIGID | Tag.SIZED_BY_VALUES, typed=True)
+@kernel("Scan", tags=Tag.RIGID | Tag.SIZED_BY_VALUES, typed=True, bound_to_width=True)
 def scan(call: OnnxCall, *operands: Typed) -> Any:
     claim(call.version >= 9, "Scan's batches at opset 8")
     number = call["num_scan_inputs"]

@@ -127,7 +127,7 @@ def power(call: OnnxCall, x: np.ndarray, y: np.ndarray) -> Any:
     return np.where(whole, wrapped, np.nan_to_num(real).astype(x.dtype))
 
 
-@kernel("BitShift", Trait.EXACT, elementwise=True, restricted=("Y",))
+@kernel("BitShift", Trait.EXACT, elementwise=True, restricted=("Y",), bound_to_width=True)
 def shift(call: OnnxCall, x: np.ndarray, y: np.ndarray) -> Any:
     left = call.choice("direction", "LEFT", "RIGHT") == "LEFT"
     beyond = (y < 0) | (y >= 8 * x.dtype.itemsize)

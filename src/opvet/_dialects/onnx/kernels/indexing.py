@@ -159,7 +159,7 @@ def non_zero(call: OnnxCall, x: np.ndarray) -> Any:
     return np.array(np.nonzero(x))
 
 
-@mover("OneHot", Tag.MOVES)
+@mover("OneHot", Tag.MOVES, axes_of_result=True, sized_by_settings=True)
 def one_hot(call: OnnxCall, indices: np.ndarray, depth: np.ndarray, values: np.ndarray) -> Any:
     shaped(values, (2,), "values")
     classes = int(scalar(depth, "depth"))

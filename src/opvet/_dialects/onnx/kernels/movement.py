@@ -46,7 +46,7 @@ def identity(call: OnnxCall, x: Any) -> Typed:
     return Typed(x, call.dtype)
 
 
-@mover("Dropout")
+@mover("Dropout", Tag.RANDOM_IN_TRAINING)
 def dropout(call: OnnxCall, x: np.ndarray, ratio: Any = None, training: Any = None) -> Any:
     rate = 0.5 if ratio is None else float(scalar(ratio, "ratio"))
     require(0 <= call.attributes.get("ratio", rate) < 1, "ratio must be in [0, 1)")
@@ -70,7 +70,7 @@ def constant_of_shape(call: OnnxCall, shape: np.ndarray) -> Typed:
     return _typed(np.full(sized(vector(shape, "the shape")), scalar(value, "value")))
 
 
-@mover("EyeLike")
+@mover("EyeLike", bound_to_width=True)
 def eye_like(call: OnnxCall, x: np.ndarray) -> Typed:
     require(x.ndim == 2, "the input must have rank 2")
     return Typed(np.eye(x.shape[0], x.shape[1], call["k"], np.int8), call.named_type("dtype") or call.dtype)
@@ -144,7 +144,7 @@ def squeeze(call: OnnxCall, x: np.ndarray, axes: Any = None) -> Any:
     return x.squeeze(chosen)
 
 
-@mover("Unsqueeze", passes_indices=True)
+@mover("Unsqueeze", passes_indices=True, axes_of_result=True)
 def unsqueeze(call: OnnxCall, x: np.ndarray, axes: Any = None) -> Any:
     listed = vector(call["axes"] if axes is None else np.atleast_1d(axes), "axes")
     _claim_axes(call, listed)
@@ -184,7 +184,7 @@ def join(parts: Any, axis: int) -> np.ndarray:
     return np.concatenate(alike(*parts), axis)
 
 
-@mover("Concat", Tag.MOVES, passes_indices=True)
+@mover("Concat", Tag.MOVES, passes_indices=True, joins=True)
 def concat(call: OnnxCall, *parts: np.ndarray) -> Any:
     return join(parts, call["axis"])
 

@@ -174,7 +174,7 @@ def _per_channel(x: np.ndarray, **parameters: np.ndarray) -> list[np.ndarray]:
     return [values.reshape(-1, *[1] * (x.ndim - 2)) for values in parameters.values()]
 
 
-@kernel("LayerNormalization", Trait.NORMALISES, fused=True, bias="B", default_axis=-1)
+@kernel("LayerNormalization", Trait.NORMALISES, fused=True, bias="B", default_axis=-1, unstable_body=True)
 def layer_norm(call: OnnxCall, x: np.ndarray, scale: np.ndarray, bias: Any) -> Any:
     axes = tuple(range(axis_of(call["axis"], x.ndim), x.ndim))
     broadcasts_to(scale, x.shape, "Scale")
@@ -209,7 +209,7 @@ def instance_norm(call: OnnxCall, x: np.ndarray, scale: np.ndarray, bias: np.nda
     return normal * scale + bias
 
 
-@kernel("GroupNormalization", Trait.NORMALISES, roles=named_extents.image("X"))
+@kernel("GroupNormalization", Trait.NORMALISES, roles=named_extents.image("X"), unstable_body=True)
 def group_norm(call: OnnxCall, x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> Any:
     groups = call["num_groups"]
     require(x.ndim >= 2 and groups > 0 and x.shape[1] % groups == 0, "num_groups must divide the channels")
@@ -255,7 +255,7 @@ def batch_norm(call: OnnxCall, x: np.ndarray, scale: Any, bias: Any, mean: Any, 
     return [normal * scale + bias, *running]
 
 
-@kernel("MeanVarianceNormalization", Trait.NORMALISES)
+@kernel("MeanVarianceNormalization", Trait.NORMALISES, unstable_body=True)
 def mean_variance_norm(call: OnnxCall, x: np.ndarray) -> Any:
     axes = axes_of(call["axes"] or range(x.ndim), x.ndim)
     _open_beyond_range(call, x, axes)

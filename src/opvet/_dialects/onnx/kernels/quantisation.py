@@ -60,7 +60,7 @@ def _requantise(call: OnnxCall, real: Any, zero: Any, dtype: str, held: str, exa
     return Typed(np.clip(np.nan_to_num(np.rint(real)) + zero, low, high).astype(np.int64), dtype)
 
 
-@kernel("QuantizeLinear", Trait.QUANTISER, parameters=(0, 1, 2), keeps_table=True)
+@kernel("QuantizeLinear", Trait.QUANTISER, parameters=(0, 1, 2), keeps_table=True, bound_to_width=True)
 def quantise(call: OnnxCall, x: np.ndarray, scale: np.ndarray, zero: Any) -> Typed:
     asked = call.named_type("output_dtype")
     require(not asked or call.types[2] in (None, asked), "output_dtype is not the zero point's type")
@@ -74,7 +74,7 @@ def quantise(call: OnnxCall, x: np.ndarray, scale: np.ndarray, zero: Any) -> Typ
     return _requantise(call, x / scale, zero, dtype, held, exact)
 
 
-@kernel("DequantizeLinear", Trait.QUANTISER, parameters=(0, 2), keeps_table=True)
+@kernel("DequantizeLinear", Trait.QUANTISER, parameters=(0, 2), keeps_table=True, bound_to_width=True)
 def dequantise(call: OnnxCall, x: np.ndarray, scale: np.ndarray, zero: Any) -> Typed:
     scale, zero = _spread(call, x, scale, zero)
     require(call.dtype != "int32" or not zero.any(), "int32 has no zero point")

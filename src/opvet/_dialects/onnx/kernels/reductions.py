@@ -110,7 +110,7 @@ def reduce_log_sum(call: OnnxCall, x: np.ndarray, axes: Any = None) -> Any:
     return _from_real(call, np.log(real.sum(**over)))
 
 
-@kernel("ReduceLogSumExp", Trait.APPROXIMATED, Tag.REDUCTION)
+@kernel("ReduceLogSumExp", Trait.APPROXIMATED, Tag.REDUCTION, unstable_body=True)
 def reduce_log_sum_exp(call: OnnxCall, x: np.ndarray, axes: Any = None) -> Any:
     over = _over(call, x, axes)
     claim(call.floats, "how the exponentials of integers are rounded")

@@ -48,6 +48,11 @@ class OnnxOperator(Operator):
     passes_indices: bool = False  # indices that go through it still point into the same table
     keeps_table: bool = False  # it only converts its first operand, so a table is still that table
     gathers: bool = False  # its `indices` select from its `data`, along its `axis`
+    joins: bool = False  # it puts its operands end to end
+    sized_by_settings: bool = False  # the shape of its result depends on its later operands, even floats
+    axes_of_result: bool = False  # its `axis` or `axes` count in its result, and not in its first operand
+    bound_to_width: bool = False  # on operands of a wider type it would mean something else
+    unstable_body: bool = False  # ONNX's function body for it overflows or cancels where a kernel need not
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

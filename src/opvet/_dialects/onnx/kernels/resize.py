@@ -196,7 +196,7 @@ def _readings(call: OnnxCall, scalings: list[_Scaling]) -> Iterator[list[list[_S
         ]
 
 
-@kernel("Resize Upsample", parameters=(1, 2), contested=True)
+@kernel("Resize Upsample", parameters=(1, 2), contested=True, sized_by_settings=True)
 def resize(call: OnnxCall, x: np.ndarray, roi: Any = None, scales: Any = None, sizes: Any = None) -> Any:
     if call.version < 11:
         roi, scales = None, np.array(call["scales"]) if roi is None else roi
