@@ -9,7 +9,7 @@ import pytest
 import opvet
 from opvet import guard
 from opvet._pytest import pytest_addoption
-from opvet._pytest.cases import Case
+from opvet._pytest.cases import OpvetCase
 
 BACKEND = "backend=None, python=None, preload=(), options=None, strict=False, out=None, time=None"
 KNOWN = "known=None, write_known=None"
@@ -46,7 +46,7 @@ ATTRIBUTES = {
     opvet.FindingRecord: """id verdict ops nodes trigger pattern elements folder repro symptom reason case
         expected actual neighbour switch control rate cases shrunk reaches_output private notes known""",
     type(opvet.watch()): "report",
-    Case: "check",
+    OpvetCase: "check",
 }
 WORKER = "-b --backend --python --preload --option"
 RUN = f"{WORKER} --strict --out --time --seed --jobs --junit --markdown"
