@@ -49,7 +49,7 @@ ATTRIBUTES = {
     OpvetCase: "check",
 }
 WORKER = "-b --backend --python --preload --option"
-RUN = f"{WORKER} --strict --out --time --seed --jobs --junit --markdown"
+RUN = f"{WORKER} --operators --strict --out --time --seed --jobs --junit --markdown"
 JUDGED_RUN = f"{RUN} --known --write-known"
 FLAGS = {
     "verify": f"{JUDGED_RUN} --inputs --dim --input-dim --fill0 --fill1 --fp16 --bf16 --int8 "
@@ -59,7 +59,7 @@ FLAGS = {
     "repair": f"{RUN} -o --output --inputs --dim --allow-unchecked",
     "guard": f"{RUN} -o --output",
     "watch": f"{JUDGED_RUN} --every",
-    "diff": "--strict --markdown",
+    "diff": "--operators --strict --markdown",
     "merge": JUDGED_RUN,
     "bisect": f"{RUN} --package --releases",
     "backends": f"{WORKER} --check",

@@ -22,7 +22,7 @@ from ..._program import GRADIENT, Node, Symbol
 from ..._program.operators import Operator, Tag
 from ..contract import Trait
 from .arrays import tensors_in
-from .schema import AtenSignature, call_positionally, lookup
+from .schema import NAMESPACES, AtenSignature, call_positionally, lookup
 
 if TYPE_CHECKING:
     from ..choices import Picker
@@ -134,6 +134,8 @@ def operator(node: Node) -> AtenOperator:
 
 @cache
 def _operator(op: str, variant: str) -> AtenOperator:
+    if op.partition(".")[0] not in NAMESPACES:  # another library's "add" is not PyTorch's
+        return AtenOperator()
     name = stem(op)
     own = entry(name)
     tags = own.tags
