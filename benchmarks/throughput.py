@@ -10,7 +10,6 @@ quarter as many cases first.
 from __future__ import annotations
 
 import argparse
-import gc
 import itertools
 import os
 import sys
@@ -104,7 +103,6 @@ if __name__ == "__main__":
     parser.add_argument("--side", choices=["opvet", "OpInfo"], help="measure only this one, in this process")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    gc.set_threshold(50_000)  # as the command line does; both sides gain from it
     if arguments.side == "opvet":
         print(opvet_side(arguments.cases, arguments.seed))
     elif arguments.side:

@@ -1,4 +1,7 @@
-"""Settings of the whole process. One that is opvet's alone makes them for good, to save CPU time."""
+"""Settings of the whole process, for speed and for a quiet terminal.
+
+`benchmarks/tuning.py` measures those that are for speed. Each must save a tenth of some command's CPU time.
+"""
 
 from __future__ import annotations
 
@@ -7,24 +10,25 @@ import contextlib
 import ctypes
 import gc
 import os
+import platform
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from importlib import import_module
 
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at the default of 700, a tenth of a sweep goes to walking PyTorch
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _CPP_LOG_LEVEL = "TORCH_CPP_LOG_LEVEL"
 _CALLERS = r"torch\._(ops|prims_common)|opvet\._dialects"  # to which the reference's warnings are attributed
 _WARNING, _ERROR = 1, 2
 _SECONDS_BETWEEN_TRIMS = 10
 
+_glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _trimmed = time.monotonic()
 
 
 def tune_process() -> None:
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    """Call it at the start of a process that only opvet uses. Nothing is undone afterwards."""
     # Collecting PyTorch's objects on the way out would cost a second of the budget.
     atexit.register(gc.freeze)
     # The reference and the backend take turns, so the idle one's threads should sleep, not spin.
@@ -51,7 +55,7 @@ def own_process(main: Callable[[], None]) -> list[str]:
 
 @contextlib.contextmanager
 def without_cpp_warnings() -> Iterator[None]:
-    """For a run in a user's process, which gets its filters and its log level back afterwards."""
+    """Hide the reference's warnings during a run in a user's process, and then restore its settings."""
     warnings.filterwarnings("ignore", module=_CALLERS)
     added = warnings.filters[0]
     try:
@@ -76,7 +80,7 @@ def _without_cpp_log() -> Iterator[None]:
 
 
 def _swap_cpp_log_level(level: int) -> int:
-    """Gives the old one. PyTorch has no function for it, and not every build exports the variable."""
+    """Set the level of the C++ log, and give the old one. PyTorch has no function for this."""
     with contextlib.suppress(KeyError, OSError, ValueError):
         flag = ctypes.c_int.in_dll(ctypes.CDLL(sys.modules["torch._C"].__file__), "FLAGS_caffe2_log_level")
         flag.value, before = level, flag.value
@@ -85,27 +89,19 @@ def _swap_cpp_log_level(level: int) -> int:
 
 
 def _keep_freed_blocks() -> None:
-    """The reference frees and takes large arrays in turn, and glibc would have each faulted in afresh."""
-    if libc := _glibc():
-        libc.mallopt(_M_MMAP_MAX, 0)  # a threshold can be 32 MB at most, which a layer's weights pass
-        libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+    """Have glibc reuse large blocks. The reference frees many, and new pages are slow to get."""
+    if _glibc:
+        _glibc.mallopt(_M_MMAP_MAX, 0)  # a threshold can be 32 MB at most, which a layer's weights pass
+        _glibc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
 def trim_heap_if_due() -> None:
-    """The gaps that a sweep's large cases leave between lasting blocks would stay resident, and add up."""
+    """Give free memory back to the system now and then. Without this, a long sweep keeps growing."""
     global _trimmed
     if time.monotonic() - _trimmed > _SECONDS_BETWEEN_TRIMS:
         _trimmed = time.monotonic()
-        if libc := _glibc():
-            libc.malloc_trim(0)
-
-
-def _glibc() -> ctypes.CDLL | None:
-    try:
-        libc = ctypes.CDLL(None)
-    except (OSError, TypeError):
-        return None
-    return libc if hasattr(libc, "gnu_get_libc_version") else None
+        if _glibc:
+            _glibc.malloc_trim(0)
 
 
 def _import_numpy_with_fewer_threads() -> None:

@@ -1,6 +1,7 @@
-"""Work that lowering repeats for every case, whatever its size, and that does not change the `.pte`.
+"""Skips work that lowering repeats for every case. The `.pte` stays the same.
 
 Each shortcut reaches into PyTorch or ExecuTorch, and is left out where a release is built otherwise.
+`benchmarks/tuning.py` measures what each saves.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ _special: set[Any] = set()  # composite operators that some pass has kept whole,
 
 
 def remember_tables() -> None:
-    """Call this once everything that registers operators has been imported."""
+    """Cache two tables that lowering builds again and again. Call it after all operators are registered."""
     utils: Any = sys.modules.get("torch._export.utils")
     if hasattr(utils, "_materialize_cpp_cia_ops"):  # looks up every composite operator, 40 times a pass
         utils._materialize_cpp_cia_ops = functools.cache(utils._materialize_cpp_cia_ops)
@@ -29,7 +30,7 @@ def remember_tables() -> None:
 
 @contextlib.contextmanager
 def patching_few_operators() -> Iterator[None]:
-    """Each pass patches a thousand composite operators, most of them only to do what they do anyway."""
+    """Have each pass patch only the composite operators that matter, and not a thousand of them."""
     module: Any = torch.export.exported_program
     decompose = getattr(module, "_decompose_exported_program", None)
     if decompose is None or not hasattr(module, "_special_op_to_preserve_cia"):
