@@ -14,7 +14,7 @@ import opvet
 from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
 from opvet._backends.worker import torch_devices
-from opvet._commands.backends.conformance import State, refusals, transport
+from opvet._commands.backends.conformance import CheckState, refusals, transport
 from opvet._dialects.aten.record import record
 from opvet._judge import Verdict
 
@@ -78,7 +78,7 @@ def test_a_vendors_narrowing_flag_is_stated_and_can_be_switched_off(npu):
 
 def test_every_layout_and_kind_of_program_reaches_the_device(npu):
     results = [*transport.layouts(npu), *transport.programs(npu), *refusals.decline(npu)]
-    assert len(results) > 10 and {result.state for result in results} == {State.OK}
+    assert len(results) > 10 and {result.state for result in results} == {CheckState.OK}
 
 
 def test_mps_is_waited_for_without_naming_a_device(monkeypatch):

@@ -12,7 +12,7 @@ import onnx.parser
 import planted
 import pytest
 
-from opvet._backends import BackendSpec, Status, Worker
+from opvet._backends import BackendSpec, ReplyStatus, Worker
 from opvet._errors import UsageError
 
 RUNTIMES = ("onnxruntime", "openvino", "tinygrad:cpu")
@@ -65,7 +65,7 @@ def test_results_keep_their_order_dtype_and_shape(worker):
 
 def test_an_unknown_operator_is_declined(worker):
     reply = run(worker, "(float[1] x) => (float[1] y) { y = Unheard(x) }", {"x": np.float32([1])})
-    assert reply.status is Status.DECLINED
+    assert reply.status is ReplyStatus.DECLINED
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES[:2])
@@ -178,28 +178,31 @@ def test_a_provider_that_leaves_the_work_to_the_cpu_is_no_pass(tmp_path):
     onnx.save(model(graph), tmp_path / "model.onnx")
     own_file = {"model": str(tmp_path / "model.onnx"), "inputs": list(inputs.items()), "outputs": ["y"]}
     with Worker(BackendSpec.parse("onnxruntime:azure")) as worker:  # it has no kernel for any ONNX operator
-        assert run(worker, graph, inputs).status is Status.DECLINED
+        assert run(worker, graph, inputs).status is ReplyStatus.DECLINED
         reply = worker.ask({"do": "run", "case": own_file}, 60)
-        assert reply.status is Status.DECLINED and "no node was placed" in reply.reason
+        assert reply.status is ReplyStatus.DECLINED and "no node was placed" in reply.reason
 
 
 def test_a_rejected_argument_declines_and_another_error_crashes(workers, tmp_path):
     gather = "(float[2] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }"
     assert (
         run(workers["onnxruntime"], gather, {"x": np.float32([1, 2]), "i": np.array([5])}).status
-        is Status.DECLINED
+        is ReplyStatus.DECLINED
     )
     product = "(float[1, 1] x) => (float[1, 1] y) <float[1, 1] w = {2}> { y = MatMul(w, x) }"
     inputs = {"x": np.float32([[1]])}
-    assert run(workers["onnxruntime"], product, inputs).status is Status.RAN
+    assert run(workers["onnxruntime"], product, inputs).status is ReplyStatus.RAN
     preload = planted.preload(tmp_path, "ort_constant_input_throws")
     with Worker(BackendSpec.parse("onnxruntime", preloads=[preload])) as worker:
-        assert run(worker, product, inputs).status is Status.THREW
+        assert run(worker, product, inputs).status is ReplyStatus.THREW
 
 
 def test_a_kernels_limit_on_shapes_declines(workers):
     graph = "(float[1, 1, 1, 1, 1] x) => (float[1, 1, 1, 1, 1] y) { y = LRN <size = 1> (x) }"
-    assert run(workers["onnxruntime"], graph, {"x": np.ones((1,) * 5, np.float32)}).status is Status.DECLINED
+    assert (
+        run(workers["onnxruntime"], graph, {"x": np.ones((1,) * 5, np.float32)}).status
+        is ReplyStatus.DECLINED
+    )
 
 
 _LIMITED_WHEN_OPTIMISED = """
@@ -222,7 +225,7 @@ def test_a_limit_that_only_the_optimised_graph_meets_crashes(tmp_path):
     with Worker(BackendSpec.parse("onnxruntime", preloads=[str(preload)])) as worker:
         assert (
             run(worker, "(float[1] x) => (float[1] y) { y = Abs(x) }", {"x": np.float32([1])}).status
-            is Status.THREW
+            is ReplyStatus.THREW
         )
 
 

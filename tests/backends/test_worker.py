@@ -13,12 +13,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from opvet._backends import BackendSpec, Died, Reply, Status, Worker
+from opvet._backends import BackendSpec, Died, Reply, ReplyStatus, Worker
 from opvet._backends.check import Checker
 from opvet._backends.worker import wire
 from opvet._commands.backends.conformance.samples import difference
 from opvet._dialects import dialect
-from opvet._judge.outcome import Doubt
+from opvet._judge.outcome import Doubt, Symptom
 from opvet._program import dtypes
 
 # The worker and a child of its own each hold a socket to the test, which closes only when they end.
@@ -106,10 +106,18 @@ def test_a_death_shows_although_a_forked_child_holds_the_pipe(tmp_path):
         worker.ask(subtraction()[0], 60)
 
 
+@pytest.mark.parametrize(("ending", "retryable"), [("signal.raise_signal(15)", True), ("os.abort()", False)])
+def test_only_a_death_from_outside_is_worth_asking_again(tmp_path, ending, retryable):
+    patch = f"import os, signal, onnxruntime\nonnxruntime.InferenceSession.run = lambda *_: {ending}"
+    with Checker(worker_with(patch, tmp_path)) as checker:
+        outcome = checker.check(difference("onnx"))
+    assert (outcome.symptom, outcome.retryable) == (Symptom.DIED, retryable and os.name != "nt")
+
+
 def test_a_malformed_request_is_answered_and_the_worker_goes_on():
     request, expected = subtraction()
     dice = random.Random(0)
-    answers = (Status.RAN, Status.DECLINED, Status.THREW, Status.FAILED)
+    answers = (ReplyStatus.RAN, ReplyStatus.DECLINED, ReplyStatus.THREW, ReplyStatus.FAILED)
     junk = [None, 0, -1, "", "run", [], [[]], {}, b"\xff", np.zeros(0), np.float32([1])]
     with Worker(BackendSpec.parse("onnxruntime")) as worker:
         for _ in range(200):

@@ -14,7 +14,7 @@ from opvet._cases import cover
 from opvet._cases.case import Selection
 from opvet._dialects import dialect
 
-from .pages import ROOT, examples
+from .pages import ROOT, examples, spans
 from .plan import FAULTY
 
 RUNTIME = """
@@ -165,4 +165,26 @@ def test_an_adapter_passes_its_check(tmp_path, monkeypatch, command):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     status, said, _ = command(*block("backends", "--check myruntime").text.split()[1:])
+    assert status == 0 and "myruntime passes." in said, said
+
+
+def test_a_built_in_backend_is_one_file_and_one_line_of_a_table(tmp_path):
+    package = shutil.copytree(ROOT / "src" / "opvet", tmp_path / "opvet")
+    named = spans("docs/backends.md")
+    at = named.index("myruntime.py")
+    file, folder, table, registry, line = named[at : at + 5]
+    (package / folder / file).write_text(block("backends", "class Backend").text)
+    source = (package / registry).read_text(encoding="utf-8")
+    (package / registry).write_text(source.replace(f"{table} = {{", f"{table} = {{{line}"), encoding="utf-8")
+
+    def run(*words):
+        command, variables = [sys.executable, "-m", *words], {**os.environ, "PYTHONPATH": str(tmp_path)}
+        done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+        return done.returncode, " ".join((done.stdout + done.stderr).split())
+
+    check = block("backends", "--check myruntime").text.split()
+    status, said = run(*check)
+    assert status == 2 and "pip install myruntime" in said, said
+    (tmp_path / "myruntime.py").write_text(RUNTIME)
+    status, said = run(*check)
     assert status == 0 and "myruntime passes." in said, said

@@ -3,7 +3,7 @@
 from .description import Description
 from .process import Died, Hung, Worker
 from .registry import BackendSpec, backend_names, install_hint
-from .worker.messages import Reply, Status
+from .worker.messages import Reply, ReplyStatus
 
 __all__ = [
     "BackendSpec",
@@ -11,7 +11,7 @@ __all__ = [
     "Died",
     "Hung",
     "Reply",
-    "Status",
+    "ReplyStatus",
     "Worker",
     "backend_names",
     "install_hint",

@@ -18,10 +18,11 @@ from .description import Description, read_description
 from .reaper import OWN_GROUP, Reaper
 from .registry import BackendSpec, install_hint
 from .worker import wire
-from .worker.messages import BatchRequest, Reply, RunRequest, StartRequest, Status
+from .worker.messages import BatchRequest, Reply, ReplyStatus, RunRequest, StartRequest
 
 _MAIN = Path(__file__).with_name("worker") / "__main__.py"
 _START_SECONDS = 300.0
+_SIGKILL = 9  # Windows has no name for it
 _ENVIRONMENT = {
     "OMP_WAIT_POLICY": "PASSIVE",  # idle OpenMP threads would spin while the reference needs the cores
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0",  # small blocks from that cache escape the poison
@@ -30,6 +31,10 @@ _ENVIRONMENT = {
 
 class Died(Exception):
     """The worker ended in the middle of a request."""
+
+    def __init__(self, cause: str, killed: bool = False) -> None:
+        super().__init__(cause)
+        self.killed = killed  # by a signal from outside, as when a machine shuts down
 
 
 class Hung(Exception):
@@ -153,7 +158,7 @@ class Worker:
                 f"The process for {spec} did not start: {error}. {spec.python} must be Python 3.9 or later "
                 "with NumPy and the runtime, and each --preload must import in it."
             ) from error
-        if reply.status is not Status.STARTED:
+        if reply.status is not ReplyStatus.STARTED:
             self.stop()
             raise UsageError(_start_failure(spec, reply))
         try:
@@ -176,7 +181,7 @@ class Worker:
                 wire.await_opening(process.stdout)
             return Reply.from_wire(wire.receive(process.stdout, dtypes.numpy_dtype))
         except (EOFError, OSError, ValueError):
-            ending = Hung(f"no answer in {seconds:.0f} s") if self._overran else Died(self._cause_of_death())
+            ending = Hung(f"no answer in {seconds:.0f} s") if self._overran else self._death()
             self.stop()
             raise ending from None
         except BaseException:
@@ -196,25 +201,26 @@ class Worker:
                 return
             time.sleep(0.1)
 
-    def _cause_of_death(self) -> str:
+    def _death(self) -> Died:
         assert self._process and self._log
         try:
             status = self._process.wait(2)
         except subprocess.TimeoutExpired:
-            return "the process sent a garbled reply"
+            return Died("the process sent a garbled reply")
         try:
             ending = f"the process was ended by {signal.Signals(-status).name}"
         except ValueError:  # Windows gives a code, such as 0xc0000005 for a bad access
             ending = f"the process exited with status {hex(status) if status > 255 else status}"
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - 16384, 0))
         said = self._log.read().decode(errors="replace").partition("Fatal Python error")[0].strip()
-        return f"{ending} ({said.splitlines()[-1].strip()[:200]})" if said else ending
+        cause = f"{ending} ({said.splitlines()[-1].strip()[:200]})" if said else ending
+        return Died(cause, killed=-status in (_SIGKILL, signal.SIGTERM))
 
 
 def _start_failure(spec: BackendSpec, reply: Reply) -> str:
     error = reply.reason
-    if reply.status is Status.PRELOAD_FAILED:
+    if reply.status is ReplyStatus.PRELOAD_FAILED:
         return f"--preload {reply.preload} failed in {spec.python}: {error}. Fix it, or leave it out."
-    if reply.status is Status.NOT_INSTALLED:
+    if reply.status is ReplyStatus.NOT_INSTALLED:
         return f"{spec} is not installed for {spec.python}: {error}. To get it: {install_hint(spec.name)}."
     return f"{spec} is not usable: {error}"

@@ -53,7 +53,7 @@ def backends(
 def _check(spec: "BackendSpec") -> int:
     from rich.text import Text
 
-    from .._commands.backends.conformance import State, conformance
+    from .._commands.backends.conformance import CheckState, conformance
     from .._report.text import counted, printable
     from .terminal import print_lines
 
@@ -61,12 +61,12 @@ def _check(spec: "BackendSpec") -> int:
     for topic, results in conformance(spec):
         print_lines(_lines(topic, results))
         states += [result.state for result in results]
-    if failed := states.count(State.FAILED):
+    if failed := states.count(CheckState.FAILED):
         words = (
             f"{counted(failed, 'check')} failed. Findings on {spec} may be its adapter's, not its kernels'."
         )
     else:
-        warned = states.count(State.WARNING)
+        warned = states.count(CheckState.WARNING)
         words = f"{spec} passes{' with ' + counted(warned, 'warning') if warned else ''}. "
         words += "That clears the adapter; `opvet sweep` checks the kernels."
     print_lines([Text(), Text(printable(words), "bold red" if failed else "bold green")])

@@ -90,20 +90,20 @@ class Channel:
 
     def send(self, message: object, program: Program | None = None) -> None:
         """Raises EOFError if the other end has gone."""
-        pickler = _Pickler(self.stream, program) if program else pickle.Pickler(self.stream, 5)
+        pickler = _ProgramPickler(self.stream, program) if program else pickle.Pickler(self.stream, 5)
         pickler.dispatch_table = {**copyreg.dispatch_table, **_DTYPES}
         pickler.dump(message)
 
     def receive(self, program: Program | None = None) -> Any:
         """Raises EOFError if the other end has gone."""
-        return _Unpickler(self._reader, program).load()
+        return _ProgramUnpickler(self._reader, program).load()
 
 
 def _parts(program: Program | None) -> list[object]:
     return [program, *program.inputs.values()] if program else []
 
 
-class _Pickler(pickle.Pickler):
+class _ProgramPickler(pickle.Pickler):
     def __init__(self, stream: _Stream, program: Program) -> None:
         super().__init__(stream, 5)
         self._places = {id(part): place for place, part in enumerate(_parts(program))}
@@ -112,7 +112,7 @@ class _Pickler(pickle.Pickler):
         return self._places.get(id(value))
 
 
-class _Unpickler(pickle.Unpickler):
+class _ProgramUnpickler(pickle.Unpickler):
     def __init__(self, reader: IO[bytes], program: Program | None) -> None:
         super().__init__(reader)
         self._parts = _parts(program)

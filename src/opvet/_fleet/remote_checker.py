@@ -151,7 +151,7 @@ class RemoteChecker:
 
         A killed backend is asked again: a node that shuts down may end it before this process.
         """
-        if outcome.symptom is Symptom.DIED and any(name in outcome.reason for name in ("SIGKILL", "SIGTERM")):
+        if outcome.symptom is Symptom.DIED and outcome.retryable:
             time.sleep(1)
             outcome = self._checker.check(program)
         if outcome.verdict.faulty:

@@ -108,6 +108,8 @@ class Outcome:
     # Whether rounding kept this case from settling it, so that a case on other values might.
     unsettled: bool = False
     doubt: Doubt | None = None  # of an undecided case, if it is of one of these kinds
+    # Whether the backend gave no results for a reason outside the case, so that asking again may help.
+    retryable: bool = False
 
 
 def undecided(

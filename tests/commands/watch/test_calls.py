@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from opvet._backends.worker.live import pace, spool, tap
+from opvet._backends.worker.live import spool, tap, throttle
 from opvet._backends.worker.live.watcher import Watcher
 from opvet._commands.watch.calls import outcome_of, program_of
 from opvet._program import dtypes
@@ -186,7 +186,7 @@ def is_in():
 
 @pytest.fixture
 def no_free_calls(monkeypatch):
-    monkeypatch.setattr(pace, "_FREE_CALLS", 0)
+    monkeypatch.setattr(throttle, "_FREE_CALLS", 0)
     torch.compiler.reset()  # an earlier test may have compiled something
 
 

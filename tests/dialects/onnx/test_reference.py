@@ -7,7 +7,7 @@ from numpy import float16 as f16
 from numpy import float32 as f32
 from numpy import inf, nan
 
-from opvet._backends import Reply, Status
+from opvet._backends import Reply, ReplyStatus
 from opvet._backends.check.replies import judge_reply
 from opvet._dialects import Noise, Precision, Trait
 from opvet._dialects import onnx as dialect
@@ -319,8 +319,8 @@ def test_an_error_is_no_crash_where_the_stated_precision_can_change_a_length():
     body = "e = Exp(x) c = Ceil(e) n = Cast<to=7>(c) t = Expand(x, n) y = Add(t, z)"
     program = graph(body, x=f32([np.log(299.5)]), z=ones(300))
     replies = (
-        Reply(Status.THREW, "shapes differ"),
-        Reply(Status.THREW, "shapes differ", precision={"everywhere": {"float32": "bfloat16"}}),
+        Reply(ReplyStatus.THREW, "shapes differ"),
+        Reply(ReplyStatus.THREW, "shapes differ", precision={"everywhere": {"float32": "bfloat16"}}),
     )
     verdicts = [str(judge_reply(program, dialect.evaluate(program), reply).verdict) for reply in replies]
     assert verdicts == ["crash", "undecided"]

@@ -16,7 +16,7 @@ from ..._judge import Outcome, Symptom, Verdict
 from ..._judge.giant import Tiling, judge_giant
 from ..._program import Program, giant
 from ..._program.rounds import ROUNDS, graph_of, in_rounds
-from .. import Died, Hung, Reply, Status, Worker
+from .. import Died, Hung, Reply, ReplyStatus, Worker
 from ..registry import WITNESSES
 from ..worker.messages import RunSettings
 from .controls import settled
@@ -163,7 +163,7 @@ class Checker(Runner):
         rate = _GIANT_ELEMENTS_A_SECOND["cpu" if self.backend.device.startswith("cpu") else "device"]
         longer = max(program.elements, *(size * extent for size, _ in tiling.row_sizes())) / rate
         reply = self._run(tile, tiling.expected, {"options": options}, case, longer)
-        if reply.status is Status.HUNG:
+        if reply.status is ReplyStatus.HUNG:
             return Outcome(Verdict.UNDECIDED, f"{reply.reason}, but a giant case may only be slow")
         if not reply.ran:
             return self._judge(tile, tiling.expected, reply)

@@ -9,7 +9,7 @@ from ..._dialects import Evaluation
 from ..._judge import Outcome, Verdict
 from ..._program import Program
 from ..._program.cut import pack, pack_prefix
-from .. import Reply, Status
+from .. import Reply, ReplyStatus
 from .replies import judge_reply
 
 
@@ -34,14 +34,14 @@ def check_pack(
     reply = run(packed, Evaluation(values))
     owners = [index for index, _ in group for _ in programs[index].nodes]
     left_out = {owners[node]: reason for node, reason in reply.left_out}
-    if reply.status is Status.DECLINED and left_out:
+    if reply.status is ReplyStatus.DECLINED and left_out:
         rest = check_pack(run, programs, [member for member in group if member[0] not in left_out])
         return rest | {
-            index: judge_reply(programs[index], expected, Reply(Status.DECLINED, left_out[index]))
+            index: judge_reply(programs[index], expected, Reply(ReplyStatus.DECLINED, left_out[index]))
             for index, expected in group
             if index in left_out
         }
-    if reply.status in (Status.DIED, Status.HUNG):
+    if reply.status in (ReplyStatus.DIED, ReplyStatus.HUNG):
         return {}  # halving would cost a new process at every step
     if not reply.ran or len(reply.results) != len(values) or reply.damage:
         middle = len(group) // 2

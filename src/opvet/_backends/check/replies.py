@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,10 +12,10 @@ from ..._dialects import Evaluation, Noise, Precision, try_evaluate
 from ..._judge import Outcome, Symptom, Verdict, judge
 from ..._judge.outcome import Doubt, undecided
 from ..._program import Program
-from .. import Reply, Status
+from .. import Reply, ReplyStatus
 from .failures import after_adapter_error
 
-_CRASHES = {Status.THREW: Symptom.THREW, Status.DIED: Symptom.DIED, Status.HUNG: Symptom.HUNG}
+_CRASHES = {ReplyStatus.THREW: Symptom.THREW, ReplyStatus.DIED: Symptom.DIED, ReplyStatus.HUNG: Symptom.HUNG}
 
 
 def judge_reply(
@@ -24,14 +25,15 @@ def judge_reply(
     witness: Callable[[], Mapping[str, np.ndarray] | None] | None = None,
 ) -> Outcome:
     """The verdict on a reply to a case. `witness` gives another runtime's results, if the judge asks."""
-    if reply.status is Status.DECLINED:
-        return Outcome(Verdict.UNSUPPORTED, _one_line(reply.reason), expected=expected)
+    unrun = partial(Outcome, reason=_one_line(reply.reason), expected=expected, retryable=reply.retryable)
+    if reply.status is ReplyStatus.DECLINED:
+        return unrun(Verdict.UNSUPPORTED)
     precision = Precision(**reply.precision)
-    if reply.status is Status.THREW and not reply.spoilt and _rounding_invalidates(program, precision):
+    if reply.status is ReplyStatus.THREW and not reply.spoilt and _rounding_invalidates(program, precision):
         outcome = undecided(Doubt.ROUNDING, "rounding errors alone make the program invalid")
         return replace(outcome, expected=expected)
     if reply.status in _CRASHES:
-        return Outcome(Verdict.CRASH, _one_line(reply.reason), _CRASHES[reply.status], expected=expected)
+        return unrun(Verdict.CRASH, symptom=_CRASHES[reply.status])
     if not reply.ran:
         return after_adapter_error(reply.reason)
     if len(reply.results) != len(expected.values):

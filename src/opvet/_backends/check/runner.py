@@ -15,7 +15,7 @@ import numpy as np
 from ..._dialects import Evaluation, dialect, isolation
 from ..._errors import Lost, NoReference, OutOfTime, UsageError
 from ..._program import Program, dtypes
-from .. import Description, Died, Hung, Reply, Status, Worker
+from .. import Description, Died, Hung, Reply, ReplyStatus, Worker
 from ..worker.messages import BatchRequest, RunRequest, RunSettings
 
 _IMPATIENCE = 0.1  # of the backend's own patience
@@ -159,13 +159,13 @@ class Runner:
             self._forget()
             if left < patience:
                 raise OutOfTime from None
-            return Reply(Status.HUNG, str(error))
+            return Reply(ReplyStatus.HUNG, str(error))
         except Died as error:
             self._forget()
             self._time_left()  # a run that is cancelled kills its workers, which is no crash
             self.restart()
-            return Reply(Status.DIED, str(error))
-        if reply.status is Status.LOST:
+            return Reply(ReplyStatus.DIED, str(error), retryable=error.killed)
+        if reply.status is ReplyStatus.LOST:
             raise Lost(reply.reason)
         self.ops_run.update(program.ops)
         if program.elements <= _HISTORY_ELEMENTS:

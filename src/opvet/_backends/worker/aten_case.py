@@ -13,6 +13,7 @@ import torch
 
 from . import wire
 from .cases import AtenInput
+from .messages import OtherWeights
 
 _BAND = 64  # elements of poison after a tensor that is strided or written to
 _PART = 1 << 14  # elements
@@ -43,7 +44,7 @@ def restore(tensors: Mapping[str, torch.Tensor], state: dict[str, Any]) -> None:
             if not isinstance(given, int):
                 tensor.copy_(to_torch(given))
             elif wire.checksum(to_numpy(tensor)) != given:
-                raise NotImplementedError(wire.OTHER_WEIGHTS)
+                raise OtherWeights("the file gives other weights each time")
 
 
 def _same_bytes(left: np.ndarray, right: np.ndarray) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 
-class Case(TypedDict):
+class _AnyCase(TypedDict):
     """The keys that a case of either dialect has."""
 
     poison: int  # the byte that free memory holds
@@ -19,7 +19,7 @@ class Case(TypedDict):
     want_kernel: bool  # whether `Adapter.kernel` will be called
 
 
-class _OnnxRequired(Case):
+class _OnnxRequired(_AnyCase):
     model: bytes | str  # a serialised model, or the path of the user's own file
     inputs: Sequence[tuple[str, np.ndarray]]
     outputs: Sequence[str]
@@ -68,7 +68,7 @@ class Giant(TypedDict):
     results: Sequence[GiantResult]
 
 
-class _AtenRequired(Case):
+class _AtenRequired(_AnyCase):
     inputs: Sequence[AtenInput]  # one for each parameter of the model
     results: Sequence[int]  # places in a list of what the model returns, followed by the inputs
     backward: bool  # whether it computes gradients

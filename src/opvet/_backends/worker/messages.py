@@ -48,7 +48,7 @@ class BatchRequest(TypedDict):
     requests: Sequence[RunRequest]
 
 
-class Status(str, enum.Enum):
+class ReplyStatus(str, enum.Enum):
     """How a request ended."""
 
     STARTED = "started"
@@ -64,6 +64,10 @@ class Status(str, enum.Enum):
     HUNG = "hung"
 
 
+class OtherWeights(NotImplementedError):
+    """Declines a case whose checksums do not match the weights in its file. The reply is `retryable`."""
+
+
 @dataclass(frozen=True, eq=False)
 class Reply:
     """The answer to one request.
@@ -72,9 +76,10 @@ class Reply:
     when it arrives. A field of the wrong form raises TypeError or ValueError.
     """
 
-    status: Status
+    status: ReplyStatus
     reason: str = ""  # why the request did not succeed
     spoilt: bool = False  # whether a device error would make every later case in this process fail
+    retryable: bool = False  # whether the case was not to blame: see `OtherWeights` and `Died.killed`
     # These answer a StartRequest.
     description: Mapping[str, Any] = field(default_factory=dict)  # see `contract.Facts`
     preload: str = ""  # the one that failed
@@ -102,15 +107,15 @@ class Reply:
     def from_wire(message: Any) -> Reply:
         """The Reply whose fields were sent. Raises ValueError if `message` is anything else."""
         try:
-            return Reply(**{**message, "status": Status(message["status"])})
+            return Reply(**{**message, "status": ReplyStatus(message["status"])})
         except (TypeError, KeyError, AttributeError) as error:
             raise ValueError("garbled message") from error
 
     @property
     def ran(self) -> bool:
-        return self.status is Status.RAN
+        return self.status is ReplyStatus.RAN
 
     @property
     def ends_batch(self) -> bool:
         """After an error the worker waits, so that opvet can decide whether to restart it."""
-        return self.status not in (Status.RAN, Status.DECLINED)
+        return self.status not in (ReplyStatus.RAN, ReplyStatus.DECLINED)

@@ -23,7 +23,7 @@ import numpy as np
 from . import memory, wire
 from .adapters import prepare
 from .contract import StatedPrecision
-from .messages import BatchRequest, Reply, RunRequest, StartRequest, Status
+from .messages import BatchRequest, OtherWeights, Reply, ReplyStatus, RunRequest, StartRequest
 
 _PYTHON_BUGS = (AttributeError, ImportError, KeyError, NameError, StopIteration, TypeError)
 _EXHAUSTED = (errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -75,7 +75,7 @@ def _is_ours(error: Exception, adapter: type) -> bool:
     return raiser == adapter.__module__ and isinstance(error, _PYTHON_BUGS)
 
 
-def _error_reply(status: Status, error: Exception) -> Reply:
+def _error_reply(status: ReplyStatus, error: Exception) -> Reply:
     reason = _describe_error(error)
     return Reply(status, reason, spoilt=bool(_DEVICE_ERROR.search(reason)))
 
@@ -97,7 +97,7 @@ class Server:
                 return
 
     def start(self, request: StartRequest) -> Reply:
-        gc.disable()  # imports make little garbage, and collecting takes a quarter of their time
+        gc.disable()  # imports make little garbage: see `benchmarks/tuning.py`
         source, self.options = request["adapter"], request["options"]
         if step := prepare.STEPS.get(source):
             step(request["device"], self.options)
@@ -105,21 +105,21 @@ class Server:
             try:
                 import_preload(preload)
             except (Exception, SystemExit) as error:
-                return Reply(Status.PRELOAD_FAILED, _describe_error(error), preload=preload)
+                return Reply(ReplyStatus.PRELOAD_FAILED, _describe_error(error), preload=preload)
         try:
             built_in = source.startswith(".")
             module = importlib.import_module(source, __package__) if built_in else _import_file(source)
             self.adapter = module.Backend(request["device"], self.options)
             facts = {**self.adapter.describe(), "script": self.adapter.script(self.options)}
         except ModuleNotFoundError as error:
-            return Reply(Status.NOT_INSTALLED, str(error))
+            return Reply(ReplyStatus.NOT_INSTALLED, str(error))
         except Exception as error:
-            return Reply(Status.FAILED, str(error) or type(error).__name__)
+            return Reply(ReplyStatus.FAILED, str(error) or type(error).__name__)
         gc.freeze()  # or each full collection would walk all that the runtime has imported
         gc.enable()
         host = {"os": platform.platform(), "python": platform.python_version(), "numpy": np.__version__}
         facts["environment"] = {**host, **facts.get("environment", {})}
-        return Reply(Status.STARTED, description=facts)
+        return Reply(ReplyStatus.STARTED, description=facts)
 
     def run(self, request: RunRequest) -> Reply:
         adapter = self.adapter
@@ -130,10 +130,12 @@ class Server:
             loaded = adapter.load(case, {**self.options, **request.get("options", {})})
         except Exception as error:
             if _is_loss(error):
-                return Reply(Status.LOST, str(error)[:_MOST_TEXT])
+                return Reply(ReplyStatus.LOST, str(error)[:_MOST_TEXT])
             plain = str(error)[:_MOST_TEXT] if isinstance(error, NotImplementedError) else ""
+            if isinstance(error, OtherWeights):
+                return Reply(ReplyStatus.DECLINED, plain, retryable=True)
             left_out = getattr(error, "left_out", None) or ()
-            return Reply(Status.DECLINED, plain or _describe_error(error), left_out=left_out)
+            return Reply(ReplyStatus.DECLINED, plain or _describe_error(error), left_out=left_out)
         memory.poison(poison, case["sizes"])
         try:
             results, seconds = self._timed(loaded)
@@ -145,7 +147,7 @@ class Server:
             seconds = min(seconds, self._timed(loaded)[1])
         changed = (["input changed", name] for name, array, before in watched if array.tobytes() != before)
         return Reply(
-            Status.RAN,
+            ReplyStatus.RAN,
             results=results,
             seconds=seconds,
             damage=self._optional("damage", loaded) or next(changed, ()),
@@ -164,12 +166,12 @@ class Server:
     def _after_error(self, error: Exception, loaded: Any) -> Reply:
         """The reply to a case on which `Adapter.run` raised."""
         if isinstance(error, (NotImplementedError, MemoryError)):
-            return Reply(Status.DECLINED, str(error)[:_MOST_TEXT] or type(error).__name__)
+            return Reply(ReplyStatus.DECLINED, str(error)[:_MOST_TEXT] or type(error).__name__)
         if _is_loss(error):
-            return Reply(Status.LOST, str(error)[:_MOST_TEXT])
+            return Reply(ReplyStatus.LOST, str(error)[:_MOST_TEXT])
         if _is_ours(error, type(self.adapter)):
-            return _error_reply(Status.FAILED, error)
-        reply = _error_reply(Status.THREW, error)
+            return _error_reply(ReplyStatus.FAILED, error)
+        reply = _error_reply(ReplyStatus.THREW, error)
         with contextlib.suppress(Exception):  # after a device error the adapter may fail too
             return replace(reply, precision=self._optional("precision", loaded) or StatedPrecision())
         return reply
@@ -190,4 +192,4 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         except BrokenPipeError:
             return
         except Exception as error:
-            wire.send(replies, vars(_error_reply(Status.FAILED, error)))
+            wire.send(replies, vars(_error_reply(ReplyStatus.FAILED, error)))

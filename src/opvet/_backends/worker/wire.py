@@ -21,7 +21,6 @@ import numpy as np
 
 _LENGTH = struct.Struct("<Q")
 _OPENING = b"\0opvet worker\0\n"
-OTHER_WEIGHTS = "the file gives other weights each time"  # why a case with checksums is declined
 _MOST_TEXT = 1 << 30
 _NATIVE = frozenset(
     ["bool", "float16", "float32", "float64", "complex64", "complex128"]

@@ -46,7 +46,7 @@ def compare(
         raise UsageError("Only dense tensors can be judged. Pass their values, and convert in the function.")
     with _plain_pytorch():
         wanted = expectation(reference, arguments)
-        comparison = _Comparison(function, arguments, wanted)
+        comparison = _KernelCall(function, arguments, wanted)
     try:
         comparison.call()
         with _plain_pytorch():
@@ -85,7 +85,7 @@ def _evaluated(wanted: Expectation, inputs: int) -> Evaluation:
     return replace(expected, values=values)
 
 
-class _Comparison:
+class _KernelCall:
     """Calls the function once, and checks all that needs no judge: structure, plain values and memory."""
 
     def __init__(self, function: Callable[..., Any], arguments: Tree, wanted: Expectation) -> None:

@@ -153,7 +153,7 @@ class Whole:
         if (state := original.get("state")) and not self._session.checker.backend.lowers:
             checksums = {name: wire.checksum(values) for name, values in state.items()}
             outcome = self._check(program, {**original, "state": checksums})
-            if outcome.reason != wire.OTHER_WEIGHTS:
+            if not outcome.retryable:
                 return outcome
         return self._check(program, original)
 

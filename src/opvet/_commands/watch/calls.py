@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from ..._backends.worker.live.messages import WatchedCall
 from ..._dialects import Precision, Tag, aten, operator_named
 from ..._dialects.aten.schema import lookup, without_defaults, written
 from ..._errors import InvalidProgram, NoReference
@@ -15,10 +15,8 @@ from ..._judge import Outcome, Symptom, Verdict, judge
 from ..._program import GRADIENT, Layout, Node, Program, Ref, Tensor, dtypes, edits, store
 from ..._program.graph import refs_in
 
-Message = Mapping[str, Any]  # as `worker.live` writes it
 
-
-def program_of(call: Message) -> Program:
+def program_of(call: WatchedCall) -> Program:
     """The call, with its backward pass if that was followed. Raises InvalidProgram."""
     inputs = {}
     for place, entry in enumerate(call["inputs"]):
@@ -42,7 +40,7 @@ def program_of(call: Message) -> Program:
     return _with_backward(forward, call) if "seeds" in call else forward
 
 
-def outcome_of(program: Program, call: Message) -> Outcome:
+def outcome_of(program: Program, call: WatchedCall) -> Outcome:
     """The verdict on what the program itself got. Nothing is run again but the reference."""
     if not all(np.isfinite(dtypes.widen(seed)).all() for seed in call.get("seeds", {}).values()):
         return Outcome(Verdict.UNDECIDED, "the incoming gradient had overflowed")
@@ -56,7 +54,7 @@ def outcome_of(program: Program, call: Message) -> Outcome:
     actual = {
         **{name: tensor.values for name, tensor in program.inputs.items()},
         **changed,
-        **{f"y{place}": values for place, values in enumerate(call["results"])},
+        **{f"y{place}": values for place, values in enumerate(call["results"]) if values is not None},
         **{f"grad{place}": _sum(parts) for place, parts in call.get("gradients", {}).items()},
     }
     actual = {name: actual[name] for name in expected.values}
@@ -83,7 +81,7 @@ def _targets(node: Node) -> set[str]:
     return {ref.name for key in written(node) for ref in refs_in(node.args.get(key))}
 
 
-def _with_backward(forward: Program, call: Message) -> Program:
+def _with_backward(forward: Program, call: WatchedCall) -> Program:
     (node,) = forward.nodes
     sources = [_input(place) for place in call["gradients"]]
     seeds = {f"seed{place}": Tensor.of(values, private=True) for place, values in call["seeds"].items()}
@@ -98,7 +96,7 @@ def _with_backward(forward: Program, call: Message) -> Program:
     return replace(program, nodes=nodes, outputs=gradients)
 
 
-def _sum(parts: list[np.ndarray]) -> np.ndarray:
+def _sum(parts: Sequence[np.ndarray]) -> np.ndarray:
     """An input that is used more than once gets a gradient from each use."""
     if len(parts) == 1:
         return parts[0]

@@ -6,7 +6,7 @@ import contextlib
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ import torch
 from ..._backends import BackendSpec, Worker
 from ..._backends.check import OutOfTime
 from ..._backends.worker.live import spool
+from ..._backends.worker.live.messages import Skipped, Totals, WatchedCall
 from ..._diagnose.finding import Topic
 from ..._diagnose.queue import DiagnosisQueue
 from ..._errors import InvalidProgram, UsageError, first_line
@@ -23,7 +24,7 @@ from ..._program import GRADIENT, Node, Program, dtypes
 from ..._report.record import Report
 from ..._report.text import counted
 from ..._session.session import Session, Settings
-from .calls import Message, outcome_of, program_of
+from .calls import outcome_of, program_of
 
 _POLL = 0.02
 _KEPT_CASES, _KEPT_ELEMENTS = 64, 1 << 26  # of one operator's faulty calls
@@ -91,7 +92,7 @@ class _Watch:
         self._unfinished: dict[str, Program] = {}  # calls that threw or never returned, one an operator
         self._doubted: dict[object, Program] = {}  # faulty, unless autocast acted inside their kernels
         self._options: dict[str, str] = {}  # PyTorch's settings at the first faulty call
-        self._totals: dict[str, Any] = {}
+        self._totals: Mapping[str, Any] = {}
 
     def run(self) -> None:
         session = self._session
@@ -125,8 +126,8 @@ class _Watch:
                 self._receive(message)
         return bool(paths)
 
-    def _receive(self, message: Message) -> None:
-        if not self._session.settings.backend.device and message.get("device", "cpu") != "cpu":
+    def _receive(self, message: WatchedCall | Skipped | Totals) -> None:
+        if "device" in message and message["device"] != "cpu" and not self._session.settings.backend.device:
             self.other_device = message["device"].removesuffix(":0")
             raise _OtherDevice
         if "totals" in message:
@@ -141,11 +142,11 @@ class _Watch:
             except Exception as error:  # one odd call must not cost a long run
                 self._pass_over(message, f"opvet failed on it: {type(error).__name__}: {first_line(error)}")
 
-    def _pass_over(self, call: Message, why: str) -> None:
+    def _pass_over(self, call: WatchedCall | Skipped, why: str) -> None:
         named = Program("aten", {}, (Node(call["op"], {}, ()),), ())
         self._session.count(named, Outcome(Verdict.UNDECIDED, why))
 
-    def _judge(self, call: Message) -> None:
+    def _judge(self, call: WatchedCall) -> None:
         if call["number"] in self._faulty:  # its gradients are wrong for that reason
             return
         program = program_of(call)
@@ -156,7 +157,7 @@ class _Watch:
         outcome = outcome_of(program, call)
         if outcome.verdict.faulty:
             self._faulty.add(call["number"])
-            self._options = call["options"] | self._options
+            self._options = {**call["options"], **self._options}
         if outcome.verdict.faulty and call["autocast"]:
             self._doubted.setdefault(program.ops, program)
             return

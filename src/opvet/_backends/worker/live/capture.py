@@ -19,7 +19,7 @@ from .. import torch_settings
 from .copies import Unchecked, require_plain, span, values_of
 from .messages import CallEnd, CallStart, Operand
 from .sampling import elements
-from .tap import Operator, is_autocasting
+from .tap import TappedOperator, is_autocasting
 
 MOST_ELEMENTS = 1 << 26  # the judge holds several float64 copies
 _LISTED_ELEMENTS = 1 << 23
@@ -45,7 +45,9 @@ _DEFAULTS = {
 class Capture:
     """The copy of one call. Make it before the call runs, inside `tap.unseen`. Raises Unchecked."""
 
-    def __init__(self, op: Operator, values: Mapping[str, Any], device: torch.device, chance: random.Random):
+    def __init__(
+        self, op: TappedOperator, values: Mapping[str, Any], device: torch.device, chance: random.Random
+    ):
         if op.random:
             raise Unchecked("it gives random results")
         self._kept = _few_entries(values, chance) if _EACH_ALONE.match(op.name) else None
@@ -142,7 +144,7 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     return (item for item in _flattened(value) if isinstance(item, torch.Tensor))
 
 
-def device_of(op: Operator, values: Mapping[str, Any]) -> torch.device | None:
+def device_of(op: TappedOperator, values: Mapping[str, Any]) -> torch.device | None:
     """Where a call computes. None if it only moves a tensor to another device."""
     devices = [each.device for each in tensors_in(list(values.values()))]
     own = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))

@@ -1,13 +1,13 @@
 """What `opvet watch` and the watched program tell each other.
 
 The program gets one `WatchPlan`. It then writes files to the spool, and each file is one message: `Totals`,
-a `Skipped`, or a `CallStart` with the parts that followed it. This module must not import NumPy or PyTorch.
+a `Skipped`, or a `WatchedCall`. This module must not import NumPy or PyTorch.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict, final
 
 if TYPE_CHECKING:
     import numpy as np
@@ -74,6 +74,18 @@ class CallGradients(TypedDict):
     gradients: Mapping[str, Sequence[np.ndarray]]  # of its inputs, by place; one for each use of an input
 
 
+@final
+class WatchedCall(CallStart, total=False):
+    """A call as the judge reads it: its `CallStart`, with the keys of the parts that followed."""
+
+    results: Sequence[np.ndarray | None]
+    changed: Mapping[str, np.ndarray]
+    threw: bool
+    seeds: Mapping[str, np.ndarray]
+    gradients: Mapping[str, Sequence[np.ndarray]]
+
+
+@final
 class Skipped(TypedDict):
     """An operator whose calls cannot be checked."""
 
@@ -92,11 +104,13 @@ class Counts(TypedDict):
     elsewhere: Sequence[str]  # the other types of device that the program computed on
 
 
+@final
 class Totals(TypedDict):
     """The last message."""
 
     totals: Counts
 
 
-if TYPE_CHECKING:  # Python 3.9 cannot evaluate it
+if TYPE_CHECKING:  # Python 3.9 cannot evaluate these
     Part = CallStart | CallEnd | CallThrew | CallGradients | Skipped | Totals
+    Message = WatchedCall | Skipped | Totals

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from .. import wire
 
 if TYPE_CHECKING:
-    from .messages import Part
+    from .messages import Message, Part
 
 WHOLE, BEGUN, ABANDONED = ".call", ".begun", ".abandoned"
 _MOST_BYTES = 1 << 30
@@ -85,9 +85,9 @@ def waiting(folder: str, suffix: str = WHOLE) -> list[str]:
 
 
 @contextlib.contextmanager
-def taken(path: str, dtype_of: Callable[[str], Any]) -> Iterator[dict[str, Any]]:
+def taken(path: str, dtype_of: Callable[[str], Any]) -> Iterator[Message]:
     """Read a file's parts as one message. Removing the file afterwards tells the program that it was read."""
-    message: dict[str, Any] = {}
+    message: Any = {}
     with open(path, "rb") as file, contextlib.suppress(EOFError):
         while True:
             message.update(wire.receive(file, dtype_of))

@@ -34,7 +34,7 @@ _PLUMBING = re.compile(
 _OPAQUE = re.compile(r"Storage|Stream|Dimname|__torch__")
 
 
-class Operator:
+class TappedOperator:
     """One overload of an ATen operator."""
 
     def __init__(self, schema: Any) -> None:
@@ -87,7 +87,7 @@ def _as_tensor(value: Any) -> Any:
     return torch.tensor(value, dtype=widest, device="cpu") if type(value) in _NUMBERS else value
 
 
-Handler = Callable[[Operator, Sequence[Any], Mapping[str, Any]], Any]
+Handler = Callable[[TappedOperator, Sequence[Any], Mapping[str, Any]], Any]
 handler: Handler | None = None  # it runs the call and returns its result; calls that it makes are not seen
 
 
@@ -163,7 +163,7 @@ def _register() -> list[Any]:
         if name.startswith("aten::"):
             schema = _C._get_schema(*name.partition(".")[::2])
             if _computes(schema):
-                aten.m.impl(name, _KEY_NAME, _kernel(Operator(schema), name), True)  # type: ignore[union-attr]
+                aten.m.impl(name, _KEY_NAME, _kernel(TappedOperator(schema), name), True)  # type: ignore[union-attr]
     return [others, aten]
 
 
@@ -172,11 +172,13 @@ def _computes(schema: Any) -> bool:
     if _PLUMBING.match(name) or _OPAQUE.search(text):
         return False
     if schema.is_mutable:
-        return torch.Tag.inplace_view not in Operator(schema).overload.tags if name.endswith("_") else True
+        return (
+            torch.Tag.inplace_view not in TappedOperator(schema).overload.tags if name.endswith("_") else True
+        )
     return "Tensor" in text.rpartition("->")[2] and not any(each.alias_info for each in schema.returns)
 
 
-def _kernel(op: Operator, name: str) -> Callable[..., Any]:
+def _kernel(op: TappedOperator, name: str) -> Callable[..., Any]:
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _C.DisableTorchFunction():
             if is_autocasting() and _casts(name, keys) and not op.has_numbers(args):

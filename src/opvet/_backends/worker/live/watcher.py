@@ -21,9 +21,9 @@ from .backward import Backward, Sources
 from .capture import Capture, device_of
 from .copies import Unchecked
 from .messages import CallEnd, CallGradients, CallStart, Counts
-from .pace import Pace
 from .sampling import LARGE, DistinctCall, Sampler
 from .spool import Spool
+from .throttle import Throttle
 
 _running_step, _clock = torch._C._current_autograd_node, time.perf_counter
 _is_transforming = torch._C._are_functorch_transforms_active
@@ -37,7 +37,7 @@ class Watcher:
         self._spool, self._device, self._every = spool, device, every
         self._sampler = Sampler(seed, every, lambda: spool.has_room)
         self._found = "cpu"  # the device with its index
-        self._pace = Pace()
+        self._throttle = Throttle()
         self._numbers = itertools.count()
         self._followed: Counter[str] = Counter()  # backward steps that are checked with their forward call
         self._unfollowed: list[DistinctCall] = []  # their graphs were freed before any backward pass
@@ -60,7 +60,7 @@ class Watcher:
             return
         if threading._profile_hook == self._enter_thread:  # type: ignore[attr-defined]
             threading.setprofile(self._profiler)
-        self._pace.stop()
+        self._throttle.stop()
         if self._spared is not None:
             self._spared._destroy()
         calls = [call for call in set(self._sampler.calls.values()) if call.due < math.inf]
@@ -68,7 +68,7 @@ class Watcher:
             "calls": sum(call.seen for call in calls),
             "distinct": len(calls),
             "passed_over": sum(not (call.checks or call.owed) for call in calls),
-            "aside": self._pace.paused_seconds / (time.perf_counter() - self._began),
+            "aside": self._throttle.paused_seconds / (time.perf_counter() - self._began),
             "elsewhere": sorted(self._elsewhere),
         }
         with self._sending():
@@ -79,22 +79,22 @@ class Watcher:
         sys.setprofile(self._profiler)
         tap.enter()
 
-    def _handle(self, op: tap.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        pace = self._pace
+    def _handle(self, op: tap.TappedOperator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        throttle = self._throttle
         if _is_transforming() and self._spared is None and tap.is_differentiating():
             self._spared = tap.spare_arithmetic()
             self._tell("mul", "once `torch.func` has taken a gradient, add, sub, mul and div are not seen")
-        if pace.paused:
-            pace.pause()
+        if throttle.paused:
+            throttle.pause()
             return op.run(args, kwargs)
         began = _clock()
         call = self._look_up(op, args, kwargs)
         if not self._every:
-            pace.count(_clock() - began)
+            throttle.count(_clock() - began)
         return op.run(args, kwargs) if call is None else self._check(call, op, args, kwargs)
 
     def _look_up(
-        self, op: tap.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, op: tap.TappedOperator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> DistinctCall | None:
         if (step := _running_step()) is not None:
             while self._unfollowed:
@@ -109,7 +109,7 @@ class Watcher:
             return None
 
     def _check(
-        self, call: DistinctCall, op: tap.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, call: DistinctCall, op: tap.TappedOperator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         begun = None
         differentiates = torch.is_grad_enabled()
@@ -137,7 +137,9 @@ class Watcher:
                 self._follow(call, sources, capture.results, (before, after))
         return result
 
-    def _capture(self, call: DistinctCall, op: tap.Operator, values: Mapping[str, Any]) -> Capture | None:
+    def _capture(
+        self, call: DistinctCall, op: tap.TappedOperator, values: Mapping[str, Any]
+    ) -> Capture | None:
         if os.getpid() != self._pid:  # a forked loader of data
             tap.handler = None
             return None
@@ -152,10 +154,10 @@ class Watcher:
             call.due = math.inf
             return None
         if call.elements >= LARGE:  # the allowances at the start are for small programs
-            self._pace.end_allowance()
+            self._throttle.end_allowance()
             self._sampler.end_allowance()
         if not call.sampled:
-            self._pace.extend()
+            self._throttle.extend()
         return Capture(op, values, device, self._sampler.chance)
 
     def _follow(
@@ -182,7 +184,7 @@ class Watcher:
             self._unfollowed.append(call)
 
     @contextlib.contextmanager
-    def _attempt(self, op: tap.Operator, call: DistinctCall) -> Iterator[None]:
+    def _attempt(self, op: tap.TappedOperator, call: DistinctCall) -> Iterator[None]:
         began = time.perf_counter()
         try:
             with self._sending(), tap.unseen():

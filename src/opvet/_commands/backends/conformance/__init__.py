@@ -8,9 +8,9 @@ from ...._backends import BackendSpec, Worker
 from ...._backends.check import Checker
 from ...._errors import UsageError, first_line
 from . import claims, refusals, transport
-from .result import Result, State
+from .result import CheckState, Result
 
-__all__ = ["Result", "State", "conformance"]
+__all__ = ["CheckState", "Result", "conformance"]
 
 _CHECKS: dict[str, Callable[[Checker], Iterator[Result]]] = {
     "description": claims.description,
@@ -39,9 +39,9 @@ def conformance(spec: BackendSpec) -> Iterator[tuple[str, list[Result]]]:
                 for result in check(checker):
                     results.append(result)  # one by one: a check may fail halfway
             except UsageError as error:
-                results.append(Result("starting again", State.FAILED, str(error)))
+                results.append(Result("starting again", CheckState.FAILED, str(error)))
             except Exception as error:  # a malformed description, or a device that is gone
-                results.append(Result("", State.FAILED, f"{type(error).__name__}: {first_line(error)}"))
+                results.append(Result("", CheckState.FAILED, f"{type(error).__name__}: {first_line(error)}"))
                 checker.restart()
             if results:
                 yield topic, results

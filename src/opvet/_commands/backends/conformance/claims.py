@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...._backends import Status, Worker
+from ...._backends import ReplyStatus, Worker
 from ...._backends.check import Checker
 from ...._backends.worker.contract import Switch
 from ...._diagnose.finding import Finding
@@ -20,7 +20,7 @@ from ...._judge import Outcome, Verdict, judge
 from ...._report.repro import REPRO_FILE, repro_files
 from ...._report.target import Target
 from . import samples
-from .result import Result, State
+from .result import CheckState, Result
 
 _START_SECONDS = 300
 
@@ -29,7 +29,9 @@ def description(checker: Checker) -> Iterator[Result]:
     backend, asked = checker.backend, checker.worker.spec.device.lower()
     named = backend.device.lower()
     if not named or not (asked.startswith(named) or named.startswith(asked)):
-        yield Result("device", State.FAILED, f"it names {backend.device!r}, where {asked!r} was asked for")
+        yield Result(
+            "device", CheckState.FAILED, f"it names {backend.device!r}, where {asked!r} was asked for"
+        )
     else:
         yield Result(Target.of(checker.worker.spec, backend).name)
     yield Result(f"{backend.dialect} dialect")
@@ -37,12 +39,12 @@ def description(checker: Checker) -> Iterator[Result]:
 
 def versions(checker: Checker) -> Iterator[Result]:
     if not checker.backend.versions:
-        yield Result("", State.FAILED, "it states none, so no report could say which release is faulty")
+        yield Result("", CheckState.FAILED, "it states none, so no report could say which release is faulty")
     for package, version in checker.backend.versions.items():
         if any(map(str.isdigit, str(version))):
             yield Result(f"{package} {version}")
         else:
-            yield Result(package, State.WARNING, f"{version!r} is no release that a report could name")
+            yield Result(package, CheckState.WARNING, f"{version!r} is no release that a report could name")
 
 
 def _flattened(offered: Sequence[Switch]) -> list[Switch]:
@@ -69,7 +71,7 @@ def switches(checker: Checker) -> Iterator[Result]:
             working += 1
         else:
             setting = " ".join(f"{key}={value}" for key, value in switch["options"].items())
-            yield Result(setting, State.WARNING, f"a subtraction is {outcome.verdict}: {outcome.reason}")
+            yield Result(setting, CheckState.WARNING, f"a subtraction is {outcome.verdict}: {outcome.reason}")
     if working:
         yield Result(f"{working} accepted")
 
@@ -78,8 +80,8 @@ def kernels(checker: Checker) -> Iterator[Result]:
     """Asking for the generated source must not make the adapter fail."""
     program = samples.difference(checker.backend.dialect)
     reply = checker.ask(program, dialect(program.dialect).encode(program, None), want_kernel=True)
-    if reply.status is Status.FAILED:
-        yield Result("", State.FAILED, reply.reason)
+    if reply.status is ReplyStatus.FAILED:
+        yield Result("", CheckState.FAILED, reply.reason)
     yield from map(Result, reply.kernel)
 
 
@@ -111,5 +113,5 @@ def repro(checker: Checker) -> Iterator[Result]:
     else:
         said = (done.stderr if done.returncode != 1 else done.stdout).strip().splitlines() or ["nothing"]
         yield Result(
-            REPRO_FILE, State.FAILED, f"it exits {done.returncode} where all is well: {said[-1][:300]}"
+            REPRO_FILE, CheckState.FAILED, f"it exits {done.returncode} where all is well: {said[-1][:300]}"
         )

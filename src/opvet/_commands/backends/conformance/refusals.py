@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...._backends import BackendSpec, Status, Worker
+from ...._backends import BackendSpec, ReplyStatus, Worker
 from ...._backends.check import Checker
 from ...._dialects.conformance import conformance_samples
 from ...._errors import UsageError
 from ...._judge import Verdict
 from . import samples
-from .result import Result, State
+from .result import CheckState, Result
 
 _HOSTS = ("cpu", "ref", "reference", "host")  # these devices are the CPU, so they cannot fall back to it
 _NOWHERE = "opvet_no_such_thing"
@@ -20,12 +20,14 @@ _NOWHERE = "opvet_no_such_thing"
 
 def _declines(checker: Checker, subject: str, case: Mapping[str, Any], harm: str) -> Result:
     reply = checker.ask(samples.difference(checker.backend.dialect), case)
-    if reply.status is Status.DECLINED or reply.left_out:
+    if reply.status is ReplyStatus.DECLINED or reply.left_out:
         return Result(f"declines {subject}")
     if reply.ran:
-        return Result(subject, State.FAILED, f"it gave a result, so {harm}")
+        return Result(subject, CheckState.FAILED, f"it gave a result, so {harm}")
     error = " ".join(reply.reason.split())[:300]
-    return Result(subject, State.FAILED, f"it would count as a crash, where it should be declined: {error}")
+    return Result(
+        subject, CheckState.FAILED, f"it would count as a crash, where it should be declined: {error}"
+    )
 
 
 def decline(checker: Checker) -> Iterator[Result]:
@@ -35,7 +37,7 @@ def decline(checker: Checker) -> Iterator[Result]:
     yield _declines(checker, "an operator that no runtime has", case, "it does not run what it is given")
     after = checker.check(samples.difference(name))
     if after.verdict.faulty:
-        yield Result("the next case", State.FAILED, after.reason)
+        yield Result("the next case", CheckState.FAILED, after.reason)
     elif after.verdict is Verdict.OK:
         yield Result("runs the next case")
 
@@ -55,7 +57,7 @@ def placement(checker: Checker) -> Iterator[Result]:
             if each.avoidable:
                 yield _declines(checker, each.subject, each.case, harm)
             elif checker.ask(program, each.case).ran:
-                yield Result("CPU fallback", State.WARNING, silent)
+                yield Result("CPU fallback", CheckState.WARNING, silent)
             else:
                 yield Result(f"declines {each.subject}")
     yield _refuses(replace(spec, device=_NOWHERE), "an unknown device", "a misspelt one would seem to pass")
@@ -74,4 +76,4 @@ def _refuses(spec: BackendSpec, what: str, harm: str) -> Result:
             worker.describe()
         except UsageError:
             return Result(f"refuses {what}")
-    return Result(what, State.WARNING, f"it is accepted, so {harm}")
+    return Result(what, CheckState.WARNING, f"it is accepted, so {harm}")

@@ -12,7 +12,7 @@ from ...._judge import Verdict
 from ...._program import Program
 
 
-class State(enum.Enum):
+class CheckState(enum.Enum):
     OK = "ok"
     DECLINED = "declined"  # allowed: such cases will be `unsupported`
     WARNING = "warning"  # verdicts stand, but a user may be misled
@@ -22,7 +22,7 @@ class State(enum.Enum):
 @dataclass(frozen=True)
 class Result:
     subject: str
-    state: State = State.OK
+    state: CheckState = CheckState.OK
     reason: str = ""
 
 
@@ -43,4 +43,8 @@ def by_any(checker: Checker, subject: str, programs: Iterable[Program]) -> Resul
             failure = failure or f"{' + '.join(program.ops)} is {outcome.verdict}: {outcome.reason}"
         else:
             refusal = refusal or outcome.reason
-    return Result(subject, State.FAILED, failure) if failure else Result(subject, State.DECLINED, refusal)
+    return (
+        Result(subject, CheckState.FAILED, failure)
+        if failure
+        else Result(subject, CheckState.DECLINED, refusal)
+    )

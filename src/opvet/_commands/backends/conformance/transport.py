@@ -11,7 +11,7 @@ from ...._judge import Verdict
 from ...._program import Tensor
 from ...._program.cut import pack as packed
 from . import samples
-from .result import Result, State, by_any
+from .result import CheckState, Result, by_any
 
 _SHAPES = {
     "scalar": (),
@@ -29,15 +29,15 @@ def _round_trip(checker: Checker, subject: str, tensor: Tensor) -> Result:
 
 def _required(result: Result) -> Result:
     """Count declining as a failure. An adapter that declines everything would otherwise pass."""
-    if result.state is State.DECLINED:
-        return replace(result, state=State.FAILED, reason=f"it is declined: {result.reason}")
+    if result.state is CheckState.DECLINED:
+        return replace(result, state=CheckState.FAILED, reason=f"it is declined: {result.reason}")
     return result
 
 
 def element_types(checker: Checker) -> Iterator[Result]:
     for dtype in (*samples.DTYPES, *conformance_samples(checker.backend.dialect).DTYPES):
         result = _round_trip(checker, dtype, samples.full_width(dtype))
-        if result.state is State.FAILED and dtype in ("int64", "uint64"):
+        if result.state is CheckState.FAILED and dtype in ("int64", "uint64"):
             result = _as_narrowed(checker, dtype, result)
         yield _required(result) if dtype == "float32" else result
 
@@ -45,10 +45,10 @@ def element_types(checker: Checker) -> Iterator[Result]:
 def _as_narrowed(checker: Checker, dtype: str, failure: Result) -> Result:
     """Several runtimes hold 64-bit integers in 32 bits, and no adapter can help that."""
     halved = Tensor.of(samples.full_width(dtype.replace("64", "32")).values.astype(dtype))
-    if _round_trip(checker, dtype, halved).state is not State.OK:
+    if _round_trip(checker, dtype, halved).state is not CheckState.OK:
         return failure
     return Result(
-        dtype, State.WARNING, "only values of 32 bits survive; a sweep will report the rest as wrong"
+        dtype, CheckState.WARNING, "only values of 32 bits survive; a sweep will report the rest as wrong"
     )
 
 

@@ -17,7 +17,7 @@ _PAUSE_SECONDS = 0.05
 _CALLS_A_LAP = 256
 
 
-class Pace:
+class Throttle:
     """Compares the time spent on look-ups with the program's own, and sets `paused` if it is too much."""
 
     def __init__(self) -> None:
