@@ -28,6 +28,7 @@ class AtenCall:
     actual: Sequence[torch.Tensor | None]  # the backend's, for the results that the Program's outputs show
     used: Sequence[bool]  # for each result, whether it is an output or a later node reads it
     roundoff: float  # of the coarsest float type among the Program's inputs
+    alone: bool  # it is the Program's only call, so its operands are exact
 
     def arg(self, key: str) -> Any:
         """An argument, or its default."""

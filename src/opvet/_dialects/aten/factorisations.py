@@ -21,13 +21,13 @@ _SINGLE = 2.0**-24  # no factorisation is computed in less
 _VISIBLE = 2.0**-10
 
 
-def _rooms(matrix: torch.Tensor, roundoff: float) -> tuple[float, float]:
+def _rooms(matrix: torch.Tensor, call: AtenCall) -> tuple[float, float]:
     """The error up to which factors are right, and that up to which they may be.
 
-    The second covers a large matrix, and one that the backend computed from operands of this `roundoff`.
+    The second covers a large matrix, the rounding of the factors, and that of a matrix which the backend computed.
     """
-    own = _SLACK * max(matrix.shape[-2:]) * min(roundoff, _SINGLE)
-    return min(own, _VISIBLE), own + 16 * roundoff
+    own = _SLACK * max(matrix.shape[-2:]) * min(call.roundoff, _SINGLE)
+    return min(own, _VISIBLE), own + (4 if call.alone else 16) * call.roundoff
 
 
 def _by_matrix(flags: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
@@ -236,7 +236,7 @@ class Factorisation:
             for result, actual in zip(call.results, call.actual, strict=True)
         ]
         error = self.error(call.args, factors, shown[0] if hidden else None)
-        sure, most = _rooms(matrix, call.roundoff)
+        sure, most = _rooms(matrix, call)
         holds = error <= most
         picker.tolerated |= bool((holds & (error > sure)).any())
         return {

@@ -125,7 +125,8 @@ class _Watching(Reference):
             ]
             actual = [self._actual_for(node, place, item) for place, item in enumerate(results)]
             with torch.no_grad():
-                self.watch(AtenCall(node, before, results, actual, used, self._roundoff))
+                alone = len(self.program.nodes) == 1
+                self.watch(AtenCall(node, before, results, actual, used, self._roundoff, alone))
         return result
 
     def watch(self, call: AtenCall) -> None:

@@ -99,8 +99,8 @@ declare("sin cos", Trait.CIRCULAR, ieee=True)
 declare("asin acos atan arcsin arccos arctan arctan2", Trait.CIRCULAR)
 declare("atan2", Trait.CIRCULAR | Trait.POINTWISE)
 
-declare("tanh sigmoid erf erfc gelu silu glu", Trait.APPROXIMATED)
-declare("log_sigmoid", Trait.APPROXIMATED | Trait.POINTWISE)
+declare("tanh sigmoid erf gelu silu glu", Trait.APPROXIMATED)
+declare("erfc log_sigmoid", Trait.POINTWISE)  # these exist to keep the digits of results near 0
 declare("tanh_backward sigmoid_backward gelu_backward silu_backward mish_backward", Trait.APPROXIMATED)
 declare("mish softplus", Trait.APPROXIMATED | Trait.STAGED)
 declare("logit celu elu selu hardswish hardsigmoid softshrink", Trait.STAGED)

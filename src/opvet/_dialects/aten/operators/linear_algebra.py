@@ -11,6 +11,7 @@ from ...._errors import NoReference
 from ...._program.operators import Tag
 from ...contract import Trait
 from .. import factorisations
+from ..calls import AtenCall, Tensors
 from ..factorisations import Factorisation
 from ..kernels import widen
 from ..preconditions import require
@@ -38,6 +39,12 @@ def _positive_definite(args: Args) -> None:
             raise NoReference("it has a result only for a matrix that is clearly positive definite")
 
 
+def _exponent_unknown(call: AtenCall) -> Tensors:
+    """Scaling and squaring errs by u·‖A‖ in the exponent. Once that reaches 1, no digit is sure."""
+    norm = call.args["self"].abs().sum(-1, keepdim=True).sum(-2, keepdim=True) / call.args["self"].shape[-1]
+    return {0: (norm * call.roundoff >= 1).expand_as(call.results[0])}
+
+
 declare("linalg_* _linalg_* _spsolve", needs_finite=True)
 declare("linalg_matrix_rank", tags=Tag.CONDITIONED, needs_finite=True)
 declare("orgqr", tags=Tag.RIGID, needs_finite=True)
@@ -49,9 +56,9 @@ _solver(
 )
 _solver("nuclear_norm matrix_exp_backward", needs_finite=False)
 _solver("pinverse linalg_pinv linalg_lstsq linalg_svdvals linalg_eigvalsh _linalg_eigvals", by_norm=True)
-_solver("linalg_matrix_exp", fused=False, by_norm=True)
+_solver("linalg_matrix_exp", fused=False, undefined=_exponent_unknown)
 _solver("linalg_matrix_power", Trait.MATRIX, fused=False)
-_solver("matrix_exp", fused=False, by_norm=True, needs_finite=False)
+_solver("matrix_exp", fused=False, undefined=_exponent_unknown, needs_finite=False)
 _solver("matrix_power", Trait.MATRIX, fused=False, needs_finite=False)
 
 # These take the factors of an earlier factorisation, or a tensor that must be invertible.

@@ -66,7 +66,8 @@ def arithmetic(call: OnnxCall, a: np.ndarray, b: np.ndarray) -> Any:
 
 @kernel("Sin Cos Asin Acos Atan", Trait.CIRCULAR, elementwise=True)
 @kernel("Reciprocal", elementwise=True, signed_zero=True)
-@kernel("Sqrt Exp Expm1 Log Log1p Tan Sinh Cosh Asinh Acosh Atanh", elementwise=True)
+@kernel("Expm1 Log1p", tags=Tag.STEPS_OVERFLOW, elementwise=True)
+@kernel("Sqrt Exp Log Tan Sinh Cosh Asinh Acosh Atanh", elementwise=True)
 def rounded(call: OnnxCall, *operands: np.ndarray) -> Any:
     return _ROUNDED[call.node.op](*operands)
 

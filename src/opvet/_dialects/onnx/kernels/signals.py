@@ -40,7 +40,7 @@ def _parts(call: OnnxCall, spectrum: np.ndarray, axis: int, length: int) -> np.n
     return call.jitter(parts, call.working_dtype, 4 * size * np.log2(2 * length))
 
 
-@kernel("DFT")
+@kernel("DFT", fused=True)
 def fourier_transform(call: OnnxCall, x: np.ndarray, length: Any, axis: Any = None) -> Any:
     signal = _complex(x)
     along = axis_of(call.attributes.get("axis", -2) if axis is None else int(scalar(axis, "axis")), x.ndim)
@@ -56,7 +56,7 @@ def fourier_transform(call: OnnxCall, x: np.ndarray, length: Any, axis: Any = No
     return _parts(call, transforms[inverse][onesided](signal, points, along), along, points)
 
 
-@kernel("STFT")
+@kernel("STFT", fused=True)
 def short_time_transform(call: OnnxCall, x: np.ndarray, step: np.ndarray, window: Any, length: Any) -> Any:
     x = x[..., None] if x.ndim == 2 else x  # PyTorch's exporter leaves a real signal's last axis out
     signal, onesided, hop = _complex(x), call.flag("onesided"), int(scalar(step, "frame_step"))
