@@ -52,6 +52,7 @@ PLAN = {
         "sweep": GPU,
         "found": GUARD,
     },
+    "CONTRIBUTING.md": {"": Skip("CI runs it, and these tests with it")},
     "examples/README.md": {
         "torch:mps": GPU,
         "python examples/": Skip("takes a minute; tests/backends runs three other walk-throughs"),
@@ -62,17 +63,16 @@ PLAN = {
         "myruntime": RECIPE,
     },
     "docs/benchmarks.md": {"benchmarks": BENCHMARK},
-    "docs/bisect.md": {"bisect": INDEX},
-    "docs/ci.md": {"--write-known": Run(1, NIGHTLY), "--known": Run(0, NIGHTLY)},
-    "docs/cli.md": {"def smoke": RECIPE},
     "docs/executorch.md": {
         "pip install": INDEX,
         "xnnpack": Skip("lowering takes many seconds; tests/backends/test_executorch.py verifies on it"),
         "vulkan": Skip("needs a build with the Vulkan delegate"),
     },
     "docs/extending.md": {"--operators": Skip("tests/test_custom_operators.py runs it"), "": RECIPE},
-    "docs/findings.md": {"repro.py": Run(1), "findings/ID --python": Run(1, PLANTED)},
-    "docs/fleet.md": {
+    "docs/findings.md": {"repro.py": Run(1), "findings/ID --python": Run(1, PLANTED), "bisect": INDEX},
+    "docs/ci.md": {
+        "--write-known": Run(1, NIGHTLY),
+        "--known known.toml --strict": Run(0, NIGHTLY),
         "--ray": Skip("needs a cluster"),
         "matrix.shard": Skip("is part of a GitHub workflow"),
         "--junit": Skip("is part of a GitHub workflow"),
@@ -80,7 +80,6 @@ PLAN = {
         "--shard": Run(0, FEW_ON_THE_CPU),
         "merge": Run(3),  # three shards are missing
     },
-    "docs/giant.md": {"--giant": GPU},
     "docs/guards.md": {
         "guard.install": RECIPE,
         "guard.status": RECIPE,
@@ -98,6 +97,7 @@ PLAN = {
         "benchmarks": BENCHMARK,
         "--jobs": Skip("takes four processes; tests/fleet runs several jobs"),
         "# 60 seconds": GPU,
+        "--giant": GPU,
         "sweep": Run(0, FEW_ON_THE_CPU),
     },
     "docs/verify.md": {"cuda": GPU},

@@ -16,7 +16,7 @@ from opvet._known.reading import _KEYS
 from .pages import PAGES, ROOT, anchors, links, spans
 
 OPTION = re.compile(r"(?<![\w-])--[a-z][\w-]*")
-MEASUREMENTS = ("docs/benchmarks.md", "docs/hunt.md", "docs/models.md")  # they quote their scripts' options
+MEASUREMENTS = ("docs/benchmarks.md", "docs/hunt.md")  # they quote their scripts' options
 OTHERS = {
     *(f"--opvet-{name}" for name in (*_pytest._OPTIONS, *_pytest._REPEATABLE, "strict")),
     *("--model_path", "--output_file"),  # ExecuTorch's runner

@@ -65,7 +65,7 @@ def added(piece):
 
 def test_every_recipe_is_followed_here():
     """Those for remedies are followed in test_remedy_recipes.py."""
-    assert len(examples("docs/extending.md")) == 10
+    assert len(examples("docs/extending.md")) == 11
 
 
 @pytest.mark.parametrize("name", ["aten", "onnx"])
@@ -127,7 +127,7 @@ def test_the_onnx_operator_is_quoted_from_the_source():
 
 
 def test_a_command_takes_one_file_and_one_name_in_a_table(files, monkeypatch, command):
-    (files / "smoke.py").write_text(block("cli", "def smoke").text)
+    (files / "smoke.py").write_text(block("extending", "def smoke").text)
     monkeypatch.setattr(_cli, "__path__", [*_cli.__path__, str(files)])
     monkeypatch.setattr(_cli, "_COMMANDS", (*_cli._COMMANDS, "smoke"))
     try:

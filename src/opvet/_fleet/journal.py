@@ -1,4 +1,4 @@
-"""A sweep's finished cases and diagnoses, appended to a file as they come. docs/fleet.md has the format."""
+"""A sweep's finished cases and diagnoses, appended to a file as they come. docs/ci.md has the format."""
 
 from __future__ import annotations
 

@@ -24,7 +24,7 @@ _VISIBLE = 2.0**-10
 def _rooms(matrix: torch.Tensor, call: AtenCall) -> tuple[float, float]:
     """The error up to which factors are right, and that up to which they may be.
 
-    The second covers a large matrix, the rounding of the factors, and that of a matrix which the backend computed.
+    The second covers a large matrix, rounded factors, and a matrix that the backend itself computed.
     """
     own = _SLACK * max(matrix.shape[-2:]) * min(call.roundoff, _SINGLE)
     return min(own, _VISIBLE), own + (4 if call.alone else 16) * call.roundoff
