@@ -1,7 +1,7 @@
 """On a phone's GPU, a segmentation model gives NaN. Fix that, and its masks are still wrong.
 
 Reported for ExecuTorch's Vulkan delegate: softmax, depthwise convolution, operands of mixed dtypes and
-comparisons were each wrong, one behind the other. docs/executorch.md says how to reach that delegate.
+comparisons were each wrong, one behind the other. docs/backends.md says how to reach that delegate.
 """
 
 import subprocess

@@ -60,14 +60,12 @@ PLAN = {
     "docs/backends.md": {
         "start each": Skip("starts every runtime; tests/cli runs it"),
         "torch:mps": GPU,
-        "myruntime": RECIPE,
-    },
-    "docs/benchmarks.md": {"benchmarks": BENCHMARK},
-    "docs/executorch.md": {
+        "migraphx:gpu": GPU,
         "pip install": INDEX,
         "xnnpack": Skip("lowering takes many seconds; tests/backends/test_executorch.py verifies on it"),
         "vulkan": Skip("needs a build with the Vulkan delegate"),
     },
+    "docs/benchmarks.md": {"benchmarks": BENCHMARK},
     "docs/extending.md": {"--operators": Skip("tests/test_custom_operators.py runs it"), "": RECIPE},
     "docs/findings.md": {"repro.py": Run(1), "findings/ID --python": Run(1, PLANTED), "bisect": INDEX},
     "docs/ci.md": {
@@ -87,7 +85,6 @@ PLAN = {
         "import guards": GUARD,
     },
     "docs/hunt.md": {"hunt": Skip("its status changes as faults are fixed; test_hunt.py runs it")},
-    "docs/migraphx.md": {"migraphx:gpu": GPU},
     "docs/pytest.md": {
         "pytest.mark": Save("test_kernels.py"),
         # tests/known/test_plugin.py runs such tests.

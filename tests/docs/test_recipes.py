@@ -65,7 +65,7 @@ def added(piece):
 
 def test_every_recipe_is_followed_here():
     """Those for remedies are followed in test_remedy_recipes.py."""
-    assert len(examples("docs/extending.md")) == 11
+    assert len(examples("docs/extending.md")) == 14
 
 
 @pytest.mark.parametrize("name", ["aten", "onnx"])
@@ -151,12 +151,12 @@ def test_the_summary_that_is_shown_is_what_is_printed(files, command):
 
 
 def test_an_adapter_passes_its_check(tmp_path, monkeypatch, command):
-    group, entry = block("backends", "entry-points").text.replace('"', "").splitlines()
+    group, entry = block("extending", "entry-points").text.replace('"', "").splitlines()
     package, module = entry.split()[-1].split(".")
     for name, text in {
         "myruntime.py": RUNTIME,
         f"{package}/__init__.py": "",
-        f"{package}/{module}.py": block("backends", "class Backend").text,
+        f"{package}/{module}.py": block("extending", "class Backend").text,
         "plug-1.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: plug\nVersion: 1.0\n",
         "plug-1.0.dist-info/entry_points.txt": f"{group.replace('project.entry-points.', '')}\n{entry}\n",
     }.items():
@@ -164,16 +164,16 @@ def test_an_adapter_passes_its_check(tmp_path, monkeypatch, command):
         (tmp_path / name).write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    status, said, _ = command(*block("backends", "--check myruntime").text.split()[1:])
+    status, said, _ = command(*block("extending", "--check myruntime").text.split()[1:])
     assert status == 0 and "myruntime passes." in said, said
 
 
 def test_a_built_in_backend_is_one_file_and_one_line_of_a_table(tmp_path):
     package = shutil.copytree(ROOT / "src" / "opvet", tmp_path / "opvet")
-    named = spans("docs/backends.md")
+    named = spans("docs/extending.md")
     at = named.index("myruntime.py")
     file, folder, table, registry, line = named[at : at + 5]
-    (package / folder / file).write_text(block("backends", "class Backend").text)
+    (package / folder / file).write_text(block("extending", "class Backend").text)
     source = (package / registry).read_text(encoding="utf-8")
     (package / registry).write_text(source.replace(f"{table} = {{", f"{table} = {{{line}"), encoding="utf-8")
 
@@ -182,7 +182,7 @@ def test_a_built_in_backend_is_one_file_and_one_line_of_a_table(tmp_path):
         done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
         return done.returncode, " ".join((done.stdout + done.stderr).split())
 
-    check = block("backends", "--check myruntime").text.split()
+    check = block("extending", "--check myruntime").text.split()
     status, said = run(*check)
     assert status == 2 and "pip install myruntime" in said, said
     (tmp_path / "myruntime.py").write_text(RUNTIME)

@@ -166,7 +166,7 @@ class Worker:
         except ValueError as flaw:
             self.stop()
             raise UsageError(
-                f"The adapter for {spec} describes itself wrongly: {flaw}. See docs/backends.md."
+                f"The adapter for {spec} describes itself wrongly: {flaw}. See docs/extending.md."
             ) from None
         self._greeted = True
 
