@@ -14,7 +14,8 @@ from opvet._pytest.cases import OpvetCase
 BACKEND = "backend=None, python=None, preload=(), options=None, strict=False, out=None, time=None"
 KNOWN = "known=None, write_known=None"
 SIGNATURES = {
-    opvet.verify: f"model, inputs=None, *, {BACKEND}, seed=0, jobs=1, dims=None, {KNOWN}, allow_unchecked=()",
+    opvet.verify: f"model, inputs=None, *, source=None, {BACKEND}, seed=0, jobs=1, dims=None, {KNOWN}, "
+    "allow_unchecked=()",
     opvet.sweep: "*, backend=None, ops=(), dtypes=(), like=None, giant=False, cases=None, shard=None, "
     "resume=False, ray=None, python=None, preload=(), options=None, strict=False, out=None, time=None, "
     f"seed=0, jobs=1, {KNOWN}",
@@ -43,7 +44,7 @@ ATTRIBUTES = {
     opvet.Report: """folder command backend versions environment options preloads precision counts checked_ops
         not_checked findings summary notes seed strict seconds state incomplete details known
         exit_status ok shortfall errors""",
-    opvet.FindingRecord: """id verdict ops nodes trigger pattern elements folder repro symptom reason case
+    opvet.FindingRecord: """id verdict stage ops nodes trigger pattern elements folder repro symptom reason case
         expected actual neighbour switch control rate cases shrunk reaches_output private notes known""",
     type(opvet.watch()): "report",
     OpvetCase: "check",
@@ -53,10 +54,10 @@ RUN = f"{WORKER} --operators --strict --out --time --seed --jobs --junit --markd
 JUDGED_RUN = f"{RUN} --known --write-known"
 FLAGS = {
     "verify": f"{JUDGED_RUN} --inputs --dim --input-dim --fill0 --fill1 --fp16 --bf16 --int8 "
-    "--allow-unchecked",
+    "--allow-unchecked --source",
     "sweep": f"{JUDGED_RUN} --ops --dtypes --like --giant --cases --list --shard --resume --ray",
     "replay": JUDGED_RUN,
-    "repair": f"{RUN} -o --output --inputs --dim --allow-unchecked",
+    "repair": f"{RUN} -o --output --inputs --dim --allow-unchecked --source",
     "guard": f"{RUN} -o --output",
     "watch": f"{JUDGED_RUN} --every",
     "diff": "--operators --strict --markdown",

@@ -24,6 +24,7 @@ def verify(
     model: Any,
     inputs: Any = None,
     *,
+    source: Any = None,
     backend: str | None = None,
     python: _Path | None = None,
     preload: _Path | Iterable[_Path] = (),
@@ -41,8 +42,9 @@ def verify(
     """Check a model on a backend, and name every faulty operator. Raises UsageError for bad input.
 
     `model` is the path of an `.onnx`, `.pt2`, `.mxr` or `.py` file, or a PyTorch module or function.
-    `inputs` is a path, a tuple, or a dict by name. `backend` defaults to "onnxruntime" for
-    an ONNX model, and to "torch:cpu" for a PyTorch one. The rest are the command's options.
+    `inputs` is a path, a tuple, or a dict by name. `source` is what the model was made from: a path, a
+    module or a function. `backend` defaults to "onnxruntime" for an ONNX model, and to "torch:cpu" for a
+    PyTorch one. The rest are the command's options.
     """
     backend = backend or default_backend(model)
     settings = settings_of(
@@ -52,7 +54,7 @@ def verify(
 
     with without_cpp_warnings():
         given = _path_or_object(model), _path_or_object(inputs), dict(dims or {})
-        return run(*given, settings, allowed=split_names(allow_unchecked))
+        return run(*given, settings, allowed=split_names(allow_unchecked), source=_path_or_object(source))
 
 
 def sweep(

@@ -32,6 +32,14 @@ Inputs = Annotated[
         "Default: valid ones are made.",
     ),
 ]
+Source = Annotated[
+    Path | None,
+    typer.Option(
+        "--source",
+        metavar="SOURCE",
+        help="The .py, .pt2 or .onnx model that MODEL was made from. Then the export is checked too.",
+    ),
+]
 Dim = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME=N", help="The extent of a dynamic axis. Repeatable."),
@@ -111,6 +119,7 @@ def _names(option: str, metavar: str, help: str) -> Any:
 def verify(
     shared: Shared,
     model: Model,
+    source: Source = None,
     inputs: Inputs = None,
     dim: Dim = None,
     allow_unchecked: AllowUnchecked = None,
@@ -134,4 +143,4 @@ def verify(
     allowed = names("--allow-unchecked", allow_unchecked)
     from .._commands.verify import verify as run
 
-    shared.run(lambda settings: run(model, inputs, dims, settings, driver, allowed), backend)
+    shared.run(lambda settings: run(model, inputs, dims, settings, driver, allowed, source), backend)

@@ -48,7 +48,9 @@ def replay(saved: Saved, settings: Settings) -> Report:
 def _found_again(finding: Finding, outcome: Outcome, stored: Target, checker: Checker) -> Finding:
     if outcome.symptom is not finding.outcome.symptom:
         before = f"On {stored.name} it failed in another way: {finding.outcome.reason}"
-        return Finding(finding.id, finding.program, outcome, nodes=finding.nodes, notes=(before,))
+        return Finding(
+            finding.id, finding.program, outcome, nodes=finding.nodes, notes=(before,), stage=finding.stage
+        )
     if Topic.CARRIED_OVER not in finding.topics:
         note = f"All but the result itself is carried over from the run on {stored.name} ({stored.releases})."
         finding = finding.with_note(note, Topic.CARRIED_OVER)

@@ -15,6 +15,14 @@ _MISS = 1e-4  # the chance that a flaky fault goes unseen
 _MOST_ATTEMPTS = 5000
 
 
+class Stage(str, enum.Enum):
+    """The link at which a fault arises, on the way from the source model to the backend's results."""
+
+    EXPORT = "export"  # the deployed graph means something else than its source
+    PRECISION = "precision"  # its own dtypes ruin what it means
+    RUNTIME = "runtime"  # the backend does not compute what it means
+
+
 class Topic(str, enum.Enum):
     """What a note of a finding is about, for code that must find or replace that note."""
 
@@ -76,6 +84,7 @@ class Finding:
     notes: tuple[str, ...] = ()
     releases: Releases | None = None
     topics: Mapping[str, str] = field(default_factory=dict)  # those of `notes` that have a `Topic`, by it
+    stage: Stage = Stage.RUNTIME
 
     @property
     def verdict(self) -> Verdict:

@@ -68,6 +68,7 @@ class Model:
     # Program's outputs in order. None if only the Program can be run.
     original: Mapping[str, Any] | None = None
     notes: Sequence[str] = field(default=())  # what the report should say: inputs were made, and so on
+    opened: Any = field(default=None, kw_only=True)  # the `OpenedModel` that it was recorded or exported from
 
 
 class Dialect(Protocol):

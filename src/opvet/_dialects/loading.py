@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 
+from .._program import dtypes
 from .contract import Model
 
 if TYPE_CHECKING:
@@ -28,6 +29,19 @@ class Arrays(dict[str, np.ndarray]):
     """Inputs read from a file, by name. `x.0` and `x.1` are the items of a sequence `x`."""
 
     ordered = False  # whether to match them by position if the model does not know their names
+
+
+@dataclass(frozen=True)
+class InputForm:
+    """What tells one input of a model from another."""
+
+    name: str
+    dtype: str
+    rank: int | None  # None if the model does not state it
+
+    def resembles(self, other: InputForm) -> bool:
+        same_rank = self.rank == other.rank or None in (self.rank, other.rank)
+        return same_rank and dtypes.is_float(self.dtype) == dtypes.is_float(other.dtype)
 
 
 def itemised(name: str, value: Any) -> dict[str, Any]:

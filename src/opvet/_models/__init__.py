@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,4 +58,4 @@ def load(
     from .._dialects.aten.loading import open_model
 
     opened = open_model(source)  # meanwhile the backend starts
-    return loader(wanted()).load_pytorch(opened, source)
+    return replace(loader(wanted()).load_pytorch(opened, source), opened=opened)

@@ -30,6 +30,7 @@ def record_of(finding: Finding) -> FindingRecord:
     return FindingRecord(
         id=finding.id,
         verdict=outcome.verdict.value,
+        stage=finding.stage.value,
         ops=program.ops,
         nodes=finding.nodes,
         trigger="" if finding.trigger is None else str(finding.trigger),

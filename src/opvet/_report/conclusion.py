@@ -12,6 +12,7 @@ _ENDINGS: dict[str, str] = {
     RunState.OUT_OF_TIME: "Time ran out. ",
     RunState.BACKEND_LOST: "The backend was lost. ",
 }
+_AT_FAULT = {"export": "the export", "precision": "the model's precision", "runtime": "the backend"}
 _OPS_NAMED = 4
 
 
@@ -54,7 +55,7 @@ def conclusion(report: Report) -> str:
     if report._ruling:
         words = report._ruling[1] + (f", but {report.shortfall}" if status != report._ruling[0] else "")
     elif status == 1 and any(map(report._fails_on, report.findings)):
-        words = f"The backend is at fault: {found}"
+        words = f"{_at_fault(list(filter(report._fails_on, report.findings))).capitalize()}: {found}"
         words += f". The check is not complete{because}" if because else ""
     elif status == 1:
         words = "Some cases were faulty, but no finding was made of them"
@@ -87,11 +88,19 @@ def listed(counts: Mapping[str, int]) -> str:
 
 def _of_faulty_model(report: Report, findings: Sequence[FindingRecord]) -> str:
     start = f"{model_name(report)} is not right on {report.backend}"
+    if any(finding.stage != "runtime" for finding in findings):
+        return f"{model_name(report)} is not right: {_at_fault(findings)}, in {_operators(findings)}."
     whole = (report.details["model"].get("whole") or {}).get("verdict")
     if whole in ("wrong", "crash"):
         return f"{start}: {'its outputs are wrong' if whole == 'wrong' else 'it crashes'}."
     hidden = ", although the outputs do not show it on these inputs" if whole == "ok" else ""
     return f"{start}: the backend is faulty in {_operators(findings)}{hidden}."
+
+
+def _at_fault(findings: Sequence[FindingRecord]) -> str:
+    """Such as "the export and the backend are at fault"."""
+    blamed = [words for stage, words in _AT_FAULT.items() if any(each.stage == stage for each in findings)]
+    return f"{' and '.join(blamed)} {'is' if len(blamed) == 1 else 'are'} at fault"
 
 
 def _operators(findings: Sequence[FindingRecord]) -> str:

@@ -20,6 +20,11 @@ _SYMPTOMS = {
     "died": "kills the process",
     "hung": "hangs",
 }
+_STAGES = {
+    "runtime": "runtime: the backend does not compute what the graph says",
+    "export": "export: the graph means something else than its source",
+    "precision": "precision: the model's own dtypes cannot hold what it computes",
+}
 _EFFECTS = {
     True: "the model's output is off because of it",
     False: "the model's output does not show it on these inputs",
@@ -38,6 +43,7 @@ def facts(finding: FindingRecord) -> dict[str, list[str]]:
     """What diagnosis has learnt beside the case and its results, by label."""
     return _present(
         {
+            "Stage": _STAGES[finding.stage],
             "Trigger": finding.trigger or NO_TRIGGER,
             "Evidence": finding.neighbour.split(". "),
             "Dtype": finding.control,

@@ -32,6 +32,7 @@ class FindingRecord:
 
     id: str
     verdict: str  # "wrong", "crash" or "imprecise"
+    stage: str = "runtime"  # what is at fault: "runtime", "export" or "precision"
     ops: tuple[str, ...]  # of the smallest failing program
     nodes: tuple[str, ...]  # in the user's model
     trigger: str  # empty if there was no time to look for it

@@ -11,7 +11,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from .._diagnose.finding import Finding, Releases, with_topics
+from .._diagnose.finding import Finding, Releases, Stage, with_topics
 from .._dialects import FEATURES, Precision
 from .._errors import UsageError
 from .._judge import Outcome, Symptom, Verdict
@@ -44,6 +44,7 @@ def save_facts(finding: Finding, target: Target, folder: Path, others: Iterable[
         "format": FORMAT,
         "id": finding.id,
         "verdict": outcome.verdict.value,
+        "stage": finding.stage.value,
         "symptom": outcome.symptom and outcome.symptom.value,
         "reason": outcome.reason,
         "subject": outcome.subject,
@@ -122,6 +123,7 @@ def load_finding(folder: Path) -> tuple[Finding, Target]:
             pattern=typed(document["pattern"], str),
             control=typed(document["control"], str),
             releases=_releases(document.get("releases")),
+            stage=Stage(document.get("stage", Stage.RUNTIME)),
         )
         return finding if "topics" in document else with_topics(finding), read_target(document["backend"])
 

@@ -15,7 +15,7 @@ from .._judge import Outcome
 from .._report.text import counted
 
 
-class Stage(str, enum.Enum):
+class Activity(str, enum.Enum):
     """What opvet was doing when it failed."""
 
     MAKING = "making a case"
@@ -29,7 +29,7 @@ class OwnErrors:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._entries: dict[tuple[Stage, str], dict[str, Any]] = {}  # by stage and kind of error
+        self._entries: dict[tuple[Activity, str], dict[str, Any]] = {}  # by activity and kind of error
 
     @property
     def entries(self) -> list[dict[str, Any]]:
@@ -49,10 +49,12 @@ class OwnErrors:
     @property
     def unchecked(self) -> int:
         """How many checks they have cost."""
-        return sum(each["count"] for each in self.entries if each["stage"] in (Stage.MAKING, Stage.CHECKING))
+        return sum(
+            each["count"] for each in self.entries if each["stage"] in (Activity.MAKING, Activity.CHECKING)
+        )
 
     @contextlib.contextmanager
-    def contained(self, stage: Stage) -> Iterator[None]:
+    def contained(self, activity: Activity) -> Iterator[None]:
         """An error in the block is counted, and the run goes on. Bad input and lack of time still end it."""
         try:
             yield
@@ -60,14 +62,14 @@ class OwnErrors:
             raise
         except Exception as error:
             lines = "".join(traceback.format_exception(error)).splitlines()
-            self._enter(stage, f"{type(error).__name__}: {first_line(error)}", lines)
+            self._enter(activity, f"{type(error).__name__}: {first_line(error)}", lines)
 
     def note(self, outcome: Outcome) -> None:
         """Count the error that a checker caught, if that is why this case is undecided."""
         if is_own_failure(outcome):
-            self._enter(Stage.CHECKING, outcome.reason.partition(": ")[2], [])
+            self._enter(Activity.CHECKING, outcome.reason.partition(": ")[2], [])
 
-    def _enter(self, stage: Stage, error: str, lines: list[str]) -> None:
+    def _enter(self, activity: Activity, error: str, lines: list[str]) -> None:
         with self._lock:
-            first = {"stage": stage.value, "error": error, "count": 0, "traceback": lines}
-            self._entries.setdefault((stage, error.partition(":")[0]), first)["count"] += 1
+            first = {"stage": activity.value, "error": error, "count": 0, "traceback": lines}
+            self._entries.setdefault((activity, error.partition(":")[0]), first)["count"] += 1

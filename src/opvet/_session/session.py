@@ -30,7 +30,7 @@ from .._report.record import Report, RunState
 from .._report.target import Target
 from .._report.writable import Output, require_nothing_lost, require_writable
 from .alarm import alarm
-from .own_errors import OwnErrors, Stage
+from .own_errors import Activity, OwnErrors
 from .tally import Tally
 
 if TYPE_CHECKING:
@@ -188,11 +188,11 @@ class Session:
 
     def checking(self) -> contextlib.AbstractContextManager[None]:
         """A block that checks cases. An error of opvet's own in it is counted, and the run goes on."""
-        return self.errors.contained(Stage.CHECKING)
+        return self.errors.contained(Activity.CHECKING)
 
     def reporting(self) -> contextlib.AbstractContextManager[None]:
         """The same for a block that only records what was found."""
-        return self.errors.contained(Stage.REPORTING)
+        return self.errors.contained(Activity.REPORTING)
 
     def count(self, program: Program, outcome: Outcome) -> None:
         """Count a case in the report. A faulty one must also be added to a `DiagnosisQueue`."""

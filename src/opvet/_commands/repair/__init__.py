@@ -7,13 +7,16 @@ import os
 import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ... import _models as models
 from ..._backends.check import OutOfTime
+from ..._dialects.loading import Arrays
 from ..._judge import Outcome, Verdict
 from ..._models.files import check_readable
+from ..._models.source import load_with_source
 from ..._remedy.partition import operators_to_keep
 from ..._report.record import Report
 from ..._report.text import counted, first_few
@@ -32,20 +35,26 @@ def repair(
     dims: Mapping[str, int],
     settings: Settings,
     allowed: Collection[str] = (),
+    source: Path | None = None,
 ) -> Report:
     """Repair `model`, and write the result to `output`. `allowed` names operators that may go unchecked."""
-    source, target = (Path(os.path.abspath(path.expanduser())) for path in (model, output))
-    check_readable(source, "model")
-    editor = files.editor_for(source)
-    writes = (*settings.writes, *files.outputs(source, editor.targets(target)))
-    settings = replace(settings, reads=models.files_of(source, inputs), writes=writes)
+    path, target = (Path(os.path.abspath(each.expanduser())) for each in (model, output))
+    check_readable(path, "model")
+    editor = files.editor_for(path)
+    writes = (*settings.writes, *files.outputs(path, editor.targets(target)))
+    reads = chain(models.files_of(path, inputs), models.files_of(source))
+    settings = replace(settings, reads=reads, writes=writes)
     with Session(settings, "repair") as session, tempfile.TemporaryDirectory() as scratch:
         session.details["model"] = {"path": os.fspath(model)}
         session.details["repair"] = {"output": None, "verified": False}
         session.progress("loading the model")
-        loaded = models.load(source, inputs, dims, settings.seed, lambda: session.checker.backend.dialect)
+        loaded, made_from = load_with_source(
+            path, source, inputs, dims, settings.seed, lambda: session.checker.backend.dialect
+        )
+        if made_from:  # the repaired file is to run on the same inputs
+            inputs, dims = Arrays(made_from.inputs), {}
         try:
-            rounds = RepairRounds(session, editor, source, loaded, allowed)
+            rounds = RepairRounds(session, editor, path, loaded, allowed)
             while rounds.rewrite(Path(scratch), target.name, inputs, dims):
                 pass
             session.ruling = _deliver(rounds, Path(scratch), target, os.fspath(output))

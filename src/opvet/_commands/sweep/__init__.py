@@ -28,7 +28,7 @@ from ..._judge import Outcome, Symptom
 from ..._program import Program
 from ..._report.record import Report
 from ..._report.target import Target
-from ..._session.own_errors import Stage
+from ..._session.own_errors import Activity
 from ..._session.session import Session, Settings
 from ..._tuning import trim_heap_if_due
 from . import resume
@@ -237,7 +237,7 @@ class _Sweep:
         while not self._failed:
             trim_heap_if_due()
             diagnosed = True
-            with self._session.errors.contained(Stage.DIAGNOSING):
+            with self._session.errors.contained(Activity.DIAGNOSING):
                 diagnosed = self._queue.diagnose_if_due(checker, idle=spent)
             if diagnosed:
                 continue
@@ -257,7 +257,7 @@ class _Sweep:
                 if (found := self._shards.take(self._session.deadline)) is None:
                     break
                 taken: _Taken | str = "that opvet failed to make"
-                with self._session.errors.contained(Stage.MAKING):
+                with self._session.errors.contained(Activity.MAKING):
                     taken = self._worth_checking(*found)
                 if isinstance(taken, str):
                     self._shards.settle(found[0], valid=False, ran=False)

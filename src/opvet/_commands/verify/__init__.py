@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,12 @@ from ..._diagnose.switches import find_switch
 from ..._dialects import FEATURES, Model, dialect
 from ..._errors import InvalidProgram, NoReference, UsageError
 from ..._judge import Outcome, Verdict
+from ..._models.source import load_with_source
 from ..._program import Program, dtypes
 from ..._report.conclusion import listed
 from ..._report.record import Report
 from ..._report.text import counted
-from ..._session.own_errors import Stage
+from ..._session.own_errors import Activity
 from ..._session.session import Session, Settings
 from . import delegation, driver
 from .account import Account, is_named, judged_nodes
@@ -45,25 +47,32 @@ def verify(
     settings: Settings,
     options: models.DriverOptions | None = None,
     allowed: Collection[str] = (),
+    source: Any = None,
 ) -> Report:
-    """Check a model and name its faulty nodes. `allowed` names the operators that may go unchecked."""
+    """Check a model and name its faulty nodes.
+
+    `allowed` names the operators that may go unchecked. `source` is what the model was made from.
+    """
     options = options or models.DriverOptions()
-    with Session(replace(settings, reads=models.files_of(model, inputs)), "verify") as session:
+    reads = chain(models.files_of(model, inputs), models.files_of(source))
+    with Session(replace(settings, reads=reads), "verify") as session:
         session.progress("loading the model")
         session.shortfall = "it stopped before the first check, so the whole model is left"
         section: dict[str, Any] = session.details.setdefault("model", {"path": None})
-        source = None
+        path = None
         if isinstance(model, str | os.PathLike):
-            source = os.path.abspath(os.path.expanduser(model))
+            path = os.path.abspath(os.path.expanduser(model))
             section.update(path=os.fspath(model), arguments=_arguments(model, inputs, dims, options, allowed))
-        loaded = models.load(
-            model, inputs, dims, settings.seed, lambda: session.checker.backend.dialect, options
+            if isinstance(source, str | os.PathLike):
+                section["arguments"] += ["--source", os.fspath(source)]
+        loaded, _made_from = load_with_source(
+            model, source, inputs, dims, settings.seed, lambda: session.checker.backend.dialect, options
         )
         suffix = FEATURES[loaded.program.dialect].model_suffix  # another suffix means that it was converted
-        section["repairable"] = (source or "").lower().endswith(suffix) and not options.flags
+        section["repairable"] = (path or "").lower().endswith(suffix) and not options.flags
         ready = driver.prepared(session, loaded, options.conversions)
         session.recall(lambda: ready.program.ops)
-        others = models.other_outputs(source, loaded.program)
+        others = models.other_outputs(path, loaded.program)
         _, whole = examine(session, ready, others, allowed, last=True)
         with session.reporting():
             driver.conclude(session, loaded, whole.as_given, options)
@@ -152,9 +161,9 @@ def examine(
     if failures := errors.unchecked - failures:
         session.shortfall = f"opvet itself failed in {counted(failures, 'check')}"
     session.checks_are_done = last
-    with errors.contained(Stage.DIAGNOSING):
+    with errors.contained(Activity.DIAGNOSING):
         _diagnose(session, queue)
-    with errors.contained(Stage.DIAGNOSING):
+    with errors.contained(Activity.DIAGNOSING):
         _relate_to_the_model(session, whole.model, whole.outcome, search)
     return search, whole
 

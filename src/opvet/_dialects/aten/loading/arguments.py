@@ -44,6 +44,13 @@ def named_tensors(model: Any, call: Arguments) -> list[tuple[str, torch.Tensor]]
     return named
 
 
+def in_order(model: Any, call: Arguments) -> list[tuple[str, torch.Tensor]]:
+    """As `named_tensors`, but with keywords in the order of the parameters, which exporters follow."""
+    order = {name: place for place, name in enumerate(_parameters(model))}
+    keywords = sorted(call.kwargs.items(), key=lambda item: order.get(item[0], len(order)))
+    return named_tensors(model, Arguments(call.args, dict(keywords)))
+
+
 def describe(model: Any, call: Arguments) -> str:
     """The names, dtypes and shapes of the tensors, for a message."""
     listed = [

@@ -36,7 +36,7 @@ class OpenedModel:
         return self.path.name if self.path else "The model"
 
 
-def open_model(source: ModelSource) -> OpenedModel:
+def open_model(source: ModelSource, makes_inputs: bool = True) -> OpenedModel:
     """Raises UsageError. A live module that is on a device is copied, and left as it is."""
     path, inputs, dims = source.model if isinstance(source.model, Path) else None, source.inputs, source.dims
     model, own = _open_file(path) if path else (source.model, None)
@@ -55,6 +55,8 @@ def open_model(source: ModelSource) -> OpenedModel:
         call = Arguments.of(inputs)
     elif own is not None and not dims:
         call = own
+    elif not makes_inputs:
+        call = Arguments((), {})
     else:
         call, notes = arguments.make(model, own, dims, source.seed)
     own_call = own is not None and (

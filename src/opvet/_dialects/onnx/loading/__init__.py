@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ...contract import Model
-from ...loading import Arrays, ModelKind, ModelSource, itemised
+from ...loading import Arrays, InputForm, ModelKind, ModelSource, itemised
+from .. import files
+from ..inputs import declared
 from ..model import Feeding, open_model
 
 if TYPE_CHECKING:
@@ -29,6 +32,16 @@ def load_pytorch(opened: OpenedModel, source: ModelSource) -> Model:
     from .export import export_model  # which imports PyTorch
 
     return export_model(opened, source.seed, source.driver)
+
+
+def input_forms(path: Path) -> list[InputForm]:
+    """The inputs that a file needs values for. Raises UsageError."""
+    graph = files.read_model(path).graph
+    stored = {tensor.name for tensor in graph.initializer}
+    needed = [declared(value) for value in graph.input if value.name not in stored]
+    return [
+        InputForm(each.name, each.dtype, None if each.shape is None else len(each.shape)) for each in needed
+    ]
 
 
 def _by_name(inputs: Any) -> dict[str, Any]:
