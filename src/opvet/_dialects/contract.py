@@ -108,6 +108,12 @@ class Dialect(Protocol):
     def written(self, node: Node) -> tuple[str, ...]:
         """The arguments whose values the call changes."""
 
+    def gives_views(self, node: Node) -> bool:
+        """Whether its results may share memory with its first operand, or with those that it changes."""
+
+    def retyped(self, program: Program, old: str, new: str) -> Program:
+        """The Program with the element type `new` wherever it has `old`."""
+
     def copy_node(self, source: str, result: str) -> Node:
         """A node that copies a value."""
 

@@ -99,6 +99,8 @@ class Recorded(Model):
     left_out: Sequence[LeftOut] = ()
     # If the file draws random numbers, its results cannot be judged. This then runs it, not `original`.
     draws: Mapping[str, Any] | None = None
+    stand_ins: frozenset[str] = frozenset()  # the constants that hold the results of `left_out`
+    lines: Mapping[str, str] = field(default_factory=dict)  # the module and line behind each node, by its key
 
 
 @dataclass(frozen=True, eq=False)

@@ -96,9 +96,13 @@ def with_dtype(program: Program, names: Iterable[str], dtype: str) -> Program:
     return with_inputs(program, changed)
 
 
-def retyped(program: Program, old: str, new: str) -> Program:
-    """Every data input of type `old`, and every argument that names that type, in type `new`."""
-    names = [name for name in roles.data_inputs(program) if program.inputs[name].dtype == old]
+def retyped(program: Program, old: str, new: str, everywhere: bool = False) -> Program:
+    """Every data input of type `old`, and every argument that names that type, in type `new`.
+
+    With `everywhere`, so are the other inputs, such as a fill value.
+    """
+    inputs = program.inputs if everywhere else roles.data_inputs(program)
+    names = [name for name in inputs if program.inputs[name].dtype == old]
     named = Symbol("dtype", old)
     nodes = tuple(
         replace(

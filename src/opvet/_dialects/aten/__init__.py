@@ -1,6 +1,6 @@
 """The ATen dialect: PyTorch's operators, above device dispatch. The package is a `Dialect`."""
 
-from ..._program import Program
+from ..._program import Program, edits
 from ..isolation import isolated
 from .inside import inner_calls, leaves
 from .noisy import evaluate
@@ -8,7 +8,7 @@ from .open_results import open_elements
 from .operators.convolution import by_rank
 from .opinions import second_opinion, stock
 from .registry import family, operator, traits
-from .schema import copy_node, defaults, qualified_name, without_argument, written
+from .schema import copy_node, defaults, gives_views, qualified_name, without_argument, written
 from .source import encode
 from .tracing import trace
 
@@ -27,12 +27,14 @@ __all__ = [
     "encode",
     "evaluate",
     "family",
+    "gives_views",
     "has_half_quantised_product",
     "inner_calls",
     "leaves",
     "open_elements",
     "operator",
     "qualified_name",
+    "retyped",
     "second_opinion",
     "stock",
     "trace",
@@ -40,6 +42,10 @@ __all__ = [
     "without_argument",
     "written",
 ]
+
+
+def retyped(program: Program, old: str, new: str) -> Program:
+    return edits.retyped(program, old, new, everywhere=True)
 
 
 def has_half_quantised_product(program: Program) -> bool:

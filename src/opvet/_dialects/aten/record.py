@@ -24,19 +24,20 @@ def record(
     scope: Callable[[], str] = str,
     private: bool = False,
     leaves: bool = False,
+    line: Callable[[], str] = str,
 ) -> Recording:
     """Call `function` on the CPU. The tensors that it changes get their values back afterwards.
 
     Tensors among the arguments are the Program's inputs, and all others that it meets its constants.
-    `scope` names the module that is running. With `leaves`, the nodes are the kernels that the CPU
-    runs, backward ones included, not the calls above them.
+    `scope` names the module that is running, and `line` its line of code. With `leaves`, the nodes are
+    the kernels that the CPU runs, backward ones included, not the calls above them.
     """
     isolation.probe_during_run(
         partial(record, function, args, kwargs, names=names, scope=scope, private=private, leaves=leaves)
     )
     kwargs = dict(kwargs or {})
     given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    recorder = Recorder(given, names, scope, private, leaves)
+    recorder = Recorder(given, names, scope, private, leaves, line)
     try:
         with contextlib.ExitStack() as stack:
             if not leaves:

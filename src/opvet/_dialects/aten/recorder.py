@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,8 @@ class Recording:
     program: Program
     places: tuple[int, ...]  # of the Program's outputs among the tensors that the function returned
     left_out: tuple[LeftOut, ...]
+    stand_ins: frozenset[str] = frozenset()  # the constants that hold the results of those calls
+    lines: Mapping[str, str] = field(default_factory=dict)  # of the source code, by `Node.key`
 
     @property
     def frozen(self) -> dict[str, int]:
@@ -61,12 +63,16 @@ class Recorder(Mode):
         scope: Callable[[], str],
         private: bool,
         leaves: bool,
+        line: Callable[[], str] = str,
     ) -> None:
         super().__init__()
         self.nodes: list[Node] = []
         self.inputs: dict[str, Tensor] = {}
         self.left_out: Counter[LeftOut] = Counter()
         self._scope, self._private, self._leaves = scope, private, leaves
+        self._line, self._lines = line, dict[str, str]()
+        self._lost: dict[int, torch.Tensor] = {}  # what calls that were left out gave or changed, by storage
+        self._stand_ins: set[str] = set()
         self._given = {tensor._cdata: place for place, tensor in enumerate(given)}
         self._preferred = {tensor._cdata: f"x{place or ''}" for place, tensor in enumerate(given)}
         self._preferred |= {tensor._cdata: name for name, tensor in reversed(names)}
@@ -140,6 +146,7 @@ class Recorder(Mode):
         stem = registry.stem(node.op).strip("_")
         outputs = tuple(self._bind(item, stem) if isinstance(item, torch.Tensor) else "" for item in results)
         self.nodes.append(replace(node, outputs=outputs, name=self._scope()))
+        self._lines[self.nodes[-1].key] = self._line()
 
     def _leave_out(
         self, op: str, why: str, run: Callable[[], Any], targets: Sequence[Any], random: bool = False
@@ -149,6 +156,7 @@ class Recorder(Mode):
         self.left_out[LeftOut(op, f"{op} {why}", random)] += 1
         result = run()
         self.forget(list(tensors_in(targets)))
+        self._lost |= {storage_of(x): x for x in tensors_in([result, *targets]) if is_representable(x)}
         return result
 
     def forget(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -181,6 +189,7 @@ class Recorder(Mode):
             self.inputs[name] = snapshot(tensor, constant=not given, private=self._private)
             self._shared.setdefault(storage_of(tensor), []).append((name, tensor))
             self._tracked.discard(name)
+            self._stand_ins.update([name] if storage_of(tensor) in self._lost else [])
         name = self._known[tensor._cdata][0]
         if tensor.requires_grad and name not in self._tracked and not self._leaves:
             self._tracked.add(name)
@@ -228,7 +237,7 @@ class Recorder(Mode):
         inputs = {name: inputs[name] for name in sorted(inputs, key=self._places.__getitem__) if name in read}
         program = Program("aten", inputs, _named(nodes), tuple(places))
         left_out = tuple(replace(calls, count=count) for calls, count in self.left_out.items())
-        return Recording(program, tuple(places.values()), left_out)
+        return Recording(program, tuple(places.values()), left_out, frozenset(self._stand_ins), self._lines)
 
 
 # A compiled model must not trace the recorder. PyTorch would prevent that itself, but for `Mode`.

@@ -104,6 +104,13 @@ def written(node: Node) -> tuple[str, ...]:
     return () if declared.reshapes else declared.writes
 
 
+def gives_views(node: Node) -> bool:
+    """Whether its results may share memory with its first operand, or with those that it changes."""
+    return node.op not in (GRADIENT, REQUIRES_GRAD) and (
+        signature(node).views or bool(signature(node).writes)
+    )
+
+
 def call_positionally(function: Callable[..., Any], declared: AtenSignature, args: Mapping[str, Any]) -> Any:
     """Call a function that stands in for the operator. It gets every argument, the defaults too."""
     given = {

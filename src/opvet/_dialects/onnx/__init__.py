@@ -11,6 +11,7 @@ from .openness import open_elements
 from .opinions import second_opinion
 from .quantised import has_half_quantised_product
 from .reading import from_proto
+from .retyping import retyped
 from .schema import call, copy_node, defaults, input_names, qualified_name, without_argument
 from .writing import encode, to_proto
 
@@ -28,6 +29,7 @@ __all__ = [
     "evaluate",
     "family",
     "from_proto",
+    "gives_views",
     "has_half_quantised_product",
     "inner_calls",
     "input_names",
@@ -35,6 +37,7 @@ __all__ = [
     "open_elements",
     "operator",
     "qualified_name",
+    "retyped",
     "second_opinion",
     "tagged",
     "to_proto",
@@ -48,6 +51,11 @@ __all__ = [
 def written(node: Node) -> tuple[str, ...]:
     """No node writes to an operand."""
     return ()
+
+
+def gives_views(node: Node) -> bool:
+    """No result shares memory with an operand."""
+    return False
 
 
 def by_rank(program: Program) -> Program:

@@ -18,6 +18,7 @@ from ..arrays import is_representable, snapshot, to_numpy
 from ..record import Recording, record
 from ..source import encode_input
 from . import arguments
+from .lines import Frames, code_line, frames_in, live_frames
 from .opening import OpenedModel, run_or_refuse
 
 
@@ -26,14 +27,17 @@ def record_model(opened: OpenedModel) -> Model:
     model, call = opened.model, opened.call
     state = user_model.state_of(model)
     names = [*arguments.named_tensors(model, call), *state.items()]
-    with _module_paths(model) as (run, scope):
+    with _module_paths(model) as (run, scope, frames):
 
         def flat(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
             return list(user_model.tensors_of(run(*args, **kwargs)))
 
+        def line() -> str:
+            return code_line(scope(), frames(), opened.path)
+
         def attempt() -> Recording:
             with _gradients_kept([*state.values(), *call.tensors()]):
-                return record(flat, call.args, call.kwargs, names=names, scope=scope, private=True)
+                return record(flat, call.args, call.kwargs, names=names, scope=scope, private=True, line=line)
 
         recording: Recording = run_or_refuse(opened, attempt)
     if not recording.program.outputs and not recording.program.nodes:
@@ -42,15 +46,16 @@ def record_model(opened: OpenedModel) -> Model:
         )
     left_out = recording.left_out
     notes = [*opened.notes, *(f"Not checked, {each.count} call(s): {each.reason}." for each in left_out)]
+    origins: dict[str, Any] = {"stand_ins": recording.stand_ins, "lines": recording.lines}
     if any(call.random for call in left_out):
         notes.append(
             "The model draws random numbers, so it was judged as recorded, with one fixed draw. "
             "Is it in training mode?"
         )
-        return Recorded(recording.program, None, notes, left_out, _original(opened, recording))
+        return Recorded(recording.program, None, notes, left_out, _original(opened, recording), **origins)
     if opened.path is None:
         notes.append("A live model cannot cross to the backend's process, so the whole was run as recorded.")
-    return Recorded(recording.program, _original(opened, recording), notes, left_out)
+    return Recorded(recording.program, _original(opened, recording), notes, left_out, **origins)
 
 
 def _original(opened: OpenedModel, recording: Recording) -> dict[str, Any] | None:
@@ -92,13 +97,14 @@ def _gradients_kept(tensors: list[torch.Tensor]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _module_paths(model: Any) -> Iterator[tuple[Callable[..., Any], Callable[[], str]]]:
-    """Gives a function that runs the model, and one that names the module that is running."""
+def _module_paths(model: Any) -> Iterator[tuple[Callable[..., Any], Callable[[], str], Callable[[], Frames]]]:
+    """Gives a function that runs the model, and two that give the running module's name and its frames."""
     stack = [""]
     if isinstance(model, torch.fx.GraphModule) and any(
         "nn_module_stack" in node.meta for node in model.graph.nodes
     ):
-        yield _Exported(model, stack).call, lambda: stack[-1]
+        exported = _Exported(model, stack)
+        yield exported.call, lambda: stack[-1], lambda: frames_in(exported.stack_trace)
         return
     paths = (
         {module: path for path, module in model.named_modules()} if isinstance(model, torch.nn.Module) else {}
@@ -118,7 +124,7 @@ def _module_paths(model: Any) -> Iterator[tuple[Callable[..., Any], Callable[[],
         hooks.register_module_forward_pre_hook(enter),
         hooks.register_module_forward_hook(leave, always_call=True),
     ):
-        yield model, lambda: stack[-1]
+        yield model, lambda: stack[-1], live_frames
 
 
 class _Exported(torch.fx.Interpreter):
@@ -128,6 +134,7 @@ class _Exported(torch.fx.Interpreter):
         super().__init__(module)
         self.extra_traceback = False
         self._stack = stack
+        self.stack_trace = ""  # of the node that is running
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         spec = getattr(self.module, "_in_spec", None)
@@ -138,6 +145,7 @@ class _Exported(torch.fx.Interpreter):
 
     def run_node(self, node: torch.fx.Node) -> Any:
         modules = list(node.meta.get("nn_module_stack", {}).values())
+        self.stack_trace = node.meta.get("stack_trace") or ""
         self._stack[:] = [modules[-1][0] if modules else ""]
         if node.target is torch.ops.higher_order.cond:
             (condition, if_true, if_false, operands), _ = self.fetch_args_kwargs_from_env(node)
