@@ -14,7 +14,8 @@ from opvet._pytest.cases import OpvetCase
 BACKEND = "backend=None, python=None, preload=(), options=None, strict=False, out=None, time=None"
 KNOWN = "known=None, write_known=None"
 SIGNATURES = {
-    opvet.verify: f"model, inputs=None, *, source=None, {BACKEND}, seed=0, jobs=1, dims=None, {KNOWN}, "
+    opvet.verify: f"model, inputs=None, *, source=None, {BACKEND}, seed=0, jobs=1, dims=None, "
+    f"more_inputs=(), {KNOWN}, "
     "allow_unchecked=()",
     opvet.sweep: "*, backend=None, ops=(), dtypes=(), like=None, giant=False, cases=None, shard=None, "
     "resume=False, ray=None, python=None, preload=(), options=None, strict=False, out=None, time=None, "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -34,7 +34,8 @@ def verify(
     time: float | None = None,
     seed: int = 0,
     jobs: int = 1,
-    dims: Mapping[str, int] | None = None,
+    dims: Mapping[str, int | Sequence[int]] | None = None,
+    more_inputs: Iterable[Any] = (),
     known: _Path | None = None,
     write_known: _Path | None = None,
     allow_unchecked: str | Iterable[str] = (),
@@ -44,16 +45,18 @@ def verify(
     `model` is the path of an `.onnx`, `.pt2`, `.mxr` or `.py` file, or a PyTorch module or function.
     `inputs` is a path, a tuple, or a dict by name. `source` is what the model was made from: a path, a
     module or a function. `backend` defaults to "onnxruntime" for an ONNX model, and to "torch:cpu" for a
-    PyTorch one. The rest are the command's options.
+    PyTorch one. `more_inputs` are later calls, each like `inputs`. The rest are the command's options.
     """
     backend = backend or default_backend(model)
     settings = settings_of(
         backend, python, preload, options, strict, out, time, seed, jobs, known, write_known
     )
     from ._commands.verify import verify as run
+    from ._models.calls import SeveralInputs
 
+    calls = SeveralInputs(map(_path_or_object, (inputs, *more_inputs)))
     with without_cpp_warnings():
-        given = _path_or_object(model), _path_or_object(inputs), dict(dims or {})
+        given = _path_or_object(model), calls if calls[1:] else calls[0], dict(dims or {})
         return run(*given, settings, allowed=split_names(allow_unchecked), source=_path_or_object(source))
 
 

@@ -76,7 +76,7 @@ def test_a_run_that_is_cut_short_says_what_is_left_and_how_to_finish(command, mo
     assert "left" in out.splitlines()[-1]
     monkeypatch.setattr(Whole, "check", run_out)
     assert "each node was run alone, but the whole model is left" in command("verify", "model.onnx")[1]
-    monkeypatch.setattr("opvet._diagnose.locate.Search.check_nodes", run_out)
+    monkeypatch.setattr("opvet._diagnose.locate.Locator.check_nodes", run_out)
     assert "2 of 2 nodes and the whole model are left" in command("verify", "model.onnx")[1]
 
 

@@ -25,6 +25,7 @@ class Description:
     script: Mapping[str, str] = field(default_factory=dict)  # its lines of a `repro.py`
     host_only: str = ""
     lowers: bool = False
+    reuses: bool = False  # whether its adapter can `feed` a loaded model again
     takes: Mapping[str, Sequence[str]] = field(default_factory=dict)
     axes: Mapping[str, Sequence[str]] = field(default_factory=dict)
 

@@ -7,7 +7,7 @@ import typer
 
 from .._api import default_backend
 from .options import Shared, names, with_shared_options_but_known
-from .verify import AllowUnchecked, Dim, Inputs, Source, extents
+from .verify import AllowUnchecked, Dim, Inputs, Source, calls, extents
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or .pt2 file. It is never changed.")]
 Output = Annotated[
@@ -33,4 +33,4 @@ def repair(
     allowed = names("--allow-unchecked", allow_unchecked)
     from .._commands.repair import repair as run
 
-    shared.run(lambda settings: run(model, output, inputs, dims, settings, allowed, source), backend)
+    shared.run(lambda settings: run(model, output, calls(inputs), dims, settings, allowed, source), backend)

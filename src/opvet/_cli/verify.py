@@ -24,12 +24,12 @@ Model = Annotated[
     ),
 ]
 Inputs = Annotated[
-    Path | None,
+    list[Path] | None,
     typer.Option(
         "--inputs",
         metavar="FILE.npz",
         help="Inputs by name; or an .npy, .safetensors or .pb file, or a test_data_set folder. "
-        "Default: valid ones are made.",
+        "Repeat it for several calls. Default: valid ones are made.",
     ),
 ]
 Source = Annotated[
@@ -42,7 +42,9 @@ Source = Annotated[
 ]
 Dim = Annotated[
     list[str] | None,
-    typer.Option("--dim", metavar="NAME=N", help="The extent of a dynamic axis. Repeatable."),
+    typer.Option(
+        "--dim", metavar="NAME=N", help="The extent of a dynamic axis, or several: batch=1,8. Repeatable."
+    ),
 ]
 AllowUnchecked = Annotated[
     list[str] | None,
@@ -74,13 +76,21 @@ class Command(TyperCommand):
         return super().parse_args(ctx, words)
 
 
-def extents(dim: list[str] | None) -> dict[str, int]:
+def extents(dim: list[str] | None) -> dict[str, list[int]]:
     """The values of --dim, by name."""
-    given = pairs("--dim", dim, "NAME=N")
-    for name, text in given.items():
-        if not (text.isascii() and text.isdigit() and len(text) < 19):
+    sizes: dict[str, list[int]] = {}
+    for name, text in (pair for each in dim or () for pair in pairs("--dim", [each], "NAME=N").items()):
+        if not re.fullmatch(r"[0-9]{1,18}(,[0-9]{1,18})*", text):
             raise UsageError(f"--dim {name}={text} is no extent. Give a whole number, as in --dim batch=2.")
-    return {name: int(text) for name, text in given.items()}
+        sizes.setdefault(name, []).extend(map(int, text.split(",")))
+    return sizes
+
+
+def calls(inputs: list[Path] | None) -> Any:
+    """The values of --inputs, as the library takes them."""
+    from .._models.calls import SeveralInputs
+
+    return SeveralInputs(inputs) if inputs and inputs[1:] else inputs[0] if inputs else None
 
 
 def _shapes(texts: list[str]) -> dict[str, tuple[int, ...]]:
@@ -143,4 +153,4 @@ def verify(
     allowed = names("--allow-unchecked", allow_unchecked)
     from .._commands.verify import verify as run
 
-    shared.run(lambda settings: run(model, inputs, dims, settings, driver, allowed, source), backend)
+    shared.run(lambda settings: run(model, calls(inputs), dims, settings, driver, allowed, source), backend)

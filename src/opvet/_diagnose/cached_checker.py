@@ -144,7 +144,7 @@ class CachedChecker:
             repr([(node.op, node.variant, node.args, node.outputs) for node in program.nodes]),
             program.outputs,
             (*program.opsets.items(), *program.options.items()),
-            tuple(map(self.fingerprint, program.earlier)),
+            (*map(self.fingerprint, program.earlier), program.same_model),
         )
 
     def _digest(self, tensor: Tensor) -> Hashable:

@@ -45,7 +45,9 @@ def explain(
     `one_fault`, the trigger covers `first` even if that looks like another fault.
     """
     if program.earlier:  # each probe would need a process of its own
-        return Explanation(Trigger.of(program), "it fails after the earlier call; alone it passes")
+        calls = "call" if len(program.earlier) == 1 else "calls"
+        where = " of the same loaded model" if program.same_model else ""
+        return Explanation(Trigger.of(program), f"it fails after the earlier {calls}{where}; alone it passes")
     survey = Survey(cached, program, outcome, known)
     try:
         extents.go_below(survey)

@@ -166,6 +166,13 @@ class Diagnosis:
     def _shrink_with_earlier(self, found: Recurrence) -> None:
         """Shrink in one process, which is quick; then trust only what fails in a new one."""
         cached = self._cached
+        if found.program.same_model:  # each check loads the model anew, which nearly always clears its state
+            search = self._search = Search(cached, found.program, found.outcome)
+            shrink(search)
+            if fresh_failure(cached, search.best, FailureSignature.of(search.outcome)):
+                self._learn(shrunk=True)
+                return
+            self._search = None
         while fewer := fewer_earlier(cached, found):
             found = fewer
             self._learn(program=found.program, outcome=found.outcome)

@@ -42,7 +42,7 @@ def recur(
     cached: CachedChecker, program: Program, seen: Outcome, history: Sequence[Program]
 ) -> Recurrence | None:
     """The case in a form that fails in a new process, as a repro must. None if none was found."""
-    signature, alone = FailureSignature.of(seen), replace(program, earlier=())
+    signature, alone = FailureSignature.of(seen), replace(program, earlier=(), same_model=False)
     # A restart costs more than most diagnoses. State that is left by unrelated operators is rare.
     ran = set(map(kernel_of, cached.checker.ops_run))
     # A backend that lowers loads each case as a program of its own.
@@ -55,7 +55,9 @@ def recur(
         if len(failures) == runs and (outcome := fresh_failure(cached, repeated, signature)):
             return Recurrence(repeated, outcome)
         return Recurrence(alone, failures[0], len(failures) / (runs + 1))
-    others = [replace(other, earlier=()) for other in history if other is not program]
+    if program.same_model and (outcome := failure(cached, program, signature)):
+        return Recurrence(program, outcome)  # it is tried in a new process once it is shrunk
+    others = [replace(other, earlier=(), same_model=False) for other in history if other is not program]
     related = [other for other in others if not set(other.ops).isdisjoint(program.ops)]
     twins = [other for other in related if _are_twins(other, program)]
     for earlier in dict.fromkeys(map(tuple, (program.earlier, twins, related, others))):

@@ -12,6 +12,7 @@ from .._program.trigger import Trigger
 from .cached_checker import CachedChecker
 from .gradients import refitted
 from .recurrence import mirrored
+from .sequences import followed
 from .signature import FailureSignature
 from .simplicity import FEW_ELEMENTS, simplicity
 
@@ -107,9 +108,17 @@ class Search:
             low, high = (low, middle) if reaches(rungs[middle]) else (middle + 1, high)
 
     def _completed(self, candidate: Program) -> Program:
+        best, unchanged = (
+            self.best,
+            candidate.inputs is self.best.inputs and candidate.nodes is self.best.nodes,
+        )
+        if candidate.same_model and unchanged and candidate.outputs is best.outputs:
+            return candidate  # the proposal is about its earlier calls
         candidate = refitted(candidate)
         if not candidate.earlier:
             return candidate
+        if candidate.same_model:
+            return replace(candidate, earlier=tuple(followed(call, best, candidate) for call in best.earlier))
         return replace(
             candidate, earlier=tuple(mirrored(earlier, self.best, candidate) for earlier in candidate.earlier)
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from .passes import nodes, settings, shapes, values
+from .passes import calls, nodes, settings, shapes, values
 from .search import Search
 from .simplicity import FEW_ELEMENTS
 
@@ -13,7 +13,7 @@ Pass = Callable[[Search], None]
 _CHEAP_ELEMENTS = 1 << 14
 
 _STAGES: Sequence[Sequence[Pass]] = (
-    (nodes.keep_wrong_output, nodes.cut_nodes, settings.default_options),
+    (calls.drop_calls, nodes.keep_wrong_output, nodes.cut_nodes, settings.default_options),
     # Big steps come first, as they make every later check cheap.
     (shapes.all_extents_to_one, shapes.crop_extents, settings.drop_arguments, settings.plainer_attributes),
     (shapes.bisect_extents, settings.plain_layouts, shapes.drop_axes, nodes.bypass_nodes, nodes.drop_outputs),
@@ -24,6 +24,7 @@ _STAGES: Sequence[Sequence[Pass]] = (
         values.plain_values,
         values.sparse_values,
         values.plain_elements,
+        calls.plainer_calls,
     ),
 )
 

@@ -34,6 +34,7 @@ def simplicity(program: Program) -> tuple[Any, ...]:
         sum(dtypes.is_float(tensor.dtype) and tensor.dtype != "float32" for tensor in tensors),
         sum(tensor.private for tensor in tensors),
         sum(map(oddness, tensors)),
+        *(simplicity(call) for call in program.earlier if program.same_model),
     )
 
 

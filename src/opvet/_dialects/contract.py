@@ -15,6 +15,7 @@ from .._program.operators import Operator
 from .openness import Open
 
 if TYPE_CHECKING:
+    from .callers import Caller
     from .noise import Noise
     from .precision import Precision
 
@@ -69,6 +70,9 @@ class Model:
     original: Mapping[str, Any] | None = None
     notes: Sequence[str] = field(default=())  # what the report should say: inputs were made, and so on
     opened: Any = field(default=None, kw_only=True)  # the `OpenedModel` that it was recorded or exported from
+    extents: Mapping[str, int] = field(default_factory=dict, kw_only=True)  # of its dynamic axes
+    later: Sequence[Model] = field(default=(), kw_only=True)  # the user's further calls, in order
+    caller: Caller | None = field(default=None, kw_only=True)  # makes calls of opvet's own choosing
 
 
 class Dialect(Protocol):
@@ -146,6 +150,9 @@ class Dialect(Protocol):
 
     def second_opinion(self, program: Program) -> Mapping[str, np.ndarray] | None:
         """The results of an implementation that shares no kernel with the reference, if there is one."""
+
+    def encode_calls(self, calls: Sequence[Program], expected: Sequence[Evaluation]) -> list[dict[str, Any]]:
+        """As `encode`, for the `calls_of` a Program. The requests name one model, if the calls allow that."""
 
     def encode(self, program: Program, expected: Evaluation | None) -> dict[str, Any]:
         """The request that makes a worker run `program` and return `expected.values` in order."""

@@ -27,6 +27,7 @@ class ReproCase:
     poisoned: Sequence[int] = ()  # the bytes of each result that could be right without being written
     waits: bool = False  # the fault is an error or a hang, which shows only once the device is done
     watched: str | None = None  # an input beside which the call writes
+    keeps: bool = False  # the fault is that the results of earlier calls change
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Steps:
     imports: list[str] = field(default_factory=list)  # go after the adapter's first import
     # An expression for the memory beside `ReproCase.watched`, and the values that it must still hold.
     beside: tuple[str, np.ndarray] | None = None
+    changed: str = ""  # under `ReproCase.keeps`, an expression for how many earlier results have changed
 
 
 class ReproWriter(Protocol):

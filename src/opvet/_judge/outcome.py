@@ -39,6 +39,7 @@ class Symptom(str, enum.Enum):
     DTYPE = "dtype"
     INPUT_CHANGED = "input changed"
     STRAY_WRITE = "stray write"  # into memory beside a tensor
+    RESULT_CHANGED = "result changed"  # that an earlier call of the same loaded model handed out
     THREW = "threw"
     DIED = "died"
     HUNG = "hung"

@@ -11,11 +11,21 @@ from typing import Any
 from .._dialects import Model
 from .._dialects.loading import DriverOptions, MigraphxModel, ModelKind, ModelSource, Recorded, loader
 from .._errors import UsageError
+from .calls import Dims, each_call, with_calls
 from .files import check_readable, read_inputs
 from .kinds import is_pytorch, kind_of
 from .sources import files_of, other_outputs
 
-__all__ = ["DriverOptions", "MigraphxModel", "Recorded", "files_of", "is_pytorch", "load", "other_outputs"]
+__all__ = [
+    "Dims",
+    "DriverOptions",
+    "MigraphxModel",
+    "Recorded",
+    "files_of",
+    "is_pytorch",
+    "load",
+    "other_outputs",
+]
 
 _SUFFIXES = (".onnx", ".pt2", ".py", ".mxr")
 
@@ -23,7 +33,7 @@ _SUFFIXES = (".onnx", ".pt2", ".py", ".mxr")
 def load(
     model: Any,
     inputs: Any,
-    dims: Mapping[str, int],
+    dims: Dims,
     seed: int,
     dialect: str | Callable[[], str],
     driver: DriverOptions | None = None,
@@ -32,7 +42,24 @@ def load(
 
     `model` is a path, a module or a function; `inputs` a path, a tuple, a dict or None. `dialect` may be
     a function that waits for the backend to start. It is called as late as possible.
+    Several inputs or sizes give a Model with `later` calls.
     """
+
+    def load_one(given: Any, sizes: Mapping[str, int]) -> Model:
+        return _load(model, given, sizes, seed, dialect, driver)
+
+    first, *later = each_call(inputs, dims)
+    return with_calls(load_one(*first), later, load_one)
+
+
+def _load(
+    model: Any,
+    inputs: Any,
+    dims: Mapping[str, int],
+    seed: int,
+    dialect: str | Callable[[], str],
+    driver: DriverOptions | None,
+) -> Model:
     wanted = (lambda: dialect) if isinstance(dialect, str) else dialect
     if isinstance(model, (str, os.PathLike)):
         model = Path(os.path.abspath(Path(model).expanduser()))

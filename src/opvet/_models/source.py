@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from .._dialects.loading import Arrays, DriverOptions, InputForm, ModelKind, Mod
 from .._errors import UsageError
 from .._program import dtypes
 from . import load
+from .calls import Dims, each_call, with_calls
 from .files import check_readable, read_inputs
 from .kinds import kind_of
 
@@ -54,12 +55,17 @@ def load_with_source(
     model: Any,
     source: Any,
     inputs: Any,
-    dims: Mapping[str, int],
+    dims: Dims,
     seed: int,
     dialect: str | Callable[[], str],
     driver: DriverOptions | None = None,
 ) -> tuple[Model, Source | None]:
     """As `load`, and the source too. A PyTorch model that opvet exports is its own. Raises UsageError."""
+    first, *later = each_call(inputs, dims)
+    if later and source is not None:
+        load_one = partial(load_with_source, model, source, seed=seed, dialect=dialect, driver=driver)
+        loaded, made_from = load_one(*first)
+        return with_calls(loaded, later, lambda *call: load_one(*call)[0]), made_from
     if source is None:
         loaded = load(model, inputs, dims, seed, dialect, driver)
         if loaded.opened is None or isinstance(loaded, Recorded):

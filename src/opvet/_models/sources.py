@@ -9,6 +9,7 @@ from typing import Any
 
 from .._errors import UsageError
 from .._program import Program
+from .calls import each_inputs
 
 
 def files_of(model: Any, inputs: Any = None) -> Iterator[Path]:
@@ -16,8 +17,8 @@ def files_of(model: Any, inputs: Any = None) -> Iterator[Path]:
     if isinstance(model, str | os.PathLike):
         yield (path := Path(model).expanduser())
         yield from external_data(path)
-    if isinstance(inputs, str | os.PathLike):
-        yield (path := Path(inputs).expanduser())
+    for given in (each for each in each_inputs(inputs) if isinstance(each, str | os.PathLike)):
+        yield (path := Path(given).expanduser())
         for pattern in ("*.[pP][bB]", "*.[nN][pP][yY]", "test_data_set*/*"):
             yield from path.glob(pattern)
 

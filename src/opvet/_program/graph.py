@@ -111,6 +111,7 @@ class Program:
     opsets: Mapping[str, int] = field(default_factory=dict)  # ONNX: version by domain
     earlier: tuple[Program, ...] = ()  # run first in the same process, their results unread
     options: Mapping[str, str] = field(default_factory=dict)  # its own choices among a backend's `axes`
+    same_model: bool = False  # whether the `earlier` calls run on the same loaded model: see `sequence`
 
     @property
     def ops(self) -> tuple[str, ...]:

@@ -47,7 +47,9 @@ def role_names(
 def listing(program: Program) -> tuple[str, ...]:
     """One line for each call. An input is described where it is first used."""
     earlier = [f"earlier: {line}" for call in program.earlier for line in listing(call)]
-    if len(earlier) > _MOST_EARLIER:
+    if program.same_model and 0 < len(program.earlier) <= _MOST_CALLS:
+        earlier = [f"earlier, on the same loaded model: {_apart(call, program)}" for call in program.earlier]
+    elif len(earlier) > _MOST_EARLIER:
         ops = [node.op for call in program.earlier for node in call.nodes]
         earlier = [
             f"earlier: {len(ops)} calls in the same process, of {first_few(list(dict.fromkeys(ops)), 3)}"
@@ -79,6 +81,16 @@ def listing(program: Program) -> tuple[str, ...]:
     if program.options:
         lines.append(f"with {', '.join(map('='.join, program.options.items()))}")
     return tuple(map(printable, [*earlier, *lines]))
+
+
+def _apart(call: Program, last: Program) -> str:
+    """An earlier call's inputs, and those of its arguments that the last call does not have."""
+    name = role_names(call)
+    parts = [f"{name(key)}: {_tensor(tensor)}" for key, tensor in call.inputs.items() if not tensor.constant]
+    for node, other in zip(call.nodes, last.nodes, strict=False):
+        numbers = {key: arg for key, arg in node.args.items() if not any(refs_in(arg))}
+        parts += [f"{key}={arg!r}" for key, arg in numbers.items() if arg != other.args.get(key)]
+    return first_few(parts, _SHOWN)
 
 
 def _tensor(tensor: Tensor) -> str:

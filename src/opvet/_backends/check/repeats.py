@@ -6,11 +6,10 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
 from ..._dialects import Evaluation
 from ..._judge import Outcome
 from ..._program import Program
+from ..._program.sequence import same_bits
 from .. import Reply
 
 _KEPT = 3  # with the fault, without it, and one more
@@ -39,11 +38,5 @@ def _alike(first: Reply, second: Reply) -> bool:
     return (
         vars(first) | ignored == vars(second) | ignored
         and len(first.results) == len(second.results)
-        and all(map(_same_bits, first.results, second.results))
+        and all(map(same_bits, first.results, second.results))
     )
-
-
-def _same_bits(first: np.ndarray, second: np.ndarray) -> bool:
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        return False
-    return first.tolist() == second.tolist() if first.dtype.hasobject else first.tobytes() == second.tobytes()

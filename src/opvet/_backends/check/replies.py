@@ -42,6 +42,9 @@ def judge_reply(
     actual = dict(zip(expected.values, reply.results, strict=True))
     damage = (Symptom(reply.damage[0]), reply.damage[1]) if reply.damage else None
     outcome = judge(program, expected, actual, precision, witness, damage)
+    if reply.overwrote and outcome.verdict is not Verdict.WRONG:
+        reason, symptom = "a result of an earlier call has changed", Symptom.RESULT_CHANGED
+        outcome = Outcome(Verdict.WRONG, reason, symptom, expected=expected, actual=outcome.actual)
     if reply.left_out and not outcome.verdict.faulty:  # a part ran on the host, so it is no pass
         outcome = Outcome(Verdict.UNSUPPORTED, _one_line(reply.left_out[0][1]), expected=outcome.expected)
     return replace(outcome, seconds=reply.seconds)

@@ -15,6 +15,7 @@ import numpy as np
 from ..._dialects import Evaluation, dialect, isolation
 from ..._errors import Lost, NoReference, OutOfTime, UsageError
 from ..._program import Program, dtypes
+from ..._program.sequence import calls_of
 from .. import Description, Died, Hung, Reply, ReplyStatus, Worker
 from ..worker.messages import BatchRequest, RunRequest, RunSettings
 
@@ -109,10 +110,25 @@ class Runner:
         longer: float = 0,
     ) -> Reply:
         """Run the Program's earlier calls, then itself, or `case` in its place. `longer` adds patience."""
+        if case is None and expected and self.backend.reuses and (calls := calls_of(program)):
+            return self._run_calls(calls, expected, settings)
         for earlier in program.earlier:
             self._run(earlier, dialect(earlier.dialect).evaluate(earlier), settings)
         prepared = self._prepare(program, expected, settings, case)
         return self._await(program, prepared.patience + longer, partial(self.worker.ask, prepared.request))
+
+    def _run_calls(self, calls: Sequence[Program], last: Evaluation, settings: RunSettings | None) -> Reply:
+        """Make these calls on one loaded model, and give the reply to the last."""
+        own = dialect(calls[0].dialect)
+        expected = [*map(own.evaluate, calls[:-1]), last]
+        for place, case in enumerate(own.encode_calls(calls, expected)):
+            more = place + 1 < len(calls)
+            reply = self._run(
+                calls[place], expected[place], settings, case | {"keep": more, "reuse": place > 0}
+            )
+            if more and not reply.ran:
+                return Reply(ReplyStatus.DECLINED, f"an earlier call did not run: {reply.reason}")
+        return reply
 
     def _run_batch(self, cases: Sequence[Prepared]) -> list[Reply]:
         """Send the cases in one request. If the worker stops after an error, send the rest again."""

@@ -19,7 +19,15 @@ class _AnyCase(TypedDict):
     want_kernel: bool  # whether `Adapter.kernel` will be called
 
 
-class _OnnxRequired(_AnyCase):
+class _OneOfSeveral(_AnyCase, total=False):
+    """The keys of a case that is one of several calls of a loaded model."""
+
+    keep: bool  # whether another call may follow
+    reuse: bool  # whether it is for the model that was kept, if that is the one that it names
+    overwrites: bool  # whether the model's own code changes results that it gave before
+
+
+class _OnnxRequired(_OneOfSeveral):
     model: bytes | str  # a serialised model, or the path of the user's own file
     inputs: Sequence[tuple[str, np.ndarray]]
     outputs: Sequence[str]
@@ -68,7 +76,7 @@ class Giant(TypedDict):
     results: Sequence[GiantResult]
 
 
-class _AtenRequired(_AnyCase):
+class _AtenRequired(_OneOfSeveral):
     inputs: Sequence[AtenInput]  # one for each parameter of the model
     results: Sequence[int]  # places in a list of what the model returns, followed by the inputs
     backward: bool  # whether it computes gradients

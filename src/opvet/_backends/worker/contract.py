@@ -62,6 +62,11 @@ class Adapter(Protocol):
 
     These methods are optional:
 
+    - `feed(loaded, case)` gives what `load` would, but for the model that `loaded` has compiled already:
+      `case` differs only in its inputs. It raises NotImplementedError if that model cannot take them.
+      Without this method every call loads its model anew, and faults of later calls go unseen.
+    - `reread(loaded)` gives the results of that run again, as the runtime's memory holds them now. It is
+      needed only if `run` returns copies of what a user would get.
     - `precision(loaded)` gives a `StatedPrecision` for this case.
     - `kernel(loaded)` gives `{file name: source}` of the kernels generated for the case just run.
     - `damage(loaded)` gives `["input changed", name]` if the run changed an input, or

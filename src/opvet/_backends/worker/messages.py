@@ -86,6 +86,7 @@ class Reply:
     # These answer a RunRequest. `contract.Adapter` explains the last four.
     results: Sequence[np.ndarray] = ()
     seconds: float = 0.0  # that the run took, without compiling
+    overwrote: bool = False  # whether results that the same loaded model gave before have changed
     damage: Sequence[str] = ()
     left_out: Sequence[tuple[int, str]] = ()
     precision: StatedPrecision = field(default_factory=lambda: StatedPrecision())

@@ -23,6 +23,7 @@ import numpy as np
 from . import memory, wire
 from .adapters import prepare
 from .contract import StatedPrecision
+from .held import Held
 from .messages import BatchRequest, OtherWeights, Reply, ReplyStatus, RunRequest, StartRequest
 
 _PYTHON_BUGS = (AttributeError, ImportError, KeyError, NameError, StopIteration, TypeError)
@@ -86,6 +87,7 @@ class Server:
     def __init__(self) -> None:
         self.adapter: Any = None  # a `contract.Adapter`, with any of the optional methods
         self.options: Mapping[str, str] = {}
+        self.held: Held | None = None
 
     def replies(self, request: StartRequest | RunRequest | BatchRequest) -> Iterator[Reply]:
         if request["do"] == "start":
@@ -111,6 +113,7 @@ class Server:
             module = importlib.import_module(source, __package__) if built_in else _import_file(source)
             self.adapter = module.Backend(request["device"], self.options)
             facts = {**self.adapter.describe(), "script": self.adapter.script(self.options)}
+            facts["reuses"] = hasattr(self.adapter, "feed")
         except ModuleNotFoundError as error:
             return Reply(ReplyStatus.NOT_INSTALLED, str(error))
         except Exception as error:
@@ -127,7 +130,7 @@ class Server:
         case = {"sizes": (), **request["case"], "poison": poison, "want_kernel": want_kernel}
         watched = [] if hasattr(adapter, "damage") else [(n, a, a.tobytes()) for n, a in case["inputs"]]
         try:
-            loaded = adapter.load(case, {**self.options, **request.get("options", {})})
+            held = self._load(case, {**self.options, **request.get("options", {})})
         except Exception as error:
             if _is_loss(error):
                 return Reply(ReplyStatus.LOST, str(error)[:_MOST_TEXT])
@@ -136,6 +139,7 @@ class Server:
                 return Reply(ReplyStatus.DECLINED, plain, retryable=True)
             left_out = getattr(error, "left_out", None) or ()
             return Reply(ReplyStatus.DECLINED, plain or _describe_error(error), left_out=left_out)
+        loaded = held.loaded
         memory.poison(poison, case["sizes"])
         try:
             results, seconds = self._timed(loaded)
@@ -146,15 +150,29 @@ class Server:
         for _ in range(request.get("repeats", 0)):  # these runs are warm, and do not pay for the poison
             seconds = min(seconds, self._timed(loaded)[1])
         changed = (["input changed", name] for name, array, before in watched if array.tobytes() != before)
+        overwrote = held.overwrote() and not case.get("overwrites")
+        if case.get("keep"):
+            held.hand_out(adapter, results)
         return Reply(
             ReplyStatus.RAN,
             results=results,
+            overwrote=overwrote,
             seconds=seconds,
             damage=self._optional("damage", loaded) or next(changed, ()),
             left_out=self._optional("left_out", loaded) or (),
             precision=self._optional("precision", loaded) or StatedPrecision(),
             kernel=(want_kernel and self._optional("kernel", loaded)) or {},
         )
+
+    def _load(self, case: Mapping[str, Any], options: Mapping[str, str]) -> Held:
+        held = self.held if case.get("reuse") else None
+        if "keep" in case:
+            self.held = None  # which frees its memory before another model is loaded
+        if held is None or not held.takes(self.adapter, case):
+            held = Held(case, self.adapter.load(case, options))
+        if case.get("keep"):
+            self.held = held
+        return held
 
     def _timed(self, loaded: Any) -> tuple[list[np.ndarray], float]:
         started = time.perf_counter()

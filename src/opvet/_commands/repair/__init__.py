@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
@@ -32,7 +32,7 @@ def repair(
     model: Path,
     output: Path,
     inputs: Any,
-    dims: Mapping[str, int],
+    dims: models.Dims,
     settings: Settings,
     allowed: Collection[str] = (),
     source: Path | None = None,

@@ -72,7 +72,7 @@ class RepairRounds:
         self._unfixed: dict[tuple[str, ...], str] = {}  # the reason, by the names of a site's nodes
         self._searches: dict[str, SiteSearch] = {}
 
-    def rewrite(self, scratch: Path, name: str, inputs: Any, dims: Mapping[str, int]) -> bool:
+    def rewrite(self, scratch: Path, name: str, inputs: Any, dims: models.Dims) -> bool:
         """Do one round on the latest model. Returns False if nothing was rewritten."""
         session, latest = self.session, self.latest
         sites = [site for site in latest.locator.sites if site.nodes not in self._unfixed]
@@ -90,7 +90,7 @@ class RepairRounds:
         path = scratch / str(self.done) / name
         save(editor, path)
         session.progress("loading the repaired model")
-        given = inputs if editor.inputs is None else editor.inputs
+        given = inputs if editor.inputs is None or latest.model.later else editor.inputs
         model = models.load(path, given, dims, session.settings.seed, latest.model.program.dialect)
         findings = session.finding_set.findings
         session.summary.clear()
@@ -125,6 +125,11 @@ class RepairRounds:
         pressing = session.settings.strict or site.outcome.verdict is not Verdict.IMPRECISE
         if not pressing and len(site.nodes) > _FEW_NODES:
             self._unfixed[site.nodes] = "digits lost over so many nodes are treated only under --strict"
+            return ()
+        if site.program.earlier:
+            self._unfixed[site.nodes] = (
+                "it fails only after an earlier call, which no rewrite is known to cure"
+            )
             return ()
         if name not in self._searches:
             self._searches[name] = SiteSearch(

@@ -6,7 +6,7 @@ import contextlib
 import os
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import chain
@@ -25,15 +25,19 @@ from ..._diagnose.switches import find_switch
 from ..._dialects import FEATURES, Model, dialect
 from ..._errors import InvalidProgram, NoReference, UsageError
 from ..._judge import Outcome, Verdict
+from ..._models.calls import each_inputs, sizes_of
 from ..._models.source import load_with_source
 from ..._program import Program, dtypes
+from ..._program.cut import Trace
 from ..._report.conclusion import listed
 from ..._report.record import Report
 from ..._report.text import counted
 from ..._session.own_errors import Activity
 from ..._session.session import Session, Settings
 from . import delegation, driver
-from .account import Account, is_named, judged_nodes
+from .account import Account, judged_nodes
+from .deeper import LaterFaults
+from .later import LaterCalls
 from .overflows import Overflows
 from .whole import Whole
 
@@ -43,7 +47,7 @@ _MANY_NODES = 16
 def verify(
     model: Any,
     inputs: Any,
-    dims: Mapping[str, int],
+    dims: models.Dims,
     settings: Settings,
     options: models.DriverOptions | None = None,
     allowed: Collection[str] = (),
@@ -82,14 +86,18 @@ def verify(
 def _arguments(
     model: str | os.PathLike[str],
     inputs: object,
-    dims: Mapping[str, int],
+    dims: models.Dims,
     options: models.DriverOptions,
     allowed: Collection[str],
 ) -> list[str]:
     """The arguments of `opvet verify` that check the same model on the same inputs."""
     pairs = [
-        *([("--inputs", os.fspath(inputs))] if isinstance(inputs, str | os.PathLike) else []),
-        *(("--dim", f"{name}={extent}") for name, extent in dims.items()),
+        *(
+            ("--inputs", os.fspath(each))
+            for each in each_inputs(inputs)
+            if isinstance(each, str | os.PathLike)
+        ),
+        *(("--dim", f"{name}={','.join(map(str, sizes_of(given)))}") for name, given in dims.items()),
         *(("--input-dim", f"{name}={','.join(map(str, shape))}") for name, shape in options.shapes.items()),
         *((f"--fill{value}", name) for name, value in options.fills.items()),
         *((f"--{conversion}",) for conversion in options.conversions),
@@ -119,13 +127,7 @@ def examine(
     for note in model.notes:
         session.note(note)
     session.progress("recording the reference")
-    try:
-        trace = dialect(program.dialect).trace(program, partial(_stand_in, session, model))
-    except (InvalidProgram, NoReference) as error:
-        raise UsageError(
-            f"The model does not run on these inputs: {error}. Check their shapes and values."
-        ) from error
-
+    trace = _traced(session, model, model)
     queue, overflows = DiagnosisQueue(session, share=share), Overflows(program)
     session.on_count = overflows.note
 
@@ -140,9 +142,8 @@ def examine(
         # The parts come first: they are cheaper than the whole, and say more if the time runs out.
         search.check_nodes()
         session.progress("the whole model")
-        ops = map(dialect(program.dialect).qualified_name, program.nodes)
         with session.checker.impatient(bool(search.hung)):
-            whole.check([index for index, op in enumerate(ops) if is_named(op, allowed)])
+            whole.check(allowed)
         with session.reporting():
             delegation.summarise(session, program)
         if session.checker.backend.fuses:
@@ -160,12 +161,24 @@ def examine(
     session.shortfall, session.exemptions = account.shortfall, account.exemptions
     if failures := errors.unchecked - failures:
         session.shortfall = f"opvet itself failed in {counted(failures, 'check')}"
-    session.checks_are_done = last
+    faults = LaterFaults(session, queue, search, lambda call: _traced(session, model, call), allowed)
+    LaterCalls(session, model, whole, search, faults).check(last)
     with errors.contained(Activity.DIAGNOSING):
         _diagnose(session, queue)
     with errors.contained(Activity.DIAGNOSING):
         _relate_to_the_model(session, whole.model, whole.outcome, search)
+        faults.relate()
+    search.sites += [site for site, _ in faults.sites]
     return search, whole
+
+
+def _traced(session: Session, model: Model, call: Model) -> Trace:
+    try:
+        return dialect(call.program.dialect).trace(call.program, partial(_stand_in, session, model))
+    except (InvalidProgram, NoReference) as error:
+        raise UsageError(
+            f"The model does not run on these inputs: {error}. Check their shapes and values."
+        ) from error
 
 
 def _stand_in(session: Session, model: Model, case: Program) -> Sequence[np.ndarray]:

@@ -14,7 +14,7 @@ from ..._models import Recorded
 from ..._program import GRADIENT
 from ..._report.overview import capped
 from ..._report.text import abridged, counted, first_few, without_details
-from .whole import Whole
+from .whole import Whole, is_named
 
 _NAMED = 3
 
@@ -42,11 +42,6 @@ class Gap:
     op: str  # the node's, or that of the node that gives the output
     reason: str
     excuse: Excuse = Excuse.NONE
-
-
-def is_named(op: str, names: Collection[str]) -> bool:
-    """Whether the user named this operator: in upper or lower case, with or without its domain."""
-    return any(f".{op}".lower().endswith(f".{name}".lower().replace("::", ".")) for name in names)
 
 
 def judged_nodes(search: Locator, whole: Whole) -> set[int]:

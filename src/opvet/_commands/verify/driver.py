@@ -16,6 +16,8 @@ from . import figures
 
 def prepared(session: Session, model: Model, conversions: tuple[str, ...]) -> Model:
     """The model that is to be checked: converted, or on MIGraphX itself with its own instructions."""
+    if model.later:
+        model = replace(model, later=[prepared(session, call, conversions) for call in model.later])
     if isinstance(model, MigraphxModel):
         conversions += model.conversions
         if model.native and session.settings.backend.name == "migraphx":
@@ -29,7 +31,7 @@ def prepared(session: Session, model: Model, conversions: tuple[str, ...]) -> Mo
 
     session.progress("converting the model")
     try:
-        return converted(model, conversions, accepts)
+        return replace(converted(model, conversions, accepts), caller=None)
     except InvalidProgram as error:
         raise UsageError(f"The model cannot be converted: {error}. Leave --{conversions[0]} out.") from error
 

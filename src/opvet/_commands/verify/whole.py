@@ -43,9 +43,11 @@ class Whole:
         """Whether it failed, even if the model's own file may be the cause."""
         return self.outcome.verdict.faulty or self._unconfirmed is not None
 
-    def check(self, allowed: Collection[int]) -> None:
-        """Run the model and judge its outputs. `allowed` are the nodes that may go unchecked."""
+    def check(self, may_go_unchecked: Collection[str]) -> None:
+        """Run the model and judge its outputs. The argument names operators."""
         model = self._given
+        ops = map(dialect(model.program.dialect).qualified_name, model.program.nodes)
+        allowed = [index for index, op in enumerate(ops) if is_named(op, may_go_unchecked)]
         outcome = self._check_own(model)
         if outcome.verdict is Verdict.UNSUPPORTED:
             self.refusal = self.refusal or outcome.reason
@@ -61,7 +63,7 @@ class Whole:
         if self.left_out and not self.is_suspect and (rest := self._search.parts.without(self.left_out)):
             self.rest = self._enter(Model(rest), self._check(rest, deployed(self._session.checker, rest)))
 
-    def settle(self, searched: bool) -> None:
+    def settle(self, searched: bool, id: str = "model") -> None:
         """Count the case, and make a finding of it if no part accounts for it.
 
         Unless the parts were `searched` to the end, the run was cut short.
@@ -84,7 +86,7 @@ class Whole:
                     " It was run as MIGraphX instructions; if repro.py passes, your own file is the repro."
                 )
         self._session.note(note)
-        self._session.adopt(Finding("model", program, self.outcome, reaches_output=True, notes=(note,)))
+        self._session.adopt(Finding(id, program, self.outcome, reaches_output=True, notes=(note,)))
 
     def lines(self) -> list[str]:
         """Its part of the summary."""
@@ -194,6 +196,11 @@ class Whole:
         nodes = tuple(parts.nodes[index] for index in sorted(parts.behind(outputs)))
         program = replace(model.program, nodes=nodes, outputs=outputs)
         return Model(program, {**model.original, "outputs": list(outputs)})
+
+
+def is_named(op: str, names: Collection[str]) -> bool:
+    """Whether the user named this operator: in upper or lower case, with or without its domain."""
+    return any(f".{op}".lower().endswith(f".{name}".lower().replace("::", ".")) for name in names)
 
 
 def _is_onnx_file(model: Model) -> bool:

@@ -111,7 +111,10 @@ def _fits(program: Program, dtype: str) -> int:
 def _unclamped(part: Program, source: Program) -> Program:
     """The part, with the source's value for each constant that a half type could not hold."""
     originals = [
-        np.array(arg, np.float64) for node in source.nodes for arg in node.args.values() if type(arg) in (int, float)
+        np.array(arg, np.float64)
+        for node in source.nodes
+        for arg in node.args.values()
+        if type(arg) in (int, float)
     ]
     originals += [each.values for each in source.inputs.values() if each.constant and each.dtype in _FLOATS]
     changed = {}

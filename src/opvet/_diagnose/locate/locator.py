@@ -78,10 +78,11 @@ class Locator:
         with self._lock:
             return {site.program.ops for site in self.sites if site.outcome.symptom is Symptom.HUNG}
 
-    def check_nodes(self) -> None:
-        """Check every node alone. One of each kind comes first, in case the time runs out."""
+    def check_nodes(self, chosen: Iterable[int] | None = None) -> None:
+        """Check every node alone, or those `chosen`. One of each kind comes first, in case time runs out."""
         nodes = self.parts.nodes
-        indices = [index for index, node in enumerate(nodes) if node.op != GRADIENT]
+        chosen = range(len(nodes)) if chosen is None else chosen
+        indices = [index for index in chosen if nodes[index].op != GRADIENT and index not in self.alone]
         firsts = {self.parts.signature([index]): index for index in reversed(indices)}
         order = list(dict.fromkeys([*sorted(firsts.values()), *indices]))
         self._distribute("nodes", [frozenset([index]) for index in order], self._check_alone)

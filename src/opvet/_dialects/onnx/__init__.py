@@ -13,7 +13,7 @@ from .quantised import has_half_quantised_product
 from .reading import from_proto
 from .retyping import retyped
 from .schema import call, copy_node, defaults, input_names, qualified_name, without_argument
-from .writing import encode, to_proto
+from .writing import encode, encode_calls, to_proto
 
 evaluate = isolated(evaluate)
 open_elements = isolated(open_elements)
@@ -26,6 +26,7 @@ __all__ = [
     "copy_node",
     "defaults",
     "encode",
+    "encode_calls",
     "evaluate",
     "family",
     "from_proto",

@@ -186,6 +186,15 @@ def extent_guesses(inputs: Sequence[Declared], settled: Mapping[str, int]) -> It
         yield extents
 
 
+def free_extents(inputs: Sequence[Declared], values: Mapping[str, np.ndarray]) -> dict[str, int]:
+    """The size that these values give to each dynamic axis that is no sum of others."""
+    sizes: dict[str, int] = {}
+    for entry in inputs:
+        for axis, symbol in entry.dynamic.items():
+            sizes.setdefault(symbol, values[entry.name].shape[axis])
+    return {symbol: size for symbol, size in sizes.items() if not _terms(symbol, sizes)}
+
+
 def _terms(symbol: str, symbols: Collection[str]) -> list[str]:
     """The known parts that a name such as "past_length + 1" or "total_length" says it is the sum of."""
     rest = symbol.removeprefix("total_")

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count, takewhile
+from itertools import chain, count, islice, takewhile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from onnx import ModelProto
@@ -15,8 +16,10 @@ from onnx import ModelProto
 from ..._errors import InvalidProgram, NoReference, UsageError
 from ..._program import Node, Program, Tensor, dtypes
 from .. import isolation
-from ..contract import Model
+from ..contract import Model, Trait
 from . import files, reading, schema
+from .caller import OnnxCaller
+from .decoder import Decoder
 from .elements import ResultTooLarge
 from .inputs import (
     Declared,
@@ -25,11 +28,12 @@ from .inputs import (
     check_given,
     declared,
     extent_guesses,
+    free_extents,
     make_inputs,
     reshaped,
 )
-from .interpreter import Run, rounded, step_of
-from .kernels import Typed
+from .interpreter import Run, is_tensor, rounded, step_of
+from .kernels import Typed, traits
 from .unknown import OnnxModel, stated_in
 
 _WRAPPERS = {"sequence": "SequenceConstruct", "optional": "Optional"}
@@ -73,7 +77,8 @@ def _load(path: Path, feeding: Feeding) -> Model:
     del proto
 
     graph, itemised, given = _with_items(replace(graph, outputs=outputs), listed, feeding.given, opsets)
-    model = with_inputs(path, graph, itemised, opsets, replace(feeding, given=given))
+    request = {"model": str(path.absolute()), "outputs": list(outputs)}
+    model = with_inputs(path, graph, itemised, opsets, replace(feeding, given=given), request)
     program, notes = model.program, [*notes, *model.notes]
     if any(entry.wrappers for entry in listed):
         notes.append("An input is a sequence or an optional, so a copy of the model was run, not the file.")
@@ -81,9 +86,9 @@ def _load(path: Path, feeding: Feeding) -> Model:
     if not all(entry.admits(program.inputs[entry.name].shape) for entry in listed):
         notes.append("--input-dim changes an extent that the file fixes, so a copy of the model was run.")
         return OnnxModel(program, None, tuple(notes), stated)
-    feeds = [(entry.name, program.inputs[entry.name].values) for entry in listed]
-    original = {"model": str(path.absolute()), "inputs": feeds, "outputs": list(outputs)}
-    return OnnxModel(program, original, tuple(notes), stated)
+    return OnnxModel(
+        program, model.original, tuple(notes), stated, extents=model.extents, caller=model.caller
+    )
 
 
 def _with_items(
@@ -114,22 +119,33 @@ def _with_items(
 
 
 def with_inputs(
-    path: Path, graph: reading.Graph, listed: Sequence[Declared], opsets: Mapping[str, int], feeding: Feeding
+    path: Path,
+    graph: reading.Graph,
+    listed: Sequence[Declared],
+    opsets: Mapping[str, int],
+    feeding: Feeding,
+    request: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Make a Model of a graph. Inputs that were not given are made, at extents that the graph runs on."""
+    """Make a Model of a graph. Inputs that were not given are made, at extents that the graph runs on.
+
+    `request` runs the user's own file, once it has inputs.
+    """
     _check_dims(listed, feeding.dims)
-    settled = dict(feeding.dims)
-    listed = reshaped(listed, feeding.shapes, settled)
+    # Fused attention reads only the length off a mask, and leaves what is padded open.
+    decoder = Decoder.of(listed, graph.outputs, padded=set(opsets) <= {""})
+    settled = decoder.renamed(feeding.dims) if decoder else dict(feeding.dims)
+    listed = reshaped(decoder.inputs if decoder else listed, feeding.shapes, settled)
+    pinned = {*settled, *(decoder.hidden if decoder else ())}
     checked = check_given(listed, graph.inputs, feeding.given, settled)
     check_fills(listed, feeding.fills)
     checked = {name: values for name, values in checked.items() if name not in feeding.fills}
     missing = [entry for entry in listed if entry.name not in checked]
     failures = []
-    for made in _attempts(missing, settled, graph, feeding.seed):
+    for made, tame in _attempts(listed, missing, settled, graph, feeding.seed, decoder):  # noqa: B007
         made.update({name: np.full_like(made[name], value) for name, value in feeding.fills.items()})
         program = _program(graph, listed, checked, made, opsets)
         try:
-            _trial_run(program)
+            _trial_run(program, needs_elements=bool(decoder and decoder.past not in settled))
             break
         except InvalidProgram as error:
             failures.append(f"({_shapes({**checked, **made})}): {error}")
@@ -141,7 +157,7 @@ def with_inputs(
 
     drawn = {name: values for name, values in made.items() if name not in feeding.fills}
     notes = [f"Inputs were made from seed {feeding.seed}: {_shapes(drawn)}."] if drawn else []
-    if failures:
+    if failures and not decoder:
         notes.append(
             f"The model does not run on the inputs that were tried first {failures[0]}. It was checked only "
             "on those above; if it should take both, its export is at fault. Choose extents with --dim."
@@ -149,7 +165,16 @@ def with_inputs(
     for value in sorted(set(feeding.fills.values())):
         filled = {name: made[name] for name, each in feeding.fills.items() if each == value}
         notes.append(f"Filled with {value}: {_shapes(filled)}.")
-    return Model(program, None, tuple(notes))
+    if request is None or any(entry.wrappers for entry in listed):
+        return Model(program, None, tuple(notes))
+    values = {entry.name: program.inputs[entry.name].values for entry in listed}
+    extents = free_extents(listed, values)
+    model = Model(program, {**request, "inputs": list(values.items())}, tuple(notes), extents=extents)
+    shaped = [replace(e, shape=values[e.name].shape) if e.shape is None else e for e in listed]
+    axes = {name: size for name, size in extents.items() if name not in pinned}
+    return replace(
+        model, caller=OnnxCaller(model, graph, shaped, feeding.fills, tame, decoder, axes, bool(decoder))
+    )
 
 
 def _shapes(arrays: Mapping[str, np.ndarray]) -> str:
@@ -215,16 +240,24 @@ def _check_dims(inputs: Sequence[Declared], dims: Mapping[str, int]) -> None:
 
 
 def _attempts(
-    missing: Sequence[Declared], settled: Mapping[str, int], graph: reading.Graph, seed: int
-) -> Iterator[dict[str, np.ndarray]]:
-    """Sets of values for the missing inputs, to try in turn."""
+    listed: Sequence[Declared],
+    missing: Sequence[Declared],
+    settled: Mapping[str, int],
+    graph: reading.Graph,
+    seed: int,
+    decoder: Decoder | None,
+) -> Iterator[tuple[dict[str, np.ndarray], bool]]:
+    """Sets of values for the missing inputs, to try in turn, and whether their integers are tame."""
     tried = []
     integers = any(entry.dtype.startswith(("int", "uint")) for entry in missing)
-    for extents in extent_guesses(missing, settled):
+    starts = decoder.first_extents(settled) if decoder and missing else ()
+    fitting = (extents for start in starts for extents in islice(extent_guesses(listed, start), 2))
+    for extents in chain(fitting, extent_guesses(listed if decoder else missing, settled)):
         if extents not in tried:
             tried.append(extents)
             for tame in (False, True)[: 1 + integers]:
-                yield make_inputs(missing, extents, graph, seed, tame)
+                made = make_inputs(missing, extents, graph, seed, tame)
+                yield made | (decoder.fitted(made, extents) if decoder else {}), tame
 
 
 def _program(
@@ -254,8 +287,11 @@ def _program(
 
 
 @isolation.isolated
-def _trial_run(program: Program) -> None:
-    """Run every node that has a reference, to see that the inputs suit the model. Raises InvalidProgram."""
+def _trial_run(program: Program, needs_elements: bool = False) -> None:
+    """Run every node that has a reference, to see that the inputs suit the model. Raises InvalidProgram.
+
+    With `needs_elements`, they do not suit it if they leave a node nothing to compute, as an empty cache may.
+    """
     run = Run(program.opsets)
     scope = {name: Typed(tensor.values, tensor.dtype) for name, tensor in program.inputs.items()}
     last_reader = {name: node for node in program.nodes for name in node.reads}
@@ -269,6 +305,10 @@ def _trial_run(program: Program) -> None:
                 raise InvalidProgram(str(error)) from None
             except NoReference:
                 pass  # the nodes that depend on it are skipped too
+            results = [scope[name] for name in node.outputs if name in scope and needs_elements]
+            empty = all(is_tensor(result) and not result.data.size for result in results)
+            if results and empty and Trait.EXACT not in traits(node):
+                raise InvalidProgram(f"{node.op} {node.name!r} has nothing to compute")
         for name in node.reads:
             if last_reader[name] is node:
                 scope.pop(name, None)

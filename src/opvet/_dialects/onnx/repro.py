@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import ast
 import textwrap
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ..._program import Node, Program, Ref, Symbol, dtypes
+from ..._program.sequence import calls_of, same_graph
 from ..contract import Evaluation, Value
 from ..literals import Attachments, numpy_source, readable, readable_dtype
 from ..repro import ReproCase, Steps
-from . import encode, evaluate
+from . import encode, encode_calls, evaluate
 
 RESERVED = ()  # values are keys of `inputs`, and not variables
 
@@ -42,34 +45,53 @@ def steps(case: ReproCase, attachments: Attachments) -> Steps:
     program, run = case.program, case.adapter["run"]
     expected = case.expected or evaluate(program)
 
-    def model(one: Program, results: Evaluation, file: str) -> list[str]:
+    def model(one: Program, request: Mapping[str, Any], file: str) -> list[str]:
         graph = [f"# {line}" for line in case.listing(replace(one, earlier=()))]
-        return [*graph, *_model_and_inputs(one, results, file, attachments)]
+        return [*graph, f"model = {attachments.file(file, request['model'])}"]
 
-    definitions, setup = [], []
-    for number, earlier in enumerate(program.earlier, 1):
-        setup += [*model(earlier, evaluate(earlier), f"earlier{number}.onnx"), "earlier(model, inputs)"]
-    if program.earlier:
-        head = "def earlier(model, inputs):  # the fault needs these runs first"
-        definitions = [head, textwrap.indent(run, "    ")]
+    calls = calls_of(program) or [*program.earlier, program]
+    results = [*map(evaluate, calls[:-1]), expected]
+    *earlier, last = _requests(calls, results, program.same_model)
     loading, call = _split(run)
-    setup += [*model(program, expected, "model.onnx"), *loading]
+    definitions, setup = [], []
+    if earlier and program.same_model and all(each["model"] == last["model"] for each in earlier):
+        setup += [*model(program, last, "model.onnx"), *loading, *["kept = []"] * case.keeps]
+        for request in earlier:
+            setup += ["# The fault needs this call first.", *_inputs(request, attachments), *call]
+            setup += ["kept += [(output, output.copy()) for output in outputs]"] * case.keeps
+        setup += _inputs(last, attachments)
+    else:
+        for number, (one, request) in enumerate(zip(calls, earlier, strict=False), 1):
+            setup += [*model(one, request, f"earlier{number}.onnx"), *_inputs(request, attachments)]
+            setup.append("earlier(model, inputs)")
+        if earlier:
+            head = "def earlier(model, inputs):  # the fault needs these runs first"
+            definitions = [head, textwrap.indent(run, "    ")]
+        setup += [*model(program, last, "model.onnx"), *_inputs(last, attachments), *loading]
     values = {name: f'inputs["{name}"]' for name in program.inputs}
     values |= {name: f"outputs[{place}]" for place, name in enumerate(expected.values)}
-    return Steps(definitions, setup, call, values)
+    changed = "sum(now.tobytes() != was.tobytes() for now, was in kept)"
+    return Steps(definitions, setup, call, values, changed=changed)
 
 
-def _model_and_inputs(
-    program: Program, expected: Evaluation, file: str, attachments: Attachments
-) -> list[str]:
-    """Attach the Program as a file, and give the lines that set `model` and `inputs`."""
-    nameless = replace(program, nodes=tuple(replace(node, name="") for node in program.nodes))
-    encoded = encode(*_with_readable_edges(nameless, expected))
-    feeds = [f'"{name}": {numpy_source(name, values, attachments)}' for name, values in encoded["inputs"]]
+def _requests(
+    calls: Sequence[Program], results: Sequence[Evaluation], together: bool
+) -> list[dict[str, Any]]:
+    """The model and inputs of each call, without the user's names."""
+    nameless = (replace(call, nodes=tuple(replace(node, name="") for node in call.nodes)) for call in calls)
+    edged = list(map(_with_readable_edges, nameless, results))
+    if together and all(same_graph(call, edged[-1][0]) for call, _ in edged):
+        return encode_calls(*zip(*edged, strict=True))
+    return [encode(*pair) for pair in edged]
+
+
+def _inputs(request: Mapping[str, Any], attachments: Attachments) -> list[str]:
+    """The lines that set `inputs`."""
+    feeds = [f'"{name}": {numpy_source(name, values, attachments)}' for name, values in request["inputs"]]
     inputs = [f"inputs = {{{', '.join(feeds)}}}"]
     if len(feeds) > 1 and len(inputs[0]) > 100:
         inputs = ["inputs = {", *(f"    {feed}," for feed in feeds), "}"]
-    return [f"model = {attachments.file(file, encoded['model'])}", *inputs]
+    return inputs
 
 
 def _with_readable_edges(program: Program, expected: Evaluation) -> tuple[Program, Evaluation]:

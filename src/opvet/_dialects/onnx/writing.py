@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +10,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from ..._errors import InvalidProgram, NoReference
 from ..._program import Blob, Node, Program, dtypes, edits
+from ..._program.sequence import extents_by_call
 from ..contract import Evaluation
 from . import elements, reading, schema
 from .building import Names
@@ -83,7 +84,19 @@ def _embedded(program: Program) -> set[str]:
     return set(sizes)
 
 
-def _build(program: Program, expected: Evaluation | None, embedded: set[str]) -> ModelProto:
+def _declared(calls: Sequence[Program], name: str) -> list[int | str]:
+    """An input's shape. Equal dynamic extents share a symbol, as they do in an exported model."""
+    return [
+        f"n{'_'.join(map(str, sizes))}"
+        if axis in calls[-1].inputs[name].dynamic or len(set(sizes)) > 1
+        else int(sizes[0])
+        for axis, sizes in enumerate(extents_by_call(calls, name))
+    ]
+
+
+def _build(
+    program: Program, expected: Evaluation | None, embedded: set[str], earlier: Sequence[Program] = ()
+) -> ModelProto:
     if expected is None:
         from . import evaluate  # imported late, because some of its kernels import this module
 
@@ -98,8 +111,8 @@ def _build(program: Program, expected: Evaluation | None, embedded: set[str]) ->
     for name, tensor in program.inputs.items():
         if name in embedded:
             graph.initializer.append(numpy_helper.from_array(tensor.values, name))
-        else:  # equal dynamic extents share a symbol, as they do in an exported model
-            shape = [f"n{n}" if axis in tensor.dynamic else int(n) for axis, n in enumerate(tensor.shape)]
+        else:
+            shape = _declared([*earlier, program], name)
             graph.input.append(helper.make_tensor_value_info(name, elements.code_of(tensor.dtype), shape))
     named = {""}
     for node in program.nodes:
@@ -126,10 +139,22 @@ def without_weights(program: Program, most: int) -> Program:
     return edits.with_fields(program, large, constant=False)
 
 
-def encode(program: Program, expected: Evaluation | None) -> dict[str, Any]:
+def encode_calls(calls: Sequence[Program], expected: Sequence[Evaluation]) -> list[dict[str, Any]]:
+    """See `Dialect.encode_calls`. Attributes, types and ranks are part of a model."""
+
+    def fixed(call: Program) -> object:
+        return [node.args for node in call.nodes], [(x.dtype, len(x.shape)) for x in call.inputs.values()]
+
+    if any(fixed(call) != fixed(calls[-1]) for call in calls):
+        return list(map(encode, calls, expected))
+    last = encode(calls[-1], expected[-1], calls[:-1])
+    return [last | {"inputs": [(n, call.inputs[n].values) for n, _ in last["inputs"]]} for call in calls]
+
+
+def encode(program: Program, expected: Evaluation | None, earlier: Sequence[Program] = ()) -> dict[str, Any]:
     """The request that makes a worker run a Program. Constants that do not fit in a model go as inputs."""
     embedded = _embedded(program)
-    model = _build(program, expected, embedded)
+    model = _build(program, expected, embedded, earlier)
     return {
         "model": model.SerializeToString(),
         "inputs": [(name, tensor.values) for name, tensor in program.inputs.items() if name not in embedded],

@@ -43,6 +43,7 @@ def write_program(program: Program, arrays: dict[str, Any], most: int = LITERAL_
         "outputs": program.outputs,
         "earlier": [write_program(earlier, arrays, most) for earlier in program.earlier],
         **({"options": dict(program.options)} if program.options else {}),
+        **({"same_model": True} if program.same_model else {}),
     }
 
 
@@ -126,6 +127,7 @@ def read_program(entry: Mapping[str, Any], arrays: ArraySource, depth: int = 0) 
         {domain: typed(version, int) for domain, version in entry["opsets"].items()},
         tuple(read_program(earlier, arrays, depth + 1) for earlier in entry["earlier"]),
         {key: typed(value, str) for key, value in entry.get("options", {}).items()},
+        typed(entry.get("same_model", False), bool),
     )
     require(all(earlier.dialect == program.dialect for earlier in program.earlier), "it mixes dialects")
     defined = set(program.inputs)

@@ -41,6 +41,7 @@ def steps_of(finding: Finding, target: Target, attachments: Attachments, poison:
         poisoned=[value.data.size * dtypes.numpy_dtype(value.dtype).itemsize for value in results],
         waits=outcome.symptom in (Symptom.THREW, Symptom.HUNG),
         watched=rename(outcome.subject) if outcome.symptom is Symptom.STRAY_WRITE else None,
+        keeps=outcome.symptom is Symptom.RESULT_CHANGED,
     )
     return repro_writer(program.dialect).steps(case, attachments)
 

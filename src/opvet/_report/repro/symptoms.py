@@ -34,6 +34,8 @@ def reading(
     if steps.beside:
         actual, untouched = steps.beside
         return f"{actual}  # the memory round the tensor", comparison.of_unchanged(untouched, attachments)
+    if outcome.symptom is Symptom.RESULT_CHANGED:
+        return f"{steps.changed}  # results of earlier calls that have changed", comparison.of_literal("0")
     if outcome.symptom in (Symptom.VALUES, None):
         if (mismatch := outcome.mismatch) is None:
             raise ValueError("its results were not kept")

@@ -8,7 +8,7 @@ import os
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -104,8 +104,8 @@ class Backend:
     def load(self, case: OnnxCase, options: Mapping[str, str]) -> _Loaded:
         model, settings = case["model"], ort_settings.parse(self.ort, options)
         if isinstance(model, bytes):
-            # Without the arena every buffer is a new one, and so is poisoned.
-            settings.attributes.setdefault("enable_cpu_mem_arena", False)
+            # Without the arena every buffer is a new one, and so is poisoned. Later calls are about reuse.
+            settings.attributes.setdefault("enable_cpu_mem_arena", "keep" in case)
             if len(model) + sum(array.nbytes for _, array in case["inputs"]) < _SMALL:
                 settings.attributes.setdefault("intra_op_num_threads", 2)
         if ort_optimizers.KEEP_CASTS in options:
@@ -128,6 +128,9 @@ class Backend:
         if f"placed on [{self.provider}]" not in log:
             raise NotImplementedError(f"no node was placed on {self.provider}")
         return _Loaded(session, case, options)
+
+    def feed(self, loaded: _Loaded, case: OnnxCase) -> _Loaded:
+        return replace(loaded, case=case)
 
     def run(self, loaded: _Loaded) -> list[np.ndarray]:
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -100,6 +100,9 @@ class Backend:
             return _Loaded(model, self.core.compile_model(model, self.device, {**calm, **options}), case)
         except RuntimeError as error:
             raise NotImplementedError(_gist(error)) from error
+
+    def feed(self, loaded: _Loaded, case: OnnxCase) -> _Loaded:
+        return replace(loaded, case=case)
 
     def run(self, loaded: _Loaded) -> list[np.ndarray]:
         compiled, names = loaded.compiled, loaded.case["outputs"]

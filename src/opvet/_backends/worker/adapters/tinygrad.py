@@ -39,6 +39,7 @@ _LIMIT = re.compile(r"exceeds? the max|larger than the max|local size .* bigger 
 
 @dataclass
 class _Loaded:
+    runner: Any
     outputs: list[Any]
     case: OnnxCase
     options: Mapping[str, str]
@@ -94,11 +95,18 @@ class Backend:
         }
 
     def load(self, case: OnnxCase, options: Mapping[str, str]) -> _Loaded:
+        return self._build(None, case, options)
+
+    def feed(self, loaded: _Loaded, case: OnnxCase) -> _Loaded:
+        return self._build(loaded.runner, case, loaded.options)
+
+    def _build(self, runner: Any, case: OnnxCase, options: Mapping[str, str]) -> _Loaded:
         model = case["model"]
         with self._context(options), warnings.catch_warnings():
             # Where a device lacks a dtype, some releases only warn and compute in another.
             warnings.filterwarnings("error", ".*is not supported, falling back")
-            runner = self.onnx.OnnxRunner(self.tg.Tensor(model) if isinstance(model, bytes) else model)
+            if runner is None:
+                runner = self.onnx.OnnxRunner(self.tg.Tensor(model) if isinstance(model, bytes) else model)
             results = runner({name: self._operand(array) for name, array in case["inputs"]})
         outputs = [results[name] for name in case["outputs"]]
         if not all(isinstance(output, self.tg.Tensor) for output in outputs):
@@ -111,7 +119,7 @@ class Backend:
         for dtype in used & {self.tg.dtypes.bfloat16, self.tg.dtypes.float16, self.tg.dtypes.float64}:
             if not self._compiles(dtype):
                 raise NotImplementedError(f"the compiler for {self.device} has no {dtype}")
-        return _Loaded(outputs, case, options)
+        return _Loaded(runner, outputs, case, options)
 
     def run(self, loaded: _Loaded) -> list[np.ndarray]:
         # tinygrad keeps a result once it is computed, so a second run needs a new graph.
@@ -158,7 +166,7 @@ class Backend:
             f"os.environ.update({variables!r})\n{preamble}"
             "try:\n    from tinygrad.nn.onnx import OnnxRunner\n"
             "except ImportError:  # tinygrad 0.11\n    from tinygrad.frontend.onnx import OnnxRunner",
-            "run": "results = OnnxRunner(model)(inputs).values()\n"
+            "run": "runner = OnnxRunner(model)\nresults = runner(inputs).values()\n"
             f"results = [each if each.device else each.clone({device!r}) for each in results]\n"
             "if len(results) > 1:\n    results[0].realize(*results[1:])\n"
             "outputs = [each.numpy() for each in results]",

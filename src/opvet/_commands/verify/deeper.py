@@ -1,0 +1,155 @@
+"""The parts of a later call: one node of each kind, and all the rest only where something fails."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+
+from ..._diagnose.budget import default_seconds
+from ..._diagnose.finding import Finding
+from ..._diagnose.locate import Locator, Site
+from ..._diagnose.queue import DiagnosisQueue
+from ..._diagnose.signature import FailureSignature
+from ..._dialects import Model
+from ..._judge import Outcome, Verdict
+from ..._models import Recorded
+from ..._program.cut import Trace
+from ..._program.sequence import same_values
+from ..._session.session import Session
+from .account import Account
+from .served import ServedModel
+from .whole import Whole
+
+_ONLY_IN_THE_FILE = (
+    "The model is wrong in {label}, after the calls before it, and right when that is its first call. "
+    "Its recorded operators pass, so the fault needs its Python code, and this finding holds it all."
+)
+
+
+def gravity(verdicts: Iterable[Verdict]) -> int:
+    """2 if any is wrong or a crash, 1 if any is imprecise, and else 0."""
+    return max((verdict.faulty * (1 + (verdict is not Verdict.IMPRECISE)) for verdict in verdicts), default=0)
+
+
+class LaterFaults:
+    """Locates the faults that later calls show, and hands them to the diagnosis queue."""
+
+    def __init__(
+        self,
+        session: Session,
+        queue: DiagnosisQueue,
+        first: Locator,
+        trace: Callable[[Model], Trace],
+        allowed: Collection[str],
+    ) -> None:
+        self.sites: list[tuple[Site, bool | None]] = []  # each with whether it reaches an output
+        self._session, self._queue, self._first, self._trace = session, queue, first, trace
+        self._allowed = allowed
+        self._kinds = {first.parts.signature([index]) for index in first.alone}
+        self._searches: dict[Model, Locator] = {}  # of the latest call only: a trace holds every operand
+        self._reaches: bool | None = None
+
+    def begin(self, outcome: Outcome) -> None:
+        """Start on another call, whose whole had this outcome."""
+        self._searches.clear()
+        self._reaches = outcome.verdict.faulty if outcome.verdict.judged else None
+
+    def check_kinds(self, call: Model, every: bool) -> None:
+        """Check `every` node, or else one of each kind that is new. Those already blamed are left out."""
+        search = self._search(call)
+        sites = (*self._first.sites, *(site for site, _ in self.sites))
+        alone = (site for site in sites if len(site.nodes) == 1 and gravity([site.outcome.verdict]) == 2)
+        blamed = {name for site in alone for name in site.nodes}
+        kinds: dict[str, list[int]] = {}
+        for index, node in enumerate(search.parts.nodes):
+            if node.name not in blamed:
+                kinds.setdefault(search.parts.signature([index]), []).append(index)
+        groups = [indices for kind, indices in kinds.items() if every or kind not in self._kinds]
+        self._kinds.update(kinds)
+        search.check_nodes([index for indices in groups for index in indices[: None if every else 1]])
+        failed = (group for group in groups if search.alone.get(group[0], Verdict.OK).faulty)
+        search.check_nodes([index for indices in failed for index in indices])
+
+    def shortfall(self, call: Model) -> str:
+        """What is left unchecked of a call of the user's whose whole could not be judged."""
+        search = self._search(call)
+        whole = self._check_alone(call, search)
+        self._search_all(whole, search)
+        return Account(call, search, whole, (), self._allowed).shortfall
+
+    def locate(self, call: Model, label: str, outcome: Outcome, served: ServedModel) -> Outcome:
+        """Account for a call that failed. Gives its outcome, or an undecided one if the file is to blame."""
+        grave, search = gravity([outcome.verdict]), self._search(call)
+        if gravity(site.outcome.verdict for site in search.sites) >= grave:
+            return outcome
+        whole = self._check_alone(call, search)
+        if whole.is_suspect:
+            self._search_all(whole, search)
+        if gravity([whole.outcome.verdict, *(site.outcome.verdict for site in search.sites)]) >= grave:
+            return outcome
+        doubtful = Outcome(Verdict.UNDECIDED, "the model's file does not repeat its recording")
+        if not self._session.checker.backend.reuses:
+            return whole.outcome
+        case = served.sequence(call)
+        if isinstance(call, Recorded) and call.original:
+            recorded = self._session.checker.check(case)
+            if gravity([recorded.verdict]) < grave:
+                if _may_be_rounding(served.calls[0], call, outcome) or not served.repeats_on_stock_kernels(
+                    call
+                ):
+                    return doubtful
+                note = _ONLY_IN_THE_FILE.format(label=label)
+                self._session.adopt(Finding("later-call", case, outcome, reaches_output=True, notes=(note,)))
+                return outcome
+            outcome = recorded
+        names = tuple(node.name for node in case.nodes)
+        self._add(Site(frozenset(range(len(names))), names, case, outcome, ()))
+        return outcome
+
+    def relate(self) -> None:
+        """After diagnosis: say which findings reach an output, and which nodes a sequence needs."""
+        findings = self._session.finding_set
+        for finding in findings.findings:
+            if any(reaches and set(site.nodes) & set(finding.nodes) for site, reaches in self.sites):
+                findings.amend(finding.id, reaches_output=True)
+            if finding.nodes and any(
+                site.program.earlier for site, _ in self.sites if site.nodes == finding.nodes
+            ):
+                findings.amend(finding.id, nodes=tuple(node.name for node in finding.program.nodes))
+
+    def _check_alone(self, call: Model, search: Locator) -> Whole:
+        whole = Whole(self._session, call, search)
+        whole.check(self._allowed)
+        return whole
+
+    def _search_all(self, whole: Whole, search: Locator) -> None:
+        searched = False
+        try:
+            search.check_nodes()
+            if whole.is_suspect and not search.sites and self._session.checker.backend.fuses:
+                search.check_windows()
+            if whole.is_suspect:
+                search.check_rest()
+            searched = True
+        finally:
+            whole.settle(searched, "later-call")
+
+    def _search(self, call: Model) -> Locator:
+        if call not in self._searches:
+            session = self._session
+            seconds = session.settings.seconds or default_seconds(session.checker.backend)
+            self._searches[call] = Locator(self._trace(call), session, self._add, seconds)
+        return self._searches[call]
+
+    def _add(self, site: Site) -> None:
+        self.sites.append((site, self._reaches))
+        self._queue.add(site.program, site.outcome, site.nodes, site.history)
+
+
+def _may_be_rounding(first: Model, call: Model, outcome: Outcome) -> bool:
+    """A tensor that a model keeps in a plain attribute carries the backend's rounding to the next call."""
+    before = first.program.inputs
+    carries = any(
+        tensor.constant and not (name in before and same_values(tensor, before[name]))
+        for name, tensor in call.program.inputs.items()
+    )
+    return carries and (outcome.verdict is Verdict.IMPRECISE or not FailureSignature.of(outcome).clear)

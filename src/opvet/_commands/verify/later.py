@@ -1,0 +1,281 @@
+"""The calls after the first: the user's own, and then other values, other sizes and a decoder's steps."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from functools import partial
+
+from ..._diagnose.budget import compiles_slowly, time_limit
+from ..._diagnose.finding import Finding
+from ..._diagnose.locate import Locator
+from ..._dialects import Model, dialect, isolation
+from ..._dialects.callers import Caller
+from ..._errors import InvalidProgram, Lost, NoReference, OutOfTime, UsageError
+from ..._judge import Outcome, Symptom, Verdict
+from ..._report.text import abridged, counted, first_few
+from ..._session.session import Session
+from .deeper import LaterFaults, gravity
+from .served import ServedModel
+from .sizes import Extents, try_sizes
+from .whole import Whole
+
+_BUDGET = 1.6  # for the calls that opvet chooses, as a multiple of the time that the first call took
+_LEAST_SECONDS = 3.0
+_SMALL = 1 << 21  # operands of all nodes; a call with no more elements is made whatever the clock says
+_NODE = 20_000  # elements that take as long to judge as a node's fixed cost
+_WHOLE_SHARE = 0.15  # of the first call's time, which is about what judging its whole takes
+_STEPS = 3
+_LISTED = 12
+
+REFUSED, NO_TIME, PARTS = "refused", "no time", "nodes only"
+
+
+@dataclass
+class Entry:
+    """One of `model.calls` in `report.json`."""
+
+    label: str
+    given: bool  # by the user
+    extents: Mapping[str, int] = field(default_factory=dict)
+    result: str = NO_TIME  # a verdict, or one of the three words above
+    reason: str = ""
+
+
+class LaterCalls:
+    """Checks further calls of a model whose first has been checked. Those that opvet chooses are a bonus:
+    if one is refused, or there is no time for it, the exit status stays as it is."""
+
+    def __init__(self, session: Session, model: Model, whole: Whole, first: Locator, faults: LaterFaults):
+        self.entries: list[Entry] = []
+        self._session, self._model, self._faults = session, model, faults
+        self._outcome = whole.as_given
+        self._served = ServedModel(session.checker, model, self._outcome)
+        self._live = self._outcome.verdict in (Verdict.OK, Verdict.IMPRECISE)  # whether to judge wholes
+        self._imprecise = Verdict.IMPRECISE in (
+            self._outcome.verdict,
+            *(s.outcome.verdict for s in first.sites),
+        )
+        operands = [tensor for each in first.parts.trace.operands for tensor in each.values()]
+        self._moving = sum(tensor.size for tensor in operands if not tensor.constant)
+        self._weights = sum(tensor.size for tensor in operands if tensor.constant)
+        self._fixed = self._weights + _NODE * len(first.parts.nodes)
+        self._seeds = itertools.count(session.settings.seed + 1)
+        self._stopped = False  # by the clock, in the middle of a call
+        self._pace = self._until = 0.0  # seconds for each element; and when the budget ends
+
+    def check(self, last: bool) -> None:
+        """The session learns what was left of the user's calls. See `examine` for `last`."""
+        session, shortfall = self._session, self._session.shortfall
+        spent = time.monotonic() - session.started
+        try:
+            for number, call in enumerate(self._model.later, 2):
+                session.shortfall = shortfall or f"it stopped before call {number} was checked"
+                shortfall = self._check_given(call, f"call {number}") or shortfall
+            session.shortfall, session.checks_are_done = shortfall, last
+            self._until = time.monotonic() + max(_BUDGET * spent, _LEAST_SECONDS)
+            if not last:  # what follows needs time too
+                self._until = min(self._until, (time.monotonic() + session.deadline) / 2)
+            self._pace = _WHOLE_SHARE * spent / (self._fixed + self._moving or 1)
+            if self._outcome.verdict.judged:
+                with session.checking():
+                    self._check_chosen()
+        finally:
+            self._summarise()
+
+    def _check_given(self, call: Model, label: str) -> str:
+        """Gives what is left unchecked of it."""
+        self._start()
+        self.entries.append(entry := Entry(label, True, call.extents))
+        outcome = self._whole(entry, call)
+        self._faults.check_kinds(call, every=True)
+        outcome = self._account(entry, call, outcome)
+        left = "" if outcome.verdict.judged else self._faults.shortfall(call)
+        return left and f"in {label}, {left}"
+
+    def _check_chosen(self) -> None:
+        caller, backend = self._model.caller, self._session.checker.backend
+        if backend.reuses and self._live:
+            if caller and caller.has_cache:
+                self._check_steps(caller)
+            if caller:
+                self._try("other values", lambda: caller.resized({}, next(self._seeds)))
+            self._first_again()
+            for label, build in caller.variants() if caller and backend.fuses else ():
+                self._try(label, build)
+        made = len(self._served.calls)
+        if caller and caller.axes:
+            thrifty = self._weights + 128 * self._moving > _SMALL
+            try_sizes(caller.axes, partial(self._try_size, caller), thrifty)
+        if backend.reuses and len(self._served.calls) > made:
+            self._first_again(last=True)
+
+    def _check_steps(self, caller: Caller) -> None:
+        before, results = self._model, self._outcome.actual
+        for number in range(1, _STEPS + 1):
+            made = self._try(
+                f"step {number}", partial(caller.step, before, results), nodes=number == 1, always=True
+            )
+            if made is None or not made[1].actual:
+                return
+            before, results = made[0], made[1].actual
+
+    def _first_again(self, last: bool = False) -> None:
+        label, caller = "the first values again", self._model.caller
+        if self._live and caller and not caller.repeats:
+            self._try(label, caller.again)
+        elif self._live and (self._served.calls or not last):
+            self.entries.append(entry := Entry(label, False))
+            with self._in_time(math.inf):
+                self._start()
+                outcome = self._served.first_values(last)
+                self._faults.begin(outcome)
+                self._account(entry, self._model, outcome)
+
+    def _try_size(self, caller: Caller, extents: Extents) -> bool:
+        """False if the model does not accept these sizes."""
+        growth = math.prod(size / caller.axes[name] for name, size in extents.items() if caller.axes[name])
+        self._try(
+            "", lambda: caller.resized(extents, next(self._seeds)), {**caller.axes, **extents}, growth, True
+        )
+        return self.entries[-1].result != REFUSED
+
+    def _try(
+        self,
+        label: str,
+        build: Callable[[], Model],
+        extents: Extents | None = None,
+        growth: float = 1.0,
+        nodes: bool = False,
+        always: bool = False,
+    ) -> tuple[Model, Outcome] | None:
+        """Check a call of opvet's choosing, if the budget allows. It is `growth` times the first in size."""
+        if not (self._live or extents):
+            return None
+        self.entries.append(entry := Entry(label, False, extents or {}))
+        began, size = time.monotonic(), self._fixed + self._moving * growth
+        small = always or self._weights + self._moving * growth <= _SMALL
+        if self._stopped or (not small and began + self._pace * size > self._until):
+            return None
+        call = outcome = None
+        with self._in_time(math.inf if small else self._until - began):
+            try:
+                call = build()
+                entry.extents = call.extents if nodes else {}
+                self._start()
+                outcome = self._whole(entry, call)
+            except (InvalidProgram, NoReference, UsageError) as error:
+                entry.result, entry.reason = REFUSED, str(error)
+                return None
+            self._pace = (time.monotonic() - began) / size
+            smaller = any(n < self._model.extents.get(name, 0) for name, n in call.extents.items())
+            if outcome.verdict is Verdict.UNSUPPORTED or (smaller and self._throws_alone(call, outcome)):
+                entry.result = REFUSED
+                return None
+            slow = compiles_slowly(self._session.checker.backend)
+            if nodes and (outcome.verdict.faulty or (small and not slow) or time.monotonic() < self._until):
+                self._faults.check_kinds(call, every=False)
+        return (call, self._account(entry, call, outcome)) if call and outcome else None
+
+    def _throws_alone(self, call: Model, outcome: Outcome) -> bool:
+        """An error at a small size, as for a window that no longer fits, is how a runtime refuses it."""
+        if outcome.symptom is not Symptom.THREW:
+            return False
+        return self._session.checker.check(call.program, original=call.original).symptom is Symptom.THREW
+
+    def _start(self) -> None:
+        """Load the model that serves the later calls, and make its first call."""
+        if self._live and self._session.checker.backend.reuses and not self._served.calls:
+            outcome = self._served.first_values()
+            if gravity([outcome.verdict]) == 2:  # it passed in the load before, so the fault comes and goes
+                self._faults.begin(outcome)
+                self._account(Entry("call 1", False), self._model, outcome)
+
+    def _whole(self, entry: Entry, call: Model) -> Outcome:
+        """Raises InvalidProgram for a call that the model does not accept."""
+        self._session.progress("later calls", len(self.entries) - 1)
+        if self._live:
+            outcome = self._served.call(call)
+            entry.result, entry.reason = str(outcome.verdict), outcome.reason
+        else:  # the whole would only fail again, but the nodes may show another fault
+            with contextlib.suppress(NoReference):
+                dialect(call.program.dialect).evaluate(call.program)
+            outcome, entry.result = Outcome(Verdict.UNDECIDED), PARTS
+        self._faults.begin(outcome)
+        return outcome
+
+    def _account(self, entry: Entry, call: Model, outcome: Outcome) -> Outcome:
+        """Count a call, and locate its fault if it has one. A fault that was seen is always reported."""
+        if entry.result == PARTS:
+            return outcome
+        if gravity([outcome.verdict]) > self._imprecise:
+            session, known = self._session, self._session.finding_set
+            try:
+                outcome = self._faults.locate(
+                    call, entry.label or _worded(call.extents), outcome, self._served
+                )
+            except BaseException:
+                if gravity(each.verdict for each in known.findings) < gravity([outcome.verdict]):
+                    note = (
+                        "The run ended before the nodes at fault were found, so this finding holds them all."
+                    )
+                    session.adopt(Finding("later-call", self._served.sequence(call), outcome, notes=(note,)))
+                raise
+            finally:
+                self._live &= outcome.verdict is Verdict.IMPRECISE
+                self._imprecise = True
+        entry.result, entry.reason = str(outcome.verdict), outcome.reason
+        if outcome.verdict.judged:
+            self._session.count(call.program, outcome)
+        return outcome
+
+    @contextlib.contextmanager
+    def _in_time(self, seconds: float) -> Iterator[None]:
+        """End a block quietly when its time or the run's is over. That stops the backend's process."""
+        checker, finished = self._session.checker, False
+        try:
+            with time_limit(checker, seconds), isolation.within(lambda: checker.deadline):
+                yield
+                finished = True
+        except Lost:
+            raise
+        except OutOfTime:
+            pass
+        if not finished:
+            self._live, self._stopped = False, True
+
+    def _summarise(self) -> None:
+        session, entries = self._session, self.entries
+        section = session.details.setdefault("model", {})
+        section.update(extents=dict(self._model.extents), calls=list(map(asdict, entries)))
+        ran = [entry for entry in entries if entry.result not in (REFUSED, NO_TIME)]
+        if calls := [entry for entry in ran if entry.label]:
+            where = "on the same loaded model" if session.checker.backend.reuses else "each loaded anew"
+            session.summary.append(f"Later calls, {where}: {_listed(calls, ', ')}.")
+        if shapes := [entry for entry in ran if not entry.label]:
+            session.summary.append(f"Other shapes: {_listed(shapes, '; ')}.")
+        if refused := [entry for entry in entries if entry.result == REFUSED]:
+            why = abridged(refused[0].reason.rstrip("."), 100)
+            session.summary.append(f"Not accepted, which is no fault: {_listed(refused, '; ')} ({why}).")
+        if late := [entry for entry in entries if entry.result == NO_TIME and not entry.given]:
+            cure = " Ask for a size with --dim." if any(entry.extents for entry in late) else ""
+            session.summary.append(f"Left out to save time: {_listed(late, '; ')}.{cure}")
+
+
+def _worded(extents: Extents) -> str:
+    return first_few([f"{name}={size}" for name, size in extents.items()], 4)
+
+
+def _listed(entries: list[Entry], between: str) -> str:
+    def worded(entry: Entry) -> str:
+        sizes = _worded(entry.extents)
+        text = f"{entry.label} ({sizes})" if entry.label and entry.given and sizes else entry.label or sizes
+        return text if entry.result in (Verdict.OK, REFUSED, NO_TIME) else f"{text} [{entry.result}]"
+
+    texts = list(dict.fromkeys(map(worded, entries)))
+    more = f" and {counted(len(texts) - _LISTED, 'other')}" if texts[_LISTED:] else ""
+    return between.join(texts[:_LISTED]) + more
