@@ -19,7 +19,7 @@ from opvet._program import Node, Program, Ref, Tensor
 (DOCUMENTED,) = (each.text for each in examples("docs/extending.md") if "register_operator" in each.text)
 GRAPH = """
 <ir_version: 8, opset_import: ["" : 18, "com.microsoft" : 1]>
-model (float[2, 8] x) => (float[2, 8] y) { t = com.microsoft.QuickGelu<alpha = 1.5>(x) y = Neg(t) }
+model (float[2, 8] x) => (float[2, 8] y) { t = com.microsoft.ScaledSiLU<alpha = 1.5>(x) y = Neg(t) }
 """
 LIBRARY = """
 import torch
@@ -39,8 +39,8 @@ inputs = (torch.linspace(-1, 1, 16).reshape(2, 8),)
 """
 
 
-def quick_gelu(x, alpha=1.702):
-    return x / (1 + np.exp(-alpha * x))
+def scaled_silu(x, alpha=1.0):
+    return alpha * x / (1 + np.exp(-alpha * x))
 
 
 @pytest.fixture(autouse=True)
@@ -67,24 +67,24 @@ def report_in(name):
 
 def test_an_onnx_operator_is_judged_only_once_it_is_registered():
     assert opvet.verify("model.onnx").exit_status == 3
-    opvet.register_operator("QuickGelu", quick_gelu, domain="com.microsoft")
+    opvet.register_operator("ScaledSiLU", scaled_silu, domain="com.microsoft")
     report = opvet.verify("model.onnx")
-    assert report.ok and "QuickGelu" in report.checked_ops
+    assert report.ok and "ScaledSiLU" in report.checked_ops
 
 
 def test_a_kernel_that_differs_from_its_meaning_is_found_and_replayed():
-    opvet.register_operator("QuickGelu", lambda x, **_: quick_gelu(x), domain="com.microsoft")
+    opvet.register_operator("ScaledSiLU", lambda x, **_: scaled_silu(x), domain="com.microsoft")
     (finding,) = opvet.verify("model.onnx", out="run").findings
-    assert (finding.verdict, list(finding.ops)) == ("wrong", ["QuickGelu"])
+    assert (finding.verdict, list(finding.ops)) == ("wrong", ["ScaledSiLU"])
     assert opvet.replay("run").exit_status == 1
-    opvet.register_operator("QuickGelu", quick_gelu, domain="com.microsoft")
+    opvet.register_operator("ScaledSiLU", scaled_silu, domain="com.microsoft")
     assert opvet.replay("run").ok
 
 
 def test_a_lambda_reaches_the_processes_of_a_sweep():
-    opvet.register_operator("QuickGelu", lambda x, alpha=1.702: -x, domain="com.microsoft")
-    report = opvet.sweep(like="model.onnx", ops="QuickGelu", dtypes="float32", cases=3, jobs=2)
-    assert {op for finding in report.findings for op in finding.ops} == {"QuickGelu"}
+    opvet.register_operator("ScaledSiLU", lambda x, alpha=1.0: -x, domain="com.microsoft")
+    report = opvet.sweep(like="model.onnx", ops="ScaledSiLU", dtypes="float32", cases=3, jobs=2)
+    assert {op for finding in report.findings for op in finding.ops} == {"ScaledSiLU"}
 
 
 def test_the_documented_file_serves_an_onnx_model():

@@ -18,7 +18,7 @@ from opvet._diagnose.locate import Locator
 
 FAULTY = Path(__file__).parents[1] / "report" / "faulty_runtime.py"
 SIGNATURE = "(float[2, 4] x) => (float[2, 4] y)"
-CONTRIB = "a = Exp(x) y = com.microsoft.FastGelu(a)"
+CONTRIB = "a = Exp(x) y = com.microsoft.SampleOp(a)"
 
 # `change` sees the model's bytes, whether they came from a file, the number of runs so far, and the results.
 PLANT = """
@@ -98,36 +98,36 @@ def test_a_model_that_the_backend_cannot_load_does_not_pass(body, signature, op,
 
 
 def test_the_backends_own_result_is_no_comparison(ending):
-    nan = plant("if b'FastGelu' in model: results[0][...] = np.nan")
+    nan = plant("if b'SampleOp' in model: results[0][...] = np.nan")
     status, last, report = ending("verify", model(CONTRIB), *nan)
-    assert status == 3 and "1 node (com.microsoft.FastGelu)" in last
+    assert status == 3 and "1 node (com.microsoft.SampleOp)" in last
     assert report["model"]["whole"]["verdict"] == "undecided"
-    assert gaps(report) == {(kind, "com.microsoft.FastGelu", "") for kind in ("node", "output")}
+    assert gaps(report) == {(kind, "com.microsoft.SampleOp", "") for kind in ("node", "output")}
     status, _, report = ending("repair", "m.onnx", "-o", "fixed.onnx", *nan)
     assert (status, report["repair"]["verified"], Path("fixed.onnx").exists()) == (3, False, False)
 
 
 def test_only_the_operators_that_are_named_may_go_unchecked(ending):
-    model("a = Exp(x) b = com.microsoft.FastGelu(a) c = com.microsoft.QuickGelu(b) y = Sin(c)")
-    partly = opvet.verify("m.onnx", out="run", allow_unchecked=["Gelu", "FastGelu"])
-    assert (partly.ok, partly.incomplete) == (False, True) and "QuickGelu" in partly.shortfall
-    allowed = ("--allow-unchecked", "fastgelu,com.microsoft::QuickGelu")
+    model("a = Exp(x) b = com.microsoft.SampleOp(a) c = com.microsoft.ScaledSiLU(b) y = Sin(c)")
+    partly = opvet.verify("m.onnx", out="run", allow_unchecked=["SiLU", "SampleOp"])
+    assert (partly.ok, partly.incomplete) == (False, True) and "ScaledSiLU" in partly.shortfall
+    allowed = ("--allow-unchecked", "sampleop,com.microsoft::ScaledSiLU")
     status, last, report = ending("repair", "m.onnx", "-o", "fixed.onnx", *allowed)
-    assert status == 0 and "com.microsoft.QuickGelu went unchecked" in last
+    assert status == 0 and "com.microsoft.ScaledSiLU went unchecked" in last
     assert [gap["excuse"] for gap in report["model"]["unchecked"]] == ["allowed"] * 2
 
 
 @pytest.mark.parametrize(
     "statement",
     [
-        "if b'FastGelu' in model: results[0][...] = np.nan\n    elif b'Sin' in model: results[0] *= 2",
+        "if b'SampleOp' in model: results[0][...] = np.nan\n    elif b'Sin' in model: results[0] *= 2",
         "if is_file: results[-1] += 1",
     ],
     ids=["behind its NaN", "in the file's other output"],
 )
 def test_an_allowed_operator_hides_no_fault_elsewhere(statement, ending):
     model(f"{CONTRIB} b = Sin(y) z = Cos(x)", "(float[2, 4] x) => (float[2, 4] b, float[2, 4] z)")
-    assert ending("verify", "m.onnx", "--allow-unchecked", "FastGelu", *plant(statement))[0] == 1
+    assert ending("verify", "m.onnx", "--allow-unchecked", "SampleOp", *plant(statement))[0] == 1
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_an_output_that_is_no_tensor_was_not_compared(ending):
             (),
         ),
         ("s = SplitToSequence(x) y = ConcatFromSequence<axis = 0>(s)", "pass", ()),
-        ("y = Exp(x) unused = com.microsoft.FastGelu(x)", "pass", ()),
+        ("y = Exp(x) unused = com.microsoft.SampleOp(x)", "pass", ()),
         ("a = Exp(x) b = Concat<axis = 0>(past, a) y = Sin(b)", "pass", ()),
         (
             "s = SplitToSequence(x) a = ConcatFromSequence<axis = 0>(s) "

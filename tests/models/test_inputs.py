@@ -224,7 +224,7 @@ def test_a_file_that_the_runtime_refuses_for_its_node_names_is_checked_as_a_copy
 
 
 def test_round_a_custom_operator_the_rest_is_judged_and_the_report_says_what_was_left(folder):
-    text = "g (float[2] x) => (float[2] y) { a = Exp(x) b = com.microsoft.FastGelu(a) y = Tanh(b) }"
+    text = "g (float[2] x) => (float[2] y) { a = Exp(x) b = com.microsoft.SampleOp(a) y = Tanh(b) }"
     report = opvet.verify(saved(folder, model(text, 18, ', "com.microsoft" : 1')), out=folder / "run")
     assert report.exit_status == 3 and {"Exp", "Tanh"} <= set(report.checked_ops)
     assert report.details["model"]["nodes_not_judged"] == {"undecided": 1}

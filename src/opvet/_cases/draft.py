@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -51,6 +51,7 @@ class Draft:
         self.dtype = point.dtype
         self.aten = dialect == "aten"  # for a `write` function that serves both dialects
         self.opset: int = point.settings.get("opset", opset)
+        self.domain = ""  # of the form's own operator, if ONNX does not define it
         self.work = 0  # the elements that the reference computes, if they far outnumber the inputs'
         self._inputs: dict[str, Tensor] = {}
         self._nodes: list[Node] = []
@@ -126,8 +127,13 @@ class Draft:
         name, overload = split_op(op or self.op)
         stem = f"y{len(self._nodes) or ''}"
         outputs = (stem,) if results == 1 else tuple(f"{stem}_{index}" for index in range(results))
-        self._nodes.append(Node(name, args, outputs, overload))
+        self._nodes.append(Node(name, args, outputs, overload if op else overload or self.domain))
         return tuple(map(Ref, outputs))
+
+    def discard(self, *values: Ref) -> None:
+        """Do not ask for these results of the last call."""
+        node = self._nodes[-1]
+        self._nodes[-1] = replace(node, outputs=tuple("" if Ref(n) in values else n for n in node.outputs))
 
     def keep(self, value: Ref) -> None:
         """Make a result an output although a later node reads it."""
@@ -136,13 +142,13 @@ class Draft:
     def program(self) -> Program:
         """The finished Program. Its outputs are the results that no node reads, and the kept ones."""
         read = {name for node in self._nodes for name in node.reads}
-        written = (name for node in self._nodes for name in node.outputs)
+        written = (name for node in self._nodes for name in node.outputs if name)
         return Program(
             self.dialect,
             {name: tensor for name, tensor in self._inputs.items() if name in read},
             tuple(self._nodes),
             tuple(name for name in written if name not in read or name in self._kept),
-            {"": self.opset} if FEATURES[self.dialect].has_opsets else {},
+            {self.domain: 1, "": self.opset} if FEATURES[self.dialect].has_opsets else {},
         )
 
     def _add(self, name: str, tensor: Tensor) -> Ref:

@@ -49,7 +49,7 @@ Dim = Annotated[
 AllowUnchecked = Annotated[
     list[str] | None,
     typer.Option(
-        "--allow-unchecked", metavar="OPS", help="Operators that may go unchecked: MatMulNBits,mylib.rope."
+        "--allow-unchecked", metavar="OPS", help="Operators that may go unchecked: BeamSearch,mylib.rope."
     ),
 ]
 _MODEL_FILE = re.compile(r"(?i)\.(onnx|mxr|py|pt2)$")

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from .._dialects import Value, try_evaluate
 from .._program import GRADIENT, Node, Program, Recipe, Ref, Tensor, dtypes, edits
-from .._program.resize import with_extent
+from .._program.fitting import with_extent
 
 
 def gradient_index(program: Program) -> int | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from .._judge import Outcome
 from .._program import GRADIENT, Program
-from .._program.resize import with_extent
+from .._program.fitting import with_extent
 from .cached_checker import CachedChecker
 from .signature import FailureSignature
 from .spellings import kernel_of

@@ -33,6 +33,7 @@ class Trait(enum.Flag):
     SCATTERED = enum.auto()  # may add each term into the result itself, and round the sum every time
     TRANSFORMED = enum.auto()  # may go through an FFT or Winograd, which spreads rounding over the image
     QUANTISER = enum.auto()  # only converts to or from quantised numbers
+    REQUANTISES = enum.auto()  # dequantises, computes and quantises again, perhaps in fixed point
     DIVIDES = enum.auto()  # has a pole, where its divisor is 0
     STAGED = enum.auto()  # is made of other operators, whose results may be rounded to its dtype
     NORMALISES = enum.auto()  # treats all its rows alike, so that staged rounding shows in most elements

@@ -67,7 +67,8 @@ class Allowances:
     @property
     def has_fused_quantiser(self) -> bool:
         """Whether something is computed between quantisers, which a backend may do in one kernel."""
-        return 0 < sum(Trait.QUANTISER in traits for traits in self.inexact) < len(self.inexact)
+        quantisers = sum(Trait.QUANTISER in traits for traits in self.inexact)
+        return Trait.REQUANTISES in self.any or 0 < quantisers < len(self.inexact)
 
     def of(self, name: str) -> np.ndarray:
         if name not in self._current:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from . import dtypes, roles
+from .fitting import fitted
 from .graph import GRADIENT, Arg, Node, Program, Ref, Symbol
 from .layout import Layout
 from .recipes import Recipe
@@ -42,7 +43,7 @@ def with_values(tensor: Tensor, data: np.ndarray | Recipe) -> Tensor:
 def with_argument(program: Program, index: int, key: str, arg: Arg) -> Program:
     """Node `index` with this argument set."""
     node = program.nodes[index]
-    return with_node(program, index, replace(node, args={**node.args, key: arg}))
+    return fitted(with_node(program, index, replace(node, args={**node.args, key: arg})))
 
 
 def setting(program: Program, index: int, key: str) -> Arg:

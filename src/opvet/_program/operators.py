@@ -8,6 +8,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from .graph import Node
 
@@ -72,6 +73,9 @@ class Operator:
     # Other operands that steer the call, and are not computed on.
     controls: Collection[str] = SETTING_NAMES | {"condition", "mask", "offsets"}
     settings: Collection[str] = ()  # operands that stand for attributes, and are constants in a model
+    # From a call's arguments, with Tensors for operands, to those that follow from the others: an attribute's
+    # number, an operand's values, or its shape with None for each free extent. Edits keep to it.
+    follows: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
 
 
 _registry: Callable[[Node], Operator]

@@ -13,6 +13,7 @@ import numpy as np
 
 from . import roles
 from .edits import AXIS_NUMBERS
+from .fitting import bound_axes, fitted, with_extent
 from .graph import Program
 from .recipes import Recipe
 from .tensor import Tensor
@@ -67,18 +68,7 @@ def resize(program: Program, variable: FreeExtent, extent: int, start: int = 0) 
             else:
                 arg = (*arg[: number.item], follow(arg[number.item]), *arg[number.item + 1 :])
             nodes[number.node] = replace(node, args={**node.args, number.key: arg})
-    return replace(program, inputs=inputs, nodes=tuple(nodes))
-
-
-def with_extent(tensor: Tensor, axis: int, extent: int, start: int = 0) -> Tensor:
-    """The tensor with another extent on one axis. Literal values are cropped from `start` on, or tiled."""
-    shape = (*tensor.shape[:axis], extent, *tensor.shape[axis + 1 :])
-    if isinstance(tensor.data, Recipe):
-        return replace(tensor, shape=shape)
-    old = tensor.shape[axis]
-    if not old:
-        return replace(tensor, shape=shape, data=Recipe())
-    return replace(tensor, shape=shape, data=tensor.values.take((start + np.arange(extent)) % old, axis))
+    return fitted(replace(program, inputs=inputs, nodes=tuple(nodes)))
 
 
 def _folded(indices: Tensor, old: int, new: int, start: int) -> Tensor:
@@ -98,13 +88,14 @@ def _folded(indices: Tensor, old: int, new: int, start: int) -> Tensor:
 
 
 def free_axes(program: Program) -> list[tuple[str, int]]:
-    """Every axis of every input, but for those of shapes, pads and the like."""
-    settings = roles.setting_inputs(program)
+    """Every axis of every input, but for those of shapes, pads and the like, and those that follow others."""
+    settings, bound = roles.setting_inputs(program), bound_axes(program)
     return [
         (name, axis)
         for name, tensor in program.inputs.items()
         if name not in settings
         for axis in range(len(tensor.shape))
+        if (name, axis) not in bound
     ]
 
 

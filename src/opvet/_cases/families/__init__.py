@@ -6,6 +6,9 @@ from . import (
     comparisons,
     convolution,
     elementwise,
+    fused,
+    fused_attention,
+    fused_quantised,
     indexing,
     matrix,
     movement,
@@ -38,5 +41,8 @@ FAMILIES = tuple(
         padding,
         sorting,
         quantised,
+        fused,
+        fused_attention,
+        fused_quantised,
     )
 )

@@ -44,7 +44,8 @@ def in_an_older_opset(program: Program, rng: random.Random) -> Program | None:
     current = program.opsets.get("", 0)
     versions: set[int] = set()
     for node in program.nodes:
-        if node.variant or any(isinstance(arg, Blob) for arg in node.args.values()):
+        standard = not node.variant and onnx.defs.has(node.op, current)
+        if not standard or any(isinstance(arg, Blob) for arg in node.args.values()):
             return None
         version = onnx.defs.get_schema(node.op, current).since_version - 1
         while version >= _OLDEST_OPSET and onnx.defs.has(node.op, version):

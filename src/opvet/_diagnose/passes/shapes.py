@@ -9,7 +9,8 @@ from itertools import chain
 import numpy as np
 
 from ..._program import Program, Recipe, dtypes, edits
-from ..._program.resize import FreeExtent, free_axes, resize, ties, with_extent
+from ..._program.fitting import fitted, with_extent
+from ..._program.resize import FreeExtent, free_axes, resize, ties
 from ..search import Search
 
 _TIES_TRIED = 3
@@ -65,7 +66,7 @@ def all_extents_to_one(search: Search) -> None:
         place = wrong[axis - len(shape)] if len(shape) - axis <= len(wrong) else (0, 0)
         if shape[axis] > 1:
             inputs[name] = with_extent(inputs[name], axis, 1, place[1] if place[0] == shape[axis] else 0)
-    search.attempt(replace(program, inputs=inputs))
+    search.attempt(fitted(replace(program, inputs=inputs)))
 
 
 def _each_variable(

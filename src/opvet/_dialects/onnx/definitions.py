@@ -11,6 +11,7 @@ from ..._program import Node, Program, Tensor
 from ..contract import Evaluation
 from . import reading, schema
 from .kernels import operator
+from .unknown import is_custom
 from .writing import to_proto
 
 
@@ -26,7 +27,7 @@ def counts_axes_in_result(node: Node) -> bool:
 
 def definition(node: Node, operands: Mapping[str, Tensor], opsets: Mapping[str, int]) -> reading.Graph | None:
     """The body for this call. None if it has none, or one with control flow, or one that loses accuracy."""
-    if node.variant or operator(node).unstable_body:
+    if is_custom(node, opsets) or operator(node).unstable_body:
         return None
     call = replace(node, args={**schema.defaults(node, opsets), **node.args})
     model = to_proto(Program("onnx", operands, (call,), (), opsets), Evaluation({}))

@@ -54,10 +54,14 @@ def step_of(node: Node, opsets: Mapping[str, int]) -> Step:
 
 
 def _bind(node: Node, opset: int) -> Step:
+    own, declared = operator(node), schema.DECLARED.get((node.variant, node.op))
+    is_standard = not node.variant and schema.signature(node.op, opset)
+    if declared and not is_standard and isinstance(own, Kernel) and own.function is not custom.registered:
+        return _bind_declared(node, opset, own, declared)
     if node.variant:
-        if not isinstance(own := operator(node), Kernel):
-            raise NoReference(f"the domain {node.variant} has no reference; --operators can give one")
-        inputs, attributes = schema.split_args(node, None)
+        if not isinstance(own, Kernel):
+            raise NoReference(f"{schema.qualified_name(node)} has no reference; --operators can give one")
+        inputs, attributes = schema.split_args(node, declared)
         kernel = replace(own, function=partial(custom.with_types, own.function))
         return Step(opset, custom.SIGNATURE, kernel, traits(node), tuple(inputs), attributes)
     if opset > defs.onnx_opset_version():
@@ -80,6 +84,21 @@ def _bind(node: Node, opset: int) -> Step:
         attributes.setdefault(name, elements.code_of(value.name) if isinstance(value, Symbol) else value)
     inputs += [""] * (sum(not formal.variadic for formal in signature.inputs) - len(inputs))
     return Step(opset, signature, KERNELS[node.op], traits(node), tuple(inputs), attributes)
+
+
+def _bind_declared(node: Node, opset: int, own: Kernel, signature: schema.Signature) -> Step:
+    """A runtime's own operators gain attributes and operands with its releases, under the same version."""
+    inputs, attributes = schema.split_args(node, signature)
+    for name in attributes.keys() - signature.attributes.keys():
+        if attributes[name] != own.assumes.get(name):
+            raise NoReference(f"the reference does not claim it with this value of {name}")
+    formals = signature.inputs
+    if any(node.outputs[len(signature.outputs) :]) or (inputs[len(formals) :] and not formals[-1].variadic):
+        raise NoReference("the reference does not claim it with so many inputs or outputs")
+    schema.check_arity(signature, inputs, node.outputs[: len(signature.outputs)])
+    schema.check_attributes(signature, {k: v for k, v in attributes.items() if k in signature.attributes})
+    inputs += [""] * (sum(not formal.variadic for formal in formals) - len(inputs))
+    return Step(opset, signature, own, traits(node), tuple(inputs), {**signature.defaults, **attributes})
 
 
 def is_tensor(value: Typed) -> bool:

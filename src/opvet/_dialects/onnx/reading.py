@@ -114,7 +114,7 @@ def _read_attribute(attribute: AttributeProto, standard: bool) -> Arg:
 def read_node(proto: NodeProto, opsets: Mapping[str, int]) -> Node:
     """A node, with its inputs under the names that its schema gives them."""
     domain = domain_of(proto.domain)
-    found = schema.signature(proto.op_type, opsets.get(domain, 0), domain)
+    found = schema.signature_of(Node(proto.op_type, {}, (), domain), opsets)
     args = schema.name_inputs(found, proto.input)
     for attribute in proto.attribute:
         args[attribute.name] = _read_attribute(attribute, found is not None)

@@ -89,8 +89,13 @@ def signature(op: str, opset: int, domain: str = "") -> Signature | None:
     )
 
 
+DECLARED: dict[tuple[str, str], Signature] = {}
+"""The schemas that onnx lacks and registry entries supply, by domain and operator."""
+
+
 def signature_of(node: Node, opsets: Mapping[str, int]) -> Signature | None:
-    return signature(node.op, opsets.get(node.variant, 0), node.variant)
+    found = signature(node.op, opsets.get(node.variant, 0), node.variant)
+    return found or DECLARED.get((node.variant, node.op))
 
 
 def plain_value(attribute: AttributeProto, name: str) -> Arg:

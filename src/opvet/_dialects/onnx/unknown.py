@@ -61,7 +61,7 @@ class OnnxModel(Model):
 
 
 def is_custom(node: Node, opsets: Mapping[str, int]) -> bool:
-    return bool(node.variant) or schema.signature_of(node, opsets) is None
+    return bool(node.variant) or schema.signature(node.op, opsets.get("", 0)) is None
 
 
 def stated_in(graph: GraphProto, nodes: Iterable[Node], opsets: Mapping[str, int]) -> dict[str, Declared]:

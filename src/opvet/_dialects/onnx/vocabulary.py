@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from ..._errors import did_you_mean
 from ..._program import Arg, Blob, Node
-from .schema import signature, signature_of
+from .schema import DECLARED, signature, signature_of
 
 
 @cache
@@ -30,10 +30,12 @@ def _versions() -> dict[str, list[tuple[int, str]]]:
 
 @cache
 def arguments(op: str) -> dict[str, Arg]:
-    if op not in _versions():
+    declared = {key: found for key, found in DECLARED.items() if key[1] == op}
+    if op not in _versions() and not declared:
         raise ValueError(f"ONNX has no operator {op!r}.{did_you_mean(op, _versions())}")
     found: dict[str, Arg] = {}
-    for known in filter(None, (signature(op, *version) for version in sorted(_versions()[op]))):
+    standard = (signature(op, *version) for version in sorted(_versions().get(op, ())))
+    for known in filter(None, (*declared.values(), *standard)):
         found = dict.fromkeys([*known.positions, *known.attributes]) | found | dict(known.defaults)
     return found
 

@@ -41,7 +41,7 @@ def _swish(call: OnnxCall, x: np.ndarray) -> Any:
     return x * sigmoid(call["alpha"] * x)
 
 
-def _gate(call: OnnxCall, x: np.ndarray, function: Callable[[np.ndarray], Any]) -> Any:
+def gate(call: OnnxCall, x: np.ndarray, function: Callable[[np.ndarray], Any]) -> Any:
     """Where x·gate(x) is ∞·0, the formula gives NaN and its limit is 0. A gate that is nearly 0 gives ∞."""
     result = function(x)
 
@@ -74,13 +74,13 @@ def smooth(call: OnnxCall, x: np.ndarray) -> Any:
 @kernel("Gelu Swish", Trait.APPROXIMATED, elementwise=True)
 @kernel("Mish", Trait.APPROXIMATED, elementwise=True, unstable_body=True)
 def gated(call: OnnxCall, x: np.ndarray) -> Any:
-    return _gate(call, x, lambda x: _GATED[call.node.op](call, x))
+    return gate(call, x, lambda x: _GATED[call.node.op](call, x))
 
 
 @kernel("GeGLU SwiGLU", Trait.APPROXIMATED, Tag.STEPS_OVERFLOW, elementwise=True)
 def gated_unit(call: OnnxCall, a: np.ndarray, b: np.ndarray) -> Any:
     shaped(b, a.shape, "B")
-    return _gate(call, a, lambda a: (_gelu if call.node.op == "GeGLU" else _swish)(call, a) * b)
+    return gate(call, a, lambda a: (_gelu if call.node.op == "GeGLU" else _swish)(call, a) * b)
 
 
 @kernel("Erf", Trait.APPROXIMATED, elementwise=True)
@@ -165,7 +165,7 @@ def hard_sigmoid(call: OnnxCall, x: np.ndarray) -> Any:
 @kernel("HardSwish", elementwise=True)
 def hard_swish(call: OnnxCall, x: np.ndarray) -> Any:
     # The function body's constant is in float32.
-    return _gate(call, x, lambda x: x * np.clip(call.computed_in(x / 6, "float32") + 0.5, 0, 1))
+    return gate(call, x, lambda x: x * np.clip(call.computed_in(x / 6, "float32") + 0.5, 0, 1))
 
 
 @kernel("Softsign", elementwise=True)

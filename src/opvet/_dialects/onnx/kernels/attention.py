@@ -13,7 +13,7 @@ from .indexing import in_range
 from .registry import OnnxCall, broadcasts_to, claim, kernel, largest, require, shaped, sized
 
 
-def _in_heads(x: np.ndarray, heads: int | None) -> np.ndarray:
+def in_heads(x: np.ndarray, heads: int | None) -> np.ndarray:
     """(batch, heads, length, size), from that or from (batch, length, heads · size)."""
     if x.ndim == 4:
         claim(heads in (None, 0, x.shape[1]), "a number of heads that is not the tensor's")
@@ -70,8 +70,8 @@ def attention(
     valid: Any = None,
 ) -> Any:
     require(query.ndim == key.ndim == value.ndim, "Q, K and V differ in rank")
-    q = _in_heads(query, call["q_num_heads"])
-    k, v = _in_heads(key, call["kv_num_heads"]), _in_heads(value, call["kv_num_heads"])
+    q = in_heads(query, call["q_num_heads"])
+    k, v = in_heads(key, call["kv_num_heads"]), in_heads(value, call["kv_num_heads"])
     batch, heads, queries, size = q.shape
     shaped(k, (batch, *v.shape[1:3], size), "K")
     require(len(v) == batch and k.shape[1] and heads % k.shape[1] == 0, "V or the heads do not fit Q")
@@ -136,7 +136,7 @@ def attention(
 
 @kernel("RotaryEmbedding")
 def rotary_embedding(call: OnnxCall, x: np.ndarray, cos: np.ndarray, sin: np.ndarray, positions: Any) -> Any:
-    heads = _in_heads(x, call["num_heads"])
+    heads = in_heads(x, call["num_heads"])
     batch, _, length, size = heads.shape
     turned = call["rotary_embedding_dim"] or size
     require(0 < turned <= size and turned % 2 == 0, "the rotated part must be even, and fit the head")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -65,28 +65,30 @@ class Kernel(OnnxOperator):
     """
 
     function: Callable[..., Any]
+    # Attributes beyond a declared schema, each with the one value for which the function holds.
+    assumes: Mapping[str, Any] = field(default_factory=dict)
 
 
 KERNELS: dict[str, Kernel] = {}
-_OTHER_DOMAINS: dict[str, dict[str, Kernel]] = {}
+_OTHER_DOMAINS: dict[str, dict[str, Kernel]] = {"": {}}  # "" has what runtimes add to the standard domain
 _UNCLAIMED: dict[str, OnnxOperator] = {}
 _UNKNOWN = OnnxOperator()
 USERS = "*"  # the domain and the name of the one entry that serves all operators that a user registers
 
 
 def kernel(
-    ops: str, traits: Any = Trait.NONE, tags: Tag = Tag.NONE, *, domain: str = "", **fields: Any
+    ops: str, traits: Any = Trait.NONE, tags: Tag = Tag.NONE, *, domain: str | None = None, **fields: Any
 ) -> Callable[[Function], Function]:
     """Declare a function as the reference for these operators, which spaces separate.
 
     `fields` are those of `OnnxOperator`. Stack the decorator for operators that differ in them.
-    With a `domain` there is no schema, so the function must check its own inputs and attributes.
+    With a `domain` onnx has no schema for them: see `contrib.entry`.
     """
     if fields.get("elementwise"):
         tags |= Tag.ELEMENTWISE
 
     def register(function: Function) -> Function:
-        table = _OTHER_DOMAINS.setdefault(domain, {}) if domain else KERNELS
+        table = KERNELS if domain is None else _OTHER_DOMAINS.setdefault(domain, {})
         entry = Kernel(function=function, traits=traits, tags=tags, **fields)
         table.update(dict.fromkeys(ops.split(), entry))
         return function
@@ -102,7 +104,7 @@ def unclaimed(ops: str, **fields: Any) -> None:
 def operator(node: Node) -> OnnxOperator:
     """The entry for a node. A user's own meaning comes first, and an unknown operator gets the defaults."""
     if not node.variant:
-        return KERNELS.get(node.op) or _UNCLAIMED.get(node.op, _UNKNOWN)
+        return KERNELS.get(node.op) or _OTHER_DOMAINS[""].get(node.op) or _UNCLAIMED.get(node.op, _UNKNOWN)
     domain, op = (USERS, USERS) if (node.variant, node.op) in _custom.ONNX else (node.variant, node.op)
     return _OTHER_DOMAINS.get(domain, {}).get(op, _UNKNOWN)
 
