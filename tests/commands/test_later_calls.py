@@ -198,3 +198,10 @@ def test_a_fault_that_shows_only_in_a_decoders_steps_is_named(tmp_path):
     fault = plant(tmp_path, "y = y * (y.shape[-2:] != (1, 17))")
     (finding,) = opvet.verify(model, dims={"batch": 2}, preload=fault, out=tmp_path / "b").findings
     assert tuple(finding.nodes) == ("attend",)
+
+
+def test_a_sweep_calls_one_loaded_model_several_times(tmp_path):
+    fault = plant(tmp_path, "y = s.__dict__.setdefault(str(y.shape), y)", "Tanh")
+    report = opvet.sweep(ops="Tanh", cases=120, preload=fault, out=tmp_path / "run")
+    (finding,) = report.findings
+    assert finding.trigger == "after an earlier call of Tanh" and repro_status(report, finding) == 1

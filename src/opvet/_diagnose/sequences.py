@@ -101,7 +101,8 @@ def with_a_plainer_call(program: Program, place: int) -> Iterator[Program]:
         for name in (name for name in roles.data_inputs(call) if name in free):
             tensor = call.inputs[name]
             if tensor.dtype != "string" and not tensor.constant:
-                for fill in (np.full(tensor.shape, 2 + place), Recipe("integers", 50 + place, 1, 9)):
+                counting = (np.arange(tensor.size) + place) % 9 + 1
+                for fill in (np.full(tensor.shape, 2 + place), counting, Recipe("normal", 50 + place)):
                     yield {name: edits.with_values(tensor, fill)}
 
     for inputs in proposals():

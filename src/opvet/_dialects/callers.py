@@ -24,16 +24,16 @@ class Caller:
     """
 
     axes: Mapping[str, int]  # the dynamic axes that the user left free, with their sizes in the first call
-    repeats = True  # whether the first values must give the first results again
+    declares_axes = True  # otherwise they are a guess, which is worth a try only on a compiler
     has_cache = False  # whether it is a decoder that takes its past keys and values as inputs
 
     def resized(self, extents: Mapping[str, int], seed: int) -> Model:
         """A call on other values, with these sizes for some of the `axes`."""
         raise NotImplementedError
 
-    def again(self) -> Model:
-        """A call on the first values, for a model that does not say that it `repeats`."""
-        raise NotImplementedError
+    def again(self) -> Model | None:
+        """A call on the first values. None if it is the first call once more."""
+        return None
 
     def given(self, inputs: Any, dims: Mapping[str, int]) -> Model | None:
         """A call on other inputs of the user's. None if the model is to be loaded again for them."""

@@ -93,6 +93,8 @@ def _of_faulty_model(report: Report, findings: Sequence[FindingRecord]) -> str:
     whole = (report.details["model"].get("whole") or {}).get("verdict")
     if whole in ("wrong", "crash"):
         return f"{start}: {'its outputs are wrong' if whole == 'wrong' else 'it crashes'}."
+    if any(finding.reaches_output for finding in findings) and whole == "ok":
+        return f"{start}: its first call is right, but a later one is not, in {_operators(findings)}."
     hidden = ", although the outputs do not show it on these inputs" if whole == "ok" else ""
     return f"{start}: the backend is faulty in {_operators(findings)}{hidden}."
 

@@ -16,6 +16,7 @@ _SYMPTOMS = {
     "dtype": "gives a result of the wrong dtype",
     "input changed": "changes its input",
     "stray write": "writes outside its tensors",
+    "result changed": "overwrites the results of an earlier call",
     "threw": "is accepted and then throws",
     "died": "kills the process",
     "hung": "hangs",

@@ -22,7 +22,7 @@ from ..worker.messages import RunSettings
 from .controls import settled
 from .failures import after_error
 from .packs import check_pack
-from .repeats import Repeats
+from .repeats import Repeats, repeats_results
 from .replies import judge_reply
 from .runner import Prepared, Runner, case_hints
 
@@ -66,12 +66,14 @@ class Checker(Runner):
         poison: int | None = None,
         original: Mapping[str, Any] | None = None,
         partly: bool = False,
+        known: Outcome | None = None,
     ) -> Outcome:
         """Run a Program and judge its results. Raises InvalidProgram or OutOfTime.
 
         `options` replace the user's options of the same name. `poison` is the byte that free memory
         holds. `original` is run in the Program's place: see `Model.original`. With `partly`, a case
-        passes also if the host ran a part of a node.
+        passes also if the host ran a part of a node. `known` is an earlier outcome of the same check, which
+        saves judging the same results twice.
         """
         self._time_left()
         settings = RunSettings(options=dict(options or {}))
@@ -81,7 +83,7 @@ class Checker(Runner):
             with self._isolated():
                 if giant.is_giant(program):
                     return self._check_giant(program, Tiling.of(program), settings["options"])
-                return self._check(program, settings, original, partly)
+                return self._check(program, settings, original, partly, known)
         except (InvalidProgram, *_ENDINGS):
             raise
         except Exception as error:
@@ -126,9 +128,14 @@ class Checker(Runner):
         return isolation.within(lambda: self.deadline)
 
     def _check(
-        self, program: Program, settings: RunSettings, original: Mapping[str, Any] | None, partly: bool
+        self,
+        program: Program,
+        settings: RunSettings,
+        original: Mapping[str, Any] | None,
+        partly: bool,
+        known: Outcome | None,
     ) -> Outcome:
-        repeats = self._repeats(program)
+        repeats = Repeats(program, known.expected) if known and known.expected else self._repeats(program)
         if original is not None:
             outputs = {name: repeats.expected.values[name] for name in program.outputs}
             repeats = Repeats(program, replace(repeats.expected, values=outputs))
@@ -137,6 +144,8 @@ class Checker(Runner):
         reply = replace(reply, left_out=()) if partly else reply
 
         def judged() -> Outcome:
+            if known and repeats_results(known, reply):
+                return known
             outcome = self._judge(program, expected, reply)
             # A control would not run what `original` does, which may be a rewrite.
             return outcome if original else settled(program, outcome, partial(self._control, settings))

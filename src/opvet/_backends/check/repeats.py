@@ -33,6 +33,12 @@ class Repeats:
         return self._judged[-1][1]
 
 
+def repeats_results(known: Outcome, reply: Reply) -> bool:
+    """Whether a reply has the very results of an earlier outcome, and nothing else to report."""
+    clean = reply.ran and not (reply.damage or reply.overwrote) and len(reply.results) == len(known.actual)
+    return clean and all(map(same_bits, reply.results, known.actual.values()))
+
+
 def _alike(first: Reply, second: Reply) -> bool:
     ignored = {"results": (), "seconds": 0}
     return (

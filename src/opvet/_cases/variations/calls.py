@@ -8,6 +8,7 @@ from dataclasses import replace
 from ..._dialects.features import FEATURES
 from ..._program import Arg, Blob, Node, Program, Ref, edits, roles
 from ..._program.graph import refs_in
+from ..._program.sequence import same_graph
 from . import operands, preconditions
 from .extents import MOST_ELEMENTS, evaluated, with_a_remainder
 
@@ -118,6 +119,25 @@ def repeated(program: Program, rng: random.Random) -> Program | None:
     """Run the same call first, on the same or other values. That shows a reused buffer or a cached weight."""
     earlier = operands.with_fresh_values(program, rng) if rng.random() < 0.75 else None
     return _after(program, earlier or program)
+
+
+def on_the_same_model(program: Program, rng: random.Random) -> Program | None:
+    """Call one loaded model a few times, with other values or extents. That shows state that it keeps."""
+    earlier: list[Program] = []
+    for _ in range(rng.choice((1, 2, 2))):
+        other = (rng.random() < 0.5 and with_a_remainder(program, rng)) or program
+        if not same_graph(other, program) or _constants(other) != _constants(program):
+            other = program
+        other = operands.with_fresh_values(other, rng) or other
+        call = edits.with_inputs(other, {name: program.inputs[name] for name in _constants(program)})
+        earlier += [call] if _after(program, call) else []
+    return replace(program, earlier=tuple(earlier), same_model=True) if earlier else None
+
+
+def _constants(program: Program) -> dict[str, tuple[int, ...]]:
+    """The shapes of the weights, which stay the same from call to call."""
+    fixed = program.inputs.keys() - roles.setting_inputs(program)
+    return {name: x.shape for name, x in program.inputs.items() if x.constant and name in fixed}
 
 
 def after_a_near_twin(program: Program, rng: random.Random) -> Program | None:

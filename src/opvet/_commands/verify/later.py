@@ -81,9 +81,9 @@ class LaterCalls:
             if not last:  # what follows needs time too
                 self._until = min(self._until, (time.monotonic() + session.deadline) / 2)
             self._pace = _WHOLE_SHARE * spent / (self._fixed + self._moving or 1)
-            if self._outcome.verdict.judged:
+            if self._outcome.verdict.judged and self._model.caller:
                 with session.checking():
-                    self._check_chosen()
+                    self._check_chosen(self._model.caller)
         finally:
             self._summarise()
 
@@ -97,44 +97,33 @@ class LaterCalls:
         left = "" if outcome.verdict.judged else self._faults.shortfall(call)
         return left and f"in {label}, {left}"
 
-    def _check_chosen(self) -> None:
-        caller, backend = self._model.caller, self._session.checker.backend
-        if backend.reuses and self._live:
-            if caller and caller.has_cache:
-                self._check_steps(caller)
-            if caller:
-                self._try("other values", lambda: caller.resized({}, next(self._seeds)))
-            self._first_again()
-            for label, build in caller.variants() if caller and backend.fuses else ():
-                self._try(label, build)
+    def _check_chosen(self, caller: Caller) -> None:
+        backend = self._session.checker.backend
+        again = partial(
+            self._try, "the first values again", lambda: caller.again() or self._model, always=True
+        )
+        if backend.reuses:
+            self._check_steps(caller)
+            self._try("other values", lambda: caller.resized({}, next(self._seeds)))
+            again()
         made = len(self._served.calls)
-        if caller and caller.axes:
+        for label, build in caller.variants() if backend.reuses and backend.fuses else ():
+            self._try(label, build)
+        if caller.axes and (caller.declares_axes or (backend.reuses and backend.fuses)):
             thrifty = self._weights + 128 * self._moving > _SMALL
             try_sizes(caller.axes, partial(self._try_size, caller), thrifty)
         if backend.reuses and len(self._served.calls) > made:
-            self._first_again(last=True)
+            again()
 
     def _check_steps(self, caller: Caller) -> None:
         before, results = self._model, self._outcome.actual
-        for number in range(1, _STEPS + 1):
+        for number in range(1, _STEPS + 1) if caller.has_cache else ():
             made = self._try(
                 f"step {number}", partial(caller.step, before, results), nodes=number == 1, always=True
             )
             if made is None or not made[1].actual:
                 return
             before, results = made[0], made[1].actual
-
-    def _first_again(self, last: bool = False) -> None:
-        label, caller = "the first values again", self._model.caller
-        if self._live and caller and not caller.repeats:
-            self._try(label, caller.again)
-        elif self._live and (self._served.calls or not last):
-            self.entries.append(entry := Entry(label, False))
-            with self._in_time(math.inf):
-                self._start()
-                outcome = self._served.first_values(last)
-                self._faults.begin(outcome)
-                self._account(entry, self._model, outcome)
 
     def _try_size(self, caller: Caller, extents: Extents) -> bool:
         """False if the model does not accept these sizes."""
@@ -190,7 +179,7 @@ class LaterCalls:
     def _start(self) -> None:
         """Load the model that serves the later calls, and make its first call."""
         if self._live and self._session.checker.backend.reuses and not self._served.calls:
-            outcome = self._served.first_values()
+            outcome = self._served.call(self._model)
             if gravity([outcome.verdict]) == 2:  # it passed in the load before, so the fault comes and goes
                 self._faults.begin(outcome)
                 self._account(Entry("call 1", False), self._model, outcome)
@@ -252,12 +241,14 @@ class LaterCalls:
         session, entries = self._session, self.entries
         section = session.details.setdefault("model", {})
         section.update(extents=dict(self._model.extents), calls=list(map(asdict, entries)))
-        ran = [entry for entry in entries if entry.result not in (REFUSED, NO_TIME)]
+        ran = [entry for entry in entries if entry.result not in (REFUSED, NO_TIME, PARTS)]
         if calls := [entry for entry in ran if entry.label]:
             where = "on the same loaded model" if session.checker.backend.reuses else "each loaded anew"
             session.summary.append(f"Later calls, {where}: {_listed(calls, ', ')}.")
         if shapes := [entry for entry in ran if not entry.label]:
             session.summary.append(f"Other shapes: {_listed(shapes, '; ')}.")
+        if parts := [entry for entry in entries if entry.result == PARTS]:
+            session.summary.append(f"Only single nodes, without the whole model: {_listed(parts, '; ')}.")
         if refused := [entry for entry in entries if entry.result == REFUSED]:
             why = abridged(refused[0].reason.rstrip("."), 100)
             session.summary.append(f"Not accepted, which is no fault: {_listed(refused, '; ')} ({why}).")
@@ -274,7 +265,7 @@ def _listed(entries: list[Entry], between: str) -> str:
     def worded(entry: Entry) -> str:
         sizes = _worded(entry.extents)
         text = f"{entry.label} ({sizes})" if entry.label and entry.given and sizes else entry.label or sizes
-        return text if entry.result in (Verdict.OK, REFUSED, NO_TIME) else f"{text} [{entry.result}]"
+        return text if entry.result in (Verdict.OK, REFUSED, NO_TIME, PARTS) else f"{text} [{entry.result}]"
 
     texts = list(dict.fromkeys(map(worded, entries)))
     more = f" and {counted(len(texts) - _LISTED, 'other')}" if texts[_LISTED:] else ""

@@ -8,11 +8,10 @@ from typing import Any
 
 from ..._backends import BackendSpec, Worker
 from ..._backends.check import Checker
-from ..._backends.check.replies import judge_reply
 from ..._dialects import Model, dialect
 from ..._judge import Outcome, Verdict
 from ..._program import Program
-from ..._program.sequence import same_bits, same_graph
+from ..._program.sequence import same_graph
 from .delegation import deployed
 
 
@@ -23,24 +22,12 @@ class ServedModel:
         """`outcome` is that of the `first` call, in a load of its own."""
         self.calls: list[Model] = []  # those that ran, in order
         self._checker, self._first, self._outcome = checker, first, outcome
-        self._loaded = False
-
-    def first_values(self, last: bool = False) -> Outcome:
-        """Make the first call, or make it again. Results that were judged before are not judged twice."""
-        first, known = self._first, self._outcome
-        reply = self._checker.ask(first.program, self._request(first, keep=not last))
-        self._note(first, reply.ran)
-        before = list(known.actual.values())
-        same = len(reply.results) == len(before) and all(map(same_bits, reply.results, before))
-        if reply.ran and same and not (reply.damage or reply.overwrote):
-            return known
-        assert known.expected
-        return judge_reply(first.program, known.expected, reply)
 
     def call(self, call: Model) -> Outcome:
-        """Run and judge a later call. Raises InvalidProgram if the model does not accept it."""
-        outcome = self._checker.check(call.program, original=self._request(call))
-        self._note(call, bool(outcome.actual))
+        """Run and judge a call, the first one first. Raises InvalidProgram if the model refuses it."""
+        known = self._outcome if call is self._first else None
+        outcome = self._checker.check(call.program, original=self._request(call), known=known)
+        self.calls += [call] * bool(outcome.actual)
         return outcome
 
     def sequence(self, last: Model) -> Program:
@@ -53,23 +40,19 @@ class ServedModel:
         """Whether the same calls of a PyTorch file give on the CPU what was recorded of the last."""
         with Checker(Worker(BackendSpec("torch")), self._checker.deadline) as checker:
             control = ServedModel(checker, self._first, self._outcome)
-            for call in self.calls[:-1] if self.calls[-1] is last else self.calls:
-                control._note(call, checker.ask(call.program, control._request(call)).ran)
+            for call in self.calls[:-1] if self.calls[-1:] == [last] else self.calls:
+                control.calls += [call] * checker.ask(call.program, control._request(call)).ran
             return control.call(last).verdict is Verdict.OK
 
-    def _note(self, call: Model, ran: bool) -> None:
-        self._loaded |= ran
-        self.calls += [call] * ran
-
-    def _request(self, call: Model, keep: bool = True) -> Mapping[str, Any]:
+    def _request(self, call: Model) -> Mapping[str, Any]:
         checker, program = self._checker, call.program
         request = (
             call.original or deployed(checker, program) or dialect(program.dialect).encode(program, None)
         )
         if not checker.backend.reuses:
             return request
-        request = {**request, "keep": keep, "reuse": self._loaded}
-        if self._loaded and "state" in request:  # the worker has the weights that have not changed
+        request = {**request, "keep": True, "reuse": bool(self.calls)}
+        if self.calls and "state" in request:  # the worker has the weights that have not changed
             sent = (self._first.original or {})["state"]
             request["state"] = {name: x for name, x in request["state"].items() if x is not sent.get(name)}
         return request
