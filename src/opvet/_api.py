@@ -39,6 +39,7 @@ def verify(
     known: _Path | None = None,
     write_known: _Path | None = None,
     allow_unchecked: str | Iterable[str] = (),
+    gradients: bool = False,
 ) -> Report:
     """Check a model on a backend, and name every faulty operator. Raises UsageError for bad input.
 
@@ -57,7 +58,13 @@ def verify(
     calls = SeveralInputs(map(_path_or_object, (inputs, *more_inputs)))
     with without_cpp_warnings():
         given = _path_or_object(model), calls if calls[1:] else calls[0], dict(dims or {})
-        return run(*given, settings, allowed=split_names(allow_unchecked), source=_path_or_object(source))
+        return run(
+            *given,
+            settings,
+            allowed=split_names(allow_unchecked),
+            source=_path_or_object(source),
+            gradients=gradients,
+        )
 
 
 def sweep(

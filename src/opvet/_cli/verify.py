@@ -133,6 +133,9 @@ def verify(
     inputs: Inputs = None,
     dim: Dim = None,
     allow_unchecked: AllowUnchecked = None,
+    gradients: Annotated[
+        bool, typer.Option("--gradients", help="PyTorch backends: check the backward pass too.")
+    ] = False,
     input_dim: Annotated[
         list[str] | None, _names("--input-dim", "@NAME N...", "an input's shape. Also NAME=N,N.")
     ] = None,
@@ -153,4 +156,9 @@ def verify(
     allowed = names("--allow-unchecked", allow_unchecked)
     from .._commands.verify import verify as run
 
-    shared.run(lambda settings: run(model, calls(inputs), dims, settings, driver, allowed, source), backend)
+    shared.run(
+        lambda settings: run(
+            model, calls(inputs), dims, settings, driver, allowed, source, gradients=gradients
+        ),
+        backend,
+    )

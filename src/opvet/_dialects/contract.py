@@ -61,13 +61,29 @@ class Evaluation:
     node_terms: Mapping[str, int] = field(default_factory=dict)  # as `terms`, by `Node.key`
 
 
+@dataclass(frozen=True)
+class Alias:
+    """A result that shares memory with an input or another result and must not, or the reverse."""
+
+    result: str
+    other: str
+    shared: bool  # on the backend
+
+    def describe(self, rename: Callable[[str], str]) -> str:
+        result, other = rename(self.result), rename(self.other)
+        if self.shared:
+            return f"{result} shares memory with {other}, so a later write to one would change both"
+        return f"{result} is a copy, where it should share memory with {other}"
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """A user's model as a Program."""
 
     program: Program
     # How the worker runs the user's own file: a request like `encode`'s, whose results are the
-    # Program's outputs in order. None if only the Program can be run.
+    # Program's outputs in order. None if only the Program can be run. Its "effects", if it has any, give
+    # the places of further results by name: the inputs and buffers that the call changes.
     original: Mapping[str, Any] | None = None
     notes: Sequence[str] = field(default=())  # what the report should say: inputs were made, and so on
     opened: Any = field(default=None, kw_only=True)  # the `OpenedModel` that it was recorded or exported from
@@ -118,6 +134,12 @@ class Dialect(Protocol):
 
     def retyped(self, program: Program, old: str, new: str) -> Program:
         """The Program with the element type `new` wherever it has `old`."""
+
+    def wrong_alias(self, program: Program, overlaps: Mapping[str, Collection[str]]) -> Alias | None:
+        """A pair that a backend keeps together or apart against the dialect's rules, if there is one.
+
+        `overlaps` gives, for each input and result that the backend looked at, the results that overlap it.
+        """
 
     def copy_node(self, source: str, result: str) -> Node:
         """A node that copies a value."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -101,6 +101,7 @@ class Recorded(Model):
     draws: Mapping[str, Any] | None = None
     stand_ins: frozenset[str] = frozenset()  # the constants that hold the results of `left_out`
     lines: Mapping[str, str] = field(default_factory=dict)  # the module and line behind each node, by its key
+    changed: Collection[str] = ()  # the inputs and buffers that the call writes to
 
 
 @dataclass(frozen=True, eq=False)

@@ -57,6 +57,9 @@ class ReproWriter(Protocol):
     def as_array(self, value: str, dtype: str) -> str:
         """An expression that turns one of `Steps.values` into a NumPy array of a `readable_dtype`."""
 
+    def shares_memory(self, first: str, second: str) -> str:
+        """An expression for whether two of `Steps.values` lie in the same memory."""
+
     def dtype_text(self, dtype: str) -> str:
         """What `str(value.dtype)` gives in the script for a value of this dtype."""
 

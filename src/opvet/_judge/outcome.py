@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .._dialects import Evaluation, Precision
+from .._dialects.contract import Alias
 
 
 class Verdict(str, enum.Enum):
@@ -40,6 +41,7 @@ class Symptom(str, enum.Enum):
     INPUT_CHANGED = "input changed"
     STRAY_WRITE = "stray write"  # into memory beside a tensor
     RESULT_CHANGED = "result changed"  # that an earlier call of the same loaded model handed out
+    ALIASING = "aliasing"  # a result shares memory that it must not, or is a copy in place of a view
     THREW = "threw"
     DIED = "died"
     HUNG = "hung"
@@ -111,6 +113,7 @@ class Outcome:
     doubt: Doubt | None = None  # of an undecided case, if it is of one of these kinds
     # Whether the backend gave no results for a reason outside the case, so that asking again may help.
     retryable: bool = False
+    alias: Alias | None = None  # for Symptom.ALIASING
 
 
 def undecided(

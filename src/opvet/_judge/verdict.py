@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -23,10 +23,12 @@ def judge(
     precision: Precision | None = None,
     witness: Callable[[], Results | None] | None = None,
     damage: tuple[Symptom, str] | None = None,
+    overlaps: Mapping[str, Collection[str]] | None = None,
 ) -> Outcome:
     """Compare `actual` with the reference. `witness` asks one more implementation, should they differ.
 
-    `damage` names an input that the backend changed, or beside which it wrote.
+    `damage` names an input that the backend changed, or beside which it wrote. For `overlaps`, see
+    `Dialect.wrong_alias`.
     """
     precision = precision or Precision()
     actual = _in_the_reference_form(program, expected, actual)
@@ -38,6 +40,10 @@ def judge(
         symptom, name = damage
         what = "the input" if symptom is Symptom.INPUT_CHANGED else "memory beside"
         outcome = Outcome(Verdict.WRONG, f"{what} {name} was written to", symptom, subject=name)
+    judges_memory = overlaps and outcome.verdict is not Verdict.WRONG
+    if judges_memory and (alias := dialect(program.dialect).wrong_alias(program, overlaps or {})):
+        reason = alias.describe(str)
+        outcome = Outcome(Verdict.WRONG, reason, Symptom.ALIASING, subject=alias.result, alias=alias)
     return replace(outcome, expected=expected, actual=actual, precision=precision)
 
 

@@ -25,6 +25,7 @@ __all__ = [
     "is_pytorch",
     "load",
     "other_outputs",
+    "with_gradients",
 ]
 
 _SUFFIXES = (".onnx", ".pt2", ".py", ".mxr")
@@ -86,3 +87,17 @@ def _load(
 
     opened = open_model(source)  # meanwhile the backend starts
     return replace(loader(wanted()).load_pytorch(opened, source), opened=opened)
+
+
+def with_gradients(model: Model, asked: bool, possible: bool) -> Model:
+    """Add the backward pass, if it is `asked` for or the inputs require it. Raises UsageError.
+
+    It is not `possible` on a backend that only runs inference.
+    """
+    if isinstance(model, Recorded) and possible:
+        from .._dialects.aten.loading import gradients
+
+        return gradients.with_gradients(model, asked)
+    if asked:
+        raise UsageError("--gradients needs a backend that trains. Choose -b torch or -b inductor.")
+    return model

@@ -13,12 +13,19 @@ from .tensor import Tensor
 class Trace:
     """A Program with the reference's value of each operand, as it was when its node ran.
 
-    `operands[i]` lacks a value that is no tensor, or that the reference could not compute.
+    `operands[i]` lacks a value that is no tensor, or that the reference could not compute. `targets` gives,
+    for each result of an in-place call, the value that it is a new name for.
     """
 
-    def __init__(self, program: Program, operands: Sequence[Mapping[str, Tensor]]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        operands: Sequence[Mapping[str, Tensor]],
+        targets: Mapping[str, str] | None = None,
+    ) -> None:
         self.program = program
         self.operands = operands
+        self.targets = targets or {}
 
     @cached_property
     def readers(self) -> Mapping[str, Sequence[int]]:
@@ -37,7 +44,8 @@ class Trace:
     def cut(self, indices: Iterable[int]) -> Program | None:
         """A Program of only these nodes, fed with the recorded values. None if an operand was not recorded.
 
-        Its outputs are the results that are used outside these nodes, or not at all.
+        Its outputs are the results that are used outside these nodes, or not at all. Among several nodes,
+        an input that is changed in place is not also returned, as that can hide a compiler's fault.
         """
         chosen = set(indices)
         program = self.program
@@ -52,7 +60,11 @@ class Trace:
                     inputs[name] = self.operands[index][name]
             for name in filter(None, node.outputs):
                 readers = self.readers.get(name, ())
-                if not readers or name in program.outputs or not chosen.issuperset(readers):
+                first = name
+                while first not in inputs and first in self.targets:
+                    first = self.targets[first]
+                unread = not readers and not (first in inputs and len(chosen) > 1)
+                if unread or name in program.outputs or not chosen.issuperset(readers):
                     outputs.append(name)
         nodes = tuple(program.nodes[index] for index in sorted(chosen))
         return replace(program, inputs=inputs, nodes=nodes, outputs=tuple(outputs))

@@ -17,6 +17,7 @@ _SYMPTOMS = {
     "input changed": "changes its input",
     "stray write": "writes outside its tensors",
     "result changed": "overwrites the results of an earlier call",
+    "aliasing": "gives a result in the wrong memory",
     "threw": "is accepted and then throws",
     "died": "kills the process",
     "hung": "hangs",

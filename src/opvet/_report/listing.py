@@ -106,6 +106,8 @@ def _tensor(tensor: Tensor) -> str:
 
 def reason(program: Program, outcome: Outcome) -> str:
     """What is wrong with a case's results, in the names that `listing` gives."""
+    if outcome.alias:
+        return outcome.alias.describe(role_names(program))
     name = role_names(program)(outcome.subject)
     if (mismatch := outcome.mismatch) is None or outcome.stray:
         subject = rf"(?<!\S){re.escape(outcome.subject)}(?= (has|is|was) )"

@@ -137,7 +137,8 @@ class Checker(Runner):
     ) -> Outcome:
         repeats = Repeats(program, known.expected) if known and known.expected else self._repeats(program)
         if original is not None:
-            outputs = {name: repeats.expected.values[name] for name in program.outputs}
+            names, original = self._compared(program, repeats.expected, original)
+            outputs = {name: repeats.expected.values[name] for name in names}
             repeats = Repeats(program, replace(repeats.expected, values=outputs))
         expected = repeats.expected
         reply = self._run(program, expected, settings, original)
@@ -151,6 +152,17 @@ class Checker(Runner):
             return outcome if original else settled(program, outcome, partial(self._control, settings))
 
         return repeats.outcome(reply, judged)
+
+    def _compared(
+        self, program: Program, expected: Evaluation, original: Mapping[str, Any]
+    ) -> tuple[Sequence[str], Mapping[str, Any]]:
+        """The values that `original` can show, and the request for them. See `Model.original`."""
+        if "effects" not in original:
+            return program.outputs, original
+        places = dict(zip(program.outputs, original["results"], strict=False))
+        if not self.backend.lowers:  # a lowered model keeps its buffers to itself
+            places |= {name: at for name, at in original["effects"].items() if name in expected.values}
+        return list(places), {**original, "results": list(places.values())}
 
     def _control(self, settings: RunSettings, program: Program) -> Outcome:
         expected = dialect(program.dialect).evaluate(program)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..._dialects import Evaluation
+from ..._dialects import Evaluation, dialect
 from ..._judge import Outcome, Verdict
 from ..._program import Program
 from ..._program.cut import pack, pack_prefix
 from .. import Reply, ReplyStatus
-from .replies import judge_reply
+from .replies import judge_reply, overlaps_of
 
 
 def check_pack(
@@ -43,10 +43,11 @@ def check_pack(
         }
     if reply.status in (ReplyStatus.DIED, ReplyStatus.HUNG):
         return {}  # halving would cost a new process at every step
-    if not reply.ran or len(reply.results) != len(values) or reply.damage:
+    complete = reply.ran and len(reply.results) == len(values) and not reply.damage
+    if not complete or dialect(packed.dialect).wrong_alias(packed, overlaps_of(reply, Evaluation(values))):
         middle = len(group) // 2
         return check_pack(run, programs, group[:middle]) | check_pack(run, programs, group[middle:])
-    results = iter(reply.results)
+    results, reply = iter(reply.results), replace(reply, overlaps=())
     passed = {}
     for index, expected in group:
         on_host = [(0, left_out[index])] if index in left_out else []

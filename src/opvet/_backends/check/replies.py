@@ -41,13 +41,24 @@ def judge_reply(
         return Outcome(Verdict.WRONG, reason, Symptom.SHAPE, expected=expected)
     actual = dict(zip(expected.values, reply.results, strict=True))
     damage = (Symptom(reply.damage[0]), reply.damage[1]) if reply.damage else None
-    outcome = judge(program, expected, actual, precision, witness, damage)
+    outcome = judge(program, expected, actual, precision, witness, damage, overlaps_of(reply, expected))
     if reply.overwrote and outcome.verdict is not Verdict.WRONG:
         reason, symptom = "a result of an earlier call has changed", Symptom.RESULT_CHANGED
         outcome = Outcome(Verdict.WRONG, reason, symptom, expected=expected, actual=outcome.actual)
     if reply.left_out and not outcome.verdict.faulty:  # a part ran on the host, so it is no pass
         outcome = Outcome(Verdict.UNSUPPORTED, _one_line(reply.left_out[0][1]), expected=outcome.expected)
     return replace(outcome, seconds=reply.seconds)
+
+
+def overlaps_of(reply: Reply, expected: Evaluation) -> dict[str, list[str]]:
+    """`Reply.overlaps`, with names in place of the results' places."""
+    names = list(expected.values)
+    found: dict[str, list[str]] = {}
+    for tensor, places in reply.overlaps:
+        found.setdefault(tensor if isinstance(tensor, str) else names[tensor], []).extend(
+            names[place] for place in places
+        )
+    return found
 
 
 def _rounding_invalidates(program: Program, precision: Precision) -> bool:

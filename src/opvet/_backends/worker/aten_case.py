@@ -5,7 +5,8 @@ The device only copies and makes views. All comparing is done here, on the host.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,41 @@ def restore(tensors: Mapping[str, torch.Tensor], state: dict[str, Any]) -> None:
                 tensor.copy_(to_torch(given))
             elif wire.checksum(to_numpy(tensor)) != given:
                 raise OtherWeights("the file gives other weights each time")
+
+
+def overlaps(
+    inputs: Mapping[str, torch.Tensor], results: Sequence[torch.Tensor]
+) -> list[tuple[int | str, list[int]]]:
+    """See `Adapter.overlaps`. Empty on a device whose tensors have no addresses."""
+    named: list[tuple[Any, torch.Tensor]] = [*inputs.items(), *enumerate(results)]
+    try:
+        blocks = {key: tensor.untyped_storage().data_ptr() for key, tensor in named}
+    except RuntimeError:
+        return []
+    sharers: dict[int, list[int]] = {}
+    for place in range(len(results)):
+        sharers.setdefault(blocks[place], []).append(place)
+    return [
+        (key, [at for at in sharers.get(blocks[key], ()) if at != key and _overlap(tensor, results[at])])
+        for key, tensor in named
+        if blocks[key]
+    ]
+
+
+def _overlap(*tensors: torch.Tensor) -> bool:
+    """NumPy answers from the addresses alone, so they may be a device's."""
+    forms = [
+        {
+            "data": (tensor.data_ptr(), True),
+            "shape": tuple(tensor.shape),
+            "strides": tuple(stride * tensor.element_size() for stride in tensor.stride()),
+            "typestr": f"|V{tensor.element_size()}",
+        }
+        for tensor in tensors
+        if tensor.numel()
+    ]
+    arrays = [np.asarray(SimpleNamespace(__array_interface__=form)) for form in forms]
+    return len(arrays) == 2 and np.shares_memory(arrays[0], arrays[1])
 
 
 def _same_bytes(left: np.ndarray, right: np.ndarray) -> bool:

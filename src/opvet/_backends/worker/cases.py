@@ -92,6 +92,9 @@ class AtenCase(_AtenRequired, total=False):
     file: str  # the user's own model: see `user_model`
     state: dict[str, Any]  # its weights by name, each an array or a checksum
     keywords: Sequence[str] | None  # that name its last inputs; None to call it as its own file does
+    watched: Mapping[str, str]  # the names in "state" of the tensors that it reads, by their Program's names
+    changed: Sequence[str]  # the names in "state" whose tensors after the call follow what it returns
+    differentiate: bool  # whether the gradients of what it returns come before those
     # Only a backend that lowers to a delegate is sent these.
     whole: bool  # the host may run the nodes that the delegate leaves
     fallback: bool  # the host may run them even if that is every node

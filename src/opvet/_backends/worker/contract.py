@@ -72,6 +72,8 @@ class Adapter(Protocol):
     - `damage(loaded)` gives `["input changed", name]` if the run changed an input, or
       `["stray write", name]` if it changed the memory beside one. Without this method, the worker
       compares the arrays of an ONNX case before and after.
+    - `overlaps(loaded)` gives `[tensor, places]` for each input (by name) and result (by place): the
+      places of the results that share memory with it. Without this method, aliasing is not judged.
     - `left_out(loaded)` gives `[node index, reason]` for each node of which a part ran on the host. Such
       a case can fail, but it cannot pass. An exception from `load` may have an attribute `left_out` of
       the same form. It names the nodes that were declined, so that the rest of a pack can still run.

@@ -83,11 +83,12 @@ class Reply:
     # These answer a StartRequest.
     description: Mapping[str, Any] = field(default_factory=dict)  # see `contract.Facts`
     preload: str = ""  # the one that failed
-    # These answer a RunRequest. `contract.Adapter` explains the last four.
+    # These answer a RunRequest. `contract.Adapter` explains the last five.
     results: Sequence[np.ndarray] = ()
     seconds: float = 0.0  # that the run took, without compiling
     overwrote: bool = False  # whether results that the same loaded model gave before have changed
     damage: Sequence[str] = ()
+    overlaps: Sequence[tuple[int | str, Sequence[int]]] = ()
     left_out: Sequence[tuple[int, str]] = ()
     precision: StatedPrecision = field(default_factory=lambda: StatedPrecision())
     kernel: Mapping[str, str] = field(default_factory=dict)
@@ -97,6 +98,9 @@ class Reply:
             raise TypeError("each result must be a NumPy array")
         if self.damage and (len(self.damage) != 2 or self.damage[0] not in ("input changed", "stray write")):
             raise ValueError('damage must be "input changed" or "stray write", and the name of an input')
+        places = (at for each, others in self.overlaps for at in (each, *others) if not isinstance(at, str))
+        if not all(at in range(len(self.results)) for at in places):
+            raise ValueError("overlaps must hold names of inputs, and places among the results")
         if not all(isinstance(node, int) and isinstance(why, str) for node, why in self.left_out):
             raise TypeError("left_out must hold pairs of a node's index and a reason")
         if unknown := set(self.precision) - set(StatedPrecision.__annotations__):

@@ -159,6 +159,7 @@ class Server:
             overwrote=overwrote,
             seconds=seconds,
             damage=self._optional("damage", loaded) or next(changed, ()),
+            overlaps=self._optional("overlaps", loaded) or (),
             left_out=self._optional("left_out", loaded) or (),
             precision=self._optional("precision", loaded) or StatedPrecision(),
             kernel=(want_kernel and self._optional("kernel", loaded)) or {},

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .cases import AtenCase
@@ -102,6 +103,23 @@ def tensors_of(result: Any, seen: set[int] | None = None) -> Iterator[torch.Tens
             parts += [getattr(result, name, None) for name in getattr(result, "__slots__", ())]
         for part in parts:
             yield from tensors_of(part, seen)
+
+
+def gradients_of(results: Sequence[torch.Tensor], model: Any, call: Arguments) -> list[torch.Tensor]:
+    """Run backward from the results, to each input and parameter that requires a gradient.
+
+    The incoming gradients are random, as ones would hide most faults, and the same in every process.
+    """
+    outputs = [result for result in results if result.requires_grad]
+    tensors = [*call.tensors(), *getattr(model, "parameters", list)()]
+    sources = list({id(tensor): tensor for tensor in tensors if tensor.requires_grad}.values())
+    if not (outputs and sources):
+        return []
+    draw = np.random.RandomState(0).standard_normal
+    with _disable_current_modes():  # making them is no part of the model
+        seeds = [torch.from_numpy(draw(each.shape)).to(each.dtype).to(each.device) for each in outputs]
+    found = torch.autograd.grad(outputs, sources, seeds, allow_unused=True)
+    return [gradient for gradient in found if gradient is not None]
 
 
 def state_of(model: Any) -> dict[str, torch.Tensor]:

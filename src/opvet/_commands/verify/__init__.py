@@ -52,6 +52,7 @@ def verify(
     options: models.DriverOptions | None = None,
     allowed: Collection[str] = (),
     source: Any = None,
+    gradients: bool = False,
 ) -> Report:
     """Check a model and name its faulty nodes.
 
@@ -69,9 +70,11 @@ def verify(
             section.update(path=os.fspath(model), arguments=_arguments(model, inputs, dims, options, allowed))
             if isinstance(source, str | os.PathLike):
                 section["arguments"] += ["--source", os.fspath(source)]
+            section["arguments"] += ["--gradients"] * gradients
         loaded, _made_from = load_with_source(
             model, source, inputs, dims, settings.seed, lambda: session.checker.backend.dialect, options
         )
+        loaded = models.with_gradients(loaded, gradients, possible=not session.checker.backend.lowers)
         suffix = FEATURES[loaded.program.dialect].model_suffix  # another suffix means that it was converted
         section["repairable"] = (path or "").lower().endswith(suffix) and not options.flags
         ready = driver.prepared(session, loaded, options.conversions)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..._backends.check import Checker
-from ..._judge import Outcome, Symptom, Verdict
+from ..._judge import Outcome, Symptom, Verdict, judge
 from ..._program import GRADIENT, Program
 from ..._program.cut import Trace
 from .narrow import narrow
@@ -159,7 +159,16 @@ class Locator:
         present = [program for program in programs if program]
         with checker.impatient(all(program.ops in self.hung for program in present)):
             outcomes = iter(checker.check_all(present))
-        return [next(outcomes) if program else None for program in programs]
+        return [self._as_in_model(each, next(outcomes), checker) if each else None for each in programs]
+
+    def _as_in_model(self, case: Program, outcome: Outcome | None, checker: Checker) -> Outcome | None:
+        """A compiler may keep a model's inner values where it likes. Only the cut made results of them."""
+        if not (outcome and outcome.alias and outcome.expected and checker.backend.fuses):
+            return outcome
+        model = self.parts.trace.program
+        if {outcome.alias.result, outcome.alias.other} <= {*model.inputs, *model.outputs}:
+            return outcome
+        return judge(case, outcome.expected, outcome.actual, outcome.precision)
 
     def _check_alone(self, batch: Sequence[Window], checker: Checker) -> None:
         programs = [self.parts.case(window) for window in batch]

@@ -28,6 +28,7 @@ _STATEMENTS: Mapping[Symptom | None, Callable[[Outcome], str]] = {
     Symptom.INPUT_CHANGED: lambda outcome: f"the input {outcome.subject} is overwritten",
     Symptom.STRAY_WRITE: lambda outcome: f"memory beside {outcome.subject} is overwritten",
     Symptom.RESULT_CHANGED: lambda _: "a later call overwrites the results of an earlier one",
+    Symptom.ALIASING: lambda _: "the values are right, but not which tensors share memory",
     Symptom.THREW: lambda _: "the backend accepts the program, then throws when it is run",
     Symptom.DIED: lambda _: "the process dies",
     Symptom.HUNG: lambda _: "the call does not return",

@@ -2,6 +2,7 @@
 
 from ..._program import Program, edits
 from ..isolation import isolated
+from .aliases import wrong_alias
 from .inside import inner_calls, leaves
 from .noisy import evaluate
 from .open_results import open_elements
@@ -41,6 +42,7 @@ __all__ = [
     "traits",
     "without_argument",
     "written",
+    "wrong_alias",
 ]
 
 

@@ -35,6 +35,8 @@ class Recording:
     program: Program
     places: tuple[int, ...]  # of the Program's outputs among the tensors that the function returned
     left_out: tuple[LeftOut, ...]
+    names: Mapping[int, str]  # of the Program's inputs, by the `_cdata` of the tensor that each was made of
+    changed: frozenset[str]  # the inputs whose memory was written to
     stand_ins: frozenset[str] = frozenset()  # the constants that hold the results of those calls
     lines: Mapping[str, str] = field(default_factory=dict)  # of the source code, by `Node.key`
 
@@ -84,6 +86,8 @@ class Recorder(Mode):
         self._tracked: set[str] = set()  # the values known to require a gradient
         self._shared: dict[int, list[tuple[str, torch.Tensor]]] = {}  # inputs not yet copied, by storage
         self._overwritten: list[tuple[torch.Tensor, np.ndarray]] = []
+        self._first_names: dict[int, str] = {}
+        self._changed: set[str] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         live = not self._leaves and not torch.is_inference_mode_enabled()
@@ -188,6 +192,7 @@ class Recorder(Mode):
             self._places[name] = self._given.get(tensor._cdata, len(self._given))
             self.inputs[name] = snapshot(tensor, constant=not given, private=self._private)
             self._shared.setdefault(storage_of(tensor), []).append((name, tensor))
+            self._first_names.setdefault(tensor._cdata, name)
             self._tracked.discard(name)
             self._stand_ins.update([name] if storage_of(tensor) in self._lost else [])
         name = self._known[tensor._cdata][0]
@@ -216,6 +221,7 @@ class Recorder(Mode):
                 values = np.array(self.inputs[name].data)
                 self.inputs[name] = replace(self.inputs[name], data=values)
                 self._overwritten.append((tensor.detach(), values))
+                self._changed.add(name)
 
     def restore(self) -> None:
         """Give the inputs that were written to their old values back."""
@@ -237,7 +243,16 @@ class Recorder(Mode):
         inputs = {name: inputs[name] for name in sorted(inputs, key=self._places.__getitem__) if name in read}
         program = Program("aten", inputs, _named(nodes), tuple(places))
         left_out = tuple(replace(calls, count=count) for calls, count in self.left_out.items())
-        return Recording(program, tuple(places.values()), left_out, frozenset(self._stand_ins), self._lines)
+        names = {key: name for key, name in self._first_names.items() if name in inputs}
+        return Recording(
+            program,
+            tuple(places.values()),
+            left_out,
+            names,
+            frozenset(self._changed),
+            frozenset(self._stand_ins),
+            self._lines,
+        )
 
 
 # A compiled model must not trace the recorder. PyTorch would prevent that itself, but for `Mode`.

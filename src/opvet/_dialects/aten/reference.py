@@ -67,6 +67,8 @@ class Reference(Interpreter):
             own.check(args)
         if declared.reshapes or (declared.views and Tag.CAST not in own.tags):
             return super().call(node, args)
+        if own.in_layout and not declared.writes:
+            return flatten(kernels.reference(node, args))
         targets = written(node)
         if targets:
             _refuse_overlap(node, args, targets)

@@ -50,6 +50,7 @@ class AtenOperator(Operator):
     prepare: Callable[[dict[str, Any], torch.dtype | None], None] | None = None
     check: Callable[[Args], None] | None = None  # raises for a call that the kernel must not be given
     dtype_bound: bool = False  # its result depends on the dtype's limits or bits, so float64 is not used
+    in_layout: bool = False  # it only moves values, by address, so it gets its operands as they lie
 
     # How it rounds. It counts as STAGED unless it is `fused`, a sum, a scatter or a plain pointwise kernel.
     traits: Trait = Trait.NONE

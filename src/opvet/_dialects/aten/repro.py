@@ -36,6 +36,10 @@ def as_array(value: str, dtype: str) -> str:
     return f"{value}{'' if readable_dtype(dtype) == dtype else '.cpu().float()'}.numpy(force=True)"
 
 
+def shares_memory(first: str, second: str) -> str:
+    return f"{first}.untyped_storage().data_ptr() == {second}.untyped_storage().data_ptr()"
+
+
 def dtype_text(dtype: str) -> str:
     return f"torch.{dtype}"
 
@@ -101,6 +105,8 @@ def _inputs(
         lines.append(f"{variable} = {source}{'.requires_grad_()' if name in gradients else ''}{remark}")
         marked = () if "DYNAMIC" in wrapper else tensor.dynamic
         lines += [f"torch._dynamo.maybe_mark_dynamic({variable}, {axis})" for axis in marked]
+        if tensor.constant and gradients:
+            lines.append(f"torch._dynamo.mark_static_address({variable}, guard=False)  # as a weight is")
     return lines
 
 

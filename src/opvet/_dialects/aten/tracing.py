@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..._errors import NoReference
-from ..._program import GRADIENT, Node, Program, Tensor
+from ..._program import GRADIENT, Node, Program, Ref, Tensor
 from ..._program.cut import Trace
 from .. import isolation
 from .arrays import snapshot, storage_of, tensors_in
@@ -25,13 +25,14 @@ def trace(program: Program, stand_in: Callable[[Program], Sequence[np.ndarray]] 
     """`stand_in` is not needed: PyTorch's own kernel computes a node that has no reference."""
     tracer = _Tracer(program)
     tracer.run()
-    return Trace(program, tracer.operands)
+    return Trace(program, tracer.operands, tracer.targets)
 
 
 class _Tracer(Reference):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.operands: list[dict[str, Tensor]] = []
+        self.targets: dict[str, str] = {}
         self._private = any(tensor.private for tensor in program.inputs.values())
         self._sharing: dict[int, list[tuple[dict[str, Tensor], str]]] = {}  # snapshots, by storage
 
@@ -48,6 +49,8 @@ class _Tracer(Reference):
         for target in tensors_in([args.get(key) for key in written(node)]):
             for owner, name in self._sharing.pop(storage_of(target), ()):
                 owner[name] = replace(owner[name], data=np.array(owner[name].data))
+        if written(node) == ("self",) and node.outputs and isinstance(node.args["self"], Ref):
+            self.targets[node.outputs[0]] = node.args["self"].name
         try:
             isolation.probe_node(partial(super().step, node, args))
             return super().step(node, args)

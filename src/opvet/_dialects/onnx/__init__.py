@@ -1,6 +1,6 @@
 """The ONNX dialect. This package is a `Dialect`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from ..._program import Node, Program
 from ..isolation import isolated
@@ -46,6 +46,7 @@ __all__ = [
     "traits",
     "without_argument",
     "written",
+    "wrong_alias",
 ]
 
 
@@ -57,6 +58,10 @@ def written(node: Node) -> tuple[str, ...]:
 def gives_views(node: Node) -> bool:
     """No result shares memory with an operand."""
     return False
+
+
+def wrong_alias(program: Program, overlaps: Mapping[str, Collection[str]]) -> None:
+    """ONNX says nothing of memory."""
 
 
 def by_rank(program: Program) -> Program:

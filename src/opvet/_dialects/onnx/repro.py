@@ -29,6 +29,10 @@ def as_array(value: str, dtype: str) -> str:
     return value
 
 
+def shares_memory(first: str, second: str) -> str:
+    return f"np.shares_memory({first}, {second})"
+
+
 def dtype_text(dtype: str) -> str:
     return str(dtypes.numpy_dtype(readable_dtype(dtype)))
 

@@ -44,6 +44,11 @@ def reading(
         tensor = program.inputs[subject]
         actual = f"{array(subject, tensor.dtype)}  # an input, which the call must not change"
         return actual, comparison.of_unchanged(tensor.values, attachments)
+    if alias := outcome.alias:
+        shares = writer.shares_memory(*(steps.values[rename(name)] for name in (alias.result, alias.other)))
+        return f"{shares}  # whether they share memory", comparison.of_literal(str(not alias.shared))
+    if outcome.symptom is Symptom.ALIASING:
+        raise ValueError("its results were not kept")
     expected = expectation_of(finding).values
     if outcome.symptom is Symptom.SHAPE and subject not in expected:
         return "len(outputs)", comparison.of_literal(str(len(program.outputs)))

@@ -124,7 +124,11 @@ class Backend(eager.Backend):
         case = loaded.case
         forms = [(t.dtype, t.shape, t.stride(), t.storage_offset(), t.requires_grad) for t in tensors]
         dynamic = [entry.get("dynamic", ()) for entry in case["inputs"]]
-        key = repr((case.get("source"), forms, dynamic, loaded.options))
+        static = [case["backward"] and entry.get("constant") for entry in case["inputs"]]
+        key = repr((case.get("source"), forms, dynamic, static, loaded.options))
+        # As a module's weights are. That decides what backward saves, and what it computes again.
+        for tensor in itertools.compress(tensors, static):
+            torch._dynamo.mark_static_address(tensor, guard=False)
         for tensor, axes in zip(tensors, dynamic):
             for axis in axes:
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)

@@ -6,7 +6,7 @@ import contextlib
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -49,6 +49,9 @@ class Loaded:
     inputs: list[aten_case.Placed]
     precision: StatedPrecision
     compiled: bool = False  # whether a compiler has run `function` once
+    state: dict[str, torch.Tensor] = field(default_factory=dict)  # a file's weights, by their Program's names
+    checksums: dict[str, int] = field(default_factory=dict)  # of the buffers among them that must not change
+    overlaps: Sequence[tuple[int | str, Sequence[int]]] = ()
 
 
 class Backend:
@@ -92,8 +95,16 @@ class Backend:
         if self.runs % _RUNS_A_CACHE == 0:
             torch_devices.empty_cache(self.device)
         inputs = [aten_case.Placed(entry, self.device, case["poison"]) for entry in case["inputs"]]
-        function = self.open_file(case) if "file" in case else self.define(case["source"])
-        return Loaded(case, options, function, inputs, {})
+        if "file" not in case:
+            return Loaded(case, options, self.define(case["source"]), inputs, {})
+        function, model = self.open_file(case)
+        state, buffers = user_model.state_of(model), dict(getattr(model, "named_buffers", dict)())
+        watched = {name: key for name, key in case["watched"].items() if key in state}
+        loaded = Loaded(case, options, function, inputs, {})
+        loaded.state = {name: state[key] for name, key in watched.items()}
+        kept = (name for name, key in watched.items() if key in buffers and key not in case["changed"])
+        loaded.checksums = {name: _checksum(loaded.state[name]) for name in kept}
+        return loaded
 
     def define(self, source: str) -> Callable[..., Sequence[Any]]:
         """The function `model` of a case's source."""
@@ -109,16 +120,21 @@ class Backend:
         """The user's model as this backend runs it."""
         return model
 
-    def open_file(self, case: AtenCase) -> Callable[..., Sequence[Any]]:
+    def open_file(self, case: AtenCase) -> tuple[Callable[..., Sequence[Any]], Any]:
+        """A function of the case's inputs, and the user's model that it runs."""
         model, own = user_model.open_file(case["file"])
         aten_case.restore(user_model.state_of(model), case["state"])
-        model = self.prepare(model.to(self.device) if isinstance(model, torch.nn.Module) else model)
+        run = self.prepare(model.to(self.device) if isinstance(model, torch.nn.Module) else model)
 
         def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
             placed = user_model.arguments_for(case, own, tensors)
-            return list(user_model.tensors_of(model(*placed.args, **placed.kwargs)))
+            results = list(user_model.tensors_of(run(*placed.args, **placed.kwargs)))
+            if case["differentiate"]:
+                results += user_model.gradients_of(results, model, placed)
+            state = user_model.state_of(model)
+            return results + [state[name] for name in case["changed"]]
 
-        return function
+        return function, model
 
     def run(self, loaded: Loaded) -> list[np.ndarray]:
         case = loaded.case
@@ -127,7 +143,10 @@ class Backend:
             if "giant" in case:
                 return giant.run(case, tensors, self.device, lambda whole: self._results(loaded, whole))
             torch_devices.poison_cache(self.device, sorted(case["sizes"])[-8:], case["poison"])
-            return [aten_case.to_numpy(result) for result in self._results(loaded, tensors)]
+            results = self._results(loaded, tensors)
+            given = {placed.name: placed.tensor for placed in loaded.inputs}
+            loaded.overlaps = aten_case.overlaps({**loaded.state, **given}, results)
+            return [aten_case.to_numpy(result) for result in results]
         except Exception as error:
             if _OUT_OF_MEMORY.search(str(error)):
                 self.runs = -1  # the next case starts with an empty cache
@@ -150,7 +169,13 @@ class Backend:
         return loaded.function(*tensors)
 
     def damage(self, loaded: Loaded) -> list[str] | None:
+        for name, checksum in loaded.checksums.items():
+            if _checksum(loaded.state[name]) != checksum:
+                return ["input changed", name]
         return next(filter(None, (placed.damage() for placed in loaded.inputs)), None)
+
+    def overlaps(self, loaded: Loaded) -> Sequence[tuple[int | str, Sequence[int]]]:
+        return loaded.overlaps
 
     def precision(self, loaded: Loaded) -> StatedPrecision:
         return loaded.precision
@@ -170,6 +195,10 @@ class Backend:
         return "file" in case or bool(
             _LACKING.search(text) or (self.device.type != "cpu" and _REFUSED.search(text))
         )
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    return wire.checksum(aten_case.to_numpy(tensor))
 
 
 @lru_cache(maxsize=1024)

@@ -30,6 +30,7 @@ class OpenedModel:
     path: Path | None
     own_call: bool  # whether `call` has the form of the file's own inputs
     notes: tuple[str, ...]
+    differentiated: bool = False  # whether opvet runs backward from what it returns
 
     @property
     def label(self) -> str:
@@ -109,7 +110,7 @@ def _quiet() -> Iterator[None]:
 
 def run_or_refuse(opened: OpenedModel, run: Callable[[], Any]) -> Any:
     """Call `run` without gradients, unless the model needs them. Raises UsageError if the model fails."""
-    gradients = any(tensor.requires_grad for tensor in opened.call.tensors())
+    gradients = opened.differentiated or any(tensor.requires_grad for tensor in opened.call.tensors())
     while True:
         try:
             with _quiet(), torch.inference_mode(False), torch.set_grad_enabled(gradients):

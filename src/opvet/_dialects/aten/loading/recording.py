@@ -12,7 +12,6 @@ import torch
 from ...._backends.worker import user_model
 from ...._errors import UsageError
 from ...._program import GRADIENT
-from ...contract import Model
 from ...loading import Recorded
 from ..arrays import is_representable, snapshot, to_numpy
 from ..record import Recording, record
@@ -22,21 +21,29 @@ from .lines import Frames, code_line, frames_in, live_frames
 from .opening import OpenedModel, run_or_refuse
 
 
-def record_model(opened: OpenedModel) -> Model:
+def record_model(opened: OpenedModel) -> Recorded:
     """Run the model once, and make a node of each call. Raises UsageError."""
     model, call = opened.model, opened.call
     state = user_model.state_of(model)
     names = [*arguments.named_tensors(model, call), *state.items()]
+    rebound: list[str] = []  # the buffers that the call replaces by other tensors
+    count = 0  # of the tensors that come before those
     with _module_paths(model) as (run, scope, frames):
 
         def flat(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
-            return list(user_model.tensors_of(run(*args, **kwargs)))
+            nonlocal count
+            results = list(user_model.tensors_of(run(*args, **kwargs)))
+            if opened.differentiated:
+                results += user_model.gradients_of(results, model, call)
+            now, count = user_model.state_of(model), len(results)
+            rebound[:] = [name for name, tensor in now.items() if tensor is not state.get(name)]
+            return _distinct([*results, *(now[name] for name in rebound)])
 
         def line() -> str:
             return code_line(scope(), frames(), opened.path)
 
         def attempt() -> Recording:
-            with _gradients_kept([*state.values(), *call.tensors()]):
+            with _gradients_kept([*state.values(), *call.tensors()]), _buffers_kept(model):
                 return record(flat, call.args, call.kwargs, names=names, scope=scope, private=True, line=line)
 
         recording: Recording = run_or_refuse(opened, attempt)
@@ -44,7 +51,7 @@ def record_model(opened: OpenedModel) -> Model:
         raise UsageError(
             f"{opened.label} calls no PyTorch operator and returns no tensor. Return what it computes."
         )
-    left_out = recording.left_out
+    left_out, original = recording.left_out, _original(opened, recording, count, rebound)
     notes = [*opened.notes, *(f"Not checked, {each.count} call(s): {each.reason}." for each in left_out)]
     origins: dict[str, Any] = {"stand_ins": recording.stand_ins, "lines": recording.lines}
     if any(call.random for call in left_out):
@@ -52,32 +59,64 @@ def record_model(opened: OpenedModel) -> Model:
             "The model draws random numbers, so it was judged as recorded, with one fixed draw. "
             "Is it in training mode?"
         )
-        return Recorded(recording.program, None, notes, left_out, _original(opened, recording), **origins)
+        return Recorded(
+            recording.program, None, notes, left_out, original, changed=recording.changed, **origins
+        )
     if opened.path is None:
         notes.append("A live model cannot cross to the backend's process, so the whole was run as recorded.")
-    return Recorded(recording.program, _original(opened, recording), notes, left_out, **origins)
+    return Recorded(recording.program, original, notes, left_out, changed=recording.changed, **origins)
 
 
-def _original(opened: OpenedModel, recording: Recording) -> dict[str, Any] | None:
-    """The `worker.cases.AtenCase` that runs the user's own file. None if only the Program can be run."""
+def _distinct(results: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A tensor that is returned twice becomes two outputs, since a backend may get either wrong."""
+    firsts = {id(result): place for place, result in reversed(list(enumerate(results)))}
+    return [
+        torch.ops.aten.alias(result) if firsts[id(result)] < place and is_representable(result) else result
+        for place, result in enumerate(results)
+    ]
+
+
+def _original(
+    opened: OpenedModel, recording: Recording, count: int, rebound: list[str]
+) -> dict[str, Any] | None:
+    """The `worker.cases.AtenCase` that runs the user's own file. None if only the Program can be run.
+
+    The file gives `count` tensors, and replaces the buffers `rebound`.
+    """
     call, program, state = opened.call, recording.program, user_model.state_of(opened.model)
     flat = all(isinstance(value, torch.Tensor) for value in (*call.args, *call.kwargs.values()))
     dense = all(map(is_representable, [*call.tensors(), *state.values()]))
-    if opened.path is None or not (opened.own_call or flat) or not dense or not program.outputs:
+    if opened.path is None or not (opened.own_call or flat) or not dense:
         return None
     backward = any(node.op == GRADIENT for node in program.nodes)
+    places = dict(zip(program.outputs, recording.places, strict=True))
+    watched = {recording.names[t._cdata]: key for key, t in state.items() if t._cdata in recording.names}
+    written = [name for name in watched if name in recording.changed]
+    effects = {name: place for name, place in places.items() if place >= count}
+    effects |= {name: place for place, name in enumerate(written, count + len(rebound))}
+    inputs: list[dict[str, Any]] = []
+    tensors = call.tensors()
+    for place, tensor in enumerate(tensors, -len(tensors)):
+        name = recording.names.get(tensor._cdata)
+        if name is None or any(name == entry["name"] for entry in inputs):  # it is unused, or given twice
+            name = f"input {place + len(tensors)}"
+        elif name in recording.changed:
+            effects[name] = place
+        free = name in recording.changed or name not in program.inputs
+        gradient = backward and tensor.requires_grad
+        inputs.append(encode_input(name, snapshot(tensor), requires_grad=gradient, written=free))
+    if not (places or effects):
+        return None
     return {
         "file": str(opened.path),
         "state": {name: to_numpy(tensor) for name, tensor in state.items()},
         "keywords": None if opened.own_call else list(call.kwargs),
-        "inputs": [
-            # Whether the model may write to an input is for the checks of its nodes to say.
-            encode_input(
-                name, snapshot(tensor), requires_grad=backward and tensor.requires_grad, written=True
-            )
-            for name, tensor in arguments.named_tensors(opened.model, call)
-        ],
-        "results": recording.places,
+        "inputs": inputs,
+        "results": [place for place in recording.places if place < count],
+        "effects": effects,
+        "watched": watched,
+        "changed": [*rebound, *(watched[name] for name in written)],
+        "differentiate": opened.differentiated,
         "backward": backward,
         "ops": program.ops,
     }
@@ -94,6 +133,19 @@ def _gradients_kept(tensors: list[torch.Tensor]) -> Iterator[None]:
     finally:
         for tensor, gradient in before:
             tensor.grad = gradient
+
+
+@contextlib.contextmanager
+def _buffers_kept(model: Any) -> Iterator[None]:
+    """Give the model back the buffers that a call replaces. The recorder restores those that it writes to."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    before = [(module._buffers, dict(module._buffers.items())) for module in modules]
+    try:
+        yield
+    finally:
+        for buffers, own in before:
+            for name, tensor in own.items():
+                buffers[name] = tensor
 
 
 @contextlib.contextmanager

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
-
-import torch
 
 from ...._errors import NoReference
 from ...._program import dtypes
@@ -13,7 +10,6 @@ from ...._program.operators import Tag
 from ...contract import Trait
 from ..arrays import dtype_name
 from ..calls import AtenCall, Tensors
-from ..preconditions import require
 from ..registry import Args, declare
 from ..schema import AtenSignature
 
@@ -62,43 +58,3 @@ def _float32_scale(declared: AtenSignature, args: Args) -> Any:
 
 
 declare("fake_quantize_per_channel_affine", meaning=_float32_scale)
-
-
-def _stays_within_itself(copies: bool, args: Args) -> None:
-    """Refuse a call that reads the storage beside its operand, which is no part of a Program."""
-    source = args["self"]
-    own = source.storage_offset()
-    first = own if args.get("storage_offset") is None else args["storage_offset"]
-    last = first + sum(
-        (extent - 1) * stride for extent, stride in zip(args["size"], args["stride"], strict=True)
-    )
-    dense = source.permute(source.dim_order()).is_contiguous()
-    beside = not dense or first < own or last >= own + source.numel()
-    if 0 not in args["size"] and (beside or (copies and (own or not source.is_contiguous()))):
-        raise NoReference("it reads storage by address")
-
-
-def _stays_within_storage(args: Args) -> None:
-    source, steps = args["self"], zip(args["size"], args["stride"], strict=True)
-    last = source.storage_offset() + sum((extent - 1) * stride for extent, stride in steps)
-    inside = last < source.untyped_storage().nbytes() // source.element_size()
-    require(min((0, *args["size"], *args["stride"])) == 0, "an extent or a stride is negative")
-    require(inside or 0 in args["size"], "the view reaches beyond its storage")
-
-
-def _scatter_by_strides(declared: AtenSignature, args: Args) -> Any:
-    """PyTorch's own formula wrongly gives `self` a gradient for the elements that were overwritten."""
-    if not args["self"].requires_grad:
-        return declared.overload(**args)
-    result: torch.Tensor = args["self"].clone()
-    result.as_strided(args["size"], args["stride"], args.get("storage_offset")).copy_(args["src"])
-    return result
-
-
-_BY_ADDRESS = Tag.RIGID | Tag.ADDRESSES_STORAGE
-_copy_stays_within = partial(_stays_within_itself, True)
-declare("resize resize_as* set", tags=_BY_ADDRESS)
-declare("as_strided", tags=_BY_ADDRESS, check=partial(_stays_within_itself, False))
-declare("as_strided_copy", tags=_BY_ADDRESS, check=_copy_stays_within)
-declare("as_strided_scatter", Trait.EXACT, _BY_ADDRESS, check=_copy_stays_within, meaning=_scatter_by_strides)
-declare("_reshape_alias _reshape_alias_copy", check=_stays_within_storage)
