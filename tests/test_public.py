@@ -16,7 +16,7 @@ KNOWN = "known=None, write_known=None"
 SIGNATURES = {
     opvet.verify: f"model, inputs=None, *, source=None, {BACKEND}, seed=0, jobs=1, dims=None, "
     f"more_inputs=(), {KNOWN}, "
-    "allow_unchecked=()",
+    "allow_unchecked=(), gradients=False",
     opvet.sweep: "*, backend=None, ops=(), dtypes=(), like=None, giant=False, cases=None, shard=None, "
     "resume=False, ray=None, python=None, preload=(), options=None, strict=False, out=None, time=None, "
     f"seed=0, jobs=1, {KNOWN}",
@@ -55,7 +55,7 @@ RUN = f"{WORKER} --operators --strict --out --time --seed --jobs --junit --markd
 JUDGED_RUN = f"{RUN} --known --write-known"
 FLAGS = {
     "verify": f"{JUDGED_RUN} --inputs --dim --input-dim --fill0 --fill1 --fp16 --bf16 --int8 "
-    "--allow-unchecked --source",
+    "--gradients --allow-unchecked --source",
     "sweep": f"{JUDGED_RUN} --ops --dtypes --like --giant --cases --list --shard --resume --ray",
     "replay": JUDGED_RUN,
     "repair": f"{RUN} -o --output --inputs --dim --allow-unchecked --source",

@@ -97,7 +97,8 @@ def with_gradients(model: Model, asked: bool, possible: bool) -> Model:
     if isinstance(model, Recorded) and possible:
         from .._dialects.aten.loading import gradients
 
-        return gradients.with_gradients(model, asked)
+        later = tuple(with_gradients(call, asked, possible) for call in model.later)
+        return gradients.with_gradients(replace(model, later=later), asked)
     if asked:
         raise UsageError("--gradients needs a backend that trains. Choose -b torch or -b inductor.")
     return model

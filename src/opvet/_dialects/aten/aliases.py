@@ -22,9 +22,10 @@ def wrong_alias(program: Program, overlaps: Mapping[str, Collection[str]]) -> Al
     """See `Dialect.wrong_alias`. Schemas settle most pairs, and eager PyTorch on the CPU the rest."""
     may, must = _owners(program)
     place = {name: at for at, name in enumerate([*program.outputs, *program.inputs]) if name in overlaps}
-    seen = {frozenset((name, other)) for name in place for other in overlaps[name] if other in place}
+    seen = {(name, other) for other in place for name in overlaps[other] if place[name] < place[other]}
+    seen |= {(name, other) for name in place for other in overlaps[name] if place[name] < place[other]}
     suspects = [
-        Alias(*sorted(pair, key=place.__getitem__), shared=True)
+        Alias(*pair, shared=True)
         for pair in seen
         if len(owners := {may.get(name, name) for name in pair}) > 1 and None not in owners
     ]
@@ -32,7 +33,7 @@ def wrong_alias(program: Program, overlaps: Mapping[str, Collection[str]]) -> Al
     for name in place:
         families.setdefault(must.get(name, name), []).append(name)
     pairs = (pair for family in families.values() for pair in combinations(family, 2))
-    suspects += [Alias(*pair, shared=False) for pair in pairs if frozenset(pair) not in seen]
+    suspects += [Alias(*pair, shared=False) for pair in pairs if pair not in seen]
     suspects.sort(key=lambda alias: (place[alias.result], place[alias.other]))
     return first_unlike_eager(program, suspects) if suspects else None
 

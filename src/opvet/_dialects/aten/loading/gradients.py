@@ -41,7 +41,8 @@ def with_gradients(forward: Recorded, asked: bool) -> Model:
         return replace(forward, left_out=(*forward.left_out, LeftOut(GRADIENT, reason)))
     if GRADIENT in both.program.ops:
         note = "The backward pass was checked too, to every input and parameter that requires a gradient."
-        return replace(both, opened=opened, notes=(*both.notes, note))
+        recorded = {key: getattr(both, key) for key in ("program", "original", "draws", "stand_ins", "lines")}
+        return replace(forward, opened=opened, notes=(*both.notes, note), **recorded)
     if asked:
         raise UsageError(f"No result of {opened.label} has a gradient. Leave --gradients out.")
     return forward
