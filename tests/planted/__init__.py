@@ -30,6 +30,11 @@ PyTorch on the CPU, awkward kinds:
     relu_prints                  no fault: prints to standard output, on import and on each call
     declines_everything          NotImplementedError from all but views, copies and factories
 
+Inductor, on any device:
+
+    inductor_rsqrt_large         generated kernels give 1.02 times rsqrt
+    inductor_backward_exp_large  those of a backward pass give 1.05 times exp
+
 ONNX Runtime (these need `onnx` too):
 
     ort_conv_channels_wrap       as above; the channels never written are 0
@@ -88,6 +93,7 @@ def install(*names: str) -> None:
     """Plant these in this process, for good."""
     for name in sorted(set(names), key=_depth):
         module = "ort" if name.startswith("ort_") else "founding" if name in FOUNDING else "awkward"
+        module = "inductor" if name.startswith("inductor_") else module
         getattr(importlib.import_module(f".{module}", __name__), name).install()
 
 

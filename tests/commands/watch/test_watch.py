@@ -78,3 +78,74 @@ def test_a_block_is_watched_and_its_own_error_goes_on(tmp_path):
 def test_bad_settings_are_refused_before_the_block_runs(settings, message):
     with pytest.raises(opvet.UsageError, match=message), opvet.watch(**settings):
         pytest.fail("the block ran")
+
+
+COMPILED = """
+import torch
+
+@torch.compile
+def loss(x):
+    return x.exp().sum()
+
+loss(torch.randn(8, requires_grad=True)).backward()
+"""
+LIBRARY = """
+import torch
+
+@torch.library.custom_op("watched::double", mutates_args=())
+def double(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x + (len(x) > 4)
+
+@torch.library.custom_op("watched::unknown", mutates_args=())
+def unknown(x: torch.Tensor) -> torch.Tensor:
+    return x.erf()
+"""
+RANKS = """
+import os, torch, library
+
+library.double(torch.randn(3 + 5 * int(os.environ.get("RANK", 0))))
+for _ in range(3):
+    library.unknown(torch.randn(3))
+"""
+
+
+@pytest.mark.slow
+def test_a_compiled_region_is_judged_and_a_fault_in_its_backward_kernel_is_named(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(COMPILED)
+    fault = planted.preload(tmp_path, "inductor_backward_exp_large")
+    done, report = watch(tmp_path, "--preload", fault, script)
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert report["watch"]["regions"] == {"forward": 1, "backward": 1}
+    (finding,) = report["findings"]
+    assert finding["nodes"] == ["the backward pass of compiled region 0/0 at train.py:8"]
+    assert "first in a result of train.py:6" in done.stderr and report["backend"]["name"] == "inductor:cpu"
+
+
+@pytest.fixture
+def with_library(tmp_path):
+    """The options that give one of its two operators a meaning, and a script that calls both."""
+    meanings = "import library, opvet\nopvet.register_operator('watched::double', lambda x: 2 * x)\n"
+    for name, text in {"library": LIBRARY, "meanings": meanings, "train": RANKS}.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    return ["--operators", tmp_path / "meanings.py"], tmp_path / "train.py"
+
+
+@pytest.mark.slow
+def test_the_last_line_names_and_counts_what_was_not_checked(tmp_path, with_library):
+    options, script = with_library
+    done, report = watch(tmp_path, *options, script)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "in what was checked; not checked: watched.unknown (3 calls)." in " ".join(done.stdout.split())
+    assert {"watched.double", "aten.erf"} <= set(report["checked_ops"])
+
+
+@pytest.mark.slow
+def test_a_custom_operator_that_is_wrong_on_one_rank_is_found(tmp_path, with_library):
+    options, script = with_library
+    launch = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    done, report = watch(tmp_path, *options, "--preload", tmp_path / "library.py", *launch, script)
+    assert done.returncode == 1, done.stdout + done.stderr
+    (finding,) = report["findings"]
+    assert (finding["ops"], finding["nodes"]) == (["watched.double"], ["train.py:4 on rank 1"])
+    assert report["watch"]["ranks"] == ["0", "1"] and report["watch"]["unseen"] == {"watched.unknown": 6}

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import IO, Any
 
+from ... import _custom
 from ..._backends.worker import serve, torch_settings
 from ..._backends.worker.live import tap
 from ..._backends.worker.live.spool import Spool
@@ -22,7 +23,7 @@ from ..._report.record import Report
 from ..._session.session import Settings
 from ..._tuning import own_process
 from .judging import judge_program
-from .plan import discard, plan_for
+from .plan import discard, for_rank, plan_for
 
 _READY = "ready"
 
@@ -40,15 +41,14 @@ def watching(settings: Settings, every: int | None, reports: list[Report]) -> It
         )
         stack.callback(_end, process)
         assert process.stdin and process.stdout
-        _send(process.stdin, (settings, plan["spool"]))
+        _send(process.stdin, (for_rank(settings), plan["spool"], _custom.pack_operators()))
         _receive(process.stdout)
         for preload in plan["preloads"]:
             if not any(vars(module).get("__file__") == preload for module in _modules()):
                 serve.import_preload(preload)
         stack.enter_context(torch_settings.applied(plan["options"]))
-        watcher = Watcher(
-            Spool(plan["spool"], lambda: process.poll() is None), plan["device"], settings.seed, every
-        )
+        spool = Spool(plan["spool"], lambda: process.poll() is None)
+        watcher = Watcher(spool, plan["device"], settings.seed, every, plan["meanings"])
         failure = ""
         watcher.start()
         try:
@@ -69,9 +69,10 @@ def judge() -> None:
     replies = open(os.dup(1), "wb")  # noqa: SIM115
     os.dup2(2, 1)
     requests = open(os.dup(0), "rb")  # noqa: SIM115
-    settings, spool = pickle.load(requests)
+    settings, spool, operators = pickle.load(requests)
     reply: object
     try:
+        _custom.unpack_operators(operators)
         with captured_output() as capture:
             reply = judge_program(_Block(spool, requests, replies), replace(settings, log=capture.file))
     except UsageError as error:

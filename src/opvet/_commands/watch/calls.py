@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..._backends.worker.live.messages import WatchedCall
+from ..._backends.worker.live.messages import Operand, WatchedCall
 from ..._dialects import Precision, Tag, aten, operator_named
 from ..._dialects.aten.schema import lookup, without_defaults, written
 from ..._errors import InvalidProgram, NoReference
@@ -16,18 +16,21 @@ from ..._program import GRADIENT, Layout, Node, Program, Ref, Tensor, dtypes, ed
 from ..._program.graph import refs_in
 
 
+def tensor_of(entry: Operand) -> Tensor:
+    """An operand that was copied out, as an input of a Program."""
+    values = entry["values"]
+    if "rows" in entry:  # the others are not read
+        values = np.zeros((entry["of"], *values.shape[1:]), values.dtype)
+        values[entry["rows"]] = entry["values"]
+    layout = Layout.of(values.shape, entry["strides"], entry["offset"])
+    # Past a few cache lines, the offset into a large buffer would only cost memory.
+    layout = replace(layout, offset=layout.offset and (layout.offset - 1) % 1024 + 1)
+    return Tensor.of(values, layout=layout, private=True)
+
+
 def program_of(call: WatchedCall) -> Program:
     """The call, with its backward pass if that was followed. Raises InvalidProgram."""
-    inputs = {}
-    for place, entry in enumerate(call["inputs"]):
-        values = entry["values"]
-        if "rows" in entry:  # the others are not read
-            values = np.zeros((entry["of"], *values.shape[1:]), values.dtype)
-            values[entry["rows"]] = entry["values"]
-        layout = Layout.of(values.shape, entry["strides"], entry["offset"])
-        # Past a few cache lines, the offset into a large buffer would only cost memory.
-        layout = replace(layout, offset=layout.offset and (layout.offset - 1) % 1024 + 1)
-        inputs[_input(place)] = Tensor.of(values, layout=layout, private=True)
+    inputs = {_input(place): tensor_of(entry) for place, entry in enumerate(call["inputs"])}
     declared = lookup(call["op"], call["variant"])
     args = without_defaults(declared, {key: store.read_arg(arg) for key, arg in call["args"].items()})
     node = Node(call["op"], args, (), call["variant"], call["place"]).renamed(_input)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -19,7 +21,7 @@ from ..._report.log import CapturedOutput
 from ..._report.record import Report
 from ..._session.session import Settings
 from .judging import judge_program
-from .plan import discard, plan_for
+from .plan import discard, for_rank, plan_for
 
 _MAIN = Path(live.__file__).with_name("__main__.py")
 _SCRIPT_SHARE = 0.7  # of `--time`; the rest is for judging and shrinking
@@ -39,8 +41,7 @@ def watch_script(
 
     `on_fault` is told of faults while it still runs. Its output goes where opvet's went before the capture.
     """
-    if not Path(command[0]).is_file():
-        raise UsageError(f"{command[0]}: no such file. Name a Python script, with opvet's options before it.")
+    command, settings = [_script_file(command[0], settings.backend.python), *command[1:]], for_rank(settings)
     script = _Script(command, environment, plan_for(settings, every), settings, terminal)
     try:
         return judge_program(script, settings, on_fault)
@@ -51,6 +52,17 @@ def watch_script(
     finally:
         script.end()
         discard(script.spool)
+
+
+def _script_file(name: str, python: str) -> str:
+    """The script, which may be a command that is written in Python, such as `torchrun`."""
+    if Path(name).is_file():
+        return name
+    if path := shutil.which(name, path=os.path.dirname(python)) or shutil.which(name):
+        with open(path, "rb") as file:
+            if (start := file.read(512)).startswith(b"#!") and b"python" in start:
+                return path
+    raise UsageError(f"{name}: no such file. Name a Python script, with opvet's options before it.")
 
 
 class _Script:

@@ -155,6 +155,11 @@ def _operator(op: str, variant: str) -> AtenOperator:
     return replace(own, tags=tags, roles={}, family="", bias="bias", weights=())
 
 
+def computed_by_opvet() -> list[str]:
+    """The operators that need no CPU kernel of PyTorch's for their reference."""
+    return [*(f"aten.{op}" for op, own in _NAMED.items() if own.stock), *_custom.TORCH]
+
+
 def family(name: str) -> list[str]:
     """The operators whose entries have this `family`."""
     return [f"aten.{op}" for op, own in _NAMED.items() if own.family == name]

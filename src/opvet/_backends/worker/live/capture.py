@@ -26,7 +26,7 @@ _LISTED_ELEMENTS = 1 << 23
 _REREAD_ELEMENTS = 1 << 20
 _MOST_ROWS = 2048
 _EACH_ALONE = re.compile(r"_foreach_|_fused_(adam|sgd|adagrad)")
-_NOT_THE_PROGRAM = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+NOT_THE_PROGRAM = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 _SYMBOLS = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "memory_format"}
 _DEFAULTS = {
     "cpu": {"mkldnn.enabled": True},
@@ -59,7 +59,7 @@ class Capture:
         self._require_apart()
         large = op.name == "embedding" and values["weight"].numel() > _REREAD_ELEMENTS
         table = values["weight"] if large and values["indices"].numel() <= _MOST_ROWS else None
-        self._inputs = [_operand(each, values["indices"] if each is table else None) for each in self.tensors]
+        self._inputs = [operand(each, values["indices"] if each is table else None) for each in self.tensors]
         self._op, self._device = op, device
         self.results: list[Any] = []
 
@@ -67,19 +67,19 @@ class Capture:
         op, device = self._op, self._device
         return {
             "number": number,
-            "op": f"aten.{op.name}",
+            "op": op.label,
             "variant": op.variant,
             "args": self._args,
             "inputs": self._inputs,
             "autocast": is_autocasting() and torch.Tag.pointwise not in op.overload.tags,
             "device": str(device),
-            "place": _place_in_program(),
-            "precision": torch_settings.precision(device, [f"aten.{op.name}"]),
-            "options": _changed_settings(device),
+            "place": place_in_program() + of_rank(),
+            "precision": torch_settings.precision(device, [op.label]),
+            "options": changed_settings(device),
         }
 
     def after(self, result: Any) -> CallEnd:
-        self.results = _flattened(self._trimmed(result))
+        self.results = flattened(self._trimmed(result))
         tensors = list(tensors_in(self.results))
         _require_small(tensors)
         if torch.get_default_dtype() != torch.float32 and self._takes_the_default_dtype(tensors):
@@ -109,17 +109,7 @@ class Capture:
             return {"ref": str(self._place(value))}
         if isinstance(value, (list, tuple)):
             return [self._argument(item) for item in value]
-        if isinstance(value, torch.device):
-            return {"symbol": "device", "name": "device"}
-        if type(value) in _SYMBOLS:
-            return {"symbol": _SYMBOLS[type(value)], "name": str(value).removeprefix("torch.")}
-        if isinstance(value, complex):
-            return {"complex": [self._argument(value.real), self._argument(value.imag)]}
-        if isinstance(value, float) and not math.isfinite(value):
-            return {"float": str(value)}
-        if value is None or isinstance(value, (bool, int, float, str)):
-            return value
-        raise Unchecked(f"it takes a {type(value).__name__}")
+        return plain_argument(value)
 
     def _place(self, tensor: torch.Tensor) -> int:
         for place, known in enumerate(self.tensors):
@@ -139,9 +129,24 @@ class Capture:
                     raise Unchecked("it writes among the elements of another of its operands")
 
 
+def plain_argument(value: Any) -> Any:
+    """An argument that is no tensor or list, as in a stored Program. Raises Unchecked."""
+    if isinstance(value, torch.device):
+        return {"symbol": "device", "name": "device"}
+    if type(value) in _SYMBOLS:
+        return {"symbol": _SYMBOLS[type(value)], "name": str(value).removeprefix("torch.")}
+    if isinstance(value, complex):
+        return {"complex": [plain_argument(value.real), plain_argument(value.imag)]}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    raise Unchecked(f"it takes a {type(value).__name__}")
+
+
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     """The tensors in an argument or a result, which may be nested lists."""
-    return (item for item in _flattened(value) if isinstance(item, torch.Tensor))
+    return (item for item in flattened(value) if isinstance(item, torch.Tensor))
 
 
 def device_of(op: TappedOperator, values: Mapping[str, Any]) -> torch.device | None:
@@ -154,9 +159,10 @@ def device_of(op: TappedOperator, values: Mapping[str, Any]) -> torch.device | N
     return None if devices else asked
 
 
-def _flattened(value: Any) -> list[Any]:
+def flattened(value: Any) -> list[Any]:
+    """The items of nested lists, with each None among them."""
     if isinstance(value, (list, tuple)):
-        return [item for part in value for item in ([None] if part is None else _flattened(part))]
+        return [item for part in value for item in ([None] if part is None else flattened(part))]
     return [] if value is None else [value]
 
 
@@ -165,7 +171,7 @@ def _require_small(tensors: Sequence[torch.Tensor]) -> None:
         raise Unchecked("it has more than 2^26 elements; `opvet sweep --giant` checks such sizes")
 
 
-def _operand(tensor: torch.Tensor, indices: torch.Tensor | None) -> Operand:
+def operand(tensor: torch.Tensor, indices: torch.Tensor | None = None) -> Operand:
     """With `indices`, copy only those rows of an embedding table. All of it would stall the program."""
     strides, offset = tensor.stride(), int(tensor.storage_offset())
     if indices is None:
@@ -189,14 +195,23 @@ def _few_entries(values: Mapping[str, Any], chance: random.Random) -> list[int] 
     return sorted(kept) or [sizes.index(min(sizes))]
 
 
-def _place_in_program() -> str:
+def of_rank() -> str:
+    """Such as " on rank 1" under `torchrun` and its like, and else empty."""
+    return f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
+
+
+def place_in_program() -> str:
+    """The innermost line that is running, outside PyTorch."""
     frame: Any = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith(_NOT_THE_PROGRAM):
+    while frame and (
+        frame.f_code.co_filename.startswith(NOT_THE_PROGRAM)
+        or str(frame.f_globals.get("__name__")).startswith("torch._inductor.")  # generated code
+    ):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "a backward pass"
 
 
-def _changed_settings(device: torch.device) -> dict[str, str]:
+def changed_settings(device: torch.device) -> dict[str, str]:
     """The settings that the program has changed, as `--option` pairs. They decide which kernel runs."""
     changed = {}
     for key, default in _DEFAULTS.get(device.type, {}).items():

@@ -1,7 +1,7 @@
 """What `opvet watch` and the watched program tell each other.
 
 The program gets one `WatchPlan`. It then writes files to the spool, and each file is one message: `Totals`,
-a `Skipped`, or a `WatchedCall`. This module must not import NumPy or PyTorch.
+a `Skipped`, a `WatchedCall` or a `WatchedRegion`. This module must not import NumPy or PyTorch.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ class WatchPlan(TypedDict):
     seed: int
     every: int | None  # check one in so many repeats of a call; None to check what time allows
     spool: str  # the folder to write to
+    judge: int  # the process that reads it
+    meanings: Sequence[str]  # the operators that have a reference without a CPU kernel of PyTorch's
 
 
 class _OperandRequired(TypedDict):
@@ -85,12 +87,44 @@ class WatchedCall(CallStart, total=False):
     gradients: Mapping[str, Sequence[np.ndarray]]
 
 
+class RegionCall(TypedDict):
+    """One node of a compiled region's graph."""
+
+    op: str
+    variant: str
+    args: Mapping[str, Any]  # as in a stored Program
+    outputs: Sequence[str]
+    place: str
+
+
+class RegionValues(TypedDict):
+    """As much of a compiled region as can be checked, and its values by their names in the graph."""
+
+    calls: Sequence[RegionCall]
+    operands: Mapping[str, Operand]
+    taken: Mapping[str, Operand]  # results of the region that `calls` read, and do not compute
+    outputs: Mapping[str, np.ndarray]
+    written: Mapping[str, np.ndarray]  # the new values of operands
+
+
+@final
+class WatchedRegion(RegionValues):
+    """One run of the forward or the backward graph of a compiled region."""
+
+    region: str  # what to call it
+    backward: bool
+    device: str
+    precision: StatedPrecision
+    options: Mapping[str, str]
+
+
 @final
 class Skipped(TypedDict):
-    """An operator whose calls cannot be checked."""
+    """An operator, a kernel or a region whose calls cannot be checked."""
 
     op: str
     unchecked: str  # the reason
+    random: bool  # then no check is owed
     device: str
 
 
@@ -102,15 +136,17 @@ class Counts(TypedDict):
     passed_over: int  # distinct calls that were never checked
     aside: float  # the share of the time for which the watcher was off
     elsewhere: Sequence[str]  # the other types of device that the program computed on
+    unseen: Mapping[str, int]  # calls of the kernels that could not be checked, by name
+    rank: str  # under `torchrun` and its like, or ""
 
 
 @final
 class Totals(TypedDict):
-    """The last message."""
+    """The last message of each process."""
 
     totals: Counts
 
 
 if TYPE_CHECKING:  # Python 3.9 cannot evaluate these
-    Part = CallStart | CallEnd | CallThrew | CallGradients | Skipped | Totals
-    Message = WatchedCall | Skipped | Totals
+    Part = CallStart | CallEnd | CallThrew | CallGradients | WatchedRegion | Skipped | Totals
+    Message = WatchedCall | WatchedRegion | Skipped | Totals

@@ -8,30 +8,27 @@ from __future__ import annotations
 import atexit
 import builtins
 import importlib.machinery
+import json
 import os
 import sys
 import types
-from collections.abc import Callable
-from typing import Any
 
 from .messages import WatchPlan
+from .patches import Patches
+
+_PLAN = "OPVET_WATCH_PLAN"  # for the processes that the script launches
 
 
-def main(plan: WatchPlan, arguments: list[str]) -> None:
-    """Run the script. `arguments` are its path and its own arguments."""
-    path = os.path.abspath(arguments[0])
+def main(text: str, arguments: list[str]) -> None:
+    """Run the script. `text` is the plan as JSON, and `arguments` are its path and its own arguments."""
+    plan, path = json.loads(text), os.path.abspath(arguments[0])
     sys.argv[:] = arguments
-    sys.path.append(os.getcwd())
-    for preload in plan["preloads"]:
-        from ..serve import import_preload  # only if need be, as it imports NumPy
-
-        import_preload(preload)
-    sys.path.remove(os.getcwd())
+    _preload(plan)
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    if "torch" in sys.modules:
-        _watch(plan)
-    else:
-        sys.meta_path.insert(0, _AfterImport("torch", lambda: _watch(plan)))
+    os.environ[_PLAN] = text
+    children = os.path.join(os.path.dirname(os.path.abspath(__file__)), "children")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [children, os.environ.get("PYTHONPATH")]))
+    Patches().once_imported("torch", lambda _: _watch(plan))
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     loader = importlib.machinery.SourceFileLoader("__main__", path)
     vars(module).update(__file__=path, __loader__=loader, __builtins__=builtins, __cached__=None)
@@ -45,6 +42,35 @@ def main(plan: WatchPlan, arguments: list[str]) -> None:
         sys.exit(1)
 
 
+def child() -> None:
+    """Watch a process that the script has launched, if it comes to import PyTorch."""
+
+    def start(_: object) -> None:
+        _preload(plan)
+        _watch(plan)
+
+    if (plan := json.loads(os.environ.get(_PLAN, "{}"))) and _judge_lives(plan):
+        Patches().once_imported("torch", start)
+
+
+def _preload(plan: WatchPlan) -> None:
+    sys.path.append(os.getcwd())
+    for preload in plan["preloads"]:
+        from ..serve import import_preload  # only if need be, as it imports NumPy
+
+        import_preload(preload)
+    sys.path.remove(os.getcwd())
+
+
+def _judge_lives(plan: WatchPlan) -> bool:
+    try:
+        if os.name == "posix":  # elsewhere this would end the process
+            os.kill(plan["judge"], 0)
+    except OSError:
+        return False
+    return os.path.isdir(plan["spool"])
+
+
 def _watch(plan: WatchPlan) -> None:
     from .. import torch_settings
     from .spool import Spool
@@ -53,32 +79,7 @@ def _watch(plan: WatchPlan) -> None:
     settings = torch_settings.applied(plan["options"])
     settings.__enter__()
     atexit.register(settings.__exit__, None, None, None)
-    parent = os.getppid()
-    spool = Spool(plan["spool"], lambda: os.getppid() == parent)
-    watcher = Watcher(spool, plan["device"], plan["seed"], plan["every"])
+    spool = Spool(plan["spool"], lambda: _judge_lives(plan))
+    watcher = Watcher(spool, plan["device"], plan["seed"], plan["every"], plan["meanings"])
     watcher.start()
     atexit.register(watcher.stop)
-
-
-class _AfterImport:
-    """An import hook that calls `action` as soon as the module `name` has been imported."""
-
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self._name, self._action = name, action
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != self._name:
-            return None
-        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        spec: Any = next(filter(None, others), None)
-        if spec is not None:
-            run = spec.loader.exec_module
-
-            def exec_module(module: types.ModuleType) -> None:
-                del spec.loader.exec_module
-                run(module)
-                sys.meta_path.remove(self)
-                self._action()
-
-            spec.loader.exec_module = exec_module
-        return spec

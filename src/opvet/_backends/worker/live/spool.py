@@ -42,6 +42,10 @@ class Spool:
                 self._bytes -= self._waiting.popleft()[1]
             return self._bytes < _SPARE_BYTES and len(self._waiting) < _SPARE_FILES
 
+    def forked(self) -> Spool:
+        """A writing end for a forked process, in which another thread may have left the lock held."""
+        return Spool(self._folder, lambda: True)
+
     def send(self, *parts: Part) -> None:
         self.finish(self.begin(), *parts)
 
@@ -69,7 +73,7 @@ class Spool:
             _append(self._name(ABANDONED), ())
 
     def _name(self, suffix: str) -> str:
-        return os.path.join(self._folder, f"{next(self._numbers):012}{suffix}")
+        return os.path.join(self._folder, f"{next(self._numbers):012}-{os.getpid()}{suffix}")
 
 
 def _append(path: str, parts: tuple[Part, ...]) -> int:

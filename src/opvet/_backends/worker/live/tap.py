@@ -31,19 +31,24 @@ _PLUMBING = re.compile(
     r"_?(new_)?empty|_unsafe_view$|unsafe_(split|chunk)|resize|_resize|set_|_?(is_)?pin|type_as$|_nested|_assert"
     r"|(feature_)?(alpha_)?dropout_?$|_?efficientzero|broadcast_tensors$|atleast_|meshgrid$|_(make|unpack)_dual"
 )
+# PyTorch's own namespaces, but for those of kernels, such as `quantized`.
+_BUILT_IN = re.compile(
+    r"(aten|\w*prims?|profiler|inductor\w*|_?c10d\w*|_dtensor|symm_mem|fsdp|streams|export)::"
+)
 _OPAQUE = re.compile(r"Storage|Stream|Dimname|__torch__")
 
 
 class TappedOperator:
-    """One overload of an ATen operator."""
+    """One overload of an operator."""
 
     def __init__(self, schema: Any) -> None:
         self.schema = schema
-        self.name, self.variant = schema.name.partition("::")[2], schema.overload_name
+        self.namespace, self.name = schema.name.split("::")
+        self.variant, self.label = schema.overload_name, f"{self.namespace}.{self.name}"
 
     @cached_property
     def overload(self) -> Any:
-        return getattr(getattr(torch.ops.aten, self.name), self.variant or "default")
+        return getattr(getattr(getattr(torch.ops, self.namespace), self.name), self.variant or "default")
 
     @cached_property
     def names(self) -> list[str]:
@@ -108,6 +113,42 @@ def unseen() -> Iterator[None]:
     ours = _C._SetExcludeDispatchKeyGuard(_KEY, True)
     with ours, _C.DisableTorchFunction(), _C._DisableTorchDispatch(), torch.no_grad():
         yield
+
+
+def is_inside_call() -> bool:
+    """Whether `handler` is at work on this thread, on a call that it takes as a whole."""
+    return bool(_excluded().has(_KEY))
+
+
+def is_custom(name: str) -> bool:
+    """Whether an operator, such as "mylib::scale", has kernels that are not ATen's."""
+    return not _BUILT_IN.match(name)
+
+
+def register_custom(packet: Any, unseen: Callable[[str], None] | None) -> Any:
+    """Have a custom operator's calls go to `handler`, until the library that it returns is destroyed.
+
+    With `unseen`, that is told of each call instead, and `handler` gets the calls that the operator makes.
+    """
+    library: Any = torch.library.Library(packet._qualified_op_name.partition("::")[0], "IMPL")
+    for schema in packet._schemas.values():
+        op = TappedOperator(schema)
+        if not _OPAQUE.search(str(schema)) and (
+            schema.is_mutable or "Tensor" in str(schema).rpartition("->")[2]
+        ):
+            name = f"{schema.name}.{op.variant}".rstrip(".")
+            library.m.impl(name, _KEY_NAME, _counter(op, unseen) if unseen else _kernel(op, name), True)
+    return library
+
+
+def _counter(op: TappedOperator, unseen: Callable[[str], None]) -> Callable[..., Any]:
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_tracing():
+            unseen(op.label)
+        return op.overload.redispatch(keys & _BELOW, *args, **kwargs)
+
+    hide_from_dynamo(kernel)
+    return kernel
 
 
 def is_autocasting() -> bool:
@@ -204,4 +245,5 @@ def _casts(name: str, keys: Any) -> bool:
     has = partial(_C._dispatch_has_kernel_for_dispatch_key, name)
     if any(keys.has(key) and has(key) for key in _AUTOCAST):
         return True
-    return has("CompositeImplicitAutograd") and not name.endswith(("batch_norm", "layer_norm", "group_norm"))
+    composite = name.startswith("aten::") and has("CompositeImplicitAutograd")
+    return composite and not name.endswith(("batch_norm", "layer_norm", "group_norm"))
