@@ -44,7 +44,7 @@ class Setting:
 
 
 SETTINGS = {
-    "no-gc-at-exit": Setting(_SMALL, "_tuning.py", {"atexit.register(gc.freeze)": "pass"}),
+    "no-gc-at-exit": Setting(_SMALL, "_tuning.py", {"gc.freeze()": "None"}),
     "no-gc-at-import": Setting(_SMALL, _WORKER, {"gc.disable()": "pass", "gc.freeze()": "pass"}),
     "no-dynamo": Setting(_SMALL, "_dialects/aten/mode.py", {"return False": "return True"}),
     "allocator": Setting(_LARGE, "_tuning.py", {"    _keep_freed_blocks()\n": ""}),
