@@ -20,6 +20,8 @@ SIGNATURES = {
     opvet.sweep: "*, backend=None, ops=(), dtypes=(), like=None, giant=False, cases=None, shard=None, "
     "resume=False, ray=None, python=None, preload=(), options=None, strict=False, out=None, time=None, "
     f"seed=0, jobs=1, {KNOWN}",
+    opvet.sweep_kernel: "kernel, reference=None, inputs=None, *, accepts=None, only=None, cases=None, "
+    f"{BACKEND}, seed=0, jobs=1, {KNOWN}",
     opvet.replay: f"finding, *, {BACKEND}, {KNOWN}",
     opvet.watch: "*, backend='torch', every=None, preload=(), options=None, strict=False, out=None, "
     "time=None, seed=0, known=None",
@@ -35,7 +37,7 @@ SIGNATURES = {
 }
 NAMES = {
     opvet: """FindingRecord Report UsageError __version__ assert_matches register_operator replay sweep verify
-        watch""",
+        watch sweep_kernel""",
     guard: "CATALOGUE Guard Status install remedies remove status",
     guard.remedies: """as_matrix_product cast_in_steps combine contiguous copy_operands decompose on_cpu
         out_of_place pad_explicitly pad_to_multiple promote split split_sum subtract_maximum through_out
@@ -57,6 +59,7 @@ FLAGS = {
     "verify": f"{JUDGED_RUN} --inputs --dim --input-dim --fill0 --fill1 --fp16 --bf16 --int8 "
     "--gradients --allow-unchecked --source",
     "sweep": f"{JUDGED_RUN} --ops --dtypes --like --giant --cases --list --shard --resume --ray",
+    "kernel": f"{JUDGED_RUN} --source --cases",
     "replay": JUDGED_RUN,
     "repair": f"{RUN} -o --output --inputs --dim --allow-unchecked --source",
     "guard": f"{RUN} -o --output",

@@ -1,6 +1,6 @@
 """Find, locate, explain and work around silently wrong kernels."""
 
-from ._api import assert_matches, replay, sweep, verify, watch
+from ._api import assert_matches, replay, sweep, sweep_kernel, verify, watch
 from ._custom import register_operator
 from ._errors import UsageError
 from ._report.record import FindingRecord, Report
@@ -15,6 +15,7 @@ __all__ = [
     "register_operator",
     "replay",
     "sweep",
+    "sweep_kernel",
     "verify",
     "watch",
 ]

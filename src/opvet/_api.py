@@ -107,6 +107,44 @@ def sweep(
         return run(request, settings, Distribution.parse(shard, resume, ray))
 
 
+def sweep_kernel(
+    kernel: Any,
+    reference: Any = None,
+    inputs: Any = None,
+    *,
+    accepts: Callable[..., object] | None = None,
+    only: Mapping[str, Any] | None = None,
+    cases: int | None = None,
+    backend: str | None = None,
+    python: _Path | None = None,
+    preload: _Path | Iterable[_Path] = (),
+    options: Mapping[str, object] | None = None,
+    strict: bool = False,
+    out: _Path | None = None,
+    time: float | None = None,
+    seed: int = 0,
+    jobs: int = 1,
+    known: _Path | None = None,
+    write_known: _Path | None = None,
+) -> Report:
+    """Sweep your own kernel against its reference, from one example. Raises UsageError for bad input.
+
+    `reference` is the same computation in PyTorch's operators, and `inputs` a tuple or a dict of arguments
+    for both. `accepts` takes the same arguments, and says whether the kernel must handle them. `kernel`
+    may also be the path of a file or a folder, and `reference` then that of a KernelBench problem.
+    `only` has arguments by name: these replace the example's, and no other values or extents are tried.
+    """
+    settings = settings_of(
+        backend or "torch", python, preload, options, strict, out, time, seed, jobs, known, write_known
+    )
+    from ._commands.kernel import KernelRequest
+    from ._commands.kernel import sweep_kernel as run
+
+    request = KernelRequest(_path_or_object(kernel), _path_or_object(reference), inputs, accepts, cases, only)
+    with without_cpp_warnings():
+        return run(request, settings)
+
+
 def replay(
     finding: _Path,
     *,

@@ -5,7 +5,8 @@ from __future__ import annotations
 import pickle
 import runpy
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,26 @@ ONNX: dict[tuple[str, str], Meaning] = {}
 
 FILES: list[Path] = []
 """The files that `load_operators` ran. They are inputs, which no output may replace."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A user's kernel as an operator, while `opvet kernel` checks it."""
+
+    file: str  # that the worker opens
+    source: str  # KernelBench's problem, or ""
+    is_file: bool  # whether the user wrote that file, and opvet did not pickle it
+    names: Sequence[str]  # of its arguments
+    indices: Collection[str]  # those that hold places
+    controls: Collection[str]  # those that hold masks, lengths or offsets
+    reference: Callable[[Mapping[str, Any]], Sequence[Any]]  # from arguments by name to result tensors
+    # These raise InvalidProgram for a Program that the kernel need not handle: before and after evaluation.
+    require_claimed: Callable[[Any], None]
+    require_defined: Callable[[Any, Any], None]
+
+
+KERNELS: dict[str, Kernel] = {}
+"""By the name that a Node gives them: "kernel.softmax"."""
 
 
 def register_operator(name: str, reference: Meaning, *, domain: str | None = None) -> None:

@@ -24,7 +24,19 @@ from .._report.text import printable
 from .._tuning import tune_process
 from .._version import __version__
 
-_COMMANDS = ("verify", "sweep", "replay", "repair", "guard", "watch", "diff", "merge", "bisect", "backends")
+_COMMANDS = (
+    "verify",
+    "sweep",
+    "kernel",
+    "replay",
+    "repair",
+    "guard",
+    "watch",
+    "diff",
+    "merge",
+    "bisect",
+    "backends",
+)
 INHERITED = dict(os.environ)  # before opvet adds to it: what a watched script gets
 _EXIT_STATUS = (
     "Exit status: 0 checked, and nothing wrong; 1 something is wrong or crashes; 2 bad usage or input; "

@@ -59,6 +59,7 @@ class Evaluation:
     terms: int = 1  # the longest sum behind any one element of any node
     narrowest: str = "float64"  # the float type with the fewest digits that any node rounds to
     node_terms: Mapping[str, int] = field(default_factory=dict)  # as `terms`, by `Node.key`
+    inlined: Program | None = None  # what was run for a user's kernel, and is to be judged in its place
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,16 @@ def within(deadline: Deadline) -> Iterator[None]:
         _thread.deadline = before
 
 
+@contextlib.contextmanager
+def in_this_process() -> Iterator[None]:
+    """Make no forks. A process that has used a GPU, as a user's kernel file does, cannot rely on them."""
+    before, forks.AVAILABLE = forks.AVAILABLE, False
+    try:
+        yield
+    finally:
+        forks.AVAILABLE = before
+
+
 def release() -> None:
     """End this thread's fork. The next one will have what this process has loaded by then."""
     server, _thread.server = _thread.server, None

@@ -71,7 +71,7 @@ class Tiling:
 
     def _bounds(self, small: Outcome) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each result, the least and greatest values that are not wrong."""
-        allowances = Allowances(self.tile, self.expected, small.precision)
+        allowances = Allowances(self.expected.inlined or self.tile, self.expected, small.precision)
         found = []
         with np.errstate(all="ignore"):
             allowances.widen(lambda: 2)  # every run that the judge would make for a row that strays

@@ -30,7 +30,7 @@ def judge(
     `damage` names an input that the backend changed, or beside which it wrote. For `overlaps`, see
     `Dialect.wrong_alias`.
     """
-    precision = precision or Precision()
+    program, precision = expected.inlined or program, precision or Precision()
     actual = _in_the_reference_form(program, expected, actual)
     allowances = Allowances(program, expected, precision)
     with np.errstate(all="ignore"):

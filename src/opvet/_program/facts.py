@@ -13,6 +13,7 @@ import numpy as np
 from . import dtypes, roles
 from .graph import GRADIENT, Arg, Blob, Node, Program, Symbol, refs_in
 from .layout import Layout
+from .operators import Tag, operator_of
 from .tensor import Tensor
 
 ANY_OPERAND = "an operand"  # what a fact of values speaks of if it names no argument
@@ -268,6 +269,11 @@ KINDS: Mapping[str, FactKind] = {
         "{arg}.shape[{axis}]",
         source="{arg}.shape[{axis}]",
     ),
+    "power of two": FactKind(
+        lambda fact, call: call.operands[fact.arg].shape[fact.axis].bit_count() == 1,
+        "{arg}.shape[{axis}] is a power of two",
+        "{arg}.shape[{axis}] is not a power of two",
+    ),
     "size": _of_operand(lambda tensor: tensor.size, "{arg}.numel()", source="{arg}.numel()"),
     "rank": _of_operand(lambda tensor: len(tensor.shape), "{arg}.ndim", source="{arg}.ndim"),
     "item": FactKind(_item, "{arg}[{axis}]", source="{arg}[{axis} % len({arg})]"),
@@ -325,6 +331,8 @@ def facts_of(call: Call, index: int, defaults: Mapping[str, Arg], settings: froz
             yield from (
                 Fact("extent", slot, axis, index) for axis in (*range(-1, -rank - 1, -1), *range(rank))
             )
+            if Tag.USERS_KERNEL in operator_of(node).tags:
+                yield from (Fact("power of two", slot, axis, index) for axis in range(-1, -rank - 1, -1))
             yield from (Fact(kind, slot, node=index) for kind in (*_OF_OPERAND, *_OF_LAYOUT))
             yield from (Fact(kind, slot, node=index) for kind in KINDS if KINDS[kind].of_values)
     if len(roles.data_slots(node)) > 1:

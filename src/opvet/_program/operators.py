@@ -49,6 +49,7 @@ class Tag(enum.Flag):
     RIGID = enum.auto()  # its kernels do not check their operands, so a valid call must not be varied
     ADDRESSES_STORAGE = enum.auto()  # its result depends on how an operand lies in memory
     CONDITIONED = enum.auto()  # is accurate only for a well-conditioned matrix
+    USERS_KERNEL = enum.auto()  # is checked by `opvet kernel`, and may pad its blocks to a power of two
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

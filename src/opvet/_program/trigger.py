@@ -53,7 +53,11 @@ class Condition:
     def __str__(self) -> str:
         fact, kind = self.fact, KINDS[self.fact.kind]
         if isinstance(self.value, bool) and kind.denial:
-            return str(fact) if self.value else kind.denial.format(arg=fact.arg or "each operand")
+            return (
+                str(fact)
+                if self.value
+                else kind.denial.format(arg=fact.arg or "each operand", axis=fact.axis)
+            )
         subject = f"{fact} % {self.modulus}" if self.modulus else str(fact)
         if self.test in ("in", "not in"):
             return f"{subject} {self.test} ({', '.join(map(show, self.value))})"

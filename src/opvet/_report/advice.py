@@ -29,7 +29,9 @@ def next_steps(report: Report) -> list[Advice]:
     if failing and report._ruling is None:  # a command with a ruling has looked for remedies itself
         steps += [*_switch(report, failing), *_workarounds(report)]
     if first := next((finding for finding in new if finding.repro), None):
-        words = "To see a fault without opvet, run its repro. The issue.md beside it is a bug report to send:"
+        beside = "pytest_case.py" if "kernels" in report.details else "issue.md"
+        use = "a test to paste" if "kernels" in report.details else "a bug report to send"
+        words = f"To see a fault without opvet, run its repro. The {beside} beside it is {use}:"
         steps.append(Advice(words, f"python {_quoted(report.folder / first.repro)}"))
     if overflow := report.details.get("model", {}).get("overflow"):
         place = f"node {overflow['node']} and those that use its result" if overflow["node"] else "the model"
@@ -64,6 +66,8 @@ def _switch(report: Report, findings: Sequence[FindingRecord]) -> list[Advice]:
     """Only for one finding, since two may need different values of the same option."""
     if (cured := next((finding for finding in findings if finding.switch), None)) is None:
         return []
+    if "kernels" in report.details:
+        return [Advice(f"An option of PyTorch avoids {cured.id}: {flags(cured.switch)}")]
     words = f"An option of the runtime avoids {cured.id}. To confirm that:"
     model = _model_arguments(report)
     subject = ["verify", *model] if model else ["replay", os.fspath(report.folder / cured.folder)]
@@ -71,6 +75,10 @@ def _switch(report: Report, findings: Sequence[FindingRecord]) -> list[Advice]:
 
 
 def _workarounds(report: Report) -> list[Advice]:
+    if "kernels" in report.details:
+        return [
+            Advice("Fix the kernel. If it need not handle such calls, raise on them or define `accepts`.")
+        ]
     found = []
     if report.details.get("model", {}).get("repairable"):
         model, *rest = _model_arguments(report)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from .record import JUDGED, FindingRecord, Report, RunState
 from .text import counted, first_few
@@ -20,6 +22,8 @@ def answer(report: Report) -> str:
     """The answer to the user's question: is my model, or this backend, right?"""
     if report._ruling or report.state == RunState.FAILED:
         return conclusion(report)
+    if kernels := report.details.get("kernels"):
+        return _of_kernels(report, kernels)
     backend, model = report.backend, model_name(report)
     new = [finding for finding in report.findings if not finding.known]
     subject = f"{model} is right on {backend}" if model else f"{backend} is right"
@@ -55,7 +59,10 @@ def conclusion(report: Report) -> str:
     if report._ruling:
         words = report._ruling[1] + (f", but {report.shortfall}" if status != report._ruling[0] else "")
     elif status == 1 and any(map(report._fails_on, report.findings)):
-        words = f"{_at_fault(list(filter(report._fails_on, report.findings))).capitalize()}: {found}"
+        blame = _at_fault(list(filter(report._fails_on, report.findings)))
+        if kernels := report.details.get("kernels"):
+            blame = "the kernel is at fault" if len(kernels) == 1 else "some kernels are at fault"
+        words = f"{blame.capitalize()}: {found}"
         words += f". The check is not complete{because}" if because else ""
     elif status == 1:
         words = "Some cases were faulty, but no finding was made of them"
@@ -97,6 +104,20 @@ def _of_faulty_model(report: Report, findings: Sequence[FindingRecord]) -> str:
         return f"{start}: its first call is right, but a later one is not, in {_operators(findings)}."
     hidden = ", although the outputs do not show it on these inputs" if whole == "ok" else ""
     return f"{start}: the backend is faulty in {_operators(findings)}{hidden}."
+
+
+def _of_kernels(report: Report, kernels: Sequence[Mapping[str, Any]]) -> str:
+    verdicts = Counter(kernel["verdict"] for kernel in kernels)
+    if len(kernels) > 1:
+        return f"{len(kernels):,} kernels on {report.backend}: {listed(verdicts)}."
+    name, backend = kernels[0]["file"], report.backend
+    if verdicts.keys() & {"wrong", "crash"}:
+        return f"{name} is not right on {backend}."
+    if report.exit_status == 3:
+        return f"It is not known whether {name} is right on {backend}."
+    if "imprecise" in verdicts:
+        return f"{name} is nearly right on {backend}: it loses more precision than it should."
+    return f"{name} is right on {backend}, in all that was checked."
 
 
 def _at_fault(findings: Sequence[FindingRecord]) -> str:

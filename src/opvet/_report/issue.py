@@ -49,7 +49,11 @@ def issue_text(record: FindingRecord, target: Target, files: Mapping[str, bytes]
 def _reproducing(files: Mapping[str, bytes]) -> list[str]:
     parts = []
     if script := files.get("repro.py", b"").decode():
-        needs = ", ".join(code_span(name) for name in files if name.endswith((".onnx", ".npz")))
+        needs = ", ".join(
+            code_span(name)
+            for name in files
+            if name.endswith((".onnx", ".npz")) or name.startswith(("kernel_", "kernel."))
+        )
         how = "It exits 1 while the fault is there, 0 once it is gone, and 2 if it could not run."
         parts += ["## To reproduce", f"Run `repro.py`{f' with {needs} beside it' if needs else ''}. {how}"]
         if script.count("\n") <= _LONGEST_REPRO:

@@ -76,6 +76,27 @@ class Giant(TypedDict):
     results: Sequence[GiantResult]
 
 
+class KernelCall(TypedDict):
+    """The user's kernel that a case's source calls as `kernel`."""
+
+    file: str
+    source: str  # KernelBench's problem, or ""
+    options: Mapping[str, str]  # see `kernel_harness`
+    results: int  # how many tensors its reference returns
+    outputs: Sequence[str]  # the names of what the case's model returns
+    matrix: Mapping[str, str]  # further entries for `StatedPrecision.matrix`
+
+
+class KernelFacts(TypedDict):
+    """The answer to a case that has a "kernel" and no inputs."""
+
+    device: str  # of its example
+    accepts: bool  # whether it has an `accepts`
+    shares_weights: bool  # whether it is a module that can be given its reference's weights
+    configs: Sequence[str]  # of the Triton autotuner that has the most, in the calls so far
+    interpreted: bool  # whether Triton's interpreter has run a part of it
+
+
 class _AtenRequired(_OneOfSeveral):
     inputs: Sequence[AtenInput]  # one for each parameter of the model
     results: Sequence[int]  # places in a list of what the model returns, followed by the inputs
@@ -89,6 +110,7 @@ class AtenCase(_AtenRequired, total=False):
     source: str  # the text of `def model(...)`; without gradients, each node is one statement
     silent: Sequence[int]  # the nodes that have no statement
     giant: Giant
+    kernel: KernelCall
     file: str  # the user's own model: see `user_model`
     state: dict[str, Any]  # its weights by name, each an array or a checksum
     keywords: Sequence[str] | None  # that name its last inputs; None to call it as its own file does

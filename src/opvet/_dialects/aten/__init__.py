@@ -4,13 +4,12 @@ from ..._program import Program, edits
 from ..isolation import isolated
 from .aliases import wrong_alias
 from .inside import inner_calls, leaves
-from .noisy import evaluate
+from .opaque import encode, evaluate
 from .open_results import open_elements
 from .operators.convolution import by_rank
 from .opinions import second_opinion, stock
 from .registry import family, operator, traits
 from .schema import copy_node, defaults, gives_views, qualified_name, without_argument, written
-from .source import encode
 from .tracing import trace
 
 evaluate = isolated(evaluate)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable
-from functools import cache
 
 from .. import forks, isolation
 from .preconditions import Unsafe
@@ -19,7 +18,6 @@ _EXPOSED = re.compile(r"_foreach_|_upsample_|_to_copy$|_(log_)?softmax$|_int_mm$
 _MOST_ELEMENTS = 1 << 20  # a larger call is a model's own, which has run before
 
 
-@cache
 def is_trusting(name: str) -> bool:
     """Whether the operator with this stem trusts its arguments, and so should be probed."""
     return forks.AVAILABLE and bool(_INNER.match(name)) and not _EXPOSED.match(name)

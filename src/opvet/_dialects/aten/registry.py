@@ -106,7 +106,7 @@ def stem(op: str) -> str:
 
     A custom operator keeps its namespace, so that it is not taken for PyTorch's of the same name.
     """
-    if op in _custom.TORCH:
+    if op in _custom.TORCH or op in _custom.KERNELS:
         return op
     name = op.partition(".")[2].removeprefix("_foreach_")
     return name if name.endswith("__") else name.removesuffix("_")
@@ -117,6 +117,13 @@ def entry(name: str) -> AtenOperator:
     """The entry for a stem, as it was declared."""
     if name in _custom.TORCH:
         return AtenOperator(traits=Trait.STAGED, stock=partial(_call_custom, name))
+    if kernel := _custom.KERNELS.get(name):
+        return AtenOperator(
+            tags=Tag.USERS_KERNEL,
+            stock=partial(_call_kernel, kernel),
+            indices=kernel.indices,
+            controls=kernel.controls,
+        )
     if name in _NAMED:
         return _NAMED[name]
     matching = [pattern for pattern in _PATTERNS if fnmatchcase(name, pattern)]
@@ -128,9 +135,15 @@ def _call_custom(op: str, declared: AtenSignature, args: Args) -> Any:
     return call_positionally(_custom.TORCH[op], declared, args)
 
 
+def _call_kernel(kernel: _custom.Kernel, declared: AtenSignature, args: Args) -> Any:
+    """Only a trace calls a user's kernel as one node. Its inputs share the Program's memory."""
+    return kernel.reference({key: arg.clone() if torch.is_tensor(arg) else arg for key, arg in args.items()})
+
+
 def operator(node: Node) -> AtenOperator:
     """The entry for a node, with the tags that follow from its schema and from PyTorch's naming rules."""
-    return entry(node.op) if node.op in _custom.TORCH else _operator(node.op, node.variant)
+    is_users = node.op in _custom.TORCH or node.op in _custom.KERNELS
+    return entry(node.op) if is_users else _operator(node.op, node.variant)
 
 
 @cache
@@ -169,6 +182,8 @@ def traits(node: Node) -> Trait:
     """How this call rounds. Raises InvalidProgram if there is no such operator."""
     if node.op == GRADIENT:
         return Trait.NONE
+    if node.op in _custom.KERNELS:
+        return Trait.STAGED
     found, args = _traits(node.op, node.variant), node.args
     if refine := operator(node).refine:
         found = refine(args, found)

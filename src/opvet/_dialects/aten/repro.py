@@ -16,14 +16,16 @@ from ..._program import Program, Tensor, dtypes
 from ..literals import Attachments, factory_call, nested, numpy_source, readable_dtype
 from ..repro import ReproCase, Steps
 from .interpreter import differentiated
-from .source import function_source, variables
+from .kernel_repro import add_pytest_case, opening
+from .source import function_source, kernel_of, variables
 from .spelling import speller
 
 _BAND = 64  # elements after a tensor that a stray write may hit
 _USUAL_NAMES = {"self": "x", "input": "x", "tensors": "x", "inputs": "x", "weight": "w"}
 _SCRIPT_NAMES = """actual attempt buffer ctypes data device error expected faulthandler importlib inside junk
     model np os outputs platform spec specified status subprocess sys tolerance torch wrong
-    chunk_rows repeated window config ct exir execute lowered options partitioners vk"""
+    chunk_rows repeated window config ct exir execute lowered options partitioners vk
+    kernel opened only opvet report"""
 RESERVED = frozenset([*_SCRIPT_NAMES.split(), *keyword.kwlist, *dir(builtins)])
 _FROM_NUMPY_ONLY = ("uint16", "uint32", "uint64")
 
@@ -51,13 +53,15 @@ def driver_source(program: Program, runtime: str) -> str:
 def steps(case: ReproCase, attachments: Attachments) -> Steps:
     program, wrapper = case.program, case.adapter["run"]
     definitions, setup = _adapter_definitions(case), []
+    if kernel := kernel_of(program):
+        definitions.append(opening(kernel, program, attachments))
     for number, earlier in enumerate(program.earlier, 1):
         name = f"earlier_{number}"
         definitions.append(_definition(earlier, name))
         setup += _inputs(earlier, wrapper, attachments)
         setup.append(f"{_call(earlier, name, wrapper)}  # the fault needs this call first")
     definitions.append(_definition(program, "model"))
-    setup += _inputs(program, wrapper, attachments, case.watched)
+    setup += (inputs := _inputs(program, wrapper, attachments, None if kernel else case.watched))
     call = [f"outputs = {_call(program, 'model', wrapper)}"]
     if case.on_device and "definitions" not in case.adapter:  # with those, PyTorch does not run the model
         if case.poisoned:
@@ -73,6 +77,10 @@ def steps(case: ReproCase, attachments: Attachments) -> Steps:
         name: f"outputs[{program.outputs.index(name)}]" for name in program.outputs
     }
     imports = ["import torch.nn.functional as F"] if re.search(r"\bF\.", text) else []
+    if kernel:
+        add_pytest_case(kernel, program, inputs, attachments)
+        overrun = ("np.array([len(kernel.overrun)])", np.zeros(1, np.int64)) if case.watched else None
+        return Steps([text], setup, call, values, imports, overrun)
     beside = None if case.watched is None else _beside(program.inputs[case.watched])
     return Steps([text], setup, call, values, imports, beside)
 
@@ -119,6 +127,8 @@ def _call(program: Program, name: str, wrapper: str) -> str:
         "DYNAMIC": str({place: tensor.dynamic for place, tensor in inputs if tensor.dynamic}),
     }
     function = re.sub(rf"\b({'|'.join(words)})\b", lambda word: words[word[0]], wrapper)
+    if kernel_of(program):
+        function = f"kernel.checked({function}, {dict(program.options)!r})"
     return f"{function}({', '.join(names[each] for each in program.inputs)})"
 
 

@@ -49,6 +49,11 @@ def lookup(op: str, variant: str = "") -> AtenSignature:
     """Raises InvalidProgram unless `op` ("aten.add") has that overload ("Tensor", or "")."""
     namespace, _, name = op.partition(".")
     overload = None
+    if op in _custom.KERNELS:  # as with a view, the reference makes the call as it is
+        names, returns = tuple(_custom.KERNELS[op].names), ("List[Tensor]",)
+        return AtenSignature(
+            None, names, (), {}, (), returns, False, views=True, reshapes=False, seeded=False
+        )
     if namespace not in NAMESPACES and op not in _custom.TORCH:
         raise InvalidProgram(f"{op} is a custom operator: give its meaning with --operators")
     if name.isidentifier() and (name not in _OUTSIDE or op in _custom.TORCH):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ... import _custom
 from ..._errors import InvalidProgram
 from ..._program import GRADIENT, Arg, Node, Program, Ref, Symbol, Tensor
 from ..._program.graph import refs_in
@@ -21,8 +22,13 @@ from .schema import REQUIRES_GRAD, from_symbol, signature, written
 Spelling = Callable[[Node, Mapping[str, str]], str]
 """Writes a node's call, given the variable of each value."""
 
-_TAKEN = frozenset({"torch", "F", "np", "device", "model", "_", *keyword.kwlist, *dir(builtins)})
+_TAKEN = frozenset({"torch", "F", "np", "device", "model", "kernel", "_", *keyword.kwlist, *dir(builtins)})
 GRADIENT_ARGUMENTS = ("outputs", "inputs", "grad_outputs", "create_graph")
+
+
+def kernel_of(program: Program) -> _custom.Kernel | None:
+    """The user's kernel that a Program calls, if it is one of those."""
+    return _custom.KERNELS.get(program.nodes[0].op) if program.nodes else None
 
 
 def variables(program: Program) -> dict[str, str]:
@@ -70,6 +76,8 @@ def call_source(node: Node, names: Mapping[str, str]) -> str:
     declared = signature(node)
     if not set(args) <= set(declared.names):
         raise InvalidProgram(f"{node.op} has no such argument")
+    if node.op in _custom.KERNELS:
+        return f"kernel({', '.join(f'{key}={literal(arg, names)}' for key, arg in args.items())})"
     if "device" in declared.names and not node.reads and args.get("device") is None:
         args["device"] = Symbol("device", "device")
     parts = []
@@ -114,6 +122,8 @@ def function_source(
         call = spell(node, names)
         if node.op == GRADIENT and node is not gradients[-1]:
             call = f"{call[:-1]}, retain_graph=True)"
+        if node.op == GRADIENT and kernel_of(program):  # a gradient that it leaves out counts as zeros
+            call = f"{call[:-1]}, materialize_grads=True)"
         statement = _statement(node, call, names)
         if node.no_grad and gradients:
             lines += ["    with torch.no_grad():", f"        {statement}"]

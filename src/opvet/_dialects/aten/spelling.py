@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ... import _custom
 from ..._errors import InvalidProgram, NoReference
 from ..._program import GRADIENT, Node, Program, Ref, Symbol, Tensor
 from .mode import Mode
@@ -58,7 +59,7 @@ def speller(program: Program) -> Spelling:
     def spell(node: Node, names: Mapping[str, str]) -> str:
         exact = call_source(node, names)
         known = {**program.inputs, **operands.get(node, {})}
-        if node.op in (GRADIENT, REQUIRES_GRAD) or not known.keys() >= set(node.reads):
+        if node.op in (GRADIENT, REQUIRES_GRAD, *_custom.KERNELS) or not known.keys() >= set(node.reads):
             return exact
         declared = signature(node)
         if not (declared.returns or declared.writes) or any(

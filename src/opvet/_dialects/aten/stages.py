@@ -209,7 +209,9 @@ class Stages(Mode):
             return values
         # Autograd's formulas run in the dtype, on every device, and overflow and vanish in it.
         rounded = values.to(torch_dtype(dtype)).to(values.dtype)
-        return rounded if self._backward else torch.where(rounded.isinf(), values, rounded)
+        # A fused backward does not overflow, so every other run shows how far off that one may be.
+        overflows = self._backward and noise.seed % 2 == 0
+        return rounded if overflows else torch.where(rounded.isinf(), values, rounded)
 
     def _in_place(self, sums: torch.Tensor, named: Mapping[str, Any], run: Any) -> np.ndarray:
         linear = [key for key in _INCOMING if key in named] or list(named)

@@ -16,6 +16,7 @@ import torch
 from .. import aten_case, giant, torch_devices, torch_settings, user_model, wire
 from ..cases import AtenCase
 from ..contract import Facts, StatedPrecision
+from ..user_kernels import OpenedKernel
 
 _CUSTOM_CALL = re.compile(r"torch\.ops\.(?!aten\.)(\w+)\.(\w+)")
 _OUT_OF_MEMORY = re.compile(r"out of memory|allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
@@ -52,6 +53,7 @@ class Loaded:
     state: dict[str, torch.Tensor] = field(default_factory=dict)  # a file's weights, by their Program's names
     checksums: dict[str, int] = field(default_factory=dict)  # of the buffers among them that must not change
     overlaps: Sequence[tuple[int | str, Sequence[int]]] = ()
+    kernel: OpenedKernel | None = None
 
 
 class Backend:
@@ -60,6 +62,7 @@ class Backend:
         self.plug_in = torch_devices.import_plug_in(self.name.partition(":")[0])
         self.device = torch_devices.find(self.name)
         self.runs = 0
+        self.kernels: dict[str, OpenedKernel] = {}  # users' own, by file
         self.options = dict(options)
         with self.settings(options):
             pass
@@ -95,6 +98,11 @@ class Backend:
         if self.runs % _RUNS_A_CACHE == 0:
             torch_devices.empty_cache(self.device)
         inputs = [aten_case.Placed(entry, self.device, case["poison"]) for entry in case["inputs"]]
+        if call := case.get("kernel"):
+            if call["file"] not in self.kernels:
+                self.kernels[call["file"]] = OpenedKernel(call, self.device)
+            kernel = self.kernels[call["file"]]
+            return Loaded(case, options, kernel.function(case) if inputs else list, inputs, {}, kernel=kernel)
         if "file" not in case:
             return Loaded(case, options, self.define(case["source"]), inputs, {})
         function, model = self.open_file(case)
@@ -139,6 +147,8 @@ class Backend:
     def run(self, loaded: Loaded) -> list[np.ndarray]:
         case = loaded.case
         tensors = [placed.tensor for placed in loaded.inputs]
+        if loaded.kernel and not tensors:
+            return [loaded.kernel.facts()]
         try:
             if "giant" in case:
                 return giant.run(case, tensors, self.device, lambda whole: self._results(loaded, whole))
@@ -172,13 +182,14 @@ class Backend:
         for name, checksum in loaded.checksums.items():
             if _checksum(loaded.state[name]) != checksum:
                 return ["input changed", name]
-        return next(filter(None, (placed.damage() for placed in loaded.inputs)), None)
+        overrun = loaded.kernel.damage(loaded.case) if loaded.kernel and loaded.inputs else None
+        return overrun or next(filter(None, (placed.damage() for placed in loaded.inputs)), None)
 
     def overlaps(self, loaded: Loaded) -> Sequence[tuple[int | str, Sequence[int]]]:
         return loaded.overlaps
 
     def precision(self, loaded: Loaded) -> StatedPrecision:
-        return loaded.precision
+        return loaded.kernel.precision(loaded.case, loaded.precision) if loaded.kernel else loaded.precision
 
     def script(self, options: Mapping[str, str]) -> dict[str, str]:
         lines = ["import torch", *([f"import {self.plug_in}"] if self.plug_in else []), ""]
@@ -189,7 +200,7 @@ class Backend:
         text = str(error)
         if isinstance(error, (NotImplementedError, Warning, MemoryError)) or _OUT_OF_MEMORY.search(text):
             return True
-        if _BROKEN.search(text):
+        if _BROKEN.search(text) or "kernel" in case:
             return False
         # A user's file may not be written for this device; its Program is then run in its place.
         return "file" in case or bool(
