@@ -16,7 +16,7 @@ KNOWN = "known=None, write_known=None"
 SIGNATURES = {
     opvet.verify: f"model, inputs=None, *, source=None, {BACKEND}, seed=0, jobs=1, dims=None, "
     f"more_inputs=(), {KNOWN}, "
-    "allow_unchecked=(), gradients=False",
+    "allow_unchecked=(), gradients=False, min_cosine=None",
     opvet.sweep: "*, backend=None, ops=(), dtypes=(), like=None, giant=False, cases=None, shard=None, "
     "resume=False, ray=None, python=None, preload=(), options=None, strict=False, out=None, time=None, "
     f"seed=0, jobs=1, {KNOWN}",
@@ -57,11 +57,11 @@ RUN = f"{WORKER} --operators --strict --out --time --seed --jobs --junit --markd
 JUDGED_RUN = f"{RUN} --known --write-known"
 FLAGS = {
     "verify": f"{JUDGED_RUN} --inputs --dim --input-dim --fill0 --fill1 --fp16 --bf16 --int8 "
-    "--gradients --allow-unchecked --source",
+    "--gradients --allow-unchecked --source --min-cosine",
     "sweep": f"{JUDGED_RUN} --ops --dtypes --like --giant --cases --list --shard --resume --ray",
     "kernel": f"{JUDGED_RUN} --source --cases",
     "replay": JUDGED_RUN,
-    "repair": f"{RUN} -o --output --inputs --dim --allow-unchecked --source",
+    "repair": f"{RUN} -o --output --inputs --dim --allow-unchecked --source --min-cosine",
     "guard": f"{RUN} -o --output",
     "watch": f"{JUDGED_RUN} --every",
     "diff": "--operators --strict --markdown",

@@ -40,6 +40,7 @@ def verify(
     write_known: _Path | None = None,
     allow_unchecked: str | Iterable[str] = (),
     gradients: bool = False,
+    min_cosine: float | None = None,
 ) -> Report:
     """Check a model on a backend, and name every faulty operator. Raises UsageError for bad input.
 
@@ -64,6 +65,7 @@ def verify(
             allowed=split_names(allow_unchecked),
             source=_path_or_object(source),
             gradients=gradients,
+            min_cosine=min_cosine,
         )
 
 

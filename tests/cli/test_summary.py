@@ -56,17 +56,6 @@ def test_the_note_on_private_values_is_given_once_also_in_a_replay(command, monk
     assert Path(*Path().glob("run/findings/*/issue.md")).read_text().count("values from your model") == 1
 
 
-def test_an_overflow_inside_a_half_model_is_named_with_the_end_of_float16(command):
-    np.savez("large.npz", x=np.linspace(1, 311.3, 16).reshape(2, 8))
-    half = model("t = Mul(x, x) s = ReduceSum(t) r = Sqrt(s) y = Div(x, r)", "float16")
-    status, out, _ = command("verify", half, "--inputs", "large.npz")
-    assert status == 0 and "the model overflows float16" in out.splitlines()[0]
-    assert (
-        "Node Mul#0 overflows: a value of size 96,876.6 does not fit in float16, which ends at 65,504" in out
-    )
-    assert "compute node Mul#0 and those that use its result in float32" in out
-
-
 def test_a_run_that_is_cut_short_says_what_is_left_and_how_to_finish(command, monkeypatch):
     def run_out(*_):
         raise OutOfTime

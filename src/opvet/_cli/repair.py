@@ -7,7 +7,7 @@ import typer
 
 from .._api import default_backend
 from .options import Shared, names, with_shared_options_but_known
-from .verify import AllowUnchecked, Dim, Inputs, Source, calls, extents
+from .verify import AllowUnchecked, Dim, Inputs, MinCosine, Source, calls, extents
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or .pt2 file. It is never changed.")]
 Output = Annotated[
@@ -24,6 +24,7 @@ def repair(
     inputs: Inputs = None,
     dim: Dim = None,
     allow_unchecked: AllowUnchecked = None,
+    min_cosine: MinCosine = None,
 ) -> None:
     """Rewrite a model's faulty nodes, so that it is right on a backend.
 
@@ -33,4 +34,7 @@ def repair(
     allowed = names("--allow-unchecked", allow_unchecked)
     from .._commands.repair import repair as run
 
-    shared.run(lambda settings: run(model, output, calls(inputs), dims, settings, allowed, source), backend)
+    shared.run(
+        lambda settings: run(model, output, calls(inputs), dims, settings, allowed, source, min_cosine),
+        backend,
+    )

@@ -52,6 +52,15 @@ AllowUnchecked = Annotated[
         "--allow-unchecked", metavar="OPS", help="Operators that may go unchecked: BeamSearch,mylib.rope."
     ),
 ]
+MinCosine = Annotated[
+    float | None,
+    typer.Option(
+        "--min-cosine",
+        metavar="X",
+        help="The cosine with the unquantised outputs that a quantised model must keep. "
+        "Default: under 0.9 is wrong, and under 0.99 imprecise.",
+    ),
+]
 _MODEL_FILE = re.compile(r"(?i)\.(onnx|mxr|py|pt2)$")
 
 
@@ -136,6 +145,7 @@ def verify(
     gradients: Annotated[
         bool, typer.Option("--gradients", help="PyTorch backends: check the backward pass too.")
     ] = False,
+    min_cosine: MinCosine = None,
     input_dim: Annotated[
         list[str] | None, _names("--input-dim", "@NAME N...", "an input's shape. Also NAME=N,N.")
     ] = None,
@@ -157,8 +167,6 @@ def verify(
     from .._commands.verify import verify as run
 
     shared.run(
-        lambda settings: run(
-            model, calls(inputs), dims, settings, driver, allowed, source, gradients=gradients
-        ),
+        lambda settings: run(model, calls(inputs), dims, settings, driver, allowed, source, gradients, min_cosine),
         backend,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .._backends.check import Checker
-from .._diagnose.finding import Finding, Topic
+from .._diagnose.finding import Finding, Stage, Topic
 from .._judge import Outcome, Verdict
 from .._report.record import Report
 from .._report.saved import Saved, require_dialect
@@ -30,7 +30,11 @@ def replay(saved: Saved, settings: Settings) -> Report:
         for done, finding in enumerate(saved.findings):
             session.progress("replaying", done, len(saved.findings))
             outcome, runs = run_again(finding, session.checker)
-            session.count(finding.program, outcome)
+            if finding.stage is Stage.PRECISION:  # its verdict was given on the whole model's outputs
+                outcome = replace(outcome, verdict=finding.verdict) if outcome.mismatch else outcome
+                session.tally.add(finding.program, outcome)
+            else:
+                session.count(finding.program, outcome)
             if outcome.verdict.faulty:
                 session.adopt(_found_again(finding, outcome, saved.target, session.checker))
             was, now = finding.verdict.value, outcome.verdict.value

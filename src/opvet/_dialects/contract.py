@@ -17,7 +17,7 @@ from .openness import Open
 if TYPE_CHECKING:
     from .callers import Caller
     from .noise import Noise
-    from .precision import Precision
+    from .precision import Grid, Precision
 
 
 class Trait(enum.Flag):
@@ -93,6 +93,13 @@ class Model:
     caller: Caller | None = field(default=None, kw_only=True)  # makes calls of opvet's own choosing
 
 
+Hold = Callable[[str, np.ndarray, "str | Grid"], np.ndarray]
+"""Given a result's name, its values and its declared dtype, it says what later nodes read.
+
+A quantiser first calls it with its grid, and with the values in steps, before they are rounded.
+"""
+
+
 class Dialect(Protocol):
     """The functions of a dialect's package. `FEATURES` has the facts about a dialect."""
 
@@ -113,6 +120,13 @@ class Dialect(Protocol):
 
         `stand_in` computes a one-node Program that the reference does not claim, so that later nodes
         have operands; it raises NoReference if it cannot.
+        """
+
+    def simulate(self, program: Program, types: Mapping[str, str], hold: Hold) -> dict[str, np.ndarray]:
+        """The outputs, if no node rounds or quantises, and each result goes through `hold`.
+
+        `types` has the declared dtype of each value. An input's data may be finer than its dtype. It runs
+        in this process, so give it only nodes that `trace` has run. Raises InvalidProgram or NoReference.
         """
 
     def operator(self, node: Node) -> Operator:

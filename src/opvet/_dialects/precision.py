@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from .._program import dtypes
 from .contract import Trait
+
+HALVES = ("float16", "bfloat16")
+_RELU6 = 6.0
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,42 @@ class Precision:
         if Trait.MATRIX in traits and dtype in self.matrix:
             return self.matrix[dtype]
         return self.everywhere.get(dtype, dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """The numbers that a quantiser can give. They are counted in steps of `scale` from the real 0."""
+
+    dtype: str
+    scale: Any
+    zero: Any  # the zero point
+    low: Any
+    high: Any
+
+    @staticmethod
+    def of(dtype: str, scale: Any = 1.0, zero: Any = 0) -> Grid:
+        """The grid that uses the whole range of a type."""
+        if dtypes.is_float(dtype):
+            largest = dtypes.float_format(dtype).largest
+            return Grid(dtype, scale, zero, -largest, largest)
+        low, high = dtypes.integer_range(dtype)
+        zero = np.asarray(zero, np.float64)
+        return Grid(dtype, scale, zero, low - zero, high - zero)
+
+    def nearest(self, steps: np.ndarray) -> np.ndarray:
+        inside = np.clip(np.nan_to_num(steps), self.low, self.high)
+        return np.asarray(
+            dtypes.widen(dtypes.convert(inside, self.dtype))
+            if dtypes.is_float(self.dtype)
+            else np.rint(inside)
+        )
+
+    @property
+    def activation(self) -> tuple[float, float] | None:
+        """The real bounds of the ReLU or ReLU6 that it may stand for. Tools drop those before a quantiser."""
+        if np.size(self.scale) != 1 or np.any(self.low):
+            return None
+        return 0.0, _RELU6 if np.allclose(self.high * self.scale, _RELU6, rtol=1e-3) else np.inf
 
 
 def is_quantised(dtype: str) -> bool:

@@ -114,6 +114,7 @@ class Outcome:
     # Whether the backend gave no results for a reason outside the case, so that asking again may help.
     retryable: bool = False
     alias: Alias | None = None  # for Symptom.ALIASING
+    computed_wider: bool = False  # it passed only as float32 computes it; `expected` then has those values
 
 
 def undecided(

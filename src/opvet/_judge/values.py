@@ -14,6 +14,7 @@ from . import nearness, together
 from .allowance import Allowances
 from .distance import distance, finite_size, sample
 from .outcome import Doubt, Mismatch, Outcome, Symptom, Verdict, undecided
+from .widths import out_of_range
 
 Masks = Mapping[str, np.ndarray]
 Opinions = Sequence[Callable[[], Mapping[str, np.ndarray] | None]]
@@ -137,6 +138,10 @@ def judge_values(actual: Mapping[str, np.ndarray], allowances: Allowances, opini
     off = _worst([result.beyond_allowance() for result in failing])
     if not fails_without({result.name: _lost(result) for result in failing}):
         reason = "rounding on the way can give NaN or infinity here"
+        return undecided(Doubt.ROUNDING, reason, mismatch=off, unsettled=True)
+    moved = out_of_range(program, allowances.expected, allowances.precision)
+    if not fails_without({result.name: moved.get(result.name, 0) > result.allowance() for result in failing}):
+        reason = "a value does not fit in float16, so the result depends on which values the backend stores"
         return undecided(Doubt.ROUNDING, reason, mismatch=off, unsettled=True)
     for ask in opinions:
         other = ask() or {}

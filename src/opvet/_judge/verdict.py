@@ -12,6 +12,7 @@ from .._program import Program, dtypes
 from .allowance import Allowances
 from .outcome import Doubt, Outcome, Symptom, Verdict, undecided
 from .values import IN_DOUBT, Opinions, judge_values
+from .widths import wider_readings
 
 Results = Mapping[str, np.ndarray]
 
@@ -36,6 +37,11 @@ def judge(
     with np.errstate(all="ignore"):
         opinions = [lambda: dialect(program.dialect).second_opinion(program), *([witness] if witness else [])]
         outcome = _forms(actual, allowances, opinions) or judge_values(actual, allowances, opinions)
+        if outcome.verdict is not Verdict.OK and outcome.symptom in (None, Symptom.VALUES):
+            for reading in wider_readings(program, expected, precision):
+                if judge_values(actual, Allowances(*reading), []).verdict is Verdict.OK:
+                    outcome, expected = Outcome(Verdict.OK, computed_wider=True), reading[1]
+                    break
     if damage and outcome.verdict is not Verdict.WRONG:
         symptom, name = damage
         what = "the input" if symptom is Symptom.INPUT_CHANGED else "memory beside"

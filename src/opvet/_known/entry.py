@@ -10,6 +10,7 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from .._diagnose.finding import Stage
 from .._errors import UsageError
 from .._judge import Outcome, Symptom, Verdict
 from .._program import Program, store
@@ -33,6 +34,7 @@ class Entry:
     environment: Mapping[str, str] = field(default_factory=dict)
     verdict: Verdict | None = None
     symptom: Symptom | None = None
+    stage: Stage = Stage.RUNTIME
     reason: str = ""
     rate: float = 1.0
     case: str = ""  # as `store.to_text` gives it

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .._backends.check import Checker
-from .._diagnose.finding import Finding
+from .._diagnose.finding import Finding, Stage
 from .._diagnose.finding_set import FindingSet
 from .._diagnose.matching import meets
 from .._dialects import dialect_of
@@ -183,7 +183,7 @@ class KnownFindingSet(FindingSet):
 
         A fault that needs earlier calls can be matched only now, since its diagnosis finds those calls.
         """
-        states = self._in_force(finding.program.dialect)
+        states = self._in_force(finding.program.dialect, stage=finding.stage)
         if not adopted and any(finding.trigger is state.entry.trigger for state in states):
             return True
         for state in states:
@@ -206,12 +206,16 @@ class KnownFindingSet(FindingSet):
             found[state.entry.name] = status
         return tuple(_reported(entry, *found.get(entry.name, _NOT_STARTED)) for entry in self._entries)
 
-    def _in_force(self, dialect: str, retired_too: bool = False) -> list[EntryState]:
+    def _in_force(
+        self, dialect: str, retired_too: bool = False, stage: Stage = Stage.RUNTIME
+    ) -> list[EntryState]:
         with self._opening:
             if self._states is None:
                 self._states = self._open(dialect)
                 self._avoid()
-        return [state for state in self._states if retired_too or not state.retired]
+        return [
+            each for each in self._states if each.entry.stage is stage and (retired_too or not each.retired)
+        ]
 
     def _open(self, dialect: str) -> list[EntryState]:
         target, states = self._target(), []
@@ -245,7 +249,8 @@ class KnownFindingSet(FindingSet):
         return reach.may_be_met(state.entry.trigger, program, self._on_host)
 
     def _avoid(self) -> None:
-        self.avoided = [state.entry.trigger for state in self._states or () if not state.retired]
+        entries = (state.entry for state in self._states or () if not state.retired)
+        self.avoided = [entry.trigger for entry in entries if entry.stage is Stage.RUNTIME]
 
     def _add_as_new(self, case: FaultyCase) -> None:
         if self._keeps_cases and len(self.faulty) < _MOST_KEPT:

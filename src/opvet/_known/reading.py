@@ -15,6 +15,7 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from .._backends.registry import backend_names
+from .._diagnose.finding import Stage
 from .._dialects import dialect_of, full_name
 from .._errors import UsageError, did_you_mean
 from .._judge import Symptom, Verdict
@@ -236,6 +237,7 @@ _KEYS: Mapping[str, tuple[str, Callable[[object], Any]]] = {
     "environment": ("environment", lambda value: _table(value, '{ device = "*M2*" }')),
     "verdict": ("verdict", _one_of(*(verdict for verdict in Verdict if verdict.faulty))),
     "symptom": ("symptom", _one_of(*Symptom)),
+    "stage": ("stage", _one_of(*Stage)),
     "reason": ("reason", _text),
     "id": ("name", _text),
     "rate": ("rate", _rate),

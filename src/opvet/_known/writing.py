@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from .._diagnose.finding import Finding, Releases
+from .._diagnose.finding import Finding, Releases, Stage
 from .._diagnose.identity import identify
 from .._diagnose.matching import meets
 from .._diagnose.patterns import UNKNOWN
@@ -57,9 +57,10 @@ def add_entries(
                 entries.append(entry)
                 names.append(entry.name)
 
-    def uncovered(program: Program, outcome: Outcome) -> bool:
+    def uncovered(program: Program, outcome: Outcome, stage: Stage = Stage.RUNTIME) -> bool:
         return not any(
-            each.expects(outcome) and reach.may_be_met(each.trigger, program, on_host) for each in entries
+            each.stage is stage and each.expects(outcome) and reach.may_be_met(each.trigger, program, on_host)
+            for each in entries
         )
 
     for finding in findings:
@@ -67,7 +68,7 @@ def add_entries(
             write(finding, finding.trigger.ways)
     diagnosed = len(entries)
     groups: dict[str, list[tuple[Program, Outcome]]] = {}
-    for program, outcome in (*((each.program, each.outcome) for each in findings), *cases):
+    for program, outcome in (*((x.program, x.outcome) for x in findings if x.stage is Stage.RUNTIME), *cases):
         if 0 < len(program.nodes) <= _MOST_NODES and uncovered(program, outcome):
             groups.setdefault(identify(program, outcome, None), []).append((program, outcome))
     for name, group in groups.items():
@@ -83,7 +84,7 @@ def add_entries(
         notes.append(
             f"{len(entries) - diagnosed} of them list single calls, for which no trigger was found in time."
         )
-    left = [finding.id for finding in findings if uncovered(finding.program, finding.outcome)]
+    left = [each.id for each in findings if uncovered(each.program, each.outcome, each.stage)]
     return [*notes, *([f"No entry could be written for {', '.join(left)}."] if left else [])]
 
 
@@ -100,9 +101,10 @@ def _block(finding: Finding, ways: Sequence[Trigger], target: Target) -> str:
         "versions": _versions(finding.releases, target),
         "verdict": _string(outcome.verdict.value),
         "symptom": outcome.symptom and _string(outcome.symptom.value),
+        "stage": finding.stage is not Stage.RUNTIME and _string(finding.stage.value),
         "rate": finding.rate < 1 and f"{max(finding.rate, 0.001):.2g}",
         "reason": _string("" if finding.pattern == UNKNOWN else finding.pattern),
-        "case": finding.trigger and _case(finding.program),
+        "case": finding.trigger and finding.stage is Stage.RUNTIME and _case(finding.program),
     }
     lines = [f"# Seen on {printable(target.releases or target.name)}."]
     if any(way.loose for way in ways):

@@ -118,6 +118,15 @@ def inputs_of(model: Model) -> dict[str, np.ndarray]:
     return {name: tensor.values for name, tensor in model.program.inputs.items() if not tensor.constant}
 
 
+def arrays_given(model: Model) -> dict[str, np.ndarray]:
+    """As `inputs_of`, but under the names by which `--inputs` gives them."""
+    if not isinstance(model, Recorded):
+        return inputs_of(model)
+    from .._dialects.aten.loading import arrays_of
+
+    return arrays_of(model.opened)
+
+
 def _origin(source: Any, inputs: Any, seed: int) -> ModelSource:
     kind = ModelKind.PYTORCH
     if isinstance(source, str | os.PathLike):

@@ -12,6 +12,8 @@ from pathlib import PurePath
 from .record import FindingRecord, Report, RunState
 from .text import flags
 
+_KEEP_WIDE = "compute the nodes that are named, and those that read their results, in float32."
+
 
 @dataclass(frozen=True)
 class Advice:
@@ -27,18 +29,17 @@ def next_steps(report: Report) -> list[Advice]:
     failing = list(filter(report._fails_on, new))
     steps = []
     if failing and report._ruling is None:  # a command with a ruling has looked for remedies itself
-        steps += [*_switch(report, failing), *_workarounds(report)]
+        steps += [*_switch(report, failing), *_workarounds(report, failing)]
+    elif report._ruling is None and (lossy := [each for each in new if each.stage == "precision"]):
+        steps += _workarounds(report, lossy)
     if first := next((finding for finding in new if finding.repro), None):
         beside = "pytest_case.py" if "kernels" in report.details else "issue.md"
         use = "a test to paste" if "kernels" in report.details else "a bug report to send"
         words = f"To see a fault without opvet, run its repro. The {beside} beside it is {use}:"
+        words = "To see the loss without opvet, run its repro:" if first.stage == "precision" else words
         steps.append(Advice(words, f"python {_quoted(report.folder / first.repro)}"))
-    if overflow := report.details.get("model", {}).get("overflow"):
-        place = f"node {overflow['node']} and those that use its result" if overflow["node"] else "the model"
-        words = (
-            f"An overflow is harmless in a mask. Otherwise compute {place} in float32, or scale the values."
-        )
-        steps.append(Advice(words))
+    if (report.details.get("model", {}).get("precision") or {}).get("avoided") and not report._ruling:
+        steps.append(Advice(f"Before you move the model to another backend, {_KEEP_WIDE}"))
     steps += _completing(report)
     if report.exit_status == 0 and not steps:
         return [_after_a_pass(report)]
@@ -57,9 +58,11 @@ def remedies(finding: FindingRecord, report: Report) -> list[Advice]:
         if rewrite["finding"] == finding.id
     ]
     switch = _switch(report, [finding])
+    if finding.stage == "precision" and (kept := report.details.get("repair", {}).get("precision")):
+        proved.append(Advice(f"The repaired model keeps {len(kept['nodes']):,} of its nodes in float32."))
     if report.details.keys() & {"guards", "repair"}:
         return [*proved, *switch] or [Advice("None was found.")]
-    return [*switch, *_workarounds(report)]
+    return [*switch, *_workarounds(report, [finding])]
 
 
 def _switch(report: Report, findings: Sequence[FindingRecord]) -> list[Advice]:
@@ -74,12 +77,14 @@ def _switch(report: Report, findings: Sequence[FindingRecord]) -> list[Advice]:
     return [Advice(words, _command(report, subject, {**report.options, **cured.switch}))]
 
 
-def _workarounds(report: Report) -> list[Advice]:
+def _workarounds(report: Report, findings: Sequence[FindingRecord]) -> list[Advice]:
     if "kernels" in report.details:
         return [
             Advice("Fix the kernel. If it need not handle such calls, raise on them or define `accepts`.")
         ]
     found = []
+    if all(finding.stage == "precision" for finding in findings):
+        return [] if any(finding.switch for finding in findings) else [_keeping_wide(report)]
     if report.details.get("model", {}).get("repairable"):
         model, *rest = _model_arguments(report)
         command = _command(report, ["repair", model, "-o", f"fixed{PurePath(model).suffix}", *rest])
@@ -93,6 +98,16 @@ def _workarounds(report: Report) -> list[Advice]:
         found.append(Advice(words, f"opvet guard {_quoted(report.folder)} -o guards.py"))
     words = "To work around it in an .onnx or .pt2 model, rewrite the faulty nodes:"
     return found or [Advice(words, _command(report, ["repair", "MODEL", "-o", "FIXED"]))]
+
+
+def _keeping_wide(report: Report) -> Advice:
+    if not report.details.get("model", {}).get("repairable"):
+        return Advice(
+            f"To win the accuracy back, {_KEEP_WIDE} `opvet repair` does it in an .onnx or .pt2 file."
+        )
+    model, *rest = _model_arguments(report)
+    command = _command(report, ["repair", model, "-o", f"fixed{PurePath(model).suffix}", *rest])
+    return Advice("To win the accuracy back, keep the fewest nodes in float32:", command)
 
 
 def _completing(report: Report) -> list[Advice]:

@@ -40,8 +40,8 @@ def answer(report: Report) -> str:
         return f"{backend} has only faults that you have listed as known."
     if report.exit_status and _has_faulty_cases(report):
         return f"{backend} gave faulty results."
-    if model and (overflow := report.details["model"].get("overflow")):
-        return f"{backend} runs {model} right, but the model overflows {overflow['dtype']} on these inputs."
+    if model and (avoided := (report.details["model"].get("precision") or {}).get("avoided")):
+        return f"{subject}, but only because the backend computes wider than {avoided[0]['dtype']}."
     if model and not report._exemptions:
         return f"{subject}, for the inputs that were used."
     return f"{subject} in all that was checked."

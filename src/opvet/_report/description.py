@@ -37,6 +37,7 @@ _EFFECTS = {
 def headline(finding: FindingRecord) -> str:
     """Such as "Pad + MaxPool gives wrong values"."""
     symptom = "loses precision" if finding.verdict == "imprecise" else _SYMPTOMS.get(finding.symptom, "fails")
+    symptom = "spoils the outputs in its narrow type" if finding.stage == "precision" else symptom
     subject = finding._subject
     return f"{subject if subject.startswith(finding.ops) else subject.capitalize()} {symptom}"
 

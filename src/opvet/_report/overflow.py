@@ -30,17 +30,6 @@ def overflow_in_mismatch(outcome: Outcome) -> Overflow | None:
     return _overflow(outcome, mismatch.dtype, mismatch.expected[mismatch.bad], mismatch.actual[mismatch.bad])
 
 
-def overflow_in_results(outcome: Outcome) -> Overflow | None:
-    """An overflow in any result, whatever the verdict."""
-    for name, value in outcome.expected.values.items() if outcome.expected else ():
-        actual = outcome.actual.get(name)
-        if actual is None or actual.shape != value.data.shape or dtypes.name_of(actual.dtype) != value.dtype:
-            continue
-        if found := _overflow(outcome, value.dtype, value.data, actual):
-            return found
-    return None
-
-
 def _overflow(outcome: Outcome, dtype: str, expected: np.ndarray, actual: np.ndarray) -> Overflow | None:
     """Look for a value beyond a type's range on one side, where the other side overflowed or saturated."""
     if expected.dtype.kind != "f":

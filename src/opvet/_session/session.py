@@ -113,7 +113,6 @@ class Session:
         self.summary: list[str] = []  # further lines on what was checked
         self.gaps: list[str] = []  # further lines on what was not
         self.errors = OwnErrors()
-        self.on_count: Callable[[Program, Outcome], None] = lambda *_: None  # sees each counted case
         self.incomplete = False  # whether part of what was asked for is left unchecked
         self.shortfall = ""  # which part, as a clause; it implies `incomplete`
         self.exemptions = ""  # what was left unchecked without making it so, as a clause
@@ -199,8 +198,6 @@ class Session:
         self.tally.add(program, outcome)
         self.errors.note(outcome)
         self.witness(program, outcome)
-        with self.reporting():
-            self.on_count(program, outcome)
 
     def witness(self, program: Program, outcome: Outcome) -> None:
         """Keep a case as evidence, for `diff` and for known failures."""

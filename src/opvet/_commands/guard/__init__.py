@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..._backends import Worker
 from ..._backends.check import Checker
-from ..._diagnose.finding import Finding
+from ..._diagnose.finding import Finding, Stage
 from ..._dialects import FEATURES
 from ..._errors import UsageError
 from ..._judge import Verdict
@@ -32,6 +32,12 @@ def guard(saved: Saved, output: Path, settings: Settings) -> Report:
             f"{saved.folder} holds ONNX findings, and guards are for PyTorch. "
             "Run `opvet repair MODEL -o FIXED` instead."
         )
+    if saved.findings and all(finding.stage is Stage.PRECISION for finding in saved.findings):
+        raise UsageError(
+            f"The findings in {saved.folder} are faults of the model's own dtypes, which no guard can cure. "
+            "Compute their nodes in float32, or export it and run `opvet repair MODEL.pt2 -o FIXED.pt2`."
+        )
+    saved = replace(saved, findings=tuple(x for x in saved.findings if x.stage is not Stage.PRECISION))
     settings = replace(settings, reads=saved.files, writes=(*settings.writes, *outputs(output)))
     backend, notes = as_stored(with_own_code(settings.backend, saved.target), saved.target)
     with (

@@ -18,9 +18,11 @@ from ..._judge import Outcome, Verdict
 from ..._models.files import check_readable
 from ..._models.source import load_with_source
 from ..._remedy.partition import operators_to_keep
+from ..._report.precision import why
 from ..._report.record import Report
 from ..._report.text import counted, first_few
 from ..._session.session import Session, Settings
+from ..verify.precision import PrecisionStage, require_cosine
 from . import files
 from .latency import latencies
 from .rounds import AppliedRemedy, RepairRounds
@@ -36,10 +38,12 @@ def repair(
     settings: Settings,
     allowed: Collection[str] = (),
     source: Path | None = None,
+    min_cosine: float | None = None,
 ) -> Report:
     """Repair `model`, and write the result to `output`. `allowed` names operators that may go unchecked."""
     path, target = (Path(os.path.abspath(each.expanduser())) for each in (model, output))
     check_readable(path, "model")
+    require_cosine(min_cosine)
     editor = files.editor_for(path)
     writes = (*settings.writes, *files.outputs(path, editor.targets(target)))
     reads = chain(models.files_of(path, inputs), models.files_of(source))
@@ -54,7 +58,10 @@ def repair(
         if made_from:  # the repaired file is to run on the same inputs
             inputs, dims = Arrays(made_from.inputs), {}
         try:
-            rounds = RepairRounds(session, editor, path, loaded, allowed)
+            precision = PrecisionStage(session, None if source is None else made_from, min_cosine)
+            rounds = RepairRounds(session, editor, path, loaded, allowed, precision)
+            while rounds.keep_wide(Path(scratch), target.name, inputs, dims):
+                pass
             while rounds.rewrite(Path(scratch), target.name, inputs, dims):
                 pass
             session.ruling = _deliver(rounds, Path(scratch), target, os.fspath(output))
@@ -106,9 +113,9 @@ def _deliver(rounds: RepairRounds, scratch: Path, target: Path, shown: str) -> t
 
 def _against_the_original(rounds: RepairRounds) -> Outcome:
     """Judge the repaired file's results by the reference of the original model."""
-    if not rounds.done:
+    if rounds.latest is rounds.meant:
         return rounds.latest.whole
-    session, program = rounds.session, rounds.original.model.program
+    session, program = rounds.session, rounds.meant.model.program
     session.progress("the repaired model against the original")
     if not program.outputs:
         return rounds.latest.whole
@@ -127,6 +134,10 @@ def _remaining(rounds: RepairRounds, whole: Outcome) -> list[tuple[Verdict, str]
         explained = outcome.verdict in seen or bool(seen - {Verdict.IMPRECISE})
         if outcome.verdict not in (Verdict.OK, Verdict.UNDECIDED) and not explained:
             remaining.append((outcome.verdict, f"the whole model: {outcome.verdict} ({outcome.reason})."))
+    if assessment := rounds.precision.latest:
+        for fault in assessment.faults:
+            names = [assessment.study.roundings.node_of(name).name for name in fault.places]
+            remaining.append((Verdict.WRONG, f"{first_few(names, _NODES_NAMED)}: {why(fault.reason)}."))
     return remaining
 
 
@@ -139,6 +150,9 @@ def _summarise(rounds: RepairRounds, whole: Outcome, remaining: list[str]) -> No
     )
     if rounds.done:
         session.summary[:] = [f"After the repair, {line[0].lower()}{line[1:]}" for line in session.summary]
+        if rounds.kept_wide:
+            section["precision"] = asdict(rounds.kept_wide)
+            session.summary += rounds.kept_wide.lines()
         session.summary += map(_described, rounds.rewrites.values())
         session.progress("timing")
         if timed := latencies(session.checker, rounds.original, rounds.latest):

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Protocol
 
 from ..._dialects import Model
+from ..._dialects.roundings import Roundings
 from ..._errors import UsageError
 from ..._models.sources import external_data
 from ..._program import Program
@@ -42,6 +43,9 @@ class Editor(Protocol):
 
     def replace(self, before: Program, after: Program) -> None:
         """Put a remedy's rewrite of a part in its place."""
+
+    def keep_exact(self, roundings: Roundings, values: Collection[str]) -> list[str]:
+        """Have these values of the model in float32. Returns the names of the nodes that were changed."""
 
     def save(self, path: Path) -> None: ...
 

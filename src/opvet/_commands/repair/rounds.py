@@ -16,8 +16,10 @@ from ..._program import edits
 from ..._remedy.sites import SiteSearch
 from ..._session.session import Session
 from ..verify import examine
+from ..verify.precision import PrecisionStage
 from ..verify.whole import Whole
 from .files import Editor, save
+from .precision import KeptWide, PrecisionRepair
 
 _ROUNDS = 4  # a rewrite may uncover a fault, or meet one together with its neighbours
 _DIAGNOSIS_SHARE = 0.2  # of the time that is left: a trigger helps to choose a remedy, but fixes nothing
@@ -63,20 +65,46 @@ class RepairRounds:
     """The state of a repair. The constructor verifies the original model."""
 
     def __init__(
-        self, session: Session, editor: type[Editor], path: Path, model: Model, allowed: Collection[str]
+        self,
+        session: Session,
+        editor: type[Editor],
+        path: Path,
+        model: Model,
+        allowed: Collection[str],
+        precision: PrecisionStage,
     ) -> None:
         self.session, self.editor, self._allowed = session, editor, allowed
+        self.precision = precision
         self.original = self.latest = self._examined(path, model)
+        self.meant = self.original  # the model whose results every later rewrite must keep
+        self.kept_wide: KeptWide | None = None
         self.rewrites: dict[tuple[str, str], AppliedRemedy] = {}
         self.done = 0
         self._unfixed: dict[tuple[str, ...], str] = {}  # the reason, by the names of a site's nodes
         self._searches: dict[str, SiteSearch] = {}
 
+    def keep_wide(self, scratch: Path, name: str, inputs: Any, dims: models.Dims) -> bool:
+        """Do a round that takes back the roundings which ruin the outputs, or would on another backend."""
+        assessment, path = self.precision.latest, scratch / f"wide {self.done}" / name
+        if (
+            not assessment
+            or not (assessment.faults or assessment.avoided)
+            or self.done > len(self.latest.model.later)
+        ):
+            return False
+        if not (kept := PrecisionRepair(self).write(path)):
+            return False
+        self.kept_wide = kept.following(self.kept_wide)
+        self.done += 1
+        self._go_on_with(path, self.open_latest(), inputs, dims)
+        self.meant = self.latest
+        return True
+
     def rewrite(self, scratch: Path, name: str, inputs: Any, dims: models.Dims) -> bool:
         """Do one round on the latest model. Returns False if nothing was rewritten."""
         session, latest = self.session, self.latest
         sites = [site for site in latest.locator.sites if site.nodes not in self._unfixed]
-        if not sites or self.done == _ROUNDS:
+        if not sites or self.done >= _ROUNDS + bool(self.kept_wide):
             return False
         editor = self.open_latest()
         changed: set[str] = set()
@@ -89,15 +117,19 @@ class RepairRounds:
         self.done += 1
         path = scratch / str(self.done) / name
         save(editor, path)
+        self._go_on_with(path, editor, inputs, dims)
+        return True
+
+    def _go_on_with(self, path: Path, editor: Editor, inputs: Any, dims: models.Dims) -> None:
+        session = self.session
         session.progress("loading the repaired model")
-        given = inputs if editor.inputs is None or latest.model.later else editor.inputs
-        model = models.load(path, given, dims, session.settings.seed, latest.model.program.dialect)
+        given = inputs if editor.inputs is None or self.latest.model.later else editor.inputs
+        model = models.load(path, given, dims, session.settings.seed, self.latest.model.program.dialect)
         findings = session.finding_set.findings
         session.summary.clear()
         self.latest = self._examined(path, model)
         for finding in findings:  # these speak of the model as it was given
             session.finding_set.amend(finding.id, reaches_output=finding.reaches_output)
-        return True
 
     def open_latest(self) -> Editor:
         return self.editor(self.latest.path, self.latest.model, self.latest.locator.parts.trace)
@@ -109,7 +141,9 @@ class RepairRounds:
     def _examined(self, path: Path, model: Model) -> CheckedModel:
         others = models.other_outputs(path, model.program)
         return CheckedModel(
-            path, model, *examine(self.session, model, others, self._allowed, _DIAGNOSIS_SHARE)
+            path,
+            model,
+            *examine(self.session, model, others, self._allowed, self.precision, _DIAGNOSIS_SHARE),
         )
 
     def _finding_of(self, site: Site) -> Finding | None:

@@ -38,7 +38,7 @@ from . import delegation, driver
 from .account import Account, judged_nodes
 from .deeper import LaterFaults
 from .later import LaterCalls
-from .overflows import Overflows
+from .precision import PrecisionStage, require_cosine
 from .whole import Whole
 
 _MANY_NODES = 16
@@ -53,12 +53,14 @@ def verify(
     allowed: Collection[str] = (),
     source: Any = None,
     gradients: bool = False,
+    min_cosine: float | None = None,
 ) -> Report:
     """Check a model and name its faulty nodes.
 
     `allowed` names the operators that may go unchecked. `source` is what the model was made from.
     """
     options = options or models.DriverOptions()
+    require_cosine(min_cosine)
     reads = chain(models.files_of(model, inputs), models.files_of(source))
     with Session(replace(settings, reads=reads), "verify") as session:
         session.progress("loading the model")
@@ -71,7 +73,8 @@ def verify(
             if isinstance(source, str | os.PathLike):
                 section["arguments"] += ["--source", os.fspath(source)]
             section["arguments"] += ["--gradients"] * gradients
-        loaded, _made_from = load_with_source(
+            section["arguments"] += [] if min_cosine is None else ["--min-cosine", f"{min_cosine:g}"]
+        loaded, made_from = load_with_source(
             model, source, inputs, dims, settings.seed, lambda: session.checker.backend.dialect, options
         )
         loaded = models.with_gradients(loaded, gradients, possible=not session.checker.backend.lowers)
@@ -80,7 +83,9 @@ def verify(
         ready = driver.prepared(session, loaded, options.conversions)
         session.recall(lambda: ready.program.ops)
         others = models.other_outputs(path, loaded.program)
-        _, whole = examine(session, ready, others, allowed, last=True)
+        precision = PrecisionStage(session, None if source is None else made_from, min_cosine)
+        precision.source = precision.source or (None if ready.program is loaded.program else loaded)
+        _, whole = examine(session, ready, others, allowed, precision, last=True)
         with session.reporting():
             driver.conclude(session, loaded, whole.as_given, options)
     return session.report
@@ -114,6 +119,7 @@ def examine(
     model: Model,
     other_outputs: Sequence[str],
     allowed: Collection[str],
+    precision: PrecisionStage,
     share: float = 1.0,
     last: bool = False,
 ) -> tuple[Locator, Whole]:
@@ -131,8 +137,7 @@ def examine(
         session.note(note)
     session.progress("recording the reference")
     trace = _traced(session, model, model)
-    queue, overflows = DiagnosisQueue(session, share=share), Overflows(program)
-    session.on_count = overflows.note
+    queue = DiagnosisQueue(session, share=share)
 
     def add(site: Site) -> None:
         queue.add(site.program, site.outcome, site.nodes, site.history)
@@ -159,13 +164,13 @@ def examine(
             whole.settle(searched=account is not None)
         finally:
             _summarise(session, model, search, whole, account)
-            with session.reporting():
-                overflows.report(session, whole.outcome)
     session.shortfall, session.exemptions = account.shortfall, account.exemptions
+    with session.checking():
+        precision.check(model, search, whole)
     if failures := errors.unchecked - failures:
         session.shortfall = f"opvet itself failed in {counted(failures, 'check')}"
     faults = LaterFaults(session, queue, search, lambda call: _traced(session, model, call), allowed)
-    LaterCalls(session, model, whole, search, faults).check(last)
+    LaterCalls(session, model, whole, search, faults, precision).check(last)
     with errors.contained(Activity.DIAGNOSING):
         _diagnose(session, queue)
     with errors.contained(Activity.DIAGNOSING):

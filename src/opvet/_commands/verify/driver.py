@@ -42,9 +42,12 @@ def conclude(session: Session, model: Model, whole: Outcome, options: DriverOpti
     if not isinstance(model, Recorded) and (found := figures.figures(whole)):
         session.details["model"]["outputs"] = [each.stored() for each in found]
         for_the_driver = options.flags or session.settings.backend.name == "migraphx"
-        session.summary += figures.lines(
-            found, whole.verdict, bool(for_the_driver) or isinstance(model, MigraphxModel)
+        narrow = session.details["model"].get("precision")
+        lines = figures.lines(
+            found, whole.verdict, bool(for_the_driver) or isinstance(model, MigraphxModel), bool(narrow)
         )
+        # Where the model's types ruin the reference too, the distance from that says nothing.
+        session.summary += lines[bool(narrow and (narrow["faults"] or narrow["avoided"])) :]
     if isinstance(model, MigraphxModel):
         from ..._dialects.onnx.migraphx.source import program_source
 

@@ -45,8 +45,11 @@ def figures(outcome: Outcome) -> list[Figures]:
     return found
 
 
-def lines(found: list[Figures], verdict: Verdict, for_the_driver: bool) -> list[str]:
-    """A sentence on the output that is furthest off, and on request the driver's own figures for it."""
+def lines(found: list[Figures], verdict: Verdict, for_the_driver: bool, narrow: bool) -> list[str]:
+    """A sentence on the output that is furthest off, and on request the driver's own figures for it.
+
+    The reference of a `narrow` model rounds and quantises as the model does, so the words must say that.
+    """
     worst = max(found, key=lambda each: math.inf if math.isnan(each.rms_error) else each.rms_error)
     subject = f"Output {worst.name}" + (f", the furthest off of {len(found)}," if len(found) > 1 else "")
     if not worst.max_diff:
@@ -63,6 +66,9 @@ def lines(found: list[Figures], verdict: Verdict, for_the_driver: bool) -> list[
     driver = f"In migraphx-driver's terms: RMS error {worst.rms_error:.6g}, max diff {worst.max_diff:.6g}"
     if verdict.faulty and worst.first_mismatch is not None:
         driver += f", first mismatch at {worst.first_mismatch} ({worst.expected:.9g} != {worst.actual:.9g})"
+    if narrow:
+        plain = f"The backend's own share, beyond those roundings: {plain[0].lower()}{plain[1:]}"
+        driver += ". That too leaves out what the model's types lose"
     return [plain, f"{driver}."] if for_the_driver else [plain]
 
 

@@ -20,6 +20,7 @@ from ..._judge import Outcome, Symptom, Verdict
 from ..._report.text import abridged, counted, first_few
 from ..._session.session import Session
 from .deeper import LaterFaults, gravity
+from .precision import PrecisionStage
 from .served import ServedModel
 from .sizes import Extents, try_sizes
 from .whole import Whole
@@ -50,7 +51,16 @@ class LaterCalls:
     """Checks further calls of a model whose first has been checked. Those that opvet chooses are a bonus:
     if one is refused, or there is no time for it, the exit status stays as it is."""
 
-    def __init__(self, session: Session, model: Model, whole: Whole, first: Locator, faults: LaterFaults):
+    def __init__(
+        self,
+        session: Session,
+        model: Model,
+        whole: Whole,
+        first: Locator,
+        faults: LaterFaults,
+        precision: PrecisionStage,
+    ):
+        self._precision = precision
         self.entries: list[Entry] = []
         self._session, self._model, self._faults = session, model, faults
         self._outcome = whole.as_given
@@ -95,6 +105,7 @@ class LaterCalls:
         self._faults.check_kinds(call, every=True)
         outcome = self._account(entry, call, outcome)
         left = "" if outcome.verdict.judged else self._faults.shortfall(call)
+        left = self._precision.check_later(call, outcome, label) or left
         return left and f"in {label}, {left}"
 
     def _check_chosen(self, caller: Caller) -> None:

@@ -10,6 +10,7 @@ from .operators.convolution import by_rank
 from .opinions import second_opinion, stock
 from .registry import family, operator, traits
 from .schema import copy_node, defaults, gives_views, qualified_name, without_argument, written
+from .simulation import simulate
 from .tracing import trace
 
 evaluate = isolated(evaluate)
@@ -36,6 +37,7 @@ __all__ = [
     "qualified_name",
     "retyped",
     "second_opinion",
+    "simulate",
     "stock",
     "trace",
     "traits",

@@ -13,6 +13,7 @@ from .quantised import has_half_quantised_product
 from .reading import from_proto
 from .retyping import retyped
 from .schema import call, copy_node, defaults, input_names, qualified_name, without_argument
+from .simulation import simulate
 from .writing import encode, encode_calls, to_proto
 
 evaluate = isolated(evaluate)
@@ -40,6 +41,7 @@ __all__ = [
     "qualified_name",
     "retyped",
     "second_opinion",
+    "simulate",
     "tagged",
     "to_proto",
     "trace",

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -193,10 +193,21 @@ class GraphBuilder:
 
     def finish(self, outputs: Iterable[str]) -> list[Node]:
         """The nodes that these outputs are computed from, with the names that `name_result` gave."""
-        final = self._final_names
-        return edits.needed(
-            [node.renamed(lambda name: final.get(name, name)) for node in self.nodes], outputs
-        )
+        return edits.needed([renamed(node, self._final_names) for node in self.nodes], outputs)
+
+    def rebuilt(self, old: Program) -> Program:
+        """`old` with the finished nodes in place of its own, and without the constants that none reads."""
+        nodes = self.finish(old.outputs)
+        read = {*old.outputs, *(name for node in nodes for name in node.reads)}
+        tensors = {**old.inputs, **self.constants}
+        inputs = {name: tensor for name, tensor in tensors.items() if name in read or not tensor.constant}
+        return replace(old, inputs=inputs, nodes=tuple(nodes))
+
+
+def renamed(node: Node, names: Mapping[str, str]) -> Node:
+    """The node with other names for some values. If none is among them, it is the same node."""
+    untouched = names.keys().isdisjoint((*node.reads, *node.outputs))
+    return node if untouched else node.renamed(lambda name: names.get(name, name))
 
 
 def signature_in(op: str, opset: int) -> Signature:

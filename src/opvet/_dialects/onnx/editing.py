@@ -7,14 +7,14 @@ represent sparse tensors or maps. Importing onnx-ir takes half a second, so only
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import onnx_ir as ir
 from onnx import NodeProto, helper, numpy_helper
 
 from ..._program import Node, Program
-from . import files, reading, writing
+from . import elements, files, reading, writing
 from .building import Names
 
 _PAGE = 1 << 16  # runtimes map external data into memory from offsets that are multiples of this
@@ -57,6 +57,22 @@ class ModelFile:
         inner, stated = old_values.keys() - set(before.outputs), self._proto.graph.value_info
         for stale in [value for value in stated if value.name in inner]:  # its type may have changed
             stated.remove(stale)
+
+    def drop_unread(self, constants: Collection[str]) -> None:
+        """Remove those of these constants that no node reads any longer."""
+        values = [self._values[name] for name in constants if name in self._values]
+        unread = {value.name for value in values if not value.uses() and not value.is_graph_output()}
+        self._graph.remove([node for value in values if value.name in unread and (node := value.producer())])
+        graph = self._proto.graph
+        for listed in (graph.initializer, graph.input, graph.value_info):
+            for place in reversed([at for at, entry in enumerate(listed) if entry.name in unread]):
+                del listed[place]
+
+    def retype_outputs(self, names: Collection[str], dtype: str) -> None:
+        """Declare this type for those of the model's outputs that have one of these names."""
+        for value in (*self._proto.graph.output, *self._proto.graph.value_info):
+            if value.name in names:
+                value.type.tensor_type.elem_type = elements.code_of(dtype)
 
     def save(self, path: Path, data_name: str) -> None:
         """Write the model. External weights are copied, file to file, into `data_name` beside it."""

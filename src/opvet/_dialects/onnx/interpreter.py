@@ -113,6 +113,7 @@ class Run:
     """One pass over a Program. Subclasses vary how a node is computed, or how its results are held."""
 
     noise: Noise | None = None
+    quantise: Callable[..., np.ndarray] | None = None
 
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self.opsets = opsets

@@ -107,9 +107,10 @@ def _is_same(was: Listed, now: Listed) -> bool:
     first, second = was.stored, now.stored
     if first is None or second is None:
         return (was.id, was.trigger) == (now.id, now.trigger)
-    if first.program.dialect != second.program.dialect or not evidence.shows_as(
-        first.outcome, second.outcome
-    ):
+    if (first.program.dialect, first.stage) != (
+        second.program.dialect,
+        second.stage,
+    ) or not evidence.shows_as(first.outcome, second.outcome):
         return False
     narrower, wider = meets(first.trigger, second.program, True), meets(second.trigger, first.program, True)
     if (narrower and wider) or not (first.trigger or second.trigger):

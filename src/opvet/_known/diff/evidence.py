@@ -6,7 +6,7 @@ import enum
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ..._diagnose.finding import Finding, Topic, attempts_for, with_topics
+from ..._diagnose.finding import Finding, Stage, Topic, attempts_for, with_topics
 from ..._diagnose.matching import meets
 from ..._judge import Outcome, Verdict
 from ..._program import Program
@@ -41,6 +41,12 @@ def fate(
     finding: Finding, before: ComparedRun, after: ComparedRun, new: Sequence[Finding]
 ) -> tuple[Fate, str]:
     """What became of a finding that the second run does not list, and the evidence for it."""
+    if finding.stage is Stage.PRECISION:  # the logged cases are the backend's, and say nothing of it
+        if finding.id in after.cured:
+            return Fate.FIXED, "its case was replayed, and passed"
+        if after.keeps_precision:
+            return Fate.FIXED, "the second model's own types no longer ruin its outputs"
+        return Fate.UNCHECKED, "the second run does not show that a model keeps its precision"
     region, trigger = _region(finding), finding.trigger
     near_before, near_after = _calling(before, region), _calling(after, region)
     failed_before = [

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..._diagnose.finding import Finding
+from ..._diagnose.finding import Finding, Stage
 from ..._errors import UsageError
 from ..._judge import Verdict
 from ..._program import store
@@ -40,6 +40,7 @@ class ComparedRun:
     shortfall: str  # why it is incomplete; empty if it is not
     cured: frozenset[str]  # the ids that it replayed, and found to pass
     model_passes: bool
+    keeps_precision: bool  # it verified a whole model, and had no finding of that stage
     cases: tuple[Logged, ...] = ()
 
     @property
@@ -94,4 +95,7 @@ def load(path: Path) -> ComparedRun:
             "checked nothing" if not judged else "failed" if state == "failed" else cut_short,
             frozenset(each["id"] for each in report.get("replayed", ()) if each["verdict"] == Verdict.OK),
             whole.get("verdict") == Verdict.OK,
+            "precision" in report.get("model", {})
+            and not cut_short
+            and all(each.get("stage") != Stage.PRECISION for each in report["findings"]),
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._dialects import Model
+from ..._dialects.roundings import Roundings
 from ..._program import Node, Program
 from ..._program.cut import Trace
 from ..._program.roles import slots
 from .exported import REMEDIES, GraphRewrite, Rewritten, on_any_device
 from .rewriting import RemedyMode
+from .widening import widen
 
 _INHERITED = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "custom")
 
@@ -53,6 +55,15 @@ class ExportedEditor:
         nodes = [self._nodes.pop(node.name) for node in before.nodes if node.name in self._nodes]
         for step in after.steps:
             nodes = [made for node in nodes for made in _rewrite(node, step)]
+
+    def keep_exact(self, roundings: Roundings, values: Collection[str]) -> list[str]:
+        computed = sorted(
+            roundings.floats.keys() & roundings.trace.writer.keys() & values, key=roundings.index_of
+        )
+        names = [name for value in computed if (name := roundings.node_of(value).name) in self._nodes]
+        for graph in {self._nodes[name].graph for name in names}:
+            widen(graph, [self._nodes[name] for name in names])
+        return list(dict.fromkeys(names))
 
     def save(self, path: Path) -> None:
         for module in self._exported.graph_module.modules():

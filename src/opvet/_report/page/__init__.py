@@ -51,6 +51,7 @@ def _page(folder: Path, report: Report, findings: Sequence[Finding]) -> str:
         cards=found,
         model=model.get("path"),
         profile=sections.profile(model, found),
+        ranking=sections.ranking(model),
         coverage=sections.coverage(report.details.get("coverage", {}), found),
         conclusion=conclusion(report),
         answer=answer(report),

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..._cases.case import CaseKind
 from ..._program import GRADIENT
+from ..precision import cosine
 from .cards import Card
 
 _DECADES = 9  # of relative error, below 1
@@ -79,6 +80,32 @@ def profile(model: Mapping[str, Any], cards: Sequence[Card]) -> Profile | None:
     bars = [max(nodes[start : start + step], key=badness) for start in range(0, len(nodes), step)]
     worst = sorted(nodes, key=badness, reverse=True)[:_MOST_ROWS]
     return Profile(len(nodes), step, bars, sorted(worst, key=lambda row: row.number))
+
+
+@dataclass(frozen=True)
+class RankingRow:
+    """One line in the drawing of a quantised model's cosine, as its quantisers are made exact in turn."""
+
+    node: str
+    why: str
+    alone: str
+    regained: str
+    widths: tuple[float, float]  # of what was there before and of what it regains, in percent
+
+
+def ranking(model: Mapping[str, Any]) -> list[RankingRow]:
+    """From the `model` section of a report. The first row is the model as it is."""
+    section = model.get("precision") or {}
+    if not section.get("ranking"):
+        return []
+    before = min(output["cosine"] for output in section["outputs"])
+    rows = [RankingRow("the model as it is", "", "", cosine(before), (100 * max(before, 0), 0))]
+    for row in section["ranking"]:
+        after = row["cosine_regained"]
+        widths = 100 * max(min(before, after), 0), 100 * max(after - max(before, 0), 0)
+        rows.append(RankingRow(row["node"], row["why"], cosine(row["cosine_alone"]), cosine(after), widths))
+        before = after
+    return rows
 
 
 @dataclass(frozen=True)

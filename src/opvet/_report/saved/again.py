@@ -6,7 +6,8 @@ import contextlib
 import os
 
 from ..._backends.check import Checker
-from ..._diagnose.finding import Finding, attempts_for
+from ..._diagnose.finding import Finding, Stage, attempts_for
+from ..._diagnose.precision.cases import check_case
 from ..._errors import InvalidProgram
 from ..._judge import Outcome, Verdict
 from ..._program import Program
@@ -23,7 +24,9 @@ def run_again(finding: Finding, checker: Checker) -> tuple[Outcome, int]:
         if program.earlier and checker.history:
             checker.restart()  # its fault depends on what the process ran before
         try:
-            outcome = checker.check(program)
+            outcome = (
+                check_case(program, checker) if finding.stage is Stage.PRECISION else checker.check(program)
+            )
         except InvalidProgram as error:
             return Outcome(Verdict.UNDECIDED, f"the reference refuses it: {error}"), runs
         if outcome.verdict is not Verdict.OK:

@@ -42,8 +42,5 @@ class Converter(GraphBuilder):
 
     def converted(self) -> Program:
         """The new Program, without the nodes and constants that its outputs do not need."""
-        program, nodes = self.program, self.finish(self.program.outputs)
-        read = {*program.outputs, *(name for node in nodes for name in node.reads)}
-        tensors = {**program.inputs, **self.constants}
-        inputs = {name: tensor for name, tensor in tensors.items() if name in read or not tensor.constant}
-        return replace(program, inputs=inputs, nodes=reading.uniquely_named(nodes))
+        program = self.rebuilt(self.program)
+        return replace(program, nodes=reading.uniquely_named(program.nodes))

@@ -63,6 +63,8 @@ def _to_float(call: OnnxCall, x: np.ndarray, dtype: str) -> np.ndarray:
     if dtype == "float8_e8m0fnu":
         return _to_exponent(call, x)
     if dtypes.float_format(dtype).digits < 8:
+        if call.host.quantise:
+            return call.host.quantise(call, x.astype(np.float64), 0, 1.0, dtype)
         return to_small_float(call, x, dtype)
     if dtype in ("float32", "float64"):
         return x if call.floats else _unrounded(x, dtypes.convert(x, dtype), dtype)

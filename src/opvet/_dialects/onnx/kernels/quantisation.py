@@ -42,8 +42,10 @@ def _spread(call: OnnxCall, x: np.ndarray, scale: np.ndarray, zero: Any) -> tupl
     return np.take(scale, blocks, axis), np.take(zero, blocks, axis)
 
 
-def requantise(call: OnnxCall, real: Any, zero: Any, dtype: str, held: str, exact: Any) -> Typed:
+def requantise(call: OnnxCall, real: Any, zero: Any, dtype: str, held: str, exact: Any, scale: Any) -> Typed:
     """Round a quotient that is computed in the type `held`, add the zero point, and saturate."""
+    if call.host.quantise and scale is not None:
+        return Typed(call.host.quantise(call, np.asarray(real), zero, scale, dtype), dtype)
     call.host.rounds_to(held)
     stored = dtypes.widen(dtypes.convert(np.asarray(real), held))
     stored = np.where(np.isfinite(stored), stored, real)
@@ -71,7 +73,7 @@ def quantise(call: OnnxCall, x: np.ndarray, scale: np.ndarray, zero: Any) -> Typ
     scale, zero = _spread(call, x, scale.astype(np.float64), zero)
     call.leave_open(lambda: ~(np.isfinite(scale) & (scale > 0)))
     exact = power_of_two(scale) & (held == call.dtype)
-    return requantise(call, x / scale, zero, dtype, held, exact)
+    return requantise(call, x / scale, zero, dtype, held, exact, scale)
 
 
 @kernel("DequantizeLinear", Trait.QUANTISER, parameters=(0, 2), keeps_table=True, bound_to_width=True)
@@ -98,9 +100,9 @@ def quantise_dynamically(call: OnnxCall, x: np.ndarray) -> Any:
             call.leave_open(lambda: True, output)
     scale = np.float64(np.float32(span / 255)) if usable else np.float64(1)
     exact = power_of_two(scale) and scale * 255 == span
-    zero = requantise(call, -low / scale, 0, "uint8", "float32", exact)
+    zero = requantise(call, -low / scale, 0, "uint8", "float32", exact, None)
     # A zero point that rounds the other way moves every element, and leaves what they stand for alone.
-    return [requantise(call, x / scale, zero.data, "uint8", "float32", exact), scale, zero]
+    return [requantise(call, x / scale, zero.data, "uint8", "float32", exact, scale), scale, zero]
 
 
 def _centred(x: np.ndarray, zero: Any) -> np.ndarray:
@@ -132,7 +134,7 @@ def _by_filter(values: Any, w: np.ndarray, trailing: int, name: str) -> Any:
 def _accumulated(call: OnnxCall, total: np.ndarray) -> np.ndarray:
     """The specification lets a 32-bit accumulator overflow."""
     call.leave_open(lambda: np.abs(total) >= 2**31)
-    return total if call.floats else total.astype(np.int64)
+    return total if call.floats or call.host.quantise else total.astype(np.int64)
 
 
 @kernel("MatMulInteger", Trait.EXACT, Tag.MATRIX_PRODUCT, roles=named_extents.batched_product("A", "B"))
@@ -161,7 +163,8 @@ def _rescaled(call: OnnxCall, total: np.ndarray, scales: list[Any], zero: np.nda
     zero = scalar(zero, "y_zero_point").astype(np.float64)
     # The text does not say whether the zero point is added before a tie is rounded, or after.
     dtype, held = str(call.types[7]), str(call.types[1])
-    return requantise(call, total * factor, zero, dtype, held, exact & (zero % 2 == 0) & (held == "float32"))
+    exact = exact & (zero % 2 == 0) & (held == "float32")
+    return requantise(call, total * factor, zero, dtype, held, exact, last)
 
 
 @kernel(

@@ -147,6 +147,7 @@ class Host(Protocol):
 
     opsets: Mapping[str, int]
     noise: Noise | None
+    quantise: Callable[..., np.ndarray] | None  # in a simulation, it rounds in place of each quantiser
     terms: int
     node_terms: dict[str, int]
 

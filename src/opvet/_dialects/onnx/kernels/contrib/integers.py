@@ -40,7 +40,7 @@ def _quantised(
     scale, zero = scalar(scale, "the result's scale"), 0 if zero is None else scalar(zero, "its zero point")
     call.leave_open(lambda: not 0 < scale < np.inf)
     real = call.jitter(np.asarray(real), "float32", size)
-    return requantise(call, real / scale, float(zero), dtype or call.dtype, "float32", False)
+    return requantise(call, real / scale, float(zero), dtype or call.dtype, "float32", False, scale)
 
 
 @contrib(
