@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,9 @@ import opvet
 RANDOM = np.random.default_rng(0)
 NORMAL = RANDOM.normal(size=(4, 16))
 NORM = "[square] s = Mul(x, x) [mean] v = ReduceMean<axes=[-1]>(s) r = Sqrt(v) y = Div(x, r)"
+
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
@@ -86,14 +90,14 @@ def one_large_token(x):
     "model, values, dtype, op, words",
     [
         (rms_norm, NORMAL * 800, torch.float16, "pow", "does not fit in float16, which ends at 65,504"),
-        (rms_norm, NORMAL * 1e-4, torch.float16, "pow", "underflow"),
+        slow(rms_norm, NORMAL * 1e-4, torch.float16, "pow", "underflow"),
         (variance_by_moments, NORMAL + 100, torch.float16, "sub", "cancellation"),
         (masked_softmax, NORMAL, torch.float16, "to", "overflow: a value of -1e+09"),
-        (stored_infinity, NORMAL, torch.float16, "mul", "infinite constant"),
-        (rotary, NORMAL, torch.bfloat16, "cos", "bfloat16 has steps of 16"),
-        (in_place, NORMAL, torch.float16, "pow", "overflow"),
-        (one_large_token, NORMAL, torch.float16, "pow", "overflow"),
-        (lambda x: x.exp() / x.exp().sum(-1, keepdim=True), NORMAL * 60, torch.float32, "exp", "float32"),
+        slow(stored_infinity, NORMAL, torch.float16, "mul", "infinite constant"),
+        slow(rotary, NORMAL, torch.bfloat16, "cos", "bfloat16 has steps of 16"),
+        slow(in_place, NORMAL, torch.float16, "pow", "overflow"),
+        slow(one_large_token, NORMAL, torch.float16, "pow", "overflow"),
+        slow(lambda x: x.exp() / x.exp().sum(-1, keepdim=True), NORMAL * 60, torch.float32, "exp", "float32"),
     ],
 )
 def test_a_ruined_output_gives_one_finding_where_it_begins(model, values, dtype, op, words):
@@ -124,6 +128,7 @@ def test_a_float32_model_is_not_run_again(monkeypatch):
     assert report()["model"]["precision"] is None
 
 
+@pytest.mark.slow
 def test_two_causes_give_two_findings():
     def model(x):
         return rms_norm(x * 800), variance_by_moments(x + 100)
@@ -132,6 +137,7 @@ def test_two_causes_give_two_findings():
     assert sorted(each.pattern.partition(":")[0] for each in found.findings) == ["cancellation", "overflow"]
 
 
+@pytest.mark.slow
 def test_a_later_call_that_overflows_is_found_and_repaired(command):
     model = saved(NORM, NORMAL, outputs="yv")
     np.savez("large.npz", x=(NORMAL * 800).astype("float16"))
@@ -165,6 +171,7 @@ def test_nodes_that_overflow_alone_are_not_accused_where_the_backend_fuses_them(
     assert found.ok and not found.findings and "fragile at square" in " ".join(found.notes)
 
 
+@pytest.mark.slow
 def test_an_overflow_by_the_backends_own_setting_is_a_precision_finding_with_its_switch(narrowing, command):
     found = opvet.verify(narrowing, "in.npz", backend="narrowing", out="run")
     (finding,) = found.findings
@@ -224,6 +231,7 @@ def test_a_clamped_constant_is_found_with_the_source_and_restored(command):
     assert run("fixed.onnx", np.ones((1, 16), "float16"))[0].max() == 30000
 
 
+@pytest.mark.slow
 def test_repair_widens_an_exported_pytorch_model(command):
     class Norm(torch.nn.Module):
         def forward(self, x):

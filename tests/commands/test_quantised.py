@@ -113,6 +113,7 @@ def test_the_verdict_follows_the_cosine_the_option_and_whose_inputs_they_are(com
 
 
 @pytest.mark.parametrize("form", list(quantization.QuantFormat))
+@pytest.mark.slow
 def test_a_relu_that_the_quantiser_took_over_is_no_loss_and_comes_back_in_a_repair(form, command):
     source = saved(LAYERS, "source.onnx", **WEIGHTS)
     model = statically(source, X, quant_format=form)
@@ -126,6 +127,7 @@ def test_a_relu_that_the_quantiser_took_over_is_no_loss_and_comes_back_in_a_repa
     assert cosine("fixed.onnx", source) > 0.99
 
 
+@pytest.mark.slow
 def test_an_outlier_in_a_dynamically_quantised_model_is_named_and_repaired(command):
     weights = {**WEIGHTS, "u": WEIGHTS["u"] * (OUTLIER == 1)[:, None]}
     source, x = saved(LAYERS, "source.onnx", **weights), X * OUTLIER * np.float32([2, *[1] * 31])
@@ -137,6 +139,7 @@ def test_an_outlier_in_a_dynamically_quantised_model_is_named_and_repaired(comma
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_ruined_weights_need_the_source_and_get_its_values_back(dynamic, command):
     weights, x = {**WEIGHTS, "u": WEIGHTS["u"] * OUTLIER[:, None]}, X * (OUTLIER == 1)
     source = saved(LAYERS, "source.onnx", **weights)
@@ -155,6 +158,7 @@ def test_int8_says_what_quantisation_loses_before_the_drivers_figures(command):
     assert "against the source, output y has a cosine of 0.999" in " ".join(out.split()).partition("RMS")[0]
 
 
+@pytest.mark.slow
 def test_a_fake_quantiser_in_pytorch_is_ranked_too():
     def model(x):
         fine = torch.fake_quantize_per_tensor_affine(x, 0.03, 0, -128, 127)

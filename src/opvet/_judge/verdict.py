@@ -39,8 +39,9 @@ def judge(
         outcome = _forms(actual, allowances, opinions) or judge_values(actual, allowances, opinions)
         if outcome.verdict is not Verdict.OK and outcome.symptom in (None, Symptom.VALUES):
             for reading in wider_readings(program, expected, precision):
-                if judge_values(actual, Allowances(*reading), []).verdict is Verdict.OK:
-                    outcome, expected = Outcome(Verdict.OK, computed_wider=True), reading[1]
+                wider = judge_values(actual, Allowances(*reading), [])
+                if wider.verdict is Verdict.OK or wider.doubt is Doubt.OPEN:
+                    outcome, expected = replace(wider, computed_wider=True), reading[1]
                     break
     if damage and outcome.verdict is not Verdict.WRONG:
         symptom, name = damage

@@ -11,7 +11,7 @@ from .._dialects import Evaluation, Precision, Value, dialect
 from .._dialects.precision import HALVES
 from .._dialects.roundings import Roundings
 from .._errors import InvalidProgram, NoReference
-from .._program import GRADIENT, Program
+from .._program import GRADIENT, Program, dtypes
 from .loss import loss_of
 from .nearness import VISIBLE
 
@@ -58,9 +58,14 @@ def wider_readings(
     except (InvalidProgram, NoReference):
         return
     values = {name: Value(exact.values[name].data, value.dtype) for name, value in expected.values.items()}
-    numbers = (name for name, value in values.items() if value.dtype != "string")
-    if any(loss_of(name, values[name].data, expected.values[name].data).worst > VISIBLE for name in numbers):
+    if any(_differ(value, expected.values[name]) for name, value in values.items()):
         exact = replace(exact, values=values)
         yield wide, exact, precision
         if expected.narrowest == "float16":  # it may still store the values that fit
             yield wide, exact, replace(precision, everywhere={**precision.everywhere, "float32": "float16"})
+
+
+def _differ(wide: Value, declared: Value) -> bool:
+    if dtypes.is_float(wide.dtype):
+        return loss_of("", wide.data, declared.data).worst > VISIBLE
+    return not np.array_equal(wide.data, declared.data)

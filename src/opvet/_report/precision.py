@@ -70,7 +70,8 @@ def summary(assessment: Assessment, call: str) -> str:
         subject = f"Rounding to {' and '.join(sorted(set(study.roundings.floats.values())))}"
         yardstick = "exact arithmetic"
     among = f", the furthest off of {len(assessment.losses)}," if len(assessment.losses) > 1 else ""
-    return f"{subject}{call and f' in {call}'}: against {yardstick}, output {loss.output}{among} {figure(loss, quantised)}."
+    subject += f" in {call}" if call else ""
+    return f"{subject}: against {yardstick}, output {loss.output}{among} {figure(loss, quantised)}."
 
 
 def fragility(assessment: Assessment, fault: Fault) -> str:

@@ -84,7 +84,8 @@ class PrecisionStage:
             study = Study(trace, types, outcome.precision, wide, lambda: self.session.deadline)
             if not (study.names and (study.floats or study.quantisers or quantised)):
                 return ""
-            source = self.made_from and self.made_from.on(inputs_of(call)) if label else self.source
+            source = None if label else self.source
+            source = self.made_from.on(inputs_of(call)) if label and self.made_from else source
             assessment = Assessment(study, quantised)
             self._assess(assessment, outcome, sites, source, _is_made(program) if label else bool(self._made))
         except (InvalidProgram, NoReference) as error:
@@ -113,7 +114,7 @@ class PrecisionStage:
         declared = {name: dtypes.convert(x.data, x.dtype) for name, x in outcome.expected.values.items()}
         if narrowed or outcome.computed_wider or declared.keys() < study.exact.keys():
             declared = dict(study.run([*study.floats, *study.quantisers], keep=False))
-        precision.prepare(study, declared, source and source_run(source, roundings.trace.program), self.aim)
+        precision.prepare(study, declared, source_run(source, roundings.trace.program), self.aim)
         # Outputs that a fault of the backend's has spoilt say nothing of the model.
         verdicts = {outcome.verdict, *(site.outcome.verdict for site in sites)}
         spoilt = Verdict.WRONG in (verdicts if assessment.quantised or narrowed else [outcome.verdict])
@@ -168,11 +169,11 @@ def require_cosine(least: float | None) -> None:
         raise UsageError(f"--min-cosine {least:g} is no cosine. Give a number from 0 to 1, such as 0.99.")
 
 
-def source_run(source: Model, deployed: Program) -> SourceRun | None:
+def source_run(source: Model | None, deployed: Program) -> SourceRun | None:
     """The source's outputs under the deployed model's names. None if the reference cannot run it."""
-    program = source.program
-    if (expected := try_evaluate(program)) is None:
+    if source is None or (expected := try_evaluate(source.program)) is None:
         return None
+    program = source.program
     by_name = set(deployed.outputs) <= set(program.outputs) and program.dialect == deployed.dialect
     pairs = zip(deployed.outputs, deployed.outputs if by_name else program.outputs, strict=False)
     outputs: Mapping[str, np.ndarray] = {name: expected.values[its].data for name, its in pairs}

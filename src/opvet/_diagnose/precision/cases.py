@@ -45,7 +45,8 @@ def check_case(program: Program, checker: Checker, options: Mapping[str, str] | 
         roundings = Roundings(own.trace(program), types, Precision(), "float64")
         for name, tensor in program.inputs.items():
             if (stem := name.removesuffix(ORIGINAL)) != name and stem in roundings.types:
-                if tensor.shape != roundings.stored(stem).shape:
+                stored = declared.values[stem].data if stem in types else roundings.stored(stem)
+                if tensor.shape != stored.shape:
                     raise InvalidProgram(f"{stem} has not the shape that it has in the source")
                 roundings.originals[stem] = tensor.values
         exact = roundings.run().outputs

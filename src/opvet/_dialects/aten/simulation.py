@@ -74,7 +74,7 @@ class _Simulation(Reference):
 
     def _quantiser(self, node: Node, args: dict[str, Any]) -> torch.Tensor:
         """`fake_quantize_*`, and the `quantize_*` and `dequantize_*` of an exported model."""
-        x: torch.Tensor = args.get("self", args.get("input")).double()
+        x: torch.Tensor = args["self" if "self" in args else "input"].double()
         shape = (-1, *[1] * (x.ndim - 1 - args["axis"] % x.ndim)) if "axis" in args else ()
         scale, zero = (
             torch.as_tensor(0 if given is None else given, dtype=torch.float64).reshape(shape)

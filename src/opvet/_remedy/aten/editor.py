@@ -58,7 +58,7 @@ class ExportedEditor:
 
     def keep_exact(self, roundings: Roundings, values: Collection[str]) -> list[str]:
         computed = sorted(
-            roundings.floats.keys() & roundings.trace.writer.keys() & values, key=roundings.index_of
+            roundings.floats.keys() & roundings.trace.writer.keys() & set(values), key=roundings.index_of
         )
         names = [name for value in computed if (name := roundings.node_of(value).name) in self._nodes]
         for graph in {self._nodes[name].graph for name in names}:
