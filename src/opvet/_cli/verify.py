@@ -167,6 +167,8 @@ def verify(
     from .._commands.verify import verify as run
 
     shared.run(
-        lambda settings: run(model, calls(inputs), dims, settings, driver, allowed, source, gradients, min_cosine),
+        lambda settings: run(
+            model, calls(inputs), dims, settings, driver, allowed, source, gradients, min_cosine
+        ),
         backend,
     )
