@@ -16,6 +16,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 import opvet
@@ -48,12 +49,23 @@ SETTINGS = {
     "no-gc-at-import": Setting(_SMALL, _WORKER, {"gc.disable()": "pass", "gc.freeze()": "pass"}),
     "no-dynamo": Setting(_SMALL, "_dialects/aten/mode.py", {"return False": "return True"}),
     "allocator": Setting(_LARGE, "_tuning.py", {"    _keep_freed_blocks()\n": ""}),
+    "worker-allocator": Setting("verify wide.onnx", _WORKER, {"memory.keep_freed_blocks()": "pass"}),
     "blas-threads": Setting(_LARGE, "_tuning.py", {"    _import_numpy_with_fewer_threads()\n": ""}),
     "lowering-tables": Setting(_LOWERING, f"{_EXECUTORCH}.py", {"  remember_tables()": "  pass"}),
     "lowering-patches": Setting(
         _LOWERING, f"{_EXECUTORCH}_lowering.py", {"patching_few_operators()": "contextlib.nullcontext()"}
     ),
 }
+
+
+def _wide_layers() -> onnx.ModelProto:
+    """Small layers before one with 64 MB of weights, as in a language model."""
+    steps = " ".join(f"x{at + 1} = {('Tanh', 'Softsign', 'Neg')[at % 3]}(x{at})" for at in range(24))
+    graph = f"g (float[4, 512] x0) => (float[4, 32768] y) {{ {steps} y = MatMul(x24, w) }}"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 18]> {graph}')
+    weights = np.random.default_rng(0).standard_normal((512, 32768), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    return model
 
 
 def cpu_seconds(folder: Path, setting: Setting, made: bool) -> float:
@@ -78,6 +90,7 @@ def main(names: Sequence[str], repeats: int) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "small.py").write_text(_MODEL)
+        onnx.save(_wide_layers(), folder / "wide.onnx")
         onnx.save(resnet.model(), folder / "resnet.onnx")
         print(f"{'Setting':18}{'With':>6}{'Without':>9}{'Saves':>7}  (least CPU seconds of {repeats} runs)")
         for name in names:

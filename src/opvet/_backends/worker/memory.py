@@ -1,4 +1,4 @@
-"""Poison for host memory, so that a result that is never written cannot be right by luck."""
+"""The worker's allocator. Its poison keeps a result that is never written from being right by luck."""
 
 from __future__ import annotations
 
@@ -9,8 +9,15 @@ from collections.abc import Sequence
 import numpy as np
 
 POISON = 0xFF  # NaN in every float type, and -1 in every signed integer
-_M_PERTURB = -6
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_PERTURB = -1, -4, -6
 _mallopt = ctypes.CDLL(None).mallopt if platform.libc_ver()[0] == "glibc" else None
+
+
+def keep_freed_blocks() -> None:
+    """An ONNX runtime copies a case's weights several times, and fresh pages cost more than the copying."""
+    if _mallopt:
+        _mallopt(_M_MMAP_MAX, 0)
+        _mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
 
 
 def poison(byte: int, sizes: Sequence[int]) -> None:

@@ -118,6 +118,8 @@ class Server:
             return Reply(ReplyStatus.NOT_INSTALLED, str(error))
         except Exception as error:
             return Reply(ReplyStatus.FAILED, str(error) or type(error).__name__)
+        if facts.get("dialect") == "onnx":
+            memory.keep_freed_blocks()
         gc.freeze()  # or each full collection would walk all that the runtime has imported
         gc.enable()
         host = {"os": platform.platform(), "python": platform.python_version(), "numpy": np.__version__}
