@@ -80,7 +80,9 @@ class Node:
     op: str
     args: Mapping[str, Arg]
     outputs: tuple[str, ...]
-    variant: str = ""  # the ATen overload ("" is the default one), or the ONNX domain
+    # The ATen overload ("" is the default one), or the ONNX domain. The attention kernels that a user has
+    # chosen follow an "@".
+    variant: str = ""
     name: str = ""  # in the user's model
     no_grad: bool = False  # ATen: runs under `torch.no_grad()` in a Program that has gradients
 
@@ -88,6 +90,10 @@ class Node:
     def reads(self) -> tuple[str, ...]:
         """The names of the values used, each once, in order."""
         return tuple(dict.fromkeys(ref.name for arg in self.args.values() for ref in refs_in(arg)))
+
+    @property
+    def overload(self) -> str:
+        return self.variant.partition("@")[0]
 
     @property
     def key(self) -> str:

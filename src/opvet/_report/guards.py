@@ -60,7 +60,7 @@ def _guard(name: str, plan: GuardPlan, device: str, plug_ins: Sequence[str]) -> 
     if device != "cpu" and plan.method != LAST_RESORT:
         remedy = f"({remedy}, {LAST_RESORT.source})"
     fields = [
-        ", ".join(map(repr, (name, f"{node.op}.{node.variant}".rstrip("."), device))) + ",",
+        ", ".join(map(repr, (name, f"{node.op}.{node.overload}".rstrip("."), device))) + ",",
         *_when(kernel.when),
         f"remedy={remedy},",
         *(

@@ -18,6 +18,7 @@ from .adapters.prepare import TORCH_VARIABLES
 from .contract import StatedPrecision, Switch
 
 _CONVOLVES = re.compile(r"conv(\dd|_|olution)|lstm|gru|rnn")  # cuDNN's share of the work
+_IN_FLOAT8 = re.compile(r"_scaled_(grouped_)?mm")
 # Each lets float32 products keep 11 digits or so. muDNN's, and the NPU's for convolutions, are on by default.
 _NARROWING = {
     "xpu": ("mkldnn.allow_tf32",),
@@ -121,6 +122,8 @@ def _matrix_precision(device: torch.device, ops: Sequence[str]) -> dict[str, str
     convolves = any(map(_CONVOLVES.search, ops))
     if device.type == "cuda":
         modes = [_float32_mode("cuda", "matmul")]
+        if any(map(_IN_FLOAT8.search, ops)):  # matrix units keep about 14 bits of a sum of such products
+            modes.append("tf32")
         if convolves and torch.backends.cudnn.enabled:
             modes.append(_float32_mode("cudnn", "conv"))
     elif device.type in ("cpu", "xpu"):

@@ -93,7 +93,7 @@ def tensors_of(result: Any, seen: set[int] | None = None) -> Iterator[torch.Tens
     """Every tensor in a model's result, in a fixed order: in containers, dataclasses and cache objects."""
     seen = set() if seen is None else seen
     if isinstance(result, torch.Tensor):
-        yield result
+        yield from _plain({"": result}).values()
     elif id(result) not in seen and not (callable(result) or isinstance(result, type(sys))):
         seen.add(id(result))
         if isinstance(result, (Mapping, list, tuple)):
@@ -126,4 +126,15 @@ def state_of(model: Any) -> dict[str, torch.Tensor]:
     """A module's parameters and buffers, by name. A function has none."""
     if not isinstance(model, torch.nn.Module):
         return {}
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    return _plain({**dict(model.named_parameters()), **dict(model.named_buffers())})
+
+
+def _plain(tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """With each wrapper, such as a quantised weight, replaced by the tensors that it holds."""
+    found: dict[str, torch.Tensor] = {}
+    for name, tensor in tensors.items():
+        if hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested:
+            found |= _plain({f"{name}.{key}": getattr(tensor, key) for key in tensor.__tensor_flatten__()[0]})
+        else:
+            found[name] = tensor
+    return found

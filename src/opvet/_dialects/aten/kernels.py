@@ -99,6 +99,7 @@ def attention_shift(query: torch.Tensor, key: torch.Tensor, **args: Any) -> torc
 
     A fused backward takes a row's Σ dO·O from the stored, rounded result. The error reaches the scores so.
     """
+    args = {name: args[name] for name in ("value", "attn_mask", "is_causal", "scale") if name in args}
     args["enable_gqa"] = min(query.dim(), key.dim()) > 2 and 1 < key.shape[-3] < query.shape[-3]
     with torch.no_grad():
         weights = attention_by_formula(query=query, key=key, **args)[1]

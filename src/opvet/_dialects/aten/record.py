@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from .. import isolation
 from .recorder import Recorder, Recording, autograd
 from .recorder_backward import Gradients
+from .recorder_flex import FlexAttention
 
 
 def record(
@@ -43,6 +45,9 @@ def record(
             if not leaves:
                 stack.enter_context(autograd(False))
                 stack.enter_context(Gradients(recorder))
+                stack.enter_context(FlexAttention(recorder))
+            if "torch._dynamo" in sys.modules:  # a compiled part of the model is recorded as it is written
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(recorder)
             result = function(*args, **kwargs)
         return recorder.finish([leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)])

@@ -6,6 +6,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,8 @@ class Recorder(Mode):
         self._changed: set[str] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(kind, "__tensor_flatten__") and "Nested" not in kind.__name__ for kind in types):
+            return NotImplemented  # a wrapper, such as a quantised weight: its own calls are recorded instead
         live = not self._leaves and not torch.is_inference_mode_enabled()
         with autograd(True) if live else contextlib.nullcontext(), torch._C.DisableTorchFunction():
             return self._call(func, args, kwargs or {})
@@ -102,6 +105,9 @@ class Recorder(Mode):
         except InvalidProgram:
             if "Tensor" not in str(func._schema):  # a profiler's mark, or the like
                 return func(*args, **kwargs)
+            if _only_calls_others(func):
+                with self, autograd(self._leaves):
+                    return func.decompose(*args, **kwargs)
             changed = [
                 arg.alias_info is not None and arg.alias_info.is_write for arg in func._schema.arguments
             ]
@@ -109,6 +115,8 @@ class Recorder(Mode):
             return self._leave_out(op, "is a custom operator", lambda: func(*args, **kwargs), targets)
         values = dict(zip(declared.positional, args, strict=False)) | dict(kwargs)
         name = registry.stem(op)
+        if (chosen := registry.entry(name).kernels) and chosen():
+            variant += f"@{chosen()}"
 
         def run() -> Any:
             return kernels.native(name, declared, values)
@@ -182,6 +190,10 @@ class Recorder(Mode):
         if value is None or isinstance(value, (bool, int, float, complex, str)):
             return value
         raise NoReference(f"takes a {type(value).__name__}")
+
+    def tensor_at(self, address: int) -> torch.Tensor:
+        """The tensor behind a key of `Recording.names`."""
+        return self._known[address][1]
 
     def _name_of(self, tensor: torch.Tensor) -> str:
         if tensor._cdata not in self._known:
@@ -257,6 +269,14 @@ class Recorder(Mode):
 
 # A compiled model must not trace the recorder. PyTorch would prevent that itself, but for `Mode`.
 hide_from_dynamo(Recorder.__torch_dispatch__)
+
+
+def _only_calls_others(func: Any) -> bool:
+    """Whether a library's operator is made of other operators, with no kernel of its own."""
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    return has("CompositeImplicitAutograd") and not any(
+        map(has, ("CPU", "CUDA", "XPU", "MPS", "PrivateUse1"))
+    )
 
 
 def _named(nodes: Sequence[Node]) -> tuple[Node, ...]:

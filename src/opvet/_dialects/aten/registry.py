@@ -35,7 +35,7 @@ _INTERNAL = re.compile(r"aten\.(_[^_]|.*_forward$)")
 # These are private in name only: each is the kernel of a public operator, and means the same.
 _SETTLED = re.compile(
     r"aten\._(foreach_|fused_(adam|sgd|adagrad)|to_copy|(log_|safe_)?softmax|adaptive_avg_pool|upsample_|unique"
-    r"|convolution|index_put|unsafe_index|int_mm|weight_norm$|amp_)"
+    r"|convolution|index_put|unsafe_index|int_mm|(scaled_)?grouped_mm|scaled_mm|weight_int[48]pack_mm|weight_norm$|amp_)"
 )
 
 
@@ -51,6 +51,13 @@ class AtenOperator(Operator):
     check: Callable[[Args], None] | None = None  # raises for a call that the kernel must not be given
     dtype_bound: bool = False  # its result depends on the dtype's limits or bits, so float64 is not used
     in_layout: bool = False  # it only moves values, by address, so it gets its operands as they lie
+
+    # How a call is written, if not as `torch.ops` has it. It gets a function that writes an argument.
+    source: Callable[[Node, Callable[[Any], str]], str] | None = None
+    imports: str = ""  # the statement that `source` needs
+    kernels: Callable[[], str] | None = (
+        None  # the kernels that the user has chosen for it: see `Node.variant`
+    )
 
     # How it rounds. It counts as STAGED unless it is `fused`, a sum, a scatter or a plain pointwise kernel.
     traits: Trait = Trait.NONE

@@ -25,7 +25,7 @@ _USUAL_NAMES = {"self": "x", "input": "x", "tensors": "x", "inputs": "x", "weigh
 _SCRIPT_NAMES = """actual attempt buffer ctypes data device error expected faulthandler importlib inside junk
     model np os outputs platform spec specified status subprocess sys tolerance torch wrong
     chunk_rows repeated window config ct exir execute lowered options partitioners vk
-    kernel opened only opvet report"""
+    flex kernel opened only opvet report"""
 RESERVED = frozenset([*_SCRIPT_NAMES.split(), *keyword.kwlist, *dir(builtins)])
 _FROM_NUMPY_ONLY = ("uint16", "uint32", "uint64")
 

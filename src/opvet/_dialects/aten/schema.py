@@ -14,7 +14,8 @@ from ..._errors import InvalidProgram
 from ..._program import GRADIENT, Arg, Node, Ref, Symbol
 
 REQUIRES_GRAD = "aten.requires_grad_"
-NAMESPACES = ("aten", "prims")
+NAMESPACES = ("aten", "prims", "higher_order")
+FLEX_ATTENTION = "higher_order.flex_attention"
 
 # A stored Program is data, so it may call nothing that reaches outside its tensors.
 _OUTSIDE = frozenset(
@@ -40,6 +41,17 @@ class AtenSignature:
     seeded: bool  # may draw random numbers
 
 
+class _FlexAttention:
+    """Stands in for the overload of flex attention, whose own arguments are functions."""
+
+    tags = ()
+    _schema = torch._C.parse_schema(  # type: ignore[attr-defined]
+        "flex_attention(Tensor query, Tensor key, Tensor value, Tensor[] captured, str? score_mod=None, "
+        "str? mask_mod=None, float? scale=None, int[] block_size=[128, 128], bool return_lse=False) "
+        "-> (Tensor, Tensor)"
+    )
+
+
 def signature(node: Node) -> AtenSignature:
     return lookup(node.op, node.variant)
 
@@ -48,12 +60,15 @@ def signature(node: Node) -> AtenSignature:
 def lookup(op: str, variant: str = "") -> AtenSignature:
     """Raises InvalidProgram unless `op` ("aten.add") has that overload ("Tensor", or "")."""
     namespace, _, name = op.partition(".")
-    overload = None
     if op in _custom.KERNELS:  # as with a view, the reference makes the call as it is
         names, returns = tuple(_custom.KERNELS[op].names), ("List[Tensor]",)
         return AtenSignature(
             None, names, (), {}, (), returns, False, views=True, reshapes=False, seeded=False
         )
+    overload: Any = _FlexAttention if op == FLEX_ATTENTION else None
+    variant, _, kernels = variant.partition("@")
+    if kernels and not {*kernels.split(",")} <= {*torch.nn.attention.SDPBackend.__members__}:
+        raise InvalidProgram(f"PyTorch has no attention kernel {kernels!r}")
     if namespace not in NAMESPACES and op not in _custom.TORCH:
         raise InvalidProgram(f"{op} is a custom operator: give its meaning with --operators")
     if name.isidentifier() and (name not in _OUTSIDE or op in _custom.TORCH):

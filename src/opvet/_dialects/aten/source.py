@@ -16,13 +16,14 @@ from ..._errors import InvalidProgram
 from ..._program import GRADIENT, Arg, Node, Program, Ref, Symbol, Tensor
 from ..._program.graph import refs_in
 from ..contract import Evaluation
+from . import registry
 from .interpreter import differentiated
 from .schema import REQUIRES_GRAD, from_symbol, signature, written
 
 Spelling = Callable[[Node, Mapping[str, str]], str]
 """Writes a node's call, given the variable of each value."""
 
-_TAKEN = frozenset({"torch", "F", "np", "device", "model", "kernel", "_", *keyword.kwlist, *dir(builtins)})
+_TAKEN = frozenset({"torch", "F", "flex", "np", "device", "model", "kernel", "_", *keyword.kwlist, *dir(builtins)})
 GRADIENT_ARGUMENTS = ("outputs", "inputs", "grad_outputs", "create_graph")
 
 
@@ -78,6 +79,8 @@ def call_source(node: Node, names: Mapping[str, str]) -> str:
         raise InvalidProgram(f"{node.op} has no such argument")
     if node.op in _custom.KERNELS:
         return f"kernel({', '.join(f'{key}={literal(arg, names)}' for key, arg in args.items())})"
+    if write := registry.operator(node).source:
+        return write(node, lambda arg: literal(arg, names))
     if "device" in declared.names and not node.reads and args.get("device") is None:
         args["device"] = Symbol("device", "device")
     parts = []
@@ -88,7 +91,7 @@ def call_source(node: Node, names: Mapping[str, str]) -> str:
     for key, arg in args.items():
         text = literal(arg, names)
         parts.append(f"**{{{key!r}: {text}}}" if keyword.iskeyword(key) else f"{key}={text}")
-    return f"torch.ops.{node.op}.{node.variant or 'default'}({', '.join(parts)})"
+    return f"torch.ops.{node.op}.{node.overload or 'default'}({', '.join(parts)})"
 
 
 def _statement(node: Node, call: str, names: Mapping[str, str]) -> str:
@@ -114,7 +117,8 @@ def function_source(
     The text needs the globals `torch` and `device`.
     """
     names = variables(program)
-    lines = [f"def model({', '.join(names[name] for name in program.inputs)}):"]
+    lines = sorted({registry.operator(node).imports for node in program.nodes} - {""})
+    lines.append(f"def model({', '.join(names[name] for name in program.inputs)}):")
     gradients = [node for node in program.nodes if node.op == GRADIENT]
     for node in program.nodes:
         if node.op == REQUIRES_GRAD and not gradients:
@@ -125,8 +129,12 @@ def function_source(
         if node.op == GRADIENT and kernel_of(program):  # a gradient that it leaves out counts as zeros
             call = f"{call[:-1]}, materialize_grads=True)"
         statement = _statement(node, call, names)
-        if node.no_grad and gradients:
-            lines += ["    with torch.no_grad():", f"        {statement}"]
+        contexts = ["torch.no_grad()"] if node.no_grad and gradients else []
+        if chosen := node.variant.partition("@")[2]:
+            listed = ", ".join(f"torch.nn.attention.SDPBackend.{name}" for name in chosen.split(","))
+            contexts.append(f"torch.nn.attention.sdpa_kernel([{listed}])")
+        if contexts:
+            lines += [f"    with {', '.join(contexts)}:", f"        {statement}"]
         else:
             lines.append(f"    {statement}")
     returned = [names[name] for name in (program.outputs if results is None else results)]

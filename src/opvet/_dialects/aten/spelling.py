@@ -17,6 +17,7 @@ import torch
 from ... import _custom
 from ..._errors import InvalidProgram, NoReference
 from ..._program import GRADIENT, Node, Program, Ref, Symbol, Tensor
+from . import registry
 from .mode import Mode
 from .schema import REQUIRES_GRAD, AtenSignature, signature
 from .source import Spelling, call_source, literal
@@ -62,9 +63,9 @@ def speller(program: Program) -> Spelling:
         if node.op in (GRADIENT, REQUIRES_GRAD, *_custom.KERNELS) or not known.keys() >= set(node.reads):
             return exact
         declared = signature(node)
-        if not (declared.returns or declared.writes) or any(
-            "Tensor" not in kind for kind in declared.returns
-        ):
+        if registry.operator(node).source or not (declared.returns or declared.writes):
+            return exact
+        if any("Tensor" not in kind for kind in declared.returns):
             return exact
         tensors = {names[name]: known[name] for name in node.reads}
         composite = node.op.partition(".")[2] not in _PUBLIC_NAMES

@@ -9,7 +9,7 @@ import torch
 
 from ..._errors import InvalidProgram, UsageError, did_you_mean
 from ..._program import GRADIENT, Arg, Node
-from .schema import NAMESPACES, lookup, signature
+from .schema import FLEX_ATTENTION, NAMESPACES, lookup, signature
 from .source import GRADIENT_ARGUMENTS
 
 
@@ -28,7 +28,7 @@ def arguments(op: str) -> dict[str, Arg]:
         return dict.fromkeys(GRADIENT_ARGUMENTS)
     namespace, _, name = op.partition(".")
     try:
-        overloads = getattr(getattr(torch.ops, namespace), name).overloads()
+        overloads = [""] if op == FLEX_ATTENTION else getattr(getattr(torch.ops, namespace), name).overloads()
         signatures = [lookup(op, "" if overload == "default" else overload) for overload in overloads]
     except (AttributeError, RuntimeError, InvalidProgram):
         raise ValueError(f"PyTorch has no operator {op!r}.{did_you_mean(op, _registered())}") from None

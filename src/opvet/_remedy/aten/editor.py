@@ -88,7 +88,7 @@ def _paired(recorded: Sequence[Node], calls: Sequence[fx.Node]) -> dict[str, fx.
     """The graph's node for each recorded node, by name. Calls that were not recorded are skipped."""
     paired, start = {}, 0
     for node in recorded:
-        wanted = f"{node.op}.{node.variant or 'default'}"
+        wanted = f"{node.op}.{node.overload or 'default'}"
         place = next((at for at in range(start, len(calls)) if str(calls[at].target) == wanted), None)
         if place is not None:
             paired[node.name], start = calls[place], place + 1

@@ -123,7 +123,7 @@ def fixed(program: Program, planner: Planner) -> Program | None:
 
 def operator_of(node: Node) -> OperatorHandle:
     """The overload that a node calls."""
-    return operator(f"{node.op}.{node.variant or 'default'}")
+    return operator(f"{node.op}.{node.overload or 'default'}")
 
 
 def call_of(program: Program) -> tuple[OperatorHandle, dict[str, Any]]:

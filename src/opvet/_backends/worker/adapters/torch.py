@@ -25,7 +25,7 @@ _BROKEN = re.compile(
 )
 _LACKING = re.compile(
     r"not (yet |currently )?(implemented|supported|available)|unsupported|n[o']t support|only support"
-    r"|could not run|NOT_SUPPORTED|no available kernel|unable to find an engine"
+    r"|could not run|NOT_SUPPORTED|no available kernel|no viable backend|unable to find an engine"
     r"|(be|expected) (\S+ )?contiguous|not have support"
     r"|create function state object",  # how MPS says that it has no Metal kernel for these dtypes
     re.IGNORECASE,

@@ -1,4 +1,4 @@
-"""Matrix products, and the attention and recurrent layers that are built on them."""
+"""Matrix products, and the recurrent layers that are built on them."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ from ... import named_extents
 from ...choices import Picker
 from ...contract import Trait
 from ..calls import AtenCall, Tensors
-from ..kernels import attention_by_formula, each_tensor
-from ..preconditions import require
+from ..kernels import each_tensor
 from ..registry import Args, declare
 from ..schema import AtenSignature
 
@@ -80,34 +79,3 @@ declare(
     "lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell",
     Trait.MATRIX | Trait.APPROXIMATED,
 )
-
-
-def _heads_pair_up(args: Args) -> None:
-    """Make the checks that the public operator makes before it calls a fused kernel, which makes none."""
-    query, key, value = args["query"], args["key"], args["value"]
-    require(all(each.dim() == 4 and each.numel() for each in (query, key, value)), "an operand is no batch")
-    require(key.shape[:3] == value.shape[:3], "there is not one value for each key")
-    require(query.shape[0] == key.shape[0], "the batches of queries and keys differ")
-    require(query.shape[1] % key.shape[1] == 0, "the keys' heads do not divide the queries'")
-    if "grad_out" in args:
-        fit = args["grad_out"].shape == args["out"].shape == query.shape
-        require(fit and args["logsumexp"].shape == query.shape[:3], "the results do not fit the queries")
-
-
-declare(
-    "scaled_dot_product_attention",
-    Trait.MATRIX,
-    fused=True,
-    attention=True,
-    meaning=lambda declared, args: attention_by_formula(**args)[0],
-    roles={
-        "head_size": "query.shape[-1]",
-        "queries": "query.shape[-2]",
-        "keys": "key.shape[-2]",
-        "heads": "(1, *query.shape)[-3]",
-        "fewer_queries_than_keys": "query.shape[-2] < key.shape[-2]",
-        "more_queries_than_keys": "query.shape[-2] > key.shape[-2]",
-    },
-)
-declare("_scaled_dot_product_flash_attention_for_cpu", fused=True, attention=True, check=_heads_pair_up)
-declare("_scaled_dot_product_flash_attention_for_cpu_backward", check=_heads_pair_up)

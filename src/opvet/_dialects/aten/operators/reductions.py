@@ -66,7 +66,14 @@ def _bins_finer_than_the_dtype(call: AtenCall) -> Tensors:
     }
 
 
-declare("histc", restricted=("self",), undefined=_bins_finer_than_the_dtype)
+def _counts_whole_numbers(args: Args, traits: Trait) -> Trait:
+    """With a bin for each whole number, as in counting the tokens of each expert, nothing is rounded."""
+    low, high = args.get("min", 0), args.get("max", 0)
+    counts = low < high and low % 1 == 0 and args.get("bins", 100) - (high - low) in (0, 1)
+    return Trait.EXACT if counts else traits
+
+
+declare("histc", refine=_counts_whole_numbers, restricted=("self",), undefined=_bins_finer_than_the_dtype)
 declare("histogram histogramdd", restricted=("self", "weight"))
 
 
