@@ -20,7 +20,7 @@ Model = Annotated[
     typer.Argument(
         metavar="MODEL",
         help="An .onnx or .pt2 file, a .py file that defines `model` and `inputs`, "
-        "or a MIGraphX program in a .py or .mxr file.",
+        "a Hugging Face model's folder, or a MIGraphX program in a .py or .mxr file.",
     ),
 ]
 Inputs = Annotated[

@@ -12,7 +12,7 @@ from .._dialects import Model
 from .._dialects.loading import DriverOptions, MigraphxModel, ModelKind, ModelSource, Recorded, loader
 from .._errors import UsageError
 from .calls import Dims, each_call, with_calls
-from .files import check_readable, read_inputs
+from .files import check_pretrained, check_readable, read_inputs
 from .kinds import is_pytorch, kind_of
 from .sources import files_of, other_outputs
 
@@ -64,12 +64,15 @@ def _load(
     wanted = (lambda: dialect) if isinstance(dialect, str) else dialect
     if isinstance(model, (str, os.PathLike)):
         model = Path(os.path.abspath(Path(model).expanduser()))
-        check_readable(model, "model")
-        if model.suffix.lower() not in _SUFFIXES:
+        if model.is_dir():
+            check_pretrained(model)
+        else:
+            check_readable(model, "model")
+        if model.suffix.lower() not in _SUFFIXES and not model.is_dir():
             raise UsageError(
                 f"{model} is no kind of model that opvet reads. Give an .onnx file, a .pt2 file from "
-                "torch.export.save, a .py file that defines `model` and `inputs`, or a MIGraphX program "
-                "in a .py or .mxr file."
+                "torch.export.save, a .py file that defines `model` and `inputs`, a Hugging Face folder, "
+                "or a MIGraphX program in a .py or .mxr file."
             )
     elif not callable(model):
         raise UsageError(f"The model is a {type(model).__name__}. Give a path, an nn.Module or a function.")

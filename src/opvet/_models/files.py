@@ -54,6 +54,19 @@ def check_readable(path: Path, what: str) -> None:
         raise UsageError(f"The {what} file {path} is empty. Save or download it again.")
 
 
+def check_pretrained(folder: Path) -> None:
+    """Raises UsageError unless the folder holds a model as Hugging Face's `save_pretrained` writes it."""
+    weights = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
+    if not (weights and (folder / "config.json").exists()):
+        exported = min([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")], default=None)
+        raise UsageError(
+            f"{folder} is a folder, but not a Hugging Face model: that has config.json and .safetensors "
+            f"weights. Name the model's file itself{f', such as {exported}' if exported else ''}."
+        )
+    for file in (folder / "config.json", *weights):
+        check_readable(file, "model")
+
+
 def read_inputs(path: Path) -> Arrays:
     """Read `--inputs`, a file or a folder. The contents decide the format, except for `.pb`."""
     if path.is_dir():

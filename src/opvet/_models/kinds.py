@@ -12,8 +12,10 @@ _PROGRAM_MAKERS = frozenset(["program", "load", "parse_onnx", "parse_onnx_buffer
 
 
 def kind_of(path: Path) -> ModelKind:
-    """The kind of model in a file. A suffix that opvet does not know counts as ONNX."""
+    """The kind of model in a file or folder. A suffix that opvet does not know counts as ONNX."""
     suffix = path.suffix.lower()
+    if path.expanduser().is_dir():
+        return ModelKind.PYTORCH
     if suffix == ".mxr" or (suffix == ".py" and _is_migraphx_script(path)):
         return ModelKind.MIGRAPHX
     return ModelKind.PYTORCH if suffix in (".py", ".pt2") else ModelKind.ONNX

@@ -17,7 +17,7 @@ from .._errors import UsageError
 from .._program import dtypes
 from . import load
 from .calls import Dims, each_call, with_calls
-from .files import check_readable, read_inputs
+from .files import check_pretrained, check_readable, read_inputs
 from .kinds import kind_of
 
 
@@ -129,7 +129,9 @@ def arrays_given(model: Model) -> dict[str, np.ndarray]:
 
 def _origin(source: Any, inputs: Any, seed: int) -> ModelSource:
     kind = ModelKind.PYTORCH
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir():
+        check_pretrained(source := Path(os.path.abspath(Path(source).expanduser())))
+    elif isinstance(source, str | os.PathLike):
         source = Path(os.path.abspath(Path(source).expanduser()))
         check_readable(source, "source")
         kind = kind_of(source)

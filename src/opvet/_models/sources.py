@@ -17,6 +17,7 @@ def files_of(model: Any, inputs: Any = None) -> Iterator[Path]:
     if isinstance(model, str | os.PathLike):
         yield (path := Path(model).expanduser())
         yield from external_data(path)
+        yield from filter(Path.is_file, path.glob("*"))  # of a Hugging Face folder
     for given in (each for each in each_inputs(inputs) if isinstance(each, str | os.PathLike)):
         yield (path := Path(given).expanduser())
         for pattern in ("*.[pP][bB]", "*.[nN][pP][yY]", "test_data_set*/*"):

@@ -19,13 +19,18 @@ from .cases import AtenCase
 
 
 def open_file(path: str) -> tuple[Any, Any]:
-    """The model and inputs of a `.py` file, or a `.pt2` file's module and example inputs. None if missing."""
+    """The model and inputs of a `.py` file, or a `.pt2` file's module and example inputs. None if missing.
+
+    A Hugging Face folder has only a model.
+    """
     if path.lower().endswith(".pt2"):
         with open(path, "rb") as file:
             exported = torch.export.load(file)
         return exported.module(), exported.example_inputs and Arguments(*exported.example_inputs)
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)  # weights that the file draws are then the same in both processes
+    if os.path.isdir(path):
+        return _pretrained(path), None
     folder, arguments = os.path.dirname(path), sys.argv
     if folder not in sys.path:
         sys.path.insert(0, folder)
@@ -36,6 +41,19 @@ def open_file(path: str) -> tuple[Any, Any]:
     finally:
         sys.argv = arguments
     return names.get("model"), None if names.get("inputs") is None else Arguments.of(names["inputs"])
+
+
+def _pretrained(folder: str) -> Any:
+    """The model of a Hugging Face folder, as stored. Nothing is downloaded, and no code in it is run."""
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    local = {"local_files_only": True, "trust_remote_code": False}
+    config = transformers.AutoConfig.from_pretrained(folder, **local)
+    kind: Any = getattr(transformers, (config.architectures or [""])[0], None)
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        kind = transformers.AutoModel
+    return kind.from_pretrained(folder, dtype="auto", **local).eval()
 
 
 class Arguments:

@@ -35,7 +35,8 @@ _INTERNAL = re.compile(r"aten\.(_[^_]|.*_forward$)")
 # These are private in name only: each is the kernel of a public operator, and means the same.
 _SETTLED = re.compile(
     r"aten\._(foreach_|fused_(adam|sgd|adagrad)|to_copy|(log_|safe_)?softmax|adaptive_avg_pool|upsample_|unique"
-    r"|convolution|index_put|unsafe_index|int_mm|(scaled_)?grouped_mm|scaled_mm|weight_int[48]pack_mm|weight_norm$|amp_)"
+    r"|convolution|index_put|unsafe_index|int_mm|weight_norm$|amp_"
+    r"|(scaled_)?grouped_mm|scaled_mm|weight_int[48]pack_mm)"
 )
 
 

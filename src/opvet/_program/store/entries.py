@@ -28,7 +28,7 @@ MOST_RANK = 64
 
 _WORD = r"[A-Za-z_][A-Za-z0-9_]*"
 _OPERATOR = re.compile(rf"{_WORD}(\.{_WORD})?")
-_VARIANT = re.compile(r"[A-Za-z0-9_.-]*")
+_VARIANT = re.compile(r"[A-Za-z0-9_.-]*(@[A-Z_,]+)?")
 _SHUFFLING = ("permutation", "latin")
 _SYMBOL_KINDS = ("dtype", "memory_format", "layout", "device")
 

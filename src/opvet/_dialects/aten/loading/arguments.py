@@ -13,6 +13,7 @@ from ...._backends.worker.user_model import Arguments
 from ...._errors import UsageError
 from ...loading import Arrays
 from ..arrays import dtype_name, from_numpy
+from . import pretrained
 
 _DYNAMIC_EXTENT = 3
 
@@ -103,6 +104,9 @@ def make(
     model: Any, own: Arguments | None, dims: Mapping[str, int], seed: int
 ) -> tuple[Arguments, tuple[str, ...]]:
     """Make inputs for an exported model from its declared shapes. Also gives notes for the report."""
+    if pretrained.is_pretrained(model):
+        call = pretrained.make(model, dims, seed)
+        return call, (f"Inputs were made: {describe(model, call)}.",)
     declared = [
         node for node in getattr(getattr(model, "graph", None), "nodes", ()) if node.op == "placeholder"
     ]

@@ -19,6 +19,7 @@ from ...._backends.worker.user_model import Arguments
 from ...._errors import UsageError, first_line
 from ...loading import Arrays, ModelSource
 from . import arguments
+from .pretrained import is_pretrained
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ def open_model(source: ModelSource, makes_inputs: bool = True) -> OpenedModel:
     ):
         model = (model if path else copy.deepcopy(model)).to("cpu")
     notes: tuple[str, ...] = ()
-    if dims and (inputs is not None or not isinstance(model, torch.fx.GraphModule)):
+    if dims and (inputs is not None or not (isinstance(model, torch.fx.GraphModule) or is_pretrained(model))):
         raise UsageError(
             "--dim sets the extents of inputs that opvet makes, and this model's are given. Leave it out."
         )
@@ -77,6 +78,13 @@ def _open_file(path: Path) -> tuple[Any, Arguments | None]:
         with _quiet():
             model, call = user_model.open_file(str(path))
     except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "transformers" and path.is_dir():
+            raise UsageError("A Hugging Face folder needs its library: pip install transformers") from error
+        if path.is_dir():
+            raise UsageError(
+                f"transformers cannot load {path}: {first_line(error)} "
+                "If the model has code of its own, load it in a .py file that defines `model` and `inputs`."
+            ) from error
         if path.suffix.lower() == ".pt2":
             raise UsageError(
                 f"{path} is truncated, or no exported program that PyTorch {torch.__version__} reads "

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...._errors import NoReference
 from ...contract import Trait
-from ..kernels import attention_by_formula, each_tensor, widen
+from ..kernels import attention_by_formula
 from ..preconditions import require
 from ..registry import Args, declare
 from ..schema import AtenSignature
@@ -70,44 +66,3 @@ declare(
 )
 declare("_scaled_dot_product_flash_attention_for_cpu", fused=True, attention=True, check=_heads_pair_up)
 declare("_scaled_dot_product_flash_attention_for_cpu_backward", check=_heads_pair_up)
-
-
-def _fused(
-    statistics: Callable[[torch.Tensor], torch.Tensor], from_end: bool, declared: AtenSignature, given: Args
-) -> tuple[Any, ...]:
-    """One of CUDA's kernels: the result, each query's log-sum-exp in the form of `statistics`, and lengths.
-
-    If `from_end`, its causal mask lines the last query up with the last key. Its other results are private.
-    """
-    args = {key: each_tensor(widen, value) for key, value in given.items()}
-    query, dtype = args["query"], given["query"].dtype
-    repeats = query.shape[1] // args["key"].shape[1]
-    key, value = args["key"].repeat_interleave(repeats, 1), args["value"].repeat_interleave(repeats, 1)
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if args.get("scale") is None else args["scale"])
-    queries, keys = scores.shape[-2:]
-    if args.get("attn_bias") is not None:
-        scores = scores + args["attn_bias"]
-    if args.get("is_causal"):
-        seen = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries if from_end else 0)
-        scores = scores.masked_fill(~seen, -math.inf)
-    weights = torch.dropout(torch._safe_softmax(scores, -1), args.get("dropout_p", 0.0), True)
-    sums = statistics(scores.logsumexp(-1)).to(torch.promote_types(dtype, torch.float32))
-    lengths = iter((queries, keys))
-    rest = [None if "Tensor" in kind else next(lengths) for kind in declared.returns[2:]]
-    return (weights @ value).to(dtype), sums if args.get("compute_log_sumexp", True) else None, *rest
-
-
-def _padded(sums: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.pad(sums, (0, -sums.shape[-1] % 32), value=math.inf)
-
-
-def _takes_no_scales(args: Args) -> None:
-    if args["query"].element_size() == 1:
-        raise NoReference("opvet has no reference for attention in float8")
-    _heads_pair_up(args)
-
-
-_cuda = partial(declare, traits=Trait.MATRIX, fused=True, attention=True, check=_takes_no_scales)
-_cuda("_scaled_dot_product_cudnn_attention", stock=partial(_fused, lambda sums: sums[..., None], False))
-_cuda("_scaled_dot_product_efficient_attention", stock=partial(_fused, _padded, False))
-_cuda("_scaled_dot_product_flash_attention", stock=partial(_fused, lambda sums: sums, True))

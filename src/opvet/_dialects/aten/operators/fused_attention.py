@@ -34,10 +34,10 @@ def _weights(args: Args) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, floa
     return torch.ops.aten._safe_softmax(scores, -1), key, value, scale
 
 
-def _forward(_: AtenSignature, args: Args) -> Any:
+def _forward(declared: AtenSignature, args: Args) -> Any:
     """Only the first result: what a kernel saves for its backward pass has a form of its own."""
     weights, _key, value, _scale = _weights(args)
-    return (weights @ value,)
+    return weights @ value, *(None if "Tensor" in kind else 0 for kind in declared.returns[1:])
 
 
 def _backward(declared: AtenSignature, args: Args) -> Any:
@@ -54,5 +54,5 @@ def _terms(args: Args) -> int:
     return int(max(*args["query"].shape[-2:], args["key"].shape[-2]))
 
 
-declare(" ".join(_KERNELS), Trait.MATRIX, stock=_forward, terms=_terms)
+declare(" ".join(_KERNELS), Trait.MATRIX, fused=True, attention=True, stock=_forward, terms=_terms)
 declare(" ".join(f"{name}_backward" for name in _KERNELS), Trait.MATRIX, stock=_backward, terms=_terms)
