@@ -23,7 +23,9 @@ from .schema import REQUIRES_GRAD, from_symbol, signature, written
 Spelling = Callable[[Node, Mapping[str, str]], str]
 """Writes a node's call, given the variable of each value."""
 
-_TAKEN = frozenset({"torch", "F", "flex", "np", "device", "model", "kernel", "_", *keyword.kwlist, *dir(builtins)})
+_TAKEN = frozenset(
+    {"torch", "F", "flex", "np", "device", "model", "kernel", "_", *keyword.kwlist, *dir(builtins)}
+)
 GRADIENT_ARGUMENTS = ("outputs", "inputs", "grad_outputs", "create_graph")
 
 
