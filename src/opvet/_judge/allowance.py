@@ -96,7 +96,9 @@ class Allowances:
             worst = after(runs.one_more)
             # The fewer the runs, the smaller some element's changes may have been by chance.
             gross = runs.made >= (4 if self.in_half else 2) and worst > 32 + 4000 / runs.made**3
-            if worst > 1 and may_step and not runs.edges and (gross or runs.made == runs.most // 2):
+            # Finding edges takes four runs. For an element that is nearly covered, one more run is cheaper.
+            due = gross or runs.made == runs.most or (runs.made >= runs.most // 2 and worst > 4)
+            if worst > 1 and may_step and not runs.edges and due:
                 worst = after(lambda: runs.find_edges(self._edge_gain))
                 gross &= worst > 32 + 4000 / runs.made**3
             if worst <= 1 or gross:
