@@ -161,7 +161,7 @@ def test_an_exported_program_keeps_its_module_names_and_takes_dim(tmp_path):
     report = opvet.verify(
         tmp_path / "model.pt2", backend="torch:cpu", dims={"batch": 7}, out=tmp_path / "run"
     )
-    assert report.counts["ok"] == 3
+    assert report.counts["ok"] == 5  # two nodes, and three calls of the whole
     assert not any("as recorded" in note for note in report.notes)
 
 

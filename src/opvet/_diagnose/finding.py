@@ -6,6 +6,7 @@ import enum
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from .._judge import Mismatch, Outcome, Verdict
 from .._program import Program
@@ -80,6 +81,8 @@ class Finding:
     reaches_output: bool | None = None  # for a model, on the inputs used; None if unknown
     first_seen: Program | None = None  # the case before shrinking; not stored
     first_mismatch: Mismatch | None = None  # of `first_seen`; not stored
+    # If only the user's own file shows the fault: the requests that call it, for the repro. Not stored.
+    own_calls: tuple[Mapping[str, Any], ...] = ()
     also_seen: tuple[Program, ...] = ()  # other kinds of case that met it; stored without the user's values
     notes: tuple[str, ...] = ()
     releases: Releases | None = None

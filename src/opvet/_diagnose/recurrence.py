@@ -43,20 +43,21 @@ def recur(
 ) -> Recurrence | None:
     """The case in a form that fails in a new process, as a repro must. None if none was found."""
     signature, alone = FailureSignature.of(seen), replace(program, earlier=(), same_model=False)
+    runs = _SLOW_RUNS if seen.seconds > 0.1 or cached.checker.backend.pack > 1 else _RUNS
+    needs_its_calls = program.same_model and not any(failure(cached, alone, signature) for _ in range(runs))
+    if needs_its_calls and (outcome := failure(cached, program, signature)):
+        return Recurrence(program, outcome)  # it is tried in a new process once it is shrunk
     # A restart costs more than most diagnoses. State that is left by unrelated operators is rare.
     ran = set(map(kernel_of, cached.checker.ops_run))
     # A backend that lowers loads each case as a program of its own.
     unspoilt = cached.checker.backend.lowers or ran.isdisjoint(map(kernel_of, set(program.ops) - {GRADIENT}))
     if outcome := (failure if unspoilt else fresh_failure)(cached, alone, signature):
         return Recurrence(alone, outcome)
-    runs = _SLOW_RUNS if seen.seconds > 0.1 or cached.checker.backend.pack > 1 else _RUNS
     if failures := [outcome for _ in range(runs) if (outcome := failure(cached, alone, signature))]:
         repeated = replace(alone, earlier=(alone,))
         if len(failures) == runs and (outcome := fresh_failure(cached, repeated, signature)):
             return Recurrence(repeated, outcome)
         return Recurrence(alone, failures[0], len(failures) / (runs + 1))
-    if program.same_model and (outcome := failure(cached, program, signature)):
-        return Recurrence(program, outcome)  # it is tried in a new process once it is shrunk
     others = [replace(other, earlier=(), same_model=False) for other in history if other is not program]
     related = [other for other in others if not set(other.ops).isdisjoint(program.ops)]
     twins = [other for other in related if _are_twins(other, program)]

@@ -102,6 +102,7 @@ class Recorded(Model):
     stand_ins: frozenset[str] = frozenset()  # the constants that hold the results of `left_out`
     lines: Mapping[str, str] = field(default_factory=dict)  # the module and line behind each node, by its key
     changed: Collection[str] = ()  # the inputs and buffers that the call writes to
+    effects: Any = field(default=None, kw_only=True)  # the `Effects` that a later call starts from
 
 
 @dataclass(frozen=True, eq=False)

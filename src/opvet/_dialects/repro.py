@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -28,6 +28,8 @@ class ReproCase:
     waits: bool = False  # the fault is an error or a hang, which shows only once the device is done
     watched: str | None = None  # an input beside which the call writes
     keeps: bool = False  # the fault is that the results of earlier calls change
+    own_calls: Sequence[Mapping[str, Any]] = ()  # see `Finding.own_calls`
+    rename: Callable[[str], str] = str  # gives the script's name for a value that those name
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,12 @@ class Layout:
     gaps: tuple[int, ...] = ()  # by axis: unused elements after each step; `x[:, ::2]` has (0, 1)
     broadcast: tuple[int, ...] = ()  # axes whose stride is 0
     offset: int = 0  # elements before the first
+    # Inputs of one `block` above 0 share their memory. Where they overlap, it holds the last one's values.
+    block: int = 0
 
     @property
     def plain(self) -> bool:
-        return not (self.order or self.gaps or self.broadcast or self.offset)
+        return not (self.order or self.gaps or self.broadcast or self.offset or self.block)
 
     @property
     def kinds(self) -> tuple[str, ...]:
@@ -29,11 +31,12 @@ class Layout:
             "sliced": self.gaps,
             "broadcast": self.broadcast,
             "offset": self.offset,
+            "overlapping": self.block,
         }
         return tuple(kind for kind, value in present.items() if value)
 
     def _reordered_last(self, rank: int) -> Layout:
-        return Layout(Layout.channels_last(rank).order, self.gaps, self.broadcast, self.offset)
+        return Layout(Layout.channels_last(rank).order, self.gaps, self.broadcast, self.offset, self.block)
 
     def strides(self, shape: Sequence[int]) -> tuple[int, ...]:
         strides = [0] * len(shape)

@@ -45,6 +45,18 @@ def same_graph(first: Program, second: Program) -> bool:
     return outline(first) == outline(second)
 
 
+def same_call(first: Program, second: Program) -> bool:
+    """Whether they have the same numbers and values too."""
+    return (
+        same_graph(first, second)
+        and [node.args for node in first.nodes] == [node.args for node in second.nodes]
+        and all(
+            x.layout == second.inputs[n].layout and same_values(x, second.inputs[n])
+            for n, x in first.inputs.items()
+        )
+    )
+
+
 def is_number(arg: Arg) -> bool:
     return type(arg) in (int, float)
 

@@ -193,7 +193,7 @@ class Checker(Runner):
     def _expected(self, programs: Sequence[Program]) -> dict[int, Evaluation | Exception]:
         """The reference's answer, by place, for each Program that can share a run with others."""
         self._time_left()
-        plain = {at: each for at, each in enumerate(programs) if not (each.earlier or giant.is_giant(each))}
+        plain = {at: each for at, each in enumerate(programs) if not _runs_alone(each)}
         for program in plain.values():
             for tensor in program.inputs.values():
                 tensor.values  # noqa: B018  (built once, for the reference and the worker)
@@ -254,3 +254,8 @@ class Checker(Runner):
         except (Died, Hung, Lost, UsageError):
             return None
         return dict(zip(expected.values, reply.results, strict=True)) if reply.ran else None
+
+
+def _runs_alone(program: Program) -> bool:
+    overlapping = any(tensor.layout.block for tensor in program.inputs.values())
+    return bool(program.earlier or overlapping or giant.is_giant(program))

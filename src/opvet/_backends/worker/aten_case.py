@@ -93,6 +93,17 @@ def _same_bytes(left: np.ndarray, right: np.ndarray) -> bool:
     )
 
 
+def place(entries: Sequence[AtenInput], device: torch.device, poison: int) -> list[Placed]:
+    """A case's inputs on the device."""
+    inputs = [Placed(entry, device, poison) for entry in entries]
+    for number in {entry.get("block", 0) for entry in entries} - {0}:
+        group = [placed for placed, entry in zip(inputs, entries) if entry.get("block") == number]
+        block = torch.zeros_like(max((placed._block for placed in group), key=len))
+        for placed in group:
+            placed.move_into(block)
+    return inputs
+
+
 class Placed:
     """One input on the device, inside a block whose every other byte is poison."""
 
@@ -119,6 +130,13 @@ class Placed:
             raise NotImplementedError(f"a {self.tensor.dtype} input does not arrive on the device intact")
         if entry.get("requires_grad"):
             self.tensor.requires_grad_()
+
+    def move_into(self, block: torch.Tensor) -> None:
+        """Lie in memory that other inputs share. Whether that was damaged is then not known."""
+        own = self.tensor
+        self.tensor = block.as_strided(own.shape, own.stride(), own.storage_offset()).copy_(own.detach())
+        if own.requires_grad:
+            self.tensor = self.tensor.detach().requires_grad_()
 
     def damage(self) -> list[str] | None:
         """What the run changed that it must not, in the form of `Adapter.damage`."""

@@ -52,6 +52,7 @@ class AtenInput(_InputRequired, total=False):
 
     strides: Sequence[int]  # absent, like "offset", if the tensor is contiguous
     offset: int
+    block: int  # inputs with the same number lie in the same memory
     constant: bool
     requires_grad: bool
     dynamic: Sequence[int]  # the axes whose extents may change from call to call
@@ -109,11 +110,13 @@ class AtenCase(_AtenRequired, total=False):
 
     source: str  # the text of `def model(...)`; without gradients, each node is one statement
     silent: Sequence[int]  # the nodes that have no statement
+    numbers: Sequence[float]  # the Python numbers among a file's arguments; for a source, its last arguments
     giant: Giant
     kernel: KernelCall
     file: str  # the user's own model: see `user_model`
     state: dict[str, Any]  # its weights by name, each an array or a checksum
     keywords: Sequence[str] | None  # that name its last inputs; None to call it as its own file does
+    form: int  # which of the file's own calls has the structure of its arguments: 0 is `inputs`
     watched: Mapping[str, str]  # the names in "state" of the tensors that it reads, by their Program's names
     changed: Sequence[str]  # the names in "state" whose tensors after the call follow what it returns
     differentiate: bool  # whether the gradients of what it returns come before those

@@ -35,7 +35,7 @@ class Held:
 
     def overwrote(self) -> bool:
         """Whether the call that has just run changed the results of an earlier one."""
-        return self._contents() != self._before
+        return any(now and now != was for now, was in zip(self._contents(), self._before))
 
     def hand_out(self, adapter: Any, results: Sequence[np.ndarray]) -> None:
         """Watch these results from now on. They are the runtime's own memory, if the adapter made no copy."""

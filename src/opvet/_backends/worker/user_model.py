@@ -1,4 +1,7 @@
-"""A user's own PyTorch model, opened the same way by opvet and by the worker."""
+"""A user's own PyTorch model, opened the same way by opvet and by the worker.
+
+A repro that has to run the user's file gets a copy of this module, so it imports only PyTorch and NumPy.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +11,15 @@ import random
 import runpy
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from .cases import AtenCase
+if TYPE_CHECKING:
+    from .cases import AtenCase
 
 
 def open_file(path: str) -> tuple[Any, Any]:
@@ -40,7 +44,13 @@ def open_file(path: str) -> tuple[Any, Any]:
             names = runpy.run_path(path, run_name="opvet_model")
     finally:
         sys.argv = arguments
-    return names.get("model"), None if names.get("inputs") is None else Arguments.of(names["inputs"])
+    own, later = names.get("inputs"), names.get("more_inputs", ())
+    if not isinstance(later, (list, tuple)) or (later and own is None):
+        raise TypeError("`more_inputs` must be a list of the calls that follow `inputs`")
+    if own is not None:
+        own = Arguments.of(own)
+        own.later = list(map(Arguments.of, later))
+    return names.get("model"), own
 
 
 def _pretrained(folder: str) -> Any:
@@ -61,6 +71,7 @@ class Arguments:
 
     def __init__(self, args: Any, kwargs: Mapping[str, Any]) -> None:
         self.args, self.kwargs = tuple(args), dict(kwargs)
+        self.later: list[Arguments] = []  # of a file's `inputs`: its `more_inputs`
 
     @staticmethod
     def of(inputs: Any) -> Arguments:
@@ -84,14 +95,35 @@ class Arguments:
         remaining = iter(tensors)
         return self.changed(lambda _: next(remaining))
 
+    def numbers(self) -> list[float]:
+        return [leaf for leaf in tree_flatten((self.args, self.kwargs))[0] if type(leaf) in (int, float)]
+
+    def numbered(self, numbers: Sequence[float]) -> Arguments:
+        """The same arguments, with these in place of the Python numbers, in order."""
+        (leaves, spec), remaining = tree_flatten((self.args, self.kwargs)), iter(numbers)
+        leaves = [next(remaining, leaf) if type(leaf) in (int, float) else leaf for leaf in leaves]
+        return Arguments(*tree_unflatten(leaves, spec))
+
 
 def arguments_for(case: AtenCase, own: Arguments | None, tensors: Sequence[torch.Tensor]) -> Arguments:
     """The arguments for a case's file. `own` are those that the file defines, if it does."""
     keywords = case["keywords"]
     if own is not None and keywords is None:
-        return own.filled(tensors)
+        return [own, *own.later][case["form"]].filled(tensors).numbered(case["numbers"])
     count = len(tensors) - len(keywords or ())
     return Arguments(tensors[:count], dict(zip(keywords or (), tensors[count:])))
+
+
+def call_on(
+    run: Any, model: Any, own: Arguments | None, case: AtenCase, *tensors: torch.Tensor
+) -> list[torch.Tensor]:
+    """Call `run`, the model as a backend has prepared it. See `AtenCase` for what this gives."""
+    placed = arguments_for(case, own, tensors)
+    results = list(tensors_of(run(*placed.args, **placed.kwargs)))
+    if case["differentiate"]:
+        results += gradients_of(results, model, placed)
+    state = state_of(model)
+    return results + [state[name] for name in case["changed"]]
 
 
 class FlatModel(torch.nn.Module):

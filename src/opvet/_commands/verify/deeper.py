@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 
 from ..._diagnose.budget import default_seconds
 from ..._diagnose.finding import Finding
@@ -14,14 +16,15 @@ from ..._judge import Outcome, Verdict
 from ..._models import Recorded
 from ..._program.cut import Trace
 from ..._program.sequence import same_values
+from ..._program.trigger import Trigger
 from ..._session.session import Session
 from .account import Account
-from .served import ServedModel
-from .whole import Whole
+from .served import ServedModel, sequence
+from .whole import UNREPEATABLE, Whole
 
 _ONLY_IN_THE_FILE = (
-    "The model is wrong in {label}, after the calls before it, and right when that is its first call. "
-    "Its recorded operators pass, so the fault needs its Python code, and this finding holds it all."
+    "It shows in a later call ({label}), and only in the model's own Python code: its recording passes. "
+    "So repro.py runs your file, and `opvet replay` does not show it."
 )
 
 
@@ -47,6 +50,7 @@ class LaterFaults:
         self._kinds = {first.parts.signature([index]) for index in first.alone}
         self._searches: dict[Model, Locator] = {}  # of the latest call only: a trace holds every operand
         self._reaches: bool | None = None
+        self._ids = (f"later-call-{number}" for number in itertools.count(1))
 
     def begin(self, outcome: Outcome) -> None:
         """Start on another call, whose whole had this outcome."""
@@ -86,20 +90,12 @@ class LaterFaults:
             self._search_all(whole, search)
         if gravity([whole.outcome.verdict, *(site.outcome.verdict for site in search.sites)]) >= grave:
             return outcome
-        doubtful = Outcome(Verdict.UNDECIDED, "the model's file does not repeat its recording")
         if not self._session.checker.backend.reuses:
             return whole.outcome
-        case = served.sequence(call)
+        case = sequence(served.before(call), call)
         if isinstance(call, Recorded) and call.original:
-            recorded = self._session.checker.check(case)
-            if gravity([recorded.verdict]) < grave:
-                if _may_be_rounding(served.calls[0], call, outcome) or not served.repeats_on_stock_kernels(
-                    call
-                ):
-                    return doubtful
-                note = _ONLY_IN_THE_FILE.format(label=label)
-                self._session.adopt(Finding("later-call", case, outcome, reaches_output=True, notes=(note,)))
-                return outcome
+            if gravity([(recorded := self._session.checker.check(case)).verdict]) < grave:
+                return self._blame_the_file(call, label, outcome, served)
             outcome = recorded
         names = tuple(node.name for node in case.nodes)
         self._add(Site(frozenset(range(len(names))), names, case, outcome, ()))
@@ -116,6 +112,22 @@ class LaterFaults:
             ):
                 findings.amend(finding.id, nodes=tuple(node.name for node in finding.program.nodes))
 
+    def _blame_the_file(self, call: Model, label: str, outcome: Outcome, served: ServedModel) -> Outcome:
+        """The recorded operators pass, so the fault is in how the backend treats the model's Python code."""
+        found = (
+            None if _may_be_rounding(served.calls[0], call, outcome) else served.fewest_calls(call, outcome)
+        )
+        if found is None:
+            return Outcome(Verdict.UNDECIDED, UNREPEATABLE)
+        earlier, outcome = found
+        case = replace(call.program, earlier=tuple(each.program for each in earlier), same_model=True)
+        finding = Finding(next(self._ids), case, outcome, Trigger.of(case), reaches_output=True)
+        requests = tuple({**(each.original or {})} for each in (*earlier, call))
+        self._session.adopt(
+            replace(finding, own_calls=requests, notes=(_ONLY_IN_THE_FILE.format(label=label),))
+        )
+        return outcome
+
     def _check_alone(self, call: Model, search: Locator) -> Whole:
         whole = Whole(self._session, call, search)
         whole.check(self._allowed)
@@ -131,7 +143,7 @@ class LaterFaults:
                 search.check_rest()
             searched = True
         finally:
-            whole.settle(searched, "later-call")
+            whole.settle(searched, next(self._ids))
 
     def _search(self, call: Model) -> Locator:
         if call not in self._searches:

@@ -17,11 +17,12 @@ from ..._dialects import Model, dialect, isolation
 from ..._dialects.callers import Caller
 from ..._errors import InvalidProgram, Lost, NoReference, OutOfTime, UsageError
 from ..._judge import Outcome, Symptom, Verdict
+from ..._models import Recorded
 from ..._report.text import abridged, counted, first_few
 from ..._session.session import Session
 from .deeper import LaterFaults, gravity
 from .precision import PrecisionStage
-from .served import ServedModel
+from .served import ServedModel, sequence
 from .sizes import Extents, try_sizes
 from .whole import Whole
 
@@ -100,11 +101,14 @@ class LaterCalls:
     def _check_given(self, call: Model, label: str) -> str:
         """Gives what is left unchecked of it."""
         self._start()
-        self.entries.append(entry := Entry(label, True, call.extents))
+        self.entries.append(
+            entry := Entry(label, True, call.extents if call.extents != self._model.extents else {})
+        )
         outcome = self._whole(entry, call)
         self._faults.check_kinds(call, every=True)
         outcome = self._account(entry, call, outcome)
-        left = "" if outcome.verdict.judged else self._faults.shortfall(call)
+        complete = outcome.verdict.judged and not (isinstance(call, Recorded) and call.left_out)
+        left = "" if complete else self._faults.shortfall(call)
         left = self._precision.check_later(call, outcome, label) or left
         return left and f"in {label}, {left}"
 
@@ -120,7 +124,7 @@ class LaterCalls:
         made = len(self._served.calls)
         for label, build in caller.variants() if backend.reuses and backend.fuses else ():
             self._try(label, build)
-        if caller.axes and (caller.declares_axes or (backend.reuses and backend.fuses)):
+        if caller.axes and (caller.declares_axes or (backend.reuses and backend.fuses and self._live)):
             thrifty = self._weights + 128 * self._moving > _SMALL
             try_sizes(caller.axes, partial(self._try_size, caller), thrifty)
         if backend.reuses and len(self._served.calls) > made:
@@ -223,7 +227,11 @@ class LaterCalls:
                     note = (
                         "The run ended before the nodes at fault were found, so this finding holds them all."
                     )
-                    session.adopt(Finding("later-call", self._served.sequence(call), outcome, notes=(note,)))
+                    session.adopt(
+                        Finding(
+                            "later-call", sequence(self._served.before(call), call), outcome, notes=(note,)
+                        )
+                    )
                 raise
             finally:
                 self._live &= outcome.verdict is Verdict.IMPRECISE

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,8 @@ from ..._judge import Outcome, Verdict
 from ..._program import Program
 from ..._program.sequence import same_graph
 from .delegation import deployed
+
+_REPLAYED = 3  # earlier calls
 
 
 class ServedModel:
@@ -25,24 +27,44 @@ class ServedModel:
 
     def call(self, call: Model) -> Outcome:
         """Run and judge a call, the first one first. Raises InvalidProgram if the model refuses it."""
-        known = self._outcome if call is self._first else None
-        outcome = self._checker.check(call.program, original=self._request(call), known=known)
+        checker, known = self._checker, self._outcome if call is self._first else None
+        if call.original is None and checker.backend.reuses and _has_other_numbers(call, self._first):
+            # A recording holds numbers as literals. Only a case of several calls makes arguments of them.
+            outcome = checker.check(sequence(self.calls[-_REPLAYED:], call))
+        else:
+            outcome = checker.check(call.program, original=self._request(call), known=known)
         self.calls += [call] * bool(outcome.actual)
         return outcome
 
-    def sequence(self, last: Model) -> Program:
-        """The call that was made last, as a case that holds the calls before it."""
-        before = self.calls[:-1] if self.calls and self.calls[-1] is last else self.calls
-        earlier = tuple(call.program for call in before if same_graph(call.program, last.program))
-        return replace(last.program, earlier=earlier, same_model=True)
+    def before(self, last: Model) -> list[Model]:
+        """The calls that came before the one that was made last."""
+        return self.calls[:-1] if self.calls[-1:] == [last] else self.calls
 
-    def repeats_on_stock_kernels(self, last: Model) -> bool:
-        """Whether the same calls of a PyTorch file give on the CPU what was recorded of the last."""
-        with Checker(Worker(BackendSpec("torch")), self._checker.deadline) as checker:
-            control = ServedModel(checker, self._first, self._outcome)
-            for call in self.calls[:-1] if self.calls[-1:] == [last] else self.calls:
-                control.calls += [call] * checker.ask(call.program, control._request(call)).ran
-            return control.call(last).verdict is Verdict.OK
+    def fewest_calls(self, last: Model, outcome: Outcome) -> tuple[list[Model], Outcome] | None:
+        """The calls that a PyTorch file needs before `last` to fail, and how it then fails.
+
+        None if the file is to blame: the same calls do not give on the stock CPU kernels what was recorded.
+        """
+        with Checker(Worker(BackendSpec("torch")), self._checker.deadline) as control:
+            kept = self.before(last)
+            if self._replayed(control, kept, last).verdict is not Verdict.OK:
+                return None
+            for place in reversed(range(len(kept))):
+                fewer = kept[:place] + kept[place + 1 :]
+                if (
+                    not fewer
+                    or (other := self._replayed(self._checker, fewer, last)).verdict is not outcome.verdict
+                ):
+                    continue
+                if self._replayed(control, fewer, last).verdict is Verdict.OK:
+                    kept, outcome = fewer, other
+        return kept, outcome
+
+    def _replayed(self, checker: Checker, earlier: Sequence[Model], last: Model) -> Outcome:
+        anew = ServedModel(checker, self._first, self._outcome)
+        for call in earlier:
+            anew.calls += [call] * checker.ask(call.program, anew._request(call)).ran
+        return anew.call(last)
 
     def _request(self, call: Model) -> Mapping[str, Any]:
         checker, program = self._checker, call.program
@@ -56,3 +78,14 @@ class ServedModel:
             sent = (self._first.original or {})["state"]
             request["state"] = {name: x for name, x in request["state"].items() if x is not sent.get(name)}
         return request
+
+
+def sequence(earlier: Sequence[Model], last: Model) -> Program:
+    """A case of these calls on one loaded model. Those that took another path through it are left out."""
+    alike = tuple(call.program for call in earlier if same_graph(call.program, last.program))
+    return replace(last.program, earlier=alike, same_model=True)
+
+
+def _has_other_numbers(call: Model, first: Model) -> bool:
+    pairs = zip(call.program.nodes, first.program.nodes, strict=False)
+    return any(own.args != other.args for own, other in pairs) and same_graph(call.program, first.program)

@@ -20,7 +20,7 @@ from ..._report.text import abridged, counted
 from ..._session.session import Session
 from .delegation import deployed
 
-_UNREPEATABLE = "the model's file does not repeat its recording, even on the stock CPU kernels"
+UNREPEATABLE = "the model's file does not repeat its recording, even on the stock CPU kernels"
 
 
 class Whole:
@@ -111,7 +111,7 @@ class Whole:
 
     def _enter(self, model: Model, outcome: Outcome) -> Outcome:
         if outcome.verdict.faulty and not self._is_explained(outcome) and not self._repeats(model):
-            self._unconfirmed, outcome = outcome, Outcome(Verdict.UNDECIDED, _UNREPEATABLE)
+            self._unconfirmed, outcome = outcome, Outcome(Verdict.UNDECIDED, UNREPEATABLE)
         if outcome.verdict.judged:
             self.compared.update(model.program.outputs)
         if outcome.verdict in (Verdict.OK, Verdict.IMPRECISE):

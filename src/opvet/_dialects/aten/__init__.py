@@ -11,6 +11,7 @@ from .opinions import second_opinion, stock
 from .registry import family, operator, traits
 from .schema import copy_node, defaults, gives_views, qualified_name, without_argument, written
 from .simulation import simulate
+from .source import encode_calls
 from .tracing import trace
 
 evaluate = isolated(evaluate)
@@ -26,6 +27,7 @@ __all__ = [
     "copy_node",
     "defaults",
     "encode",
+    "encode_calls",
     "evaluate",
     "family",
     "gives_views",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -72,6 +72,23 @@ def lay_out(tensor: Tensor) -> torch.Tensor:
     view = storage.as_strided(tensor.shape, strides, layout.offset)
     view[first] = values[first]
     return view.detach()
+
+
+def overlay(values: dict[str, torch.Tensor], inputs: Mapping[str, Tensor]) -> None:
+    """Move the `values` of the inputs that have the same `Layout.block` into one piece of memory."""
+    for number in {tensor.layout.block for tensor in inputs.values()} - {0}:
+        group = {name: tensor for name, tensor in inputs.items() if tensor.layout.block == number}
+        size = max(tensor.layout.span(tensor.shape) for tensor in group.values())
+        block = torch.zeros(size, dtype=values[next(iter(group))].dtype)
+        for name, own in ((name, values[name]) for name in group):
+            view = block.as_strided(own.shape, own.stride(), own.storage_offset()).copy_(own.detach())
+            values[name] = view.detach().requires_grad_(own.requires_grad)
+
+
+def blocks_of(tensors: Sequence[torch.Tensor], written: Collection[int]) -> list[int]:
+    """The `Layout.block` of each argument of a call. Only a storage that is `written` to counts."""
+    keys = [(storage_of(tensor), tensor.dtype) for tensor in tensors]
+    return [keys.index(key) + 1 if key[0] in written and keys.count(key) > 1 else 0 for key in keys]
 
 
 def snapshot(tensor: torch.Tensor, **fields: Any) -> Tensor:

@@ -12,7 +12,7 @@ from ..._errors import InvalidProgram, NoReference, first_line
 from ..._program import GRADIENT, Node, Program, Ref, Symbol
 from .. import isolation
 from . import kernels, registry
-from .arrays import flatten, is_representable, lay_out, storage_of, tensors_in
+from .arrays import flatten, is_representable, lay_out, overlay, storage_of, tensors_in
 from .schema import REQUIRES_GRAD, from_symbol, signature, written
 
 
@@ -98,6 +98,7 @@ class Interpreter:
             if mutates and tensor.layout.plain:
                 value = value.clone()
             self.inputs[name] = value.requires_grad_() if name in gradients else value
+        overlay(self.inputs, program.inputs)
         self.values.update(self.inputs)
 
     def _resolve(self, arg: Any) -> Any:

@@ -17,7 +17,16 @@ from ..._program import GRADIENT, Arg, Node, Program, Ref, Tensor
 from ...guard._dynamo import hide_from_dynamo
 from ..loading import LeftOut
 from . import kernels, registry
-from .arrays import flatten, from_numpy, is_representable, snapshot, storage_of, tensors_in
+from .arrays import (
+    blocks_of,
+    flatten,
+    from_numpy,
+    is_representable,
+    snapshot,
+    storage_of,
+    tensors_in,
+    to_numpy,
+)
 from .mode import Mode
 from .schema import REQUIRES_GRAD, lookup, to_symbol, without_defaults, written
 
@@ -37,6 +46,9 @@ class Recording:
     places: tuple[int, ...]  # of the Program's outputs among the tensors that the function returned
     left_out: tuple[LeftOut, ...]
     names: Mapping[int, str]  # of the Program's inputs, by the `_cdata` of the tensor that each was made of
+    writes: Sequence[
+        tuple[torch.Tensor, np.ndarray]
+    ]  # each tensor that was written to, and what it then held
     changed: frozenset[str]  # the inputs whose memory was written to
     stand_ins: frozenset[str] = frozenset()  # the constants that hold the results of those calls
     lines: Mapping[str, str] = field(default_factory=dict)  # of the source code, by `Node.key`
@@ -89,6 +101,7 @@ class Recorder(Mode):
         self._overwritten: list[tuple[torch.Tensor, np.ndarray]] = []
         self._first_names: dict[int, str] = {}
         self._changed: set[str] = set()
+        self._arguments: dict[str, torch.Tensor] = {}  # the inputs that are no constants
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(kind, "__tensor_flatten__") and "Nested" not in kind.__name__ for kind in types):
@@ -204,6 +217,7 @@ class Recorder(Mode):
             self._places[name] = self._given.get(tensor._cdata, len(self._given))
             self.inputs[name] = snapshot(tensor, constant=not given, private=self._private)
             self._shared.setdefault(storage_of(tensor), []).append((name, tensor))
+            self._arguments |= {name: tensor} if given else {}
             self._first_names.setdefault(tensor._cdata, name)
             self._tracked.discard(name)
             self._stand_ins.update([name] if storage_of(tensor) in self._lost else [])
@@ -253,6 +267,11 @@ class Recorder(Mode):
             inputs = {name: replace(tensor, requires_grad=False) for name, tensor in inputs.items()}
         read = {name for node in nodes for name in node.reads} | places.keys()
         inputs = {name: inputs[name] for name in sorted(inputs, key=self._places.__getitem__) if name in read}
+        given = {name: x for name, x in self._arguments.items() if name in inputs}
+        written = {storage_of(tensor) for tensor, _ in self._overwritten}
+        for name, block in zip(given, blocks_of(list(given.values()), written), strict=True):
+            inputs[name] = replace(inputs[name], layout=replace(inputs[name].layout, block=block))
+        writes = [(tensor, np.array(to_numpy(tensor))) for tensor, _ in self._overwritten]
         program = Program("aten", inputs, _named(nodes), tuple(places))
         left_out = tuple(replace(calls, count=count) for calls, count in self.left_out.items())
         names = {key: name for key, name in self._first_names.items() if name in inputs}
@@ -261,6 +280,7 @@ class Recorder(Mode):
             tuple(places.values()),
             left_out,
             names,
+            writes,
             frozenset(self._changed),
             frozenset(self._stand_ins),
             self._lines,

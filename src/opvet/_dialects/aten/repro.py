@@ -9,15 +9,21 @@ import builtins
 import keyword
 import math
 import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ..._program import Program, Tensor, dtypes
+from ..._program import Layout, Program, Tensor, dtypes
+from ..._program.sequence import calls_of
 from ..literals import Attachments, factory_call, nested, numpy_source, readable_dtype
 from ..repro import ReproCase, Steps
 from .interpreter import differentiated
 from .kernel_repro import add_pytest_case, opening
-from .source import function_source, kernel_of, variables
+from .numbers import with_parameters
+from .source import Spelling, call_source, function_source, kernel_of, literal, variables
 from .spelling import speller
 
 _BAND = 64  # elements after a tensor that a stray write may hit
@@ -25,8 +31,9 @@ _USUAL_NAMES = {"self": "x", "input": "x", "tensors": "x", "inputs": "x", "weigh
 _SCRIPT_NAMES = """actual attempt buffer ctypes data device error expected faulthandler importlib inside junk
     model np os outputs platform spec specified status subprocess sys tolerance torch wrong
     chunk_rows repeated window config ct exir execute lowered options partitioners vk
-    flex kernel opened only opvet report"""
+    flex kept loaded kernel opened only opvet report"""
 RESERVED = frozenset([*_SCRIPT_NAMES.split(), *keyword.kwlist, *dir(builtins)])
+_USER_MODEL = "_backends/worker/user_model.py"
 _FROM_NUMPY_ONLY = ("uint16", "uint32", "uint64")
 
 
@@ -55,14 +62,35 @@ def steps(case: ReproCase, attachments: Attachments) -> Steps:
     definitions, setup = _adapter_definitions(case), []
     if kernel := kernel_of(program):
         definitions.append(opening(kernel, program, attachments))
-    for number, earlier in enumerate(program.earlier, 1):
-        name = f"earlier_{number}"
-        definitions.append(_definition(earlier, name))
-        setup += _inputs(earlier, wrapper, attachments)
-        setup.append(f"{_call(earlier, name, wrapper)}  # the fault needs this call first")
-    definitions.append(_definition(program, "model"))
-    setup += (inputs := _inputs(program, wrapper, attachments, None if kernel else case.watched))
-    call = [f"outputs = {_call(program, 'model', wrapper)}"]
+    values = variables(program) | {
+        name: f"outputs[{program.outputs.index(name)}]" for name in program.outputs
+    }
+    if case.own_calls:
+        setup, call, values = _own_file(case, attachments)
+    elif (calls := calls_of(program)) and not kernel and "definitions" not in case.adapter:
+        shared, parameters = with_parameters(calls)
+        definitions.append(
+            function_source(shared, spell=_speller(shared, calls[-1]), numbers=parameters).rstrip()
+        )
+        setup += [f"loaded = {_function(program, 'model', wrapper)}", *["kept = []"] * case.keeps]
+        for place, one in enumerate(calls):
+            numbers = [literal(each[place], {}) for each in parameters.values()]
+            call = [
+                f"outputs = loaded({', '.join([*map(variables(one).__getitem__, one.inputs), *numbers])})"
+            ]
+            setup += _inputs(one, wrapper, attachments, case.watched if one is calls[-1] else None)
+            setup += _as_earlier(call, case) if one is not calls[-1] else []
+    else:
+        for number, earlier in enumerate(program.earlier, 1):
+            name = f"earlier_{number}"
+            definitions.append(_definition(earlier, name))
+            setup += [
+                *_inputs(earlier, wrapper, attachments),
+                *_as_earlier([_call(earlier, name, wrapper)], None),
+            ]
+        definitions.append(_definition(program, "model"))
+        setup += (inputs := _inputs(program, wrapper, attachments, None if kernel else case.watched))
+        call = [f"outputs = {_call(program, 'model', wrapper)}"]
     if case.on_device and "definitions" not in case.adapter:  # with those, PyTorch does not run the model
         if case.poisoned:
             sizes = sorted(case.poisoned)[-4:] * 2
@@ -73,16 +101,65 @@ def steps(case: ReproCase, attachments: Attachments) -> Steps:
         if case.waits:
             call.append("outputs = [output.cpu() for output in outputs]  # waits for the device")
     text = "\n\n".join(definitions)
-    values = variables(program) | {
-        name: f"outputs[{program.outputs.index(name)}]" for name in program.outputs
-    }
     imports = ["import torch.nn.functional as F"] if re.search(r"\bF\.", text) else []
     if kernel:
         add_pytest_case(kernel, program, inputs, attachments)
         overrun = ("np.array([len(kernel.overrun)])", np.zeros(1, np.int64)) if case.watched else None
         return Steps([text], setup, call, values, imports, overrun)
     beside = None if case.watched is None else _beside(program.inputs[case.watched])
-    return Steps([text], setup, call, values, imports, beside)
+    changed = "sum(not torch.allclose(now, was, 0, 0, equal_nan=True) for now, was in kept)"
+    return Steps([text], setup, call, values, imports, beside, changed)
+
+
+def _as_earlier(call: list[str], case: ReproCase | None) -> list[str]:
+    keeping = ["kept += [(output, output.clone()) for output in outputs]"] if case and case.keeps else []
+    return [*call[:-1], f"{call[-1]}  # the fault needs this call first", *keeping]
+
+
+def _speller(shared: Program, last: Program) -> Spelling:
+    """A call with a number that varies is written as the worker has it."""
+    usual, plain = speller(last), dict(zip(shared.nodes, last.nodes, strict=True))
+    return lambda node, names: (
+        usual(plain[node], names) if node.args == plain[node].args else call_source(node, names)
+    )
+
+
+def _own_file(case: ReproCase, attachments: Attachments) -> tuple[list[str], list[str], dict[str, str]]:
+    """The setup, call and values of a script that runs the user's own file, as the worker does."""
+    last, wrapper = case.own_calls[-1], case.adapter["run"]
+    helper = attachments.file("user_model.py", (Path(__file__).parents[2] / _USER_MODEL).read_bytes())
+    setup = [
+        f"sys.path.insert(0, os.path.dirname({helper}))",
+        "import user_model",
+        f"model, own = user_model.open_file({last['file']!r})",
+        "model = model.to(device) if isinstance(model, torch.nn.Module) else model",
+        f"loaded, kept = {wrapper}, []",
+        f"torch.set_grad_enabled({bool(last['backward'])})",
+    ]
+    for request in case.own_calls:
+        tensors = {f"x{place}": _tensor_of(entry) for place, entry in enumerate(request["inputs"])}
+        setup += _inputs(Program("aten", tensors, (), ()), wrapper, attachments)
+        setup += [f"{name}.requires_grad_()" for name, tensor in tensors.items() if tensor.requires_grad]
+        how = {key: request[key] for key in ("keywords", "form", "differentiate", "changed")}
+        setup.append(f"how = dict({how!r}, numbers={literal(tuple(request['numbers']), {})})")
+        call = [f"outputs = user_model.call_on({', '.join(['loaded, model, own, how', *tensors])})"]
+        setup += _as_earlier(call, case) if request is not last else []
+    values = {case.rename(entry["name"]): f"x{place}" for place, entry in enumerate(last["inputs"])}
+    values |= {
+        case.rename(name): f"user_model.state_of(model)[{key!r}]" for name, key in last["watched"].items()
+    }
+    places = [*zip(case.program.outputs, last["results"], strict=False)]
+    places += [(case.rename(name), place) for name, place in last["effects"].items() if place >= 0]
+    return setup, call, values | {name: f"outputs[{place}]" for name, place in places}
+
+
+def _tensor_of(entry: Mapping[str, Any]) -> Tensor:
+    values, layout = entry["values"], Layout()
+    if "strides" in entry:
+        layout = replace(
+            Layout.of(values.shape, entry["strides"], entry["offset"]), block=entry.get("block", 0)
+        )
+    return Tensor.of(values, layout=layout, requires_grad="requires_grad" in entry)
 
 
 def _adapter_definitions(case: ReproCase) -> list[str]:
@@ -102,11 +179,18 @@ def _inputs(
 ) -> list[str]:
     """The input `watched` is put inside a `buffer`, whose other elements must stay as they are."""
     lines, names, gradients = [], variables(program), differentiated(program)
+    for block in sorted({tensor.layout.block for tensor in program.inputs.values()} - {0}):
+        group = [tensor for tensor in program.inputs.values() if tensor.layout.block == block]
+        size = max(tensor.layout.span(tensor.shape) for tensor in group)
+        lines.append(f"_memory{block} = torch.zeros({size}, dtype=torch.{group[0].dtype}, device=device)")
     for name, tensor in program.inputs.items():
         variable, kinds = names[name], tensor.layout.kinds
         if name == watched:
             lines += _buffer_round(variable, tensor, attachments)
             source = f"buffer{_as_strided(tensor)}"
+        elif tensor.layout.block:
+            values = _dense(variable, tensor.values, attachments)
+            source = f"_memory{tensor.layout.block}{_as_strided(tensor)}.copy_({values})"
         else:
             source = laid_out(variable, tensor, attachments)
         remark = f"  # {', '.join(kinds)}" if "as_strided" in source and kinds else ""
@@ -119,17 +203,20 @@ def _inputs(
 
 
 def _call(program: Program, name: str, wrapper: str) -> str:
-    """The call of the function `name`, inside the adapter's expression `wrapper`."""
-    names, inputs = variables(program), list(enumerate(program.inputs.values()))
+    names = variables(program)
+    return f"{_function(program, name, wrapper)}({', '.join(names[each] for each in program.inputs)})"
+
+
+def _function(program: Program, name: str, wrapper: str) -> str:
+    """The function `name`, inside the adapter's expression `wrapper`."""
+    inputs = list(enumerate(program.inputs.values()))
     words = {
         "model": name,
         "CONSTANTS": str([place for place, tensor in inputs if tensor.constant]),
         "DYNAMIC": str({place: tensor.dynamic for place, tensor in inputs if tensor.dynamic}),
     }
     function = re.sub(rf"\b({'|'.join(words)})\b", lambda word: words[word[0]], wrapper)
-    if kernel_of(program):
-        function = f"kernel.checked({function}, {dict(program.options)!r})"
-    return f"{function}({', '.join(names[each] for each in program.inputs)})"
+    return f"kernel.checked({function}, {dict(program.options)!r})" if kernel_of(program) else function
 
 
 def _dense(name: str, values: np.ndarray, attachments: Attachments) -> str:

@@ -6,7 +6,7 @@ import builtins
 import keyword
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ..._program.graph import refs_in
 from ..contract import Evaluation
 from . import registry
 from .interpreter import differentiated
+from .numbers import Expression, with_parameters
 from .schema import REQUIRES_GRAD, from_symbol, signature, written
 
 Spelling = Callable[[Node, Mapping[str, str]], str]
@@ -53,6 +54,8 @@ def literal(arg: Arg, names: Mapping[str, str]) -> str:
     """An argument as source text. `names` gives the variable of each value."""
     if isinstance(arg, Ref):
         return names[arg.name]
+    if isinstance(arg, Expression):
+        return arg.text
     if isinstance(arg, tuple):
         return f"[{', '.join([literal(item, names) for item in arg])}]"
     if isinstance(arg, Symbol):
@@ -112,15 +115,18 @@ def _statement(node: Node, call: str, names: Mapping[str, str]) -> str:
 
 
 def function_source(
-    program: Program, results: Sequence[str] | None = None, spell: Spelling = call_source
+    program: Program,
+    results: Sequence[str] | None = None,
+    spell: Spelling = call_source,
+    numbers: Iterable[str] = (),
 ) -> str:
-    """`def model(<the inputs>)`, which returns a tuple of `results`: by default, the outputs.
+    """`def model(<the inputs>, <numbers>)`, which returns a tuple of `results`: by default, the outputs.
 
     The text needs the globals `torch` and `device`.
     """
     names = variables(program)
     lines = sorted({registry.operator(node).imports for node in program.nodes} - {""})
-    lines.append(f"def model({', '.join(names[name] for name in program.inputs)}):")
+    lines += [f"def model({', '.join([*map(names.__getitem__, program.inputs), *numbers])}):"]
     gradients = [node for node in program.nodes if node.op == GRADIENT]
     for node in program.nodes:
         if node.op == REQUIRES_GRAD and not gradients:
@@ -157,6 +163,8 @@ def encode_input(name: str, tensor: Tensor, *, requires_grad: bool, written: boo
     entry: dict[str, Any] = {"name": name, "values": tensor.values}
     if not tensor.layout.plain:
         entry |= {"strides": tensor.layout.strides(tensor.shape), "offset": tensor.layout.offset}
+    if tensor.layout.block:
+        entry["block"] = tensor.layout.block
     if requires_grad:
         entry["requires_grad"] = True
     if tensor.constant:
@@ -166,6 +174,17 @@ def encode_input(name: str, tensor: Tensor, *, requires_grad: bool, written: boo
     if written:
         entry["written"] = True
     return entry
+
+
+def encode_calls(calls: Sequence[Program], expected: Sequence[Evaluation]) -> list[dict[str, Any]]:
+    """See `Dialect.encode_calls`."""
+    program, parameters = with_parameters(calls)
+    source = function_source(program, numbers=parameters)
+    return [
+        encode(call, expected[place])
+        | {"source": source, "numbers": [each[place] for each in parameters.values()]}
+        for place, call in enumerate(calls)
+    ]
 
 
 def encode(program: Program, expected: Evaluation | None) -> dict[str, Any]:

@@ -174,7 +174,7 @@ def _read_tensor(entry: Mapping[str, Any], arrays: ArraySource) -> Tensor:
     require(len(shape) <= MOST_RANK and min(shape, default=0) >= 0, f"{list(shape)} is no shape")
     stored = entry.get("layout", {})
     order, gaps, broadcast = (all_typed(stored.get(key, []), int) for key in ("order", "gaps", "broadcast"))
-    layout = Layout(order, gaps, broadcast, typed(stored.get("offset", 0), int))
+    layout = Layout(order, gaps, broadcast, *(typed(stored.get(key, 0), int) for key in ("offset", "block")))
     dynamic = all_typed(entry.get("dynamic", []), int)
     axes_exist = layout.fits(len(shape)) and all(0 <= axis < len(shape) for axis in dynamic)
     require(axes_exist, f"a layout does not fit the shape {list(shape)}")

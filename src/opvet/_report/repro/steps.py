@@ -42,6 +42,8 @@ def steps_of(finding: Finding, target: Target, attachments: Attachments, poison:
         waits=outcome.symptom in (Symptom.THREW, Symptom.HUNG),
         watched=rename(outcome.subject) if outcome.symptom is Symptom.STRAY_WRITE else None,
         keeps=outcome.symptom is Symptom.RESULT_CHANGED,
+        own_calls=finding.own_calls,
+        rename=rename,
     )
     return repro_writer(program.dialect).steps(case, attachments)
 

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import linecache
 import logging
+import os
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,6 +26,7 @@ from .. import torch_settings
 from ..contract import Facts, StatedPrecision, Switch
 
 _KEPT = 256  # compiled functions; the layers of a model repeat
+_TAGS_CACHES = hasattr(getattr(torch.compiler, "config", None), "cache_key_tag")
 _BREAKS = ("torch.autograd.grad(", ".requires_grad_()")  # a graph may break at these: they are no kernels
 # `torch.compile` leaves `nn.LSTM` and its like to eager mode. Compiled, they are unrolled for minutes.
 _RECURRENT_OPS = ("aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu")
@@ -77,6 +79,8 @@ class Backend(eager.Backend):
                     "Inductor needs a C++ compiler. Install g++ or clang++, or set CXX."
                 ) from None
         # These caches are keyed by the graph alone, so they would carry code across a preload's patches.
+        self._caches = torch._inductor.config.fx_graph_cache, torch._functorch.config.enable_autograd_cache
+        self._tag = ""  # of the cache entries of the model that is kept for later calls
         torch._inductor.config.fx_graph_cache = False
         torch._functorch.config.enable_autograd_cache = False
         torch._inductor.config.compile_threads = 1
@@ -119,9 +123,19 @@ class Backend(eager.Backend):
         return function  # type: ignore[no-any-return]
 
     def call(self, loaded: eager.Loaded, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
-        if loaded.compiled:  # it is run again, to be timed
-            return loaded.function(*tensors)
-        case = loaded.case
+        """A later call may go wrong by a hit in the graph caches, so a kept model has them, to itself."""
+        if "keep" not in loaded.case or not _TAGS_CACHES:
+            return self._call(loaded, tensors)
+        self._tag = self._tag if loaded.compiled else os.urandom(8).hex()
+        graphs = {} if "fx_graph_cache" in loaded.options else {"fx_graph_cache": self._caches[0]}
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.compiler.config.patch(cache_key_tag=self._tag))
+            stack.enter_context(torch._inductor.config.patch(graphs))
+            stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=self._caches[1]))
+            return self._call(loaded, tensors)
+
+    def _call(self, loaded: eager.Loaded, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
+        case, arguments = loaded.case, [*tensors, *loaded.numbers]
         forms = [(t.dtype, t.shape, t.stride(), t.storage_offset(), t.requires_grad) for t in tensors]
         dynamic = [entry.get("dynamic", ()) for entry in case["inputs"]]
         static = [case["backward"] and entry.get("constant") for entry in case["inputs"]]
@@ -132,7 +146,11 @@ class Backend(eager.Backend):
         for tensor, axes in zip(tensors, dynamic):
             for axis in axes:
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)
-        if key in self._functions and not case["want_kernel"]:
+        if loaded.compiled:  # this is a later call, or it is being timed
+            with _compiling():
+                return loaded.function(*arguments)
+        alone = "keep" not in case  # what a function has been called on before decides how it is compiled
+        if key in self._functions and alone and not case["want_kernel"]:
             with _compiling():
                 return self._functions[key](*tensors)
         if len(self._functions) >= _KEPT or case["want_kernel"] or "file" in case:
@@ -142,9 +160,9 @@ class Backend(eager.Backend):
         graphs, breaks = counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
         with _compiling():
             if case["want_kernel"]:
-                results, self._code = run_and_get_code(function, *tensors)
+                results, self._code = run_and_get_code(function, *arguments)
             else:
-                results = function(*tensors)
+                results = function(*arguments)
         recurrent = sum(op in _RECURRENT_OPS for op in case["ops"])
         if counters["stats"]["unique_graphs"] == graphs and not recurrent:
             raise NotImplementedError("Dynamo ran it eagerly")
@@ -152,7 +170,7 @@ class Backend(eager.Backend):
             meant = recurrent + sum(map(case["source"].count, _BREAKS))
             if sum(counters["graph_break"].values()) - breaks > meant:
                 raise NotImplementedError("Dynamo ran a part of it eagerly")
-            self._functions[key] = function
+            self._functions.update({key: function} if alone else {})
         loaded.function, loaded.compiled = function, True
         return list(results)
 
@@ -163,7 +181,8 @@ class Backend(eager.Backend):
         function.__code__ = function.__code__.replace(co_filename=name)
         # PyTorch 2.11 calls any function whose source it cannot find through one shared code object.
         linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
-        dynamic = None if any("dynamic" in entry for entry in loaded.case["inputs"]) else False
+        varies = "keep" in loaded.case or any("dynamic" in entry for entry in loaded.case["inputs"])
+        dynamic = None if varies else False
         # `autograd.grad` breaks the graph; the backward that it runs is compiled all the same.
         whole = not (loaded.case["backward"] or _RECURRENT.search(source))
         return torch.compile(function, fullgraph=whole, dynamic=dynamic)
@@ -177,5 +196,6 @@ class Backend(eager.Backend):
     def script(self, options: Mapping[str, str]) -> dict[str, str]:
         own = _inductor_options(options)
         lines = super().script(options)
-        lines["imports"] += "\ntorch.compiler.config.force_disable_caches = True"
+        fresh = "cache_key_tag = os.urandom(8).hex()" if _TAGS_CACHES else "force_disable_caches = True"
+        lines["imports"] += f"\ntorch.compiler.config.{fresh}  # so that nothing comes from an earlier run"
         return {**lines, "run": f"torch.compile(model, options={own!r})" if own else "torch.compile(model)"}

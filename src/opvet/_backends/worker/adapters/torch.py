@@ -6,8 +6,8 @@ import contextlib
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,13 @@ class Loaded:
     checksums: dict[str, int] = field(default_factory=dict)  # of the buffers among them that must not change
     overlaps: Sequence[tuple[int | str, Sequence[int]]] = ()
     kernel: OpenedKernel | None = None
+    opened: tuple[Any, ...] = ()  # of a file: its model as this backend runs it, the model, and its inputs
+    returned: Sequence[torch.Tensor] = ()  # by the last run
+
+    @property
+    def numbers(self) -> Sequence[float]:
+        """The arguments of `function` that follow the tensors."""
+        return () if "file" in self.case else self.case.get("numbers", ())
 
 
 class Backend:
@@ -97,7 +104,7 @@ class Backend:
         self.runs += 1
         if self.runs % _RUNS_A_CACHE == 0:
             torch_devices.empty_cache(self.device)
-        inputs = [aten_case.Placed(entry, self.device, case["poison"]) for entry in case["inputs"]]
+        inputs = aten_case.place(case["inputs"], self.device, case["poison"])
         if call := case.get("kernel"):
             if call["file"] not in self.kernels:
                 self.kernels[call["file"]] = OpenedKernel(call, self.device)
@@ -105,14 +112,27 @@ class Backend:
             return Loaded(case, options, kernel.function(case) if inputs else list, inputs, {}, kernel=kernel)
         if "file" not in case:
             return Loaded(case, options, self.define(case["source"]), inputs, {})
-        function, model = self.open_file(case)
-        state, buffers = user_model.state_of(model), dict(getattr(model, "named_buffers", dict)())
-        watched = {name: key for name, key in case["watched"].items() if key in state}
-        loaded = Loaded(case, options, function, inputs, {})
-        loaded.state = {name: state[key] for name, key in watched.items()}
-        kept = (name for name, key in watched.items() if key in buffers and key not in case["changed"])
-        loaded.checksums = {name: _checksum(loaded.state[name]) for name in kept}
-        return loaded
+        model, own = user_model.open_file(case["file"])
+        aten_case.restore(user_model.state_of(model), case["state"])
+        run = self.prepare(model.to(self.device) if isinstance(model, torch.nn.Module) else model)
+        return _with_file(Loaded(case, options, run, inputs, {}, opened=(run, model, own)))
+
+    def feed(self, loaded: Loaded, case: AtenCase) -> Loaded:
+        inputs = aten_case.place(case["inputs"], self.device, case["poison"])
+        loaded = replace(loaded, case=case, inputs=inputs)
+        if "file" not in case:
+            return loaded
+        state = user_model.state_of(loaded.opened[1])
+        aten_case.restore({name: state[name] for name in case["state"]}, case["state"])
+        for tensor in state.values():
+            tensor.grad = None  # as when the call was recorded
+        return _with_file(loaded)
+
+    def reread(self, loaded: Loaded) -> list[np.ndarray]:
+        try:
+            return [aten_case.to_numpy(result) for result in loaded.returned]
+        except RuntimeError:  # CUDA graphs take their results back, and say so
+            return []
 
     def define(self, source: str) -> Callable[..., Sequence[Any]]:
         """The function `model` of a case's source."""
@@ -127,22 +147,6 @@ class Backend:
     def prepare(self, model: Any) -> Any:
         """The user's model as this backend runs it."""
         return model
-
-    def open_file(self, case: AtenCase) -> tuple[Callable[..., Sequence[Any]], Any]:
-        """A function of the case's inputs, and the user's model that it runs."""
-        model, own = user_model.open_file(case["file"])
-        aten_case.restore(user_model.state_of(model), case["state"])
-        run = self.prepare(model.to(self.device) if isinstance(model, torch.nn.Module) else model)
-
-        def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            placed = user_model.arguments_for(case, own, tensors)
-            results = list(user_model.tensors_of(run(*placed.args, **placed.kwargs)))
-            if case["differentiate"]:
-                results += user_model.gradients_of(results, model, placed)
-            state = user_model.state_of(model)
-            return results + [state[name] for name in case["changed"]]
-
-        return function, model
 
     def run(self, loaded: Loaded) -> list[np.ndarray]:
         case = loaded.case
@@ -168,7 +172,11 @@ class Backend:
         case = loaded.case
         with self.settings(loaded.options), torch.set_grad_enabled(case["backward"]):
             loaded.precision = torch_settings.precision(self.device, case["ops"])
-            everything = [*self.call(loaded, tensors), *tensors]
+            returned = list(self.call(loaded, tensors))
+            loaded.returned, everything = (
+                returned[: len(returned) - len(case.get("changed", ()))],
+                [*returned, *tensors],
+            )
             torch_devices.synchronise(self.device)
         results = [everything[place] for place in case["results"]]
         if any(result.device.type != self.device.type for result in results):
@@ -176,7 +184,7 @@ class Backend:
         return results
 
     def call(self, loaded: Loaded, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
-        return loaded.function(*tensors)
+        return loaded.function(*tensors, *loaded.numbers)
 
     def damage(self, loaded: Loaded) -> list[str] | None:
         for name, checksum in loaded.checksums.items():
@@ -206,6 +214,18 @@ class Backend:
         return "file" in case or bool(
             _LACKING.search(text) or (self.device.type != "cpu" and _REFUSED.search(text))
         )
+
+
+def _with_file(loaded: Loaded) -> Loaded:
+    """Make it call the user's model as its case says, and watch that model's state."""
+    case, (run, model, own) = loaded.case, loaded.opened
+    state, buffers = user_model.state_of(model), dict(getattr(model, "named_buffers", dict)())
+    watched = {name: key for name, key in case["watched"].items() if key in state}
+    loaded.function = partial(user_model.call_on, run, model, own, case)
+    loaded.state = {name: state[key] for name, key in watched.items()}
+    kept = (name for name, key in watched.items() if key in buffers and key not in case["changed"])
+    loaded.checksums = {name: _checksum(loaded.state[name]) for name in kept}
+    return loaded
 
 
 def _checksum(tensor: torch.Tensor) -> int:

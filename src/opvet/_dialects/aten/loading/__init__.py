@@ -11,6 +11,7 @@ from ...contract import Model
 from ...loading import Arrays, ModelSource
 from ..arrays import to_numpy
 from . import arguments
+from .caller import with_caller
 from .opening import OpenedModel, open_model
 from .recording import record_model
 
@@ -30,7 +31,7 @@ def load_pytorch(opened: OpenedModel, source: ModelSource) -> Model:
             f"{flags[0]} is for ONNX backends, and this one runs PyTorch operators. "
             "Convert the model or set its inputs in its own file, or choose -b onnxruntime."
         )
-    return record_model(opened)
+    return with_caller(record_model(opened), opened.later)
 
 
 def arrays_of(opened: OpenedModel) -> dict[str, np.ndarray]:

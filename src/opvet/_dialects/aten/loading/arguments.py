@@ -107,17 +107,12 @@ def make(
     if pretrained.is_pretrained(model):
         call = pretrained.make(model, dims, seed)
         return call, (f"Inputs were made: {describe(model, call)}.",)
-    declared = [
-        node for node in getattr(getattr(model, "graph", None), "nodes", ()) if node.op == "placeholder"
-    ]
-    if not declared or not all("val" in node.meta for node in declared):
+    if (forms := _declared(model)) is None:
         raise UsageError(
             "The model has no inputs, and a PyTorch module does not declare their shapes. "
             "Define `inputs` beside it (a tuple, or a dict of keywords), or pass --inputs FILE.npz."
         )
-    forms = {node.name: node.meta["val"] for node in declared}
-    formal = Arguments(*torch.utils._pytree.tree_unflatten(list(forms.values()), model._in_spec))
-    extents = _extents(dict(named_tensors(model, formal)), dims)  # the graph calls `input` `input_1`
+    extents = _extents(dynamic_axes(model) or {}, dims)
     examples = iter(own.tensors() if own else ())
     generator = torch.Generator().manual_seed(seed)
     values: list[Any] = []
@@ -131,15 +126,37 @@ def make(
     return call, (f"Inputs were made: {describe(model, call)}.",)
 
 
-def _extents(forms: Mapping[str, torch.Tensor], dims: Mapping[str, int]) -> dict[Any, int]:
-    """Export forgets the names of dimensions, so they go by "input.axis", and "batch" for a leading one."""
+def _declared(model: Any) -> dict[str, Any] | None:
+    """An exported model's inputs, with their sizes as symbols. None for any other model."""
+    nodes = [node for node in getattr(getattr(model, "graph", None), "nodes", ()) if node.op == "placeholder"]
+    return (
+        {node.name: node.meta["val"] for node in nodes}
+        if nodes and all("val" in node.meta for node in nodes)
+        else None
+    )
+
+
+def dynamic_axes(model: Any) -> dict[str, Any] | None:
+    """The symbol of each dynamic axis of an exported model. None for any other model.
+
+    Export forgets the names of dimensions, so they go by "input.axis", and "batch" for a leading one.
+    """
+    if not (
+        isinstance(model, torch.fx.GraphModule) and hasattr(model, "_in_spec") and (forms := _declared(model))
+    ):
+        return None
+    formal = Arguments(*torch.utils._pytree.tree_unflatten(list(forms.values()), model._in_spec))
     symbols: dict[str, Any] = {}
-    for name, form in forms.items():
+    for name, form in named_tensors(model, formal):  # the graph calls `input` `input_1`
         for axis, size in enumerate(form.shape):
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
                 symbols[f"{name}.{axis}"] = size.node.expr
                 if axis == 0:
                     symbols.setdefault("batch", size.node.expr)
+    return symbols
+
+
+def _extents(symbols: Mapping[str, Any], dims: Mapping[str, int]) -> dict[Any, int]:
     for name in dims:
         if name not in symbols:
             raise UsageError(

@@ -7,8 +7,8 @@ import copy
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +29,18 @@ class OpenedModel:
     model: Any
     call: Arguments
     path: Path | None
-    own_call: bool  # whether `call` has the form of the file's own inputs
+    form: int | None  # which of the file's own calls `call` has the form of, if any; 0 is `inputs`
     notes: tuple[str, ...]
     differentiated: bool = False  # whether opvet runs backward from what it returns
+    own: Arguments | None = None  # the file's `inputs`
+    dims: Mapping[str, int] = field(default_factory=dict)  # that `call` was made with
+    seed: int = 0
+
+    @property
+    def later(self) -> list[OpenedModel]:
+        """The same on each of the file's `more_inputs`."""
+        calls = enumerate(self.own.later if self.own else (), 1)
+        return [replace(self, call=call.changed(_on_cpu), form=form, notes=()) for form, call in calls]
 
     @property
     def label(self) -> str:
@@ -40,12 +49,21 @@ class OpenedModel:
 
 def open_model(source: ModelSource, makes_inputs: bool = True) -> OpenedModel:
     """Raises UsageError. A live module that is on a device is copied, and left as it is."""
-    path, inputs, dims = source.model if isinstance(source.model, Path) else None, source.inputs, source.dims
+    path = source.model if isinstance(source.model, Path) else None
     model, own = _open_file(path) if path else (source.model, None)
     if isinstance(model, torch.nn.Module) and any(
         t.device.type != "cpu" for t in user_model.state_of(model).values()
     ):
         model = (model if path else copy.deepcopy(model)).to("cpu")
+    opened = OpenedModel(model, Arguments((), {}), path, None, (), own=own, seed=source.seed)
+    return with_inputs(opened, source.inputs, source.dims, makes_inputs)
+
+
+def with_inputs(
+    opened: OpenedModel, inputs: Any, dims: Mapping[str, int], makes_inputs: bool = True
+) -> OpenedModel:
+    """The model on these inputs. Without any, it gets its own, or made ones. Raises UsageError."""
+    model, own = opened.model, opened.own
     notes: tuple[str, ...] = ()
     if dims and (inputs is not None or not (isinstance(model, torch.fx.GraphModule) or is_pretrained(model))):
         raise UsageError(
@@ -60,11 +78,11 @@ def open_model(source: ModelSource, makes_inputs: bool = True) -> OpenedModel:
     elif not makes_inputs:
         call = Arguments((), {})
     else:
-        call, notes = arguments.make(model, own, dims, source.seed)
+        call, notes = arguments.make(model, own, dims, opened.seed)
     own_call = own is not None and (
         inputs is None or (isinstance(inputs, Arrays) and call.kwargs.keys() == own.kwargs.keys())
     )
-    return OpenedModel(model, call.changed(_on_cpu), path, own_call, notes)
+    return replace(opened, call=call.changed(_on_cpu), form=0 if own_call else None, notes=notes, dims=dims)
 
 
 def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:

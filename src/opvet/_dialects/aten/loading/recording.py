@@ -4,21 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...._backends.worker import user_model
 from ...._errors import UsageError
 from ...._program import GRADIENT
 from ...loading import Recorded
-from ..arrays import is_representable, snapshot, to_numpy
+from ..arrays import blocks_of, is_representable, snapshot, storage_of, to_numpy
 from ..record import Recording, record
 from ..source import encode_input
 from . import arguments
 from .lines import Frames, code_line, frames_in, live_frames
 from .opening import OpenedModel, run_or_refuse
+
+
+@dataclass(eq=False)
+class Effects:
+    """What a call has left behind. The recording itself leaves the model's tensors as they were."""
+
+    results: Sequence[torch.Tensor] = ()
+    buffers: Mapping[str, torch.Tensor] = field(default_factory=dict)  # that it replaced, by name
+    writes: Sequence[tuple[torch.Tensor, np.ndarray]] = ()  # see `Recording.writes`
 
 
 def record_model(opened: OpenedModel) -> Recorded:
@@ -28,6 +39,7 @@ def record_model(opened: OpenedModel) -> Recorded:
     names = [*arguments.named_tensors(model, call), *state.items()]
     rebound: list[str] = []  # the buffers that the call replaces by other tensors
     count = 0  # of the tensors that come before those
+    effects = Effects()
     with _module_paths(model) as (run, scope, frames):
 
         def flat(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
@@ -37,13 +49,14 @@ def record_model(opened: OpenedModel) -> Recorded:
                 results += user_model.gradients_of(results, model, call)
             now, count = user_model.state_of(model), len(results)
             rebound[:] = [name for name, tensor in now.items() if tensor is not state.get(name)]
+            effects.results, effects.buffers = results, {name: now[name] for name in rebound}
             return _distinct([*results, *(now[name] for name in rebound)])
 
         def line() -> str:
             return code_line(scope(), frames(), opened.path)
 
         def attempt() -> Recording:
-            with _gradients_kept([*state.values(), *call.tensors()]), _buffers_kept(model):
+            with _gradients_kept([*state.values(), *call.tensors()]), buffers_kept(model):
                 return record(flat, call.args, call.kwargs, names=names, scope=scope, private=True, line=line)
 
         recording: Recording = run_or_refuse(opened, attempt)
@@ -54,6 +67,8 @@ def record_model(opened: OpenedModel) -> Recorded:
     left_out, original = recording.left_out, _original(opened, recording, count, rebound)
     notes = [*opened.notes, *(f"Not checked, {each.count} call(s): {each.reason}." for each in left_out)]
     origins: dict[str, Any] = {"stand_ins": recording.stand_ins, "lines": recording.lines}
+    effects.writes = recording.writes
+    origins |= {"effects": effects, "opened": opened}
     if any(call.random for call in left_out):
         notes.append(
             "The model draws random numbers, so it was judged as recorded, with one fixed draw. "
@@ -86,7 +101,7 @@ def _original(
     call, program, state = opened.call, recording.program, user_model.state_of(opened.model)
     flat = all(isinstance(value, torch.Tensor) for value in (*call.args, *call.kwargs.values()))
     dense = all(map(is_representable, [*call.tensors(), *state.values()]))
-    if opened.path is None or not (opened.own_call or flat) or not dense:
+    if opened.path is None or not (opened.form is not None or flat) or not dense:
         return None
     backward = any(node.op == GRADIENT for node in program.nodes)
     places = dict(zip(program.outputs, recording.places, strict=True))
@@ -96,6 +111,7 @@ def _original(
     effects |= {name: place for place, name in enumerate(written, count + len(rebound))}
     inputs: list[dict[str, Any]] = []
     tensors = call.tensors()
+    blocks = blocks_of(tensors, {storage_of(tensor) for tensor, _ in recording.writes})
     for place, tensor in enumerate(tensors, -len(tensors)):
         name = recording.names.get(tensor._cdata)
         if name is None or any(name == entry["name"] for entry in inputs):  # it is unused, or given twice
@@ -104,13 +120,17 @@ def _original(
             effects[name] = place
         free = name in recording.changed or name not in program.inputs
         gradient = backward and tensor.requires_grad
-        inputs.append(encode_input(name, snapshot(tensor), requires_grad=gradient, written=free))
+        own = snapshot(tensor)
+        own = replace(own, layout=replace(own.layout, block=blocks[place]))
+        inputs.append(encode_input(name, own, requires_grad=gradient, written=free))
     if not (places or effects):
         return None
     return {
         "file": str(opened.path),
         "state": {name: to_numpy(tensor) for name, tensor in state.items()},
-        "keywords": None if opened.own_call else list(call.kwargs),
+        "keywords": list(call.kwargs) if opened.form is None else None,
+        "form": opened.form,
+        "numbers": call.numbers(),
         "inputs": inputs,
         "results": [place for place in recording.places if place < count],
         "effects": effects,
@@ -136,7 +156,7 @@ def _gradients_kept(tensors: list[torch.Tensor]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _buffers_kept(model: Any) -> Iterator[None]:
+def buffers_kept(model: Any) -> Iterator[None]:
     """Give the model back the buffers that a call replaces. The recorder restores those that it writes to."""
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     before = [(module._buffers, dict(module._buffers.items())) for module in modules]

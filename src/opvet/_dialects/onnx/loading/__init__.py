@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +32,8 @@ def load_file(source: ModelSource) -> Model:
 def load_pytorch(opened: OpenedModel, source: ModelSource) -> Model:
     from .export import export_model  # which imports PyTorch
 
-    return export_model(opened, source.seed, source.driver)
+    first, *later = (export_model(each, source.seed, source.driver) for each in (opened, *opened.later))
+    return replace(first, later=later) if later else first
 
 
 def input_forms(path: Path) -> list[InputForm]:
