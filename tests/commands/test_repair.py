@@ -108,7 +108,7 @@ def test_sparse_packed_and_linked_weights_and_an_output_of_maps_survive_a_rewrit
     model = open_model(source, Feeding({"x": np.float32([[1, 2]])}))
     recorded = trace(model.program)
     editor, relu = OnnxEditor(source, model, recorded), recorded.cut([3])
-    (formula,) = (remedy for remedy in editor.remedies if remedy.name == "spell out the formula")
+    (formula,) = (remedy for remedy in editor.remedies if remedy.name == "use ONNX's own definition")
     editor.replace(relu, formula.rewrite(relu, [0]))
     editor.save(target)
 
@@ -184,6 +184,52 @@ def test_a_fault_without_a_remedy_is_named_and_no_file_is_written(tmp_path):
     assert (report.exit_status, report.details["repair"]["verified"]) == (1, False)
     assert "no remedy passed" in report.details["repair"]["remaining"][0]
     assert not (tmp_path / "fixed.onnx").exists()
+
+
+def repaired_with(tmp_path, monkeypatch, graph, plant, inputs):
+    """The report, and a function that runs the written file on the faulty backend."""
+    monkeypatch.setattr("opvet._commands.verify._diagnose", lambda *_: None)
+    preload, source, target = tmp_path / "plant.py", tmp_path / "model.onnx", tmp_path / "fixed.onnx"
+    preload.write_text(
+        planted.source()
+        + f"from planted.ort import Rewrite\n\n\n@Rewrite\ndef fault(graph):\n{plant}\n\nfault.install()\n"
+    )
+    onnx.save(onnx.parser.parse_model(f"{HEADER} {graph}"), source)
+    spec = BackendSpec.parse("onnxruntime", preloads=[preload])
+    report = repair(source, target, inputs, {}, Settings(spec, out=tmp_path / "run"))
+
+    def run(x):
+        with Worker(spec) as worker:
+            case = {"model": str(target), "inputs": [("x", x)], "outputs": ["y"]}
+            return worker.ask({"do": "run", "case": case}, 60).results[0]
+
+    return report, run
+
+
+def test_a_rewrite_that_meets_another_fault_is_rewritten_in_turn(tmp_path, monkeypatch):
+    plant = """
+    for node in [*graph.nodes('Sigmoid'), *graph.nodes('Abs')]:
+        node.op_type, graph.changed = 'Neg', True
+"""
+    graph, x = "g (float[4] x) => (float[4] y) { y = Sigmoid(x) }", np.float32([-2, -1, 0.5, 3])
+    report, run = repaired_with(tmp_path, monkeypatch, graph, plant, {"x": x})
+    assert report.exit_status == 0
+    (rewrite,) = report.details["repair"]["rewrites"]
+    assert rewrite["remedy"] == "spell out the formula, then spell out the formula"
+    np.testing.assert_allclose(run(-5 * x), 1 / (1 + np.exp(5 * x)), 1e-5)
+
+
+def test_sizes_that_follow_from_a_dynamic_shape_are_not_baked_in(tmp_path, monkeypatch):
+    plant = """
+    for node in graph.nodes('Resize'):
+        del node.attribute[:]
+        graph.changed = True
+"""
+    graph = """g (float[rows, width] x) => (float[rows, twice] y) <int64[2] by = {1, 2}> {
+        shape = Shape(x)  sizes = Mul(shape, by)  y = Resize<mode = "linear">(x, , , sizes) }"""
+    report, run = repaired_with(tmp_path, monkeypatch, graph, plant, {"x": np.float32([[0, 4], [8, 0]])})
+    assert report.exit_status == 0
+    assert run(np.float32([[0, 4, 12]])).tolist() == [[0, 1, 3, 6, 10, 12]]
 
 
 def test_a_backend_that_runs_nothing_verifies_nothing(tmp_path):

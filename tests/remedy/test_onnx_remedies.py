@@ -13,6 +13,7 @@ import pytest
 
 from opvet._dialects import Precision
 from opvet._dialects import onnx as dialect
+from opvet._dialects.onnx.unknown import is_custom
 from opvet._errors import InvalidProgram, NoReference
 from opvet._judge import Verdict, judge
 from opvet._program import Tensor, dtypes
@@ -20,10 +21,10 @@ from opvet._remedy.onnx import REMEDIES
 from opvet._remedy.search import then
 
 EXAMPLES = int(os.environ.get("OPVET_EXAMPLES", "2"))  # for each call; every other one is dynamic
-OPSETS = (9, 11, 13, 18, 21)
+OPSETS = (9, 11, 13, 18, 21, 26)
 WINDOW = "kernel_shape = [3, 2], strides = [2, 1]"
 UNARY = "Abs Acosh Asinh Atanh Ceil Celu Cosh Elu Floor HardSwish LeakyRelu Mish Reciprocal Relu Round Selu"
-UNARY += " Sigmoid Sign Sinh Softplus Softsign Tan Tanh"
+UNARY += " Sigmoid Sign Sinh Softplus Softsign Tan Tanh Acos Asin Atan Exp Gelu IsInf IsNaN Log Shrink"
 REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Sum", "SumSquare")
 
 # "inputs: nodes". An input is `name dtype[extents] values`; N and M are extents that may be dynamic,
@@ -101,14 +102,100 @@ CALLS = [
     "x float32[N,M] wild; i int64[1,1] indices; u float32[1,1] wild: y = ScatterElements<axis = 1>(x, i, u)",
     "x float32[M,2] wild; i int64[1,1] indices; u float32[1,2] wild: y = ScatterND(x, i, u)",
     "a float32[N,2] wild; b float32[N,3] wild: y = Concat<axis = -1>(a, b)",
+    *(
+        f"a float32[N,9] wild; b float32[9] wild: y = {op}(a, b)"
+        for op in ("Pow", "Mod<fmod = 1>", "LessOrEqual")
+    ),
+    "x float32[N,32]; B uint8[3,2,8] wild; S float32[3,2]; C float32[3]:"
+    " y = com.microsoft.MatMulNBits<K = 32, N = 3, block_size = 16>(x, B, S, , , C)",
+    "x float16[N,M,4]; s float16[N,M,4]; G float16[4]; B float16[4]:"
+    " y = com.microsoft.SkipLayerNormalization(x, s, G, B, B)",
+    "x float32[N,4]; s float32[N,4]; G float32[4]:"
+    " y = com.microsoft.SkipSimplifiedLayerNormalization(x, s, G)",
+    "x float32[N,3,4]; G float32[3,4]: y = SimplifiedLayerNormalization<axis = 1>(x, G)",
+    *(f"x float32[N,4]; B float32[4]: y = com.microsoft.{kind}Gelu(x, B)" for kind in ("Bias", "Fast")),
+    "a float32[3,N]; B float32[3,3]: y = com.microsoft.FusedMatMul<transA = 1, alpha = 0.5>(a, B)",
+    "a int64[N,9]; b int64[9] small: y = Pow(a, b)",
+    "a int32[N,9]; B = 3: y = Pow(a, B)",
+    "c bool[N,1]; a int32[5] wild; b int32[] wild: y = Where(c, a, b)",
+    *(f"a uint32[N,9] wild; b uint32[9] wild: y = {op}(a, b)" for op in ("Greater", "Max")),
+    *(
+        f'a uint8[N,9] wild; b uint8[9] small: y = BitShift<direction = "{way}">(a, b)'
+        for way in ("LEFT", "RIGHT")
+    ),
+    *(f"x float32[N,9] wild: t = Cast<to = {to}>(x)  y = Cast<to = 1>(t)" for to in (10, 16, 17, 24)),
+    *(f"x float32[N,3,M] wild: y = Reduce{what}<axes = [2, 0]>(x)" for what in ("Max", "Min")),
+    "x float32[N,3]; A = []: y = ReduceSumSquare<noop_with_empty_axes = 1>(x, A)",
+    "x int32[N,3,M]: y = ReduceMean(x)",
+    "x float32[3,M]; A = -1: y = CumSum<exclusive = 1, reverse = 1>(x, A)",
+    "x int8[N,M,3]: y = ArgMin<axis = 1, select_last_index = 1, keepdims = 0>(x)",
+    "x float32[N,M] wild: y = ArgMax<axis = -1>(x)",
+    "x int32[N,M,2]; K = [3]: v, y = TopK<axis = 1, largest = 0>(x, K)",
+    "x float32[N,300] wild; K = [3]: y, i = TopK(x, K)",
+    f"x uint8[N,2,M,5] small: v, y = MaxPool<{WINDOW}, pads = [1, 1, 1, 0], storage_order = 1>(x)",
+    f"x float32[N,2,M,5] wild: v, y = MaxPool<{WINDOW}, pads = [1, 1, 1, 0]>(x)",
+    f'x float32[N,2,M,5]: y = AveragePool<{WINDOW}, auto_pad = "SAME_LOWER", count_include_pad = 1>(x)',
+    "x float32[N,M,2,2]: y = LRN<size = 4, alpha = 0.5>(x)",
+    "x float32[N,M]: y = LpNormalization(x)",
+    "x float32[N,2,M]: y = GlobalLpPool<p = 3>(x)",
+    "a float32[M]; b float32[N,M,2]: y = MatMul(a, b)",
+    'a float32[N,3,M,3]; b float32[N,M,2]: y = Einsum<equation = "...iji,...jk->k...i">(a, b)',
+    "x float32[3]; i int64[0]: y = Gather(x, i)",
+    "x float32[N,3]; A = [-1, 0]: y = Unsqueeze(x, A)",
+    "x float32[N,3] wild; P = [1, -1, 2, 3]; v float32[]: y = Pad(x, P, v)",
+    *(f'x int32[N,5]; P = [0, -1, 0, 3]: y = Pad<mode = "{mode}">(x, P)' for mode in ("reflect", "edge")),
+    'x float32[N,M]; P = [9, 2]; A = [-1]: y = Pad<mode = "wrap">(x, P, , A)',
+    "x float32[N,M]; S = [-1, 1]; E = [-99, 99]; A = [1, 0]; T = [-2, 1]: y = Slice(x, S, E, A, T)",
+    "x float32[N,M] wild; K = -1: y = Trilu<upper = 0>(x, K)",
+    "x float32[N,M]: y = EyeLike<k = 1, dtype = 6>(x)",
+    "x float32[N,M]: y = Shape<start = -1>(x)",
+    "i int64[N,2] indices; D = 3; v float32[2]: y = OneHot<axis = 1>(i, D, v)",
+    "x float32[2,8]; L = [3, 5]: y = ReverseSequence<batch_axis = 0, time_axis = 1>(x, L)",
+    "x float32[N,5]; c bool[4]: y = Compress<axis = 1>(x, c)",
+    "a int64[]; B = -20; C = -3: y = Range(a, B, C)",
+    "x float32[N,2,4,6]: y = SpaceToDepth<blocksize = 2>(x)",
+    'x float32[M,2]; i int64[5,1] indices; u float32[5,2]: y = ScatterND<reduction = "add">(x, i, u)',
+    *(
+        f"x {dtype}[N,2,M,5]; S = [7, 3]: y = Resize<axes = [-1, 2], {how}>(x, , , S)"
+        for dtype, how in (
+            ("int32", 'nearest_mode = "round_prefer_ceil", keep_aspect_ratio_policy = "not_smaller"'),
+            ("int8", 'mode = "linear", antialias = 1'),
+            ("float16", 'mode = "linear", coordinate_transformation_mode = "align_corners"'),
+            ("float32", 'mode = "cubic", exclude_outside = 1, antialias = 1'),
+        )
+    ),
+    'x float32[N,M]; S = [1.0, 1.5]: y = Resize<mode = "cubic",'
+    ' coordinate_transformation_mode = "half_pixel_symmetric">(x, , S)',
+    'x float32[N,M]; R = [0.1, 0.0, 0.7, 1.3]; S = [3, 5]: y = Resize<mode = "linear",'
+    ' extrapolation_value = 9.0, coordinate_transformation_mode = "tf_crop_and_resize">(x, R, , S)',
+    "x float32[N,M]; S = [1.0, 2.0]: y = Upsample(x, S)",
+    *(
+        f"x float32[N,2,M,4]; g float32[N,3,2,2]: y = GridSample<{how}>(x, g)"
+        for how in ('mode = "cubic"', 'padding_mode = "reflection"', 'mode = "nearest", align_corners = 1')
+    ),
+    "x float32[N,M,2,1]; L = 5; A = 1: y = DFT<onesided = 1>(x, L, A)",
+    "x float64[N,M,2]: y = DFT<inverse = 1, onesided = 1>(x)",
+    "x float32[N,16,1]; S = 3; W float32[6]: y = STFT(x, S, W)",
+    "x float32[N,5]; S = [0.25, 0.5, 0.3, 0.01, 1.0]; Z int8[5]: y = QuantizeLinear(x, S, Z)",
+    "x int8[2,5]; S float32[2,2] positive; Z int8[2,2]: y = DequantizeLinear<block_size = 3>(x, S, Z)",
+    "a uint8[N,5] wild; B int8[5,3] wild; Y uint8[] wild; Z int8[3]: y = MatMulInteger(a, B, Y, Z)",
+    "x uint8[N,9,M,9] wild; W int8[2,9,3,3] wild; Y uint8[] wild; Z int8[2]: y = ConvInteger(x, W, Y, Z)",
+    "x uint8[N,2,M] small; S = 0.5; Y uint8[] small; W int8[3,2,2]; T = [0.1, 0.2, 0.3]; Z int8[3];"
+    " B int32[3]: y = QLinearConv<pads = [1, 1]>(x, S, Y, W, T, Z, S, Y, B)",
+    "x float32[3,N,2]; W float32[2,8,2]; R float32[2,8,2]; B float32[2,16]; P float32[2,6]:"
+    ' y, h, c = LSTM<hidden_size = 2, direction = "bidirectional">(x, W, R, B, , , , P)',
+    "x float32[N,3,2]; W float32[1,6,2]; R float32[1,6,2]; B float32[1,12]; s float32[N,1,2]:"
+    " v, y = GRU<hidden_size = 2, layout = 1, clip = 1.0>(x, W, R, B, , s)",
+    "x float32[3,N,2]; W float32[1,2,2]; R float32[1,2,2]; n int32[N] lengths:"
+    ' v, y = RNN<hidden_size = 2, direction = "reverse">(x, W, R, , n)',
 ]
 
 
 def draw(kind, shape, dtype, random):
     if dtype == "bool":
         return random.random(shape) < 0.5
-    if kind == "indices":
-        return random.integers(-3, 3, shape).astype(dtype)
+    if limits := {"indices": (-3, 3), "small": (0, 8), "lengths": (1, 4)}.get(kind):
+        return random.integers(*limits, shape).astype(dtype)
     if not dtypes.is_float(dtype):
         least, most = dtypes.integer_range(dtype)
         if kind != "wild":
@@ -132,7 +219,9 @@ def inputs_of(call, extents, seed, dynamic):
     random, inputs = np.random.default_rng(seed), {}
     for text in call.partition(":")[0].split(";"):
         if setting := re.fullmatch(r"\s*(\w+) = (.*)", text):
-            inputs[setting[1]] = Tensor.of(np.int64(json.loads(setting[2])), constant=True)
+            inputs[setting[1]] = Tensor.of(
+                (np.float32 if "." in setting[2] else np.int64)(json.loads(setting[2])), constant=True
+            )
             continue
         name, dtype, listed, kind = re.fullmatch(r"\s*(\w+) (\w+)\[(.*)\] ?(\w*)", text).groups()
         labels = listed.split(",") if listed else []
@@ -148,7 +237,8 @@ def inputs_of(call, extents, seed, dynamic):
 
 def program_of(call, opset, inputs):
     """None if the call is not valid in this opset."""
-    text = f'<ir_version: 10, opset_import: ["": {opset}]> g () => (float y) {{ {call.partition(":")[2]} }}'
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1]>'
+    text = f"{header} g () => (float y) {{ {call.partition(':')[2]} }}"
     program = replace(dialect.from_proto(onnx.parser.parse_model(text), {}), inputs=inputs)
     try:
         dialect.evaluate(program)
@@ -168,7 +258,7 @@ def assert_same_meaning(program, rewritten, name):
 
 
 @pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("example", range(EXAMPLES))
+@pytest.mark.parametrize("example", [pytest.param(0, marks=pytest.mark.slow), *range(1, EXAMPLES)])
 def test_a_rewrite_is_valid_and_keeps_the_meaning(call, example):
     chance, dynamic = random.Random(f"{call} {example}"), example % 2
     seed, n, m = chance.getrandbits(31), chance.randint(2, 6), chance.randint(3, 8)
@@ -180,7 +270,8 @@ def test_a_rewrite_is_valid_and_keeps_the_meaning(call, example):
     later = {name: x for name, x in inputs_of(call, extents, seed + 1, dynamic).items() if not x.constant}
     for remedy in REMEDIES:
         if rewritten := remedy.rewrite(program, range(len(program.nodes))):
-            onnx.checker.check_model(dialect.to_proto(rewritten), full_check=True)
+            if not any(is_custom(node, program.opsets) for node in rewritten.nodes):
+                onnx.checker.check_model(dialect.to_proto(rewritten), full_check=True)
             assert_same_meaning(program, rewritten, remedy.name)
             pair = (replace(each, inputs={**each.inputs, **later}) for each in (program, rewritten))
             assert_same_meaning(*pair, f"{remedy.name}, on other inputs")
@@ -203,7 +294,7 @@ def test_each_kind_of_remedy_is_tried_above(programs):
 
 def test_one_remedy_on_top_of_another_keeps_the_meaning(programs):
     chance, pairs = random.Random(0), 0
-    for program in (program for program in programs if program.elements < 1000 and chance.random() < 0.6):
+    for program in (program for program in programs if program.elements < 1000 and chance.random() < 0.35):
         every = range(len(program.nodes))
         first = chance.choice([remedy for remedy in REMEDIES if remedy.rewrite(program, every)])
         halfway = first.rewrite(program, every)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from .._backends.check import Checker
@@ -13,9 +14,16 @@ from .._dialects import dialect
 from .._errors import InvalidProgram, NoReference
 from .._judge import Outcome, Verdict
 from .._program import Program
+from .blame import NodeChecker
 
 _PAIR_RANK = 20  # added to the rank of a pair, because a single remedy is easier to trust
+_BLIND_RANK = 40  # and added again if the first remedy removed no failing operator
+_BLAME_RANK = 4  # what it costs to learn which new nodes fail
+_LONGEST_CHAIN = 4
+_NODES_A_TRY = 8  # a rewrite of so many nodes counts as one more try, and so do half as many checked alone
 _TIMINGS = 3
+_SERIOUS = (Verdict.WRONG, Verdict.CRASH)
+_FAILING = (*_SERIOUS, Verdict.IMPRECISE, Verdict.UNSUPPORTED)
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,7 @@ class SearchResult:
     out_of_time: bool = False
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=2 * _LONGEST_CHAIN)
 def _first_step(remedy: Remedy, program: Program, faulty: tuple[int, ...]) -> Program | None:
     """Cached, because every other remedy is tried on top of it in turn."""
     return remedy.rewrite(program, faulty)
@@ -67,6 +75,28 @@ def then(first: Remedy, second: Remedy) -> Remedy:
     return Remedy(f"{first.name}, then {second.name}", first.rank + second.rank + _PAIR_RANK, rewrite)
 
 
+def _only(remedy: Remedy, ops: Collection[str]) -> Remedy:
+    """The remedy, for the nodes of these operators."""
+
+    def rewrite(program: Program, faulty: Sequence[int]) -> Program | None:
+        chosen = [index for index in faulty if program.nodes[index].op in ops]
+        return remedy.rewrite(program, chosen) if chosen else None
+
+    return replace(remedy, rewrite=rewrite)
+
+
+@dataclass(frozen=True)
+class _Chain:
+    """Remedies that are applied one after another, with what is known from trying the earlier ones."""
+
+    remedy: Remedy
+    steps: int = 1
+    blind: bool = False  # whether a step was added though the one before it removed no failing operator
+    failing: frozenset[str] | None = None  # the operators that failed before the last step
+    stopped: Program | None = None  # the case that it failed. Then it is to be extended, and not tried
+    before: tuple[Program, object] | None = None  # a case that the earlier steps failed, and their rewrite
+
+
 def search(
     checker: Checker,
     remedies: Iterable[Remedy],
@@ -74,37 +104,66 @@ def search(
     fresh: Sequence[Program] = (),
     combine: Callable[[Remedy, Remedy], Remedy] = then,
     optional: Sequence[Program] = (),
+    nodes: NodeChecker | None = None,
+    tries: float = math.inf,
 ) -> SearchResult:
-    """Try remedies, and pairs of them, from the cheapest up. Every node of a case counts as faulty.
+    """Try at most `tries` remedies and chains of them, from the cheapest up. Raises OutOfTime.
 
     With the remedy, each of `required` must be `ok`: the finding's smallest case, then the user's own calls.
     So must each of `fresh`, unless this backend cannot be judged on it with or without a remedy.
-    The same holds for `optional`, but the remedy need not fit those. Raises OutOfTime.
+    The same holds for `optional`, but the remedy need not fit those. Every node of a case counts as faulty.
+
+    Without `nodes`, a remedy that fails is paired with each other one. With it, further remedies are aimed at
+    the new nodes that fail alone. In the end none may, because `verify` will check each.
     """
-    singles = sorted(remedies, key=lambda remedy: remedy.rank)
-    order = itertools.count()
-    # A pair comes with the case that its first remedy failed, and that remedy's rewrite of the case.
-    queue: list[tuple[int, int, Remedy, tuple[Program, object] | None]] = [
-        (remedy.rank, next(order), remedy, None) for remedy in singles
-    ]
+    singles, order = sorted(remedies, key=lambda remedy: remedy.rank), itertools.count()
+    queue = [(remedy.rank, next(order), _Chain(remedy)) for remedy in singles]
     cases = _CaseSet(checker, required, fresh, optional)
     rejected: dict[str, str] = {}
-    while queue:
-        _, _, remedy, stopped = heapq.heappop(queue)
-        if stopped and _structure(_rewritten(remedy, stopped[0])) == stopped[1]:
-            continue
-        if _rewritten(remedy, required[0]) is None:
-            continue
-        failure = cases.first_failure(remedy)
-        if failure is None:
-            return SearchResult(cases.measured(remedy), rejected)
-        if stopped is None:
-            case, rejected[remedy.name] = failure
-            alone = _structure(_rewritten(remedy, case))
-            saved = _PAIR_RANK if alone is None else 0  # where the first does not fit, only one is applied
-            for pair in (combine(remedy, other) for other in singles if other is not remedy):
-                heapq.heappush(queue, (pair.rank - saved, next(order), pair, (case, alone)))
+    checked = nodes.checks if nodes else 0
+    while queue and tries > (2 * (nodes.checks - checked) / _NODES_A_TRY if nodes else 0):
+        rank, _, chain = heapq.heappop(queue)
+        remedy = chain.remedy
+        if chain.stopped:
+            for more, longer in _extensions(nodes, chain, chain.stopped, singles, combine):
+                heapq.heappush(queue, (rank + more, next(order), longer))
+        elif chain.before and _structure(_rewritten(remedy, chain.before[0])) == chain.before[1]:
+            continue  # the last step changed nothing
+        elif rewritten := _rewritten(remedy, required[0]):
+            tries -= 1 + len(rewritten.nodes) // _NODES_A_TRY
+            failure = cases.first_failure(remedy)
+            if failure is None and nodes and (ops := nodes.failing(rewritten, _SERIOUS)):
+                failure = required[0], f"{', '.join(sorted(ops))} fails alone"
+            if failure is None:
+                return SearchResult(cases.measured(remedy), rejected)
+            if chain.steps == 1:
+                rejected[remedy.name] = failure[1]
+            if chain.steps < (_LONGEST_CHAIN if nodes else 2):
+                heapq.heappush(queue, (rank + _BLAME_RANK, next(order), replace(chain, stopped=failure[0])))
     return SearchResult(None, rejected)
+
+
+def _extensions(
+    nodes: NodeChecker | None,
+    chain: _Chain,
+    case: Program,
+    singles: Sequence[Remedy],
+    combine: Callable[[Remedy, Remedy], Remedy],
+) -> Iterator[tuple[int, _Chain]]:
+    """The chain with each remedy as one more step for this case, and what that adds to its rank."""
+    first, failed = chain.remedy, _rewritten(chain.remedy, case)
+    ops = nodes.failing(failed, _FAILING) if failed and nodes else frozenset[str]()
+    earlier = chain.failing or frozenset(case.ops)
+    progress = failed is None or (bool(ops) and not ops >= earlier)  # a step that does not fit costs nothing
+    if not progress and (chain.blind or ops > earlier):
+        return
+    extra = _PAIR_RANK * (max(len(ops), 1) - 2) if progress else _BLIND_RANK if nodes else 0
+    longer = _Chain(
+        first, chain.steps + 1, chain.blind or not progress, ops, None, (case, _structure(failed))
+    )
+    for other in (other for other in singles if nodes or other is not first):
+        pair = combine(first, _only(other, ops) if ops else other)
+        yield pair.rank - first.rank + extra - _BLAME_RANK, replace(longer, remedy=pair)
 
 
 def _check_remedied(checker: Checker, remedy: Remedy, case: Program) -> Outcome | None:

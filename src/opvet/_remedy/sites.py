@@ -1,6 +1,7 @@
 """Finding a remedy for a site, which is a group of nodes that fails in a user's model.
 
-A remedy that is right wherever the finding's trigger holds is preferred to one that fixes only the site.
+A remedy that is right wherever the finding's trigger holds, and on the other kinds of values that the site
+got right, is preferred to one that fixes only the site.
 """
 
 from __future__ import annotations
@@ -14,16 +15,17 @@ import numpy as np
 
 from .._backends.check import Checker, OutOfTime
 from .._diagnose.finding import Finding
-from .._diagnose.locate.parts import Parts
-from .._dialects import dialect
-from .._errors import InvalidProgram, NoReference
 from .._judge import Verdict
-from .._program import Program, Tensor, dtypes, edits, resize, roles
+from .._program import Program, Recipe, Tensor, dtypes, edits, resize, roles
+from .._program.recipes import value_classes
+from .blame import NodeChecker
 from .fresh import fresh_cases, is_valid
 from .search import Remedy, SearchResult, search
 
 _ACROSS_CASES = 10
 _ACROSS_SECONDS = 60.0
+_ACROSS_TRIES = 24  # for a better remedy than one that has passed
+_TRIES = 200
 _SMALL = 1 << 16  # elements of a site that is cheap to try again and again
 _PROPOSALS = 8
 
@@ -51,6 +53,7 @@ class SiteSearch:
         self, checker: Checker, remedies: Sequence[Remedy], finding: Finding | None, seed: int
     ) -> None:
         self._checker, self._remedies, self._seed = checker, remedies, seed
+        self._nodes = NodeChecker(checker)
         self._known: list[tuple[Remedy, bool]] = []
         self._across: list[Program] = []
         if finding and finding.trigger and not finding.program.earlier:
@@ -61,59 +64,68 @@ class SiteSearch:
         """Search for at most `seconds`. Raises OutOfTime if the command's own time has ended."""
         own = list(_variants(site, self._seed))
         for remedy, general in self._known:
-            if (found := search(self._checker, [remedy], [site], own[:2])).accepted:
+            if (found := search(self._checker, [remedy], [site], own[:2], tries=1)).accepted:
                 return SiteRemedy(found, general)
-        found, general = SearchResult(None), bool(self._across)
-        if general:
-            found = self._search(site, own, self._across, min(_ACROSS_SECONDS, seconds / 2))
-        if not found.accepted:
-            self._across, general = [], False  # it would fail again for the next site
-            found = self._search(site, own, (), seconds)
+        found, general = self._search(site, own, seconds), False
+        if found.accepted:
+            # A remedy must not spoil what was right. Those cases are the last to be given up.
+            sound = [case for case in _other_values(site, self._seed) if self._passes(case)]
+            for further in ([*self._across, *sound], sound)[not self._across :]:
+                better = self._search(
+                    site, own, min(_ACROSS_SECONDS, seconds / 2), further, found.accepted.remedy
+                )
+                if better.accepted:
+                    found, general = better, bool(self._across)
+                    break
+                self._across = []  # it would fail again for the next site
         if found.accepted:
             self._known.append((found.accepted.remedy, general))
         return SiteRemedy(found, general)
 
+    def _passes(self, case: Program) -> bool:
+        with self._checker.impatient(True):
+            return self._checker.check(case).verdict is Verdict.OK
+
     def _search(
-        self, site: Program, own: Sequence[Program], across: Sequence[Program], seconds: float
+        self,
+        site: Program,
+        own: Sequence[Program],
+        seconds: float,
+        further: Sequence[Program] = (),
+        passed: Remedy | None = None,
     ) -> SearchResult:
-        """A remedy that adds a faulty node is kept only if no other passes: a later round may fix that."""
-        checker, deadline = self._checker, self._checker.deadline
-        remedies, best, now = list(self._remedies), SearchResult(None), time.monotonic()
+        """A remedy that has `passed` without the `further` cases is tried first."""
+        checker, deadline, now = self._checker, self._checker.deadline, time.monotonic()
         if deadline <= now:
             raise OutOfTime
         share = checker.deadline = now + min(seconds, (deadline - now) / 2)
         try:
-            while (found := search(checker, remedies, [site], own, optional=across)).accepted:
-                remedy = found.accepted.remedy
-                best = best if best.accepted else found
-                if self._adds_no_fault(remedy, site):
-                    return found
-                if remedy not in remedies:
-                    break
-                remedies.remove(remedy)
-            return best if best.accepted else found
+            if passed is None:
+                return search(checker, self._remedies, [site], own, nodes=self._nodes, tries=_TRIES)
+            others = [remedy for remedy in self._remedies if remedy is not passed]
+            remedies = [replace(passed, rank=0), *others]
+            return search(
+                checker, remedies, [site], own, optional=further, nodes=self._nodes, tries=_ACROSS_TRIES
+            )
         except OutOfTime:
-            return best if best.accepted else SearchResult(None, out_of_time=True)
+            return SearchResult(None, out_of_time=True)
         finally:
             if checker.deadline == share:  # otherwise the run was cancelled meanwhile
                 checker.deadline = deadline
 
-    def _adds_no_fault(self, remedy: Remedy, site: Program) -> bool:
-        """Whether the new nodes pass alone, which `verify` will ask. One of each kind is checked."""
-        after = remedy.rewrite(site, range(len(site.nodes)))
-        assert after
-        try:
-            parts = Parts(dialect(after.dialect).trace(after))
-        except (InvalidProgram, NoReference):
-            return False
-        kinds = {
-            (node.op, *(tensor.dtype for tensor in parts.trace.operands[index].values())): index
-            for index, node in enumerate(after.nodes)
-            if node not in site.nodes
-        }
-        cases = [case for index in kinds.values() if (case := parts.case([index]))]
-        verdicts = {outcome.verdict for outcome in self._checker.check_all(cases) if outcome}
-        return verdicts.isdisjoint((Verdict.WRONG, Verdict.CRASH))
+
+def _other_values(site: Program, seed: int) -> Iterator[Program]:
+    """The same nodes on ordinary values, and on the unusual kinds that are likeliest to meet a fault."""
+    varying = {
+        name: x for name in roles.data_inputs(site) if not (x := site.inputs[name]).constant and x.size
+    }
+    for kind in range(4 if site.elements <= _SMALL else 1) if varying else ():
+        changed = {}
+        for place, (name, x) in enumerate(varying.items()):
+            recipes = [Recipe("normal"), *value_classes(x.dtype).values()]
+            changed[name] = edits.with_values(x, replace(recipes[kind % len(recipes)], seed=seed + place))
+        if is_valid(case := edits.with_inputs(site, changed)):
+            yield case
 
 
 def _variants(site: Program, seed: int) -> Iterator[Program]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -38,8 +38,8 @@ class Editor(Protocol):
     def targets(path: Path) -> list[Path]:
         """Every file that saving at `path` may write, side by side, with `path` last."""
 
-    def shapes(self, part: Program) -> Mapping[str, Sequence[int | None]]:
-        """The shapes of the inputs of a part of the model, with None for extents that may change."""
+    def in_context(self, part: Program) -> Program:
+        """A part of the model, whose inputs say which of their extents and values other calls may change."""
 
     def replace(self, before: Program, after: Program) -> None:
         """Put a remedy's rewrite of a part in its place."""

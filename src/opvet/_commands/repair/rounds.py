@@ -12,7 +12,6 @@ from ..._diagnose.finding import Finding
 from ..._diagnose.locate import Locator, Site
 from ..._dialects import Model, dialect
 from ..._judge import Outcome, Verdict
-from ..._program import edits
 from ..._remedy.sites import SiteSearch
 from ..._session.session import Session
 from ..verify import examine
@@ -169,10 +168,7 @@ class RepairRounds:
             self._searches[name] = SiteSearch(
                 session.checker, editor.remedies, finding, session.settings.seed
             )
-        place = site.program
-        for input_name, shape in editor.shapes(place).items():
-            dynamic = tuple(axis for axis, extent in enumerate(shape) if extent is None)
-            place = edits.with_fields(place, [input_name], dynamic=dynamic)
+        place = editor.in_context(site.program)
         found = self._searches[name].find(place, _SEARCH_SECONDS if pressing else _SEARCH_SECONDS / 10)
         accepted = found.search.accepted
         if accepted is None:

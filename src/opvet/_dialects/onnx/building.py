@@ -122,6 +122,21 @@ class Term:
     def shaped_as(self, other: Term) -> Term:
         return self.then("Reshape", other.then("Shape"), allowzero=1 if self.builder.opset >= 14 else None)
 
+    def clamped(self, low: Any, high: Any) -> Term:
+        """Limited to a range, for any opset and type. None is no bound, and NaN stays NaN."""
+        above = self if low is None else (self < low).choose(low, self)
+        return above if high is None else (above > high).choose(high, above)
+
+    def along(self, axis: int, rank: int) -> Term:
+        """A vector, reshaped so that it broadcasts along this axis of a tensor of this rank."""
+        return self.then("Reshape", (-1, *(1,) * (rank - 1 - axis % rank)))
+
+    def swapped(self, first: int, second: int, rank: int) -> Term:
+        """With two axes exchanged."""
+        order = list(range(rank))
+        order[first], order[second] = order[second], order[first]
+        return self if order == sorted(order) else self.then("Transpose", perm=order)
+
     def by_channel(self, rank: int) -> Term:
         """A vector, reshaped so that it broadcasts along axis 1 of a tensor of this rank."""
         return self.then("Reshape", (-1, *(1,) * (rank - 2)))

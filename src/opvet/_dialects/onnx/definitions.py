@@ -1,16 +1,18 @@
-"""What ONNX's definition of an operator lets a rewrite do: use its function body, or a wider type."""
+"""What an operator's definition lets a rewrite do: use its function body, its results, or a wider type."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
 from onnx import inliner
 
-from ..._program import Node, Program, Tensor
+from ..._program import Node, Program, Tensor, dtypes
 from ..contract import Evaluation
 from . import reading, schema
-from .kernels import operator
+from .interpreter import Run, rounded
+from .kernels import Typed, operator
 from .unknown import is_custom
 from .writing import to_proto
 
@@ -23,6 +25,13 @@ def can_widen(node: Node) -> bool:
 def counts_axes_in_result(node: Node) -> bool:
     """Whether the node's `axis` or `axes` refer to its result, and not to its first operand."""
     return operator(node).axes_of_result
+
+
+def computed(node: Node, operands: Mapping[str, np.ndarray], opsets: Mapping[str, int]) -> list[np.ndarray]:
+    """The reference's results for a node, each in its dtype. Raises InvalidProgram or NoReference."""
+    scope = {name: Typed(values, dtypes.name_of(values.dtype)) for name, values in operands.items()}
+    with np.errstate(all="ignore"):
+        return [rounded(result).data for result in Run(opsets).node(node, scope)]
 
 
 def definition(node: Node, operands: Mapping[str, Tensor], opsets: Mapping[str, int]) -> reading.Graph | None:

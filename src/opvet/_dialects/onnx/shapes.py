@@ -26,12 +26,13 @@ class TensorType:
 
     dtype: str
     shape: Extents
+    constant: bool = False  # whether it has the same values for all inputs, of any extents
 
 
 def type_of(tensor: Tensor) -> TensorType:
     """The type of a Program's input."""
     shape = tuple(None if axis in tensor.dynamic else extent for axis, extent in enumerate(tensor.shape))
-    return TensorType(tensor.dtype, shape)
+    return TensorType(tensor.dtype, shape, tensor.constant)
 
 
 @lru_cache(maxsize=8)
@@ -44,7 +45,7 @@ def types_from(trace: Trace) -> Mapping[str, TensorType]:
     """As `types_in`, for a Program that has been traced already."""
     program = trace.program
     recorded = {name: tensor for operands in trace.operands for name, tensor in operands.items()}
-    resizable = _of_varying_shape(trace)
+    varying, resizable = _varying(trace)
     inferred = _inferred(program) if resizable - set(program.inputs) else {}
     types = {name: type_of(tensor) for name, tensor in program.inputs.items()}
     for name in recorded.keys() - types.keys():
@@ -52,12 +53,12 @@ def types_from(trace: Trace) -> Mapping[str, TensorType]:
         if name in resizable:
             stated = inferred.get(name, ())
             shape = stated if len(stated) == len(shape) else (None,) * len(shape)
-        types[name] = TensorType(recorded[name].dtype, shape)
+        types[name] = TensorType(recorded[name].dtype, shape, name not in varying)
     return types
 
 
-def _of_varying_shape(trace: Trace) -> set[str]:
-    """The values whose shape may change with the inputs. Doubtful ones are included."""
+def _varying(trace: Trace) -> tuple[set[str], set[str]]:
+    """The values that may change with the inputs, and those whose shape may. Doubtful ones are included."""
     inputs = trace.program.inputs
     varying = {name for name, tensor in inputs.items() if not tensor.constant}
     resizable = {name for name in varying if inputs[name].dynamic}
@@ -73,9 +74,10 @@ def _of_varying_shape(trace: Trace) -> set[str]:
             sized |= any(_may_be_setting(operands[name]) for name in reads)
         if sized:
             resizable.update(node.outputs)
-        if sized or (reads and Tag.READS_SHAPE not in tags):
+        drawn = node.variant or tags & (Tag.RANDOM | Tag.RANDOM_IN_TRAINING)
+        if sized or drawn or (reads and Tag.READS_SHAPE not in tags):
             varying.update(node.outputs)
-    return resizable
+    return varying, resizable
 
 
 def _may_be_setting(tensor: Tensor) -> bool:

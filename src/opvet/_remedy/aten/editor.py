@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._dialects import Model
 from ..._dialects.roundings import Roundings
-from ..._program import Node, Program
+from ..._program import Node, Program, edits
 from ..._program.cut import Trace
 from ..._program.roles import slots
 from .exported import REMEDIES, GraphRewrite, Rewritten, on_any_device
@@ -41,14 +41,18 @@ class ExportedEditor:
     def targets(path: Path) -> list[Path]:
         return [path]
 
-    def shapes(self, part: Program) -> Mapping[str, Sequence[int | None]]:
-        shapes = {}
+    def in_context(self, part: Program) -> Program:
+        dynamic = {}
         for node in (node for node in part.nodes if node.name in self._nodes):
             operands = _operands(self._nodes[node.name])
             for slot, name in slots(node):
                 if name in part.inputs and isinstance(value := operands.get(slot), torch.Tensor):
-                    shapes[name] = [extent if isinstance(extent, int) else None for extent in value.shape]
-        return shapes
+                    dynamic[name] = tuple(
+                        axis for axis, n in enumerate(value.shape) if not isinstance(n, int)
+                    )
+        for name, axes in dynamic.items():
+            part = edits.with_fields(part, [name], dynamic=axes)
+        return part
 
     def replace(self, before: Program, after: Program) -> None:
         assert isinstance(after, Rewritten)

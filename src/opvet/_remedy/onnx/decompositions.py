@@ -1,9 +1,10 @@
-"""Remedies that express a reduction, product, window or gather by simpler operators."""
+"""Remedies that express a norm, product or window by simpler operators."""
 
 from __future__ import annotations
 
 import itertools
 import math
+import string
 from collections.abc import Iterator, Sequence
 from functools import reduce
 
@@ -11,11 +12,10 @@ import numpy as np
 
 from ..._dialects import Tag
 from ..._dialects.onnx import tagged
-from ..._dialects.onnx.definitions import definition
-from ..._program import Tensor, dtypes
-from .draft import NodeDraft, Term, Unfit, by_operator, remedy, require, rounding_once
+from ..._program import dtypes
+from .draft import MOST_ELEMENTS, NodeDraft, Term, by_operator, remedy, require
 from .padding import SlidingWindow, counted_cells, cropped, lowest, stated_window, transposed_crop, window_of
-from .values import coordinates, indices_along_axis, normalised_axes, softmax_axes
+from .values import normalised_axes, softmax_axes
 
 _MOST_TAPS = 128
 
@@ -63,29 +63,68 @@ def _batch_norm(draft: NodeDraft) -> Term:
     return (x - mean) * (scale / (variance + draft.attribute("epsilon")).then("Sqrt")) + bias
 
 
-def _gemm(draft: NodeDraft) -> Term:
-    a, b, c = draft.inputs
-    alpha, beta = draft.attribute("alpha"), draft.attribute("beta")
-    require("float" in a.dtype or alpha == beta == 1)
-    a, b = (x.then("Transpose") if draft.attribute(key) else x for x, key in ((a, "transA"), (b, "transB")))
-    product = a.then("MatMul", b)
-    product = product if alpha == 1 else product * alpha
-    return product + (c if beta == 1 else c * beta) if c and beta else product
+def _lp_normalised(draft: NodeDraft) -> Term:
+    (x,), axes = draft.inputs, (draft.attribute("axis") % draft.inputs[0].rank,)
+    norm = x.then("ReduceL1" if draft.attribute("p") == 1 else "ReduceL2", axes=axes)
+    return norm.equals(0).choose(0, x / norm)
+
+
+def _response_normalised(draft: NodeDraft) -> Term:
+    (x,), size = draft.inputs, draft.attribute("size")
+    require(size <= _MOST_TAPS)
+    before, after = ((0, amount, *(0,) * (x.rank - 2)) for amount in ((size - 1) // 2, size // 2))
+    squares = (x * x).padded(before, after)
+    total = reduce(Term.__add__, (squares.slice(1, start, start + 1 - size or None) for start in range(size)))
+    level = total * (draft.attribute("alpha") / size) + draft.attribute("bias")
+    return x / level.then("Pow", draft.constant(draft.attribute("beta"), x.dtype))
+
+
+def _einsum(draft: NodeDraft) -> Term:
+    """Give each operand an axis for every index, multiply them, and sum."""
+    left, arrow, right = draft.attribute("equation").replace(" ", "").partition("->")
+    pairs = list(zip(left.split(","), draft.inputs, strict=True))
+    batch = string.digits[: max(x.rank + 3 - len(term) if "..." in term else 0 for term, x in pairs)]
+    once = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
+    kept = right.replace("...", batch) if arrow else batch + "".join(once)
+    order = list(dict.fromkeys(kept + left.replace(",", "").replace("...", batch)))
+    factors = []
+    extents: dict[str, int | None] = {}
+    for term, x in pairs:
+        letters = list(term.replace("...", batch))
+        require(len(letters) == x.rank)
+        extents |= dict(zip(letters, x.shape, strict=True))
+        for axis in reversed(range(len(letters))):  # a repeated index takes the diagonal
+            if (first := letters.index(letters[axis])) < axis:
+                places = draft.places(x.then("Shape").then("Gather", axis))
+                on = places.along(axis, len(letters)).equals(places.along(first, len(letters)))
+                x = on.choose(x, 0).then("ReduceSum", axes=(axis,), keepdims=0)
+                del letters[axis]
+        if letters != sorted(letters, key=order.index):
+            x = x.then("Transpose", perm=[letters.index(letter) for letter in order if letter in letters])
+        missing = [axis for axis, letter in enumerate(order) if letter not in letters]
+        factors.append(x.then("Unsqueeze", axes=missing) if missing else x)
+    require(math.prod(extent or 1 for extent in extents.values()) <= MOST_ELEMENTS)
+    product, summed = reduce(Term.__mul__, factors), range(len(kept), len(order))
+    return product.then("ReduceSum", axes=summed, keepdims=0) if summed else product
 
 
 def _matmul_swapped(draft: NodeDraft) -> Term:
-    def transposed(x: Term, rank: int) -> Term:
-        return x.then("Transpose", perm=[*range(rank - 2), rank - 1, rank - 2])
-
     a, b = draft.inputs
     require(min(a.rank, b.rank) > 1)
-    return transposed(draft.again(transposed(b, b.rank), transposed(a, a.rank)), max(a.rank, b.rank))
+    return draft.again(b.swapped(-1, -2, b.rank), a.swapped(-1, -2, a.rank)).swapped(
+        -1, -2, max(a.rank, b.rank)
+    )
 
 
 def _matmul_summed(draft: NodeDraft) -> Term:
     a, b = draft.inputs
-    require(min(a.rank, b.rank) > 1)
-    products = a.then("Unsqueeze", axes=(a.rank,)) * b.then("Unsqueeze", axes=(b.rank - 2,))
+    if b.rank == 1:
+        return (a * b).then("ReduceSum", axes=(a.rank - 1,), keepdims=0)
+    require(draft.recorded_size(a) * (b.shape[-1] or 1) <= MOST_ELEMENTS)
+    left = a.then("Unsqueeze", axes=(a.rank,))
+    if a.rank == 1:
+        return (left * b).then("ReduceSum", axes=(b.rank - 2,), keepdims=0)
+    products = left * b.then("Unsqueeze", axes=(b.rank - 2,))
     return products.then("ReduceSum", axes=(max(a.rank, b.rank) - 1,), keepdims=0)
 
 
@@ -131,9 +170,32 @@ def _convolution_transposed(draft: NodeDraft) -> Term:
     return cropped(full, *transposed_crop(draft), bias)
 
 
-def _max_pool(draft: NodeDraft) -> Term:
+def _max_pool(draft: NodeDraft) -> list[Term]:
     (x,), window = draft.inputs, window_of(draft)
-    return draft.op("Max", *(seen for _, seen in _taps(window.pad(x, lowest(x.dtype)), window)))
+    values = [seen for _, seen in _taps(window.pad(x, lowest(x.dtype)), window)]
+    if draft.wanted == 1:
+        return [draft.op("Max", *values)]
+    within, plane = draft.constant(0), draft.constant(1)
+    for axis in range(2, x.rank)[:: 1 if draft.attribute("storage_order") else -1]:
+        within, plane = within + draft.places_along(x, axis) * plane, plane * draft.count(x, axis)
+    places = [seen for _, seen in _taps(window.pad(within.then("Unsqueeze", axes=(0, 1)), -1), window)]
+    best, index = values[0], places[0].then("Expand", values[0].then("Shape"))
+    for value, place in zip(values[1:], places[1:], strict=True):
+        better = (value > best) | value.then("IsNaN") if dtypes.is_float(x.dtype) else value > best
+        wins = (better | (index < 0)) & (place > -1)
+        best, index = wins.choose(value, best), wins.choose(place, index)
+    return [best, index + (draft.places_along(x, 0) * draft.count(x, 1) + draft.places_along(x, 1)) * plane]
+
+
+def _norm_pool(draft: NodeDraft) -> Term:
+    (x,), p = draft.inputs, draft.attribute("p")
+    powers = abs(x).then("Pow", draft.constant(p, x.dtype))
+    if draft.node.op == "GlobalLpPool":
+        total = powers.then("ReduceSum", axes=range(2, x.rank))
+    else:
+        window = window_of(draft)
+        total = reduce(Term.__add__, (seen for _, seen in _taps(window.pad(powers), window)))
+    return total.then("Pow", draft.constant(1 / p, x.dtype))
 
 
 def _average_pool(draft: NodeDraft) -> Term:
@@ -150,73 +212,6 @@ def _global_pool(draft: NodeDraft) -> Term:
     return x.then("ReduceMax" if "Max" in draft.node.op else "ReduceMean", axes=range(2, x.rank))
 
 
-def _reduced(draft: NodeDraft, op: str, x: Term, **changed: int) -> Term:
-    """Reduce `x` by another operator, along the same axes as the node."""
-    _, *given = draft.inputs
-    axes = given[0] if given and given[0] else draft.attribute("axes")
-    require(not draft.attribute("noop_with_empty_axes"))
-    return x.then(op, axes=axes, **{"keepdims": draft.attribute("keepdims"), **changed})
-
-
-def _reduction(draft: NodeDraft) -> Term:
-    x, op = draft.inputs[0], draft.node.op
-    require("float" in x.dtype)
-    if op in ("ReduceMax", "ReduceMin"):
-        return -_reduced(draft, "ReduceMin" if op == "ReduceMax" else "ReduceMax", -x)
-    if op == "ReduceLogSumExp":
-        top = _reduced(draft, "ReduceMax", x, keepdims=1)
-        shift = (abs(top) < math.inf).choose(top, 0)
-        total = _reduced(draft, "ReduceSum", (x - shift).then("Exp"))
-        return total.then("Log") + shift.shaped_as(total)
-    terms = {"ReduceL1": abs(x), "ReduceL2": x * x, "ReduceSumSquare": x * x}.get(op, x)
-    total = _reduced(draft, "ReduceSum", terms)
-    count = x.then("Size").cast(x.dtype) / total.then("Size").cast(x.dtype)
-    results = {"ReduceMean": total / count, "ReduceL2": total.then("Sqrt"), "ReduceLogSum": total.then("Log")}
-    return results.get(op, total)
-
-
-def _gather_elements(draft: NodeDraft) -> Term:
-    data, indices = draft.inputs
-    along, flat = draft.attribute("axis") % data.rank, draft.constant(0, "int64")
-    for axis in range(data.rank):
-        if axis == along:
-            place = indices_along_axis(draft).cast("int64")
-        else:
-            if (extent := indices.shape[axis]) is None:
-                steps = draft.op("Range", 0, indices.then("Shape").then("Gather", axis), 1)
-            else:
-                steps = draft.constant(np.arange(extent), "int64")
-            place = steps.then("Reshape", (-1, *(1,) * (data.rank - 1 - axis)))
-        flat = flat * data.then("Shape").then("Gather", axis) + place
-    return data.then("Reshape", (-1,)).then("Gather", flat)
-
-
-def _gather_nd(draft: NodeDraft) -> Term:
-    data, indices = draft.inputs
-    require(not draft.attribute("batch_dims"))
-    depth, places, flat = indices.fixed(-1), coordinates(draft), draft.constant(0, "int64")
-    for axis in range(depth):
-        place = places.then("Gather", axis, axis=indices.rank - 1)
-        flat = flat * data.then("Shape").then("Gather", axis) + place
-    shape = draft.constant((-1,), "int64").then("Concat", data.then("Shape").slice(0, depth, None), axis=0)
-    return data.then("Reshape", shape if depth < data.rank else (-1,)).then("Gather", flat)
-
-
-def _by_definition(draft: NodeDraft) -> list[Term]:
-    operands = {}
-    for x in filter(None, draft.inputs):
-        dynamic = tuple(axis for axis, extent in enumerate(x.shape) if extent is None)
-        operands[x.name] = Tensor(tuple(extent or 0 for extent in x.shape), x.dtype, dynamic=dynamic)
-    body = definition(draft.node, operands, draft.program.opsets)
-    if body is None:
-        raise Unfit
-    names = {name: name for name in operands}
-    names |= {name: draft.constant(x, dtypes.name_of(x.dtype)).name for name, x in body.constants.items()}
-    names |= {name: draft.names.fresh(inner.op) for inner in body.nodes for name in inner.outputs}
-    draft.nodes += (inner.renamed(names.__getitem__) for inner in body.nodes)
-    return [Term(draft, names.get(name, ""), "") for name in draft.node.outputs]
-
-
 REMEDIES = (
     remedy("work on the rows of a matrix, where all opsets agree", 4, _rows, tagged(Tag.SOFTMAX)),
     remedy("broadcast explicitly", 7, _broadcast, tagged(Tag.ELEMENTWISE)),
@@ -228,21 +223,21 @@ REMEDIES = (
             "Softmax LogSoftmax": _softmax,
             "LayerNormalization InstanceNormalization": _normalised,
             "BatchNormalization": _batch_norm,
-            "Gemm": _gemm,
+            "LpNormalization": _lp_normalised,
+            "LRN": _response_normalised,
+            "LpPool GlobalLpPool": _norm_pool,
             "GlobalAveragePool GlobalMaxPool": _global_pool,
-            " ".join(tagged(Tag.REDUCTION) - {"ReduceSum", "ReduceProd"}): _reduction,
-            "GatherElements": _gather_elements,
-            "GatherND": _gather_nd,
             "ConvTranspose": _convolution_transposed,
         },
         widen=True,
     ),
-    remedy("use ONNX's own definition", 17, rounding_once(_by_definition)),
     by_operator(
         "take the kernel a tap at a time",
         45,
         {"Conv": _convolution, "MaxPool": _max_pool, "AveragePool": _average_pool},
         widen=True,
     ),
-    remedy("multiply elementwise and sum", 80, rounding_once(_matmul_summed), ["MatMul"]),
+    by_operator(
+        "multiply elementwise and sum", 50, {"MatMul": _matmul_summed, "Einsum": _einsum}, widen=True
+    ),
 )

@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 
 from ..._dialects import Model
-from ..._dialects.onnx.building import Extents
 from ..._dialects.onnx.editing import ModelFile
 from ..._dialects.onnx.shapes import TensorType, types_from
 from ..._dialects.onnx.unquantising import unquantised
@@ -36,8 +35,13 @@ class OnnxEditor:
     def _types(self) -> Mapping[str, TensorType]:
         return types_from(self._trace)
 
-    def shapes(self, part: Program) -> Mapping[str, Extents]:
-        return {name: self._types[name].shape for name in part.inputs}
+    def in_context(self, part: Program) -> Program:
+        inputs = {}
+        for name, tensor in part.inputs.items():
+            stated = self._types[name]
+            dynamic = tuple(axis for axis, extent in enumerate(stated.shape) if extent is None)
+            inputs[name] = dataclasses.replace(tensor, dynamic=dynamic, constant=stated.constant)
+        return dataclasses.replace(part, inputs=inputs)
 
     def replace(self, before: Program, after: Program) -> None:
         self._file.splice(before, after)

@@ -12,6 +12,7 @@ from .draft import NodeDraft, Rewrite, Term, by_operator, require
 _TERMS = range(16)
 _ASINH = [(-1) ** n * math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in _TERMS]
 _ATANH = [1 / (2 * n + 1) for n in _TERMS]
+_ATAN = [(-1) ** n / (2 * n + 1) for n in _TERMS]
 _SINH = [1 / math.factorial(2 * n + 1) for n in _TERMS]
 
 
@@ -55,7 +56,7 @@ def _sinh(x: Term) -> Term:
 
 
 def _log1p(x: Term) -> Term:
-    """log(1 + x), for x from 0 to 1."""
+    """log(1 + x), for x from -0.5 to 1."""
     return 2 * _atanh(x / (x + 2))
 
 
@@ -63,9 +64,24 @@ def _atanh(x: Term) -> Term:
     return _odd(x, _ATANH, lambda size: ((1 + size) / (1 - size)).then("Log") * 0.5)
 
 
+def _atan(x: Term) -> Term:
+    size = abs(x)
+    tangent = (size > 1).choose(1 / size.clamped(1, None), size)
+    for _ in range(2):  # of half the angle
+        tangent = tangent / (1 + (tangent * tangent + 1).then("Sqrt"))
+    angle = 4 * _odd(tangent, _ATAN, lambda size: size)
+    angle = (size > 1).choose(math.pi / 2 - angle, angle)
+    return (x < 0).choose(-angle, angle)
+
+
+def _log_of_successor(x: Term) -> Term:
+    return (abs(x) < 0.5).choose(_log1p(x.clamped(-0.5, 0.5)), (x + 1).then("Log"))
+
+
 def _expm1(x: Term) -> Term:
-    """exp(x) - 1, for x up to 0."""
-    return (x < -1).choose(x.then("Exp") - 1, 2 * (x * 0.5).then("Exp") * _sinh(x * 0.5))
+    """exp(x) - 1."""
+    half = x.clamped(-1, 1) * 0.5
+    return (abs(x) > 1).choose(x.then("Exp") - 1, 2 * half.then("Exp") * _sinh(half))
 
 
 def _tanh(x: Term) -> Term:
@@ -90,10 +106,10 @@ def _round(x: Term) -> Term:
 
 
 def _clip(draft: NodeDraft) -> Term:
-    x, *given = draft.inputs
+    x: Term = draft.inputs[0]
+    given = draft.inputs[1:]
     low, high = given or (draft.attribute("min"), draft.attribute("max"))
-    x = x if low is None else (x < low).choose(low, x)
-    return x if high is None else (x > high).choose(high, x)
+    return x.clamped(low, high)
 
 
 def _extreme(draft: NodeDraft, beats: Callable[[Term, Term], Term]) -> Term:
@@ -106,11 +122,35 @@ def _extreme(draft: NodeDraft, beats: Callable[[Term, Term], Term]) -> Term:
 
 def _floored_mod(draft: NodeDraft) -> Term:
     a, b = draft.inputs
-    require(dtypes.is_integer(a.dtype))
-    rest = a - a / b * b
+    if dtypes.is_integer(a.dtype):
+        rest = a - a / b * b
+    else:  # on magnitudes, the two kinds of remainder agree
+        size = abs(a).then("Mod", abs(b), fmod=1)
+        rest = (a < 0).choose(-size, size)
     if draft.attribute("fmod"):
         return rest
     return (((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))).choose(rest + b, rest)
+
+
+def _power(draft: NodeDraft) -> Term:
+    """The kernel gets the base's magnitude, and an exponent of its type. The sign goes by parity."""
+    base, exponent = draft.inputs
+    require(dtypes.is_float(base.dtype))
+    exponent = exponent.cast(base.dtype)
+    size, half = draft.again(abs(base), exponent), exponent * 0.5
+    fraction = half - half.then("Floor")
+    signed = (fraction.equals(0.5) & ((base < 0) | (1 / base < 0))).choose(-size, size)
+    undefined = (base < 0) & ~base.then("IsInf") & (exponent > exponent.then("Floor"))
+    return undefined.choose(math.nan, signed)
+
+
+def _is_infinite(draft: NodeDraft) -> Term:
+    (x,) = draft.inputs
+    largest = dtypes.float_format(x.dtype).largest
+    above, below = (
+        largest if draft.attribute(f"detect_{sign}") else math.inf for sign in ("positive", "negative")
+    )
+    return (x > above) | (x < -below)
 
 
 def _of(function: Callable[..., Term]) -> Rewrite:
@@ -131,6 +171,12 @@ REMEDIES = (
             "Asinh": _of(_asinh),
             "Acosh": _of(_acosh),
             "Atanh": _of(_atanh),
+            "Atan": _of(_atan),
+            "Asin": _of(lambda x: 2 * _atan(x / (1 + ((1 - x) * (1 + x)).then("Sqrt")))),
+            "Acos": _of(lambda x: 2 * _atan(((1 - x) / (1 + x)).then("Sqrt"))),
+            "Log1p": _of(_log_of_successor),
+            "Expm1": _of(_expm1),
+            "Pow": _power,
             "Sinh": _of(_sinh),
             "Cosh": _of(lambda x: _half_exp(x) + _half_exp(-x)),
             "Tanh": _of(_tanh),
@@ -140,9 +186,9 @@ REMEDIES = (
             "Elu": _elu,
             "Selu": lambda draft: _elu(draft) * draft.attribute("gamma"),  # type: ignore[operator]
             "Celu": _below_zero(lambda d, x: _expm1(x / d.attribute("alpha")) * d.attribute("alpha")),
-            "LeakyRelu": _below_zero(lambda draft, x: x * draft.attribute("alpha")),
-            "PRelu": _below_zero(lambda draft, x: x * draft.inputs[1]),
-            "Relu": _of(lambda x: (x < 0).choose(0, x)),
+            "IsInf": _is_infinite,
+            "IsNaN": _of(lambda x: ~((x < 1) | (x > 0))),
+            "Neg": _of(lambda x: x * -1),
             "Abs": _of(lambda x: (x < 0).choose(0 - x, x + 0)),
             "Sign": _of(lambda x: (x > 0).choose(1, (x < 0).choose(-1, x))),
             "Round": _of(_round),

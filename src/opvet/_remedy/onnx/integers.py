@@ -11,10 +11,13 @@ from functools import reduce
 
 from ..._dialects import Tag
 from ..._dialects.onnx import tagged
+from ..._program import dtypes
 from .draft import NodeDraft, Term, by_operator, remedy, require
 
 _BYTES = {"int32": 4, "int64": 8}
 _LIMB = 256
+_SIGNED = {"uint32": "int32", "uint64": "int64"}
+_ORDERING = "ArgMax ArgMin Clip Max Min ReduceMax ReduceMin TopK"
 _UNDERSHOOT = 1 - 2.0**-20  # outweighs the roundings of an estimate
 
 
@@ -60,6 +63,60 @@ def _select(a: Term, b: Term, first: Term) -> Term:
     return b + first.cast(a.dtype) * (a - b)
 
 
+def _where(draft: NodeDraft) -> Term:
+    condition, yes, no = draft.inputs
+    require(yes.dtype in _BYTES)
+    return yes * condition.cast(yes.dtype) + no * (~condition).cast(yes.dtype)
+
+
+def _power(draft: NodeDraft) -> Term:
+    """Square and multiply. Beyond six bits of the exponent, only the powers of 0, 1 and -1 fit any type."""
+    base, exponent = draft.inputs
+    require(base.dtype in _BYTES)
+    require(dtypes.is_integer(exponent.dtype) or all(each.is_integer() for each in draft.listed(exponent)))
+    exponent = exponent.cast("int64")
+    rest = abs(exponent)
+    rest = (rest > 63).choose(rest - (rest - 62) / 2 * 2, rest).cast(base.dtype)
+    known = draft.known(rest)
+    result = ((exponent > -1) | ((base > -2) & (base < 2))).cast(base.dtype)
+    for bit in range(6 if known is None else max(int(known.max(initial=1)).bit_length(), 1)):
+        if bit:
+            base = base * (1 + (base - 1) * (rest > 0).cast(base.dtype))  # no square that is not needed
+        result, rest = result * (1 + (base - 1) * (rest - rest / 2 * 2)), rest / 2
+    return result
+
+
+def _shift(draft: NodeDraft) -> Term:
+    x, places = draft.inputs
+    require(x.dtype in ("uint8", "uint16", "uint32"))
+    bits = dtypes.integer_range(x.dtype)[1].bit_length()
+    wide = "int64" if bits == 32 else "int32"
+    powers = draft.constant([2**place for place in range(bits + 1)], wide)
+    places = places.cast(wide).clamped(None, bits)
+    if draft.attribute("direction") == "RIGHT":
+        return (x.cast(wide) / powers.then("Gather", places)).cast(x.dtype)
+    kept = x.cast(wide).then("Mod", powers.then("Gather", bits - places))
+    return (kept * powers.then("Gather", places)).cast(x.dtype)
+
+
+def _as_signed(draft: NodeDraft) -> list[Term]:
+    """Flipping the top bit turns the order of unsigned integers into that of signed ones, and back."""
+    unsigned = draft.inputs[0].dtype
+    require(unsigned in _SIGNED)
+    least, most = dtypes.integer_range(signed := _SIGNED[unsigned])
+
+    def flipped(x: Term) -> Term:
+        negative = (x < 0).cast(signed)
+        return x + negative * most + negative + (1 - negative) * least
+
+    inputs = [flipped(x.cast(signed)) if x and x.dtype == unsigned else x for x in draft.inputs]
+    variables = [result.variable for result in draft.signature.outputs]
+    return [
+        flipped(result).cast(unsigned) if variable == draft.signature.inputs[0].variable else result
+        for result, variable in zip(draft.again_all(*inputs), variables, strict=False)
+    ]
+
+
 def _of_pair(function: Callable[[Term, Term], Term]) -> Callable[[NodeDraft], Term]:
     return lambda draft: function(*_pair(draft))
 
@@ -94,12 +151,18 @@ def _linear_in_limbs(draft: NodeDraft) -> Term:
 
 
 REMEDIES = (
+    remedy(
+        "order the integers as signed ones", 15, _as_signed, {*tagged(Tag.COMPARISON), *_ORDERING.split()}
+    ),
     by_operator(
         "correct the integer result by exact steps",
         20,
         {
             "Div": _of_pair(_quotient),
             "Mod": _remainder,
+            "Pow": _power,
+            "BitShift": _shift,
+            "Where": _where,
             "Equal": _of_pair(lambda a, b: (a - b).equals(0)),
             "Less": _of_pair(_less),
             "Greater": _of_pair(lambda a, b: _less(b, a)),
@@ -112,5 +175,5 @@ REMEDIES = (
     remedy(
         "work on integers a byte at a time", 40, _linear_in_limbs, tagged(Tag.MOVES) | {"CumSum", "ReduceSum"}
     ),
-    remedy("multiply integers a byte at a time", 60, _product_in_limbs, ["MatMul"]),
+    remedy("multiply integers a byte at a time", 60, _product_in_limbs, ["MatMul", "Mul"]),
 )

@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import Any
 
 from ..._dialects import Tag
 from ..._dialects.onnx import tagged
 from ..._program import dtypes
-from .draft import NodeDraft, Term, by_operator, require
+from .draft import NodeDraft, Term, by_operator, remedy, require
 
 _NO_PADS = {"pads": None, "auto_pad": None}
 
@@ -22,14 +23,18 @@ class SlidingWindow:
     kernel: Sequence[int]
     strides: Sequence[int]
     dilations: Sequence[int]
-    before: Sequence[int]
-    after: Sequence[int]  # with enough extra that rounding down gives the result of `ceil_mode`
+    before: Sequence[Any]  # an int, or a Term of one element where it depends on a dynamic extent
+    after: Sequence[Any]  # with enough extra that rounding down gives the result of `ceil_mode`
 
     @property
     def spans(self) -> list[int]:
         return [(size - 1) * step + 1 for size, step in zip(self.kernel, self.dilations, strict=True)]
 
     def pad(self, x: Term, fill: float = 0) -> Term:
+        amounts = (0, 0, *self.before, 0, 0, *self.after)
+        if any(isinstance(amount, Term) for amount in amounts):
+            parts = (amount if isinstance(amount, Term) else (amount,) for amount in amounts)
+            return x.then("Pad", pads=x.builder.op("Concat", *parts, axis=0), constant_value=fill)
         return x.padded((0, 0, *self.before), (0, 0, *self.after), fill)
 
 
@@ -43,9 +48,17 @@ def stated_window(draft: NodeDraft) -> SlidingWindow:
     return SlidingWindow(kernel, strides, dilations, pads[:count], pads[count:])
 
 
-def _halved(totals: Sequence[int], more_after: bool) -> tuple[list[int], list[int]]:
-    less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+def _halved(totals: Sequence[Any], more_after: bool) -> tuple[list[Any], list[Any]]:
+    less = [total / 2 if isinstance(total, Term) else total // 2 for total in totals]
+    more = [total - half for total, half in zip(totals, less, strict=True)]
     return (less, more) if more_after else (more, less)
+
+
+def _same_total(x: Term, axis: int, span: int, stride: int) -> int | Term:
+    """How much SAME padding adds to an axis."""
+    if x.shape[axis] is None and min(span, stride) > 1:
+        return (span - 1 - (x.extent(axis) - 1).then("Mod", stride)).clamped(0, None)
+    return max(span - 1 - ((x.shape[axis] or 1) - 1) % stride, 0)
 
 
 def window_of(draft: NodeDraft, ceil: bool = True) -> SlidingWindow:
@@ -54,8 +67,7 @@ def window_of(draft: NodeDraft, ceil: bool = True) -> SlidingWindow:
     before, after = stated.before, stated.after
     axes = list(enumerate(zip(stated.spans, stated.strides, strict=True)))
     if mode.startswith("SAME"):
-        last = [(x.fixed(2 + axis) - 1) % stride if stride > 1 else 0 for axis, (_, stride) in axes]
-        totals = [max(span - 1 - last[axis], 0) for axis, (span, _) in axes]
+        totals = [_same_total(x, 2 + axis, span, stride) for axis, (span, stride) in axes]
         before, after = _halved(totals, mode == "SAME_UPPER")
     elif ceil and draft.attribute("ceil_mode"):
         # No window starts in the padding behind.
@@ -66,7 +78,7 @@ def window_of(draft: NodeDraft, ceil: bool = True) -> SlidingWindow:
 def _convolution(draft: NodeDraft) -> Term:
     x, *others = draft.inputs
     window = window_of(draft)
-    require(any([*window.before, *window.after]))
+    require(any([*window.before, *window.after]) or draft.attribute("auto_pad") != "NOTSET")
     return draft.again(window.pad(x), *others, **_NO_PADS)
 
 
@@ -89,6 +101,8 @@ def counted_cells(draft: NodeDraft) -> Term:
     ones = draft.constant(1, x.dtype).then("Expand", one_plane)
     if not draft.attribute("count_include_pad"):
         return window.pad(ones)
+    if not draft.attribute("ceil_mode") or draft.attribute("auto_pad").startswith("SAME"):
+        return window.pad(ones, 1)
     beyond = [whole - part for whole, part in zip(window.after, declared.after, strict=True)]
     require(min(beyond) >= 0)
     return declared.pad(ones, 1).padded((0,) * x.rank, (0, 0, *beyond))
@@ -194,6 +208,14 @@ def _channels(draft: NodeDraft, multiple: int) -> Term:
     return draft.again(padded, weight, bias and _to_multiple(bias, 0, multiple)).slice(1, 0, w.fixed(0))
 
 
+def _never_empty(draft: NodeDraft) -> Term:
+    """Gather one element more than was asked for, and cut it off."""
+    data, indices = draft.inputs
+    require(indices.rank == 1 and indices.shape[0] in (0, None))
+    more = draft.again(data, indices.then("Concat", (0,), axis=0))
+    return more.slice(draft.attribute("axis") % data.rank, 0, -1)
+
+
 _TO_MULTIPLE = {
     " ".join(tagged(Tag.ELEMENTWISE)): _flat_elementwise,
     "Softmax LogSoftmax": _softmax,
@@ -212,6 +234,7 @@ REMEDIES = (
             "AveragePool": _average_pool,
         },
     ),
+    remedy("add an index, so that there is one", 9, _never_empty, ["Gather"]),
     *(
         by_operator(
             f"pad to a multiple of {multiple} and slice",

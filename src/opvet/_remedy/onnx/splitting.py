@@ -10,6 +10,7 @@ from ..._dialects import Tag
 from ..._dialects.onnx import tagged
 from ..search import Remedy
 from .draft import NodeDraft, Term, remedy, require, rounding_once
+from .reductions import reduced_axes
 
 _MOST_PIECES = 64
 
@@ -97,13 +98,8 @@ def _by_row(draft: NodeDraft) -> Mapping[str, Callable[[], _Split]]:
 
 
 def _reduction(draft: NodeDraft) -> Mapping[str, Callable[[], _Split]]:
-    x, *others = draft.inputs
-    axes = draft.attribute("axes", ())
-    if others and others[0]:
-        given = draft.program.inputs.get(others[0].name)
-        axes = given.values.tolist() if given and given.constant else ()
-    require(axes)
-    kept = [axis for axis in range(x.rank) if axis not in {each % x.rank for each in axes}]
+    x, axes = draft.inputs[0], reduced_axes(draft)
+    kept = [axis for axis in range(x.rank) if axis not in axes]
     require(kept)
     places = kept if draft.attribute("keepdims") else range(len(kept))
     return {

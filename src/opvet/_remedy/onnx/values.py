@@ -1,16 +1,11 @@
-"""Remedies that keep awkward values from a kernel: negative indices, large offsets, infinities and NaN."""
+"""Remedies that keep awkward values from a kernel: negative indices and axes, and large offsets."""
 
 from __future__ import annotations
 
 import math
 
-from ..._dialects import Tag
-from ..._dialects.onnx import tagged
 from ..._dialects.onnx.definitions import counts_axes_in_result
-from ..._program import dtypes
-from .draft import HALVES, NodeDraft, Term, by_operator, remedy, require, rounding_once
-
-_FLOATS = (*HALVES, "float32", "float64")
+from .draft import NodeDraft, Term, by_operator, remedy, require, rounding_once
 
 
 def softmax_axes(draft: NodeDraft) -> tuple[int, ...]:
@@ -37,21 +32,22 @@ def _centred(draft: NodeDraft) -> Term:
     return draft.again(x - x.then("ReduceMean", axes=normalised_axes(draft)), *others)
 
 
-def _wrap(indices: Term, extents: Term) -> Term:
+def wrapped(indices: Term, extents: Term) -> Term:
+    """Indices counted from the front, given some that may count from the back."""
     return indices + (indices < 0).cast(indices.dtype) * extents.cast(indices.dtype)
 
 
 def indices_along_axis(draft: NodeDraft) -> Term:
     """The indices of a gather or scatter along one axis, counted from the front."""
     data, indices, *_ = draft.inputs
-    return _wrap(indices, data.then("Shape").then("Gather", draft.attribute("axis") % data.rank))
+    return wrapped(indices, draft.count(data, draft.attribute("axis")))
 
 
 def coordinates(draft: NodeDraft) -> Term:
     """The indices of a GatherND or ScatterND, counted from the front."""
     data, indices, *_ = draft.inputs
     first = draft.attribute("batch_dims", 0)
-    return _wrap(indices, data.then("Shape").slice(0, first, first + indices.fixed(-1)))
+    return wrapped(indices, data.then("Shape").slice(0, first, first + indices.fixed(-1)))
 
 
 def _with_indices(draft: NodeDraft, indices: Term) -> Term:
@@ -60,40 +56,18 @@ def _with_indices(draft: NodeDraft, indices: Term) -> Term:
 
 
 def _axes_from_the_front(draft: NodeDraft) -> list[Term]:
-    require(not counts_axes_in_result(draft.node))
-    axis, axes = draft.attribute("axis", 0), draft.attribute("axes", ())
-    require(axis < 0 or any(each < 0 for each in axes))
-    rank = draft.inputs[0].rank
+    key = "axes" if "axes" in (*draft.signature.positions, *draft.signature.attributes) else "axis"
+    axes, rank = draft.setting(key), draft.inputs[0].rank if draft.inputs and draft.inputs[0] else 0
+    require(axes and (draft.known(axes) is None or min(draft.listed(axes), default=0) < 0))
+    assert axes
+    if counts_axes_in_result(draft.node):
+        rank += math.prod(map(axes.fixed, range(axes.rank)))
     require(rank)
-    changed = {"axes": [each % rank for each in axes]} if axes else {"axis": axis + rank}
-    return draft.again_all(*draft.inputs, **changed)
-
-
-def _finite_apart(draft: NodeDraft) -> Term:
-    """Move finite values and a code for the others apart, for a kernel that selects by multiplying."""
-    require(draft.attribute("reduction", "none") == "none")
-    finite, codes = draft.inputs, draft.inputs
-    for index, x in draft.carried.items():
-        require(x.dtype in _FLOATS)
-        largest = dtypes.float_format(x.dtype).largest
-        kinds = (x > largest, x < -largest, x.then("IsNaN"))
-        codes[index] = kinds[0].cast(x.dtype) + 2 * kinds[1].cast(x.dtype) + 3 * kinds[2].cast(x.dtype)
-        finite[index] = (codes[index] > 0).choose(0, x)
-    result, code = draft.again(*finite), draft.again(*codes)
-    for number, value in enumerate((math.inf, -math.inf, math.nan)):
-        result = (code > number).choose(value, result)
-    return result
-
-
-def _nan_apart(draft: NodeDraft) -> Term:
-    """Find the NaN results by running the operator on a mask of the NaN operands."""
-    inputs, op = draft.inputs, draft.node.op
-    require(inputs[0].dtype in _FLOATS)
-    sign = -1 if op.endswith("Min") else 1
-    data = len(inputs) if op in ("Max", "Min") else 1
-    marks = [x.then("IsNaN").cast(x.dtype) * sign for x in inputs[:data]]
-    found = marks[0] if op == "Clip" else draft.again(*marks, *inputs[data:])
-    return (found * sign > 0).choose(math.nan, draft.again(*inputs))
+    axes = wrapped(axes, draft.constant(rank))
+    if key in draft.signature.positions:
+        return draft.again_all(*draft.inputs, **{key: axes})
+    listed = draft.listed(axes)
+    return draft.again_all(*draft.inputs, **{key: listed if axes.rank else listed[0]})
 
 
 REMEDIES = (
@@ -109,12 +83,5 @@ REMEDIES = (
     remedy("subtract the row's maximum", 6, rounding_once(_less_maximum), ["Softmax", "LogSoftmax"]),
     remedy(
         "subtract the row's mean", 6, rounding_once(_centred), ["LayerNormalization", "InstanceNormalization"]
-    ),
-    remedy("keep infinities and NaN apart", 18, _finite_apart, tagged(Tag.MOVES) - {"Where"}),
-    remedy(
-        "carry NaN separately",
-        18,
-        _nan_apart,
-        ["Clip", "GlobalMaxPool", "Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "Relu"],
     ),
 )
