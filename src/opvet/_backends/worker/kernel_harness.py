@@ -106,6 +106,7 @@ class _Allocations(TorchDispatchMode):
         super().__init__()
         self.blocks: list[_Guarded] = []
         self._byte = byte
+        self._dispatch = torch.compiler.disable(self._run) if "torch._dynamo" in sys.modules else self._run
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -116,9 +117,9 @@ class _Allocations(TorchDispatchMode):
         return False  # that would import it, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.run(func, args, kwargs or {})
+        return self._dispatch(func, args, kwargs or {})
 
-    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func.namespace not in ("aten", "prims") and hasattr(func, "redispatch"):
             kinds = {arg.device.type.upper() for arg in args if type(arg) is torch.Tensor}
             if kinds in ({"CPU"}, {"CUDA"}):
@@ -232,7 +233,7 @@ class Harness:
         if delayed or options.get(CALL) == SECOND:  # the first also compiles, which would outlast a delay
             for own, each in zip(plain, given):
                 _fill(own, _other(each))
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception), _Allocations(byte):
                 model(*inputs)
         if delayed:  # a stream that does not wait for this one finds the old values
             torch.cuda.synchronize()
@@ -240,8 +241,6 @@ class Harness:
         for own, each in zip(plain, given):
             _fill(own, each)
         allocations = _Allocations(byte)
-        if "torch._dynamo" in sys.modules:
-            allocations.run = torch.compiler.disable(allocations.run)  # type: ignore[method-assign]
         with _other_streams_held() if delayed else allocations:
             returned = model(*inputs)
         results = [result.detach().clone() for result in returned]  # as the caller's next operator sees them
