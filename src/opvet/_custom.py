@@ -44,6 +44,11 @@ KERNELS: dict[str, Kernel] = {}
 """By the name that a Node gives them: "kernel.softmax"."""
 
 
+def is_kernel(op: str) -> bool:
+    """Whether an operator's name is that of a user's kernel, registered or not."""
+    return op.startswith("kernel.") and op not in TORCH
+
+
 def register_operator(name: str, reference: Meaning, *, domain: str | None = None) -> None:
     """Say what a custom operator computes, so that opvet checks its kernels like any other.
 

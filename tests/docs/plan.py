@@ -38,6 +38,7 @@ GPU = Skip("needs a GPU")
 INDEX = Skip("needs the package index")
 GUARD = Skip("needs a faulty device; tests/commands/test_guard.py takes these steps on a planted fault")
 WATCH = Skip("tests/commands/watch/test_watch.py runs the command")
+KERNEL = Skip("tests/commands/test_kernel.py runs the like")
 RECIPE = Skip("test_recipes.py follows it")
 BENCHMARK = Skip("takes minutes")
 
@@ -48,6 +49,7 @@ PLAN = {
         "verify model.onnx": Run(1, PLANTED),
         "repair": Skip("docs/repair.md has it too"),
         "watch": WATCH,
+        "opvet kernel": KERNEL,
         "bisect": INDEX,
         "sweep": GPU,
         "found": GUARD,
@@ -66,6 +68,7 @@ PLAN = {
         "vulkan": Skip("needs a build with the Vulkan delegate"),
     },
     "docs/benchmarks.md": {"benchmarks": BENCHMARK},
+    "docs/kernel.md": {"": KERNEL},
     "docs/extending.md": {"--operators": Skip("tests/test_custom_operators.py runs it"), "": RECIPE},
     "docs/findings.md": {"repro.py": Run(1), "findings/ID --python": Run(1, PLANTED), "bisect": INDEX},
     "docs/ci.md": {

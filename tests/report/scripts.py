@@ -20,6 +20,7 @@ for line in sys.stdin:
         if os.fork() == 0:
             os.dup2(output.fileno(), 1), os.dup2(output.fileno(), 2)
             sys.argv, status = [path], 0
+            sys.path.insert(0, os.path.dirname(path))
             try:
                 try:
                     runpy.run_path(path, run_name="__main__")

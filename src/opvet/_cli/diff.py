@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .._custom import load_operators
 from .._report.description import NO_TRIGGER
 from .._report.writable import require_nothing_lost, summary_file
-from .options import Markdown, Operators, write_output
+from .options import Markdown, Operators, load_meanings, write_output
 
 if TYPE_CHECKING:
     from .._known.diff import Change, Difference
@@ -37,7 +36,7 @@ def diff(
     outputs = [summary_file("--markdown", markdown)] if markdown else []
     from .._known.diff import diff as compare
 
-    load_operators(operators or ())
+    load_meanings(operators or ())
     difference = compare(before, after, strict)
     require_nothing_lost(outputs, difference.files)
     _print(difference)

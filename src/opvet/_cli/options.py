@@ -148,7 +148,7 @@ def with_shared_options(command: Callable[..., None], known: bool = True) -> Cal
 
     def gathering(context: typer.Context, **arguments: Any) -> None:
         shared = Shared(context.obj, **{name: arguments.pop(name) for name in common})
-        load_operators(shared.operators or ())
+        load_meanings(shared.operators or ())
         command(shared=shared, **arguments)
 
     parameters = {"context": _parameters(gathering)["context"]} | own | common
@@ -161,6 +161,15 @@ def with_shared_options(command: Callable[..., None], known: bool = True) -> Cal
 def with_shared_options_but_known(command: Callable[..., None]) -> Callable[..., None]:
     """The same without --known and --write-known, for a command that acts on every finding."""
     return with_shared_options(command, known=False)
+
+
+def load_meanings(files: Iterable[Path]) -> None:
+    """Run the files of `--operators`. A kernel's own file is one too, so that its findings can be opened."""
+    for file in files:
+        from .._commands.kernel import register_file
+
+        if not register_file(file):
+            load_operators([file])
 
 
 def names(option: str, given: list[str] | None) -> tuple[str, ...]:

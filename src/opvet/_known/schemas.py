@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from .. import _custom
 from .._cases.names import dtype_named
 from .._dialects import dialect_of
 from .._dialects.vocabulary import vocabulary
@@ -46,7 +47,7 @@ def _bound_fact(fact: Fact, ops: Sequence[str]) -> Fact:
     known_roles = [role for op in ops for role in _roles(op)]
     if fact.kind == "attribute" and fact.arg in known_roles:
         return replace(fact, kind="role", per_axis=fact.arg in roles.PER_AXIS_ROLES)
-    if fact.arg and fact.arg.partition("[")[0] not in arguments:
+    if fact.arg and fact.arg.partition("[")[0] not in arguments and not _custom.is_kernel(ops[0]):
         names = list(dict.fromkeys([*arguments, *known_roles]))
         raise ValueError(
             f"{ops[0]} has no {fact.arg!r}.{did_you_mean(fact.arg, names)} Its names are {', '.join(names)}. "
@@ -67,4 +68,5 @@ def _roles(op: str) -> Collection[str]:
 
 
 def _arguments(op: str) -> Mapping[str, Arg]:
-    return vocabulary(dialect_of(op)).arguments(op)
+    """A user's kernel has no schema, and may take any argument, an axis among them."""
+    return {"dim": None} if _custom.is_kernel(op) else vocabulary(dialect_of(op)).arguments(op)

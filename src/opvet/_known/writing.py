@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from .._custom import is_kernel
 from .._diagnose.finding import Finding, Releases, Stage
 from .._diagnose.identity import identify
 from .._diagnose.matching import meets
@@ -92,6 +93,7 @@ def _block(finding: Finding, ways: Sequence[Trigger], target: Target) -> str:
     ops = [op for op in dict.fromkeys(op for way in ways for op in way.operators) if op != GRADIENT]
     runtime, _, device = target.name.partition(":")
     outcome = finding.outcome
+    can_be_stored = finding.stage is Stage.RUNTIME and not is_kernel(ops[0])  # that would need its file
     fields = {
         "id": _string(finding.id),
         "op": _string(ops[0]) if len(ops) == 1 else f"[{', '.join(map(_string, ops))}]",
@@ -104,7 +106,7 @@ def _block(finding: Finding, ways: Sequence[Trigger], target: Target) -> str:
         "stage": finding.stage is not Stage.RUNTIME and _string(finding.stage.value),
         "rate": finding.rate < 1 and f"{max(finding.rate, 0.001):.2g}",
         "reason": _string("" if finding.pattern == UNKNOWN else finding.pattern),
-        "case": finding.trigger and finding.stage is Stage.RUNTIME and _case(finding.program),
+        "case": finding.trigger and can_be_stored and _case(finding.program),
     }
     lines = [f"# Seen on {printable(target.releases or target.name)}."]
     if any(way.loose for way in ways):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .._custom import is_kernel
 from .record import FindingRecord, Report
 from .text import first_few, flags
 
@@ -46,7 +47,7 @@ def facts(finding: FindingRecord) -> dict[str, list[str]]:
     """What diagnosis has learnt beside the case and its results, by label."""
     return _present(
         {
-            "Stage": _STAGES[finding.stage],
+            "Stage": "" if any(map(is_kernel, finding.ops)) else _STAGES[finding.stage],
             "Trigger": finding.trigger or NO_TRIGGER,
             "Evidence": finding.neighbour.split(". "),
             "Dtype": finding.control,

@@ -230,13 +230,16 @@ class Harness:
         blocks = [_Guarded(tensor, byte) for tensor in given] if on_cuda or given[0].is_cpu else []
         plain = [block.tensor for block in blocks] or [tensor.detach().clone() for tensor in given]
         inputs = [own.detach().requires_grad_(each.requires_grad) for own, each in zip(plain, given)]
+        earlier = ()
         if delayed or options.get(CALL) == SECOND:  # the first also compiles, which would outlast a delay
             for own, each in zip(plain, given):
                 _fill(own, _other(each))
             with contextlib.suppress(Exception), _Allocations(byte):
-                model(*inputs)
+                earlier = model(*inputs)
         if delayed:  # a stream that does not wait for this one finds the old values
             torch.cuda.synchronize()
+            junk = [each.new_full((each.nbytes,), 0xFF, dtype=torch.uint8) for each in [*earlier] * 3]
+            del junk  # the results get these blocks, and so cannot be right before they are written
             torch.cuda._sleep(_DELAY)
         for own, each in zip(plain, given):
             _fill(own, each)

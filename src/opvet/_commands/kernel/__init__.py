@@ -24,7 +24,7 @@ from ..._report.text import counted
 from ..._session.session import Session, Settings
 from . import table
 from .checker import OPENING_SECONDS, KernelChecker
-from .files import KernelFile, kernel_files, operator_name
+from .files import KernelFile, is_kernel_file, kernel_files, operator_name
 
 if TYPE_CHECKING:
     from ..._backends.worker.cases import KernelFacts
@@ -69,6 +69,20 @@ def sweep_kernel(request: KernelRequest, settings: Settings) -> Report:
             finally:
                 run.conclude()
     return session.report
+
+
+def register_file(path: Path) -> bool:
+    """Give the operator of a kernel's file its meaning for good. False if the file is no kernel's."""
+    if not is_kernel_file(path):
+        return False
+    from ..._dialects.aten.opaque import register
+    from .claim import Claim
+    from .example import Example
+
+    (file,) = kernel_files(path, None)
+    given = file.open_here(with_kernel=True)
+    register(file.op, file.operator(Claim(Example(given, bool(given.kernel_weights())))))
+    return True
 
 
 def _named(request: KernelRequest) -> list[KernelFile]:
@@ -197,7 +211,7 @@ class _Run:
 
     def _open(self, file: KernelFile, checker: KernelChecker, seconds: float) -> KernelSweep:
         """The worker opens it first, so that a file which kills its process does not end the run."""
-        from ..._dialects.aten.opaque import registered
+        from ..._dialects.aten.opaque import register
         from .search import KernelSweep
 
         if flaw := self._flaws.get(file.op):
@@ -205,7 +219,8 @@ class _Run:
         self._session.progress(f"opening {file.name}")
         sweep = KernelSweep(self._session, self._queue, file, checker.facts(file.path, file.source, seconds))
         sweep.most_cases = self._request.cases or math.inf
-        self._stack.enter_context(registered(file.op, sweep.operator))
+        register(file.op, file.operator(sweep.claim))
+        self._stack.callback(register, file.op, None)
         sweep.require_judgeable()
         self._sweeps[file.op] = sweep
         return sweep

@@ -79,6 +79,12 @@ class Claim:
             args[name] = replace(tensor, data=values)
         return args | {name: args[other].size for name, other in self.counts.items()}
 
+    def roles(self) -> tuple[set[str], set[str]]:
+        """The tensors that hold places, and the others that steer the call and are not computed on."""
+        integers = {name: kind for name, kind in self.kinds.items() if isinstance(kind, Integers)}
+        indices = {name for name, kind in integers.items() if kind.is_index}
+        return indices, {name for name, kind in integers.items() if not kind.is_data} - indices
+
     def require_claimed(self, program: Program) -> None:
         """Raise InvalidProgram unless the kernel must handle this call. Shrinking proposes many others."""
         call, own = program.nodes[0], self.example.args

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ... import _custom
 from ..._errors import UsageError, first_line
 
 if TYPE_CHECKING:
     from ..._backends.worker.kernel_file import UserKernel
+    from .claim import Claim
 
 _DEFINES = r"(?m)^[^#\n]*\b{}\b"
 
@@ -38,6 +40,20 @@ class KernelFile:
                 f"It must also import in opvet's own interpreter, which runs the reference, and there it "
                 f"fails: {type(error).__name__}: {first_line(error).rstrip('.')}."
             ) from error
+
+    def operator(self, claim: Claim) -> _custom.Kernel:
+        """The kernel as an operator, whose meaning is its reference."""
+        names, reference = tuple(claim.example.args), claim.example.reference
+        checks = (claim.require_claimed, claim.require_defined)
+        return _custom.Kernel(
+            self.path, self.source, not self.given, names, *claim.roles(), reference, *checks
+        )
+
+
+def is_kernel_file(path: Path) -> bool:
+    """Whether a file seems to define a kernel with its example, and to register no operator."""
+    text = _text(path) if path.is_file() else ""
+    return "register_operator" not in text and bool(re.search(r"\b(get_)?inputs\b", text))
 
 
 def operator_name(name: str, taken: Sequence[str] = ()) -> str:

@@ -13,7 +13,7 @@ from ..._backends.worker import kernel_harness as harness
 from ..._backends.worker.cases import KernelFacts
 from ..._program import Layout, edits, giant
 from .cases import Aspect, CaseMaker, Choice, Feature, incoming_name
-from .example import Args, tensors_of
+from .example import Args, sizes_of, tensors_of
 from .kinds import Floats
 
 # Round the usual sizes of blocks and grids. Each is at most a few times the largest before it.
@@ -24,7 +24,10 @@ _ROW, _OTHERS = 40, (3, 5, 2, 4, 6)  # the extents of the case that is varied, i
 _EXAMPLE_WORK, _MOST_WORK, _EVER_WORK = 1 << 21, 1 << 22, 1 << 27  # in elements: see `CaseMaker.work`
 _SECONDS_AN_ELEMENT = 2e-7  # to judge a case
 _ONE_CHANGE_SECONDS, _MIXED_SECONDS = 1.5, 0.25  # that the kernel may be expected to take
+LONG, _COMPILING_SECONDS = 4096, 8.0  # an extent beyond which compiling may take long, and how long it may
 _INCOMING_CLASSES = ("tiny", "hundreds", "zeros", "constant")
+GIANT_DEVICES = ("cuda", "xpu", "mps")  # that get cases past 2^31 elements, if they have room
+_LARGE_ROUND = 7  # of single changes, after which the largest cases come
 _MOST_MISSES = 300  # cases in a row that could not be run
 _CHANCES = {
     Aspect.DTYPE: 0.35,
@@ -68,7 +71,7 @@ class Plan:
         )
         for place, (longest, seconds) in self._slopes.items():
             slope = max(seconds / self._base_seconds - 1, 0) / (longest - base[place])
-            found *= 1 + slope * max(extents[place] - base[place], 0)
+            found *= max(1 + slope * (extents[place] - base[place]), min(extents[place] / base[place], 1))
         return found
 
     def only(self, args: Args) -> None:
@@ -78,6 +81,9 @@ class Plan:
         menus = self._of_gradients() | self._of_options()
         for change in _changes(menus):
             self._check({**given, **change})
+        for place, each in enumerate(self._claim.dimensions):
+            if sizes_of(args)[each.lead] == giant.PERIOD:  # the tile of a giant case
+                self._giant(given, place)
 
     def sweep(self, shard: int, shards: int) -> None:
         """Each shard takes its share of the single changes."""
@@ -103,9 +109,9 @@ class Plan:
                     self._change_one(change)
             if number >= 4:
                 self._mix(groups)
-            if number == 12 and not shard:
+            if number == _LARGE_ROUND and not shard:
                 self._large_cases(example)
-        if not shard and number < 12:
+        if not shard and number < _LARGE_ROUND:
             self._large_cases(example)
         misses = 0
         while misses < _MOST_MISSES:
@@ -152,7 +158,9 @@ class Plan:
         dimension = self._claim.dimensions[place]
         own = dimension.extent
         near = [extent for extent in (2 * own, own + 1, own - 1) if 0 < extent <= 4 * max(_EXTENTS[:6])]
-        found = [*map(dimension.rounded, [*_EXTENTS[:6], *near, *_EXTENTS[6:]]), 16, 32, 64, 128]
+        found = [*map(dimension.rounded, [*_EXTENTS[:6], *near, *_EXTENTS[6:]])]
+        found.insert(8, 1)  # the reference may take extents that are no multiple of its step
+        found += [2, 4, 8, 16, 32, 64, 128]
         return list(dict.fromkeys(found))
 
     def _of_values(self) -> dict[Feature, Sequence[Any]]:
@@ -217,7 +225,7 @@ class Plan:
             seconds = self._check(choice)
             if (aspect, place) == (Aspect.OPTION, harness.AUTOTUNE) and self._fits({}, _MIXED_SECONDS):
                 self._check(change)  # blocks may be larger than the small case
-        elif value > 8 * max([*self._passed[aspect, place], 256, self._claim.dimensions[place].extent]):
+        elif self._is_too_long(place, value):
             return
         elif self._fits(choice, _ONE_CHANGE_SECONDS):
             seconds = self._check(choice)
@@ -233,6 +241,14 @@ class Plan:
             seconds = self._check(choice) if self._fits(choice, _ONE_CHANGE_SECONDS) else None
         if seconds is not None:
             self._passed[aspect, place].append(value)
+
+    def _is_too_long(self, place: int, extent: int) -> bool:
+        """Extents grow in steps. A block that is as long as a row takes ever longer to compile."""
+        if extent > 8 * max([*self._passed[Aspect.EXTENT, place], 256, self._claim.dimensions[place].extent]):
+            return True
+        longest, seconds = self._slopes.get(place, (extent, 0.0))
+        compiles = self._device != "cpu" and extent > max(longest, LONG)
+        return compiles and seconds * (extent / longest) ** 1.5 > _COMPILING_SECONDS
 
     def _fits(self, choice: Choice, seconds: float, work: float = _MOST_WORK) -> bool:
         most = max(work, 2 * self._maker.work(self._base))
@@ -278,13 +294,17 @@ class Plan:
         seconds = self.seconds(example) + work * _SECONDS_AN_ELEMENT
         if not self.ran_example and work <= _EVER_WORK and seconds < self.seconds_left() / 3:
             self._run_example(example)
-        for place in range(len(self._claim.dimensions)) if self._device != "cpu" else ():
-            tile: dict[Feature, Any] = {(Aspect.EXTENT, place): giant.PERIOD, (Aspect.GIANT, None): place}
-            tile = tile if self._maker.work(tile) <= _MOST_WORK else {**self._base, **tile}
-            moving = {name for name, _ in self._claim.dimensions[place].slots}
-            sources = tuple(name for name in self._maker.sources if name in moving)
-            if not sources or self._check(tile | {(Aspect.SOURCES, None): sources}) is None:
-                self._check(tile | {(Aspect.SOURCES, None): ()})
+        for place in range(len(self._claim.dimensions)):
+            tile = {(Aspect.EXTENT, place): giant.PERIOD}
+            self._giant(tile if self._maker.work(tile) <= _MOST_WORK else {**self._base, **tile}, place)
+
+    def _giant(self, tile: Choice, place: int) -> None:
+        """Only the gradients of the tensors that repeat have a row for each of theirs."""
+        moving = {name for name, _ in self._claim.dimensions[place].slots}
+        sources = tuple(name for name in self._maker.sources if name in moving)
+        for asked in dict.fromkeys((sources, ())) if self._device in GIANT_DEVICES else ():
+            if self._check({**tile, (Aspect.GIANT, None): place, (Aspect.SOURCES, None): asked}) is not None:
+                return
 
 
 def _changes(menus: dict[Feature, Sequence[Any]]) -> Iterator[Choice]:

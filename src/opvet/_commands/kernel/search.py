@@ -18,6 +18,7 @@ from ..._backends.check import OutOfTime
 from ..._backends.worker.cases import KernelFacts
 from ..._backends.worker.kernel_harness import AUTOTUNE
 from ..._diagnose.queue import DiagnosisQueue
+from ..._dialects import Trait, aten
 from ..._dialects.aten import noisy
 from ..._dialects.aten.opaque import inlined
 from ..._errors import InvalidProgram, NoReference, UsageError
@@ -33,13 +34,15 @@ from .checker import KernelChecker
 from .claim import Claim
 from .example import Example, tensor_from
 from .files import KernelFile
-from .kinds import Integers
-from .plan import Plan
+from .plan import LONG, Plan
 
 _PATIENCE = {True: 5.0, False: 30.0}  # the least seconds before a case is hung: on a CPU, and on a device
-_LONG = 4096  # an extent beyond which a block may take minutes to compile
 _DIAGNOSIS_SECONDS, _MINOR_SECONDS, _LEAST_SECONDS = 40.0, 8.0, 2.0
 _MOST_DIAGNOSES = 4
+_TF32 = (
+    "Triton's tl.dot rounds float32 to TF32 unless it is told input_precision='ieee'. "
+    "To allow that, add --option cuda.matmul.allow_tf32=True."
+)
 
 
 class _Enough(Exception):
@@ -67,18 +70,6 @@ class KernelSweep:
         self._diagnoses, self._lock = 0, threading.Lock()
 
     @property
-    def operator(self) -> _custom.Kernel:
-        claim, file = self.claim, self.file
-        integers = {name: kind for name, kind in claim.kinds.items() if isinstance(kind, Integers)}
-        indices = {name for name, kind in integers.items() if kind.is_index}
-        controls = {name for name, kind in integers.items() if not kind.is_data} - indices
-        names, reference = tuple(claim.example.args), claim.example.reference
-        checks = (claim.require_claimed, claim.require_defined)
-        return _custom.Kernel(
-            file.path, file.source, not file.given, names, indices, controls, reference, *checks
-        )
-
-    @property
     def has_gradients(self) -> bool:
         return bool(self._maker.sources)
 
@@ -87,7 +78,7 @@ class KernelSweep:
         program = self._maker.program({(Aspect.EXAMPLE, None): self.claim.small}, 0)
         try:
             assert program, "it does not run twice"
-            noisy.evaluate(inlined(program, self.operator))
+            noisy.evaluate(inlined(program, _custom.KERNELS[self.file.op]))
         except (AssertionError, InvalidProgram, NoReference) as error:
             raise UsageError(
                 f"The reference cannot be computed in float64: {str(error).rstrip('.')}. It must return its "
@@ -147,7 +138,11 @@ class KernelSweep:
         return True
 
     def add_fault(self, program: Program, outcome: Outcome, checker: KernelChecker) -> None:
-        findings = self._session.finding_set
+        findings, inner = self._session.finding_set, outcome.expected and outcome.expected.inlined
+        multiplies = inner and any(Trait.MATRIX in aten.traits(node) for node in inner.nodes)
+        is_near = outcome.mismatch and outcome.mismatch.dtype == "float32" and outcome.mismatch.excess < 1e5
+        if multiplies and is_near and checker.backend.device.startswith("cuda"):
+            self._session.note(_TF32)
         self._queue.add(program, outcome, history=tuple(checker.history))
         if findings.pending_serious:
             has_time = self.diagnose(checker)
@@ -222,17 +217,18 @@ class _Runner:
         sweep, checker, began = self._sweep, self._checker, time.monotonic()
         usual = max(_PATIENCE[self._device == "cpu"], 4 * self._slowest)
         checker.patience = usual + 20 * self.plan.seconds(choice)
+        pairs = zip(self._maker.extents(choice), sweep.extents, strict=True)
+        may_be_slow = is_giant(program) or any(new > max(seen | {LONG}) for new, seen in pairs)
         try:
             outcome = checker.check(program)
         except OutOfTime:
             waited = time.monotonic() - began
-            if waited > max(_PATIENCE[True], 10 * self._slowest) and not is_giant(program):
+            if waited > max(_PATIENCE[True], 10 * self._slowest) and not may_be_slow:
                 sweep.shortfall = f"a call had not returned after {waited:.0f} s, when the time ran out"
             raise
         finally:
             checker.patience = usual
         self._slowest = max(self._slowest, outcome.seconds)
-        pairs = zip(self._maker.extents(choice), sweep.extents, strict=True)
-        if outcome.symptom is Symptom.HUNG and any(new > max(seen | {_LONG}) for new, seen in pairs):
+        if outcome.symptom is Symptom.HUNG and may_be_slow:
             return Outcome(Verdict.UNDECIDED, f"{outcome.reason}, but so long an extent may only be slow")
         return outcome

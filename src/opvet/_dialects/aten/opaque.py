@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,16 +23,14 @@ REFERENCE_LOCK = threading.RLock()
 """Held while a user's reference runs. It may be a module, whose weights are swapped for the call."""
 
 
-@contextlib.contextmanager
-def registered(op: str, kernel: _custom.Kernel) -> Iterator[None]:
-    """Give the operator `op` this meaning for the length of a block."""
-    _custom.KERNELS[op] = kernel
-    try:
-        yield
-    finally:
+def register(op: str, kernel: _custom.Kernel | None) -> None:
+    """Give the operator `op` this meaning, or none."""
+    if kernel:
+        _custom.KERNELS[op] = kernel
+    else:
         del _custom.KERNELS[op]
-        for cached in (schema.lookup, registry.entry):
-            cached.cache_clear()
+    for cached in (schema.lookup, registry.entry):
+        cached.cache_clear()
 
 
 def evaluate(program: Program, noise: Noise | None = None) -> Evaluation:

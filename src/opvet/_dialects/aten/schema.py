@@ -65,6 +65,8 @@ def lookup(op: str, variant: str = "") -> AtenSignature:
         return AtenSignature(
             None, names, (), {}, (), returns, False, views=True, reshapes=False, seeded=False
         )
+    if _custom.is_kernel(op):
+        raise InvalidProgram(f"{op} is your own kernel: name its file with --operators")
     overload: Any = _FlexAttention if op == FLEX_ATTENTION else None
     variant, _, kernels = variant.partition("@")
     if kernels and not {*kernels.split(",")} <= {*torch.nn.attention.SDPBackend.__members__}:

@@ -155,6 +155,7 @@ class Backend:
             return [loaded.kernel.facts()]
         try:
             if "giant" in case:
+                self.runs = -1 if loaded.kernel else self.runs  # the small cases that follow free its memory
                 return giant.run(case, tensors, self.device, lambda whole: self._results(loaded, whole))
             torch_devices.poison_cache(self.device, sorted(case["sizes"])[-8:], case["poison"])
             results = self._results(loaded, tensors)
