@@ -121,7 +121,9 @@ def _score(name: str, path: str) -> str:
     text = f"{share:.0%} of the float32 size, cosine {_cosine(_run(path, feed), right):.4f}"
     if name == "t5":
         with np.errstate(all="ignore"):
-            return f"{text}, in true float16 {_cosine(ReferenceEvaluator(path).run(None, feed)[0], right):.4f}"
+            return (
+                f"{text}, in true float16 {_cosine(ReferenceEvaluator(path).run(None, feed)[0], right):.4f}"
+            )
     count = sum(node.op_type == "QuantizeLinear" for node in onnx.load(path).graph.node)
     return f"{text}, {count} quantisers"
 
@@ -151,7 +153,8 @@ def main() -> None:
     (folder := arguments.folder.absolute()).mkdir(exist_ok=True)
     os.chdir(folder)
     if arguments.peer:
-        return (_nncf if arguments.peer == "nncf" else _onnxconverter_common)(f"fixed-{arguments.peer}.onnx")
+        (_nncf if arguments.peer == "nncf" else _onnxconverter_common)(f"fixed-{arguments.peer}.onnx")
+        return
     for name in _MODELS:
         if tools := [tool for tool in arguments.tools or _TOOLS if _TOOLS[tool] == name]:
             if not (Path(_BROKEN[name]).exists() and Path(f"{name}_unseen.npz").exists()):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from .._program.cut import Trace
 from . import FEATURES, dialect
 from .contract import Trait
 from .precision import Grid, Precision, is_quantised
+
+_MOST_KEPT_WIDE = 1 << 27  # elements of a model
 
 
 @dataclass(eq=False)
@@ -48,6 +51,16 @@ class Roundings:
         self.originals: dict[str, np.ndarray] = {}  # what constants were before they were rounded
         self.keeps_activations = True  # whether an exact quantiser still acts as `Grid.activation`
         self._kept: list[Simulation] = []  # the exact run and the latest, for later runs to start from
+
+    @cached_property
+    def _weights(self) -> set[str]:
+        """The constant factors that are kept in float64. Widening them would take half of each run."""
+        program, traits = self.program, dialect(self.program.dialect).traits
+        if FEATURES[program.dialect].has_mutation or program.elements > _MOST_KEPT_WIDE:
+            return set()
+        pairs = zip(program.nodes, self.trace.operands, strict=False)
+        factors = (item for node, each in pairs if Trait.MATRIX in traits(node) for item in each.items())
+        return {name for name, tensor in factors if tensor.constant and dtypes.is_float(tensor.dtype)}
 
     def held(self, dtype: str) -> str:
         """The type in which the backend holds values of a declared type."""
@@ -93,6 +106,7 @@ class Roundings:
                 run.steps.update({name: values} if keep else {})
                 return self._quantised(run, name, values, form)
             held = self._held(run, name, values, form)
+            held = dtypes.widen(held) if keep and name in self._weights else held
             run.values.update({name: held} if keep else {})
             return held
 
@@ -104,6 +118,9 @@ class Roundings:
                     inputs[name] = replace(tensor, data=run.values[name])
                 elif name in self.trace.readers and (narrowed or name in self.originals):
                     inputs[name] = replace(tensor, data=hold(name, tensor.values, tensor.dtype))
+                elif keep and name in self._weights:
+                    run.values[name] = dtypes.widen(tensor.values)
+                    inputs[name] = replace(tensor, data=run.values[name])
             run.outputs = dialect(program.dialect).simulate(replace(program, inputs=inputs), self.types, hold)
         if keep:
             self._kept[1 if run.rounded or run.unbounded else 0 :] = [run]

@@ -22,7 +22,7 @@ from ..._report.precision import why
 from ..._report.record import Report
 from ..._report.text import counted, first_few
 from ..._session.session import Session, Settings
-from ..verify.precision import PrecisionStage, require_cosine
+from ..verify.precision import PrecisionStage, request_of, require_cosine
 from . import files
 from .latency import latencies
 from .rounds import AppliedRemedy, RepairRounds
@@ -113,9 +113,9 @@ def _deliver(rounds: RepairRounds, scratch: Path, target: Path, shown: str) -> t
 
 def _against_the_original(rounds: RepairRounds) -> Outcome:
     """Judge the repaired file's results by the reference of the original model."""
-    if rounds.latest is rounds.meant:
+    if rounds.latest is rounds.original:
         return rounds.latest.whole
-    session, program = rounds.session, rounds.meant.model.program
+    session, program = rounds.session, rounds.original.model.program
     session.progress("the repaired model against the original")
     if not program.outputs:
         return rounds.latest.whole
@@ -155,7 +155,8 @@ def _summarise(rounds: RepairRounds, whole: Outcome, remaining: list[str]) -> No
             session.summary += rounds.kept_wide.lines()
         session.summary += map(_described, rounds.rewrites.values())
         session.progress("timing")
-        if timed := latencies(session.checker, rounds.original, rounds.latest):
+        runs = rounds.original.whole.verdict not in (Verdict.CRASH, Verdict.UNSUPPORTED)
+        if runs and (timed := latencies(session.checker, request_of(rounds.given), rounds.latest)):
             before, after = timed
             section["latency"] = {"original": before, "repaired": after}
             change = f"{after / before - 1:+.0%}"

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -24,13 +23,11 @@ from ..._models.sources import external_data
 from ..._remedy.precision import floats_to_keep, other_inputs, quantisers_to_drop
 from ..._report import precision as words
 from ..._report.text import counted, first_few
-from ..verify.precision import source_run
-from .files import save
-
-if TYPE_CHECKING:
-    from .rounds import RepairRounds
+from ..verify.precision import PrecisionStage, request_of, source_run
+from .files import Editor, save
 
 _TRIES = 4
+_PATIENCE = 3  # times that of `verify`: a node that is kept for lack of time costs on every call
 _MARGIN = 0.8  # of the loss that is allowed: a backend rounds otherwise than the reference does
 
 
@@ -79,15 +76,15 @@ class KeptWide:
 class PrecisionRepair:
     """Searches in the reference, and confirms on the backend: first on the given inputs, then on others."""
 
-    def __init__(self, rounds: RepairRounds) -> None:
-        stage = rounds.precision
+    def __init__(self, stage: PrecisionStage, original: Path, editor: Callable[[], Editor]) -> None:
+        """It repairs the stage's latest assessment. `editor` opens the `original` file."""
         assert stage.latest and stage.call
-        self._rounds, self._stage, self._first = rounds, stage, stage.latest
-        self._session, self._inputs = rounds.session, arrays_given(stage.call)
+        self._stage, self._first, self._original, self._editor = stage, stage.latest, original, editor
+        self._session, self._inputs = stage.session, arrays_given(stage.call)
 
     def write(self, path: Path) -> KeptWide | None:
         """Save the repaired model. None if no node's type can be changed for the better."""
-        first, original = self._first, self._rounds.latest.path
+        first, original = self._first, self._original
         roundings, kept = first.study.roundings, set[str]()
         assessment, margin, result = first, _MARGIN, None
         for attempt in range(_TRIES):
@@ -98,7 +95,7 @@ class PrecisionRepair:
             if not more:
                 break
             kept.update(more)
-            editor = self._rounds.open_latest()
+            editor = self._editor()
             if not (nodes := editor.keep_exact(roundings, kept)):
                 break
             save(editor, path)
@@ -121,7 +118,7 @@ class PrecisionRepair:
         """More values to keep exact, besides those that are `kept` already."""
         study, stage = assessment.study, self._stage
         study.kept = frozenset(kept)
-        until = time.monotonic() + stage.seconds()
+        until = time.monotonic() + stage.seconds(_PATIENCE)
         if kept and study.floats:
             assessment.avoided = []
             assessment.faults, assessment.ordinary = precision.float_faults(study, until)
@@ -136,8 +133,7 @@ class PrecisionRepair:
     def _measure(self, assessment: Assessment, path: Path, inputs: Outputs) -> tuple[Loss, bool]:
         """The written model's loss on the backend, and whether that is small enough."""
         study, model = assessment.study, self._load(path, inputs)
-        request = model.original or dialect(model.program.dialect).encode(model.program, None)
-        reply = self._session.checker.ask(model.program, request)
+        reply = self._session.checker.ask(model.program, request_of(model))
         if not reply.ran:
             return Loss(study.names[0], 0, 1, 1), False
         outputs = {
@@ -154,7 +150,7 @@ class PrecisionRepair:
         if (inputs := other_inputs(self._inputs, self._session.settings.seed + seed)) is None:
             return None
         try:
-            program = self._load(self._rounds.latest.path, inputs).program
+            program = self._load(self._original, inputs).program
             study = first.on(dialect(program.dialect).trace(program))
             source = stage.made_from and source_run(stage.made_from.on(inputs), program)
         except (UsageError, InvalidProgram, NoReference):

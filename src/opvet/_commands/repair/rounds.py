@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from ... import _models as models
 from ..._diagnose.finding import Finding
 from ..._diagnose.locate import Locator, Site
-from ..._dialects import Model, dialect
+from ..._dialects import Model
 from ..._judge import Outcome, Verdict
 from ..._remedy.sites import SiteSearch
 from ..._session.session import Session
 from ..verify import examine
-from ..verify.precision import PrecisionStage
+from ..verify.precision import PrecisionStage, request_of
 from ..verify.whole import Whole
 from .files import Editor, save
 from .precision import KeptWide, PrecisionRepair
@@ -56,12 +57,11 @@ class CheckedModel:
     @property
     def request(self) -> Mapping[str, Any]:
         """The request that makes a worker run the file."""
-        program = self.model.program
-        return self.model.original or dialect(program.dialect).encode(program, None)
+        return request_of(self.model)
 
 
 class RepairRounds:
-    """The state of a repair. The constructor verifies the original model."""
+    """The state of a repair. Call `keep_wide` and then `rewrite`, each for as long as it returns True."""
 
     def __init__(
         self,
@@ -74,29 +74,41 @@ class RepairRounds:
     ) -> None:
         self.session, self.editor, self._allowed = session, editor, allowed
         self.precision = precision
-        self.original = self.latest = self._examined(path, model)
-        self.meant = self.original  # the model whose results every later rewrite must keep
+        self.given = model
+        self._start = path, model  # as given, or with the nodes that were kept wide
+        self._calls_assessed = 0
         self.kept_wide: KeptWide | None = None
         self.rewrites: dict[tuple[str, str], AppliedRemedy] = {}
         self.done = 0
         self._unfixed: dict[tuple[str, ...], str] = {}  # the reason, by the names of a site's nodes
         self._searches: dict[str, SiteSearch] = {}
 
+    @cached_property
+    def original(self) -> CheckedModel:
+        """The model whose results every rewrite must keep. It is verified when it is first asked for."""
+        self.session.summary.clear()
+        return self._examined(*self._start)
+
+    @cached_property
+    def latest(self) -> CheckedModel:
+        return self.original
+
     def keep_wide(self, scratch: Path, name: str, inputs: Any, dims: models.Dims) -> bool:
-        """Do a round that takes back the roundings which ruin the outputs, or would on another backend."""
-        assessment, path = self.precision.latest, scratch / f"wide {self.done}" / name
-        if (
-            not assessment
-            or not (assessment.faults or assessment.avoided)
-            or self.done > len(self.latest.model.later)
-        ):
+        """Take back the roundings that ruin the outputs of the next call. Returns False after the last.
+
+        This comes first, since it changes which kernels run, and needs no check of each node.
+        """
+        (path, model), number = self._start, self._calls_assessed
+        if number > len(model.later):
             return False
-        if not (kept := PrecisionRepair(self).write(path)):
-            return False
-        self.kept_wide = kept.following(self.kept_wide)
-        self.done += 1
-        self._go_on_with(path, self.open_latest(), inputs, dims)
-        self.meant = self.latest
+        self._calls_assessed += 1
+        assessment = self.precision.check_alone((model, *model.later)[number], number)
+        if assessment and (assessment.faults or assessment.avoided):
+            target = scratch / f"wide {number}" / name
+            editor = partial(self.editor, path, model, assessment.study.roundings.trace)
+            if kept := PrecisionRepair(self.precision, path, editor).write(target):
+                self.kept_wide, self.done = kept.following(self.kept_wide), 1
+                self._start = target, self._loaded(target, editor(), model, inputs, dims)
         return True
 
     def rewrite(self, scratch: Path, name: str, inputs: Any, dims: models.Dims) -> bool:
@@ -116,19 +128,18 @@ class RepairRounds:
         self.done += 1
         path = scratch / str(self.done) / name
         save(editor, path)
-        self._go_on_with(path, editor, inputs, dims)
-        return True
-
-    def _go_on_with(self, path: Path, editor: Editor, inputs: Any, dims: models.Dims) -> None:
-        session = self.session
-        session.progress("loading the repaired model")
-        given = inputs if editor.inputs is None or self.latest.model.later else editor.inputs
-        model = models.load(path, given, dims, session.settings.seed, self.latest.model.program.dialect)
+        model = self._loaded(path, editor, latest.model, inputs, dims)
         findings = session.finding_set.findings
         session.summary.clear()
         self.latest = self._examined(path, model)
         for finding in findings:  # these speak of the model as it was given
             session.finding_set.amend(finding.id, reaches_output=finding.reaches_output)
+        return True
+
+    def _loaded(self, path: Path, editor: Editor, before: Model, inputs: Any, dims: models.Dims) -> Model:
+        self.session.progress("loading the repaired model")
+        given = inputs if editor.inputs is None or before.later else editor.inputs
+        return models.load(path, given, dims, self.session.settings.seed, before.program.dialect)
 
     def open_latest(self) -> Editor:
         return self.editor(self.latest.path, self.latest.model, self.latest.locator.parts.trace)

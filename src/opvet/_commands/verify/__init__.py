@@ -129,6 +129,7 @@ def examine(
     checks, it is complete even if its time ends during diagnosis.
     """
     program, errors = model.program, session.errors
+    began = session.started if last else time.monotonic()
     session.shortfall = (
         f"the reference was still running, with {counted(len(program.nodes), 'node')} left to check"
     )
@@ -165,12 +166,13 @@ def examine(
         finally:
             _summarise(session, model, search, whole, account)
     session.shortfall, session.exemptions = account.shortfall, account.exemptions
+    spent = time.monotonic() - began
     with session.checking():
         precision.check(model, search, whole)
     if failures := errors.unchecked - failures:
         session.shortfall = f"opvet itself failed in {counted(failures, 'check')}"
     faults = LaterFaults(session, queue, search, lambda call: _traced(session, model, call), allowed)
-    LaterCalls(session, model, whole, search, faults, precision).check(last)
+    LaterCalls(session, model, whole, search, faults, precision).check(last, spent)
     with errors.contained(Activity.DIAGNOSING):
         _diagnose(session, queue)
     with errors.contained(Activity.DIAGNOSING):

@@ -71,6 +71,7 @@ class LaterCalls:
             self._outcome.verdict,
             *(s.outcome.verdict for s in first.sites),
         )
+        self._is_wrong = any(site.outcome.verdict is Verdict.WRONG for site in first.sites)
         operands = [tensor for each in first.parts.trace.operands for tensor in each.values()]
         self._moving = sum(tensor.size for tensor in operands if not tensor.constant)
         self._weights = sum(tensor.size for tensor in operands if tensor.constant)
@@ -79,10 +80,12 @@ class LaterCalls:
         self._stopped = False  # by the clock, in the middle of a call
         self._pace = self._until = 0.0  # seconds for each element; and when the budget ends
 
-    def check(self, last: bool) -> None:
-        """The session learns what was left of the user's calls. See `examine` for `last`."""
+    def check(self, last: bool, spent: float) -> None:
+        """The session learns what was left of the user's calls. See `examine` for `last`.
+
+        `spent` is the time that the checks of the first call took.
+        """
         session, shortfall = self._session, self._session.shortfall
-        spent = time.monotonic() - session.started
         try:
             for number, call in enumerate(self._model.later, 2):
                 session.shortfall = shortfall or f"it stopped before call {number} was checked"
@@ -92,7 +95,8 @@ class LaterCalls:
             if not last:  # what follows needs time too
                 self._until = min(self._until, (time.monotonic() + session.deadline) / 2)
             self._pace = _WHOLE_SHARE * spent / (self._fixed + self._moving or 1)
-            if self._outcome.verdict.judged and self._model.caller:
+            # A repair checks them once it has put right what is known to be wrong.
+            if self._outcome.verdict.judged and self._model.caller and (last or not self._is_wrong):
                 with session.checking():
                     self._check_chosen(self._model.caller)
         finally:

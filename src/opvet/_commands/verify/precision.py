@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +17,12 @@ from ..._diagnose.precision import Assessment, SourceRun, cases
 from ..._diagnose.precision.fault import Cause, Fault
 from ..._diagnose.precision.study import Study
 from ..._dialects import Model, dialect, try_evaluate
+from ..._dialects.precision import HALVES
 from ..._errors import InvalidProgram, NoReference, UsageError
 from ..._judge import Outcome, Verdict
 from ..._judge.loss import AIM
 from ..._models.source import Source, inputs_of
-from ..._program import Program, dtypes
+from ..._program import Program, Symbol, dtypes
 from ..._program.cut import Trace
 from ..._report import precision as words
 from ..._session.session import Session
@@ -59,6 +61,25 @@ class PrecisionStage:
             outcome = replace(outcome, expected=try_evaluate(call.program), actual={})
         return self._check(call, call.program, None, outcome, (), label)
 
+    def check_alone(self, call: Model, number: int) -> Assessment | None:
+        """Assess a call, counted from 0, whose nodes have not been checked. None unless it is narrow."""
+        program, self.latest = call.program, None
+        self._made = _is_made(program) if self._made is None else self._made
+        quantised = precision.is_quantised(program, self.source is not None)
+        named = (arg.name for node in program.nodes for arg in node.args.values() if isinstance(arg, Symbol))
+        halves = not {*named, *(tensor.dtype for tensor in program.inputs.values())}.isdisjoint(HALVES)
+        expected = try_evaluate(program) if quantised or halves else None
+        if expected is None:
+            return None
+        # Nothing says yet that the backend's kernels are sound, so a quantised graph is taken at its word.
+        results = () if quantised else self.session.checker.ask(program, request_of(call)).results
+        outcome = Outcome(
+            Verdict.UNDECIDED, expected=expected, actual=dict(zip(program.outputs, results, strict=False))
+        )
+        trace = dialect(program.dialect).trace(program)
+        self._check(call, program, trace, outcome, (), f"call {number + 1}" if number else "")
+        return self.latest
+
     def _check(
         self,
         call: Model,
@@ -94,10 +115,14 @@ class PrecisionStage:
             self._report(assessment, call, label)
         return ""
 
-    def seconds(self) -> float:
+    def seconds(self, patience: float = 1) -> float:
         """The time for one search."""
         return (
-            min(default_seconds(self.session.checker.backend), self.session.deadline - time.monotonic()) / 3
+            min(
+                patience * default_seconds(self.session.checker.backend),
+                self.session.deadline - time.monotonic(),
+            )
+            / 3
         )
 
     def _assess(
@@ -161,6 +186,11 @@ class PrecisionStage:
             outcome = replace(finding.outcome, verdict=assessment.verdict)
             session.tally.add(finding.program, outcome)
             session.adopt(replace(finding, outcome=outcome))
+
+
+def request_of(model: Model) -> Mapping[str, Any]:
+    """The request that makes a worker run a model: its own file, if it can."""
+    return model.original or dialect(model.program.dialect).encode(model.program, None)
 
 
 def require_cosine(least: float | None) -> None:
