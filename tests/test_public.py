@@ -47,8 +47,9 @@ ATTRIBUTES = {
     opvet.Report: """folder command backend versions environment options preloads precision counts checked_ops
         not_checked findings summary notes seed strict seconds state incomplete details known
         exit_status ok shortfall errors""",
-    opvet.FindingRecord: """id verdict stage ops nodes trigger pattern elements folder repro symptom reason
-        case expected actual neighbour switch control rate cases shrunk reaches_output private notes known""",
+    opvet.FindingRecord: """id verdict stage source ops nodes trigger pattern elements folder repro
+        symptom reason case expected actual neighbour switch control rate cases shrunk reaches_output
+        private notes known""",
     type(opvet.watch()): "report",
     OpvetCase: "check",
 }

@@ -26,6 +26,7 @@ class Description:
     host_only: str = ""
     lowers: bool = False
     reuses: bool = False  # whether its adapter can `feed` a loaded model again
+    exports: bool = False
     takes: Mapping[str, Sequence[str]] = field(default_factory=dict)
     axes: Mapping[str, Sequence[str]] = field(default_factory=dict)
 

@@ -23,7 +23,11 @@ _BUILT_IN = {
     "tinygrad": "pip install tinygrad, and install clang",
     "executorch": "pip install executorch",
     "migraphx": "install MIGraphX from ROCm, and put /opt/rocm/lib on PYTHONPATH",
+    "torch_onnx": "pip install torch onnx onnxscript",
 }
+
+
+EXPORTER = "torch_onnx"  # its devices are PyTorch's two exporters
 
 
 def _plug_ins() -> dict[str, EntryPoint]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from .._backends import Worker
 from .._backends.check import Checker
+from .._diagnose.export import compare_parts
 from .._diagnose.finding import Finding, Stage, Topic
 from .._judge import Outcome, Verdict
 from .._report.record import Report
@@ -29,15 +31,19 @@ def replay(saved: Saved, settings: Settings) -> Report:
         replayed = session.details["replayed"] = []
         for done, finding in enumerate(saved.findings):
             session.progress("replaying", done, len(saved.findings))
-            outcome, runs = run_again(finding, session.checker)
+            was = finding.verdict.value
+            if finding.origin:
+                finding = _export_again(finding, session)
+            outcome, runs = (finding.outcome, 1) if finding.origin else run_again(finding, session.checker)
             if finding.stage is Stage.PRECISION:  # its verdict was given on the whole model's outputs
                 outcome = replace(outcome, verdict=finding.verdict) if outcome.mismatch else outcome
+            if finding.stage is Stage.PRECISION or finding.origin:  # it says nothing of the backend
                 session.tally.add(finding.program, outcome)
             else:
                 session.count(finding.program, outcome)
             if outcome.verdict.faulty:
                 session.adopt(_found_again(finding, outcome, saved.target, session.checker))
-            was, now = finding.verdict.value, outcome.verdict.value
+            now = outcome.verdict.value
             replayed.append(
                 {"id": finding.id, "was": was, "verdict": now, "reason": outcome.reason, "runs": runs}
             )
@@ -47,6 +53,22 @@ def replay(saved: Saved, settings: Settings) -> Report:
         if left := sum(not Verdict(each["verdict"]).judged for each in replayed):
             session.shortfall = f"{left:,} of {counted(len(replayed), 'finding')} could not be checked here"
     return session.report
+
+
+def _export_again(finding: Finding, session: Session) -> Finding:
+    """Export the source's part again, if an exporter made the fault. Else compare the two stored parts."""
+    origin = finding.origin
+    assert origin
+    if origin.exporter is None:
+        session.note(f"{finding.id} lies in a stored graph, so it stays. To check a new export, verify that.")
+        return replace(
+            finding, outcome=compare_parts(finding.program, origin.program, session.checker.results)
+        )
+    backend = session.settings.backend
+    exporter = replace(origin.exporter, python=backend.python, preloads=backend.preloads)
+    with Checker(Worker(exporter), session.deadline) as checker:
+        outcome, _ = run_again(replace(finding, program=origin.program), checker)
+        return replace(finding, outcome=outcome, origin=replace(origin, description=checker.backend))
 
 
 def _found_again(finding: Finding, outcome: Outcome, stored: Target, checker: Checker) -> Finding:

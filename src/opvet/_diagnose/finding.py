@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .._backends import BackendSpec, Description
 from .._judge import Mismatch, Outcome, Verdict
 from .._program import Program
 from .._program.trigger import Trigger
@@ -62,6 +63,17 @@ class Releases:
 
 
 @dataclass(frozen=True, eq=False)
+class Origin:
+    """The part of a source model that a faulty export stands for."""
+
+    program: Program  # it has the right results
+    lines: tuple[str, ...]  # its modules and lines of code, or its nodes
+    trigger: str  # when the fault shows, in words
+    exporter: BackendSpec | None = None  # one that makes the same fault of `program`
+    description: Description | None = None  # of that exporter; not stored
+
+
+@dataclass(frozen=True, eq=False)
 class Finding:
     """One fault: its smallest failing case, and all that diagnosis has learnt about it."""
 
@@ -88,6 +100,7 @@ class Finding:
     releases: Releases | None = None
     topics: Mapping[str, str] = field(default_factory=dict)  # those of `notes` that have a `Topic`, by it
     stage: Stage = Stage.RUNTIME
+    origin: Origin | None = None  # if the fault shows against a source model
 
     @property
     def verdict(self) -> Verdict:

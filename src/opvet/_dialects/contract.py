@@ -91,6 +91,7 @@ class Model:
     extents: Mapping[str, int] = field(default_factory=dict, kw_only=True)  # of its dynamic axes
     later: Sequence[Model] = field(default=(), kw_only=True)  # the user's further calls, in order
     caller: Caller | None = field(default=None, kw_only=True)  # makes calls of opvet's own choosing
+    exporter: str = field(default="", kw_only=True)  # PyTorch's that wrote it: "dynamo" or "torchscript"
 
 
 Hold = Callable[[str, np.ndarray, "str | Grid"], np.ndarray]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 
+from .._errors import UsageError
 from .._program import dtypes
 from .contract import Model
 
@@ -23,6 +24,12 @@ class ModelKind(enum.Enum):
     PYTORCH = "a PyTorch model"
     ONNX = "an ONNX model"
     MIGRAPHX = "a MIGraphX program"
+
+
+class DoesNotRun(UsageError):
+    """A model fails on the inputs that it was given. If its source takes them, that is a faulty export."""
+
+    model: Model
 
 
 class Arrays(dict[str, np.ndarray]):

@@ -184,12 +184,16 @@ class KnownFindingSet(FindingSet):
         A fault that needs earlier calls can be matched only now, since its diagnosis finds those calls.
         """
         states = self._in_force(finding.program.dialect, stage=finding.stage)
+        if finding.origin:  # an entry with an `id` covers only the export fault of that id
+            states = [
+                each for each in states if "id" not in each.entry.lines or each.entry.name == finding.id
+            ]
         if not adopted and any(finding.trigger is state.entry.trigger for state in states):
             return True
         for state in states:
             trigger, program = state.entry.trigger, finding.program
             judged_late = adopted or (program.earlier and any(way.earlier for way in trigger.ways))
-            inside = reach.is_covered if finding.shrunk else meets
+            inside = reach.is_covered if finding.shrunk and not finding.origin else meets
             if judged_late and state.entry.expects(finding.outcome) and inside(trigger, program):
                 state.failed = max(state.failed, 1)
                 return True

@@ -64,6 +64,10 @@ def add_entries(
             for each in entries
         )
 
+    of_model = [finding for finding in findings if finding.origin is not None]
+    findings = [finding for finding in findings if finding.origin is None]
+    for finding in of_model:  # its id names it, so any call of its operators may be covered
+        write(replace(finding, trigger=None), [Trigger((finding.program.ops,))])
     for finding in findings:
         if finding.trigger:
             write(finding, finding.trigger.ways)
@@ -86,6 +90,7 @@ def add_entries(
             f"{len(entries) - diagnosed} of them list single calls, for which no trigger was found in time."
         )
     left = [each.id for each in findings if uncovered(each.program, each.outcome, each.stage)]
+    left += [finding.id for finding in of_model if finding.id not in names]
     return [*notes, *([f"No entry could be written for {', '.join(left)}."] if left else [])]
 
 
@@ -98,8 +103,8 @@ def _block(finding: Finding, ways: Sequence[Trigger], target: Target) -> str:
         "id": _string(finding.id),
         "op": _string(ops[0]) if len(ops) == 1 else f"[{', '.join(map(_string, ops))}]",
         "trigger": _lines(list(dict.fromkeys(phrases.spell(way, ops) for way in ways))),
-        "backend": _string(runtime),
-        "device": device and _string(device.partition(":")[0]),
+        "backend": finding.origin is None and _string(runtime),
+        "device": finding.origin is None and device and _string(device.partition(":")[0]),
         "versions": _versions(finding.releases, target),
         "verdict": _string(outcome.verdict.value),
         "symptom": outcome.symptom and _string(outcome.symptom.value),

@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from .._dialects import Model
-from .._dialects.loading import DriverOptions, MigraphxModel, ModelKind, ModelSource, Recorded, loader
+from .._dialects.loading import (
+    DoesNotRun,
+    DriverOptions,
+    MigraphxModel,
+    ModelKind,
+    ModelSource,
+    Recorded,
+    loader,
+)
 from .._errors import UsageError
 from .calls import Dims, each_call, with_calls
 from .files import check_pretrained, check_readable, read_inputs
@@ -89,7 +97,11 @@ def _load(
     from .._dialects.aten.loading import open_model
 
     opened = open_model(source)  # meanwhile the backend starts
-    return replace(loader(wanted()).load_pytorch(opened, source), opened=opened)
+    try:
+        return replace(loader(wanted()).load_pytorch(opened, source), opened=opened)
+    except DoesNotRun as error:
+        error.model = replace(error.model, opened=opened)
+        raise
 
 
 def with_gradients(model: Model, asked: bool, possible: bool) -> Model:

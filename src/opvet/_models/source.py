@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from .._dialects import Model
-from .._dialects.loading import Arrays, DriverOptions, InputForm, ModelKind, ModelSource, Recorded
+from .._dialects.loading import Arrays, DoesNotRun, DriverOptions, InputForm, ModelKind, ModelSource, Recorded
 from .._errors import UsageError
-from .._program import dtypes
+from .._program import dtypes, edits
 from . import load
 from .calls import Dims, each_call, with_calls
 from .files import check_pretrained, check_readable, read_inputs
@@ -29,6 +29,7 @@ class Source:
     opened: Any  # the `OpenedModel`, if it is PyTorch's
     names: Mapping[str, str]  # the source's name for each input of the deployed model
     inputs: Mapping[str, np.ndarray]  # those of the deployed model, by its names
+    failure: str = ""  # why the deployed model does not run on them, if it does not
 
     @property
     def label(self) -> str:
@@ -67,12 +68,17 @@ def load_with_source(
         loaded, made_from = load_one(*first)
         return with_calls(loaded, later, lambda *call: load_one(*call)[0]), made_from
     if source is None:
-        loaded = load(model, inputs, dims, seed, dialect, driver)
+        try:
+            loaded, failure = load(model, inputs, dims, seed, dialect, driver), ""
+        except DoesNotRun as error:
+            loaded, failure = error.model, str(error)
+            if loaded.opened is None:
+                raise
         if loaded.opened is None or isinstance(loaded, Recorded):
             return loaded, None
         origin = ModelSource(ModelKind.PYTORCH, loaded.opened.path, None, {}, seed, DriverOptions())
         values = inputs_of(loaded)
-        return loaded, Source(origin, loaded.opened, {name: name for name in values}, values)
+        return loaded, Source(origin, loaded.opened, {name: name for name in values}, values, failure)
 
     if isinstance(inputs, str | os.PathLike):
         inputs = read_inputs(Path(inputs).expanduser())
@@ -94,7 +100,10 @@ def load_with_source(
         given.ordered = True
     elif takes and forms and isinstance(given, Mapping) and set(given) <= {form.name for form in forms}:
         given = Arrays({name: given[its] for name, its in _paired(takes, forms).items() if its in given})
-    loaded = load(model, given, dims, seed, dialect, driver)
+    try:
+        loaded, failure = load(model, given, dims, seed, dialect, driver), ""
+    except DoesNotRun as error:
+        loaded, failure = error.model, str(error)
     values = inputs_of(loaded)
     if opened and not own:  # it defines no inputs, so it gets the deployed model's
         arrays = Arrays(values)
@@ -102,7 +111,7 @@ def load_with_source(
         opened = called_on(opened, arrays)
         forms = _forms(arrays_of(opened))
     names = _paired(_forms(values), forms or ())
-    made_from = Source(origin, opened, names, values)
+    made_from = Source(origin, opened, names, values, failure)
     if lacking := [name for name in values if name not in names]:
         known = ", ".join(form.name for form in forms or ()) or "none"
         raise UsageError(
@@ -125,6 +134,24 @@ def arrays_given(model: Model) -> dict[str, np.ndarray]:
     from .._dialects.aten.loading import arrays_of
 
     return arrays_of(model.opened)
+
+
+def on_inputs(model: Model, inputs: Mapping[str, np.ndarray]) -> Model:
+    """A deployed model on other inputs, for the reference to run. Raises UsageError."""
+    if isinstance(model, Recorded):
+        from .._dialects.aten.loading import record_on
+
+        return record_on(model.opened, Arrays(inputs))
+    given = model.program.inputs
+    changed = {name: replace(given[name], shape=x.shape, data=x) for name, x in inputs.items()}
+    return Model(edits.with_inputs(model.program, changed))
+
+
+def dynamic_axes(model: Model) -> dict[str, tuple[int, ...]]:
+    """The axes of each input whose extents a deployed model leaves open."""
+    declared = model.opened.dynamic_axes if isinstance(model, Recorded) and model.opened else {}
+    inputs = model.program.inputs.items()
+    return {name: declared.get(name, tensor.dynamic) for name, tensor in inputs if not tensor.constant}
 
 
 def _origin(source: Any, inputs: Any, seed: int) -> ModelSource:

@@ -21,9 +21,10 @@ from .target import Target
 def record_of(finding: Finding) -> FindingRecord:
     """A finding as the report lists it, but without its paths, which `write_bundle` adds."""
     program, outcome = finding.program, finding.outcome
-    notes = finding.notes
+    notes, origin = finding.notes, finding.origin
     try:
         (expected, actual), why, case = samples(outcome), reason(program, outcome), listing(program)
+        case += tuple(f"source: {line}" for line in (listing(origin.program) if origin else ()))
     except Exception as error:  # a finding that cannot be spelt out is still a finding
         expected, actual, why, case = "", "", outcome.reason, ()
         notes += (f"opvet itself failed to list its case: {type(error).__name__}: {first_line(error)}.",)
@@ -33,7 +34,8 @@ def record_of(finding: Finding) -> FindingRecord:
         stage=finding.stage.value,
         ops=program.ops,
         nodes=finding.nodes,
-        trigger="" if finding.trigger is None else str(finding.trigger),
+        source=origin.lines if origin else (),
+        trigger=origin.trigger if origin else "" if finding.trigger is None else str(finding.trigger),
         pattern=finding.pattern,
         elements=int(program.elements),
         folder="",
@@ -50,15 +52,21 @@ def record_of(finding: Finding) -> FindingRecord:
         cases=finding.cases,
         shrunk=finding.shrunk,
         reaches_output=finding.reaches_output,
-        private=program.private,
+        private=program.private or bool(origin and origin.program.private),
         notes=notes,
     )
 
 
 def write_bundle(finding: Finding, record: FindingRecord, target: Target, folder: Path) -> FindingRecord:
     """Fill the finding's empty folder, and return its record with the repro's path."""
+    shown, culprit, origin = finding, target, finding.origin
+    if origin and origin.exporter and origin.description:  # the repro is for the exporter's maintainers
+        shown, culprit = (
+            replace(finding, program=origin.program),
+            Target.of(origin.exporter, origin.description),
+        )
     try:
-        files = repro_files(finding, target)
+        files = repro_files(shown, culprit)
         record = replace(record, repro=f"{record.folder}/{REPRO_FILE}")
     except Exception as error:  # a finding without a script is still a finding
         files = {}
@@ -71,7 +79,7 @@ def write_bundle(finding: Finding, record: FindingRecord, target: Target, folder
         program, runtime = finding.program, target.name.partition(":")[0]
         if source := repro_writer(program.dialect).driver_source(program, runtime):
             files[DRIVER_FILE] = source.encode()
-    files["issue.md"] = issue_text(record, target, files).encode()
+    files["issue.md"] = issue_text(record, culprit, files).encode()
     save_finding(finding, target, folder, files)
     for name, contents in files.items():
         (folder / name).write_bytes(contents)

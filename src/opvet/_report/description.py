@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .._custom import is_kernel
+from .overview import capped
 from .record import FindingRecord, Report
 from .text import first_few, flags
 
@@ -40,6 +41,9 @@ def headline(finding: FindingRecord) -> str:
     symptom = "loses precision" if finding.verdict == "imprecise" else _SYMPTOMS.get(finding.symptom, "fails")
     symptom = "spoils the outputs in its narrow type" if finding.stage == "precision" else symptom
     subject = finding._subject
+    if finding.stage == "export":
+        subject = f"{subject}, as exported,"
+        symptom = "does not run where its source does" if finding.symptom == "threw" else symptom
     return f"{subject if subject.startswith(finding.ops) else subject.capitalize()} {symptom}"
 
 
@@ -48,6 +52,7 @@ def facts(finding: FindingRecord) -> dict[str, list[str]]:
     return _present(
         {
             "Stage": "" if any(map(is_kernel, finding.ops)) else _STAGES[finding.stage],
+            "Source": capped(list(finding.source), "source"),
             "Trigger": finding.trigger or NO_TRIGGER,
             "Evidence": finding.neighbour.split(". "),
             "Dtype": finding.control,

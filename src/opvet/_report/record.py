@@ -35,6 +35,9 @@ class FindingRecord:
     stage: str = "runtime"  # what is at fault: "runtime", "export" or "precision"
     ops: tuple[str, ...]  # of the smallest failing program
     nodes: tuple[str, ...]  # in the user's model
+    source: tuple[
+        str, ...
+    ] = ()  # of a faulty export: the modules and lines, or the nodes, that it stands for
     trigger: str  # empty if there was no time to look for it
     pattern: str
     elements: int  # in the inputs and constants of the smallest failing program

@@ -11,7 +11,8 @@ from typing import Any
 
 from packaging.version import Version
 
-from .._diagnose.finding import Finding, Releases, Stage, with_topics
+from .._backends.registry import EXPORTER, BackendSpec
+from .._diagnose.finding import Finding, Origin, Releases, Stage, with_topics
 from .._dialects import FEATURES, Precision
 from .._errors import UsageError
 from .._judge import Outcome, Symptom, Verdict
@@ -27,6 +28,7 @@ from .target import Target
 FORMAT = 1
 FINDING_FILE = "finding.json"
 _PROGRAM_FILES = ("program.json", "program.npz")
+_SOURCE_FILES = ("source.json", "source.npz")
 _FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]*")
 
 
@@ -34,11 +36,14 @@ def save_finding(finding: Finding, target: Target, folder: Path, others: Iterabl
     """Write a finding. `others` are the further files in its folder, which a later run may remove."""
     save_facts(finding, target, folder, others)
     store.save(finding.program, folder / _PROGRAM_FILES[0])
+    if finding.origin:
+        store.save(finding.origin.program, folder / _SOURCE_FILES[0])
 
 
 def save_facts(finding: Finding, target: Target, folder: Path, others: Iterable[str]) -> None:
     """As `save_finding`, but without the Program, which may be large."""
-    outcome = finding.outcome
+    outcome, origin = finding.outcome, finding.origin
+    others = [*others, *(_SOURCE_FILES if origin else ())]
     seen = finding.also_seen if FEATURES[finding.program.dialect].has_guards else ()  # only guards need them
     document = {
         "format": FORMAT,
@@ -62,6 +67,8 @@ def save_facts(finding: Finding, target: Target, folder: Path, others: Iterable[
         "notes": finding.notes,
         "topics": finding.topics,
         "releases": finding.releases and asdict(finding.releases),
+        "source": origin
+        and {"lines": origin.lines, "trigger": origin.trigger, "exporter": _named(origin.exporter)},
         "backend": {
             "name": target.name,
             "versions": target.versions,
@@ -124,6 +131,7 @@ def load_finding(folder: Path) -> tuple[Finding, Target]:
             control=typed(document["control"], str),
             releases=_releases(document.get("releases")),
             stage=Stage(document.get("stage", Stage.RUNTIME)),
+            origin=_origin(document.get("source"), folder),
         )
         return finding if "topics" in document else with_topics(finding), read_target(document["backend"])
 
@@ -149,6 +157,19 @@ def listed_files(folder: Path) -> list[str]:
     except UsageError:
         return []
     return [*filter(_FILE_NAME.fullmatch, names), FINDING_FILE]
+
+
+def _named(exporter: BackendSpec | None) -> dict[str, Any] | None:
+    return {"name": exporter.device, "options": dict(exporter.options)} if exporter else None
+
+
+def _origin(stored: Mapping[str, Any] | None, folder: Path) -> Origin | None:
+    if stored is None:
+        return None
+    require_harmless(program := store.load(folder / _SOURCE_FILES[0]))
+    named = stored["exporter"]
+    exporter = named and BackendSpec(EXPORTER, typed(named["name"], str), options=_texts(named["options"]))
+    return Origin(program, all_typed(stored["lines"], str), typed(stored["trigger"], str), exporter)
 
 
 def _releases(stored: Mapping[str, Any] | None) -> Releases | None:

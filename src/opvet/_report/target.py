@@ -22,6 +22,7 @@ class Target:
     script: Mapping[str, str] = field(default_factory=dict)  # the adapter's lines of a repro; not stored
     patience: float = Description.patience  # seconds after which a small case is hung; not stored
     seal: str = ""  # as stored: see `seal.is_own`
+    exports: bool = False  # whether it is an exporter; not stored
 
     @staticmethod
     def of(spec: BackendSpec, description: Description | None) -> Target:
@@ -36,6 +37,7 @@ class Target:
             "" if spec.python == BackendSpec.python else spec.python,
             known.script,
             known.patience,
+            exports=known.exports,
         )
 
     @property

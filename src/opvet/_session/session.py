@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _custom
 from .._backends import BackendSpec, Worker
 from .._backends.check import Checker, Lost, OutOfTime
-from .._diagnose.finding import Finding
+from .._diagnose.finding import Finding, Stage
 from .._diagnose.finding_set import FindingSet
 from .._dialects import isolation
 from .._errors import UsageError, first_line
@@ -220,8 +220,8 @@ class Session:
             self._known.recollect(runs)
 
     def adopt(self, finding: Finding) -> None:
-        """Report a finding as it is, with its id, and without diagnosing it."""
-        self._adopted.append(finding)
+        """Report a finding as it is, with its id, and without diagnosing it. It replaces one of that id."""
+        self._adopted = [*(each for each in self._adopted if each.id != finding.id), finding]
         self._findings_changed()
 
     def note(self, text: str) -> None:
@@ -341,6 +341,10 @@ class Session:
         target, last = self._target(), self._state is not RunState.RUNNING
         with self._writing:
             known = self._known_ids(findings)
+            if target.exports:
+                findings = tuple(
+                    replace(x, stage=Stage.EXPORT) if x.stage is Stage.RUNTIME else x for x in findings
+                )
             written = self._folder.write_findings(findings, target, last)
             ruling = self.ruling if self._state in (RunState.FINISHED, RunState.FAILED) else None
             short = self.incomplete or bool(self.shortfall) or not last or (ruling or (0,))[0] == 3

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from ..._dialects import Evaluation, dialect, isolation
-from ..._errors import Lost, NoReference, OutOfTime, UsageError
+from ..._errors import InvalidProgram, Lost, NoReference, OutOfTime, UsageError
 from ..._program import Program, dtypes
 from ..._program.sequence import calls_of
 from .. import Description, Died, Hung, Reply, ReplyStatus, Worker
 from ..worker.messages import BatchRequest, RunRequest, RunSettings
+from .exports import evaluated, exported_graph
 
 _IMPATIENCE = 0.1  # of the backend's own patience
 _HISTORY = 64
@@ -89,6 +90,17 @@ class Runner:
         if not reply.ran:
             raise NoReference("the backend did not run it either")
         return reply.results
+
+    def exported(self, program: Program) -> Program:
+        """The graph that a backend which `exports` makes of a Program. Raises InvalidProgram."""
+        case = self._prepare(program, dialect(program.dialect).evaluate(program))
+        reply = self.worker.ask(case.request, case.patience)
+        if not reply.ran:
+            raise InvalidProgram(reply.reason)
+        graph = exported_graph(reply)
+        names = {f"input_{place}": name for place, name in enumerate(program.inputs)}
+        names |= zip(graph.outputs, program.outputs, strict=False)
+        return graph.renamed(lambda name: names.get(name, f"exported/{name}"))
 
     def ask(
         self,
@@ -188,7 +200,7 @@ class Runner:
             self.history.append(program)
         if reply.spoilt:
             self.restart()
-        return reply
+        return evaluated(reply) if reply.ran and self.backend.exports else reply
 
     def _time_left(self) -> float:
         left = self.deadline - time.monotonic()

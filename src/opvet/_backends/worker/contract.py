@@ -38,6 +38,9 @@ class Facts(_FactsRequired, total=False):
     # Whether it exports an ATen case for inference, and hands nodes to a delegate. A sweep then makes
     # weights constants, and leaves out strided inputs and gradients.
     lowers: bool
+    # Whether it only exports an ATen case. `run` then gives the bytes of an ONNX model, and then the values
+    # for its inputs `input_0` and so on. opvet runs that model in its reference, and blames the export.
+    exports: bool
     # An operator of one float tensor that the delegate leaves to the host, such as "aten.erfinv".
     # `opvet backends --check` requires a graph that holds it to be declined.
     host_only: str

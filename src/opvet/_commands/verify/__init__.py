@@ -37,6 +37,7 @@ from ..._session.session import Session, Settings
 from . import delegation, driver
 from .account import Account, judged_nodes
 from .deeper import LaterFaults
+from .export import ExportCheck
 from .later import LaterCalls
 from .precision import PrecisionStage, require_cosine
 from .whole import Whole
@@ -77,17 +78,25 @@ def verify(
         loaded, made_from = load_with_source(
             model, source, inputs, dims, settings.seed, lambda: session.checker.backend.dialect, options
         )
+        export = made_from and ExportCheck(session, loaded, made_from)
         loaded = models.with_gradients(loaded, gradients, possible=not session.checker.backend.lowers)
         suffix = FEATURES[loaded.program.dialect].model_suffix  # another suffix means that it was converted
         section["repairable"] = (path or "").lower().endswith(suffix) and not options.flags
-        ready = driver.prepared(session, loaded, options.conversions)
-        session.recall(lambda: ready.program.ops)
-        others = models.other_outputs(path, loaded.program)
-        precision = PrecisionStage(session, None if source is None else made_from, min_cosine)
-        precision.source = precision.source or (None if ready.program is loaded.program else loaded)
-        _, whole = examine(session, ready, others, allowed, precision, last=True)
-        with session.reporting():
-            driver.conclude(session, loaded, whole.as_given, options)
+        if export:
+            export.compare()
+        if not (made_from and made_from.failure):
+            ready = driver.prepared(session, loaded, options.conversions)
+            session.recall(lambda: ready.program.ops)
+            others = models.other_outputs(path, loaded.program)
+            # What a faulty export does to the outputs must not be put down to precision as well.
+            comparable = source is not None and not (export and export.faults)
+            precision = PrecisionStage(session, made_from if comparable else None, min_cosine)
+            precision.source = precision.source or (None if ready.program is loaded.program else loaded)
+            _, whole = examine(session, ready, others, allowed, precision, last=True)
+            with session.reporting():
+                driver.conclude(session, loaded, whole.as_given, options)
+        if export:
+            export.finish()
     return session.report
 
 

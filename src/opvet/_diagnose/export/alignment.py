@@ -155,6 +155,15 @@ class Alignment:
         for same in (its, *self._equals(theirs, self.source.nearest(theirs))):
             self.matched.setdefault(same, name)
 
+    def unpin(self, name: str) -> None:
+        """Take back a match."""
+        del self.pairs[name]
+        self.settled.discard(name)
+        heir = next((other for other, theirs in self.pairs.items() if self.matched.get(theirs) == name), None)
+        for its in [its for its, ours in self.matched.items() if ours == name]:
+            del self.matched[its]
+            self.matched.update({its: heir} if heir else {})
+
     def part(self, name: str, through: Iterable[str] = ()) -> Program:
         """The nodes that compute a value from matched ones, other than those to go `through`."""
         return self.flow.part([name], self.settled - set(through) if through else self.settled, self.values)

@@ -6,13 +6,13 @@ import enum
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from ..._dialects import Precision, Tag, dialect, operator_of
+from ..._dialects import Precision, Tag, Trait, dialect, operator_of, try_evaluate
 from ..._errors import InvalidProgram, NoReference
 from ..._judge import Doubt, Outcome, Verdict, undecided
 from ..._program import Node, Program, dtypes
 from . import parts
 from .alignment import Alignment, SourceValues, equal, relative_error
-from .cuts import Cut, first_cut
+from .cuts import Cut, behind_chance_matches, first_cut
 from .dataflow import StandIn
 
 _GROSS = 0.25  # a relative error that the quantisation of a part's inputs does not explain, if they are good
@@ -40,6 +40,8 @@ class Difference:
     outcome: Outcome  # of `part`, judged by `source`
     origins: tuple[Node, ...]  # the nodes of the source whose results the deployed graph lacks
     output: str  # the model's output behind which it was found
+    # `part` and the nodes behind it that changed nothing on these inputs, but may belong to the same call.
+    wider: Program | None = None
 
 
 class Comparison:
@@ -71,17 +73,34 @@ class Comparison:
 
     def differences(self) -> Iterator[Difference]:
         """Each place that makes an output differ, first to last. It goes on from the source's value there."""
-        aligned = self._aligned
+        fixed, values = set[str](), self._aligned.source.values
         for end in self.outputs.items():
             cut = None
             while cut != end and self._differs(end):
-                cut = first_cut(aligned, end) if end[1] in aligned.source.values else end
-                if difference := self._difference(cut, end[0]):
-                    yield difference
-                if cut[1] in aligned.source.values and cut[0] not in aligned.flow.tangled:
-                    aligned.pin(*cut)
-                    list(aligned.run(aligned.after(cut[0])))
+                cut = first_cut(self._aligned, end) if end[1] in values else end
+                difference = self._difference(cut, end[0])
+                if difference and difference.cause is Cause.MEANING:
+                    self._aligned, earlier = behind_chance_matches(self._aligned, cut, fixed)
+                    cut, difference = (
+                        earlier,
+                        difference if earlier == cut else self._difference(earlier, end[0]),
+                    )
+                fixed.add(cut[0])
+                wider = self._go_on(cut) if cut[1] in values else None
+                if difference:
+                    yield replace(difference, wider=wider)
         yield from self._random_nodes()
+
+    def _go_on(self, cut: Cut) -> Program | None:
+        """Run on from the source's value. Gives `Difference.wider`."""
+        aligned, settled = self._aligned, set(self._aligned.settled)
+        if cut[0] in aligned.flow.tangled:
+            return None
+        aligned.pin(*cut)
+        theirs = aligned.source.values[cut[1]]
+        same = [name for name in aligned.run(aligned.after(cut[0])) if equal(aligned.values[name], theirs)]
+        same = [name for name in same if aligned.values[name].shape == theirs.shape]
+        return aligned.flow.part(same[-1:], settled, aligned.values) if same else None
 
     def _paired_outputs(self) -> dict[str, str]:
         """By name, else by position. If their numbers differ, by value and else by shape."""
@@ -128,10 +147,12 @@ class Comparison:
         outcome = self._judged(part, source)
         if aligned.accepts(outcome) or outcome.doubt in (Doubt.OPEN, Doubt.REFERENCE):
             return None
+        if outcome.verdict is Verdict.IMPRECISE and try_evaluate(part) is None:  # the backend's own rounding
+            return None
         if not set(self._frozen).isdisjoint(least.inputs) or _draws(least):
             nodes = aligned.flow.behind(cut[:1], ())
             random = _draws(part) or not aligned.random.keys().isdisjoint(nodes)
-            reason = "the source draws random numbers, or makes a call that cannot be recorded"
+            reason = "the source draws random numbers (is it in training mode?), or calls a custom operator"
             cause, outcome = Cause.RANDOM if random else Cause.UNKNOWN, undecided(Doubt.NO_REFERENCE, reason)
         elif outcome.doubt is Doubt.NO_REFERENCE:
             cause = Cause.UNKNOWN
@@ -158,8 +179,20 @@ class Comparison:
         names = {its: name}
         for theirs, tensor in source.inputs.items():
             ours = fed.get(before.get(theirs, ""), before.get(theirs))
-            # Constants are often equal by chance.
-            if ours and not tensor.constant and aligned.values[ours].dtype == tensor.dtype:
+            # Plain constants are often equal by chance.
+            telling = (
+                dtypes.is_float(tensor.dtype)
+                and tensor.size
+                and (tensor.values != tensor.values.flat[0]).any()
+            )
+            computed = (
+                theirs in aligned.source.flow.writer and ours in aligned.flow.writer and ours in part.inputs
+            )
+            if (
+                ours
+                and (not tensor.constant or telling or computed)
+                and aligned.values[ours].dtype == tensor.dtype
+            ):
                 names[theirs] = ours
         return source.renamed(lambda each: names.get(each, f"source/{each}"))
 
@@ -173,6 +206,10 @@ class Comparison:
         inputs = [name for name in part.inputs if name in aligned.pairs and name in aligned.flow.writer]
         longer = aligned.part(cut[0], through=inputs)
         if moved := [aligned.moved[name] for name in inputs if name in aligned.moved]:
+            if _computations(source) > _computations(
+                part
+            ):  # a quantised input was taken for an earlier value
+                return True
             try:
                 (actual,) = parts.results_of(longer, aligned.stand_in).values()
             except (InvalidProgram, NoReference):
@@ -198,7 +235,8 @@ class Comparison:
             name = aligned.flow.program.nodes[index].outputs[0]
             part = aligned.flow.part([name], aligned.values, aligned.values)
             its = dialect(part.dialect)
-            copy = replace(part, nodes=(its.copy_node(part.nodes[-1].reads[0], name),))
+            data = part.nodes[-1].reads[0]
+            copy = replace(part, inputs={data: part.inputs[data]}, nodes=(its.copy_node(data, name),))
             outcome = self._judged(part, copy)
             if outcome.verdict is not Verdict.WRONG:  # this draw dropped nothing, or nobody runs it
                 outcome = Outcome(Verdict.WRONG, "its result is random, and that of the source is not")
@@ -208,6 +246,10 @@ class Comparison:
             )
             same = [node for node in alike if equal(source.values.get(node.reads[0], tensor), tensor)]
             yield Difference(Cause.MEANING, part, copy, outcome, tuple(same[:1]), next(iter(self.outputs)))
+
+
+def _computations(program: Program) -> int:
+    return sum(Trait.EXACT not in dialect(program.dialect).traits(node) for node in program.nodes)
 
 
 def _draws(program: Program) -> bool:

@@ -6,7 +6,7 @@ A guess is tried by giving the deployed tensor the source's value. It is right i
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice, permutations
 
 from ..._dialects import Trait, dialect, short_name
@@ -17,6 +17,7 @@ Cut = tuple[str, str]  # a deployed value, and the source's
 
 _FIRST_VALUES = 96  # of those that are unmatched, on each side
 _GUESSES = 5  # for one value
+_LOOSENED = 8  # matches in a row that may have come by chance
 _FOLLOWED = 48  # nodes behind a guess
 
 
@@ -25,6 +26,43 @@ def first_cut(aligned: Alignment, end: Cut) -> Cut:
     cut = next((guess for guess in _guesses(aligned, end) if _is_borne_out(aligned, guess, end)), end)
     earlier = _among_operands(aligned, cut) or _by_name(aligned, cut)
     return first_cut(aligned, earlier) if earlier else cut
+
+
+def behind_chance_matches(aligned: Alignment, cut: Cut, fixed: Collection[str]) -> tuple[Alignment, Cut]:
+    """An earlier cut if there is one behind matches that came by chance, with the alignment for it.
+
+    A faulty node may give another of the source's values, or just its own operand. `fixed` are earlier cuts.
+    """
+    loose, flow = aligned.fork(), aligned.flow
+    for _ in range(_LOOSENED):
+        wanted = {loose.matched.get(its) for its in loose.source_part(cut[1]).inputs}
+        computed = (name for name in loose.part(cut[0]).inputs if name in loose.pairs and name in flow.writer)
+        suspects = [name for name in computed if name not in fixed and _may_be_chance(loose, name, wanted)]
+        if not suspects:
+            break
+        for name in suspects:
+            loose.unpin(name)
+    if loose.pairs == aligned.pairs or (earlier := first_cut(loose, cut))[0] not in aligned.pairs:
+        return aligned, cut
+    later = {earlier[0]}
+    for node in flow.program.nodes:
+        later.update(name for name in node.outputs if not later.isdisjoint(node.reads) and name not in fixed)
+    for name in later & loose.pairs.keys():
+        loose.unpin(name)
+    trial = loose.fork()
+    trial.pin(*earlier)
+    list(trial.run(trial.after(earlier[0])))
+    # Other nodes may read that value too, and be right with it as it is.
+    return (loose, earlier) if trial.pairs.keys() >= aligned.pairs.keys() & later else (aligned, cut)
+
+
+def _may_be_chance(aligned: Alignment, name: str, wanted: Collection[str | None]) -> bool:
+    """Whether the source's part does not read this value, or it is there twice, or its node is idle."""
+    node, tensor = aligned.flow.program.nodes[aligned.flow.writer[name]], aligned.values[name]
+    operands = [aligned.values[read] for read in node.reads if read in aligned.values]
+    idle = any(each.shape == tensor.shape and equal(each, tensor) for each in operands)
+    twice = list(aligned.pairs.values()).count(aligned.pairs[name]) > 1
+    return bool(operands) and (idle or twice or aligned.matched.get(aligned.pairs[name]) not in wanted)
 
 
 def _unmatched(aligned: Alignment, end: Cut) -> tuple[list[str], list[str]]:

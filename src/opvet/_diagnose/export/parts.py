@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..._dialects import Precision, Trait, dialect
+from ..._dialects import Precision, Trait, dialect, try_evaluate
 from ..._errors import InvalidProgram, NoReference
 from ..._judge import Doubt, Outcome, Symptom, Verdict, judge, undecided
 from ..._program import Program, Symbol, dtypes, edits
@@ -38,7 +38,7 @@ def compare_parts(
     try:
         (actual,) = results_of(part, stand_in).values()
     except InvalidProgram as error:
-        return Outcome(Verdict.WRONG, f"the graph does not run where its source does: {error}", Symptom.THREW)
+        return Outcome(Verdict.WRONG, str(error), Symptom.THREW, expected=try_evaluate(source))
     except NoReference as error:
         return undecided(Doubt.NO_REFERENCE, str(error))
     return judged(actual, source, precision)
@@ -110,12 +110,8 @@ def _fits(program: Program, dtype: str) -> int:
 
 def _unclamped(part: Program, source: Program) -> Program:
     """The part, with the source's value for each constant that a half type could not hold."""
-    originals = [
-        np.array(arg, np.float64)
-        for node in source.nodes
-        for arg in node.args.values()
-        if type(arg) in (int, float)
-    ]
+    args = (arg for node in source.nodes for arg in node.args.values())
+    originals = [np.array(arg, np.float64) for arg in args if type(arg) in (int, float)]
     originals += [each.values for each in source.inputs.values() if each.constant and each.dtype in _FLOATS]
     changed = {}
     for name, tensor in part.inputs.items():

@@ -17,6 +17,7 @@ from ..._errors import InvalidProgram, NoReference, UsageError
 from ..._program import Node, Program, Tensor, dtypes
 from .. import isolation
 from ..contract import Model, Trait
+from ..loading import DoesNotRun
 from . import files, reading, schema
 from .caller import OnnxCaller
 from .decoder import Decoder
@@ -74,6 +75,7 @@ def _load(path: Path, feeding: Feeding) -> Model:
     listed = [declared(value) for value in proto.graph.input if value.name in fed]
     outputs, notes = _tensor_outputs(proto)
     stated = stated_in(proto.graph, graph.nodes, opsets)
+    loaded = partial(OnnxModel, stated=stated, exporter=_exporter_of(proto))
     del proto
 
     graph, itemised, given = _with_items(replace(graph, outputs=outputs), listed, feeding.given, opsets)
@@ -82,13 +84,17 @@ def _load(path: Path, feeding: Feeding) -> Model:
     program, notes = model.program, [*notes, *model.notes]
     if any(entry.wrappers for entry in listed):
         notes.append("An input is a sequence or an optional, so a copy of the model was run, not the file.")
-        return OnnxModel(program, None, tuple(notes), stated)
+        return loaded(program, None, tuple(notes))
     if not all(entry.admits(program.inputs[entry.name].shape) for entry in listed):
         notes.append("--input-dim changes an extent that the file fixes, so a copy of the model was run.")
-        return OnnxModel(program, None, tuple(notes), stated)
-    return OnnxModel(
-        program, model.original, tuple(notes), stated, extents=model.extents, caller=model.caller
-    )
+        return loaded(program, None, tuple(notes))
+    return loaded(program, model.original, tuple(notes), extents=model.extents, caller=model.caller)
+
+
+def _exporter_of(proto: ModelProto) -> str:
+    if proto.producer_name != "pytorch":
+        return ""
+    return "dynamo" if any(node.name.startswith("node_") for node in proto.graph.node) else "torchscript"
 
 
 def _with_items(
@@ -153,7 +159,11 @@ def with_inputs(
         if missing:
             advice = "give inputs with --inputs, or extents with --dim or --input-dim"
             raise UsageError(f"{path} does not run on the inputs made for it {failures[0]}; {advice}")
-        raise UsageError(f"{path} does not run on its inputs {failures[0]}; check the inputs and the model")
+        failure = DoesNotRun(
+            f"{path} does not run on its inputs {failures[0]}; check the inputs and the model"
+        )
+        failure.model = Model(program)
+        raise failure
 
     drawn = {name: values for name, values in made.items() if name not in feeding.fills}
     notes = [f"Inputs were made from seed {feeding.seed}: {_shapes(drawn)}."] if drawn else []

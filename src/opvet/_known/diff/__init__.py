@@ -85,9 +85,10 @@ def _changes(before: ComparedRun, after: ComparedRun) -> list[Change]:
     matched: set[Listed] = set()
     for now in after.listed:
         earlier = [was for was in before.listed if _is_same(was, now)]
-        grown = evidence.spread(now.stored, before, after) if earlier and now.stored else ""
+        tested = now.stored if now.stored and now.stored.origin is None else None  # by cases on the backend
+        grown = evidence.spread(tested, before, after) if earlier and tested else ""
         details = [grown, *(line for was in earlier for line in _contrast(was, now))]
-        if not earlier and now.stored and not evidence.was_tried(now.stored, before):
+        if not earlier and tested and not evidence.was_tried(tested, before):
             details.append("the first run is not known to have run a case inside its trigger")
         status = Fate.PERSISTING if earlier and not grown else Fate.NEW
         changes.append(Change(status, now, tuple(filter(None, details))))
@@ -107,6 +108,8 @@ def _is_same(was: Listed, now: Listed) -> bool:
     first, second = was.stored, now.stored
     if first is None or second is None:
         return (was.id, was.trigger) == (now.id, now.trigger)
+    if first.origin or second.origin:
+        return first.id == second.id
     if (first.program.dialect, first.stage) != (
         second.program.dialect,
         second.stage,

@@ -41,9 +41,13 @@ def fate(
     finding: Finding, before: ComparedRun, after: ComparedRun, new: Sequence[Finding]
 ) -> tuple[Fate, str]:
     """What became of a finding that the second run does not list, and the evidence for it."""
-    if finding.stage is Stage.PRECISION:  # the logged cases are the backend's, and say nothing of it
+    if finding.stage is Stage.PRECISION or finding.origin:  # the logged cases say nothing of it
         if finding.id in after.cured:
             return Fate.FIXED, "its case was replayed, and passed"
+        if finding.origin and after.compared_source:
+            return Fate.FIXED, "the second model was compared with its source, and does not have it"
+        if finding.origin:
+            return Fate.UNCHECKED, "the second run did not compare all of a model with its source"
         if after.keeps_precision:
             return Fate.FIXED, "the second model's own types no longer ruin its outputs"
         return Fate.UNCHECKED, "the second run does not show that a model keeps its precision"

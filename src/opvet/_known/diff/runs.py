@@ -41,6 +41,7 @@ class ComparedRun:
     cured: frozenset[str]  # the ids that it replayed, and found to pass
     model_passes: bool
     keeps_precision: bool  # it verified a whole model, and had no finding of that stage
+    compared_source: bool  # it compared every output of a model with its source
     cases: tuple[Logged, ...] = ()
 
     @property
@@ -98,4 +99,5 @@ def load(path: Path) -> ComparedRun:
             "precision" in report.get("model", {})
             and not cut_short
             and all(each.get("stage") != Stage.PRECISION for each in report["findings"]),
+            report.get("model", {}).get("source", {}).get("not_compared") == {} and not cut_short,
         )

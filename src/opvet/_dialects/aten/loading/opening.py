@@ -46,6 +46,17 @@ class OpenedModel:
     def label(self) -> str:
         return self.path.name if self.path else "The model"
 
+    @property
+    def dynamic_axes(self) -> dict[str, tuple[int, ...]]:
+        """Those of each input, if the model is an exported one."""
+        nodes = self.model.graph.nodes if isinstance(self.model, torch.fx.GraphModule) else ()
+        forms = [node.meta.get("val") for node in nodes if node.op == "placeholder"]
+        tensors = [form for form in forms if isinstance(form, torch.Tensor)]
+        return {
+            name: tuple(axis for axis, size in enumerate(form.shape) if isinstance(size, torch.SymInt))
+            for (name, _), form in zip(arguments.named_tensors(self.model, self.call), tensors, strict=False)
+        }
+
 
 def open_model(source: ModelSource, makes_inputs: bool = True) -> OpenedModel:
     """Raises UsageError. A live module that is on a device is copied, and left as it is."""

@@ -65,10 +65,7 @@ def export_model(opened: OpenedModel, seed: int, driver: DriverOptions) -> Model
         model = open_model(path, Feeding(given, {}, seed, driver.fills, driver.shapes))
         # The backend reads the file itself, which saves several copies of the weights.
         weakref.finalize(model.program, stack.pop_all().close)
-    note = (
-        f"{opened.label} was exported to ONNX first (torch.onnx.export, opset {_OPSET}). "
-        "The exported graph was checked, and the exporter was not."
-    )
+    note = f"{opened.label} was exported to ONNX first (torch.onnx.export, opset {_OPSET})."
     return replace(model, notes=(*opened.notes, note, *model.notes))
 
 
