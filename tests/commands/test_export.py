@@ -1,9 +1,11 @@
 """`verify --source`: each fault of an export is found once, at its node, and a healthy export has none."""
 
 import json
+import runpy
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -174,7 +176,7 @@ def halved(model, path):
 @pytest.mark.parametrize("convert", [None, optimised, halved, quantization.quantize_dynamic])
 def test_a_healthy_export_has_no_finding_and_a_fault_in_it_has_one(tmp_path, convert):
     module = Between(nn.Sequential(Block(), nn.Tanh()))
-    for edit, ops in ((None, []), (becomes("Tanh", "Softsign"), [("Softsign",)])):
+    for edit, ops in ((None, []), (becomes("Tanh", "Cos"), [("Cos",)])):
         model = exported(tmp_path, module, edit=edit)
         if convert:
             convert(model, model := tmp_path / "converted.onnx")
@@ -215,6 +217,36 @@ def test_a_model_that_does_not_run_where_its_source_does_is_a_finding(tmp_path):
     assert (
         subprocess.run([sys.executable, report.folder / finding.repro], capture_output=True).returncode == 1
     )
+
+
+def test_repair_takes_the_nodes_of_an_onnx_source(tmp_path, command):
+    source = parsed(tmp_path / "source.onnx", "a = Relu(x) b = Softmax<axis=1>(a) y = Add(b, a)")
+    model = parsed(tmp_path / "model.onnx", "p = Relu(x) q = Softmax<axis=0>(p) y = Add(q, p)")
+    fixed = tmp_path / "fixed.onnx"
+    status, output, _ = command("repair", model, "--source", source, "-o", fixed, "--out", tmp_path / "run")
+    assert (status, "Rewrote" in output) == (0, True)
+    (y,) = onnxruntime.InferenceSession(fixed).run(None, {"x": np.zeros((3, 4), np.float32)})
+    assert y.tolist() == [[0.25] * 4] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name, status", [("an axis", 0), ("a length", 1)])
+def test_repair_exports_the_part_again_or_says_what_to_change(tmp_path, command, name, status):
+    edit, body = {
+        "an axis": (FAULTS["an axis"][1], "x.softmax(-1)"),
+        "a length": (None, "x / int(x.shape[1])"),
+    }[name]
+    (source := tmp_path / "source.py").write_text(
+        f"import torch\nclass Model(torch.nn.Module):\n    def forward(self, x):\n        return {body}\n"
+        "model, inputs = Model(), (torch.randn(2, 6, 4),)"
+    )
+    module, fixed = runpy.run_path(source)["model"], tmp_path / "fixed.onnx"
+    model = exported(tmp_path, module, edit=edit)
+    ended, output, _ = command("repair", model, "--source", source, "-o", fixed, "--out", tmp_path / "run")
+    assert (ended, fixed.exists(), "Use x.shape[n] as it is" in output) == (status, not status, bool(status))
+    if not status:
+        (y,) = onnxruntime.InferenceSession(fixed).run(None, {"x": np.zeros((1, 3, 4), np.float32)})
+        assert y.tolist() == [[[0.25] * 4] * 3]
 
 
 def test_a_finding_is_replayed_compared_and_known(tmp_path, command):

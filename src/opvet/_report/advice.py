@@ -57,6 +57,11 @@ def remedies(finding: FindingRecord, report: Report) -> list[Advice]:
         for rewrite in report.details.get("repair", {}).get("rewrites", ())
         if rewrite["finding"] == finding.id
     ]
+    proved += [
+        Advice(f"Rewritten in the repaired model: {rewrite['remedy']}.")
+        for rewrite in report.details.get("repair", {}).get("export", ())
+        if rewrite["finding"] == finding.id
+    ]
     switch = _switch(report, [finding])
     if finding.stage == "precision" and (kept := report.details.get("repair", {}).get("precision")):
         proved.append(Advice(f"The repaired model keeps {len(kept['nodes']):,} of its nodes in float32."))

@@ -91,9 +91,9 @@ class Runner:
             raise NoReference("the backend did not run it either")
         return reply.results
 
-    def exported(self, program: Program) -> Program:
+    def exported(self, program: Program, options: Mapping[str, str] | None = None) -> Program:
         """The graph that a backend which `exports` makes of a Program. Raises InvalidProgram."""
-        case = self._prepare(program, dialect(program.dialect).evaluate(program))
+        case = self._prepare(program, dialect(program.dialect).evaluate(program), {"options": options or {}})
         reply = self.worker.ask(case.request, case.patience)
         if not reply.ran:
             raise InvalidProgram(reply.reason)

@@ -13,7 +13,6 @@ from typing import Any
 
 from ... import _models as models
 from ..._backends.check import OutOfTime
-from ..._dialects.loading import Arrays
 from ..._judge import Outcome, Verdict
 from ..._models.files import check_readable
 from ..._models.source import load_with_source
@@ -24,6 +23,7 @@ from ..._report.text import counted, first_few
 from ..._session.session import Session, Settings
 from ..verify.precision import PrecisionStage, request_of, require_cosine
 from . import files
+from .export import ExportRepair
 from .latency import latencies
 from .rounds import AppliedRemedy, RepairRounds
 
@@ -55,16 +55,25 @@ def repair(
         loaded, made_from = load_with_source(
             path, source, inputs, dims, settings.seed, lambda: session.checker.backend.dialect
         )
-        if made_from:  # the repaired file is to run on the same inputs
-            inputs, dims = Arrays(made_from.inputs), {}
+        export = ExportRepair(session, editor, path, loaded, made_from) if made_from else None
         try:
-            precision = PrecisionStage(session, None if source is None else made_from, min_cosine)
-            rounds = RepairRounds(session, editor, path, loaded, allowed, precision)
-            while rounds.keep_wide(Path(scratch), target.name, inputs, dims):
-                pass
-            while rounds.rewrite(Path(scratch), target.name, inputs, dims):
-                pass
-            session.ruling = _deliver(rounds, Path(scratch), target, os.fspath(output))
+            if export:
+                export.run(Path(scratch), target.name)
+                path, loaded, inputs, dims = export.path, export.model, export.inputs, {}
+                # What a faulty export does to the outputs must not be put down to precision as well.
+                made_from = None if export.remaining else export.source
+            if export and export.source.failure:
+                export.summarise()
+                session.summary += [f"Remains: {text}" for _, text in export.remaining]
+                session.ruling = 1, "Not repaired: it does not run on these inputs, and no file was written"
+            else:
+                precision = PrecisionStage(session, None if source is None else made_from, min_cosine)
+                rounds = RepairRounds(session, editor, path, loaded, allowed, precision)
+                while rounds.keep_wide(Path(scratch), target.name, inputs, dims):
+                    pass
+                while rounds.rewrite(Path(scratch), target.name, inputs, dims):
+                    pass
+                session.ruling = _deliver(rounds, Path(scratch), target, os.fspath(output), export)
         except (OutOfTime, KeyboardInterrupt):
             if not session.details["repair"]["output"]:
                 session.note(f"The repair was not finished, so {output} was not written.")
@@ -72,12 +81,17 @@ def repair(
     return session.report
 
 
-def _deliver(rounds: RepairRounds, scratch: Path, target: Path, shown: str) -> tuple[int, str]:
+def _deliver(
+    rounds: RepairRounds, scratch: Path, target: Path, shown: str, export: ExportRepair | None
+) -> tuple[int, str]:
     """Judge the latest model, and write it if it is any better. Returns the exit status and the last line."""
     session, latest = rounds.session, rounds.latest
     whole = _against_the_original(rounds)
-    remaining = _remaining(rounds, whole)
+    remaining = [*(export.remaining if export else ()), *_remaining(rounds, whole)]
     _summarise(rounds, whole, [text for _, text in remaining])
+    if export:
+        export.summarise()
+    rewritten = rounds.done or (export and export.rewrites)
     failing = sum(
         verdict.faulty and (session.settings.strict or verdict is not Verdict.IMPRECISE)
         for verdict, _ in remaining
@@ -92,7 +106,7 @@ def _deliver(rounds: RepairRounds, scratch: Path, target: Path, shown: str) -> t
         with contextlib.suppress(OutOfTime):  # what was fixed is worth more than the advice
             _advise_on_the_partitioner(rounds)
     path = latest.path
-    if not rounds.done:
+    if not rewritten:
         if failing:
             return 1, "Not repaired: no remedy passed, and no file was written"
         if session.shortfall:
@@ -105,7 +119,7 @@ def _deliver(rounds: RepairRounds, scratch: Path, target: Path, shown: str) -> t
         return 1, f"Partly repaired: {shown} still has {counted(failing, 'fault')}"
     if session.shortfall:
         return 3, f"{shown} was rewritten, but the check is not complete: {session.shortfall}"
-    done = f"Repaired: {shown} was" if rounds.done else f"Nothing was rewritten: {shown} is a copy,"
+    done = f"Repaired: {shown} was" if rewritten else f"Nothing was rewritten: {shown} is a copy,"
     return 0, f"{done} verified on this backend" + (
         f", but {session.exemptions}" if session.exemptions else ""
     )

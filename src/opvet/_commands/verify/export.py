@@ -68,7 +68,7 @@ class ExportCheck:
                     elif difference.cause is Cause.RANDOM:
                         self._random[difference.output] = None
                 for number, call in enumerate(self._model.later, 2):
-                    if why := self._try([inputs_of(call)], f"the inputs of call {number}"):
+                    if why := self.try_on([inputs_of(call)], f"the inputs of call {number}"):
                         gaps |= dict.fromkeys(program.outputs, f"in call {number}, {why}")
                 self.gaps = gaps
         if self._source.failure and not self.faults:
@@ -85,20 +85,18 @@ class ExportCheck:
         finally:
             self.summarise()
 
-    def try_other_inputs(self, seed: int, redrawn: bool = False) -> None:
+    def try_other_inputs(self, seed: int) -> None:
         """Other sizes on the dynamic axes, and other values if the source's course depends on them."""
         if self.comparison is None:
             return
         inputs = self._source.inputs
         self._session.progress("comparing with the source on other inputs")
-        if redrawn:
-            self._try([other_inputs.redrawn(inputs, seed)], "other values")
         if factor := self._turning_factor:
-            self._try([other_inputs.scaled(inputs, factor)], f"the float inputs times {factor:g}")
+            self.try_on([other_inputs.scaled(inputs, factor)], f"the float inputs times {factor:g}")
         known = len(self.faults)
         for choices in other_inputs.other_sizes(inputs, dynamic_axes(self._model), seed):
             if len(self.faults) == known:  # or the same fault would show again, perhaps at other nodes
-                self._try(choices)
+                self.try_on(choices)
 
     @cached_property
     def _turning_factor(self) -> float | None:
@@ -111,7 +109,7 @@ class ExportCheck:
                     return factor
         return None
 
-    def _try(self, choices: Iterable[Mapping[str, np.ndarray]], trigger: str = "") -> str:
+    def try_on(self, choices: Iterable[Mapping[str, np.ndarray]], trigger: str = "") -> str:
         """Compare on the first of these inputs that the source takes. Says why not, if that was not done."""
         given, why_not = self._source.inputs, ""
         for inputs in choices:
@@ -203,9 +201,9 @@ class ExportCheck:
                     again = replace(again, notes=again.notes[len(finding.notes) :])
                 self._adopt(again or shrinking.shrunk_together(finding, self._stand_in, seconds))
 
-    def exporter(self, name: str, **options: str) -> Checker:
+    def exporter(self, name: str) -> Checker:
         """A checker for one of PyTorch's exporters, at the model's opset. Use it in a `with` block."""
-        options["opset_version"] = str(self._model.program.opsets[""])
+        options = {"opset_version": str(self._model.program.opsets[""])}
         return Checker(Worker(BackendSpec(EXPORTER, name, options=options)), self._session.deadline)
 
     def summarise(self) -> None:

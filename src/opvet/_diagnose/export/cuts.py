@@ -43,7 +43,15 @@ def behind_chance_matches(aligned: Alignment, cut: Cut, fixed: Collection[str]) 
         for name in suspects:
             loose.unpin(name)
     if loose.pairs == aligned.pairs or (earlier := first_cut(loose, cut))[0] not in aligned.pairs:
-        return aligned, cut
+        # Calls may have been left out. Then the node before them is blamed, and not the one after.
+        loose = aligned.fork()
+        for name in (loose.part(cut[0]).inputs.keys() & loose.pairs.keys() & flow.writer.keys()) - {*fixed}:
+            if flow.program.nodes[flow.writer[name]].reads:
+                loose.unpin(name)
+        earlier = first_cut(loose, cut)
+    values = aligned.source.values
+    if earlier[0] not in aligned.pairs or equal(values[earlier[1]], values[cut[1]]):
+        return aligned, cut  # a node that passes the right value on proves nothing
     later = {earlier[0]}
     for node in flow.program.nodes:
         later.update(name for name in node.outputs if not later.isdisjoint(node.reads) and name not in fixed)
@@ -86,6 +94,9 @@ def _guesses(aligned: Alignment, end: Cut) -> Iterator[Cut]:
         for its in theirs
         if its not in source.flow.tangled
     }
+    last_read = (
+        source.flow.program.nodes[source.flow.writer[end[1]]].reads if end[1] in source.flow.writer else ()
+    )
     shapes = {source.values[its].shape for its in roots}
     # Shapes are worked out in many small tensors, which have no counterpart.
     ours = [
@@ -101,6 +112,7 @@ def _guesses(aligned: Alignment, end: Cut) -> Iterator[Cut]:
                 names = [its for its in roots if _may_be_misshapen(tensor, source.values[its])]
             else:
                 names = [its for _, its in source.nearest(tensor) if its in roots] if tensor else []
+            names.sort(key=lambda its: its not in last_read)
             constant = bool(tensor and tensor.constant)
             related = (its for its in names if constant or roots[its] & fed or its not in source.flow.writer)
             yield from ((name, its) for its in islice(related, _GUESSES))

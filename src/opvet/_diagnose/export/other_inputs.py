@@ -32,13 +32,18 @@ def other_sizes(
 def scaled(inputs: Arrays, factor: float) -> Arrays:
     """Inputs that may take the other branch of a test on their values."""
     changed = {name: x for name, x in inputs.items() if _is_float(x) and "mask" not in name.lower()}
-    return {**inputs, **{name: np.asarray(x * factor).astype(x.dtype) for name, x in changed.items()}}
+    return {**inputs, **{name: np.asarray(x * factor + 0.0).astype(x.dtype) for name, x in changed.items()}}
 
 
-def redrawn(inputs: Arrays, seed: int) -> Arrays:
-    """Other floats, from the same range."""
-    random = np.random.default_rng(seed)
-    return {name: _drawn(x, x.shape, random) if _varies(x) else x for name, x in inputs.items()}
+def disturbed(inputs: Arrays, seed: int) -> Arrays:
+    """Inputs without the zeros and the order of these, on which two graphs may agree by chance."""
+    random, made = np.random.default_rng(seed), dict(inputs)
+    for name, values in ((name, x) for name, x in inputs.items() if "mask" not in name.lower()):
+        if _is_float(values):
+            made[name] = np.asarray(values + random.standard_normal(values.shape)).astype(values.dtype)
+        elif values.ndim:
+            made[name] = np.roll(values, 1, -1)
+    return made
 
 
 def _resized(
