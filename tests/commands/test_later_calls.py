@@ -205,3 +205,9 @@ def test_a_sweep_calls_one_loaded_model_several_times(tmp_path):
     report = opvet.sweep(ops="Tanh", cases=120, preload=fault, out=tmp_path / "run")
     (finding,) = report.findings
     assert finding.trigger == "after an earlier call of Tanh" and repro_status(report, finding) == 1
+
+
+def test_a_runtime_that_keeps_its_first_sizes_is_loaded_anew_for_others(tmp_path):
+    model = saved(tmp_path, "g (float[n] x) => (float[n] y) { y = Neg(x) }")
+    report = opvet.verify(model, backend="tinygrad", dims={"n": [2, 3, 2]}, out=tmp_path / "run")
+    assert report.exit_status == 0 and {call["result"] for call in calls(report)} == {"ok"}

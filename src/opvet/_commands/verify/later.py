@@ -33,6 +33,7 @@ _NODE = 20_000  # elements that take as long to judge as a node's fixed cost
 _WHOLE_SHARE = 0.15  # of the first call's time, which is about what judging its whole takes
 _STEPS = 3
 _LISTED = 12
+_CUT_SHORT = "The run ended before the nodes at fault were found, so this finding holds the whole model."
 
 REFUSED, NO_TIME, PARTS = "refused", "no time", "nodes only"
 
@@ -49,8 +50,10 @@ class Entry:
 
 
 class LaterCalls:
-    """Checks further calls of a model whose first has been checked. Those that opvet chooses are a bonus:
-    if one is refused, or there is no time for it, the exit status stays as it is."""
+    """Checks further calls of a model whose first has been checked.
+
+    If one that opvet chose is refused, or there is no time for it, the exit status stays as it is.
+    """
 
     def __init__(
         self,
@@ -91,14 +94,17 @@ class LaterCalls:
                 session.shortfall = shortfall or f"it stopped before call {number} was checked"
                 shortfall = self._check_given(call, f"call {number}") or shortfall
             session.shortfall, session.checks_are_done = shortfall, last
-            self._until = time.monotonic() + max(_BUDGET * spent, _LEAST_SECONDS)
-            if not last:  # what follows needs time too
-                self._until = min(self._until, (time.monotonic() + session.deadline) / 2)
+            now = time.monotonic()  # half of what `--time` leaves is kept for what follows
+            self._until = now + min(max(_BUDGET * spent, _LEAST_SECONDS), (session.deadline - now) / 2)
             self._pace = _WHOLE_SHARE * spent / (self._fixed + self._moving or 1)
             # A repair checks them once it has put right what is known to be wrong.
             if self._outcome.verdict.judged and self._model.caller and (last or not self._is_wrong):
                 with session.checking():
                     self._check_chosen(self._model.caller)
+            elif self._model.caller and not shortfall:
+                session.summary.append(
+                    "Other shapes and values were not tried: the model cannot be judged whole."
+                )
         finally:
             self._summarise()
 
@@ -108,7 +114,10 @@ class LaterCalls:
         self.entries.append(
             entry := Entry(label, True, call.extents if call.extents != self._model.extents else {})
         )
-        outcome = self._whole(entry, call)
+        try:
+            outcome = self._whole(entry, call)
+        except InvalidProgram as error:
+            raise UsageError(f"The model does not run on the inputs of {label}: {error}.") from error
         self._faults.check_kinds(call, every=True)
         outcome = self._account(entry, call, outcome)
         complete = outcome.verdict.judged and not (isinstance(call, Recorded) and call.left_out)
@@ -228,14 +237,8 @@ class LaterCalls:
                 )
             except BaseException:
                 if gravity(each.verdict for each in known.findings) < gravity([outcome.verdict]):
-                    note = (
-                        "The run ended before the nodes at fault were found, so this finding holds them all."
-                    )
-                    session.adopt(
-                        Finding(
-                            "later-call", sequence(self._served.before(call), call), outcome, notes=(note,)
-                        )
-                    )
+                    case = sequence(self._served.before(call), call)
+                    session.adopt(Finding("later-call", case, outcome, notes=(_CUT_SHORT,)))
                 raise
             finally:
                 self._live &= outcome.verdict is Verdict.IMPRECISE

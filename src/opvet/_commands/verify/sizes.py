@@ -17,9 +17,15 @@ def try_sizes(axes: Extents, attempt: Callable[[Extents], bool], thrifty: bool =
     """Call `attempt` with other sizes for some of the `axes`, the most telling first.
 
     It returns False if the model refuses them, and then gets the nearest that may suit. If `thrifty`, the
-    other axes are kept at 1 while one is large.
+    other axes are kept small while one is large.
     """
-    tried = cache(lambda items: dict(items).items() <= axes.items() or attempt(dict(items)))
+    least = dict(axes)  # that the model has accepted on each axis
+
+    @cache
+    def tried(items: tuple[tuple[str, int], ...]) -> bool:
+        accepted = dict(items).items() <= axes.items() or attempt(dict(items))
+        least.update({name: min(size, least[name]) for name, size in items if accepted})
+        return accepted
 
     def first_of(*options: Extents) -> bool:
         return any(tried(tuple(sorted(option.items()))) for option in options)
@@ -32,7 +38,6 @@ def try_sizes(axes: Extents, attempt: Callable[[Extents], bool], thrifty: bool =
     groups = [[name] for name in axes]
     if len(groups) > _MOST_APART:
         groups = [[name for name in axes if axes[name] == size] for size in dict.fromkeys(axes.values())]
-    ones = dict.fromkeys(axes, 1)
 
     def together(size: int, apart: int) -> None:
         unlike = {name: size + apart * place for place, group in enumerate(groups) for name in group}
@@ -43,7 +48,7 @@ def try_sizes(axes: Extents, attempt: Callable[[Extents], bool], thrifty: bool =
     def in_turn(sizes: Sequence[int], alone: bool) -> None:
         for group in reversed(groups):  # lengths come before batches
             options = [option for size in sizes for option in tied(group, size)]
-            first_of(*([{**ones, **option} for option in options[:2]] if alone else ()), *options)
+            first_of(*([{**least, **option} for option in options[:2]] if alone else ()), *options)
 
     together(1, 0)
     together(_ODD, 2)

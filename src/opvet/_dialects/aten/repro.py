@@ -59,7 +59,8 @@ def driver_source(program: Program, runtime: str) -> str:
 
 def steps(case: ReproCase, attachments: Attachments) -> Steps:
     program, wrapper = case.program, case.adapter["run"]
-    definitions, setup = _adapter_definitions(case), []
+    definitions = _adapter_definitions(case)
+    setup: list[str] = []
     if kernel := kernel_of(program):
         definitions.append(opening(kernel, program, attachments))
     values = variables(program) | {

@@ -129,7 +129,7 @@ class Backend(eager.Backend):
         self._tag = self._tag if loaded.compiled else os.urandom(8).hex()
         graphs = {} if "fx_graph_cache" in loaded.options else {"fx_graph_cache": self._caches[0]}
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.compiler.config.patch(cache_key_tag=self._tag))
+            stack.enter_context(torch.compiler.config.patch(cache_key_tag=self._tag))  # type: ignore[attr-defined]
             stack.enter_context(torch._inductor.config.patch(graphs))
             stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=self._caches[1]))
             return self._call(loaded, tensors)

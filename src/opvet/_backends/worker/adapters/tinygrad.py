@@ -98,6 +98,8 @@ class Backend:
         return self._build(None, case, options)
 
     def feed(self, loaded: _Loaded, case: OnnxCase) -> _Loaded:
+        if [x.shape for _, x in case["inputs"]] != [x.shape for _, x in loaded.case["inputs"]]:
+            raise NotImplementedError("a runner keeps the sizes of its first call")
         return self._build(loaded.runner, case, loaded.options)
 
     def _build(self, runner: Any, case: OnnxCase, options: Mapping[str, str]) -> _Loaded:
