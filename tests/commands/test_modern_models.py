@@ -73,11 +73,13 @@ def fails(report, finding):
 
 @pytest.mark.slow
 def test_a_mixture_of_experts_passes_until_its_grouped_product_is_faulty(tmp_path):
-    folder = saved(tmp_path, "mixtral", **TEXT, num_local_experts=4)
-    report = opvet.verify(folder, out=tmp_path / "healthy")
+    folder, dims = saved(tmp_path, "mixtral", **TEXT, num_local_experts=4), {"batch": 2, "sequence": 8}
+    report = opvet.verify(folder, dims=dims, out=tmp_path / "healthy")
     assert report.exit_status == 0 and "aten._grouped_mm" in report.checked_ops
     assert report.details["model"]["nodes_judged"] == report.details["model"]["nodes"]
-    report = opvet.verify(folder, preload=written(tmp_path / "late.py", LATE_GROUPS), out=tmp_path / "faulty")
+    report = opvet.verify(
+        folder, dims=dims, preload=written(tmp_path / "late.py", LATE_GROUPS), out=tmp_path / "faulty"
+    )
     (finding,) = report.findings
     assert (finding.ops, finding.verdict) == (("aten._grouped_mm",), "wrong")
     assert finding.elements < 500 and fails(report, finding)

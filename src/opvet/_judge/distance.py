@@ -34,6 +34,8 @@ def distance(left: np.ndarray, right: np.ndarray, dtype: str) -> np.ndarray:
     if gap.size == 0 or (gap.max() < math.inf and max(left.max(), -left.min()) <= form.largest):
         return gap
     beyond = min(form.largest / (1 - form.roundoff), np.finfo(np.float64).max)
+    if form.digits < 8:  # most such types have no infinity, and overflow to NaN
+        left = np.where(np.isnan(right) & np.isnan(dtypes.widen(dtypes.convert(left, dtype))), np.nan, left)
     gap = np.abs(np.clip(left, -beyond, beyond) - np.clip(right, -beyond, beyond))
     return np.where(np.isnan(gap), np.where(np.isnan(left) & np.isnan(right), 0, math.inf), gap)
 

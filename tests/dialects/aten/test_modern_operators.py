@@ -295,3 +295,19 @@ def test_a_stored_function_of_flex_attention_may_only_call_operators(text):
     for use in (function_source, dialect("aten").evaluate):
         with pytest.raises(InvalidProgram, match="more than call operators"):
             use(program)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "given", "right"),
+    [
+        (FLOAT8, [1.25, 448, -448], Verdict.OK),
+        (FLOAT8, [1.25, math.nan, math.nan], Verdict.OK),
+        (FLOAT8, [1.25, 416, -448], Verdict.WRONG),
+        (FLOAT8, [math.nan, 448, -448], Verdict.WRONG),
+        (torch.float8_e5m2, [1.25, 57344, -math.inf], Verdict.OK),
+        (torch.float8_e5m2, [1.25, math.nan, -math.inf], Verdict.WRONG),
+    ],
+)
+def test_a_cast_to_float8_may_saturate_or_overflow(dtype, given, right):
+    program = record(lambda x: x.to(dtype), [torch.tensor([1.3, 1e6, -math.inf])]).program
+    assert verdict(program, torch.tensor(given)) is right

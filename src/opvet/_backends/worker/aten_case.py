@@ -71,6 +71,7 @@ def _overlap(*tensors: torch.Tensor) -> bool:
     """NumPy answers from the addresses alone, so they may be a device's."""
     forms = [
         {
+            "version": 3,
             "data": (tensor.data_ptr(), True),
             "shape": tuple(tensor.shape),
             "strides": tuple(stride * tensor.element_size() for stride in tensor.stride()),

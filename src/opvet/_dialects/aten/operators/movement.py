@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from ...._errors import NoReference
-from ...._program import dtypes
+from ...._program import Symbol, dtypes
 from ...._program.operators import Tag
+from ...choices import Picker
 from ...contract import Trait
 from ..arrays import dtype_name
-from ..calls import AtenCall, Tensors
+from ..calls import AtenCall, Tensors, as_array
 from ..registry import Args, declare
 from ..schema import AtenSignature
 
@@ -49,7 +52,24 @@ def _out_of_range(call: AtenCall) -> Tensors:
     return {0: ~((source.trunc() >= float(least)) & (source.trunc() < float(most + 1))).expand_as(result)}
 
 
-declare("to _to_copy type_as copy convert_element_type", Trait.EXACT, Tag.CAST, undefined=_out_of_range)
+def _saturates_or_not(call: AtenCall, picker: Picker) -> Tensors:
+    """What is too large for float8 may become its largest number, or else an infinity or a NaN."""
+    wanted, result = call.node.args.get("dtype"), call.results[0]
+    if not (isinstance(wanted, Symbol) and wanted.name.startswith("float8")):
+        return {}
+    largest = dtypes.float_format(wanted.name).largest
+    lost = dtypes.widen(dtypes.convert(as_array(result), wanted.name))
+    beyond = torch.where(result.abs() > largest, torch.from_numpy(lost), result)
+    return {0: call.one_of(picker, 0, result.clamp(-largest, largest), beyond)}
+
+
+declare(
+    "to _to_copy type_as copy convert_element_type",
+    Trait.EXACT,
+    Tag.CAST,
+    choices=_saturates_or_not,
+    undefined=_out_of_range,
+)
 
 
 def _float32_scale(declared: AtenSignature, args: Args) -> Any:
