@@ -154,7 +154,7 @@ class CachedChecker:
                 content: Hashable = repr(data if isinstance(data, Recipe) else data.tolist())
             else:
                 content = hashlib.sha1(np.ascontiguousarray(data).view(np.uint8).data).digest()
-            flags = (tensor.constant, tensor.requires_grad, tensor.dynamic)
+            flags = (tensor.constant, tensor.requires_grad, tensor.dynamic, tensor.storage)
             self._digests[tensor] = (tensor.shape, tensor.dtype, tensor.layout, flags, content)
         return self._digests[tensor]
 

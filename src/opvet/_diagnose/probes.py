@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from .._dialects import FEATURES, dialect
 from .._program import GRADIENT, Arg, Layout, Program, Ref, Symbol, dtypes, edits, roles
+from .._program.tensor import Storage
 from .spellings import without_argument
 
 Probes = Iterator[Iterable[Program]]
@@ -144,6 +145,7 @@ def of_layouts(program: Program, few: bool) -> Probes:
 
 def of_flags(program: Program, few: bool) -> Probes:
     yield from ([edits.without_option(program, key)] for key in program.options)
+    yield from ([plainer] for way in Storage for plainer in edits.without_storage(program, way))
     settings = roles.setting_inputs(program)
     for name, tensor in program.inputs.items():
         if tensor.constant or (

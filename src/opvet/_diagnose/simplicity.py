@@ -30,6 +30,7 @@ def simplicity(program: Program) -> tuple[Any, ...]:
         len(args),
         sum(map(_weight, args)) + sum(_weight(tuple(program.inputs[name].values.flat)) for name in settings),
         sum(len(tensor.layout.kinds) for tensor in tensors),
+        sum(tensor.storage.value.bit_count() for tensor in tensors),
         sum(tensor.constant + tensor.requires_grad + len(tensor.dynamic) for tensor in tensors),
         sum(dtypes.is_float(tensor.dtype) and tensor.dtype != "float32" for tensor in tensors),
         sum(tensor.private for tensor in tensors),

@@ -13,7 +13,7 @@ from .fitting import fitted
 from .graph import GRADIENT, Arg, Node, Program, Ref, Symbol
 from .layout import Layout
 from .recipes import Recipe
-from .tensor import Tensor
+from .tensor import Storage, Tensor
 
 AXIS_NUMBERS = frozenset({"dim", "dims", "dim0", "dim1", "dim2", "axis", "axes", "perm"})
 _PERMUTATIONS = frozenset({"dims", "perm"})
@@ -31,6 +31,18 @@ def without_option(program: Program, key: str) -> Program:
 def with_fields(program: Program, names: Iterable[str], **fields: Any) -> Program:
     """These inputs with other fields, such as `layout=Layout()` or `constant=True`."""
     return with_inputs(program, {name: replace(program.inputs[name], **fields) for name in names})
+
+
+def without_storage(program: Program, way: Storage) -> Iterator[Program]:
+    """With no constant stored in this way, if any is; and then with each one alone changed."""
+    plain = {
+        name: replace(tensor, storage=tensor.storage & ~way)
+        for name, tensor in program.inputs.items()
+        if way in tensor.storage
+    }
+    if len(plain) > 1:
+        yield with_inputs(program, plain)
+    yield from (with_inputs(program, {name: tensor}) for name, tensor in plain.items())
 
 
 def with_values(tensor: Tensor, data: np.ndarray | Recipe) -> Tensor:

@@ -14,7 +14,7 @@ from . import dtypes, roles
 from .graph import GRADIENT, Arg, Blob, Node, Program, Symbol, refs_in
 from .layout import Layout
 from .operators import Tag, operator_of
-from .tensor import Tensor
+from .tensor import Storage, Tensor
 
 ANY_OPERAND = "an operand"  # what a fact of values speaks of if it names no argument
 
@@ -211,6 +211,21 @@ def _tiniest(rows: np.ndarray) -> float:
     return float(sizes[sizes > 0].min(initial=1.0))
 
 
+def _of_storage(way: Storage, text: str) -> FactKind:
+    return _of_operand(
+        lambda tensor: tensor.constant and way in tensor.storage,
+        f"{{arg}} is {text}",
+        f"{{arg}} is not {text}",
+    )
+
+
+_STORED = {
+    "typed fields": _of_storage(Storage.TYPED_FIELDS, "stored in typed fields such as int32_data"),
+    "number attribute": _of_storage(Storage.NUMBER_ATTRIBUTE, "stored in an attribute such as value_floats"),
+    "constant node": _of_storage(Storage.CONSTANT_NODE, "stored in a Constant node"),
+    "sparse": _of_storage(Storage.SPARSE, "stored as a sparse tensor"),
+    "overridable": _of_storage(Storage.OVERRIDABLE, "both an initializer and an input"),
+}
 _STRIDED = "not {arg}.is_contiguous()"
 
 KINDS: Mapping[str, FactKind] = {
@@ -246,6 +261,7 @@ KINDS: Mapping[str, FactKind] = {
         "({arg}.is_floating_point() or {arg}.is_complex())",
     ),
     "dtype": _of_operand(lambda tensor: tensor.dtype, "{arg}.dtype", source="{arg}.dtype"),
+    **_STORED,
     "constant": _of_operand(lambda tensor: tensor.constant, "{arg} is a constant", "{arg} is no constant"),
     "dynamic": _of_operand(
         lambda tensor: bool(tensor.dynamic), "{arg} has a dynamic shape", "{arg} has a static shape"
@@ -325,6 +341,7 @@ def facts_of(call: Call, index: int, defaults: Mapping[str, Arg], settings: froz
         yield Fact("broadcasts", node=index)
     names = dict(roles.slots(node))
     for slot, tensor in call.operands.items():
+        yield from (Fact(kind, slot, node=index) for kind in _STORED if tensor.storage)
         yield Fact("constant", slot, node=index)
         if names[slot] not in settings:
             rank = len(tensor.shape)

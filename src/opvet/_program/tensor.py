@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -30,6 +31,19 @@ class Repeat:
         return (*shape[: self.axis], extent, *shape[self.axis + 1 :])
 
 
+class Storage(enum.Flag):
+    """How an ONNX file holds a constant, if not as an initializer of raw bytes. Importers differ on these."""
+
+    TYPED_FIELDS = enum.auto()  # in `int32_data`, `float_data` and the like
+    CONSTANT_NODE = enum.auto()
+    NUMBER_ATTRIBUTE = enum.auto()  # of a Constant node: `value_float`, `value_ints` and the like
+    SPARSE = enum.auto()
+    OVERRIDABLE = enum.auto()  # it is listed among the graph's inputs too
+
+
+PLAINLY = Storage(0)
+
+
 @dataclass(frozen=True, eq=False)
 class Tensor:
     """An input or a constant. `data` holds its values, or a Recipe that makes them when they are needed."""
@@ -43,6 +57,7 @@ class Tensor:
     dynamic: tuple[int, ...] = ()  # axes whose extent the compiler is not told
     private: bool = False  # the values come from a user's model or inputs
     repeat: Repeat | None = None  # only in a giant Program
+    storage: Storage = PLAINLY  # counts only if it is `constant`
 
     @staticmethod
     def of(values: Any, **fields: Any) -> Tensor:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from ..._program import GRADIENT, Arg, Layout, Program, dtypes, edits, roles
+from ..._program.tensor import Storage
 from ..search import Search
 from ..spellings import without_argument
 
@@ -97,7 +98,9 @@ def default_options(search: Search) -> None:
 
 
 def plain_flags(search: Search) -> None:
-    """Static shapes, inputs in place of constants, and no gradient."""
+    """Static shapes, inputs in place of constants, and no gradient. Constants are stored plainly."""
+    for way in Storage:
+        search.attempt_any(edits.without_storage(search.best, way))
     fixed = roles.setting_inputs(search.best) | roles.matched_scalars(search.best)
     for flag, plain in (("dynamic", ()), ("constant", False), ("requires_grad", False)):
         inputs = search.best.inputs

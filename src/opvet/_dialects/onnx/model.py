@@ -15,6 +15,7 @@ from onnx import ModelProto
 
 from ..._errors import InvalidProgram, NoReference, UsageError
 from ..._program import Node, Program, Tensor, dtypes
+from ..._program.tensor import PLAINLY, Storage
 from .. import isolation
 from ..contract import Model, Trait
 from ..loading import DoesNotRun
@@ -36,6 +37,7 @@ from .inputs import (
 from .interpreter import Run, is_tensor, rounded, step_of
 from .kernels import Typed, traits
 from .unknown import OnnxModel, stated_in
+from .writing import LEAST_IR
 
 _WRAPPERS = {"sequence": "SequenceConstruct", "optional": "Optional"}
 
@@ -70,6 +72,9 @@ def _load(path: Path, feeding: Feeding) -> Model:
     graph = replace(graph, nodes=reading.uniquely_named(_topologically_sorted(graph)))
     _check_nodes(graph.nodes, opsets)
     known = {value.name for value in proto.graph.input}
+    if proto.ir_version >= LEAST_IR:
+        listed_too = {name: way | Storage.OVERRIDABLE for name, way in graph.storage.items() if name in known}
+        graph = replace(graph, storage={**graph.storage, **listed_too})
     feeding = replace(feeding, given=by_input(feeding.given, graph.inputs, known, feeding.ordered))
     fed = {*graph.inputs, *feeding.given, *feeding.fills, *feeding.shapes}
     listed = [declared(value) for value in proto.graph.input if value.name in fed]
@@ -292,7 +297,12 @@ def _program(
     used = {*graph.outputs, *(name for node in graph.nodes for name in node.reads)}
     for name, values in graph.constants.items():
         if name in used and name not in tensors:
-            tensors[name] = Tensor.of(values, constant=True, private=name in graph.weights)
+            tensors[name] = Tensor.of(
+                values,
+                constant=True,
+                private=name in graph.weights,
+                storage=graph.storage.get(name, PLAINLY),
+            )
     return Program("onnx", tensors, (*wrapping, *graph.nodes), graph.outputs, opsets)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -27,6 +27,7 @@ from onnx import (
 
 from ..._errors import InvalidProgram, first_line
 from ..._program import Arg, Blob, Node, Program, Ref, Tensor
+from ..._program.tensor import PLAINLY, Storage
 from . import elements, schema
 from .building import Names
 
@@ -43,6 +44,7 @@ class Graph:
     weights: frozenset[str]  # the constants to keep private: all but Constant nodes of a few numbers
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
+    storage: Mapping[str, Storage] = field(default_factory=dict)  # of the constants
 
 
 def domain_of(spelling: str) -> str:
@@ -156,6 +158,18 @@ def constant_value(name: str, arg: Arg) -> np.ndarray:
     return np.array(arg, _CONSTANT_LISTS[name.removesuffix("s")])
 
 
+def _storage_of(tensor: TensorProto) -> Storage:
+    plain = tensor.HasField("raw_data") or tensor.external_data or tensor.data_type == TensorProto.STRING
+    return PLAINLY if plain else Storage.TYPED_FIELDS
+
+
+def _storage_in(attribute: AttributeProto) -> Storage:
+    """How a Constant node holds its value."""
+    if attribute.HasField("sparse_tensor"):
+        return Storage.SPARSE | _storage_of(attribute.sparse_tensor.values)
+    return _storage_of(attribute.t) if attribute.HasField("t") else Storage.NUMBER_ATTRIBUTE
+
+
 def read_graph(
     graph: GraphProto, opsets: Mapping[str, int], loaded: Mapping[str, np.ndarray] | None = None
 ) -> Graph:
@@ -165,19 +179,24 @@ def read_graph(
         if tensor.name not in constants:
             constants[tensor.name] = elements.read_tensor(tensor)
     constants.update((tensor.values.name, _read_sparse(tensor)) for tensor in graph.sparse_initializer)
+    storage = {tensor.name: _storage_of(tensor) for tensor in graph.initializer}
+    storage |= {s.values.name: Storage.SPARSE | _storage_of(s.values) for s in graph.sparse_initializer}
     initializers = set(constants)
     nodes = []
     for proto in graph.node:
         node = read_node(proto, opsets)
         if (node.op, node.variant, len(proto.attribute), len(node.outputs)) == ("Constant", "", 1, 1):
             constants[node.outputs[0]] = constant_value(*list(node.args.items())[-1])
+            storage[node.outputs[0]] = Storage.CONSTANT_NODE | _storage_in(proto.attribute[0])
         else:
             nodes.append(node)
     inputs = tuple(value.name for value in graph.input if value.name not in constants)
     weights = frozenset(
         name for name, values in constants.items() if name in initializers or values.size > _FEW
     )
-    return Graph(inputs, constants, weights, tuple(nodes), tuple(value.name for value in graph.output))
+    return Graph(
+        inputs, constants, weights, tuple(nodes), tuple(value.name for value in graph.output), storage
+    )
 
 
 @lru_cache(maxsize=256)

@@ -6,17 +6,20 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ..._errors import InvalidProgram, NoReference
-from ..._program import Blob, Node, Program, dtypes, edits
+from ..._program import Blob, Node, Program, Tensor, dtypes, edits
 from ..._program.sequence import extents_by_call
+from ..._program.tensor import PLAINLY, Storage
 from ..contract import Evaluation
 from . import elements, reading, schema
 from .building import Names
 
 _MOST_BYTES = (1 << 31) - (1 << 26)  # protobuf cannot serialise 2 GiB
-_LEAST_IR = 4  # from this IR version on, an initializer need not be an input, and so is a constant
+LEAST_IR = 4  # from this IR version on, an initializer need not be an input, and so is a constant
+_NUMBER_ATTRIBUTES = {"float32": "value_float", "int64": "value_int", "string": "value_string"}
 _IR_BY_OPSET = {row[2]: row[1] for row in reversed(helper.VERSION_TABLE)}
 
 
@@ -94,8 +97,45 @@ def _declared(calls: Sequence[Program], name: str) -> list[int | str]:
     ]
 
 
+def _tensor_proto(name: str, values: np.ndarray, storage: Storage) -> TensorProto:
+    proto = numpy_helper.from_array(values, name)
+    if Storage.TYPED_FIELDS in storage and proto.HasField("raw_data"):
+        held = values.real.dtype
+        if held.isbuiltin != 1 or held in (np.float16, np.bool_):  # these go as their bits
+            held = np.dtype(f"u{held.itemsize}")
+        numbers = np.frombuffer(proto.raw_data, held.newbyteorder("<"))
+        proto.ClearField("raw_data")
+        getattr(proto, helper.tensor_dtype_to_field(proto.data_type)).extend(numbers.tolist())
+    return proto
+
+
+def _write_constant(graph: GraphProto, name: str, tensor: Tensor, storage: Storage) -> None:
+    values, sparse = tensor.values, Storage.SPARSE in storage and tensor.shape
+    value: Any
+    if sparse:
+        places = np.flatnonzero(values.astype(bool))
+        parts = _tensor_proto(name, values.flat[places], storage), _tensor_proto("", places, storage)
+        value = helper.make_sparse_tensor(*parts, values.shape)
+    else:
+        value = _tensor_proto(name, values, storage)
+    if Storage.CONSTANT_NODE in storage:
+        key = "sparse_value" if sparse else "value"
+        listable = tensor.dtype in _NUMBER_ATTRIBUTES and values.ndim < 2 and values.size
+        if Storage.NUMBER_ATTRIBUTE in storage and listable:
+            key, value = _NUMBER_ATTRIBUTES[tensor.dtype] + "s" * values.ndim, values.tolist()
+        graph.node.add(op_type="Constant", output=[name], attribute=[helper.make_attribute(key, value)])
+        return
+    (graph.sparse_initializer if sparse else graph.initializer).append(value)
+    if Storage.OVERRIDABLE in storage:
+        graph.input.append(helper.make_tensor_value_info(name, elements.code_of(tensor.dtype), values.shape))
+
+
 def _build(
-    program: Program, expected: Evaluation | None, embedded: set[str], earlier: Sequence[Program] = ()
+    program: Program,
+    expected: Evaluation | None,
+    embedded: set[str],
+    earlier: Sequence[Program] = (),
+    as_stored: bool = False,
 ) -> ModelProto:
     if expected is None:
         from . import evaluate  # imported late, because some of its kernels import this module
@@ -103,14 +143,14 @@ def _build(
         with suppress(InvalidProgram, NoReference):
             expected = evaluate(program)
     opset = program.opsets.get("", 0)
-    model = ModelProto(ir_version=max(_IR_BY_OPSET.get(opset, _LEAST_IR), _LEAST_IR))
+    model = ModelProto(ir_version=max(_IR_BY_OPSET.get(opset, LEAST_IR), LEAST_IR))
     for domain, version in program.opsets.items():
         model.opset_import.add(domain=domain, version=version)
     graph = model.graph
     graph.name = "case"
     for name, tensor in program.inputs.items():
         if name in embedded:
-            graph.initializer.append(numpy_helper.from_array(tensor.values, name))
+            _write_constant(graph, name, tensor, tensor.storage if as_stored else PLAINLY)
         else:
             shape = _declared([*earlier, program], name)
             graph.input.append(helper.make_tensor_value_info(name, elements.code_of(tensor.dtype), shape))
@@ -152,9 +192,12 @@ def encode_calls(calls: Sequence[Program], expected: Sequence[Evaluation]) -> li
 
 
 def encode(program: Program, expected: Evaluation | None, earlier: Sequence[Program] = ()) -> dict[str, Any]:
-    """The request that makes a worker run a Program. Constants that do not fit in a model go as inputs."""
+    """The request that makes a worker run a Program.
+
+    Constants are stored as the user's file had them. Those that do not fit in a model go as inputs.
+    """
     embedded = _embedded(program)
-    model = _build(program, expected, embedded, earlier)
+    model = _build(program, expected, embedded, earlier, as_stored=True)
     return {
         "model": model.SerializeToString(),
         "inputs": [(name, tensor.values) for name, tensor in program.inputs.items() if name not in embedded],

@@ -14,7 +14,7 @@ from .. import dtypes
 from ..graph import DIALECTS, Arg, Blob, Node, Program, Ref, Symbol, refs_in
 from ..layout import Layout
 from ..recipes import KINDS, Recipe
-from ..tensor import Repeat, Tensor
+from ..tensor import Repeat, Storage, Tensor
 from .arrays import ArraySource, portable
 from .documents import all_typed, require, typed
 
@@ -60,6 +60,7 @@ def _write_tensor(tensor: Tensor, arrays: dict[str, Any], most: int) -> dict[str
         "requires_grad": bool(tensor.requires_grad),
         "dynamic": _write_arg(tensor.dynamic),
         "private": bool(tensor.private),
+        "storage": [str(way.name).lower() for way in Storage if way in tensor.storage],
         "repeat": tensor.repeat and dict(vars(tensor.repeat)),
     }
     return entry | {key: value for key, value in optional.items() if value}
@@ -188,7 +189,9 @@ def _read_tensor(entry: Mapping[str, Any], arrays: ArraySource) -> Tensor:
         fits = 0 <= repeat.axis < len(shape) and 1 < repeat.period <= shape[repeat.axis]
         require(fits and not (gaps or broadcast), f"a tile does not fit the shape {list(shape)}")
     data = _read_data(entry, repeat.shape(shape, repeat.period) if repeat else shape, dtype, arrays)
-    return Tensor(shape, dtype, data, layout, constant, requires_grad, dynamic, private, repeat)
+    ways = all_typed(entry.get("storage", []), str)
+    storage = Storage(sum(way.value for way in Storage if str(way.name).lower() in ways))
+    return Tensor(shape, dtype, data, layout, constant, requires_grad, dynamic, private, repeat, storage)
 
 
 def _read_data(entry: Mapping[str, Any], shape: tuple[int, ...], dtype: str, arrays: ArraySource) -> Any:

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ....choices import Picker, one_of
 from ....contract import Trait
 from ..attention import in_heads
+from ..choices import Seen, as_result, choose
 from ..registry import OnnxCall, claim, require, scalar, shaped, sized
 from .attention import attend
 from .entry import contrib, count, inner
@@ -33,6 +35,20 @@ def _with_rotary(call: OnnxCall, q: Any, k: Any, cos: Any, sin: Any, positions: 
         return [q, k]
     turns = angles(cos, sin, positions)
     return [rotated(call, x, turns[0], turns[1], call.flag("rotary_interleaved")) for x in (q, k)]
+
+
+def _unspecified(call: OnnxCall, output: int, values: np.ndarray, mask: np.ndarray) -> None:
+    """Whatever a result holds in these places is right, and what reads them cannot be checked."""
+
+    def make(picker: Picker, seen: Seen) -> dict[int, np.ndarray]:
+        given = seen[output] if call.wants(output) else None
+        if given is None:
+            return {}
+        own = as_result(values, call.dtype)
+        return {output: one_of(picker, own, [np.where(mask, given, own)], given)}
+
+    choose(call, make)
+    call.leave_open(lambda: mask, output)
 
 
 def _first_held(call: OnnxCall, tokens: Any, capacity: int) -> Any:
@@ -64,9 +80,7 @@ def _cached(
         whole[index, :, end : end + length] = new[index]
     present = np.stack([rows[:, start : start + capacity] for rows, start in zip(whole, first, strict=True)])
     unused = np.arange(capacity)[:, None] >= (after - first).reshape(-1, 1, 1, 1)
-    if past.shape == present.shape:  # one buffer may serve for both
-        call.allow(lambda: [np.where(unused, other, present) for other in (past, 0)], output)
-    call.leave_open(lambda: unused, output)
+    _unspecified(call, output, present, unused)
     used = np.arange(total)[:, None] < after.reshape(-1, 1, 1, 1)
     return np.where(used, whole[:, :, :total], 0), present
 
@@ -86,8 +100,13 @@ def _lengths(
         require(batch == 1 or length == 1, "after a past, only a batch of one may have several tokens")
         require((after >= length).all(), "a sequence is shorter than its new tokens")
     before = after - (np.minimum(length, after) if valid is None else valid)
-    call.leave_open(lambda: (np.arange(length) >= (after - before)[:, None])[..., None])  # padding
     return before, after, total
+
+
+def _padded(call: OnnxCall, result: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    """A result in which only the first `valid` tokens of each sequence count."""
+    _unspecified(call, 0, result, (np.arange(result.shape[1]) >= valid[:, None])[..., None])
+    return result
 
 
 def _causal(before: np.ndarray, after: np.ndarray, length: int, total: int) -> tuple[Any, Any]:
@@ -169,7 +188,7 @@ def group_query_attention(call: OnnxCall, q: Any, k: Any, v: Any, *rest: Any) ->
     shaped(sink, (heads,), "head_sink")
     sink = np.zeros(heads) if sink is None and call["smooth_softmax"] == 1 else sink
     k, v = call.jitter(k, call.dtype), call.jitter(v, call.dtype)  # the past is handed on exactly
-    return [attend(call, q, k, v, seen, bias, sink)[0], present_key, present_value]
+    return [_padded(call, attend(call, q, k, v, seen, bias, sink)[0], after - before), present_key, present_value]
 
 
 @contrib(
@@ -198,4 +217,4 @@ def sparse_attention(call: OnnxCall, q: Any, k: Any, v: Any, *rest: Any) -> Any:
     behind, seen = _causal(before, after, length, total)
     chosen = layouts[np.arange(heads) % len(layouts)][:, positions // block][..., np.arange(total) // block]
     seen = seen & (behind >= 0) & chosen.swapaxes(0, 1)
-    return [attend(call, q, k, v, seen, None)[0], present_key, present_value]
+    return [_padded(call, attend(call, q, k, v, seen, None)[0], after - before), present_key, present_value]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -60,20 +59,18 @@ def weighted(
     A kernel may first narrow `a`. To int8 it scales each `block` by the largest magnitude in it.
     """
     call.sums(a.shape[1])
-    if narrowed != "int8" or call.host.noise is None:
-        a = a if narrowed == "int8" else call.computed_in(a, narrowed)
-        return np.concatenate([a @ w.T for w in weights], 1)
-    steps = np.abs(_in_blocks(a, block)).max(-1) / 127
-    step = _spread(steps, block, a.shape[1])
-    lost = np.nan_to_num(np.rint(a / step) * step - a)
+    a = _scaled_to_int8(call, a, block) if narrowed == "int8" else call.computed_in(a, narrowed)
+    return np.concatenate([a @ w.T for w in weights], 1)
 
-    def error(w: np.ndarray) -> Any:
-        """That of rounding to nearest. A kernel that scales otherwise makes others of the same spread."""
-        blocks = _in_blocks(w, block)
-        deviation = np.sqrt(steps**2 / 12 @ np.einsum("nbk,nbk->bn", blocks, blocks))
-        return np.fmax(np.abs(lost @ w.T), 1.5 * deviation)
 
-    return np.concatenate([off_by(call, a @ w.T, partial(error, w)) for w in weights], 1)
+def _scaled_to_int8(call: OnnxCall, a: np.ndarray, block: int) -> np.ndarray:
+    """Some noisy runs round to nearest, as most kernels do. The others make errors of a step's spread."""
+    if (noise := call.host.noise) is None:
+        return a
+    step = _spread(np.abs(_in_blocks(a, block)).max(-1) / 127, block, a.shape[1])
+    if noise.seed % 3:
+        return off_by(call, a, lambda: 0.6 * step)
+    return np.asarray(a + noise.gain * np.nan_to_num(np.rint(a / step) * step - a))
 
 
 def _rows(call: OnnxCall, a: np.ndarray, terms: int, columns: int) -> tuple[np.ndarray, tuple[int, ...]]:
