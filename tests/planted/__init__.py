@@ -45,6 +45,8 @@ ONNX Runtime (these need `onnx` too):
     ort_int64_in_32_bits         an int64 input loses its upper half before any node reads it
     ort_pairs_saturate           MatMulInteger of uint8 and int8 matrices, with no zero points:
                                  products are added in pairs, which saturate at 16 bits
+    ort_fused_result_scaled      the operator that $PLANTED_OP names gives an eighth too much
+    ort_typed_halves_misread     a float16 constant in int32_data, not raw_data, is read as whole numbers
     ort_prints                   no fault: prints to standard output
     ort_declines_everything      no session can be made
 

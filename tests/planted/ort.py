@@ -153,6 +153,24 @@ def ort_pairs_saturate(graph: Graph) -> None:
 
 
 @Rewrite
+def ort_fused_result_scaled(graph: Graph) -> None:
+    for node in graph.nodes(os.environ["PLANTED_OP"]):
+        output, node.output[0] = node.output[0], node.output[0] + "_right"
+        kind = next(graph.dtypes[name] for name in node.input if graph.dtypes.get(name) in _FLOATS)
+        factor = np.array(1.125, onnx.helper.tensor_dtype_to_np_dtype(kind))
+        graph.add("Mul", node.output[0], factor, output=output)
+
+
+@Rewrite
+def ort_typed_halves_misread(graph: Graph) -> None:
+    inline = (node.attribute[0].t for node in graph.nodes("Constant"))
+    for tensor in (*graph.model.graph.initializer, *inline):
+        if tensor.data_type == onnx.TensorProto.FLOAT16 and tensor.int32_data:
+            tensor.int32_data[:] = np.float16(tensor.int32_data).view(np.uint16).tolist()
+            graph.changed = True
+
+
+@Rewrite
 def ort_prints(graph: Graph) -> None:
     print("compiling", flush=True)
     os.write(1, b"compiled \xff\n")

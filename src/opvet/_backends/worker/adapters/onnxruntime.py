@@ -45,6 +45,7 @@ _NARROWING: Sequence[tuple[str, str, str, Literal["matrix", "everywhere"], str]]
 )
 # A kernel's own check that an operand has a rank that it is written for, or is not empty.
 _SHAPE_LIMIT = re.compile(r"(?:(?:NumDimensions\(\)|rank) (?:==|[<>]=?) \d+|[sS]ize(?:\(\))? > 0) was false")
+_SHARED_BUFFER = re.compile(r"DataRaw\(\) == \w+->DataRaw\(\) was false")
 _SMALL = 1 << 16  # bytes of a case for which starting a thread on every core costs more than the run
 _PROBE = unary_model(b"Abs", 1)
 
@@ -136,6 +137,8 @@ class Backend:
         try:
             return ort_values.results(self.ort, loaded.session, loaded.case)
         except Exception as error:
+            if _SHARED_BUFFER.search(str(error)):
+                raise NotImplementedError("the kernel needs its past and present in one buffer") from error
             if _SHAPE_LIMIT.search(str(error)) and not self._runs_as_written(loaded):
                 raise NotImplementedError(str(error)) from error
             raise

@@ -1,0 +1,89 @@
+"""The reference for ONNX Runtime's own operators, held to PyTorch and then to the runtime."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from dialects.onnx.fused_calls import MAKERS, call
+from dialects.onnx.graphs import result, verdict
+
+from opvet._dialects import onnx as dialect
+from opvet._dialects.onnx import schema
+from opvet._errors import InvalidProgram, NoReference
+from opvet._program import Ref, Tensor, edits
+from opvet._program.resize import resized
+
+SEEDS = range(24)
+
+
+def known_fault(node):
+    """The runtime's own, which docs/hunt.md lists."""
+    return node.op == "QMoE" and not node.args["normalize_routing_weights"]
+
+
+def test_every_declared_operator_has_random_calls():
+    assert set(MAKERS) == {op for _, op in schema.DECLARED}
+
+
+@pytest.mark.parametrize("op", MAKERS)
+def test_the_reference_agrees_with_pytorch(op):
+    for seed in SEEDS:
+        program, wanted = call(op, seed)
+        for name, value in dialect.evaluate(program).values.items():
+            assert value.data.shape == wanted[name].shape, (seed, name)
+            known = ~np.isnan(wanted[name])
+            np.testing.assert_allclose(
+                value.data[known], wanted[name][known], 1e-5, 1e-5, err_msg=f"seed {seed}"
+            )
+
+
+@pytest.mark.parametrize("op", MAKERS)
+def test_the_runtime_is_not_accused(op, runtime):
+    for seed in SEEDS[:12]:
+        program, _ = call(op, seed)
+        outcome = runtime.check(program)
+        assert known_fault(program.nodes[0]) or not outcome.verdict.faulty, (seed, outcome.reason)
+
+
+@pytest.mark.parametrize("op", MAKERS)
+def test_a_first_result_that_is_a_tenth_off_is_wrong(op):
+    program, wanted = call(op, 0)
+    first, *others = (result(program, name) for name in wanted)
+    assert verdict(program, first * 0.9, *others) == "wrong"
+
+
+def nbits(level):
+    program, _ = call("MatMulNBits", 0)
+    program = next(resized(program, "A", 2, 256))
+    program = edits.with_inputs(program, {"A": Tensor((2, 3, 256), "float32")})
+    return edits.with_argument(program, 0, "accuracy_level", level)
+
+
+@pytest.mark.parametrize(
+    ("steps", "level", "expected"), [(127, 4, "ok"), (120, 4, "ok"), (127, 0, "wrong"), (7, 4, "wrong")]
+)
+def test_only_the_accuracy_level_lets_a_kernel_quantise_its_input(steps, level, expected):
+    program = nbits(level)
+    a = program.inputs["A"].values
+    blocks = a.reshape(-1, program.nodes[0].args["block_size"])
+    step = np.abs(blocks).max(1, keepdims=True) / steps
+    rounded = edits.with_inputs(program, {"A": Tensor.of((np.rint(blocks / step) * step).reshape(a.shape))})
+    assert verdict(program, result(rounded, "y0")) == expected
+
+
+def test_packed_weights_follow_an_edit_of_the_block_size():
+    program = edits.with_argument(nbits(0), 0, "block_size", 64)
+    assert program.nodes[0].args["K"] == 256 and program.inputs["B"].shape[1] == 4
+    dialect.evaluate(program)
+
+
+def test_what_a_later_release_adds_has_no_reference():
+    program, _ = call("MatMulNBits", 0)
+    dialect.evaluate(edits.with_argument(program, 0, "weight_prepacked", 0))
+    node = program.nodes[0]
+    more = schema.name_inputs(schema.DECLARED[node.variant, node.op], ["A", "B", "scales", "", "", "", "A"])
+    for args in ({"weight_prepacked": 1}, {"new_layout": 1}, {**more, "input6": Ref("A")}):
+        with pytest.raises(NoReference):
+            dialect.evaluate(replace(program, nodes=(replace(node, args={**node.args, **args}),)))
+    with pytest.raises(InvalidProgram):
+        dialect.evaluate(replace(program, nodes=(replace(node, args={**node.args, "K": 3}),)))
