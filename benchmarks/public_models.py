@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import subprocess
 import sys
 import tempfile
 import warnings
@@ -169,8 +170,41 @@ class Published:
         return [hf_hub_download(self.repository, self.file), *self.options]
 
 
+@dataclass(frozen=True)
+class Optimised(Published):
+    """A published BERT, fused by ONNX Runtime's transformer optimiser and quantised to 4 bits."""
+
+    backends: tuple[str, ...] = ("onnxruntime",)
+
+    def arguments(self, name: str, folder: Path) -> list[str]:
+        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+        from onnxruntime.transformers.optimizer import optimize_model
+
+        source, *options = super().arguments(name, folder)
+        fused = optimize_model(source, "bert", opt_level=0).model
+        quantiser = MatMulNBitsQuantizer(fused, block_size=32, is_symmetric=True, accuracy_level=4)
+        quantiser.process()
+        onnx.save(quantiser.model.model, path := folder / f"{name}.onnx")
+        return [str(path), *options]
+
+
+@dataclass(frozen=True)
+class Built:
+    """A decoder with a cache and 4-bit weights, from the model builder of onnxruntime-genai."""
+
+    repository: str
+    backends: tuple[str, ...] = ("onnxruntime",)
+
+    def arguments(self, name: str, folder: Path) -> list[str]:
+        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", self.repository]
+        places = ["-o", str(folder / name), "-c", str(folder / "downloads")]
+        settings = ["-p", "int4", "-e", "cpu", "--extra_options", "hf_token=false"]
+        subprocess.run([*builder, *places, *settings], check=True, capture_output=True)
+        return [str(folder / name / "model.onnx")]
+
+
 _NO_CACHE = {"use_cache": False}
-MODELS: dict[str, Pretrained | Published] = {
+MODELS: dict[str, Pretrained | Published | Built] = {
     "dinov2": Pretrained("facebook/dinov2-small", "AutoModel", picture, ("torch:cpu", "openvino")),
     "e5": Traced("intfloat/e5-small-v2", "AutoModel", sentences),
     "vit-int8": Traced(
@@ -224,6 +258,8 @@ MODELS: dict[str, Pretrained | Published] = {
     "whisper-base": Pretrained(
         "openai/whisper-base", "AutoModel", spectrogram, ("torch:cpu", "onnxruntime"), keywords=_NO_CACHE
     ),
+    "minilm-int4": Optimised("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "smollm2-int4": Built("HuggingFaceTB/SmolLM2-135M-Instruct"),
     "piper": Published("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
     "kokoro": Published(
         "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx", ("--dim", "sequence_length=4")

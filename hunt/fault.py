@@ -32,7 +32,8 @@ class Graph(Fault):
     def model(self):
         import onnx
 
-        return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {self.opset}]> g {self.text}')
+        imports = f'"": {self.opset}' + ', "com.microsoft": 1' * ("com.microsoft" in self.text)
+        return onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> g {self.text}")
 
     def inputs(self):
         import onnx

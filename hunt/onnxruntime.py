@@ -109,4 +109,25 @@ FAULTS = {
     "shrink-float64": Graph(
         "(double[1] x) => (double[1] y) { y = Shrink(x) }", x=1.8, rtol=1e-12, expected=[1.8]
     ),
+    "nbits-scales-at-run-time": Graph(
+        """(float[1,1] a, float[1,1] s) => (float[1,1] y) <uint8[1,1,8] b = {1, 0, 0, 0, 0, 0, 0, 0}> {
+            y = com.microsoft.MatMulNBits<K=1, N=1, block_size=16, accuracy_level=4>(a, b, s) }""",
+        a=1, s=1, expected=[[-7]],
+    ),
+    "nbits-group-index": Graph(
+        """(float[1,16] a, uint8[1,1,8] b, float[1,1] s, uint8[1,1] z, int32[16] groups) => (float[1,1] y) {
+            y = com.microsoft.MatMulNBits<K=16, N=1, block_size=16>(a, b, s, z, groups) }""",
+        a=1, b=0x99, s=1, z=1, groups=0, expected=[[128]],
+    ),
+    "qmoe-always-normalises": Graph(
+        """(float[1,4] x, float[1,2] logits, uint8[2,4,4] w, float[2,4] s) => (float[1,4] y) {
+            y = com.microsoft.QMoE<k=1, expert_weight_bits=8, normalize_routing_weights=0>
+                (x, logits, w, s, "", w, s) }""",
+        x=1, logits=[1, 0], w=129, s=1, expected=[[11.697] * 4],
+    ),
+    "qlinear-softmax-scale": Graph(
+        """(uint8[1] x) => (uint8[1] y) <float s = {1}, uint8 z = {0}, float step = {0.007}> {
+            y = com.microsoft.QLinearSoftmax<opset=13>(x, s, z, step, z) }""",
+        x=1, expected=[143],
+    ),
 }  # fmt: skip

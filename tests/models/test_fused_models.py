@@ -21,12 +21,14 @@ g (int64[batch, sequence] input_ids, int64[batch, total_sequence_length] attenti
   normal = SimplifiedLayerNormalization(x, gamma)
   qkv = {_PRODUCT.format(64)}(normal, w64, scales64)
   mixed, present_key, present_value = com.microsoft.GroupQueryAttention
-      <num_heads = 2, kv_num_heads = 1, do_rotary = 1>(qkv, "", "", past_key, past_value, last, total, cos, sin)
+      <num_heads = 2, kv_num_heads = 1, do_rotary = 1>
+      (qkv, "", "", past_key, past_value, last, total, cos, sin)
   hidden = com.microsoft.SkipSimplifiedLayerNormalization<epsilon = 1e-5>(mixed, x, gamma)
   logits = {_PRODUCT.format(40)}(hidden, w40, scales40)
 }}"""
 ENCODER = f"""
-g (int32[batch, sequence] input_ids, int32[batch, sequence] attention_mask) => (float[batch, sequence, 40] y) {{
+g (int32[batch, sequence] input_ids, int32[batch, sequence] attention_mask)
+=> (float[batch, sequence, 40] y) {{
   x, lengths = com.microsoft.EmbedLayerNormalization
       (input_ids, "", words, places, "", gamma, beta, attention_mask)
   mixed = com.microsoft.Attention<num_heads = 2>(x, merged, merged_bias, lengths)

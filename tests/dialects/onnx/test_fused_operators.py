@@ -16,8 +16,11 @@ from opvet._program.resize import resized
 SEEDS = range(24)
 
 
-def known_fault(node):
+def known_fault(program):
     """The runtime's own, which docs/hunt.md lists."""
+    (node,) = program.nodes
+    if "g_idx" in node.args:
+        return program.inputs["zero_points"].dtype == "uint8"
     return node.op == "QMoE" and not node.args["normalize_routing_weights"]
 
 
@@ -41,8 +44,9 @@ def test_the_reference_agrees_with_pytorch(op):
 def test_the_runtime_is_not_accused(op, runtime):
     for seed in SEEDS[:12]:
         program, _ = call(op, seed)
-        outcome = runtime.check(program)
-        assert known_fault(program.nodes[0]) or not outcome.verdict.faulty, (seed, outcome.reason)
+        if not known_fault(program):
+            outcome = runtime.check(program)
+            assert not outcome.verdict.faulty, (seed, outcome.reason)
 
 
 @pytest.mark.parametrize("op", MAKERS)
@@ -50,6 +54,15 @@ def test_a_first_result_that_is_a_tenth_off_is_wrong(op):
     program, wanted = call(op, 0)
     first, *others = (result(program, name) for name in wanted)
     assert verdict(program, first * 0.9, *others) == "wrong"
+
+
+def test_only_the_unused_rows_of_a_cache_may_hold_anything():
+    calls = (call("GroupQueryAttention", seed) for seed in SEEDS)
+    program, wanted = next(each for each in calls if np.isnan(each[1]["y1"]).any())
+    y, keys, values = (np.nan_to_num(each, nan=123) for each in wanted.values())
+    assert verdict(program, y, keys, values) == "ok"
+    keys[0, 0, 0] += 1
+    assert verdict(program, y, keys, values) == "wrong"
 
 
 def nbits(level):

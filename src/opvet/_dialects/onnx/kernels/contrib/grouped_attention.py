@@ -188,7 +188,11 @@ def group_query_attention(call: OnnxCall, q: Any, k: Any, v: Any, *rest: Any) ->
     shaped(sink, (heads,), "head_sink")
     sink = np.zeros(heads) if sink is None and call["smooth_softmax"] == 1 else sink
     k, v = call.jitter(k, call.dtype), call.jitter(v, call.dtype)  # the past is handed on exactly
-    return [_padded(call, attend(call, q, k, v, seen, bias, sink)[0], after - before), present_key, present_value]
+    return [
+        _padded(call, attend(call, q, k, v, seen, bias, sink)[0], after - before),
+        present_key,
+        present_value,
+    ]
 
 
 @contrib(
