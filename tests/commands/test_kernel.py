@@ -57,6 +57,22 @@ def kernel(x):
     "assumes_one_eps": """
 kernel = lambda x, eps: x / (x.abs() + 1e-5)
 reference, inputs = lambda x, eps: x / (x.abs() + eps), (torch.randn(64), 1e-5)""",
+    "needs_squares": """
+def kernel(a, b):
+    assert a.shape == b.shape == a.shape[::-1]
+    return a[:, :32] @ b[:32]
+reference, inputs = torch.mm, (torch.randn(16, 16), torch.randn(16, 16))""",
+    "counts_ties_twice": """
+kernel = lambda x: (x * (x == x.amax())).sum() - (x * (x == x.amax())).sum().detach() + x.amax().detach()
+reference, inputs = torch.amax, (torch.randn(64, requires_grad=True),)
+accepts = lambda x: x.isfinite().all()""",
+    "multiplies_by_its_mask": """
+kernel, reference = lambda x, used: x * used, lambda x, used: x.where(used, 0)
+inputs = torch.randn(64), torch.randn(64) > 0""",
+    "groups_by_remainder": """
+kernel = lambda q, k: q * k.repeat(len(q) // len(k), 1)
+reference = lambda q, k: q * k.repeat_interleave(len(q) // len(k), 0)
+inputs = torch.randn(4, 8), torch.randn(1, 8)""",
     "assumes_positive": "kernel, reference, inputs = torch.clone, torch.relu, (torch.rand(4, 64),)",
     "dies": f"import os\nkernel = lambda x: x.tanh() if len(x) % 2 == 0 else os.abort()\n{TANH}",
 }

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._dialects.aten.arrays import dtype_name
+from ..._dialects.aten.arrays import dtype_name, to_numpy
 from ..._errors import UsageError, first_line
 from ..._program import GRADIENT, Layout, Node, Program, Recipe, Ref, Tensor, giant
 from .claim import Claim
 from .example import Args, Observer, Slot, on_cpu, sizes_of, tensors_of
-from .kinds import USUAL, Floats
+from .kinds import FORWARD_CLASSES, UNUSED, USUAL, Floats
 
 _GIANT = (1 << 31) + (1 << 26)  # elements of the largest tensor: well past what 32 bits can address
 _MOST_CALLS = 1500  # that a reference with a Python loop may make
@@ -60,8 +60,14 @@ class CaseMaker:
 
     def extents(self, choice: Choice) -> list[int]:
         """The extent of each dimension."""
-        dimensions = enumerate(self.claim.dimensions)
-        return [choice.get((Aspect.EXTENT, place), each.extent) for place, each in dimensions]
+        dimensions = self.claim.dimensions
+        found = {
+            each.lead: choice.get((Aspect.EXTENT, at), each.extent) for at, each in enumerate(dimensions)
+        }
+        for each in dimensions:
+            if each.divides:
+                found[each.divides] += -found[each.divides] % found[each.lead]
+        return list(found.values())
 
     def work(self, choice: Choice) -> float:
         """About how many elements the reference reads and makes. Infinite if it makes too many calls."""
@@ -76,7 +82,8 @@ class CaseMaker:
     def program(self, choice: Choice, seed: int) -> Program | None:
         """None if the reference refuses the choice. It may still refuse the Program."""
         args = self._arguments(choice, seed)
-        sources = choice.get((Aspect.SOURCES, None), self.sources)
+        forward = any(chosen in FORWARD_CLASSES for chosen in _keyed(choice, Aspect.VALUES).values())
+        sources = () if forward else choice.get((Aspect.SOURCES, None), self.sources)
         try:
             values = on_cpu(args, sources)
             if not self.claim.example.accepts(values):
@@ -108,7 +115,33 @@ class CaseMaker:
         )
         for name, layout in _keyed(choice, Aspect.LAYOUT).items():
             args |= {name: replace(args[name], layout=layout)} if name in args else {}
-        return args | _keyed(choice, Aspect.SCALAR)
+        args |= _keyed(choice, Aspect.SCALAR)
+        unused = [name for name in classes if classes[name] == UNUSED and UNUSED in claim.kinds[name].classes]
+        return self._spoilt_where_unused(args, unused) if unused else args
+
+    def _spoilt_where_unused(self, args: Args, names: Sequence[str]) -> Args:
+        """With NaN in the elements that no result depends on, as in the free part of a cache."""
+        values = on_cpu(args, names)
+        try:
+            with torch.enable_grad():
+                results = self.claim.example.reference(
+                    values | {name: values[name].clone() for name in names}
+                )
+                total = sum(each.float().sin().sum() for each in results if each.requires_grad)
+            slopes = torch.autograd.grad(torch.as_tensor(total), [values[name] for name in names])
+        except Exception:  # it has no gradient
+            return args
+        spoilt = (
+            values[name].detach().masked_fill(each == 0, math.nan)
+            for name, each in zip(names, slopes, strict=True)
+        )
+        return {
+            **args,
+            **{
+                name: replace(args[name], data=to_numpy(each.contiguous()))
+                for name, each in zip(names, spoilt, strict=True)
+            },
+        }
 
     def _sizes(self, choice: Choice) -> dict[Slot, int]:
         sizes: dict[Slot, int] = {}

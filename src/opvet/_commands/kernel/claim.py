@@ -110,7 +110,9 @@ class Claim:
             raise InvalidProgram("`accepts` refuses it")
 
     def require_defined(self, program: Program, expected: Evaluation) -> None:
-        """Raise InvalidProgram if two right ways to compute the result could differ in NaN and infinity."""
+        """Raise InvalidProgram if right kernels may differ on the result, as in NaN and infinity."""
+        if any(each.layout.broadcast for name, each in program.inputs.items() if name in expected.values):
+            raise InvalidProgram("it writes to a tensor that is expanded")
         with np.errstate(all="ignore"):
             rounded = (dtypes.convert(value.data, value.dtype) for value in expected.values.values())
             lost = _not_finite(list(rounded))
@@ -119,9 +121,10 @@ class Claim:
             return
         assert expected.inlined
         traits = [aten.traits(node) for node in expected.inlined.nodes]
-        if np.isnan(given).any():  # a kernel may skip what a mask or a weight of 0 hides
-            masked = any(isinstance(kind, Integers) or kind.projections for kind in self.kinds.values())
-            agreed = not masked and not any(Trait.MATRIX in each for each in traits)
+        if any(isinstance(kind, Integers) or kind.projections for kind in self.kinds.values()):
+            agreed = False  # a kernel may skip what a mask or a gate hides, or multiply it by 0
+        elif np.isnan(given).any():
+            agreed = not any(Trait.MATRIX in each for each in traits)
         elif math.inf in given:
             agreed = all(each & (Trait.POINTWISE | Trait.EXACT) for each in traits)
         else:

@@ -27,6 +27,9 @@ class Dimension:
     optional: frozenset[Slot] = frozenset()  # these are 1 in the example, and may stay so: they broadcast
     step: int = 1  # what the reference needs the extent to be a multiple of
     even: bool = False  # the reference cuts it in halves, so an odd extent has no agreed meaning
+    divides: Slot | None = (
+        None  # the lead of a dimension that must be a multiple of it: query heads, for keys
+    )
 
     @property
     def lead(self) -> Slot:
@@ -88,6 +91,7 @@ class DimensionSearch:
                 found += [] if lone else [self._dimension(group)]
         found = self._merged(found, self._interact)
         found = self._merged(found, lambda one, other: self._share_a_batch(one, other, found))
+        found += self._lone_divisors(found)
         found = [self._with_broadcast(each) for each in found]
         for slot in self._following:
             equal = [each for each in found if each.extent == self._sizes[slot]]
@@ -97,7 +101,37 @@ class DimensionSearch:
                 for other in equal[1:]:  # which of them it stands for is not known
                     whole = replace(whole, slots={**whole.slots, **other.slots})
                 found = [whole, *(each for each in found if each not in equal)]
-        return [self._with_step(each, halved) for each in found]
+        multiples = {
+            each.lead: other.lead
+            for each, other in itertools.permutations(found, 2)
+            if self._divides(each, other)
+        }
+        paired = {*multiples, *multiples.values()}
+        return [
+            replace(each, divides=multiples.get(each.lead))
+            if each.lead in paired
+            else self._with_step(each, halved)
+            for each in found
+        ]
+
+    def _divides(self, one: Dimension, other: Dimension) -> bool:
+        def is_valid(part: int, whole: int) -> bool:
+            return self._is_valid(one.sizes(part) | other.sizes(whole, broadcast=True))
+
+        return other.extent % one.extent == 0 and not is_valid(3, 7) and is_valid(3, 9) and is_valid(7, 14)
+
+    def _lone_divisors(self, found: Sequence[Dimension]) -> list[Dimension]:
+        """The extents of 1 that can grow only if another is a multiple of them, as one key head can."""
+        more = []
+        for slot in [slot for slot in self._free if self._sizes[slot] == 1]:
+            alike = [other for other in self._free if self._sizes[other] == 1 and other[1] == slot[1]]
+            for group in dict.fromkeys(((slot,), tuple(alike))) if slot in self._free else ():
+                dimension = self._dimension(group)
+                if any(self._divides(dimension, other) for other in found):
+                    self._free = [other for other in self._free if other not in group]
+                    more.append(dimension)
+                    break
+        return more
 
     def _dimension(self, group: Sequence[Slot]) -> Dimension:
         ordered = sorted(group, key=lambda slot: (self._sizes[slot], slot[0] not in self._tensors))

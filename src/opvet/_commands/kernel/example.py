@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from ..._backends.worker.kernel_file import UserKernel
@@ -159,7 +161,11 @@ class Example:
     def _results(self, values: Mapping[str, Any], observer: Observer | None) -> list[torch.Tensor] | None:
         if not self.accepts(values):
             return None
-        with torch.no_grad(), observer or torch.no_grad():
+        with torch.no_grad(), contextlib.ExitStack() as stack:
+            if observer:  # a fused attention would hide its matrix of scores, which the judge does build
+                stack.enter_context(REFERENCE_LOCK)
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+                stack.enter_context(observer)
             return [*self.reference(values), *filter(torch.is_tensor, values.values())]
 
 

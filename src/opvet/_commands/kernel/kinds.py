@@ -16,24 +16,27 @@ from .example import Slot
 Projection = Callable[[np.ndarray], np.ndarray]
 """Turns any values into those of a kind, and leaves values of that kind as they are."""
 
-USUAL = "usual"
+USUAL, UNUSED = "usual", "NaN where unused"  # `CaseMaker` puts those in
 _EVIDENCE = 6  # elements, below which a property may well be chance
 _SAMPLE = 64  # rows
 _PROBABILITY = re.compile(r"(?i)prob|decay|^(p|q|targets?|labels?)$")
-_SHARED_CLASSES = (
-    "large",
-    "all negative",
-    "large mean",
-    "ties",
-    "tiny",
-    "far below zero",
-    "zeros",
-    "constant",
-)
-SPECIAL_CLASSES = ("masked", "masked start", "nan", "infinities")
-FLOAT_CLASSES = (
-    *("normal", *_SHARED_CLASSES[:5], *SPECIAL_CLASSES[:3], *_SHARED_CLASSES[5:]),
-    *("rising", "hundreds", "outlier", "tens", "zero row", "halves", "all positive", "infinities"),
+FORWARD_CLASSES = (UNUSED, "nan", "infinities")  # with these, no gradient is agreed on
+_SPECIAL_CLASSES = ("masked", "masked start", *FORWARD_CLASSES)
+_FLOAT_CLASSES = (  # the likeliest to meet a fault come first
+    *(
+        "normal",
+        "large",
+        "all negative",
+        "large mean",
+        "ties",
+        "tiny",
+        "masked",
+        "masked start",
+        UNUSED,
+        "nan",
+    ),
+    *("hundreds", "far below zero", "zeros", "constant", "rising", "outlier", "tens", "zero row", "halves"),
+    *("all positive", "infinities"),
 )
 
 
@@ -142,7 +145,7 @@ class Floats:
             return ()
         if self.is_mask:
             return ("all negative", "all positive", "rising")
-        return tuple(each for each in FLOAT_CLASSES if not (self.projections and each in SPECIAL_CLASSES))
+        return tuple(each for each in _FLOAT_CLASSES if not (self.projections and each in _SPECIAL_CLASSES))
 
     def draw(self, tensor: Tensor, sizes: Mapping[Slot, int], chosen: str, seed: int) -> np.ndarray:
         shape, dtype = tensor.shape, tensor.dtype
@@ -180,7 +183,7 @@ def _drawn(chosen: str, usual: np.ndarray, dtype: str, seed: int) -> np.ndarray:
         usual.flat[random.integers(usual.size)] = 200.0
     elif chosen == "zero row":
         usual.reshape(-1, shape[-1])[random.integers(usual.size // shape[-1])] = 0
-    elif chosen != USUAL:
+    elif chosen not in (USUAL, UNUSED):
         recipe = value_classes(dtype)[chosen]
         rare = {"high": min(recipe.high, 1 / shape[-1])} if chosen in ("nan", "infinities") else {}
         return replace(recipe, seed=seed, **rare).build(shape, "float64")

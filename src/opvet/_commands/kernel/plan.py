@@ -25,6 +25,7 @@ _EXAMPLE_WORK, _MOST_WORK, _EVER_WORK = 1 << 21, 1 << 22, 1 << 27  # in elements
 _SECONDS_AN_ELEMENT = 2e-7  # to judge a case
 _ONE_CHANGE_SECONDS, _MIXED_SECONDS = 1.5, 0.25  # that the kernel may be expected to take
 LONG, _COMPILING_SECONDS = 4096, 8.0  # an extent beyond which compiling may take long, and how long it may
+_QUICK_SECONDS = 0.02  # for the small case; up to three times as long stretches those limits
 _INCOMING_CLASSES = ("tiny", "hundreds", "zeros", "constant")
 GIANT_DEVICES = ("cuda", "xpu", "mps")  # that get cases past 2^31 elements, if they have room
 _LARGE_ROUND = 7  # of single changes, after which the largest cases come
@@ -53,7 +54,8 @@ class Plan:
         self._maker, self._claim, self._check, self._facts = maker, maker.claim, check, facts
         self._device, self._random = device.partition(":")[0], random.Random(seed)
         self._passed: dict[Feature, list[Any]] = defaultdict(list)  # the values that ran, changed alone
-        self._base: Choice = {}
+        self._base: Choice = {(Aspect.EXTENT, place): each for place, each in enumerate(maker.extents({}))}
+        self._together: dict[int, list[int]] = {}  # the dimensions that the kernel takes only if equal
         self._base_seconds = 0.01
         self._slopes: dict[int, tuple[int, float]] = {}  # by dimension: the longest extent, and its seconds
         self.any_stream = True  # whether the kernel must work on a stream that is not the default one
@@ -103,11 +105,13 @@ class Plan:
         ]
         queues = [_changes(menus) for menus in groups]
         rounds = itertools.zip_longest(*queues, *queues[1:3])  # values and layouts get two turns
+        pairs = itertools.permutations(range(len(self._claim.dimensions)), 2)
         for number, changes in enumerate(rounds):
             for place, change in enumerate(changes):
                 if change and (number + place) % shards == shard:
                     self._change_one(change)
             if number >= 4:
+                self._change_two(next(pairs, ()))
                 self._mix(groups)
             if number == _LARGE_ROUND and not shard:
                 self._large_cases(example)
@@ -219,28 +223,58 @@ class Plan:
     def _change_one(self, change: Choice) -> None:
         (((aspect, place), value),) = change.items()
         choice = {**self._base, **change}
-        if aspect is Aspect.VALUES and self._maker.sources and value in ("nan", "infinities"):
-            choice[Aspect.SOURCES, None] = ()
-        if aspect is not Aspect.EXTENT:
-            seconds = self._check(choice)
-            if (aspect, place) == (Aspect.OPTION, harness.AUTOTUNE) and self._fits({}, _MIXED_SECONDS):
-                self._check(change)  # blocks may be larger than the small case
-        elif self._is_too_long(place, value):
-            return
-        elif self._fits(choice, _ONE_CHANGE_SECONDS):
-            seconds = self._check(choice)
-            if seconds and value > self._slopes.get(place, (self._maker.extents(self._base)[place],))[0]:
-                self._slopes[place] = value, seconds
-        else:  # the other extents make room, as far as they have been seen to
-            least = {key: min(each) for key, each in self._passed.items() if key[0] is aspect and each}
-            choice = {
-                **choice,
-                **{key: min(each, choice.get(key, each)) for key, each in least.items()},
-                **change,
-            }
-            seconds = self._check(choice) if self._fits(choice, _ONE_CHANGE_SECONDS) else None
-        if seconds is not None:
+        if aspect is Aspect.EXTENT:
+            passed = not self._is_too_long(place, value) and self._change_extent(place, value)
+        else:
+            passed = self._check(choice) is not None
+        if (aspect, place) == (Aspect.OPTION, harness.AUTOTUNE) and self._fits({}, _MIXED_SECONDS):
+            self._check(change)  # blocks may be larger than the small case
+        if passed:
             self._passed[aspect, place].append(value)
+
+    def _change_extent(self, place: int, extent: int) -> bool:
+        """A kernel may need extents to stay equal that its reference lets differ. Those are tried too."""
+        equal, groups = self._equal_to(place), [self._together.get(place, [place])]
+        if equal and len(self._passed[Aspect.EXTENT, place]) < 2 and place not in self._together:
+            groups += [*([place, other] for other in equal), *[[place, *equal]] * (len(equal) > 1)]
+        for group in groups:
+            change = _at(group, extent)
+            choice = {**self._base, **change}
+            if is_roomy := self._fits(choice, _ONE_CHANGE_SECONDS):
+                seconds = self._check(choice)
+            else:  # the other extents make room, as far as they have been seen to
+                least = {
+                    key: min(each) for key, each in self._passed.items() if key[0] is Aspect.EXTENT and each
+                }
+                choice = {
+                    **choice,
+                    **{key: each for key, each in least.items() if each < choice[key]},
+                    **change,
+                }
+                seconds = self._check(choice) if self._fits(choice, _ONE_CHANGE_SECONDS) else None
+            if seconds is None:
+                continue
+            if len(group) > 1:
+                self._together[place] = group
+            if is_roomy and extent > self._slopes.get(place, (self._base[Aspect.EXTENT, place],))[0]:
+                self._slopes[place] = extent, seconds
+            return True
+        return False
+
+    def _change_two(self, places: Sequence[int]) -> None:
+        """Several blocks along two axes at once, for the order in which tiles are visited."""
+        choice = dict(self._base)
+        for place, least in zip(places, (257, 129), strict=False):
+            passed = self._passed[Aspect.EXTENT, place] or [choice[Aspect.EXTENT, place]]
+            extent = min(passed, key=lambda each: (each < least, abs(each - least)))
+            choice |= _at(self._together.get(place, [place]), extent)
+        if places and self._fits(choice, _ONE_CHANGE_SECONDS):
+            self._check(choice)
+
+    def _equal_to(self, place: int) -> list[int]:
+        """The other dimensions of the same extent in the example."""
+        extents = self._maker.extents({})
+        return [other for other, extent in enumerate(extents) if extent == extents[place] and other != place]
 
     def _is_too_long(self, place: int, extent: int) -> bool:
         """Extents grow in steps. A block that is as long as a row takes ever longer to compile."""
@@ -252,8 +286,9 @@ class Plan:
 
     def _fits(self, choice: Choice, seconds: float, work: float = _MOST_WORK) -> bool:
         most = max(work, 2 * self._maker.work(self._base))
+        slowness = max(self._base_seconds / _QUICK_SECONDS, 1)  # or a slow machine would try less
         return self._maker.work(choice) <= most and self.seconds(choice) <= max(
-            seconds, 2 * self._base_seconds
+            seconds * min(slowness, 3), 2 * self._base_seconds
         )
 
     def _mix(self, groups: Sequence[dict[Feature, Sequence[Any]]]) -> bool:
@@ -278,13 +313,18 @@ class Plan:
         work = 1 << chance.choice((15, 16, 16, 17, 18, 19, 21))
         places = list(range(len(self._claim.dimensions)))
         for place in chance.sample(places, len(places)):
-            passed = self._passed[key := (Aspect.EXTENT, place)]
+            passed = self._passed[Aspect.EXTENT, place]
             for _ in range(3 if passed else 0):
                 extent = chance.choice(passed)
                 if chance.random() < 0.25:
                     extent = self._claim.dimensions[place].rounded(chance.randint(extent // 2 + 1, extent))
-                if self._fits({**choice, key: extent}, _MIXED_SECONDS, work):
-                    choice[key] = extent
+                group = [place, *self._equal_to(place)] if chance.random() < 0.1 else [place]
+                if self._fits(
+                    {**choice, **(change := _at(self._together.get(place, group), extent))},
+                    _MIXED_SECONDS,
+                    work,
+                ):
+                    choice |= change
                     break
         return self._check(choice) is not None
 
@@ -305,6 +345,10 @@ class Plan:
         for asked in dict.fromkeys((sources, ())) if self._device in GIANT_DEVICES else ():
             if self._check({**tile, (Aspect.GIANT, None): place, (Aspect.SOURCES, None): asked}) is not None:
                 return
+
+
+def _at(places: Sequence[int], extent: int) -> Choice:
+    return {(Aspect.EXTENT, place): extent for place in places}
 
 
 def _changes(menus: dict[Feature, Sequence[Any]]) -> Iterator[Choice]:

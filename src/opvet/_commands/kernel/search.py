@@ -65,7 +65,7 @@ class KernelSweep:
         self.dtypes: set[str] = set()
         self.configs: set[str] = set()
         self.exhausted = False  # whether the plan ended by itself
-        self.judged_example = self.judged_backward = self.judged_giant = False
+        self.ran_example = self.judged_backward = self.judged_giant = False
         self.until, self.most_cases, self.stops_at_fault = math.inf, math.inf, False
         self._diagnoses, self._lock = 0, threading.Lock()
 
@@ -107,8 +107,8 @@ class KernelSweep:
         with self._lock:
             self.counts[outcome.verdict] += 1
         is_example = (Aspect.EXAMPLE, None) in choice
+        self.ran_example |= is_example
         if outcome.verdict.judged:
-            self.judged_example |= is_example
             self.judged_backward |= len(program.nodes) > 1
             self.judged_giant |= is_giant(program)
             self.dtypes.add(choice.get((Aspect.DTYPE, None), self.claim.dtype))

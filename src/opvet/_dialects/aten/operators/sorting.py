@@ -17,7 +17,8 @@ from ..arrays import from_numpy
 from ..calls import AtenCall, Tensors, as_array, occurrences
 from ..registry import declare
 
-declare("max min amax amin aminmax argmax argmin msort _unique2 unique_dim unique_consecutive", Trait.EXACT)
+declare("amax amin", Trait.EXACT, settled_at_kink=True)  # equal values share the gradient evenly
+declare("max min aminmax argmax argmin msort _unique2 unique_dim unique_consecutive", Trait.EXACT)
 declare("any all nonzero argwhere count_nonzero", Trait.EXACT, Tag.TESTS_ZERO)
 
 
