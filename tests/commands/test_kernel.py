@@ -138,7 +138,7 @@ def test_a_finding_has_a_trigger_a_repro_and_a_test_that_pass_once_it_is_fixed(t
     )
     status, said, _ = command("kernel", file, "--cases", 8, "--out", run, "--write-known", known)
     (finding,) = json.loads((run / "report.json").read_text())["findings"]
-    assert (status, finding["trigger"], finding["elements"]) == (1, "x.shape[-1] % 16 != 0", 1)
+    assert (status, finding["trigger"], finding["elements"]) == (1, "x.shape[-1] % 16 != 0", 17)
     assert said.startswith("row_sum.py is not right") and finding["trigger"] in known.read_text()
     assert command("kernel", file, "--cases", 8, "--out", tmp_path / "again", "--known", known)[0] == 0
     assert command("replay", run)[0] == 2
