@@ -115,7 +115,7 @@ def padded_attention(x):
 def test_ordinary_rounding_masks_and_near_ties_are_a_figure_and_no_finding(dtype):
     def model(x):
         unfelt = (x + torch.where(x > 1, -1e9, 0).to(x.dtype)).softmax(-1)
-        return rms_norm(x), unfelt, (x * 1e-3 + 1).argmax(-1), padded_attention(x)
+        return rms_norm(x), unfelt, (x * 1e-3 + 1).argmax(-1), padded_attention(x), x.view(torch.int16) >> 15
 
     found = opvet.verify(model, (torch.tensor(NORMAL).to(dtype),), out="run")
     assert found.ok and not found.findings and not report()["model"]["precision"]["avoided"]

@@ -83,6 +83,14 @@ def fragility(assessment: Assessment, fault: Fault) -> str:
     )
 
 
+def unblamed(loss: Loss) -> str:
+    """The note on an output that is far off, though nothing is at fault."""
+    return (
+        f"Output {loss.output} {figure(loss, False)}, and no node's rounding is to blame alone. A near tie "
+        "that tips, or a row that is all masked, does that. If it matters, run the model in float32."
+    )
+
+
 def notes(assessment: Assessment, call: str) -> tuple[str, ...]:
     """The notes of a finding: what becomes of the outputs, and the start of the ranking."""
     loss = worst(assessment.losses, assessment.quantised)

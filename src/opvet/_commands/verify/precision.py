@@ -28,6 +28,7 @@ from ..._report import precision as words
 from ..._session.session import Session
 from .whole import Whole
 
+_FAR = 0.1  # an error that a user would not expect of a pass
 _OF_FLOATS = (Cause.OVERFLOW, Cause.UNDERFLOW, Cause.CANCELLATION, Cause.WHOLE_NUMBER, Cause.INFINITE)
 
 
@@ -163,6 +164,9 @@ class PrecisionStage:
             session.summary.append(words.summary(assessment, label))
         for fault in assessment.avoided:
             session.note(words.fragility(assessment, fault))
+        loss = words.worst(assessment.losses, False)
+        if loss.error > _FAR and not (assessment.faults or assessment.quantised):
+            session.note(words.unblamed(loss))
         if assessment.verdict is Verdict.IMPRECISE and self._made:
             session.note("Quantisation is calibrated for real inputs. Give some with --inputs to judge it.")
         for fault in assessment.faults:

@@ -13,6 +13,7 @@ from ..._program import Tensor, dtypes
 from ..._program.cut import Trace
 
 _TINY, _LARGE = 1e-4, 1e3  # a converter clamps only beyond these, unless its user says otherwise
+_MASK = 1e9
 _FEW = 16  # elements say too little to be matched by their values
 
 
@@ -24,10 +25,9 @@ def is_quantised_weight(tensor: Tensor) -> bool:
 
 
 def without_infinities(roundings: Roundings) -> dict[str, np.ndarray]:
-    """Each half-precision constant that holds an infinity, with the end of float32 in its place."""
-    largest = dtypes.float_format("float32").largest
+    """Each half-precision constant that holds an infinity, with a usual mask's value in its place."""
     return {
-        name: np.clip(values, -largest / 2, largest / 2)
+        name: np.clip(values, -_MASK, _MASK)
         for name, tensor in roundings.program.inputs.items()
         if tensor.constant and name in roundings.trace.readers and roundings.is_narrow(tensor.dtype)
         if tensor.dtype == roundings.held(tensor.dtype)

@@ -153,7 +153,8 @@ def _of_digits(study: Study, rounded: Simulation, until: float) -> list[Fault]:
             first = min((own.index(name) for name in sites if name in own), default=len(own))
             assert reason
             faults.append(Fault(reason, tuple(places), frozenset(sites), (*own[first:], places[0])))
-    if faults or not all(reasons.values()) or not off or study.worst(rounded.outputs).error <= _ADRIFT:
+    loss = study.worst(rounded.outputs)
+    if faults or not off or not (loss.lost or (loss.error > _ADRIFT and all(reasons.values()))):
         return faults
     dtype = roundings.floats.get(off[0], roundings.floats[study.floats[0]])
     reason = Reason(Cause.DRIFT, dtype, min(errors[off[0]], 1), dtypes.float_format(dtype).roundoff)

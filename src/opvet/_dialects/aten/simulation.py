@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..._program import Node, Program
+from ..._errors import InvalidProgram, NoReference
+from ..._program import Arg, Node, Program, Ref
 from ..._program.operators import Tag
 from ..contract import Hold
 from ..precision import Grid, is_half
 from . import registry
-from .arrays import dtype_name, from_numpy, to_numpy
+from .arrays import dtype_name, from_numpy, to_numpy, torch_dtype
 from .kernels import each_tensor
 from .reference import Reference
 from .schema import signature, written
@@ -23,6 +25,10 @@ def simulate(program: Program, types: Mapping[str, str], hold: Hold) -> dict[str
     """See `Dialect.simulate`."""
     results = _Simulation(program, types, hold).run()
     return {name: to_numpy(results[name]) for name in program.outputs}
+
+
+def _is_float_type(arg: Any) -> bool:
+    return isinstance(arg, torch.dtype) and arg.is_floating_point
 
 
 class _Simulation(Reference):
@@ -43,25 +49,34 @@ class _Simulation(Reference):
                     self.values[name] = self._widen(self.values[name])
 
     def step(self, node: Node, args: dict[str, Any]) -> list[Any]:
-        args = {
-            key: self._wide
-            if isinstance(arg, torch.dtype) and arg.is_floating_point
-            else each_tensor(self._widen, arg)
+        wide = {
+            key: self._wide if _is_float_type(arg) else each_tensor(self._widen, arg)
             for key, arg in args.items()
         }
         if "quant_min" in args and args.keys() & {"scale", "scales"} and len(node.outputs) == 1:
-            return [self._quantiser(node, args).to(self._wide)]
-        results = super().step(node, args)
+            return [self._quantiser(node, wide).to(self._wide)]
+        own, results = registry.operator(node), None
+        if not (own.dtype_bound or ("dtype" in args and signature(node).views and Tag.CAST not in own.tags)):
+            with suppress(RuntimeError, InvalidProgram, NoReference):
+                results = super().step(node, wide)
+        if results is None:  # it reads bits, or takes only its own types
+            results = super().step(node, {key: self._declared(node.args[key], x) for key, x in args.items()})
         for place, name in enumerate(node.outputs[: len(results)]):
             if name in self._types and isinstance(results[place], torch.Tensor):
                 results[place] = self._held(node, name, results[place])
         return results
+
+    def _declared(self, arg: Arg, value: Any) -> Any:
+        if isinstance(arg, tuple):
+            return [self._declared(*pair) for pair in zip(arg, value, strict=True)]
+        return value.to(torch_dtype(self._types[arg.name])) if isinstance(arg, Ref) else value
 
     def _widen(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._wide) if tensor.is_floating_point() else tensor
 
     def _held(self, node: Node, name: str, result: torch.Tensor) -> torch.Tensor:
         dtype = self._types[name]
+        result = result if written(node) else self._widen(result)
         held = self._hold(name, np.array(to_numpy(result)), dtype)
         if not result.is_floating_point():
             return result
