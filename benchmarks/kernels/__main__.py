@@ -49,7 +49,9 @@ def opvet(_, path, arguments):
             os.killpg(process.pid, signal.SIGKILL)
     status, report = process.wait(), _report(out)
     counts = ", ".join(f"{count} {verdict}" for verdict, count in report.get("counts", {}).items() if count)
-    triggers = "".join(f"; {each['verdict']} if {each['trigger']}" for each in _faults(report)[:1])
+    triggers = "".join(
+        f"; {each['verdict']}: {each['trigger'] or each['ops']}" for each in _faults(report)[:1]
+    )
     failed = True if _faults(report) else {0: False, 1: True}.get(status)
     return failed, f"{time.monotonic() - began:.0f} s; {counts}{triggers}"
 
