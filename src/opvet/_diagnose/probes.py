@@ -108,6 +108,8 @@ def _other_values(program: Program, key: str, value: Arg) -> Iterator[Arg]:
         options = [type(value)(not value)]
     elif type(value) is int:
         options = [value - 1, value + 1, 0, 1, 2, 3, 2 * value, -value]
+        if value >= 16 and value.bit_count() == 1:  # a block's size, say, which must stay a power of two
+            options.insert(0, value // 2)
     elif isinstance(value, str):
         options = [word for words in _WORDS if value in words for word in words]
     elif type(value) is float:

@@ -10,7 +10,7 @@ from dialects.onnx.graphs import result, verdict
 from opvet._dialects import onnx as dialect
 from opvet._dialects.onnx import schema
 from opvet._errors import InvalidProgram, NoReference
-from opvet._program import Ref, Tensor, edits
+from opvet._program import Recipe, Ref, Tensor, edits
 from opvet._program.resize import resized
 
 SEEDS = range(24)
@@ -82,6 +82,21 @@ def test_only_the_accuracy_level_lets_a_kernel_quantise_its_input(steps, level, 
     step = np.abs(blocks).max(1, keepdims=True) / steps
     rounded = edits.with_inputs(program, {"A": Tensor.of((np.rint(blocks / step) * step).reshape(a.shape))})
     assert verdict(program, result(rounded, "y0")) == expected
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_an_input_whose_values_lie_on_ties_is_no_bias(dtype, runtime):
+    """As the rows of a 4-bit embedding do: half of the largest value is 63.5 steps."""
+    program = next(resized(nbits(4), "B", 0, 128))
+    for seed in range(3):
+        values = np.random.default_rng(seed).choice([-0.5, 0.5], (16, 1, 256))
+        values[..., ::16] = 1
+        inputs = {
+            "A": Tensor.of(np.float32(values)),
+            "B": replace(program.inputs["B"], data=Recipe("integers", seed, 0, 255)),
+        }
+        case = edits.retyped(edits.with_inputs(program, inputs), "float32", dtype)
+        assert runtime.check(edits.with_argument(case, 0, "zero_points", None)).verdict == "ok"
 
 
 def test_packed_weights_follow_an_edit_of_the_block_size():

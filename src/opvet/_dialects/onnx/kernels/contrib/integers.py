@@ -10,6 +10,7 @@ import numpy as np
 
 from ....._program.operators import Tag
 from ....contract import Trait
+from ..choices import allow_readings
 from ..matrices import matmul
 from ..quantisation import dequantise, quantise, requantise
 from ..registry import OnnxCall, Typed, axis_of, broadcast, broadcasts_to, claim, require, scalar, shaped
@@ -128,9 +129,12 @@ def where(call: OnnxCall, condition: np.ndarray, *operands: Any) -> Typed:
 
 
 def _product(call: OnnxCall, a: Any, a_scale: Any, a_zero: Any, b: Any, b_scale: Any, b_zero: Any) -> Any:
-    """The sums of whole numbers, which are exact, and what each is scaled by."""
+    """The sums of whole numbers, and what each is scaled by."""
     one = np.ones(())
-    total = matmul(call, dequantised(a, one, a_zero), dequantised(b, one, b_zero, by_column=True))
+    a, b = dequantised(a, one, a_zero), dequantised(b, one, b_zero, by_column=True)
+    total = matmul(call, a, b)
+    if call.host.noise:  # a kernel may also dequantise first, and add up floats
+        total = call.jitter(total, "float32", np.sqrt(matmul(call, a * a, b * b) * (1 + a.shape[-1] / 9)))
     call.leave_open(lambda: np.abs(total) >= 2**31)
     return total, dequantised(
         np.ones(b.shape[-1:] if b.ndim > 1 else ()), b_scale, None, True
@@ -169,7 +173,14 @@ def matmul_to_float(call: OnnxCall, a: Any, b: Any, a_scale: Any, b_scale: Any, 
 def dynamic_matmul(call: OnnxCall, a: Any, b: Any, b_scale: Any, b_zero: Any, bias: Any) -> Any:
     codes, scale, zero = inner(call, "DynamicQuantizeLinear", a)
     call.leave_open(lambda: not np.isfinite(a).all())
-    return matmul_to_float(call, codes.data, b, scale, b_scale, np.asarray(zero.data), b_zero, bias)
+    result = matmul_to_float(call, codes.data, b, scale, b_scale, np.asarray(zero.data), b_zero, bias)
+
+    def unquantised() -> np.ndarray:
+        """Nothing says that A must be quantised."""
+        return plus(call, matmul(call, a, dequantised(b, b_scale, b_zero, by_column=True)), bias)
+
+    allow_readings(call, lambda: [[result], [unquantised()]])
+    return result
 
 
 @contrib(

@@ -70,7 +70,9 @@ def _scaled_to_int8(call: OnnxCall, a: np.ndarray, block: int) -> np.ndarray:
     step = _spread(np.abs(_in_blocks(a, block)).max(-1) / 127, block, a.shape[1])
     if noise.seed % 3:
         return off_by(call, a, lambda: 0.6 * step)
-    return np.asarray(a + noise.gain * np.nan_to_num(np.rint(a / step) * step - a))
+    # Values that were quantised before lie on ties, which a kernel rounds all outwards or all inwards.
+    lean = max(2.0**-14, 2 * dtypes.float_format(call.dtype).roundoff) * (-1) ** noise.seed
+    return np.asarray(a + noise.gain * np.nan_to_num(np.rint(a / step * (1 + lean)) * step - a))
 
 
 def _rows(call: OnnxCall, a: np.ndarray, terms: int, columns: int) -> tuple[np.ndarray, tuple[int, ...]]:
