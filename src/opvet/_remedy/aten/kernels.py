@@ -128,7 +128,8 @@ class KernelSearch:
     def follow(self, finding: Finding, case: Program) -> None:
         """Find the kernels that make a case of the finding fail."""
         met = [self._blame(finding, call, related=False) for call in kernel_calls(case)]
-        if not any(met) and len(case.nodes) == 1 and case.nodes[0].op != GRADIENT:
+        alone = len(case.nodes) == 1 and case.nodes[0].op != GRADIENT
+        if not any(met) and alone and not aten.operator(case.nodes[0]).source:  # the dispatcher must see it
             self._blame(finding, case, related=False)  # a vendor's own kernel for what the CPU does in parts
 
     def try_related(self, finding: Finding, case: Program) -> None:
