@@ -38,6 +38,7 @@ class _ChoiceMatcher:
         self.reference, self.actual = _held(value), dtypes.widen(actual)
         self._dtype, self._roundoff, self._terms = value.dtype, roundoff, terms
         self.matched = np.zeros(actual.shape, bool)  # near what some run gave, unlike the reference
+        self.moved = np.zeros(actual.shape, bool)  # by some run, so it surely depends on a choice
         self.nearest = gap(self.reference, self.actual)
         self.spread = 0.0  # the most that a choice moved any element
         self.lost = dtypes.is_float(value.dtype) and not np.isfinite(self.reference).all()
@@ -63,6 +64,7 @@ class _ChoiceMatcher:
         """Take in a run's result. True if an element has a value that no earlier run gave it."""
         error, moved = gap(other, self.actual), ~same(other, self.reference)
         self.matched |= moved & (error <= self.rooms(other)[1])
+        self.moved |= moved
         self.nearest = np.fmin(self.nearest, error)
         change = gap(other, self._known)
         self.spread = max(self.spread, float(_finite(change).max(initial=0)))
@@ -135,7 +137,8 @@ def try_choices(
         for name, mask in ({} if complete else dependents()).items():
             if (result := results.get(name)) is not None:
                 within = (result.nearest <= _REACH * result.spread) | (result.lost & np.isinf(result.nearest))
-                unknown[name] = np.asarray(unknown[name] | (mask & (within | (not bounded))))
+                depends = mask | result.moved
+                unknown[name] = np.asarray(unknown[name] | (depends & (within | (not bounded))))
     return Open(unknown=unknown)
 
 

@@ -36,6 +36,16 @@ def test_other_signs_pass_if_the_factors_multiply_out():
     assert verdict_on(torch.linalg.svd, u.flip(-1), s, vh) is Verdict.WRONG
 
 
+def test_what_follows_from_an_unstable_sort_may_differ():
+    """As where a mixture of experts sorts its tokens by expert, and divides the places by their number."""
+    experts = torch.randint(8, (64,), generator=torch.Generator().manual_seed(0))
+    program = record(lambda x: x.sort()[1] // 2, [experts]).program
+    expected = ATEN.evaluate(program)
+    for seed in range(20):
+        order = np.lexsort((np.random.default_rng(seed).random(64), experts.numpy()))
+        assert not judge(program, expected, {program.outputs[0]: order // 2}).verdict.faulty
+
+
 def test_eigenvalues_may_come_in_any_order_but_must_all_come():
     values = torch.linalg.eigvals(MATRIX)
     assert not verdict_on(torch.linalg.eigvals, values.flip(-1)).faulty

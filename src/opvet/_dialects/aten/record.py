@@ -46,7 +46,8 @@ def record(
                 stack.enter_context(autograd(False))
                 stack.enter_context(Gradients(recorder))
                 stack.enter_context(FlexAttention(recorder))
-            if "torch._dynamo" in sys.modules:  # a compiled part of the model is recorded as it is written
+            # A compiled part of the model is recorded as it is written. Flex attention compiles itself.
+            if {"torch._dynamo", "torch.nn.attention.flex_attention"} & sys.modules.keys():
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(recorder)
             result = function(*args, **kwargs)
