@@ -4,7 +4,8 @@
     python -m benchmarks.repair openvino topk-ties   # or some faults of one
 
 A fault counts as fixed if `repair` exits 0, a separate `verify` of the written file does too, and the file
-gives the hunt's expected value on the backend. All runs of one runtime share a warm worker.
+gives the hunt's expected value on the backend. All runs of one runtime share a warm worker. Findings are not
+shrunk unless `--diagnose` is given, so without it no remedy is tried across a trigger.
 """
 
 from __future__ import annotations
@@ -72,7 +73,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.repair", description=__doc__)
     parser.add_argument("runtime", nargs="?", choices=OPTIONS)
     parser.add_argument("names", nargs="*")
+    parser.add_argument("--diagnose", action="store_true")
     arguments = parser.parse_args()
+    if not arguments.diagnose:
+        mock.patch("opvet._commands.verify._diagnose").start()
     results: Counter[str] = Counter()
     for runtime in [arguments.runtime] if arguments.runtime else OPTIONS:
         faults = importlib.import_module(f"hunt.{runtime}").FAULTS

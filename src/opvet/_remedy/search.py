@@ -166,6 +166,12 @@ def _extensions(
         yield pair.rank - first.rank + extra - _BLAME_RANK, replace(longer, remedy=pair)
 
 
+def cases_passed(checker: Checker, remedy: Remedy, optional: Sequence[Program]) -> int | None:
+    """How many of these cases the remedy fits and passes. None if it fails one. Raises OutOfTime."""
+    cases = _CaseSet(checker, (), (), optional)
+    return None if cases.first_failure(remedy) else cases.passed
+
+
 def _check_remedied(checker: Checker, remedy: Remedy, case: Program) -> Outcome | None:
     """Run the rewritten case, and judge it by the original's reference. None if the remedy does not fit."""
     rewritten = _rewritten(remedy, case)
@@ -201,16 +207,16 @@ class _CaseSet:
         self._required = list(required)
         self._optional = optional
         self._cases = [*optional[:1], *required, *fresh, *optional[1:]]
-        self._passed = 0  # how many cases the latest remedy has passed
+        self.passed = 0  # how many cases the latest remedy has passed
 
     def first_failure(self, remedy: Remedy) -> tuple[Program, str] | None:
-        self._passed = 0
+        self.passed = 0
         for case in list(self._cases):
             outcome = _check_remedied(self._checker, remedy, case)
             if outcome is None and case in self._optional:
                 continue
             if outcome and outcome.verdict is Verdict.OK:
-                self._passed += 1
+                self.passed += 1
                 continue
             self._cases.remove(case)
             if case in self._required or not self._cannot_be_judged(case, outcome):
@@ -225,7 +231,7 @@ class _CaseSet:
         if plain[0].verdict is not Verdict.CRASH:
             plain += [self._checker.check(case) for _ in range(_TIMINGS - 1)]
         seconds = min(outcome.seconds for outcome in remedied if outcome)
-        return Accepted(remedy, self._passed, seconds, min(outcome.seconds for outcome in plain) or None)
+        return Accepted(remedy, self.passed, seconds, min(outcome.seconds for outcome in plain) or None)
 
     def _cannot_be_judged(self, case: Program, outcome: Outcome | None) -> bool:
         if outcome is not None and outcome.verdict is Verdict.UNDECIDED:

@@ -6,6 +6,7 @@ got right, is preferred to one that fixes only the site.
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,12 +16,13 @@ import numpy as np
 
 from .._backends.check import Checker, OutOfTime
 from .._diagnose.finding import Finding
+from .._dialects import try_evaluate
 from .._judge import Verdict
 from .._program import Program, Recipe, Tensor, dtypes, edits, resize, roles
 from .._program.recipes import value_classes
 from .blame import NodeChecker
 from .fresh import fresh_cases, is_valid
-from .search import Remedy, SearchResult, search
+from .search import Accepted, Remedy, SearchResult, cases_passed, search
 
 _ACROSS_CASES = 10
 _ACROSS_SECONDS = 60.0
@@ -67,13 +69,12 @@ class SiteSearch:
             if (found := search(self._checker, [remedy], [site], own[:2], tries=1)).accepted:
                 return SiteRemedy(found, general)
         found, general = self._search(site, own, seconds), False
-        if found.accepted:
+        if accepted := found.accepted:
             # A remedy must not spoil what was right. Those cases are the last to be given up.
             sound = [case for case in _other_values(site, self._seed) if self._passes(case)]
             for further in ([*self._across, *sound], sound)[not self._across :]:
-                better = self._search(
-                    site, own, min(_ACROSS_SECONDS, seconds / 2), further, found.accepted.remedy
-                )
+                limit = min(_ACROSS_SECONDS, seconds / 2)
+                better = self._search(site, own, limit, further, accepted) if further else found
                 if better.accepted:
                     found, general = better, bool(self._across)
                     break
@@ -92,7 +93,7 @@ class SiteSearch:
         own: Sequence[Program],
         seconds: float,
         further: Sequence[Program] = (),
-        passed: Remedy | None = None,
+        passed: Accepted | None = None,
     ) -> SearchResult:
         """A remedy that has `passed` without the `further` cases is tried first."""
         checker, deadline, now = self._checker, self._checker.deadline, time.monotonic()
@@ -102,8 +103,10 @@ class SiteSearch:
         try:
             if passed is None:
                 return search(checker, self._remedies, [site], own, nodes=self._nodes, tries=_TRIES)
-            others = [remedy for remedy in self._remedies if remedy is not passed]
-            remedies = [replace(passed, rank=0), *others]
+            if (more := cases_passed(checker, passed.remedy, further)) is not None:
+                return SearchResult(replace(passed, cases=passed.cases + more))
+            others = [remedy for remedy in self._remedies if remedy is not passed.remedy]
+            remedies = [replace(passed.remedy, rank=0), *others]
             return search(
                 checker, remedies, [site], own, optional=further, nodes=self._nodes, tries=_ACROSS_TRIES
             )
@@ -142,10 +145,20 @@ def _variants(site: Program, seed: int) -> Iterator[Program]:
     varying = {
         name: x for name, x in site.inputs.items() if not x.constant and name not in settings and x.size
     }
+    bits = min(_integer_bits(site), 64)
     for shuffle in (True, False, False)[: 3 if small else 1]:
         case = edits.with_inputs(site, {name: _redrawn(x, random, shuffle) for name, x in varying.items()})
-        if is_valid(case):
+        if _integer_bits(case) <= bits:
             yield case
+
+
+def _integer_bits(case: Program) -> float:
+    """The bits that the integer results need: 32, which is all that some runtimes have, or 64."""
+    results = try_evaluate(case)
+    if results is None:
+        return math.inf
+    integers = (value.data for value in results.values.values() if dtypes.is_integer(value.dtype))
+    return 64 if any((np.abs(values.astype(np.float64)) >= 2**31).any() for values in integers) else 32
 
 
 def _redrawn(tensor: Tensor, random: np.random.Generator, shuffle: bool) -> Tensor:

@@ -8,7 +8,7 @@ from functools import partial
 
 from ..._program import Program, dtypes
 from ..search import Remedy
-from .draft import NodeDraft, Term, Unfit, require, rewritten
+from .draft import MOST_ELEMENTS, NodeDraft, Term, Unfit, require, rewritten
 
 _Copy = Callable[[NodeDraft, Term], Term]
 _SMALL = 64  # elements of an integer constant that may well be a shape, and so has to stay constant
@@ -70,7 +70,21 @@ def _operands(program: Program, faulty: Sequence[int], constant: bool) -> Progra
     return rewritten(program, faulty, partial(_with_copies, chosen=chosen, copy=_gathered))
 
 
+def _stored_anew(draft: NodeDraft, x: Term) -> Term:
+    """A constant as raw bytes, for an importer that misreads the form in which the file holds it."""
+    values = draft.known(x)
+    require(values is not None and values.size <= MOST_ELEMENTS)
+    return draft.constant(values, x.dtype, private=True)
+
+
+def _constants_anew(program: Program, faulty: Sequence[int]) -> Program | None:
+    return rewritten(
+        program, faulty, partial(_with_copies, chosen=program.inputs.__contains__, copy=_stored_anew)
+    )
+
+
 REMEDIES = (
+    Remedy("store the constants anew", 7, _constants_anew),
     Remedy("break the fusion with a copy", 2, partial(_between, copy=_concatenated, every=False)),
     Remedy("break every fusion with copies", 4, partial(_between, copy=_concatenated, every=True)),
     Remedy("break the fusion with an opaque copy", 5, partial(_between, copy=_gathered, every=False)),
