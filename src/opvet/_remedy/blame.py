@@ -11,7 +11,7 @@ from .._errors import InvalidProgram, NoReference
 from .._judge import Verdict
 from .._program import Program
 
-_FEW_NODES = 96  # of a rewrite, each of which is checked; of more, one of each kind is
+_FEW_NODES = 160  # of a rewrite, each of which is checked; of more, one of each kind is
 
 
 class NodeChecker:

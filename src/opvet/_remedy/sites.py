@@ -146,8 +146,11 @@ def _variants(site: Program, seed: int) -> Iterator[Program]:
         name: x for name, x in site.inputs.items() if not x.constant and name not in settings and x.size
     }
     bits = min(_integer_bits(site), 64)
+    indices = roles.index_inputs(site)  # these are only shuffled, so that distinct ones stay distinct
     for shuffle in (True, False, False)[: 3 if small else 1]:
-        case = edits.with_inputs(site, {name: _redrawn(x, random, shuffle) for name, x in varying.items()})
+        case = edits.with_inputs(
+            site, {name: _redrawn(x, random, shuffle or name in indices) for name, x in varying.items()}
+        )
         if _integer_bits(case) <= bits:
             yield case
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from ..._dialects import Tag
+from ..._dialects.onnx import operator
 from ..._program import Program, dtypes
 from ..search import Remedy
 from .draft import MOST_ELEMENTS, NodeDraft, Term, Unfit, require, rewritten
@@ -64,9 +66,12 @@ def _operands(program: Program, faulty: Sequence[int], constant: bool) -> Progra
         tensor = program.inputs.get(name)
         if tensor is None or tensor.constant != constant:
             return False
-        return not constant or dtypes.is_float(tensor.dtype) or tensor.size > _SMALL or name in indices
+        return not constant or dtypes.is_float(tensor.dtype) or tensor.size > _SMALL or name in data
 
-    indices = {ref.name for node in program.nodes if (ref := node.args.get("indices"))}
+    data = {ref.name for node in program.nodes if (ref := node.args.get("indices"))}
+    data.update(
+        name for node in program.nodes if Tag.ELEMENTWISE in operator(node).tags for name in node.reads
+    )
     return rewritten(program, faulty, partial(_with_copies, chosen=chosen, copy=_gathered))
 
 

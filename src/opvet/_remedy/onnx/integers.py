@@ -78,11 +78,17 @@ def _power(draft: NodeDraft) -> Term:
     rest = abs(exponent)
     rest = (rest > 63).choose(rest - (rest - 62) / 2 * 2, rest).cast(base.dtype)
     known = draft.known(rest)
+
+    def or_one(flag: Term) -> Term:
+        """The base where the flag is 1. It meets no scalar, which some runtimes would add as a float."""
+        return draft.op("Add", base * flag, 1 - flag)
+
     result = ((exponent > -1) | ((base > -2) & (base < 2))).cast(base.dtype)
     for bit in range(6 if known is None else max(int(known.max(initial=1)).bit_length(), 1)):
         if bit:
-            base = base * (1 + (base - 1) * (rest > 0).cast(base.dtype))  # no square that is not needed
-        result, rest = result * (1 + (base - 1) * (rest - rest / 2 * 2)), rest / 2
+            base = base * or_one((rest > 0).cast(base.dtype))  # no square that is not needed
+        half = rest / 2
+        result, rest = result * or_one(rest - half * 2), half
     return result
 
 
