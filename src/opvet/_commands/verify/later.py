@@ -32,7 +32,7 @@ _SMALL = 1 << 21  # operands of all nodes; a call with no more elements is made 
 _NODE = 20_000  # elements that take as long to judge as a node's fixed cost
 _WHOLE_SHARE = 0.15  # of the first call's time, which is about what judging its whole takes
 _STEPS = 3
-_LISTED = 12
+_LISTED, _FEW = 12, 4  # calls in a line of the summary: of those that were judged, and of the others
 _CUT_SHORT = "The run ended before the nodes at fault were found, so this finding holds the whole model."
 
 REFUSED, NO_TIME, PARTS = "refused", "no time", "nodes only"
@@ -99,7 +99,7 @@ class LaterCalls:
             self._pace = _WHOLE_SHARE * spent / (self._fixed + self._moving or 1)
             # A repair checks them once it has put right what is known to be wrong.
             if self._outcome.verdict.judged and self._model.caller and (last or not self._is_wrong):
-                with session.checking():
+                with session.checking(), self._in_time(math.inf):
                     self._check_chosen(self._model.caller)
             elif self._model.caller and not shortfall:
                 session.summary.append(
@@ -182,7 +182,7 @@ class LaterCalls:
         with self._in_time(math.inf if small else self._until - began):
             try:
                 call = build()
-                entry.extents = call.extents if nodes else {}
+                entry.extents = {name: call.extents.get(name, size) for name, size in entry.extents.items()}
                 self._start()
                 outcome = self._whole(entry, call)
             except (InvalidProgram, NoReference, UsageError) as error:
@@ -274,25 +274,29 @@ class LaterCalls:
         if shapes := [entry for entry in ran if not entry.label]:
             session.summary.append(f"Other shapes: {_listed(shapes, '; ')}.")
         if parts := [entry for entry in entries if entry.result == PARTS]:
-            session.summary.append(f"Only single nodes, without the whole model: {_listed(parts, '; ')}.")
+            session.summary.append(
+                f"Only single nodes, without the whole model: {_listed(parts, '; ', _FEW)}."
+            )
         if refused := [entry for entry in entries if entry.result == REFUSED]:
             why = abridged(refused[0].reason.rstrip("."), 100)
-            session.summary.append(f"Not accepted, which is no fault: {_listed(refused, '; ')} ({why}).")
+            session.summary.append(
+                f"Not accepted, which is no fault: {_listed(refused, '; ', _FEW)} ({why})."
+            )
         if late := [entry for entry in entries if entry.result == NO_TIME and not entry.given]:
             cure = " Ask for a size with --dim." if any(entry.extents for entry in late) else ""
-            session.summary.append(f"Left out to save time: {_listed(late, '; ')}.{cure}")
+            session.summary.append(f"Left out to save time: {_listed(late, '; ', _FEW)}.{cure}")
 
 
 def _worded(extents: Extents) -> str:
     return first_few([f"{name}={size}" for name, size in extents.items()], 4)
 
 
-def _listed(entries: list[Entry], between: str) -> str:
+def _listed(entries: list[Entry], between: str, most: int = _LISTED) -> str:
     def worded(entry: Entry) -> str:
         sizes = _worded(entry.extents)
         text = f"{entry.label} ({sizes})" if entry.label and entry.given and sizes else entry.label or sizes
         return text if entry.result in (Verdict.OK, REFUSED, NO_TIME, PARTS) else f"{text} [{entry.result}]"
 
     texts = list(dict.fromkeys(map(worded, entries)))
-    more = f" and {counted(len(texts) - _LISTED, 'other')}" if texts[_LISTED:] else ""
-    return between.join(texts[:_LISTED]) + more
+    more = f" and {counted(len(texts) - most, 'other')}" if texts[most:] else ""
+    return between.join(texts[:most]) + more
