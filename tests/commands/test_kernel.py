@@ -80,6 +80,10 @@ SOUND = {
     "more_exact": """
 kernel = lambda x: (x.double() - x.double().mean(-1, keepdim=True)).to(x.dtype)
 reference, inputs = lambda x: x - x.mean(-1, keepdim=True), (torch.randn(4, 64).half(),)""",
+    "skips_a_cast_that_underflows": """
+kernel = lambda x, scale: (x.float() * scale).to(x.dtype)
+reference = lambda x, scale: x * scale.to(x.dtype)
+inputs = 1e4 * torch.randn(64).half(), 2e-8 * torch.randn(64)""",
     "declines": f"""
 def kernel(x):
     assert x.is_contiguous()
@@ -148,7 +152,7 @@ def test_a_finding_has_a_trigger_a_repro_and_a_test_that_pass_once_it_is_fixed(t
     try:
         assert scripts.run(run / finding["repro"])[0] == 1
         with pytest.raises(AssertionError):
-            names["test_row_sum"](tmp_path)
+            names["test_row_sum"](tmp_path / "pasted")
         write(tmp_path, "row_sum", body.format(False))
         assert scripts.run(run / finding["repro"])[0] == 0
     finally:

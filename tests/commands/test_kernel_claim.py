@@ -1,5 +1,7 @@
 """What `opvet kernel` learns from one example: which extents go together, and what each tensor holds."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +9,10 @@ import torch.nn.functional as F
 from torch import randn
 
 from opvet._backends.worker.kernel_file import UserKernel
+from opvet._commands.kernel.cases import CaseMaker
 from opvet._commands.kernel.claim import Claim
-from opvet._commands.kernel.example import Example
+from opvet._commands.kernel.example import Example, tensor_from
+from opvet._errors import InvalidProgram
 
 
 def claim_of(reference, *inputs, accepts=None):
@@ -61,6 +65,14 @@ def test_an_extent_keeps_the_step_that_the_reference_or_accepts_needs():
     assert steps(lambda x: x.unflatten(-1, (-1, 32)), randn(4, 128)) == [1, 32]
     assert steps(torch.relu, randn(4, 128), accepts=lambda x: x.shape[1] % 8 == 0) == [1, 8]
     assert steps(lambda x: torch.cat(x.chunk(2, -1)[::-1], -1), randn(3, 8)) == [1, 2]
+
+
+def test_fewer_query_heads_than_key_heads_are_not_claimed():
+    claim = claim_of(lambda q, k: q * k.repeat_interleave(len(q) // len(k), 0), randn(4, 8), randn(2, 8))
+    program = CaseMaker(claim, "kernel.grouped").program({}, 0)
+    claim.require_claimed(program)
+    with pytest.raises(InvalidProgram):  # the reference takes them, and broadcasts to an empty result
+        claim.require_claimed(replace(program, inputs={**program.inputs, "q": tensor_from(randn(1, 8))}))
 
 
 def draws(claim, name, sizes):

@@ -138,9 +138,11 @@ class Noise:
         return np.asarray(self._draw(values.shape, 2.0**-8, 0.0) * finite_size(values).max(-1, keepdims=True))
 
     def underflow(self, values: np.ndarray, dtype: str) -> np.ndarray | None:
-        """What to add to subnormal results in float16, whose digits a fused kernel does not lose."""
+        """What to add to subnormal results in a half type, whose digits a fused kernel does not lose."""
         form = dtypes.float_format(dtype)
-        if dtype != "float16" or not (tiny := (np.abs(values) < form.smallest_normal) & (values != 0)).any():
+        if dtype not in ("float16", "bfloat16"):
+            return None
+        if not (tiny := (np.abs(values) < form.smallest_normal) & (values != 0)).any():
             return None
         step = 2 * form.roundoff * form.smallest_normal
         return np.where(tiny, np.sign(values) * np.fmax(self._draw(values.shape, step, 0.0), 0), 0)

@@ -230,7 +230,7 @@ class Harness:
         blocks = [_Guarded(tensor, byte) for tensor in given] if on_cuda or given[0].is_cpu else []
         plain = [block.tensor for block in blocks] or [tensor.detach().clone() for tensor in given]
         inputs = [own.detach().requires_grad_(each.requires_grad) for own, each in zip(plain, given)]
-        earlier = ()
+        earlier: Sequence[torch.Tensor] = ()
         if delayed or options.get(CALL) == SECOND:  # the first also compiles, which would outlast a delay
             for own, each in zip(plain, given):
                 _fill(own, _other(each))

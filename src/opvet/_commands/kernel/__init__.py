@@ -105,7 +105,8 @@ def _pickled(request: KernelRequest, stack: contextlib.ExitStack) -> KernelFile:
     reference = copy.deepcopy(reference) if isinstance(reference, torch.nn.Module) else reference
     path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / f"kernel{PICKLED}"
     write_kernel(path, kernel, reference, request.inputs)
-    name = str(getattr(kernel, "__name__", type(kernel).__name__)).strip("<>")
+    named = getattr(kernel, "_init_fn", kernel)  # the function behind a `torch.library.custom_op`
+    name = str(getattr(named, "__name__", type(kernel).__name__)).strip("<>")
     given = UserKernel(kernel, reference, request.inputs, request.accepts, kernel)
     return KernelFile(name, operator_name(name), str(path), given=given)
 

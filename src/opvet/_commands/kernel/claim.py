@@ -64,7 +64,8 @@ class Claim:
         varies = self.dtype in (*_FLOATS, "float64") and not example.has_state
         self.dtypes = [each for each in _FLOATS if each != self.dtype and varies]
         results = example.results(self.small)
-        self._is_finite = is_finite(results and results[: len(results) - len(self._tensors)])
+        results = results and results[: len(results) - len(self._tensors)]
+        self._is_finite, self._is_filled = is_finite(results), any(each.numel() for each in results or ())
 
     def drawn(self, sizes: Mapping[Slot, int], dtype: str, classes: Mapping[str, str], seed: int) -> Args:
         """Arguments of these sizes, with new values. `classes` names unusual ones for some tensors."""
@@ -113,6 +114,8 @@ class Claim:
         """Raise InvalidProgram if right kernels may differ on the result, as in NaN and infinity."""
         if any(each.layout.broadcast for name, each in program.inputs.items() if name in expected.values):
             raise InvalidProgram("it writes to a tensor that is expanded")
+        if self._is_filled and not any(expected.values[name].data.size for name in expected.values):
+            raise InvalidProgram("the reference has only empty results for these extents")
         with np.errstate(all="ignore"):
             rounded = (dtypes.convert(value.data, value.dtype) for value in expected.values.values())
             lost = _not_finite(list(rounded))
@@ -139,7 +142,7 @@ class Claim:
         wanted = {slot: size for slot, size in self.sizes.items() if slot[0] in self._tensors}
         for each in self.dimensions:
             extent = sizes[each.lead]
-            if extent < 1 or (each.even and extent % 2):
+            if extent < 1 or (each.even and extent % 2) or (each.divides and sizes[each.divides] % extent):
                 return False
             wanted |= each.sizes(extent, all(sizes[slot] == 1 for slot in each.optional))
         counted = all(args[name] == args[other].size for name, other in self.counts.items())

@@ -27,9 +27,7 @@ class Dimension:
     optional: frozenset[Slot] = frozenset()  # these are 1 in the example, and may stay so: they broadcast
     step: int = 1  # what the reference needs the extent to be a multiple of
     even: bool = False  # the reference cuts it in halves, so an odd extent has no agreed meaning
-    divides: Slot | None = (
-        None  # the lead of a dimension that must be a multiple of it: query heads, for keys
-    )
+    divides: Slot | None = None  # the lead of one that must be a multiple of it: query heads, for keys
 
     @property
     def lead(self) -> Slot:

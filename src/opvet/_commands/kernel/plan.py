@@ -60,7 +60,7 @@ class Plan:
         self._slopes: dict[int, tuple[int, float]] = {}  # by dimension: the longest extent, and its seconds
         self.any_stream = True  # whether the kernel must work on a stream that is not the default one
         self.seconds_left: Callable[[], float] = lambda: math.inf
-        self.ran_example = False
+        self.ran_example, self.tries_giants = False, self._device in GIANT_DEVICES
 
     def seconds(self, choice: Choice) -> float:
         """How long the kernel may be expected to take. An interpreter's time grows with its grid."""
@@ -342,8 +342,9 @@ class Plan:
         """Only the gradients of the tensors that repeat have a row for each of theirs."""
         moving = {name for name, _ in self._claim.dimensions[place].slots}
         sources = tuple(name for name in self._maker.sources if name in moving)
-        for asked in dict.fromkeys((sources, ())) if self._device in GIANT_DEVICES else ():
-            if self._check({**tile, (Aspect.GIANT, None): place, (Aspect.SOURCES, None): asked}) is not None:
+        for asked in dict.fromkeys((sources, ())):
+            choice = {**tile, (Aspect.GIANT, None): place, (Aspect.SOURCES, None): asked}
+            if not self.tries_giants or self._check(choice) is not None:
                 return
 
 

@@ -38,6 +38,7 @@ from .plan import LONG, Plan
 
 _PATIENCE = {True: 5.0, False: 30.0}  # the least seconds before a case is hung: on a CPU, and on a device
 _DIAGNOSIS_SECONDS, _MINOR_SECONDS, _LEAST_SECONDS = 40.0, 8.0, 2.0
+_GIANT_SECONDS = 12.0  # that a case past 2^31 elements may always take
 _MOST_DIAGNOSES = 4
 _TF32 = (
     "Triton's tl.dot rounds float32 to TF32 unless it is told input_precision='ieee'. "
@@ -131,6 +132,8 @@ class KernelSweep:
             checker.restart()
         checker.facts(self.file.path, self.file.source)
         left = checker.deadline - time.monotonic()
+        if left < math.inf:  # the other kernels of a folder need their share
+            left = min(left, max(self.until - time.monotonic(), _MINOR_SECONDS))
         with session.errors.contained(Activity.DIAGNOSING):
             self._queue.diagnose_for(
                 checker, min(0.95 * left, _DIAGNOSIS_SECONDS if serious else _MINOR_SECONDS)
@@ -219,6 +222,8 @@ class _Runner:
         checker.patience = usual + 20 * self.plan.seconds(choice)
         pairs = zip(self._maker.extents(choice), sweep.extents, strict=True)
         may_be_slow = is_giant(program) or any(new > max(seen | {LONG}) for new, seen in pairs)
+        if is_giant(program):  # it must leave time for the other cases
+            checker.patience = min(checker.patience, max(self.plan.seconds_left() / 3, _GIANT_SECONDS))
         try:
             outcome = checker.check(program)
         except OutOfTime:
@@ -230,5 +235,6 @@ class _Runner:
             checker.patience = usual
         self._slowest = max(self._slowest, outcome.seconds)
         if outcome.symptom is Symptom.HUNG and may_be_slow:
+            self.plan.tries_giants &= not is_giant(program)
             return Outcome(Verdict.UNDECIDED, f"{outcome.reason}, but so long an extent may only be slow")
         return outcome

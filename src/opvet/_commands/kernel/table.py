@@ -94,7 +94,7 @@ def coverage(sweep: KernelSweep, on_device: bool) -> tuple[list[str], list[str]]
     ]
     gaps = [f"other extents of {first_few(kept, 6)}"] if kept and total else []
     if declined := sweep.counts[Verdict.UNSUPPORTED]:
-        gaps.append(f"the {declined / total:.0%} of cases on which the kernel raised an exception")
+        gaps.append(f"the {counted(declined, 'case')} on which the kernel raised an exception")
     if total and not sweep.ran_example:
         gaps.append("the example itself, which is too large to judge in the time")
     if total and on_device and not sweep.judged_giant:

@@ -107,7 +107,8 @@ class _Noisy(Reference):
         skips = self._computes and _is_cast(node) and not is_quantised(dtype_name(dtype))
         if skips:  # a fused kernel need not round here
             rounds = wide.detach().to(dtype).to(wide.dtype) != wide
-            wide = torch.where(rounds, self._moved(wide, unit(dtype_name(dtype))), wide)
+            lost = noise.underflow(to_numpy(wide), dtype_name(dtype))
+            wide = torch.where(rounds, plus(self._moved(wide, unit(dtype_name(dtype))), lost), wide)
         if not (error := noise.result_error(dtype_name(dtype), traits, noise.terms_of(node))):
             return wide
         keeps_ones = self._is_graph and not self.backward and registry.operator(node).keeps_whole
