@@ -110,7 +110,14 @@ def _onnxconverter_common(output: str) -> None:
     def validate(right: list[np.ndarray], got: list[np.ndarray]) -> bool:
         return _cosine(right[0], got[0]) > 0.999
 
-    fixed = auto_convert_mixed_precision(onnx.load("t5.onnx"), _feed("t5"), validate, keep_io_types=True)
+    # It makes an invalid graph of the export's casts from float32 to float32, so those are taken out.
+    model = onnx.shape_inference.infer_shapes(onnx.load("t5.onnx"))
+    types = {value.name: value.type.tensor_type.elem_type for value in model.graph.value_info}
+    for node in model.graph.node:
+        if node.op_type == "Cast" and types.get(node.input[0]) == node.attribute[-1].i:
+            node.op_type = "Identity"
+            del node.attribute[:]
+    fixed = auto_convert_mixed_precision(model, _feed("t5"), validate, keep_io_types=True)
     onnx.save(fixed, output)
 
 

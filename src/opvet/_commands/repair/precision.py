@@ -67,7 +67,8 @@ class KeptWide:
             f"Kept in float32, or with their constants restored: "
             f"{counted(len(self.nodes), 'node')} ({first_few(self.nodes, 3)}).",
             *(f"Output {name} is float32 now, since its values need that." for name in self.widened_outputs),
-            f"Before, output {self.before.output} {before}. Now output {self.after.output} {after}.",
+            f"As the given model declares it, output {self.before.output} {before}. "
+            f"Now output {self.after.output} {after}.",
             unseen,
             f"Size: {sizes} after ({self.bytes_after / self.bytes_before - 1:+.0%}).",
         ]
@@ -101,7 +102,8 @@ class PrecisionRepair:
             save(editor, path)
             after, holds = self._measure(first, path, self._inputs)
             outputs = [name for name in first.study.names if name in kept and name in roundings.floats]
-            before = words.worst(first.losses, first.quantised)
+            losses = first.losses if first.faults else first.study.losses(first.declared)
+            before = words.worst(losses, first.quantised)
             result = KeptWide(first.quantised, before, after, nodes, outputs, _size(original), _size(path))
             if not holds:
                 assessment, margin = first, margin / 2

@@ -42,6 +42,7 @@ class Assessment:
 
     study: Study
     quantised: bool
+    declared: Outputs = field(default_factory=dict)  # the outputs with all roundings
     losses: list[Loss] = field(default_factory=list)  # of the backend's outputs
     verdict: Verdict = Verdict.OK
     faults: list[Fault] = field(default_factory=list)
@@ -122,6 +123,7 @@ def assess(
     """
     study, until = assessment.study, time.monotonic() + seconds
     quantised = assessment.quantised = assessment.quantised or bool(study.quantisers)
+    assessment.declared = declared
     assessment.losses = study.losses(actual, of_source=quantised)
     if study.floats and study.worst(declared).worst > NOTICEABLE:
         faults, assessment.ordinary = float_faults(study, until)
