@@ -2,6 +2,7 @@
 
     python -m benchmarks.public_models                  # all; downloads about 5 GB
     python -m benchmarks.public_models t5 piper --out runs
+    python -m benchmarks.public_models --source         # ten of them, each against its PyTorch source
 
 Each `wrong` is a fault of the runtime or a false alarm. With `--out`, its repro is kept to tell which.
 """
@@ -17,7 +18,7 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -105,6 +106,18 @@ class Pretrained:
         inputs = self.inputs(self.repository)
         inputs = {name: x.to(self.dtype) if x.is_floating_point() else x for name, x in inputs.items()}
         return _Called(model, tuple(inputs), self.keywords).eval(), inputs
+
+    def source(self, name: str, folder: Path) -> list[str]:
+        """The arguments that name the float32 model which this one is made from."""
+        path = folder / f"{name}_source.py"
+        path.write_text(
+            _MODEL_FILE.format(root=str(_ROOT), name=name).replace(".load()", ".unconverted.load()")
+        )
+        return ["--source", str(path)]
+
+    @property
+    def unconverted(self) -> Pretrained:
+        return replace(self, dtype=torch.float32)
 
     def arguments(self, name: str, folder: Path) -> list[str]:
         self.load()  # the download is not measured
@@ -265,7 +278,10 @@ MODELS: dict[str, Pretrained | Published | Built] = {
         "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx", ("--dim", "sequence_length=4")
     ),
 }
-_COLUMNS = "{:17} {:19} {:>6} {:>11} {:>5} {:>5} {:>9}  {:11} {:>6} {:>7}"
+_WITH_SOURCE = (
+    "e5 squad t5 flan-t5 distilbert reranker-half mpnet-half smollm2-bfloat16 bert-int8 roberta-int8"
+)
+_COLUMNS = "{:17} {:19} {:>6} {:>11} {:>5} {:>5} {:>9} {:>6} {:>9}  {:11} {:>6} {:>7}"
 
 
 def row(name: str, backend: str, arguments: list[str], out: Path) -> tuple[str, bool]:
@@ -279,9 +295,17 @@ def row(name: str, backend: str, arguments: list[str], out: Path) -> tuple[str, 
     model, found = report["model"], Counter(finding["verdict"] for finding in report["findings"])
     nodes = model["nodes_judged"], model["nodes"] - model["nodes_judged"]
     findings = found["wrong"], found["crash"], found["imprecise"]
+    stages = Counter(finding["stage"] for finding in report["findings"])
     spent = f"{cost.cpu:.0f}", f"{cost.peak / 1e9:.1f}"
     return _COLUMNS.format(
-        name, backend, *nodes, *findings, model["whole"]["verdict"], *spent
+        name,
+        backend,
+        *nodes,
+        *findings,
+        stages["export"],
+        stages["precision"],
+        model["whole"]["verdict"],
+        *spent,
     ), not cost.status
 
 
@@ -289,18 +313,33 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
     parser.add_argument("--out", type=Path, help="a folder to keep the models' files and the runs in")
+    parser.add_argument("--source", action="store_true", help="compare with the source too, on one backend")
     options = parser.parse_args()
     if unknown := set(options.names) - set(MODELS):
         parser.error(f"there is no model {unknown.pop()!r}; choose among {', '.join(MODELS)}")
-    titles = "judged", "not checked", "wrong", "crash", "imprecise", "whole", "CPU s", "peak GB"
+    titles = (
+        "judged",
+        "not checked",
+        "wrong",
+        "crash",
+        "imprecise",
+        "export",
+        "precision",
+        "whole",
+        "CPU s",
+        "peak GB",
+    )
     print(_COLUMNS.format("model", "backend", *titles), flush=True)
     passed = True
-    for name in options.names or MODELS:
+    for name in options.names or (_WITH_SOURCE.split() if options.source else MODELS):
         with tempfile.TemporaryDirectory() as scratch:
             folder = options.out or Path(scratch)
             folder.mkdir(parents=True, exist_ok=True)
-            arguments = MODELS[name].arguments(name, folder)
-            for backend in MODELS[name].backends:
+            model = MODELS[name]
+            arguments, backends = model.arguments(name, folder), model.backends
+            if options.source and isinstance(model, Pretrained):
+                arguments, backends = [*arguments, *model.source(name, folder)], backends[:1]
+            for backend in backends:
                 line, clean = row(name, backend, arguments, folder / f"{name}-{backend.partition(':')[0]}")
                 print(line, flush=True)
                 passed &= clean

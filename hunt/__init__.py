@@ -4,4 +4,13 @@ Each runtime has one module: its `FAULTS` by name, a function `run` that gives a
 `PACKAGES` that this needs beside NumPy.
 """
 
-RUNTIMES = ("onnxruntime", "openvino", "tinygrad", "pytorch", "executorch", "xnnpack")
+RUNTIMES = (
+    "onnxruntime",
+    "openvino",
+    "tinygrad",
+    "pytorch",
+    "executorch",
+    "xnnpack",
+    "torchscript_export",
+    "dynamo_export",
+)

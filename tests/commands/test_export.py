@@ -185,6 +185,13 @@ def test_a_healthy_export_has_no_finding_and_a_fault_in_it_has_one(tmp_path, con
         assert report.details["model"]["source"]["not_compared"] == {}
 
 
+def test_weights_that_a_converter_clamped_are_no_fault_of_the_export(tmp_path):
+    module = nn.LayerNorm(4)
+    module.weight.data[1], module.bias.data[1] = 1e-30, -3e-31
+    halved(exported(tmp_path, module), model := tmp_path / "half.onnx")
+    assert not compared(model, module, (X,)).findings
+
+
 @pytest.mark.slow
 def test_a_pt2_file_is_compared_with_its_source(tmp_path):
     def model(scale):

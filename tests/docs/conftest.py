@@ -7,6 +7,7 @@ import pytest
 
 import opvet
 
+from .pages import ROOT
 from .plan import FAULTY
 
 MODEL = """
@@ -34,6 +35,7 @@ def first_files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reader")
     for name, text in FILES.items():
         (folder / name).write_text(text)
+    shutil.copytree(ROOT / "examples", folder / "examples")
     onnx.save(onnx.parser.parse_model(MODEL), folder / "model.onnx")
     np.savez(folder / "inputs.npz", x=np.arange(6.0).reshape(2, 3))
     opvet.verify(folder / "model.onnx", preload=FAULTY, out=folder / "run")

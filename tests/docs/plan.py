@@ -45,6 +45,7 @@ BENCHMARK = Skip("takes minutes")
 # By page, and by a piece of the example's text. The first that fits holds.
 PLAN = {
     "README.md": {
+        "mean_pool": Run(1),
         "scripts/": Skip("CI runs it, and these tests with it"),
         "verify model.onnx": Run(1, PLANTED),
         "repair": Skip("docs/repair.md has it too"),
@@ -68,6 +69,10 @@ PLAN = {
         "vulkan": Skip("needs a build with the Vulkan delegate"),
     },
     "docs/benchmarks.md": {"benchmarks": BENCHMARK},
+    "docs/export.md": {
+        "mean_pool": Skip("README.md has it too"),
+        "sweep": Skip("exporting takes many seconds; tests/commands/test_export.py sweeps an exporter"),
+    },
     "docs/kernel.md": {"": KERNEL},
     "docs/extending.md": {"--operators": Skip("tests/test_custom_operators.py runs it"), "": RECIPE},
     "docs/findings.md": {"repro.py": Run(1), "findings/ID --python": Run(1, PLANTED), "bisect": INDEX},

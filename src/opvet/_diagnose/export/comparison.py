@@ -202,6 +202,8 @@ class Comparison:
             return False  # a wrong shape, or none
         if parts.is_quantised(part, source) or (aligned.half and not outcome.verdict.faulty):
             return True
+        if aligned.half == "float16" and outcome.mismatch and parts.is_like_clamping(outcome.mismatch):
+            return True
         # An input may have been matched with a value that it is only near to, so go back before those.
         inputs = [name for name in part.inputs if name in aligned.pairs and name in aligned.flow.writer]
         longer = aligned.part(cut[0], through=inputs)

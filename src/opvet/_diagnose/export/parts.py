@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._dialects import Precision, Trait, dialect, try_evaluate
 from ..._errors import InvalidProgram, NoReference
-from ..._judge import Doubt, Outcome, Symptom, Verdict, judge, undecided
+from ..._judge import Doubt, Mismatch, Outcome, Symptom, Verdict, judge, undecided
 from ..._program import Program, Symbol, dtypes, edits
 from .dataflow import StandIn, traced
 
@@ -111,18 +111,34 @@ def _fits(program: Program, dtype: str) -> int:
 def _unclamped(part: Program, source: Program) -> Program:
     """The part, with the source's value for each constant that a half type could not hold."""
     args = (arg for node in source.nodes for arg in node.args.values())
-    originals = [np.array(arg, np.float64) for arg in args if type(arg) in (int, float)]
-    originals += [each.values for each in source.inputs.values() if each.constant and each.dtype in _FLOATS]
+    given = [dtypes.widen(x.values) for x in source.inputs.values() if x.constant and x.dtype in _FLOATS]
+    numbers = [float(arg) for arg in args if type(arg) in (int, float)] + [
+        x.item() for x in given if x.size == 1
+    ]
     changed = {}
     for name, tensor in part.inputs.items():
         if not tensor.constant or tensor.dtype not in _FLOATS:
             continue
         values = dtypes.widen(tensor.values)
-        for original in (each for each in originals if each.size == 1 or each.shape == tensor.shape):
-            was = dtypes.widen(original).reshape(tensor.shape if original.size > 1 else ())
+        alike = (x for each in given for x in (each, each.T) if x.shape == values.shape and x.size > 1)
+        own = [
+            x
+            for x in alike
+            if (np.isclose(values, x, 0.01, _CLAMPED_BELOW) | (abs(x) > _CLAMPED_ABOVE)).all()
+        ]
+        for was in own[:1] or numbers:
             with np.errstate(invalid="ignore"):
                 small = (abs(values - was) < _CLAMPED_BELOW) & (was != 0)
                 large = (np.fmin(abs(values), abs(was)) > _CLAMPED_ABOVE) & (values * was > 0)
             values = np.where(small | (large & (np.isinf(values) | (abs(was) > abs(values)))), was, values)
         changed[name] = replace(tensor, data=dtypes.convert(np.asarray(values), tensor.dtype))
     return edits.with_inputs(part, changed)
+
+
+def is_like_clamping(mismatch: Mismatch) -> bool:
+    """Whether only results that are all but 0 are off, as when tiny weights are raised to float16's least.
+
+    Once weights have been folded together, `without_rounding` cannot find their originals.
+    """
+    sizes = np.fmax(abs(mismatch.expected), abs(mismatch.actual))
+    return bool(sizes[mismatch.bad].max() < 1e-4 * min(np.median(sizes), 1))
