@@ -153,7 +153,7 @@ class Backend(eager.Backend):
         if key in self._functions and alone and not case["want_kernel"]:
             with _compiling():
                 return self._functions[key](*tensors)
-        if len(self._functions) >= _KEPT or case["want_kernel"] or "file" in case:
+        if len(self._functions) >= _KEPT or case["want_kernel"] or "file" in case or not alone:
             self._functions.clear()
             torch._dynamo.reset()
         function = loaded.function if "file" in case else self._compile(loaded)
