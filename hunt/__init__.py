@@ -13,4 +13,5 @@ RUNTIMES = (
     "xnnpack",
     "torchscript_export",
     "dynamo_export",
+    "liger",
 )

@@ -59,3 +59,11 @@ class Call(Fault):
         import torch
 
         return tuple(torch.as_tensor(operand).clone() for operand in self.operands)
+
+
+class Kernel(Call):
+    """A function of PyTorch's operators. Given a library's `kernel` as `operator`, it calls that instead."""
+
+    def __init__(self, function, kernel, *operands, expected):
+        super().__init__(function, *operands, expected=expected)
+        self.kernel = kernel

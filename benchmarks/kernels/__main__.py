@@ -107,7 +107,7 @@ def main():
     def run(check, path):
         failed, remark = (opvet if check == "opvet" else peer)(check, path, arguments)
         word = {True: "fails", False: "passes", None: "UNCHECKED"}[failed]
-        print(f"{check:13}{path.parts[-3]:6}{path.parent.name:7}{path.stem:32}{word:10}{remark}", flush=True)
+        print(f"{check:13}{path.parts[-3]:6}{path.parent.name:7}{path.stem:40}{word:10}{remark}", flush=True)
         return (check, path.parts[-3]), path.parent.name, failed
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(arguments.jobs) as jobs:

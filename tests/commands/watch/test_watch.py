@@ -118,7 +118,7 @@ def test_a_compiled_region_is_judged_and_a_fault_in_its_backward_kernel_is_named
     assert done.returncode == 1, done.stdout + done.stderr
     assert report["watch"]["regions"] == {"forward": 1, "backward": 1}
     (finding,) = report["findings"]
-    assert finding["nodes"] == ["the backward pass of compiled region 0/0 at train.py:8"]
+    assert finding["nodes"] == ["train.py:6 in the backward pass of compiled region 0/0 at train.py:8"]
     assert "first in a result of train.py:6" in done.stderr and report["backend"]["name"] == "inductor:cpu"
 
 

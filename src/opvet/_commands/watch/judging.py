@@ -187,7 +187,7 @@ class _Watch:
             place = next((node.name for node in program.nodes if outcome.subject in node.outputs), "")
             if outcome.verdict is Verdict.WRONG:
                 self._on_fault(f"{name}: wrong" + (f", first in a result of {place}" if place else ""))
-            self._queue.add(program, outcome, [name])
+            self._queue.add(program, outcome, [f"{place} in {name}" if place else name])
 
     def _judge(self, call: WatchedCall) -> None:
         if call["number"] in self._faulty:  # its gradients are wrong for that reason

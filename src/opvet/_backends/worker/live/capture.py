@@ -79,7 +79,7 @@ class Capture:
         }
 
     def after(self, result: Any) -> CallEnd:
-        self.results = flattened(self._trimmed(result))
+        self.results = flattened(self._trimmed(result))[self._op.compared]
         tensors = list(tensors_in(self.results))
         _require_small(tensors)
         if torch.get_default_dtype() != torch.float32 and self._takes_the_default_dtype(tensors):

@@ -144,9 +144,7 @@ class RegionCapture:
         self._require_reference(op, given)
         known = {key: map_arg(arg, self._known.__getitem__) for key, arg in given.items()}
         name, single = step.node.name, isinstance(step.example, torch.Tensor)
-        examples = flattened(step.example)
-        if op.namespace == "aten" and op.name.endswith("_attention"):  # the rest is a kernel's own state
-            examples = examples[:1]
+        examples = flattened(step.example)[op.compared]
         results = [
             _Value(name if single else f"{name}__{place}", self._size(each))
             if torch.is_tensor(each)

@@ -69,6 +69,13 @@ class TappedOperator:
         seeded = torch.Tag.nondeterministic_seeded in self.overload.tags
         return seeded and {"dropout", "dropout_p", "training"}.isdisjoint(self.names)
 
+    @property
+    def compared(self) -> slice:
+        """Of its results. All but the first of a GPU's attention kernel are that kernel's own state."""
+        return slice(
+            1 if self.label.startswith("aten._scaled") and self.name.endswith("_attention") else None
+        )
+
     @cached_property
     def _operands(self) -> list[int]:
         return [place for place, each in enumerate(self.schema.arguments) if str(each.type) == "Tensor"]
