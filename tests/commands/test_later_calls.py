@@ -95,7 +95,11 @@ def test_a_healthy_model_is_tried_at_small_odd_and_large_sizes_and_the_summary_l
 
 @pytest.mark.parametrize(
     ("statement", "last", "elements"),
-    [("y[4:] = 0", "Softmax", 5), ("y[:, 256:] = 0", "Softmax", 257), ("y[4:] = 0", "Tanh", 5)],
+    [
+        ("y[4:] = 0", "Softmax", 5),
+        pytest.param("y[:, 256:] = 0", "Softmax", 257, marks=pytest.mark.slow),
+        ("y[4:] = 0", "Tanh", 5),
+    ],
     ids=["batch", "length", "fusion"],
 )
 def test_a_fault_at_another_size_than_the_users_is_located(tmp_path, statement, last, elements):
@@ -111,7 +115,7 @@ def test_a_fault_at_another_size_than_the_users_is_located(tmp_path, statement, 
     ("statement", "earlier"),
     [
         ("y = s.__dict__.setdefault(str(y.shape), y.copy())", 1),
-        ("y = y * (s.runs < 3)", 2),
+        pytest.param("y = y * (s.runs < 3)", 2, marks=pytest.mark.slow),
         ("held = s.__dict__.setdefault(str(y.shape), y); held[...] = y; y = held", 1),
         ("s.most = max(getattr(s, 'most', 0), y.size); y = y * (s.most == y.size or s.most < 600)", 1),
     ],
@@ -190,6 +194,7 @@ def test_a_decoder_gets_a_prompt_and_then_its_own_cache(tmp_path, layout):
         assert (first["use_cache_branch"].item(), step["use_cache_branch"].values.item()) == (False, True)
 
 
+@pytest.mark.slow
 def test_a_fault_that_shows_only_in_a_decoders_steps_is_named(tmp_path):
     model = decoder(tmp_path)
     healthy = opvet.verify(model, dims={"batch": 2}, out=tmp_path / "a")
@@ -200,6 +205,7 @@ def test_a_fault_that_shows_only_in_a_decoders_steps_is_named(tmp_path):
     assert tuple(finding.nodes) == ("attend",)
 
 
+@pytest.mark.slow
 def test_a_sweep_calls_one_loaded_model_several_times(tmp_path):
     fault = plant(tmp_path, "y = s.__dict__.setdefault(str(y.shape), y)", "Tanh")
     report = opvet.sweep(ops="Tanh", cases=120, preload=fault, out=tmp_path / "run")
@@ -207,6 +213,7 @@ def test_a_sweep_calls_one_loaded_model_several_times(tmp_path):
     assert finding.trigger == "after an earlier call of Tanh" and repro_status(report, finding) == 1
 
 
+@pytest.mark.slow
 def test_a_runtime_that_keeps_its_first_sizes_is_loaded_anew_for_others(tmp_path):
     model = saved(tmp_path, "g (float[n] x) => (float[n] y) { y = Neg(x) }")
     report = opvet.verify(model, backend="tinygrad", dims={"n": [2, 3, 2]}, out=tmp_path / "run")

@@ -88,6 +88,7 @@ def test_more_inputs_that_the_model_refuses_are_bad_input(tmp_path):
         verify(tmp_path, STATEFUL.replace('"x": torch.randn(3)', '"x": torch.randn(4)'))
 
 
+@pytest.mark.slow
 def test_an_exported_program_is_tried_at_other_sizes_within_its_bounds(tmp_path):
     dynamic = [{0: torch.export.Dim("batch", max=100)}]
     exported = torch.export.export(torch.nn.Linear(4, 3), (torch.randn(3, 4),), dynamic_shapes=dynamic)
