@@ -214,6 +214,22 @@ def test_what_could_not_be_compared_is_no_pass(tmp_path, source):
     assert "could not be compared" in report.shortfall
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "q = Constant<value=int8[4] {1, 2, 3, 4}>() k = Constant<value=float {5}>() "
+        "w = DequantizeLinear(q, k)",
+        "q = Constant<value=int8[4] {-4, 2, -3, 1}>() w = Cast<to=1>(q)",
+    ],
+    ids=["a wrong scale", "other weights"],
+)
+def test_a_gross_error_beside_a_quantiser_is_no_pass(tmp_path, body):
+    source = parsed(tmp_path / "source.onnx", "w = Constant<value=float[4] {1, 2, 3, 4}>() y = Mul(x, w)")
+    model = parsed(tmp_path / "model.onnx", f"{body} y = Mul(x, w)")
+    report = opvet.verify(model, (np.ones((2, 4), np.float32),), source=source, out=tmp_path / "run")
+    assert report.exit_status == 1
+
+
 def test_a_model_that_does_not_run_where_its_source_does_is_a_finding(tmp_path):
     module = Between(FAULTS["a range"][0])
     report = opvet.verify(

@@ -219,6 +219,10 @@ class Session:
         if self._known:
             self._known.recollect(runs)
 
+    @property
+    def has_findings(self) -> bool:
+        return bool(self._adopted or self.finding_set.findings)
+
     def adopt(self, finding: Finding) -> None:
         """Report a finding as it is, with its id, and without diagnosing it. It replaces one of that id."""
         self._adopted = [*(each for each in self._adopted if each.id != finding.id), finding]

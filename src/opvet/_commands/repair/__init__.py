@@ -21,6 +21,7 @@ from ..._report.precision import why
 from ..._report.record import Report
 from ..._report.text import counted, first_few
 from ..._session.session import Session, Settings
+from ..verify.export import LEAST_AIM
 from ..verify.precision import PrecisionStage, request_of, require_cosine
 from . import files
 from .export import ExportRepair
@@ -87,6 +88,8 @@ def _deliver(
     """Judge the latest model, and write it if it is any better. Returns the exit status and the last line."""
     session, latest = rounds.session, rounds.latest
     whole = _against_the_original(rounds)
+    if export and not session.has_findings and rounds.precision.aim >= LEAST_AIM:
+        export.account_for(latest.whole)
     remaining = [*(export.remaining if export else ()), *_remaining(rounds, whole)]
     _summarise(rounds, whole, [text for _, text in remaining])
     if export:

@@ -16,7 +16,7 @@ from ..._diagnose.finding import Finding
 from ..._dialects import FEATURES, Model, dialect
 from ..._dialects.loading import Arrays, DoesNotRun
 from ..._errors import InvalidProgram, UsageError
-from ..._judge import Verdict
+from ..._judge import Outcome, Verdict
 from ..._models.calls import SeveralInputs
 from ..._models.source import Source, dynamic_axes, inputs_of
 from ..._program import Program, edits
@@ -74,6 +74,10 @@ class ExportRepair:
             nodes = first_few(finding.nodes, _NAMED) or "an output"
             left.append((finding.verdict, f"{nodes}: no right subgraph was found for {place}. {advice}"))
         return left
+
+    def account_for(self, whole: Outcome) -> None:
+        """See `ExportCheck.account_for`."""
+        self._check.account_for(whole)
 
     def summarise(self) -> None:
         """Tell the session what was rewritten, and what could not be compared."""

@@ -37,7 +37,7 @@ from ..._session.session import Session, Settings
 from . import delegation, driver
 from .account import Account, judged_nodes
 from .deeper import LaterFaults
-from .export import ExportCheck
+from .export import LEAST_AIM, ExportCheck
 from .later import LaterCalls
 from .precision import PrecisionStage, require_cosine
 from .whole import Whole
@@ -95,6 +95,8 @@ def verify(
             _, whole = examine(session, ready, others, allowed, precision, last=True)
             with session.reporting():
                 driver.conclude(session, loaded, whole.as_given, options)
+            if export and not (session.has_findings or options.conversions) and precision.aim >= LEAST_AIM:
+                export.account_for(whole.as_given)
         if export:
             export.finish()
     return session.report

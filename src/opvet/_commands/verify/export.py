@@ -17,6 +17,7 @@ from ..._diagnose.export import Cause, Comparison, Difference, other_inputs, shr
 from ..._diagnose.finding import Finding
 from ..._dialects import Model, short_name
 from ..._errors import InvalidProgram, NoReference, UsageError
+from ..._judge import Outcome
 from ..._models import Recorded
 from ..._models.source import Source, dynamic_axes, inputs_of, on_inputs
 from ..._program import Program, dtypes
@@ -25,6 +26,7 @@ from ..._session.own_errors import Activity
 from ..._session.session import Session
 from .export_hints import hints
 
+LEAST_AIM = 0.9  # with a lower --min-cosine, the user accepts outputs that are far from the source's
 _SECONDS = 20.0  # for shrinking one finding
 _NAMED = 3
 _FACTORS = (-1.5, 8.0, -8.0)
@@ -42,6 +44,7 @@ class ExportCheck:
         self.faults: list[tuple[Finding, Difference]] = []  # each place, as it was met
         self.gaps: dict[str, str] = {}  # why an output was not compared, by its name
         self.others = 0  # further sets of inputs on which the two were compared
+        self._lossy: list[Difference] = []  # those that are left to the precision stage
         self._random: dict[str, None] = {}  # the outputs that are random in both
 
     def compare(self) -> None:
@@ -65,6 +68,8 @@ class ExportCheck:
                     self._note(difference, source, self._model, "the inputs that were used")
                     if difference.cause is Cause.UNKNOWN:
                         gaps.setdefault(difference.output, difference.outcome.reason)
+                    elif difference.cause is Cause.PRECISION:
+                        self._lossy.append(difference)
                     elif difference.cause is Cause.RANDOM:
                         self._random[difference.output] = None
                 for number, call in enumerate(self._model.later, 2):
@@ -74,6 +79,21 @@ class ExportCheck:
         if self._source.failure and not self.faults:
             raise UsageError(self._source.failure)
         session.incomplete |= self._reports and bool(self.gaps or self._source.failure)
+
+    def account_for(self, whole: Outcome) -> None:
+        """If no stage has a finding, call this: an output far from the source's is then the export's."""
+        comparison = self.comparison
+        far = (
+            [name for name in comparison.far_off(whole.actual, self._lossy) if name not in self._random]
+            if comparison
+            else []
+        )
+        if comparison and far:
+            self.gaps |= dict.fromkeys(far, "it is far from the source's, and no stage could say why")
+            if difference := comparison.largest_loss(self._lossy, far[0]):
+                difference = replace(difference, cause=Cause.MEANING)
+                self._note(difference, self._source.model, self._model, "the inputs that were used")
+                self.gaps = {name: why for name, why in self.gaps.items() if name not in far}
 
     def finish(self) -> None:
         """Try other inputs, shrink the findings, and report. Lack of time leaves nothing unchecked here."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from ..._dialects import Precision, Tag, Trait, dialect, operator_of, try_evaluate
 from ..._errors import InvalidProgram, NoReference
@@ -15,6 +17,7 @@ from .alignment import Alignment, SourceValues, equal, relative_error
 from .cuts import Cut, behind_chance_matches, first_cut
 from .dataflow import StandIn
 
+_FAR = 0.5  # a relative error past that of the least cosine that quantisation may leave
 _GROSS = 0.25  # a relative error that the quantisation of a part's inputs does not explain, if they are good
 
 
@@ -90,6 +93,37 @@ class Comparison:
                 if difference:
                     yield replace(difference, wider=wider)
         yield from self._random_nodes()
+
+    def far_off(self, actual: Mapping[str, np.ndarray], met: Sequence[Difference]) -> list[str]:
+        """Those of a backend's outputs that have little left of the source's, if anything was passed over."""
+        if not (met or self._aligned.moved):
+            return []
+        values = self._aligned.source.values
+        pairs = ((name, values.get(its)) for name, its in self.outputs.items() if name in actual)
+        floats = (
+            (name, x) for name, x in pairs if x and dtypes.is_float(x.dtype) and x.shape == actual[name].shape
+        )
+        return [
+            name
+            for name, x in floats
+            if np.nan_to_num(x.values, posinf=0, neginf=0).any()
+            and relative_error(actual[name], x.values) > _FAR
+        ]
+
+    def largest_loss(self, met: Sequence[Difference], output: str) -> Difference | None:
+        """Of the differences that were `met` or were passed over as quantisation, the largest."""
+        aligned = self._aligned
+        passed = (
+            self._difference((name, aligned.pairs[name]), output)
+            for name, x in aligned.moved.items()
+            if x > _FAR
+        )
+        errors = {
+            each: relative_error(each.outcome.mismatch.actual, each.outcome.mismatch.expected)
+            for each in (*met, *passed)
+            if each and each.outcome.mismatch and each.outcome.verdict is Verdict.WRONG
+        }
+        return max(errors, key=errors.__getitem__, default=None)
 
     def _go_on(self, cut: Cut) -> Program | None:
         """Run on from the source's value. Gives `Difference.wider`."""
