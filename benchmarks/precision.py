@@ -106,17 +106,13 @@ def _nncf(output: str) -> None:
 
 def _onnxconverter_common(output: str) -> None:
     from onnxconverter_common.auto_mixed_precision import auto_convert_mixed_precision
+    from onnxconverter_common.float16 import DEFAULT_OP_BLOCK_LIST
 
     def validate(right: list[np.ndarray], got: list[np.ndarray]) -> bool:
         return _cosine(right[0], got[0]) > 0.999
 
-    # It makes an invalid graph of the export's casts from float32 to float32, so those are taken out.
-    model = onnx.shape_inference.infer_shapes(onnx.load("t5.onnx"))
-    types = {value.name: value.type.tensor_type.elem_type for value in model.graph.value_info}
-    for node in model.graph.node:
-        if node.op_type == "Cast" and types.get(node.input[0]) == node.attribute[-1].i:
-            node.op_type = "Identity"
-            del node.attribute[:]
+    DEFAULT_OP_BLOCK_LIST.append("Cast")  # otherwise it makes an invalid graph of the export's own casts
+    model = onnx.load("t5.onnx")
     fixed = auto_convert_mixed_precision(model, _feed("t5"), validate, keep_io_types=True)
     onnx.save(fixed, output)
 

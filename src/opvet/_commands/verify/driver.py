@@ -47,7 +47,7 @@ def conclude(session: Session, model: Model, whole: Outcome, options: DriverOpti
             found, whole.verdict, bool(for_the_driver) or isinstance(model, MigraphxModel), bool(narrow)
         )
         # Where the model's types ruin the reference too, the distance from that says nothing.
-        session.summary += lines[bool(narrow and (narrow["faults"] or narrow["avoided"])) :]
+        session.summary += [] if narrow and narrow["avoided"] else lines[bool(narrow and narrow["faults"]) :]
     if isinstance(model, MigraphxModel):
         from ..._dialects.onnx.migraphx.source import program_source
 
