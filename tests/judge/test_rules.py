@@ -164,7 +164,7 @@ def test_a_fused_kernel_need_not_round_what_it_hands_on():
 
 
 def test_a_fused_kernel_need_not_underflow_on_the_way():
-    inputs = (torch.tensor([2.0**-14, 3e-4, 2]).half(),)
+    inputs = (torch.tensor([2.0**-14, 3e-4, 2, 3, 4, 5, 6, 7]).half(),)
     assert verdict(lambda x: (x * x).sqrt(), inputs, torch.abs) is Verdict.OK
 
 
