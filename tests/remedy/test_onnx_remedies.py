@@ -106,6 +106,8 @@ CALLS = [
         f"a float32[N,9] wild; b float32[9] wild: y = {op}(a, b)"
         for op in ("Pow", "Mod<fmod = 1>", "LessOrEqual")
     ),
+    "x float32[N,20]; B uint8[3,2,8] wild; s float32[3,2]; Z uint8[3,1] wild:"
+    " y = com.microsoft.MatMulNBits<K = 20, N = 3, block_size = 16>(x, B, s, Z)",
     "x float32[N,32]; B uint8[3,2,8] wild; S float32[3,2]; C float32[3]:"
     " y = com.microsoft.MatMulNBits<K = 32, N = 3, block_size = 16>(x, B, S, , , C)",
     "x float16[N,M,4]; s float16[N,M,4]; G float16[4]; B float16[4]:"

@@ -53,10 +53,32 @@ def _matmul(draft: NodeDraft) -> Term:
     return draft.op("Mul", a.then("MatMul", b), draft.attribute("alpha"))
 
 
+def _low_bit_matmul(draft: NodeDraft) -> Term:
+    """The weights stay packed in the file, and the graph unpacks them."""
+    a, packed, scales, zeros, groups, bias = draft.inputs
+    terms, columns, bits, block = map(draft.attribute, ("K", "N", "bits", "block_size"))
+    require(bits in (2, 4, 8) and not draft.node.args.get("weight_prepacked"))
+
+    def by_column(x: Term) -> Term:
+        if x.dtype != "uint8":
+            return x.cast(a.dtype).then("Reshape", (columns, -1))
+        shifts = [2.0**-shift for shift in range(0, 8, bits)]
+        high = (x.cast("float32").then("Reshape", (columns, -1, 1)) * shifts).then("Floor")
+        return (
+            (high - (high * 2.0**-bits).then("Floor") * 2**bits).then("Reshape", (columns, -1)).cast(a.dtype)
+        )
+
+    places = groups.slice(0, 0, terms) if groups else draft.places(draft.constant(terms)) / block
+    zero = by_column(zeros).then("Gather", places, axis=1) if zeros else 2 ** (bits - 1)
+    weight = (by_column(packed).slice(1, 0, terms) - zero) * by_column(scales).then("Gather", places, axis=1)
+    return _plus(a.then("MatMul", weight.then("Transpose")), bias)
+
+
 _CONTRIB: dict[str, Rewrite] = {
     "SkipLayerNormalization SkipSimplifiedLayerNormalization": _skip_norm,
     "Gelu BiasGelu FastGelu QuickGelu": _gelu,
     "FusedMatMul TransposeMatMul": _matmul,
+    "MatMulNBits": _low_bit_matmul,
 }
 
 REMEDIES = (
