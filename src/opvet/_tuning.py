@@ -31,7 +31,7 @@ def tune_process() -> None:
     """Call it at the start of a process that only opvet uses. Nothing is undone afterwards."""
     # Collecting PyTorch's objects on the way out would cost a second of the budget. But Triton prints
     # a page about leaks if its own are not collected.
-    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
+    atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
     # The reference and the backend take turns, so the idle one's threads should sleep, not spin.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "12")
