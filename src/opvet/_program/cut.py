@@ -57,7 +57,8 @@ class Trace:
                 if name not in inputs and self.writer.get(name) not in chosen:
                     if name not in self.operands[index]:
                         return None
-                    inputs[name] = self.operands[index][name]
+                    given = program.inputs.get(name)  # a value that was read back no longer overlaps others
+                    inputs[name] = given if given and given.layout.block else self.operands[index][name]
             for name in filter(None, node.outputs):
                 readers = self.readers.get(name, ())
                 first = name

@@ -64,7 +64,6 @@ def variations(dialect: str) -> Sequence[Variation]:
     last = [
         Variation(CaseKind.STATE, calls.repeated, 0.3),
         Variation(CaseKind.STATE, calls.after_a_near_twin, 0.6),
-        Variation(CaseKind.STATE, calls.on_the_same_model, 0.6),
     ]
     if FEATURES[dialect].has_opsets:
         own = [

@@ -117,11 +117,13 @@ def _after(program: Program, earlier: Program | None) -> Program | None:
 
 def repeated(program: Program, rng: random.Random) -> Program | None:
     """Run the same call first, on the same or other values. That shows a reused buffer or a cached weight."""
+    if not _constants(program) or rng.getrandbits(1):  # other weights need a model of their own
+        return _on_the_same_model(program, rng)
     earlier = operands.with_fresh_values(program, rng) if rng.random() < 0.75 else None
     return _after(program, earlier or program)
 
 
-def on_the_same_model(program: Program, rng: random.Random) -> Program | None:
+def _on_the_same_model(program: Program, rng: random.Random) -> Program | None:
     """Call one loaded model a few times, with other values or extents. That shows state that it keeps."""
     earlier: list[Program] = []
     for _ in range(rng.choice((1, 2, 2))):
