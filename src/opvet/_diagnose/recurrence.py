@@ -44,7 +44,9 @@ def recur(
     """The case in a form that fails in a new process, as a repro must. None if none was found."""
     signature, alone = FailureSignature.of(seen), replace(program, earlier=(), same_model=False)
     runs = _SLOW_RUNS if seen.seconds > 0.1 or cached.checker.backend.pack > 1 else _RUNS
-    needs_its_calls = program.same_model and not any(failure(cached, alone, signature) for _ in range(runs))
+    # Alone it must pass. After that it may always fail, if the backend keeps what it has compiled.
+    fails = (failure(cached, alone, signature) is not None for _ in range(runs))
+    needs_its_calls = program.same_model and not next(fails) and len(set(fails)) == 1
     if needs_its_calls and (outcome := failure(cached, program, signature)):
         return Recurrence(program, outcome)  # it is tried in a new process once it is shrunk
     # A restart costs more than most diagnoses. State that is left by unrelated operators is rare.
