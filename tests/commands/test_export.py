@@ -173,7 +173,14 @@ def halved(model, path):
     onnx.save(convert_float_to_float16(onnx.load(model), min_positive_val=1e-7, keep_io_types=True), path)
 
 
-@pytest.mark.parametrize("convert", [None, optimised, halved, quantization.quantize_dynamic])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        None,
+        halved,
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (optimised, quantization.quantize_dynamic)),
+    ],
+)
 def test_a_healthy_export_has_no_finding_and_a_fault_in_it_has_one(tmp_path, convert):
     module = Between(nn.Sequential(Block(), nn.Tanh()))
     for edit, ops in ((None, []), (becomes("Tanh", "Cos"), [("Cos",)])):
