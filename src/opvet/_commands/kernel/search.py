@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
+import os
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -218,7 +219,7 @@ class _Runner:
 
     def _outcome(self, program: Program, choice: Choice) -> Outcome:
         sweep, checker, began = self._sweep, self._checker, time.monotonic()
-        usual = max(_PATIENCE[self._device == "cpu"], 4 * self._slowest)
+        usual = max(_PATIENCE[self._device == "cpu"] * _crowding(), 4 * self._slowest)
         checker.patience = usual + 20 * self.plan.seconds(choice)
         pairs = zip(self._maker.extents(choice), sweep.extents, strict=True)
         may_be_slow = is_giant(program) or any(new > max(seen | {LONG}) for new, seen in pairs)
@@ -238,3 +239,9 @@ class _Runner:
             self.plan.tries_giants &= not is_giant(program)
             return Outcome(Verdict.UNDECIDED, f"{outcome.reason}, but so long an extent may only be slow")
         return outcome
+
+
+def _crowding() -> float:
+    """How many times longer a call takes because other work shares the cores. Windows does not say."""
+    load = os.getloadavg()[0] if hasattr(os, "getloadavg") else 0
+    return max(1.0, 2 * load / (os.cpu_count() or 1) - 2)
