@@ -91,7 +91,9 @@ def _grouped(draft: Draft) -> None:
     args: dict[str, Any] = {
         name: draft.operand(name, (batch, queries, n * size)) for name, n in widths.items()
     }
-    args |= _pasts(draft, (batch, shared, past and past + draft["spare_rows"], size))
+    args |= _pasts(
+        draft, (batch, shared, total + draft["spare_rows"] if past and draft["spare_rows"] else past, size)
+    )
     shorter = np.arange(batch) % (past + 1 if past else queries) * draft["ragged"]
     args["seqlens_k"] = draft.literal("last", total - 1 - shorter, "int32")
     args["total_sequence_length"] = draft.literal("total", total, "int32")
