@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-import threading
 import os
+import threading
 import time
 from collections import Counter
 from collections.abc import Mapping
