@@ -78,8 +78,8 @@ def fragility(assessment: Assessment, fault: Fault) -> str:
     """The note on a fault that the backend escapes."""
     nodes = first_few([assessment.study.roundings.node_of(name).name for name in fault.places], 3)
     return (
-        f"The given model is fragile at {nodes} ({why(fault.reason)}). This backend gets the outputs right because "
-        f"it computes wider there; one that holds every value in {fault.reason.dtype} would not."
+        f"The given model is fragile at {nodes} ({why(fault.reason)}). This backend gets the outputs right "
+        f"because it computes wider there; one that holds every value in {fault.reason.dtype} would not."
     )
 
 
