@@ -147,7 +147,7 @@ def test_the_budget_counts_from_the_start_of_each_command(command, monkeypatch):
 
 
 def test_our_own_failure_exits_3_without_a_traceback(command, monkeypatch):
-    monkeypatch.setattr("opvet._models.load", lambda *_: 1 / 0)
+    monkeypatch.setattr("opvet._commands.verify.load_with_source", lambda *_: 1 / 0)
     status, _, err = command("verify", model_of("Neg"))
     assert status == 3
     assert "internal error: ZeroDivisionError" in err and err.count("\n") == 1

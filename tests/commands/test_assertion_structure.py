@@ -225,7 +225,7 @@ def test_an_input_in_the_same_storage_as_the_output_is_watched():
         x[0] = 0
 
     assert_matches(reference, reference, torch.arange(1.0, 9).chunk(2))
-    fails(spills, reference, torch.arange(1.0, 9).chunk(2), "changes input tensor 0")
+    fails(spills, reference, torch.arange(1.0, 9).chunk(2), "1 of the 4 elements of input tensor 0")
 
 
 def test_padding_of_the_functions_own_is_no_stray_write(x):

@@ -139,7 +139,7 @@ def judge_values(actual: Mapping[str, np.ndarray], allowances: Allowances, opini
     if not fails_without({result.name: _lost(result) for result in failing}):
         reason = "rounding on the way can give NaN or infinity here"
         return undecided(Doubt.ROUNDING, reason, mismatch=off, unsettled=True)
-    moved = out_of_range(program, allowances.expected, allowances.precision)
+    moved = out_of_range(program, allowances.expected, allowances.precision, actual)
     if not fails_without({result.name: moved.get(result.name, 0) > result.allowance() for result in failing}):
         reason = "a value does not fit in float16, so the result depends on which values the backend stores"
         return undecided(Doubt.ROUNDING, reason, mismatch=off, unsettled=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -15,9 +15,13 @@ from .._program import GRADIENT, Program, dtypes
 from .loss import loss_of
 from .nearness import VISIBLE
 
+_REACH = 8  # times what storing every value did to a result, for storing only some
 
-def out_of_range(program: Program, expected: Evaluation, precision: Precision) -> dict[str, np.ndarray]:
-    """How far each result moves because float16 overflows or underflows on the way.
+
+def out_of_range(
+    program: Program, expected: Evaluation, precision: Precision, actual: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """How far each element moves because float16 overflows or underflows, if that explains `actual`.
 
     It is the backend's choice which values it stores, and so which of them do. A lone node that declares
     float16 has no such choice: it rounds its result, and nothing else.
@@ -31,15 +35,24 @@ def out_of_range(program: Program, expected: Evaluation, precision: Precision) -
         roundings.run(keep=False)
         sites = {*roundings.floats, *roundings.grids}
         bounded = roundings.run(sites, keep=False).outputs
-        unbounded = roundings.run(sites, roundings.floats, keep=False).outputs
+        unbounded = roundings.run(sites, roundings.floats, keep=False)
     except (InvalidProgram, NoReference):
         return {}
-    moved = {}
+    half, moved = dtypes.float_format("float16"), {}
+    places = sum(
+        least < half.smallest_normal or most > half.largest for least, most in unbounded.extremes.values()
+    )
     for name, one in bounded.items():
-        other = unbounded[name]
+        other, got = unbounded.outputs[name], dtypes.widen(actual[name])
         if one.shape == other.shape == expected.values[name].data.shape and one.dtype.kind in "fiub":
-            gap = np.nan_to_num(np.abs(one.astype(np.float64) - other), nan=np.inf)
-            moved[name] = np.where((one == other) | np.isnan(other), 0, gap)
+            gap = np.nan_to_num(np.abs(one.astype(np.float64) - other), nan=np.inf, posinf=np.inf)
+            gap = np.where((one == other) | np.isnan(other), 0, gap)
+            if places > 1:
+                reached = np.nan_to_num(np.abs(got - other.astype(np.float64)), nan=np.inf, posinf=np.inf)
+                explains = reached <= _REACH * gap.max(initial=0)
+            else:  # the one value is stored, or it is not
+                explains = np.isclose(got, one, VISIBLE, 0, equal_nan=True)
+            moved[name] = np.where(explains, gap, 0)
     return moved
 
 

@@ -224,7 +224,7 @@ _STORED = {
     "number attribute": _of_storage(Storage.NUMBER_ATTRIBUTE, "stored in an attribute such as value_floats"),
     "constant node": _of_storage(Storage.CONSTANT_NODE, "stored in a Constant node"),
     "sparse": _of_storage(Storage.SPARSE, "stored as a sparse tensor"),
-    "overridable": _of_storage(Storage.OVERRIDABLE, "both an initializer and an input"),
+    "overridable": _of_storage(Storage.OVERRIDABLE, "an initializer that is also an input"),
 }
 _STRIDED = "not {arg}.is_contiguous()"
 

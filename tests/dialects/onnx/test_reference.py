@@ -176,7 +176,7 @@ def test_an_invalid_program_is_refused_with_its_reason(reason):
 UNCLAIMED = {
     "does not claim it": one("RandomNormalLike", 18, ones(1)),
     "random result": one("Dropout", 18, ones(1), f32(0.5), True),
-    "domain": graph("y = com.example.Thing(x)", x=ones(1)),
+    "com.example.Thing has no reference": graph("y = com.example.Thing(x)", x=ones(1)),
     "division by zero": one("Div", 18, i32([1, 1]), i32([1, 0])),
     "divided by -1": one("Mod", 18, i32([-(2**31)]), i32([-1])),
     "beyond the limit": one("Expand", 18, ones(1), [2**20, 2**20]),
