@@ -92,6 +92,7 @@ def test_the_documented_file_serves_an_onnx_model():
     assert status == 0, said
 
 
+@pytest.mark.slow
 def test_a_faulty_pytorch_kernel_is_located_shrunk_and_replayed():
     given = ("--operators", "operators.py", "--preload", "mylib.py")
     status, said = run("verify", "model.py", *given, "--out", "run")

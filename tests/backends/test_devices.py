@@ -121,6 +121,7 @@ def test_a_sweep_finds_the_product_that_is_never_written(tmp_path):
     assert "out_dtype == float32" in finding.trigger and report.counts["ok"] > 50
 
 
+@pytest.mark.slow
 def test_verify_and_guard_mend_a_model_and_the_fixed_release_is_silent(tmp_path):
     command = [sys.executable, EXAMPLES / "product_never_written.py", "--out", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -99,6 +99,7 @@ class Model(torch.nn.Module):
 
 
 @installed
+@pytest.mark.slow
 def test_a_faulty_delegate_is_located_reproduced_and_worked_round(tmp_path, xnnpack, monkeypatch):
     source, target = tmp_path / "model.pt2", tmp_path / "fixed.pt2"
     torch.export.save(torch.export.export(Model(), (X, Y)), source)

@@ -62,6 +62,7 @@ def guard(run, output, backend="torch:cpu", **spec):
     return guarding.guard(load_saved(run), output, settings)
 
 
+@pytest.mark.slow
 def test_the_six_fault_model_is_right_after_verify_guard_and_one_import(tmp_path):
     faults, output = planted.preload(tmp_path, *planted.FOUNDING), tmp_path / "guards.py"
     found = opvet.verify(planted.SIX_FAULTS_MODEL, preload=faults, out=tmp_path / "run")

@@ -129,3 +129,13 @@ def test_the_notes_of_a_finding_that_the_first_release_stored_get_their_topics()
     finding = with_topics(Finding("neg", *faulty("Neg"), notes=notes))
     assert Topic.NOT_AGAIN in finding.topics
     assert finding.with_note("Bisected again.", Topic.BISECTED).notes == (notes[0], "Bisected again.")
+
+
+def test_a_case_that_is_never_reached_counts_for_the_finding_at_its_node():
+    findings = FindingSet()
+    findings.add(*faulty("Sin"), nodes=["first"])
+    case = findings.take()
+    findings.file(case, replace(case.seen, trigger=replace(Trigger.of(case.seen.program), loose=True)))
+    findings.add(*faulty("Sin"), nodes=["first"])
+    assert findings.pending == 1
+    assert [(finding.nodes, finding.cases) for finding in findings.findings] == [(("first",), 2)]

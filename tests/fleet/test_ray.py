@@ -38,6 +38,7 @@ def node(folder, environment, *head):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it kills a process group")
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_node_midway_gives_the_whole_run(whole, tmp_path):
     stalled, out = tmp_path / "stalled", tmp_path / "run"
     shared = os.environ | ENVIRONMENT | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}

@@ -140,6 +140,7 @@ def test_the_repro_of_a_bias_measures_the_scale(tmp_path):
         assert scope["wrong"] is is_wrong
 
 
+@pytest.mark.slow
 def test_a_gradient_of_zeros_is_found_while_watching():
     Path("train.py").write_text(
         "import torch\n"

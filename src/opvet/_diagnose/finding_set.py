@@ -93,13 +93,17 @@ class FindingSet:
     def findings(self) -> list[Finding]:
         """All findings. Cases that still wait give one unshrunk finding for each operator and symptom.
 
+        Those that fail as a diagnosed finding does, at the same nodes of a model, count as its cases.
         For a model, a fault is left out if shrinking came upon it and no node of the model meets it.
         """
         with self._lock:
             found = {name: each for name, each in self._diagnosed.items() if each.cases or not self._of_model}
             groups: dict[str, list[Finding]] = {}
             for case in (*self._active, *self._waiting):
-                groups.setdefault(case.seen.id, []).append(case.seen)
+                if name := next((name for name in found if _at_its_nodes(case.seen, found[name])), None):
+                    found[name] = replace(found[name], cases=found[name].cases + case.seen.cases)
+                else:
+                    groups.setdefault(case.seen.id, []).append(case.seen)
             for name, group in groups.items():
                 group += [found[name]] if name in found else []
                 found[name] = replace(
@@ -245,3 +249,9 @@ class FindingSet:
         return finding.with_note(
             "The case first seen lies outside this trigger, so the fault reaches further than it says."
         )
+
+
+def _at_its_nodes(seen: Finding, finding: Finding) -> bool:
+    """Whether a case fails as a finding does, at nodes of the model that the finding names."""
+    kinds = {(each.program.ops, each.verdict, each.outcome.symptom, each.stage) for each in (seen, finding)}
+    return len(kinds) == 1 and bool(seen.nodes) and set(seen.nodes) <= set(finding.nodes)

@@ -184,7 +184,8 @@ def spare_arithmetic() -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is overridden
         for name in _C._dispatch_get_registrations_for_dispatch_key(_KEY_NAME):
-            if _C._should_allow_numbers_as_tensors(name.partition("::")[2].partition(".")[0]):
+            space, _, own = name.partition("::")
+            if space == "aten" and _C._should_allow_numbers_as_tensors(own.partition(".")[0]):
                 library.m.impl(name, _KEY_NAME, torch.library.fallthrough_kernel, False)
     return library
 
