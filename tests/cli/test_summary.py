@@ -9,9 +9,11 @@ import numpy as np
 import onnx
 import pytest
 
+import opvet
 from opvet._backends.check import OutOfTime
 from opvet._commands.verify.whole import Whole
 from opvet._program import Node, Program, Ref, Tensor
+from opvet._report.advice import next_steps
 from opvet._report.listing import listing
 from opvet._session.precision import Narrowing, in_words
 
@@ -43,6 +45,14 @@ def test_a_faulty_run_gives_the_answer_what_was_checked_the_fault_and_a_command_
     assert f"opvet repair model.onnx -o fixed.onnx -b onnxruntime:cpu --preload {FAULTY}" in out
     (repro,) = (line.split()[1] for line in out.splitlines() if line.split()[:1] == ["python"])
     assert subprocess.run([sys.executable, repro], capture_output=True).returncode == 1
+
+
+def test_repair_is_not_suggested_for_a_fault_that_needs_earlier_calls(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    report = opvet.verify(model("y = Neg(x)"), preload=FAULTY)
+    late = replace(report, findings=(replace(report.findings[0], needs_earlier_calls=True),))
+    for each, suggested in ((report, True), (late, False)):
+        assert any(step.command.startswith("opvet repair") for step in next_steps(each)) == suggested
 
 
 def test_the_note_on_private_values_is_given_once_also_in_a_replay(command, monkeypatch):

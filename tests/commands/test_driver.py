@@ -13,7 +13,7 @@ from opvet import _models as models
 from opvet._backends import BackendSpec
 from opvet._cli.verify import _shapes
 from opvet._commands.verify import verify
-from opvet._commands.verify.figures import figures
+from opvet._commands.verify.figures import figures, lines
 from opvet._dialects import Evaluation, Model, Value
 from opvet._dialects.onnx import evaluate, trace
 from opvet._dialects.onnx.conversion import converted
@@ -131,6 +131,15 @@ def test_int8_keeps_a_products_attributes_and_bias(body, native):
     quantised = converted(Model(case), ("int8",), lambda program: native).program
     assert any(op.endswith("Integer") for op in quantised.ops) is native
     np.testing.assert_array_equal(evaluate(quantised).values["y"].data, evaluate(case).values["y"].data)
+
+
+@pytest.mark.parametrize("verdict", [Verdict.OK, Verdict.WRONG])
+def test_nan_that_the_judge_accepted_is_no_difference(verdict):
+    expected = Evaluation({"cache": Value(np.float64([1, 0]), "float32")})
+    found = figures(Outcome(verdict, expected=expected, actual={"cache": np.float32([1.001, np.nan])}))
+    [line] = lines(found, verdict, False, False)
+    assert ("at most 0.001" in line and "leaves out" in line) == (verdict is Verdict.OK)
+    assert ("where one of them is infinite or NaN" in line) == (verdict is Verdict.WRONG)
 
 
 def test_the_figures_are_defined_as_the_drivers():

@@ -157,6 +157,7 @@ def verify(
 ) -> None:
     """Check a model on a backend, and name every faulty operator.
 
+    It checks the runtime, the model's own precision and, with --source, the export.
     Exits 0 only if the model ran, and every output and every node behind one was judged.
     Without --backend, a PyTorch model runs on torch:cpu, and any other on onnxruntime.
     """

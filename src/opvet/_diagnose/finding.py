@@ -32,7 +32,7 @@ class Topic(str, enum.Enum):
     SWITCH = "switch"  # what the curing switch does
     CARRIED_OVER = "carried over"  # which run a replayed finding's diagnosis is from
     BISECTED = "bisected"
-    PRIVATE = "private"  # only in stored findings; `Program.private` says it now
+    PRIVATE = "private"  # only in older stored findings; otherwise `Program.private` says it
 
 
 # Older findings and journals store no `topics`. There, a note's topic is known by these openings.

@@ -90,7 +90,11 @@ def _workarounds(report: Report, findings: Sequence[FindingRecord]) -> list[Advi
     found = []
     if all(finding.stage == "precision" for finding in findings):
         return [] if any(finding.switch for finding in findings) else [_keeping_wide(report)]
-    if report.details.get("model", {}).get("repairable"):
+    if all(finding.needs_earlier_calls for finding in findings):
+        found.append(
+            Advice("It shows only after earlier calls, which no rewrite of a model is known to cure.")
+        )
+    elif report.details.get("model", {}).get("repairable"):
         model, *rest = _model_arguments(report)
         command = _command(report, ["repair", model, "-o", f"fixed{PurePath(model).suffix}", *rest])
         found.append(

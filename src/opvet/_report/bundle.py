@@ -50,6 +50,7 @@ def record_of(finding: Finding) -> FindingRecord:
         control=finding.control,
         rate=float(finding.rate),
         cases=finding.cases,
+        needs_earlier_calls=bool(program.earlier),
         shrunk=finding.shrunk,
         reaches_output=finding.reaches_output,
         private=program.private or bool(origin and origin.program.private),

@@ -35,9 +35,7 @@ class FindingRecord:
     stage: str = "runtime"  # what is at fault: "runtime", "export" or "precision"
     ops: tuple[str, ...]  # of the smallest failing program
     nodes: tuple[str, ...]  # in the user's model
-    source: tuple[
-        str, ...
-    ] = ()  # of a faulty export: the modules and lines, or the nodes, that it stands for
+    source: tuple[str, ...] = ()  # of a faulty export: the source's modules and lines, or its nodes
     trigger: str  # empty if there was no time to look for it
     pattern: str
     elements: int  # in the inputs and constants of the smallest failing program
@@ -53,6 +51,7 @@ class FindingRecord:
     control: str  # how the same case fares in float32
     rate: float  # the share of runs that fail
     cases: int  # how many checked cases met it
+    needs_earlier_calls: bool = False  # whether it shows only after other calls
     shrunk: bool
     reaches_output: bool | None  # for a model, on the inputs used; None if unknown
     private: bool  # whether its files hold values from the user's model or inputs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ class Figures:
     first_mismatch: int | None  # the first flat index at which they are more than one ulp apart
     expected: float = 0.0
     actual: float = 0.0
+    partial: bool = False  # whether infinities or NaN that the judge accepted are left out
 
     def stored(self) -> dict[str, Any]:
         """One of `model.outputs` in `report.json`."""
@@ -35,13 +36,13 @@ class Figures:
 
 def figures(outcome: Outcome) -> list[Figures]:
     """The figures of each result of real numbers that came in the right shape."""
-    found = []
+    found, near = [], outcome.verdict in (Verdict.OK, Verdict.IMPRECISE)
     for name, value in outcome.expected.values.items() if outcome.expected else ():
         actual = outcome.actual.get(name)
         if actual is None or {value.data.dtype.kind, actual.dtype.kind} & set("cOUS"):
             continue
         if actual.size and actual.shape == value.data.shape:
-            found.append(_compare(name, dtypes.convert(value.data, value.dtype), actual, value.dtype))
+            found.append(_compare(name, dtypes.convert(value.data, value.dtype), actual, value.dtype, near))
     return found
 
 
@@ -63,6 +64,8 @@ def lines(found: list[Figures], verdict: Verdict, for_the_driver: bool, narrow: 
             plain += (
                 " Rounding explains that." if small else " That is much, but the model's dtypes allow it."
             )
+    if any(each.partial for each in found):
+        plain += " That leaves out elements that may be infinite or NaN, such as the unused rows of a cache."
     driver = f"In migraphx-driver's terms: RMS error {worst.rms_error:.6g}, max diff {worst.max_diff:.6g}"
     if verdict.faulty and worst.first_mismatch is not None:
         driver += f", first mismatch at {worst.first_mismatch} ({worst.expected:.9g} != {worst.actual:.9g})"
@@ -72,10 +75,13 @@ def lines(found: list[Figures], verdict: Verdict, for_the_driver: bool, narrow: 
     return [plain, f"{driver}."] if for_the_driver else [plain]
 
 
-def _compare(name: str, reference: np.ndarray, result: np.ndarray, dtype: str) -> Figures:
+def _compare(name: str, reference: np.ndarray, result: np.ndarray, dtype: str, near: bool) -> Figures:
+    """In a result that the judge found `near`, it has accepted every infinity and NaN."""
     expected, actual = (values.astype(np.float64).reshape(-1) for values in (reference, result))
     with np.errstate(all="ignore"):
         same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
+        accepted = near & ~same & ~np.isfinite(expected - actual)
+        same |= accepted
         error = np.where(same, 0, np.abs(expected - actual))
         scale = max(np.abs(side).max(initial=0, where=np.isfinite(side)) for side in (expected, actual))
         rms = math.sqrt(np.mean(np.square(error / (scale or 1))))
@@ -83,7 +89,8 @@ def _compare(name: str, reference: np.ndarray, result: np.ndarray, dtype: str) -
             differs = ~same & ~(np.isfinite(error) & (error <= dtypes.ulp(np.abs(expected), dtype)))
         else:
             differs = (reference != result).reshape(-1)
+    found = Figures(name, rms, float(error.max()), float(scale), None, partial=bool(accepted.any()))
     if not differs.any():
-        return Figures(name, rms, float(error.max()), float(scale), None)
+        return found
     first = int(differs.argmax())
-    return Figures(name, rms, float(error.max()), float(scale), first, expected[first], actual[first])
+    return replace(found, first_mismatch=first, expected=expected[first], actual=actual[first])
