@@ -388,8 +388,7 @@ def masks(draw, queries, past, with_bias=True):
     return args, mask, plus(torch.where(seen, 0.0, -math.inf).double(), args["attention_bias"])
 
 
-@maker("MultiHeadAttention")
-def _(draw, op):
+def growing_attention(draw):
     queries, past, form = draw.one(1, 4), draw.one(0, 3), draw.one("apart", "apart", "qkv", "kv", "in heads")
     past *= form == "apart"
     args, mask, added = masks(draw, queries, past)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from dialects.onnx import serving_calls
 from dialects.onnx.fused_calls import MAKERS, call
 from dialects.onnx.graphs import result, verdict
 
@@ -63,6 +64,41 @@ def test_only_the_unused_rows_of_a_cache_may_hold_anything():
     assert verdict(program, y, keys, values) == "ok"
     keys[0, 0, 0] += 1
     assert verdict(program, y, keys, values) == "wrong"
+
+
+def test_a_decoder_may_keep_its_keys_in_either_layout_but_not_in_both():
+    op = "DecoderMaskedMultiHeadAttention"
+    seed = next(seed for seed in SEEDS if "past_key" in call(op, seed)[0].inputs)
+    program, wanted = call(op, seed)
+    y, keys, *others = wanted.values()
+    stored = serving_calls.in_strips(program.inputs["past_key"].values)
+    on_cuda = edits.with_inputs(program, {"past_key": Tensor.of(stored)})
+    assert verdict(program, y, keys, *others) == "ok"
+    assert verdict(on_cuda, y, serving_calls.in_strips(keys), *others) == "ok"
+    assert verdict(on_cuda, y, result(on_cuda, "y1"), *others) == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "value"),
+    [
+        ("PagedAttention", "kv_cache_layout", "LATENT"),
+        ("PagedAttention", "k_quant_type", "PER_TENSOR"),
+        ("DecoderMaskedSelfAttention", "do_rotary", 1),
+        ("DecoderMaskedSelfAttention", "past_present_share_buffer", 0),
+        ("QOrderedMatMul", "order_B", 3),
+        ("QMoE", "weights_prepacked", 1),
+    ],
+)
+def test_a_form_that_is_not_settled_has_no_reference(op, name, value):
+    with pytest.raises(NoReference):
+        dialect.evaluate(edits.with_argument(call(op, 0)[0], 0, name, value))
+
+
+def test_experts_that_cuda_would_read_as_packed_need_their_layout_named():
+    program = edits.retyped(call("QMoE", 0)[0], "float32", "float16")
+    with pytest.raises(NoReference, match="weights_prepacked=0"):
+        dialect.evaluate(program)
+    dialect.evaluate(edits.with_argument(program, 0, "weights_prepacked", 0))
 
 
 def nbits(level):

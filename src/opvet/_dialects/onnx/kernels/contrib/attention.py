@@ -10,7 +10,7 @@ import numpy as np
 from ....contract import Trait
 from ..attention import in_heads
 from ..matrices import matmul
-from ..registry import OnnxCall, broadcasts_to, claim, largest, require, shaped, sized
+from ..registry import OnnxCall, broadcasts_to, claim, largest, require, scalar, shaped, sized
 from .entry import contrib, count, float_type, plus
 from .integers import dequantised
 
@@ -72,7 +72,7 @@ def _kept(mask: np.ndarray, batch: int, queries: int, keys: int) -> np.ndarray:
     return np.asarray(mask.reshape(batch, 1, -1, keys) == 1)
 
 
-def _masked_attention(call: OnnxCall, q: Any, k: Any, v: Any, mask: Any, bias: Any, past: Any) -> list[Any]:
+def masked_attention(call: OnnxCall, q: Any, k: Any, v: Any, mask: Any, bias: Any, past: Any) -> list[Any]:
     """The result, the keys and the values with the `past` ones before them, and the scores."""
     queries, new = q.shape[2], k.shape[2]
     require(q.shape[1] == k.shape[1] == v.shape[1], "the numbers of heads differ")
@@ -100,15 +100,48 @@ def _masked_attention(call: OnnxCall, q: Any, k: Any, v: Any, mask: Any, bias: A
     return [result, k, v, scores]
 
 
-@contrib(
-    "MultiHeadAttention",
-    "query key? value? bias? key_padding_mask:int32? attention_bias? past_key? past_value? "
-    "-> output present_key? present_value? qk?",
-    _ATTRIBUTES,
-    Trait.MATRIX,
-    controls=("key_padding_mask",),
-)
-def multi_head_attention(call: OnnxCall, q: Any, k: Any, v: Any, bias: Any, *rest: Any) -> Any:
+def buffered_attention(
+    call: OnnxCall, q: Any, k: Any, v: Any, mask: Any, bias: Any, *cache: Any
+) -> list[Any]:
+    """As `masked_attention`, with the new keys and values written into buffers of fixed length.
+
+    `cache` is both buffers, the number of rows in use, and for each row the beam that it is read from.
+    """
+    *buffers, used, beams = cache
+    require(
+        used is not None and all(x is not None and x.ndim == 4 for x in buffers), "the cache is incomplete"
+    )
+    used, (batch, heads, new, _), capacity = (
+        int(scalar(used, "past_sequence_length")),
+        k.shape,
+        buffers[0].shape[2],
+    )
+    require(0 <= used <= capacity - new, "the buffers have no room for the new tokens")
+    fits = all(x is None or (x.ndim > 1 and x.shape[-1] == used + new) for x in (mask, bias))
+    claim(fits, "a mask or bias of another length than the buffer's rows in use")
+    claim(not call.wants(3) or (mask is None and bias is None), "whether qk includes the mask and the bias")
+    sources = np.arange(batch)[:, None]
+    if beams is not None:
+        require(
+            beams.ndim == 3 and beams.size == batch * capacity, "cache_indirection does not fit the buffers"
+        )
+        width, beams = beams.shape[1], beams.reshape(batch, capacity)[:, :used]
+        require(((beams >= 0) & (beams < width)).all(), "a beam is out of range")
+        claim(new == 1 or width == 1, "beams with several new tokens")
+        alike = width == 1 or bias is None or (bias == bias[:1]).all()
+        claim(alike, "whether attention_bias has a row for each beam or for each sequence")
+        sources = sources // width * width + beams
+    past, present = [], [x.copy() for x in buffers]
+    for buffer, x in zip(present, (k, v), strict=True):
+        shaped(buffer, (batch, heads, capacity, x.shape[3]), "the past")
+        past.append(buffer[sources, :, np.arange(used)].swapaxes(1, 2))
+        buffer[:, :, used : used + new] = x
+    result, _, _, scores = masked_attention(call, q, k, v, mask, bias, past)
+    return [result, *present, scores]
+
+
+def biased_heads(call: OnnxCall, q: Any, k: Any, v: Any, bias: Any) -> list[np.ndarray]:
+    """Queries, keys and values in heads, from any of the forms that MultiHeadAttention takes."""
     heads = count(call, "num_heads")
     packed = q if k is None else k
     if v is None:  # (batch, length, heads, 3 or 2, size)
@@ -128,8 +161,33 @@ def multi_head_attention(call: OnnxCall, q: Any, k: Any, v: Any, bias: Any, *res
         else:  # which a cache holds, with their biases
             claim(not for_values.any(), "whether the bias is added to values that are in heads already")
     require(k.ndim == 3 or k.shape[1] == v.shape[1] == heads, "the keys do not fit num_heads")
-    q, k, v = (in_heads(x, heads) for x in (q, k, v))
-    return _masked_attention(call, q, k, v, rest[0], rest[1], rest[2:])
+    return [in_heads(x, heads) for x in (q, k, v)]
+
+
+def projected_heads(call: OnnxCall, x: np.ndarray, weights: np.ndarray, bias: Any) -> list[np.ndarray]:
+    """Queries, keys and values in heads, from one product with their merged weights."""
+    require(x.ndim == 3 and weights.ndim == 2, "the input or the weights have the wrong rank")
+    sizes = call["qkv_hidden_sizes"] or (weights.shape[1] // 3,) * 3
+    require(len(sizes) == 3 and min(sizes) > 0 and sum(sizes) == weights.shape[1], "the widths do not add up")
+    projected = np.split(plus(call, matmul(call, x, weights), bias), np.cumsum(sizes[:2]), -1)
+    return [in_heads(part, count(call, "num_heads")) for part in projected]
+
+
+@contrib(
+    "MultiHeadAttention",
+    "query key? value? bias? key_padding_mask:int32? attention_bias? past_key? past_value? "
+    "past_sequence_length:int32? cache_indirection:int32? -> output present_key? present_value? qk?",
+    _ATTRIBUTES,
+    Trait.MATRIX,
+    controls=("key_padding_mask", "past_sequence_length", "cache_indirection"),
+)
+def multi_head_attention(call: OnnxCall, q: Any, k: Any, v: Any, bias: Any, *rest: Any) -> Any:
+    mask, added, *past, used, beams = rest
+    q, k, v = biased_heads(call, q, k, v, bias)
+    if used is None and beams is None:
+        return masked_attention(call, q, k, v, mask, added, past)
+    claim(used is not None and past[0] is not None, "a length or beams without a shared buffer")
+    return buffered_attention(call, q, k, v, mask, added, *rest[2:])
 
 
 @contrib(
@@ -144,14 +202,10 @@ def multi_head_attention(call: OnnxCall, q: Any, k: Any, v: Any, bias: Any, *res
 def attention(
     call: OnnxCall, x: Any, weights: Any, bias: Any, mask: Any, past: Any, added: Any = None
 ) -> Any:
-    require(x.ndim == 3 and weights.ndim == 2, "the input must have rank 3, and the weights rank 2")
-    sizes = call["qkv_hidden_sizes"] or (weights.shape[1] // 3,) * 3
-    require(len(sizes) == 3 and min(sizes) > 0 and sum(sizes) == weights.shape[1], "the widths do not add up")
     require(past is None or (past.ndim == 5 and len(past) == 2), "past must hold keys and values")
     require(past is None or call.wants(1), "with past, present must be asked for")
-    projected = np.split(plus(call, matmul(call, x, weights), bias), np.cumsum(sizes[:2]), -1)
-    q, k, v = (in_heads(part, count(call, "num_heads")) for part in projected)
-    result, k, v, _ = _masked_attention(call, q, k, v, mask, added, (None, None) if past is None else past)
+    q, k, v = projected_heads(call, x, weights, bias)
+    result, k, v, _ = masked_attention(call, q, k, v, mask, added, (None, None) if past is None else past)
     if not call.wants(1):
         return result
     shaped(v, k.shape, "with a cache, the values")

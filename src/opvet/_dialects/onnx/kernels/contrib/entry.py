@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -124,6 +125,13 @@ def count(call: OnnxCall, name: str) -> int:
     """An attribute that must be given, and be positive."""
     require((call[name] or 0) > 0, f"attribute {name} must be given, and be positive")
     return int(call[name])
+
+
+def spans(edges: np.ndarray, tokens: int) -> list[slice]:
+    """The rows of each sequence in a packed batch, from the cumulative lengths."""
+    fits = edges.ndim == 1 and len(edges) > 1 and (edges[0], edges[-1]) == (0, tokens)
+    require(fits and (np.diff(edges) >= 0).all(), "the cumulative lengths do not fit the tokens")
+    return [slice(start, end) for start, end in pairwise(edges.tolist())]
 
 
 def float_type(call: OnnxCall) -> str:

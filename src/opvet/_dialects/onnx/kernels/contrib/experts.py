@@ -29,6 +29,7 @@ _ATTRIBUTES = {
     "swiglu_limit": float,
     "swiglu_limit_after_activation": 0,
 }
+_TILE = 16  # CUDA, which takes only half types, packs no weights whose widths are not multiples of this
 _TIE = 2.0**-20  # logits so near may give one probability in float32
 
 
@@ -141,6 +142,12 @@ def mixture_of_experts(call: OnnxCall, x: np.ndarray, logits: np.ndarray, *opera
 )
 def quantised_mixture(call: OnnxCall, x: np.ndarray, logits: np.ndarray, *operands: Any) -> Any:
     claim(call["weights_prepacked"] != 1, "the layout of weights that are packed for one provider")
+    # By default the CPU reads plain rows and CUDA its own tiles, and the shapes need not tell them apart.
+    widths = (*x.shape[-1:], *operands[0].shape[1:2])
+    may_be_tiled = call.dtype in ("float16", "bfloat16") and all(width % _TILE == 0 for width in widths)
+    claim(
+        call["weights_prepacked"] == 0 or not may_be_tiled, "the weights' layout without weights_prepacked=0"
+    )
 
     def layer(place: int, expert: int, rows: np.ndarray) -> np.ndarray:
         codes, scales, zeros = operands[3 * place], operands[3 * place + 1], operands[9 + place]

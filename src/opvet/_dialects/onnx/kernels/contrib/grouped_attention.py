@@ -20,7 +20,7 @@ _ATTRIBUTES = {"num_heads": int, "kv_num_heads": int, "scale": 0.0, "do_rotary":
 _RESULTS = "output present_key? present_value?"
 
 
-def _heads(call: OnnxCall, q: np.ndarray, k: Any, v: Any) -> list[np.ndarray]:
+def grouped_heads(call: OnnxCall, q: np.ndarray, k: Any, v: Any) -> list[np.ndarray]:
     heads, shared = count(call, "num_heads"), count(call, "kv_num_heads")
     require(q.ndim == 3 and (k is None) == (v is None), "query must have rank 3, and key come with value")
     if k is None:
@@ -30,14 +30,25 @@ def _heads(call: OnnxCall, q: np.ndarray, k: Any, v: Any) -> list[np.ndarray]:
     return [in_heads(q, heads), in_heads(k, shared), in_heads(v, shared)]
 
 
-def _with_rotary(call: OnnxCall, q: Any, k: Any, cos: Any, sin: Any, positions: np.ndarray) -> list[Any]:
+def normalised(call: OnnxCall, q: Any, k: Any, q_norm: Any, k_norm: Any) -> list[Any]:
+    """Queries and keys after the RMS normalisation of each head, if there are weights for it."""
+    require((q_norm is None) == (k_norm is None), "give both q_norm_weight and k_norm_weight, or neither")
+    if q_norm is None:
+        return [q, k]
+    return [
+        inner(call, "RMSNormalization", x, weight, epsilon=call[name] or call["qk_norm_epsilon"])
+        for x, weight, name in ((q, q_norm, "q_norm_epsilon"), (k, k_norm, "k_norm_epsilon"))
+    ]
+
+
+def with_rotary(call: OnnxCall, q: Any, k: Any, cos: Any, sin: Any, positions: np.ndarray) -> list[Any]:
     if not call.flag("do_rotary"):
         return [q, k]
     turns = angles(cos, sin, positions)
     return [rotated(call, x, turns[0], turns[1], call.flag("rotary_interleaved")) for x in (q, k)]
 
 
-def _unspecified(call: OnnxCall, output: int, values: np.ndarray, mask: np.ndarray) -> None:
+def unspecified(call: OnnxCall, output: int, values: np.ndarray, mask: np.ndarray) -> None:
     """Whatever a result holds in these places is right, and what reads them cannot be checked."""
 
     def make(picker: Picker, seen: Seen) -> dict[int, np.ndarray]:
@@ -80,7 +91,7 @@ def _cached(
         whole[index, :, end : end + length] = new[index]
     present = np.stack([rows[:, start : start + capacity] for rows, start in zip(whole, first, strict=True)])
     unused = np.arange(capacity)[:, None] >= (after - first).reshape(-1, 1, 1, 1)
-    _unspecified(call, output, present, unused)
+    unspecified(call, output, present, unused)
     used = np.arange(total)[:, None] < after.reshape(-1, 1, 1, 1)
     return np.where(used, whole[:, :, :total], 0), present
 
@@ -105,7 +116,7 @@ def _lengths(
 
 def _padded(call: OnnxCall, result: np.ndarray, valid: np.ndarray) -> np.ndarray:
     """A result in which only the first `valid` tokens of each sequence count."""
-    _unspecified(call, 0, result, (np.arange(result.shape[1]) >= valid[:, None])[..., None])
+    unspecified(call, 0, result, (np.arange(result.shape[1]) >= valid[:, None])[..., None])
     return result
 
 
@@ -156,7 +167,7 @@ def group_query_attention(call: OnnxCall, q: Any, k: Any, v: Any, *rest: Any) ->
     past_key, past_value, last, total, cos, sin, positions, bias, sink, _, _, q_norm, k_norm, valid = rest
     claim({*call.types[3:5]} <= {None, call.dtype}, "a cache of another type than the queries")
     require(np.shape(past_key) == np.shape(past_value), "the past keys and values differ in shape")
-    q, k, v = _heads(call, q, k, v)
+    q, k, v = grouped_heads(call, q, k, v)
     batch, heads, length, _ = q.shape
     before, after, total = _lengths(call, q, last + 1, total, valid)
     held = 0 if past_key is None or past_key.ndim != 4 else past_key.shape[2]
@@ -164,18 +175,13 @@ def group_query_attention(call: OnnxCall, q: Any, k: Any, v: Any, *rest: Any) ->
     require(
         not grows or total == held + length, "total_sequence_length is not the past's and the new tokens'"
     )
-    require((q_norm is None) == (k_norm is None), "give both q_norm_weight and k_norm_weight, or neither")
-    if q_norm is not None:
-        q, k = (
-            inner(call, "RMSNormalization", x, weight, epsilon=call[name] or call["qk_norm_epsilon"])
-            for x, weight, name in ((q, q_norm, "q_norm_epsilon"), (k, k_norm, "k_norm_epsilon"))
-        )
+    q, k = normalised(call, q, k, q_norm, k_norm)
     shaped(positions, (batch, length), "position_ids")
     if positions is None:
         positions = before[:, None] + np.arange(length)
     elif total == length and valid is None and positions.size:  # a first prompt
         positions = np.broadcast_to(positions[0, 0] + np.arange(length), positions.shape)
-    q, k = _with_rotary(call, q, k, cos, sin, positions)
+    q, k = with_rotary(call, q, k, cos, sin, positions)
     k, present_key = _cached(call, 1, k, past_key, before, after, total)
     v, present_value = _cached(call, 2, v, past_value, before, after, total)
     behind, seen = _causal(before, after, length, total)
@@ -206,7 +212,7 @@ def group_query_attention(call: OnnxCall, q: Any, k: Any, v: Any, *rest: Any) ->
 )
 def sparse_attention(call: OnnxCall, q: Any, k: Any, v: Any, *rest: Any) -> Any:
     past_key, past_value, starts, columns, total, after, cos, sin = rest
-    q, k, v = _heads(call, q, k, v)
+    q, k, v = grouped_heads(call, q, k, v)
     heads, length, block = q.shape[1], q.shape[2], count(call, "sparse_block_size")
     before, after, total = _lengths(call, q, after, total)
     fits = starts.ndim == columns.ndim == 2 and 0 < len(starts) == len(columns) and not heads % len(starts)
@@ -215,7 +221,7 @@ def sparse_attention(call: OnnxCall, q: Any, k: Any, v: Any, *rest: Any) -> Any:
     for layout, row in np.ndindex(layouts.shape[:2]):
         layouts[layout, row, columns[layout, starts[layout, row] : starts[layout, row + 1]]] = True
     positions = before[:, None] + np.arange(length)
-    q, k = _with_rotary(call, q, k, cos, sin, positions)
+    q, k = with_rotary(call, q, k, cos, sin, positions)
     k, present_key = _cached(call, 1, k, past_key, before, after, total)
     v, present_value = _cached(call, 2, v, past_value, before, after, total)
     behind, seen = _causal(before, after, length, total)

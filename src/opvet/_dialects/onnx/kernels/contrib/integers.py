@@ -206,3 +206,81 @@ def dynamic_lstm(call: OnnxCall, x: np.ndarray, w: np.ndarray, r: np.ndarray, *r
     x = off_by(call, x, lambda: (x.max(initial=0) - x.min(initial=0)) / 510)
     # The state's errors are put on its weights. Its range is some four times its typical value.
     return standard(call, "LSTM", x, w, off_by(call, r, lambda: np.abs(r) / 64), *rest[:5])
+
+
+def _in_order(call: OnnxCall, **orders: int) -> None:
+    """cuBLASLt's orders: 0 is by columns and 1 by rows. The others are tiled."""
+    claim(
+        all(call[f"order_{name}"] == order for name, order in orders.items()), "a tiled or transposed order"
+    )
+
+
+@contrib(
+    "QuantizeWithOrder",
+    "input scale_input:float32 -> output:int8",
+    {"order_input": int, "order_output": int},
+    Trait.REQUANTISES,
+)
+def quantise_with_order(call: OnnxCall, x: np.ndarray, scale: np.ndarray) -> Typed:
+    _in_order(call, input=1, output=1)
+    return _quantised(call, call.jitter(x, call.dtype), scale, None, "int8")
+
+
+@contrib(
+    "DequantizeWithOrder",
+    "input:int8 scale_input:float32 -> output",
+    {"order_input": int, "order_output": int, "to": int},
+)
+def dequantise_with_order(call: OnnxCall, x: np.ndarray, scale: np.ndarray) -> Typed:
+    _in_order(call, input=1, output=1)
+    return Typed(dequantised(x, scale, None), str(call.named_type("to")))
+
+
+@contrib(
+    "QOrderedGelu",
+    "X:int8 scale_X:float32 scale_Y:float32 -> Y:int8",
+    {"order_X": 1, "order_Y": 1},
+    Trait.REQUANTISES,
+)
+def ordered_gelu(call: OnnxCall, x: np.ndarray, scale: np.ndarray, y_scale: np.ndarray) -> Typed:
+    _in_order(call, X=1, Y=1)
+    return _quantised(
+        call, approximated(call, "Gelu", dequantised(x, scale, None), dtype="float32"), y_scale, None
+    )
+
+
+@contrib(
+    "QOrderedLayerNormalization",
+    "X:int8 scale_X:float32 scale B? scale_Y:float32 -> Y:int8",
+    {"order_X": 1, "order_Y": 1, "axis": -1, "epsilon": 1e-5},
+    Trait.REQUANTISES,
+)
+def ordered_layer_norm(call: OnnxCall, x: Any, scale: Any, gamma: Any, beta: Any, y_scale: Any) -> Typed:
+    _in_order(call, X=1, Y=1)
+    real = inner(call, "LayerNormalization", dequantised(x, scale, None), gamma, beta, dtype="float32")[0]
+    return _quantised(call, real, y_scale, None)
+
+
+@contrib(
+    "QOrderedMatMul",
+    "A:int8 scale_A:float32 B:int8 scale_B:float32 scale_Y:float32 bias:float32? C:int8? scale_C:float32? "
+    "-> Y:int8",
+    {"order_A": int, "order_B": int, "order_Y": int},
+    Trait.REQUANTISES,
+)
+def ordered_product(call: OnnxCall, a: Any, a_scale: Any, b: Any, b_scale: Any, *rest: Any) -> Typed:
+    y_scale, bias, c, c_scale = rest
+    _in_order(call, A=1, B=0, Y=1)
+    claim(b.ndim == 2, "the order of a batch of weights")
+    require(
+        a.ndim > 1 and a.shape[-1] == len(b) and (c is None or c_scale is not None), "the operands do not fit"
+    )
+    a, b = (
+        dequantised(a, a_scale, None),
+        dequantised(b.reshape(b.shape[::-1]).T, b_scale, None, by_column=True),
+    )
+    real = plus(call, a @ b, bias)
+    if c is not None:
+        broadcasts_to(c, real.shape, "C")
+        real = call.jitter(real, "float32") + dequantised(c, c_scale, None)
+    return _quantised(call, real, y_scale, None)

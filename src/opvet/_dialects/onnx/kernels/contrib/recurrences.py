@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from ....contract import Trait
 from ..activations import sigmoid, softplus
 from ..registry import OnnxCall, Typed, claim, require, shaped, sized
 from .activations import approximated, swish
-from .entry import contrib, count, inner
+from .entry import contrib, count, inner, spans
 
 _RULE = {"update_rule": "gated_delta", "scale": 0.0, "chunk_size": 64}
 _NORM_EPSILON = 1e-12
@@ -35,6 +34,33 @@ def causal_conv(call: OnnxCall, x: np.ndarray, w: np.ndarray, bias: Any, past: A
     result = inner(call, "Conv", whole, w, bias, group=len(w), dilations=(dilation,)).swapaxes(time, 2)
     result = result if call.choice("activation", "none", "silu", "swish") == "none" else swish(call, result)
     return [result, whole[..., whole.shape[2] - held :].swapaxes(time, 2)]
+
+
+@contrib(
+    "VarlenCausalConvWithState",
+    "input weight cumulative_sequence_length:int32 bias? initial_state capture_count:int32? "
+    "-> output final_state state_update?",
+    {"activation": "none", "dilation": 1, "state_update_capacity": 0},
+    assumes={"delta_offset": 0, "group_size": 1},
+    controls=("cumulative_sequence_length", "capture_count"),
+)
+def packed_causal_conv(call: OnnxCall, x: np.ndarray, w: np.ndarray, edges: np.ndarray, *rest: Any) -> Any:
+    (bias, states, captured), capacity = rest, call["state_update_capacity"]
+    require(x.ndim == 2 and states.ndim == 3, "the input must have rank 2, and the state rank 3")
+    parts = [x[rows] for rows in spans(edges, len(x))]
+    require(len(parts) == len(states) and all(map(len, parts)), "each sequence needs a token and a state")
+    require((captured is not None) == (capacity > 0), "capture_count goes with state_update_capacity")
+    shaped(captured, (len(parts),), "capture_count")
+    runs = [
+        causal_conv(call, part.T[None], w, bias, state[None])
+        for part, state in zip(parts, states, strict=True)
+    ]
+    updates = np.zeros(sized((len(parts), capacity, x.shape[1])))
+    for index, wanted in enumerate(() if captured is None else captured.clip(0, capacity)):
+        kept = parts[index][:wanted]
+        updates[index, : len(kept)] = kept
+    results, finals = zip(*runs, strict=True)
+    return [np.concatenate(results, 2)[0].T, np.concatenate(finals), updates]
 
 
 @contrib("LinearAttentionGate", "a dt_bias:float32 decay_scale:float32 b? -> decay beta?")
@@ -142,12 +168,12 @@ def gated_delta_net(call: OnnxCall, q: Any, k: Any, v: Any, edges: Any, *rest: A
     if edges is None:
         require(len(state) and tokens % len(state) == 0, "the tokens do not divide among the states")
         edges = np.arange(0, tokens + 1, tokens // len(state))
-    fits = edges.ndim == 1 and len(edges) > 1 and (edges[0], edges[-1]) == (0, tokens)
-    require(fits and (state is None or len(state) == len(edges) - 1), "cu_seqlens does not fit")
+    sequences = spans(edges, tokens)
+    require(state is None or len(state) == len(sequences), "cu_seqlens does not fit")
     flat = [*(x.reshape(tokens, *x.shape[-2:]) for x in (q, k, v)), decay, rate]
     runs = []
-    for index, (start, end) in enumerate(pairwise(edges)):
-        own = [x if x is None else x[None, start:end] for x in flat]
+    for index, rows in enumerate(sequences):
+        own = [x if x is None else x[None, rows] for x in flat]
         own.append(state if state is None else state[None, index].swapaxes(2, 3))
         runs.append(_recur(call, *own))
     results, states = zip(*runs, strict=True)
