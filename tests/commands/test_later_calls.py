@@ -168,6 +168,18 @@ def test_repeated_dims_and_inputs_are_calls_in_order(tmp_path, command):
     assert status == 2 and "call 2" in error
 
 
+def test_a_later_call_of_the_users_without_elements_is_no_pass(tmp_path):
+    report = opvet.verify(saved(tmp_path, ROWS), dims={"batch": [2, 0], "length": 2}, out=tmp_path / "run")
+    assert report.exit_status == 3 and "no elements" in report.shortfall
+
+
+def test_repair_claims_nothing_while_a_later_call_is_wrong(tmp_path, command):
+    fault = plant(tmp_path, "y = s.__dict__.setdefault(str(y.shape), y.copy())", "")
+    given = "-o", tmp_path / "fixed.onnx", "--preload", fault, "--out", tmp_path / "run", "--time", "20"
+    status, out, _ = command("repair", saved(tmp_path, ROWS), *given)
+    assert status == 1 and "verified" not in out
+
+
 def test_a_call_of_the_users_that_the_backend_declines_is_no_pass(tmp_path):
     fault = plant(tmp_path, "if len(y) == 4: raise NotImplementedError('not at this size')")
     given = {"preload": fault, "out": tmp_path / "run"}

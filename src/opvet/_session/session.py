@@ -220,8 +220,8 @@ class Session:
             self._known.recollect(runs)
 
     @property
-    def has_findings(self) -> bool:
-        return bool(self._adopted or self.finding_set.findings)
+    def findings(self) -> tuple[Finding, ...]:
+        return (*self._adopted, *self.finding_set.findings)
 
     def adopt(self, finding: Finding) -> None:
         """Report a finding as it is, with its id, and without diagnosing it. It replaces one of that id."""
@@ -281,7 +281,7 @@ class Session:
         described = (checker.worker.description for checker in self.checkers)
         return self.target or Target.of(self.settings.backend, next(filter(None, described), None))
 
-    def _known_ids(self, findings: Sequence[Finding]) -> set[str]:
+    def known_ids(self, findings: Sequence[Finding]) -> set[str]:
         known = self._known
         return {each.id for each in findings if known and known.is_known(each, each in self._adopted)}
 
@@ -289,7 +289,7 @@ class Session:
         if self._known and (path := self._known_file):
             from .._known.writing import add_entries
 
-            known = self._known_ids(findings)
+            known = self.known_ids(findings)
             new = [finding for finding in findings if finding.id not in known]
             try:
                 notes = add_entries(path, new, self._known.faulty, self._target(), self._on_host)
@@ -334,7 +334,7 @@ class Session:
 
     def _findings_changed(self) -> None:
         with self._writing:
-            findings = (*self._adopted, *self.finding_set.findings)
+            findings = self.findings
             # The end of the run writes them all.
             ending = self._state is not RunState.RUNNING or time.monotonic() > self.deadline
             if not ending and self._folder.is_behind(findings):
@@ -344,7 +344,7 @@ class Session:
         settings = self.settings
         target, last = self._target(), self._state is not RunState.RUNNING
         with self._writing:
-            known = self._known_ids(findings)
+            known = self.known_ids(findings)
             if target.exports:
                 findings = tuple(
                     replace(x, stage=Stage.EXPORT) if x.stage is Stage.RUNTIME else x for x in findings

@@ -155,8 +155,9 @@ class _Run:
 
     def conclude(self) -> None:
         session, findings = self._session, self._session.finding_set.findings
+        known = session.known_ids(findings)
         rows = [
-            table.row(file, self._sweeps.get(file.op), self._flaws.get(file.op, ""), findings)
+            table.row(file, self._sweeps.get(file.op), self._flaws.get(file.op, ""), findings, known)
             for file in self._files
         ]
         session.details["kernels"] = rows

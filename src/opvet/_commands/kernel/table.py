@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..._diagnose.finding import Finding
@@ -18,14 +18,19 @@ _SEVERITY = (Verdict.WRONG, Verdict.CRASH, Verdict.IMPRECISE)
 
 
 def row(
-    file: KernelFile, sweep: KernelSweep | None, flaw: str, findings: Sequence[Finding]
+    file: KernelFile,
+    sweep: KernelSweep | None,
+    flaw: str,
+    findings: Sequence[Finding],
+    known: Collection[str],
 ) -> dict[str, Any]:
-    """One kernel's entry. `flaw` says why there is no sweep."""
+    """One kernel's entry. `flaw` says why there is no sweep. A `known` finding does not make up for a gap."""
     counts = {verdict.value: sweep.counts[verdict] if sweep else 0 for verdict in Verdict}
     own = [finding for finding in findings if file.op in finding.program.ops]
     reason = _shortfall(sweep) if sweep else flaw.rstrip(".") or "the time ran out before its turn"
     faults = [verdict.value for verdict in _SEVERITY if counts[verdict.value]]
     serious = faults and faults[0] != Verdict.IMPRECISE.value
+    serious = serious and not (own and all(finding.id in known for finding in own))
     return {
         "file": file.name,
         "op": file.op,

@@ -13,6 +13,7 @@ from typing import Any
 
 from ... import _models as models
 from ..._backends.check import OutOfTime
+from ..._diagnose.finding import Stage
 from ..._judge import Outcome, Verdict
 from ..._models.files import check_readable
 from ..._models.source import load_with_source
@@ -88,9 +89,12 @@ def _deliver(
     """Judge the latest model, and write it if it is any better. Returns the exit status and the last line."""
     session, latest = rounds.session, rounds.latest
     whole = _against_the_original(rounds)
-    if export and not session.has_findings and rounds.precision.aim >= LEAST_AIM:
+    remaining = _remaining(rounds, whole)
+    lossy = any(finding.stage is Stage.PRECISION for finding in session.findings)
+    explained = lossy or any(verdict is not Verdict.IMPRECISE for verdict, _ in remaining)
+    if export and not (explained or export.remaining) and rounds.precision.aim >= LEAST_AIM:
         export.account_for(latest.whole)
-    remaining = [*(export.remaining if export else ()), *_remaining(rounds, whole)]
+    remaining[:0] = export.remaining if export else ()
     _summarise(rounds, whole, [text for _, text in remaining])
     if export:
         export.summarise()
@@ -146,7 +150,7 @@ def _remaining(rounds: RepairRounds, whole: Outcome) -> list[tuple[Verdict, str]
     for site in rounds.latest.locator.sites:
         verdict, nodes = site.outcome.verdict, first_few(site.nodes, _NODES_NAMED)
         remaining.append((verdict, f"{nodes}: {verdict}; {rounds.why_left(site)}."))
-    for outcome in (whole, rounds.latest.whole, rounds.latest.entire.outcome):
+    for outcome in (whole, rounds.latest.whole, rounds.latest.entire.outcome, *rounds.latest.entire.later):
         seen = {verdict for verdict, _ in remaining}
         explained = outcome.verdict in seen or bool(seen - {Verdict.IMPRECISE})
         if outcome.verdict not in (Verdict.OK, Verdict.UNDECIDED) and not explained:

@@ -17,7 +17,7 @@ import numpy as np
 from ... import _models as models
 from ..._backends.check import OutOfTime
 from ..._diagnose.budget import default_seconds
-from ..._diagnose.finding import Finding, Topic
+from ..._diagnose.finding import Finding, Stage, Topic
 from ..._diagnose.locate import Locator, Site, reaches_output
 from ..._diagnose.locate.profile import profile
 from ..._diagnose.queue import DiagnosisQueue
@@ -95,7 +95,11 @@ def verify(
             _, whole = examine(session, ready, others, allowed, precision, last=True)
             with session.reporting():
                 driver.conclude(session, loaded, whole.as_given, options)
-            if export and not (session.has_findings or options.conversions) and precision.aim >= LEAST_AIM:
+            explained = options.conversions or any(
+                each.stage is Stage.PRECISION or each.verdict is not Verdict.IMPRECISE
+                for each in session.findings
+            )
+            if export and not explained and precision.aim >= LEAST_AIM:
                 export.account_for(whole.as_given)
         if export:
             export.finish()
@@ -180,10 +184,10 @@ def examine(
     spent = time.monotonic() - began
     with session.checking():
         precision.check(model, search, whole)
-    if failures := errors.unchecked - failures:
-        session.shortfall = f"opvet itself failed in {counted(failures, 'check')}"
     faults = LaterFaults(session, queue, search, lambda call: _traced(session, model, call), allowed)
     LaterCalls(session, model, whole, search, faults, precision).check(last, spent)
+    if failures := errors.unchecked - failures:
+        session.shortfall = f"opvet itself failed in {counted(failures, 'check')}"
     with errors.contained(Activity.DIAGNOSING):
         _diagnose(session, queue)
     with errors.contained(Activity.DIAGNOSING):

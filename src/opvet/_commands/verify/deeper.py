@@ -90,10 +90,11 @@ class LaterFaults:
             self._search_all(whole, search)
         if gravity([whole.outcome.verdict, *(site.outcome.verdict for site in search.sites)]) >= grave:
             return outcome
-        if not self._session.checker.backend.reuses:
+        reuses = self._session.checker.backend.reuses
+        if not reuses and (grave < 2 or not whole.outcome.verdict.judged):
             return whole.outcome
-        case = sequence(served.before(call), call)
-        if isinstance(call, Recorded) and call.original:
+        case = sequence(served.before(call), call) if reuses else call.program  # which fails only at times
+        if reuses and isinstance(call, Recorded) and call.original:
             if gravity([(recorded := self._session.checker.check(case)).verdict]) < grave:
                 return self._blame_the_file(call, label, outcome, served)
             outcome = recorded
@@ -114,10 +115,12 @@ class LaterFaults:
 
     def _blame_the_file(self, call: Model, label: str, outcome: Outcome, served: ServedModel) -> Outcome:
         """The recorded operators pass, so the fault is in how the backend treats the model's Python code."""
-        found = (
-            None if _may_be_rounding(served.calls[0], call, outcome) else served.fewest_calls(call, outcome)
-        )
-        if found is None:
+        if _may_be_rounding(served.calls[0], call, outcome):
+            return Outcome(Verdict.UNDECIDED, UNREPEATABLE)
+        if (found := served.fewest_calls(call, outcome)) is None:
+            if outcome.verdict is not Verdict.IMPRECISE:
+                self._session.incomplete = True
+                self._session.shortfall = f"a later call ({label}) was wrong once, and could not be repeated"
             return Outcome(Verdict.UNDECIDED, UNREPEATABLE)
         earlier, outcome = found
         case = replace(call.program, earlier=tuple(each.program for each in earlier), same_model=True)

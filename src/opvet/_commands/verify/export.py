@@ -151,7 +151,7 @@ class ExportCheck:
                 met = {node for finding in self.findings.values() for node in finding.nodes}
                 if met.isdisjoint(node.name for node in difference.part.nodes):
                     self._note(difference, source, model, trigger or first_few(shapes, _NAMED))
-            self.others += 1
+            self.others += not why_not
             break
         return why_not
 

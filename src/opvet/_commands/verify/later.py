@@ -67,7 +67,7 @@ class LaterCalls:
         self._precision = precision
         self.entries: list[Entry] = []
         self._session, self._model, self._faults = session, model, faults
-        self._outcome = whole.as_given
+        self._outcome, self._failed = whole.as_given, whole.later
         self._served = ServedModel(session.checker, model, self._outcome)
         self._live = self._outcome.verdict in (Verdict.OK, Verdict.IMPRECISE)  # whether to judge wholes
         self._imprecise = Verdict.IMPRECISE in (
@@ -121,6 +121,7 @@ class LaterCalls:
         self._faults.check_kinds(call, every=True)
         outcome = self._account(entry, call, outcome)
         complete = outcome.verdict.judged and not (isinstance(call, Recorded) and call.left_out)
+        complete &= all(values.size for values in (outcome.actual or {}).values())
         left = "" if complete else self._faults.shortfall(call)
         left = self._precision.check_later(call, outcome, label) or left
         return left and f"in {label}, {left}"
@@ -244,6 +245,8 @@ class LaterCalls:
                 self._live &= outcome.verdict is Verdict.IMPRECISE
                 self._imprecise = True
         entry.result, entry.reason = str(outcome.verdict), outcome.reason
+        if outcome.verdict.faulty:
+            self._failed.append(outcome)
         if outcome.verdict.judged:
             self._session.count(call.program, outcome)
         return outcome

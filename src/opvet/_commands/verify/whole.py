@@ -30,6 +30,7 @@ class Whole:
         self.own: Outcome | None = None  # of the model as it is
         self.refusal = ""  # why the user's own model did not run
         self.rest: Outcome | None = None  # of the model without the nodes `left_out`
+        self.later: list[Outcome] = []  # of the later calls that failed
         self.left_out: Collection[int] = ()
         self.compared: set[str] = set()  # the results that were judged
         self.passed: set[int] = set()  # the nodes behind those of a graph that passed
