@@ -119,7 +119,7 @@ def einsum(call: OnnxCall, *operands: np.ndarray) -> Any:
 def determinant(call: OnnxCall, x: np.ndarray) -> Any:
     require(x.ndim >= 2 and x.shape[-1] == x.shape[-2], "the matrices must be square")
     call.sums(x.shape[-1] ** 2)
-    # Elimination fills zeros in, so its error goes by the largest element, not by each one.
-    size = np.abs(x).max((-1, -2), keepdims=True, initial=0)
-    tolerate(call, lambda: ~((2 * size[..., 0, 0]) ** x.shape[-1] < largest(call.dtype)))
+    # Elimination fills zeros in, so an element's error goes by the largest of its row or its column.
+    size = np.maximum(*(np.abs(x).max(axis, keepdims=True, initial=0) for axis in (-1, -2)))
+    tolerate(call, lambda: ~((2 * size.max((-1, -2), initial=0)) ** x.shape[-1] < largest(call.dtype)))
     return np.linalg.det(call.jitter(x, call.working_dtype, size))
