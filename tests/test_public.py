@@ -48,8 +48,8 @@ ATTRIBUTES = {
         not_checked findings summary notes seed strict seconds state incomplete details known
         exit_status ok shortfall errors""",
     opvet.FindingRecord: """id verdict stage source ops nodes trigger pattern elements folder repro
-        symptom reason case expected actual neighbour switch control rate cases shrunk reaches_output needs_earlier_calls
-        private notes known""",
+        symptom reason case expected actual neighbour switch control rate cases shrunk reaches_output
+        needs_earlier_calls private notes known""",
     type(opvet.watch()): "report",
     OpvetCase: "check",
 }
