@@ -306,3 +306,13 @@ def test_only_a_cubic_s_weight_may_turn_an_infinity_round(mode, faulty):
     operands = [torch.tensor([1, 1, np.inf, 1, 1]).view(1, 1, 5, 1), torch.tensor([[[[0.3, -0.3]]]])]
     assert sample(*operands).isinf().all()
     assert verdict_of(sample, operands, -sample(*operands)).faulty == faulty
+
+
+@pytest.mark.parametrize("batch", [(), (1,)])
+def test_a_filter_of_one_tap_may_go_through_an_fft(batch):
+    x, weight = torch.full((*batch, 1, 1, 1), -1.4), torch.ones(1, 1, 1, 1)
+    program = record(lambda x, weight: F.conv2d(x, weight, padding=1), [x, weight]).program
+    by_fft = torch.fft.irfft2(torch.fft.rfft2(F.pad(x, (1, 1, 1, 1))), (3, 3)).numpy()
+    expected = ATEN.evaluate(program)
+    assert judge(program, expected, {program.outputs[0]: by_fft}).verdict is Verdict.OK
+    assert judge(program, expected, {program.outputs[0]: by_fft + 1e-3}).verdict is Verdict.WRONG

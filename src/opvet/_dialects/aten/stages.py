@@ -281,9 +281,8 @@ def _has_numbers_for_tensors(func: Any, args: Any) -> bool:
 
 
 def _transformed_axes(call: Node, traits: Trait) -> int:
-    """Over how many axes a convolution may spread its errors. A filter of one tap is a plain product."""
-    taps = call.args["weight"].shape[2:] if Trait.TRANSFORMED in traits else ()
-    return len(taps) if math.prod(taps) > 1 else 0
+    """Over how many axes a convolution may spread its errors."""
+    return len(call.args["weight"].shape[2:]) if Trait.TRANSFORMED in traits else 0
 
 
 def _largest_nearby(image: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -139,9 +138,8 @@ class _Noisy(Run):
 
 
 def _transformed_axes(step: Step, operands: Sequence[Typed | None]) -> int:
-    """Over how many axes a convolution may spread its errors. A filter of one tap is a plain product."""
-    taps = operands[1].data.shape[2:] if Trait.TRANSFORMED in step.traits and operands[1] else ()
-    return len(taps) if math.prod(taps) > 1 else 0
+    """Over how many axes a convolution may spread its errors."""
+    return len(operands[1].data.shape[2:]) if Trait.TRANSFORMED in step.traits and operands[1] else 0
 
 
 def _is_small_and_whole(values: np.ndarray) -> np.ndarray:
