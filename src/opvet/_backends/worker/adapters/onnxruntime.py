@@ -149,6 +149,8 @@ class Backend:
         elsewhere = self.name != "CPU"
         flushes = elsewhere or loaded.options.get("session.set_denormal_as_zero") == "1"
         stated = StatedPrecision(flushes_subnormals=flushes, rounds_partial_sums=elsewhere)
+        if self.name == "WebGpu":  # WGSL lets sin, cos and their inverses have an absolute error
+            stated["coarse_trigonometry"] = True
         if loaded.case.get("half_quantised") and optimises and accuracy == "4":
             # By default it quantises the other operand too (MatMulNBits, WeightBiasQuantization).
             return {**stated, "matrix": {"float32": "scaled int8", "float16": "scaled int8"}}
