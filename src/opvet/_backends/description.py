@@ -27,6 +27,7 @@ class Description:
     lowers: bool = False
     reuses: bool = False  # whether its adapter can `feed` a loaded model again
     exports: bool = False
+    converter: str = ""
     takes: Mapping[str, Sequence[str]] = field(default_factory=dict)
     axes: Mapping[str, Sequence[str]] = field(default_factory=dict)
 

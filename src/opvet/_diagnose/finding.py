@@ -30,6 +30,7 @@ class Topic(str, enum.Enum):
 
     NOT_AGAIN = "not again"  # the fault did not show in a new process
     SWITCH = "switch"  # what the curing switch does
+    CONVERTER = "converter"  # whether the backend's converter is at fault
     CARRIED_OVER = "carried over"  # which run a replayed finding's diagnosis is from
     BISECTED = "bisected"
     PRIVATE = "private"  # only in older stored findings; otherwise `Program.private` says it

@@ -15,7 +15,7 @@ from .._judge import Symptom, Verdict
 from .._program import Program
 from .._program.giant import is_giant
 from .._program.trigger import Trigger
-from . import control, patterns, switches
+from . import control, converter, patterns, switches
 from .budget import time_limit
 from .cached_checker import CachedChecker, StageOver
 from .copies import copies
@@ -113,6 +113,8 @@ class Diagnosis:
 
     def _run(self, seconds: float) -> None:
         cached, started = self._cached, time.monotonic()
+        if name := cached.checker.backend.converter:
+            self.note(converter.unknown_step(name), Topic.CONVERTER)
         if is_giant(self._finding.program):
             for finding in explain_giant(self._finding, cached.checker):
                 self._finding = finding
@@ -201,5 +203,8 @@ class Diagnosis:
             self._learn(switch=switches.find_switch(program, checker))
             if meaning := switches.explanation(self.finding.switch, checker.backend.switches):
                 self.note(f"{switches.CURED_BY}{meaning}.", Topic.SWITCH)
+            if checker.backend.converter:
+                step = converter.step_at_fault(program, finding.outcome, self._finding.switch, checker)
+                self.note(step, Topic.CONVERTER)
         if not self._cached.fatal:
             self._learn(kernels=checker.kernel(program))

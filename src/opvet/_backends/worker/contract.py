@@ -18,6 +18,7 @@ class Switch(_SwitchRequired, total=False):
     finer: Sequence[Switch]  # the switches to try next, if this one cures the fault
     restart: bool  # whether it takes effect only in a new process
     name: str  # words for the report, if the option is not one of the runtime's own
+    after_conversion: bool  # whether it leaves the work of `Facts.converter` as it is
 
 
 class _FactsRequired(TypedDict):
@@ -47,6 +48,17 @@ class Facts(_FactsRequired, total=False):
     # The "operators" (of Core ATen, without overloads) and "dtypes" that it has kernels for, if it knows.
     # A sweep tries the others only now and then.
     takes: Mapping[str, Sequence[str]]
+    # Words for the step that turns a model into the runtime's own format, such as "TVM's ONNX importer".
+    # Each finding then says whether that step is at fault, or that this is not known.
+    converter: str
+
+
+class Converted(TypedDict, total=False):
+    """What an adapter can tell of a converted model. Each key allows one test of the converter."""
+
+    digest: str  # equal for two cases only if their converted models are the same
+    shapes: Sequence[Sequence[int | None] | None]  # that it declares for its results; None where unknown
+    results: Sequence[np.ndarray]  # of the converted model on other kernels, such as reference kernels
 
 
 class StatedPrecision(TypedDict, total=False):
@@ -72,6 +84,7 @@ class Adapter(Protocol):
       needed only if `run` returns copies of what a user would get.
     - `precision(loaded)` gives a `StatedPrecision` for this case.
     - `kernel(loaded)` gives `{file name: source}` of the kernels generated for the case just run.
+    - `converted(loaded)` gives a `Converted`. It is called when `kernel` is, which is only for findings.
     - `damage(loaded)` gives `["input changed", name]` if the run changed an input, or
       `["stray write", name]` if it changed the memory beside one. Without this method, the worker
       compares the arrays of an ONNX case before and after.

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from .contract import StatedPrecision
+from .contract import Converted, StatedPrecision
 
 
 class StartRequest(TypedDict):
@@ -83,7 +83,7 @@ class Reply:
     # These answer a StartRequest.
     description: Mapping[str, Any] = field(default_factory=dict)  # see `contract.Facts`
     preload: str = ""  # the one that failed
-    # These answer a RunRequest. `contract.Adapter` explains the last five.
+    # These answer a RunRequest. `contract.Adapter` explains the last six.
     results: Sequence[np.ndarray] = ()
     seconds: float = 0.0  # that the run took, without compiling
     overwrote: bool = False  # whether results that the same loaded model gave before have changed
@@ -92,6 +92,7 @@ class Reply:
     left_out: Sequence[tuple[int, str]] = ()
     precision: StatedPrecision = field(default_factory=lambda: StatedPrecision())
     kernel: Mapping[str, str] = field(default_factory=dict)
+    converted: Converted = field(default_factory=lambda: Converted())
 
     def __post_init__(self) -> None:
         if not all(isinstance(result, (np.ndarray, np.generic)) for result in self.results):
@@ -107,6 +108,8 @@ class Reply:
             raise ValueError(f"precision has no key {unknown.pop()!r}")
         if not all(isinstance(source, str) for source in self.kernel.values()):
             raise TypeError("the source of a kernel must be text")
+        if unknown := set(self.converted) - set(Converted.__annotations__):
+            raise ValueError(f"converted has no key {unknown.pop()!r}")
 
     @staticmethod
     def from_wire(message: Any) -> Reply:

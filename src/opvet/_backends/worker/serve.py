@@ -22,7 +22,7 @@ import numpy as np
 
 from . import memory, wire
 from .adapters import prepare
-from .contract import StatedPrecision
+from .contract import Converted, StatedPrecision
 from .held import Held
 from .messages import BatchRequest, OtherWeights, Reply, ReplyStatus, RunRequest, StartRequest
 
@@ -165,6 +165,7 @@ class Server:
             left_out=self._optional("left_out", loaded) or (),
             precision=self._optional("precision", loaded) or StatedPrecision(),
             kernel=(want_kernel and self._optional("kernel", loaded)) or {},
+            converted=(want_kernel and self._optional("converted", loaded)) or Converted(),
         )
 
     def _load(self, case: Mapping[str, Any], options: Mapping[str, str]) -> Held:
