@@ -43,8 +43,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: python -m pip install -c constraints.txt -e ".[tinygrad]" hypothesis pytest
-      - run: python -m pytest tests/program tests/judge tests/backends/test_worker.py tests/run/test_conformance.py
+      - run: python -m pip install -c constraints.txt -e ".[onnxruntime,tinygrad]" hypothesis pytest
+      - run: python -m pytest tests/program tests/judge tests/backends/test_worker.py tests/commands/test_conformance.py
       - run: opvet backends --check torch:cpu
       - name: Sweep, which may find faults (1) but must check something
         run: opvet sweep -b onnxruntime --time 30 || [ $? -eq 1 ]

@@ -45,6 +45,8 @@ BENCHMARK = Skip("takes minutes")
 # By page, and by a piece of the example's text. The first that fits holds.
 PLAN = {
     "README.md": {
+        "opvet-env": INDEX,
+        "my-env": GPU,
         "mean_pool": Run(1),
         "scripts/": Skip("CI runs it, and these tests with it"),
         "verify model.onnx": Run(1, PLANTED),

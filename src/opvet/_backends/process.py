@@ -222,5 +222,8 @@ def _start_failure(spec: BackendSpec, reply: Reply) -> str:
     if reply.status is ReplyStatus.PRELOAD_FAILED:
         return f"--preload {reply.preload} failed in {spec.python}: {error}. Fix it, or leave it out."
     if reply.status is ReplyStatus.NOT_INSTALLED:
-        return f"{spec} is not installed for {spec.python}: {error}. To get it: {install_hint(spec.name)}."
+        return (
+            f"{spec} is not installed for {spec.python}: {error}. Name an interpreter that has it with "
+            f"--python, or get it: {install_hint(spec)}"
+        )
     return f"{spec} is not usable: {error}"

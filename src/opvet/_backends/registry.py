@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import shlex
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from .._errors import UsageError, did_you_mean
+from .worker.adapters import ort_providers
 
 # Each has an adapter of the same name in `worker/adapters`. The text says how to install its runtime.
 _BUILT_IN = {
@@ -39,9 +42,18 @@ def backend_names() -> list[str]:
     return list(dict.fromkeys([*_BUILT_IN, *sorted(_plug_ins())]))
 
 
-def install_hint(name: str) -> str:
-    """How to get the runtime of a backend, as words for an error message."""
-    return _BUILT_IN.get(name, "see the package that provides this backend")
+def install_hint(spec: BackendSpec) -> str:
+    """How to get a backend's runtime into its interpreter, as words for an error message."""
+    hint = _BUILT_IN.get(spec.name, "see the package that provides this backend")
+    if spec.name == "onnxruntime":
+        hint = f"pip install {ort_providers.packages(spec.device)}"
+    # A bare `pip` may be that of another environment, such as the one under test.
+    return hint.replace("pip install", f"{shell_word(spec.python)} -m pip install")
+
+
+def shell_word(text: str) -> str:
+    """A path or a name, quoted for a command that the user is to run."""
+    return subprocess.list2cmdline([text]) if os.name == "nt" else shlex.quote(text)
 
 
 def _file_of(module: str) -> str | None:
