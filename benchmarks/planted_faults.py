@@ -1,6 +1,7 @@
 """How many planted faults a blind `opvet sweep -b torch:cpu` finds, beside OpInfo's own inputs.
 
     python -m benchmarks.planted_faults                  # the faults of benchmarks/planted, 300 s each side
+    python -m benchmarks.planted_faults held_out          # its faults that are never tuned on: counts only
     python -m benchmarks.planted_faults allowed           # its allowed variants: none may be `wrong`
     python -m benchmarks.planted_faults founding --seed 1    # those of tests/planted, 120 s
 
@@ -181,7 +182,7 @@ def _opinfo_calls() -> Iterator[Callable[[], Any]]:
                             yield lambda op=op, form=form, grad=differentiate: call(op, form, grad)
 
 
-def _opinfo(seconds: float) -> tuple[dict[str, float], str]:
+def _opinfo(entries: Sequence[planted.Entry], seconds: float) -> tuple[dict[str, float], str]:
     """The second at which each plant first made `assert_close` fail, and what the search took.
 
     PyTorch is imported already, which spares it the seconds that opvet's command pays for that.
@@ -196,7 +197,7 @@ def _opinfo(seconds: float) -> tuple[dict[str, float], str]:
 
         return replace(entry, when=lambda call: armed[0] and entry.when(call), behaviour=behaviour)
 
-    for entry in planted.FAULTS:
+    for entry in entries:
         watched(entry).install()
     warnings.simplefilter("ignore")
     calls, extent = 0, "all that it has"
@@ -221,17 +222,25 @@ def _opinfo(seconds: float) -> tuple[dict[str, float], str]:
     return found, f"{calls:,} calls, {extent}, {cost}"
 
 
-def _faults(arguments: argparse.Namespace) -> bool:
-    found, first = _sweep([entry.name for entry in planted.FAULTS], planted.PRELOAD, arguments)
+def _race(
+    entries: Sequence[planted.Entry], arguments: argparse.Namespace
+) -> tuple[dict[str, list[str]], dict[str, float]]:
+    """Prints how many each side found against time. Gives opvet's findings and OpInfo's seconds, by plant."""
+    found, first = _sweep([entry.name for entry in entries], planted.PRELOAD, arguments)
     by_opinfo: dict[str, float] = {}
     if not arguments.alone:
-        by_opinfo, effort = _forked(_opinfo, arguments.time)
+        by_opinfo, effort = _forked(_opinfo, entries, arguments.time)
         print(f"OpInfo: {effort}")
     marks = [*(mark for mark in _MARKS if mark < arguments.time), arguments.time]
     print(f"\n{'found by second':18}{'first':>7}" + "".join(f"{mark:6g}" for mark in marks))
     for side, times in (("opvet", first), ("OpInfo", by_opinfo))[: 1 if arguments.alone else None]:
         counts = (sum(seconds <= mark for seconds in times.values()) for mark in marks)
         print(f"{side:18}{min(times.values(), default=0):7.1f}" + "".join(f"{count:6}" for count in counts))
+    return found, by_opinfo
+
+
+def _faults(arguments: argparse.Namespace) -> bool:
+    found, by_opinfo = _race(planted.FAULTS, arguments)
     kinds = Counter(entry.kind for entry in planted.FAULTS)
     print(f"\n{'kind of trigger':18}{'planted':>8}{'opvet':>7}{'OpInfo':>8}  missed by opvet")
     for kind in (*kinds, "all"):
@@ -242,6 +251,21 @@ def _faults(arguments: argparse.Namespace) -> bool:
         print(f"{kind:18}{len(names):8}{len(names) - len(missed):7}{peer:>8}  {listed}")
     print(f"{sum(map(len, found.values()))} findings for them")
     return sum(map(bool, found.values())) >= _TARGET * len(found)
+
+
+def _held_out(arguments: argparse.Namespace) -> bool:
+    """Counts only, not even by kind of trigger, which would tell where to tune. There is no target."""
+    found, by_opinfo = _race(planted.HELD_OUT, arguments)
+    counts = [len(findings) for findings in found.values() if findings]
+    peer = "" if arguments.alone else f", OpInfo {len(by_opinfo)}"
+    print(f"\nOf {len(found)} held-out faults opvet found {len(counts)}{peer}")
+    if counts:
+        each = sum(counts) / len(counts)
+        print(f"{sum(counts)} findings for them: {each:.2f} for each found fault, at most {max(counts)}")
+    if arguments.names:
+        for name, findings in found.items():
+            print(f"{name:44}{'; '.join(findings) or 'missed'}")
+    return True
 
 
 def _allowed(arguments: argparse.Namespace) -> bool:
@@ -267,7 +291,7 @@ def _founding(arguments: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    sets = {"faults": _faults, "allowed": _allowed, "founding": _founding}
+    sets = {"faults": _faults, "held_out": _held_out, "allowed": _allowed, "founding": _founding}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -276,6 +300,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, help="the run's folder")
     parser.add_argument("--alone", action="store_true", help="leave OpInfo out")
+    parser.add_argument("--names", action="store_true", help="name the held-out faults, which spoils them")
     arguments = parser.parse_args()
     arguments.time = arguments.time or (120 if arguments.plants == "founding" else 300)
     torch.set_num_threads(1)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from . import ALLOWED, FAULTS
+from . import ALLOWED, FAULTS, HELD_OUT
 from .entry import Entry
 
 
@@ -36,16 +36,17 @@ def main() -> int:
     failures = 0
     # A plant lasts as long as its process, so each answer comes from a new one.
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        for entries in (FAULTS, ALLOWED):
-            for entry in entries:
+        for entries in (FAULTS, ALLOWED, HELD_OUT):
+            for place, entry in enumerate(entries, 1):
                 if entry.kind == "index overflow" and not giant:
                     continue
                 stock, *planted = (pool.apply(_answer, (entry, on)) for on in ((), (entry,), entries))
                 shown = all(_shows(entry, stock, answer) for answer in planted)
                 failures += not shown
-                print(
-                    f"{'shown' if shown else 'NOT SHOWN':10}{entry.name:42}{entry.kind:16}{entry.conditions}"
-                )
+                label = f"{entry.name:42}{entry.kind:16}{entry.conditions}"
+                if entries is HELD_OUT:
+                    label = f"held-out fault {place}"
+                print(f"{'shown' if shown else 'NOT SHOWN':10}{label}")
     return int(failures > 0)
 
 

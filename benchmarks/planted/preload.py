@@ -1,4 +1,4 @@
-"""For `--preload`: plants what the environment variable PLANTS names, or else every fault."""
+"""For `--preload`: plants what the environment variable PLANTS names, or else "faults"."""
 
 import os
 import sys
