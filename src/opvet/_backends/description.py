@@ -23,6 +23,7 @@ class Description:
     patience: float = 20.0
     switches: Sequence[Switch] = ()
     script: Mapping[str, str] = field(default_factory=dict)  # its lines of a `repro.py`
+    notes: Sequence[str] = ()
     host_only: str = ""
     lowers: bool = False
     reuses: bool = False  # whether its adapter can `feed` a loaded model again

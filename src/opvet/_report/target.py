@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from .._backends import BackendSpec, Description
+from .._backends.check.witness import notes_on_witness
 from . import text
 
 
@@ -23,6 +24,7 @@ class Target:
     patience: float = Description.patience  # seconds after which a small case is hung; not stored
     seal: str = ""  # as stored: see `seal.is_own`
     exports: bool = False  # whether it is an exporter; not stored
+    notes: tuple[str, ...] = ()  # for the report of a run on it; not stored
 
     @staticmethod
     def of(spec: BackendSpec, description: Description | None) -> Target:
@@ -38,6 +40,7 @@ class Target:
             known.script,
             known.patience,
             exports=known.exports,
+            notes=(*map(str, known.notes), *notes_on_witness(spec, known.dialect)),
         )
 
     @property

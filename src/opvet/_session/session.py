@@ -8,13 +8,13 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import _custom
-from .._backends import BackendSpec, Worker
+from .._backends import Worker
 from .._backends.check import Checker, Lost, OutOfTime
 from .._diagnose.finding import Finding, Stage
 from .._diagnose.finding_set import FindingSet
@@ -31,46 +31,12 @@ from .._report.target import Target
 from .._report.writable import Output, require_nothing_lost, require_writable
 from .alarm import alarm
 from .own_errors import Activity, OwnErrors
+from .packages import PackageLender
+from .settings import Settings
 from .tally import Tally
 
 if TYPE_CHECKING:
     from .._known.finding_set import KnownFindingSet
-
-_MOST_JOBS = 256
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The options that mean the same for every command."""
-
-    backend: BackendSpec
-    strict: bool = False
-    out: Path | None = None
-    seconds: float | None = None  # for the whole command, counted from `started`
-    seed: int = 0
-    jobs: int = 1
-    started: float = field(default_factory=time.monotonic)
-    on_progress: Callable[[str, int, int | None], None] | None = None  # stage, done, total
-    known: Path | None = None  # the file of known failures
-    write_known: Path | None = None  # the file to add the new findings to; its entries are known too
-    reads: Iterable[Path] = ()  # the command's own inputs, which nothing may replace
-    writes: tuple[Output, ...] = ()  # its own outputs
-    log: Path | None = None  # the file that the process's output is captured in
-
-    def __post_init__(self) -> None:
-        if self.seconds is not None and not 0 < self.seconds < math.inf:
-            raise UsageError(f"--time {self.seconds:g} is no budget. Give a number of seconds above 0.")
-        if not 1 <= self.jobs <= _MOST_JOBS:
-            raise UsageError(f"--jobs {self.jobs} is out of range. Give a number from 1 to {_MOST_JOBS}.")
-        if self.seed < 0:
-            raise UsageError(f"--seed {self.seed} is negative. Give a whole number from 0.")
-
-    @property
-    def deadline(self) -> float:
-        """When checking must end, so that writing the folder and exiting still fit in the budget."""
-        if self.seconds is None:
-            return math.inf
-        return self.started + self.seconds - min(1 + self.seconds / 50, self.seconds / 4, 5)
 
 
 class Session:
@@ -135,6 +101,7 @@ class Session:
         with contextlib.ExitStack() as stack:
             self._claim(stack.enter_context(self._folder.claimed()))
             stack.callback(self._stop_workers)
+            self._packages = stack.enter_context(PackageLender(self.settings.backend.python))
             for _ in range(self.settings.jobs if self._local else 0):
                 self.checkers.append(Checker(Worker(self.settings.backend), self.deadline))
             if self._isolated:
@@ -153,6 +120,7 @@ class Session:
             self._cancel()
             findings = (*self._adopted, *self.finding_set.findings)
             if state is RunState.FAILED and isinstance(error, UsageError) and not findings:
+                self._packages.explain(error)
                 return False  # bad input leaves no folder, and spoils no earlier one
             if state is RunState.FAILED:
                 self.note(f"The run ended on an error: {first_line(error or Exception())}")
@@ -368,7 +336,7 @@ class Session:
                 _gaps=tuple(self.gaps),
                 _python=target.python,
                 _operators=tuple(_custom.FILES),
-                notes=(*self._notes, *self.errors.notes),
+                notes=(*self._notes, *target.notes, *self.errors.notes),
                 errors=tuple(self.errors.entries),
                 seed=settings.seed,
                 strict=settings.strict,

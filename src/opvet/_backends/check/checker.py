@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from ..._dialects import Evaluation, dialect, isolation
-from ..._errors import InvalidProgram, Lost, OutOfTime, UsageError
+from ..._errors import InvalidProgram, OutOfTime, UsageError
 from ..._judge import Outcome, Symptom, Verdict
 from ..._judge.giant import Tiling, judge_giant
 from ..._program import Program, giant
 from ..._program.rounds import ROUNDS, graph_of, in_rounds
-from .. import Died, Hung, Reply, ReplyStatus, Worker
-from ..registry import WITNESSES
+from .. import Reply, ReplyStatus, Worker
 from ..worker.messages import RunSettings
 from .controls import settled
 from .failures import after_error
@@ -25,6 +24,7 @@ from .packs import check_pack
 from .repeats import Repeats, repeats_results
 from .replies import judge_reply
 from .runner import Prepared, Runner, case_hints
+from .witness import Witness
 
 _BATCH = 32
 _GIANT_ELEMENTS_A_SECOND = {"cpu": 1e7, "device": 4e8}
@@ -36,7 +36,7 @@ class Checker(Runner):
 
     def __init__(self, worker: Worker, deadline: float = float("inf")) -> None:
         super().__init__(worker, deadline)
-        self._witness: Worker | None = None
+        self._witness = Witness(worker.spec)
         self._last: Repeats | None = None
 
     def __enter__(self) -> Checker:
@@ -46,8 +46,7 @@ class Checker(Runner):
         self.close()
 
     def close(self) -> None:
-        if self._witness:
-            self._witness.stop()
+        self._witness.close()
         super().close()
 
     @property
@@ -240,20 +239,10 @@ class Checker(Runner):
         flush()
 
     def _judge(self, program: Program, expected: Evaluation, reply: Reply) -> Outcome:
-        return judge_reply(program, expected, reply, lambda: self._ask_witness(program, expected))
+        def second_opinion() -> Mapping[str, np.ndarray] | None:
+            return self._witness.ask(program, expected, min(60, self._time_left()))
 
-    def _ask_witness(self, program: Program, expected: Evaluation) -> Mapping[str, np.ndarray] | None:
-        """Another runtime's results, as a second opinion. None if there is none, or it does not run."""
-        spec = WITNESSES.get(program.dialect)
-        if spec is None or spec.name == self.worker.spec.name:
-            return None
-        self._witness = self._witness or Worker(spec)
-        try:
-            case = dialect(program.dialect).encode(program, expected)
-            reply = self._witness.ask({"do": "run", "case": case}, min(60, self._time_left()))
-        except (Died, Hung, Lost, UsageError):
-            return None
-        return dict(zip(expected.values, reply.results, strict=True)) if reply.ran else None
+        return judge_reply(program, expected, reply, second_opinion)
 
 
 def _runs_alone(program: Program) -> bool:

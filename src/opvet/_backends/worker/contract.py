@@ -31,6 +31,7 @@ class Facts(_FactsRequired, total=False):
     """What `Adapter.describe` says of a backend."""
 
     environment: Mapping[str, str]  # the hardware, driver and settings that a bug report should state
+    notes: Sequence[str]  # sentences on what a verdict means here, which every report repeats
     fuses: bool  # whether it compiles graphs, so that neighbouring nodes affect each other
     pack: int  # how many independent cases are best compiled as one graph
     patience: float  # seconds after which a small case counts as hung
