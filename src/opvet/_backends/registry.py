@@ -26,6 +26,8 @@ _BUILT_IN = {
     "tinygrad": "pip install tinygrad, and install clang",
     "executorch": "pip install executorch",
     "migraphx": "install MIGraphX from ROCm, and put /opt/rocm/lib on PYTHONPATH",
+    "tvm": "pip install apache-tvm onnx",
+    "iree": "pip install iree-base-compiler iree-base-runtime onnx",
     "torch_onnx": "pip install torch onnx onnxscript",
 }
 

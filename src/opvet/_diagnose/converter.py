@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from .._backends.check import Checker
 from .._backends.check.replies import judge_reply
 from .._backends.worker.contract import Converted, Switch
 from .._backends.worker.messages import Reply, ReplyStatus
-from .._dialects import dialect
-from .._errors import InvalidProgram, NoReference
+from .._dialects import dialect, try_evaluate
 from .._judge import Outcome, Symptom, Verdict
 from .._program import Program
 from .spellings import without_argument
-
-_MOST_PROBES = 8  # each compiles a model
 
 
 def unknown_step(converter: str) -> str:
@@ -73,19 +70,14 @@ def _ignored_argument(program: Program, reply: Reply, checker: Checker) -> str:
     """If one converted model is right without an argument and wrong with it, the argument was dropped."""
     if not (digest := reply.converted.get("digest")):
         return ""
-    for _, (words, other) in zip(range(_MOST_PROBES), _without_each_argument(program), strict=False):
-        same = _ask(other, checker).converted.get("digest") == digest
-        if same and checker.check(other).verdict is Verdict.OK:
-            return f"it writes the same model with and without {words}"
-    return ""
-
-
-def _without_each_argument(program: Program) -> Iterator[tuple[str, Program]]:
     for index, node in enumerate(program.nodes):
         for key in node.args:
             for other in without_argument(program, index, key):
-                try:
-                    dialect(other.dialect).evaluate(other)
-                except (InvalidProgram, NoReference):
-                    continue
-                yield f"`{key}` of {node.op}", other
+                if _is_right_for(other, reply) and _ask(other, checker).converted.get("digest") == digest:
+                    return f"it writes the same model with and without `{key}` of {node.op}"
+    return ""
+
+
+def _is_right_for(program: Program, reply: Reply) -> bool:
+    expected = try_evaluate(program)
+    return expected is not None and judge_reply(program, expected, reply).verdict is Verdict.OK

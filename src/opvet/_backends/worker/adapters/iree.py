@@ -1,0 +1,299 @@
+"""IREE: its ONNX importer, `iree-compile`, and its runtime."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from ..cases import OnnxCase
+from ..contract import Converted, Facts, StatedPrecision, Switch
+from . import onnx_case, onnx_import
+
+_TARGET, _BACKENDS = "iree-hal-target-device", "iree-hal-local-target-device-backends"
+_DEVICES = {  # the runtime's driver, and the compiler's flags
+    "cpu": ("local-task", {_TARGET: "local", _BACKENDS: "llvm-cpu", "iree-llvmcpu-target-cpu": "host"}),
+    "vmvx": ("local-sync", {_TARGET: "local", _BACKENDS: "vmvx"}),
+    **{name: (name, {_TARGET: name}) for name in ("vulkan", "cuda", "hip", "metal")},
+}
+_CPU_DRIVERS = ("local-task", "local-sync")
+_OPSET = "opset-version"  # as `iree-import-onnx` names it
+_OWN_OPTIONS = ("driver", _OPSET, onnx_import.STATIC)
+# By default the compiler makes float32 of float64, in the inputs and results too.
+_KEEP_DOUBLES = {"iree-input-demote-f64-to-f32": "false"}
+_RETYPING = re.compile(r"iree-input-(de|pro)mote-")
+_NARROW_PRODUCTS = "iree-global-opt-demote-contraction-inputs-type"
+_SWITCHES = ({"iree-opt-const-eval": "false"}, {"iree-dispatch-creation-fuse-multi-use": "false"})
+_CPU_SWITCHES = ({"iree-llvmcpu-target-cpu": "generic"}, {"iree-llvmcpu-disable-distribution": "true"})
+_NODE = "opvet_node_"  # with its place, names each node, so that the compiler's errors say which they mean
+
+
+class _Refused(NotImplementedError):
+    """The compiler's errors. `left_out` has the nodes that they name."""
+
+    left_out: Sequence[tuple[int, str]] = ()
+
+
+class _CompilerDied(RuntimeError):
+    pass
+
+
+@dataclass
+class _Loaded:
+    source: bytes  # the imported module, as MLIR bytecode
+    options: Mapping[str, str]
+    function: Any  # or the _CompilerDied that `run` raises, since an error of `load` only declines a case
+    signature: Mapping[str, Any]
+    dtypes: Sequence[np.dtype | None]  # of the results
+    operands: Sequence[np.ndarray]
+    arrays: Sequence[Any] = field(default_factory=list)  # the operands on the device, in the latest run
+    results: Sequence[Any] = field(default_factory=list)
+    lowered: str = ""  # the module as Linalg, once it was asked for
+
+
+class Backend:
+    def __init__(self, device: str, options: Mapping[str, str]) -> None:
+        import iree.compiler
+        import iree.runtime
+        import onnx
+        from iree.compiler.extras import onnx_importer
+
+        self.compiler, self.runtime, self.importer = iree.compiler, iree.runtime, onnx_importer
+        self.onnx: Any = onnx
+        self.name, self.options = device.lower() or "cpu", options
+        if self.name not in _DEVICES:
+            raise ValueError(f"IREE has no device {device}. Choose from {', '.join(_DEVICES)}.")
+        self.on_host = _DEVICES[self.name][0] in _CPU_DRIVERS
+        onnx_import.check_static(options)
+        for key, value in options.items():
+            if refusal := self._refusal(key, value):
+                raise ValueError(f"--option {key}={value}: {refusal}")
+        try:
+            self.runtime.get_device(self._driver(options))
+        except Exception as error:
+            raise RuntimeError(f"IREE finds no {self.name} device here: {error}") from error
+
+    def describe(self) -> Facts:
+        offered = [*_SWITCHES, *(_CPU_SWITCHES if self.name == "cpu" else ())]
+        if self.options.get("iree-opt-level", "O0") != "O0":
+            offered.insert(0, {"iree-opt-level": "O0"})
+        switches: list[Switch] = [{"options": switch, "after_conversion": True} for switch in offered]
+        switches.append({"options": {onnx_import.STATIC: "1"}, "name": onnx_import.STATIC_SWITCH})
+        driver = self._driver(self.options)
+        found = self.runtime.get_driver(driver).query_available_devices()
+        return {
+            "dialect": "onnx",
+            "device": self.name,
+            "versions": {name: version(name) for name in ("iree-base-compiler", "iree-base-runtime", "onnx")},
+            "environment": {
+                "driver": driver,
+                "device": ", ".join(each["name"] for each in found),
+                "flags": " ".join(self._flags(self.options)),
+            },
+            "fuses": True,
+            "pack": 16,
+            "patience": 90.0,
+            "switches": switches,
+            "converter": "IREE's import of ONNX into Linalg",
+        }
+
+    def load(self, case: OnnxCase, options: Mapping[str, str]) -> _Loaded:
+        if not self.on_host and not case["inputs"]:
+            raise NotImplementedError("a graph of constants is folded on the CPU")
+        model = onnx_import.read(case, options)
+        signature, dtypes = onnx_import.signature(model), [*map(onnx_import.dtype_of, model.graph.output)]
+        operands, source = onnx_import.operands(signature, case), self._imported(model, options)
+        # Threads cost a small case nearly as much time again, and change nothing in the result.
+        flags = self._flags(options) + ["--mlir-disable-threading"] * isinstance(case["model"], bytes)
+        try:
+            function = self._function(source, flags, self._driver(options))
+        except _CompilerDied as error:
+            function = error
+        return _Loaded(source, options, function, signature, dtypes, operands)
+
+    def feed(self, loaded: _Loaded, case: OnnxCase) -> _Loaded:
+        return replace(loaded, operands=onnx_import.operands(loaded.signature, case))
+
+    def run(self, loaded: _Loaded) -> list[np.ndarray]:
+        if isinstance(loaded.function, _CompilerDied):
+            raise loaded.function
+        device = self.runtime.get_device(self._driver(loaded.options))
+        try:
+            loaded.arrays = [self.runtime.asdevicearray(device, array) for array in loaded.operands]
+        except ValueError as error:
+            raise NotImplementedError(f"IREE does not take this input: {error}") from error
+        try:
+            returned = loaded.function(*loaded.arrays)
+        except Exception as error:
+            # A check that the compiler put in fails with INVALID_ARGUMENT too, and that is no refusal.
+            if re.search(r"UNIMPLEMENTED|RESOURCE_EXHAUSTED|\bunimplemented\b", str(error)):
+                raise NotImplementedError(_gist(error)) from error
+            raise RuntimeError(_gist(error)) from error
+        loaded.results = returned if isinstance(returned, tuple) else [returned]
+        return self.reread(loaded)
+
+    def reread(self, loaded: _Loaded) -> list[np.ndarray]:
+        return [_signed_as(np.array(each.to_host()), own) for each, own in zip(loaded.results, loaded.dtypes)]
+
+    def damage(self, loaded: _Loaded) -> list[str]:
+        for name, array, on_device in zip(loaded.signature, loaded.operands, loaded.arrays):
+            if array.size and on_device.to_host().tobytes() != array.tobytes():
+                return ["input changed", name]
+        return []
+
+    def precision(self, loaded: _Loaded) -> StatedPrecision:
+        narrow = {"bf16": "bfloat16", "f16": "float16"}.get(loaded.options.get(_NARROW_PRODUCTS, ""))
+        return {
+            "matrix": {"float32": narrow} if narrow else {},
+            "flushes_subnormals": True,  # its CPU drivers set the processor to, around each kernel
+            "rounds_partial_sums": True,
+            "coarse_trigonometry": self.name in ("vulkan", "metal"),
+        }
+
+    def kernel(self, loaded: _Loaded) -> dict[str, str]:
+        return {"linalg.mlir": self._lowered(loaded)}
+
+    def converted(self, loaded: _Loaded) -> Converted:
+        found: Converted = {"digest": hashlib.sha256(self._lowered(loaded).encode()).hexdigest()}
+        if self.name != "vmvx":  # IREE's reference backend, which lacks some types and may fail too
+            flags = _as_flags({**_DEVICES["vmvx"][1], **_KEEP_DOUBLES, "mlir-disable-threading": "true"})
+            with contextlib.suppress(Exception):
+                function = self._function(loaded.source, flags, "local-sync")
+                options = {**loaded.options, "driver": "local-sync"}
+                found["results"] = self.run(replace(loaded, function=function, options=options))
+        return found
+
+    def script(self, options: Mapping[str, str]) -> dict[str, str]:
+        upgrade = f"proto = onnx.version_converter.convert_version(proto, {options.get(_OPSET)})"
+        lines = [
+            *onnx_import.script_to_read(options),
+            *[f"if proto.opset_import[0].version < {options.get(_OPSET)}:\n    {upgrade}"]
+            * (_OPSET in options),
+            "imported = onnx_importer.ModelInfo(onnx.shape_inference.infer_shapes(proto, data_prop=True))",
+            "module = imported.create_module().operation",
+            "onnx_importer.NodeImporter.define_function(imported.main_graph, module).import_all()",
+            "flags = [",
+            *(f"    {flag!r}," for flag in self._flags(options)),
+            "]",
+            "binary = iree.compiler.compile_str(module.get_asm(), extra_args=flags)",
+            f"loaded = iree.runtime.load_vm_flatbuffer(binary, driver={self._driver(options)!r})",
+            "returned = loaded[proto.graph.name](*(inputs[name] for name in names))",
+            "returned = returned if isinstance(returned, tuple) else [returned]",
+            "outputs = [np.array(each.to_host()) for each in returned]",
+            "for place, each in enumerate(proto.graph.output):  # IREE's integers have no sign",
+            "    dtype = onnx.helper.tensor_dtype_to_np_dtype(each.type.tensor_type.elem_type)",
+            '    if dtype.kind == "u" and outputs[place].dtype == f"i{dtype.itemsize}":',
+            "        outputs[place] = outputs[place].view(dtype)",
+        ]
+        imports = "import iree.compiler\nimport iree.runtime\nimport onnx\n"
+        imports += "from iree.compiler.extras import onnx_importer"
+        return {"imports": imports, "run": "\n".join(lines)}
+
+    def _driver(self, options: Mapping[str, str]) -> str:
+        return options.get("driver", _DEVICES[self.name][0])
+
+    def _flags(self, options: Mapping[str, str]) -> list[str]:
+        own = {key: value for key, value in options.items() if key not in _OWN_OPTIONS}
+        return _as_flags({**_DEVICES[self.name][1], **_KEEP_DOUBLES, **own})
+
+    def _refusal(self, key: str, value: str) -> str:
+        """Why this is no valid option, or the empty string."""
+        if key == "driver":
+            drivers = _CPU_DRIVERS if self.on_host else (self.name,)
+            return "" if value in drivers else f"choose from {', '.join(drivers)}."
+        if key in _OWN_OPTIONS:
+            return "" if value.isdecimal() else "give a number."
+        if not key.startswith("iree-"):
+            return (
+                f"IREE has no such setting.{onnx_case.suggestion(key, _OWN_OPTIONS)} The options are "
+                f"{', '.join(_OWN_OPTIONS)}, and the flags of iree-compile, as in iree-opt-level=O3."
+            )
+        if key in (_TARGET, _BACKENDS, "iree-hal-target-backends"):
+            return "the device decides that, as in iree:vulkan."
+        if _RETYPING.match(key) and _KEEP_DOUBLES.get(key) != value:
+            return "it changes the types of the inputs and results. Convert the model, as with verify --fp16."
+        try:
+            self._compile(b"module {}", [f"--{key}={value}", "--compile-to=start"])
+        except _Refused as error:
+            return str(error)
+        return ""
+
+    def _imported(self, model: Any, options: Mapping[str, str]) -> bytes:
+        """The steps of `iree-import-onnx`, without its files."""
+        model.graph.name = "main"
+        # The Constant nodes of a case, and the Identity nodes at its end, are no nodes of its Program.
+        for place, node in enumerate(node for node in model.graph.node if node.op_type != "Constant"):
+            node.name = "" if node.op_type == "Identity" else f"{_NODE}{place}"
+        if model.opset_import[0].version < int(options.get(_OPSET, 0)):
+            model = self.onnx.version_converter.convert_version(model, int(options[_OPSET]))
+        info = self.importer.ModelInfo(self.onnx.shape_inference.infer_shapes(model, data_prop=True))
+        module, stream = info.create_module().operation, io.BytesIO()
+        self.importer.NodeImporter.define_function(info.main_graph, module).import_all()
+        module.verify()
+        module.write_bytecode(stream)
+        return stream.getvalue()
+
+    def _compile(self, source: bytes, flags: Sequence[str]) -> bytes:
+        try:
+            return self.compiler.compile_str(source, extra_args=list(flags))
+        except self.compiler.CompilerToolError as error:
+            raise _failure(str(error)) from None
+
+    def _function(self, source: bytes, flags: Sequence[str], driver: str) -> Any:
+        return self.runtime.load_vm_flatbuffer(self._compile(source, flags), driver=driver)["main"]
+
+    def _lowered(self, loaded: _Loaded) -> str:
+        flags = [*self._flags(loaded.options), "--mlir-disable-threading", "--compile-to=input"]
+        loaded.lowered = loaded.lowered or self._compile(loaded.source, flags).decode()
+        return loaded.lowered
+
+
+def _as_flags(settings: Mapping[str, str]) -> list[str]:
+    return [f"--{key}={value}" for key, value in settings.items()]
+
+
+def _failure(message: str) -> Exception:
+    """What the text of a CompilerToolError means. That text is all that the error keeps."""
+    status = int(re.findall(r"Error code: (-?\d+)", message)[0])
+    said = message.partition("Diagnostics:")[2].partition("Invoked with:")[0].strip()
+    errors = [line for line in said.splitlines() if "error: " in line]
+    if status == -9:
+        return _Refused("iree-compile was killed, perhaps for want of memory")
+    if status != 1 and not errors:  # a signal, or on Windows an exception's code
+        cause = re.search(r".*(Assertion|LLVM ERROR|UNREACHABLE).*", said)
+        return _CompilerDied(f"iree-compile died with status {status}{f': {cause[0]}' if cause else ''}")
+    blamed: dict[int, str] = {}
+    for line in errors:
+        if len(places := set(re.findall(rf"{_NODE}(\d+)", line))) == 1:
+            blamed.setdefault(int(places.pop()), _plain(line))
+    refused = _Refused(_plain(errors[0]) if errors else " ".join(said.split()))
+    refused.left_out = list(blamed.items())
+    return refused
+
+
+def _plain(line: str) -> str:
+    """One error of the compiler's, without its location and the operation that it goes on to print."""
+    words = re.sub(r"loc\(.*?\): ", "", line.partition("error: ")[2], count=1)
+    operator = re.search(r'name = "onnx\.(\w+)"', words)
+    if operator and "failed to legalize" in words:
+        return f"IREE cannot lower this call of {operator[1]}"
+    return re.split(r": %\d+", words)[0][:300]
+
+
+def _gist(error: Exception) -> str:
+    """The runtime's message, without its source file and its stack of calls."""
+    first = str(error).partition("\n")[0].partition("; while invoking")[0]
+    return re.sub(r"\S+\.cc?:\d+: ", "", first)
+
+
+def _signed_as(result: np.ndarray, declared: np.dtype | None) -> np.ndarray:
+    """IREE's integers have no sign, and all come as signed ones."""
+    unsigned = declared is not None and declared.kind == "u" and result.dtype == f"i{declared.itemsize}"
+    return result.view(declared) if unsigned else result
