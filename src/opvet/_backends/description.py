@@ -32,6 +32,11 @@ class Description:
     takes: Mapping[str, Sequence[str]] = field(default_factory=dict)
     axes: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
+    @property
+    def partitions(self) -> bool:
+        """Whether it can say which nodes of a model its delegate takes, and be told to keep some back."""
+        return self.lowers and not (self.exports or self.converter)
+
 
 def read_description(facts: Mapping[str, Any]) -> Description:
     """Check what an adapter sent. Raises ValueError with the first flaw; unknown keys are ignored."""

@@ -109,7 +109,7 @@ def _deliver(
         )
     if not latest.locator.judged and not latest.whole.verdict.judged:
         session.shortfall = session.shortfall or "nothing in it could be judged"
-    if (failing or whole.verdict is Verdict.UNSUPPORTED) and session.checker.backend.lowers:
+    if (failing or whole.verdict is Verdict.UNSUPPORTED) and session.checker.backend.partitions:
         with contextlib.suppress(OutOfTime):  # what was fixed is worth more than the advice
             _advise_on_the_partitioner(rounds)
     path = latest.path

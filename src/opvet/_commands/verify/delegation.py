@@ -24,7 +24,7 @@ def deployed(checker: Checker, program: Program) -> Mapping[str, Any] | None:
 def summarise(session: Session, program: Program) -> None:
     """Say which nodes the delegate takes when it is given the whole model."""
     checker = session.checker
-    if not checker.backend.lowers or checker.backend.exports:
+    if not checker.backend.partitions:
         return
     reply = checker.ask(program, dialect(program.dialect).encode(program, None) | {"survey": True})
     if not reply.ran:

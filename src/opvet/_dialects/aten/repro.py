@@ -68,7 +68,7 @@ def steps(case: ReproCase, attachments: Attachments) -> Steps:
     }
     if case.own_calls:
         setup, call, values = _own_file(case, attachments)
-    elif (calls := calls_of(program)) and not kernel and "definitions" not in case.adapter:
+    elif (calls := calls_of(program)) and not kernel and _is_called_again(case):
         shared, parameters = with_parameters(calls)
         definitions.append(
             function_source(shared, spell=_speller(shared, calls[-1]), numbers=parameters).rstrip()
@@ -112,6 +112,11 @@ def steps(case: ReproCase, attachments: Attachments) -> Steps:
     return Steps([text], setup, call, values, imports, beside, changed)
 
 
+def _is_called_again(case: ReproCase) -> bool:
+    """Whether the adapter's wrapper serves several calls. One that marks dynamic axes lowers at each."""
+    return "DYNAMIC" not in case.adapter["run"]
+
+
 def _as_earlier(call: list[str], case: ReproCase | None) -> list[str]:
     keeping = ["kept += [(output, output.clone()) for output in outputs]"] if case and case.keeps else []
     return [*call[:-1], f"{call[-1]}  # the fault needs this call first", *keeping]
@@ -134,7 +139,7 @@ def _own_file(case: ReproCase, attachments: Attachments) -> tuple[list[str], lis
         "import user_model",
         f"model, own = user_model.open_file({last['file']!r})",
         "model = model.to(device) if isinstance(model, torch.nn.Module) else model",
-        f"loaded, kept = {wrapper}, []",
+        f"loaded, kept = {wrapper.replace('CONSTANTS', '[]')}, []",
         f"torch.set_grad_enabled({bool(last['backward'])})",
     ]
     for request in case.own_calls:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import inspect
 import io
 import logging
@@ -12,7 +11,6 @@ import re
 import shlex
 import shutil
 import warnings
-from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -26,14 +24,12 @@ from executorch.runtime import Runtime
 from .. import aten_case
 from ..cases import AtenCase
 from ..contract import Facts, StatedPrecision
-from . import executorch_export as exporting
+from . import aten_export as exporting
 from . import executorch_lowering as lowering
 from . import executorch_runner as runners
 from .executorch_delegates import DELEGATES
-from .executorch_shortcuts import remember_tables
+from .export_shortcuts import remember_tables
 
-_KEPT = 48  # lowerings and refusals: sweeping and shrinking feed one graph many values
-_KEPT_BYTES = 1 << 22
 # 0x10 to 0x14 and 0x21: not supported, not implemented, invalid argument or type, no kernel, no memory.
 _LACKING = re.compile(
     r"(error|status|failed)\W{0,3}0x:?(1[0-4]|21)\b|not (yet |currently )?(implemented|supported)|unsupported"
@@ -132,7 +128,7 @@ class Backend:
                 "Check them, and that this release and the delegate's own packages are installed."
             ) from None
         remember_tables()
-        self._lowered: OrderedDict[str, lowering.Lowered | Exception] = OrderedDict()
+        self._lowered = exporting.Recent[lowering.Lowered](lambda lowered: len(lowered.program.buffer))
         if self.runner or name not in ("portable", "xnnpack"):
             self._try_out()
 
@@ -199,19 +195,12 @@ class Backend:
             left_out, operators = lowering.survey(exporting.export(case, tensors), scope["partitioners"]())
             texts = {"operators": ",".join(operators), "partitioner": self.delegate.call(options)}
             return _Loaded(case, tensors, narrowed, left_out, texts=texts)
-        key = _key(case, options)
-        if (lowered := self._lowered.pop(key, None)) is None:
-            try:
-                exported = exporting.export(case, tensors)
-                lowered = lowering.lower(exported, scope["partitioners"](), case, here=not self.runner)
-            except Exception as error:
-                lowered = error
-        if key and (isinstance(lowered, Exception) or len(lowered.program.buffer) <= _KEPT_BYTES):
-            self._lowered[key] = lowered
-            if len(self._lowered) > _KEPT:
-                self._lowered.popitem(last=False)
-        if isinstance(lowered, Exception):
-            raise lowered.with_traceback(None)
+
+        def lower() -> lowering.Lowered:
+            exported = exporting.export(case, tensors)
+            return lowering.lower(exported, scope["partitioners"](), case, here=not self.runner)
+
+        lowered = self._lowered.get(case, options, lower)
         return _Loaded(case, tensors, narrowed, lowered.left_out, lowered, {"lowered.txt": lowered.graph})
 
     def run(self, loaded: _Loaded) -> list[np.ndarray]:
@@ -297,18 +286,3 @@ def _runner(options: Mapping[str, str]) -> tuple[str, list[str]]:
             "on a device, add --option 'runner_shell=adb shell'."
         )
     return os.path.abspath(found), []
-
-
-def _key(case: AtenCase, options: Mapping[str, str]) -> str:
-    """A key that is equal for cases that lower alike. It is empty for a user's file, which may change."""
-    if "file" in case or "giant" in case:
-        return ""
-    modes = [case.get(key) for key in ("source", "whole", "fallback", "want_kernel")]
-    digest = hashlib.sha256(repr((modes, sorted(options.items()))).encode())
-    for entry in case["inputs"]:
-        values, constant = entry["values"], exporting.is_constant(entry)
-        digest.update(
-            repr((values.shape, values.dtype, constant, entry.get("dynamic"), "strides" in entry)).encode()
-        )
-        digest.update(values.tobytes() if constant else b"")
-    return digest.hexdigest()

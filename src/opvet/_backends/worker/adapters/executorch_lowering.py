@@ -14,8 +14,8 @@ from executorch.exir.backend.utils import format_delegated_graph
 from executorch.runtime import Runtime
 
 from ..cases import AtenCase
-from .executorch_export import Dataflow, Declined, Exported, origin
-from .executorch_shortcuts import patching_few_operators
+from .aten_export import Dataflow, Declined, Exported, origin
+from .export_shortcuts import patching_few_operators
 
 # These compute nothing, so the host may run them beside a delegate.
 _INERT = ("aten.scalar_tensor.", "aten.sym_", "aten._assert")

@@ -1,4 +1,4 @@
-"""Skips work that lowering repeats for every case. The `.pte` stays the same.
+"""Skips work that lowering repeats for every case. The `.pte` or `.tflite` file stays the same.
 
 Each shortcut reaches into PyTorch or ExecuTorch, and is left out where a release is built otherwise.
 `benchmarks/tuning.py` measures what each saves.

@@ -1,12 +1,17 @@
-"""An ATen case as an exported program, whose every node remembers the node of the case that it came from."""
+"""An ATen case as an exported program, whose every node remembers the node of the case that it came from.
+
+The runtimes that start from `torch.export` share this: ExecuTorch and LiteRT.
+"""
 
 from __future__ import annotations
 
 import ast
+import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch.fx._pytree import tree_flatten_spec
@@ -15,6 +20,8 @@ from .. import aten_case, user_model
 from ..cases import AtenCase, AtenInput
 
 _STORAGE_READERS = ("aten.as_strided", "aten.resize", "aten.set")
+_KEPT, _KEPT_BYTES = 48, 1 << 22
+_Made = TypeVar("_Made")
 
 
 class Declined(NotImplementedError):
@@ -43,8 +50,47 @@ class Exported:
     steps: Mapping[int, Dataflow] = field(default_factory=dict)  # by node; none for a user's own file
 
 
+class Recent(Generic[_Made]):
+    """What the latest cases were lowered to, or their refusals. Shrinking feeds one graph many values."""
+
+    def __init__(self, size: Callable[[_Made], int]) -> None:
+        self._size = size  # in bytes
+        self._made: OrderedDict[str, _Made | Exception] = OrderedDict()
+
+    def get(self, case: AtenCase, options: Mapping[str, Any], make: Callable[[], _Made]) -> _Made:
+        """What `make` gives or raises. It is called for each user's file, since that may change."""
+        if "file" in case or "giant" in case:
+            return make()
+        modes = [case.get(key) for key in ("source", "results", "whole", "fallback", "want_kernel")]
+        key = repr((modes, sorted(options.items()), signature(case)))
+        if (made := self._made.pop(key, None)) is None:
+            try:
+                made = make()
+            except Exception as error:
+                made = error
+        if isinstance(made, Exception) or self._size(made) <= _KEPT_BYTES:
+            self._made[key] = made
+            if len(self._made) > _KEPT:
+                self._made.popitem(last=False)
+        if isinstance(made, Exception):
+            raise made.with_traceback(None)
+        return made
+
+
+def signature(case: AtenCase) -> str:
+    """A digest of all that export fixes of a case's arguments: types, shapes, weights and numbers."""
+    digest = hashlib.sha256(repr([case.get(key) for key in ("numbers", "keywords", "form")]).encode())
+    for entry in case["inputs"]:
+        values, constant = entry["values"], is_constant(entry)
+        digest.update(
+            repr((values.shape, values.dtype, constant, entry.get("dynamic"), "strides" in entry)).encode()
+        )
+        digest.update(values.tobytes() if constant else b"")
+    return digest.hexdigest()
+
+
 def tensors_of(case: AtenCase) -> list[torch.Tensor]:
-    """The inputs of a case. They are contiguous, as every tensor between two of ExecuTorch's kernels is."""
+    """The inputs of a case. They are contiguous, as every tensor between two kernels of these runtimes is."""
     tensors = [aten_case.to_torch(entry["values"].copy()) for entry in case["inputs"]]
     for place, entry in enumerate(case["inputs"]):
         if "file" in case and "strides" in entry and entry["values"].ndim == 4:
@@ -70,7 +116,7 @@ def origin(node: torch.fx.Node) -> int:
 
 
 class _Statement(torch.nn.Module):
-    """Runs one statement. It is a module, because all of ExecuTorch's passes keep a node's module path."""
+    """Runs one statement. It is a module, because the passes of export keep a node's module path."""
 
     def __init__(self, statement: ast.stmt) -> None:
         super().__init__()
@@ -86,7 +132,8 @@ class _Case(torch.nn.Module):
         function: Any = ast.parse(case["source"]).body[0]
         *statements, last = function.body
         self._returned = compile(ast.Expression(last.value), "<case>", "eval")
-        self._names = [parameter.arg for parameter in function.args.args]
+        names, count = [parameter.arg for parameter in function.args.args], len(tensors)
+        self._names, self._numbers = names[:count], dict(zip(names[count:], case.get("numbers", ())))
         self._constant = [is_constant(entry) for entry in case["inputs"]]
         for place in itertools.compress(itertools.count(), self._constant):
             self.register_buffer(f"constant_{place}", tensors[place])
@@ -106,7 +153,7 @@ class _Case(torch.nn.Module):
         }
 
     def forward(self, *fed: torch.Tensor) -> Any:
-        scope: dict[str, Any] = {"torch": torch, "device": torch.device("cpu")}
+        scope: dict[str, Any] = {"torch": torch, "device": torch.device("cpu"), **self._numbers}
         remaining = iter(fed)
         for place, name in enumerate(self._names):
             scope[name] = getattr(self, f"constant_{place}") if self._constant[place] else next(remaining)
@@ -119,14 +166,26 @@ class _Case(torch.nn.Module):
 
 
 def export(case: AtenCase, tensors: Sequence[torch.Tensor]) -> Exported:
-    """Raises NotImplementedError for a case that ExecuTorch cannot take."""
-    if case["backward"] or "giant" in case:
-        raise NotImplementedError("ExecuTorch is checked for inference, on tensors that fit the host")
-    views = "file" not in case and any("strides" in entry for entry in case["inputs"])
-    if views and any(op.startswith(_STORAGE_READERS) for op in case["ops"]):
-        raise NotImplementedError("it addresses the storage of a view, and ExecuTorch takes no views")
+    """Raises NotImplementedError for a case that cannot be exported."""
+    _require_inference(case)
     with torch.no_grad():
         return _export_file(case, tensors) if "file" in case else _export_source(case, tensors)
+
+
+def module_of(case: AtenCase, tensors: Sequence[torch.Tensor]) -> tuple[torch.nn.Module, list[int]]:
+    """For a converter that exports by itself: a module, and the places of the inputs that it takes."""
+    _require_inference(case)
+    if "file" in case:
+        return _file_module(case, tensors), list(range(len(tensors)))
+    return _Case(case, tensors), [at for at, entry in enumerate(case["inputs"]) if not is_constant(entry)]
+
+
+def _require_inference(case: AtenCase) -> None:
+    if case["backward"] or "giant" in case:
+        raise NotImplementedError("this runtime is checked for inference, on tensors that fit the host")
+    views = "file" not in case and any("strides" in entry for entry in case["inputs"])
+    if views and any(op.startswith(_STORAGE_READERS) for op in case["ops"]):
+        raise NotImplementedError("it addresses the storage of a view, and this runtime takes no views")
 
 
 def _export_source(case: AtenCase, tensors: Sequence[torch.Tensor]) -> Exported:
@@ -161,7 +220,10 @@ def _export_file(case: AtenCase, tensors: Sequence[torch.Tensor]) -> Exported:
         places = {id(tensor): place for place, tensor in enumerate(tensors)}
         leaves = tree_flatten_spec((call.args, call.kwargs), program.call_spec.in_spec)
         return Exported(program, [places.get(id(leaf), [leaf]) for leaf in leaves])
+    return Exported(torch.export.export(_file_module(case, tensors), tuple(tensors)), range(len(tensors)))
+
+
+def _file_module(case: AtenCase, tensors: Sequence[torch.Tensor]) -> torch.nn.Module:
     model, own = user_model.open_file(case["file"])
     aten_case.restore(user_model.state_of(model), case["state"])
-    flat = user_model.FlatModel(model, user_model.arguments_for(case, own, tensors))
-    return Exported(torch.export.export(flat, tuple(tensors)), range(len(tensors)))
+    return user_model.FlatModel(model, user_model.arguments_for(case, own, tensors))
