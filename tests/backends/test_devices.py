@@ -25,6 +25,8 @@ AS_NPU = """
 from types import SimpleNamespace
 
 torch.npu.conv, torch.npu.matmul = SimpleNamespace(allow_hf32=True), SimpleNamespace(allow_hf32=False)
+_C = SimpleNamespace(_npu_get_soc_version=lambda: torch.npu.chip, _npu_getOption=lambda key: torch.npu.mode)
+torch.npu.chip, torch.npu.mode, torch.npu.matmul.cube_math_type = 220, None, None
 _fallback = torch.library.Library("_", "IMPL")
 _fallback.fallback(lambda op, *args, **kwargs: on_host(op)(*args, **kwargs), "PrivateUse1")
 assert torch.ones(1, device="npu").cos().cpu() < 1
@@ -74,6 +76,24 @@ def test_a_vendors_narrowing_flag_is_stated_and_can_be_switched_off(npu):
     assert checked(npu, torch.conv1d, *operands).precision.matrix["float32"] == "tfloat32"
     assert not checked(npu, torch.conv1d, *operands, **npu.backend.switches[0]["options"]).precision.matrix
     assert not checked(npu, torch.mm, torch.ones(1, 1), torch.ones(1, 1)).precision.matrix
+
+
+@pytest.mark.parametrize(
+    ("options", "product", "convolution"),
+    [
+        ({"npu.chip": "200"}, "float16", "float16"),
+        ({"npu.chip": "200", "npu.mode": "b'must_keep_origin_dtype'"}, None, "tfloat32"),
+        ({"npu.mode": "b'allow_fp32_to_fp16'"}, "float16", "float16"),
+        ({"npu.chip": "200", "npu.matmul.cube_math_type": "0"}, None, "float16"),
+        ({"npu.matmul.cube_math_type": "1"}, "tfloat32", "tfloat32"),
+        ({"npu.matmul.cube_math_type": "2"}, "float16", "float16"),
+    ],
+)
+def test_an_ascend_chips_products_are_judged_as_its_settings_say(npu, options, product, convolution):
+    one = torch.ones(1, 1, 1)
+    assert checked(npu, torch.bmm, one, one, **options).precision.matrix.get("float32") == product
+    assert checked(npu, torch.conv1d, one, one, **options).precision.matrix.get("float32") == convolution
+    assert not checked(npu, torch.sin, one, **options).precision.everywhere
 
 
 def test_every_layout_and_kind_of_program_reaches_the_device(npu):

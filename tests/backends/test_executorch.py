@@ -13,6 +13,7 @@ import sys
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import planted
 import pytest
@@ -22,7 +23,7 @@ import torch.nn.functional as F
 from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
 from opvet._backends.worker.adapters.executorch_delegates import DELEGATES
-from opvet._backends.worker.adapters.executorch_runner import run_behind, run_here
+from opvet._backends.worker.adapters.executorch_runner import execute, run_behind, run_here
 from opvet._commands.repair import repair
 from opvet._commands.verify import delegation
 from opvet._dialects import dialect
@@ -146,6 +147,26 @@ def test_a_runner_gets_its_files_and_gives_back_bytes_log_and_status(run):
 def test_a_lost_connection_is_no_crash():
     with pytest.raises(ConnectionError, match="no devices"):
         run_behind(["sh", "-c", "echo no devices >&2; exit 1"], ["runner"], {})
+
+
+@posix
+@pytest.mark.parametrize("shell", [[], ["sh", "-c"]])
+@pytest.mark.parametrize(
+    ("ending", "error"),
+    [
+        ("kill -ABRT $$", NotImplementedError),
+        ("kill -SEGV $$", RuntimeError),
+        ("echo 'F 00:00:00.1 executorch:executor_runner.cpp:9] status 0x1'; kill -ABRT $$", RuntimeError),
+        ("echo 'free(): invalid pointer'; kill -ABRT $$", RuntimeError),
+    ],
+)
+def test_a_runner_without_logging_that_aborts_has_refused(tmp_path, shell, ending, error):
+    runner, program = tmp_path / "runner", MagicMock(buffer=b"")
+    runner.write_text(f"#!/bin/sh\nulimit -c 0\n{ending}\n")
+    runner.chmod(0o755)
+    with pytest.raises(RuntimeError) as raised:
+        execute(program, [], str(runner), shell)
+    assert raised.type is error
 
 
 @pytest.mark.parametrize("shell", ["", "sh -c"])

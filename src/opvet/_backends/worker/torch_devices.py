@@ -1,4 +1,4 @@
-"""What differs from one PyTorch device to the next: finding it, waiting for it, blocking its fallback."""
+"""What differs from one PyTorch device to the next: finding it, waiting for it, describing it."""
 
 from __future__ import annotations
 
@@ -15,27 +15,27 @@ import torch
 
 from .host import processor
 
-_IN_TREE = ("cpu", "cuda", "mps", "xpu", "meta")
-_PLUG_INS = {"hpu": "habana_frameworks.torch"}  # the rest are called torch_<device>
+IN_TREE = ("cpu", "cuda", "mps", "xpu", "meta")
+_DIRECTML = ("dml", "directml", "privateuseone")  # torch_directml gives its device no name of its own
+# The other plug-ins are called torch_<device>.
+_PLUG_INS = {"hpu": "habana_frameworks.torch", **dict.fromkeys(_DIRECTML, "torch_directml")}
 _NEEDS = {
     "cuda": "an NVIDIA or AMD GPU, its driver, and a PyTorch built for CUDA or ROCm",
     "mps": "a Mac with a Metal GPU, and PyTorch's wheel for macOS",
     "xpu": "an Intel GPU, its driver, and a PyTorch built for XPU",
     "musa": "a Moore Threads GPU, the MUSA toolkit, and the plug-in torch_musa",
     "npu": "an Ascend NPU, the CANN toolkit, and the plug-in torch_npu",
+    **dict.fromkeys(_DIRECTML, "a DirectX 12 GPU on Windows or WSL, and the plug-in torch_directml"),
 }
 # MPS refuses doubles, and torch_npu makes floats of them with a warning that Python never sees.
 _WITHOUT_DOUBLES = ("mps", "npu")
 _DOUBLES = re.compile(r"\btorch\.(float64|complex128)\b")
-_COMPOSITE = ("ImplicitAutograd", "ExplicitAutograd", "ExplicitAutogradNonFunctional")
-_FEWEST_KERNELS = 100  # of a real device; a simulator has a handful, and runs on its fallback
-_libraries: list[torch.library.Library] = []  # a kernel lasts as long as its library
 
 
 def import_plug_in(kind: str) -> str:
     """The name of the module that brings a device from outside PyTorch's tree, or ""."""
     name = _PLUG_INS.get(kind, f"torch_{kind}")
-    if kind not in _IN_TREE and kind.isidentifier():
+    if kind not in IN_TREE and kind.isidentifier():
         try:
             importlib.import_module(name)
         except (Exception, SystemExit) as error:  # torch_npu exits if its toolkit is missing
@@ -52,13 +52,19 @@ def version_of(plug_in: str) -> str:
     return "unknown"
 
 
+def torch_name(name: str) -> str:
+    """What `torch.device` takes for a device that the user has named."""
+    kind, _, index = name.partition(":")
+    return f"privateuseone:{index or 0}" if kind in _DIRECTML else name
+
+
 def find(name: str) -> torch.device:
     """The device of this name, if it works. Raises RuntimeError with what is missing."""
     kind, release = name.partition(":")[0], f"PyTorch {torch.__version__}"
     needs = _NEEDS.get(kind, "that hardware, and a PyTorch or a plug-in built for it")
     cure = f"It needs {needs}. --python can name an interpreter that has them."
     try:
-        device = torch.device(name)
+        device = torch.device(torch_name(name))
     except RuntimeError:
         if name not in _NEEDS:
             cure = (
@@ -108,49 +114,6 @@ def empty_cache(device: torch.device) -> None:
         release()
 
 
-def block_fallback(device: torch.device) -> None:
-    """Have each operator that the device would leave to the CPU raise instead.
-
-    torch_npu has no switch for its fallback, and warns of each operator only once.
-    """
-    if device.type in _IN_TREE:
-        return
-    key = torch._C._dispatch_key_for_device(device.type)
-    key = key if key in torch._C.DispatchKey.__members__ else "PrivateUse1"
-    own = set(torch._C._dispatch_get_registrations_for_dispatch_key(key))
-    if len(own) < _FEWEST_KERNELS or not _falls_back(device):
-        return
-    for kind in _COMPOSITE:
-        own.update(torch._C._dispatch_get_registrations_for_dispatch_key(f"Composite{kind}"))
-    _libraries.append(library := torch.library.Library("aten", "IMPL"))
-    for name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
-        if name.startswith("aten::") and name not in own:
-            library.impl(name, _refusal(name, device.type), key)
-
-
-def _refusal(name: str, kind: str) -> Any:
-    def refuse(*_: Any, **__: Any) -> None:
-        raise NotImplementedError(f"{kind} has no kernel for {name}, and would run it on the CPU")
-
-    return refuse
-
-
-def _falls_back(device: torch.device) -> bool:
-    """Whether an operator that has only a CPU kernel runs on the device's tensors."""
-    reached = []
-
-    def kernel(tensor: torch.Tensor) -> torch.Tensor:
-        reached.append(True)
-        return tensor.clone()
-
-    _libraries.append(library := torch.library.Library("opvet_probe", "FRAGMENT"))
-    library.define("host_only(Tensor x) -> Tensor")
-    library.impl("host_only", kernel, "CPU")
-    with contextlib.suppress(Exception):
-        torch.ops.opvet_probe.host_only(torch.zeros(1).to(device))
-    return bool(reached)
-
-
 def environment(device: torch.device) -> dict[str, str]:
     """Hardware, driver and toolkit, as far as the device tells."""
     module: Any = getattr(torch, device.type, None)
@@ -167,6 +130,7 @@ def environment(device: torch.device) -> dict[str, str]:
             "toolkit": lambda: f"MUSA {vars(torch.version)['musa']}",
             "mudnn": lambda: backends.mudnn.version(),
         },
+        "privateuseone": {"device": lambda: _directml_gpu(device)},
         "npu": {"toolkit": lambda: f"CANN {vars(torch.version)['cann']}"},
     }
     facts = {"cpu": f"{processor()} ({backends.cpu.get_cpu_capability()})"}
@@ -186,6 +150,10 @@ def _cuda_toolkit() -> str:
 def _nvidia_driver() -> str:
     with open("/proc/driver/nvidia/version") as file:
         return str(re.findall(r"\d+\.\d+(?:\.\d+)?", file.readline())[0])
+
+
+def _directml_gpu(device: torch.device) -> str:
+    return str(sys.modules["torch_directml"].device_name(device.index)).strip("\0 ")
 
 
 def _apple_gpu() -> str:

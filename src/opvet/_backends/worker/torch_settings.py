@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from .adapters.prepare import TORCH_VARIABLES
 from .contract import StatedPrecision, Switch
 
 _CONVOLVES = re.compile(r"conv(\dd|_|olution)|lstm|gru|rnn")  # cuDNN's share of the work
+_ON_CUBE = re.compile(r"conv(\dd|_|olution)|mm_?$|mv_?$|matmul|linear$|avg_pool|autograd")
+_ASCEND_910B1 = 220  # in torch_npu's `SocVersion`
 _IN_FLOAT8 = re.compile(r"_scaled_(grouped_)?mm")
 # Each lets float32 products keep 11 digits or so. muDNN's, and the NPU's for convolutions, are on by default.
 _NARROWING = {
@@ -113,8 +116,27 @@ def precision(device: torch.device, ops: Sequence[str]) -> StatedPrecision:
         "matrix": _matrix_precision(device, ops),
         "adds_in_place": True,
         "rounds_partial_sums": device.type != "cpu" and (device.type != "cuda" or bool(reduces)),
-        "flushes_subnormals": device.type not in ("cpu", "cuda"),
+        **(_npu_precision(ops) if device.type == "npu" else {}),
     }
+
+
+def _npu_precision(ops: Sequence[str]) -> StatedPrecision:
+    """An Ascend chip's matrix units, which also average pools, may take float32 operands as float16."""
+    plug_in = sys.modules["torch_npu"]._C
+    is_old = plug_in._npu_get_soc_version() < _ASCEND_910B1
+    modes = {b"must_keep_origin_dtype": False, b"allow_fp32_to_fp16": True}
+    by_default = modes.get(plug_in._npu_getOption("ACL_PRECISION_MODE"), is_old)
+    held = {"float16"} if by_default else set()
+    pools = any("avg_pool" in op for op in ops)
+    if (chosen := _value("npu.matmul.cube_math_type")) is not None:  # it applies only to matrix products
+        lower = "float16" if is_old else "tfloat32"
+        held = held if pools or any(map(_CONVOLVES.search, ops)) else set()
+        held.add({1: lower, 2: "float16", 3: "tfloat32"}.get(getattr(chosen, "value", chosen), ""))
+    if "float16" not in held:
+        return {"matrix": {"float32": "tfloat32"}} if "tfloat32" in held else {}
+    # Only this statement allows for float16's range too. It would be too wide for any other operator.
+    everywhere = all(_ON_CUBE.search(op) for op in ops)
+    return {"matrix": {"float32": "float16"}, "everywhere": {"float32": "float16"} if everywhere else {}}
 
 
 def _matrix_precision(device: torch.device, ops: Sequence[str]) -> dict[str, str]:

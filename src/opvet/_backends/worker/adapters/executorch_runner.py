@@ -7,6 +7,7 @@ import base64
 import io
 import math
 import pathlib
+import re
 import shlex
 import subprocess
 import tarfile
@@ -16,6 +17,10 @@ from typing import Any
 import torch
 
 Ending = tuple[int, str, dict[str, bytes]]  # exit status, what it printed, the files that it wrote
+# `executor_runner` aborts on every error status, and only its log names the status.
+ABORTED = (-6, 134, 3, 0xC0000409)  # SIGABRT, the same from a shell, and the two codes of Windows
+# A line of that log, or of the C or C++ library when it ends a process.
+EXPLAINED = re.compile(r"executorch:|terminat|assert|corrupt|free\(\)|alloc|smashing", re.IGNORECASE)
 
 
 def run_here(command: list[str], files: dict[str, bytes]) -> Ending:
@@ -71,6 +76,11 @@ def execute(program: Any, arguments: list[Any], runner: str, shell: list[str]) -
     command = [runner, "--model_path=model.pte", f"--inputs={','.join(files)}", "--output_file=out"]
     files["model.pte"] = program.buffer
     status, said, written = run_behind(shell, command, files) if shell else run_here(command, files)
+    if status in ABORTED and not EXPLAINED.search(said):
+        raise NotImplementedError(
+            "the runner stopped without saying why, as it does on a missing kernel or dtype. "
+            "Build it with -DEXECUTORCH_ENABLE_LOGGING=ON to tell its refusals from its faults"
+        )
     if status:
         raise RuntimeError(
             f"the runner ended with status {status}: {' '.join(said.splitlines()[-6:])[-900:]}"

@@ -67,6 +67,8 @@ def _compiling() -> Iterator[None]:
 
 
 class Backend(eager.Backend):
+    calls_kernels = False
+
     def __init__(self, device: str, options: Mapping[str, str]) -> None:
         super().__init__(device, options)
         if self.device.type == "cpu":

@@ -17,6 +17,7 @@ TORCH_VARIABLES = ("PYTORCH_MPS_FAST_MATH", "PYTORCH_MPS_PREFER_METAL")
 def _torch(device: str, options: Mapping[str, str]) -> None:
     # With these on, an operator that the device lacks would pass on the CPU.
     os.environ.update(PYTORCH_ENABLE_MPS_FALLBACK="0", PYTORCH_ENABLE_XPU_FALLBACK="0")
+    os.environ["TORCH_NPU_FALLBACK_CPU_DISABLE"] = "1"
     os.environ.pop("PYTORCH_XPU_FALLBACK_OP", None)
     os.environ.update({key: text for key, text in options.items() if key in TORCH_VARIABLES})
 

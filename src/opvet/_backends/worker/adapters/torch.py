@@ -5,20 +5,20 @@ from __future__ import annotations
 import contextlib
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
 import torch
 
-from .. import aten_case, giant, torch_devices, torch_settings, user_model, wire
+from .. import aten_case, giant, native_log, torch_devices, torch_fallback, torch_settings, user_model, wire
 from ..cases import AtenCase
 from ..contract import Facts, StatedPrecision
 from ..user_kernels import OpenedKernel
 
-_CUSTOM_CALL = re.compile(r"torch\.ops\.(?!aten\.)(\w+)\.(\w+)")
+_TORCH_NAME = re.compile(r"(?<![\w.\"'])torch(?:\.\w+)+")
 _OUT_OF_MEMORY = re.compile(r"out of memory|allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 _BROKEN = re.compile(
     r"INTERNAL ASSERT|illegal|misaligned|launch fail|device-side|EXECUTION_FAILED|INTERNAL_ERROR"
@@ -27,6 +27,8 @@ _LACKING = re.compile(
     r"not (yet |currently )?(implemented|supported|available)|unsupported|n[o']t support|only support"
     r"|could not run|NOT_SUPPORTED|no available kernel|no viable backend|unable to find an engine"
     r"|(be|expected) (\S+ )?contiguous|not have support"
+    r"|fallback is disabled|The parameter is incorrect"  # torch_npu's switch, and DirectML's E_INVALIDARG
+    r"|\b(Declaration|Schema): \w+::"  # the operator of this release takes other arguments
     r"|create function state object",  # how MPS says that it has no Metal kernel for these dtypes
     re.IGNORECASE,
 )
@@ -36,7 +38,8 @@ _REFUSED = re.compile(
     r"|integer out of range",  # an extent that its kernel's 32-bit argument cannot hold
     re.IGNORECASE,
 )
-_FELL_BACK = r".*fall(ing)? ?back.* (to|on) (run on )?(the )?CPU"
+# torch_musa's errors say only that muDNN failed. muDNN prints why.
+_MUDNN_REFUSAL = re.compile(r"ERROR# (NOT_SUPPORTED|INVALID_PARAMETER)\b.*\s*.*")
 _RUNS_A_CACHE = 512  # a sweep's sizes seldom repeat, and on MPS their cached blocks take the host's memory
 
 
@@ -56,6 +59,7 @@ class Loaded:
     kernel: OpenedKernel | None = None
     opened: tuple[Any, ...] = ()  # of a file: its model as this backend runs it, the model, and its inputs
     returned: Sequence[torch.Tensor] = ()  # by the last run
+    used_host: bool = False  # whether a kernel of that run copied an operand to the host
 
     @property
     def numbers(self) -> Sequence[float]:
@@ -64,6 +68,8 @@ class Loaded:
 
 
 class Backend:
+    calls_kernels = True  # whether each operator runs its own kernel
+
     def __init__(self, device: str, options: Mapping[str, str]) -> None:
         self.name = device or "cpu"
         self.plug_in = torch_devices.import_plug_in(self.name.partition(":")[0])
@@ -74,10 +80,13 @@ class Backend:
         with self.settings(options):
             pass
         warnings.simplefilter("ignore")
-        if self.device.type != "cpu":
-            torch_devices.block_fallback(self.device)
-            torch.set_warn_always(True)  # MPS and XPU would warn only of their first fallback
-        warnings.filterwarnings("error", _FELL_BACK)
+        self.may_fall_back = self.device.type not in ("cpu", "cuda")
+        self.copies: torch_fallback.HostCopies | None = None
+        if self.may_fall_back:
+            torch_fallback.block(self.device)
+            torch_fallback.raise_on_warnings()
+            if self.calls_kernels and not (copies := torch_fallback.HostCopies()).simulates(self.device):
+                self.copies = copies
 
     def settings(self, options: Mapping[str, str]) -> contextlib.AbstractContextManager[None]:
         return torch_settings.applied(options)
@@ -136,11 +145,9 @@ class Backend:
 
     def define(self, source: str) -> Callable[..., Sequence[Any]]:
         """The function `model` of a case's source."""
-        for namespace, name in _CUSTOM_CALL.findall(source):
-            if not hasattr(getattr(torch.ops, namespace), name):
-                raise NotImplementedError(f"{namespace}::{name} is not defined here; --preload its library")
         scope: dict[str, Any] = {"torch": torch, "device": self.device}
         exec(_compiled(source), scope)
+        _require_defined(source)
         function: Callable[..., Sequence[Any]] = scope["model"]
         return function
 
@@ -173,7 +180,8 @@ class Backend:
         case = loaded.case
         with self.settings(loaded.options), torch.set_grad_enabled(case["backward"]):
             loaded.precision = torch_settings.precision(self.device, case["ops"])
-            returned = list(self.call(loaded, tensors))
+            with self._on_device(loaded, tensors) if self.may_fall_back else contextlib.nullcontext():
+                returned = list(self.call(loaded, tensors))
             loaded.returned, everything = (
                 returned[: len(returned) - len(case.get("changed", ()))],
                 [*returned, *tensors],
@@ -183,6 +191,27 @@ class Backend:
         if any(result.device.type != self.device.type for result in results):
             raise NotImplementedError(f"a result was computed elsewhere than on {self.name}")
         return results
+
+    @contextlib.contextmanager
+    def _on_device(self, loaded: Loaded, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+        """Decline a case if the device prints that it cannot run it, and note one that used the host."""
+        case = loaded.case
+        copies_itself = "kernel" in case or "file" in case or '"cpu"' in case["source"]
+        watched = self.copies.watched() if self.copies and not copies_itself else contextlib.nullcontext([])
+        with native_log.listening() as printed, watched as sizes:
+            try:
+                yield
+            except RuntimeError as error:
+                if "mudnn" in str(error).lower() and (refusal := _MUDNN_REFUSAL.search(printed())):
+                    raise NotImplementedError(f"muDNN refuses it: {refusal[0]}") from error
+                raise
+            if warning := torch_fallback.FELL_BACK.search(printed()):
+                raise NotImplementedError(warning[0].rpartition("Warning: ")[2])
+        # Kernels on the device do fetch single numbers, such as the largest index.
+        loaded.used_host = any(size > 1 or all(each.numel() <= 1 for each in tensors) for size in sizes)
+
+    def left_out(self, loaded: Loaded) -> list[tuple[int, str]]:
+        return [(0, f"{self.name} copies an operand to the CPU, and so may compute there")] * loaded.used_host
 
     def call(self, loaded: Loaded, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
         return loaded.function(*tensors, *loaded.numbers)
@@ -202,7 +231,7 @@ class Backend:
 
     def script(self, options: Mapping[str, str]) -> dict[str, str]:
         lines = ["import torch", *([f"import {self.plug_in}"] if self.plug_in else []), ""]
-        lines += [*torch_settings.statements(options), f"device = {self.name!r}"]
+        lines += [*torch_settings.statements(options), f"device = {torch_devices.torch_name(self.name)!r}"]
         return {"imports": "\n".join(lines), "run": "model"}
 
     def _declines(self, error: Exception, case: AtenCase) -> bool:
@@ -211,6 +240,8 @@ class Backend:
             return True
         if _BROKEN.search(text) or "kernel" in case:
             return False
+        if isinstance(error, TypeError) and "argument" in text:  # a Python function has another signature
+            return True
         # A user's file may not be written for this device; its Program is then run in its place.
         return "file" in case or bool(
             _LACKING.search(text) or (self.device.type != "cpu" and _REFUSED.search(text))
@@ -227,6 +258,25 @@ def _with_file(loaded: Loaded) -> Loaded:
     kept = (name for name, key in watched.items() if key in buffers and key not in case["changed"])
     loaded.checksums = {name: _checksum(loaded.state[name]) for name in kept}
     return loaded
+
+
+def _require_defined(source: str) -> None:
+    """Decline a case that names an operator, an overload or a dtype which this PyTorch lacks."""
+    for name in _TORCH_NAME.findall(source):
+        if not _is_defined(name):
+            custom = name.startswith("torch.ops.") and name.split(".")[2] not in ("aten", "prims")
+            if custom:
+                operator = "::".join(name.split(".")[2:4])
+                raise NotImplementedError(f"{operator} is not defined here; --preload its library")
+            raise NotImplementedError(f"PyTorch {torch.__version__} has no {name.removeprefix('torch.ops.')}")
+
+
+def _is_defined(name: str) -> bool:
+    try:
+        reduce(getattr, name.split(".")[1:], torch)
+    except AttributeError:
+        return False
+    return True
 
 
 def _checksum(tensor: torch.Tensor) -> int:

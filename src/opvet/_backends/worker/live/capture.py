@@ -74,7 +74,9 @@ class Capture:
             "autocast": is_autocasting() and torch.Tag.pointwise not in op.overload.tags,
             "device": str(device),
             "place": place_in_program() + of_rank(),
-            "precision": torch_settings.precision(device, [op.label]),
+            # A running script's device cannot be probed, and most but these two flush subnormal numbers.
+            "precision": torch_settings.precision(device, [op.label])
+            | {"flushes_subnormals": device.type not in ("cpu", "cuda")},
             "options": changed_settings(device),
         }
 
