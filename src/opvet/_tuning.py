@@ -96,13 +96,18 @@ def _keep_freed_blocks() -> None:
         _glibc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
-def trim_heap_if_due() -> None:
-    """Give free memory back to the system now and then. Without this, a long sweep keeps growing."""
+def trim_heap() -> None:
+    """Give free memory back to the system."""
     global _trimmed
+    _trimmed = time.monotonic()
+    if _glibc:
+        _glibc.malloc_trim(0)
+
+
+def trim_heap_if_due() -> None:
+    """Do that now and then. Without this, a long sweep keeps growing."""
     if time.monotonic() - _trimmed > _SECONDS_BETWEEN_TRIMS:
-        _trimmed = time.monotonic()
-        if _glibc:
-            _glibc.malloc_trim(0)
+        trim_heap()
 
 
 def _import_numpy_with_fewer_threads() -> None:

@@ -20,13 +20,13 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import IO, Any, NoReturn
 
 import numpy as np
 
 from .._errors import NoReference, OutOfTime
-from .._program import Program
+from .._program import Program, mapped
 
 AVAILABLE = sys.platform == "linux"  # elsewhere the system's own libraries are not safe to use in a fork
 
@@ -82,15 +82,17 @@ class Channel:
     """One end of the connection with a fork. The two ends take turns to send a pickle.
 
     Both ends hold `program`. It and its tensors travel by number, so they arrive as the very same objects.
+    Both also hold the `files` that were mapped before the fork, and arrays in those travel by their place.
     """
 
-    def __init__(self, end: socket.socket) -> None:
-        self.end, self.stream = end, _Stream(end)
+    def __init__(self, end: socket.socket, files: Sequence[mapped.MappedFile]) -> None:
+        self.end, self.stream, self._files = end, _Stream(end), files
         self._reader = io.BufferedReader(self.stream)
 
     def send(self, message: object, program: Program | None = None) -> None:
         """Raises EOFError if the other end has gone."""
-        pickler = _ProgramPickler(self.stream, program) if program else pickle.Pickler(self.stream, 5)
+        shares = program or self._files
+        pickler = _Pickler(self.stream, program, self._files) if shares else pickle.Pickler(self.stream, 5)
         pickler.dispatch_table = {**copyreg.dispatch_table, **_DTYPES}
         pickler.dump(message)
 
@@ -103,13 +105,20 @@ def _parts(program: Program | None) -> list[object]:
     return [program, *program.inputs.values()] if program else []
 
 
-class _ProgramPickler(pickle.Pickler):
-    def __init__(self, stream: _Stream, program: Program) -> None:
+class _Pickler(pickle.Pickler):
+    def __init__(self, stream: _Stream, program: Program | None, files: Sequence[mapped.MappedFile]) -> None:
         super().__init__(stream, 5)
+        self._numbers = {file.number for file in files}
         self._places = {id(part): place for place, part in enumerate(_parts(program))}
 
     def persistent_id(self, value: object) -> int | None:
         return self._places.get(id(value))
+
+    def reducer_override(self, value: Any) -> Any:
+        found = mapped.place_of(value) if self._numbers and type(value) is np.ndarray else None
+        if found is None or found[0].number not in self._numbers:
+            return NotImplemented
+        return mapped.found_again, (found[0].number, found[1], value.shape, value.strides, value.dtype)
 
 
 class _ProgramUnpickler(pickle.Unpickler):
@@ -127,14 +136,14 @@ class Fork:
     def __init__(self, main: Callable[[Channel], object]) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            parent = os.getpid()
+            parent, files = os.getpid(), mapped.files()
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about forking with threads; `_tick` handles that
                 self._pid = os.fork()
             if not self._pid:
-                _run_in_fork(main, Channel(theirs), parent)
+                _run_in_fork(main, Channel(theirs, files), parent)
         ours.settimeout(_TICK)
-        self._channel = Channel(ours)
+        self._channel = Channel(ours, files)
         self.end = weakref.finalize(self, _end, self._pid, parent, ours)
         self._worked, self._idle = 0, 0
 

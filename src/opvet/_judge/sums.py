@@ -33,7 +33,9 @@ class Sums:
             return None
         program = self._program
         inputs = {
-            name: replace(tensor, data=np.asarray(np.abs(tensor.values)).astype(tensor.values.dtype))
+            name: replace(
+                tensor, data=np.asarray(np.abs(tensor.values)).astype(tensor.values.dtype, copy=False)
+            )
             if dtypes.is_float(tensor.dtype)
             else tensor
             for name, tensor in program.inputs.items()

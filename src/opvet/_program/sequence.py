@@ -75,6 +75,8 @@ def same_values(first: Tensor, second: Tensor) -> bool:
 def same_bits(first: np.ndarray, second: np.ndarray) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
+    if first.strides == second.strides and first.ctypes.data == second.ctypes.data:
+        return True  # two views of one weight
     return first.tolist() == second.tolist() if first.dtype.hasobject else first.tobytes() == second.tobytes()
 
 

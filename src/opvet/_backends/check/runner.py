@@ -19,6 +19,7 @@ from ..._program.sequence import calls_of
 from .. import Description, Died, Hung, Reply, ReplyStatus, Worker
 from ..worker.messages import BatchRequest, RunRequest, RunSettings
 from .exports import evaluated, exported_graph
+from .sharing import Sharing
 
 _IMPATIENCE = 0.1  # of the backend's own patience
 _HISTORY = 64
@@ -44,6 +45,7 @@ class Runner:
         self.patience: float | None = None  # seconds before a case is hung, if not the backend's own
         self.history: deque[Program] = deque(maxlen=_HISTORY)  # the latest that this process ran
         self.ops_run: set[str] = set()  # all that this process ran
+        self._sharing = Sharing()
         self._spare: Worker | None = None  # started ahead, for the next restart
 
     def close(self) -> None:
@@ -83,6 +85,10 @@ class Runner:
             if worker:
                 worker.start()
         self._forget()
+
+    def shares(self, values: np.ndarray) -> bool:
+        """Whether the worker maps this array from disk, so that it need not be sent."""
+        return self._sharing.place(values, self.worker) is not None
 
     def results(self, program: Program) -> Sequence[np.ndarray]:
         """The backend's results, not judged. Raises NoReference if it gives none."""
@@ -171,7 +177,7 @@ class Runner:
         values = expected.values.values() if expected else ()
         sizes = [value.data.size * dtypes.numpy_dtype(value.dtype).itemsize for value in values]
         case = {**(case or dialect(program.dialect).encode(program, expected)), "sizes": sizes}
-        case |= case_hints(program)
+        case = self._sharing.shared(case | case_hints(program), self.worker)
         patience = (self.patience or self.backend.patience) * (1 + len(program.nodes) / 20)
         patience += (program.elements + sum(sizes)) / _ELEMENTS_A_SECOND
         # A stored Program may come from a stranger, or from another backend.

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import wire
+from . import memory, shared_weights, wire
 from .cases import AtenInput
 from .messages import OtherWeights
 
@@ -42,10 +42,19 @@ def restore(tensors: Mapping[str, torch.Tensor], state: dict[str, Any]) -> None:
     with torch.no_grad():
         for name, tensor in tensors.items():
             given = state.pop(name)
-            if not isinstance(given, int):
+            if isinstance(given, int):
+                if wire.checksum(to_numpy(tensor)) != given:
+                    raise OtherWeights("the file gives other weights each time")
+            elif shared_weights.is_mapped(given) and _is_like(tensor, to_torch(given)):
+                tensor.data = to_torch(given)  # which frees the model's own copy
+            else:
                 tensor.copy_(to_torch(given))
-            elif wire.checksum(to_numpy(tensor)) != given:
-                raise OtherWeights("the file gives other weights each time")
+    memory.trim()
+
+
+def _is_like(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    forms = [(each.device, each.dtype, each.shape, each.stride()) for each in (tensor, other)]
+    return forms[0] == forms[1]
 
 
 def overlaps(
@@ -116,7 +125,9 @@ class Placed:
         self._strides = entry.get("strides")
         if self._strides is None and (not self._written or not values.size):
             self._image = values
-            self.tensor = self._block = to_torch(values).to(device, copy=True)
+            own = shared_weights.lazy_copy(values)
+            self._block = to_torch(values).to(device, copy=True) if own is None else to_torch(own).to(device)
+            self.tensor = self._block
         else:
             if self._strides is None:
                 self._strides = [int(np.prod(values.shape[axis + 1 :])) for axis in range(values.ndim)]

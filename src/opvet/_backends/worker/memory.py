@@ -10,7 +10,8 @@ import numpy as np
 
 POISON = 0xFF  # NaN in every float type, and -1 in every signed integer
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_PERTURB = -1, -4, -6
-_mallopt = ctypes.CDLL(None).mallopt if platform.libc_ver()[0] == "glibc" else None
+_glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_mallopt = _glibc and _glibc.mallopt
 
 
 def keep_freed_blocks() -> None:
@@ -18,6 +19,12 @@ def keep_freed_blocks() -> None:
     if _mallopt:
         _mallopt(_M_MMAP_MAX, 0)
         _mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
+
+
+def trim() -> None:
+    """Give free memory back to the system."""
+    if _glibc:
+        _glibc.malloc_trim(0)
 
 
 def poison(byte: int, sizes: Sequence[int]) -> None:

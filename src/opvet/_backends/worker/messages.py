@@ -48,6 +48,13 @@ class BatchRequest(TypedDict):
     requests: Sequence[RunRequest]
 
 
+class ReachRequest(TypedDict):
+    """Look for a file of weights: see `shared_weights`. The reply is RAN if it is there, or else DECLINED."""
+
+    do: Literal["reach"]
+    file: Mapping[str, Any]
+
+
 class ReplyStatus(str, enum.Enum):
     """How a request ended."""
 

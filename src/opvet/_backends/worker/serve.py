@@ -20,11 +20,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from . import memory, wire
+from . import memory, shared_weights, wire
 from .adapters import prepare
 from .contract import Converted, StatedPrecision
 from .held import Held
-from .messages import BatchRequest, OtherWeights, Reply, ReplyStatus, RunRequest, StartRequest
+from .messages import BatchRequest, OtherWeights, ReachRequest, Reply, ReplyStatus, RunRequest, StartRequest
 
 _PYTHON_BUGS = (AttributeError, ImportError, KeyError, NameError, StopIteration, TypeError)
 _EXHAUSTED = (errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -89,9 +89,14 @@ class Server:
         self.options: Mapping[str, str] = {}
         self.held: Held | None = None
 
-    def replies(self, request: StartRequest | RunRequest | BatchRequest) -> Iterator[Reply]:
+    def replies(self, request: StartRequest | RunRequest | BatchRequest | ReachRequest) -> Iterator[Reply]:
         if request["do"] == "start":
             yield self.start(request)
+            return
+        if request["do"] == "reach":
+            yield Reply(
+                ReplyStatus.RAN if shared_weights.is_reachable(request["file"]) else ReplyStatus.DECLINED
+            )
             return
         for each in request["requests"] if request["do"] == "batch" else [request]:
             yield (reply := self.run(each))
@@ -130,6 +135,7 @@ class Server:
         adapter = self.adapter
         poison, want_kernel = request.get("poison", memory.POISON), request.get("want_kernel", False)
         case = {"sizes": (), **request["case"], "poison": poison, "want_kernel": want_kernel}
+        case = shared_weights.resolved(case) if "files" in case else case
         watched = [] if hasattr(adapter, "damage") else [(n, a, a.tobytes()) for n, a in case["inputs"]]
         try:
             held = self._load(case, {**self.options, **request.get("options", {})})

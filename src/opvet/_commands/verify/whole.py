@@ -153,7 +153,11 @@ class Whole:
 
     def _check_file(self, program: Program, original: Mapping[str, Any]) -> Outcome:
         """A PyTorch file nearly always gives the same weights again, and then they need not be sent."""
-        if (state := original.get("state")) and not self._session.checker.backend.lowers:
+        checker = self._session.checker
+        if (state := original.get("state")) and not checker.backend.lowers:
+            # With some weights mapped the others are few, and a second try would build the model again.
+            if any(map(checker.shares, state.values())):
+                return self._check(program, original)
             checksums = {name: wire.checksum(values) for name, values in state.items()}
             outcome = self._check(program, {**original, "state": checksums})
             if not outcome.retryable:

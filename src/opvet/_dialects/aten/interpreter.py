@@ -10,10 +10,13 @@ import torch
 
 from ..._errors import InvalidProgram, NoReference, first_line
 from ..._program import GRADIENT, Node, Program, Ref, Symbol
+from ..._program.operators import Tag
 from .. import isolation
 from . import kernels, registry
 from .arrays import flatten, is_representable, lay_out, overlay, storage_of, tensors_in
 from .schema import REQUIRES_GRAD, from_symbol, signature, written
+
+_PRODUCTS = Tag.MATRIX_PRODUCT | Tag.CONVOLUTION
 
 
 def differentiated(program: Program) -> frozenset[str]:
@@ -22,6 +25,16 @@ def differentiated(program: Program) -> frozenset[str]:
     if not asked:
         return frozenset()
     return frozenset(name for name, tensor in program.inputs.items() if tensor.requires_grad or name in asked)
+
+
+def may_change(program: Program) -> set[str]:
+    """The values that a call may write to, also through a view. No product gives a view of its operands."""
+    exposed: set[str] = set()
+    for node in reversed(program.nodes):
+        changes = written(node) or (node.op != GRADIENT and signature(node).reshapes)
+        if changes or (not exposed.isdisjoint(node.outputs) and not registry.operator(node).tags & _PRODUCTS):
+            exposed.update(node.reads)
+    return exposed
 
 
 @contextlib.contextmanager
@@ -89,13 +102,11 @@ class Interpreter:
 
     def _load_inputs(self) -> None:
         program = self.program
-        mutates = any(
-            written(node) or (node.op != GRADIENT and signature(node).reshapes) for node in program.nodes
-        )
+        exposed = may_change(program)
         gradients = differentiated(program) if self.backward else ()
         for name, tensor in program.inputs.items():
             value = lay_out(tensor)
-            if mutates and tensor.layout.plain:
+            if name in exposed and tensor.layout.plain:
                 value = value.clone()
             self.inputs[name] = value.requires_grad_() if name in gradients else value
         overlay(self.inputs, program.inputs)

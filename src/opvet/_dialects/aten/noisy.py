@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,10 +12,11 @@ from ..._program import GRADIENT, Node, Program, Ref, Symbol
 from ..._program.operators import Tag
 from ..contract import Evaluation, Trait
 from ..noise import Noise, is_power_of_two, unit
-from ..precision import is_quantised
+from ..precision import is_half, is_quantised
 from ..vanishing import tested_for_zero, vanishes
 from . import kernels, registry
 from .arrays import dtype_name, flatten, is_float, tensors_in, to_numpy
+from .large_products import LargeProduct
 from .reference import Reference
 from .stages import Stages, plus, scaled
 
@@ -68,6 +70,9 @@ class _Noisy(Reference):
             return super().compute(node, args, targets, dtype)
         # A compiler may fold what follows a product into an operand, and round that again.
         folds = self._is_graph and Trait.MATRIX in traits and not self.backward
+        product = self.large_product(node, args) if folds and not self._noise.loose else None
+        if product and self._tested.isdisjoint(node.outputs):
+            return args, [self._multiplied(node, product, name)]
         staged = folds or Trait.STAGED in traits
         self._stages = Stages(self._noise, node, name, self._noise.terms_of(node), staged, self.backward)
         self._stages.keeps_ones = self._is_graph and not self.backward
@@ -81,6 +86,26 @@ class _Noisy(Reference):
                     lost = vanishes(to_numpy(noisy), to_numpy(plain))
                     noisy.data.masked_fill_(torch.from_numpy(lost), 0)
         return wide_args, wide
+
+    def _multiplied(self, node: Node, product: LargeProduct, dtype: str) -> torch.Tensor:
+        """A large product in a graph, with the errors that `Stages` would give each of its terms.
+
+        The weights of one column share an error. The input carries that, which saves a pass over them.
+        """
+        noise, traits = self._noise, registry.traits(node)
+        error = noise.operand_error(dtype, traits, noise.terms_of(node), staged=True)
+
+        def shaken(operand: torch.Tensor, key: str) -> torch.Tensor:
+            unrounded = self._unrounded_operands.get(key)
+            wide = operand.double()
+            return scaled(noise, self._moved(wide, unit(unrounded) / 2) if unrounded else wide, error)
+
+        given = shaken(product.input, product.keys[0])
+        given = given * torch.from_numpy(noise.factors(given.shape[-1:], error))
+        addend = None if product.addend is None else shaken(product.addend, product.keys[2])
+        # Beside the errors of a half type, those of float32 are nothing.
+        held = torch.float32 if is_half(noise.precision.of(dtype, traits)) else torch.float64
+        return replace(product, input=given, addend=addend).computed(held).double()
 
     def kernel(self, node: Node, args: dict[str, Any]) -> Any:
         keeps_ones = registry.operator(node).keeps_whole or _is_cast(node)

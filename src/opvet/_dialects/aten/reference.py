@@ -20,6 +20,7 @@ from . import fork_probe, kernels, preconditions, registry
 from .arrays import dtype_name, flatten, is_float, storage_of, tensors_in, to_numpy
 from .interpreter import Interpreter
 from .kernels import each_tensor
+from .large_products import LargeProduct
 from .schema import signature, written
 
 
@@ -110,13 +111,16 @@ class Reference(Interpreter):
         return results
 
     def kernel(self, node: Node, args: dict[str, Any]) -> Any:
-        """Compute a call whose arguments are wide."""
+        """Compute a call whose arguments are wide. A subclass that replaces this gets large products too."""
         return kernels.reference(node, args)
 
     def compute(
         self, node: Node, args: dict[str, Any], targets: Sequence[str], dtype: torch.dtype | None
     ) -> tuple[dict[str, Any], list[Any]]:
         """The wide arguments, after the call, and its wide results. `dtype` is that of the first."""
+        sees_calls = type(self).kernel is not Reference.kernel
+        if not sees_calls and (product := self.large_product(node, args)):
+            return args, [product.computed(torch.float64)]
         if registry.operator(node).dtype_bound:
             own = {key: each_tensor(torch.clone, value) for key, value in args.items()}
             return own, flatten(self.kernel(node, own))
@@ -128,6 +132,10 @@ class Reference(Interpreter):
         }
         kernels.widen_dtypes(signature(node), wide, dtype)
         return wide, flatten(self.kernel(node, wide))
+
+    def large_product(self, node: Node, args: dict[str, Any]) -> LargeProduct | None:
+        """The call, if its weights are not to be widened all at once."""
+        return None if self.backward else LargeProduct.of(node, args)
 
     def stored(self, node: Node, wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """A subclass's chance to change a result before it is rounded for another node to read."""

@@ -16,6 +16,7 @@ from ..contract import Hold
 from ..precision import Grid, is_half
 from . import registry
 from .arrays import dtype_name, from_numpy, to_numpy, torch_dtype
+from .interpreter import may_change
 from .kernels import each_tensor
 from .reference import Reference
 from .schema import signature, written
@@ -43,12 +44,12 @@ class _Simulation(Reference):
     def _load_inputs(self) -> None:
         """Weights are widened for each call that reads them, unless they may be written to."""
         super()._load_inputs()
-        for node in self.program.nodes:
-            for name in node.reads if written(node) or signature(node).views else ():
-                if name in self.inputs:
-                    self.values[name] = self._widen(self.values[name])
+        for name in may_change(self.program) & self.inputs.keys():
+            self.values[name] = self._widen(self.values[name])
 
     def step(self, node: Node, args: dict[str, Any]) -> list[Any]:
+        if (product := self.large_product(node, args)) and node.outputs[0] in self._types:
+            return [self._held(node, node.outputs[0], product.computed(self._wide))]
         wide = {
             key: self._wide if _is_float_type(arg) else each_tensor(self._widen, arg)
             for key, arg in args.items()

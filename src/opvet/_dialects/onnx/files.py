@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,13 @@ from onnx import ModelProto, NodeProto, SequenceProto, TensorProto
 from onnx.external_data_helper import uses_external_data
 
 from ..._errors import InvalidProgram, UsageError
-from ..._program import dtypes
+from ..._program import dtypes, mapped
 from . import elements, reading
 
 MOST_NODES = 1_000_000
 MOST_AXES = 32  # NumPy's own limit before its release 2
 MOST_NESTING = 64  # subgraphs and functions within each other
+LEAST_MAPPED_BYTES = 1 << 25  # of a file. A mapping keeps it open, and there may be one for each tensor
 _MOST_SHARING = 16  # tensors may share bytes, but not add up to more than so many times their file
 _MOST_FILE_BYTES = 1 << 31  # protobuf's own limit
 _COMMENTS = frozenset(["doc_string", "metadata_props", "producer_name", "producer_version", "value_info"])
@@ -210,11 +212,16 @@ def external_initializers(model: ModelProto, path: Path) -> list[tuple[TensorPro
 
 
 def load_external(model: ModelProto, path: Path) -> dict[str, np.ndarray]:
-    """Read all external data. Most initializers are returned by name; the rest goes into `model`."""
-    loaded = {}
+    """Read or map all external data. Most initializers are returned by name; the rest goes into `model`."""
+    loaded, contents = {}, cache(mapped.of_file)
     try:
         for tensor, stored in external_initializers(model, path):
-            dtype, data = elements.dtype_of(tensor.data_type), _read(stored)
+            dtype = elements.dtype_of(tensor.data_type)
+            aligned = stored.offset % dtypes.numpy_dtype(dtype).alignment == 0
+            if aligned and stored.size and stored.file.stat().st_size >= LEAST_MAPPED_BYTES:
+                data = contents(stored.file)[stored.offset : stored.offset + stored.size]
+            else:
+                data = _read(stored)
             if elements.bits(dtype) < 8:  # onnx unpacks these
                 _embed(tensor, data)
             else:

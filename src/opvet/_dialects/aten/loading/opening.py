@@ -20,6 +20,7 @@ from ...._errors import UsageError, first_line
 from ...loading import Arrays, ModelSource
 from . import arguments
 from .pretrained import is_pretrained
+from .weights import move_to_disk
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +67,8 @@ def open_model(source: ModelSource, makes_inputs: bool = True) -> OpenedModel:
         t.device.type != "cpu" for t in user_model.state_of(model).values()
     ):
         model = (model if path else copy.deepcopy(model)).to("cpu")
+    if path:
+        move_to_disk(user_model.state_of(model).values())
     opened = OpenedModel(model, Arguments((), {}), path, None, (), own=own, seed=source.seed)
     return with_inputs(opened, source.inputs, source.dims, makes_inputs)
 
