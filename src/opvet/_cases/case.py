@@ -101,6 +101,10 @@ class CaseSource:
             yield SweepCase((self.name,), "", CaseKind.PLAIN, partial(_fail, error))
 
 
+def no_case() -> None:
+    """The `build` of a place in the plan that holds no case."""
+
+
 def _fail(error: Exception) -> None:
     raise error
 

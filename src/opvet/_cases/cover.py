@@ -176,15 +176,17 @@ def _priced(
         others = [variation for variation in subject.variations if variation not in first]
         chosen += rng.choices(others, [variation.weight for variation in others])
 
-    def build() -> Program | None:
-        # Copy the tensors: they cache their values, and thousands of streams each hold their last case.
-        own = replace(program, inputs={name: replace(tensor) for name, tensor in program.inputs.items()})
-        changed = varied(own, chosen, random.Random(point.seed)) if chosen else own
-        return changed if first else changed or own
-
+    build = partial(_build, program, chosen, bool(first), point.seed)
     label = " ".join(filter(None, (form.name, str(aim), *(variation.label for variation in first))))
     case = SweepCase(program.ops, point.dtype, subject.family.kind or kind, build, label)
     return _PricedCase(case, 1 + work / FEATURES[form.dialect].case_cost)
+
+
+def _build(program: Program, chosen: Sequence[Variation], needed: bool, seed: int) -> Program | None:
+    # Copy the tensors: they cache their values, and thousands of streams each hold their last case.
+    own = replace(program, inputs={name: replace(tensor) for name, tensor in program.inputs.items()})
+    changed = varied(own, chosen, random.Random(seed)) if chosen else own
+    return changed if needed else changed or own
 
 
 def example(form: Form, dtype: str, rng: random.Random) -> Program:

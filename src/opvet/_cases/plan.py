@@ -39,6 +39,7 @@ class SweepPlan:
     sources: Sequence[tuple[float, CaseSource]]  # each with its share of the cases
     notes: tuple[str, ...] = ()
     fit: Callable[[Iterator[SweepCase]], Iterator[SweepCase]] = iter  # adapts the cases to the backend
+    portable: bool = False  # whether each case's `build` can be pickled, so that another process may call it
 
     def cases(self) -> Iterator[SweepCase]:
         return self.fit(interleave((share, source.stream(self.selection)) for share, source in self.sources))
@@ -76,10 +77,11 @@ def plan(
             )
         return SweepPlan(selection, [(1.0, giant.source(deadline))], notes)
     fit = partial(deployed.as_deployed, backend, selection)
+    portable = not (model or backend.lowers)
     around = len(names) < len(request.ops)
     if around and not names:
-        return SweepPlan(selection, [(1.0, graphs.source(around))], notes, fit)
+        return SweepPlan(selection, [(1.0, graphs.source(around))], notes, fit, portable)
     alone = not any(next(source.cases(selection), None) for _, source in sources)
     sources.append((2.5, borrowed.installed(dialect, deadline, patient=alone or request.cases is not None)))
     sources.append((3.5 if backend.fuses or around else 0.3, graphs.source(around)))
-    return SweepPlan(selection, sources, notes, fit)
+    return SweepPlan(selection, sources, notes, fit, portable)

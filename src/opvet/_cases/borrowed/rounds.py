@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from ..._program import Program, dtypes
-from ..case import CaseKind, Selection, SweepCase
+from ..case import CaseKind, Selection, SweepCase, no_case
 from ..variations import Variation, variations, varied
 from .sample import BorrowedSample
 
 _PAIRED = 0.4  # the share of cases that get a second variation: many faults need two conditions
 _RETYPED = 0.3  # the share of varied cases that also get another dtype
-_NO_CASE = SweepCase((), "", CaseKind.PLAIN, lambda: None)
+_NO_CASE = SweepCase((), "", CaseKind.PLAIN, no_case)
 
 
 def cases(

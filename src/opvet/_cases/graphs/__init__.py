@@ -8,7 +8,7 @@ from functools import partial
 
 from ..._dialects import FEATURES
 from .. import cover
-from ..case import CaseKind, CaseSource, Selection, SweepCase
+from ..case import CaseKind, CaseSource, Selection, SweepCase, no_case
 from ..draft import Draft, Point
 from ..form import Family
 from . import aliasing, chains, formulas, rewrites
@@ -50,7 +50,7 @@ def _cases(around: bool, selection: Selection) -> Iterator[SweepCase]:
     family = Family(NAMES[0], forms, kind=CaseKind.GRAPH, shares=_SHARES, without=_WITHOUT)
     for case in cover.source(family.name, [family]).cases(replace(selection, ops=None)):
         # An unwanted graph becomes an empty case. Searching on for a wanted one could stall the plan.
-        yield case if fits(map(selection.wants_op, case.ops)) else replace(case, build=lambda: None)
+        yield case if fits(map(selection.wants_op, case.ops)) else replace(case, build=no_case)
 
 
 def _ops_of(step: ChainStep, dialect: str) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from ..case import CaseKind, Change
 from . import calls, extents, operands, preconditions
 from .operands import in_dtype, main_input, possible_dtypes
 
-__all__ = ["Varying", "in_dtype", "main_input", "possible_dtypes", "variations", "varied"]
+__all__ = ["Variation", "in_dtype", "main_input", "possible_dtypes", "variations", "varied"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,45 +44,58 @@ class Variation:
         changed = self.change(program, rng)
         return changed if changed is not None and preconditions.divides_safely(changed) else None
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _one_of_a_kind, (self.kind, self.change, self.weight)
+
+
+@cache
+def _one_of_a_kind(kind: CaseKind, change: Change, weight: float) -> Variation:
+    """Variations are compared by identity, so one that was pickled must come back as the same object."""
+    return Variation(kind, change, weight)
+
+
+def _variation(kind: CaseKind, change: Change, weight: float = 1) -> Variation:
+    return _one_of_a_kind(kind, change, weight)
+
 
 @cache
 def variations(dialect: str) -> Sequence[Variation]:
     """A dialect's variations, in the order in which they are applied. None undoes an earlier one."""
     first = [
-        Variation(CaseKind.EXTENT, extents.past_a_limit, 0.8),
-        Variation(CaseKind.EXTENT, extents.product_past_a_limit, 0.2),
-        Variation(CaseKind.EXTENT, extents.with_an_extent_of_one, 0.4),
-        Variation(CaseKind.REMAINDER, extents.with_a_remainder, 3),
-        Variation(CaseKind.REMAINDER, extents.with_a_nearby_extent, 0.4),
-        Variation(CaseKind.EXTENT, extents.of_higher_rank, 0.3),
-        Variation(CaseKind.EMPTY, extents.emptied, 0.4),
-        Variation(CaseKind.ATTRIBUTE, calls.along_another_axis),
-        Variation(CaseKind.LAYOUT, operands.with_a_broadcast_operand, 0.6),
-        Variation(CaseKind.DTYPE, operands.in_another_dtype, 2),
-        Variation(CaseKind.VALUES, operands.with_unusual_values, 4),
+        _variation(CaseKind.EXTENT, extents.past_a_limit, 0.8),
+        _variation(CaseKind.EXTENT, extents.product_past_a_limit, 0.2),
+        _variation(CaseKind.EXTENT, extents.with_an_extent_of_one, 0.4),
+        _variation(CaseKind.REMAINDER, extents.with_a_remainder, 3),
+        _variation(CaseKind.REMAINDER, extents.with_a_nearby_extent, 0.4),
+        _variation(CaseKind.EXTENT, extents.of_higher_rank, 0.3),
+        _variation(CaseKind.EMPTY, extents.emptied, 0.4),
+        _variation(CaseKind.ATTRIBUTE, calls.along_another_axis),
+        _variation(CaseKind.LAYOUT, operands.with_a_broadcast_operand, 0.6),
+        _variation(CaseKind.DTYPE, operands.in_another_dtype, 2),
+        _variation(CaseKind.VALUES, operands.with_unusual_values, 4),
     ]
     last = [
-        Variation(CaseKind.STATE, calls.repeated, 0.3),
-        Variation(CaseKind.STATE, calls.after_a_near_twin, 0.6),
+        _variation(CaseKind.STATE, calls.repeated, 0.3),
+        _variation(CaseKind.STATE, calls.after_a_near_twin, 0.6),
     ]
     if FEATURES[dialect].has_opsets:
         own = [
-            Variation(CaseKind.OPSET, calls.in_an_older_opset, 2),
-            Variation(CaseKind.CONSTANT, operands.with_constants, 2),
-            Variation(CaseKind.DYNAMIC, operands.with_dynamic_axes),
+            _variation(CaseKind.OPSET, calls.in_an_older_opset, 2),
+            _variation(CaseKind.CONSTANT, operands.with_constants, 2),
+            _variation(CaseKind.DYNAMIC, operands.with_dynamic_axes),
         ]
         return (*first, *own, *last)
     from . import aten_forms  # imports PyTorch
 
     own = [
-        Variation(CaseKind.DTYPE, operands.with_mixed_dtypes),
-        Variation(CaseKind.IN_PLACE, aten_forms.in_place),
-        Variation(CaseKind.OUT, aten_forms.into_out, 1.5),
-        Variation(CaseKind.BACKWARD, aten_forms.backward, 2.5),
-        Variation(CaseKind.LAYOUT, operands.in_another_layout, 4),
-        Variation(CaseKind.LAYOUT, operands.in_channels_last, 1.5),
-        Variation(CaseKind.CONSTANT, operands.with_constants, 0.2),
-        Variation(CaseKind.DYNAMIC, operands.with_dynamic_axes, 0.2),
+        _variation(CaseKind.DTYPE, operands.with_mixed_dtypes),
+        _variation(CaseKind.IN_PLACE, aten_forms.in_place),
+        _variation(CaseKind.OUT, aten_forms.into_out, 1.5),
+        _variation(CaseKind.BACKWARD, aten_forms.backward, 2.5),
+        _variation(CaseKind.LAYOUT, operands.in_another_layout, 4),
+        _variation(CaseKind.LAYOUT, operands.in_channels_last, 1.5),
+        _variation(CaseKind.CONSTANT, operands.with_constants, 0.2),
+        _variation(CaseKind.DYNAMIC, operands.with_dynamic_axes, 0.2),
     ]
     return (*first, *own, *last)
 
