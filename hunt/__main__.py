@@ -8,20 +8,18 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from importlib.metadata import version
 
-import numpy as np
-
-from . import RUNTIMES
+from . import RUNTIMES, result_of
 
 
-def in_a_child(run, fault):
+def in_a_child(runtime, name):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        return child.submit(run, fault).result()
+        return child.submit(result_of, runtime, name).result()
 
 
-def attempt(run, fault):
+def attempt(runtime, name, fault):
     """The exit status, and what came."""
     try:
-        result = np.asarray(in_a_child(run, fault) if fault.kills else run(fault))
+        result = (in_a_child if fault.kills else result_of)(runtime, name)
     except BrokenProcessPool:
         return 1, "the process died"
     except Exception as error:
@@ -45,7 +43,7 @@ def main(words=None):
     worst = 0
     for name in arguments.names or module.FAULTS:
         fault = module.FAULTS[name]
-        status, got = attempt(module.run, fault)
+        status, got = attempt(arguments.runtime, name, fault)
         lines = f"gone     {name}", f"FAULT    {name}: {got}, not {fault.expected}", f"not run  {name}: {got}"
         print(lines[status])
         worst = max(worst, status)

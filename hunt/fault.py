@@ -51,8 +51,8 @@ class Graph(Fault):
 class Call(Fault):
     """A PyTorch function, and its operands. Lists stand for tensors."""
 
-    def __init__(self, function, *operands, expected, rtol=Fault.rtol, throws=""):
-        super().__init__(expected, rtol, throws)
+    def __init__(self, function, *operands, expected, rtol=Fault.rtol, throws="", kills=False):
+        super().__init__(expected, rtol, throws, kills)
         self.function, self.operands = function, operands
 
     def inputs(self):

@@ -115,4 +115,14 @@ FAULTS = {
         F.cross_entropy, torch.tensor([[0.0, 20]] * 4096).half(), torch.tensor([[1.0, 0]] * 4096).half(),
         expected=20,
     ),
+    "antialias-one-column": Call(
+        lambda x: F.interpolate(x, (4, 1), mode="bilinear", antialias=True).flatten(), [[[[1.0], [-1]]]],
+        expected=[1, 0.5, -0.5, -1],
+    ),
+    "cov-zeroes-input": Call(
+        lambda x, counts: x + 0 * torch.cov(x, fweights=counts).sum(), [[1.0], [2]], [7], expected=[[1], [2]]
+    ),
+    "cosine-similarity-half": Call(
+        F.cosine_similarity, torch.ones(1, 1).half(), torch.zeros(1, 1).half(), expected=[0]
+    ),
 }  # fmt: skip

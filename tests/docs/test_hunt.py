@@ -21,8 +21,7 @@ def hunt(monkeypatch):
 
 def test_each_row_has_its_repro_and_each_repro_its_row(hunt):
     page = (ROOT / "docs" / "hunt.md").read_text(encoding="utf-8")
-    listed = page.partition("## CUDA")[0]
-    _, *parts = re.split(r"`python -m hunt (\w+)`", listed)
+    _, *parts = re.split(r"`python -m hunt (\w+)`", page.partition("## How often a finding is real")[0])
     rows = [re.findall(r"^\| `([\w-]+)` \|", table, re.M) for table in parts[1::2]]
     assert dict(zip(parts[::2], rows, strict=True)) == {
         runtime: list(hunt(runtime).FAULTS) for runtime in hunt("").RUNTIMES

@@ -6,7 +6,8 @@ import torch
 from opvet import guard
 from opvet.guard._operator import operator, tensors_in
 
-ON_THE_CPU = [known for known in guard.CATALOGUE if known.device == "cpu" and known.probe]
+ON_THE_CPU = [known for known in guard.CATALOGUE if known.device == "cpu"]
+STRIDED_OUT = [known for known in ON_THE_CPU if known.name.endswith("-out")]
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +37,9 @@ def transposed(block, shape):
     return block.flatten()[: shape.numel()].view(shape[::-1]).permute(*reversed(range(len(shape))))
 
 
-@pytest.mark.parametrize("known", ON_THE_CPU, ids=lambda known: known.name)
+@pytest.mark.parametrize(
+    "known", [known for known in STRIDED_OUT if known.probe], ids=lambda known: known.name
+)
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_guard_is_on_exactly_if_the_kernel_is_faulty_and_then_mends_it(known):
     faulty = not (is_right(known, sliced) and is_right(known, transposed))
@@ -58,9 +61,7 @@ RESIZING = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [one.op for one in guard.CATALOGUE if one.name.endswith("-out") and not one.probe]
-)
+@pytest.mark.parametrize("name", [one.op for one in STRIDED_OUT if not one.probe])
 @pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
 def test_a_kernel_that_resizes_its_target_keeps_to_it_when_guarded(name):
     op = operator(name)
@@ -81,3 +82,11 @@ def test_the_median_of_a_broadcast_is_its_one_value_when_guarded(median):
     rows = torch.tensor([1.0, 9, 9])[:1].expand(3)
     assert (median(rows, 0).values, median(torch.tensor(4.0), 0).values) == (1, 4)
     assert [status.name for status in guard.status() if status.hits] == [f"cpu-{median.__name__}-broadcast"]
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_an_antialiased_column_is_right_when_guarded(mode):
+    x = torch.arange(15.0).reshape(1, 1, 5, 3) ** 2
+    row = torch.nn.functional.interpolate(x.mT, (1, 7), mode=mode, antialias=True)
+    guard.install(*guard.CATALOGUE)
+    assert torch.allclose(torch.nn.functional.interpolate(x, (7, 1), mode=mode, antialias=True), row.mT)

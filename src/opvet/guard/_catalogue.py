@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from . import _strided_out, remedies
+from . import _cuda, _strided_out, remedies
 from ._guard import Guard
+from ._operator import OperatorHandle
 
 
 def _product_with_out_dtype(op: str, *batch: int) -> Guard:
@@ -49,6 +50,25 @@ def _median_of_a_broadcast(op: str) -> Guard:
     )
 
 
+def _antialiased_column(mode: str) -> Guard:
+    def as_a_row(op: OperatorHandle, **args: Any) -> Any:
+        """Resize the transposed image"""
+        turned = {"self": args["self"].mT, "output_size": args["output_size"][::-1]}
+        turned |= {"scales_h": args["scales_w"], "scales_w": args["scales_h"]}
+        return op(**{**args, **turned}).mT.contiguous()
+
+    return Guard(
+        f"cpu-antialiased-{mode}-column",
+        f"aten._upsample_{mode}2d_aa",
+        "cpu",
+        when=lambda output_size: output_size[1] == 1 < output_size[0],
+        remedy=as_a_row,
+        probe=lambda device: (torch.tensor([[[[1.0], [-1]]]], device=device), [4, 1], False),
+        source="opvet sweep -b torch:cuda, where the GPU was right",
+        confirmed_on="x86-64, PyTorch 2.13",
+    )
+
+
 CATALOGUE: tuple[Guard, ...] = (
     Guard(
         "mps-convolution-out-channels",
@@ -61,24 +81,10 @@ CATALOGUE: tuple[Guard, ...] = (
     ),
     _product_with_out_dtype("mm"),
     _product_with_out_dtype("bmm", 2),
-    Guard(
-        "cuda-layer-norm-past-2^32",
-        "aten.native_layer_norm",
-        "cuda",
-        when=lambda input: input.numel() >= 2**32,
-        remedy=remedies.split,
-        source="https://github.com/pytorch/pytorch/issues/181555",
-        confirmed_on="NVIDIA H200, PyTorch 2.11",
-    ),
-    Guard(
-        "cuda-rms-norm-past-2^32",
-        "aten._fused_rms_norm",
-        "cuda",
-        when=lambda input: input.numel() >= 2**32,
-        remedy=remedies.split,
-        source="opvet sweep -b torch:cuda --giant",
-    ),
+    *_cuda.guards(),
     _median_of_a_broadcast("median"),
     _median_of_a_broadcast("nanmedian"),
+    _antialiased_column("bilinear"),
+    _antialiased_column("bicubic"),
     *_strided_out.guards(),
 )

@@ -43,7 +43,8 @@ _CALLS: dict[str, Callable[[], tuple[Any, ...]]] = {
 }
 
 
-def _has_strided_target(op: OperatorHandle, **args: Any) -> bool:
+def has_strided_target(op: OperatorHandle, **args: Any) -> bool:
+    """Whether a tensor that the call writes its result to is not contiguous."""
     return not all(args[name].is_contiguous() for name in op.targets)
 
 
@@ -51,9 +52,9 @@ def _has_strided_target(op: OperatorHandle, **args: Any) -> bool:
 # memory beside it is spoilt, which a probe does not see.
 _RESIZING: dict[str, Callable[..., bool]] = {
     "linear.out": lambda input, out: input.dim() == 1 and not out.is_contiguous(),
-    "adaptive_avg_pool2d.out": _has_strided_target,
-    "max_pool3d_with_indices.out": _has_strided_target,
-    "max_unpool2d.out": _has_strided_target,
+    "adaptive_avg_pool2d.out": has_strided_target,
+    "max_pool3d_with_indices.out": has_strided_target,
+    "max_unpool2d.out": has_strided_target,
     "binary_cross_entropy.out": lambda reduction: reduction != 0,
     "soft_margin_loss.out": lambda reduction: reduction != 0,
 }
@@ -74,7 +75,7 @@ def guards() -> Iterator[Guard]:
             f"cpu-{overload.partition('.')[0].strip('_').replace('_', '-')}-out",
             f"aten.{overload}",
             "cpu",
-            when=_RESIZING.get(overload, _has_strided_target),
+            when=_RESIZING.get(overload, has_strided_target),
             remedy=remedies.out_of_place,
             probe=partial(_probe, overload) if overload in _CALLS else None,
             source="opvet sweep -b torch:cpu",

@@ -82,6 +82,24 @@ def _indices_in_image(axes: int, args: Args) -> None:
     agree = indices.shape == gradient.shape and indices.shape[:-axes] == image.shape[:-axes]
     require(agree, "the shapes of self, grad_output and indices do not agree")
     require(((indices >= 0) & (indices < image.shape[-axes:].numel())).all(), "an index lies outside self")
+    if "dilation" in args and not _in_own_windows(axes, args):
+        raise NoReference("an index lies outside its window, where only some kernels look for it")
+
+
+def _in_own_windows(axes: int, args: Args) -> bool:
+    """Whether a forward pass could have given these indices."""
+    indices = as_array(args["indices"])
+    settings = args["kernel_size"], args["stride"] or args["kernel_size"], args["padding"], args["dilation"]
+    for place, window, size, stride, padding, step in zip(
+        np.unravel_index(indices, args["self"].shape[-axes:]),
+        np.indices(indices.shape[-axes:], sparse=True),
+        *(np.broadcast_to(each, axes) for each in settings),
+        strict=True,
+    ):
+        tap, between = np.divmod(place + padding - window * stride, step)
+        if between.any() or (tap < 0).any() or (tap >= size).any():
+            return False
+    return True
 
 
 for _axes in (1, 2, 3):

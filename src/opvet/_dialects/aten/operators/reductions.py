@@ -9,18 +9,39 @@ import torch
 
 from ...._errors import NoReference
 from ...._program.operators import Tag
+from ...choices import Picker
 from ...contract import Trait
 from ..calls import AtenCall, Tensors
 from ..preconditions import require
 from ..registry import Args, declare
+from ..schema import AtenSignature
 
 declare("sum", Trait.SUMS, Tag.WRAPS, ieee=True)
 declare("nansum cumsum trace", Trait.SUMS, Tag.WRAPS)
 declare("mean", Trait.SUMS)
 declare("prod cumprod diff", tags=Tag.WRAPS)
-declare("var std var_mean std_mean", fused=True)
+declare("var std", fused=True)
 declare("logsumexp", Trait.APPROXIMATED)
 declare("segment_reduce", tags=Tag.RIGID)
+
+
+def _with_summed_mean(declared: AtenSignature, args: Args) -> tuple[torch.Tensor, torch.Tensor]:
+    """The kernel keeps a running mean, which an infinity turns into NaN unless it comes last."""
+    spread, mean = declared.overload(**args)
+    if mean.isnan().any():
+        mean.data.copy_(args["self"].mean(args.get("dim") or None, keepdim=args.get("keepdim", False)))
+    return spread, mean
+
+
+def _running_mean(call: AtenCall, picker: Picker) -> Tensors:
+    """So NaN is allowed where the mean is infinite."""
+    mean = call.results[1]
+    return {1: call.one_of(picker, 1, mean.masked_fill(mean.isinf(), math.nan))} if mean.isinf().any() else {}
+
+
+declare("var_mean std_mean", fused=True, meaning=_with_summed_mean, choices=_running_mean)
+# Given one observation and its frequency, the kernel fills its operand with zeros.
+declare("cov", stock=lambda declared, args: declared.overload(**{**args, "self": args["self"].clone()}))
 
 
 def _powers_out_of_range(key: str, call: AtenCall) -> Tensors:

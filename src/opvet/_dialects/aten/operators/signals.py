@@ -11,7 +11,8 @@ from ...contract import Trait
 from ..arrays import is_float
 from ..calls import AtenCall
 from ..infinities import lost_images, spread_within
-from ..registry import declare
+from ..registry import Args, declare
+from ..schema import AtenSignature
 
 _BICUBIC = 2  # a sampler's `interpolation_mode`
 
@@ -30,14 +31,26 @@ def _interpolation_spread(call: AtenCall, cubic: bool = False) -> torch.Tensor:
     )
 
 
+def _antialiased(declared: AtenSignature, args: Args) -> torch.Tensor:
+    """The CPU's kernel repeats the first row if the result is one column. So compute that as a row."""
+    result: torch.Tensor = declared.overload(**args)
+    if result.shape[-1] != 1 or result.shape[-2] == 1:
+        return result
+    turned = {key: args[key].mT.contiguous() for key in ("self", "input", "out") if key in args}
+    turned |= {key: args[key][::-1] for key in ("output_size", "scale_factors") if args.get(key)}
+    if "scales_h" in declared.names:
+        turned |= {"scales_h": args.get("scales_w"), "scales_w": args.get("scales_h")}
+    row = declared.overload(**{**args, **turned})
+    return result.copy_(row.mT) if "out" in args else row.mT.contiguous()
+
+
 declare("upsample_nearest?d _upsample_nearest_exact?d", Trait.EXACT)
-declare("*upsample_*linear?d *upsample_*linear?d_aa", interpolates=True, spread=_interpolation_spread)
-declare("grid_sampler grid_sampler_?d", interpolates=True, spread=_interpolation_spread)
-declare(
-    "upsample_bicubic2d _upsample_bicubic2d_aa",
-    interpolates=True,
-    spread=partial(_interpolation_spread, cubic=True),
-)
+_linear = partial(declare, interpolates=True, spread=_interpolation_spread)
+_cubic = partial(declare, interpolates=True, spread=partial(_interpolation_spread, cubic=True))
+_linear("*upsample_*linear?d grid_sampler grid_sampler_?d")
+_linear("_upsample_bilinear2d_aa", meaning=_antialiased)
+_cubic("upsample_bicubic2d")
+_cubic("_upsample_bicubic2d_aa _upsample_lanczos2d_aa", meaning=_antialiased)
 declare("*upsample_*_backward", Trait.SCATTERED)
 declare(
     "*upsample_*linear*_backward *upsample_bicubic*_backward grid_sampler_?d_backward",
