@@ -28,6 +28,8 @@ _BUILT_IN = {
     "migraphx": "install MIGraphX from ROCm, and put /opt/rocm/lib on PYTHONPATH",
     "tvm": "pip install apache-tvm onnx",
     "iree": "pip install iree-base-compiler iree-base-runtime onnx",
+    "litert": "pip install litert-torch",
+    "mnn": "pip install MNN",
     "torch_onnx": "pip install torch onnx onnxscript",
 }
 
