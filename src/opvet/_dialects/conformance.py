@@ -46,6 +46,12 @@ def conformance_samples(dialect: str) -> ConformanceSamples:
     return cast(ConformanceSamples, import_module(f"{__package__}.{dialect}.conformance"))
 
 
+def binary_case(dialect: str, op: str, x: Tensor, w: Tensor) -> Program:
+    """The Program `y = x + w`, `x - w` or `x * w`, for "add", "sub" or "mul"."""
+    own = conformance_samples(dialect)
+    return Program(dialect, {"x": x, "w": w}, (own.binary(op, "x", "w"),), ("y",), own.OPSETS)
+
+
 def ordinary(*shape: int, seed: int = 0, **fields: Any) -> Tensor:
     """A float32 tensor of distinct values between -2 and 2."""
     return Tensor(shape, "float32", Recipe("distinct", seed, -2, 2), **fields)

@@ -114,6 +114,12 @@ class Dialect(Protocol):
         Raises InvalidProgram or NoReference, and nothing else.
         """
 
+    def evaluate_flushing(self, program: Program, least: Mapping[str, float], exact_too: bool) -> Evaluation:
+        """As `evaluate`, if nodes read as zero each value that is smaller than `least` has for its dtype.
+
+        Nodes that only move, compare or cast do so only with `exact_too`.
+        """
+
     def trace(
         self, program: Program, stand_in: Callable[[Program], Sequence[np.ndarray]] | None = None
     ) -> Trace:
@@ -189,6 +195,11 @@ class Dialect(Protocol):
 
     def second_opinion(self, program: Program) -> Mapping[str, np.ndarray] | None:
         """The results of an implementation that shares no kernel with the reference, if there is one."""
+
+    def with_patches(
+        self, program: Program, case: Mapping[str, Any], patched: Collection[str]
+    ) -> Mapping[str, Any]:
+        """A Program's case, such that it calls the Python functions that are `patched` in the worker."""
 
     def encode_calls(self, calls: Sequence[Program], expected: Sequence[Evaluation]) -> list[dict[str, Any]]:
         """As `encode`, for the `calls_of` a Program. The requests name one model, if the calls allow that."""

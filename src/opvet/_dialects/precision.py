@@ -20,7 +20,8 @@ class Precision:
     # The narrower types that it computes in, by declared dtype.
     everywhere: Mapping[str, str] = field(default_factory=dict)  # any value may be held in it
     matrix: Mapping[str, str] = field(default_factory=dict)  # only on matrix units, as TF32 is
-    flushes_subnormals: bool = False
+    flushes_subnormals: bool = False  # some of its kernels may
+    flushed: tuple[str, ...] = ()  # the dtypes whose subnormals a probe has seen all its arithmetic flush
     adds_in_place: bool = False  # a scatter rounds after each term, as atomic additions do
     rounds_partial_sums: bool = False  # of a half-precision product, to the half type
     coarse_trigonometry: bool = False  # as shading languages allow

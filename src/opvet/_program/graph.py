@@ -85,6 +85,9 @@ class Node:
     variant: str = ""
     name: str = ""  # in the user's model
     no_grad: bool = False  # ATen: runs under `torch.no_grad()` in a Program that has gradients
+    # ATen: the Python functions through which a user's model made the call, such as "torch.Tensor.bmm", with
+    # spaces between. It is "torch.ops" if there was none, and empty if any might be used.
+    via: str = ""
 
     @cached_property
     def reads(self) -> tuple[str, ...]:

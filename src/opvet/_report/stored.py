@@ -182,9 +182,9 @@ def _releases(stored: Mapping[str, Any] | None) -> Releases | None:
     return Releases(stored["package"], first, last, since, fixed_in)
 
 
-def _precision(everywhere: object, matrix: object, **stated: object) -> Precision:
+def _precision(everywhere: object, matrix: object, flushed: object = None, **stated: object) -> Precision:
     flags = {key: typed(value, bool) for key, value in stated.items()}
-    return Precision(_texts(everywhere), _texts(matrix), **flags)
+    return Precision(_texts(everywhere), _texts(matrix), flushed=all_typed(flushed or [], str), **flags)
 
 
 def _texts(mapping: object) -> dict[str, str]:

@@ -10,6 +10,7 @@ from .._dialects import Precision, Trait, dialect
 from .._program import Program, dtypes
 
 _IN_PRODUCTS = " in matrix products and convolutions"
+_FLUSHED = "0 where subnormal"  # in the place of a type
 
 
 @dataclass(frozen=True, order=True)
@@ -32,6 +33,8 @@ class Narrowing:
 
     def affects(self, program: Program) -> bool:
         """Whether a Program has an input of this dtype, and an operator that it applies to."""
+        if self.held == _FLUSHED:  # only a case that needed the probe has it
+            return True
         if all(tensor.dtype != self.declared for tensor in program.inputs.values()):
             return False
         traits = map(dialect(program.dialect).traits, program.nodes)
@@ -45,11 +48,18 @@ def narrowings(precision: Precision) -> list[Narrowing]:
         for only_in_products, narrowed in ((False, precision.everywhere), (True, precision.matrix))
         for declared, held in narrowed.items()
         if declared != held
-    ]
+    ] + [Narrowing(declared, _FLUSHED, False) for declared in precision.flushed]
 
 
 def in_words(applied: Collection[Narrowing]) -> tuple[str, ...]:
-    """One sentence for a person, or none. Of several types for one dtype, it names the coarsest."""
+    """Sentences for a person."""
+    flushed = " and ".join(sorted(each.declared for each in applied if each.held == _FLUSHED))
+    probed = f"A probe shows that the device flushes subnormal {flushed} numbers to 0. opvet allows for that."
+    return _narrower_types([each for each in applied if each.held != _FLUSHED]) + (probed,) * bool(flushed)
+
+
+def _narrower_types(applied: Collection[Narrowing]) -> tuple[str, ...]:
+    """One sentence, or none. Of several types for one dtype, it names the coarsest."""
     coarsest = {
         (each.declared, each.only_in_products): each.held
         for each in sorted(applied, key=lambda each: (-_digits(each.held), each))

@@ -11,6 +11,7 @@ import numpy as np
 from ..._dialects import Evaluation, Noise, Precision, try_evaluate
 from ..._judge import Outcome, Symptom, Verdict, judge
 from ..._judge.outcome import Doubt, undecided
+from ..._judge.subnormals import Judge
 from ..._program import Program
 from .. import Reply, ReplyStatus
 from .failures import after_adapter_error
@@ -23,11 +24,17 @@ def judge_reply(
     expected: Evaluation,
     reply: Reply,
     witness: Callable[[], Mapping[str, np.ndarray] | None] | None = None,
+    review: Callable[[Outcome, Judge], Outcome] | None = None,
 ) -> Outcome:
-    """The verdict on a reply to a case. `witness` gives another runtime's results, if the judge asks."""
+    """The verdict on a reply to a case.
+
+    `witness` gives another runtime's results, if the judge asks. `review` may have the results judged again.
+    """
     unrun = partial(Outcome, reason=_one_line(reply.reason), expected=expected, retryable=reply.retryable)
     if reply.status is ReplyStatus.DECLINED:
         return unrun(Verdict.UNSUPPORTED)
+    if reply.status is ReplyStatus.SPOILT:
+        return unrun(Verdict.UNDECIDED, retryable=True)
     precision = Precision(**reply.precision)
     if reply.status is ReplyStatus.THREW and not reply.spoilt and _rounding_invalidates(program, precision):
         outcome = undecided(Doubt.ROUNDING, "rounding errors alone make the program invalid")
@@ -41,7 +48,10 @@ def judge_reply(
         return Outcome(Verdict.WRONG, reason, Symptom.SHAPE, expected=expected)
     actual = dict(zip(expected.values, reply.results, strict=True))
     damage = (Symptom(reply.damage[0]), reply.damage[1]) if reply.damage else None
-    outcome = judge(program, expected, actual, precision, witness, damage, overlaps_of(reply, expected))
+    overlaps = overlaps_of(reply, expected)
+    judged = partial(judge, precision=precision, witness=witness, damage=damage, overlaps=overlaps)
+    outcome = judged(program, expected, actual)
+    outcome = review(outcome, judged) if review else outcome
     if reply.overwrote and outcome.verdict is not Verdict.WRONG:
         reason, symptom = "a result of an earlier call has changed", Symptom.RESULT_CHANGED
         outcome = Outcome(Verdict.WRONG, reason, symptom, expected=expected, actual=outcome.actual)

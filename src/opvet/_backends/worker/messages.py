@@ -69,6 +69,7 @@ class ReplyStatus(str, enum.Enum):
     # A worker never sends these two. opvet uses them when no reply comes.
     DIED = "died"
     HUNG = "hung"
+    SPOILT = "spoilt"  # nor this one: the device broke during a case that a new process then ran
 
 
 class OtherWeights(NotImplementedError):
@@ -85,7 +86,8 @@ class Reply:
 
     status: ReplyStatus
     reason: str = ""  # why the request did not succeed
-    spoilt: bool = False  # whether a device error would make every later case in this process fail
+    while_running: bool = False  # whether it was declined only after the device had begun to run it
+    spoilt: bool = False  # whether the device no longer worked afterwards; opvet sets this
     retryable: bool = False  # whether the case was not to blame: see `OtherWeights` and `Died.killed`
     # These answer a StartRequest.
     description: Mapping[str, Any] = field(default_factory=dict)  # see `contract.Facts`

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..._backends.worker.live.messages import Operand, WatchedCall
 from ..._dialects import Precision, Tag, aten, operator_named
+from ..._dialects.aten.call_sites import DIRECT
 from ..._dialects.aten.schema import lookup, without_defaults, written
 from ..._errors import InvalidProgram, NoReference
 from ..._judge import Outcome, Symptom, Verdict, judge
@@ -33,7 +34,7 @@ def program_of(call: WatchedCall) -> Program:
     inputs = {_input(place): tensor_of(entry) for place, entry in enumerate(call["inputs"])}
     declared = lookup(call["op"], call["variant"])
     args = without_defaults(declared, {key: store.read_arg(arg) for key, arg in call["args"].items()})
-    node = Node(call["op"], args, (), call["variant"], call["place"]).renamed(_input)
+    node = Node(call["op"], args, (), call["variant"], call["place"], via=DIRECT).renamed(_input)
     if "results" in call:
         made = [values is not None for values in call["results"]]
     else:  # it never returned

@@ -119,7 +119,7 @@ class Parts:
         for index in sorted(indices):
             node = self.nodes[index].renamed(lambda name: numbers.setdefault(name, f"v{len(numbers)}"))
             operands = [(t.shape, t.dtype, t.layout, t.constant) for t in self.trace.operands[index].values()]
-            described.append((node.op, node.variant, node.args, node.outputs, operands))
+            described.append((node.op, node.variant, node.via, node.args, node.outputs, operands))
         return repr(described)
 
 

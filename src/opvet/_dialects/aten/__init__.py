@@ -3,11 +3,13 @@
 from ..._program import Program, edits
 from ..isolation import isolated
 from .aliases import wrong_alias
+from .flushing import evaluate_flushing
 from .inside import inner_calls, leaves
 from .opaque import encode, evaluate
 from .open_results import open_elements
 from .operators.convolution import by_rank
 from .opinions import second_opinion, stock
+from .patches import with_patches
 from .registry import family, operator, traits
 from .schema import copy_node, defaults, gives_views, qualified_name, without_argument, written
 from .simulation import simulate
@@ -15,6 +17,7 @@ from .source import encode_calls
 from .tracing import trace
 
 evaluate = isolated(evaluate)
+evaluate_flushing = isolated(evaluate_flushing)
 inner_calls = isolated(inner_calls)
 leaves = isolated(leaves)
 open_elements = isolated(open_elements)
@@ -29,6 +32,7 @@ __all__ = [
     "encode",
     "encode_calls",
     "evaluate",
+    "evaluate_flushing",
     "family",
     "gives_views",
     "has_half_quantised_product",
@@ -43,6 +47,7 @@ __all__ = [
     "stock",
     "trace",
     "traits",
+    "with_patches",
     "without_argument",
     "written",
     "wrong_alias",

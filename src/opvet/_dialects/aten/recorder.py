@@ -27,6 +27,7 @@ from .arrays import (
     tensors_in,
     to_numpy,
 )
+from .call_sites import DIRECT, live_via
 from .mode import Mode
 from .schema import REQUIRES_GRAD, lookup, to_symbol, without_defaults, written
 
@@ -170,7 +171,8 @@ class Recorder(Mode):
         """Append a node, with a new name for each tensor among its results."""
         stem = registry.stem(node.op).strip("_")
         outputs = tuple(self._bind(item, stem) if isinstance(item, torch.Tensor) else "" for item in results)
-        self.nodes.append(replace(node, outputs=outputs, name=self._scope()))
+        via = DIRECT if self._leaves else live_via(node.op) if self._private else ""
+        self.nodes.append(replace(node, outputs=outputs, name=self._scope(), via=via))
         self._lines[self.nodes[-1].key] = self._line()
 
     def _leave_out(

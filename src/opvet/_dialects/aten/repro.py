@@ -23,6 +23,7 @@ from ..repro import ReproCase, Steps
 from .interpreter import differentiated
 from .kernel_repro import add_pytest_case, opening
 from .numbers import with_parameters
+from .patches import patched_speller
 from .source import Spelling, call_source, function_source, kernel_of, literal, variables
 from .spelling import speller
 
@@ -71,7 +72,7 @@ def steps(case: ReproCase, attachments: Attachments) -> Steps:
     elif (calls := calls_of(program)) and not kernel and _is_called_again(case):
         shared, parameters = with_parameters(calls)
         definitions.append(
-            function_source(shared, spell=_speller(shared, calls[-1]), numbers=parameters).rstrip()
+            function_source(shared, spell=_speller(shared, calls[-1], case), numbers=parameters).rstrip()
         )
         setup += [f"loaded = {_function(program, 'model', wrapper)}", *["kept = []"] * case.keeps]
         for place, one in enumerate(calls):
@@ -84,12 +85,12 @@ def steps(case: ReproCase, attachments: Attachments) -> Steps:
     else:
         for number, earlier in enumerate(program.earlier, 1):
             name = f"earlier_{number}"
-            definitions.append(_definition(earlier, name))
+            definitions.append(_definition(earlier, name, case))
             setup += [
                 *_inputs(earlier, wrapper, attachments),
                 *_as_earlier([_call(earlier, name, wrapper)], None),
             ]
-        definitions.append(_definition(program, "model"))
+        definitions.append(_definition(program, "model", case))
         setup += (inputs := _inputs(program, wrapper, attachments, None if kernel else case.watched))
         call = [f"outputs = {_call(program, 'model', wrapper)}"]
     if case.on_device and "definitions" not in case.adapter:  # with those, PyTorch does not run the model
@@ -122,9 +123,15 @@ def _as_earlier(call: list[str], case: ReproCase | None) -> list[str]:
     return [*call[:-1], f"{call[-1]}  # the fault needs this call first", *keeping]
 
 
-def _speller(shared: Program, last: Program) -> Spelling:
+def _usual_speller(program: Program, case: ReproCase) -> Spelling:
+    """Where functions are patched, the calls are written as the worker has them, so that both agree."""
+    patched = case.adapter.get("patched", "").split()
+    return patched_speller(program, patched) if patched else speller(program)
+
+
+def _speller(shared: Program, last: Program, case: ReproCase) -> Spelling:
     """A call with a number that varies is written as the worker has it."""
-    usual, plain = speller(last), dict(zip(shared.nodes, last.nodes, strict=True))
+    usual, plain = _usual_speller(last, case), dict(zip(shared.nodes, last.nodes, strict=True))
     return lambda node, names: (
         usual(plain[node], names) if node.args == plain[node].args else call_source(node, names)
     )
@@ -175,8 +182,8 @@ def _adapter_definitions(case: ReproCase) -> list[str]:
     return [f"{text}\n" for text in ("\n".join(filter(None, own)), lines.get("definitions")) if text]
 
 
-def _definition(program: Program, name: str) -> str:
-    source = function_source(program, spell=speller(program))
+def _definition(program: Program, name: str, case: ReproCase) -> str:
+    source = function_source(program, spell=_usual_speller(program, case))
     return source.replace("def model(", f"def {name}(", 1).rstrip()
 
 

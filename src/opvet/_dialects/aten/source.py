@@ -99,7 +99,8 @@ def call_source(node: Node, names: Mapping[str, str]) -> str:
     return f"torch.ops.{node.op}.{node.overload or 'default'}({', '.join(parts)})"
 
 
-def _statement(node: Node, call: str, names: Mapping[str, str]) -> str:
+def statement(node: Node, call: str, names: Mapping[str, str]) -> str:
+    """A node's `call`, with its results assigned to their variables."""
     if not any(node.outputs):
         return call
     targets = [names[name] if name else "_" for name in node.outputs]
@@ -136,15 +137,15 @@ def function_source(
             call = f"{call[:-1]}, retain_graph=True)"
         if node.op == GRADIENT and kernel_of(program):  # a gradient that it leaves out counts as zeros
             call = f"{call[:-1]}, materialize_grads=True)"
-        statement = _statement(node, call, names)
+        line = statement(node, call, names)
         contexts = ["torch.no_grad()"] if node.no_grad and gradients else []
         if chosen := node.variant.partition("@")[2]:
             listed = ", ".join(f"torch.nn.attention.SDPBackend.{name}" for name in chosen.split(","))
             contexts.append(f"torch.nn.attention.sdpa_kernel([{listed}])")
         if contexts:
-            lines += [f"    with {', '.join(contexts)}:", f"        {statement}"]
+            lines += [f"    with {', '.join(contexts)}:", f"        {line}"]
         else:
-            lines.append(f"    {statement}")
+            lines.append(f"    {line}")
     returned = [names[name] for name in (program.outputs if results is None else results)]
     listed = ", ".join(returned) if len(returned) > 1 else f"({''.join(returned)}{',' * len(returned)})"
     return "\n".join([*lines, f"    return {listed}", ""])

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import keyword
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,33 +18,12 @@ from ... import _custom
 from ..._errors import InvalidProgram, NoReference
 from ..._program import GRADIENT, Node, Program, Ref, Symbol, Tensor
 from . import registry
+from .call_sites import METHOD, SIGNS
 from .mode import Mode
 from .schema import REQUIRES_GRAD, AtenSignature, signature
 from .source import Spelling, call_source, literal
 from .tracing import trace
 
-_INFIX = {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "div": "/",
-    "floor_divide": "//",
-    "remainder": "%",
-    "pow": "**",
-    "matmul": "@",
-    "lt": "<",
-    "le": "<=",
-    "gt": ">",
-    "ge": ">=",
-    "eq": "==",
-    "ne": "!=",
-    "__and__": "&",
-    "__or__": "|",
-    "__xor__": "^",
-    "__lshift__": "<<",
-    "__rshift__": ">>",
-}
-_PREFIX = {"neg": "-", "bitwise_not": "~"}
 _SUBMODULES = ("linalg", "special", "fft")
 _PUBLIC_NAMES = {"_to_copy": "to"}  # these reach the node's operator through one that has no kernel
 _SAYS_NOTHING = (("pin_memory", False), ("layout", torch.strided))
@@ -52,6 +31,11 @@ _SAYS_NOTHING = (("pin_memory", False), ("layout", torch.strided))
 
 def speller(program: Program) -> Spelling:
     """The `spell` argument of `function_source` for a repro. The text then needs the global `F` too."""
+    return checked_speller(program, spellings)
+
+
+def checked_speller(program: Program, ways: Callable[[Node, Mapping[str, str]], Iterator[str]]) -> Spelling:
+    """Spells a node in the first of its `ways` that is right, or else through `torch.ops`."""
     try:
         operands = dict(zip(program.nodes, trace(program).operands, strict=True))
     except (InvalidProgram, NoReference):
@@ -70,14 +54,17 @@ def speller(program: Program) -> Spelling:
         tensors = {names[name]: known[name] for name in node.reads}
         composite = node.op.partition(".")[2] not in _PUBLIC_NAMES
         wanted = _dispatched(exact, tensors, composite)
-        alike = (text for text in _spellings(node, names) if _dispatched(text, tensors, composite) == wanted)
+        alike = (text for text in ways(node, names) if _dispatched(text, tensors, composite) == wanted)
         return exact if wanted is None else next(alike, exact)
 
     return spell
 
 
-def _spellings(node: Node, names: Mapping[str, str]) -> Iterator[str]:
-    """Ways to write the call, the most natural first. Not all of them are right."""
+def spellings(node: Node, names: Mapping[str, str], only: str = "") -> Iterator[str]:
+    """Ways to write the call, the most natural first. Not all of them are right.
+
+    `only` is the full name of the one function or method that they may use.
+    """
     declared = signature(node)
     name = node.op.partition(".")[2]
     name = _PUBLIC_NAMES.get(name, name)
@@ -88,10 +75,9 @@ def _spellings(node: Node, names: Mapping[str, str]) -> Iterator[str]:
     defaults = {key: literal(value, names) for key, value in declared.defaults.items()}
     needed = {key: text for key, text in given.items() if text != defaults.get(key)}
     operands = list(needed.values())
-    if name in _INFIX and len(operands) == 2 and node.reads:
-        yield f"{operands[0]} {_INFIX[name]} {operands[1]}"
-    if name in _PREFIX and len(operands) == 1:
-        yield f"{_PREFIX[name]}{operands[0]}"
+    if name in SIGNS and node.reads and only in ("", f"{METHOD}.{SIGNS[name][1]}") and len(operands) <= 2:
+        sign = SIGNS[name][0]
+        yield f" {sign} ".join(operands) if len(operands) == 2 else f"{sign}{operands[0]}"
     family, _, member = name.partition("_")
     functions = [f"torch.{family}.{member}"] if family in _SUBMODULES else []
     functions += (
@@ -99,6 +85,9 @@ def _spellings(node: Node, names: Mapping[str, str]) -> Iterator[str]:
     )
     functions.append(f"torch.{name}")
     is_method = isinstance(args.get("self"), Ref) and declared.names[0] == "self"
+    if only:
+        functions = [] if only.startswith(METHOD) else [only]
+        is_method &= only == f"{METHOD}.{name}"
     for parts in _argument_lists(node, declared, needed, defaults | given):
         calls = [f"{function}({', '.join(parts)})" for function in functions]
         methods = [f"{parts[0]}.{name}({', '.join(parts[1:])})"] if is_method and parts else []
@@ -116,7 +105,10 @@ def _argument_lists(
         if key not in needed or (key in declared.defaults and not isinstance(node.args[key], Ref))
     )
     last_needed = max((place + 1 for place, key in enumerate(order) if key in needed), default=0)
-    for count in range(next(settings, len(order)), last_needed + 1):
+    first = next(settings, len(order))
+    if "out_dtype" in order:  # it has no default in its overload, but users name it
+        first = min(first, order.index("out_dtype"))
+    for count in range(first, last_needed + 1):
         named = {key: text for key, text in needed.items() if key not in order[:count]}
         if every.keys() >= set(order[:count]) and not any(map(keyword.iskeyword, named)):
             leading = [every[key] for key in order[:count]]

@@ -68,7 +68,7 @@ def _write_tensor(tensor: Tensor, arrays: dict[str, Any], most: int) -> dict[str
 
 def _write_node(node: Node) -> dict[str, Any]:
     args = {key: _write_arg(arg) for key, arg in node.args.items()}
-    optional = {"variant": node.variant, "name": node.name, "no_grad": node.no_grad}
+    optional = {"variant": node.variant, "name": node.name, "no_grad": node.no_grad, "via": node.via}
     return {"op": node.op, "args": args, "outputs": node.outputs} | {k: v for k, v in optional.items() if v}
 
 
@@ -165,7 +165,9 @@ def _read_node(entry: Mapping[str, Any]) -> Node:
     for key, arg in args.items():
         operand = not isinstance(arg, Blob) and any(refs_in(arg))
         require(not operand or re.fullmatch(_WORD, key), f"{key[:40]!r} is no operand's name")
-    return Node(op, args, all_typed(entry["outputs"], str), variant, name, no_grad)
+    return Node(
+        op, args, all_typed(entry["outputs"], str), variant, name, no_grad, typed(entry.get("via", ""), str)
+    )
 
 
 def _read_tensor(entry: Mapping[str, Any], arrays: ArraySource) -> Tensor:

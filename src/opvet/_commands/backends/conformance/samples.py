@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from ...._dialects.conformance import conformance_samples, ordinary
+from ...._dialects.conformance import binary_case, conformance_samples, ordinary
 from ...._program import Node, Program, Recipe, Tensor, dtypes
 
 DTYPES = (  # that every dialect has
@@ -28,8 +28,7 @@ def _program(dialect: str, inputs: Mapping[str, Tensor], *nodes: Node, outputs: 
 
 def arithmetic(dialect: str, left: Tensor, right: Tensor) -> Iterator[Program]:
     """A subtraction, an addition and a product. The first also shows operands that were swapped."""
-    for op in ("sub", "add", "mul"):
-        yield _program(dialect, {"x": left, "w": right}, conformance_samples(dialect).binary(op, "x", "w"))
+    return (binary_case(dialect, op, left, right) for op in ("sub", "add", "mul"))
 
 
 def round_trips(dialect: str, tensor: Tensor) -> Iterator[Program]:
