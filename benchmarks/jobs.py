@@ -1,36 +1,43 @@
-"""What `--jobs` gains: the same counted sweep with one job, and with more.
+"""What `--jobs` gains: the cases that the same timed sweep checks with each number of jobs.
 
-python -m benchmarks.jobs [--jobs 8] [--cases 10000]
+    python -m benchmarks.jobs [--backend torch:cuda] [--jobs 1 8] [--time 60] [--ops conv,softmax]
+
+The sweep is the command itself, with its start-up, its diagnoses and its report.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import sys
 import tempfile
+from pathlib import Path
 
 from .cost import Cost, measure
 
 _CORES = len(os.sched_getaffinity(0))
 
 
-def _sweep(jobs: int, cases: int) -> Cost:
+def _sweep(*options: str) -> tuple[int, Cost]:
+    """How many cases it checked, and at what cost."""
     with tempfile.TemporaryDirectory() as run:
-        # Families without a fault in stock PyTorch: a counted sweep diagnoses one finding at a time.
-        options = f"-b torch:cpu --ops comparison,cast,sorting,reduction --cases {cases} --jobs {jobs}"
-        cost = measure([sys.executable, "-m", "opvet", "sweep", *options.split(), "--out", run])
-    if cost.status not in (0, 1):
-        sys.exit(cost.output)
-    return cost
+        cost = measure([sys.executable, "-m", "opvet", "sweep", *options, "--out", run])
+        if cost.status not in (0, 1):
+            sys.exit(cost.output)
+        return sum(json.loads(Path(run, "report.json").read_text())["counts"].values()), cost
 
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("--jobs", type=int, default=max(_CORES // 2, 2))
-parser.add_argument("--cases", type=int, default=5000 * _CORES)
+parser.add_argument("--backend", default="torch:cpu")
+parser.add_argument("--jobs", type=int, nargs="+", default=[1, max(_CORES // 2, 2)])
+parser.add_argument("--time", default="30", help="seconds for each sweep")
+parser.add_argument("--ops", help="the default is all")
 arguments = parser.parse_args()
-_sweep(1, 1)  # fills the cache of borrowed samples
-costs = {jobs: _sweep(jobs, arguments.cases) for jobs in (1, arguments.jobs)}
-print(f"{arguments.cases:,} cases on {_CORES} cores")
-for jobs, cost in costs.items():
-    print(f"--jobs {jobs}: {cost.wall:.1f} s, {costs[1].wall / cost.wall:.2f} times as fast; {cost}")
+chosen = ["-b", arguments.backend, *(["--ops", arguments.ops] if arguments.ops else [])]
+print(f"{arguments.time} s of {arguments.backend} on {_CORES} cores")
+first = 0
+for jobs in arguments.jobs:
+    cases, cost = _sweep(*chosen, "--time", arguments.time, "--jobs", str(jobs))
+    first = first or cases
+    print(f"--jobs {jobs}: {cases:,} cases, {cases / first:.2f} times as many; {cost}", flush=True)

@@ -28,6 +28,7 @@ from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
 from opvet._cases.plan import SweepRequest, plan
 from opvet._program import Program
+from opvet._tuning import collecting_rarely, tune_process
 
 from .cost import descendants, measure
 
@@ -40,7 +41,8 @@ def cpu_of_children() -> float:
 
 
 def opvet_side(count: int, seed: int) -> str:
-    with Checker(Worker(BackendSpec.parse("torch:cpu"))) as checker:
+    tune_process()
+    with collecting_rarely(), Checker(Worker(BackendSpec.parse("torch:cpu"))) as checker:
         built = (case.build() for case in plan(SweepRequest(cases=count), checker.backend, seed).cases())
         sizes: Counter[bool] = Counter()
 

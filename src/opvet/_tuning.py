@@ -22,6 +22,7 @@ _CPP_LOG_LEVEL = "TORCH_CPP_LOG_LEVEL"
 _CALLERS = r"torch\._(ops|prims_common)|opvet\._dialects"  # to which the reference's warnings are attributed
 _WARNING, _ERROR = 1, 2
 _SECONDS_BETWEEN_TRIMS = 10
+_RARE_COLLECTIONS = (10_000, 5, 10)  # see `gc.set_threshold`
 
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _trimmed = time.monotonic()
@@ -52,6 +53,17 @@ def own_process(main: Callable[[], None]) -> list[str]:
     )
     code = "; ".join(["import sys; sys.path[:] = sys.argv[1:]", *steps])
     return [sys.executable, "-c", code, *map(os.path.abspath, sys.path)]
+
+
+@contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """For a sweep. By default, each batch of cases would be walked several times, and PyTorch often."""
+    before = gc.get_threshold()
+    gc.set_threshold(*_RARE_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 @contextlib.contextmanager

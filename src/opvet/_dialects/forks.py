@@ -35,7 +35,9 @@ _IDLE_TICKS = 50
 _PR_SET_PDEATHSIG = 1
 
 # NumPy would unpickle a copy of a built-in dtype, which no longer says that it is one.
-_DTYPES = {type(np.dtype(code)): lambda dtype: (np.dtype, (dtype.str,)) for code in "?bhilqBHILQefdFD"}
+BUILT_IN_DTYPES = {
+    type(np.dtype(code)): lambda dtype: (np.dtype, (dtype.str,)) for code in "?bhilqBHILQefdFD"
+}
 
 
 class ForkDied(NoReference):
@@ -93,7 +95,7 @@ class Channel:
         """Raises EOFError if the other end has gone."""
         shares = program or self._files
         pickler = _Pickler(self.stream, program, self._files) if shares else pickle.Pickler(self.stream, 5)
-        pickler.dispatch_table = {**copyreg.dispatch_table, **_DTYPES}
+        pickler.dispatch_table = {**copyreg.dispatch_table, **BUILT_IN_DTYPES}
         pickler.dump(message)
 
     def receive(self, program: Program | None = None) -> Any:

@@ -324,11 +324,12 @@ def _serve(program: Program, probes: bool, channel: Channel) -> None:
         other, function, sent = channel.receive()
         program = other or program
         args = [sent.pop(key) for key in list(sent) if isinstance(key, int)]
-        _answer(channel, program, functools.partial(function, program, *args, **sent))
+        shared = None if function is _each else program  # looking for its parts in a batch's results is slow
+        _answer(channel, shared, functools.partial(function, program, *args, **sent))
         trim_heap_if_due()
 
 
-def _answer(channel: Channel, program: Program, call: Callable[[], object]) -> None:
+def _answer(channel: Channel, program: Program | None, call: Callable[[], object]) -> None:
     _process.unfit = False
     try:
         result = call()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copyreg
 import io
 import math
 import os
@@ -9,23 +11,23 @@ import pickle
 import shutil
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from .._backends import BackendSpec, Description, Worker
-from .._backends.check import Checker, OutOfTime
+from .._backends.check import Checker, OutOfTime, import_reference
 from .._custom import unpack_operators
 from .._diagnose.finding import Finding
 from .._diagnose.pipeline import Diagnosis
-from .._dialects import Evaluation
+from .._dialects import Evaluation, isolation
+from .._dialects.forks import BUILT_IN_DTYPES
 from .._errors import InvalidProgram, UsageError, first_line
 from .._judge import Outcome, Symptom
 from .._program import Program
-from .._tuning import trim_heap_if_due, tune_process
+from .._report.caselog import text_of
+from .._tuning import collecting_rarely, trim_heap_if_due, tune_process
 from .._version import __version__
 
 
@@ -44,18 +46,12 @@ class RemoteCall:
     fresh: bool = False  # in a new backend process
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """NumPy would unpickle a copy of a built-in dtype, whose `isbuiltin` is 0."""
-        if isinstance(value, np.dtype) and value.isbuiltin == 1:
-            return np.dtype, (value.char,)
-        return NotImplemented
-
-
 def packed(message: object) -> bytes:
     """Pickle a request or an answer. Ray's own serialiser would give arrays that cannot be written to."""
     stream = io.BytesIO()
-    _Pickler(stream, 4).dump(message)
+    pickler = pickle.Pickler(stream, 4)
+    pickler.dispatch_table = {**copyreg.dispatch_table, **BUILT_IN_DTYPES}
+    pickler.dump(message)
     return stream.getvalue()
 
 
@@ -72,6 +68,8 @@ class RemoteChecker:
         try:
             unpack_operators(operators)
             self._checker = Checker(Worker(spec))
+            with collecting_rarely():
+                import_reference(spec)
             return self._checker.backend
         except UsageError as error:
             return str(error)
@@ -117,12 +115,23 @@ class RemoteChecker:
         try:
             if call.fresh:
                 checker.restart()
-            return packed(getattr(self, call.method)(*call.arguments))
+            with collecting_rarely():
+                return packed(getattr(self, call.method)(*call.arguments))
         except Exception as error:
             return packed(_portable(error))
 
     def ping(self) -> None:
         pass
+
+    def build(self, builds: Sequence[Callable[[], Program | None]]) -> dict[int, tuple[Program | None, str]]:
+        """Build a sweep's cases, each with its text for the case log. One that fails is left out."""
+        built = {}
+        with isolation.within(lambda: self._checker.deadline):
+            for index, build in enumerate(builds):
+                with contextlib.suppress(Exception):  # the sweep builds it again, and reports the error
+                    program = build()
+                    built[index] = (program, text_of(program)) if program else (None, "")
+        return built
 
     def check(self, program: Program, options: Mapping[str, Any]) -> Outcome:
         return self._checker.check(program, **options)

@@ -76,6 +76,10 @@ class Tensor:
             return self
         return replace(self, shape=self.repeat.shape(self.shape, self.repeat.period), repeat=None)
 
+    def forget_values(self) -> None:
+        """Free the values that a recipe has made. They are made again if they are asked for."""
+        vars(self).pop("values", None)
+
     @cached_property
     def values(self) -> np.ndarray:
         """The elements, in `dtype`. The array is shared: never write to it."""

@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from .._judge import Outcome, Symptom, Verdict
 from .._program import Program, Recipe, Tensor, roles, store
@@ -58,11 +59,13 @@ class CaseLog:
         self._unsaved = bytearray()
         self._packed = 0  # bytes, saved or not
         self._saved = False
+        self.texts: WeakKeyDictionary[Program, str] = WeakKeyDictionary()  # `text_of`, from other processes
 
     def add(self, program: Program, outcome: Outcome) -> None:
+        text = self.texts.pop(program, "")
         if outcome.verdict.judged and len(program.nodes) <= _MOST_NODES and self._packed < _MOST_PACKED:
             head = json.dumps([outcome.verdict.value, outcome.symptom and outcome.symptom.value, program.ops])
-            self._add(f"{head[:-1]}, {text_of(program)}]\n".encode())
+            self._add(f"{head[:-1]}, {text or text_of(program)}]\n".encode())
 
     def take_over(self, run: Path) -> None:
         """Add the cases of an earlier run, if it has any."""

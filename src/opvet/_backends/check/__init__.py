@@ -3,5 +3,6 @@
 from ..._errors import Lost, OutOfTime
 from .checker import Checker
 from .failures import is_own_failure
+from .head_start import import_reference
 
-__all__ = ["Checker", "Lost", "OutOfTime", "is_own_failure"]
+__all__ = ["Checker", "Lost", "OutOfTime", "import_reference", "is_own_failure"]

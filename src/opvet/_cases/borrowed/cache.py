@@ -20,7 +20,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import IO
@@ -81,7 +81,7 @@ def _read_part(path: Path) -> list[BorrowedSample] | None:
                     store.typed(op, str),
                     store.typed(dtype, str),
                     store.all_typed(dtypes, str),
-                    partial(_parsed, path, text),
+                    partial(_parsed, str(path), text),
                 )
                 for op, dtype, dtypes, text in json.loads(stream.read(_MOST_BYTES))
             ]
@@ -89,9 +89,11 @@ def _read_part(path: Path) -> list[BorrowedSample] | None:
         return None
 
 
-def _parsed(path: Path, text: str) -> Program | None:
+@cache
+def _parsed(path: str, text: str) -> Program | None:
+    """Cached, so that a process which is sent one sample again and again has one Program for it."""
     try:
-        with store.reading(path):
+        with store.reading(Path(path)):
             return store.from_text(text)
     except UsageError:
         return None

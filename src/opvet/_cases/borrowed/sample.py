@@ -34,6 +34,10 @@ class BorrowedSample:
         """Always the same object, because `variations.extents` caches by its identity."""
         return self.load()
 
+    def __getstate__(self) -> dict[str, object]:
+        """A pickled sample leaves its Program behind. The process that gets it loads its own."""
+        return {key: value for key, value in vars(self).items() if key != "program"}
+
 
 def single_calls(program: Program) -> Iterator[Program]:
     """Each node as a Program of its own, with the reference's values as its inputs."""

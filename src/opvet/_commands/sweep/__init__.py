@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
+import time
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from ... import _models as models
 from ..._backends import Description, Worker
-from ..._backends.check import Checker, Lost, OutOfTime
+from ..._backends.check import Checker, Lost, OutOfTime, import_reference
 from ..._cases.backoff import Backoff
 from ..._cases.case import SweepCase
 from ..._cases.names import dtypes_named
@@ -30,15 +32,16 @@ from ..._report.record import Report
 from ..._report.target import Target
 from ..._session.own_errors import Activity
 from ..._session.session import Session, Settings
-from ..._tuning import trim_heap_if_due
+from ..._tuning import collecting_rarely, trim_heap_if_due
 from . import resume
 from .canary import Canary
 from .journal_replay import JournalReplay
-from .remote_checkers import RemoteDiagnosis, remote_checkers
+from .remote_checkers import RemoteDiagnosis, prebuilt, remote_checkers
 from .stats import Checked, SweepStats
 
 _SECONDS = 60.0
 _MOST_PACKED_ELEMENTS = 1 << 20
+_SECONDS_BETWEEN_SAVES = 60.0  # of the case log, which is in memory until then
 
 _Taken = tuple[int, SweepCase, Program, bool]  # the first fields of `Checked`
 
@@ -70,13 +73,14 @@ def sweep(request: SweepRequest, settings: Settings, distribution: Distribution 
     settings = replace(settings, reads=models.files_of(request.like))
     alone = distribution.ray is None and settings.jobs == 1
     session = Session(settings, "sweep", local=alone, open_ended=True, interrupts=False)
-    with session, contextlib.ExitStack() as stack:
+    with collecting_rarely(), session, contextlib.ExitStack() as stack:
         session.progress("starting")
         if request.cases is not None:
             session.shortfall = "the sweep ended before its first case"
         journal = stack.enter_context(contextlib.closing(Journal(session.folder, earlier)))
         if not alone:
             stack.enter_context(remote_checkers(session, distribution.ray))
+        import_reference(settings.backend)
         backend = session.checker.backend
         planned = _plan(request, backend, settings)
         target = Target.of(settings.backend, backend)
@@ -153,6 +157,8 @@ class _Sweep:
         self._skipping = TriggerSkipper(session.finding_set)
         self._lock = threading.Lock()
         self._hangs = self._failed = False
+        self._builds_remotely = planned.portable and not local
+        self._folder, self._saved = session.folder.absolute(), time.monotonic()
         self._canaries = {checker: Canary(checker) for checker in session.checkers}
 
     def run(self, earlier: Contents | None) -> None:
@@ -234,6 +240,7 @@ class _Sweep:
 
     def _check_and_diagnose(self, checker: Checker) -> None:
         spent = False
+        ahead: deque[tuple[int, SweepCase]] = deque()  # taken from the plan for this checker
         while not self._failed:
             trim_heap_if_due()
             diagnosed = True
@@ -243,34 +250,54 @@ class _Sweep:
                 continue
             if spent:
                 return
-            if batch := self._take(checker.batch):
+            if batch := self._take(checker, ahead):
                 self._check(checker, batch)
             else:
                 spent = True
 
-    def _take(self, count: int) -> list[_Taken]:
+    def _take(self, checker: Checker, ahead: deque[tuple[int, SweepCase]]) -> list[_Taken]:
         """The next cases worth checking; none once the plan is spent."""
         batch: list[_Taken] = []
-        elements = 0
-        with self._lock:
-            while len(batch) < count and elements < _MOST_PACKED_ELEMENTS:
-                if (found := self._shards.take(self._session.deadline)) is None:
-                    break
-                taken: _Taken | str = "that opvet failed to make"
+        count, elements = checker.batch, 0
+        while len(batch) < count and elements < _MOST_PACKED_ELEMENTS:
+            if not ahead and self._builds_remotely:
+                found = self._next(count)
+                cases = prebuilt(checker, [*found.values()]) if found else []
+                ahead.extend(zip(found, cases, strict=True))
+            elif not ahead:
+                ahead.extend(self._next(1).items())
+            if not ahead:
+                break
+            place, case = ahead.popleft()
+            taken: _Taken | str = "that opvet failed to make"
+            with self._lock:
                 with self._session.errors.contained(Activity.MAKING):
-                    taken = self._worth_checking(*found)
+                    taken = self._worth_checking(place, case)
                 if isinstance(taken, str):
-                    self._shards.settle(found[0], valid=False, ran=False)
-                    self._stats.pass_over(found[0], taken)
+                    self._pass_over(place, taken)
                 else:
                     batch.append(taken)
                     elements += taken[2].elements
         return batch
 
+    def _next(self, count: int) -> dict[int, SweepCase]:
+        """Up to `count` cases of the plan by their places, not yet built."""
+        cases: dict[int, SweepCase] = {}
+        with self._lock:
+            while len(cases) < count and (found := self._shards.take(self._session.deadline)):
+                place, case = found
+                if not self._counted and self._backoff.skips(case):
+                    self._pass_over(place, "like those that the backend kept refusing")
+                else:
+                    cases[place] = case
+        return cases
+
+    def _pass_over(self, place: int, reason: str) -> None:
+        self._shards.settle(place, valid=False, ran=False)
+        self._stats.pass_over(place, reason)
+
     def _worth_checking(self, place: int, case: SweepCase) -> _Taken | str:
         """The case to check, or else the reason for skipping it, which is "" if there is no such case."""
-        if not self._counted and self._backoff.skips(case):
-            return "like those that the backend kept refusing"
         if (planned := case.build()) is None:
             return ""
         program = planned if self._counted else self._skipping.instead(planned)
@@ -283,6 +310,9 @@ class _Sweep:
                 self._check_together(checker, hanging)
         self._check_together(checker, batch)
         self._session.progress("sweeping", self._stats.cases, self._total)
+        if time.monotonic() > self._saved + _SECONDS_BETWEEN_SAVES:
+            self._saved = time.monotonic()
+            self._session.caselog.save(self._folder)
 
     def _will_hang(self, program: Program) -> bool:
         finding = self._session.finding_set.covering(program)
@@ -311,3 +341,7 @@ class _Sweep:
                         self._backoff.note(case, outcome)
                         if loosened := self._skipping.note(program, outcome):
                             self._journal.add_loosened(*loosened)
+        for program in programs:  # it stays in the history of the next faulty cases, which may wait for long
+            for one in (program, *program.earlier):
+                for tensor in one.inputs.values():
+                    tensor.forget_values()

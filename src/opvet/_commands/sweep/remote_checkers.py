@@ -6,11 +6,13 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 from ..._backends import BackendSpec, Description, Worker
-from ..._backends.check import Checker, OutOfTime
+from ..._backends.check import Checker, OutOfTime, import_reference
+from ..._cases.case import SweepCase
 from ..._diagnose.finding import Finding
 from ..._fleet.cluster import Cluster, Vacant, connected
 from ..._fleet.local import Processes
@@ -29,6 +31,7 @@ def remote_checkers(session: Session, address: str | None) -> Iterator[None]:
     """Give a session without workers its checkers, here or on the cluster at `address`. Raises UsageError."""
     with _on_this_machine(session) if address is None else _on_cluster(session, address) as pool:
         session.checkers += [_RemoteChecker(session, pool, number) for number in range(pool.size)]
+        import_reference(pool.spec)
         pool.describe()
         yield
 
@@ -78,7 +81,7 @@ class _RemoteWorker:
 class _RemoteChecker(Checker):
     def __init__(self, session: Session, pool: Cluster | Processes, number: int) -> None:
         super().__init__(cast(Worker, _RemoteWorker(pool)), session.deadline)
-        self._session, self._pool, self._number = session, pool, number
+        self.session, self._pool, self._number = session, pool, number
         self._fresh = False
         self._fits = 1  # cases in `_BATCH_SECONDS`
 
@@ -116,12 +119,26 @@ class _RemoteChecker(Checker):
                 self._number, lambda seconds: RemoteCall(method, arguments, seconds, self.patience, fresh)
             )
         except Vacant:
-            self._session.incomplete = True
-            self._session.note(
-                "The cluster lost all its workers, and got no new one. Carry on with --resume."
-            )
+            self.session.incomplete = True
+            self.session.note("The cluster lost all its workers, and got no new one. Carry on with --resume.")
             self.deadline = -math.inf
             raise OutOfTime from None
+
+
+def prebuilt(checker: Checker, cases: Sequence[SweepCase]) -> list[SweepCase]:
+    """The same cases, built in a remote checker's process, so that their own `build` costs nothing here."""
+    assert isinstance(checker, _RemoteChecker)
+    ready = list(cases)
+    with contextlib.suppress(Unanswered):
+        for index, (program, text) in checker.call("build", [case.build for case in cases]).items():
+            ready[index] = replace(cases[index], build=partial(_given, program))
+            if program:
+                checker.session.caselog.texts[program] = text
+    return ready
+
+
+def _given(program: Program | None) -> Program | None:
+    return program
 
 
 class RemoteDiagnosis:
