@@ -111,3 +111,32 @@ def test_an_empty_package_of_its_name_is_no_installation(tmp_path):
     empty.write_text("import sys, types\nsys.modules['migraphx'] = types.ModuleType('migraphx')")
     with pytest.raises(opvet.UsageError, match=r"not installed.*ROCm"), worker("gpu", [empty]) as started:
         started.describe()
+
+
+@pytest.fixture(scope="module")
+def gpu():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PLANTED_UNWRITTEN", "1")
+        started = worker("gpu")
+    with Checker(started) as checker:
+        yield checker
+
+
+def test_integers_that_float32_spoils_are_wrong_and_the_report_says_why(gpu):
+    assert gpu.check(graph("y = Add(x, x)", x=np.int64([3, -(2**22)]))).verdict is Verdict.OK
+    assert gpu.check(graph("y = Add(x, x)", x=np.int64([3, 2**24 + 1]))).verdict is Verdict.WRONG
+    [note] = gpu.backend.notes
+    assert "int64" in note and "in float32" in note
+
+
+def test_doubles_are_judged_as_float32_only_with_fast_math(gpu):
+    case = graph("y = Add(x, x)", x=np.float64([0.1, 0.7]))
+    fast, exact = gpu.check(case), gpu.check(case, options={"fast_math": "0"})
+    assert (fast.verdict, fast.precision.everywhere) == (Verdict.OK, {"float64": "float32"})
+    assert (exact.verdict, exact.precision.everywhere) == (Verdict.OK, {})
+
+
+def test_a_gpu_kernel_that_writes_nothing_does_not_pass_on_a_stale_answer(gpu):
+    outcome = gpu.check(graph("y = Relu(x)", x=X))
+    assert outcome.verdict is Verdict.WRONG and np.isnan(outcome.actual["y"]).all()
+    assert gpu.check(graph("y = Neg(x)", x=X)).verdict is Verdict.OK

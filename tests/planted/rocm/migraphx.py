@@ -6,6 +6,10 @@ only a few instructions, and reads no .mxr file.
 
 Its `gpu` has a PLANTED fault: a convolution by constant weights takes the first axis's padding for both
 axes, unless MIGRAPHX_DISABLE_MLIR=1. Its `ref` is right, and it has no `cpu`.
+
+As the pass `eliminate_data_type` has it, the `gpu` gives wide integers to float32 kernels, and doubles too
+unless `fast_math` is off. With PLANTED_UNWRITTEN=1 its Relu writes nothing, into memory that holds the right
+answer unless a block of that size has been filled and freed since the last compilation.
 """
 
 import ctypes
@@ -23,6 +27,7 @@ from onnx import helper, numpy_helper
 sys.modules["migraphx"] = sys.modules[__name__]
 __version__ = "2.15.0+stand.in"
 _TYPES = {"float_type": "float32", "half_type": "float16", "double_type": "float64"}
+_FREED = []
 _OPS = {"neg": "Neg", "relu": "Relu", "add": "Add", "convolution": "Conv"}
 
 
@@ -140,6 +145,11 @@ class program:
         self.target = t
         if t == "gpu" and not _enabled("MIGRAPHX_DISABLE_MLIR"):
             _plant(self.model.graph)
+        wide = ["int16", "int64", "uint16", "uint32", "uint64", *["float64"] * fast_math]
+        self._computes = t == "gpu" and any(node.op_type != "Identity" for node in self.model.graph.node)
+        self._in_float32 = wide if self._computes else []
+        self._freed = {block.nbytes: block for block in _FREED}
+        _FREED.clear()
         self._narrow = [_widened(self.model.graph, output) for output in self.model.graph.output]
         try:
             self._session = onnxruntime.InferenceSession(self.model.SerializeToString())
@@ -155,10 +165,18 @@ class program:
                 wanted.strides(),
             ):
                 _refuse(f"Incorrect shape for parameter: {name}")
-        results = zip(self._session.run(None, params), self._narrow)
+        given = self._session.run(None, {name: self._through_float32(x) for name, x in params.items()})
+        given = [self._through_float32(result) for result in given]
+        if _enabled("PLANTED_UNWRITTEN") and [node.op_type for node in self.model.graph.node] == ["Relu"]:
+            given = [self._freed.get(x.nbytes, x).view(x.dtype).reshape(x.shape) for x in given]
+        results = zip(given, self._narrow)
         return [
             argument(result.astype(ml_dtypes.bfloat16) if narrow else result) for result, narrow in results
         ]
+
+    def _through_float32(self, array):
+        narrowed = array.dtype.name in self._in_float32
+        return np.asarray(array.astype(np.float32).astype(array.dtype)) if narrowed else array
 
     def __repr__(self):
         return onnx.printer.to_text(self.model.graph)
@@ -181,6 +199,15 @@ def _plant(graph):
             top, left, bottom, right = pads
             moved = min(top, left + right)
             pads[:] = top, moved, bottom, left + right - moved
+
+
+def to_gpu(arg, host=False):
+    _FREED.append(np.array(arg))  # the caller drops it at once
+    return arg
+
+
+def gpu_sync():
+    pass
 
 
 def get_target(name):

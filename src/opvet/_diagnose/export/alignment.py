@@ -139,6 +139,9 @@ class Alignment:
     def pin(self, name: str, its: str) -> None:
         """Match a value with one of the source's, and give it that value."""
         theirs, ours = self.source.values[its], self.values.get(name)
+        if theirs.dtype.startswith("complex") and not (ours and ours.dtype.startswith("complex")):
+            pairs = np.stack([theirs.values.real, theirs.values.imag], -1)  # as ONNX holds them
+            theirs = Tensor.of(pairs, constant=theirs.constant, private=theirs.private)
         dtype = (
             ours.dtype
             if ours and dtypes.is_float(ours.dtype) == dtypes.is_float(theirs.dtype)

@@ -154,6 +154,8 @@ def check_given(
             takes = ", ".join(str(known[name]) for name in needed) or "none"
             raise UsageError(f"the model has no input {name!r}: name the arrays after its inputs, {takes}")
         wanted, values = known[name], np.asarray(values)
+        if values.dtype.kind == "c" and (wanted.shape or ())[values.ndim :] == (2,):
+            values = np.stack([values.real, values.imag], -1)  # as PyTorch exports a complex input
         if not wanted.admits(values.shape):
             raise UsageError(
                 f"an array of shape {list(values.shape)} was given for {wanted}: give that shape"

@@ -20,15 +20,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from .. import host, wire
+from .. import host, memory, wire
 from ..cases import OnnxCase
 from ..contract import Facts, StatedPrecision, Switch
 from . import migraphx_onnx, onnx_case
-from .onnx_proto import unary_model
+from .onnx_proto import DOUBLE, INT64, unary_model
 
 _TARGETS = ("gpu", "cpu", "ref")
 _COMPILE_OPTIONS = {"fast_math": True, "exhaustive_tune": False}
 _VARIABLE = re.compile(r"(MIGRAPHX|MIOPEN|ROCBLAS|HIPBLASLT|HIP|HSA|ROCR|AMD|DNNL|ONEDNN)_\w+")
+_SMALL_BLOCKS = 1 << 20  # bytes of poison beyond the case's own, since its buffers are padded and aligned
 _TRUTHS = {"1": True, "true": True, "0": False, "false": False}
 _SWITCHES = {  # MIGraphX reads each of its variables once in a process
     "gpu": (
@@ -59,6 +60,7 @@ class _Loaded:
     program: Any
     feeds: Mapping[str, np.ndarray]
     ranks: Sequence[int | None]  # that the model declares for its outputs
+    fast_math: bool
 
 
 class Backend:
@@ -69,6 +71,7 @@ class Backend:
         _compile_options(options)
         os.environ.update(_variables(options))
         self.migraphx: Any = _import()
+        self.options = options
         try:
             self.target = self.migraphx.get_target(self.device)
             self.probe = self._probe()
@@ -78,6 +81,8 @@ class Backend:
                 "cpu": "a build of MIGraphX with -DMIGRAPHX_ENABLE_CPU=On",
             }.get(self.device, "a whole installation of MIGraphX")
             raise RuntimeError(f"{_gist(error)}. It needs {needs}. migraphx:ref needs no GPU.") from error
+        # Older releases give doubles to float kernels whatever `fast_math` says.
+        self.can_keep_doubles = self.device == "gpu" and self._keeps(np.float64(1 + 2**-40), DOUBLE, False)
 
     def describe(self) -> Facts:
         versions = {"migraphx": str(self.migraphx.__version__)}
@@ -96,6 +101,7 @@ class Backend:
             "device": self.device,
             "versions": versions,
             "environment": {**hardware, "processor": host.processor(), **variables},
+            "notes": self._notes_on_integers(),
             "fuses": True,
             "pack": 16 if self.device == "gpu" else 1,
             "patience": 300.0 if self.device == "gpu" else 60.0,  # it compiles and tunes each kernel
@@ -117,11 +123,13 @@ class Backend:
                 self._build(program, program.get_main_module(), case["instructions"])
             else:
                 program, feeds, ranks = migraphx_onnx.parse(self.migraphx, case["model"], feeds)
+            self._poison(case)
             program.compile(self.target, **_compile_options(options))
         except RuntimeError as error:
             raise NotImplementedError(_gist(error)) from error
         shapes = program.get_parameter_shapes()
-        return _Loaded(program, {name: _laid_out(feeds[name], shapes[name]) for name in shapes}, ranks)
+        feeds = {name: _laid_out(feeds[name], shapes[name]) for name in shapes}
+        return _Loaded(program, feeds, ranks, _compile_options(options).get("fast_math", True))
 
     def run(self, loaded: _Loaded) -> list[np.ndarray]:
         with onnx_case.declining():
@@ -139,7 +147,15 @@ class Backend:
         """Its pass `eliminate_data_type` gives doubles to float kernels."""
         if self.device == "ref":
             return {}
-        return {"everywhere": {"float64": "float32"}, "flushes_subnormals": True, "rounds_partial_sums": True}
+        # Even where it keeps them, it has no such kernels for products, LogSoftmax, CumSum and a few more.
+        keeps = self.can_keep_doubles and not loaded.fast_math and "float_type" not in repr(loaded.program)
+        narrowed = {"float64": "float32"}
+        return {
+            "everywhere": {} if keeps else narrowed,
+            "matrix": narrowed if keeps else {},
+            "flushes_subnormals": True,
+            "rounds_partial_sums": True,
+        }
 
     def kernel(self, loaded: _Loaded) -> dict[str, str]:
         return {"compiled.txt": repr(loaded.program)}
@@ -168,6 +184,42 @@ class Backend:
         program.compile(self.target)
         program.run({"x": np.ones(4, np.float32)})
         return program
+
+    def _keeps(self, value: np.generic, element: bytes, fast_math: bool) -> bool:
+        """Whether a kernel negates this number exactly."""
+        with contextlib.suppress(RuntimeError):
+            model = unary_model(b"Neg", 4, element)
+            program = self.migraphx.parse_onnx_buffer(model, map_input_dims={"x": [4]})
+            program.compile(self.target, fast_math=fast_math)
+            return bool((_array(program.run({"x": np.full(4, value)})[0]) == -value).all())
+        return False
+
+    def _notes_on_integers(self) -> list[str]:
+        """Integers get no allowance, since an index or a count that is a little off is wrong."""
+        fast_math = _compile_options(self.options).get("fast_math", True)
+        if self.device != "gpu" or self._keeps(np.int64(2**40 + 1), INT64, fast_math):
+            return []
+        if self._keeps(np.int64(2**24 + 1), INT64, fast_math):
+            how = "int64 and uint64 in 32 bits, unless --option fast_math=0 is given"
+        else:
+            how = "int16, int64, uint16, uint32 and uint64 in float32, which is exact up to 16,777,216"
+        return [f"This MIGraphX computes {how}. A result that this changes is reported as wrong."]
+
+    def _poison(self, case: OnnxCase) -> None:
+        """Fill and free blocks of the GPU's memory, from which compiling takes the results' buffers."""
+        if self.device != "gpu":
+            return
+        results = case.get("sizes", ())
+        scratch = sum(results) + sum(array.nbytes for _, array in case["inputs"])  # one block holds them all
+        byte = case.get("poison", memory.POISON)
+        with contextlib.suppress(RuntimeError):  # memory that is too full for this may still hold the case
+            blocks = [
+                self.migraphx.to_gpu(self.migraphx.argument(np.full(size, byte, np.uint8)))
+                for size in (*results, scratch, 2 * scratch, _SMALL_BLOCKS)
+                if size
+            ]
+            self.migraphx.gpu_sync()
+            del blocks
 
     def _architecture(self) -> str:
         """The API does not name the GPU that it chose, but a compiled kernel does."""

@@ -9,6 +9,7 @@ NODE_INPUT, NODE_OUTPUT, OP_TYPE, ATTRIBUTE = 1, 2, 4, 5  # of a node
 NAME, TENSOR_NAME = 1, 8  # of an input, output or attribute; of an initializer
 # Whole fields: of a model, and of a tensor's type.
 IR_VERSION_7, IR_VERSION_9, FLOAT = bytes([0x08, 7]), bytes([0x08, 9]), bytes([0x08, 1])
+INT64, DOUBLE = bytes([0x08, 7]), bytes([0x08, 11])
 
 
 def model_bytes(model: bytes | str) -> bytes:
@@ -55,9 +56,9 @@ def field(number: int, content: bytes) -> bytes:
     return bytes([*head, size]) + content
 
 
-def unary_model(op: bytes, size: int) -> bytes:
-    """The model `y = op(x)` at opset 13, on a float32 vector of under 128 elements. It tests a device."""
-    kind = field(2, field(1, FLOAT + field(2, field(1, bytes([0x08, size])))))
+def unary_model(op: bytes, size: int, element: bytes = FLOAT) -> bytes:
+    """The model `y = op(x)` at opset 13, on a vector of under 128 elements. It tests a device."""
+    kind = field(2, field(1, element + field(2, field(1, bytes([0x08, size])))))
     node = field(NODE, field(NODE_INPUT, b"x") + field(NODE_OUTPUT, b"y") + field(OP_TYPE, op))
     edges = field(INPUT, field(NAME, b"x") + kind) + field(OUTPUT, field(NAME, b"y") + kind)
     return IR_VERSION_7 + field(GRAPH, node + field(2, b"probe") + edges) + field(OPSETS, bytes([0x10, 13]))

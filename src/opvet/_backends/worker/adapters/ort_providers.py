@@ -19,6 +19,8 @@ BUILDS = {
     "openvino": "onnxruntime-openvino",
 }
 PLUG_INS = {"qnn": "onnxruntime-qnn", "webgpu": "onnxruntime-ep-webgpu"}  # these go beside a build
+# The providers whose results lie in memory of the device, with the name that an OrtValue has for it.
+MEMORIES = {"Dml": "dml", **dict.fromkeys(("CUDA", "Tensorrt", "NvTensorRTRTX", "ROCM", "MIGraphX"), "cuda")}
 
 # Provider, its option and the value of that, then where float32 is narrowed and to what.
 _NARROWING: Sequence[tuple[str, str, str, Literal["matrix", "everywhere"], str]] = (
@@ -113,29 +115,29 @@ def qnn_backend(options: Mapping[str, str]) -> str:
     return (library[1] if library else options.get("backend_type", "htp")).lower()
 
 
-def device_type(name: str, devices: Sequence[Any], options: Mapping[str, str]) -> str:
-    """The type of the device, among a plug-in's, to run on. Raises RuntimeError if it has none that fits."""
+def chosen_device(name: str, devices: Sequence[Any], options: Mapping[str, str]) -> Any:
+    """The device to run on, among those of a plug-in. Raises RuntimeError if none fits."""
     if not devices:
         raise RuntimeError(f"{name} found no device")
     if name != "QNN":
-        return str(devices[0].device.type.name)
-    wanted = {"htp": "NPU", "gpu": "GPU"}.get(qnn_backend(options), "CPU")
-    if wanted in _real_types(devices):
-        return wanted
+        return devices[0]
+    if fitting := _real(devices, {"htp": "NPU", "gpu": "GPU"}.get(qnn_backend(options), "CPU")):
+        return fitting[0]
     if not options.keys() & {"backend_type", "backend_path"}:
-        emulator = ". On x86-64, --option backend_type=htp runs its emulator" if _is_x86() else ""
+        emulator = ". --option backend_type=htp runs its emulator of one" if _is_x86() else ""
         raise RuntimeError(f"QNN found no NPU{emulator}")
-    return str(devices[0].device.type.name)
+    return devices[0]
 
 
 def qnn_is_emulated(devices: Sequence[Any], options: Mapping[str, str]) -> bool:
-    """Whether cases run on the emulator that QNN's library for the NPU holds on x86-64."""
-    return _is_x86() and qnn_backend(options) == "htp" and "NPU" not in _real_types(devices)
+    """Whether cases run on the emulator that the plug-in's library for the NPU holds on x86-64."""
+    return bool(devices) and _is_x86() and qnn_backend(options) == "htp" and not _real(devices, "NPU")
 
 
-def _real_types(devices: Sequence[Any]) -> set[str]:
-    """A virtual device stands for one that the provider can only compile for."""
-    return {each.device.type.name for each in devices if each.device.metadata.get("is_virtual") != "1"}
+def _real(devices: Sequence[Any], kind: str) -> list[Any]:
+    """The devices of this kind, less the virtual ones, for which the provider can only compile."""
+    found = [each for each in devices if each.device.type.name == kind]
+    return [each for each in found if each.device.metadata.get("is_virtual") != "1"]
 
 
 def _is_x86() -> bool:

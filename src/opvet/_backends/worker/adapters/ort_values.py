@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from .. import wire
+from .. import memory, wire
 from ..cases import OnnxCase
-from . import onnx_case
+from . import onnx_case, ort_providers
 
 _NARROW = {  # the types that NumPy lacks: ONNX's number for each
     "bfloat16": 16,
@@ -33,7 +35,7 @@ def results(ort: Any, session: Any, case: OnnxCase) -> list[np.ndarray]:
     """Run a session on the inputs of a case."""
     names = list(case["outputs"])
     feed = {name: _operand(ort, array) for name, array in case["inputs"]}
-    with onnx_case.declining():
+    with onnx_case.declining(), _declining_late():
         if any(output.type in _NARROW_TYPES for output in session.get_outputs()):
             wrap = ort.OrtValue.ortvalue_from_numpy
             feed = {name: wrap(x) if isinstance(x, np.ndarray) else x for name, x in feed.items()}
@@ -42,6 +44,60 @@ def results(ort: Any, session: Any, case: OnnxCase) -> list[np.ndarray]:
     if not all(isinstance(result, (np.ndarray, np.generic)) for result in given):
         raise NotImplementedError("a result is a sequence, a map or an empty optional")
     return list(given)
+
+
+def with_unwritten_shown(
+    ort: Any, session: Any, case: OnnxCase, first: list[np.ndarray], device: tuple[str, int]
+) -> list[np.ndarray]:
+    """`first`, the results of a run, with poison in the elements that the kernels never write.
+
+    The device's allocator may hand out a block that still holds a right answer, and Python cannot reach it.
+    So the case runs again, into buffers that are poisoned.
+    """
+    byte = case.get("poison", memory.POISON)
+    blanks = {
+        name: np.full(result.nbytes, byte, np.uint8).view(result.dtype).reshape(result.shape)
+        for name, result in zip(case["outputs"], first)
+        if result.size and result.dtype.kind in "iuf"
+    }
+    try:
+        binding = session.io_binding()
+        for name, array in case["inputs"]:
+            operand = _operand(ort, array)
+            bind = binding.bind_cpu_input if operand is array else binding.bind_ortvalue_input
+            bind(name, operand)
+        buffers = {name: ort.OrtValue.ortvalue_from_numpy(x.copy(), *device) for name, x in blanks.items()}
+        for name, buffer in buffers.items():
+            binding.bind_ortvalue_output(name, buffer)
+        binding.synchronize_inputs()
+        session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        again = dict(zip(buffers, binding.copy_outputs_to_cpu()))
+    except Exception:  # the user's way to run it worked, so a refusal of this way is no finding
+        return first
+    shown = dict(zip(case["outputs"], first))
+    for name, blank in blanks.items():
+        bits = f"u{blank.itemsize}"
+        shown[name] = np.where(again[name].view(bits) == blank.view(bits), blank, shown[name])
+    return [shown[name] for name in case["outputs"]]
+
+
+@contextlib.contextmanager
+def _declining_late() -> Iterator[None]:
+    """Raise NotImplementedError or MemoryError for what a provider refuses only when the model runs."""
+    try:
+        yield
+    except Exception as error:
+        # Windows words an error in the user's code page, and the binding fails to read that as UTF-8.
+        undecoded = error.object if isinstance(error, UnicodeDecodeError) else b""
+        text = undecoded.decode(errors="replace") or str(error)
+        if ort_providers.NO_DEVICE_MEMORY.search(text):
+            raise MemoryError(text) from error
+        if ort_providers.LATE_REFUSAL.search(text):
+            raise NotImplementedError(text) from error
+        if undecoded:
+            raise RuntimeError(text) from error
+        raise
 
 
 def _operand(ort: Any, array: np.ndarray) -> Any:

@@ -91,6 +91,8 @@ def _tensor(name: str, values: np.ndarray) -> torch.Tensor:
 
 
 def _like(name: str, tensor: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
+    if example.is_complex() and tensor.is_floating_point() and tensor.shape[example.ndim :] == (2,):
+        tensor = torch.complex(*tensor.double().unbind(-1))  # its export to ONNX takes such pairs
     converted = tensor.to(example.dtype)
     if not example.is_floating_point() and not example.is_complex() and not (converted == tensor).all():
         raise UsageError(
