@@ -24,6 +24,7 @@ from .packs import check_pack
 from .repeats import Repeats, repeats_results
 from .replies import judge_reply
 from .runner import Prepared, Runner, case_hints
+from .subnormals import Subnormals
 from .witness import Witness
 
 _BATCH = 32
@@ -38,6 +39,7 @@ class Checker(Runner):
         super().__init__(worker, deadline)
         self._witness = Witness(worker.spec)
         self._last: Repeats | None = None
+        self.subnormals = Subnormals(self._run_aside, self._run_anew)
 
     def __enter__(self) -> Checker:
         return self
@@ -146,7 +148,7 @@ class Checker(Runner):
         def judged() -> Outcome:
             if known and repeats_results(known, reply):
                 return known
-            outcome = self._judge(program, expected, reply)
+            outcome = self._judge(program, expected, reply, settings["options"])
             # A control would not run what `original` does, which may be a rewrite.
             return outcome if original else settled(program, outcome, partial(self._control, settings))
 
@@ -165,7 +167,7 @@ class Checker(Runner):
 
     def _control(self, settings: RunSettings, program: Program) -> Outcome:
         expected = dialect(program.dialect).evaluate(program)
-        return self._judge(program, expected, self._run(program, expected, settings))
+        return self._judge(program, expected, self._run(program, expected, settings), settings.get("options"))
 
     def _repeats(self, program: Program) -> Repeats:
         if self._last is None or self._last.program is not program:
@@ -238,11 +240,21 @@ class Checker(Runner):
                 (outcomes[place],) = self.check_all([program])
         flush()
 
-    def _judge(self, program: Program, expected: Evaluation, reply: Reply) -> Outcome:
+    def _run_anew(self, programs: Sequence[Program], options: Mapping[str, str]) -> list[Reply]:
+        with Worker(self.worker.spec) as worker:
+            other = Runner(worker, self.deadline)
+            return [other._run_aside(program, options) for program in programs]
+
+    def _judge(
+        self, program: Program, expected: Evaluation, reply: Reply, options: Mapping[str, str] | None = None
+    ) -> Outcome:
         def second_opinion() -> Mapping[str, np.ndarray] | None:
             return self._witness.ask(program, expected, min(60, self._time_left()))
 
-        return judge_reply(program, expected, reply, second_opinion)
+        review = partial(
+            self.subnormals.allowed_for, program, {**self._own_options(program), **(options or {})}
+        )
+        return judge_reply(program, expected, reply, second_opinion, None if self.backend.exports else review)
 
 
 def _runs_alone(program: Program) -> bool:

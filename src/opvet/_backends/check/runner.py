@@ -6,7 +6,7 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..._program.sequence import calls_of
 from .. import Description, Died, Hung, Reply, ReplyStatus, Worker
 from ..worker.messages import BatchRequest, RunRequest, RunSettings
 from .exports import evaluated, exported_graph
+from .health import Health
 from .sharing import Sharing
 
 _IMPATIENCE = 0.1  # of the backend's own patience
@@ -46,6 +47,8 @@ class Runner:
         self.history: deque[Program] = deque(maxlen=_HISTORY)  # the latest that this process ran
         self.ops_run: set[str] = set()  # all that this process ran
         self._sharing = Sharing()
+        self._health = Health(self._run_aside, self.restart)
+        self._breaking: set[tuple[str, ...]] = set()  # the operators of cases that broke a new process too
         self._spare: Worker | None = None  # started ahead, for the next restart
 
     def close(self) -> None:
@@ -130,10 +133,37 @@ class Runner:
         """Run the Program's earlier calls, then itself, or `case` in its place. `longer` adds patience."""
         if case is None and expected and self.backend.reuses and (calls := calls_of(program)):
             return self._run_calls(calls, expected, settings)
+        is_used = bool(self.ops_run)
         for earlier in program.earlier:
             self._run(earlier, dialect(earlier.dialect).evaluate(earlier), settings)
-        prepared = self._prepare(program, expected, settings, case)
-        return self._await(program, prepared.patience + longer, partial(self.worker.ask, prepared.request))
+        reply = self._send(self._prepare(program, expected, settings, case), longer)
+        if reply.spoilt and is_used and not (case and case.get("reuse")):
+            return self._blamed(program, reply, lambda: self._run(program, expected, settings, case, longer))
+        return reply
+
+    def _send(self, case: Prepared, longer: float = 0) -> Reply:
+        """Run one case. If an error leaves the device broken, the next gets a new process."""
+        reply = self._await(case.program, case.patience + longer, partial(self.worker.ask, case.request))
+        return replace(reply, spoilt=True) if self._health.is_in_doubt(reply) and self._mends() else reply
+
+    def _mends(self) -> bool:
+        return not self.backend.exports and self._health.restarts(self.backend.dialect)
+
+    def _blamed(self, program: Program, reply: Reply, run_again: Callable[[], Reply]) -> Reply:
+        """The reply to a case after which the device was broken. It may have been so before the case."""
+        if program.ops in self._breaking:
+            return replace(reply, spoilt=True)
+        if (again := run_again()).spoilt:
+            self._breaking.add(program.ops)
+        if again.ran and reply.status is ReplyStatus.THREW:
+            reason = f"the device stopped working, but a new process ran the case ({reply.reason})"
+            return Reply(ReplyStatus.SPOILT, reason)
+        return again
+
+    def _run_aside(self, program: Program, options: Mapping[str, str] | None = None) -> Reply:
+        """Run a probe of opvet's own. It is no part of the history that a fault may depend on."""
+        case = self._prepare(program, dialect(program.dialect).evaluate(program), {"options": options or {}})
+        return self._await(None, self.backend.patience, partial(self.worker.ask, case.request))
 
     def _run_calls(self, calls: Sequence[Program], last: Evaluation, settings: RunSettings | None) -> Reply:
         """Make these calls on one loaded model, and give the reply to the last."""
@@ -151,20 +181,35 @@ class Runner:
     def _run_batch(self, cases: Sequence[Prepared]) -> list[Reply]:
         """Send the cases in one request. If the worker stops after an error, send the rest again."""
         replies: list[Reply] = []
-        stopped = True
+        stopped, doubted = True, None
         try:
             for done, case in enumerate(cases):
                 wait: Callable[[float], Reply] = self.worker.next_reply
                 if stopped:
                     rest = BatchRequest(do="batch", requests=[each.request for each in cases[done:]])
                     wait = partial(self.worker.ask, rest)
-                replies.append(self._await(case.program, case.patience, wait))
-                stopped = replies[-1].ends_batch
+                replies.append(reply := self._await(case.program, case.patience, wait))
+                stopped = reply.ends_batch or done + 1 == len(cases)
+                if doubted is None and self._health.is_in_doubt(reply):
+                    doubted = done
+                if stopped and doubted is not None:
+                    replies[doubted:] = self._after_error(cases[doubted : done + 1], replies[doubted:])
+                    doubted = None
         except BaseException:
             if not stopped:
                 self.worker.stop()  # replies are left in the pipe
             raise
         return replies
+
+    def _after_error(self, cases: Sequence[Prepared], replies: list[Reply]) -> list[Reply]:
+        """The replies to the first case of a batch that had an error, and to those that ran after it."""
+        if replies[-1].status in (ReplyStatus.DIED, ReplyStatus.HUNG):  # the device can no longer be asked
+            fatal = replies[-1] if self.backend.device == "cpu" else None
+            return [replies[0], *map(self._send, cases[1:-1]), fatal or self._send(cases[-1])]
+        if not self._mends():
+            return replies
+        first = self._blamed(cases[0].program, replies[0], partial(self._send, cases[0]))
+        return [first, *map(self._send, cases[1:])]
 
     def _prepare(
         self,
@@ -177,15 +222,19 @@ class Runner:
         values = expected.values.values() if expected else ()
         sizes = [value.data.size * dtypes.numpy_dtype(value.dtype).itemsize for value in values]
         case = {**(case or dialect(program.dialect).encode(program, expected)), "sizes": sizes}
+        if patched := self.backend.script.get("patched"):
+            case = {**dialect(program.dialect).with_patches(program, case, patched.split())}
         case = self._sharing.shared(case | case_hints(program), self.worker)
         patience = (self.patience or self.backend.patience) * (1 + len(program.nodes) / 20)
         patience += (program.elements + sum(sizes)) / _ELEMENTS_A_SECOND
-        # A stored Program may come from a stranger, or from another backend.
-        own = {key: text for key, text in program.options.items() if text in self.backend.axes.get(key, ())}
-        options = {**own, **settings.get("options", {})}
+        options = {**self._own_options(program), **settings.get("options", {})}
         return Prepared(program, {"do": "run", "case": case, **settings, "options": options}, patience)
 
-    def _await(self, program: Program, patience: float, wait: Callable[[float], Reply]) -> Reply:
+    def _own_options(self, program: Program) -> dict[str, str]:
+        """Those that the backend offers. A stored Program may come from a stranger, or another backend."""
+        return {key: text for key, text in program.options.items() if text in self.backend.axes.get(key, ())}
+
+    def _await(self, program: Program | None, patience: float, wait: Callable[[float], Reply]) -> Reply:
         left = self._time_left()
         try:
             reply = wait(min(patience, left))
@@ -201,11 +250,9 @@ class Runner:
             return Reply(ReplyStatus.DIED, str(error), retryable=error.killed)
         if reply.status is ReplyStatus.LOST:
             raise Lost(reply.reason)
-        self.ops_run.update(program.ops)
-        if program.elements <= _HISTORY_ELEMENTS:
+        self.ops_run.update(program.ops if program else ())
+        if program and program.elements <= _HISTORY_ELEMENTS:
             self.history.append(program)
-        if reply.spoilt:
-            self.restart()
         return evaluated(reply) if reply.ran and self.backend.exports else reply
 
     def _time_left(self) -> float:

@@ -9,7 +9,6 @@ import importlib
 import importlib.util
 import os
 import platform
-import re
 import sys
 import time
 import traceback
@@ -28,8 +27,6 @@ from .messages import BatchRequest, OtherWeights, ReachRequest, Reply, ReplyStat
 
 _PYTHON_BUGS = (AttributeError, ImportError, KeyError, NameError, StopIteration, TypeError)
 _EXHAUSTED = (errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-# After a device error, such as an illegal memory access, every later call in the process fails too.
-_DEVICE_ERROR = re.compile(r"(?i)accelerator|(cuda|hip|musa|device)[ _-]?(error|lost|side)|_STATUS_|illegal")
 _MOST_TEXT = 2000  # characters of an error
 
 
@@ -76,9 +73,10 @@ def _is_ours(error: Exception, adapter: type) -> bool:
     return raiser == adapter.__module__ and isinstance(error, _PYTHON_BUGS)
 
 
-def _error_reply(status: ReplyStatus, error: Exception) -> Reply:
-    reason = _describe_error(error)
-    return Reply(status, reason, spoilt=bool(_DEVICE_ERROR.search(reason)))
+def _patched_functions() -> str:
+    from . import torch_patches
+
+    return " ".join(sorted(torch_patches.patched()))
 
 
 class Server:
@@ -118,6 +116,8 @@ class Server:
             module = importlib.import_module(source, __package__) if built_in else _import_file(source)
             self.adapter = module.Backend(request["device"], self.options)
             facts = {**self.adapter.describe(), "script": self.adapter.script(self.options)}
+            if facts.get("dialect") == "aten" and "torch" in sys.modules:
+                facts["script"] = {**facts["script"], "patched": _patched_functions()}
             facts["reuses"] = hasattr(self.adapter, "feed")
         except ModuleNotFoundError as error:
             return Reply(ReplyStatus.NOT_INSTALLED, str(error))
@@ -194,12 +194,14 @@ class Server:
     def _after_error(self, error: Exception, loaded: Any) -> Reply:
         """The reply to a case on which `Adapter.run` raised."""
         if isinstance(error, (NotImplementedError, MemoryError)):
-            return Reply(ReplyStatus.DECLINED, str(error)[:_MOST_TEXT] or type(error).__name__)
+            return Reply(
+                ReplyStatus.DECLINED, str(error)[:_MOST_TEXT] or type(error).__name__, while_running=True
+            )
         if _is_loss(error):
             return Reply(ReplyStatus.LOST, str(error)[:_MOST_TEXT])
         if _is_ours(error, type(self.adapter)):
-            return _error_reply(ReplyStatus.FAILED, error)
-        reply = _error_reply(ReplyStatus.THREW, error)
+            return Reply(ReplyStatus.FAILED, _describe_error(error))
+        reply = Reply(ReplyStatus.THREW, _describe_error(error))
         with contextlib.suppress(Exception):  # after a device error the adapter may fail too
             return replace(reply, precision=self._optional("precision", loaded) or StatedPrecision())
         return reply
@@ -220,4 +222,4 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         except BrokenPipeError:
             return
         except Exception as error:
-            wire.send(replies, vars(_error_reply(ReplyStatus.FAILED, error)))
+            wire.send(replies, vars(Reply(ReplyStatus.FAILED, _describe_error(error))))

@@ -1,13 +1,14 @@
 """The ONNX dialect. This package is a `Dialect`."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from ..._program import Node, Program
 from ..isolation import isolated
 from .interpreter import trace
 from .kernels.registry import family, operator, tagged, traits
 from .noisy import evaluate
-from .openness import open_elements
+from .openness import evaluate_flushing, open_elements
 from .opinions import second_opinion
 from .quantised import has_half_quantised_product
 from .reading import from_proto
@@ -17,6 +18,7 @@ from .simulation import simulate
 from .writing import encode, encode_calls, to_proto
 
 evaluate = isolated(evaluate)
+evaluate_flushing = isolated(evaluate_flushing)
 open_elements = isolated(open_elements)
 second_opinion = isolated(second_opinion)
 trace = isolated(trace)
@@ -29,6 +31,7 @@ __all__ = [
     "encode",
     "encode_calls",
     "evaluate",
+    "evaluate_flushing",
     "family",
     "from_proto",
     "gives_views",
@@ -46,6 +49,7 @@ __all__ = [
     "to_proto",
     "trace",
     "traits",
+    "with_patches",
     "without_argument",
     "written",
     "wrong_alias",
@@ -64,6 +68,11 @@ def gives_views(node: Node) -> bool:
 
 def wrong_alias(program: Program, overlaps: Mapping[str, Collection[str]]) -> None:
     """ONNX says nothing of memory."""
+
+
+def with_patches(program: Program, case: Mapping[str, Any], patched: Collection[str]) -> Mapping[str, Any]:
+    """A model calls no Python function."""
+    return case
 
 
 def by_rank(program: Program) -> Program:

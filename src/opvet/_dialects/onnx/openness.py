@@ -22,7 +22,6 @@ from .interpreter import Run, is_tensor, rounded
 from .kernels import OpenResult, Typed, operator, traits
 from .kernels.choices import Choice, Limited, Seen, as_result, not_finite
 
-_FLUSHED = ("float32", "bfloat16", "float64")  # devices keep half's subnormals
 _NEARNESS = 1 / 16  # of the gap between two results: how near to one counts as having gone with it
 
 
@@ -289,13 +288,25 @@ def _late_underflow(result: Typed, node: Node) -> np.ndarray:
 class _Flushing(Run):
     """A device that reads subnormal numbers as zero."""
 
+    def __init__(self, program: Program, least: Mapping[str, float], exact_too: bool) -> None:
+        super().__init__(program.opsets)
+        self._least, self._exact_too = least, exact_too
+
     def node(self, node: Node, scope: Mapping[str, Typed]) -> list[Typed]:
         flushed = {name: scope[name] for name in node.reads}
-        for name, (data, dtype) in flushed.items():
-            if dtype in _FLUSHED:
-                tiny = np.abs(data) < dtypes.float_format(dtype).smallest_normal
+        for name, (data, dtype) in (
+            flushed.items() if self._exact_too or Trait.EXACT not in traits(node) else ()
+        ):
+            if dtype in self._least:
+                tiny = np.abs(data) < self._least[dtype]
                 flushed[name] = Typed(np.where(tiny, data * data.dtype.type(0), data), dtype)
         return super().node(node, flushed)
+
+
+def evaluate_flushing(program: Program, least: Mapping[str, float], exact_too: bool) -> Evaluation:
+    """See `Dialect.evaluate_flushing`."""
+    outputs = _Flushing(program, least, exact_too).program(program)
+    return Evaluation({name: Value(_numbers(data), dtype) for name, (data, dtype) in outputs.items()})
 
 
 def _has_subnormals(value: Typed) -> bool:
@@ -305,9 +316,7 @@ def _has_subnormals(value: Typed) -> bool:
     return bool(((size < dtypes.float_format(value.dtype).smallest_normal) & (size > 0)).any())
 
 
-def _habits(program: Program, met_subnormals: bool, precision: Precision) -> Iterator[Run]:
-    if met_subnormals and precision.flushes_subnormals:
-        yield _Flushing(program.opsets)
+def _habits(program: Program, met_subnormals: bool) -> Iterator[Run]:
     if len(program.nodes) > 1:
         if met_subnormals:
             yield _Habit(program, _late_underflow)
@@ -335,7 +344,7 @@ def open_elements(program: Program, actual: Arrays, precision: Precision) -> Ope
     kinds = [traits(node) for node in program.nodes]
     found = try_choices(expected, actual, run, dependents, kinds, precision, program.elements)
     found = found.with_unknown({name: plain.masks[name] for name in expected.values.keys() & plain.masks})
-    for habit in _habits(program, plain.met_subnormals, precision):
+    for habit in _habits(program, plain.met_subnormals):
         with suppress(InvalidProgram, NoReference), np.errstate(all="ignore"):
             for name, other in habit.program(program).items():
                 value = expected.values[name]
