@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from .graph import Program
 from .tensor import Tensor
@@ -14,7 +15,8 @@ class Trace:
     """A Program with the reference's value of each operand, as it was when its node ran.
 
     `operands[i]` lacks a value that is no tensor, or that the reference could not compute. `targets` gives,
-    for each result of an in-place call, the value that it is a new name for.
+    for each result of an in-place call, the value that it is a new name for. `expected` is the `Evaluation`
+    of the whole, unless a node had no reference.
     """
 
     def __init__(
@@ -22,10 +24,12 @@ class Trace:
         program: Program,
         operands: Sequence[Mapping[str, Tensor]],
         targets: Mapping[str, str] | None = None,
+        expected: Any = None,
     ) -> None:
         self.program = program
         self.operands = operands
         self.targets = targets or {}
+        self.expected = expected
 
     @cached_property
     def readers(self) -> Mapping[str, Sequence[int]]:

@@ -119,6 +119,10 @@ class Checker(Runner):
                     outcomes[index] = None
         return [outcomes[index] for index in range(len(programs))]
 
+    def expect(self, program: Program, expected: Evaluation) -> None:
+        """Take the reference's results for the Program that is checked next, which saves computing them."""
+        self._last = Repeats(program, expected)
+
     def kernel(self, program: Program) -> Mapping[str, str]:
         """The source that the backend generates for a Program, by file name."""
         with self._isolated():

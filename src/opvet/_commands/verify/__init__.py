@@ -163,6 +163,7 @@ def examine(
     )
     whole, account, failures = Whole(session, model, search), None, errors.unchecked
     try:
+        search.check_suspects(model.original)
         # The parts come first: they are cheaper than the whole, and say more if the time runs out.
         search.check_nodes()
         session.progress("the whole model")

@@ -165,6 +165,9 @@ class Whole:
         return self._check(program, original)
 
     def _check(self, program: Program, request: Mapping[str, Any] | None) -> Outcome:
+        trace = self._search.parts.trace
+        if program is trace.program and trace.expected:
+            self._session.checker.expect(program, trace.expected)
         try:
             outcome = self._session.checker.check(program, original=request)
         except InvalidProgram as error:

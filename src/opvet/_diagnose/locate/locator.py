@@ -5,16 +5,17 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..._backends.check import Checker
 from ..._judge import Outcome, Symptom, Verdict, judge
 from ..._program import GRADIENT, Program
 from ..._program.cut import Trace
+from .guide import suspects
 from .narrow import narrow
 from .parts import Parts, backward_case
 from .profile import relative_error
@@ -77,6 +78,15 @@ class Locator:
         """The operators of the sites that hang."""
         with self._lock:
             return {site.program.ops for site in self.sites if site.outcome.symptom is Symptom.HUNG}
+
+    def check_suspects(self, request: Mapping[str, Any] | None) -> None:
+        """Check the nodes that a quick search points to. `request` runs the whole model."""
+        self._observer.progress("a first look")
+        with self._observer.checking():
+            window = suspects(self.parts, self._observer.checkers[0], request)
+            self.check_nodes(window)
+            if window and not self.sites:
+                self._distribute("windows", [window], self._check_windows)
 
     def check_nodes(self, chosen: Iterable[int] | None = None) -> None:
         """Check every node alone, or those `chosen`. One of each kind comes first, in case time runs out."""

@@ -55,7 +55,7 @@ def neighbourhood(parts: Parts, window: Window, usable: Collection[int]) -> Wind
 
 def long_windows(parts: Parts, usable: Collection[int]) -> Iterator[Window]:
     """Long runs of nodes that overlap by half, for fusions and reuse of memory that no cone has."""
-    order = [index for index in _order(parts) if index in usable]
+    order = [index for index in in_order(parts) if index in usable]
     step = _LONG_WINDOW_NODES // 2
     for start in range(0, max(len(order) - step, 1), step):
         window = order[start : start + _LONG_WINDOW_NODES]
@@ -65,7 +65,7 @@ def long_windows(parts: Parts, usable: Collection[int]) -> Iterator[Window]:
             yield frozenset(other for other in usable if other < index) | {index}
 
 
-def _order(parts: Parts) -> list[int]:
+def in_order(parts: Parts) -> list[int]:
     """The nodes with each producer close to its first consumer, wherever the file has put it."""
     if parts.features.has_mutation:
         return list(range(len(parts.nodes)))  # with mutation, the order is part of the meaning

@@ -24,8 +24,8 @@ from .schema import written
 def trace(program: Program, stand_in: Callable[[Program], Sequence[np.ndarray]] | None = None) -> Trace:
     """`stand_in` is not needed: PyTorch's own kernel computes a node that has no reference."""
     tracer = _Tracer(program)
-    tracer.run()
-    return Trace(program, tracer.operands, tracer.targets)
+    expected = tracer.evaluation()
+    return Trace(program, tracer.operands, tracer.targets, expected if tracer.complete else None)
 
 
 class _Tracer(Reference):
@@ -33,6 +33,7 @@ class _Tracer(Reference):
         super().__init__(program)
         self.operands: list[dict[str, Tensor]] = []
         self.targets: dict[str, str] = {}
+        self.complete = True  # whether every node has had a reference
         self._private = any(tensor.private for tensor in program.inputs.values())
         self._sharing: dict[int, list[tuple[dict[str, Tensor], str]]] = {}  # snapshots, by storage
 
@@ -57,6 +58,7 @@ class _Tracer(Reference):
         except Unsafe:
             raise
         except NoReference:
+            self.complete = False
             if node.op == GRADIENT:  # autograd has no other kernels to stand in
                 return [torch.zeros_like(each) for each in args["inputs"]]
             isolation.probe_node(partial(Interpreter.call, self, node, args))

@@ -259,10 +259,13 @@ def _label(node: Node) -> str:
 def evaluation(run: Run, program: Program) -> Evaluation:
     """The Program's results as this run computes them."""
     try:
-        outputs = run.program(program)
-        values = {name: Value(dtypes.widen(value.data), value.dtype) for name, value in outputs.items()}
+        return _evaluation_of(run, run.program(program))
     except MemoryError:
         raise NoReference("the reference ran out of memory") from None
+
+
+def _evaluation_of(run: Run, outputs: Mapping[str, Typed]) -> Evaluation:
+    values = {name: Value(dtypes.widen(value.data), value.dtype) for name, value in outputs.items()}
     return Evaluation(values, run.terms, run.narrowest, run.node_terms)
 
 
@@ -271,7 +274,7 @@ def trace(program: Program, stand_in: Callable[[Program], Sequence[np.ndarray]] 
     run = Run(program.opsets)
     tensors = dict(program.inputs)
     scope = {name: Typed(tensor.values, tensor.dtype) for name, tensor in tensors.items()}
-    operands = []
+    operands, unrounded, complete = [], dict(scope), True
     for node in program.nodes:
         known = {name: tensors[name] for name in node.reads if name in tensors}
         operands.append(known)
@@ -279,8 +282,11 @@ def trace(program: Program, stand_in: Callable[[Program], Sequence[np.ndarray]] 
         try:
             isolation.probe_node(partial(run.node, node, scope))
             with np.errstate(all="ignore"):
-                results = dict(zip(node.outputs, map(rounded, run.node(node, scope)), strict=False))
+                wide = dict(zip(node.outputs, run.node(node, scope), strict=False))
+                results = {name: rounded(result) for name, result in wide.items()}
+            unrounded.update({name: wide[name] for name in wide.keys() & program.outputs})
         except (InvalidProgram, NoReference) as error:
+            complete = False
             if stand_in and len(known) == len(node.reads) and not isinstance(error, elements.ResultTooLarge):
                 wanted = tuple(filter(None, node.outputs))
                 with suppress(NoReference):
@@ -298,4 +304,6 @@ def trace(program: Program, stand_in: Callable[[Program], Sequence[np.ndarray]] 
         for name, result in results.items():
             if name and is_tensor(result):
                 tensors[name] = Tensor.of(result.data, constant=constant, private=private)
-    return Trace(program, operands)
+    complete &= all(name in unrounded and is_tensor(unrounded[name]) for name in program.outputs)
+    expected = _evaluation_of(run, {name: unrounded[name] for name in program.outputs}) if complete else None
+    return Trace(program, operands, expected=expected)
