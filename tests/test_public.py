@@ -49,7 +49,7 @@ ATTRIBUTES = {
         exit_status ok shortfall errors""",
     opvet.FindingRecord: """id verdict stage source ops nodes trigger pattern elements folder repro
         symptom reason case expected actual neighbour switch control rate cases shrunk reaches_output
-        needs_earlier_calls private notes known""",
+        needs_earlier_calls private notes known also_in cause variants link""",
     type(opvet.watch()): "report",
     OpvetCase: "check",
 }

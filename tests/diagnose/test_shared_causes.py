@@ -11,7 +11,8 @@ from dialects.onnx.graphs import one
 from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
 from opvet._diagnose.finding_set import FindingSet
-from opvet._diagnose.identity import same_fault
+from opvet._diagnose.grouping import also_in, groups
+from opvet._diagnose.links import same_fault
 from opvet._diagnose.patterns.arithmetic import PAIRS_SATURATE
 
 WIDE = np.array([[5, 3 << 32]])
@@ -39,13 +40,15 @@ def diagnose(checker, programs, nodes=lambda program: ()):
 def test_an_operand_that_cannot_be_copied_is_one_finding(faulty):
     (finding,) = diagnose(faulty, SPOILT)
     assert (list(finding.program.ops), finding.cases) == (["Identity"], 3)
+    assert also_in([finding]) == ("Add", "Neg", "Transpose")
     with Checker(Worker(BackendSpec("onnxruntime"))) as stock:
         assert not any(stock.check(program).verdict.faulty for program in SPOILT)
 
 
-def test_in_a_model_each_such_node_keeps_its_own_finding(faulty):
+def test_in_a_model_each_such_node_keeps_its_own_case(faulty):
     findings = diagnose(faulty, SPOILT[:2], nodes=lambda program: program.ops)
     assert sorted(op for finding in findings for op in finding.program.ops) == ["Neg", "Transpose"]
+    assert len(groups(findings)) == 1
 
 
 def test_saturating_pairs_are_named_and_are_one_fault_in_any_operator(faulty):
@@ -55,4 +58,4 @@ def test_saturating_pairs_are_named_and_are_one_fault_in_any_operator(faulty):
     convolution = one("ConvInteger", 18, np.ones((1, 2, 1), np.uint8), np.ones((1, 2, 1), np.int8))
     other = replace(finding, id="other", program=convolution, trigger=None)
     assert same_fault(finding, other)
-    assert not same_fault(finding, replace(other, pattern="no known pattern"))
+    assert not same_fault(finding, replace(other, cause=""))

@@ -19,12 +19,11 @@ from .._fleet.bisection import faulty_range
 from .._fleet.environments import Environments, NotInstalled
 from .._judge import Outcome, Symptom, Verdict
 from .._program import Program, Tensor
-from .._report.folder import finding_folders
 from .._report.record import Report
 from .._report.saved import Saved, require_dialect
 from .._report.saved.again import run_again
 from .._report.saved.backend import as_stored, with_own_code
-from .._report.stored import FINDING_FILE, save_releases
+from .._report.stored import save_releases
 from .._report.target import Target
 from .._report.text import counted
 from .._session.session import Session, Settings
@@ -58,14 +57,12 @@ def bisect(saved: Saved, package: str, within: str, settings: Settings) -> Repor
     if not saved.findings:
         raise UsageError(f"{saved.folder} holds no findings, so there is nothing to bisect.")
     backend, notes = as_stored(with_own_code(settings.backend, saved.target), saved.target)
-    alone = (saved.folder / FINDING_FILE).exists()
-    folders = [saved.folder] if alone else finding_folders(saved.folder)
     with Session(replace(settings, backend=backend, reads=saved.files), "bisect", local=False) as session:
         for note in notes:
             session.note(note)
         job = _Bisecting(session, saved, package, wanted)
         ranges = []
-        for finding, folder in zip(saved.findings, folders, strict=True):
+        for finding, folder in zip(saved.findings, saved.folders, strict=True):
             ranges.append(found := job.range_of(finding))
             try:
                 if found:

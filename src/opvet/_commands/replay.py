@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from .._backends import Worker
 from .._backends.check import Checker
@@ -14,8 +15,10 @@ from .._report.saved import Saved, require_dialect
 from .._report.saved.again import run_again
 from .._report.saved.backend import as_stored
 from .._report.target import Target
-from .._report.text import counted
+from .._report.text import counted, first_few
 from .._session.session import Session, Settings
+
+_WORST_FIRST = ("wrong", "crash", "imprecise", "undecided", "unsupported", "ok")
 
 
 def replay(saved: Saved, settings: Settings) -> Report:
@@ -29,6 +32,8 @@ def replay(saved: Saved, settings: Settings) -> Report:
         require_dialect(saved, session.checker)
         session.recall(lambda: {op for finding in saved.findings for op in finding.program.ops})
         replayed = session.details["replayed"] = []
+        entries: dict[str, dict[str, Any]] = {}  # of the findings that are no variants, by id
+        first_line = len(session.summary)
         for done, finding in enumerate(saved.findings):
             session.progress("replaying", done, len(saved.findings))
             was = finding.verdict.value
@@ -44,15 +49,34 @@ def replay(saved: Saved, settings: Settings) -> Report:
             if outcome.verdict.faulty:
                 session.adopt(_found_again(finding, outcome, saved.target, session.checker))
             now = outcome.verdict.value
-            replayed.append(
-                {"id": finding.id, "was": was, "verdict": now, "reason": outcome.reason, "runs": runs}
-            )
-            session.summary.append(
-                f"{finding.id}: was {was}, is {now}" + (f" ({runs} runs)" if runs > 1 else "")
-            )
-        if left := sum(not Verdict(each["verdict"]).judged for each in replayed):
+            entry = {"id": finding.id, "was": was, "verdict": now, "reason": outcome.reason, "runs": runs}
+            if lead := entries.get(finding.part_of):
+                _add_variant(lead, entry)
+            else:
+                entries[finding.id] = entry
+                replayed.append(entry)
+            session.summary[first_line:] = map(_line, replayed)
+        unjudged = ([each, *each.get("variants", ())] for each in replayed)
+        if left := sum(not all(Verdict(x["verdict"]).judged for x in group) for group in unjudged):
             session.shortfall = f"{left:,} of {counted(len(replayed), 'finding')} could not be checked here"
     return session.report
+
+
+def _add_variant(lead: dict[str, Any], entry: dict[str, Any]) -> None:
+    """A finding gets the worst verdict of its cases, so it is fixed only if all its variants are."""
+    lead.setdefault("variants", [dict(lead)]).append(entry)
+    worst = min(lead["variants"], key=lambda each: _WORST_FIRST.index(each["verdict"]))
+    lead.update(verdict=worst["verdict"], reason=worst["reason"], runs=worst["runs"])
+
+
+def _line(entry: dict[str, Any]) -> str:
+    line = f"{entry['id']}: was {entry['was']}, is {entry['verdict']}"
+    line += f" ({entry['runs']} runs)" if entry["runs"] > 1 else ""
+    cases = entry.get("variants", ())
+    left = [each["id"] for each in cases if each["verdict"] != Verdict.OK]
+    if 0 < len(left) < len(cases):
+        line += f" in {len(left)} of its {len(cases)} cases: {first_few(left, 3)}"
+    return line
 
 
 def _export_again(finding: Finding, session: Session) -> Finding:
@@ -74,9 +98,8 @@ def _export_again(finding: Finding, session: Session) -> Finding:
 def _found_again(finding: Finding, outcome: Outcome, stored: Target, checker: Checker) -> Finding:
     if outcome.symptom is not finding.outcome.symptom:
         before = f"On {stored.name} it failed in another way: {finding.outcome.reason}"
-        return Finding(
-            finding.id, finding.program, outcome, nodes=finding.nodes, notes=(before,), stage=finding.stage
-        )
+        bare = Finding(finding.id, finding.program, outcome, nodes=finding.nodes, notes=(before,))
+        return replace(bare, stage=finding.stage, part_of=finding.part_of, link=finding.link)
     if Topic.CARRIED_OVER not in finding.topics:
         note = f"All but the result itself is carried over from the run on {stored.name} ({stored.releases})."
         finding = finding.with_note(note, Topic.CARRIED_OVER)

@@ -33,6 +33,7 @@ class Topic(str, enum.Enum):
     CONVERTER = "converter"  # whether the backend's converter is at fault
     CARRIED_OVER = "carried over"  # which run a replayed finding's diagnosis is from
     BISECTED = "bisected"
+    BRIEF = "brief"  # it has another finding's cure, so its diagnosis was kept short
     PRIVATE = "private"  # only in older stored findings; otherwise `Program.private` says it
 
 
@@ -102,6 +103,11 @@ class Finding:
     topics: Mapping[str, str] = field(default_factory=dict)  # those of `notes` that have a `Topic`, by it
     stage: Stage = Stage.RUNTIME
     origin: Origin | None = None  # if the fault shows against a source model
+    cause: str = ""  # one that shows in many operators, if an experiment has told it
+    step: Program | None = None  # the kernel's call that fails inside `program`; stored only in journals
+    met_in: tuple[str, ...] = ()  # the operators of other cases that met it
+    part_of: str = ""  # if it is a variant: the id of the finding that stands for the same fault
+    link: str = ""  # and the evidence for that
 
     @property
     def verdict(self) -> Verdict:

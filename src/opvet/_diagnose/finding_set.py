@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +12,11 @@ from .._backends.check import Checker
 from .._judge import Outcome, Symptom, Verdict
 from .._program import Program
 from .._program.trigger import Trigger
+from .causes import shown_cause
 from .finding import Finding, Topic
-from .identity import accounts_for, identify, merged, same_fault, unlike
+from .grouping import Links
+from .identity import accounts_for, apart_from, identify, merged, sole_operator, unlike
+from .links import share_a_core
 from .matching import meets, spoils, widened
 
 _TRIES_WITHIN_LOOSE = 3  # diagnoses of an operator, before a loose trigger takes in its further cases
@@ -41,6 +44,7 @@ class FindingSet:
         self._on_change = on_change
         self._lock = threading.RLock()
         self._diagnosed: dict[str, Finding] = {}
+        self._links = Links(on_host)
         self._waiting: list[WaitingCase] = []
         self._active: list[WaitingCase] = []
         self._amended: dict[str, dict[str, Any]] = {}  # fields for findings that still wait
@@ -60,6 +64,7 @@ class FindingSet:
             first_seen=program,
             first_mismatch=outcome.mismatch,
             also_seen=unlike([program]),
+            cause=shown_cause(program, outcome),
         )
         case = WaitingCase(seen, tuple(history))
         with self._lock:
@@ -91,8 +96,9 @@ class FindingSet:
 
     @property
     def findings(self) -> list[Finding]:
-        """All findings. Cases that still wait give one unshrunk finding for each operator and symptom.
+        """All findings and their variants. `grouping.groups` puts those of one fault together.
 
+        Cases that still wait give one unshrunk finding for each operator and symptom.
         Those that fail as a diagnosed finding does, at the same nodes of a model, count as its cases.
         For a model, a fault is left out if shrinking came upon it and no node of the model meets it.
         """
@@ -110,9 +116,10 @@ class FindingSet:
                     min(group, key=lambda seen: seen.program.elements),
                     cases=sum(seen.cases for seen in group),
                     nodes=tuple(dict.fromkeys(node for seen in group for node in seen.nodes)),
+                    cause=group[0].cause if len({seen.cause for seen in group}) == 1 else "",
                     **self._amended.get(name, {}),
                 )
-            return list(found.values())
+            return self._links.grouped(list(found.values()))
 
     @property
     def waiting(self) -> list[Program]:
@@ -149,18 +156,20 @@ class FindingSet:
         """Take out the most urgent case for diagnosis. `file` must follow.
 
         That is the smallest case of the operators that most cases wait for, since its trigger settles most.
-        Operators that have had turns count for less. So do exceptions, which a user sees without opvet.
+        Operators that have had turns count for less. So do exceptions, which a user sees without opvet,
+        and cases whose cause is reported already.
         """
 
         def turn(case: WaitingCase) -> tuple[object, ...]:
             seen = case.seen
             size = len(seen.program.nodes), seen.program.elements
             urgency = crowd[seen.id] ** 0.5 / (1 + self._attempts.get(seen.id, 0))
-            urgency /= 4 if seen.outcome.symptom is Symptom.THREW else 1
+            urgency /= 4 if seen.outcome.symptom is Symptom.THREW or seen.cause in causes else 1
             return seen.id in busy, seen.verdict is Verdict.IMPRECISE, -urgency, size
 
         with self._lock:
             busy = {case.seen.id for case in self._active}
+            causes = {finding.cause for finding in self._diagnosed.values()} - {""}
             crowd = Counter(case.seen.id for case in self._waiting)
             if case := min(self._waiting, key=turn, default=None):
                 self._begin(case)
@@ -171,6 +180,18 @@ class FindingSet:
         with self._lock:
             others = [finding.trigger for finding in self._diagnosed.values() if finding.trigger]
         return [trigger for trigger in (*others, *self.avoided) if not meets(trigger, case.seen.program)]
+
+    def cures_to_try(self, case: WaitingCase) -> list[Mapping[str, str]]:
+        """For a graph of a model: the switches that cure like failures of graphs of the same operators."""
+        seen = case.seen
+        with self._lock:
+            cures = [
+                each.switch
+                for each in self._diagnosed.values()
+                if each.switch and seen.nodes and share_a_core(each.program, seen.program)
+                if accounts_for(each, seen.outcome)
+            ]
+        return [cure for place, cure in enumerate(cures) if cure not in cures[:place]]
 
     def file(self, case: WaitingCase, finding: Finding) -> None:
         """Add the diagnosis of a case that was taken."""
@@ -190,14 +211,18 @@ class FindingSet:
         seen = case.seen
         tried = self._attempts.get(seen.id, 0) >= _TRIES_WITHIN_LOOSE
         for name, finding in self._diagnosed.items():
-            trigger = finding.trigger if tried or not finding.trigger else finding.trigger.firm
+            whole = tried or Topic.BRIEF in finding.topics
+            trigger = finding.trigger if whole or not finding.trigger else finding.trigger.firm
             alike = meets(trigger, seen.program, through_leaves) and accounts_for(finding, seen.outcome)
+            if seen.cause and finding.cause and seen.cause != finding.cause:
+                continue
             if alike or (through_leaves and spoils(finding, seen.program, self._on_host)):
                 nodes = tuple(dict.fromkeys((*finding.nodes, *seen.nodes)))
                 self._diagnosed[name] = replace(
                     finding,
                     cases=finding.cases + seen.cases,
                     nodes=nodes,
+                    met_in=tuple(sorted({*finding.met_in, *sole_operator(seen.program)})),
                     also_seen=unlike([*finding.also_seen, seen.program]),
                 )
                 return True
@@ -215,11 +240,14 @@ class FindingSet:
                 finding = self._split(case, finding)
             else:
                 finding = replace(finding, **self._amended.get(seen.id, {}))
+            if other := self._diagnosed.get(finding.id):
+                finding = apart_from(finding, other)
             names = {finding.id}
             while other := self._same_as(finding):
                 del self._diagnosed[other.id]
                 finding = merged(other, finding)
                 names.add(other.id)
+            self._links.add(finding, self._diagnosed.values())
             self._diagnosed[finding.id] = finding
             self._renamed.update(dict.fromkeys({seen.id, *names} - {finding.id}, finding.id))
             self._renamed.pop(finding.id, None)
@@ -232,7 +260,7 @@ class FindingSet:
                 and Topic.NOT_AGAIN in finding.topics
                 and other.program.ops == finding.program.ops
             )
-            if stale or same_fault(other, finding, self._on_host):
+            if stale or other.id == finding.id:
                 return other
         return None
 

@@ -1,4 +1,4 @@
-"""Giving a fault an id that is the same in every run, and merging findings that are one fault."""
+"""Giving a fault an id that is the same in every run, and joining two findings of one id."""
 
 from __future__ import annotations
 
@@ -10,13 +10,11 @@ from dataclasses import replace
 from .._dialects import FEATURES, short_name
 from .._judge import Outcome, Symptom, Verdict
 from .._program import GRADIENT, Program
-from .._program.facts import KINDS
 from .._program.trigger import Condition, Trigger
 from .finding import Finding
-from .matching import TRACED_NODES, leaves, meets, spoils
-from .patterns import CAUSES, UNKNOWN
+from .matching import TRACED_NODES, meets
 from .signature import FailureSignature
-from .spellings import family_of, kernel_of
+from .spellings import family_of
 
 _KEPT_CASES = 24
 
@@ -26,7 +24,7 @@ def identify(program: Program, outcome: Outcome, trigger: Trigger | None) -> str
     names = [_short(op) for op in program.ops]
     if trigger is not None and len(trigger.ops) == 1 and len(trigger.ops[0]) > 1:
         names = [family_of(trigger.ops[0][0]) or names[0]]
-    conditions = trigger and sorted(map(_essence, _telling(trigger.conditions)))
+    conditions = trigger and sorted(map(_essence, telling(trigger.conditions)))
     parts = (
         program.dialect,
         names,
@@ -43,7 +41,7 @@ def _short(op: str) -> str:
     return re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_") or "op"
 
 
-def _telling(conditions: Sequence[Condition]) -> Sequence[Condition]:
+def telling(conditions: Sequence[Condition]) -> Sequence[Condition]:
     """Leave out the conditions that only reflect where shrinking ended, unless there are no others."""
 
     def incidental(condition: Condition) -> bool:
@@ -75,83 +73,14 @@ def accounts_for(finding: Finding, outcome: Outcome) -> bool:
     )
 
 
-def _pattern(finding: Finding) -> str | None:
-    """The kind of pattern, without its numbers and dtypes; None if none is known."""
-    text = finding.pattern.lower().rstrip(".")
-    if text.startswith(UNKNOWN) or not text:
-        return None
-    return re.sub(r"\b(b?float|u?int)\d+\b|[\d,.-]+", "#", text)
-
-
-def same_fault(first: Finding, second: Finding, on_host: bool = False) -> bool:
-    """Whether two findings have one cause. `on_host` says that the backend runs PyTorch's CPU kernels."""
-    if first.id == second.id or _share_site(first, second):
-        return True
-    if first.pattern == second.pattern and first.pattern in CAUSES and not (first.nodes or second.nodes):
-        return True
-    patterns = {_pattern(first), _pattern(second)}
-    for wide, narrow in ((first, second), (second, first)):
-        if (
-            accounts_for(wide, narrow.outcome)
-            and (len(patterns - {None}) < 2 or wide.verdict is not narrow.verdict)
-            and meets(wide.trigger, narrow.program, through_leaves=True)
-        ):
-            return True
-        if _pattern(narrow) in (None, _pattern(wide)) and spoils(wide, narrow.program, on_host):
-            return True
-    if _is_fringe(first, second) or _is_fringe(second, first):
-        return True
-    if not (
-        first.trigger
-        and second.trigger
-        and FailureSignature.of(first.outcome).resembles(FailureSignature.of(second.outcome))
-    ):
-        return False
-    if len(patterns) > 1 or first.switch != second.switch or not _share_kernel(first.program, second.program):
-        return False
-    if None in patterns:
-        return bool(first.trigger.conditions) and set(first.trigger.conditions) == set(
-            second.trigger.conditions
-        )
-    fewer, more = sorted((_shape(first.trigger), _shape(second.trigger)), key=len)
-    return fewer == more or (bool(fewer) and fewer < more and first.program.ops != second.program.ops)
-
-
-def _share_site(first: Finding, second: Finding) -> bool:
-    """Whether the same operators go wrong in the same way at one place of a model."""
-    return (
-        not set(first.nodes).isdisjoint(second.nodes)
-        and first.program.ops == second.program.ops
-        and FailureSignature.of(first.outcome).resembles(FailureSignature.of(second.outcome))
-    )
-
-
-def _is_fringe(near: Finding, far: Finding) -> bool:
-    """Whether the imprecise finding `near` is the wrong finding `far`, on less extreme values."""
-    return (
-        (near.verdict, far.verdict) == (Verdict.IMPRECISE, Verdict.WRONG)
-        and near.trigger is not None
-        and any(KINDS[each.fact.kind].of_values for each in near.trigger.conditions)
-        and meets(near.trigger, far.program)
-    )
-
-
-def _shape(trigger: Trigger) -> set[tuple[object, ...]]:
-    """A trigger's conditions without operand names and dtypes, to compare the triggers of two operators."""
-    return {
-        (each.fact.kind, each.fact.arg * (each.fact.kind == "role"), each.test, each.modulus)
-        for each in trigger.conditions
-        if each.fact.kind != "dtype" and "dtype" not in each.fact.arg and each.fact.arg != "to"
-    }
-
-
-def _share_kernel(first: Program, second: Program) -> bool:
-    def last_leaf(program: Program) -> str:
-        return (leaves(program) or program).nodes[-1].op
-
-    alone = len(first.nodes) == len(second.nodes) == 1
-    alike = list(map(kernel_of, first.ops)) == list(map(kernel_of, second.ops))
-    return alike or (alone and last_leaf(first) == last_leaf(second))
+def apart_from(finding: Finding, other: Finding) -> Finding:
+    """A finding whose id another has already, with a new one if their triggers cover different cases."""
+    if not (finding.trigger and other.trigger) or str(finding.trigger) == str(other.trigger):
+        return finding
+    if meets(other.trigger, finding.program) or meets(finding.trigger, other.program):
+        return finding
+    digest = hashlib.sha256(f"{finding.id} {finding.trigger}".encode()).hexdigest()
+    return replace(finding, id=f"{finding.id.rpartition('-')[0]}-{digest[:6]}")
 
 
 def merged(first: Finding, second: Finding) -> Finding:
@@ -170,8 +99,15 @@ def merged(first: Finding, second: Finding) -> Finding:
         cases=first.cases + second.cases,
         also_seen=unlike([other.program, *kept.also_seen, *other.also_seen]),
         nodes=tuple(dict.fromkeys((*first.nodes, *second.nodes))),
+        met_in=tuple(sorted({*first.met_in, *second.met_in})),
         reaches_output=True if True in reaches else None if None in reaches else False,
     )
+
+
+def sole_operator(program: Program) -> tuple[str, ...]:
+    """The operator of a case that calls only one. Of a graph, nobody knows which node shows the fault."""
+    ops = tuple(op for op in program.ops if op != GRADIENT)
+    return ops if len(ops) == 1 else ()
 
 
 def unlike(cases: Sequence[Program]) -> tuple[Program, ...]:

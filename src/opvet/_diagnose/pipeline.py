@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -18,24 +18,28 @@ from .._program.trigger import Trigger
 from . import control, converter, patterns, switches
 from .budget import time_limit
 from .cached_checker import CachedChecker, StageOver
+from .causes import cured_cause, shown_cause
 from .copies import copies
 from .explain import explain
 from .finding import Finding, Topic
 from .giant import explain_giant
-from .identity import identify
+from .identity import identify, sole_operator
 from .matching import leaves
 from .recurrence import Recurrence, failure, failure_rate, fewer_earlier, fresh_failure, recur
 from .search import Search
-from .shrink import shrink
+from .shrink import shrink, shrink_briefly
 from .signature import FailureSignature
 from .spellings import by_rank
+from .steps import failing_step
 
 _SHRINKING, _EXPLAINING = 0.55, 0.85  # the share of the time by which each must end
+_BRIEF_SECONDS = 4.0
 
 NOT_AGAIN = (
     "It did not fail again in a new process, alone or after the calls that came before it. "
     "It may be rare, or need a state that a longer run builds up."
 )
+_BRIEF = "The setting that cures a like graph cures it too, so its own conditions were not looked for."
 
 
 def _with_explicit_padding(cached: CachedChecker, found: Recurrence) -> Recurrence:
@@ -54,6 +58,14 @@ def _as_a_copy(cached: CachedChecker, found: Recurrence) -> Recurrence:
         if outcome := failure(cached, program, FailureSignature(Verdict.WRONG, Symptom.VALUES)):
             return replace(found, program=program, outcome=outcome)
     return found
+
+
+def _as_a_step(cached: CachedChecker, found: Recurrence) -> Recurrence:
+    """If one of a composite's kernels fails alone, that kernel is the fault, whichever operator calls it."""
+    step = failing_step(cached, found.program, found.outcome)
+    if step is None or not step.is_one_of_several:
+        return found
+    return replace(found, program=by_rank(step.program), outcome=step.outcome)
 
 
 class DiagnosisLike(Protocol):
@@ -91,7 +103,9 @@ class Diagnosis:
         checker: Checker,
         one_fault: bool = False,
         steady: bool = False,
+        cures: Sequence[Mapping[str, str]] = (),
     ) -> None:
+        self._cures = cures  # of other findings; if one cures this case too, its diagnosis is kept short
         self._one_fault = one_fault  # the trigger is to cover the case first seen, whatever the evidence
         self._finding = seen
         self._history = history
@@ -122,6 +136,10 @@ class Diagnosis:
                 return
         cached.make_room(self._finding.program, self._finding.outcome)
         with cached.checker.impatient(self._finding.outcome.symptom is Symptom.HUNG):
+            program = self._finding.program
+            if cure := next((x for x in self._cures if switches.cures(x, program, cached.checker)), None):
+                self._run_briefly(cure)
+                return
             cached.until = started + _SHRINKING * seconds
             with contextlib.suppress(StageOver):
                 if not self._shrink():
@@ -130,6 +148,7 @@ class Diagnosis:
             if self._search is None:
                 return
             with contextlib.suppress(StageOver):
+                self._find_cause(self._search)
                 self._explain(self._search)
             self._describe()
 
@@ -139,6 +158,18 @@ class Diagnosis:
 
     def _learn(self, **fields: Any) -> None:
         self._finding = replace(self._finding, **fields)
+
+    def _run_briefly(self, cure: Mapping[str, str]) -> None:
+        seen = self._finding
+        self._learn(switch=cure, trigger=replace(Trigger.of(seen.program), loose=True))
+        self.note(_BRIEF, Topic.BRIEF)
+        self._cached.until = time.monotonic() + _BRIEF_SECONDS
+        search = Search(self._cached, seen.program, seen.outcome)
+        with contextlib.suppress(StageOver):
+            shrink_briefly(search)
+        if switches.cures(cure, search.best, self._cached.checker):
+            trigger = replace(Trigger.of(search.best), loose=True)
+            self._learn(program=search.best, outcome=search.outcome, trigger=trigger)
 
     def _shrink(self) -> bool:
         """False if the fault cannot be made to show again."""
@@ -154,7 +185,8 @@ class Diagnosis:
         cached.expect_rate(found.rate)
         found = _with_explicit_padding(cached, found)
         if not (seen.nodes or self._one_fault):  # in a model, each faulty node needs a remedy of its own
-            found = _as_a_copy(cached, found)
+            found = _as_a_step(cached, _as_a_copy(cached, found))
+            self._learn(met_in=sole_operator(seen.program))
         search = self._search = Search(cached, found.program, found.outcome, self._known)
         shrink(search)
         rate = failure_rate(cached, search.best, FailureSignature.of(search.outcome))
@@ -186,6 +218,16 @@ class Diagnosis:
         self._search = Search(cached, found.program, found.outcome)
         self._learn(shrunk=outcome is not None)
 
+    def _find_cause(self, search: Search) -> None:
+        """Run the experiments by which findings of other operators are told to be the same fault."""
+        cached, program = self._cached, search.best
+        self._learn(cause=shown_cause(program, search.outcome))
+        if program.earlier:
+            return
+        self._learn(cause=cured_cause(cached, program) or self._finding.cause)
+        if step := failing_step(cached, program, search.outcome):
+            self._learn(step=None if program.private else step.program)
+
     def _explain(self, search: Search) -> None:
         found = explain(
             self._cached, search.best, search.outcome, search.first, self._known, one_fault=self._one_fault
@@ -198,9 +240,13 @@ class Diagnosis:
         self._learn(
             pattern=patterns.name_pattern(program, finding.outcome, checker, search.first if search else None)
         )
+        self._learn(cause=patterns.CAUSES.get(self._finding.pattern, finding.cause))
         if finding.rate == 1 and not program.earlier:  # otherwise one passing run proves nothing
             self._learn(control=control.float32_control(program, checker))
             self._learn(switch=switches.find_switch(program, checker))
+            if len(program.nodes) > 1 and switches.one_pass(self._finding.switch, checker.backend.switches):
+                named = " ".join(f"{key}={value}" for key, value in self._finding.switch.items())
+                self._learn(cause=finding.cause or f"the pass that {named} turns off")
             if meaning := switches.explanation(self.finding.switch, checker.backend.switches):
                 self.note(f"{switches.CURED_BY}{meaning}.", Topic.SWITCH)
             if checker.backend.converter:

@@ -18,6 +18,7 @@ from .._program import Program
 from .budget import Budget, Pace, default_seconds
 from .finding import Finding
 from .finding_set import FindingSet
+from .links import core
 from .matching import leaves
 from .pipeline import Diagnosis, DiagnosisLike, run_for
 from .spellings import family_of
@@ -131,7 +132,9 @@ class DiagnosisQueue:
         findings, budget, began = self._findings, self._budget(checker), time.monotonic()
         if self._pace is Pace.AFTER_CHECKS:
             waiting = [finding for finding in findings.findings if not finding.trigger]
-            serious, count = not all(map(_is_marginal, waiting)), len(waiting)
+            # Graphs of the same operators tend to be one fault, of which only the first takes long.
+            kinds = {core(finding.program) or finding.id for finding in waiting}
+            serious, count = not all(map(_is_marginal, waiting)), len(kinds) + (len(kinds) < len(waiting))
         else:
             serious, count = self._pace is Pace.REPEATABLE or findings.pending_serious > 0, findings.pending
         if (seconds := budget.seconds_for(began, serious, count)) <= 0:
@@ -150,9 +153,8 @@ class DiagnosisQueue:
         if findings.settle_doubts(checker) or (case := findings.take()) is None:  # or another thread took it
             return
         nearby = nearby_triggers(findings, case.seen.program) if steady else ()
-        diagnosis = self._diagnosis(
-            case.seen, case.history, findings.to_avoid(case), checker, one_fault=case.again, steady=steady
-        )
+        options = {"one_fault": case.again, "steady": steady, "cures": findings.cures_to_try(case)}
+        diagnosis = self._diagnosis(case.seen, case.history, findings.to_avoid(case), checker, **options)
         cut_short = True
         try:
             run_for(diagnosis, checker, seconds)

@@ -10,6 +10,7 @@ from .._judge import Outcome, Verdict
 from .._program import Program
 from .._program.trigger import Trigger
 from .cached_checker import CachedChecker
+from .causes import shown_cause
 from .gradients import refitted
 from .recurrence import mirrored
 from .sequences import followed
@@ -43,6 +44,7 @@ class Search:
         self._cures: list[Callable[[Program], Iterable[Program]]] = []
         self._avoid = avoid  # the triggers of other faults
         self._signature = FailureSignature.of(outcome)
+        self._cause = shown_cause(program, outcome)
         self._simplicity = simplicity(program)
 
     def attempt(self, candidate: Program | None, likeness: Likeness = Likeness.KEPT) -> bool:
@@ -61,6 +63,9 @@ class Search:
         if not self._accepts(candidate, signature, likeness):
             self._unlike.add(question)
             self.refused_smaller |= self._is_far_smaller(candidate) and self._signature.resembles(signature)
+            return False
+        if self._cause and shown_cause(candidate, outcome) != self._cause:
+            self._unlike.add(question)
             return False
         if len(candidate.nodes) != len(self.best.nodes):
             self.first = candidate

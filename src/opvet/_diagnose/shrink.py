@@ -37,6 +37,12 @@ def shrink(search: Search) -> None:
         _settle(search)
 
 
+def shrink_briefly(search: Search) -> None:
+    """Only cut nodes, and replace the user's values."""
+    for step in (nodes.keep_wrong_output, nodes.cut_nodes, values.disown_settings, values.plain_values):
+        step(search)
+
+
 def _settle(search: Search) -> None:
     while True:
         first, *later = _STAGES

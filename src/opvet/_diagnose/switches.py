@@ -16,6 +16,7 @@ from .._program import Program
 CURED_BY = "It is cured by "  # begins the note that explains a switch
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 8
 _CHEAP_SECONDS = 0.5
+_MANY_PASSES = 4  # fewer values of one option are levels, each of which turns off many passes
 
 
 def find_switch(
@@ -25,9 +26,21 @@ def find_switch(
 
     `first` is a guess, which is the answer if it cures.
     """
-    if first and any(_cures({"options": first, "restart": anew}, program, checker) for anew in (False, True)):
+    if first and cures(first, program, checker):
         return first
     return _finest(checker.backend.switches, program, checker)
+
+
+def one_pass(options: Mapping[str, str], switches: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether these options turn off a single pass of the runtime, and so name a cause."""
+    finer = (each for switch in switches for each in switch.get("finer", ()))
+    siblings = [each["options"] for each in finer if each["options"].keys() == options.keys()]
+    return options in siblings and len(siblings) >= _MANY_PASSES
+
+
+def cures(options: Mapping[str, str], program: Program, checker: Checker) -> bool:
+    """Whether the case passes with these options, and fails without."""
+    return any(_cures({"options": options, "restart": anew}, program, checker) for anew in (False, True))
 
 
 def explanation(options: Mapping[str, str], switches: Sequence[Mapping[str, Any]]) -> str:

@@ -110,7 +110,7 @@ class OpvetCase:
             return next(each for each in report.known if each["name"] == self._job.entry.name)
         if self._job.finding is None:
             return None
-        (saved,) = load_saved(self._job.finding).findings
+        saved = load_saved(self._job.finding).findings[0]
         wanted = EntryStatus.FAILING if report.findings else EntryStatus.FIXED
         listed = {each["name"]: each for each in report.known if each["status"] == wanted}
         entries = (

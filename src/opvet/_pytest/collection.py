@@ -115,4 +115,4 @@ def _saved(folder: Path) -> list[Path]:
     if not found:
         problem = "holds no findings" if folder.exists() else "does not exist"
         raise UsageError(f"{folder} {problem}. Name a run's folder, or one that holds findings' folders.")
-    return found
+    return [each for each in found if each.parent.parent not in found]  # a finding replays its variants

@@ -55,6 +55,7 @@ def record_of(finding: Finding) -> FindingRecord:
         reaches_output=finding.reaches_output,
         private=program.private or bool(origin and origin.program.private),
         notes=notes,
+        cause=finding.cause,
     )
 
 

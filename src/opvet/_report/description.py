@@ -11,7 +11,7 @@ from .text import first_few, flags
 
 PRIVATE = "The case still holds values from your model or inputs. Look at its files before you share them."
 NO_TRIGGER = "not known: the diagnosis did not get that far"
-_MOST_NODES = 5
+_MOST_NODES, _MOST_OPERATORS = 5, 12
 _SYMPTOMS = {
     "values": "gives wrong values",
     "shape": "gives a result of the wrong shape",
@@ -54,12 +54,15 @@ def facts(finding: FindingRecord) -> dict[str, list[str]]:
             "Stage": "" if any(map(is_kernel, finding.ops)) else _STAGES[finding.stage],
             "Source": capped(list(finding.source), "source"),
             "Trigger": finding.trigger or NO_TRIGGER,
+            "Also in": first_few(finding.also_in, _MOST_OPERATORS),
+            "Cause": finding.cause,
             "Evidence": finding.neighbour.split(". "),
             "Dtype": finding.control,
             "Pattern": finding.pattern,
             "Cured by": flags(finding.switch),
             "Flaky": f"fails in {finding.rate:.0%} of runs" if finding.rate < 1 else "",
             "Effect": _EFFECTS[finding.reaches_output],
+            "Variants": capped(list(map(_variant, finding.variants)), "variants"),
         }
     )
 
@@ -86,6 +89,11 @@ def description_lines(finding: FindingRecord, report: Report) -> list[str]:
     """The same as plain text, with the labels in a column."""
     labelled = description(finding, report).items()
     return [f"{'' if at else label:<11}{text}" for label, texts in labelled for at, text in enumerate(texts)]
+
+
+def _variant(variant: FindingRecord) -> str:
+    when = f": {variant.trigger}" if variant.trigger else ""
+    return f"{variant._subject}{when} ({variant.id}; {variant.link})"
 
 
 def _present(labelled: dict[str, str | Sequence[str]]) -> dict[str, list[str]]:

@@ -10,7 +10,7 @@ import re
 import secrets
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ import filelock
 import numpy as np
 
 from .._diagnose.finding import Finding
+from .._diagnose.grouping import also_in, groups
+from .._diagnose.harm import harm
 from .._errors import UsageError, first_line
 from .._program import store
 from .atomic import replace_file
@@ -34,25 +36,36 @@ from .writable import Output, require_writable_folder
 REPORT_FILE = "report.json"
 _LOCK_FILE = ".opvet.lock"
 _OWN_NAMES = (REPORT_FILE, PAGE_FILE, CASES_FILE, LOG_FILE, "journal.jsonl", "findings")
-_FINDING_FOLDER = re.compile(r"findings/[A-Za-z0-9_][A-Za-z0-9_.+-]*")
-_SEVERITY = ("wrong", "crash", "imprecise")
+VARIANTS = "variants"  # the folder, inside a finding's, that holds those of its variants
+_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.+-]*"
+_FINDING_FOLDER = re.compile(rf"findings/{_NAME}(/{VARIANTS}/{_NAME})?")
 
 
 def finding_folders(run: Path) -> list[Path]:
-    """The folders that a run's report lists. Raises UsageError if it is no report, or points elsewhere."""
+    """The folders of a run's findings and their variants.
+
+    Raises UsageError if the run has no report, or that points elsewhere.
+    """
     with store.reading(run / REPORT_FILE):
         report = store.read_document(run / REPORT_FILE, FORMAT)
         store.typed(report["opvet"], str)
-        names = [finding["folder"] for finding in report["findings"] if finding["folder"]]
+        listed = (each for finding in report["findings"] for each in (finding, *finding.get("variants", ())))
+        names = [each["folder"] for each in listed if each["folder"]]
         for name in names:
             if not _FINDING_FOLDER.fullmatch(name) or (run / name).resolve() != run.resolve() / name:
                 raise ValueError(f"{name!r} lies outside the run's folder")
         return [run / name for name in dict.fromkeys(names)]
 
 
+def with_variants(folder: Path) -> list[Path]:
+    """A finding's folder, and then those of its variants. No link is followed."""
+    inside = sorted(file.parent for file in folder.glob(f"{VARIANTS}/*/{FINDING_FILE}"))
+    return [folder, *(each for each in inside if not (each.is_symlink() or each.parent.is_symlink()))]
+
+
 def stored_files(folder: Path) -> Iterator[Path]:
     """All that opvet wrote in a run's folder, or in a finding's."""
-    findings = [folder]
+    findings = with_variants(folder)
     if not (folder / FINDING_FILE).exists():
         yield from (folder / name for name in _OWN_NAMES)
         findings = finding_folders(folder) if os.path.lexists(folder / REPORT_FILE) else []
@@ -109,33 +122,25 @@ class RunFolder:
         return written != {finding.id: _essence(finding) for finding in findings}
 
     def write_findings(
-        self, findings: Sequence[Finding], target: Target, last: bool
+        self, findings: Sequence[Finding], target: Target, last: bool, known: Collection[str] = ()
     ) -> tuple[FindingRecord, ...]:
-        """Make the folder hold these findings and no others. The worst come first."""
-        gone = {*self._written, *self._places} - {finding.id for finding in findings}
-        for folder in self._stale:
-            _remove(folder)
+        """Make the folder hold these findings and no others. Gives a record for each fault, the worst first.
+
+        Those whose ids are `known` are not grouped with the others.
+        """
+        _remove(self._stale)
         self._stale = []
-        for finding in findings:
-            written, _ = self._written.get(finding.id, (None, None))
-            retry = last and finding.id in self._unwritten
-            if written is None or retry or _essence(written) != _essence(finding):
-                self._written[finding.id] = finding, self._write_finding(finding, target)
-            elif last and vars(written) != vars(finding) and finding.id in self._places:
-                folder = self._places[finding.id]
-                with contextlib.suppress(OSError):  # the report has the new figures all the same
-                    save_facts(finding, target, folder, listed_files(folder))
-        for key in gone:
-            if key in self._places:
-                _remove(self._places.pop(key))
+        before, records = set(self._places.values()), []
+        for lead, *variants in sorted(groups(findings, known), key=harm):
+            own = self._kept(lead, target, last, self.root / "findings", also_in([lead, *variants]))
+            inside = self._places[lead.id] / VARIANTS if lead.id in self._places else self.root / "findings"
+            others = [self._kept(each, target, last, inside, also_in([each])) for each in variants]
+            records.append(_with_variants(own, others))
+        for key in {*self._written, *self._places} - {finding.id for finding in findings}:
+            self._places.pop(key, None)
             self._written.pop(key, None)
-        records = [
-            replace(
-                self._written[now.id][1], cases=now.cases, nodes=now.nodes, reaches_output=now.reaches_output
-            )
-            for now in findings
-        ]
-        return tuple(sorted(records, key=lambda record: _SEVERITY.index(record.verdict)))
+        _remove(before - set(self._places.values()))
+        return tuple(records)
 
     def write_report(self, report: Report) -> None:
         """Write `report.json`. Raises OSError."""
@@ -160,17 +165,45 @@ class RunFolder:
                 "Name another folder with --out."
             ) from error
 
-    def _write_finding(self, finding: Finding, target: Target) -> FindingRecord:
+    def _kept(
+        self, finding: Finding, target: Target, last: bool, parent: Path, others: tuple[str, ...]
+    ) -> FindingRecord:
+        """Bring a finding's folder in `parent` up to date. `others` are the operators that it is also in."""
+        written, record = self._written.get(finding.id, (None, None))
+        place = self._places.get(finding.id)
+        moved = place is not None and place.parent != parent
+        retry = last and finding.id in self._unwritten
+        if (
+            not (written and record)
+            or retry
+            or moved
+            or _essence(written) != _essence(finding)
+            or record.also_in != others
+        ):
+            record = self._write_finding(finding, target, parent, others)
+            self._written[finding.id] = finding, record
+        elif last and vars(written) != vars(finding) and place:
+            with contextlib.suppress(OSError):  # the report has the new figures all the same
+                save_facts(finding, target, place, listed_files(place))
+        now = {key: getattr(finding, key) for key in ("cases", "nodes", "reaches_output", "link")}
+        return replace(record, **now)
+
+    def _write_finding(
+        self, finding: Finding, target: Target, parent: Path, others: tuple[str, ...]
+    ) -> FindingRecord:
         """The old files are replaced only once all new ones are written, so a full disk loses none."""
-        record, earlier = record_of(finding), self._written.get(finding.id, (None, None))[1]
+        record = replace(record_of(finding), also_in=others)
+        earlier = self._written.get(finding.id, (None, None))[1]
         try:
-            if finding.id not in self._places:
-                self._places[finding.id] = self._new_folder(finding.id)
-            folder = self._places[finding.id]
+            folder = self._places.get(finding.id)
+            if folder is None or folder.parent != parent:
+                folder = self._new_folder(finding.id, parent)
+                self._places.setdefault(finding.id, folder)
             with tempfile.TemporaryDirectory(prefix=".draft-", dir=self.root) as draft:
-                placed = replace(record, folder=f"findings/{folder.name}")
+                placed = replace(record, folder=folder.relative_to(self.root).as_posix())
                 written = write_bundle(finding, placed, target, Path(draft))
                 _move_in(Path(draft), folder)
+            self._places[finding.id] = folder
             self._unwritten.discard(finding.id)
             return written
         except Exception as error:  # the finding stays in the report, and the run goes on
@@ -181,9 +214,9 @@ class RunFolder:
                 lost += " Those in its folder are of an earlier stage of its diagnosis."
             return replace(record, notes=(*record.notes, lost))
 
-    def _new_folder(self, finding_id: str) -> Path:
+    def _new_folder(self, finding_id: str, parent: Path) -> Path:
         stem = re.sub(r"[^A-Za-z0-9_+-]", "_", finding_id).lstrip("+-")[:120] or "finding"
-        folder, attempt = self.root / "findings" / stem, 1
+        folder, attempt = parent / stem, 1
         while os.path.lexists(folder):  # someone's own files are in it
             attempt += 1
             folder = folder.with_name(f"{stem}.{attempt}")
@@ -191,8 +224,22 @@ class RunFolder:
         return folder
 
 
+def _with_variants(lead: FindingRecord, variants: Sequence[FindingRecord]) -> FindingRecord:
+    every = [lead, *variants]
+    reaches = {each.reaches_output for each in every}
+    return replace(
+        lead,
+        variants=tuple(variants),
+        link="",
+        cases=sum(each.cases for each in every),
+        nodes=tuple(dict.fromkeys(node for each in every for node in each.nodes)),
+        reaches_output=True if True in reaches else None if None in reaches else False,
+        private=any(each.private for each in every),
+    )
+
+
 def _essence(finding: Finding) -> tuple[object, ...]:
-    passing = ("cases", "nodes", "reaches_output", "first_seen", "also_seen")
+    passing = ("cases", "nodes", "reaches_output", "first_seen", "also_seen", "step", "link")
     return tuple(value for key, value in vars(finding).items() if key not in passing)
 
 
@@ -210,11 +257,12 @@ def _empty(folder: Path) -> None:
             (folder / name).unlink()
 
 
-def _remove(folder: Path) -> None:
-    _empty(folder)
-    with contextlib.suppress(OSError):  # what someone else put there stays
-        folder.rmdir()
-        folder.parent.rmdir()
+def _remove(folders: Collection[Path]) -> None:
+    for folder in sorted(folders, key=lambda folder: -len(folder.parts)):  # variants before their findings
+        _empty(folder)
+        with contextlib.suppress(OSError):  # what someone else put there stays
+            folder.rmdir()
+            folder.parent.rmdir()
 
 
 def _strict(value: Any) -> Any:

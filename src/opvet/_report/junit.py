@@ -33,13 +33,13 @@ def junit_xml(report: Report) -> bytes:
             f"{label}: {text}" for label, texts in description(finding, report).items() for text in texts
         ]
         test(finding.id, "failure" if fails else "skipped", finding.verdict, message, *lines)
-    shown = {finding.id for finding in report.findings if finding.known}
+    shown = {each.id for finding in report.findings if finding.known for each in (finding, *finding.variants)}
     for entry in report.known:
         status = entry["status"]
         if status == "fixed" or entry["name"] not in shown:
             result = "skipped" if status != "fixed" else "failure" if report.strict else ""
             test(f"known: {entry['name']}", result, status, f"{status}: {standing(entry)}")
-    faulty = {op for finding in report.findings for op in finding.ops}
+    faulty = {op for finding in report.findings for op in (*finding.ops, *finding.also_in)}
     for op in report.checked_ops:
         if op not in faulty:
             test(op)

@@ -34,6 +34,7 @@ class FindingRecord:
     verdict: str  # "wrong", "crash" or "imprecise"
     stage: str = "runtime"  # what is at fault: "runtime", "export" or "precision"
     ops: tuple[str, ...]  # of the smallest failing program
+    also_in: tuple[str, ...] = ()  # further operators in which the same fault shows
     nodes: tuple[str, ...]  # in the user's model
     source: tuple[str, ...] = ()  # of a faulty export: the source's modules and lines, or its nodes
     trigger: str  # empty if there was no time to look for it
@@ -57,6 +58,10 @@ class FindingRecord:
     private: bool  # whether its files hold values from the user's model or inputs
     notes: tuple[str, ...]
     known: bool = False  # whether a known failure covers it, so that it does not fail the run
+    cause: str = ""  # one that shows in many operators, if an experiment has told it
+    # Other cases of the same fault, each with its own trigger and repro. `nodes` and `cases` include theirs.
+    variants: tuple[FindingRecord, ...] = ()
+    link: str = ""  # of a variant: the evidence that it is the same fault
 
     @property
     def _subject(self) -> str:

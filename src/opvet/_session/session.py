@@ -317,7 +317,7 @@ class Session:
                 findings = tuple(
                     replace(x, stage=Stage.EXPORT) if x.stage is Stage.RUNTIME else x for x in findings
                 )
-            written = self._folder.write_findings(findings, target, last)
+            written = self._folder.write_findings(findings, target, last, known)
             ruling = self.ruling if self._state in (RunState.FINISHED, RunState.FAILED) else None
             short = self.incomplete or bool(self.shortfall) or not last or (ruling or (0,))[0] == 3
             records = [replace(record, known=record.id in known) for record in written]

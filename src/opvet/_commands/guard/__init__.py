@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -65,7 +65,7 @@ def guard(saved: Saved, output: Path, settings: Settings) -> Report:
             words = f"None of the faults shows here, so nothing was proved and {output} was not written"
             session.ruling = 3, words
         else:
-            _deliver(GuardProver(session, eager, tasks), len(saved.findings), output)
+            _deliver(GuardProver(session, eager, tasks), saved.findings, output)
     return session.report
 
 
@@ -82,7 +82,13 @@ def _reproduce(session: Session, findings: Sequence[Finding]) -> list[GuardTask]
     return tasks
 
 
-def _deliver(prover: GuardProver, total: int, output: Path) -> None:
+def _faults(findings: Iterable[Finding]) -> set[str]:
+    """The ids under which they are reported: a variant counts with its finding."""
+    return {finding.part_of or finding.id for finding in findings}
+
+
+def _deliver(prover: GuardProver, findings: Sequence[Finding], output: Path) -> None:
+    total = len(_faults(findings))
     session, source, named = prover.session, prover.proved_source(), prover.named
     wrote = "Wrote no file"
     if named or not total:
@@ -105,7 +111,10 @@ def _deliver(prover: GuardProver, total: int, output: Path) -> None:
         session.adopt(replace(finding, notes=(*finding.notes, note)))
     failing = any(session.settings.strict or finding.verdict is not Verdict.IMPRECISE for finding, _ in left)
     status = 1 if failing else 3 if session.incomplete else 0
-    words = f"{wrote}: {len(prover.tasks) - len(left)} of {counted(total, 'finding')} guarded"
-    if unseen := total - len(prover.tasks):
-        words += f"; {unseen:,} did not show here, so nothing was proved of that"
+    shown = {task.finding.id for task in prover.tasks}
+    unguarded = _faults(finding for finding, _ in left)
+    unseen = _faults(finding for finding in findings if finding.id not in shown) - unguarded
+    words = f"{wrote}: {total - len(unguarded) - len(unseen)} of {counted(total, 'finding')} guarded"
+    if unseen:
+        words += f"; {len(unseen):,} did not show here, so nothing was proved of that"
     session.ruling = status, words

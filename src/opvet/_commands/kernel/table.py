@@ -37,7 +37,7 @@ def row(
         "verdict": UNCHECKED if reason and not serious else faults[0] if faults else Verdict.OK.value,
         "reason": "" if serious else reason,
         "counts": counts,
-        "findings": [finding.id for finding in own],
+        "findings": list(dict.fromkeys(finding.part_of or finding.id for finding in own)),
         "trigger": next((str(finding.trigger) for finding in own if finding.trigger), ""),
     }
 

@@ -146,7 +146,9 @@ def _simplify(search: Search, name: str, place: int) -> None:
     sign, decades = int(math.copysign(1, number)), math.log10(abs(number))
     step = 1 if decades > 0 else -1
     before = search.best
-    search.bisect(range(step, int(decades) + 2 * step, step), lambda power: becomes(sign * 10**power))
+    # A larger integer could overflow, which is another fault.
+    last = int(decades) + (0 if whole else step)
+    search.bisect(range(step, last + step, step), lambda power: becomes(sign * 10**power))
     if search.best is before and whole:
         for extra in (0, 1):  # integers go wrong at powers of two
             powers = range(2, abs(number).bit_length())

@@ -46,8 +46,8 @@ PATTERNS: tuple[Callable[[Evidence], str | None], ...] = (
 )
 """The first that fits is named, so one that says more stands before one that says less."""
 
-CAUSES = frozenset({arithmetic.PAIRS_SATURATE})
-"""The patterns that name one cause, whichever operator shows them."""
+CAUSES = {arithmetic.PAIRS_SATURATE: "two uint8 × int8 products are added in 16 bits"}
+"""The patterns that tell one cause, whichever operator shows them."""
 
 
 def name_pattern(

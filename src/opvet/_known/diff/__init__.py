@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..._diagnose.identity import same_fault
+from ..._diagnose.links import same_fault
 from ..._diagnose.matching import meets
 from ..._judge import Verdict
 from ..._program import store
@@ -17,6 +17,8 @@ from ..._report.text import counted
 from . import evidence, runs
 from .evidence import Fate
 from .runs import ComparedRun, Listed
+
+_WORST_FIRST = (Fate.NEW, Fate.PERSISTING, Fate.UNCHECKED, Fate.FIXED)
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ def diff(first: Path, second: Path, strict: bool = False) -> Difference:
 def _changes(before: ComparedRun, after: ComparedRun) -> list[Change]:
     changes = []
     matched: set[Listed] = set()
+    successors: dict[str, str] = {}  # for a finding of the first run, the one that it persists as
     for now in after.listed:
         earlier = [was for was in before.listed if _is_same(was, now)]
         tested = now.stored if now.stored and now.stored.origin is None else None  # by cases on the backend
@@ -93,14 +96,27 @@ def _changes(before: ComparedRun, after: ComparedRun) -> list[Change]:
         status = Fate.PERSISTING if earlier and not grown else Fate.NEW
         changes.append(Change(status, now, tuple(filter(None, details))))
         matched.update(() if grown else earlier)
+        successors |= {was.part_of: now.part_of for was in earlier if not grown}
+    faults: dict[tuple[ComparedRun, str], list[Change]] = {}
+    for change in changes:
+        faults.setdefault((after, change.finding.part_of), []).append(change)
     new = [each.finding.stored for each in changes if each.status is Fate.NEW and each.finding.stored]
     for was in before.listed:
         if was not in matched:
             status, why = Fate.UNCHECKED, "its files are missing"
             if was.stored:
                 status, why = evidence.fate(was.stored, before, after, new)
-            changes.append(Change(status, was, (why,)))
-    return changes
+            key = (after, successors[was.part_of]) if was.part_of in successors else (before, was.part_of)
+            faults.setdefault(key, []).append(Change(status, was, (why,)))
+    return list(map(_as_one, faults.values()))
+
+
+def _as_one(changes: list[Change]) -> Change:
+    """One change for a finding and its variants. It is new if any is, and fixed only if all are."""
+    first, *others = sorted(changes, key=lambda change: _WORST_FIRST.index(change.status))
+    unlike = (each for each in others if each.status is not first.status)
+    details = (f"its case {each.finding.id} is {each.status}" for each in unlike)
+    return replace(first, details=(*first.details, *details))
 
 
 def _is_same(was: Listed, now: Listed) -> bool:

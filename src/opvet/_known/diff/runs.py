@@ -19,13 +19,14 @@ from ..._report.stored import load_finding, read_target
 
 @dataclass(frozen=True, eq=False)
 class Listed:
-    """A finding as the report lists it."""
+    """A finding, or a variant of one, as the report lists it."""
 
     id: str
     verdict: Verdict
     ops: tuple[str, ...]
     trigger: str
     known: bool
+    part_of: str  # its own id, or that of the finding whose variant it is
     stored: Finding | None  # None if its files could not be written
 
 
@@ -60,7 +61,7 @@ def load(path: Path) -> ComparedRun:
     if not (folder / REPORT_FILE).exists():
         problem = f"holds no {REPORT_FILE}" if path.exists() else "does not exist"
         raise UsageError(f"{path} {problem}. Name a run's folder: the one that --out named.")
-    stored = {f"findings/{each.name}": load_finding(each)[0] for each in finding_folders(folder)}
+    stored = {each.relative_to(folder).as_posix(): load_finding(each)[0] for each in finding_folders(folder)}
     with store.reading(folder / REPORT_FILE):
         report = store.read_document(folder / REPORT_FILE, FORMAT)
         listed = tuple(
@@ -69,10 +70,12 @@ def load(path: Path) -> ComparedRun:
                 verdict=Verdict(each["verdict"]),
                 ops=all_typed(each["ops"], str),
                 trigger=typed(each["trigger"], str),
-                known=typed(each.get("known", False), bool),
+                known=typed(finding.get("known", False), bool),
+                part_of=typed(finding["id"], str),
                 stored=stored.get(each["folder"]),
             )
-            for each in report["findings"]
+            for finding in report["findings"]
+            for each in (finding, *finding.get("variants", ()))
         )
         target, state = read_target(report["backend"]), typed(report["state"], str)
         settings = {
@@ -88,13 +91,14 @@ def load(path: Path) -> ComparedRun:
         why = typed(report.get("shortfall", ""), str) or f"its state is {state!r}"
         cut_short = f"is not complete ({why})" if report["incomplete"] else ""
         whole = report.get("model", {}).get("whole") or {}
+        replayed = [each for entry in report.get("replayed", ()) for each in entry.get("variants", [entry])]
         return ComparedRun(
             folder,
             listed,
             settings,
             judged,
             "checked nothing" if not judged else "failed" if state == "failed" else cut_short,
-            frozenset(each["id"] for each in report.get("replayed", ()) if each["verdict"] == Verdict.OK),
+            frozenset(each["id"] for each in replayed if each["verdict"] == Verdict.OK),
             whole.get("verdict") == Verdict.OK,
             "precision" in report.get("model", {})
             and not cut_short

@@ -10,7 +10,7 @@ from ..._diagnose.finding import Finding
 from ..._dialects import FEATURES
 from ..._errors import UsageError
 from ..._program import store
-from ..folder import REPORT_FILE, finding_folders, stored_files
+from ..folder import REPORT_FILE, finding_folders, stored_files, with_variants
 from ..record import FORMAT
 from ..stored import FINDING_FILE, load_finding, read_target
 from ..target import Target
@@ -18,17 +18,18 @@ from ..target import Target
 
 @dataclass(frozen=True)
 class Saved:
-    """The findings in a run's folder, or the one in a finding's folder."""
+    """The findings in a run's folder, or the one in a finding's folder, each followed by its variants."""
 
     folder: Path
     findings: tuple[Finding, ...]
     target: Target  # the backend that they were found on
+    folders: tuple[Path, ...] = ()  # of each finding
 
     @property
     def files(self) -> list[Path]:
         """The files that no output may replace. For one finding, they include its run's report."""
         folder = self.folder.resolve()
-        run = [folder.parent.parent] if folder.parent.name == "findings" else []
+        run = [each.parent for each in folder.parents[:3] if each.name == "findings"]
         return [*stored_files(self.folder), *(each / REPORT_FILE for each in run)]
 
 
@@ -36,15 +37,16 @@ def load_saved(path: Path) -> Saved:
     """The finding in this folder, or all those of a run. A file in either stands for its folder."""
     folder = path.parent if path.is_file() and path.name in (FINDING_FILE, REPORT_FILE, "repro.py") else path
     if (folder / FINDING_FILE).exists():
-        finding, target = load_finding(folder)
-        return Saved(folder, (finding,), target)
-    if not (folder / REPORT_FILE).exists():
+        folders = with_variants(folder)
+    elif (folder / REPORT_FILE).exists():
+        folders = finding_folders(folder)
+    else:
         problem = f"holds neither {FINDING_FILE} nor {REPORT_FILE}" if path.exists() else "does not exist"
         raise UsageError(f"{path} {problem}. Name a run's folder, or one in its findings folder.")
-    loaded = [load_finding(one) for one in finding_folders(folder)]
+    loaded = [load_finding(one) for one in folders]
     findings = tuple(finding for finding, _ in loaded)
     if loaded:  # a finding knows more of its backend than the report does
-        return Saved(folder, findings, loaded[0][1])
+        return Saved(folder, findings, loaded[0][1], tuple(folders))
     with store.reading(folder / REPORT_FILE):
         return Saved(
             folder, findings, read_target(store.read_document(folder / REPORT_FILE, FORMAT)["backend"])

@@ -1,0 +1,117 @@
+"""Causes that show in many operators. Each is told by an experiment, and its findings are reported as one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from .._dialects import Tag, dialect, try_evaluate
+from .._errors import OutOfTime
+from .._judge import Mismatch, Outcome, Verdict
+from .._program import Layout, Program, Symbol, dtypes, edits, roles
+from .._program.facts import layout_kinds
+from .._program.operators import operator_of
+from .cached_checker import CachedChecker
+
+CUT_TO_32_BITS = "64-bit integers are cut to 32 bits"
+THROUGH_FLOAT = "integers pass through {}, and lose their low digits"
+SINGLE_DIGITS = "float64 results have only the digits of float32"
+CAST_DROPPED = "a cast to a narrower float is dropped"
+STRIDED_OUT = "an out= tensor that is not contiguous is mishandled"
+
+_MOST_ELEMENTS = 1 << 18
+_SPARE_DIGITS = 4  # that a few roundings in a row may cost
+
+
+def shown_cause(program: Program, outcome: Outcome) -> str:
+    """The cause that predicts the wrong values of this case, or "". Only the reference is run."""
+    off = outcome.mismatch
+    if off is None or not off.bad.any() or program.elements > _MOST_ELEMENTS or program.earlier:
+        return ""
+    try:
+        with np.errstate(all="ignore"):
+            if off.expected.dtype.kind in "iub":
+                return _of_integers(program, off)
+            return _of_floats(program, off) if off.expected.dtype.kind == "f" else ""
+    except OutOfTime:
+        return ""
+
+
+def cured_cause(cached: CachedChecker, program: Program) -> str:
+    """The cause whose cure makes this case pass on the backend, or ""."""
+    strided = [name for name in out_inputs(program) if set(layout_kinds(program.inputs[name])) - {"offset"}]
+    if not strided:
+        return ""
+    plain = {
+        name: replace(each := program.inputs[name], data=each.values, layout=Layout()) for name in strided
+    }
+    outcome = cached.outcome(edits.with_inputs(program, plain))
+    return STRIDED_OUT if outcome and outcome.verdict is Verdict.OK else ""
+
+
+def out_inputs(program: Program) -> list[str]:
+    """The inputs that a call writes to, other than the first operand of an in-place call."""
+    return [
+        name
+        for node in program.nodes
+        for slot, name in list(roles.slots(node))[1:]
+        if name in program.inputs and slot in dialect(program.dialect).written(node)
+    ]
+
+
+def _of_integers(program: Program, off: Mismatch) -> str:
+    expected, actual = off.expected[off.bad], off.actual[off.bad]
+    whole = [each.values for each in program.inputs.values() if dtypes.is_integer(each.dtype) and each.size]
+    largest = max(float(abs(dtypes.widen(values) * 1.0).max()) for values in (expected, *whole))
+
+    def read_as(change: Callable[[np.ndarray], np.ndarray]) -> bool:
+        changed = {
+            name: edits.with_values(tensor, change(tensor.values))
+            for name, tensor in program.inputs.items()
+            if tensor.dtype in ("int32", "int64", "uint32", "uint64")
+        }
+        predicted = _result(edits.with_inputs(program, changed), off)
+        return predicted is not None and np.array_equal(predicted[off.bad], actual)
+
+    if largest >= 2**31 and any(each.dtype.itemsize == 8 for each in (*whole, np.empty(0, off.dtype))):
+        cut = off.dtype != "bool" and np.array_equal(expected.astype(np.int32).astype(actual.dtype), actual)
+        if cut or read_as(lambda values: values.astype(np.int32).astype(values.dtype)):
+            return CUT_TO_32_BITS
+    for narrow in ("float64", "float32"):
+        digits = dtypes.float_format(narrow).digits
+        if largest >= 2**digits:
+            near = abs(actual * 1.0 - expected * 1.0) <= abs(expected * 1.0) * 2.0 ** (_SPARE_DIGITS - digits)
+            held = (near & (actual.astype(narrow).astype(actual.dtype) == actual)).all()
+            if held or read_as(lambda values: values.astype(narrow).astype(values.dtype)):  # noqa: B023
+                return THROUGH_FLOAT.format(narrow)
+    return ""
+
+
+def _of_floats(program: Program, off: Mismatch) -> str:
+    expected, actual = off.expected[off.bad], off.actual[off.bad]
+    errors = abs(actual - expected)
+    for narrow in _narrowed_to(program):
+        built = {name: replace(each, data=each.values) for name, each in program.inputs.items()}
+        predicted = _result(edits.retyped(edits.with_inputs(program, built), narrow, "float32"), off)
+        if predicted is not None:
+            rounded = dtypes.widen(dtypes.convert(predicted[off.bad], off.dtype))
+            if ((abs(actual - rounded) < errors / 4) | (actual == rounded)).all():
+                return CAST_DROPPED
+    worst = errors.max() / abs(off.expected[np.isfinite(off.expected)]).max(initial=0)
+    return SINGLE_DIGITS if off.dtype == "float64" and 2**-32 < worst < 2.0 ** (_SPARE_DIGITS - 24) else ""
+
+
+def _narrowed_to(program: Program) -> list[str]:
+    """The float types below float32 that a cast inside a graph converts to."""
+    casts = [node for node in program.nodes[:-1] if Tag.CAST in operator_of(node).tags]
+    args = (arg for node in casts for arg in node.args.values())
+    named = {arg.name for arg in args if isinstance(arg, Symbol) and arg.kind == "dtype"}
+    return sorted(name for name in named if dtypes.is_float(name) and dtypes.float_format(name).digits < 24)
+
+
+def _result(program: Program, off: Mismatch) -> np.ndarray | None:
+    results = try_evaluate(program)
+    value = results.values.get(off.name) if results else None
+    return value.data if value is not None and value.data.shape == off.bad.shape else None

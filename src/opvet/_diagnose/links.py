@@ -1,0 +1,192 @@
+"""The evidence by which two diagnosed findings are one fault."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from .._dialects import Tag
+from .._judge import Symptom, Verdict
+from .._program import GRADIENT, Program, roles
+from .._program.facts import KINDS, plain
+from .._program.operators import operator_of
+from .finding import Finding
+from .identity import accounts_for, telling
+from .matching import leaves, meets, spoils
+from .patterns import UNKNOWN
+from .signature import FailureSignature
+from .spellings import by_rank, kernel_of
+from .steps import computes
+
+_LAYOUTS = ("strided", "channels_last", "transposed", "sliced", "broadcast", "offset")
+_KINDS_OF_KERNEL = (
+    Tag.CAST | Tag.COMPARISON | Tag.CONVOLUTION | Tag.MATRIX_PRODUCT | Tag.POOL | Tag.SOFTMAX | Tag.REDUCTION
+)
+
+
+def follows_from(narrow: Finding, wide: Finding, on_host: bool = False) -> str:
+    """Why `narrow` is no more than a case of `wide`, or "".
+
+    `on_host` says that the backend runs PyTorch's CPU kernels.
+    """
+    comparable = _patterns_agree(wide, narrow) or wide.verdict is not narrow.verdict
+    if comparable and accounts_for(wide, narrow.outcome):
+        if meets(wide.trigger, narrow.program, through_leaves=True):
+            return "its smallest case meets the trigger"
+        if narrow.step and meets(wide.trigger, narrow.step, through_leaves=True):
+            return "its failing step meets the trigger"
+    if _pattern(narrow) in (None, _pattern(wide)) and spoils(wide, narrow.program, on_host):
+        return "it calls the faulty kernel inside"
+    return "the same fault, on less extreme values" if _is_fringe(narrow, wide) else ""
+
+
+def shared_evidence(first: Finding, second: Finding) -> str:
+    """What shows that two findings have one cause, in either order. "" if nothing does."""
+    if first.cause and first.cause == second.cause:
+        return "the same cause"
+    if not FailureSignature.of(first.outcome).resembles(FailureSignature.of(second.outcome)):
+        return ""
+    if first.program.ops == second.program.ops and not set(first.nodes).isdisjoint(second.nodes):
+        return "the same nodes of the model"
+    if (first.cause and second.cause) or bool(first.program.earlier) != bool(second.program.earlier):
+        return ""
+    if not (first.trigger and second.trigger and _patterns_agree(first, second)):
+        return ""
+    return next(filter(None, (rule(first, second) for rule in _RULES)), "")
+
+
+def same_fault(first: Finding, second: Finding) -> bool:
+    """Whether any evidence makes two findings one."""
+    linked = shared_evidence(first, second) or follows_from(first, second) or follows_from(second, first)
+    return first.id == second.id or bool(linked)
+
+
+def core(program: Program) -> frozenset[str]:
+    """The operators that a graph computes with. Empty unless it has several such nodes."""
+    ops = [node.op for node in program.nodes if computes(node) and node.op != GRADIENT]
+    return frozenset(ops if len(ops) > 1 else ())
+
+
+def share_a_core(first: Program, second: Program) -> bool:
+    """Whether both are graphs, and one computes with all the operators that the other does."""
+    fewer, more = sorted((core(first), core(second)), key=len)
+    return bool(fewer) and fewer <= more
+
+
+def has_pattern(finding: Finding) -> bool:
+    return _pattern(finding) is not None
+
+
+def _same_step(first: Finding, second: Finding) -> str:
+    """One kernel, and either the same smallest call of it, the same exception or the same cure."""
+    one, other = _step(first), _step(second)
+    if list(map(kernel_of, one.ops)) != list(map(kernel_of, other.ops)) or first.switch != second.switch:
+        return ""
+    if first.outcome.symptom is Symptom.THREW:
+        return "the same exception from the same kernel"
+    if (first.step or second.step) and _call(one) == _call(other):
+        return "the same failing step"
+    fewer, more = sorted((_cures(first), _cures(second)), key=len)
+    both = has_pattern(first) and has_pattern(second)
+    return "the same kernel and the same cure" if fewer <= more and (fewer or (both and not more)) else ""
+
+
+def _same_graph(first: Finding, second: Finding) -> str:
+    if not share_a_core(first.program, second.program) or first.switch != second.switch:
+        return ""
+    if first.switch:
+        return "the same setting cures the same operators"
+    named = has_pattern(first) and first.pattern == second.pattern
+    return "the same operators fail together" if named or core(first.program) == core(second.program) else ""
+
+
+def _same_conditions(first: Finding, second: Finding) -> str:
+    """Two operators that fail and pass on the same cases, and give the same kind of wrong values.
+
+    Many unrelated kernels mishandle a NaN or a stride, so such a condition counts only within one kind.
+    """
+    if len(first.program.nodes) > 1 or len(second.program.nodes) > 1 or first.switch != second.switch:
+        return ""
+    conditions = _conditions(first)
+    if not conditions or conditions != _conditions(second) or _pattern(first) != _pattern(second):
+        return ""
+    tags = operator_of(first.program.nodes[0]).tags & operator_of(second.program.nodes[0]).tags
+    assert first.trigger
+    particular = any(
+        each.modulus or each.fact.kind.startswith("mixed") or (type(each.value) is int and each.value > 4)
+        for each in first.trigger.conditions
+    )
+    related = bool(tags & _KINDS_OF_KERNEL) and has_pattern(first)
+    return "the same trigger and pattern" if particular or related else ""
+
+
+_RULES: tuple[Callable[[Finding, Finding], str], ...] = (_same_step, _same_graph, _same_conditions)
+
+
+def _pattern(finding: Finding) -> str | None:
+    """The kind of pattern, without its numbers, names and dtypes; None if none is known."""
+    text = finding.pattern.lower().rstrip(".")
+    if text.startswith(UNKNOWN) or not text:
+        return None
+    return re.sub(r"`(self|input|x|other|data)`|\b(b?float|u?int)\d+\b|[\d,.-]+", "#", text)
+
+
+def _patterns_agree(first: Finding, second: Finding) -> bool:
+    return len({_pattern(first), _pattern(second)} - {None}) < 2
+
+
+def _is_fringe(near: Finding, far: Finding) -> bool:
+    """Whether the imprecise finding `near` is the wrong finding `far`, on less extreme values."""
+    return (
+        (near.verdict, far.verdict) == (Verdict.IMPRECISE, Verdict.WRONG)
+        and near.trigger is not None
+        and any(KINDS[each.fact.kind].of_values for each in near.trigger.conditions)
+        and meets(near.trigger, far.program)
+    )
+
+
+def _step(finding: Finding) -> Program:
+    """The call of the kernel that fails, if that is known; otherwise the smallest case."""
+    lowered = leaves(finding.program) if len(finding.program.nodes) == 1 else None
+    return finding.step or (lowered if lowered and len(lowered.nodes) == 1 else finding.program)
+
+
+def _call(program: Program) -> object:
+    """A case without its names and values."""
+    program = by_rank(program)
+    operands = [(each.shape, each.dtype, each.layout.kinds) for each in program.inputs.values()]
+    settings = [
+        {key: plain(arg) for key, arg in node.args.items() if key not in dict(roles.slots(node))}
+        for node in program.nodes
+    ]
+    return operands, settings
+
+
+def _cures(finding: Finding) -> set[object]:
+    """The kinds of change that make the smallest case pass. A default that must hold is not among them."""
+    assert finding.trigger
+    cures: set[object] = set()
+    for each in telling(finding.trigger.conditions):
+        kind, arg = each.fact.kind, each.fact.arg
+        if each.value is False:
+            continue
+        if kind in _LAYOUTS:
+            cures.add("layout")
+        elif kind in ("dtype", "floating") or "dtype" in arg or arg == "to":
+            cures.add("dtype")
+        elif kind in ("attribute", "item", "unequal", "asymmetric", "given"):
+            cures.add(arg)
+        else:
+            cures.add((kind, arg * (kind == "role"), each.test, each.modulus))
+    return cures
+
+
+def _conditions(finding: Finding) -> set[object]:
+    """A trigger's conditions without the names of operands, to compare those of two operators."""
+    assert finding.trigger
+    operands = dict(roles.slots(finding.program.nodes[0]))
+    return {
+        (fact.kind, "" if fact.arg in operands else fact.arg, fact.axis, each.test, each.value, each.modulus)
+        for each in telling(finding.trigger.conditions)
+        for fact in [each.fact]
+    }
