@@ -24,6 +24,8 @@ def step_at_fault(program: Program, outcome: Outcome, cure: Mapping[str, str], c
     converter = checker.backend.converter
     if cure and _is_after_conversion(cure, checker.backend.switches):
         return f"The fault arises after {converter}: the same converted model is right with the switch."
+    if outcome.symptom is Symptom.THREW and _ask(program, checker).converted.get("died"):
+        return f"The fault lies in {converter}: its process dies, and nothing is run."
     if outcome.verdict is Verdict.CRASH:
         return unknown_step(converter)
     reply = _ask(program, checker)

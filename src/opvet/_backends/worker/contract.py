@@ -60,6 +60,7 @@ class Converted(TypedDict, total=False):
     digest: str  # equal for two cases only if their converted models are the same
     shapes: Sequence[Sequence[int | None] | None]  # that it declares for its results; None where unknown
     results: Sequence[np.ndarray]  # of the converted model on other kernels, such as reference kernels
+    died: bool  # whether the converter's own process did; `run` then raises, and the case is a crash
 
 
 class StatedPrecision(TypedDict, total=False):

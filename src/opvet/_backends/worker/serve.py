@@ -152,7 +152,7 @@ class Server:
         try:
             results, seconds = self._timed(loaded)
         except Exception as error:
-            return self._after_error(error, loaded)
+            return self._after_error(error, loaded, want_kernel)
         finally:
             memory.stop_poisoning()
         for _ in range(request.get("repeats", 0)):  # these runs are warm, and do not pay for the poison
@@ -191,7 +191,7 @@ class Server:
     def _optional(self, method: str, loaded: Any) -> Any:
         return getattr(self.adapter, method)(loaded) if hasattr(self.adapter, method) else None
 
-    def _after_error(self, error: Exception, loaded: Any) -> Reply:
+    def _after_error(self, error: Exception, loaded: Any, want_kernel: bool) -> Reply:
         """The reply to a case on which `Adapter.run` raised."""
         if isinstance(error, (NotImplementedError, MemoryError)):
             return Reply(
@@ -203,7 +203,9 @@ class Server:
             return Reply(ReplyStatus.FAILED, _describe_error(error))
         reply = Reply(ReplyStatus.THREW, _describe_error(error))
         with contextlib.suppress(Exception):  # after a device error the adapter may fail too
-            return replace(reply, precision=self._optional("precision", loaded) or StatedPrecision())
+            reply = replace(reply, precision=self._optional("precision", loaded) or StatedPrecision())
+            if want_kernel:
+                reply = replace(reply, converted=self._optional("converted", loaded) or Converted())
         return reply
 
 

@@ -324,7 +324,12 @@ def _refusal(error: Exception, case: AtenCase) -> Exception:
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_name == "run_node" and (node := frame.f_locals.get("n")) is not None:
             nodes = {exporting.origin(node)}
-    gist = re.sub(r"loc\(.*?\): |While executing.*", "", str(error), flags=re.DOTALL)
+    gist = re.sub(
+        r"Failed to run converter passes: \S+ error: |\S+ note: .*|While executing.*",
+        "",
+        str(error),
+        flags=re.DOTALL,
+    )
     reason = f"it does not convert: {gist[:600] or type(error).__name__}"
     return exporting.Declined(dict.fromkeys(nodes if "source" in case and nodes else [-1], reason))
 

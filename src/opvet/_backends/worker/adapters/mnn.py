@@ -43,8 +43,8 @@ _CONVERT = "import sys, _tools; _tools.mnnconvert(sys.argv)"
 _CHATTER = re.compile(
     r"The device supports|CPU Group|bizCode|Start to|ONNX Model|putTensors|has empty input|^Converted "
 )
-# Without a kernel, MNN says one of these, and gives no result or leaves it unwritten.
-_NO_KERNEL = re.compile(r"Create execution error|Don't ha(s|ve) function|Unary Op can not execute")
+# Without a kernel, MNN says one of these, and gives no result or leaves it unwritten. Code 2 is NOT_SUPPORT.
+_NO_KERNEL = re.compile(r"Create execution error|Don't ha(s|ve) function|Unary Op can not execute|code=2 in")
 _UUID = re.compile(rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _RUN = """\
 # The `mnnconvert` command wraps this converter, and also reports each conversion to its makers.
@@ -157,8 +157,7 @@ class Backend:
             stderr=subprocess.STDOUT,
         )
         said = _gist(done.stdout.decode(errors="replace"))
-        with contextlib.suppress(RuntimeError), onnx_case.declining():
-            raise RuntimeError(said)  # after some refusals it writes a model all the same, or dies
+        onnx_case.decline_if_refused(said)  # after some refusals it writes a model all the same, or dies
         if done.returncode in (0, 1) and not os.path.exists(loaded.path):
             raise NotImplementedError(f"it does not convert: {said}")
         if done.returncode == -getattr(signal, "SIGKILL", 9):
@@ -328,8 +327,9 @@ def _listening() -> Iterator[None]:
         except Exception as error:
             failure = str(error.__cause__ or error)
         said = _gist(heard())
-    with contextlib.suppress(RuntimeError), onnx_case.declining():
-        raise (NotImplementedError if _NO_KERNEL.search(said) else RuntimeError)(said)
+    onnx_case.decline_if_refused(said)
+    if _NO_KERNEL.search(said):
+        raise NotImplementedError(said)
     if failure:
         raise RuntimeError(f"{failure}: {said}".strip(": "))
 

@@ -27,11 +27,16 @@ def declining() -> Iterator[None]:
     except (NotImplementedError, MemoryError):
         raise
     except Exception as error:
-        if _NO_MEMORY.search(str(error)):
-            raise MemoryError(str(error)) from error
-        if _REFUSAL.search(str(error)):
-            raise NotImplementedError(str(error)) from error
+        decline_if_refused(str(error))
         raise
+
+
+def decline_if_refused(said: str) -> None:
+    """Raise NotImplementedError or MemoryError if that is what a runtime's words mean."""
+    if _NO_MEMORY.search(said):
+        raise MemoryError(said)
+    if _REFUSAL.search(said):
+        raise NotImplementedError(said)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
