@@ -80,3 +80,16 @@ def test_a_file_that_is_one_recurrent_layer_is_run_as_its_user_would(checker, tm
     )
     model = models.load(tmp_path / "layer.py", None, {}, 0, "aten")
     assert checker.check(model.program, original=model.original).verdict is Verdict.OK
+
+
+@pytest.mark.slow
+def test_the_builds_that_a_stopped_worker_left_unfinished_are_removed(tmp_path):
+    from opvet._backends.worker.adapters import inductor_cache
+
+    files = {"headers/a.h.gch": b"gpch+014", "headers/b.h.gch": b"gpcWrite", "cd/c.so": b"", "cd/d.so": b""}
+    for name, start in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(start)
+    (tmp_path / "cd/c.so").chmod(0o755)
+    inductor_cache._remove_unfinished(tmp_path)
+    assert [name for name in files if (tmp_path / name).exists()] == ["headers/a.h.gch", "cd/c.so"]

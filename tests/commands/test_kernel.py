@@ -162,6 +162,17 @@ def test_a_finding_has_a_trigger_a_repro_and_a_test_that_pass_once_it_is_fixed(t
 
 
 @pytest.mark.slow
+def test_a_kernel_whose_own_example_is_undecided_does_not_pass(tmp_path):
+    # A cast of NaN to an integer is left open, and the other cases have none.
+    body = """
+kernel, reference = lambda x: x.nan_to_num(5).int(), lambda x: x.int()
+inputs = (torch.tensor([[1.5, torch.nan] * 8] * 4),)"""
+    report = opvet.sweep_kernel(write(tmp_path, "casts", body), cases=4, out=tmp_path / "run")
+    assert report.counts["ok"] and not report.findings
+    assert report.exit_status == 3 and "its own example could not be judged" in report.shortfall
+
+
+@pytest.mark.slow
 def test_kernelbench_solutions_get_their_problems_weights(tmp_path, no_diagnosis):
     problems, solutions = tmp_path / "problems", tmp_path / "solutions"
     problems.mkdir(), solutions.mkdir()

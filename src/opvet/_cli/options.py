@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -102,7 +103,7 @@ class Shared:
         from .._report.log import captured_output
         from .._report.markdown import markdown_page
         from .._session.session import Settings
-        from .terminal import print_summary, progress_bar
+        from .terminal import print_notice, print_summary, progress_bar
 
         asked = {"--junit": self.junit, "--markdown": self.markdown}
         outputs = [summary_file(option, path) for option, path in asked.items() if path]
@@ -114,7 +115,7 @@ class Shared:
             shared = (self.strict, self.out, self.time, self.seed, self.jobs, self.started)
             known = (self.known, self.write_known)
             settings = Settings(backend, *shared, on_progress, *known, writes=writes, log=capture.file)
-            report = command(settings, capture)
+            report = command(replace(settings, on_notice=partial(print_notice, capture.stderr)), capture)
         written = [
             write_output(junit, lambda: junit_xml(report)),
             write_output(markdown, lambda: markdown_page(report).encode()),

@@ -63,6 +63,13 @@ def progress_bar(descriptor: int) -> Iterator[Callable[[str, int, int | None], N
             bar.stop()
 
 
+def print_notice(descriptor: int, text: str) -> None:
+    """Print a line during a run. On a terminal it takes the place of the progress bar, which moves down."""
+    clear = "\r\x1b[2K" if os.isatty(descriptor) else ""
+    with contextlib.suppress(OSError):
+        os.write(descriptor, f"{clear}opvet: {printable(text)}\n".encode(errors="backslashreplace"))
+
+
 def print_summary(report: Report) -> None:
     """Is it right; what was checked; what is at fault; what to do next. The last line is the result."""
     style = "bold " + {0: "green", 1: "red"}.get(report.exit_status, "yellow")

@@ -7,6 +7,7 @@ import enum
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from .._backends import Description
 from .._backends.check import Checker, Lost, OutOfTime
@@ -72,6 +73,13 @@ class Budget:
         burst = min(_BURST_SECONDS, total / 15) if self._bursting else 0
         self._bursting = self._spent[True] <= _SERIOUS_SHARE * elapsed + burst
         return self._bursting or self._deadline - now < reserved
+
+
+@dataclass
+class Allotment:
+    """Seconds that several searches share. Each takes off what it has used."""
+
+    left: float
 
 
 def compiles_slowly(backend: Description) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 from itertools import product
 
@@ -9,6 +10,7 @@ from .._dialects import Evaluation, Noise, Precision, try_evaluate
 from .._program import Program
 from .spread import Spread
 
+_MOST = 24
 _DEAR = 1 << 20  # elements, beyond which a Program gets half as many runs
 
 
@@ -25,7 +27,7 @@ class Runs:
     @cached_property
     def most(self) -> int:
         size = self._program.elements + sum(value.data.size for value in self._expected.values.values())
-        return 24 if size < _DEAR else 12
+        return _MOST if size < _DEAR else _MOST // 2
 
     def one_more(self) -> None:
         self._run(self.usual, self.made, 1)
@@ -35,8 +37,11 @@ class Runs:
         for seed, sign in product((100, 101), (1, -1)):
             self._run(self.edges, seed, sign * gain)
 
-    def loosen(self) -> None:
+    def loosen(self, is_hopeless: Callable[[], bool]) -> None:
+        """For a large Program, stop after a run in each direction if by then the case `is_hopeless`."""
         for seed in range(self.most // 2 if not self.loose else 0):
+            if seed == 2 and self.most < _MOST and is_hopeless():
+                return
             self._run(self.loose, 200 + seed, 1, loose=True)
 
     @cached_property

@@ -154,7 +154,7 @@ def _accusation(failing: Sequence[_Result], allowances: Allowances) -> Outcome:
     wrong = _worst([result.beyond_limit() for result in failing])
     loosened = False
     if wrong and _may_be_loose(wrong, allowances):
-        allowances.runs.loosen()
+        allowances.runs.loosen(lambda: any(map(_is_far_beyond_noise, failing)))
         wrong, loosened = _worst([result.beyond_limit() for result in failing]), True
     if wrong:
         outcome = _faulty(Verdict.WRONG, wrong)
@@ -183,6 +183,15 @@ def _may_be_loose(mismatch: Mismatch, allowances: Allowances) -> bool:
     if allowances.settled or has_nan:
         return False
     return allowances.in_half or allowances.expected.terms > 1000
+
+
+def _is_far_beyond_noise(result: _Result) -> bool:
+    """Whether an error dwarfs the most that any run so far has moved any element of a large result."""
+    runs = result.allowances.runs
+    if not result.is_float or result.error.size < 64 or result.name not in runs.loose:
+        return False
+    moved = max(each[result.name].largest.max() for each in (runs.usual, runs.loose, runs.edges) if each)
+    return bool((result.error > 64 * (moved + result.allowance())).any())
 
 
 def _is_visible(mismatch: Mismatch, allowances: Allowances, anywhere: bool) -> bool:

@@ -31,7 +31,7 @@ def external_data(model: Path) -> list[Path]:
     from .._dialects.onnx import files
 
     try:
-        names = files.data_locations(files.read_model(model))
+        names = files.outline(model).locations
     except UsageError:  # loading it will say so
         return []
     return [folder / name for folder in (model.parent, model.resolve().parent) for name in names]
@@ -43,5 +43,4 @@ def other_outputs(model: Any, program: Program) -> list[str]:
         return []
     from .._dialects.onnx import files
 
-    declared = files.read_model(Path(model).expanduser()).graph.output
-    return [value.name for value in declared if value.name not in program.outputs]
+    return [name for name in files.outline(Path(model).expanduser()).outputs if name not in program.outputs]

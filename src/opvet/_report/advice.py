@@ -42,7 +42,8 @@ def next_steps(report: Report) -> list[Advice]:
         steps.append(Advice(f"Before you move the model to another backend, {_KEEP_WIDE}"))
     steps += _completing(report)
     if report.exit_status == 0 and not steps:
-        return [_after_a_pass(report)]
+        steps = [_after_a_pass(report)]
+    steps += _with_more_time(report)
     return steps or [Advice("The lines above say what stood in the way. Put that right, and run it again.")]
 
 
@@ -141,6 +142,18 @@ def _completing(report: Report) -> list[Advice]:
     allow = ["--allow-unchecked", ",".join(dict.fromkeys(gap["op"] for gap in gaps))]
     words = "If you trust the operators that could not be checked, let the run pass without them:"
     return [Advice(words, _command(report, ["verify", *model, *allow]) if model else shlex.join(allow))]
+
+
+def _with_more_time(report: Report) -> list[Advice]:
+    """What a run left out to end in its time, although its exit status does not depend on that."""
+    gains = report.details.get("more_time")
+    if not gains or (report.incomplete and report.state != RunState.FINISHED):
+        return []
+    words, model = f"More time would buy {'; '.join(gains)}.", _model_arguments(report)
+    longer = ["--time", str(max(60 * math.ceil(report.seconds / 15), 600))]
+    if model:
+        return [Advice(f"{words} For that:", _command(report, ["verify", *model, *longer]))]
+    return [Advice(f"{words} For that, add {' '.join(longer)}.")]
 
 
 def _after_a_pass(report: Report) -> Advice:

@@ -32,6 +32,7 @@ class Settings:
     reads: Iterable[Path] = ()  # the command's own inputs, which nothing may replace
     writes: tuple[Output, ...] = ()  # its own outputs
     log: Path | None = None  # the file that the process's output is captured in
+    on_notice: Callable[[str], None] | None = None  # gets a line for the user, while the run goes on
 
     def __post_init__(self) -> None:
         if self.seconds is not None and not 0 < self.seconds < math.inf:

@@ -25,6 +25,7 @@ from ..._report.target import Target
 from ..._session.session import Session
 from . import output
 
+_SECONDS_EACH, _LEAST_SECONDS = 60.0, 300.0  # for the search, without `--time`: for each finding, and in all
 _SEARCH_SHARE = 0.7  # of a budget; the rest is for the proof
 _CHALLENGES = 3
 
@@ -49,7 +50,10 @@ class GuardProver:
         self._options: dict[FaultyKernel, Iterator[GuardPlan]] = {}
         self._plans: dict[FaultyKernel, GuardPlan | None] = {}
         now = time.monotonic()
-        self._search_until = now + (session.deadline - now) * _SEARCH_SHARE
+        seconds = max(_SECONDS_EACH * len(tasks), _LEAST_SECONDS)
+        self._search_until = now + (
+            (session.deadline - now) * _SEARCH_SHARE if session.settings.seconds else seconds
+        )
 
     @property
     def named(self) -> list[tuple[str, GuardPlan]]:

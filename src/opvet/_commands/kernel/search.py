@@ -120,6 +120,8 @@ class KernelSweep:
         elif is_example and len(choice) == 1 and outcome.verdict is Verdict.UNSUPPORTED:
             self.shortfall = f"the kernel raises on its own example ({abridged(outcome.reason)})"
             raise _Enough
+        elif is_example and len(choice) == 1:  # other cases may still show a fault, but cannot make it pass
+            self.shortfall = f"its own example could not be judged ({abridged(outcome.reason)})"
 
     def diagnose(self, checker: KernelChecker) -> bool:
         """Diagnose the most urgent case, if there is time for it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -16,6 +17,7 @@ from ..._judge import Outcome, Verdict
 from ..._remedy.sites import SiteSearch
 from ..._session.session import Session
 from ..verify import examine
+from ..verify.notices import needs_more_time
 from ..verify.precision import PrecisionStage, request_of
 from ..verify.whole import Whole
 from .files import Editor, save
@@ -23,7 +25,7 @@ from .precision import KeptWide, PrecisionRepair
 
 _ROUNDS = 4  # a rewrite may uncover a fault, or meet one together with its neighbours
 _DIAGNOSIS_SHARE = 0.2  # of the time that is left: a trigger helps to choose a remedy, but fixes nothing
-_SEARCH_SECONDS = 300.0  # for one place
+_SEARCH_SECONDS = 300.0  # for one place; and without `--time`, for all the searches that find nothing
 _FEW_NODES = 12
 
 
@@ -81,6 +83,7 @@ class RepairRounds:
         self.rewrites: dict[tuple[str, str], AppliedRemedy] = {}
         self.done = 0
         self._unfixed: dict[tuple[str, ...], str] = {}  # the reason, by the names of a site's nodes
+        self._in_vain = 0.0  # seconds that those have taken
         self._searches: dict[str, SiteSearch] = {}
 
     @cached_property
@@ -180,9 +183,15 @@ class RepairRounds:
                 session.checker, editor.remedies, finding, session.settings.seed
             )
         place = editor.in_context(site.program)
-        found = self._searches[name].find(place, _SEARCH_SECONDS if pressing else _SEARCH_SECONDS / 10)
+        seconds, began = _SEARCH_SECONDS / 10, time.monotonic()
+        if pressing:
+            seconds = max(_SEARCH_SECONDS - (0 if session.settings.seconds else self._in_vain), seconds)
+        found = self._searches[name].find(place, seconds)
         accepted = found.search.accepted
         if accepted is None:
+            self._in_vain += time.monotonic() - began
+            if pressing and seconds < min(time.monotonic() - began, _SEARCH_SECONDS):
+                needs_more_time(session, "a longer search for remedies")
             self._unfixed[site.nodes] = found.why_not
             return ()
         after = accepted.remedy.rewrite(place, range(len(place.nodes)))

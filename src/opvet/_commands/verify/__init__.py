@@ -16,7 +16,7 @@ import numpy as np
 
 from ... import _models as models
 from ..._backends.check import OutOfTime
-from ..._diagnose.budget import default_seconds
+from ..._diagnose.budget import Allotment, default_seconds
 from ..._diagnose.finding import Finding, Stage, Topic
 from ..._diagnose.locate import Locator, Site, reaches_output
 from ..._diagnose.locate.profile import profile
@@ -39,6 +39,7 @@ from .account import Account, judged_nodes
 from .deeper import LaterFaults
 from .export import LEAST_AIM, ExportCheck
 from .later import LaterCalls
+from .notices import Notices, needs_more_time
 from .precision import PrecisionStage, require_cosine
 from .whole import Whole
 
@@ -153,14 +154,14 @@ def examine(
         session.note(note)
     session.progress("recording the reference")
     trace = _traced(session, model, model)
-    queue = DiagnosisQueue(session, share=share)
+    queue, notices = DiagnosisQueue(session, share=share), Notices(session)
 
     def add(site: Site) -> None:
         queue.add(site.program, site.outcome, site.nodes, site.history)
+        notices.tell(site)
 
-    search = Locator(
-        trace, session, add, session.settings.seconds or default_seconds(session.checker.backend)
-    )
+    seconds = session.settings.seconds or default_seconds(session.checker.backend)
+    search = Locator(trace, session, add, Allotment(seconds))
     whole, account, failures = Whole(session, model, search), None, errors.unchecked
     try:
         search.check_suspects(model.original)
@@ -185,14 +186,16 @@ def examine(
     spent = time.monotonic() - began
     with session.checking():
         precision.check(model, search, whole)
-    faults = LaterFaults(session, queue, search, lambda call: _traced(session, model, call), allowed)
+    faults = LaterFaults(session, add, search, lambda call: _traced(session, model, call), allowed)
     LaterCalls(session, model, whole, search, faults, precision).check(last, spent)
     if failures := errors.unchecked - failures:
         session.shortfall = f"opvet itself failed in {counted(failures, 'check')}"
+    if search.narrowing.left <= 0:
+        needs_more_time(session, "narrowing the faults down to fewer nodes")
     with errors.contained(Activity.DIAGNOSING):
         _diagnose(session, queue)
     with errors.contained(Activity.DIAGNOSING):
-        _relate_to_the_model(session, whole.model, whole.outcome, search)
+        _relate_to_the_model(session, whole.model, whole.outcome, search, seconds / 3)
         faults.relate()
     search.sites += [site for site, _ in faults.sites]
     return search, whole
@@ -235,15 +238,23 @@ def _diagnose(session: Session, queue: DiagnosisQueue) -> None:
     """Every node has been checked by now, so the run is complete even if the time ends here."""
     with contextlib.suppress(OutOfTime):
         queue.drain(session.checker)
-
-
-def _relate_to_the_model(session: Session, model: Model, whole: Outcome, search: Locator) -> None:
-    """Learn whether each finding reaches an output, and whether its switch works in the model too."""
     findings = session.finding_set.findings
+    if left := sum(not each.trigger and Topic.NOT_AGAIN not in each.topics for each in findings):
+        needs_more_time(session, f"the smallest case and the trigger of {counted(left, 'finding')}")
+
+
+def _relate_to_the_model(
+    session: Session, model: Model, whole: Outcome, search: Locator, seconds: float
+) -> None:
+    """Learn whether each finding reaches an output, and whether its switch works in the model too."""
+    findings, until = session.finding_set.findings, time.monotonic() + seconds
     with contextlib.suppress(OutOfTime):
         for done, finding in enumerate(findings):
             session.progress("following faults to the output", done, len(findings))
-            if time.monotonic() > session.deadline:
+            if time.monotonic() > min(until, session.deadline):
+                needs_more_time(
+                    session, f"the effect on the outputs of {counted(len(findings) - done, 'finding')}"
+                )
                 return
             sites = [site for site in search.sites if set(site.nodes) & set(finding.nodes)]
             own = [site for site in sites if set(site.nodes) <= set(finding.nodes)] or sites

@@ -6,10 +6,8 @@ import itertools
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
-from ..._diagnose.budget import default_seconds
 from ..._diagnose.finding import Finding
 from ..._diagnose.locate import Locator, Site
-from ..._diagnose.queue import DiagnosisQueue
 from ..._diagnose.signature import FailureSignature
 from ..._dialects import Model
 from ..._judge import Outcome, Verdict
@@ -39,13 +37,13 @@ class LaterFaults:
     def __init__(
         self,
         session: Session,
-        queue: DiagnosisQueue,
+        on_site: Callable[[Site], None],
         first: Locator,
         trace: Callable[[Model], Trace],
         allowed: Collection[str],
     ) -> None:
         self.sites: list[tuple[Site, bool | None]] = []  # each with whether it reaches an output
-        self._session, self._queue, self._first, self._trace = session, queue, first, trace
+        self._session, self._on_site, self._first, self._trace = session, on_site, first, trace
         self._allowed = allowed
         self._kinds = {first.parts.signature([index]) for index in first.alone}
         self._searches: dict[Model, Locator] = {}  # of the latest call only: a trace holds every operand
@@ -150,14 +148,12 @@ class LaterFaults:
 
     def _search(self, call: Model) -> Locator:
         if call not in self._searches:
-            session = self._session
-            seconds = session.settings.seconds or default_seconds(session.checker.backend)
-            self._searches[call] = Locator(self._trace(call), session, self._add, seconds)
+            self._searches[call] = Locator(self._trace(call), self._session, self._add, self._first.narrowing)
         return self._searches[call]
 
     def _add(self, site: Site) -> None:
         self.sites.append((site, self._reaches))
-        self._queue.add(site.program, site.outcome, site.nodes, site.history)
+        self._on_site(site)
 
 
 def _may_be_rounding(first: Model, call: Model, outcome: Outcome) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
 
-from ..._diagnose.budget import compiles_slowly, time_limit
+from ..._diagnose.budget import compiles_slowly, default_seconds, time_limit
 from ..._diagnose.finding import Finding
 from ..._diagnose.locate import Locator
 from ..._dialects import Model, dialect, isolation
@@ -21,6 +21,7 @@ from ..._models import Recorded
 from ..._report.text import abridged, counted, first_few
 from ..._session.session import Session
 from .deeper import LaterFaults, gravity
+from .notices import needs_more_time
 from .precision import PrecisionStage
 from .served import ServedModel, sequence
 from .sizes import Extents, try_sizes
@@ -29,6 +30,7 @@ from .whole import Whole
 _BUDGET = 1.6  # for the calls that opvet chooses, as a multiple of the time that the first call took
 _LEAST_SECONDS = 3.0
 _SMALL = 1 << 21  # operands of all nodes; a call with no more elements is made whatever the clock says
+_HEAVY = 1 << 28  # weights, beyond which no call is made whatever the clock says
 _NODE = 20_000  # elements that take as long to judge as a node's fixed cost
 _WHOLE_SHARE = 0.15  # of the first call's time, which is about what judging its whole takes
 _STEPS = 3
@@ -81,6 +83,7 @@ class LaterCalls:
         self._fixed = self._weights + _NODE * len(first.parts.nodes)
         self._seeds = itertools.count(session.settings.seed + 1)
         self._stopped = False  # by the clock, in the middle of a call
+        self._capped = False  # whether a longer `--time` would give them a larger budget
         self._pace = self._until = 0.0  # seconds for each element; and when the budget ends
 
     def check(self, last: bool, spent: float) -> None:
@@ -89,13 +92,16 @@ class LaterCalls:
         `spent` is the time that the checks of the first call took.
         """
         session, shortfall = self._session, self._session.shortfall
+        backend = session.checker.backend
         try:
             for number, call in enumerate(self._model.later, 2):
                 session.shortfall = shortfall or f"it stopped before call {number} was checked"
                 shortfall = self._check_given(call, f"call {number}") or shortfall
             session.shortfall, session.checks_are_done = shortfall, last
             now = time.monotonic()  # half of what `--time` leaves is kept for what follows
-            self._until = now + min(max(_BUDGET * spent, _LEAST_SECONDS), (session.deadline - now) / 2)
+            most = (session.deadline - now if session.settings.seconds else default_seconds(backend)) / 2
+            self._until = now + min(max(_BUDGET * spent, _LEAST_SECONDS), most)
+            self._capped = most < _BUDGET * spent
             self._pace = _WHOLE_SHARE * spent / (self._fixed + self._moving or 1)
             # A repair checks them once it has put right what is known to be wrong.
             if self._outcome.verdict.judged and self._model.caller and (last or not self._is_wrong):
@@ -176,7 +182,7 @@ class LaterCalls:
             return None
         self.entries.append(entry := Entry(label, False, extents or {}))
         began, size = time.monotonic(), self._fixed + self._moving * growth
-        small = always or self._weights + self._moving * growth <= _SMALL
+        small = (always and self._weights <= _HEAVY) or self._weights + self._moving * growth <= _SMALL
         if self._stopped or (not small and began + self._pace * size > self._until):
             return None
         call = outcome = None
@@ -286,6 +292,8 @@ class LaterCalls:
                 f"Not accepted, which is no fault: {_listed(refused, '; ', _FEW)} ({why})."
             )
         if late := [entry for entry in entries if entry.result == NO_TIME and not entry.given]:
+            if self._capped:
+                needs_more_time(session, f"{counted(len(late), 'further call')} of the model")
             cure = " Ask for a size with --dim." if any(entry.extents for entry in late) else ""
             session.summary.append(f"Left out to save time: {_listed(late, '; ', _FEW)}.{cure}")
 

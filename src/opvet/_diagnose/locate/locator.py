@@ -15,6 +15,7 @@ from ..._backends.check import Checker
 from ..._judge import Outcome, Symptom, Verdict, judge
 from ..._program import GRADIENT, Program
 from ..._program.cut import Trace
+from ..budget import Allotment
 from .guide import suspects
 from .narrow import narrow
 from .parts import Parts, backward_case
@@ -55,9 +56,9 @@ class Locator:
     """Finds a model's sites. Call `check_nodes`, then `check_windows` and `check_rest` as needed."""
 
     def __init__(
-        self, trace: Trace, observer: Observer, on_site: Callable[[Site], None], narrowing: float
+        self, trace: Trace, observer: Observer, on_site: Callable[[Site], None], narrowing: Allotment
     ) -> None:
-        """After `narrowing` seconds of narrowing in all, a window that fails is reported whole."""
+        """Once the time for `narrowing` is spent, a window that fails is reported whole."""
         self.parts = Parts(trace)
         self.sites: list[Site] = []
         self.alone: dict[int, Verdict] = {}  # the verdict on each node alone
@@ -70,7 +71,7 @@ class Locator:
         self._usable = set(range(len(self.parts.nodes)))  # the nodes that a window may have
         self._passed: set[Window] = set()
         self._long_tries = 0
-        self._narrowing = narrowing
+        self.narrowing = narrowing
         self._lock = threading.RLock()
 
     @property
@@ -212,10 +213,10 @@ class Locator:
             while program and outcome:
                 rest = self._still_usable(window)
                 if rest == window and outcome.verdict.faulty:
-                    if self._narrowing <= 0 and self._is_blamed(window):
+                    if self.narrowing.left <= 0 and self._is_blamed(window):
                         break
                     self._narrow(window, program, outcome, checker)
-                    if self._narrowing <= 0:
+                    if self.narrowing.left <= 0:
                         break
                     if outcome.verdict is Verdict.IMPRECISE and len(window) > _LONG:
                         break  # nothing in it was worse than that
@@ -248,7 +249,7 @@ class Locator:
 
         def fails(subset: Window) -> bool:
             nonlocal smallest
-            case = self.parts.case(subset) if time.monotonic() < started + self._narrowing else None
+            case = self.parts.case(subset) if time.monotonic() < started + self.narrowing.left else None
             if case is None or subset in self._passed:
                 return False
             if outcome.verdict is Verdict.IMPRECISE and len(subset) > _LONG:
@@ -270,7 +271,7 @@ class Locator:
                     fails(behind)
             narrow(smallest[0], fails)
         finally:  # a fault that was seen is reported, however the run ends
-            self._narrowing -= time.monotonic() - started
+            self.narrowing.left -= time.monotonic() - started
             self._record(*smallest, checker)
 
     def _record(self, window: Window, program: Program, outcome: Outcome, checker: Checker) -> None:

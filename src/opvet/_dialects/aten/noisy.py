@@ -105,7 +105,8 @@ class _Noisy(Reference):
         addend = None if product.addend is None else shaken(product.addend, product.keys[2])
         # Beside the errors of a half type, those of float32 are nothing.
         held = torch.float32 if is_half(noise.precision.of(dtype, traits)) else torch.float64
-        return replace(product, input=given, addend=addend).computed(held).double()
+        result = replace(product, input=given, addend=addend).computed(held).double()
+        return scaled(noise, result, noise.working_error(dtype))
 
     def kernel(self, node: Node, args: dict[str, Any]) -> Any:
         keeps_ones = registry.operator(node).keeps_whole or _is_cast(node)

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -196,10 +196,28 @@ def _attribute_tensors(model: ModelProto) -> list[TensorProto]:
     return [tensor for node in nodes for each in node.attribute for tensor in reading.tensors_in(each)]
 
 
-def data_locations(model: ModelProto) -> list[str]:
-    """The relative paths that the model names for its external data. They have not been checked."""
+@dataclass(frozen=True)
+class Outline:
+    """What a run asks of a model's file besides its graph."""
+
+    locations: tuple[str, ...]  # the relative paths of its external data. They have not been checked
+    outputs: tuple[str, ...]
+
+
+def outline(path: Path) -> Outline:
+    """Raises UsageError. A file that has not changed is not parsed again."""
+    with suppress(OSError):
+        status = path.stat()
+        return _outline(path.absolute(), (status.st_ino, status.st_size, status.st_ctime_ns))
+    return _outline(path, None)
+
+
+@lru_cache(maxsize=1)
+def _outline(path: Path, version: object) -> Outline:
+    model = read_model(path)
     tensors = (*model.graph.initializer, *_attribute_tensors(model))
-    return sorted({it.value for tensor in tensors for it in tensor.external_data if it.key == "location"})
+    places = {it.value for tensor in tensors for it in tensor.external_data if it.key == "location"}
+    return Outline(tuple(sorted(places)), tuple(value.name for value in model.graph.output))
 
 
 def external_initializers(model: ModelProto, path: Path) -> list[tuple[TensorProto, Stored]]:

@@ -24,6 +24,7 @@ from torch._inductor.utils import run_and_get_code
 
 from .. import torch_settings
 from ..contract import Facts, StatedPrecision, Switch
+from . import inductor_cache
 
 _KEPT = 256  # compiled functions; the layers of a model repeat
 _TAGS_CACHES = hasattr(getattr(torch.compiler, "config", None), "cache_key_tag")
@@ -91,6 +92,8 @@ class Backend(eager.Backend):
         torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit
         for name in ("torch._dynamo", "torch._inductor"):
             logging.getLogger(name).setLevel(logging.ERROR)
+        if self.device.type == "cpu":
+            inductor_cache.use_kept_builds()
         self._functions: OrderedDict[str, Callable[..., Sequence[Any]]] = OrderedDict()
         self._code: list[str] = []
         self._numbers = itertools.count()
