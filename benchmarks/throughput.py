@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import math
 import os
 import sys
 import time
@@ -27,6 +28,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
 from opvet._cases.plan import SweepRequest, plan
+from opvet._dialects.isolation import isolating
 from opvet._program import Program
 from opvet._tuning import collecting_rarely, tune_process
 
@@ -42,7 +44,11 @@ def cpu_of_children() -> float:
 
 def opvet_side(count: int, seed: int) -> str:
     tune_process()
-    with collecting_rarely(), Checker(Worker(BackendSpec.parse("torch:cpu"))) as checker:
+    with (
+        collecting_rarely(),
+        isolating(lambda: math.inf),
+        Checker(Worker(BackendSpec.parse("torch:cpu"))) as checker,
+    ):
         built = (case.build() for case in plan(SweepRequest(cases=count), checker.backend, seed).cases())
         sizes: Counter[bool] = Counter()
 

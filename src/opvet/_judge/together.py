@@ -19,11 +19,13 @@ _PLAIN = 5e-4  # a scale that is off by less is a loss of digits
 
 def typical(expected: np.ndarray, error: np.ndarray, room: np.ndarray) -> float:
     """The root mean square of the errors that are within `room`, over the most that rounding gives."""
-    ratios = sample(error) / sample(room)
-    within = ratios <= 1
-    if within.sum() < _FEW:
+    if error.size < _FEW:
         return 0.0
-    excess = math.sqrt(np.mean(ratios[within] ** 2)) / _TYPICAL
+    ratios = sample(error) / sample(room)
+    ratios = ratios[within := ratios <= 1]
+    if ratios.size < _FEW:
+        return 0.0
+    excess = math.sqrt(np.square(ratios).sum() / ratios.size) / _TYPICAL
     return excess if excess <= 1 or len(np.unique(sample(expected)[within])) >= _FEW else 0.0
 
 
@@ -35,6 +37,13 @@ def bias(allowances: Allowances, name: str, actual: np.ndarray, room: np.ndarray
     value = allowances.expected.values[name]
     expected, allowance = sample(value.data), sample(allowances.of(name))
     error = sample(actual) - expected
+    # Two roundings may be shared by all elements: a sum and its reciprocal, or two truncated operands.
+    roundoff = dtypes.float_format(allowances.precision.of(value.dtype, allowances.any)).roundoff
+    narrowed = value.dtype in allowances.precision.matrix
+    products = sum(narrowed and Trait.MATRIX in traits for traits in allowances.inexact)
+    explained = max(_PLAIN, 2 * roundoff * max(products, 1))
+    if not np.count_nonzero(np.abs(error) > explained * np.abs(expected)):
+        return None  # the scale is a mean of the relative errors, so it is no larger than the largest
     usable = (
         (np.abs(error) <= sample(room))
         & (np.abs(expected) > 2 * sample(allowances.own(name)))
@@ -49,11 +58,6 @@ def bias(allowances: Allowances, name: str, actual: np.ndarray, room: np.ndarray
     def scale_of(changes: np.ndarray) -> float:
         return float(np.nansum(sureness.conj() * np.where(usable, changes / allowance, 0)).real / total)
 
-    # Two roundings may be shared by all elements: a sum and its reciprocal, or two truncated operands.
-    roundoff = dtypes.float_format(allowances.precision.of(value.dtype, allowances.any)).roundoff
-    narrowed = value.dtype in allowances.precision.matrix
-    products = sum(narrowed and Trait.MATRIX in traits for traits in allowances.inexact)
-    explained = max(_PLAIN, 2 * roundoff * max(products, 1))
     if abs(scale := scale_of(error)) <= explained:
         return None
     floor = sample(np.broadcast_to(allowances.floor(name), value.data.shape))

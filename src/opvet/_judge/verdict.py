@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._dialects import Evaluation, Precision, Trait, dialect
+from .._dialects import Evaluation, Precision, Trait, Value, dialect
 from .._program import Program, dtypes
 from .allowance import Allowances
 from .outcome import Doubt, Outcome, Symptom, Verdict, undecided
@@ -15,6 +15,9 @@ from .values import IN_DOUBT, Opinions, judge_values
 from .widths import wider_readings
 
 Results = Mapping[str, np.ndarray]
+
+_OK = Outcome(Verdict.OK)
+_SMALL = 1 << 13  # elements, up to which comparing bytes is quicker than subtracting
 
 
 def judge(
@@ -33,16 +36,11 @@ def judge(
     """
     program, precision = expected.inlined or program, precision or Precision()
     actual = _in_the_reference_form(program, expected, actual)
-    allowances = Allowances(program, expected, precision)
     with np.errstate(all="ignore"):
-        opinions = [lambda: dialect(program.dialect).second_opinion(program), *([witness] if witness else [])]
-        outcome = _forms(actual, allowances, opinions) or judge_values(actual, allowances, opinions)
-        if outcome.verdict is not Verdict.OK and outcome.symptom in (None, Symptom.VALUES):
-            for reading in wider_readings(program, expected, precision):
-                wider = judge_values(actual, Allowances(*reading), [])
-                if wider.verdict is Verdict.OK or wider.doubt is Doubt.OPEN:
-                    outcome, expected = replace(wider, computed_wider=True), reading[1]
-                    break
+        if all(_is_identical(actual[name], value) for name, value in expected.values.items()):
+            outcome = _OK
+        else:
+            outcome, expected = _compared(program, expected, actual, precision, witness)
     if damage and outcome.verdict is not Verdict.WRONG:
         symptom, name = damage
         what = "the input" if symptom is Symptom.INPUT_CHANGED else "memory beside"
@@ -51,13 +49,46 @@ def judge(
     if judges_memory and (alias := dialect(program.dialect).wrong_alias(program, overlaps or {})):
         reason = alias.describe(str)
         outcome = Outcome(Verdict.WRONG, reason, Symptom.ALIASING, subject=alias.result, alias=alias)
-    return replace(outcome, expected=expected, actual=actual, precision=precision)
+    return outcome.changed(expected=expected, actual=actual, precision=precision)
+
+
+def _is_identical(got: np.ndarray, value: Value) -> bool:
+    """Whether a small result has the reference's very bits, as most do that only move or compare values."""
+    data, dtype = value.data, value.dtype
+    if (
+        got.size > _SMALL
+        or got.shape != data.shape
+        or dtypes.name_of(got.dtype) != dtype
+        or dtype == "string"
+    ):
+        return False
+    wide = dtypes.widen(got)
+    return wide.dtype == data.dtype and wide.tobytes() == data.tobytes()
+
+
+def _compared(
+    program: Program,
+    expected: Evaluation,
+    actual: Results,
+    precision: Precision,
+    witness: Callable[[], Results | None] | None,
+) -> tuple[Outcome, Evaluation]:
+    """The verdict on forms and values, with the reference's results that it rests on."""
+    allowances = Allowances(program, expected, precision)
+    opinions = [lambda: dialect(program.dialect).second_opinion(program), *([witness] if witness else [])]
+    outcome = _forms(actual, allowances, opinions) or judge_values(actual, allowances, opinions)
+    if outcome.verdict is not Verdict.OK and outcome.symptom in (None, Symptom.VALUES):
+        for reading in wider_readings(program, expected, precision):
+            wider = judge_values(actual, Allowances(*reading), [])
+            if wider.verdict is Verdict.OK or wider.doubt is Doubt.OPEN:
+                return replace(wider, computed_wider=True), reading[1]
+    return outcome, expected
 
 
 def _in_the_reference_form(program: Program, expected: Evaluation, actual: Results) -> Results:
     """What is saved for backward may be wider. If it has a shape of its own, it is not compared."""
     traits = dialect(program.dialect).traits
-    saved = [name for node in program.nodes if Trait.SAVES in traits(node) for name in node.outputs[1:]]
+    saved = [name for node in program.nodes for name in node.outputs[1:] if Trait.SAVES in traits(node)]
     reformed = dict(actual)
     for name in expected.values.keys() & saved:
         value, got = expected.values[name], actual[name]

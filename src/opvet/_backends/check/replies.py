@@ -57,7 +57,7 @@ def judge_reply(
         outcome = Outcome(Verdict.WRONG, reason, symptom, expected=expected, actual=outcome.actual)
     if reply.left_out and not outcome.verdict.faulty:  # a part ran on the host, so it is no pass
         outcome = Outcome(Verdict.UNSUPPORTED, _one_line(reply.left_out[0][1]), expected=outcome.expected)
-    return replace(outcome, seconds=reply.seconds)
+    return outcome.changed(seconds=reply.seconds)
 
 
 def overlaps_of(reply: Reply, expected: Evaluation) -> dict[str, list[str]]:

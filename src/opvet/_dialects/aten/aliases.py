@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from itertools import combinations
 
 import numpy as np
@@ -21,6 +22,8 @@ from .schema import signature
 def wrong_alias(program: Program, overlaps: Mapping[str, Collection[str]]) -> Alias | None:
     """See `Dialect.wrong_alias`. Schemas settle most pairs, and eager PyTorch on the CPU the rest."""
     may, must = _owners(program)
+    if not must and not any(overlaps.values()):
+        return None
     place = {name: at for at, name in enumerate([*program.outputs, *program.inputs]) if name in overlaps}
     seen = {(name, other) for other in place for name in overlaps[other] if place[name] < place[other]}
     seen |= {(name, other) for name in place for other in overlaps[name] if place[name] < place[other]}
@@ -53,13 +56,17 @@ def _owners(program: Program) -> tuple[dict[str, str | None], dict[str, str]]:
         sources = [ref.name for key in declared.writes for ref in refs_in(node.args.get(key))]
         if declared.views and not node.args.get("copy"):
             sources = [*node.reads[:1]] * len(node.outputs)
-        # Each true view has a twin that copies. `reshape`, `contiguous` and `to` may do either.
-        always = declared.writes or hasattr(torch.ops.aten, f"{node.op.partition('.')[2]}_copy")
         for name, source in zip(node.outputs, sources, strict=False):
             may[name] = may.get(source, source)
-            if always:
+            if declared.writes or _is_true_view(node.op):
                 must[name] = must.get(source, source)
     return may, must
+
+
+@cache
+def _is_true_view(op: str) -> bool:
+    """Each true view has a twin that copies. `reshape`, `contiguous` and `to` may do either."""
+    return hasattr(torch.ops.aten, f"{op.partition('.')[2]}_copy")
 
 
 @isolated

@@ -29,6 +29,7 @@ MOST_RANK = 64
 _WORD = r"[A-Za-z_][A-Za-z0-9_]*"
 _OPERATOR = re.compile(rf"{_WORD}(\.{_WORD})?")
 _VARIANT = re.compile(r"[A-Za-z0-9_.-]*(@[A-Z_,]+)?")
+_PLAIN = (int, str, bool, type(None))
 _SHUFFLING = ("permutation", "latin")
 _SYMBOL_KINDS = ("dtype", "memory_format", "layout", "device")
 
@@ -60,7 +61,7 @@ def _write_tensor(tensor: Tensor, arrays: dict[str, Any], most: int) -> dict[str
         "requires_grad": bool(tensor.requires_grad),
         "dynamic": _write_arg(tensor.dynamic),
         "private": bool(tensor.private),
-        "storage": [str(way.name).lower() for way in Storage if way in tensor.storage],
+        "storage": tensor.storage and [str(way.name).lower() for way in Storage if way in tensor.storage],
         "repeat": tensor.repeat and dict(vars(tensor.repeat)),
     }
     return entry | {key: value for key, value in optional.items() if value}
@@ -74,6 +75,8 @@ def _write_node(node: Node) -> dict[str, Any]:
 
 def _write_arg(arg: Arg) -> Any:
     """An argument as strict JSON. What JSON lacks becomes an object whose first key names its kind."""
+    if type(arg) in _PLAIN:
+        return arg
     if isinstance(arg, np.generic):
         arg = arg.item()
     if isinstance(arg, Ref):
