@@ -111,11 +111,18 @@ def _open_file(path: Path) -> tuple[Any, Arguments | None]:
             model, call = user_model.open_file(str(path))
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "transformers" and path.is_dir():
-            raise UsageError("A Hugging Face folder needs its library: pip install transformers") from error
+            raise UsageError(
+                f"A Hugging Face folder needs its library: {sys.executable} -m pip install transformers"
+            ) from error
         if path.is_dir():
             raise UsageError(
                 f"transformers cannot load {path}: {first_line(error)} "
                 "If the model has code of its own, load it in a .py file that defines `model` and `inputs`."
+            ) from error
+        if path.suffix.lower() == ".pt2" and "schema version" in str(error):
+            raise UsageError(
+                f"{path} is in the format of another PyTorch than opvet's own, which is {torch.__version__}. "
+                "Give a .py file that defines `model` and `inputs`: that runs on both."
             ) from error
         if path.suffix.lower() == ".pt2":
             raise UsageError(

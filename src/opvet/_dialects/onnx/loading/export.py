@@ -53,7 +53,8 @@ def export_model(opened: OpenedModel, seed: int, driver: DriverOptions) -> Model
         model = open_model(path, Feeding(given, {}, seed, driver.fills, driver.shapes))
         # The backend reads the file itself, which saves several copies of the weights.
         weakref.finalize(model.program, stack.pop_all().close)
-    note = f"{opened.label} was exported to ONNX first (torch.onnx.export, opset {_OPSET}).{how}"
+    exporter = f"torch.onnx.export of opvet's own PyTorch {torch.__version__}, opset {_OPSET}"
+    note = f"{opened.label} was exported to ONNX first ({exporter}).{how}"
     return replace(model, notes=(*opened.notes, note, *model.notes))
 
 
@@ -74,8 +75,8 @@ def _export(
         cause = error.__cause__ or error
     if isinstance(cause, ImportError) and (cause.name or "").startswith("onnx"):
         raise UsageError(
-            f"PyTorch {torch.__version__} cannot export with the onnxscript that is installed: "
-            f"{first_line(cause)} To mend it: {sys.executable} -m pip install --upgrade onnxscript"
+            f"PyTorch {torch.__version__} cannot export with the onnxscript that is installed "
+            f"({first_line(cause)}). To mend it: {sys.executable} -m pip install --upgrade onnxscript"
         ) from cause
     # The older exporter traces, and so takes TorchScript and control flow that depends on data. Unless it is
     # told to preserve them, it sets the modes of all modules by `train`, which an exported program refuses.
