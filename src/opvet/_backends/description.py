@@ -20,6 +20,7 @@ class Description:
     environment: Mapping[str, str] = field(default_factory=dict)
     fuses: bool = False
     pack: int = 1
+    keeps_kernels: bool = False
     patience: float = 20.0
     switches: Sequence[Switch] = ()
     script: Mapping[str, str] = field(default_factory=dict)  # its lines of a `repro.py`

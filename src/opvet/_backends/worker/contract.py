@@ -34,6 +34,8 @@ class Facts(_FactsRequired, total=False):
     notes: Sequence[str]  # sentences on what a verdict means here, which every report repeats
     fuses: bool  # whether it compiles graphs, so that neighbouring nodes affect each other
     pack: int  # how many independent cases are best compiled as one graph
+    # Whether a graph that it has just run is quick to run again. A timed sweep then feeds it other values.
+    keeps_kernels: bool
     patience: float  # seconds after which a small case counts as hung
     switches: Sequence[Switch]
     axes: Mapping[str, Sequence[str]]  # the values of each option that a sweep tries besides the default

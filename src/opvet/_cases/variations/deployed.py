@@ -77,7 +77,7 @@ def _variants(
     build = cache(partial(_built, case.build, frozen, options, takes.get("operators")))
     yield replace(case, build=build, label=label)
     for turn in range(1, ROUNDS):  # lowering is what a case costs, so its graph is fed other values too
-        other = partial(_with_other_values, build, partial(rng, turn))
+        other = partial(_fed_again, build, partial(rng, turn))
         yield replace(case, kind=CaseKind.VALUES, build=other, label=f"{label} other values".strip())
     if not selection.dtypes:  # a delegate tends to choose its kernel by the dtype of one operand
         mixed = partial(_with_mixed_dtypes, build, partial(rng, "mixed"), listed.get("dtypes"))
@@ -115,13 +115,16 @@ def _built(
     return _deployed(program, frozen, options)
 
 
-def _with_other_values(
-    build: Callable[[], Program | None], rng: Callable[[], random.Random]
-) -> Program | None:
+def _fed_again(build: Callable[[], Program | None], rng: Callable[[], random.Random]) -> Program | None:
     program = build()
-    if program is None or program.earlier or program.elements > _MOST_FOR_OTHER_VALUES:
+    return program and with_other_values(program, rng())
+
+
+def with_other_values(program: Program, rng: random.Random) -> Program | None:
+    """The same graph and constants, fed a class of unusual values. None if it is large, or takes none."""
+    if program.earlier or program.elements > _MOST_FOR_OTHER_VALUES:
         return None
-    changed = operands.with_unusual_values(program, rng()) or program
+    changed = operands.with_unusual_values(program, rng) or program
     fed = {name: x for name, x in changed.inputs.items() if not x.constant and x is not program.inputs[name]}
     return _if_allowed(edits.with_inputs(program, fed)) if fed else None
 

@@ -15,7 +15,7 @@ from ... import _models as models
 from ..._backends import Description, Worker
 from ..._backends.check import Checker, Lost, OutOfTime, import_reference
 from ..._cases.backoff import Backoff
-from ..._cases.case import SweepCase
+from ..._cases.case import CaseKind, SweepCase
 from ..._cases.names import dtypes_named
 from ..._cases.plan import SweepPlan, SweepRequest, plan
 from ..._cases.shards import Shard, ShardQueue
@@ -26,7 +26,7 @@ from ..._diagnose.queue import DiagnosisQueue
 from ..._errors import NoCases, UsageError
 from ..._fleet.config import SweepConfig
 from ..._fleet.journal import Contents, Ending, Fault, Journal
-from ..._judge import Outcome, Symptom
+from ..._judge import Outcome, Symptom, Verdict
 from ..._program import Program
 from ..._report.record import Report
 from ..._report.target import Target
@@ -36,6 +36,7 @@ from ..._tuning import collecting_rarely, trim_heap_if_due
 from . import resume
 from .canary import Canary
 from .journal_replay import JournalReplay
+from .other_values import other_values
 from .remote_checkers import RemoteDiagnosis, prebuilt, remote_checkers
 from .stats import Checked, SweepStats
 
@@ -191,7 +192,7 @@ class _Sweep:
         faults = {event.place: event for event in earlier.events if isinstance(event, Fault)}
         self._stats.restore(results)
         session.summary.append(f"resumed after {self._stats.cases:,} cases")
-        settled = {place: result.verdict is not None for place, result in results.items()}
+        settled = {place: result.verdict is not None for place, result in results.items() if place >= 0}
         try:
             for done, (place, case) in enumerate(self._shards.catch_up(settled, session.deadline)):
                 session.progress("resuming", done, self._stats.cases)
@@ -308,17 +309,29 @@ class _Sweep:
             batch = [taken for taken in batch if taken not in hanging]
             with checker.impatient(True):
                 self._check_together(checker, hanging)
-        self._check_together(checker, batch)
+        checked = self._check_together(checker, batch)
+        if checker.backend.keeps_kernels and not self._counted:
+            with self._session.errors.contained(Activity.MAKING):
+                self._check_other_values(checker, checked)
         self._session.progress("sweeping", self._stats.cases, self._total)
         if time.monotonic() > self._saved + _SECONDS_BETWEEN_SAVES:
             self._saved = time.monotonic()
             self._session.caselog.save(self._folder)
 
+    def _check_other_values(self, checker: Checker, checked: list[Checked]) -> None:
+        for place, case, program, _, outcome in checked:
+            if outcome and outcome.verdict is Verdict.OK:
+                for own, other in other_values(place, program, self._session.settings.seed):
+                    if not self._session.finding_set.covering(other):
+                        self._check_together(
+                            checker, [(own, replace(case, kind=CaseKind.VALUES), other, True)]
+                        )
+
     def _will_hang(self, program: Program) -> bool:
         finding = self._session.finding_set.covering(program)
         return finding is not None and finding.outcome.symptom is Symptom.HUNG
 
-    def _check_together(self, checker: Checker, batch: list[_Taken]) -> None:
+    def _check_together(self, checker: Checker, batch: list[_Taken]) -> list[Checked]:
         history = checker.history.copy()
         programs = [program for _, _, program, _ in batch]
         outcomes = checker.check_all(programs)
@@ -335,6 +348,8 @@ class _Sweep:
                 )
         with self._lock:
             for place, case, program, _, outcome in checked:
+                if place < 0:  # see `other_values`
+                    continue
                 self._shards.settle(place, valid=outcome is not None, ran=True)
                 if outcome and not self._counted:
                     with self._session.reporting():
@@ -345,3 +360,4 @@ class _Sweep:
             for one in (program, *program.earlier):
                 for tensor in one.inputs.values():
                     tensor.forget_values()
+        return checked

@@ -86,6 +86,7 @@ class Backend:
             "versions": {"tinygrad": version},
             "environment": {**hardware, "cpu": host.processor()},
             "fuses": True,
+            "keeps_kernels": True,
             "patience": 60.0,
             "switches": [
                 {"options": {key: value}, "restart": restart}
