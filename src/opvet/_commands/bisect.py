@@ -28,6 +28,7 @@ from .._report.target import Target
 from .._report.text import counted
 from .._session.session import Session, Settings
 
+_SECONDS_EACH = 1800.0  # for each finding, without `--time`; what was installed is kept for the next run
 _OLD_NUMPY = "numpy<2"  # wheels from before mid-2024 break on NumPy 2, and most do not say so to pip
 
 
@@ -57,7 +58,9 @@ def bisect(saved: Saved, package: str, within: str, settings: Settings) -> Repor
     if not saved.findings:
         raise UsageError(f"{saved.folder} holds no findings, so there is nothing to bisect.")
     backend, notes = as_stored(with_own_code(settings.backend, saved.target), saved.target)
-    with Session(replace(settings, backend=backend, reads=saved.files), "bisect", local=False) as session:
+    seconds = settings.seconds or _SECONDS_EACH * len(saved.findings)
+    settings = replace(settings, backend=backend, reads=saved.files, seconds=seconds)
+    with Session(settings, "bisect", local=False) as session:
         for note in notes:
             session.note(note)
         job = _Bisecting(session, saved, package, wanted)

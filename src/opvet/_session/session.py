@@ -196,6 +196,20 @@ class Session:
         self._adopted = [*(each for each in self._adopted if each.id != finding.id), finding]
         self._findings_changed()
 
+    def save(self) -> None:
+        """Bring the running report up to date with the findings' nodes and counts, if there are any."""
+        with self._writing, self.reporting():
+            if (findings := self.findings) and time.monotonic() < self.deadline:
+                self._write(findings)
+
+    def extend(self, seconds: float) -> None:
+        """Add to the run's time. It must have a limit, and must not be one that `interrupts`."""
+        assert self.settings.seconds and not self._interrupts
+        self.settings = replace(self.settings, seconds=self.settings.seconds + seconds)
+        self.deadline += seconds
+        for checker in self.checkers:
+            checker.deadline += seconds
+
     def note(self, text: str) -> None:
         """Add a note for the reader of the report. Each text is kept once."""
         self._notes[text] = None

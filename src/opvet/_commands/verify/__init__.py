@@ -183,6 +183,7 @@ def examine(
         finally:
             _summarise(session, model, search, whole, account)
     session.shortfall, session.exemptions = account.shortfall, account.exemptions
+    session.save()
     spent = time.monotonic() - began
     with session.checking():
         precision.check(model, search, whole)
@@ -192,6 +193,7 @@ def examine(
         session.shortfall = f"opvet itself failed in {counted(failures, 'check')}"
     if search.narrowing.left <= 0:
         needs_more_time(session, "narrowing the faults down to fewer nodes")
+    session.save()
     with errors.contained(Activity.DIAGNOSING):
         _diagnose(session, queue)
     with errors.contained(Activity.DIAGNOSING):
