@@ -12,7 +12,7 @@ import torch
 
 import opvet
 from opvet._backends.worker import shared_weights, wire
-from opvet._dialects import Noise, Precision, aten
+from opvet._dialects import Noise, Precision, aten, isolation
 from opvet._dialects.aten import large_products
 from opvet._dialects.aten.loading import weights
 from opvet._dialects.aten.record import record
@@ -158,3 +158,14 @@ def test_a_product_in_blocks_has_the_same_values_and_as_much_noise(dtype, monkey
     monkeypatch.setattr(large_products, "_BLOCK_ELEMENTS", 1)
     in_blocks, its_spread = measured()
     assert np.allclose(in_blocks, exact, 1e-12, 1e-12) and its_spread == pytest.approx(spread, rel=0.1)
+
+
+def test_the_views_in_a_trace_are_still_views_when_it_comes_from_the_fork():
+    x, w = torch.randn(128, 256), torch.randn(256, 256)
+    program = record(lambda x: (lambda y: y.view(256, 128).t() * y)(x @ w.t()), [x]).program
+    with isolation.isolating(lambda: float("inf")):
+        trace = aten.trace(program)
+    there = aten.trace(program)
+    arrays = [tensor.data for operands in trace.operands for tensor in operands.values()]
+    assert all(map(np.array_equal, arrays, (t.data for each in there.operands for t in each.values())))
+    assert len({array.ctypes.data for array in arrays}) == 3  # x, w and their product

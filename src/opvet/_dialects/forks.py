@@ -21,12 +21,12 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import IO, Any, NoReturn
+from typing import IO, Any, NoReturn, TypeGuard
 
 import numpy as np
 
 from .._errors import NoReference, OutOfTime
-from .._program import Program, mapped
+from .._program import Program, Tensor, mapped
 
 AVAILABLE = sys.platform == "linux"  # elsewhere the system's own libraries are not safe to use in a fork
 
@@ -112,15 +112,38 @@ class _Pickler(pickle.Pickler):
         super().__init__(stream, 5)
         self._numbers = {file.number for file in files}
         self._places = {id(part): place for place, part in enumerate(_parts(program))}
+        # What holds each block of memory that the other end has, or is being sent, by its address and size.
+        self._blocks: dict[tuple[int, int], Tensor | np.ndarray] = {
+            (tensor.data.ctypes.data, tensor.data.nbytes): tensor
+            for tensor in (program.inputs.values() if program else ())
+            if _is_large(tensor.data) and tensor.data.flags.c_contiguous
+        }
 
     def persistent_id(self, value: object) -> int | None:
         return self._places.get(id(value))
 
     def reducer_override(self, value: Any) -> Any:
-        found = mapped.place_of(value) if self._numbers and type(value) is np.ndarray else None
-        if found is None or found[0].number not in self._numbers:
+        """Views of one block arrive as views. In a model's trace, about half of the values are such."""
+        if not _is_large(value):
             return NotImplemented
-        return mapped.found_again, (found[0].number, found[1], value.shape, value.strides, value.dtype)
+        form = value.shape, value.strides, value.dtype
+        if (found := mapped.place_of(value)) and found[0].number in self._numbers:
+            return mapped.found_again, (found[0].number, found[1], *form)
+        block = value.transpose(np.argsort(value.strides)[::-1])
+        key = value.ctypes.data, value.nbytes
+        if not block.flags.c_contiguous or self._blocks.get(key) is value:
+            return NotImplemented
+        return _view_of, (self._blocks.setdefault(key, block.reshape(-1).view(np.uint8)), *form)
+
+
+def _is_large(value: Any) -> TypeGuard[np.ndarray]:
+    return type(value) is np.ndarray and value.nbytes >= mapped.LEAST_BYTES and not value.dtype.hasobject
+
+
+def _view_of(holder: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    block = holder.data if isinstance(holder, Tensor) else holder
+    assert isinstance(block, np.ndarray)
+    return np.ndarray(shape, dtype, block.reshape(-1).view(np.uint8), 0, strides)
 
 
 class _ProgramUnpickler(pickle.Unpickler):

@@ -22,7 +22,7 @@ from ..._diagnose.locate import Locator, Site, reaches_output
 from ..._diagnose.locate.profile import profile
 from ..._diagnose.queue import DiagnosisQueue
 from ..._diagnose.switches import find_switch
-from ..._dialects import FEATURES, Model, dialect
+from ..._dialects import FEATURES, Model, dialect, isolation
 from ..._errors import InvalidProgram, NoReference, UsageError
 from ..._judge import Outcome, Verdict
 from ..._models.calls import each_inputs, sizes_of
@@ -102,6 +102,7 @@ def verify(
             )
             if export and not explained and precision.aim >= LEAST_AIM:
                 export.account_for(whole.as_given)
+            del _, whole, precision  # which hold the trace
         if export:
             export.finish()
     return session.report
@@ -154,6 +155,7 @@ def examine(
         session.note(note)
     session.progress("recording the reference")
     trace = _traced(session, model, model)
+    isolation.release()  # the fork still has the memory that it made the trace in
     queue, notices = DiagnosisQueue(session, share=share), Notices(session)
 
     def add(site: Site) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -39,7 +40,8 @@ class ExportCheck:
     def __init__(self, session: Session, model: Model, source: Source, reports: bool = True) -> None:
         """Unless it `reports`, the session is told nothing, as for a repair that is only being tried."""
         self._session, self._model, self._source, self._reports = session, model, source, reports
-        self.comparison: Comparison | None = None  # on the model's own inputs
+        self._first: Comparison | None = None  # on the model's own inputs. It holds every value of both
+        self._was_compared = False
         self.findings: dict[str, Finding] = {}
         self.faults: list[tuple[Finding, Difference]] = []  # each place, as it was met
         self.gaps: dict[str, str] = {}  # why an output was not compared, by its name
@@ -58,7 +60,8 @@ class ExportCheck:
             except UsageError as error:  # only where opvet made the export: a given source has run already
                 self.gaps = dict.fromkeys(program.outputs, str(error))
             else:
-                self.comparison = comparison = self._comparison(source, self._model)
+                self._first = comparison = self._comparison(source, self._model)
+                self._was_compared = True
                 gaps = dict.fromkeys(
                     program.outputs - comparison.outputs.keys(), "the source has no such output"
                 )
@@ -82,7 +85,7 @@ class ExportCheck:
 
     def account_for(self, whole: Outcome) -> None:
         """If no stage has a finding, call this: an output far from the source's is then the export's."""
-        comparison = self.comparison
+        comparison = self._first
         far = (
             [name for name in comparison.far_off(whole.actual, self._lossy) if name not in self._random]
             if comparison
@@ -97,7 +100,8 @@ class ExportCheck:
 
     def finish(self) -> None:
         """Try other inputs, shrink the findings, and report. Lack of time leaves nothing unchecked here."""
-        session = self._session
+        session, self._first = self._session, None
+        gc.collect()  # the values of the first call make room for those of the others
         try:
             with contextlib.suppress(OutOfTime), session.errors.contained(Activity.DIAGNOSING):
                 self.try_other_inputs(session.settings.seed)
@@ -107,7 +111,7 @@ class ExportCheck:
 
     def try_other_inputs(self, seed: int) -> None:
         """Other sizes on the dynamic axes, and other values if the source's course depends on them."""
-        if self.comparison is None:
+        if not self._was_compared:
             return
         inputs = self._source.inputs
         self._session.progress("comparing with the source on other inputs")

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from ..._dialects import Precision, Tag, operator_of
+from ..._dialects import Precision, Tag, isolation, operator_of
 from ..._dialects.precision import is_half
 from ..._errors import InvalidProgram, NoReference
 from ..._judge import Outcome, Verdict
 from ..._program import Program, Tensor, dtypes
+from ..._program.sequence import same_values
 from .dataflow import Dataflow, StandIn, traced
 from .parts import is_quantised, judged, results_of
 
@@ -32,6 +34,7 @@ class SourceValues:
     def __init__(self, program: Program, stand_in: StandIn | None) -> None:
         self.flow = Dataflow(program)
         self.values = traced(program, stand_in)
+        isolation.release()  # the fork still has the memory that it made them in
         self._names: dict[tuple[int, ...], list[str]] = {}
         for name, tensor in self.values.items():
             if name not in self.flow.tangled:
@@ -216,6 +219,9 @@ class Alignment:
             self.pairs[name] = min(same, key=lambda its: (its != name, its in self.matched))
             self.settled.add(name)
             self._misses.pop(name, None)
+            ours, theirs = self.values[name], self.source.values[self.pairs[name]]
+            if name in self.flow.writer and same_values(ours, theirs):  # one copy serves both
+                self.values[name] = replace(ours, data=theirs.values)
         for its in same:
             self.matched.setdefault(its, name)
         return bool(same)
