@@ -91,6 +91,15 @@ def descendants(parent: str = "self") -> Iterator[psutil.Process]:
                     yield from descendants(child)
 
 
+def cpu_so_far() -> float:
+    """The CPU seconds of all processes that this one has started, living or dead."""
+    total = _cpu_of_the_dead()
+    for process in descendants():
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])  # its own, and those of the children that it has waited for
+    return total
+
+
 def _cpu_of_the_dead() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime

@@ -2,12 +2,14 @@
 
     python -m benchmarks.locating [onnx] [inductor]
 
-The ONNX fault is a real one of ONNX Runtime 1.32. Each route's commands are counted together.
+The ONNX fault is a real one of ONNX Runtime 1.32. Each route's commands are counted together. opvet gets two
+rows: up to the moment at which `report.json` names the faulty nodes, and the whole run with its diagnosis.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import math
 import re
@@ -18,7 +20,7 @@ from pathlib import Path
 
 import onnx
 
-from ..cost import Cost, measure
+from ..cost import Cost, cpu_so_far, measure
 from . import resnet
 
 _HERE = Path(__file__).parent
@@ -27,16 +29,33 @@ _POLYGRAPHY = (sys.executable, Path(sys.executable).with_name("polygraphy"))
 Row = tuple[str, Cost, str]  # the route, its cost, and what it ends on
 
 
-def _opvet(folder: Path, *arguments: str | Path, env: dict[str, str] | None = None) -> Row:
-    cost = measure([sys.executable, "-m", "opvet", "verify", *arguments, "--out", "run"], folder, env)
-    if cost.status != 1:
-        return "opvet verify", cost, f"no finding: {cost.output[-500:]}"
+def _opvet(
+    folder: Path, faulty: str, *arguments: str | Path, env: dict[str, str] | None = None
+) -> Iterator[Row]:
+    """`faulty` is a pattern for the names of the nodes at fault."""
+    before, peak, located = cpu_so_far(), 0, []
+
+    def look(seconds: float, resident: int) -> None:
+        nonlocal peak
+        peak = max(peak, resident)
+        with contextlib.suppress(FileNotFoundError):
+            for finding in (
+                () if located else json.loads((folder / "run/report.json").read_text())["findings"]
+            ):
+                if (nodes := finding["nodes"]) and all(re.fullmatch(faulty, name) for name in nodes):
+                    located.append((Cost(cpu_so_far() - before, seconds, peak), f"{len(nodes)} nodes"))
+
+    cost = measure([sys.executable, "-m", "opvet", "verify", *arguments, "--out", "run"], folder, env, look)
+    if cost.status != 1 or not located:
+        yield "opvet verify", cost, f"not located: {cost.output[-500:]}"
+        return
+    yield "opvet, to the located nodes", *located[0]
     cases = []
     for path in sorted(folder.glob("run/findings/*/program.json")):
         program = json.loads(path.read_text())
         elements = sum(math.prod(tensor["shape"]) for tensor in program["inputs"].values())
         cases.append(f"{len(program['nodes'])} nodes, {elements:,} input elements")
-    return "opvet verify", cost, "; ".join(cases)
+    yield "opvet, the whole run", cost, "; ".join(cases)
 
 
 def _reduce(folder: Path, *arguments: str | Path) -> tuple[Cost, str]:
@@ -54,7 +73,7 @@ def _reduce(folder: Path, *arguments: str | Path) -> tuple[Cost, str]:
 
 def _onnx(folder: Path) -> Iterator[Row]:
     onnx.save(resnet.model(), folder / "model.onnx")
-    yield _opvet(folder, "model.onnx", "-b", "onnxruntime")
+    yield from _opvet(folder, f"{resnet.FAULTY}/.*", "model.onnx", "-b", "onnxruntime")
     check = ("--check", sys.executable, _HERE / "unoptimised.py", "polygraphy_debug.onnx")
     yield "Polygraphy, with a check script", *_reduce(folder, *check)
 
@@ -72,11 +91,12 @@ def _inductor(folder: Path) -> Iterator[Row]:
     def fresh_cache(name: str) -> dict[str, str]:
         return {"TORCHINDUCTOR_CACHE_DIR": str(folder / name), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
-    # Precompiled headers are kept outside the cache, and whoever came first would pay for them.
+    # Both start with a precompiled header and with the probes of the ISA built, and with no kernel.
     warming = "import torch; torch.compile(lambda x: x.cos())(torch.ones(99))"
-    measure([sys.executable, "-c", warming], folder, fresh_cache("warming"))
+    measure([sys.executable, "-c", warming], folder, fresh_cache("minifier"))
+    measure([sys.executable, "-m", "opvet", "backends", "-b", "inductor:cpu"], folder, fresh_cache("opvet"))
     model = _HERE / "layers.py"
-    yield _opvet(folder, model, "-b", "inductor:cpu", "--preload", model, env=fresh_cache("opvet"))
+    yield from _opvet(folder, "11", model, "-b", "inductor:cpu", "--preload", model, env=fresh_cache("opvet"))
 
     cache = fresh_cache("minifier")
     asked = {"TORCHDYNAMO_REPRO_AFTER": "aot", "TORCHDYNAMO_REPRO_LEVEL": "4"}

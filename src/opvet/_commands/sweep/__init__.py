@@ -20,7 +20,7 @@ from ..._cases.names import dtypes_named
 from ..._cases.plan import SweepPlan, SweepRequest, plan
 from ..._cases.shards import Shard, ShardQueue
 from ..._cases.skipping import TriggerSkipper
-from ..._diagnose.budget import Pace
+from ..._diagnose.budget import Pace, compiles_slowly
 from ..._diagnose.pipeline import Diagnosis
 from ..._diagnose.queue import DiagnosisQueue
 from ..._errors import NoCases, UsageError
@@ -40,6 +40,7 @@ from .other_values import other_values
 from .remote_checkers import RemoteDiagnosis, prebuilt, remote_checkers
 from .stats import Checked, SweepStats
 
+_USUAL_START = 10.0  # seconds
 _SECONDS = 60.0
 _MOST_PACKED_ELEMENTS = 1 << 20
 _SECONDS_BETWEEN_SAVES = 60.0  # of the case log, which is in memory until then
@@ -69,7 +70,7 @@ def sweep(request: SweepRequest, settings: Settings, distribution: Distribution 
     if earlier:
         request, settings, shard = resume.continued(earlier.config, request, settings, distribution.shard)
     _check(request, shard)
-    if settings.seconds is None and request.cases is None:
+    if by_default := settings.seconds is None and request.cases is None:
         settings = replace(settings, seconds=_SECONDS)
     settings = replace(settings, reads=models.files_of(request.like))
     alone = distribution.ray is None and settings.jobs == 1
@@ -83,6 +84,9 @@ def sweep(request: SweepRequest, settings: Settings, distribution: Distribution 
             stack.enter_context(remote_checkers(session, distribution.ray))
         import_reference(settings.backend)
         backend = session.checker.backend
+        if by_default and compiles_slowly(backend):  # its first start may take most of that minute
+            session.extend(max(round(time.monotonic() - session.started - _USUAL_START), 0))
+            settings = session.settings
         planned = _plan(request, backend, settings)
         target = Target.of(settings.backend, backend)
         config = SweepConfig.of(request, settings.seed, shard, settings.seconds, target, backend.dialect)
