@@ -39,12 +39,6 @@ def attend_to_unaligned_values(query, values, mask):
     return F.scaled_dot_product_attention(query, query, values[5:].view(1, 1, 2, 8), mask)[0, 0, :, 0]
 
 
-def last_gradient_of_queries(query, key, count=2):
-    keys = key.repeat(count, 1, 1, 1)
-    queries = query.repeat(count, 1, 1024, 1)
-    return gradient(lambda q: F.scaled_dot_product_attention(q, keys, keys), queries)[-1, 0, -1, 0]
-
-
 SIGNS = half([1.0, -1] * 512)
 
 FAULTS = {
@@ -106,9 +100,5 @@ FAULTS = {
     "conv3d-giant": Giant(
         lambda x, weight, count=2: F.conv3d(x.repeat(2, count, 2, 1), weight)[-1, -1, -1, :2], SIGNS,
         torch.ones(2, 2, 1, 1, 1).half(), count=2**20, kills=True, expected=[2, -2],
-    ),
-    "attention-gradient-giant": Giant(
-        last_gradient_of_queries, torch.zeros(64).half(), half([[1.0] * 64, [-1.0] * 64]), count=2**15 + 64,
-        expected=8, rtol=1e-2,
     ),
 }  # fmt: skip

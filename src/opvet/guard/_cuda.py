@@ -61,14 +61,7 @@ def _past_32_bits() -> Iterator[Guard]:
         "prod-past-2^30",
         "prod.dim_int",
         lambda self: self.dtype in _HALVES and self.numel() > 2**30,
-        (remedies.split, remedies.widen),
-        giant,
-    )
-    yield _guard(
-        "conv3d-past-2^31",
-        "convolution",
-        lambda input: input.dim() == 5 and input.numel() >= 2**31,
-        remedies.split,
+        remedies.widen,
         giant,
     )
 
