@@ -103,6 +103,11 @@ def test_a_model_passes_on_core_ml_with_a_note_on_its_units(tmp_path):
     assert any("compute unit" in note for note in report.notes)
 
 
+def test_what_openvino_moves_from_the_npu_to_its_cpu_device_is_declined(on):
+    outcome = on("openvino").check(graph("y = Sin(x)", x=X), options={"device_type": "NPU"})
+    assert outcome.verdict is Verdict.UNSUPPORTED and "CPU device" in outcome.reason
+
+
 def test_tensorrt_is_allowed_8_bits_only_where_they_are_asked_for(on):
     assert on("tensorrt").check(PRODUCT, options={"trt_int8_enable": "1"}).verdict is Verdict.OK
     assert on("tensorrt").check(PRODUCT).precision.matrix == {"float32": "tfloat32"}

@@ -4,7 +4,7 @@ QNN       a plug-in `onnxruntime_qnn`, named as it is registered, with a CPU, a 
           The NPU computes in float16; only under OLD_QAIRT=1 does enable_htp_fp16_precision=0 stop that
 CoreML    takes its CPU unit for under 8 elements. Elsewhere a neural network is in float16.
           ProfileComputePlan=1 logs the units of an ML program
-OpenVINO  float16 on an NPU, and on a GPU unless precision=FP32
+OpenVINO  float16 on an NPU, and on a GPU unless precision=FP32. Sin does not compile for the NPU
 Tensorrt  trt_int8_enable=1 scales inputs to 8 bits; the engine for Sin fails to build, at the first run
 Dml       refuses Sin when it is run, and Cos too, in Chinese; Tan fails in another way
 CUDA      PLANTED: Relu writes nothing, into memory that holds the right answer
@@ -63,6 +63,8 @@ class Session(_Session):
         if self.settings.get("ProfileComputePlan") == "1" and self.settings["ModelFormat"] == "MLProgram":
             unit = "CPU" if self.on_cpu_unit else "GPU"
             log += [f"Operation: ios18.{op}, Device Usage: <ML{unit}ComputeDevice: 0x1>" for op in self.ops]
+        if self.settings.get("device_type") == "NPU" and "Sin" in self.ops:
+            log.append("Model compilation failed at OV NPU.Falling back to OV CPU for execution")
         os.write(2, "\n".join(log).encode())
 
     def get_providers(self):

@@ -38,8 +38,8 @@ class PackageLender:
         self._python = python
         self._places: dict[str, list[Path]] = {}  # of each module that was asked for, in order
         self._lent: set[str] = set()
-        own = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages(), _OPVET)
-        self._own = [Path(folder) for folder in own]
+        own = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+        self._own = [_OPVET, *map(Path, own)]
 
     def __enter__(self) -> PackageLender:
         self._wrote_no_bytecode = sys.dont_write_bytecode

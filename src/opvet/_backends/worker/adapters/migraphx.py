@@ -185,7 +185,7 @@ class Backend:
         program.run({"x": np.ones(4, np.float32)})
         return program
 
-    def _keeps(self, value: np.generic, element: bytes, fast_math: bool) -> bool:
+    def _keeps(self, value: np.number, element: bytes, fast_math: bool) -> bool:
         """Whether a kernel negates this number exactly."""
         with contextlib.suppress(RuntimeError):
             model = unary_model(b"Neg", 4, element)

@@ -251,7 +251,7 @@ class Backend:
         """Whether the option for float32 is given and obeyed. Since QAIRT 2.35 it is ignored."""
         if self.options.get("enable_htp_fp16_precision") != "0":
             return False
-        settings, exact = ort_settings.parse(self.ort, self.options), np.float32([1 + 2**-16])
+        settings, exact = ort_settings.parse(self.ort, self.options), np.full(1, 1 + 2**-16, np.float32)
         settings.entries["session.disable_cpu_ep_fallback"] = "1"
         with contextlib.suppress(Exception):
             return bool(self._session(_PROBE, settings, self.provider).run(None, {"x": exact})[0] == exact)
