@@ -53,6 +53,7 @@ for _name, _kernel in _own.items():
     _library.m.impl(_name, "PrivateUse1", _kernel, False)
 
 """
+pytestmark = pytest.mark.slow
 X = torch.linspace(0.1, 1, 6)
 
 

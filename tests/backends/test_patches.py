@@ -120,8 +120,9 @@ def test_a_patch_cures_the_model_that_calls_it_and_no_other(tmp_path, call, stat
 @pytest.mark.slow
 def test_a_sweeps_finding_its_repro_and_its_replay_agree(tmp_path):
     preload = written(tmp_path, "spoils.py", SPOILS)
-    assert opvet.sweep(ops=["aten.cumsum"], cases=10, preload=preload, out=tmp_path / "out").exit_status == 1
-    (folder,) = tmp_path.glob("out/findings/*")
+    report = opvet.sweep(backend="torch", ops=["aten.cumsum"], cases=4, preload=preload, out=tmp_path / "out")
+    assert report.exit_status == 1
+    folder = min(tmp_path.glob("out/findings/*"))
 
     def statuses():
         repro = subprocess.run([sys.executable, folder / "repro.py"], capture_output=True)

@@ -10,6 +10,7 @@ import torch
 import opvet
 from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
+from opvet._commands.backends.conformance import claims
 from opvet._dialects.aten.record import record
 from opvet._judge import Verdict
 from opvet._program import Node, Program, Ref, Tensor
@@ -59,6 +60,7 @@ def onnx_case(op, values=HALVES):
     return Program("onnx", {name: Tensor.of(inputs[name]) for name in node.reads}, (node,), ("y",), {"": 21})
 
 
+@pytest.mark.slow
 def test_a_flushing_cpu_passes_and_its_real_faults_do_not(tmp_path):
     cases = {
         "a large factor": (lambda x: x * 1e30, X),
@@ -79,6 +81,7 @@ def test_a_flushing_cpu_passes_and_its_real_faults_do_not(tmp_path):
     assert faulty.verdict is Verdict.WRONG
 
 
+@pytest.mark.slow
 def test_a_kernel_that_leaves_the_processor_flushing_is_at_fault(tmp_path):
     with start("torch", tmp_path, LEAKING_KERNEL) as checker:
         assert checker.check(record(torch.log, [X.abs()]).program).verdict is Verdict.OK
@@ -89,6 +92,7 @@ def test_a_kernel_that_leaves_the_processor_flushing_is_at_fault(tmp_path):
 def test_a_device_that_flushes_half_precision_passes_but_for_its_faulty_kernel(tmp_path):
     with start("onnxruntime", tmp_path, f"OPERATORS = 'Add Sub Mul Log Sqrt'{FLUSHING_HALVES}") as checker:
         outcomes = [checker.check(onnx_case(op)) for op in ("Mul", "Add", "Log", "Sqrt")]
+        assert [result.subject for result in claims.subnormals(checker)] == ["flushed to 0 in float16"]
     assert [outcome.verdict for outcome in outcomes] == [*[Verdict.OK] * 3, Verdict.WRONG]
     assert outcomes[0].precision.flushed == ("float16",)
     assert outcomes[-1].mismatch.bad.tolist() == (HALVES > 1).tolist()
@@ -108,7 +112,9 @@ def test_verify_passes_a_flushing_device_and_says_that_it_flushes(tmp_path):
         f"import torch\nmodel = lambda x: (x * 1e30).tanh() * 1e8\ninputs = torch.tensor({X.tolist()})\n"
     )
     report = opvet.verify(tmp_path / "model.py", preload=tmp_path / "device.py", out=tmp_path / "out")
-    assert report.exit_status == 0 and "flushes subnormal float32" in str(report)
-    assert json.loads((tmp_path / "out/report.json").read_text())["precision"] == [
+    assert (
+        report.exit_status == 0 and "flushes subnormal float32" in (tmp_path / "out/report.html").read_text()
+    )
+    assert json.loads((tmp_path / "out/report.json").read_text())["backend"]["precision"] == [
         "float32 as 0 where subnormal"
     ]

@@ -278,7 +278,9 @@ def test_a_counted_sweep_that_is_cut_short_does_not_pass(cut, ending, command, m
 @pytest.mark.parametrize("error", ["NotImplementedError", "ConnectionError"])
 @pytest.mark.parametrize("extent", [("--cases", "40"), ("--time", "600")])
 def test_a_sweep_whose_backend_is_lost_does_not_pass(error, extent, ending):
-    status, last, report = ending(*SWEEP, *extent, *plant(f"if count > 10: raise {error}('no device')"))
+    gone = "(gone := pathlib.Path('gone')).exists()"  # for a new process too
+    losing = plant(f"if {gone} or count > 10: gone.touch(); raise {error}('no device')")
+    status, last, report = ending(*SWEEP, *extent, *losing)
     assert (status, report["state"]) == (3, "backend lost") and last.startswith("The backend was lost")
     assert report["counts"]["ok"] and not report["counts"]["unsupported"]
 

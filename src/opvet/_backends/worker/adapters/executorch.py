@@ -216,8 +216,7 @@ class Backend:
             raise
         except Exception as error:
             said = [line for line in log.getvalue().splitlines() if not _CHATTER.search(line)]
-            # The name of an XNNPACK status would read as a device's error, after which a process is spoilt.
-            text = " ".join([str(error), *said[:2]]).replace("xnn_status_", "")
+            text = " ".join([str(error), *said[:2]])
             raise (NotImplementedError if _LACKING.search(text) else RuntimeError)(text) from None
         signature = lowered.program.exported_program().graph_signature
         for name in signature.user_inputs_to_mutate.values():

@@ -60,10 +60,15 @@ def _eagerly(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 @contextlib.contextmanager
 def _compiling() -> Iterator[None]:
-    errors = torch._dynamo.exc
+    names = (
+        "TorchDynamoException",
+        "ShortenTraceback",
+        "FailOnRecompileLimitHit",
+    )  # older releases lack some
+    errors = tuple(filter(None, map(vars(torch._dynamo.exc).get, names)))
     try:
         yield
-    except (errors.TorchDynamoException, errors.ShortenTraceback, errors.FailOnRecompileLimitHit) as error:
+    except errors as error:
         raise NotImplementedError(f"it does not compile: {error}") from error
 
 

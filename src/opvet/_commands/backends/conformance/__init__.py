@@ -16,6 +16,7 @@ _CHECKS: dict[str, Callable[[Checker], Iterator[Result]]] = {
     "description": claims.description,
     "versions": claims.versions,
     "dtypes": transport.element_types,
+    "subnormals": claims.subnormals,
     "shapes": transport.shapes,
     "layouts": transport.layouts,
     "programs": transport.programs,

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...._backends import ReplyStatus, Worker
 from ...._backends.check import Checker
+from ...._backends.check.subnormals import FLOATS
 from ...._backends.worker.contract import Switch
 from ...._diagnose.finding import Finding
 from ...._dialects import dialect
@@ -45,6 +46,16 @@ def versions(checker: Checker) -> Iterator[Result]:
             yield Result(f"{package} {version}")
         else:
             yield Result(package, CheckState.WARNING, f"{version!r} is no release that a report could name")
+
+
+def subnormals(checker: Checker) -> Iterator[Result]:
+    """What the probe finds. Either answer is allowed."""
+    backend, precision = checker.backend, checker.check(samples.difference(checker.backend.dialect)).precision
+    if not backend.exports:
+        flushed = [
+            name for name in FLOATS if checker.subnormals.flushes(backend.dialect, name, precision, {})
+        ]
+        yield Result(f"flushed to 0 in {' and '.join(flushed)}" if flushed else "not seen to be flushed")
 
 
 def _flattened(offered: Sequence[Switch]) -> list[Switch]:
