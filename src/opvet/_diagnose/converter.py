@@ -26,7 +26,7 @@ def step_at_fault(program: Program, outcome: Outcome, cure: Mapping[str, str], c
         return f"The fault arises after {converter}: the same converted model is right with the switch."
     if outcome.symptom is Symptom.THREW and _ask(program, checker).converted.get("died"):
         return f"The fault lies in {converter}: its process dies, and nothing is run."
-    if outcome.verdict is Verdict.CRASH:
+    if outcome.symptom not in (Symptom.VALUES, Symptom.SHAPE, Symptom.DTYPE):  # the tests below read results
         return unknown_step(converter)
     reply = _ask(program, checker)
     evidence = _declared_shape(program, reply.converted) or _ignored_argument(program, reply, checker)
@@ -37,7 +37,7 @@ def step_at_fault(program: Program, outcome: Outcome, cure: Mapping[str, str], c
         verdict = judge_reply(program, dialect(program.dialect).evaluate(program), other).verdict
         if verdict is Verdict.OK:
             return f"The fault arises after {converter}: other kernels get the converted model right."
-        if verdict is outcome.verdict and outcome.symptom in (Symptom.VALUES, Symptom.SHAPE):
+        if verdict is outcome.verdict:
             return (
                 f"Other kernels get the converted model wrong too, so the fault lies in {converter} "
                 "or in code that the kernels share."

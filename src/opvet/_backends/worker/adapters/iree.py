@@ -26,19 +26,17 @@ _DEVICES = {  # the runtime's driver, and the compiler's flags
 _CPU_DRIVERS = ("local-task", "local-sync")
 _OPSET = "opset-version"  # as `iree-import-onnx` names it
 _OWN_OPTIONS = ("driver", _OPSET, onnx_import.STATIC)
-# By default the compiler makes float32 of float64, in the inputs and results too.
-_KEEP_DOUBLES = {"iree-input-demote-f64-to-f32": "false"}
+_DEMOTES_DOUBLES = "iree-input-demote-f64-to-f32"  # true by default
+_DOUBLES = (
+    "by default IREE takes the bytes of a {} input or result for float32. "
+    f"Compile with --{_DEMOTES_DOUBLES}=false, and add --option {_DEMOTES_DOUBLES}=false"
+)
 _RETYPING = re.compile(r"iree-input-(de|pro)mote-")
+_IMPORT_FLAGS = ("iree-input-", "iree-torch-")
 _NARROW_PRODUCTS = "iree-global-opt-demote-contraction-inputs-type"
 _SWITCHES = ({"iree-opt-const-eval": "false"}, {"iree-dispatch-creation-fuse-multi-use": "false"})
 _CPU_SWITCHES = ({"iree-llvmcpu-target-cpu": "generic"}, {"iree-llvmcpu-disable-distribution": "true"})
 _NODE = "opvet_node_"  # with its place, names each node, so that the compiler's errors say which they mean
-
-
-class _Refused(NotImplementedError):
-    """The compiler's errors. `left_out` has the nodes that they name."""
-
-    left_out: Sequence[tuple[int, str]] = ()
 
 
 class _CompilerDied(RuntimeError):
@@ -55,7 +53,6 @@ class _Loaded:
     operands: Sequence[np.ndarray]
     arrays: Sequence[Any] = field(default_factory=list)  # the operands on the device, in the latest run
     results: Sequence[Any] = field(default_factory=list)
-    lowered: str = ""  # the module as Linalg, once it was asked for
 
 
 class Backend:
@@ -71,6 +68,7 @@ class Backend:
         if self.name not in _DEVICES:
             raise ValueError(f"IREE has no device {device}. Choose from {', '.join(_DEVICES)}.")
         self.on_host = _DEVICES[self.name][0] in _CPU_DRIVERS
+        self._compile = onnx_import.remembering(self._compile_anew)
         onnx_import.check_static(options)
         for key, value in options.items():
             if refusal := self._refusal(key, value):
@@ -101,13 +99,15 @@ class Backend:
             "pack": 16,
             "patience": 90.0,
             "switches": switches,
-            "converter": "IREE's import of ONNX into Linalg",
+            "converter": "IREE's ONNX importer",
         }
 
     def load(self, case: OnnxCase, options: Mapping[str, str]) -> _Loaded:
         if not self.on_host and not case["inputs"]:
             raise NotImplementedError("a graph of constants is folded on the CPU")
         model = onnx_import.read(case, options)
+        if _demotes_doubles(options):
+            onnx_import.refuse_edges(model, lambda dtype: dtype in (np.float64, np.complex128), _DOUBLES)
         signature, dtypes = onnx_import.signature(model), [*map(onnx_import.dtype_of, model.graph.output)]
         operands, source = onnx_import.operands(signature, case), self._imported(model, options)
         # Threads cost a small case nearly as much time again, and change nothing in the result.
@@ -151,6 +151,7 @@ class Backend:
     def precision(self, loaded: _Loaded) -> StatedPrecision:
         narrow = {"bf16": "bfloat16", "f16": "float16"}.get(loaded.options.get(_NARROW_PRODUCTS, ""))
         return {
+            "everywhere": {"float64": "float32"} if _demotes_doubles(loaded.options) else {},
             "matrix": {"float32": narrow} if narrow else {},
             "flushes_subnormals": True,  # its CPU drivers set the processor to, around each kernel
             "rounds_partial_sums": True,
@@ -161,9 +162,13 @@ class Backend:
         return {"linalg.mlir": self._lowered(loaded)}
 
     def converted(self, loaded: _Loaded) -> Converted:
-        found: Converted = {"digest": hashlib.sha256(self._lowered(loaded).encode()).hexdigest()}
-        if self.name != "vmvx":  # IREE's reference backend, which lacks some types and may fail too
-            flags = _as_flags({**_DEVICES["vmvx"][1], **_KEEP_DOUBLES, "mlir-disable-threading": "true"})
+        try:
+            found: Converted = {"digest": hashlib.sha256(self._lowered(loaded).encode()).hexdigest()}
+        except _CompilerDied:
+            return {"died": True}
+        if self.name != "vmvx" and loaded.results:  # IREE's reference backend, which lacks some types
+            own = {key: text for key, text in loaded.options.items() if key.startswith(_IMPORT_FLAGS)}
+            flags = _as_flags({**_DEVICES["vmvx"][1], **own, "mlir-disable-threading": "true"})
             with contextlib.suppress(Exception):
                 function = self._function(loaded.source, flags, "local-sync")
                 options = {**loaded.options, "driver": "local-sync"}
@@ -183,8 +188,12 @@ class Backend:
             *(f"    {flag!r}," for flag in self._flags(options)),
             "]",
             "binary = iree.compiler.compile_str(module.get_asm(), extra_args=flags)",
-            f"loaded = iree.runtime.load_vm_flatbuffer(binary, driver={self._driver(options)!r})",
-            "returned = loaded[proto.graph.name](*(inputs[name] for name in names))",
+            f"driver = {self._driver(options)!r}",
+            "function = iree.runtime.load_vm_flatbuffer(binary, driver=driver)[proto.graph.name]",
+            "device = iree.runtime.get_device(driver)",
+            "operands = {name: iree.runtime.asdevicearray(device, inputs[name]) for name in names}",
+            "returned = function(*operands.values())",
+            "inputs |= {name: each.to_host() for name, each in operands.items()}  # in case it changed one",
             "returned = returned if isinstance(returned, tuple) else [returned]",
             "outputs = [np.array(each.to_host()) for each in returned]",
             "for place, each in enumerate(proto.graph.output):  # IREE's integers have no sign",
@@ -201,7 +210,7 @@ class Backend:
 
     def _flags(self, options: Mapping[str, str]) -> list[str]:
         own = {key: value for key, value in options.items() if key not in _OWN_OPTIONS}
-        return _as_flags({**_DEVICES[self.name][1], **_KEEP_DOUBLES, **own})
+        return _as_flags({**_DEVICES[self.name][1], **own})
 
     def _refusal(self, key: str, value: str) -> str:
         """Why this is no valid option, or the empty string."""
@@ -217,20 +226,19 @@ class Backend:
             )
         if key in (_TARGET, _BACKENDS, "iree-hal-target-backends"):
             return "the device decides that, as in iree:vulkan."
-        if _RETYPING.match(key) and _KEEP_DOUBLES.get(key) != value:
+        if _RETYPING.match(key) and key != _DEMOTES_DOUBLES:
             return "it changes the types of the inputs and results. Convert the model, as with verify --fp16."
         try:
-            self._compile(b"module {}", [f"--{key}={value}", "--compile-to=start"])
-        except _Refused as error:
+            self._compile(b"module {}", f"--{key}={value}", "--compile-to=start")
+        except onnx_import.Refused as error:
             return str(error)
         return ""
 
     def _imported(self, model: Any, options: Mapping[str, str]) -> bytes:
         """The steps of `iree-import-onnx`, without its files."""
         model.graph.name = "main"
-        # The Constant nodes of a case, and the Identity nodes at its end, are no nodes of its Program.
-        for place, node in enumerate(node for node in model.graph.node if node.op_type != "Constant"):
-            node.name = "" if node.op_type == "Identity" else f"{_NODE}{place}"
+        for place, node in onnx_import.own_nodes(model):
+            node.name = f"{_NODE}{place}"
         if model.opset_import[0].version < int(options.get(_OPSET, 0)):
             model = self.onnx.version_converter.convert_version(model, int(options[_OPSET]))
         info = self.importer.ModelInfo(self.onnx.shape_inference.infer_shapes(model, data_prop=True))
@@ -240,19 +248,22 @@ class Backend:
         module.write_bytecode(stream)
         return stream.getvalue()
 
-    def _compile(self, source: bytes, flags: Sequence[str]) -> bytes:
+    def _compile_anew(self, source: bytes, *flags: str) -> bytes:
         try:
             return self.compiler.compile_str(source, extra_args=list(flags))
         except self.compiler.CompilerToolError as error:
             raise _failure(str(error)) from None
 
     def _function(self, source: bytes, flags: Sequence[str], driver: str) -> Any:
-        return self.runtime.load_vm_flatbuffer(self._compile(source, flags), driver=driver)["main"]
+        return self.runtime.load_vm_flatbuffer(self._compile(source, *flags), driver=driver)["main"]
 
     def _lowered(self, loaded: _Loaded) -> str:
         flags = [*self._flags(loaded.options), "--mlir-disable-threading", "--compile-to=input"]
-        loaded.lowered = loaded.lowered or self._compile(loaded.source, flags).decode()
-        return loaded.lowered
+        return str(self._compile(loaded.source, *flags).decode())
+
+
+def _demotes_doubles(options: Mapping[str, str]) -> bool:
+    return options.get(_DEMOTES_DOUBLES, "true").lower() not in ("false", "0")
 
 
 def _as_flags(settings: Mapping[str, str]) -> list[str]:
@@ -265,7 +276,7 @@ def _failure(message: str) -> Exception:
     said = message.partition("Diagnostics:")[2].partition("Invoked with:")[0].strip()
     errors = [line for line in said.splitlines() if "error: " in line]
     if status == -9:
-        return _Refused("iree-compile was killed, perhaps for want of memory")
+        return onnx_import.Refused("iree-compile was killed, perhaps for want of memory")
     if status != 1 and not errors:  # a signal, or on Windows an exception's code
         cause = re.search(r".*(Assertion|LLVM ERROR|UNREACHABLE).*", said)
         return _CompilerDied(f"iree-compile died with status {status}{f': {cause[0]}' if cause else ''}")
@@ -273,9 +284,7 @@ def _failure(message: str) -> Exception:
     for line in errors:
         if len(places := set(re.findall(rf"{_NODE}(\d+)", line))) == 1:
             blamed.setdefault(int(places.pop()), _plain(line))
-    refused = _Refused(_plain(errors[0]) if errors else " ".join(said.split()))
-    refused.left_out = list(blamed.items())
-    return refused
+    return onnx_import.Refused(_plain(errors[0]) if errors else " ".join(said.split()), blamed.items())
 
 
 def _plain(line: str) -> str:

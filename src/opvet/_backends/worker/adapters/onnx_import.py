@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,34 @@ from . import onnx_case
 
 STATIC = "static_shapes"  # an option of opvet's: compile for the shapes of each call
 STATIC_SWITCH = "compiling for the inputs' own shapes, in place of the model's dynamic axes"
+_KEPT, _MOST_KEPT_BYTES = 16, 1 << 20
+
+
+class Refused(NotImplementedError):
+    """Declines a case. `left_out` names the nodes that are the reason, so that the rest of a pack can run."""
+
+    def __init__(self, reason: str, left_out: Iterable[tuple[int, str]] = ()) -> None:
+        super().__init__(reason)
+        self.left_out = list(left_out)
+
+
+def own_nodes(model: Any) -> Iterator[tuple[int, Any]]:
+    """The nodes, with their places in the case's Program. Constant and Identity nodes may be none of its."""
+    nodes = enumerate(node for node in model.graph.node if node.op_type != "Constant")
+    return ((place, node) for place, node in nodes if node.op_type != "Identity")
+
+
+def refuse_edges(model: Any, lacks: Callable[[np.dtype], bool], reason: str) -> None:
+    """Raise Refused if the runtime `lacks` the type of an input or a result. `reason` gets its name."""
+    reasons = {
+        value.name: reason.format(dtype.name.replace("object", "string"))
+        for value in (*parameters(model), *model.graph.output)
+        if (dtype := dtype_of(value)) is not None and lacks(dtype)
+    }
+    if reasons:
+        uses = ((place, name) for place, node in own_nodes(model) for name in (*node.input, *node.output))
+        left_out = [(place, reasons[name]) for place, name in uses if name in reasons]
+        raise Refused(next(iter(reasons.values())), left_out)
 
 
 def check_static(options: Mapping[str, str]) -> None:
@@ -30,9 +59,11 @@ def read(case: OnnxCase, options: Mapping[str, str]) -> Any:
     for value in (*model.graph.input, *model.graph.output):
         if value.type.WhichOneof("value") not in ("tensor_type", None):
             raise NotImplementedError("only tensors can be inputs and results")
-        dtype = dtype_of(value)
-        if dtype is not None and (dtype.kind == "O" or onnx_case.bits_of(dtype.name) < 8):
-            raise NotImplementedError(f"no input or result can be {dtype.name.replace('object', 'string')}")
+    refuse_edges(
+        model,
+        lambda dtype: dtype.kind == "O" or onnx_case.bits_of(dtype.name) < 8,
+        "no input or result can be {}",
+    )
     arrays = dict(case["inputs"])
     if any(each.name in arrays for each in model.graph.initializer):
         raise NotImplementedError("an initializer is compiled in, so no input can replace it")
@@ -41,6 +72,15 @@ def read(case: OnnxCase, options: Mapping[str, str]) -> Any:
             for dim, extent in zip(value.type.tensor_type.shape.dim, arrays[value.name].shape):
                 dim.dim_value = extent
     return model
+
+
+def remembering(compile: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep what `compile(source, ...)` gave for the latest small sources.
+
+    Diagnosis runs one graph on many inputs, and compiling is nearly all that a case costs.
+    """
+    kept = functools.lru_cache(_KEPT)(compile)
+    return lambda source, *rest: (kept if len(source) <= _MOST_KEPT_BYTES else compile)(source, *rest)
 
 
 def script_to_read(options: Mapping[str, str]) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -43,6 +44,9 @@ class _Loaded:
 
 class Backend:
     def __init__(self, device: str, options: Mapping[str, str]) -> None:
+        import onnx
+
+        self.onnx: Any = onnx
         self.tvm = _import_tvm()
         self.name = device.lower() or "cpu"
         if self.name not in ("cpu", *_GPUS):
@@ -55,14 +59,15 @@ class Backend:
             )
         self.configs = self.tvm.transform.PassContext.list_configs()
         self.options = options
+        self._compile_bytes = onnx_import.remembering(
+            lambda source, *pairs: self._compile(self.onnx.load_from_string(source), dict(pairs))
+        )
         onnx_import.check_static(options)
         for key, value in options.items():
             if refusal := self._refusal(key, value):
                 raise ValueError(f"--option {key}={value}: {refusal}")
 
     def describe(self) -> Facts:
-        import onnx
-
         given = {"relax_pipeline": "default", **self.options}
         switches: list[Switch] = [
             {"options": switch, "after_conversion": True}
@@ -73,29 +78,25 @@ class Backend:
         return {
             "dialect": "onnx",
             "device": self.name,
-            "versions": {"apache-tvm": self.tvm.__version__, "onnx": onnx.__version__},
+            "versions": {"apache-tvm": self.tvm.__version__, "onnx": self.onnx.__version__},
             "environment": {"target": str(self.tvm.target.Target(self._target(self.options)))},
             "fuses": True,
+            "keeps_kernels": True,
             "patience": 60.0,
             "switches": switches,
             "converter": "TVM's ONNX importer",
         }
 
     def load(self, case: OnnxCase, options: Mapping[str, str]) -> _Loaded:
-        tvm, on_cpu = self.tvm, self.name == "cpu"
-        if not on_cpu and not case["inputs"]:
+        if self.name != "cpu" and not case["inputs"]:
             raise NotImplementedError("a graph of constants is folded on the CPU")
         model = onnx_import.read(case, options)
-        target = tvm.target.Target(self._target(options), host=None if on_cpu else "llvm")
-        fused = options.get("relax_pipeline") == "fused"
-        imported = tvm.relax.frontend.onnx.from_onnx(model)
-        with tvm.transform.PassContext(**self._context(options)):
-            pipeline = tvm.relax.get_default_pipeline(target) if fused else "default"
-            executable = tvm.compile(imported, target, relax_pipeline=pipeline)
-        if not on_cpu and _HOST_CALL in executable.as_text():
-            raise NotImplementedError("TVM computes one of its operators on the CPU, with NumPy")
+        if isinstance(case["model"], bytes):
+            imported, executable = self._compile_bytes(model.SerializeToString(), *sorted(options.items()))
+        else:
+            imported, executable = self._compile(model, options)
         # The pooled allocator would hand back the block that held the last right answer, without poison.
-        machine = tvm.relax.VirtualMachine(executable, self.device, memory_cfg="naive")
+        machine = self.tvm.relax.VirtualMachine(executable, self.device, memory_cfg="naive")
         signature = onnx_import.signature(model)
         return _Loaded(imported, executable, machine, signature, onnx_import.operands(signature, case))
 
@@ -162,7 +163,9 @@ class Backend:
             f"target, device = tvm.target.Target({self._target(options)!r}{host}), tvm.device({self.name!r})",
             compiling,
             'machine = relax.VirtualMachine(executable, device, memory_cfg="naive")',
-            'returned = machine["main"](*(tvm.runtime.tensor(inputs[name], device) for name in names))',
+            "operands = {name: tvm.runtime.tensor(inputs[name], device) for name in names}",
+            'returned = machine["main"](*operands.values())',
+            "inputs |= {name: each.numpy() for name, each in operands.items()}  # in case it changed one",
             "returned = returned if len(proto.graph.output) > 1 else [returned]",
             'outputs = [each.numpy() if hasattr(each, "numpy") else np.array(each) for each in returned]',
         ]
@@ -170,6 +173,26 @@ class Backend:
             "import onnx\nimport tvm\nfrom tvm import relax\nfrom tvm.relax.frontend.onnx import from_onnx"
         )
         return {"imports": imports, "run": "\n".join(lines)}
+
+    def _compile(self, model: Any, options: Mapping[str, str]) -> tuple[Any, Any]:
+        """The IRModule that the importer writes, and the executable."""
+        tvm, on_cpu = self.tvm, self.name == "cpu"
+        target = tvm.target.Target(self._target(options), host=None if on_cpu else "llvm")
+        fused = options.get("relax_pipeline") == "fused"
+        imported = tvm.relax.frontend.onnx.from_onnx(model)
+        with tvm.transform.PassContext(**self._context(options)):
+            pipeline = tvm.relax.get_default_pipeline(target) if fused else "default"
+            try:
+                executable = tvm.compile(imported, target, relax_pipeline=pipeline)
+            except RuntimeError as error:
+                if call := re.search(
+                    r"cannot emit this Relax operator.*Offending call: ([\w.]+)", str(error)
+                ):
+                    raise NotImplementedError(f"TVM has no kernel for {call[1]} of these operands") from error
+                raise
+        if not on_cpu and _HOST_CALL in executable.as_text():
+            raise NotImplementedError("TVM computes one of its operators on the CPU, with NumPy")
+        return imported, executable
 
     def _target(self, options: Mapping[str, str]) -> dict[str, Any]:
         """The attributes of the target: those that TVM finds for the device, and then the user's."""
@@ -226,7 +249,6 @@ def _import_tvm() -> Any:
     if hidden:
         sys.modules["torch"] = None  # type: ignore[assignment]
     try:
-        importlib.import_module("onnx")  # the importer's own error would not name the missing module
         importlib.import_module("tvm.relax.frontend.onnx")
     finally:
         if hidden:
