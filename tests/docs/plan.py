@@ -71,6 +71,7 @@ PLAN = {
         "vulkan": Skip("needs a build with the Vulkan delegate"),
     },
     "docs/benchmarks.md": {"benchmarks": BENCHMARK},
+    "docs/compilers.md": {"": Skip("needs TVM or IREE; scripts/runtimes tests them")},
     "docs/export.md": {
         "mean_pool": Skip("README.md has it too"),
         "sweep": Skip("exporting takes many seconds; tests/commands/test_export.py sweeps an exporter"),
