@@ -21,8 +21,10 @@ _CORES = len(os.sched_getaffinity(0))
 
 def _sweep(*options: str) -> tuple[int, Cost]:
     """How many cases it checked, and at what cost."""
-    with tempfile.TemporaryDirectory() as run:
-        cost = measure([sys.executable, "-m", "opvet", "sweep", *options, "--out", run])
+    with tempfile.TemporaryDirectory() as run, tempfile.TemporaryDirectory() as cache:
+        # CUDA keeps the kernels that it compiles on disk, which would favour the later sweep.
+        caches = dict.fromkeys(("PYTORCH_KERNEL_CACHE_PATH", "CUDA_CACHE_PATH"), cache)
+        cost = measure([sys.executable, "-m", "opvet", "sweep", *options, "--out", run], env=caches)
         if cost.status not in (0, 1):
             sys.exit(cost.output)
         return sum(json.loads(Path(run, "report.json").read_text())["counts"].values()), cost

@@ -1,11 +1,15 @@
 """What a sweep does for speed, and what it keeps in memory. These tests count, and time nothing."""
 
-from itertools import islice
+import random
+from collections import Counter
+from itertools import cycle, islice
 
 import pytest
 
 import opvet
 from opvet._cases import shards
+from opvet._cases.case import CaseKind, SweepCase, no_case
+from opvet._commands.sweep.dealer import Dealer
 from opvet._fleet import journal
 
 AN_HOUR = 3600  # the plan ends first
@@ -16,6 +20,34 @@ def plan_of(monkeypatch):
     """Ends the plan of a timed sweep after so many places."""
     places = shards.places
     return lambda count: monkeypatch.setattr(shards, "places", lambda *args: islice(places(*args), count))
+
+
+def dealt(turns, ops, count):
+    """The cases that each checker gets, if they ask in this order again and again."""
+    cases = enumerate(SweepCase((op,), "float32", CaseKind.PLAIN, no_case) for op in ops)
+    dealer, hands = Dealer(sorted(set(turns)), lambda: next(cases, None)), {checker: [] for checker in turns}
+    for checker in cycle(turns):
+        if not (given := dealer.deal(checker, count)):
+            break
+        hands[checker] += given
+    return hands
+
+
+def test_an_operator_mostly_stays_with_one_checker():
+    ops = random.Random(0).choices([f"op{number}" for number in range(200)], k=20_000)
+    hands = dealt("abcd", ops, 32)
+    shares = Counter((case.ops, checker) for checker, hand in hands.items() for _, case in hand)
+    at_home = sum(max(shares[(op,), checker] for checker in hands) for op in set(ops))
+    assert at_home > 0.85 * len(ops)
+
+
+@pytest.mark.parametrize("count", [1, 7, 128])
+@pytest.mark.parametrize(("turns", "ops"), [("abc", "x"), ("aaaaaaab", "xyz"), ("a", "xy")])
+def test_each_case_is_dealt_once_and_no_checker_idles(turns, ops, count):
+    hands = dealt(turns, ops * 3000, count)
+    assert sorted(place for hand in hands.values() for place, _ in hand) == list(range(3000 * len(ops)))
+    for checker, hand in hands.items():
+        assert len(hand) >= 3000 * len(ops) * turns.count(checker) / len(turns) - 2 * count
 
 
 @pytest.mark.slow

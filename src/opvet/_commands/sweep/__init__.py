@@ -35,6 +35,7 @@ from ..._session.session import Session, Settings
 from ..._tuning import collecting_rarely, trim_heap_if_due
 from . import resume
 from .canary import Canary
+from .dealer import Dealer, Placed
 from .journal_replay import JournalReplay
 from .other_values import other_values
 from .remote_checkers import RemoteDiagnosis, prebuilt, remote_checkers
@@ -162,7 +163,8 @@ class _Sweep:
         self._skipping = TriggerSkipper(session.finding_set)
         self._lock = threading.Lock()
         self._hangs = self._failed = False
-        self._builds_remotely = planned.portable and not local
+        # With one, cases are also built by the checkers, since this process could not keep up with many.
+        self._dealer = Dealer(session.checkers, self._draw) if planned.portable and not local else None
         self._folder, self._saved = session.folder.absolute(), time.monotonic()
         self._canaries = {checker: Canary(checker) for checker in session.checkers}
 
@@ -245,7 +247,7 @@ class _Sweep:
 
     def _check_and_diagnose(self, checker: Checker) -> None:
         spent = False
-        ahead: deque[tuple[int, SweepCase]] = deque()  # taken from the plan for this checker
+        ahead: deque[Placed] = deque()  # taken from the plan for this checker
         while not self._failed:
             trim_heap_if_due()
             diagnosed = True
@@ -260,17 +262,12 @@ class _Sweep:
             else:
                 spent = True
 
-    def _take(self, checker: Checker, ahead: deque[tuple[int, SweepCase]]) -> list[_Taken]:
+    def _take(self, checker: Checker, ahead: deque[Placed]) -> list[_Taken]:
         """The next cases worth checking; none once the plan is spent."""
         batch: list[_Taken] = []
         count, elements = checker.batch, 0
         while len(batch) < count and elements < _MOST_PACKED_ELEMENTS:
-            if not ahead and self._builds_remotely:
-                found = self._next(count)
-                cases = prebuilt(checker, [*found.values()]) if found else []
-                ahead.extend(zip(found, cases, strict=True))
-            elif not ahead:
-                ahead.extend(self._next(1).items())
+            ahead += () if ahead else self._next(checker, count)
             if not ahead:
                 break
             place, case = ahead.popleft()
@@ -285,17 +282,20 @@ class _Sweep:
                     elements += taken[2].elements
         return batch
 
-    def _next(self, count: int) -> dict[int, SweepCase]:
-        """Up to `count` cases of the plan by their places, not yet built."""
-        cases: dict[int, SweepCase] = {}
+    def _next(self, checker: Checker, count: int) -> list[Placed]:
+        """The plan's next case, or up to `count` of them if the checker's process is to build them."""
         with self._lock:
-            while len(cases) < count and (found := self._shards.take(self._session.deadline)):
-                place, case = found
-                if not self._counted and self._backoff.skips(case):
-                    self._pass_over(place, "like those that the backend kept refusing")
-                else:
-                    cases[place] = case
-        return cases
+            if self._dealer is None:
+                return [found] if (found := self._draw()) else []
+            dealt = self._dealer.deal(checker, count)
+        return prebuilt(checker, dealt) if dealt else []
+
+    def _draw(self) -> Placed | None:
+        while found := self._shards.take(self._session.deadline):
+            if self._counted or not self._backoff.skips(found[1]):
+                return found
+            self._pass_over(found[0], "like those that the backend kept refusing")
+        return None
 
     def _pass_over(self, place: int, reason: str) -> None:
         self._shards.settle(place, valid=False, ran=False)

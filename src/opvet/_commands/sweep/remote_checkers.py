@@ -12,7 +12,6 @@ from typing import Any, cast
 
 from ..._backends import BackendSpec, Description, Worker
 from ..._backends.check import Checker, OutOfTime, import_reference
-from ..._cases.case import SweepCase
 from ..._diagnose.finding import Finding
 from ..._fleet.cluster import Cluster, Vacant, connected
 from ..._fleet.local import Processes
@@ -21,6 +20,7 @@ from ..._judge import Outcome, Verdict
 from ..._program import Program
 from ..._report.text import counted
 from ..._session.session import Session
+from .dealer import Placed
 
 _BATCH_SECONDS = 0.5  # long against a round trip, and short against what a kill may cost
 _MOST_BATCH = 128
@@ -125,13 +125,14 @@ class _RemoteChecker(Checker):
             raise OutOfTime from None
 
 
-def prebuilt(checker: Checker, cases: Sequence[SweepCase]) -> list[SweepCase]:
+def prebuilt(checker: Checker, cases: Sequence[Placed]) -> list[Placed]:
     """The same cases, built in a remote checker's process, so that their own `build` costs nothing here."""
     assert isinstance(checker, _RemoteChecker)
     ready = list(cases)
     with contextlib.suppress(Unanswered):
-        for index, (program, text) in checker.call("build", [case.build for case in cases]).items():
-            ready[index] = replace(cases[index], build=partial(_given, program))
+        for index, (program, text) in checker.call("build", [case.build for _, case in cases]).items():
+            place, case = cases[index]
+            ready[index] = place, replace(case, build=partial(_given, program))
             if program:
                 checker.session.caselog.texts[program] = text
     return ready
