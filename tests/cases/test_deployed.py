@@ -34,7 +34,7 @@ def test_cases_are_as_a_deployed_model_has_them_and_go_along_each_axis():
 
 def test_half_precision_is_asked_only_of_cases_that_fit_its_range():
     built = programs(replace(BACKEND, axes={"force_fp16": ["True"]}), 650)
-    halved = [program for program in built if program.options]
+    halved = [program for program in built if program.options and "float" in program.inputs["x"].dtype]
     assert halved
     assert all(np.abs(program.inputs["x"].values.astype(complex)).max(initial=0) < 256 for program in halved)
 

@@ -1,11 +1,16 @@
 import random
+from itertools import islice
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from opvet._cases.variations import aten_forms, calls, extents, operands, variations
+from opvet._cases import factors
+from opvet._cases.borrowed import rounds
+from opvet._cases.borrowed.sample import BorrowedSample
+from opvet._cases.case import Selection
+from opvet._cases.variations import aten_forms, calls, extents, layouts, operands, variations
 from opvet._cases.variations.extents import MOST_ELEMENTS, evaluated
 from opvet._dialects.aten.record import record
 from opvet._program import GRADIENT, Node, Program, Ref, Tensor
@@ -46,6 +51,23 @@ ONNX_CALLS = [
     ),
 ]
 ATEN_CALLS = [call(torch.add, (3, 4), (3, 4)), call(lambda x: x.cumsum(1), (2, 3, 2, 4))]
+FOR_SAMPLES = (
+    extents.product_past_a_limit,
+    extents.with_a_remainder,
+    extents.of_higher_rank,
+    extents.emptied,
+    calls.along_another_axis,
+    operands.in_another_dtype,
+    operands.with_unusual_values,
+    operands.with_mixed_dtypes,
+)
+
+
+def planned(program):
+    """The valid ones among the first cases that a sweep makes of this sample."""
+    sample = BorrowedSample.of(program, ["float16", "float64"])
+    built = (case.build() for case in islice(rounds.cases(Selection("aten"), [[sample]], "test"), 30))
+    return [one for one in built if one and evaluated(one)]
 
 
 @pytest.mark.parametrize(
@@ -60,8 +82,24 @@ def test_every_variation_gives_other_valid_calls(varying, programs):
     assert any(one is not program for program in programs for one in valid(varying, program, 6))
 
 
+@pytest.mark.parametrize("change", FOR_SAMPLES, ids=lambda change: change.__name__)
+def test_every_change_of_a_sample_gives_other_valid_calls(change):
+    assert any(one is not program for program in ATEN_CALLS for one in valid(change, program, 6))
+
+
+@pytest.mark.parametrize("kind", layouts.KINDS)
+def test_each_kind_of_layout_has_strides_of_its_own(kind):
+    def placed(kind):
+        ((_, x),) = layouts.laid_out(None, kind, ATEN_CALLS[1], random.Random(1)).inputs.items()
+        return x.layout.strides(x.shape), x.layout.offset
+
+    assert [other for other in layouts.KINDS if placed(other) == placed(kind)] == [kind]
+
+
 def test_a_result_that_grows_faster_than_its_inputs_stays_small():
-    grown = valid(extents.past_a_limit, call(lambda x: x.diag_embed(), (2, 3)), 20)
+    grown = valid(
+        lambda program, rng: extents.with_any_extent(program, 4097, rng), call(torch.diag_embed, (2, 3))
+    )
     assert grown
     assert all(value.data.size <= MOST_ELEMENTS for one in grown for value in evaluated(one).values.values())
 
@@ -74,14 +112,14 @@ def test_the_other_extents_shrink_to_let_one_pass_65536():
 
 def test_boundaries_stay_sorted():
     program = call(torch.bucketize, (3, 4), torch.linspace(-1, 1, 5))
-    changed = [one for varying in variations("aten") for one in valid(varying, program, 3)]
+    changed = planned(program)
     assert len(changed) > 15
     assert all((np.diff(operand(one, "boundaries").values.astype(float)) >= 0).all() for one in changed)
 
 
 def test_probabilities_stay_probabilities():
     program = call(F.binary_cross_entropy, *torch.rand(2, 3, 4, generator=torch.Generator().manual_seed(0)))
-    changed = [one for varying in variations("aten") for one in valid(varying, program, 3)]
+    changed = planned(program)
     assert len(changed) > 15
     for one in changed:
         values = operand(one, "target").values.astype(float)
@@ -99,6 +137,9 @@ def test_a_tensor_that_is_written_never_overlaps_itself():
         *valid(aten_forms.in_place, ATEN_CALLS[0], 1),
         *valid(aten_forms.into_out, ATEN_CALLS[0]),
     ):
+        assert not any(
+            layouts.laid_out(name, "broadcast", written, random.Random(0)) for name in written.inputs
+        )
         laid_out = [operands.in_another_layout(written, random.Random(seed)) for seed in range(20)]
         assert not any(tensor.layout.broadcast for one in laid_out for tensor in one.inputs.values())
 
@@ -129,5 +170,7 @@ def test_no_integer_is_divided_by_zero():
     program = Program(
         "onnx", inputs, (Node("Div", {"A": Ref("a"), "B": Ref("b")}, ("y",)),), ("y",), {"": 20}
     )
-    changed = [varying(program, random.Random(seed)) for varying in variations("onnx") for seed in range(4)]
-    assert all(one.inputs["b"].values.all() for one in changed if one)
+    steps = [(operands.with_unusual_values, False)]
+    changed = [factors.changed(program, steps, seed) for seed in range(30)]
+    assert all(one.inputs["b"].values.all() for one in changed)
+    assert any(one.inputs["b"] is not program.inputs["b"] for one in changed)

@@ -113,16 +113,19 @@ def test_the_stored_guards_cure_the_model(command):
 
 
 @pytest.mark.parametrize("lines", [4, 8, None], ids=["before a diagnosis", "midway", "finished"])
-def test_resume_carries_on_a_sweep_that_was_killed(command, lines):
+def test_a_sweep_of_another_plan_is_not_resumed_but_kept_and_opened(command, lines):
     journal = Path("killed/journal.jsonl")
     journal.parent.mkdir()
     journal.write_text("".join(Path("onnx/journal.jsonl").read_text().splitlines(keepends=True)[:lines]))
     as_if_made_here(journal)
     before = journal.read_text()
-    status, out, _ = command(*SWEEP, *ORT, "--resume", "--out", "killed")
-    assert status == 1 and all(name in out for name in FINDINGS["onnx"])
-    assert (findings("killed"), report("killed")["counts"]) == (FINDINGS["onnx"], COUNTS)
-    assert journal.read_text().startswith(before)
+    status, _, error = command(*SWEEP, *ORT, "--resume", "--out", "killed")
+    assert status == 2 and "opvet merge killed" in " ".join(error.split())
+    assert journal.read_text() == before
+    status, _, _ = command("merge", "killed", "--out", "opened")
+    assert status == 1 and findings("opened")
+    if lines is None:
+        assert (findings("opened"), report("opened")["counts"]) == (FINDINGS["onnx"], COUNTS)
 
 
 def test_a_bare_resume_prints_the_stored_command_instead_of_running_its_preload(command):

@@ -5,6 +5,9 @@
 - `graphs`: short graphs, for faults of fusion and rewriting.
 - `giant`: tensors past 2^31 elements.
 
-`variations` change a valid case from any source. One seed always gives the same cases in the same order,
-and `--resume` relies on that. So the order of random draws, and the names that seed them, must not change.
+`design` chooses the conditions of most cases, so that each meets new pairs of them; `factors` lists what it
+chooses among, and `conditions` measures the result. `variations` change a valid case from any source.
+
+One seed always gives the same cases in the same order. `--resume` and `merge` rely on that, so they refuse a
+journal that other code in this package planned: see `plan.fingerprint`.
 """

@@ -66,29 +66,42 @@ def _first_operands(form: Form) -> int:
     return 0 if form.data.sums else EVERY_OPERAND
 
 
-def opening_aims(form: Form, dtype: str, rng: random.Random) -> list[Aim]:
-    """The first few cases of a form, which even a short sweep runs.
+def opening_aims(form: Form, dtypes: Sequence[str], rng: random.Random) -> list[tuple[int, Aim]]:
+    """The first few cases of a form, which even a short sweep runs, each with the round in which it comes.
 
     They have a few vectors plus a remainder, of the values likeliest to fail. A sum starts with ordinary
     values, since unusual ones would hide its other terms.
     """
-    role = next(iter(form.roles))
+    role, dtype, operand = next(iter(form.roles)), dtypes[0], _first_operands(form)
     classes = [*[""] * form.data.sums, *classes_for(form, dtype), ""]
-    # The second is long and has whole operands, so that each unusual value meets each other.
-    settings = ({role: rng.randint(17, 39)}, {**_whole_operands(form), role: rng.randint(40, 90)})
-    operand = _first_operands(form)
-    opening = [Aim(own, dtype, name, operand) for own, name in zip(settings, classes, strict=False)]
+
+    def whole() -> dict[str, Any]:
+        """Long and whole operands, so that each unusual value meets each other."""
+        return {**_whole_operands(form), role: rng.randint(40, 90)}
+
+    if classes[0] == "every kind":  # one case holds all unusual floats, so the second can be of integers
+        other = next((name for name in dtypes if "int" in name), dtypes[len(dtypes) > 1])
+        first = Aim(
+            whole() | ({"rows": 7, "rank": 2} if "rank" in form.attributes else {}), dtype, classes[0]
+        )
+        second = Aim(whole(), other, next(iter(classes_for(form, other)), ""))
+    else:
+        first = Aim({role: rng.randint(17, 39)}, dtype, classes[0], operand)
+        second = Aim(whole(), dtype, classes[min(1, len(classes) - 1)], operand)
+    opening = [(0, first), (1, second)]
     if form.weight < MUCH_USED:
         return opening
+    if form.data.first and not form.data.sums:
+        # Short of one workgroup, some lanes have no element at all.
+        opening.append((0, Aim({**form.defaults, role: rng.randint(5, 11)}, dtype, classes[0], operand)))
     # A window's size selects the kernel: the usual ones have their own, and the rest share a general one.
     single = {"batch": 1} if "batch" in form.roles else {}  # some delegates take no other
     for window in form.attributes.get("kernel", ())[1:4]:
-        opening.insert(
-            -1, Aim({**form.defaults, **single, "kernel": window, role: rng.randint(5, 11)}, dtype)
+        opening.append(
+            (0, Aim({**form.defaults, **single, "kernel": window, role: rng.randint(5, 11)}, dtype))
         )
-    if form.data.first and not form.data.sums:
-        # Short of one workgroup, some lanes have no element at all.
-        opening.insert(1, Aim({**form.defaults, role: rng.randint(5, 11)}, dtype, classes[0], operand))
+    if form.roles[role].most >= LONG_LIMITS[0]:
+        opening.append((2, Aim({**form.defaults, role: LONG_LIMITS[0]}, dtype)))
     return opening
 
 
@@ -162,6 +175,14 @@ def _dtypes(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[A
             yield Aim(dtype=dtype, value_class=name, operand=operand)
 
 
+def _narrow_sums(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
+    """Thousands of terms of one sign in half precision, where a sum that is kept in that type stalls."""
+    halves = [dtype for dtype in dtypes if dtype in ("float16", "bfloat16")]
+    for role, name, dtype in product(list(form.roles)[:2], ("all positive", "large mean"), halves):
+        if name in classes_for(form, dtype) and (name == "all positive" or form.data.averages):
+            yield Aim({role: rng.randint(4100, 5000)}, dtype, name)
+
+
 def _on_each_role(extents: Sequence[int]) -> Aims:
     """Aims that give each of these extents to each role in turn."""
 
@@ -211,15 +232,16 @@ def _free_attributes(form: Form) -> int:
 
 
 STRATEGIES = {
-    "attributes": Strategy(CaseKind.ATTRIBUTE, _attributes, 0.04, _free_attributes),
-    "values": Strategy(CaseKind.VALUES, _values, 0.16),
-    "dtypes": Strategy(CaseKind.DTYPE, _dtypes, 0.035, lambda form: len(form.dtypes) - 1),
-    "remainders": Strategy(CaseKind.REMAINDER, _on_each_role(REMAINDERS), 0.12),
-    "short limits": Strategy(CaseKind.EXTENT, _on_each_role(SHORT_LIMITS), 0.08),
+    "attributes": Strategy(CaseKind.ATTRIBUTE, _attributes, 0.025, _free_attributes),
+    "values": Strategy(CaseKind.VALUES, _values, 0.09),
+    "dtypes": Strategy(CaseKind.DTYPE, _dtypes, 0.018, lambda form: len(form.dtypes) - 1),
+    "remainders": Strategy(CaseKind.REMAINDER, _on_each_role(REMAINDERS), 0.08),
+    "short limits": Strategy(CaseKind.EXTENT, _on_each_role(SHORT_LIMITS), 0.05),
     "long limits": Strategy(CaseKind.EXTENT, _on_each_role(LONG_LIMITS), 0.18),
     "products": Strategy(CaseKind.EXTENT, _products, 0.1),
-    "tiled": Strategy(CaseKind.REMAINDER, _tiled, 0.06),
-    "values in tiles": Strategy(CaseKind.VALUES, _values_in_tiles, 0.06),
-    "plain": Strategy(CaseKind.PLAIN, _plain, 0.04),
+    "tiled": Strategy(CaseKind.REMAINDER, _tiled, 0.05),
+    "values in tiles": Strategy(CaseKind.VALUES, _values_in_tiles, 0.04),
+    "narrow sums": Strategy(CaseKind.DTYPE, _narrow_sums, 0.06, lambda form: form.data.sums, passes=2),
+    "plain": Strategy(CaseKind.PLAIN, _plain, 0.03),
     "empty": Strategy(CaseKind.EMPTY, _on_each_role((0,)), 0.02, passes=6),
 }

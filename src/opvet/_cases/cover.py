@@ -1,7 +1,8 @@
 """Turn families into cases.
 
-Each form has one stream of cases for each strategy and each variation. The streams are interleaved by
-weight, so a sweep of any length tries all kinds of trigger in the same proportions.
+Most of a form's cases come from a covering design for each of its kernels, and are unusual in many ways at
+once. The others come from a stream for each strategy and each variation, and are unusual in one or two. The
+streams are interleaved by weight, so a sweep of any length tries all kinds of trigger.
 """
 
 from __future__ import annotations
@@ -9,26 +10,33 @@ from __future__ import annotations
 import math
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count
 
 from .._dialects import FEATURES
 from .._program import Program
-from .aims import MUCH_USED, STRATEGIES, Aim, Strategy, opening_aims
-from .case import CaseKind, CaseSource, Selection, SweepCase
+from . import factors
+from .aims import LONG_LIMITS, MUCH_USED, STRATEGIES, Aim, Strategy, opening_aims
+from .case import CaseKind, CaseSource, Change, Selection, SweepCase
+from .design import Design
 from .draft import Draft, Point
+from .factors import KERNELS
 from .form import Family, Form
+from .paired import PairedAims
 from .points import draw
 from .schedule import interleave
-from .variations import Variation, variations, varied
+from .variations import Variation, variations
 
 _MOST_WORK = 1 << 25
 _ATTEMPTS = 5
-_OPENING_SHARE = 2
-_VARIATION_SHARE = 0.05  # of a form's weight, for a variation of weight 1
-_FAVOURED = {CaseKind.IN_PLACE: 2.5}  # a larger share, since few operators have an in-place form
+_MOST_MISSES = 4  # cases in a row without the kernel that their design is for
+_OPENING_SHARE = 3
+_MOST_OPENING_COST = 12
+_MOST_PAIRED_WORK = 600_000  # a larger case would cost as much as a dozen that meet more pairs
+_PAIRED_SHARE = 1.7  # of the root of a form's weight: an operator that is used less is also tested less
+_VARIATION_SHARE = 0.015  # of a form's weight, for a variation of weight 1
 _SATURATION = 100  # cases of one form, after which the next is worth half as much
 
 
@@ -52,8 +60,8 @@ class _SelectedForm:
 
     @cached_property
     def variations(self) -> list[Variation]:
-        """The variations for the kinds of trigger that no strategy aims at."""
-        left_out = {strategy.kind for strategy in STRATEGIES.values()} | self.family.without
+        """The variations for the kinds of trigger that no strategy aims at, and that are no kernel."""
+        left_out = {*(strategy.kind for strategy in STRATEGIES.values()), *KERNELS, *self.family.without}
         return [each for each in variations(self.form.dialect) if each.kind not in left_out]
 
     def rng(self, strategy: str) -> random.Random:
@@ -93,13 +101,15 @@ def _opening(subjects: Sequence[_SelectedForm]) -> Iterator[_PricedCase]:
     opening = []
     for subject in subjects:
         rng, operator = subject.rng("opening"), subject.form.operator
-        aims = opening_aims(subject.form, subject.dtypes[0], rng)
         later = seen[operator] > 0 and subject.form.weight < MUCH_USED
-        for aim in aims:
-            opening.append(((aim is aims[-1] and len(aims) > 1) + later, subject, aim, rng))
+        opening += [
+            (turn + later, subject, aim, rng) for turn, aim in opening_aims(subject.form, subject.dtypes, rng)
+        ]
         seen[operator] += 1
     for _, subject, aim, rng in sorted(opening, key=lambda entry: entry[0]):
-        if priced := _priced(subject, aim, CaseKind.VALUES if aim.value_class else CaseKind.REMAINDER, rng):
+        long = LONG_LIMITS[0] in aim.settings.values()
+        kind = CaseKind.VALUES if aim.value_class else CaseKind.EXTENT if long else CaseKind.REMAINDER
+        if (priced := _priced(subject, aim, kind, rng)) and priced.cost <= _MOST_OPENING_COST:
             yield priced
 
 
@@ -116,23 +126,64 @@ def _streams(subject: _SelectedForm) -> Iterator[tuple[float, Iterator[_PricedCa
         if share := strategy.share(form) * subject.family.shares.get(name, 1):
             yield form.weight * share, saturating(_aimed_stream(subject, name, strategy))
     for variation in subject.variations:
-        yield (
-            form.weight * _VARIATION_SHARE * variation.weight * _FAVOURED.get(variation.kind, 1),
-            saturating(_varied_stream(subject, variation)),
-        )
+        share = _VARIATION_SHARE * variation.weight
+        yield form.weight * share, saturating(_varied_stream(subject, variation))
+    paired = _PAIRED_SHARE * math.sqrt(form.weight)
+    yield paired, saturating(_paired_stream(subject, None))
+    for kernel in factors.kernels(form.dialect):
+        if kernel.kind not in subject.family.without:
+            yield paired * KERNELS[kernel.kind], saturating(_paired_stream(subject, kernel))
+
+
+def _paired_stream(subject: _SelectedForm, kernel: Variation | None) -> Iterator[_PricedCase]:
+    """The covering design of a form's forward kernel, or of another. It ends if there is no such kernel."""
+    form, family = subject.form, subject.family
+    rng = subject.rng(f"pairs of {kernel and kernel.label}")
+    design = Design(rng)
+    aims = PairedAims(form, subject.dtypes, design, kernel and kernel.kind, family.long_extents)
+    misses = 0
+    while aims.dtypes and misses < _MOST_MISSES:
+        aim = aims.next()
+        point = draw(form, aim, subject.dtypes, rng, rich=False)
+        work, program = _written(form, point)
+        views = factors.layout_changes(design, program, kernel)
+        changes = [*views, *factors.extra_changes(design, form.dialect, family.without)]
+        aims.end_case(aim.value_class)
+        misses = misses + 1 if kernel and not factors.has_kernel(kernel, program) else 0
+        if misses or work > _MOST_PAIRED_WORK:
+            continue
+        steps = [*([(kernel, True)] if kernel else []), *((change, False) for _, change in changes)]
+        unusual = {key: value for key, value in aim.settings.items() if value != _default(form, key)}
+        words = (form.name, Aim(unusual, "", point.value_class), kernel and kernel.label)
+        label = " ".join(map(str, filter(None, (*words, *(word for word, _ in changes))))).strip()
+        kind = family.kind or (kernel.kind if kernel else _kind_of(form, point, unusual, bool(views), rng))
+        case = SweepCase(program.ops, point.dtype, kind, partial(_build, program, steps, point.seed), label)
+        yield _PricedCase(case, 1 + work / FEATURES[form.dialect].case_cost)
+
+
+def _default(form: Form, key: str) -> object:
+    return form.attributes[key][0] if key in form.attributes else None
+
+
+def _kind_of(form: Form, point: Point, unusual: Collection[str], views: bool, rng: random.Random) -> CaseKind:
+    """One of the kinds of trigger that a case has, under which the report counts it."""
+    longest = max((point.settings[role] for role in point.aimed), default=0)
+    present = {
+        CaseKind.EXTENT: longest > 1024,
+        CaseKind.REMAINDER: 1 < longest <= 1024,
+        CaseKind.ATTRIBUTE: any(key in form.attributes for key in unusual),
+        CaseKind.VALUES: point.value_class,
+        CaseKind.DTYPE: point.dtype != form.dtypes[0],
+        CaseKind.LAYOUT: views,
+    }
+    return rng.choice([kind for kind, holds in present.items() if holds] or [CaseKind.PLAIN])
 
 
 def _varied_stream(subject: _SelectedForm, variation: Variation) -> Iterator[_PricedCase]:
     """Random calls of a form under one variation. It never ends."""
     rng = subject.rng(variation.label)
-    layouts = [other for other in subject.variations if other.kind is CaseKind.LAYOUT]
-    other_kernel = variation.kind in (
-        CaseKind.BACKWARD,
-        CaseKind.IN_PLACE,
-    )  # so try views again
     for done in count():
-        views = rng.choices(layouts, [other.weight for other in layouts]) if other_kernel and done % 2 else []
-        if priced := _priced(subject, Aim(), variation.kind, rng, done % 3 == 2, (variation, *views)):
+        if priced := _priced(subject, Aim(), variation.kind, rng, done % 3 == 2, variation):
             yield priced
 
 
@@ -155,9 +206,9 @@ def _priced(
     kind: CaseKind,
     rng: random.Random,
     rich: bool = False,
-    first: Sequence[Variation] = (),
+    variation: Variation | None = None,
 ) -> _PricedCase | None:
-    """A case for the aim, under the variations `first`. None if it would be too large.
+    """A case for the aim, under the variation if there is one. None if it would be too large.
 
     It is drawn again if its random attributes make it far larger than the aim needs.
     """
@@ -171,22 +222,17 @@ def _priced(
     work, program, point = min(drawn, key=lambda attempt: attempt[0])
     if work > _MOST_WORK:
         return None
-    chosen = list(first)
-    if rich and rng.random() < 0.4:
-        others = [variation for variation in subject.variations if variation not in first]
-        chosen += rng.choices(others, [variation.weight for variation in others])
-
-    build = partial(_build, program, chosen, bool(first), point.seed)
-    label = " ".join(filter(None, (form.name, str(aim), *(variation.label for variation in first))))
+    steps = [(variation, True)] if variation else []
+    label = " ".join(filter(None, (form.name, str(aim), variation and variation.label)))
+    build = partial(_build, program, steps, point.seed)
     case = SweepCase(program.ops, point.dtype, subject.family.kind or kind, build, label)
     return _PricedCase(case, 1 + work / FEATURES[form.dialect].case_cost)
 
 
-def _build(program: Program, chosen: Sequence[Variation], needed: bool, seed: int) -> Program | None:
+def _build(program: Program, steps: Sequence[tuple[Change, bool]], seed: int) -> Program | None:
     # Copy the tensors: they cache their values, and thousands of streams each hold their last case.
     own = replace(program, inputs={name: replace(tensor) for name, tensor in program.inputs.items()})
-    changed = varied(own, chosen, random.Random(seed)) if chosen else own
-    return changed if needed else changed or own
+    return factors.changed(own, steps, seed) if steps else own
 
 
 def example(form: Form, dtype: str, rng: random.Random) -> Program:

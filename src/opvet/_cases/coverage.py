@@ -1,4 +1,4 @@
-"""Which operators a run checked under which kinds of trigger, and which it did not reach."""
+"""Which operators a run checked under which kinds of trigger, and which pairs of conditions it met."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 from .._judge import Verdict
 from .case import CaseKind
+from .conditions import MetPairs
 
 
 class SweepCoverage:
@@ -15,6 +16,7 @@ class SweepCoverage:
 
     def __init__(self) -> None:
         self.skipped: Counter[str] = Counter()  # cases, by reason
+        self.pairs = MetPairs()  # of the judged cases
         self._judged: defaultdict[str, Counter[CaseKind]] = defaultdict(Counter)
         self._tried: set[str] = set()
         self._kinds: set[CaseKind] = set()
@@ -37,6 +39,7 @@ class SweepCoverage:
             "kinds_not_judged": {
                 op: missing for op, cases in judged if (missing := [k.value for k in kinds if not cases[k]])
             },
+            "pairs": {op: {"met": met, "of": every} for op, (met, every) in self.pairs.counts().items()},
             "never_judged": sorted(self._tried - set(self._judged)),
             "not_reached": sorted(set(planned) - self._tried),
             "skipped": dict(self.skipped),

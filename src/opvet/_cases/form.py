@@ -25,7 +25,9 @@ ASSORTED = Recipe("assorted", 0, 0, 0.6)
 POSITIVE = Recipe("uniform", 0, 0.5, 2)
 TIES = Recipe("integers", 0, -2, 2)
 
-NON_FINITE = frozenset({"non-finite", "nan", "infinities", "masked"})
+NON_FINITE = frozenset(
+    {"non-finite", "nan", "infinities", "masked", "mostly -inf", "mostly +inf", "every kind"}
+)
 MAGNITUDES = frozenset({"far below zero", "large", "large mean"})
 
 
@@ -49,10 +51,11 @@ class Data:
     avoid: frozenset[str] = frozenset()  # value classes for which no result is specified
     first: tuple[str, ...] = ()  # value classes that this kind of kernel is known to mishandle
     sums: bool = False  # elements add up, so large ones must be few
+    averages: bool = False  # the result is in range even if the plain sum is not
 
 
 MOVED = Data(avoid=MAGNITUDES | {"halves", "tiny", "all positive", "constant", "huge"})
-MAPPED = Data((ASSORTED, ORDINARY), first=("all magnitudes", "all widths"))
+MAPPED = Data((ASSORTED, ORDINARY), first=("every kind", "all widths"))
 SELECTED = Data(first=("all negative", "ties", "nan"))
 SUMMED = Data(
     (SIGNS, ORDINARY), OVERFLOWING - {"past 2^24", "past 2^53"} | {"subnormal"}, ("past 2^24",), sums=True
@@ -99,6 +102,7 @@ class Family:
     kind: CaseKind | None = None  # if all of its cases are of one kind
     shares: Mapping[str, float] = field(default_factory=dict)  # factors on the shares of `aims.STRATEGIES`
     without: frozenset[CaseKind] = frozenset()  # the kinds of variation that its cases never get
+    long_extents: bool = True  # whether its covering design has extents in the thousands
 
     def forms_in(self, dialect: str) -> list[Form]:
         """The forms that state this dialect, or whose operator it defines. Each has its `dialect` set."""

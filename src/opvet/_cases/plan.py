@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from pathlib import Path
 from .._backends import Description
 from .._dialects.features import FEATURES
 from .._errors import UsageError
-from .._program import Program
+from .._program import Program, recipes
 from . import borrowed, cover, giant, graphs
 from .case import CaseSource, Selection, SweepCase
 from .families import FAMILIES
@@ -50,6 +51,13 @@ class SweepPlan:
         return set(filter(self.selection.wants_op, known))
 
 
+def fingerprint() -> str:
+    """A digest of the code that decides which case each place holds. A journal's places need the same one."""
+    files = sorted(Path(__file__).parent.rglob("*.py"), key=Path.as_posix)
+    code = b"".join(path.read_bytes() for path in (*files, Path(recipes.__file__)))
+    return hashlib.sha256(code.replace(b"\r", b"")).hexdigest()[:8]  # Windows has other line ends
+
+
 def plan(
     request: SweepRequest,
     backend: Description,
@@ -59,7 +67,8 @@ def plan(
 ) -> SweepPlan:
     """Plan a sweep. `model` is the one that `--like` names. Raises UsageError if a name selects nothing."""
     dialect = backend.dialect
-    sources = [(6.0, cover.source("families", FAMILIES))]
+    families = cover.source("families", FAMILIES)
+    sources = [(6.0, families)]
     if model:
         sources.append((18.0, borrowed.of_model(model)))
     names = [name for name in request.ops if name.lower() not in graphs.NAMES]
@@ -82,6 +91,9 @@ def plan(
     if around and not names:
         return SweepPlan(selection, [(1.0, graphs.source(around))], notes, fit, portable)
     alone = not any(next(source.cases(selection), None) for _, source in sources)
-    sources.append((2.5, borrowed.installed(dialect, deadline, patient=alone or request.cases is not None)))
+    patient, described = alone or request.cases is not None, frozenset(families.operators(dialect))
+    sources.append(
+        (FEATURES[dialect].sample_share, borrowed.installed(dialect, deadline, patient, described))
+    )
     sources.append((3.5 if backend.fuses or around else 0.3, graphs.source(around)))
     return SweepPlan(selection, sources, notes, fit, portable)

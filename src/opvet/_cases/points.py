@@ -45,7 +45,7 @@ def draw(form: Form, aim: Aim, dtypes: Sequence[str], rng: random.Random, rich: 
         value_class = early(rng, classes)
         operand = rng.randrange(0 if form.data.sums else EVERY_OPERAND, form.operands)
     size = math.prod(extents.values())
-    if form.data.sums and size > _FEW and _would_overflow(value_class, dtype):
+    if form.data.sums and size > _FEW and _would_overflow(form, value_class, dtype):
         value_class = ""
     usual = form.data.usual[0] if size > _ROOM or rng.random() < 0.4 else rng.choice(form.data.usual)
     return Point(
@@ -59,8 +59,10 @@ def draw(form: Form, aim: Aim, dtypes: Sequence[str], rng: random.Random, rich: 
     )
 
 
-def _would_overflow(value_class: str, dtype: str) -> bool:
-    return value_class.startswith("past") or (dtype == "float16" and value_class in MAGNITUDES)
+def _would_overflow(form: Form, value_class: str, dtype: str) -> bool:
+    if value_class.startswith("past"):
+        return dtype != "int64" or value_class == "past 2^53"
+    return dtype == "float16" and value_class in MAGNITUDES and not form.data.averages
 
 
 def _within(role: Role, extent: int) -> int:

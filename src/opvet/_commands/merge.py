@@ -48,7 +48,10 @@ def merge(runs: Sequence[Path], settings: Settings) -> Report:
         session.details["merged"] = [str(contents.config.shard) for contents in shards.values()]
         session.incomplete = True  # until every finding is filed
         stats, gaps = SweepStats(session), _gaps(shards)
-        stats.restore({place: it for contents in shards.values() for place, it in contents.results.items()})
+        stats.restore(
+            {place: it for contents in shards.values() for place, it in contents.results.items()},
+            (own for contents in shards.values() for own in contents.conditions),
+        )
         notes = [*gaps, *_unlike_machines(shards), *(note for ending in endings for note in ending.notes)]
         stats.conclude({op for ending in endings for op in ending.planned}, notes)
         session.take_over(shards)

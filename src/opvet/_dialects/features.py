@@ -18,6 +18,7 @@ class Features:
     case_cost: int  # this many elements take as long as the fixed part of a case, such as loading a model
     sample_collector: str  # the module in `_cases/borrowed` that collects the package's own test samples
     sample_parts: int  # the number of files in which those are cached
+    sample_share: float  # their share of a sweep, beside 6 for the families: it follows what only they reach
     has_strides: bool = False  # an input may have any layout in memory
     has_gradients: bool = False
     has_mutation: bool = False  # a node may write to an operand, so each check also reads the inputs back
@@ -39,6 +40,7 @@ FEATURES = {
         case_cost=50_000,
         sample_collector="opinfo",
         sample_parts=12,
+        sample_share=3.8,
         has_strides=True,
         has_gradients=True,
         has_mutation=True,
@@ -55,6 +57,7 @@ FEATURES = {
         case_cost=100_000,
         sample_collector="node_tests",
         sample_parts=1,
+        sample_share=1.5,
         has_opsets=True,
         folds_constants=True,
         flags_are_ints=True,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
-from .._cases.plan import SweepRequest
+from .._cases.plan import SweepRequest, fingerprint
 from .._cases.shards import Shard
 from .._dialects import FEATURES
 from .._report import seal
@@ -33,6 +33,7 @@ class SweepConfig:
     generator: Mapping[str, str]  # the releases that decide the plan: opvet's, and PyTorch's or onnx's
     digests: Mapping[str, str]  # of the model and the preloads, by path: paths differ between machines
     backend: Target
+    plan: str = ""  # its `fingerprint`; the first release wrote none
 
     @staticmethod
     def of(
@@ -53,6 +54,7 @@ class SweepConfig:
             _digests(like, *backend.preloads),
             # Never empty, so that whoever merges this run does not seal its code as their own.
             replace(backend, seal=seal.seal_of(backend) or "none"),
+            fingerprint(),
         )
 
     def on(self, backend: Target) -> SweepConfig:
@@ -100,6 +102,7 @@ class SweepConfig:
             "--giant" if self.giant else "no --giant",
             backend.releases,
             "cases made by " + " and ".join(f"{name} {release}" for name, release in self.generator.items()),
+            f"the plan {self.plan or 'of an earlier opvet'}",
         ]
 
     def _file(self, name: str) -> str:

@@ -77,6 +77,7 @@ class Contents:
 
     config: SweepConfig
     results: dict[int, CaseResult] = field(default_factory=dict)  # by place
+    conditions: list[tuple[str, ...]] = field(default_factory=list)  # of each case that met a new pair
     events: list[Fault | Diagnosed] = field(default_factory=list)
     loosened: dict[str, str] = field(default_factory=dict)  # a note for each trigger that proved too wide
     ending: Ending | None = None  # None if the run was killed, or still goes on
@@ -114,6 +115,7 @@ def _read_line(line: dict[str, Any], contents: Contents) -> None:
     contents.numbered += [decoded(entry, CaseResult) for entry in line.get("results", ())]
     for place, number in line.get("cases", ()):
         contents.results[typed(place, int)] = contents.numbered[number]
+    contents.conditions += [store.all_typed(entry, str) for entry in line.get("conditions", ())]
     contents.events += [decoded(entry, Fault) for entry in line.get("faults", ())]
     if "diagnosed" in line:
         contents.events.append(decoded(line["diagnosed"], Diagnosed))
@@ -154,7 +156,12 @@ class Journal:
         if not self._kept:
             self._unwritten.append(_line({"opvet journal": FORMAT, "terms": encoded(config)}))
 
-    def add_cases(self, cases: Sequence[tuple[int, CaseResult]], faults: Sequence[Fault] = ()) -> None:
+    def add_cases(
+        self,
+        cases: Sequence[tuple[int, CaseResult]],
+        faults: Sequence[Fault] = (),
+        conditions: Sequence[tuple[str, ...]] = (),
+    ) -> None:
         """Write places in the plan with their results, in one line, so that a kill keeps all or none."""
         with self._writing() as line:
             rows = line["cases"] = []
@@ -163,6 +170,8 @@ class Journal:
                     number = self._numbers[result] = len(self._numbers)
                     line.setdefault("results", []).append(encoded(result))
                 rows.append((place, number))
+            if conditions:
+                line["conditions"] = conditions
             if faults:
                 line["faults"] = [encoded(fault) for fault in faults]
             if self._file is None and any(result.verdict for _, result in cases):

@@ -156,6 +156,16 @@ def _magnitudes(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarra
     return _among_ordinary(recipe, shape, dtype, wide * random.choice((-1, 1), count) if least else wide)
 
 
+def _every_kind(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Non-finite numbers, zeros, landmarks and every magnitude, side by side."""
+    kinds = ("non-finite", "assorted", "magnitudes")
+    each = [
+        KINDS[kind](Recipe(kind, recipe.seed + place, 0, 0.8), shape, dtype)
+        for place, kind in enumerate(kinds)
+    ]
+    return np.choose(np.random.default_rng([recipe.seed, 3]).integers(0, len(kinds), shape), each)
+
+
 def _subnormal(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     smallest = dtypes.float_format(dtype if dtypes.is_float(dtype) else "float32").smallest_normal
     return _spread(Recipe("spread", recipe.seed, 1 / 16, 7 / 8), shape, dtype) * smallest
@@ -190,10 +200,12 @@ KINDS: dict[str, Callable[[Recipe, tuple[int, ...], str], np.ndarray]] = {
     "zeros": _with(0.0, -0.0),
     "infinities": _with(math.inf, -math.inf),
     "masked": _with(-math.inf),
+    "overflowed": _with(math.inf),
     "nan": _with(math.nan),
     "non-finite": _with(math.nan, math.inf, -math.inf, 0.0, -0.0),
     "assorted": _assorted,
     "magnitudes": _magnitudes,
+    "every kind": _every_kind,
     "subnormal": _subnormal,
     "extremes": _extremes,
 }
@@ -214,7 +226,7 @@ def value_classes(dtype: str) -> Mapping[str, Recipe]:
 
 
 OVERFLOWING = frozenset(
-    {"huge", "extremes", "all magnitudes", "all widths", "past 2^24", "past 2^31", "past 2^53"}
+    {"huge", "extremes", "all magnitudes", "every kind", "all widths", "past 2^24", "past 2^31", "past 2^53"}
 )
 """Value classes for operators that move, compare or map elements, not for those that sum them."""
 
@@ -242,6 +254,10 @@ def _float_classes(dtype: str) -> dict[str, Recipe]:
         "huge": Recipe("spread", 0, form.largest**0.4, form.largest / 4),
         "subnormal": Recipe("subnormal"),
         "extremes": Recipe("extremes", 0, 0, 0.5),
+        # Whole rows and windows of these show a running maximum or minimum that starts at a finite number.
+        "mostly -inf": Recipe("masked", 0, 0, 0.9),
+        "mostly +inf": Recipe("overflowed", 0, 0, 0.9),
+        "every kind": Recipe("every kind"),
     }
 
 

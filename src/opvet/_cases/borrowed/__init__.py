@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import takewhile
 
 from ..._backends.check import OutOfTime
@@ -41,16 +41,17 @@ def samples(dialect: str, deadline: float) -> Iterator[BorrowedSample]:
     return (sample for part in _awaited(_cache_of(dialect), deadline) for sample in part)
 
 
-def installed(dialect: str, deadline: float, patient: bool) -> CaseSource:
+def installed(dialect: str, deadline: float, patient: bool, described: Collection[str]) -> CaseSource:
     """The cases from the samples of PyTorch or onnx. It starts collecting those that are not cached.
 
     A `patient` source waits for them, so that its cases keep their places in the plan. Otherwise the other
-    sources go first, and the same cases come later.
+    sources go first, and the same cases come later. The `described` operators have families too.
     """
     cached = _cache_of(dialect)
 
     def cases(selection: Selection) -> Iterator[SweepCase]:
-        return rounds.cases(selection, _awaited(cached, deadline) if patient else cached.parts(), "borrowed")
+        parts = _awaited(cached, deadline) if patient else cached.parts()
+        return rounds.cases(selection, parts, "borrowed", described)
 
     def collected(_: str) -> set[str]:
         return {

@@ -36,10 +36,12 @@ _DIVISOR = Recipe("spread", 0, 2, 9)  # an integer divided by 0, or the least on
 _SHIFT = Recipe("integers", 0, 0, 6)
 
 # The sine of a huge number, or the remainder of a huge quotient, has no correct digits to check.
-_MODERATE = replace(MAPPED, avoid=frozenset({"huge", "extremes", "all magnitudes", "subnormal"}))
+_MODERATE = replace(
+    MAPPED, avoid=frozenset({"huge", "extremes", "all magnitudes", "every kind", "subnormal"})
+)
 _ABOVE_ZERO = replace(MAPPED, usual=(Recipe("uniform", 0, 0.01, 30), *MAPPED.usual))
 _WITHIN_ONE = Data((Recipe("uniform", 0, -0.99, 0.99), *MAPPED.usual))
-_ROUNDED = replace(MAPPED, first=("halves", "all magnitudes"))
+_ROUNDED = replace(MAPPED, first=("every kind", "halves"))
 _PRODUCTS = replace(MAPPED, avoid=OVERFLOWING | MAGNITUDES)  # for formulas with a product inside
 
 
@@ -179,7 +181,8 @@ def _unary_forms() -> Iterator[Form]:
         for op in filter(None, (aten and f"aten.{aten}", onnx)):
             yield Form(op, unary, ELEMENTS, RANKS, types, data, weight)
     for op, weight, attributes in _ACTIVATIONS:
-        yield Form(op, unary, ELEMENTS, {**attributes, **RANKS}, FLOATS, MAPPED, weight)
+        types = FLOATS[:1] if op == "Celu" else FLOATS  # its schema has no other
+        yield Form(op, unary, ELEMENTS, {**attributes, **RANKS}, types, MAPPED, weight)
     slopes = {"shared": (False, True), "between": ((3,), (), (2, 2))}
     yield Form("aten.prelu", _prelu, ELEMENTS, slopes, FLOATS, MAPPED)
     yield Form("PRelu", _prelu, ELEMENTS, slopes | {"by_column": (False, True)}, FLOATS, MAPPED, 1.5)

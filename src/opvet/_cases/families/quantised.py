@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from ..._program import Recipe, Ref, dtypes
@@ -20,6 +21,8 @@ _STEPS = Data(
     NON_FINITE | OVERFLOWING | {"subnormal"},
     ("large",),
 )
+# ONNX says that a quantiser saturates, however far out of range a value is.
+_SATURATED = replace(_STEPS, avoid=_STEPS.avoid - {"huge", "infinities"}, first=("large", "huge"))
 _CODES = Data((WHOLE_RANGE, Recipe("normal")), first=("extremes",))
 _PRODUCT = {"k": Role((2, 17), most=32769), "n": Role((2, 9)), "m": Role((2, 9))}
 _SCALING = {"scale": (1.0, 0.25, 2.0), "zero_point": (3, 0, 100, -20), "per_axis": (False, True)}
@@ -53,7 +56,9 @@ def _quantize(draft: Draft) -> None:
     x, scale = draft.operand("x", shape), _scale(draft, scales, draft.dtype)
     if "16" in draft["codes"]:
         draft.opset = 21
-    draft.call(x=x, y_scale=scale, y_zero_point=_zero_point(draft, draft["codes"], scales), **attributes)
+    implied = draft["codes"] == "uint8" and not draft["zero_point"]
+    zero = {} if implied else {"y_zero_point": _zero_point(draft, draft["codes"], scales)}
+    draft.call(x=x, y_scale=scale, **zero, **attributes)
 
 
 def _dequantize(draft: Draft) -> None:
@@ -62,7 +67,7 @@ def _dequantize(draft: Draft) -> None:
     args = {"x": draft.weight("x", shape), "x_scale": _scale(draft, scales, draft["result"])}
     if draft["zero_point"]:
         args["x_zero_point"] = _zero_point(draft, draft.dtype, scales)
-    if "16" in draft.dtype:
+    if draft.dtype not in (*BYTES, "int32"):
         draft.opset = 21
     draft.call(**args, **attributes)
 
@@ -90,12 +95,15 @@ def _product(draft: Draft, left: tuple[int, ...], right: tuple[int, ...], channe
     x, w = draft.operand(a, left), draft.weight(b, right, weights)
     per_channel = (channels,) if draft["per_axis"] else ()
     x_zero = _zero_point(draft, draft.dtype, name=f"{a}_zero")
-    w_zero = draft.given(
-        f"{b}_zero", per_channel, Recipe("full", 0, 0, draft["weight_zero"]), weights, constant=True
-    )
+    zero = draft["weight_zero"]  # a convolution's is the same for each channel, as runtimes demand
+    zeros = Recipe("integers", 0, zero if a == "x" else 0, zero)
+    w_zero = draft.given(f"{b}_zero", per_channel, zeros, weights, constant=True)
     if "Integer" in draft.op:
         operands = {"x": x, "w": w} if a == "x" else {"A": x, "B": w}
-        draft.call(**operands, **{f"{a}_zero_point": x_zero, f"{b}_zero_point": w_zero}, **more)
+        origins = (
+            {f"{a}_zero_point": x_zero, f"{b}_zero_point": w_zero} if draft["zero_point"] or zero else {}
+        )
+        draft.call(**operands, **origins, **more)
         return
     args = {a: x, f"{a}_scale": _scale(draft, name=f"{a}_scale"), f"{a}_zero_point": x_zero}
     args |= {b: w, f"{b}_scale": _scale(draft, per_channel, name=f"{b}_scale"), f"{b}_zero_point": w_zero}
@@ -113,7 +121,8 @@ def _matmul(draft: Draft) -> None:
     if draft.aten:
         draft.call(self=draft.operand("a", (m, k)), mat2=draft.operand("b", (k, n)))
     else:
-        _product(draft, (*draft["batch"], m, k), (k, n), n)
+        batched = draft["batched_weights"] and not draft["per_axis"]
+        _product(draft, (*draft["batch"], m, k), (*draft["batch"] * batched, k, n), n)
 
 
 def _conv(draft: Draft) -> None:
@@ -128,9 +137,9 @@ def _conv_form(op: str, grouping: str, weight: float) -> Form:
     return Form(op, _conv, roles, attributes | scaling, BYTES, _CODES, weight, 2, name=grouping)
 
 
-_LINEAR = PLACES | _SCALING | {"block_size": (0, 2, 16)}
-_WEIGHTS = _SCALING | {"weights": (None, "int8"), "weight_zero": (0, 5)}
-_BATCHED = _WEIGHTS | {"batch": ((), (2,))}
+_LINEAR = PLACES | _SCALING | {"scale": (*_SCALING["scale"], 0.1), "block_size": (0, 2, 16)}
+_WEIGHTS = _SCALING | {"weights": (None, "int8", "uint8"), "weight_zero": (0, 5)}
+_BATCHED = _WEIGHTS | {"batch": ((), (2,)), "batched_weights": (False, True)}
 _FAKE = PLACES | {"scale": _SCALING["scale"], "zero_point": _SCALING["zero_point"], "codes": BYTES}
 _QUANTIZE = _LINEAR | {"codes": (*BYTES, "uint16", "int16")}
 _DEQUANTIZE = _LINEAR | {"result": ("float32", "float16")}
@@ -141,13 +150,13 @@ FAMILY = Family(
         Form("aten.fake_quantize_per_tensor_affine", _fake, ALONG, _FAKE, ("float32",), _STEPS),
         Form("aten.fake_quantize_per_channel_affine", _fake, ALONG, _FAKE, ("float32",), _STEPS),
         Form("aten._int_mm", _matmul, _PRODUCT, {}, ("int8",), _CODES, 1.5, 2),
-        Form("QuantizeLinear", _quantize, ALONG, _QUANTIZE, ("float32", "float16"), _STEPS, 3),
+        Form("QuantizeLinear", _quantize, ALONG, _QUANTIZE, ("float32", "float16"), _SATURATED, 3),
         Form(
             "DequantizeLinear",
             _dequantize,
             ALONG,
             _DEQUANTIZE,
-            (*BYTES, "int32", "uint16", "int16"),
+            (*BYTES, "int32", "uint16", "int16", "int4", "uint4"),
             _CODES,
             3,
         ),

@@ -23,6 +23,7 @@ _SHARES = {
     "long limits": 0,
     "products": 0,
     "empty": 0,
+    "narrow sums": 0,
     "values in tiles": 0,
     "short limits": 0.1,
     "values": 0.2,
@@ -47,7 +48,9 @@ def _cases(around: bool, selection: Selection) -> Iterator[SweepCase]:
     patterns = (pattern.form(op) for pattern in (*formulas.PATTERNS, *rewrites.PATTERNS))
     mutations = aliasing.forms(op) if FEATURES[dialect].has_mutation else ()
     forms = [replace(form, dialect=dialect) for form in (*patterns, *mutations, *chains.forms(op, steps))]
-    family = Family(NAMES[0], forms, kind=CaseKind.GRAPH, shares=_SHARES, without=_WITHOUT)
+    family = Family(
+        NAMES[0], forms, kind=CaseKind.GRAPH, shares=_SHARES, without=_WITHOUT, long_extents=False
+    )
     for case in cover.source(family.name, [family]).cases(replace(selection, ops=None)):
         # An unwanted graph becomes an empty case. Searching on for a wanted one could stall the plan.
         yield case if fits(map(selection.wants_op, case.ops)) else replace(case, build=no_case)

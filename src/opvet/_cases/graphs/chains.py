@@ -44,6 +44,13 @@ def _affinity(producer: ChainStep, consumer: ChainStep) -> float:
     return consumer.weight * (8 if consumer.group in FUSES_WITH[producer.group] else 1)
 
 
+def _chains(producer: ChainStep, steps: Sequence[ChainStep], draft: Draft) -> None:
+    """Loading a graph costs more than its nodes do, so most have further pairs that share nothing."""
+    _chain(producer, steps, draft)
+    for _ in range(draft["further_pairs"]):
+        _next(producer, steps, draft)(producer(start(draft)))
+
+
 def _chain(producer: ChainStep, steps: Sequence[ChainStep], draft: Draft) -> None:
     x = start(draft)
     middle = producer(x)
@@ -70,9 +77,10 @@ def forms(op: str, steps: Sequence[ChainStep]) -> Iterator[Form]:
         attributes = {
             "consumer": (None, *sorted(steps, key=lambda step: -_affinity(producer, step))),
             "further": (0, 1, 2),
+            "further_pairs": (2, 0),
             "fork": (None, "kept", "twin", "second reader", "residual", "twin producer"),
             **SHAPES,
         }
         dtypes = [dtype for dtype in DTYPES if producer.takes != "floats" or "float" in dtype]
-        write = partial(_chain, producer, steps)
+        write = partial(_chains, producer, steps)
         yield Form(op, write, ROLES, attributes, dtypes, DATA, producer.weight, name=f"after {producer}")

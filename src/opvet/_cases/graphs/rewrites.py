@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 
 from ..._program import Recipe, dtypes
-from ..._program.recipes import value_classes
+from ..._program.recipes import OVERFLOWING, value_classes
 from ..draft import Draft
-from ..form import EVERY_DTYPE
+from ..form import EVERY_DTYPE, Data
 from . import layers
 from .chains import DATA, ORDINARY_DATA, start
 from .pattern import FusionPattern, shared
@@ -193,6 +193,40 @@ def _parts(draft: Draft) -> None:
             part.map("Neg")
 
 
+def _like(x: GraphValue) -> GraphValue:
+    return GraphValue.operand(x.draft, "other", x.shape)
+
+
+def _chosen_by(comparison: str, x: GraphValue) -> GraphValue:
+    other = _like(x)
+    return x.combine(comparison, other).select(x, other)
+
+
+# Each looks like an identity of algebra, and is none for NaN, infinities, or whole numbers.
+_IDENTITIES: Mapping[str, Callable[[GraphValue], object]] = {
+    "x * 0": lambda x: x * 0,
+    "x - x": lambda x: x - x,
+    "x == x": lambda x: x.combine("Equal", x),
+    "not x < y": lambda x: x.combine("Less", _like(x)).map("Not"),
+    "not x > y": lambda x: x.combine("Greater", _like(x)).map("Not"),
+    "x if x > y else y": partial(_chosen_by, "Greater"),
+    "x if x < y else y": partial(_chosen_by, "Less"),
+    "x / 4 * 4": lambda x: x / 4 * 4,
+    "x / 2 / -2": lambda x: x / 2 / -2,
+    "-x / 2": lambda x: x.map("Neg") / 2,
+    "(x + 3) / 2": lambda x: (x + 3) / 2,
+    "x * -2 < 3": lambda x: (x * -2).combine("Less", 3),
+    "x / 2 < 0": lambda x: (x / 2).combine("Less", 0),
+}
+
+
+def _identities(draft: Draft) -> None:
+    """A few of them side by side, each on an input of its own."""
+    shape = (draft["height"] + 2, draft["width"] + 8)
+    for name in dict.fromkeys((draft["identity"], *draft.rng.sample(list(_IDENTITIES), 3))):
+        _IDENTITIES[name](GraphValue.operand(draft, "x", shape))
+
+
 _FLAG = (False, True)
 _PADDED = {
     "filling": (0, 2, "edge", -3),
@@ -206,6 +240,7 @@ _ACTIVATED = {"activation": (None, "relu", (0, 6), (-1, 1))}
 _PARTS = {"places": ("in order", "reversed", "negative", "any"), "gathered": (True, False), "joined": _FLAG}
 _WRAPPED = {"through": ("the other sign", "int8", "uint8", "int16"), "to": ("int32", "float32", "int64")}
 _CAST = replace(DATA, avoid=frozenset(), sums=False)
+_SPECIAL = Data(DATA.usual, OVERFLOWING | {"subnormal"}, ("non-finite", "all negative"))
 
 PATTERNS = (
     FusionPattern(_padded, 5, _PADDED, replace(DATA, first=("all negative",))),
@@ -230,5 +265,6 @@ PATTERNS = (
         ORDINARY_DATA,
         ("float32",),
     ),
+    FusionPattern(_identities, 2, {"identity": tuple(_IDENTITIES)}, _SPECIAL, ("float32", "int32", "int64")),
     FusionPattern(_parts, 1.5, _PARTS, ORDINARY_DATA, ("float32", "int64")),
 )

@@ -126,9 +126,15 @@ def _reshape(x: GraphValue) -> GraphValue:
     factor = next((count for count in (2, 3) if shape[axis] % count == 0), 1)
     merged = (*shape[:axis], math.prod(shape[axis : axis + 2]), *shape[axis + 2 :])
     divided = (*shape[:axis], factor, shape[axis] // factor, *shape[axis + 1 :]) if x.rank < 5 else merged
-    return x.reshape(
-        rng.choice((merged, divided, rng.sample(shape, x.rank), (shape[0], math.prod(shape[1:]))))
-    )
+    target = rng.choice((merged, divided, rng.sample(shape, x.rank), (shape[0], math.prod(shape[1:]))))
+    if x.draft.aten or rng.random() < 0.6:
+        return x.reshape(target)
+    if len(target) == 2 and target[0] == shape[0]:
+        return x.then("Flatten", target, input=x.ref, axis=1)
+    # An extent of 0 is copied from the operand, and -1 takes the rest. Both change meaning if a node moves.
+    spelt = [0 if shape[place : place + 1] == (extent,) else extent for place, extent in enumerate(target)]
+    spelt[rng.randrange(len(spelt))] = -1
+    return x.then("Reshape", target, data=x.ref, shape=x.draft.literal("shape", spelt))
 
 
 def _unsqueeze(x: GraphValue) -> GraphValue:
@@ -223,6 +229,29 @@ def _reduce(how: str, x: GraphValue) -> GraphValue:
     return x.reduce(how, axes, keep=rng.random() < 0.5)
 
 
+def _argmax(x: GraphValue) -> GraphValue:
+    axis, keep = _axis(x), x.draft.rng.random() < 0.5
+    shape = [
+        1 if place == axis % x.rank else n
+        for place, n in enumerate(x.shape)
+        if keep or place != axis % x.rank
+    ]
+    if x.draft.aten:
+        return x.then("aten.argmax", shape, "int64", self=x.ref, dim=axis, keepdim=keep)
+    return x.then("ArgMax", shape, "int64", data=x.ref, axis=axis, keepdims=int(keep))
+
+
+def _scatter(x: GraphValue) -> GraphValue:
+    """Replace some rows, or all of them in another order. A compiler may do that in place, or drop it."""
+    rng = x.draft.rng
+    rows = rng.sample(range(x.shape[0]), rng.choice((1, x.shape[0])))
+    updates = x.beside((len(rows), *x.shape[1:]), constant=rng.random() < 0.3).ref
+    if x.draft.aten:
+        return x.then("aten.index_put", self=x.ref, indices=(x.draft.literal("index", rows),), values=updates)
+    index = x.draft.literal("index", [[row] for row in rows])
+    return x.then("ScatterND", data=x.ref, indices=index, updates=updates)
+
+
 def _cumulate(x: GraphValue) -> GraphValue:
     if x.draft.aten:
         return x.then("aten.cumsum", None, "" if x.is_float else "int64", self=x.ref, dim=_axis(x))
@@ -273,6 +302,7 @@ STEPS = (
     ChainStep("Gather", "move", _take, 1.5, "anything"),
     ChainStep("Concat", "move", _join, 2, "anything"),
     ChainStep("Split", "move", _split, 0.8, "anything"),
+    ChainStep("Scatter", "move", _scatter, 0.6, "numbers"),
     ChainStep("Unsqueeze", "move", _unsqueeze, 0.8, "anything"),
     ChainStep("Squeeze", "move", _squeeze, 0.8, "anything"),
     ChainStep("Expand", "move", _expand, 0.8, "anything"),
@@ -282,7 +312,8 @@ STEPS = (
     ChainStep("ReduceSum", "reduction", partial(_reduce, "Sum"), 1.2, "numbers"),
     ChainStep("ReduceMean", "reduction", partial(_reduce, "Mean"), 1.2),
     ChainStep("ReduceMax", "reduction", partial(_reduce, "Max"), 1, "numbers"),
-    ChainStep("ReduceMin", "reduction", partial(_reduce, "Min"), 0.5, "numbers"),
+    ChainStep("ReduceMin", "reduction", partial(_reduce, "Min"), 0.8, "numbers"),
+    ChainStep("ArgMax", "reduction", _argmax, 0.5, "numbers"),
     ChainStep("CumSum", "reduction", _cumulate, 0.4, "numbers"),
     ChainStep("Softmax", "reduction", lambda x: x.softmax(_axis(x)), 1),
     ChainStep("LayerNormalization", "reduction", layers.layer_norm, 0.8),

@@ -14,9 +14,10 @@ from ..._dialects import Trait
 from ..._dialects.aten.schema import lookup
 from ..._dialects.aten.vocabulary import standard_operators
 from ..._program import GRADIENT, Node, Program, Recipe, Ref, Tensor, dtypes, edits
+from ..case import CaseKind
 from . import preconditions
 from .extents import evaluated
-from .operands import any_layout
+from .layouts import any_layout
 
 _OPTIONS = ("layout", "device", "pin_memory", "dtype")
 _STATISTICS = ("running_mean", "running_var")
@@ -50,6 +51,17 @@ def _last_call(program: Program) -> Node | None:
         return None
     declared = lookup(node.op, node.variant)
     return None if declared.writes or declared.views else node
+
+
+def has_kernel(kind: CaseKind, program: Program) -> bool:
+    """Whether the call may have an in-place, `out=` or backward form. This evaluates nothing."""
+    if kind is CaseKind.BACKWARD:
+        return any(dtypes.is_float(tensor.dtype) for tensor in program.inputs.values())
+    if (node := _last_call(program)) is None:
+        return False
+    name = node.op.removeprefix("aten.")
+    wanted = (f"{name}_", 0) if kind is CaseKind.IN_PLACE else (name, len(node.outputs))
+    return _sibling(node.op, node.variant, *wanted) is not None
 
 
 def in_place(program: Program, rng: random.Random) -> Program | None:

@@ -126,7 +126,8 @@ def with_extent(program: Program, name: str, axis: int, extent: int, rng: random
     return _at(preconditions.refilled(program, rng), found.variable, extent)
 
 
-def _any_axis_to(program: Program, extent: int, rng: random.Random) -> Program | None:
+def with_any_extent(program: Program, extent: int, rng: random.Random) -> Program | None:
+    """A random axis at this extent."""
     choices = axes(program)
     for name, axis in rng.sample(choices, min(len(choices), 3)):
         if (resized := with_extent(program, name, axis, extent, rng)) is not None:
@@ -134,16 +135,11 @@ def _any_axis_to(program: Program, extent: int, rng: random.Random) -> Program |
     return None
 
 
-def past_a_limit(program: Program, rng: random.Random) -> Program | None:
-    """One extent at a power of two at which kernels change their method or their index type."""
-    return _any_axis_to(program, rng.choice(_LIMITS) + rng.choice((1, 1, 1, 1, 0, -1)), rng)
-
-
 def product_past_a_limit(program: Program, rng: random.Random) -> Program | None:
     """Two extents that are each modest, and whose product is not."""
     limit = rng.choice(_LIMITS)
     first = math.isqrt(limit) + rng.choice((-3, 1, 5))
-    half = _any_axis_to(program, first, rng)
+    half = with_any_extent(program, first, rng)
     if half is None:
         return None
     others = [(name, axis) for name, axis in axes(half) if half.inputs[name].shape[axis] != first]
@@ -152,24 +148,11 @@ def product_past_a_limit(program: Program, rng: random.Random) -> Program | None
 
 def with_a_remainder(program: Program, rng: random.Random) -> Program | None:
     """One extent near a multiple of a tile or vector."""
-    return _any_axis_to(program, rng.choice(_TILES) * rng.choice((1, 1, 1, 3)) + rng.randint(-1, 3), rng)
-
-
-def with_a_nearby_extent(program: Program, rng: random.Random) -> Program | None:
-    choices = axes(program)
-    if not choices:
-        return None
-    name, axis = rng.choice(choices)
-    extent = program.inputs[name].shape[axis]
-    return with_extent(program, name, axis, rng.choice((extent + 1, max(extent - 1, 2), 2 * extent)), rng)
-
-
-def with_an_extent_of_one(program: Program, rng: random.Random) -> Program | None:
-    return _any_axis_to(program, 1, rng)
+    return with_any_extent(program, rng.choice(_TILES) * rng.choice((1, 1, 1, 3)) + rng.randint(-1, 3), rng)
 
 
 def emptied(program: Program, rng: random.Random) -> Program | None:
-    return _any_axis_to(program, 0, rng)
+    return with_any_extent(program, 0, rng)
 
 
 def of_higher_rank(program: Program, rng: random.Random) -> Program | None:

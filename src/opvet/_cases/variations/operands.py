@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from ..._dialects import Tag, has_tag
 from ..._dialects.vocabulary import vocabulary
-from ..._program import Layout, Program, Recipe, Tensor, dtypes, edits, roles
+from ..._program import Layout, Program, Recipe, dtypes, edits, roles
 from ..._program.recipes import OVERFLOWING, value_classes
 from . import preconditions
+from .layouts import any_layout
 
 # The half types are listed twice, so that they are drawn twice as often.
 _COMMON_DTYPES = (
@@ -97,19 +98,25 @@ def with_a_broadcast_operand(program: Program, rng: random.Random) -> Program | 
     return edits.with_fields(program, [name], shape=smaller, layout=Layout(), dynamic=())
 
 
-def with_unusual_values(program: Program, rng: random.Random) -> Program | None:
-    """A class of values in one operand, mostly the first, or in all."""
+def unusual_classes(program: Program, dtype: str) -> list[str]:
+    """The value classes that the call may get if its main operand has this dtype."""
+    if dtype not in _ORDINARY or has_tag(program, Tag.SPECIAL_FUNCTION):
+        return []
+    maps = preconditions.maps_elements(program) and not dtype.startswith("complex")
+    return [name for name in value_classes(dtype) if maps or name not in _AT_THE_ENDS]
+
+
+def with_unusual_values(program: Program, rng: random.Random, value_class: str = "") -> Program | None:
+    """A class of values, by default a random one, in one operand, mostly the first, or in all."""
     names = [name for name in preconditions.free_inputs(program) if program.inputs[name].size]
     if not names:
         return None
     names = rng.choice([names[:1], names[:1], [rng.choice(names)], names])
     dtype = program.inputs[names[0]].dtype
-    if dtype not in _ORDINARY or has_tag(program, Tag.SPECIAL_FUNCTION):
+    classes = [name for name in unusual_classes(program, dtype) if value_class in ("", name)]
+    if not classes:
         return None
-    maps = preconditions.maps_elements(program) and not dtype.startswith("complex")
-    recipe = rng.choice(
-        [rule for name, rule in value_classes(dtype).items() if maps or name not in _AT_THE_ENDS]
-    )
+    recipe = value_classes(dtype)[rng.choice(classes)]
     changed = {
         name: edits.with_values(program.inputs[name], replace(recipe, seed=rng.getrandbits(24)))
         for name in names
@@ -127,27 +134,6 @@ def with_fresh_values(program: Program, rng: random.Random) -> Program | None:
         if isinstance((tensor := program.inputs[name]).data, Recipe)
     }
     return edits.with_inputs(program, changed) if changed else None
-
-
-def any_layout(tensor: Tensor, rng: random.Random, overlapping: bool) -> Layout:
-    """A layout that is not contiguous. Only an `overlapping` one may hold an element in several places."""
-    rank = len(tensor.shape)
-    choices = [Layout(offset=rng.choice((1, 3, 5)))]
-    if rank:
-        axis = rng.randrange(rank)
-        choices += [Layout(gaps=(0,) * (rank - 1) + (1,))]
-        choices += [
-            Layout(gaps=tuple(3 * (other == axis) for other in range(rank)), offset=rng.choice((0, 2)))
-        ]
-        choices += [Layout(broadcast=(axis,))] * overlapping
-    if rank > 1:
-        order = tuple(rng.sample(range(rank), rank))
-        choices += [Layout.transposed(rank)] * 2 + [Layout(order)] * (
-            rank > 2 and order != tuple(range(rank))
-        )
-    if rank > 3:
-        choices += [Layout.channels_last(rank)] * 3
-    return rng.choice(choices)
 
 
 def in_another_layout(program: Program, rng: random.Random) -> Program | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -54,6 +55,8 @@ def continued(
 
 def require_same(stored: SweepConfig, config: SweepConfig, folder: Path) -> None:
     """Raise UsageError unless this command asks for the same sweep as the stored one."""
+    if stored.plan != config.plan:
+        raise other_plan(folder)
     shards = (f"--shard {stored.shard}", f"--shard {config.shard}") if stored.shard != config.shard else None
     if difference := stored.difference(config) or shards:
         raise UsageError(
@@ -66,5 +69,6 @@ def other_plan(folder: Path) -> UsageError:
     """The error for a journal whose cases are not those that this opvet would make."""
     return UsageError(
         f"The sweep in {folder} checked other cases than this installation of opvet makes. "
-        "Resume it with the one that began it, or name another --out for a new sweep."
+        "Resume it with the one that began it, or name another --out for a new sweep. "
+        f"For a report on what it has checked so far: {shlex.join(['opvet', 'merge', str(folder)])}"
     )

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from ..._backends.check import is_own_failure
 from ..._cases.case import SweepCase
+from ..._cases.conditions import conditions_of
 from ..._cases.coverage import SweepCoverage
 from ..._diagnose.queue import DiagnosisResult
 from ..._fleet.journal import CaseResult, Diagnosed, Fault, Journal
@@ -64,6 +65,7 @@ class SweepStats:
         """Record checked cases, and the places that were passed over since the last call."""
         with self._lock:
             rows, self._passed_over, faults = self._passed_over, [], []
+            novel = []
             for each in batch:
                 if (outcome := each.outcome) is None:
                     rows.append((each.place, _NO_CASE))
@@ -83,8 +85,10 @@ class SweepStats:
                 self._failed += is_own_failure(outcome)
                 self._session.count(each.program, outcome)
                 self._coverage.add(ops, each.case.kind, verdict)
+                if verdict.judged and self._coverage.pairs.add(*(conditions := conditions_of(each.program))):
+                    novel.append(conditions)
             if self._journal:
-                self._journal.add_cases(rows, faults)
+                self._journal.add_cases(rows, faults, novel)
 
     def enter_diagnosis(self, result: DiagnosisResult) -> None:
         """Write a diagnosis to the journal."""
@@ -105,8 +109,10 @@ class SweepStats:
         )
         self._journal.add_diagnosed(Diagnosed(place, kept, result.nearby, result.cut_short))
 
-    def restore(self, results: Mapping[int, CaseResult]) -> None:
-        """Count the cases of an earlier run."""
+    def restore(self, results: Mapping[int, CaseResult], conditions: Iterable[Sequence[str]] = ()) -> None:
+        """Count the cases of an earlier run, and the pairs of conditions that they met."""
+        for own in conditions:
+            self._coverage.pairs.add(*own)
         for result, cases in Counter(results[place] for place in sorted(results)).items():
             if result.verdict:
                 self.cases += cases
@@ -129,6 +135,12 @@ class SweepStats:
         for note in notes:
             session.note(note)
         coverage = session.details["coverage"] = self._coverage.as_json(planned)
+        met, every = (sum(pairs[key] for pairs in coverage["pairs"].values()) for key in ("met", "of"))
+        if every:
+            session.summary.append(
+                f"{counted(met, 'pair')} of conditions, such as a dtype with a size: "
+                f"{met * 100 // every}% of the pairs among the conditions that each operator met"
+            )
         missed, refused = coverage["not_reached"], coverage["never_judged"]
         total = counted(len(missed) + len(refused) + len(coverage["judged"]), "operator")
         for ops, why in (

@@ -1,0 +1,69 @@
+"""The pairs of conditions that a sweep's plan covers, against the number of cases. No backend runs.
+
+    python -m benchmarks.pairs aten --cases 40000
+    python -m benchmarks.pairs onnx
+    PYTHONPATH=OTHER_CHECKOUT/src python -m benchmarks.pairs aten    # another release's plan, measured alike
+
+Conditions are read from the Programs, as for `coverage.pairs` in a report. Cases that the reference or a
+backend would refuse count too, so a sweep meets somewhat fewer.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import time
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from opvet._backends import Description
+from opvet._cases import cover
+from opvet._cases.case import SweepCase
+from opvet._cases.families import FAMILIES
+from opvet._cases.plan import SweepRequest, plan
+
+_MARKS = (300, 1000, 5000, 10_000, 20_000, 40_000)
+_CONDITIONS = Path(__file__).resolve().parents[1] / "src/opvet/_cases/conditions.py"
+
+
+def planned(dialect: str, seed: int) -> Iterator[SweepCase]:
+    """The plan for PyTorch's eager kernels, or for an ONNX runtime that fuses."""
+    backend = Description(dialect, "cpu", {}, fuses=dialect == "onnx")
+    return plan(SweepRequest(cases=1), backend, seed).cases()
+
+
+def _conditions() -> Any:
+    """This checkout's measure, whichever opvet is imported."""
+    spec = importlib.util.spec_from_file_location("opvet._cases.conditions", _CONDITIONS)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("dialect", nargs="?", choices=("aten", "onnx"), default="aten")
+    parser.add_argument("--cases", type=int, default=20_000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    conditions = _conditions()
+    met, elements, started = conditions.MetPairs(), 0, time.process_time()
+    described = set(cover.source("families", FAMILIES).operators(arguments.dialect))
+    programs = filter(None, (case.build() for case in planned(arguments.dialect, arguments.seed)))
+    print("  cases  operators    pairs  in families   others     elements  CPU s")
+    for done, program in enumerate(islice(programs, arguments.cases), 1):
+        met.add(*conditions.conditions_of(program))
+        elements += program.elements
+        if done in _MARKS or done == arguments.cases:
+            pairs = {op: count for op, (count, _) in met.counts().items()}
+            total, deep = sum(pairs.values()), sum(pairs.get(op, 0) for op in described)
+            print(
+                f"{done:7,}{len(pairs):11,}{total:9,}{deep:13,}{total - deep:9,}{elements:13,}"
+                f"{time.process_time() - started:7.1f}"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""The factors that the covering design chooses for any operator: its kernel, size, values and layouts."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial
+from typing import TypeVar
+
+from .._dialects import FEATURES
+from .._program import Program
+from .case import CaseKind, Change
+from .design import Design
+from .variations import Variation, layouts, preconditions, variations
+
+Level = TypeVar("Level")
+
+KERNELS = {CaseKind.BACKWARD: 0.3, CaseKind.IN_PLACE: 0.17, CaseKind.OUT: 0.17}
+"""An operator's further kernels, each with its share beside the forward one. Each has a design of its own."""
+
+HIDING = frozenset(
+    {"non-finite", "nan", "infinities", "mostly -inf", "mostly +inf", "constant", "all true", "all false"}
+)
+"""Value classes that make many results NaN or equal, so that a case with them shows little else."""
+
+SIZES: Mapping[str, float] = {
+    "small": 0.5,
+    "one": 0.3,
+    "a tile and a part": 1,
+    "whole tiles": 0.7,
+    "hundreds": 1,
+    "thousands": 0.6,
+    "past 2^16": 0.07,
+}
+"""The classes of an extent, each with its chance. A larger one also meets faults of the kind "N or more"."""
+
+LONG = ("thousands", "past 2^16")
+_EXTRA_CHANCE = 0.12  # for a variation of weight 1
+_MOST_VIEWS = 3
+_RESULT_LAYOUTS = dict.fromkeys(layouts.KINDS, 1.0)
+
+
+def extent_of(size: str, rng: random.Random) -> int:
+    """A random extent of one of the `SIZES`, other than "small"."""
+    if size == "one":
+        return 1
+    if size == "whole tiles":
+        return rng.choice((8, 16, 16, 32, 32, 64, 64, 128, 256, 512, 1024))
+    whole = {
+        "a tile and a part": (8, 16, 16, 32, 32, 48, 64, 64),
+        "hundreds": (128, 256, 256, 384, 512, 512),
+        "thousands": (1024, 2048, 4096, 4096, 4096, 8192),
+        "past 2^16": (65536,),
+    }[size]
+    tile = rng.choice(whole)
+    # One past a tile, one short of the next, or any other remainder.
+    return tile + rng.choice((1, 1, min(tile, 64) - 1, rng.randrange(2, min(tile, 64))))
+
+
+def by_rank(levels: Iterable[Level], least: float = 0.3) -> dict[Level, float]:
+    """Chances for levels that are listed likeliest first."""
+    return {level: max(1 - 0.1 * rank, least) for rank, level in enumerate(levels)}
+
+
+@cache
+def kernels(dialect: str) -> Sequence[Variation]:
+    """The variations that reach an operator's other kernels."""
+    return [variation for variation in variations(dialect) if variation.kind in KERNELS]
+
+
+def has_kernel(kernel: Variation, program: Program) -> bool:
+    """Whether one of the `kernels` may apply to this call."""
+    from .variations import aten_forms  # imports PyTorch, which a dialect with such kernels has loaded
+
+    return aten_forms.has_kernel(kernel.kind, program)
+
+
+def changed(program: Program, steps: Sequence[tuple[Change, bool]], seed: int) -> Program | None:
+    """Apply the changes in turn. One that does not apply is left out, or gives None if it is needed."""
+    rng = random.Random(seed)
+    for change, needed in steps:
+        result = change(program, rng)
+        if result is not None and preconditions.divides_safely(result):
+            program = result
+        elif needed:
+            return None
+    return program
+
+
+def layout_changes(design: Design, program: Program, kernel: Variation | None) -> list[tuple[str, Change]]:
+    """Choose how the first operands, and an `out=` or an incoming gradient, lie in memory."""
+    if not FEATURES[program.dialect].has_strides:
+        return []
+    kinds = {}
+    operands = [(name, tensor) for name, tensor in program.inputs.items() if tensor.size > 1]
+    for place, (name, tensor) in enumerate(operands[:_MOST_VIEWS]):
+        kind = design.choose(("layout", place), layouts.possible(tensor.shape), 0.5 if place else 0.25)
+        if kind != layouts.CONTIGUOUS:
+            kinds[name] = kind
+    changes = [(f"{name} {kind}", partial(layouts.laid_out, name, kind)) for name, kind in kinds.items()]
+    if kernel and kernel.kind is not CaseKind.IN_PLACE:
+        usual = 0.5 if kernel.kind is CaseKind.BACKWARD else 0.1
+        kind = design.choose("layout of the result", _RESULT_LAYOUTS, usual)
+        changes.append((f"result {kind}", partial(layouts.laid_out, None, kind)))
+    return list(changes)
+
+
+def extra_changes(
+    design: Design, dialect: str, without: frozenset[CaseKind] = frozenset()
+) -> list[tuple[str, Change]]:
+    """Choose an older opset, constant operands, dynamic shapes or earlier calls, each now and then."""
+    chosen = (design.choose(kind, chances) for kind, chances in _extras(dialect, without))
+    return [(variation.label, variation) for variation in chosen if variation]
+
+
+@cache
+def _extras(dialect: str, without: frozenset[CaseKind]) -> list[tuple[str, dict[Variation | None, float]]]:
+    factors: dict[str, dict[Variation | None, float]] = {}
+    for variation in variations(dialect):
+        if variation.kind not in {CaseKind.LAYOUT, *KERNELS, *without}:
+            factors.setdefault(variation.kind.value, {None: 1})[variation] = variation.weight * _EXTRA_CHANCE
+    return list(factors.items())

@@ -1,0 +1,77 @@
+"""The ways in which an operand can lie in memory."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Mapping
+from functools import cache
+
+from ..._dialects import Tag, has_tag
+from ..._program import Layout, Program, Tensor, edits
+from . import preconditions
+
+CONTIGUOUS = "contiguous"
+KINDS = (CONTIGUOUS, "transposed", "channels-last", "permuted", "stepped", "sliced", "offset", "broadcast")
+
+
+def possible(shape: tuple[int, ...]) -> Mapping[str, float]:
+    """The kinds of layout that make a difference at this shape, each with a chance for the design."""
+    return _possible(tuple(extent > 1 for extent in shape))
+
+
+@cache
+def _possible(long: tuple[bool, ...]) -> dict[str, float]:
+    chances = {
+        CONTIGUOUS: 1,
+        "transposed": len(long) > 1 and long[-1] and long[-2],
+        "channels-last": 1.5 * (len(long) in (4, 5) and long[1] and any(long[2:])),
+        "permuted": 0.5 * (len(long) > 2 and sum(long) > 1),
+        "stepped": any(long),
+        "sliced": 0.7 * (sum(long) > 1),
+        "offset": 0.8,
+        "broadcast": 0.6 * any(long),
+    }
+    return {kind: float(chance) for kind, chance in chances.items() if chance}
+
+
+def laid_out(name: str | None, kind: str, program: Program, rng: random.Random) -> Program | None:
+    """Give an input a layout of this kind. No name means the last input: an `out=`, or a gradient."""
+    name = name or next(reversed(program.inputs))
+    tensor = program.inputs.get(name)
+    if tensor is None or kind not in possible(tensor.shape) or has_tag(program, Tag.ADDRESSES_STORAGE):
+        return None
+    if kind == "broadcast" and (
+        name not in preconditions.free_inputs(program) or preconditions.written_inputs(program)
+    ):
+        return None
+    return edits.with_fields(program, [name], layout=_layout(kind, tensor.shape, rng))
+
+
+def any_layout(tensor: Tensor, rng: random.Random, overlapping: bool) -> Layout:
+    """A layout that is not contiguous. Only an `overlapping` one may hold an element in several places."""
+    chances = {
+        kind: chance
+        for kind, chance in possible(tensor.shape).items()
+        if kind != CONTIGUOUS and (overlapping or kind != "broadcast")
+    }
+    return _layout(rng.choices(list(chances), list(chances.values()))[0], tensor.shape, rng)
+
+
+def _layout(kind: str, shape: tuple[int, ...], rng: random.Random) -> Layout:
+    rank, long = len(shape), [axis for axis, extent in enumerate(shape) if extent > 1]
+    if kind == "transposed":
+        return Layout.transposed(rank)
+    if kind == "channels-last":
+        return Layout.channels_last(rank)
+    if kind == "permuted":
+        order = rng.sample(range(rank), rank)
+        in_order = [axis for axis in order if axis in long] == long
+        return Layout(tuple(order[::-1] if in_order else order))
+    if kind == "stepped":
+        return Layout(gaps=(0,) * (rank - 1) + (1,))
+    if kind == "sliced":
+        outer = rng.choice(long[:-1])
+        return Layout(gaps=tuple(3 * (axis == outer) for axis in range(rank)), offset=rng.choice((0, 2)))
+    if kind == "offset":
+        return Layout(offset=rng.choice((1, 3, 5)))
+    return Layout(broadcast=(rng.choice(long),)) if kind == "broadcast" else Layout()
