@@ -196,7 +196,7 @@ class _Sweep:
         session, results = self._session, earlier.results
         replay = JournalReplay(session.finding_set, {session.folder: earlier})
         faults = {event.place: event for event in earlier.events if isinstance(event, Fault)}
-        self._stats.restore(results)
+        self._stats.restore(results, earlier.conditions)
         session.summary.append(f"resumed after {self._stats.cases:,} cases")
         settled = {place: result.verdict is not None for place, result in results.items() if place >= 0}
         try:
