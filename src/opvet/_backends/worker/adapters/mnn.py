@@ -45,6 +45,7 @@ _CHATTER = re.compile(
 )
 # Without a kernel, MNN says one of these, and gives no result or leaves it unwritten. Code 2 is NOT_SUPPORT.
 _NO_KERNEL = re.compile(r"Create execution error|Don't ha(s|ve) function|Unary Op can not execute|code=2 in")
+_MOST_LISTED = 1 << 16  # bytes
 _UUID = re.compile(rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _RUN = """\
 # The `mnnconvert` command wraps this converter, and also reports each conversion to its makers.
@@ -142,20 +143,14 @@ class Backend:
         return loaded
 
     def _convert(self, loaded: _Loaded) -> str:
-        """Run the converter in a process of its own, as users do. Gives how it died, if it did."""
+        """Write the `.mnn` file. Gives how the converter died, if it did."""
         model, folder = loaded.case["model"], loaded.folder.name
         source = os.path.join(folder, "model.onnx") if isinstance(model, bytes) else os.path.abspath(model)
         if isinstance(model, bytes):
             with open(source, "wb") as file:
                 file.write(model)
-        flags = ["-f", "ONNX", "--modelFile", source, "--MNNModel", loaded.path, *_flags(loaded.options)]
-        done = subprocess.run(
-            [sys.executable, "-S", "-u", "-c", _CONVERT, *flags],
-            cwd=folder,  # it keeps weights in a file of a fixed name there
-            env={**os.environ, "PYTHONPATH": self._converter_folder},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
+        files = ["--modelFile", source, "--MNNModel", loaded.path]
+        done = self._call_converter(loaded, "-f", "ONNX", *files, *_flags(loaded.options))
         said = _gist(done.stdout.decode(errors="replace"))
         onnx_case.decline_if_refused(said)  # after some refusals it writes a model all the same, or dies
         if done.returncode in (0, 1) and not os.path.exists(loaded.path):
@@ -166,6 +161,16 @@ class Backend:
             how = signal.Signals(-done.returncode).name if done.returncode < 0 else hex(done.returncode)
             return f"MNN's converter died of {how}. {said}".strip()
         return ""
+
+    def _call_converter(self, loaded: _Loaded, *flags: str) -> subprocess.CompletedProcess[bytes]:
+        """It gets a process of its own, as for users, so that it cannot spoil the runtime's memory."""
+        return subprocess.run(
+            [sys.executable, "-S", "-u", "-c", _CONVERT, *flags],
+            cwd=loaded.folder.name,  # it keeps weights in a file of a fixed name there
+            env={**os.environ, "PYTHONPATH": self._converter_folder},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
 
     def _config(self, options: Mapping[str, str]) -> dict[str, Any]:
         modes = {key: values.index(options[key]) for key, values in _MODES.items() if key in options}
@@ -248,6 +253,15 @@ class Backend:
             "rounds_partial_sums": half,
             "coarse_trigonometry": self.device in ("vulkan", "metal"),
         }
+
+    def kernel(self, loaded: _Loaded) -> dict[str, str]:
+        """The converted model as text, unless it is large."""
+        if os.path.getsize(loaded.path) > _MOST_LISTED:
+            return {}
+        listing = os.path.join(loaded.folder.name, "converted.json")
+        self._call_converter(loaded, "-f", "MNN", "--modelFile", loaded.path, "--JsonFile", listing)
+        with open(listing, encoding="utf-8", errors="replace") as file:
+            return {"converted.json": file.read()}
 
     def converted(self, loaded: _Loaded) -> Converted:
         if loaded.death:
