@@ -89,10 +89,12 @@ def test_doubles_are_declined_unless_the_compiler_is_told_to_keep_them(stock):
     assert stock.check(case, options={"iree-input-demote-f64-to-f32": "false"}).verdict is Verdict.OK
 
 
-def test_an_old_opset_is_declined_unless_it_is_upgraded(stock):
+def test_an_old_opset_is_upgraded_as_irees_guide_does(stock):
     case = program(*OLD_SOFTMAX)
-    assert stock.check(case).reason == "IREE cannot lower this call of Softmax"
-    assert stock.check(case, options={"opset-version": "17"}).verdict is Verdict.OK
+    assert stock.check(case).verdict is Verdict.OK
+    assert (
+        stock.check(case, options={"opset-version": "0"}).reason == "IREE cannot lower this call of Softmax"
+    )
 
 
 @pytest.mark.parametrize(

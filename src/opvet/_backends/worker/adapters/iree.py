@@ -25,6 +25,7 @@ _DEVICES = {  # the runtime's driver, and the compiler's flags
 }
 _CPU_DRIVERS = ("local-task", "local-sync")
 _OPSET = "opset-version"  # as `iree-import-onnx` names it
+_GUIDES_OPSET = 17  # IREE's guide upgrades a model to this, since it lacks many operators of older opsets
 _OWN_OPTIONS = ("driver", _OPSET, onnx_import.STATIC)
 _DEMOTES_DOUBLES = "iree-input-demote-f64-to-f32"  # true by default
 _DOUBLES = (
@@ -176,11 +177,11 @@ class Backend:
         return found
 
     def script(self, options: Mapping[str, str]) -> dict[str, str]:
-        upgrade = f"proto = onnx.version_converter.convert_version(proto, {options.get(_OPSET)})"
+        opset = int(options.get(_OPSET, _GUIDES_OPSET))
         lines = [
             *onnx_import.script_to_read(options),
-            *[f"if proto.opset_import[0].version < {options.get(_OPSET)}:\n    {upgrade}"]
-            * (_OPSET in options),
+            f"if any(not each.domain and each.version < {opset} for each in proto.opset_import):",
+            f"    proto = onnx.version_converter.convert_version(proto, {opset})",
             "imported = onnx_importer.ModelInfo(onnx.shape_inference.infer_shapes(proto, data_prop=True))",
             "module = imported.create_module().operation",
             "onnx_importer.NodeImporter.define_function(imported.main_graph, module).import_all()",
@@ -239,8 +240,9 @@ class Backend:
         model.graph.name = "main"
         for place, node in onnx_import.own_nodes(model):
             node.name = f"{_NODE}{place}"
-        if model.opset_import[0].version < int(options.get(_OPSET, 0)):
-            model = self.onnx.version_converter.convert_version(model, int(options[_OPSET]))
+        opset = int(options.get(_OPSET, _GUIDES_OPSET))
+        if any(not each.domain and each.version < opset for each in model.opset_import):
+            model = self.onnx.version_converter.convert_version(model, opset)
         info = self.importer.ModelInfo(self.onnx.shape_inference.infer_shapes(model, data_prop=True))
         module, stream = info.create_module().operation, io.BytesIO()
         self.importer.NodeImporter.define_function(info.main_graph, module).import_all()
