@@ -57,7 +57,8 @@ class Health:
     def _answers(self, dialect: str) -> bool:
         # The values change, since a device that runs nothing may hand back the memory of the last answer.
         turn = next(self._turns)
-        x, w = np.float32([[3, 5, 7], [9, 11, 13]]) + turn % 61, np.float32([[1, 2, -1], [-2, 4, 2]])
+        x = np.array([[3, 5, 7], [9, 11, 13]], np.float32) + turn % 61
+        w = np.array([[1, 2, -1], [-2, 4, 2]], np.float32)
         for op, answer in _ANSWERS.items():
             started = time.monotonic()
             reply = self._ask(binary_case(dialect, op, Tensor.of(x), Tensor.of(w)))

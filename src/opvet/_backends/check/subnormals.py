@@ -50,7 +50,8 @@ class Subnormals:
             return outcome
         expected, precision = outcome.expected, outcome.precision
         program = expected.inlined or program
-        held = {each.dtype for each in (*program.inputs.values(), *expected.values.values())}
+        held = {tensor.dtype for tensor in program.inputs.values()}
+        held |= {value.dtype for value in expected.values.values()}
         floats = [name for name in FLOATS if name in {expected.narrowest, *map(_REAL.get, held, held)}]
         least, key = least_normals(floats, precision), frozenset(options.items())
         unknown = any((name, least[name], key) not in self._found for name in floats)
@@ -81,7 +82,7 @@ class Subnormals:
 
 
 def _probe(dialect: str, op: str, dtype: str, least: float) -> Program:
-    x, w = (np.tile(np.float64(row), (_REPEATS, 1)) for row in _PROBES[op])
+    x, w = (np.tile(np.array(row, np.float64), (_REPEATS, 1)) for row in _PROBES[op])
     operands = (x * least, w if op == "mul" else w * least)
     return binary_case(dialect, op, *(Tensor.of(dtypes.convert(each, dtype)) for each in operands))
 

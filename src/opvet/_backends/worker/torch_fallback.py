@@ -83,7 +83,7 @@ class HostCopies:
         self._key = torch._C._dispatch_key_parse(_SPARE_KEY)
         self._patches = torch_patches.source_files()
         others, own = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-        others.m.fallback_fallthrough(_SPARE_KEY)
+        others.m.fallback_fallthrough(_SPARE_KEY)  # type: ignore[union-attr]
         own.impl("_to_copy", self._to_copy, _SPARE_KEY)
         _libraries.extend((others, own))
 

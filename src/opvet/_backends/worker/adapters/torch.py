@@ -197,7 +197,9 @@ class Backend:
         """Decline a case if the device prints that it cannot run it, and note one that used the host."""
         case = loaded.case
         copies_itself = "kernel" in case or "file" in case or '"cpu"' in case["source"]
-        watched = self.copies.watched() if self.copies and not copies_itself else contextlib.nullcontext([])
+        watched: contextlib.AbstractContextManager[list[int]] = contextlib.nullcontext([])
+        if self.copies and not copies_itself:
+            watched = self.copies.watched()
         with native_log.listening() as printed, watched as sizes:
             try:
                 yield
