@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import onnx
 import planted
 import pytest
@@ -9,8 +10,10 @@ import pytest
 import opvet
 from opvet._cli import terminal
 from opvet._commands import verify
-from opvet._diagnose import queue
 from opvet._diagnose.locate import Locator
+from opvet._dialects import Noise, Precision
+from opvet._dialects.onnx import noisy
+from opvet._program import Node, Program, Ref, Tensor
 
 
 @pytest.fixture
@@ -42,12 +45,34 @@ def test_the_faulty_node_is_reported_before_the_others_are_checked(deep, command
     assert "Nodes: 60 of 60 checked" in out and "More time" not in out
 
 
+@pytest.mark.slow
 def test_with_no_time_for_anything_optional_the_status_is_the_same(deep, command, monkeypatch):
-    for module in (verify, verify.later, queue):
+    for module in (verify, verify.later, verify.schedule):
         monkeypatch.setattr(module, "default_seconds", lambda backend: 0.0)
+    monkeypatch.setattr(verify.schedule, "_FURTHER", 0)
     report = opvet.verify(deep, out=deep.with_name("healthy"))
     assert report.exit_status == 0 and report.details["model"]["nodes_judged"] == 60
     preload = planted.preload(deep.parent, "ort_fused_result_scaled")
     status, out, _ = command("verify", deep, "--preload", preload, "--out", deep.with_name("run"))
     assert status == 1 and "n50" in out and "--time 600" in out
-    assert "More time would buy" in out and "the trigger of 1 finding" in out
+    assert "More time would buy" in out and "the trigger of 1 finding" in out and "long runs" in out
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_large_product_is_as_noisy_without_a_pass_over_its_weights(dtype, monkeypatch):
+    random = np.random.default_rng(0)
+    shapes = {"x": (8, 200), "w": (200, 300)}
+    inputs = {name: Tensor.of(random.standard_normal(shape, np.float32)) for name, shape in shapes.items()}
+    nodes = (
+        Node("MatMul", {"A": Ref("x"), "B": Ref("w")}, ("t",)),
+        Node("Add", {"A": Ref("t"), "B": Ref("t")}, ("y",)),
+    )
+    program, stated = Program("onnx", inputs, nodes, ("y",), {"": 17}), Precision({"float32": dtype})
+
+    def spread():
+        runs = [noisy.evaluate(program, Noise(seed, 1, stated)).values["y"].data for seed in range(8)]
+        return np.std(np.array(runs) - noisy.evaluate(program).values["y"].data)
+
+    plain = spread()
+    monkeypatch.setattr(noisy, "LARGE_WEIGHTS", 1)
+    assert plain != spread() == pytest.approx(plain, rel=0.1)

@@ -83,6 +83,7 @@ class DiagnosisQueue:
         self._budgets: dict[Checker, Budget] = {}
         self._early: list[tuple[int, Program, Outcome, Sequence[Program]]] = []  # a heap, by place
         self._done = 0
+        self._default: float | None = None
         self._lock, self._turn = threading.Lock(), threading.Lock()
 
     def add(
@@ -101,8 +102,12 @@ class DiagnosisQueue:
             with self._run.reporting():
                 self._findings.add(program, outcome, nodes, history)
 
-    def drain(self, checker: Checker) -> None:
-        """Diagnose until no case waits, or the budget is spent. Raises OutOfTime if the run's time ends."""
+    def drain(self, checker: Checker, seconds: float | None = None) -> None:
+        """Diagnose until no case waits, or the budget is spent. Raises OutOfTime if the run's time ends.
+
+        `seconds` takes the place of the default budget, in a run without a deadline.
+        """
+        self._default = seconds
         while self._findings.pending and self.diagnose_next(checker):
             pass
 
@@ -185,7 +190,8 @@ class DiagnosisQueue:
         if checker not in self._budgets:
             now, deadline, backend = time.monotonic(), self._run.deadline, checker.backend
             if self._pace is Pace.AFTER_CHECKS:
-                seconds = default_seconds(backend) if deadline == math.inf else (deadline - now) * self._share
+                default = default_seconds(backend) if self._default is None else self._default
+                seconds = default if deadline == math.inf else (deadline - now) * self._share
                 deadline = now + seconds
             self._budgets[checker] = Budget(
                 self._pace, now, deadline, now - self._run.started, backend.lowers

@@ -41,6 +41,7 @@ from .export import LEAST_AIM, ExportCheck
 from .later import LaterCalls
 from .notices import Notices, needs_more_time
 from .precision import PrecisionStage, require_cosine
+from .schedule import Schedule
 from .whole import Whole
 
 _MANY_NODES = 16
@@ -169,15 +170,18 @@ def examine(
         search.check_suspects(model.original)
         # The parts come first: they are cheaper than the whole, and say more if the time runs out.
         search.check_nodes()
+        search.check_twins()
         session.progress("the whole model")
+        whole_began = time.monotonic()
         with session.checker.impatient(bool(search.hung)):
             whole.check(allowed)
+        whole_took = time.monotonic() - whole_began
         with session.reporting():
             delegation.summarise(session, program)
         if session.checker.backend.fuses:
-            search.check_windows()
-        if whole.is_suspect:
-            search.check_rest()
+            search.check_cones()
+        schedule = Schedule(session, search, began)
+        _check_long_runs(session, search, schedule, whole_took if whole.is_suspect else None)
         account = Account(model, search, whole, other_outputs, allowed)
     finally:
         try:
@@ -187,22 +191,34 @@ def examine(
     session.shortfall, session.exemptions = account.shortfall, account.exemptions
     session.save()
     spent = time.monotonic() - began
-    with session.checking():
-        precision.check(model, search, whole)
+    if last and schedule.left() <= 0 and not model.later:
+        needs_more_time(session, "a look at what the model's own types lose")
+    else:
+        with session.checking():
+            precision.check(model, search, whole)
     faults = LaterFaults(session, add, search, lambda call: _traced(session, model, call), allowed)
-    LaterCalls(session, model, whole, search, faults, precision).check(last, spent)
+    LaterCalls(session, model, whole, search, faults, precision).check(last, spent, schedule.left)
     if failures := errors.unchecked - failures:
         session.shortfall = f"opvet itself failed in {counted(failures, 'check')}"
     if search.narrowing.left <= 0:
         needs_more_time(session, "narrowing the faults down to fewer nodes")
     session.save()
     with errors.contained(Activity.DIAGNOSING):
-        _diagnose(session, queue)
+        _diagnose(session, queue, schedule.for_diagnosis())
     with errors.contained(Activity.DIAGNOSING):
         _relate_to_the_model(session, whole.model, whole.outcome, search, seconds / 3)
         faults.relate()
     search.sites += [site for site, _ in faults.sites]
     return search, whole
+
+
+def _check_long_runs(session: Session, search: Locator, schedule: Schedule, failed_in: float | None) -> None:
+    """The stretches, and all the rest if the whole failed. `failed_in` is the time that the whole took."""
+    done = not session.checker.backend.fuses or search.check_stretches(lambda: schedule.left() > 0)
+    if failed_in is not None and (done := done and schedule.left() > failed_in / 2):
+        search.check_rest()
+    if not done:
+        needs_more_time(session, "a search for further faults, in long runs of nodes")
 
 
 def _traced(session: Session, model: Model, call: Model) -> Trace:
@@ -238,10 +254,10 @@ def _without_nan(session: Session, op: str, given: Sequence[np.ndarray]) -> Sequ
     return results
 
 
-def _diagnose(session: Session, queue: DiagnosisQueue) -> None:
+def _diagnose(session: Session, queue: DiagnosisQueue, seconds: float) -> None:
     """Every node has been checked by now, so the run is complete even if the time ends here."""
     with contextlib.suppress(OutOfTime):
-        queue.drain(session.checker)
+        queue.drain(session.checker, seconds)
     findings = session.finding_set.findings
     if left := sum(not each.trigger and Topic.NOT_AGAIN not in each.topics for each in findings):
         needs_more_time(session, f"the smallest case and the trigger of {counted(left, 'finding')}")

@@ -139,7 +139,8 @@ class LaterFaults:
         try:
             search.check_nodes()
             if whole.is_suspect and not search.sites and self._session.checker.backend.fuses:
-                search.check_windows()
+                search.check_cones()
+                search.check_stretches()
             if whole.is_suspect:
                 search.check_rest()
             searched = True

@@ -86,10 +86,10 @@ class LaterCalls:
         self._capped = False  # whether a longer `--time` would give them a larger budget
         self._pace = self._until = 0.0  # seconds for each element; and when the budget ends
 
-    def check(self, last: bool, spent: float) -> None:
+    def check(self, last: bool, spent: float, left: Callable[[], float]) -> None:
         """The session learns what was left of the user's calls. See `examine` for `last`.
 
-        `spent` is the time that the checks of the first call took.
+        `spent` is the time that the checks of the first call took, and `left` gives the most that remains.
         """
         session, shortfall = self._session, self._session.shortfall
         backend = session.checker.backend
@@ -100,6 +100,7 @@ class LaterCalls:
             session.shortfall, session.checks_are_done = shortfall, last
             now = time.monotonic()  # half of what `--time` leaves is kept for what follows
             most = (session.deadline - now if session.settings.seconds else default_seconds(backend)) / 2
+            most = min(most, left())
             self._until = now + min(max(_BUDGET * spent, _LEAST_SECONDS), most)
             self._capped = most < _BUDGET * spent
             self._pace = _WHOLE_SHARE * spent / (self._fixed + self._moving or 1)

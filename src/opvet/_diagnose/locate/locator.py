@@ -20,7 +20,7 @@ from .guide import suspects
 from .narrow import narrow
 from .parts import Parts, backward_case
 from .profile import relative_error
-from .windows import Window, cone, long_windows, neighbourhood
+from .windows import Window, cone, long_windows, neighbourhood, twins
 
 _PACK_ELEMENTS = 1 << 22
 _LONG = 16  # an imprecise window of more nodes than this is slow to judge
@@ -53,7 +53,7 @@ class Observer(Protocol):
 
 
 class Locator:
-    """Finds a model's sites. Call `check_nodes`, then `check_windows` and `check_rest` as needed."""
+    """Finds a model's sites. Call `check_nodes`, then the other checks in their order, as needed."""
 
     def __init__(
         self, trace: Trace, observer: Observer, on_site: Callable[[Site], None], narrowing: Allotment
@@ -70,6 +70,8 @@ class Locator:
         self._observer, self._on_site = observer, on_site
         self._usable = set(range(len(self.parts.nodes)))  # the nodes that a window may have
         self._passed: set[Window] = set()
+        self._tried: set[tuple[str, ...]] = set()  # the operators of the sites whose twins have been checked
+        self._narrowest: set[tuple[str, Verdict]] = set()  # the kinds of window that narrowing has ended on
         self._long_tries = 0
         self.narrowing = narrowing
         self._lock = threading.RLock()
@@ -98,20 +100,57 @@ class Locator:
         order = list(dict.fromkeys([*sorted(firsts.values()), *indices]))
         self._distribute("nodes", [frozenset([index]) for index in order], self._check_alone)
 
-    def check_windows(self) -> None:
-        """Check one cone of each kind, and the others of that kind if it fails. Then check long windows."""
-        kinds: dict[str, list[int]] = {}
-        for index in sorted(self._usable):
-            window = cone(self.parts, index, self._usable)
-            if len(window) > 1 and self.parts.nodes[index].op != GRADIENT and index not in self.parts.folded:
-                kinds.setdefault(self.parts.signature(window), []).append(index)
-        cones = {cone(self.parts, first, self._usable): others for first, *others in kinds.values()}
-        self._distribute("windows", list(cones), self._check_windows)
-        alike = [index for window, others in cones.items() if window not in self._passed for index in others]
-        self._distribute(
-            "windows", [cone(self.parts, index, self._usable) for index in alike], self._check_windows
-        )
-        self._distribute("long windows", list(long_windows(self.parts, self._usable)), self._check_windows)
+    def check_cones(self) -> None:
+        """Check one cone of each kind, and the others of that kind if it fails."""
+        parts, failed = self.parts, set[str]()
+        waiting = [
+            at for at, node in enumerate(parts.nodes) if node.op != GRADIENT and at not in parts.folded
+        ]
+        passed: set[str] = set()
+        while waiting:
+            self.check_twins()
+            chosen: dict[Window, str] = {}
+            later, begun = [], set()
+            for index in waiting:
+                window = cone(parts, index, self._usable)
+                if len(window) < 2 or (kind := parts.signature(window)) in passed:
+                    continue
+                if kind in begun and kind not in failed:
+                    later.append(index)
+                else:
+                    chosen[window] = kind
+                    begun.add(kind)
+            self._distribute("windows", list(chosen), self._check_windows)
+            for window, kind in chosen.items():
+                (passed if window in self._passed and kind not in failed else failed).add(kind)
+            waiting = later
+        self.check_twins()
+
+    def check_stretches(self, in_time: Callable[[], bool] = lambda: True) -> bool:
+        """Check long windows for as long as it is `in_time`. False if some were left out."""
+        left_out: list[Window] = []
+
+        def work(batch: Sequence[Window], checker: Checker) -> None:
+            if in_time():
+                self._check_windows(batch, checker)
+            else:
+                left_out.extend(batch)
+
+        self._distribute("long windows", list(long_windows(self.parts, self._usable)), work)
+        return not left_out
+
+    def check_twins(self) -> None:
+        """Try each new fault wherever its nodes recur. That is quicker than meeting it in each cone there."""
+        for site in self.sites[:]:
+            small = 1 < len(site.indices) <= _LONG and GRADIENT not in site.program.ops
+            if (
+                small
+                and site.outcome.verdict is not Verdict.IMPRECISE
+                and site.program.ops not in self._tried
+            ):
+                self._tried.add(site.program.ops)
+                windows = [window for window in twins(self.parts, site.indices) if window <= self._usable]
+                self._distribute("windows", windows, self._check_windows)
 
     def check_rest(self) -> None:
         """Check all the nodes that are not blamed yet together, and repeat until they pass."""
@@ -265,11 +304,14 @@ class Locator:
 
         last = self.parts.trace.writer.get(outcome.subject)
         try:
+            if (self.parts.signature(window), outcome.verdict) in self._narrowest:
+                return
             if last in window and last is not None:
                 behind = frozenset(self.parts.ancestors([last], window))
                 if behind != window:
                     fails(behind)
             narrow(smallest[0], fails)
+            self._narrowest.add((self.parts.signature(smallest[0]), smallest[2].verdict))
         finally:  # a fault that was seen is reported, however the run ends
             self.narrowing.left -= time.monotonic() - started
             self._record(*smallest, checker)

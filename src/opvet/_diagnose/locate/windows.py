@@ -81,3 +81,19 @@ def in_order(parts: Parts) -> list[int]:
             else:
                 placed[stack.pop()] = None
     return [index for index in placed if index not in parts.folded]
+
+
+def twins(parts: Parts, window: Window) -> Iterator[Window]:
+    """The other places where the same operators feed each other in the same way, whatever their shapes."""
+    nodes, writer, last = parts.nodes, parts.trace.writer, max(window)
+    for start in (index for index, node in enumerate(nodes) if node.op == nodes[last].op and index != last):
+        pairs = {last: start}
+        for own in sorted(window, reverse=True):
+            other = pairs.get(own)
+            if other is None or nodes[other].op != nodes[own].op:
+                break
+            for name, its in zip(nodes[own].reads, nodes[other].reads, strict=False):
+                if writer.get(name) in window and its in writer:
+                    pairs[writer[name]] = writer[its]
+        else:
+            yield frozenset(pairs.values())

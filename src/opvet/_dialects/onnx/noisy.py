@@ -12,13 +12,15 @@ from ..._program import Node, Program, Symbol, dtypes
 from ..._program.operators import Tag
 from ..contract import Evaluation, Trait
 from ..noise import Noise, is_power_of_two, unit
-from ..precision import is_quantised
+from ..precision import is_half, is_quantised
 from ..vanishing import tested_for_zero, vanishes
 from .interpreter import Run, Step, evaluation, rounded, step_of
 from .kernels import OnnxCall, Typed, operator, traits
 from .kernels.normalisation import row_axes
 
 _WHOLE = 256  # every type that a backend computes in holds the whole numbers up to it
+LARGE_WEIGHTS = 1 << 17  # elements
+_MODEST = 2.0**32
 _ADDEND = 2  # the place of a product's bias among its inputs
 
 
@@ -65,7 +67,7 @@ class _Noisy(Run):
             self._exact.add(call.node)
             step = replace(step, traits=Trait.EXACT)
         axes = _transformed_axes(step, operands)
-        arrays = [
+        arrays = self._of_large_product(call, step, operands) or [
             self._shaken(call, step, place, operand, axes)
             if operand and dtypes.is_float(operand.dtype) and place not in kernel.parameters
             else self.operand(operand, kernel)
@@ -73,7 +75,8 @@ class _Noisy(Run):
         ]
         results = self.typed(kernel.function(call, *arrays), settled, step, call.node)
         if dtypes.is_float(results[0].dtype):
-            results[0] = results[0]._replace(data=self._summed(call, step, arrays, results[0], axes))
+            wide = results[0]._replace(data=dtypes.widen(results[0].data))
+            results[0] = wide._replace(data=self._summed(call, step, arrays, wide, axes))
         spoilt = any(dtypes.is_float(result.dtype) and np.isnan(result.data).any() for result in results)
         tested = not self._tested.isdisjoint(call.node.outputs)
         plain = super().compute(call, step, operands, settled) if spoilt or tested else []
@@ -82,6 +85,27 @@ class _Noisy(Run):
         if tested:
             results = [_vanished(*pair) for pair in zip(results, plain, strict=True)]
         return results
+
+    def _of_large_product(self, call: OnnxCall, step: Step, operands: Sequence[Typed | None]) -> list[Any]:
+        """The shaken operands of a MatMul by many weights in a graph. Empty for any other call.
+
+        The weights of one row share an error. The input carries that, which saves a pass over them.
+        """
+        if call.node.op != "MatMul" or call.node.variant or not self._is_graph:
+            return []
+        noise, (given, weights) = self.noise, filter(None, operands)
+        if weights.data.ndim != 2 or weights.data.size < max(LARGE_WEIGHTS, 4 * given.data.size):
+            return []
+        if (
+            not dtypes.is_float(given.dtype)
+            or (held := noise.precision.of(given.dtype, step.traits)) == "scaled int8"
+        ):
+            return []
+        error = noise.operand_error(given.dtype, step.traits, noise.terms_of(call.node), staged=True)
+        values = self._shaken(call, step, 0, given, 0) * noise.factors(given.data.shape[-1:], error)
+        # Beside the errors of a half type, those of float32 are nothing, if it is far from overflowing.
+        single = is_half(held) and weights.data.itemsize <= 4 and np.abs(values).max(initial=0) < _MODEST
+        return [dtypes.convert(each, "float32" if single else "float64") for each in (values, weights.data)]
 
     def _shaken(self, call: OnnxCall, step: Step, place: int, operand: Typed, axes: int) -> np.ndarray:
         noise, dtype = self.noise, operand.dtype

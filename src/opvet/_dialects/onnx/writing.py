@@ -111,6 +111,14 @@ def _tensor_proto(name: str, values: np.ndarray, storage: Storage) -> TensorProt
 
 def _write_constant(graph: GraphProto, name: str, tensor: Tensor, storage: Storage) -> None:
     values, sparse = tensor.values, Storage.SPARSE in storage and tensor.shape
+    if storage == PLAINLY and values.dtype.kind in "fiu" and values.dtype.isbuiltin == 1:
+        data = values.astype(
+            values.dtype.newbyteorder("<"), copy=False
+        ).tobytes()  # appending would copy it twice
+        graph.initializer.add(
+            name=name, data_type=elements.code_of(tensor.dtype), dims=values.shape, raw_data=data
+        )
+        return
     value: Any
     if sparse:
         places = np.flatnonzero(values.astype(bool))
