@@ -21,12 +21,13 @@ FLOATS = ("float16", "bfloat16", "float32", "float64")
 _REAL = {"complex64": "float32", "complex128": "float64"}
 _LARGE = 1 << 20  # elements, from which a run of the reference costs more than the probe
 _REPEATS = 32  # enough for a kernel's vector loop
-# The operands of each operator, in smallest normal numbers but for a factor. The first column gives a normal
-# result of subnormal operands, the second a subnormal result of normal ones, and the third has neither.
+# The two operands of each operator, and the power of the smallest normal number that scales the second. The
+# first is scaled by that number. Column 0 gives a normal result of subnormal operands, column 1 a subnormal
+# result of normal ones, and column 2 has neither.
 _PROBES = {
-    "mul": ((0.5, 2, 4), (8, 0.25, 2)),
-    "add": ((0.75, 1.5, 4), (0.75, -1, 2)),
-    "sub": ((0.75, 1.5, 4), (-0.75, 1, 2)),
+    "mul": ((0.5, 2, 4), (8, 0.25, 2), 0),
+    "add": ((0.75, 1.5, 4), (0.75, -1, 2), 1),
+    "sub": ((0.75, 1.5, 4), (-0.75, 1, 2), 1),
 }
 
 
@@ -82,8 +83,8 @@ class Subnormals:
 
 
 def _probe(dialect: str, op: str, dtype: str, least: float) -> Program:
-    x, w = (np.tile(np.array(row, np.float64), (_REPEATS, 1)) for row in _PROBES[op])
-    operands = (x * least, w if op == "mul" else w * least)
+    x, w = (np.tile(np.array(row, np.float64), (_REPEATS, 1)) for row in _PROBES[op][:2])
+    operands = (x * least, w * least ** _PROBES[op][2])
     return binary_case(dialect, op, *(Tensor.of(dtypes.convert(each, dtype)) for each in operands))
 
 
