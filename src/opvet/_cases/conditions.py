@@ -68,6 +68,8 @@ def _of_operands(operands: Sequence[Tensor], strided: bool) -> Iterator[tuple[st
     if longest > _VECTOR:
         yield "remainder", longest % _VECTOR > 0
         yield "longest axis", "last" if main.shape[-1:] == (longest,) else "another"
+    if repeat := next((tensor.repeat for tensor in operands if tensor.repeat), None):
+        yield "giant axis", "inner" if repeat.axis else "leading"
     yield "values", next(filter(None, map(_value_class, operands)), "ordinary")
     if any(tensor.constant for tensor in operands):
         yield "constant", "some operand"

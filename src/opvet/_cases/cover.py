@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count
+from typing import Any
 
 from .._dialects import FEATURES
 from .._program import Program
@@ -235,9 +236,9 @@ def _build(program: Program, steps: Sequence[tuple[Change, bool]], seed: int) ->
     return factors.changed(own, steps, seed) if steps else own
 
 
-def example(form: Form, dtype: str, rng: random.Random) -> Program:
-    """A small call with ordinary values."""
-    return _written(form, draw(form, Aim(dtype=dtype), [dtype], rng, rich=False))[1]
+def example(form: Form, dtype: str, rng: random.Random, **attributes: Any) -> Program:
+    """A small call with ordinary values. The attributes that are not given are random."""
+    return _written(form, draw(form, Aim(attributes, dtype), [dtype], rng, rich=False))[1]
 
 
 def _written(form: Form, point: Point) -> tuple[int, Program]:

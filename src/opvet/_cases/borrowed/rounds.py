@@ -41,14 +41,14 @@ def cases(
                     yield unchanged(selection, sample, selection.random(name, sample.op, "first"))
     yield from interleave(
         (
-            _DESCRIBED_SHARE if op in described else _share(samples[0]),
+            _DESCRIBED_SHARE if op in described else share_of(samples[0]),
             _of_operator(selection, samples, op not in described, selection.random(name, op)),
         )
         for op, samples in by_operator.items()
     )
 
 
-def _share(sample: BorrowedSample) -> float:
+def share_of(sample: BorrowedSample) -> float:
     """Less for an operator that computes nothing or has no operand, and for the long lists of rare ones."""
     program = sample.program
     if not program or not program.inputs or dialect(program.dialect).gives_views(program.nodes[0]):
