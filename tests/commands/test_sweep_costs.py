@@ -1,5 +1,6 @@
 """What a sweep does for speed, and what it keeps in memory. These tests count, and time nothing."""
 
+import gc
 import random
 from collections import Counter
 from itertools import cycle, islice
@@ -10,9 +11,18 @@ import opvet
 from opvet._cases import shards
 from opvet._cases.case import CaseKind, SweepCase, no_case
 from opvet._commands.sweep.dealer import Dealer
+from opvet._commands.sweep.stats import SweepStats
+from opvet._diagnose.queue import DiagnosisQueue
 from opvet._fleet import journal
+from opvet._judge import Outcome
+from opvet._program import Program, Recipe, Tensor
 
 AN_HOUR = 3600  # the plan ends first
+FAULTY = """
+import onnxruntime
+run = onnxruntime.InferenceSession.run
+onnxruntime.InferenceSession.run = lambda *args: [each + (each.size % 5 == 0) for each in run(*args)]
+"""
 
 
 @pytest.fixture
@@ -20,6 +30,51 @@ def plan_of(monkeypatch):
     """Ends the plan of a timed sweep after so many places."""
     places = shards.places
     return lambda count: monkeypatch.setattr(shards, "places", lambda *args: islice(places(*args), count))
+
+
+def alive():
+    """How many cases this process holds, how many outcomes, and how many values that a recipe has made."""
+    gc.collect()
+    kinds = Counter(map(type, objects := gc.get_objects()))
+    made = (each for each in objects if type(each) is Tensor and isinstance(each.data, Recipe))
+    return Counter(
+        cases=kinds[Program], outcomes=kinds[Outcome], values=sum("values" in vars(x) for x in made)
+    )
+
+
+@pytest.fixture
+def census(monkeypatch):
+    """What is alive when a sweep enters its first batch after each of these numbers of cases."""
+    enter, counts = SweepStats.enter, []
+
+    def at(*marks):
+        def entering(stats, batch):
+            if len(counts) < len(marks) and stats.cases >= marks[len(counts)]:
+                counts.append(alive())
+            enter(stats, batch)
+
+        monkeypatch.setattr(SweepStats, "enter", entering)
+        monkeypatch.setattr(DiagnosisQueue, "diagnose_if_due", lambda *args, **kwargs: False)
+        return counts
+
+    return at
+
+
+@pytest.mark.slow
+def test_a_sweep_keeps_nothing_of_the_cases_that_pass(census, tmp_path):
+    counts = census(200, 800)
+    report = opvet.sweep(backend="onnxruntime", ops="Neg", dtypes="float32", cases=900, out=tmp_path)
+    early, late = counts
+    assert report.counts["ok"] == 900 and max((late - early).values(), default=0) < 60
+
+
+def test_cases_that_wait_for_diagnosis_keep_no_values_of_those_before_them(census, tmp_path):
+    (tmp_path / "faulty.py").write_text(FAULTY)
+    counts = census(40, 260)
+    options = {"backend": "onnxruntime", "ops": "Neg", "dtypes": "float32", "preload": tmp_path / "faulty.py"}
+    report = opvet.sweep(**options, cases=300, out=tmp_path / "run")
+    growth = counts[1] - counts[0]
+    assert report.counts["wrong"] > 20 and growth["cases"] > 150 and growth["values"] < 40
 
 
 def dealt(turns, ops, count):
