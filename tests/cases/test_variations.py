@@ -11,7 +11,9 @@ from opvet._cases.borrowed import rounds
 from opvet._cases.borrowed.sample import BorrowedSample
 from opvet._cases.case import Selection
 from opvet._cases.variations import aten_forms, calls, extents, layouts, operands, variations
-from opvet._cases.variations.extents import MOST_ELEMENTS, evaluated
+from opvet._cases.variations.extents import MOST_ELEMENTS
+from opvet._cases.variations.outline import outline_of
+from opvet._dialects import try_evaluate
 from opvet._dialects.aten.record import record
 from opvet._program import GRADIENT, Node, Program, Ref, Tensor
 
@@ -26,7 +28,7 @@ def call(function, *operands):
 
 def valid(change, program, tries=12):
     changed = (change(program, random.Random(seed)) for seed in range(tries))
-    return [one for one in changed if one and evaluated(one)]
+    return [one for one in changed if one and outline_of(one)]
 
 
 def operand(program, key):
@@ -67,7 +69,7 @@ def planned(program):
     """The valid ones among the first cases that a sweep makes of this sample."""
     sample = BorrowedSample.of(program, ["float16", "float64"])
     built = (case.build() for case in islice(rounds.cases(Selection("aten"), [[sample]], "test"), 30))
-    return [one for one in built if one and evaluated(one)]
+    return [one for one in built if one and outline_of(one)]
 
 
 @pytest.mark.parametrize(
@@ -101,7 +103,9 @@ def test_a_result_that_grows_faster_than_its_inputs_stays_small():
         lambda program, rng: extents.with_any_extent(program, 4097, rng), call(torch.diag_embed, (2, 3))
     )
     assert grown
-    assert all(value.data.size <= MOST_ELEMENTS for one in grown for value in evaluated(one).values.values())
+    assert all(
+        value.data.size <= MOST_ELEMENTS for one in grown for value in try_evaluate(one).values.values()
+    )
 
 
 def test_the_other_extents_shrink_to_let_one_pass_65536():
@@ -162,7 +166,7 @@ def test_one_operand_is_always_left_for_run_time():
 def test_an_input_becomes_the_attribute_that_it_was_in_an_older_opset():
     older = calls.at_opset(REDUCE_MAX, 13)
     assert older.nodes[0].args["axes"] == (1,)
-    assert np.array_equal(evaluated(older).values["y"].data, evaluated(REDUCE_MAX).values["y"].data)
+    assert np.array_equal(try_evaluate(older).values["y"].data, try_evaluate(REDUCE_MAX).values["y"].data)
 
 
 def test_no_integer_is_divided_by_zero():

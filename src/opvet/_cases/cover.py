@@ -119,9 +119,12 @@ def _streams(subject: _SelectedForm) -> Iterator[tuple[float, Iterator[_PricedCa
     form = subject.form
     taken = count()
 
+    def staler(priced: _PricedCase) -> _PricedCase:
+        return _PricedCase(priced.case, priced.cost, 1 + next(taken) / _SATURATION)
+
     def saturating(strategy: Iterator[_PricedCase]) -> Iterator[_PricedCase]:
         """Make each further case of this form cost more, so a long sweep moves on to other forms."""
-        return (_PricedCase(priced.case, priced.cost, 1 + next(taken) / _SATURATION) for priced in strategy)
+        return map(staler, strategy)  # a generator would keep its last case, and there are thousands
 
     for name, strategy in STRATEGIES.items():
         if share := strategy.share(form) * subject.family.shares.get(name, 1):
@@ -183,9 +186,8 @@ def _kind_of(form: Form, point: Point, unusual: Collection[str], views: bool, rn
 def _varied_stream(subject: _SelectedForm, variation: Variation) -> Iterator[_PricedCase]:
     """Random calls of a form under one variation. It never ends."""
     rng = subject.rng(variation.label)
-    for done in count():
-        if priced := _priced(subject, Aim(), variation.kind, rng, done % 3 == 2, variation):
-            yield priced
+    drawn = (_priced(subject, Aim(), variation.kind, rng, done % 3 == 2, variation) for done in count())
+    yield from filter(None, drawn)
 
 
 def _aimed_stream(subject: _SelectedForm, name: str, strategy: Strategy) -> Iterator[_PricedCase]:

@@ -11,7 +11,7 @@ from .._dialects import Tag, Trait, has_tag
 from .._errors import InvalidProgram, NoReference
 from .._judge.giant import Tiling
 from .._program import Layout, Program, Recipe, dtypes, edits, giant, resize, roles
-from .variations import extents, main_input, preconditions
+from .variations import extents, main_input, outline, preconditions
 
 _MOST_TERMS = 4096
 
@@ -90,7 +90,7 @@ def _grown(program: Program, name: str, axis: int, extent: int) -> Program | Non
     if found is None or not found.fits(extent):
         return None
     grown = resize.resize(program, found.variable, extent)
-    return grown if extents.evaluated(grown) else None
+    return grown if outline.outline_of(grown) else None
 
 
 def _with_distinct_rows(tile: Program, rng: random.Random) -> Program:

@@ -25,6 +25,7 @@ from .._errors import InvalidProgram, NoReference, OutOfTime, first_line
 from .._program import Program
 from .._tuning import trim_heap_if_due
 from . import forks, survivors
+from .contract import Evaluation
 from .forks import Channel, Fork, ForkDied, ForkStuck
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -324,18 +325,25 @@ def _serve(program: Program, probes: bool, channel: Channel) -> None:
         other, function, sent = channel.receive()
         program = other or program
         args = [sent.pop(key) for key in list(sent) if isinstance(key, int)]
-        shared = None if function is _each else program  # looking for its parts in a batch's results is slow
-        _answer(channel, shared, functools.partial(function, program, *args, **sent))
+        _answer(channel, program, functools.partial(function, program, *args, **sent))
         trim_heap_if_due()
 
 
-def _answer(channel: Channel, program: Program | None, call: Callable[[], object]) -> None:
+def _answer(channel: Channel, program: Program, call: Callable[[], object]) -> None:
     _process.unfit = False
     try:
         result = call()
-        channel.send((_Kind.UNFIT, None) if _process.unfit else (_Kind.RETURN, result), program)
+        shared = None if _is_only_values(result) else program  # looking for its parts is slow
+        channel.send((_Kind.UNFIT, None) if _process.unfit else (_Kind.RETURN, result), shared)
     except Exception as error:
         channel.send((_Kind.UNFIT if _process.unfit else _Kind.RAISE, _portable(error)))
+
+
+def _is_only_values(result: object) -> bool:
+    results = result if isinstance(result, list) else [result]
+    return all(
+        isinstance(one, Exception) or (isinstance(one, Evaluation) and not one.inlined) for one in results
+    )
 
 
 def _portable(error: Exception) -> Exception:

@@ -10,7 +10,8 @@ from ..._dialects.features import FEATURES
 from ..._program import Program, Ref, Tensor, resize, roles
 from ..._program.graph import Arg
 from ..variations import possible_dtypes, preconditions
-from ..variations.extents import MOST_ELEMENTS, axes, evaluated
+from ..variations.extents import MOST_ELEMENTS, axes
+from ..variations.outline import outline_of
 from .sample import BorrowedSample, has_answer, single_calls
 
 _SMALL = MOST_ELEMENTS // 32
@@ -61,7 +62,7 @@ def _smaller(call: Program) -> Program:
         name, axis = max(choices, key=lambda choice: _weight(program.inputs[choice[0]], choice[1]))
         extent = max(program.inputs[name].shape[axis] // 32 * 8, 8)
         proposals = zip(range(_MOST_PROPOSALS), resize.resized(program, name, axis, extent), strict=False)
-        smaller = next((proposal for _, proposal in proposals if evaluated(proposal)), None)
+        smaller = next((proposal for _, proposal in proposals if outline_of(proposal)), None)
         if smaller is None:
             stuck.add((name, axis))
         program = smaller or program

@@ -16,8 +16,8 @@ from ..._dialects.aten.vocabulary import standard_operators
 from ..._program import GRADIENT, Node, Program, Recipe, Ref, Tensor, dtypes, edits
 from ..case import CaseKind
 from . import preconditions
-from .extents import evaluated
 from .layouts import any_layout
+from .outline import outline_of
 
 _OPTIONS = ("layout", "device", "pin_memory", "dtype")
 _STATISTICS = ("running_mean", "running_var")
@@ -88,14 +88,15 @@ def into_out(program: Program, rng: random.Random) -> Program | None:
     if not node or not found or not found[1] or not set(node.outputs) <= set(program.outputs):
         return None
     variant, keys = found
-    results = evaluated(program)
+    results = outline_of(program)
     if results is None or any(kind != "Tensor" for kind in lookup(node.op, variant).returns):
         return None
     args = {key: arg for key, arg in node.args.items() if key in lookup(node.op, variant).names}
     inputs = dict(program.inputs)
     for key, output in zip(keys, node.outputs, strict=True):
-        value = results.values[output]
-        target = Tensor(value.data.shape, value.dtype, Recipe("integers", rng.getrandbits(24), -99, 99))
+        target = Tensor(
+            results.shapes[output], results.dtypes[output], Recipe("integers", rng.getrandbits(24), -99, 99)
+        )
         if rng.random() < 0.7:
             target = replace(target, layout=any_layout(target, rng, overlapping=False))
         name = key if key not in inputs and key not in program.outputs else f"{output}_{key}"
@@ -131,8 +132,8 @@ def gradients(program: Program, rng: random.Random, among: Collection[str]) -> P
             shrink = min(room / max(abs(low), abs(high), 1), 1)
             distinct = Recipe("distinct", rng.getrandbits(24), low * shrink, high * shrink)
             inputs[name] = edits.with_values(inputs[name], distinct)
-    results = evaluated(replace(program, inputs=inputs))
-    outputs = [name for name in program.outputs if results and dtypes.is_float(results.values[name].dtype)]
+    results = outline_of(replace(program, inputs=inputs))
+    outputs = [name for name in program.outputs if results and dtypes.is_float(results.dtypes[name])]
     if not results or not outputs:
         return None
     outputs = rng.choice([outputs[:1], outputs])
@@ -140,9 +141,10 @@ def gradients(program: Program, rng: random.Random, among: Collection[str]) -> P
     for name in wanted:
         inputs[name] = replace(inputs[name], requires_grad=True, constant=False)
     for name in outputs:
-        value = results.values[name]
         seed = Tensor(
-            value.data.shape, value.dtype, Recipe("signs" if linear else "normal", rng.getrandbits(24))
+            results.shapes[name],
+            results.dtypes[name],
+            Recipe("signs" if linear else "normal", rng.getrandbits(24)),
         )
         # The gradient of a sum or a transpose arrives as a view.
         strided = replace(seed, layout=any_layout(seed, rng, overlapping=True))

@@ -10,7 +10,8 @@ from ..._program import Arg, Blob, Node, Program, Ref, edits, roles
 from ..._program.graph import refs_in
 from ..._program.sequence import same_graph
 from . import operands, preconditions
-from .extents import MOST_ELEMENTS, evaluated, with_a_remainder
+from .extents import MOST_ELEMENTS, with_a_remainder
+from .outline import outline_of
 
 _OLDEST_OPSET = 7  # that runtimes still promise to run
 _KEEPS_AXES = ("keepdim", "keepdims")
@@ -110,7 +111,7 @@ def _with_another_attribute(program: Program, rng: random.Random) -> Program | N
 
 
 def _after(program: Program, earlier: Program | None) -> Program | None:
-    if earlier is None or program.earlier or program.elements > MOST_ELEMENTS or not evaluated(earlier):
+    if earlier is None or program.earlier or program.elements > MOST_ELEMENTS or not outline_of(earlier):
         return None
     return replace(program, earlier=(earlier,))
 

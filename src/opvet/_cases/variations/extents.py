@@ -7,9 +7,10 @@ import random
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-from ..._dialects import Evaluation, Tag, Trait, dialect, has_tag, try_evaluate
+from ..._dialects import Tag, Trait, dialect, has_tag
 from ..._program import Program, edits, resize
 from . import preconditions
+from .outline import Outline, outline_of
 
 MOST_ELEMENTS = 1 << 19  # of the inputs, and of the results
 _MOST_PRODUCTS = 1 << 25
@@ -20,17 +21,12 @@ _TILES = (4, 8, 8, 16, 16, 32, 32, 64, 128, 256)
 _LIMITS = (2**10, 2**10, 2**11, 2**11, 2**12, 2**15, 2**16, 2**16)
 
 
-def evaluated(program: Program) -> Evaluation | None:
-    """The reference's results, if it has any."""
-    return try_evaluate(program) if preconditions.divides_safely(program) else None
-
-
-def _load(program: Program, evaluation: Evaluation) -> float:
+def _load(program: Program, outline: Outline) -> float:
     """A case's size, as a share of the largest that a variation may make."""
-    results = sum(value.data.size for value in evaluation.values.values())
+    results = sum(map(math.prod, outline.shapes.values()))
     traits = dialect(program.dialect).traits
     multiplies = any(Trait.MATRIX in traits(node) for node in program.nodes)
-    products = results * evaluation.terms if multiplies else 0
+    products = results * outline.terms if multiplies else 0
     return max(1, program.elements, results, products * MOST_ELEMENTS / _MOST_PRODUCTS) / MOST_ELEMENTS
 
 
@@ -66,7 +62,7 @@ def growth(program: Program, name: str, axis: int) -> Growth | None:
 
 def _find_growth(program: Program, name: str, axis: int) -> Growth | None:
     extent = program.inputs[name].shape[axis]
-    before = evaluated(program)
+    before = outline_of(program)
     if before is None or not extent or _load(program, before) > 1:
         return None
     ordered = preconditions.ordered_inputs(program)
@@ -75,14 +71,14 @@ def _find_growth(program: Program, name: str, axis: int) -> Growth | None:
         if not ordered.isdisjoint(key for key, _ in variable.axes):
             continue
         grown = _at(program, variable, larger)
-        after = evaluated(grown) if grown.elements <= 4 * MOST_ELEMENTS else None
+        after = outline_of(grown) if grown.elements <= 4 * MOST_ELEMENTS else None
         if after is not None:
             # Each size on its own: one that is still small may be the one that grows fastest.
             ratios = [grown.inputs[key].size / max(program.inputs[key].size, 1) for key in program.inputs]
             ratios += [_load(grown, after) / _load(program, before)]
             ratios += [
-                new.data.size / max(old.data.size, 1)
-                for old, new in zip(before.values.values(), after.values.values(), strict=False)
+                math.prod(new) / max(math.prod(old), 1)
+                for old, new in zip(before.shapes.values(), after.shapes.values(), strict=False)
             ]
             return Growth(
                 variable, larger, _load(grown, after), max(math.log(max(ratios), larger / extent), 1)
@@ -106,7 +102,7 @@ def slimmed(program: Program, name: str, axis: int) -> Program:
             found = growth(slim, key, at) if slim.inputs[key].shape[at] > 3 else None
             if found and (name, axis) not in found.variable.axes:
                 smaller = _at(slim, found.variable, 2 + place % 2)
-                slim = smaller if evaluated(smaller) else slim
+                slim = smaller if outline_of(smaller) else slim
         known[name, axis] = replace(slim)  # a copy, since a weak key must not be held by its own value
     return known[name, axis]
 
@@ -161,7 +157,7 @@ def of_higher_rank(program: Program, rng: random.Random) -> Program | None:
         return None
     higher = preconditions.refilled(program, rng)
     for _ in range(max(rng.choice((4, 5, 5, 6, 7)) - edits.highest_rank(program), 1)):
-        deeper = next(filter(evaluated, edits.with_axis(higher, 0)), None)
+        deeper = next(filter(outline_of, edits.with_axis(higher, 0)), None)
         if deeper is None:
             break
         name = max(deeper.inputs, key=lambda key: len(deeper.inputs[key].shape))

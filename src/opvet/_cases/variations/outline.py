@@ -1,0 +1,42 @@
+"""Whether a call is valid, and the forms of its results. Making a case needs no more of the reference."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from ..._dialects import try_evaluate
+from ..._dialects.isolation import isolated
+from ..._errors import NoReference
+from ..._program import Program
+from . import preconditions
+
+
+class Outline(NamedTuple):
+    """An `Evaluation` without its values, which are slow to send back from the reference's fork."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    dtypes: Mapping[str, str]
+    terms: int
+
+
+_OUTLINES: WeakKeyDictionary[Program, Outline | None] = WeakKeyDictionary()
+
+
+def outline_of(program: Program) -> Outline | None:
+    """None if the reference has no results. It is kept, since a sample is asked about for each axis."""
+    if program not in _OUTLINES:
+        try:
+            _OUTLINES[program] = _evaluated(program) if preconditions.divides_safely(program) else None
+        except NoReference:  # its kernel ended the fork
+            _OUTLINES[program] = None
+    return _OUTLINES[program]
+
+
+@isolated
+def _evaluated(program: Program) -> Outline | None:
+    if (found := try_evaluate(program)) is None:
+        return None
+    shapes = {name: value.data.shape for name, value in found.values.items()}
+    return Outline(shapes, {name: value.dtype for name, value in found.values.items()}, found.terms)
