@@ -11,9 +11,12 @@ import opvet
 from opvet._cli import terminal
 from opvet._commands import verify
 from opvet._diagnose.locate import Locator
+from opvet._diagnose.locate.parts import Parts
+from opvet._diagnose.locate.windows import twins
 from opvet._dialects import Noise, Precision
 from opvet._dialects.onnx import noisy
 from opvet._program import Node, Program, Ref, Tensor
+from opvet._program.cut import Trace
 
 
 @pytest.fixture
@@ -55,7 +58,9 @@ def test_with_no_time_for_anything_optional_the_status_is_the_same(deep, command
     preload = planted.preload(deep.parent, "ort_fused_result_scaled")
     status, out, _ = command("verify", deep, "--preload", preload, "--out", deep.with_name("run"))
     assert status == 1 and "n50" in out and "--time 600" in out
-    assert "More time would buy" in out and "the trigger of 1 finding" in out and "long runs" in out
+    assert (
+        "More time would buy" in out and "the trigger of 1 finding" in out and "more groups of nodes" in out
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -76,3 +81,10 @@ def test_a_large_product_is_as_noisy_without_a_pass_over_its_weights(dtype, monk
     plain = spread()
     monkeypatch.setattr(noisy, "LARGE_WEIGHTS", 1)
     assert plain != spread() == pytest.approx(plain, rel=0.1)
+
+
+def test_twins_are_the_places_with_the_same_operators_in_the_same_arrangement():
+    calls = [("Neg", "x"), ("Abs", "0"), ("Sin", "1"), ("Abs", "2"), ("Neg", "3"), ("Sin", "x"), ("Abs", "4")]
+    nodes = tuple(Node(op, {"X": Ref(read)}, (str(at),)) for at, (op, read) in enumerate(calls))
+    parts = Parts(Trace(Program("onnx", {}, nodes, ("6",)), [{}] * len(nodes)))
+    assert list(twins(parts, frozenset([0, 1]))) == [{4, 6}]

@@ -172,16 +172,16 @@ def examine(
         search.check_nodes()
         search.check_twins()
         session.progress("the whole model")
-        whole_began = time.monotonic()
         with session.checker.impatient(bool(search.hung)):
             whole.check(allowed)
-        whole_took = time.monotonic() - whole_began
         with session.reporting():
             delegation.summarise(session, program)
-        if session.checker.backend.fuses:
-            search.check_cones()
         schedule = Schedule(session, search, began)
-        _check_long_runs(session, search, schedule, whole_took if whole.is_suspect else None)
+        if session.checker.backend.fuses:
+            search.check_cones(lambda: schedule.left() > 0)
+            search.check_stretches(lambda: schedule.left() > 0)
+        if whole.is_suspect:
+            search.check_rest()
         account = Account(model, search, whole, other_outputs, allowed)
     finally:
         try:
@@ -200,6 +200,8 @@ def examine(
     LaterCalls(session, model, whole, search, faults, precision).check(last, spent, schedule.left)
     if failures := errors.unchecked - failures:
         session.shortfall = f"opvet itself failed in {counted(failures, 'check')}"
+    if search.cut_short:
+        needs_more_time(session, "a search of more groups of nodes, for faults that the outputs do not show")
     if search.narrowing.left <= 0:
         needs_more_time(session, "narrowing the faults down to fewer nodes")
     session.save()
@@ -210,15 +212,6 @@ def examine(
         faults.relate()
     search.sites += [site for site, _ in faults.sites]
     return search, whole
-
-
-def _check_long_runs(session: Session, search: Locator, schedule: Schedule, failed_in: float | None) -> None:
-    """The stretches, and all the rest if the whole failed. `failed_in` is the time that the whole took."""
-    done = not session.checker.backend.fuses or search.check_stretches(lambda: schedule.left() > 0)
-    if failed_in is not None and (done := done and schedule.left() > failed_in / 2):
-        search.check_rest()
-    if not done:
-        needs_more_time(session, "a search for further faults, in long runs of nodes")
 
 
 def _traced(session: Session, model: Model, call: Model) -> Trace:

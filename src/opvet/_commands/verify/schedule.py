@@ -16,7 +16,7 @@ _FURTHER = 0.3  # of the time that the needed checks took: for further checks, a
 
 
 class Schedule:
-    """Make it when the nodes, the whole and the cones have been checked. Those are never cut short.
+    """Make it when the nodes and the whole have been checked. Those are never cut short.
 
     Nothing else is either while the run could still exit 0.
     """

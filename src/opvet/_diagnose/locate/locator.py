@@ -66,6 +66,7 @@ class Locator:
         self.reasons: dict[int, str] = {}  # for the verdict of a node alone
         self.empty = {name for name, tensor in trace.program.inputs.items() if not tensor.size}
         self.judged: set[int] = set()  # the nodes that were judged, alone or in a window
+        self.cut_short = False  # whether windows were left out because it was no longer `in_time`
         self.without_reference: set[int] = set()
         self._observer, self._on_site = observer, on_site
         self._usable = set(range(len(self.parts.nodes)))  # the nodes that a window may have
@@ -100,14 +101,14 @@ class Locator:
         order = list(dict.fromkeys([*sorted(firsts.values()), *indices]))
         self._distribute("nodes", [frozenset([index]) for index in order], self._check_alone)
 
-    def check_cones(self) -> None:
-        """Check one cone of each kind, and the others of that kind if it fails."""
+    def check_cones(self, in_time: Callable[[], bool] = lambda: True) -> None:
+        """Check one cone of each kind, and the others of that kind if it fails, while it is `in_time`."""
         parts, failed = self.parts, set[str]()
         waiting = [
             at for at, node in enumerate(parts.nodes) if node.op != GRADIENT and at not in parts.folded
         ]
         passed: set[str] = set()
-        while waiting:
+        while waiting and not self.cut_short:
             self.check_twins()
             chosen: dict[Window, str] = {}
             later, begun = [], set()
@@ -120,24 +121,24 @@ class Locator:
                 else:
                     chosen[window] = kind
                     begun.add(kind)
-            self._distribute("windows", list(chosen), self._check_windows)
+            self._check_while(in_time, "windows", list(chosen))
             for window, kind in chosen.items():
                 (passed if window in self._passed and kind not in failed else failed).add(kind)
             waiting = later
         self.check_twins()
 
-    def check_stretches(self, in_time: Callable[[], bool] = lambda: True) -> bool:
-        """Check long windows for as long as it is `in_time`. False if some were left out."""
-        left_out: list[Window] = []
+    def check_stretches(self, in_time: Callable[[], bool] = lambda: True) -> None:
+        """Check long windows, for as long as it is `in_time`."""
+        self._check_while(in_time, "long windows", list(long_windows(self.parts, self._usable)))
 
+    def _check_while(self, in_time: Callable[[], bool], stage: str, windows: Sequence[Window]) -> None:
         def work(batch: Sequence[Window], checker: Checker) -> None:
             if in_time():
                 self._check_windows(batch, checker)
             else:
-                left_out.extend(batch)
+                self.cut_short = True
 
-        self._distribute("long windows", list(long_windows(self.parts, self._usable)), work)
-        return not left_out
+        self._distribute(stage, windows, work)
 
     def check_twins(self) -> None:
         """Try each new fault wherever its nodes recur. That is quicker than meeting it in each cone there."""
@@ -150,7 +151,12 @@ class Locator:
             ):
                 self._tried.add(site.program.ops)
                 windows = [window for window in twins(self.parts, site.indices) if window <= self._usable]
-                self._distribute("windows", windows, self._check_windows)
+                self._distribute("windows", windows, self._check_each)
+
+    def _check_each(self, batch: Sequence[Window], checker: Checker) -> None:
+        """For windows that are likely to fail: in one graph, each would be judged twice."""
+        for window in batch:
+            self._check_windows([window], checker)
 
     def check_rest(self) -> None:
         """Check all the nodes that are not blamed yet together, and repeat until they pass."""
