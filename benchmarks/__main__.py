@@ -6,7 +6,16 @@ python -m benchmarks
 import subprocess
 import sys
 
-_BENCHMARKS = ("first_finding", "throughput", "judge", "guard_overhead", "jobs", "locating", "planted_faults")
+_BENCHMARKS = (
+    "first_finding",
+    "throughput",
+    "judge",
+    "guard_overhead",
+    "jobs",
+    "locating",
+    "triggers",
+    "planted_faults",
+)
 
 for name in _BENCHMARKS:
     print(f"\n== python -m benchmarks.{name}", flush=True)

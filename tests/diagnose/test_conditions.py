@@ -38,7 +38,20 @@ def repeats(c):
 def scattered(c):
     return c.run().contiguous().as_strided(c.self.shape, c.self.stride())
 
-for fault in (tail, strides, nan, repeats, scattered):
+@plant("tril", when=lambda c: c.x.ndim > 1 and c.x.shape[-1] == c.x.shape[-2])
+def square(c):
+    return c.run() + 1
+
+@plant("triu", when=lambda c: c.x.shape[-1] not in (1, 63, 66) and c.x.shape[-1] % 7 != 3)
+def erratic(c):
+    return c.run() + 1
+
+@plant("sort.stable", when=lambda c: c.x.shape[c.dim] > 40)
+def long_axis(c):
+    values, indices = c.run()
+    return values + 1, indices
+
+for fault in (tail, strides, nan, repeats, scattered, square, erratic, long_axis):
     fault.install()
 """
 
@@ -83,6 +96,8 @@ CASES = {
         "matmul", self=user(2, 5, 8), other=user(2, 8, 5, layout=Layout.transposed(3))
     ),
     "an operand holds NaN": call("maximum", self=user(2), other=Tensor.of(np.float32([1, np.nan]))),
+    "self.shape[-1] == self.shape[-2]": call("tril", self=user(2, 6, 6)),
+    "axis_length >= 41": call("sort", ("y", "places"), self=user(2, 50)),
     "index holds ties": call("index_add", self=user(4), dim=0, index=Tensor.of([1, 1, 3]), source=user(3)),
 }
 
@@ -90,6 +105,13 @@ CASES = {
 @pytest.mark.parametrize("trigger", CASES)
 def test_a_trigger_holds_the_true_conditions_and_no_others(checker, trigger):
     assert str(only_finding(checker, CASES[trigger]).trigger) == trigger
+
+
+def test_no_trigger_lists_the_extents_that_happened_to_pass(checker):
+    trigger = only_finding(checker, call("triu", self=user(4, 12))).trigger
+    assert "not in" not in str(trigger)
+    failing = [extent for extent in range(2, 60) if extent % 7 != 3]
+    assert all(trigger.matches(call("triu", self=user(5, extent))) for extent in failing)
 
 
 def test_a_backward_fault_is_told_by_its_forward_call(checker):

@@ -12,6 +12,7 @@ from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker, OutOfTime
 from opvet._diagnose.finding_set import FindingSet
 from opvet._diagnose.gradients import differentiated
+from opvet._diagnose.grouping import also_in
 from opvet._judge import Verdict
 from opvet._program import Node, Program, Recipe, Ref, Symbol, Tensor
 
@@ -84,6 +85,7 @@ def test_a_threshold_is_found_to_the_element(torch_cpu):
     assert finding.neighbour == "out_channels 65,537 fails; 65,536 passes"
     assert "channel 65536 is written to channel 0" in finding.pattern
     assert "aten.conv2d" in finding.trigger.operators
+    assert "aten.conv2d" in also_in([finding])
     assert "aten.conv3d" not in finding.trigger.operators
 
 

@@ -10,7 +10,7 @@ import pytest
 from opvet import UsageError
 from opvet._known import phrases, reading, schemas
 from opvet._program import GRADIENT
-from opvet._program.facts import KINDS, Fact
+from opvet._program.facts import KINDS, RELATIONS, Fact
 from opvet._program.trigger import Condition, Trigger
 from opvet._report.target import Target
 
@@ -62,7 +62,7 @@ def test_marks_and_line_ends_change_nothing(encoding, newline):
     assert [vars(entry) for entry in saved] == [vars(entry) for entry in plain]
 
 
-@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"role", "product"}))
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"role", "product", *RELATIONS}))
 def test_every_condition_is_read_back_as_it_is_written(kind):
     text = KINDS[kind].text
     fact = Fact(kind, "self" if "{arg}" in text else "", -1 if "{axis}" in text else 0)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from opvet._dialects import dialect
+from opvet._known import phrases, schemas
 from opvet._program import Node, Program, Ref, Tensor
 from opvet._program.facts import Fact
 from opvet._program.trigger import Condition, Trigger
@@ -41,6 +42,25 @@ def test_a_trigger_and_its_python_predicate_agree(weight, padding, met):
     arguments = {"weight": torch.empty(weight), "padding": list(padding), "groups": 1}
     assert TRIGGER.matches(program) is met
     assert eval(TRIGGER.source(program.nodes[0]), arguments) is met
+
+
+@pytest.mark.parametrize(
+    ("text", "met"),
+    [
+        ("out_channels == in_channels", [True, False, False]),
+        ("out_channels != in_channels", [False, True, True]),
+        ("in_channels < out_channels", [False, True, False]),
+        ("weight.shape[0] >= weight.shape[1]", [True, True, False]),
+    ],
+)
+def test_a_relation_means_the_same_in_a_known_file_in_json_and_in_a_guard(text, met):
+    (way,) = map(schemas.bound, phrases.parse(text, ["aten.conv2d"]))
+    assert str(way) == phrases.spell(way, ["aten.conv2d"]) == text
+    assert Trigger.from_json(json.loads(json.dumps(way.to_json()))) == way
+    for weight, expected in zip([(2, 2, 3, 3), (4, 2, 3, 3), (1, 2, 3, 3)], met, strict=True):
+        program = convolution(weight)
+        assert way.matches(program) is expected
+        assert eval(way.source(program.nodes[0]), {"weight": torch.empty(weight), "groups": 1}) is expected
 
 
 def test_a_trigger_reads_as_a_sentence_and_survives_json():

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import math
 import statistics
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -81,6 +82,16 @@ class CachedChecker:
         """Raise StageOver if the current stage has used its time."""
         if time.monotonic() > self.until:
             raise StageOver
+
+    @contextlib.contextmanager
+    def share_of_stage(self, share: float) -> Iterator[None]:
+        """A block that may use only this share of the current stage's remaining time."""
+        until, now = self.until, time.monotonic()
+        self.until = now + (until - now) * share
+        try:
+            yield
+        finally:
+            self.until = until
 
     def once(self, program: Program) -> Outcome | None:
         """Run a Program once, without the cache. None if it is invalid."""

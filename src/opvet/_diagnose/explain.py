@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from .._judge import Outcome
 from .._program import Program
-from .._program.facts import KINDS, Fact
+from .._program.facts import KINDS, RELATIONS, Fact
 from .._program.trigger import Condition, Trigger, show
 from . import extents, probes, spellings, value_classes
 from .cached_checker import CachedChecker, StageOver
+from .holding import Walk
 from .induction import Observation, is_ceiling
 from .survey import Survey
 
 _ROUNDS = 4
+_HOLDING = 0.8  # of the time that is left for the trigger; the rest is for related operators
 _LOOSE = 0.1  # the share of nearby cases that may meet a trigger and pass, as by luck
-_INCIDENTAL = ("extent", "size", "product", "rank", "item", "broadcasts")  # to where shrinking ended
+_FRESH_WEIGHT = 0.5  # a random case is lucky more often than a probe is
+_INCIDENTAL = (
+    "extent",
+    "size",
+    "product",
+    "rank",
+    "item",
+    "broadcasts",
+    *RELATIONS,
+)  # to where shrinking ended
 
 
 @dataclass(frozen=True)
@@ -61,26 +72,34 @@ def explain(
     seen = Observation(first, failed=True) if first is not None and first.ops == program.ops else None
     with contextlib.suppress(StageOver):
         extents.vary_extents(survey)
+        extents.vary_together(survey, survey.conditions())
         extents.give_room(survey, survey.conditions())
         _admit(survey, seen, one_fault)
         _refine(survey)
         notes.clear()
     cut_short = bool(notes)
     _admit(survey, seen, one_fault)
-    conditions, unexplained = survey.induced()
+    probed = set(survey.samples)
+    held, strays = set[Condition](), list[Observation]()
+    with contextlib.suppress(StageOver), cached.share_of_stage(_HOLDING):
+        _hold(survey, seen, held, strays)
+    conditions, unexplained = _supported(survey, held)
     trigger = Trigger.of(program, conditions)
     with contextlib.suppress(StageOver):
         trigger = _with_siblings(survey, conditions)
     if unexplained:
         tried = len(survey.samples)
         notes.append(f"{len(unexplained)} of {tried} nearby cases meet the trigger and pass all the same.")
-    trigger = replace(trigger, loose=cut_short or len(unexplained) > _LOOSE * len(survey.samples))
+    if strays:
+        notes.append(f"Of the cases outside the trigger, {len(strays)} failed too, perhaps of another fault.")
+    passed = sum(1 if sample in probed else _FRESH_WEIGHT for sample in unexplained)
+    trigger = replace(trigger, loose=cut_short or passed > _LOOSE * len(survey.samples))
     return Explanation(trigger, _neighbours(survey, conditions), tuple(notes))
 
 
 def _refine(survey: Survey) -> None:
     """Test the bounds of each condition, until the conditions no longer change."""
-    tested: set[Condition] = set()
+    tested = survey.tested
     for _ in range(_ROUNDS):
         conditions = survey.conditions()
         new = [condition for condition in conditions if condition not in tested]
@@ -96,8 +115,55 @@ def _refine(survey: Survey) -> None:
         survey.unbounded |= untested
 
 
+def _hold(survey: Survey, seen: Observation | None, held: set[Condition], strays: list[Observation]) -> None:
+    """Run fresh cases, and revise the conditions until those predict them.
+
+    `held` gets the conditions outside which fresh cases passed, and `strays` the failures that no condition
+    could take in.
+    """
+    starts = [survey.samples[0], survey.judge(extents.roomy(survey, survey.program)), seen]
+    failing = [
+        each for each in starts if each and each.failed and (each is not seen or seen in survey.samples)
+    ]
+    walk = Walk(survey, [each for each in failing if survey.valid(each.program)] or failing[:1])
+
+    def take(samples: Iterable[Observation], conditions: Sequence[Condition]) -> None:
+        for sample in samples:
+            if sample.failed and any(map(sample.misses, conditions)):
+                _admit(survey, sample, one_fault=False)
+                strays.extend([] if sample in survey.samples else [sample])
+            else:
+                survey.samples.append(sample)
+
+    for turn in range(_ROUNDS):
+        before = survey.conditions()
+        take(walk.inside(0.25 if turn else 1), before)
+        _refine(survey)
+        conditions = survey.conditions()
+        for condition in [each for each in conditions if each not in held]:
+            take(walk.outside(condition, conditions), conditions)
+            held.add(condition)
+        if survey.conditions() == before:
+            return
+
+
+def _supported(survey: Survey, held: set[Condition]) -> tuple[list[Condition], list[Observation]]:
+    """The conditions, less the bounds that rest on one passing case and were not held against others.
+
+    Also the passing cases that the remaining ones do not account for.
+    """
+    conditions, unexplained = survey.induced()
+    kept, passing = list(conditions), [sample for sample in survey.samples if not sample.failed]
+    for condition in conditions if held else ():
+        own = [x for x in passing if [each for each in kept if x.misses(each)] == [condition]]
+        if condition not in held and len(own) < 2 and not KINDS[condition.fact.kind].of_values:
+            kept.remove(condition)
+            unexplained = [*unexplained, *own]
+    return kept, unexplained
+
+
 def _admit(survey: Survey, seen: Observation | None, one_fault: bool) -> None:
-    """Add the case that was first seen to the samples, unless it seems to show another fault."""
+    """Add a failing case to the samples, unless it seems to show another fault."""
     if seen is None or seen in survey.samples:
         return
 

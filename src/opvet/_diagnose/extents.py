@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import combinations, islice
 
 from .._program import Program, edits, roles
 from .._program.facts import Fact
@@ -18,9 +19,17 @@ _QUICK_GLANCE = (3, 16)
 _SCAN = (*range(1, 18), 24, 31, 32, 40, 48, 63, 64, 65, 96, 127, 128, 129, 255, 257)
 _QUICK_SCAN = (1, 2, 4, 5, 7, 8, 32, 33)
 _ROOMY = 3
+_PAIRS = 6
 
 
 def _variables(survey: Survey, program: Program, apart: bool = False) -> list[FreeExtent]:
+    key = survey.cached.fingerprint(program), apart
+    if key not in survey.variables:
+        survey.variables[key] = _find_variables(survey, program, apart)
+    return survey.variables[key]
+
+
+def _find_variables(survey: Survey, program: Program, apart: bool) -> list[FreeExtent]:
     incoming = {ref.name for node in program.nodes for ref in node.args.get("grad_outputs") or () if ref}
     found = variables(program, lambda grown: survey.cached.valid(refitted(grown)), apart)
     return [variable for variable in found if any(name not in incoming for name, _ in variable.axes)]
@@ -104,6 +113,25 @@ def vary_extents(survey: Survey) -> None:
             for extent in dict.fromkeys(scan):
                 if extent != own and extent not in glance:
                     survey.record(resize(program, variable, extent))
+
+
+def vary_together(survey: Survey, conditions: Sequence[Condition]) -> None:
+    """If extents are bounded from above, grow two at once: the fault may lie in how they compare."""
+    program = survey.program
+    if not any(
+        is_ceiling(each) and each.fact.kind not in ("rank", "attribute", "item") for each in conditions
+    ):
+        return
+
+    def passes_alone(variable: FreeExtent) -> bool:
+        return survey.fails(resize(program, variable, 2 * variable.extent + 1)) is not True
+
+    bounded = [variable for variable in _variables(survey, program) if not variable.numbers]
+    for one, other in islice(combinations(filter(passes_alone, bounded), 2), _PAIRS):
+        for more in (one.extent + 1, 7):
+            grown = resize(resize(program, one, one.extent + more), other, other.extent + more)
+            if not ((sample := survey.record(grown)) and sample.failed):
+                break
 
 
 def _fails_in_step(survey: Survey, program: Program, variable: FreeExtent, extent: int) -> bool:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from weakref import WeakSet
 
 from .._dialects import Value, try_evaluate
 from .._program import GRADIENT, Node, Program, Recipe, Ref, Tensor, dtypes, edits
 from .._program.fitting import with_extent
+
+_fitting: WeakSet[Program] = WeakSet()  # `refitted` gave them, so they need no second run of the reference
 
 
 def gradient_index(program: Program) -> int | None:
@@ -21,8 +24,13 @@ def _results(program: Program) -> Mapping[str, Value] | None:
 def refitted(program: Program) -> Program:
     """Give each incoming gradient the shape and dtype that its forward result has now."""
     index = gradient_index(program)
-    if index is None:
+    if index is None or program in _fitting:
         return program
+    _fitting.add(fitted := _refitted(program, index))
+    return fitted
+
+
+def _refitted(program: Program, index: int) -> Program:
     args = program.nodes[index].args
     names = tuple(ref.name for ref in args["outputs"])
     results = _results(edits.pruned(replace(program, nodes=program.nodes[:index], outputs=names)))
@@ -44,6 +52,21 @@ def _shaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
         if extent != tensor.shape[axis]:
             tensor = with_extent(tensor, axis, extent)
     return tensor
+
+
+def with_other_gradients(program: Program) -> Iterator[Program]:
+    """For each float input whose gradient is not asked for: the Program with it too, and with it alone."""
+    if (index := gradient_index(program)) is None:
+        return
+    node = program.nodes[index]
+    for name, tensor in program.inputs.items():
+        if dtypes.is_float(tensor.dtype) and name not in node.reads:
+            for kept in (len(node.outputs), 0):
+                args = {**node.args, "inputs": (*node.args["inputs"][:kept], Ref(name))}
+                outputs = (*node.outputs[:kept], f"grad_for_{name}")
+                changed = edits.with_node(program, index, replace(node, args=args, outputs=outputs))
+                changed = edits.with_fields(changed, [name], requires_grad=True, constant=False)
+                yield replace(changed, outputs=outputs)
 
 
 def differentiated(forward: Program) -> Program | None:

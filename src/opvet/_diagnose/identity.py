@@ -47,7 +47,9 @@ def telling(conditions: Sequence[Condition]) -> Sequence[Condition]:
     def incidental(condition: Condition) -> bool:
         second_element = (condition.test, condition.value) == (">=", 2)
         kind = condition.fact.kind
-        return kind in ("rank", "item") or (second_element and kind in ("extent", "size", "product"))
+        return kind in ("rank", "item", "requires_grad") or (
+            second_element and kind in ("extent", "size", "product")
+        )
 
     return [condition for condition in conditions if not incidental(condition)] or conditions
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._dialects import dialect
 from .._program import Program, edits, roles
-from .._program.facts import KINDS, Call, Fact, facts_of
+from .._program.facts import KINDS, RELATIONS, Call, Fact, facts_of
 from .._program.trigger import Condition
 
 UNKNOWN = object()
@@ -19,8 +19,10 @@ _ORDER = {kind: place for place, kind in enumerate(KINDS)}
 _COUNTING = ("role", "extent", "size", "attribute", "item", "product")
 _MODULI = (2, 4, 8, 16, 32, 64, 128, 256, 3)
 _LONGEST_SET = 3
+_COMPARED = 12  # extents of one call
+_RELATION_COST = 1.15
 _COSTS = {"item": 1.2, "rank": 1.3}
-_CEILING_COST = 1.2
+_CEILING_COST, _FROM_THE_FRONT = 1.2, 1.5
 _SUPPORT = 2  # passing cases that a ceiling must account for by itself
 _ORDINARY = 3  # values up to here are no large ones
 _BOUNDS = {"magnitude": ">=", "largest": ">=", "large mean": ">="} | dict.fromkeys(
@@ -52,7 +54,7 @@ class Observation:
         """Whether the condition is a reason why this case would pass."""
         if KINDS[condition.fact.kind].of_values and not self.of_values:
             return False
-        if self.untied and not isinstance(condition.value, bool):
+        if self.untied and (condition.fact.kind in RELATIONS or not isinstance(condition.value, bool)):
             return False
         return self.misses(condition)
 
@@ -78,16 +80,31 @@ def all_facts(sample: Observation) -> list[Fact]:
             facts += [
                 Fact("product", node=index, factors=part) for part in itertools.combinations(factors, count)
             ]
-        found += facts
+        found += [*facts, *_relations(facts, named, index)]
     return sorted(found, key=lambda fact: _ORDER[fact.kind])
 
 
+def _relations(facts: Sequence[Fact], named: Sequence[Fact], index: int) -> Iterator[Fact]:
+    """Comparisons of two roles, of two axes of one operand, and of one axis of two operands."""
+    extents = [fact for fact in facts if fact.kind == "extent" and fact.axis < 0][:_COMPARED]
+    pairs = [
+        (one, other)
+        for one, other in itertools.combinations(extents, 2)
+        if one.arg == other.arg or (one.axis == other.axis and len(named) < 2)
+    ]
+    for pair in (*itertools.combinations(named, 2), *pairs):
+        yield Fact("equal", node=index, factors=pair)
+        yield from (Fact("less", node=index, factors=sides) for sides in (pair, pair[::-1]))
+
+
 def is_ceiling(condition: Condition) -> bool:
-    """Whether a condition is an upper bound on a size or an attribute.
+    """Whether a condition is an upper bound on a size or an attribute, or bounds one extent by another.
 
     Such a condition needs more evidence: if it is false, the trigger misses real models, which are large.
     """
     sized = condition.fact.kind in ("role", "extent", "size", "product", "rank")
+    if condition.fact.kind in RELATIONS:
+        return True
     bounded = condition.test in ("<=", "==", "in") and not condition.modulus
     limited = condition.fact.kind in ("attribute", "item") and condition.test == "<="
     return limited or (sized and bounded and not isinstance(condition.value, bool))
@@ -162,7 +179,9 @@ def _candidates(
     if UNKNOWN in seen:
         return
     if all(isinstance(value, bool) for value in seen):
-        if len(seen) == 1 and (seen[0] or not KINDS[fact.kind].of_values):
+        if fact.kind in RELATIONS:
+            yield from [(Condition(fact, "==", seen[0]), _RELATION_COST * (2 - seen[0]))] * (len(seen) == 1)
+        elif len(seen) == 1 and (seen[0] or not KINDS[fact.kind].of_values):
             yield Condition(fact, "==", seen[0]), 1.0 if seen[0] or fact.kind == "floating" else 1.2
         return
     if test := _BOUNDS.get(fact.kind):
@@ -172,6 +191,8 @@ def _candidates(
             yield Condition(fact, test, _outwards(bound, test)), 1.1
         return
     cost = 1.2 + len(fact.factors) / 10 if fact.factors else _COSTS.get(fact.kind, 1.0)
+    if fact.kind == "extent" and fact.axis > 0:  # at another rank it is another axis, and explains too much
+        cost *= _FROM_THE_FRONT
     ordered = fact.arg not in edits.AXIS_NUMBERS
     numbers = ordered and all(type(value) in (int, float) for value in seen)
     if ordered and fact.per_axis and all(_whole_numbers(value) for value in seen):
@@ -190,13 +211,20 @@ def _candidates(
         named = False  # most of what was tried fails, so the few that pass are named instead
     if len(seen) == 1:
         yield Condition(fact, "==", seen[0]), cost * (2.5 if isinstance(seen[0], tuple) else 1.1)
-    elif named or len(seen) <= _LONGEST_SET:
+    elif named or (len(seen) <= _LONGEST_SET and _are_special(fact, seen)):
         yield Condition(fact, "in", _sorted(seen)), cost * (1.1 if named else 1.0 + len(seen))
-    if not named and len(seen) > 2:
+    if not named and len(seen) > 2 and _are_special(fact, spared):
         if len(spared) == 1:
             yield Condition(fact, "!=", *spared), cost * 1.6
         elif 1 < len(spared) <= _LONGEST_SET:
             yield Condition(fact, "not in", _sorted(list(spared))), cost * (1 + 0.45 * len(spared))
+
+
+def _are_special(fact: Fact, values: Collection[Any]) -> bool:
+    """Whether a runtime may well have a kernel for each of these values. Other lists are chance."""
+    if fact.kind not in ("role", "extent") or fact.per_axis:
+        return True
+    return len(values) <= 2 and all(type(value) is int and (value <= 4 or value % 8 == 0) for value in values)
 
 
 def _items(value: Any) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from .._dialects import Tag
 from .._judge import Symptom, Verdict
 from .._program import GRADIENT, Program, roles
-from .._program.facts import KINDS, plain
+from .._program.facts import KINDS, OF_LAYOUT, plain
 from .._program.operators import operator_of
 from .finding import Finding
 from .identity import accounts_for, telling
@@ -18,7 +18,6 @@ from .signature import FailureSignature
 from .spellings import by_rank, kernel_of
 from .steps import computes
 
-_LAYOUTS = ("strided", "channels_last", "transposed", "sliced", "broadcast", "offset")
 _KINDS_OF_KERNEL = (
     Tag.CAST | Tag.COMPARISON | Tag.CONVOLUTION | Tag.MATRIX_PRODUCT | Tag.POOL | Tag.SOFTMAX | Tag.REDUCTION
 )
@@ -168,9 +167,9 @@ def _cures(finding: Finding) -> set[object]:
     cures: set[object] = set()
     for each in telling(finding.trigger.conditions):
         kind, arg = each.fact.kind, each.fact.arg
-        if each.value is False:
+        if each.value is False or kind == "requires_grad":
             continue
-        if kind in _LAYOUTS:
+        if kind in OF_LAYOUT:
             cures.add("layout")
         elif kind in ("dtype", "floating") or "dtype" in arg or arg == "to":
             cures.add("dtype")

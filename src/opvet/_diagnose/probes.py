@@ -12,12 +12,14 @@ from dataclasses import replace
 from .._dialects import FEATURES, dialect
 from .._program import GRADIENT, Arg, Layout, Program, Ref, Symbol, dtypes, edits, roles
 from .._program.tensor import Storage
+from .gradients import with_other_gradients
 from .spellings import without_argument
 
 Probes = Iterator[Iterable[Program]]
 
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
 _INTEGERS = ("int32", "int64", "int8", "uint8", "int16")
+_USUAL_EPSILON = 1e-5
 _OPSETS = (11, 13, 18, 21)
 # They follow extents, or make the result random.
 _UNVARIED = frozenset({"kernel_shape", "group", "groups", "num_groups", "stash_type", "dropout_p"})
@@ -113,7 +115,7 @@ def _other_values(program: Program, key: str, value: Arg) -> Iterator[Arg]:
     elif isinstance(value, str):
         options = [word for words in _WORDS if value in words for word in words]
     elif type(value) is float:
-        options = [2 * value, 0.5, 0.0, -value]
+        options = [2 * value, 0.5, 0.0, -value, 1.0, *([_USUAL_EPSILON] if key.startswith("eps") else [])]
     elif isinstance(value, tuple) and value and all(type(item) is int for item in value):
         options = _other_lists(value * (rank - 2) if len(value) == 1 and rank > 3 else value)
         if key == "pads":
@@ -160,6 +162,7 @@ def of_flags(program: Program, few: bool) -> Probes:
             yield [edits.with_fields(program, [name], dynamic=())]
         if tensor.requires_grad:
             yield [edits.with_fields(program, [name], requires_grad=False)]
+    yield from ([other] for other in with_other_gradients(program))
 
 
 def _folded(program: Program) -> int:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from .._judge import Outcome, Verdict
-from .._program import Program
+from .._program import Layout, Program, Tensor, edits
+from .._program.facts import layout_kinds
 from .._program.trigger import Trigger
 from .cached_checker import CachedChecker
 from .causes import shown_cause
@@ -119,7 +120,7 @@ class Search:
         )
         if candidate.same_model and unchanged and candidate.outputs is best.outputs:
             return candidate  # the proposal is about its earlier calls
-        candidate = refitted(candidate)
+        candidate = refitted(_without_idle_strides(candidate, best))
         if not candidate.earlier:
             return candidate
         if candidate.same_model:
@@ -146,3 +147,25 @@ class Search:
         return (
             known.is_kept_by(signature) and signature.signs == known.signs and self._is_still_cured(candidate)
         )
+
+
+def _without_idle_strides(candidate: Program, best: Program) -> Program:
+    """Make an input contiguous once its strides move no element, as on axes of extent 1.
+
+    A kernel may still choose its path by such strides, but no trigger could say that it does.
+    """
+
+    def is_idle(tensor: Tensor | None) -> bool:
+        return (
+            tensor is not None
+            and not tensor.layout.plain
+            and not tensor.layout.block
+            and not layout_kinds(tensor)
+        )
+
+    plain = {
+        name: replace(tensor, data=tensor.values, layout=Layout())
+        for name, tensor in candidate.inputs.items()
+        if is_idle(tensor) and not is_idle(best.inputs.get(name))
+    }
+    return edits.with_inputs(candidate, plain) if plain else candidate

@@ -12,6 +12,7 @@ from .._dialects import dialect
 from .._judge import Mismatch, Outcome, Verdict
 from .._program import Program, Recipe, edits, roles
 from .._program.facts import Fact
+from .._program.resize import FreeExtent
 from .._program.trigger import Condition, Trigger
 from .cached_checker import CachedChecker
 from .gradients import refitted
@@ -37,6 +38,9 @@ class Survey:
         self.samples = [Observation(program, failed=True)]
         self.facts = all_facts(self.samples[0])
         self.unbounded: set[Fact] = set()  # a ceiling on these has given way
+        self.tested: set[Condition] = set()  # whose bounds have been bisected
+        self.variables: dict[object, list[FreeExtent]] = {}  # of the cases for which they were found
+        self._induced: tuple[object, tuple[list[Condition], list[Observation]]] | None = None
         self._known = [trigger for trigger in known if not trigger.matches(program)]  # of other faults
         self._size = cached.size(program) or 0
         self._most_elements = max(_ROOM, _GROWTH * self._size)
@@ -52,7 +56,11 @@ class Survey:
 
     def induced(self, *more: Observation) -> tuple[list[Condition], list[Observation]]:
         """The conditions, and the samples that meet them and pass."""
-        return induce(self.facts, [*self.samples, *more], self.unbounded)
+        samples = [*self.samples, *more]
+        key = [(sample, sample.untied) for sample in samples], set(self.unbounded)
+        if self._induced is None or self._induced[0] != key:
+            self._induced = key, induce(self.facts, samples, self.unbounded)
+        return self._induced[1]
 
     @cached_property
     def _computes(self) -> bool:
@@ -153,6 +161,12 @@ class Survey:
             if tensor.shape == own.shape and own.values.any():
                 for places in (own.values, np.zeros_like(own.values))[: 1 if self.few else None]:
                     yield edits.with_inputs(program, {name: edits.with_values(tensor, places)})
+            # An attribute may name one index, as `padding_idx` does.
+            for node, before in zip(program.nodes, self.program.nodes, strict=False):
+                for key, arg in node.args.items():
+                    if type(arg) is int and arg != before.args.get(key) and key not in edits.AXIS_NUMBERS:
+                        same = edits.with_values(tensor, np.full(tensor.shape, arg))
+                        yield edits.with_inputs(program, {name: same})
 
     def nearest_pass(self, condition: Condition, conditions: Sequence[Condition]) -> Observation | None:
         """The passing case that is closest to meeting the trigger, and misses it on this condition."""

@@ -16,10 +16,9 @@ from typing import Any
 
 from .._errors import did_you_mean
 from .._program import GRADIENT
-from .._program.facts import ANY_OPERAND, KINDS, Fact, plain
-from .._program.trigger import Condition, Trigger
+from .._program.facts import ANY_OPERAND, KINDS, RELATIONS, Fact, plain
+from .._program.trigger import ALWAYS, NO_CONDITION, Condition, Trigger
 
-_ALWAYS = "every case tried"
 _EARLIER = "after an earlier call of "
 _NO_OPERAND = (ANY_OPERAND, "each operand")
 _NAME = r"[A-Za-z_][A-Za-z_0-9]*"
@@ -45,7 +44,9 @@ def _template(text: str) -> re.Pattern[str]:
 
 
 # "attribute" comes last, as a bare name fits whatever the others leave.
-_KINDS = sorted(KINDS.keys() - {"role", "product", "option"}, key=lambda kind: (kind == "attribute", kind))
+_KINDS = sorted(
+    KINDS.keys() - {"role", "product", "option", *RELATIONS}, key=lambda kind: (kind == "attribute", kind)
+)
 _SUBJECTS = [("option", _template("option {arg}"))] + [
     (kind, _template(KINDS[kind].text)) for kind in _KINDS if kind == "attribute" or not KINDS[kind].denial
 ]
@@ -73,12 +74,12 @@ def spell(way: Trigger, ops: Sequence[str]) -> str:
     if len(way.ops) == 1 and set(way.ops[0]) == set(ops):
         parts = own
     elif len(way.ops) == 1:
-        parts = [_step(way, 0, own[0] or _ALWAYS)]
+        parts = [_step(way, 0, own[0] or ALWAYS)]
     else:
         parts = [" -> ".join(_step(way, step, text) for step, text in enumerate(own))]
     if way.earlier:
         parts.append(_EARLIER + ", ".join(way.earlier))
-    return " and ".join(filter(None, parts)) or _ALWAYS
+    return " and ".join(filter(None, parts)) or ALWAYS
 
 
 def _phrases(conditions: Sequence[Condition]) -> Iterator[str]:
@@ -165,7 +166,7 @@ def _conditions(texts: Sequence[str], step: int) -> Iterator[Condition]:
     for text in texts:
         if whole := _SHAPE.fullmatch(text):
             yield from _of_shape(whole["arg"], list(map(int, re.findall("[0-9]+", whole["extents"]))), step)
-        elif text != _ALWAYS:
+        elif text not in (ALWAYS, NO_CONDITION):
             yield _condition(text, step)
 
 
@@ -181,6 +182,8 @@ def _condition(text: str, step: int) -> Condition:
     found = _COMPARISON.fullmatch(text)
     if found is None:
         raise ValueError(f"{text!r} is no condition{_guess(text)}")
+    if compared := _relation(found, step):
+        return compared
     test, value = found["sign"] or found["word"], _value(found["value"])
     if found["word"]:
         value = tuple(map(plain, value)) if isinstance(value, tuple) else (value,)
@@ -193,6 +196,27 @@ def _condition(text: str, step: int) -> Condition:
     factors = tuple(_subject(part, step) for part in _split(found["subject"], "*"))
     fact = Fact("product", node=step, factors=factors) if len(factors) > 1 else factors[0]
     return Condition(fact, test, value, int(found["modulus"] or 0))
+
+
+def _relation(found: re.Match[str], step: int) -> Condition | None:
+    """A comparison of two extents. If a bare name follows ==, only `schemas.bound` can tell."""
+    if not found["sign"] or found["modulus"]:
+        return None
+    try:
+        left, right = (_subject(found[side].strip(), step) for side in ("subject", "value"))
+    except ValueError:
+        return None
+    may_be_text = right.kind == "attribute" and found["sign"] in ("==", "!=")
+    if may_be_text or not {left.kind, right.kind} <= {"extent", "attribute"}:
+        return None
+    return relation(left, found["sign"], right)
+
+
+def relation(left: Fact, sign: str, right: Fact) -> Condition:
+    """The condition that one extent compares so with another."""
+    sides = (right, left) if sign in (">", "<=") else (left, right)
+    fact = Fact("equal" if sign in ("==", "!=") else "less", node=left.node, factors=sides)
+    return Condition(fact, "==", sign in ("==", "<", ">"))
 
 
 def _subject(text: str, step: int) -> Fact:
@@ -212,7 +236,7 @@ def _fact(kind: str, found: re.Match[str], step: int) -> Fact:
 
 def _guess(text: str) -> str:
     subject = re.match(_NAME, text)
-    forms = (form for kind in KINDS.values() for form in (kind.text, kind.denial))
+    forms = (form for kind in _KINDS for form in (KINDS[kind].text, KINDS[kind].denial))
     phrases = [form.format(arg=subject[0] if subject else "self", axis=0) for form in forms]
     guess = did_you_mean(text[:200], phrases, 0.75)
     return guess and f".{guess}"

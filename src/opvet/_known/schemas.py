@@ -13,6 +13,7 @@ from .._errors import UsageError, did_you_mean
 from .._program import Arg, Node, Ref, roles
 from .._program.facts import Fact, plain
 from .._program.trigger import Condition, Trigger
+from .phrases import relation
 
 _OF_ATTRIBUTES = ("attribute", "item", "unequal", "asymmetric")
 
@@ -28,6 +29,11 @@ def _bound(condition: Condition, ops: Sequence[str]) -> Condition:
     value = condition.value
     if condition.fact.kind == "option":
         return replace(condition, value=tuple(map(str, value)) if isinstance(value, tuple) else str(value))
+    named = {role for op in ops for role in _roles(op)}
+    is_extent = condition.fact.arg in named or condition.fact.kind == "extent"
+    if is_extent and value in named and condition.test in ("==", "!="):
+        condition = relation(condition.fact, condition.test, replace(condition.fact, arg=value))
+        value = condition.value
     if condition.fact.kind == "dtype":
         value = tuple(map(_dtype, value)) if isinstance(value, tuple) else _dtype(value)
     return replace(condition, fact=_bound_fact(condition.fact, ops), value=value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,6 +18,7 @@ from .operators import Tag, operator_of
 from .tensor import Storage, Tensor
 
 ANY_OPERAND = "an operand"  # what a fact of values speaks of if it names no argument
+RELATIONS = {"equal": "==", "less": "<"}  # the kinds of fact that compare two extents
 
 
 class Call:
@@ -24,7 +26,7 @@ class Call:
 
     def __init__(self, node: Node, tensors: Mapping[str, Tensor], program: Program) -> None:
         self.node = node
-        self.opsets, self.options = program.opsets, program.options
+        self.program, self.opsets, self.options = program, program.opsets, program.options
         self.operands = {slot: tensors[name] for slot, name in roles.slots(node) if name in tensors}
 
     @cached_property
@@ -65,7 +67,7 @@ class Fact:
     arg: str = ""  # the argument that it reads, such as "weight" or "tensors[1]"; or a role's name
     axis: int = 0  # of an extent, or the place in an attribute
     node: int = 0  # which of a trigger's nodes
-    factors: tuple[Fact, ...] = ()  # of a product
+    factors: tuple[Fact, ...] = ()  # of a product, or the two sides of a relation
     default: Any = field(default=None, compare=False)  # of an attribute that is left out
     per_axis: bool = field(default=False, compare=False)  # the attribute is a list
 
@@ -74,9 +76,9 @@ class Fact:
         return KINDS[self.kind].read(self, call)
 
     def __str__(self) -> str:
-        if self.factors:
+        if self.kind == "product":
             return " * ".join(map(str, self.factors))
-        return KINDS[self.kind].text.format(arg=self.arg or ANY_OPERAND, axis=self.axis)
+        return KINDS[self.kind].text.format(*self.factors, arg=self.arg or ANY_OPERAND, axis=self.axis)
 
     def source(self, node: Node) -> str | None:
         """Python for this fact, over the arguments of an ATen call like `node` by their schema names.
@@ -87,7 +89,8 @@ class Fact:
             return roles.roles_of(node).get(self.arg)
         if self.factors:
             parts = [factor.source(node) for factor in self.factors]
-            return None if None in parts else " * ".join(f"({part})" for part in parts)
+            sign = RELATIONS.get(self.kind, "*")
+            return None if None in parts else f" {sign} ".join(f"({part})" for part in parts)
         operands = "".join(f"{slot}, " for slot in roles.data_slots(node))
         return KINDS[self.kind].source.format(arg=self.arg, axis=self.axis, operands=operands) or None
 
@@ -150,11 +153,11 @@ def _role(fact: Fact, call: Call) -> Any:
     return plain(roles.evaluate_role(call.roles[fact.arg], call.arguments))
 
 
-def _product(fact: Fact, call: Call) -> int:
+def _extents(fact: Fact, call: Call) -> list[int]:
     factors = [factor.read(call) for factor in fact.factors]
     if not all(isinstance(factor, int) for factor in factors):
         raise LookupError(fact)
-    return math.prod(factors)
+    return factors
 
 
 def _operand_dtypes(call: Call) -> set[str]:
@@ -163,6 +166,12 @@ def _operand_dtypes(call: Call) -> set[str]:
 
 def _broadcasts(_: Fact, call: Call) -> bool:
     return len({call.operands[slot].shape for slot in roles.data_slots(call.node)}) > 1
+
+
+def _is_differentiated(fact: Fact, call: Call) -> bool:
+    name, program = dict(roles.slots(call.node))[fact.arg], call.program
+    wanted = [ref.name for node in program.nodes if node.op == GRADIENT for ref in node.args["inputs"]]
+    return name in wanted or name not in program.inputs if wanted else call.operands[fact.arg].requires_grad
 
 
 def layout_kinds(tensor: Tensor) -> tuple[str, ...]:
@@ -266,14 +275,18 @@ KINDS: Mapping[str, FactKind] = {
     "dynamic": _of_operand(
         lambda tensor: bool(tensor.dynamic), "{arg} has a dynamic shape", "{arg} has a static shape"
     ),
-    "requires_grad": _of_operand(
-        lambda tensor: tensor.requires_grad, "{arg} requires a gradient", "{arg} requires no gradient"
-    ),
+    "requires_grad": FactKind(_is_differentiated, "{arg} requires a gradient", "{arg} requires no gradient"),
     "strided": _of_operand(
         lambda tensor: bool(set(layout_kinds(tensor)) - {"offset"}),
         "{arg} is not contiguous",
         "{arg} is contiguous",
         _STRIDED,
+    ),
+    "last axis strided": _of_operand(
+        lambda tensor: tensor.shape[-1] > 1 and tensor.layout.strides(tensor.shape)[-1] != 1,
+        "{arg} is strided along its last axis",
+        "{arg} is dense along its last axis",
+        "({arg}.shape[-1] > 1 and {arg}.stride(-1) != 1)",
     ),
     "channels_last": _of_layout("channels_last", "channels-last", _STRIDED),
     "transposed": _of_layout("transposed", "transposed", _STRIDED),
@@ -295,7 +308,9 @@ KINDS: Mapping[str, FactKind] = {
     "item": FactKind(_item, "{arg}[{axis}]", source="{arg}[{axis} % len({arg})]"),
     "broadcasts": FactKind(_broadcasts, "the operands' shapes differ", "the operands have one shape"),
     "opset": FactKind(lambda _, call: call.opsets[call.node.variant], "opset"),
-    "product": FactKind(_product, ""),
+    "product": FactKind(lambda fact, call: math.prod(_extents(fact, call)), ""),
+    "equal": FactKind(lambda fact, call: operator.eq(*_extents(fact, call)), "{0} == {1}", "{0} != {1}"),
+    "less": FactKind(lambda fact, call: operator.lt(*_extents(fact, call)), "{0} < {1}", "{0} >= {1}"),
     "nan": _holds("NaN", np.isnan),
     "inf": _holds("an infinity", np.isinf),
     "positive inf": _holds("+inf", np.isposinf),
@@ -324,7 +339,7 @@ KINDS: Mapping[str, FactKind] = {
 _OF_CALL = ("mixed kinds", "mixed dtypes", "opset")
 _OF_ANY_OPERAND = ("nan", "inf", "positive inf", "negative inf", "negative", "negative zero", "magnitude")
 _OF_OPERAND = ("floating", "dtype", "constant", "dynamic", "requires_grad", "size", "rank")
-_OF_LAYOUT = ("strided", "channels_last", "transposed", "sliced", "broadcast", "offset")
+OF_LAYOUT = ("strided", "last axis strided", "channels_last", "transposed", "sliced", "broadcast", "offset")
 
 
 def facts_of(call: Call, index: int, defaults: Mapping[str, Arg], settings: frozenset[str]) -> Iterator[Fact]:
@@ -333,7 +348,7 @@ def facts_of(call: Call, index: int, defaults: Mapping[str, Arg], settings: froz
     yield from (Fact("role", name, node=index, per_axis=name in roles.PER_AXIS_ROLES) for name in call.roles)
     if node.op == GRADIENT:  # the rest of an incoming gradient follows from the forward call
         incoming = (slot for slot in call.operands if slot.startswith("grad_outputs"))
-        yield from (Fact(kind, slot, node=index) for slot in incoming for kind in (*_OF_LAYOUT, "nan", "inf"))
+        yield from (Fact(kind, slot, node=index) for slot in incoming for kind in (*OF_LAYOUT, "nan", "inf"))
         return
     yield from (Fact(kind, node=index) for kind in _OF_CALL)
     yield from (Fact("option", key) for key in call.options)
@@ -350,7 +365,7 @@ def facts_of(call: Call, index: int, defaults: Mapping[str, Arg], settings: froz
             )
             if Tag.USERS_KERNEL in operator_of(node).tags:
                 yield from (Fact("power of two", slot, axis, index) for axis in range(-1, -rank - 1, -1))
-            yield from (Fact(kind, slot, node=index) for kind in (*_OF_OPERAND, *_OF_LAYOUT))
+            yield from (Fact(kind, slot, node=index) for kind in (*_OF_OPERAND, *OF_LAYOUT))
             yield from (Fact(kind, slot, node=index) for kind in KINDS if KINDS[kind].of_values)
     if len(roles.data_slots(node)) > 1:
         yield from (Fact(kind, node=index) for kind in _OF_ANY_OPERAND)

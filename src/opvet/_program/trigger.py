@@ -10,10 +10,12 @@ from typing import Any
 
 from . import dtypes
 from .cut import Trace
-from .facts import KINDS, Call, Fact
+from .facts import KINDS, RELATIONS, Call, Fact
 from .graph import GRADIENT, Node, Program
 
 _ARGUMENT = re.compile(r"([A-Za-z_][A-Za-z_0-9]*(\[[0-9]+\])?)?")
+ALWAYS = "every case tried"
+NO_CONDITION = "no condition is known"  # though some cases pass
 _MOST_TRIES = 1 << 20  # of nodes for a trigger's steps, which would be factorial if no links joined them
 
 
@@ -56,7 +58,7 @@ class Condition:
             return (
                 str(fact)
                 if self.value
-                else kind.denial.format(arg=fact.arg or "each operand", axis=fact.axis)
+                else kind.denial.format(*fact.factors, arg=fact.arg or "each operand", axis=fact.axis)
             )
         subject = f"{fact} % {self.modulus}" if self.modulus else str(fact)
         if self.test in ("in", "not in"):
@@ -221,7 +223,7 @@ class Trigger:
             parts = [" -> ".join(steps)]
         if self.earlier:
             parts.append(f"after an earlier call of {', '.join(self.earlier)}")
-        return " and ".join(filter(None, parts)) or "every case tried"
+        return " and ".join(filter(None, parts)) or (NO_CONDITION if self.loose else ALWAYS)
 
     def source(self, node: Node) -> str:
         """A Python predicate on the arguments of an ATen call like `node`, by their schema names.
@@ -281,7 +283,8 @@ def _fact_from(data: Mapping[str, Any]) -> Fact:
         bool(data.get("per_axis")),
     )
     # An argument's name is written into guards, so it must be a name and nothing more.
-    if fact.kind not in KINDS or not _ARGUMENT.fullmatch(fact.arg):
+    sides = fact.kind not in RELATIONS or len(fact.factors) == 2
+    if fact.kind not in KINDS or not sides or not _ARGUMENT.fullmatch(fact.arg):
         raise ValueError(f"a trigger has no fact {fact.kind!r} of {fact.arg!r}")
     return fact
 

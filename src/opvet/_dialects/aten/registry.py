@@ -162,8 +162,10 @@ def _operator(op: str, variant: str) -> AtenOperator:
     own = entry(name)
     tags = own.tags
     with suppress(InvalidProgram):  # a node may name an operator that does not exist
-        if lookup(op, variant).pointwise:
+        if (declared := lookup(op, variant)).pointwise:
             tags |= Tag.ELEMENTWISE
+        if type(axis := declared.defaults.get("dim")) is int:
+            own = replace(own, default_axis=axis)
     if "_foreach_" in op:
         tags |= Tag.ON_LISTS
     if "_backward" in name:

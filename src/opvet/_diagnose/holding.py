@@ -1,0 +1,178 @@
+"""Holding a trigger's conditions against fresh cases, on both sides of each.
+
+The probes change one thing in the smallest case. A walk of random changes gets far from it, and so shows
+which conditions hold only there.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, product
+
+import numpy as np
+
+from .._dialects import FEATURES
+from .._program import Layout, Program, Recipe, edits, resize, roles
+from .._program.facts import KINDS, OF_LAYOUT
+from .._program.trigger import Condition
+from . import probes
+from .induction import Observation, is_ceiling
+from .survey import Survey, filled
+
+_INSIDE, _OUTSIDE = 24, 3  # fresh cases inside the trigger, and just outside each condition
+_FEW_INSIDE, _FEW_OUTSIDE = 4, 1
+_MOST_ELEMENTS = 1 << 20
+_PROPOSALS = 8  # of one change
+_DTYPES = ("float32", "float16", "float64", "int32", "int64", "uint8")
+_VALUES = ((-4.0, 4.0), (-4.0, -0.01), (0.01, 4.0), (-90.0, 90.0))
+_EXTENTS = (1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 32, 40, 64, 70)
+
+
+class Walk:
+    """Draws and runs fresh cases. The same case and backend give the same ones."""
+
+    def __init__(self, survey: Survey, starts: Sequence[Observation]) -> None:
+        """`starts` are failing cases, the most ordinary last."""
+        self._survey, self._failing = survey, list(starts)
+        self._chance = random.Random(0)
+        self._tried = {survey.cached.fingerprint(sample.program) for sample in survey.samples}
+
+    def inside(self, share: float = 1.0) -> Iterator[Observation]:
+        """Cases that are each one change away from a failing one, so a pass tells what the fault needs."""
+        survey = self._survey
+        count = 0 if survey.cached.fatal else _FEW_INSIDE if survey.few else _INSIDE
+        for _ in range(round(count * share)):
+            start = self._chance.choice([*self._failing[:2], *self._failing[-2:] * 3])
+            if sample := self._next(start.program, lambda _: True):
+                yield sample
+                if sample.failed and sample in survey.samples:
+                    self._failing.append(sample)
+
+    def outside(self, condition: Condition, conditions: Sequence[Condition]) -> Iterator[Observation]:
+        """Cases that miss this condition and meet the others. They should all pass."""
+        survey, others = self._survey, [each for each in conditions if each != condition]
+
+        def misses_it_alone(sample: Observation) -> bool:
+            return sample.misses(condition) and not any(map(sample.misses, others))
+
+        starts = [sample for sample in survey.samples if not sample.failed and misses_it_alone(sample)]
+        count = _FEW_OUTSIDE if survey.few else _OUTSIDE
+        if KINDS[condition.fact.kind].of_values:
+            yield from islice(self._on_other_values(misses_it_alone), count)
+            return
+        crossing = (x for start in self._failing[:2] for x in _crossings(start.program, condition))
+        beyond = (x for x in crossing if misses_it_alone(Observation(x, False)) and survey.valid(x))
+        for sample in filter(None, map(survey.judge, islice(beyond, count))):
+            if sample.failed and is_ceiling(condition):
+                survey.unbounded.add(condition.fact)
+            yield sample
+        for _ in range(count if starts else 0):
+            start = self._chance.choice([*starts, *starts[-1:] * len(starts)])
+            # Extents change most often, since a small case passes by luck most easily.
+            if sample := self._next(start.program, misses_it_alone, grows=self._chance.random() < 0.5):
+                yield sample
+                starts.append(sample)
+
+    def _on_other_values(self, wanted: Callable[[Observation], bool]) -> Iterator[Observation]:
+        """The largest failing cases on random values. On a few whole numbers, many faults do not show."""
+        survey = self._survey
+        bases = sorted(self._failing, key=lambda sample: -sample.program.elements)[:2]
+        for seed, (base, (low, high)) in enumerate(product(bases, _VALUES)):
+            program = filled(base.program, Recipe("uniform", seed, low, high))
+            if wanted(Observation(program, False)) and (failed := survey.fails(program)) is not None:
+                yield Observation(program, failed, of_values=True)
+
+    def _next(
+        self, start: Program, wanted: Callable[[Observation], bool], grows: bool = False
+    ) -> Observation | None:
+        survey = self._survey
+        for _ in range(4):
+            change = _other_extent if grows else self._chance.choice(_CHANGES)
+            for program in islice(change(start, self._chance), _PROPOSALS):
+                if wanted(Observation(program, False)) and survey.valid(program):
+                    if (key := survey.cached.fingerprint(program)) in self._tried:
+                        break
+                    self._tried.add(key)
+                    sample = survey.judge(program)
+                    masked = sample and not sample.failed and survey.always_masked(sample.program)
+                    return None if masked else sample
+        return None
+
+
+def _crossings(program: Program, condition: Condition) -> Iterator[Program]:
+    """Changes of a failing case that real models make, and that a narrow condition would leave out."""
+    if is_ceiling(condition):
+        yield from _batched(program)
+        for name, axis in resize.free_axes(program):
+            # All operands grow in step. One that is broadcast may be sent to another kernel.
+            ties = islice(resize.ties(program, name, axis), _PROPOSALS)
+            tie = max(ties, key=lambda tie: len({name for name, _ in tie.axes}) - len(tie.axes) / 100)
+            yield from (
+                resize.resize(program, tie, times * tie.extent)
+                for times in (4, 64, 512)
+                if times * program.elements <= _MOST_ELEMENTS
+            )
+    elif condition.fact.kind in OF_LAYOUT and condition.value is False:
+        name = dict(roles.slots(program.nodes[condition.fact.node])).get(condition.fact.arg, "")
+        if (tensor := program.inputs.get(name)) and (rank := len(tensor.shape)) > 2:
+            swapped = Layout(order=(*range(rank - 3), rank - 2, rank - 3, rank - 1))  # heads and tokens, say
+            padded = Layout(gaps=(*(0,) * (rank - 2), 1, 0))
+            for layout in (swapped, padded):
+                yield edits.with_fields(program, [name], layout=layout, data=tensor.values)
+
+
+def _other_extent(program: Program, chance: random.Random) -> Iterator[Program]:
+    if axes := resize.free_axes(program):
+        name, axis = chance.choice(axes)
+        old = program.inputs[name].shape[axis]
+        near = (old + chance.randrange(1, 17), 2 * old, old + old // 2, 2 * old - 1)
+        yield from resize.resized(program, name, axis, chance.choice(near if old > 16 else _EXTENTS))
+
+
+def _batched(program: Program) -> Iterator[Program]:
+    """With a batch axis on the first operand alone."""
+    for name in roles.data_inputs(program)[:1]:
+        batch = np.stack([program.inputs[name].values] * 2)
+        yield edits.with_fields(program, [name], shape=batch.shape, data=batch, layout=Layout(), dynamic=())
+
+
+def _other_rank(program: Program, chance: random.Random) -> Iterator[Program]:
+    if (rank := edits.highest_rank(program)) < 5:
+        yield from _batched(program) if chance.random() < 0.5 else ()
+        yield from edits.with_axis(program, chance.choice((0, rank)))
+
+
+def _other_layout(program: Program, chance: random.Random) -> Iterator[Program]:
+    if FEATURES[program.dialect].has_strides and program.inputs:
+        name = chance.choice(list(program.inputs))
+        tensor = program.inputs[name]
+        layout = chance.choice(list(edits.layouts(len(tensor.shape))))
+        yield edits.with_fields(program, [name], layout=layout, data=tensor.values)
+
+
+def _other_dtype_of_one(program: Program, chance: random.Random) -> Iterator[Program]:
+    if len(names := roles.data_inputs(program)) > 1:
+        present = [program.inputs[name].dtype for name in names]
+        yield edits.with_dtype(program, [chance.choice(names)], chance.choice([*present * 2, *_DTYPES]))
+
+
+def _any_of(
+    vary: Callable[[Program, bool], probes.Probes],
+) -> Callable[[Program, random.Random], Iterator[Program]]:
+    def change(program: Program, chance: random.Random) -> Iterator[Program]:
+        if groups := list(vary(program, False)):
+            yield from chance.choice(groups)
+
+    return change
+
+
+_CHANGES = (
+    *[_other_extent] * 6,
+    *[_any_of(probes.of_attributes)] * 4,
+    _any_of(probes.of_dtypes),
+    _other_dtype_of_one,
+    _any_of(probes.of_flags),
+    *[_other_layout] * 2,
+    _other_rank,
+)
