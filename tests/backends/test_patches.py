@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import types
 
 import planted
 import pytest
@@ -13,6 +14,7 @@ from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
 from opvet._dialects.aten.record import record
 from opvet._judge import Verdict
+from opvet._report.caselog import text_of
 
 SPOILS = """
 import functools, torch, torch.nn.functional as F
@@ -52,6 +54,8 @@ CALLS = {
     "torch.nn.functional.cross_entropy": (lambda x, y: F.cross_entropy(x, y, reduction="sum"), X[0], PLACES),
     "torch.nn.functional.softmax": (lambda x: F.softmax(x, 1), X),
 }
+in_house = types.ModuleType("in_house")
+in_house.bmm = torch.bmm
 
 
 def written(folder, name, text):
@@ -101,6 +105,17 @@ def test_a_models_call_reaches_a_patch_only_if_its_own_code_does(spoilt):
     ]
     verdicts = [verdict(spoilt, model, X, private=True) for model in reaching + passing]
     assert verdicts == [Verdict.WRONG] * len(reaching) + [Verdict.OK] * len(passing)
+
+
+def test_how_a_call_is_spelt_names_no_module_of_the_users_and_makes_no_other_case():
+    models = [
+        lambda x: torch.bmm(x, x),
+        lambda x: x.bmm(x),
+        lambda x: in_house.bmm(x, x),
+    ]
+    programs = [record(model, [X], private=True).program for model in models]
+    assert [program.nodes[0].via for program in programs] == ["torch.bmm", "torch.Tensor.bmm", ""]
+    assert len(set(map(text_of, programs))) == 1 and "via" not in text_of(programs[0])
 
 
 @pytest.mark.slow

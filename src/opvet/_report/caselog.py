@@ -106,7 +106,7 @@ class CaseLog:
 
 def text_of(program: Program) -> str:
     """A case as the log holds it. The same case gives the same text in every run."""
-    return store.to_text(_without_values(program), recipes_alone=True)
+    return store.to_text(_without_values(_without_spellings(program)), recipes_alone=True)
 
 
 def is_ours(path: Path) -> bool:
@@ -138,6 +138,14 @@ def _lines(run: Path) -> Iterator[bytes]:
             file.readline()
             while (line := file.readline(_LONGEST_LINE)).endswith(b"\n") and file.tell() < _MOST_UNPACKED:
                 yield line
+
+
+def _without_spellings(program: Program) -> Program:
+    """A call is the same case through whichever Python function the model makes it."""
+    if not any(node.via for each in (program, *program.earlier) for node in each.nodes):
+        return program
+    nodes = tuple(replace(node, via="") for node in program.nodes)
+    return replace(program, nodes=nodes, earlier=tuple(map(_without_spellings, program.earlier)))
 
 
 def _without_values(program: Program) -> Program:

@@ -74,6 +74,7 @@ def _named_in(line: str, name: str, scope: Mapping[str, Any]) -> Iterator[str]:
         for part in path[1:]:
             owner = vars(owner).get(part) if isinstance(owner, types.ModuleType) else None
         if isinstance(owner, types.ModuleType):
-            yield f"{owner.__name__}.{last}"
+            if owner.__name__.partition(".")[0] == "torch":  # the names of a user's modules are not stored
+                yield f"{owner.__name__}.{last}"
         elif (path or dot) and path != ["self"] and hasattr(torch.Tensor, last):
             yield f"{METHOD}.{last}"
