@@ -11,15 +11,15 @@ from opvet import guard
 from opvet._pytest import pytest_addoption
 from opvet._pytest.cases import OpvetCase
 
-BACKEND = "backend=None, python=None, preload=(), options=None, strict=False, out=None, time=None"
+BACKEND = "backend=None, python=None, ssh=None, preload=(), options=None, strict=False, out=None, time=None"
 KNOWN = "known=None, write_known=None"
 SIGNATURES = {
     opvet.verify: f"model, inputs=None, *, source=None, {BACKEND}, seed=0, jobs=1, dims=None, "
     f"more_inputs=(), {KNOWN}, "
     "allow_unchecked=(), gradients=False, min_cosine=None",
     opvet.sweep: "*, backend=None, ops=(), dtypes=(), like=None, giant=False, cases=None, shard=None, "
-    "resume=False, ray=None, python=None, preload=(), options=None, strict=False, out=None, time=None, "
-    f"seed=0, jobs=1, {KNOWN}",
+    "resume=False, ray=None, python=None, ssh=None, preload=(), options=None, strict=False, out=None, "
+    f"time=None, seed=0, jobs=1, {KNOWN}",
     opvet.sweep_kernel: "kernel, reference=None, inputs=None, *, accepts=None, only=None, cases=None, "
     f"{BACKEND}, seed=0, jobs=1, {KNOWN}",
     opvet.replay: f"finding, *, {BACKEND}, {KNOWN}",
@@ -46,14 +46,14 @@ NAMES = {
 ATTRIBUTES = {
     opvet.Report: """folder command backend versions environment options preloads precision counts checked_ops
         not_checked findings summary notes seed strict seconds state incomplete details known
-        exit_status ok shortfall errors""",
+        exit_status ok shortfall errors ssh""",
     opvet.FindingRecord: """id verdict stage source ops nodes trigger pattern elements folder repro
         symptom reason case expected actual neighbour switch control rate cases shrunk reaches_output
         needs_earlier_calls private notes known also_in cause variants link""",
     type(opvet.watch()): "report",
     OpvetCase: "check",
 }
-WORKER = "-b --backend --python --preload --option"
+WORKER = "-b --backend --python --ssh --preload --option"
 RUN = f"{WORKER} --operators --strict --out --time --seed --jobs --junit --markdown"
 JUDGED_RUN = f"{RUN} --known --write-known"
 FLAGS = {
@@ -112,5 +112,5 @@ def test_the_plug_in_takes_these_flags():
     parser = pytest.Parser(_ispytest=True)
     pytest_addoption(parser)
     flags = {name for option in parser.getgroup("opvet").options for name in option.names()}
-    names = ("backend", "python", "preload", "option", "strict", "known", "out")
+    names = ("backend", "python", "ssh", "preload", "option", "strict", "known", "out")
     assert flags == {f"--opvet-{name}" for name in names}

@@ -27,6 +27,7 @@ def verify(
     source: Any = None,
     backend: str | None = None,
     python: _Path | None = None,
+    ssh: str | None = None,
     preload: _Path | Iterable[_Path] = (),
     options: Mapping[str, object] | None = None,
     strict: bool = False,
@@ -51,7 +52,7 @@ def verify(
     """
     backend = backend or default_backend(model)
     settings = settings_of(
-        backend, python, preload, options, strict, out, time, seed, jobs, known, write_known
+        backend, python, preload, options, strict, out, time, seed, jobs, known, write_known, ssh
     )
     from ._commands.verify import verify as run
     from ._models.calls import SeveralInputs
@@ -81,6 +82,7 @@ def sweep(
     resume: bool = False,
     ray: str | None = None,
     python: _Path | None = None,
+    ssh: str | None = None,
     preload: _Path | Iterable[_Path] = (),
     options: Mapping[str, object] | None = None,
     strict: bool = False,
@@ -98,7 +100,7 @@ def sweep(
     """
     backend = backend or default_backend(like)
     settings = settings_of(
-        backend, python, preload, options, strict, out, time, seed, jobs, known, write_known
+        backend, python, preload, options, strict, out, time, seed, jobs, known, write_known, ssh
     )
     from ._cases.plan import SweepRequest
     from ._commands.sweep import Distribution
@@ -119,6 +121,7 @@ def sweep_kernel(
     cases: int | None = None,
     backend: str | None = None,
     python: _Path | None = None,
+    ssh: str | None = None,
     preload: _Path | Iterable[_Path] = (),
     options: Mapping[str, object] | None = None,
     strict: bool = False,
@@ -137,7 +140,7 @@ def sweep_kernel(
     `only` has arguments by name: these replace the example's, and no other values or extents are tried.
     """
     settings = settings_of(
-        backend or "torch", python, preload, options, strict, out, time, seed, jobs, known, write_known
+        backend or "torch", python, preload, options, strict, out, time, seed, jobs, known, write_known, ssh
     )
     from ._commands.kernel import KernelRequest
     from ._commands.kernel import sweep_kernel as run
@@ -152,6 +155,7 @@ def replay(
     *,
     backend: str | None = None,
     python: _Path | None = None,
+    ssh: str | None = None,
     preload: _Path | Iterable[_Path] = (),
     options: Mapping[str, object] | None = None,
     strict: bool = False,
@@ -162,14 +166,16 @@ def replay(
 ) -> Report:
     """Run a finding's folder again, or all the findings of a run's. Raises UsageError for bad input.
 
-    `backend` and `options` default to the stored ones. `python` and `preload` never do: they are code.
+    `backend` and `options` default to the stored ones. `python`, `ssh` and `preload` never do.
     """
     from ._commands.replay import replay as run
     from ._report.saved import load_saved
 
     saved = load_saved(Path(finding))
     backend = backend or saved.target.name
-    settings = settings_of(backend, python, preload, options, strict, out, time, 0, 1, known, write_known)
+    settings = settings_of(
+        backend, python, preload, options, strict, out, time, 0, 1, known, write_known, ssh
+    )
     with without_cpp_warnings():
         return run(saved, settings)
 
@@ -284,6 +290,7 @@ def settings_of(
     jobs: int = 1,
     known: _Path | None = None,
     write_known: _Path | None = None,
+    ssh: str | None = None,
 ) -> Settings:
     """The `Settings` for the shared keywords. The time budget starts now."""
     started = monotonic()
@@ -291,6 +298,6 @@ def settings_of(
     from ._session.session import Settings
 
     preloads = [preload] if isinstance(preload, str | os.PathLike) else preload
-    spec = BackendSpec.parse(backend, python, preloads, options)
+    spec = BackendSpec.parse(backend, python, preloads, options, ssh)
     folder, listed, written = (None if path is None else Path(path) for path in (out, known, write_known))
     return Settings(spec, strict, folder, time, seed, jobs, started, None, listed, written)

@@ -12,6 +12,10 @@ class NoCases(UsageError):
     """What a sweep was narrowed to leaves nothing to check on this backend."""
 
 
+class Unreachable(UsageError):
+    """The host of --ssh never answered, or its interpreter did not run."""
+
+
 class InvalidProgram(Exception):
     """The reference refuses a Program: no backend is obliged to run it."""
 
@@ -26,6 +30,10 @@ class OutOfTime(Exception):
 
 class Lost(OutOfTime):
     """The backend no longer answers, as when a phone is unplugged. Checking ends as if the time had."""
+
+
+class HostLost(Lost):
+    """The host of --ssh answered at first, and then stayed away. That says nothing about the backend."""
 
 
 def first_line(error: BaseException, limit: int = 300) -> str:

@@ -113,7 +113,7 @@ def test_only_an_open_ended_run_passes_when_it_is_cut_short(open_ended, ending, 
 
 def test_our_own_failure_keeps_the_findings_and_stops_the_workers(tmp_path):
     with pytest.raises(ZeroDivisionError), session_in(tmp_path, jobs=2) as session:
-        processes = [checker.worker._process for checker in session.checkers]
+        processes = [checker.worker.channel.child.process for checker in session.checkers]
         session.adopt(finding())
         raise ZeroDivisionError
     assert [process.poll() is not None for process in processes] == [True, True]

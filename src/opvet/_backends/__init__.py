@@ -1,7 +1,8 @@
 """Backends, each in a process of its own."""
 
+from .channel import Died, Hung
 from .description import Description
-from .process import Died, Hung, Worker
+from .process import Worker
 from .registry import BackendSpec, backend_names, install_hint
 from .worker.messages import Reply, ReplyStatus
 

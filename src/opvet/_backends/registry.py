@@ -15,6 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from .._errors import UsageError, did_you_mean
+from .ssh import command
 from .worker.adapters import ort_providers
 
 # Each has an adapter of the same name in `worker/adapters`. The text says how to install its runtime.
@@ -52,7 +53,8 @@ def install_hint(spec: BackendSpec) -> str:
     if spec.name == "onnxruntime":
         hint = f"pip install {ort_providers.packages(spec.device)}"
     # A bare `pip` may be that of another environment, such as the one under test.
-    return hint.replace("pip install", f"{shell_word(spec.python)} -m pip install")
+    hint = hint.replace("pip install", f"{shell_word(spec.python)} -m pip install")
+    return f"on {spec.ssh}, {hint}" if spec.ssh else hint
 
 
 def shell_word(text: str) -> str:
@@ -79,6 +81,7 @@ class BackendSpec:
     python: str = sys.executable
     preloads: tuple[str, ...] = ()  # absolute paths, or module names
     options: Mapping[str, str] = field(default_factory=dict)
+    ssh: str = ""  # the host that it runs on, where `python` then lies; empty for this machine
 
     @staticmethod
     def parse(
@@ -86,8 +89,9 @@ class BackendSpec:
         python: str | os.PathLike[str] | None = None,
         preloads: Iterable[str | os.PathLike[str]] = (),
         options: Mapping[str, object] | None = None,
+        ssh: str | None = None,
     ) -> BackendSpec:
-        """From `--backend`, `--python`, `--preload` and `--option`. Raises UsageError."""
+        """From `--backend`, `--python`, `--preload`, `--option` and `--ssh`. Raises UsageError."""
         name, _, device = backend.partition(":")
         if name not in _BUILT_IN and name not in _plug_ins():
             names = backend_names()
@@ -97,10 +101,22 @@ class BackendSpec:
                 "a colon, as in torch:cuda. `opvet backends` shows which are usable here."
             )
         settings = {key: str(value) for key, value in (options or {}).items()}
-        return BackendSpec(name, device, _interpreter(python), tuple(map(_preload, preloads)), settings)
+        host = "" if ssh is None else command.checked_host(ssh)
+        interpreter = _remote_interpreter(python) if host else _interpreter(python)
+        return BackendSpec(name, device, interpreter, tuple(map(_preload, preloads)), settings, host)
 
     def __str__(self) -> str:
         return f"{self.name}:{self.device}" if self.device else self.name
+
+    @property
+    def interpreter(self) -> str:
+        """Its Python, as words for an error message."""
+        return f"{self.python} on {self.ssh}" if self.ssh else self.python
+
+    def require_local(self, what: str, instead: str) -> None:
+        """Raise UsageError if it runs on another machine. `instead` is a sentence that says what to do."""
+        if self.ssh:
+            raise UsageError(f"{what} does not work with --ssh. {instead}")
 
     @property
     def adapter(self) -> str:
@@ -129,6 +145,12 @@ def _interpreter(python: str | os.PathLike[str] | None) -> str:
             f"--python {python} is not a program. Name an interpreter, such as .venv/bin/python."
         )
     return os.path.abspath(found)  # not resolved: a virtual environment's interpreter is a link
+
+
+def _remote_interpreter(python: str | os.PathLike[str] | None) -> str:
+    path = command.PYTHON if python is None else os.fspath(python)
+    command.program_word(path)  # which refuses a bad one before anything starts
+    return path
 
 
 def _preload(preload: str | os.PathLike[str]) -> str:

@@ -19,7 +19,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .._errors import UsageError, first_line
+from .._errors import HostLost, UsageError, first_line
 from .._report.text import printable
 from .._tuning import tune_process
 from .._version import __version__
@@ -93,6 +93,8 @@ def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
             raise
         except UsageError as error:
             status, message = 2, str(error)
+        except HostLost as error:
+            status, message = 3, str(error)
         except KeyboardInterrupt:
             status, message = 3, "interrupted."
         except (Exception, SystemExit) as error:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .._errors import UsageError
-from .options import Backend, Option, Preload, Python, pairs
+from .options import Backend, Option, Preload, Python, Ssh, pairs
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -25,6 +25,7 @@ def backends(
     backend: Backend = None,
     check: Check = None,
     python: Python = None,
+    ssh: Ssh = None,
     preload: Preload = None,
     option: Option = None,
 ) -> None:
@@ -39,12 +40,12 @@ def backends(
     if check is not None:
         if backend not in (None, check):
             raise UsageError(f"--check {check} names the backend already. Leave out --backend.")
-        raise typer.Exit(_check(BackendSpec.parse(check, python, preload or (), options)))
+        raise typer.Exit(_check(BackendSpec.parse(check, python, preload or (), options, ssh)))
     from .._commands.backends.listing import survey
     from .terminal import print_backends
 
     names = [backend] if backend else backend_names()
-    found = survey([BackendSpec.parse(name, python, preload or (), options) for name in names])
+    found = survey([BackendSpec.parse(name, python, preload or (), options, ssh) for name in names])
     if backend and isinstance(problem := next(iter(found.values())), str):
         raise UsageError(problem)
     print_backends(found, details=bool(backend))

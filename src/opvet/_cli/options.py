@@ -35,6 +35,10 @@ Python = Annotated[
     str | None,
     _option("--python", metavar="PATH", help="Run the backend in this interpreter. It needs no opvet."),
 ]
+Ssh = Annotated[
+    str | None,
+    _option("--ssh", metavar="HOST", help="Run the backend on that machine. --python is then a path there."),
+]
 Preload = Annotated[
     list[str] | None,
     _option("--preload", metavar="FILE_OR_MODULE", help="Import this in the backend's process. Repeatable."),
@@ -59,6 +63,7 @@ class Shared:
     started: float  # no option: when `main` began, from which the budget counts
     backend: Backend = None
     python: Python = None
+    ssh: Ssh = None
     preload: Preload = None
     option: Option = None
     operators: Operators = None
@@ -89,7 +94,7 @@ class Shared:
         from .._backends import BackendSpec
 
         options = pairs("--option", self.option, "KEY=VALUE")
-        return BackendSpec.parse(self.backend or default, self.python, self.preload or (), options)
+        return BackendSpec.parse(self.backend or default, self.python, self.preload or (), options, self.ssh)
 
     def run(self, command: Callable[["Settings"], Report], backend: "BackendSpec") -> NoReturn:
         """Run a command under a progress bar, print its summary, and exit with its status."""

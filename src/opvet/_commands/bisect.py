@@ -54,6 +54,8 @@ class _NotThere(Exception):
 
 def bisect(saved: Saved, package: str, within: str, settings: Settings) -> Report:
     """Find the faulty releases of each finding, and store them with it. `within` limits those tried."""
+    instead = "Install each release in an environment there, and name it to `opvet replay` with --python."
+    settings.backend.require_local("bisect", instead)
     package, wanted = _parsed(package, within)
     if not saved.findings:
         raise UsageError(f"{saved.folder} holds no findings, so there is nothing to bisect.")

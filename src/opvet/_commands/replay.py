@@ -89,7 +89,9 @@ def _export_again(finding: Finding, session: Session) -> Finding:
             finding, outcome=compare_parts(finding.program, origin.program, session.checker.results)
         )
     backend = session.settings.backend
-    exporter = replace(origin.exporter, python=backend.python, preloads=backend.preloads)
+    exporter = origin.exporter  # which stays on this machine under --ssh, as it does in `verify`
+    if not backend.ssh:
+        exporter = replace(exporter, python=backend.python, preloads=backend.preloads)
     with Checker(Worker(exporter), session.deadline) as checker:
         outcome, _ = run_again(replace(finding, program=origin.program), checker)
         return replace(finding, outcome=outcome, origin=replace(origin, description=checker.backend))

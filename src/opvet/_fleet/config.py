@@ -71,6 +71,7 @@ class SweepConfig:
         backend = self.backend
         given = [
             ("-b", backend.name),
+            ("--ssh", backend.ssh),
             ("--python", backend.python),
             *(("--preload", preload) for preload in backend.preloads),
             *(("--option", f"{key}={value}") for key, value in backend.options.items()),

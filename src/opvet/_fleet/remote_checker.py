@@ -62,12 +62,13 @@ class RemoteChecker:
 
     def __init__(self) -> None:
         self._folder = ""
+        self._run_ends = math.inf
 
     def start(self, spec: BackendSpec, operators: bytes = b"") -> Description | str:
         """The backend's description, or why it cannot be used here. See `pack_operators`."""
         try:
             unpack_operators(operators)
-            self._checker = Checker(Worker(spec))
+            self._checker = Checker(Worker(spec, lambda: self._run_ends))
             with collecting_rarely():
                 import_reference(spec)
             return self._checker.backend
@@ -112,6 +113,7 @@ class RemoteChecker:
         call: RemoteCall = pickle.loads(message)
         checker = self._checker
         checker.deadline, checker.patience = time.monotonic() + call.seconds, call.patience
+        self._run_ends = checker.deadline
         try:
             if call.fresh:
                 checker.restart()
@@ -125,7 +127,7 @@ class RemoteChecker:
 
     def build(self, builds: Sequence[Callable[[], Program | None]]) -> dict[int, tuple[Program | None, str]]:
         """Build a sweep's cases, each with its text for the case log. One that fails is left out."""
-        built = {}
+        built: dict[int, tuple[Program | None, str]] = {}
         with isolation.within(lambda: self._checker.deadline):
             for index, build in enumerate(builds):
                 with contextlib.suppress(Exception):  # the sweep builds it again, and reports the error

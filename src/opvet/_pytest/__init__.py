@@ -16,6 +16,7 @@ UNCHECKED = pytest.StashKey[bool]()  # a test has the fixture, and has yet to ca
 _OPTIONS = {
     "backend": ("NAME[:DEVICE]", "The backend to check, such as torch:cuda."),
     "python": ("PATH", "Run the backend in this interpreter."),
+    "ssh": ("HOST", "Run the backend on that machine. --opvet-python is then a path there."),
     "known": ("FILE", "Known failures, which become strict xfails."),
     "out": ("DIR", "Keep each test's run in a folder under this one."),
 }

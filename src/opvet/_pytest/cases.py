@@ -27,7 +27,7 @@ from .._report.text import printable
 from .._session.session import Session
 from . import UNCHECKED
 
-_SETTINGS = ("python", "preload", "options", "time", "out", "known")
+_SETTINGS = ("python", "ssh", "preload", "options", "time", "out", "known")
 
 
 @dataclass(frozen=True, eq=False)

@@ -94,9 +94,11 @@ def _overridden(keywords: Mapping[str, Any], config: pytest.Config) -> dict[str,
     settings = [text.partition("=") for text in option.opvet_option]
     if not all(key and equals for key, equals, _ in settings):
         raise UsageError("--opvet-option takes KEY=VALUE. Write both parts, joined by '='.")
+    python, is_remote = option.opvet_python, option.opvet_ssh or keywords.get("ssh")
     given = {
         "backend": option.opvet_backend,
-        "python": option.opvet_python and _file_in(folder, option.opvet_python),
+        "python": python if is_remote or not python else _file_in(folder, python),
+        "ssh": option.opvet_ssh,
         "known": option.opvet_known and folder / option.opvet_known,
         "out": option.opvet_out and folder / option.opvet_out,
         "strict": option.opvet_strict,

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
+from .._backends.ssh.command import repro_command
 from .record import FindingRecord, Report, RunState
 from .text import flags
 
@@ -37,7 +38,7 @@ def next_steps(report: Report) -> list[Advice]:
         use = "a test to paste" if "kernels" in report.details else "a bug report to send"
         words = f"To see a fault without opvet, run its repro. The {beside} beside it is {use}:"
         words = "To see the loss without opvet, run its repro:" if first.stage == "precision" else words
-        steps.append(Advice(words, f"python {_quoted(report.folder / first.repro)}"))
+        steps.append(Advice(words, _running(report, first)))
     if (report.details.get("model", {}).get("precision") or {}).get("avoided") and not report._ruling:
         steps.append(Advice(f"Before you move the model to another backend, {_KEEP_WIDE}"))
     steps += _completing(report)
@@ -105,7 +106,8 @@ def _workarounds(report: Report, findings: Sequence[FindingRecord]) -> list[Advi
         words = (
             "To work around it in a PyTorch program, write guards, and add `import guards` to the program:"
         )
-        found.append(Advice(words, f"opvet guard {_quoted(report.folder)} -o guards.py"))
+        run = [os.fspath(report.folder), *_host(report)]
+        found.append(Advice(words, shlex.join(["opvet", "guard", *run, "-o", "guards.py"])))
     words = "To work around it in an .onnx or .pt2 model, rewrite the faulty nodes:"
     return found or [Advice(words, _command(report, ["repair", "MODEL", "-o", "FIXED"]))]
 
@@ -178,8 +180,23 @@ def _command(report: Report, words: Sequence[str], options: dict[str, str] | Non
     operators = [word for file in report._operators for word in ("--operators", os.fspath(file))]
     seed = ["--seed", str(report.seed)] if report.seed else []
     strict = ["--strict"] if report.strict else []
-    start = shlex.join(["opvet", *words, "-b", report.backend, *python, *operators, *seed, *strict])
+    start = shlex.join(
+        ["opvet", *words, "-b", report.backend, *_host(report), *python, *operators, *seed, *strict]
+    )
     return f"{start} {flags(options or report.options, report.preloads)}".rstrip()
+
+
+def _host(report: Report) -> list[str]:
+    return ["--ssh", report.ssh] if report.ssh else []
+
+
+def _running(report: Report, finding: FindingRecord) -> str:
+    """The command that runs a repro on the machine that has the fault."""
+    script = report.folder / finding.repro
+    if not (report.ssh and finding.stage == "runtime"):
+        return f"python {_quoted(script)}"
+    # With a full path, scp takes no colon in it for a host's.
+    return repro_command(os.path.abspath(script.parent), report.ssh, report._python)
 
 
 def _quoted(path: PurePath) -> str:

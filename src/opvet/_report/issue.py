@@ -52,7 +52,7 @@ def _reproducing(files: Mapping[str, bytes]) -> list[str]:
         needs = ", ".join(
             code_span(name)
             for name in files
-            if name.endswith((".onnx", ".npz")) or name.startswith(("kernel_", "kernel."))
+            if name.endswith((".onnx", ".npz", ".zip")) or name.startswith(("kernel_", "kernel."))
         )
         how = "It exits 1 while the fault is there, 0 once it is gone, and 2 if it could not run."
         parts += ["## To reproduce", f"Run `repro.py`{f' with {needs} beside it' if needs else ''}. {how}"]

@@ -18,8 +18,11 @@ _NOT_JUDGED = {"unsupported": "the backend declined", "undecided": "opvet could 
 def overview(report: Report) -> dict[str, list[str]]:
     """Lines by label. They may hold anyone's text."""
     versions = f" ({releases(report.versions)})" if report.versions else ""
+    machine = report.environment
+    system = f": {machine['os']}, Python {machine['python']}" if {"os", "python"} <= {*machine} else ""
+    host = f"on {report.ssh}{system}" if report.ssh else ""
     labelled = {
-        "Backend": [f"{report.backend}{versions}", flags(report.options, report.preloads)],
+        "Backend": [f"{report.backend}{versions}", host, flags(report.options, report.preloads)],
         "Checked": [checked(report), *(line for line in report.summary if line not in report._gaps)],
         "Precision": list(report._precision_in_words),
         "Not checked": [*report._gaps, *_unchecked_cases(report)],

@@ -94,6 +94,7 @@ class Report:
     seconds: float
     state: str  # "running", "finished", "out of time", "interrupted", "backend lost" or "failed"
     incomplete: bool  # whether it stopped short of what it was asked to check
+    ssh: str = ""  # the host that the backend ran on; empty for this machine
     shortfall: str = ""  # what is missing then, if `state` does not say
     errors: tuple[Mapping[str, Any], ...] = ()  # of opvet's own, after which the run went on
     details: Mapping[str, Any] = field(default_factory=dict)  # a command's own sections
@@ -146,6 +147,7 @@ def as_json(report: Report) -> dict[str, Any]:
             "environment": report.environment,
             "options": report.options,
             "preloads": report.preloads,
+            "ssh": report.ssh,
             "precision": report.precision,
         },
         "seed": report.seed,

@@ -1,6 +1,6 @@
 """Proof that this user, on this machine, chose the code that a stored run names.
 
-A run's interpreter, preloads and options are code, and a run's folder may come from a stranger. So they
+A run's host, interpreter, preloads and options are code, and a run's folder may come from a stranger. So they
 are stored with a keyed digest, whose key never leaves the user's own state folder.
 """
 
@@ -34,7 +34,8 @@ def is_own(target: Target) -> bool:
 
 
 def _digest(key: bytes, target: Target) -> str:
-    message = json.dumps([target.name, target.python, target.preloads, sorted(target.options.items())])
+    named = [target.name, target.python, target.preloads, sorted(target.options.items())]
+    message = json.dumps([*named, target.ssh] if target.ssh else named)
     return hmac.new(key, message.encode(), "sha256").hexdigest()
 
 

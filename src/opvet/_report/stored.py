@@ -80,6 +80,7 @@ def save_facts(finding: Finding, target: Target, folder: Path, others: Iterable[
             "options": target.options,
             "preloads": target.preloads,
             "python": target.python,
+            "ssh": target.ssh,
             "seal": target.seal or seal_of(target),  # another run's seal is kept, never replaced by ours
         },
         "files": sorted({*_PROGRAM_FILES, *([SEEN_FILE] if seen else []), *others} - {FINDING_FILE}),
@@ -154,6 +155,7 @@ def read_target(backend: Mapping[str, Any]) -> Target:
         all_typed(backend["preloads"], str),
         typed(backend.get("python", ""), str),
         seal=typed(backend.get("seal", ""), str),
+        ssh=typed(backend.get("ssh", ""), str),
     )
 
 

@@ -25,6 +25,7 @@ class Target:
     seal: str = ""  # as stored: see `seal.is_own`
     exports: bool = False  # whether it is an exporter; not stored
     notes: tuple[str, ...] = ()  # for the report of a run on it; not stored
+    ssh: str = ""  # the host that it ran on, where `python` lies
 
     @staticmethod
     def of(spec: BackendSpec, description: Description | None) -> Target:
@@ -36,11 +37,12 @@ class Target:
             {key: str(value) for key, value in known.environment.items()},
             dict(spec.options),
             spec.preloads,
-            "" if spec.python == BackendSpec.python else spec.python,
+            "" if spec.python == BackendSpec.python and not spec.ssh else spec.python,
             known.script,
             known.patience,
             exports=known.exports,
             notes=(*map(str, known.notes), *notes_on_witness(spec, known.dialect)),
+            ssh=spec.ssh,
         )
 
     @property

@@ -17,7 +17,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import FrameType
 
-from .._backends.registry import shell_word
+from .._backends.registry import BackendSpec, shell_word
 from .._errors import UsageError
 
 # Prints the folders or the file of a module, without importing it. An editable install is found too.
@@ -34,8 +34,9 @@ _OPVET = Path(__file__).parents[1]
 class PackageLender:
     """The last of the import system's finders, while its `with` block lasts."""
 
-    def __init__(self, python: str) -> None:
-        self._python = python
+    def __init__(self, backend: BackendSpec) -> None:
+        self._is_remote = bool(backend.ssh)  # another machine lends nothing
+        self._python = sys.executable if self._is_remote else backend.python
         self._places: dict[str, list[Path]] = {}  # of each module that was asked for, in order
         self._lent: set[str] = set()
         own = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
@@ -83,9 +84,10 @@ class PackageLender:
         failure = str(error).partition(" Fix it ")[0]
         missing = (cause.name or "").partition(".")[0]
         if self._python == sys.executable:
+            other = ", or name the interpreter that has it with --python"
+            cure = " too, since the reference runs on this machine" if self._is_remote else other
             raise UsageError(
-                f"{failure} It ran in {sys.executable}. Install the package there, or name the interpreter "
-                "that has it with --python."
+                f"{failure} It ran in {sys.executable}. Install the package there{cure}."
             ) from error
         if not (self._places.get(missing) or isinstance(cause, metadata.PackageNotFoundError)):
             return

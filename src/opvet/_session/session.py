@@ -28,6 +28,7 @@ from .._report.log import save_log
 from .._report.page import PAGE_FILE, is_page, write_page
 from .._report.record import Report, RunState
 from .._report.target import Target
+from .._report.text import counted
 from .._report.writable import Output, require_nothing_lost, require_writable
 from .alarm import alarm
 from .own_errors import Activity, OwnErrors
@@ -101,9 +102,9 @@ class Session:
         with contextlib.ExitStack() as stack:
             self._claim(stack.enter_context(self._folder.claimed()))
             stack.callback(self._stop_workers)
-            self._packages = stack.enter_context(PackageLender(self.settings.backend.python))
+            self._packages = stack.enter_context(PackageLender(self.settings.backend))
             for _ in range(self.settings.jobs if self._local else 0):
-                self.checkers.append(Checker(Worker(self.settings.backend), self.deadline))
+                self.checkers.append(Checker(self.new_worker(), self.deadline))
             if self._isolated:
                 stack.enter_context(isolation.isolating(lambda: self.deadline))
             self._held = stack.pop_all()
@@ -115,6 +116,7 @@ class Session:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
         try:
+            error = self._with_connections(error)
             state = self._ending(error)
             self._state = state
             self._cancel()
@@ -146,6 +148,9 @@ class Session:
     def checker(self) -> Checker:
         """The first worker's checker, which is all that most commands need."""
         return self.checkers[0]
+
+    def new_worker(self) -> Worker:
+        return Worker(self.settings.backend, lambda: self.deadline)
 
     @property
     def left_of_step(self) -> str:
@@ -280,6 +285,17 @@ class Session:
                 self.shortfall = self.shortfall or "the known failures could not be written"
             self._notes |= dict.fromkeys(notes)
 
+    def _with_connections(self, error: BaseException | None) -> BaseException | None:
+        """What ended the run. An optional step may have taken the loss of a host for the end of its time."""
+        workers = [checker.worker for checker in self.checkers]
+        if loss := next((worker.loss for worker in workers if worker.loss), ""):
+            return Lost(loss) if error is None or isinstance(error, OutOfTime | UsageError) else error
+        if cuts := sum(worker.cuts for worker in workers):
+            self.note(
+                f"The connection broke off {counted(cuts, 'time')}, and what was under way was repeated."
+            )
+        return error
+
     def _ending(self, error: BaseException | None) -> RunState:
         if self._overran and error is not None:
             return RunState.FINISHED if self.checks_are_done else RunState.OUT_OF_TIME
@@ -349,6 +365,7 @@ class Session:
                 summary=(*self.summary, *self.gaps),
                 _gaps=tuple(self.gaps),
                 _python=target.python,
+                ssh=target.ssh,
                 _operators=tuple(_custom.FILES),
                 notes=(*self._notes, *target.notes, *self.errors.notes),
                 errors=tuple(self.errors.entries),

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from ..._dialects import Evaluation, dialect, isolation
-from ..._errors import InvalidProgram, Lost, NoReference, OutOfTime, UsageError
+from ..._errors import HostLost, InvalidProgram, Lost, NoReference, OutOfTime, UsageError
 from ..._program import Program, dtypes
 from ..._program.sequence import calls_of
 from .. import Description, Died, Hung, Reply, ReplyStatus, Worker
+from ..ssh.remote import MOST_CUTS
 from ..worker.messages import BatchRequest, RunRequest, RunSettings
 from .exports import evaluated, exported_graph
 from .health import Health
@@ -49,6 +50,7 @@ class Runner:
         self._sharing = Sharing()
         self._health = Health(self._run_aside, self.restart)
         self._breaking: set[tuple[str, ...]] = set()  # the operators of cases that broke a new process too
+        self._reruns = 0  # of the current case, after lost connections
         self._spare: Worker | None = None  # started ahead, for the next restart
 
     def close(self) -> None:
@@ -74,15 +76,15 @@ class Runner:
 
     def restart(self) -> None:
         """Have the next case run in a new process."""
-        self.worker.stop()
+        self.worker.end()
         if self._spare:
             try:
                 self._spare.describe()
             except UsageError as error:
                 raise Lost(f"{self.worker.spec} did not start again. {error}") from error
             self.worker, self._spare = self._spare, self.worker
-        elif (backend := self.worker.description) and backend.device == "cpu":
-            # More restarts are likely to follow. Only a CPU is sure to have room for a second process.
+        elif (backend := self.worker.description) and backend.device == "cpu" and not self.worker.spec.ssh:
+            # More restarts are likely to follow. Only our CPU is sure to have room for a second process.
             self._spare = Worker(self.worker.spec)
         for worker in (self.worker, self._spare):
             if worker:
@@ -133,10 +135,12 @@ class Runner:
         """Run the Program's earlier calls, then itself, or `case` in its place. `longer` adds patience."""
         if case is None and expected and self.backend.reuses and (calls := calls_of(program)):
             return self._run_calls(calls, expected, settings)
-        is_used = bool(self.ops_run)
+        is_used, cuts = bool(self.ops_run), self.worker.cuts
         for earlier in program.earlier:
             self._run(earlier, dialect(earlier.dialect).evaluate(earlier), settings)
         reply = self._send(self._prepare(program, expected, settings, case), longer)
+        if self.worker.cuts > cuts and (program.earlier or (reply.status is ReplyStatus.HUNG and not case)):
+            return self._after_cut(lambda: self._run(program, expected, settings, case, longer))
         if reply.spoilt and is_used and not (case and case.get("reuse")):
             return self._blamed(program, reply, lambda: self._run(program, expected, settings, case, longer))
         return reply
@@ -145,6 +149,17 @@ class Runner:
         """Run one case. If an error leaves the device broken, the next gets a new process."""
         reply = self._await(case.program, case.patience + longer, partial(self.worker.ask, case.request))
         return replace(reply, spoilt=True) if self._health.is_in_doubt(reply) and self._mends() else reply
+
+    def _after_cut(self, run_again: Callable[[], Reply]) -> Reply:
+        """A new process ran the case without its earlier calls, or was slow since it had to load again."""
+        if self._reruns == MOST_CUTS:
+            raise HostLost(f"the connection to {self.worker.spec.ssh} broke off {MOST_CUTS} times in a row.")
+        self._reruns += 1
+        try:
+            self.restart()
+            return run_again()
+        finally:
+            self._reruns -= 1
 
     def _mends(self) -> bool:
         return not self.backend.exports and self._health.restarts(self.backend.dialect)
@@ -197,7 +212,7 @@ class Runner:
                     doubted = None
         except BaseException:
             if not stopped:
-                self.worker.stop()  # replies are left in the pipe
+                self.worker.end()  # replies are left in the pipe
             raise
         return replies
 
@@ -224,7 +239,7 @@ class Runner:
         case = {**(case or dialect(program.dialect).encode(program, expected)), "sizes": sizes}
         if patched := self.backend.script.get("patched"):
             case = {**dialect(program.dialect).with_patches(program, case, patched.split())}
-        case = self._sharing.shared(case | case_hints(program), self.worker)
+        case = self._sharing.shared({**case, **case_hints(program)}, self.worker)
         patience = (self.patience or self.backend.patience) * (1 + len(program.nodes) / 20)
         patience += (program.elements + sum(sizes)) / _ELEMENTS_A_SECOND
         options = {**self._own_options(program), **settings.get("options", {})}
@@ -235,7 +250,7 @@ class Runner:
         return {key: text for key, text in program.options.items() if text in self.backend.axes.get(key, ())}
 
     def _await(self, program: Program | None, patience: float, wait: Callable[[float], Reply]) -> Reply:
-        left = self._time_left()
+        left, cuts = self._time_left(), self.worker.cuts
         try:
             reply = wait(min(patience, left))
         except Hung as error:
@@ -250,6 +265,8 @@ class Runner:
             return Reply(ReplyStatus.DIED, str(error), retryable=error.killed)
         if reply.status is ReplyStatus.LOST:
             raise Lost(reply.reason)
+        if self.worker.cuts > cuts:
+            self._forget()
         self.ops_run.update(program.ops if program else ())
         if program and program.elements <= _HISTORY_ELEMENTS:
             self.history.append(program)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from ..._backends import BackendSpec, Worker
-from ..._errors import UsageError
+from ..._errors import Unreachable, UsageError
 from ..._report.target import Target
 
 
@@ -23,6 +23,8 @@ def survey(specs: Sequence[BackendSpec]) -> dict[str, Target | str]:
         for name, worker in workers.items():
             try:
                 found[name] = Target.of(worker.spec, worker.describe())
+            except Unreachable:
+                raise
             except UsageError as error:
                 found[name] = str(error)
     return {str(spec): found[str(spec)] for spec in specs}

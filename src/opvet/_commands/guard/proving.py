@@ -45,7 +45,8 @@ class GuardProver:
     def __init__(self, session: Session, eager: Checker, tasks: Sequence[GuardTask]) -> None:
         self.session, self.eager, self.tasks = session, eager, tasks
         self.search = KernelSearch(eager)
-        self.standalone = not output.has_opvet(session.settings.backend.python)
+        backend = session.settings.backend
+        self.standalone = bool(backend.ssh) or not output.has_opvet(backend.python)
         self.results: dict[Program, Outcome] = {}  # of the latest proof
         self._options: dict[FaultyKernel, Iterator[GuardPlan]] = {}
         self._plans: dict[FaultyKernel, GuardPlan | None] = {}

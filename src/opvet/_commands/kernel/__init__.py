@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..._backends import Worker
 from ..._diagnose.budget import Pace
 from ..._diagnose.queue import DiagnosisQueue
 from ..._dialects import isolation
@@ -56,6 +55,8 @@ def sweep_kernel(request: KernelRequest, settings: Settings) -> Report:
         raise UsageError(f"--cases {request.cases} checks nothing. Give a number from 1.")
     with contextlib.ExitStack() as stack:
         is_path = isinstance(request.kernel, Path)
+        if not is_path:  # a pickle names this machine's modules, and needs the same release of Python
+            settings.backend.require_local("A kernel that is an object", "Pass the path of its file.")
         files = _named(request) if is_path else [_pickled(request, stack)]
         is_folder = is_path and request.kernel.is_dir()
         if settings.seconds is None and not (is_folder or request.cases or request.only is not None):
@@ -181,9 +182,7 @@ class _Run:
             checker.close()
         session.settings = replace(session.settings, backend=replace(session.settings.backend, device=device))
         jobs = min(session.settings.jobs, len(self._files)) if self._is_folder else session.settings.jobs
-        self._checkers = [
-            KernelChecker(Worker(session.settings.backend), session.deadline) for _ in range(jobs)
-        ]
+        self._checkers = [KernelChecker(session.new_worker(), session.deadline) for _ in range(jobs)]
         session.checkers[:] = self._checkers
 
     def _example_device(self) -> str:

@@ -44,6 +44,7 @@ def _on_this_machine(session: Session) -> contextlib.closing[Processes]:
 @contextlib.contextmanager
 def _on_cluster(session: Session, address: str) -> Iterator[Cluster]:
     settings = session.settings
+    settings.backend.require_local("--ray", "Start Ray on that machine, or leave out --ray.")
     with connected(address) as ray:
         cluster = Cluster(ray, settings.backend, settings.jobs, lambda: session.deadline, session.note)
         try:
@@ -60,6 +61,8 @@ class _RemoteWorker:
     """What a session asks of a worker. Waiting ends with the run's deadline, so there is nothing to kill."""
 
     pool: Cluster | Processes
+    cuts: int = 0
+    loss: str = ""
 
     @property
     def spec(self) -> BackendSpec:

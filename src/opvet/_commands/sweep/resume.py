@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..._backends import BackendSpec
+from ..._backends.ssh.command import PYTHON
 from ..._cases.plan import SweepRequest
 from ..._cases.shards import Shard
 from ..._errors import UsageError
@@ -41,14 +42,21 @@ def continued(
     backend, stored = settings.backend, config.backend
     if settings.seconds is None:
         settings = replace(settings, seconds=config.seconds)
-    if (request, backend, settings.seed, shard) != (SweepRequest(), BackendSpec("onnxruntime"), 0, None):
+    bare = BackendSpec("onnxruntime")
+    if backend.ssh and stored.ssh:  # a host may have a new address, and the rest is still taken as stored
+        bare = replace(bare, ssh=backend.ssh, python=backend.python)
+    if (request, backend, settings.seed, shard) != (SweepRequest(), bare, 0, None):
         return request, settings, shard or Shard()
-    if config.like or ((stored.python or stored.preloads or stored.options) and not seal.is_own(stored)):
+    if config.like or (
+        (stored.ssh or stored.python or stored.preloads or stored.options) and not seal.is_own(stored)
+    ):
         raise UsageError(
             f"The sweep in {settings.out} names code, which is run only if you name it again. "
             f"If you trust it, add --resume and --out to: {config.command()}"
         )
-    backend = BackendSpec.parse(stored.name, stored.python or None, stored.preloads, stored.options)
+    python = backend.python if backend.ssh and backend.python != PYTHON else stored.python
+    host = backend.ssh or stored.ssh
+    backend = BackendSpec.parse(stored.name, python or None, stored.preloads, stored.options, host or None)
     request = SweepRequest(config.ops, config.dtypes, None, config.giant, config.cases)
     return request, replace(settings, backend=backend, seed=config.seed), config.shard
 
@@ -58,7 +66,11 @@ def require_same(stored: SweepConfig, config: SweepConfig, folder: Path) -> None
     if stored.plan != config.plan:
         raise other_plan(folder)
     shards = (f"--shard {stored.shard}", f"--shard {config.shard}") if stored.shard != config.shard else None
-    if difference := stored.difference(config) or shards:
+    first, second = (
+        f"--ssh {each.backend.ssh}" if each.backend.ssh else "no --ssh" for each in (stored, config)
+    )
+    hosts = (first, second) if bool(stored.backend.ssh) != bool(config.backend.ssh) else None
+    if difference := hosts or stored.difference(config) or shards:
         raise UsageError(
             f"The sweep in {folder} has {difference[0]}, and this one has {difference[1]}, so it cannot be "
             f"carried on. Name another --out for a new sweep. The stored one was: {stored.command()}"

@@ -41,6 +41,7 @@ def watch_script(
 
     `on_fault` is told of faults while it still runs. Its output goes where opvet's went before the capture.
     """
+    settings.backend.require_local("watch", "Run it on that machine, or use `opvet verify` on the model.")
     command, settings = [_script_file(command[0], settings.backend.python), *command[1:]], for_rank(settings)
     script = _Script(command, environment, plan_for(settings, every), settings, terminal)
     try:

@@ -212,6 +212,11 @@ def outline(path: Path) -> Outline:
     return _outline(path, None)
 
 
+def data_files(path: Path) -> dict[str, Path]:
+    """The files of a model's external data, by their relative paths. Raises UsageError."""
+    return {location: _locate(path, location) for location in outline(path).locations}
+
+
 @lru_cache(maxsize=1)
 def _outline(path: Path, version: object) -> Outline:
     model = read_model(path)

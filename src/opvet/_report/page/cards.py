@@ -54,7 +54,7 @@ def cards(folder: Path, report: Report, findings: Sequence[Finding]) -> list[Car
 
 
 def _is_needed(name: str) -> bool:
-    return name == "data.npz" or name.endswith((".onnx", ".mxr"))
+    return name == "data.npz" or name.endswith((".onnx", ".mxr", ".zip"))
 
 
 def _contents(path: Path) -> bytes:

@@ -11,6 +11,7 @@ import textwrap
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from ..._backends.ssh.command import repro_command
 from ..._diagnose.finding import Finding, attempts_for
 from ..._dialects.literals import DATA_FILE, Attachments
 from ..._dialects.repro import Steps
@@ -18,6 +19,7 @@ from ..._judge import Symptom
 from ..target import Target
 from ..text import printable
 from .comparison import Comparison
+from .elsewhere import with_own_files
 from .steps import could_pass_by_luck
 
 _STANDARD_MODULES = ("ctypes", "faulthandler", "importlib.util", "os", "platform", "subprocess", "sys")
@@ -69,6 +71,8 @@ def assemble(
     if could_pass_by_luck(finding):
         constants.append(_POISON)
     body = _paragraphs([*start, *imports], constants, steps.definitions, [*main, *ending])
+    if target.ssh:
+        body = with_own_files(body, finding.program, target, attachments)
     return _paragraphs([_docstring(finding, target), _standard_imports(body)], [body]) + "\n"
 
 
@@ -101,7 +105,11 @@ def _watched(call: list[str], finding: Finding, target: Target) -> list[str]:
 def _docstring(finding: Finding, target: Target) -> str:
     what = f"{' + '.join(finding.program.ops[:6])} on {target.name} ({target.releases})"
     title = f"{what}. Trigger: {finding.trigger}" if finding.trigger is not None else what
-    safe = textwrap.fill(printable(title), 100, max_lines=2).replace("\\", "\\\\").replace('"', '\\"')
+    safe = textwrap.fill(printable(title), 100, max_lines=2)
+    if target.ssh:
+        there = printable(repro_command("FOLDER", target.ssh, target.python))
+        safe += f"\nIt was found on another machine. To run it there, with FOLDER for this one:\n    {there}"
+    safe = safe.replace("\\", "\\\\").replace('"', '\\"')
     return f'"""{safe}\nExits 1 while the fault is there, 0 once it is gone, and 2 if it could not run."""'
 
 

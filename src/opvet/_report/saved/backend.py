@@ -8,6 +8,7 @@ import shlex
 from dataclasses import replace
 
 from ..._backends import BackendSpec
+from ..._backends.ssh.command import PYTHON
 from .. import seal
 from ..target import Target
 
@@ -19,20 +20,30 @@ _PLAIN_VALUE = re.compile(r"[A-Za-z0-9_.,+-]*")
 
 
 def with_own_code(backend: BackendSpec, stored: Target) -> BackendSpec:
-    """Add the stored interpreter, preloads and options, if this user made the run. New ones come first."""
+    """Add the stored interpreter, preloads and options, if this user made the run. New ones come first.
+
+    A stored host is never added.
+    """
     if not seal.is_own(stored):
         return backend
-    kept = backend.python == BackendSpec.python and os.path.exists(stored.python)
+    kept = _lacks_python(backend, stored) and (backend.ssh or os.path.exists(stored.python))
     same_runtime = backend.name == stored.name.partition(":")[0]
     options = {**(stored.options if same_runtime else {}), **backend.options}
     python = stored.python if kept else backend.python
-    return BackendSpec.parse(str(backend), python, backend.preloads or stored.preloads, options)
+    preloads = backend.preloads or stored.preloads
+    return BackendSpec.parse(str(backend), python, preloads, options, backend.ssh or None)
+
+
+def _lacks_python(backend: BackendSpec, stored: Target) -> bool:
+    """Whether the stored interpreter lies on the backend's machine, and the user has not named one."""
+    default = PYTHON if backend.ssh else BackendSpec.python
+    return bool(stored.python) and backend.ssh == stored.ssh and backend.python == default != stored.python
 
 
 def as_stored(backend: BackendSpec, stored: Target) -> tuple[BackendSpec, list[str]]:
     """The backend with the stored settings that are safe to use, and notes on those that are not."""
     backend, notes = _with_stored_options(backend, stored)
-    return backend, notes + _code_left_out(backend, stored)
+    return backend, notes + _host_left_out(backend, stored) + _code_left_out(backend, stored)
 
 
 def _with_stored_options(backend: BackendSpec, stored: Target) -> tuple[BackendSpec, list[str]]:
@@ -54,11 +65,21 @@ def _with_stored_options(backend: BackendSpec, stored: Target) -> tuple[BackendS
     return replace(backend, options={**plain, **backend.options}), notes
 
 
+def _host_left_out(backend: BackendSpec, stored: Target) -> list[str]:
+    if backend.ssh or not stored.ssh:
+        return []
+    named = shlex.join(["--ssh", stored.ssh, "--python", stored.python])
+    return [
+        f"This was found on another machine, with {named}. It was run on THIS one, which may not have the "
+        "fault. If you trust that host, name it again."
+    ]
+
+
 def _code_left_out(backend: BackendSpec, stored: Target) -> list[str]:
     missing = [
         f"--preload {shlex.quote(preload)}" for preload in stored.preloads if preload not in backend.preloads
     ]
-    if stored.python and backend.python == BackendSpec.python != stored.python:
+    if _lacks_python(backend, stored):
         missing.append(f"--python {shlex.quote(stored.python)}")
     if not missing:
         return []

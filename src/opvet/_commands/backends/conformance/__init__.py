@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from ...._backends import BackendSpec, Worker
 from ...._backends.check import Checker
-from ...._errors import UsageError, first_line
+from ...._errors import HostLost, UsageError, first_line
 from . import claims, refusals, transport
 from .result import CheckState, Result
 
@@ -39,6 +39,8 @@ def conformance(spec: BackendSpec) -> Iterator[tuple[str, list[Result]]]:
             try:
                 for result in check(checker):
                     results.append(result)  # one by one: a check may fail halfway
+            except HostLost:
+                raise
             except UsageError as error:
                 results.append(Result("starting again", CheckState.FAILED, str(error)))
             except Exception as error:  # a malformed description, or a device that is gone

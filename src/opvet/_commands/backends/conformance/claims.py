@@ -99,6 +99,9 @@ def kernels(checker: Checker) -> Iterator[Result]:
 def repro(checker: Checker) -> Iterator[Result]:
     """A repro of a made-up finding must run on the adapter's own lines, and see that the fault is gone."""
     backend, spec = checker.backend, checker.worker.spec
+    if spec.ssh:
+        yield Result(REPRO_FILE, CheckState.WARNING, "it was not tried, since that is not done over --ssh")
+        return
     program = samples.difference(backend.dialect)
     real = checker.check(program)
     if real.verdict is not Verdict.OK:
