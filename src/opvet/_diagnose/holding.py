@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice, product
+from itertools import islice
 
 import numpy as np
 
 from .._dialects import FEATURES
-from .._program import Layout, Program, Recipe, edits, resize, roles
+from .._program import Layout, Program, Recipe, dtypes, edits, resize, roles
 from .._program.facts import KINDS, OF_LAYOUT
 from .._program.trigger import Condition
 from . import probes
 from .induction import Observation, is_ceiling
-from .survey import Survey, filled
+from .survey import Survey, filled, free_inputs
 
 _INSIDE, _OUTSIDE = 24, 3  # fresh cases inside the trigger, and just outside each condition
 _FEW_INSIDE, _FEW_OUTSIDE = 4, 1
@@ -59,7 +59,13 @@ class Walk:
         starts = [sample for sample in survey.samples if not sample.failed and misses_it_alone(sample)]
         count = _FEW_OUTSIDE if survey.few else _OUTSIDE
         if KINDS[condition.fact.kind].of_values:
-            yield from islice(self._on_other_values(misses_it_alone), count)
+            traded = _traded(survey.program, condition) if len(conditions) > 1 else ()
+            cases = (
+                x for x in (*traded, *self._on_random_values()) if misses_it_alone(Observation(x, False))
+            )
+            for program in islice(cases, 2 * count):
+                if (failed := survey.fails(program)) is not None:
+                    yield Observation(program, failed, of_values=True)
             return
         crossing = (x for start in self._failing[:2] for x in _crossings(start.program, condition))
         beyond = (x for x in crossing if misses_it_alone(Observation(x, False)) and survey.valid(x))
@@ -74,14 +80,10 @@ class Walk:
                 yield sample
                 starts.append(sample)
 
-    def _on_other_values(self, wanted: Callable[[Observation], bool]) -> Iterator[Observation]:
-        """The largest failing cases on random values. On a few whole numbers, many faults do not show."""
-        survey = self._survey
-        bases = sorted(self._failing, key=lambda sample: -sample.program.elements)[:2]
-        for seed, (base, (low, high)) in enumerate(product(bases, _VALUES)):
-            program = filled(base.program, Recipe("uniform", seed, low, high))
-            if wanted(Observation(program, False)) and (failed := survey.fails(program)) is not None:
-                yield Observation(program, failed, of_values=True)
+    def _on_random_values(self) -> Iterator[Program]:
+        """The largest failing case on random values. On a few whole numbers, many faults do not show."""
+        largest = max(self._failing, key=lambda sample: sample.program.elements).program
+        return (filled(largest, Recipe("uniform", seed, *span)) for seed, span in enumerate(_VALUES))
 
     def _next(
         self, start: Program, wanted: Callable[[Observation], bool], grows: bool = False
@@ -98,6 +100,19 @@ class Walk:
                     masked = sample and not sample.failed and survey.always_masked(sample.program)
                     return None if masked else sample
         return None
+
+
+def _traded(program: Program, condition: Condition) -> Iterator[Program]:
+    """With a bounded operand made small and the others larger, in case only the result's size matters."""
+    name = dict(roles.slots(program.nodes[condition.fact.node])).get(condition.fact.arg, "")
+    others = [each for each in free_inputs(program) if each != name]
+    numeric = all(program.inputs[each].dtype not in ("string", "bool") for each in others)
+    if condition.test == ">=" and name in program.inputs and others and numeric:
+        small = {name: edits.with_values(program.inputs[name], Recipe("full", 0, 0, 3))}
+        for times in (2, 30, 3000):
+            values = {each: dtypes.widen(program.inputs[each].values) * float(times) + 1 for each in others}
+            larger = {each: edits.with_values(program.inputs[each], values[each]) for each in others}
+            yield edits.with_inputs(program, {**small, **larger})
 
 
 def _crossings(program: Program, condition: Condition) -> Iterator[Program]:
