@@ -69,4 +69,9 @@ FAULTS = {
             q = QuantizeLinear<output_dtype=17>(x, s)  y = Cast<to=1>(q) }""",
         x=1000, opset=21, expected=[448],
     ),
+    "maxpool-indices": Graph(
+        "(float[1,2,1,1] x) => (int64[1,2,1,1] i) { y, i = MaxPool<kernel_shape=[1, 1]>(x) }",
+        x=1, expected=[[[[0]], [[1]]]],
+    ),
+    "det-zero-pivot": Graph("(float[2,2] x) => (float y) { y = Det(x) }", x=[0, 1, 1, 1], expected=-1),
 }  # fmt: skip

@@ -21,7 +21,9 @@ _TARGET, _BACKENDS = "iree-hal-target-device", "iree-hal-local-target-device-bac
 _DEVICES = {  # the runtime's driver, and the compiler's flags
     "cpu": ("local-task", {_TARGET: "local", _BACKENDS: "llvm-cpu", "iree-llvmcpu-target-cpu": "host"}),
     "vmvx": ("local-sync", {_TARGET: "local", _BACKENDS: "vmvx"}),
-    **{name: (name, {_TARGET: name}) for name in ("vulkan", "cuda", "hip", "metal")},
+    # `to_host` can read a Vulkan buffer only by mapping it: the driver refuses the array that it copies into.
+    "vulkan": ("vulkan", {_TARGET: "vulkan", "iree-hal-external-resources-mappable": "true"}),
+    **{name: (name, {_TARGET: name}) for name in ("cuda", "hip", "metal")},
 }
 _CPU_DRIVERS = ("local-task", "local-sync")
 _OPSET = "opset-version"  # as `iree-import-onnx` names it
@@ -69,6 +71,11 @@ class Backend:
         if self.name not in _DEVICES:
             raise ValueError(f"IREE has no device {device}. Choose from {', '.join(_DEVICES)}.")
         self.on_host = _DEVICES[self.name][0] in _CPU_DRIVERS
+        self.placement: dict[str, int] = {}  # how `asdevicearray` is to allocate an input
+        if self.name == "vulkan":
+            memory, usage = self.runtime.MemoryType, self.runtime.BufferUsage
+            self.placement["memory_type"] = int(memory.DEVICE_LOCAL | memory.HOST_VISIBLE)
+            self.placement["allowed_usage"] = int(usage.DEFAULT | usage.MAPPING)
         self._compile = onnx_import.remembering(self._compile_anew)
         onnx_import.check_static(options)
         for key, value in options.items():
@@ -127,7 +134,9 @@ class Backend:
             raise loaded.function
         device = self.runtime.get_device(self._driver(loaded.options))
         try:
-            loaded.arrays = [self.runtime.asdevicearray(device, array) for array in loaded.operands]
+            loaded.arrays = [
+                self.runtime.asdevicearray(device, array, **self.placement) for array in loaded.operands
+            ]
         except ValueError as error:
             raise NotImplementedError(f"IREE does not take this input: {error}") from error
         try:
@@ -178,6 +187,7 @@ class Backend:
 
     def script(self, options: Mapping[str, str]) -> dict[str, str]:
         opset = int(options.get(_OPSET, _GUIDES_OPSET))
+        how = "".join(f", {key}={value}" for key, value in self.placement.items())
         lines = [
             *onnx_import.script_to_read(options),
             f"if any(not each.domain and each.version < {opset} for each in proto.opset_import):",
@@ -192,7 +202,7 @@ class Backend:
             f"driver = {self._driver(options)!r}",
             "function = iree.runtime.load_vm_flatbuffer(binary, driver=driver)[proto.graph.name]",
             "device = iree.runtime.get_device(driver)",
-            "operands = {name: iree.runtime.asdevicearray(device, inputs[name]) for name in names}",
+            f"operands = {{name: iree.runtime.asdevicearray(device, inputs[name]{how}) for name in names}}",
             "returned = function(*operands.values())",
             "inputs |= {name: each.to_host() for name, each in operands.items()}  # in case it changed one",
             "returned = returned if isinstance(returned, tuple) else [returned]",
