@@ -1,6 +1,7 @@
 """What a sweep does for speed, and what it keeps in memory. These tests count, and time nothing."""
 
 import gc
+import pickle
 import random
 from collections import Counter
 from itertools import cycle, islice
@@ -8,14 +9,19 @@ from itertools import cycle, islice
 import pytest
 
 import opvet
-from opvet._cases import shards
-from opvet._cases.case import CaseKind, SweepCase, no_case
+from opvet._backends import Description
+from opvet._cases import cover, shards
+from opvet._cases.case import CaseKind, Selection, SweepCase, no_case
+from opvet._cases.families import FAMILIES
+from opvet._cases.plan import SweepRequest, plan
 from opvet._commands.sweep.dealer import Dealer
+from opvet._commands.sweep.other_values import other_values
 from opvet._commands.sweep.stats import SweepStats
 from opvet._diagnose.queue import DiagnosisQueue
 from opvet._fleet import journal
 from opvet._judge import Outcome
 from opvet._program import Program, Recipe, Tensor
+from opvet._report.caselog import text_of
 
 AN_HOUR = 3600  # the plan ends first
 FAULTY = """
@@ -75,6 +81,29 @@ def test_cases_that_wait_for_diagnosis_keep_no_values_of_those_before_them(censu
     report = opvet.sweep(**options, cases=300, out=tmp_path / "run")
     growth = counts[1] - counts[0]
     assert report.counts["wrong"] > 20 and growth["cases"] > 150 and growth["values"] < 40
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dialect", ["aten", "onnx"])
+def test_a_case_that_is_sent_to_another_process_is_the_same_case(dialect):
+    planned = plan(SweepRequest(cases=1), Description(dialect, "cpu", {}, fuses=True), 0)
+    cases = list(islice(planned.cases(), 0, 5000, 10))
+    sent = pickle.loads(pickle.dumps([case.build for case in cases]))
+    assert planned.portable and {case.kind for case in cases} > {CaseKind.GRAPH, CaseKind.VALUES}
+    for case, build in zip(cases, sent, strict=True):
+        here, there = case.build(), build()
+        assert (here and text_of(here)) == (there and text_of(there))
+
+
+def test_other_values_leave_a_mask_of_tokens_as_it_is():
+    selection = Selection("onnx", ops=frozenset({"EmbedLayerNormalization"}))
+    built = (case.build() for case in islice(cover.source("families", FAMILIES).cases(selection), 30))
+    masked = [
+        (program, mask.name) for program in built if program and (mask := program.nodes[0].args.get("mask"))
+    ]
+    assert masked
+    for program, name in masked:
+        assert all(other.inputs[name] is program.inputs[name] for _, other in other_values(0, program, 0))
 
 
 def dealt(turns, ops, count):

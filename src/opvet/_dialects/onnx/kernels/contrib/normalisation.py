@@ -16,7 +16,11 @@ from .integers import dequantised
 _SKIP_RESULTS = "output mean:float32? inv_std_var:float32? input_skip_bias_sum?"
 _EPSILON = {"epsilon": 1e-12}
 _GROUPS = {"groups": int, "activation": int, "channels_last": 1, "epsilon": 1e-5}
-_TOKENS: dict[str, Any] = {"indices": ("input_ids", "segment_ids", "position_ids"), "controls": ("mask",)}
+_TOKENS: dict[str, Any] = {
+    "indices": ("input_ids", "segment_ids", "position_ids"),
+    "controls": ("mask",),
+    "restricted": ("mask",),
+}
 _TABLES = ("word_embedding", "position_embedding", "segment_embedding", "gamma", "beta")
 
 # ONNX Runtime had this operator before opset 17 did, and its tools write it into older models.
