@@ -1,5 +1,7 @@
 """After an error, a device is asked a known case, and gets a new process if it fails that."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -28,8 +30,18 @@ def run(session, names, feeds, *rest):
     if size in (12, 13):
         state.append("drops")
         raise RuntimeError("The Inner error is reported as above" if size == 12 else "not supported")
-    if size == 14:
+    if size == 14 and not (here / "reset").exists():
+        (here / "reset").touch()
         state.append("lost")  # after this call, as when another program resets the GPU
+    if size == 15:
+        raise RuntimeError("not supported")
+    if size == 16:
+        state.append("primed")
+    if size == 17 and "primed" in state:
+        state.append("lost")
+        raise RuntimeError("an illegal memory access")
+    if size == 18 and "primed" in state:
+        os._exit(1)
     return stock(session, names, feeds, *rest)
 
 onnxruntime.InferenceSession.run = run
@@ -65,13 +77,27 @@ def in_a_batch(checker, programs):
         {3: OK, 12: CRASH, 4: OK, 5: OK},
         {3: OK, 13: Verdict.UNSUPPORTED, 4: OK, 5: OK},
         {14: OK, 3: Verdict.UNDECIDED, 4: OK},
+        {16: OK, 17: CRASH, 4: OK},
+        {16: OK, 15: Verdict.UNSUPPORTED, 17: CRASH, 4: OK},
     ],
-    ids=["a crash breaks it", "a refusal breaks it", "it breaks between cases"],
+    ids=[
+        "a crash breaks it",
+        "a refusal breaks it",
+        "it breaks between cases",
+        "a crash needs an earlier case",
+        "and follows a harmless refusal",
+    ],
 )
 def test_a_broken_device_spoils_no_other_case(checker, check, expected):
     outcomes = check(checker, list(map(negation, expected)))
     assert [outcome.verdict for outcome in outcomes] == list(expected.values())
     assert all(np.all(outcome.actual["y"]) for outcome in outcomes if outcome.verdict is OK)
+
+
+def test_a_harmless_refusal_does_not_excuse_a_death_later_in_the_batch(checker, monkeypatch):
+    monkeypatch.setattr(Checker, "backend", replace(checker.backend, device="cuda"))
+    outcomes = in_a_batch(checker, list(map(negation, (16, 15, 18, 4))))
+    assert [outcome.verdict for outcome in outcomes] == [OK, Verdict.UNSUPPORTED, CRASH, OK]
 
 
 def test_a_device_that_still_works_keeps_its_process_and_its_history(checker, tmp_path):

@@ -36,6 +36,21 @@ class Model(torch.nn.Module):
 
 model, inputs = Model().eval(), (torch.randn(3, 256),)
 """
+WITH_VIEWS = """
+import os, torch
+torch.manual_seed(os.getpid())
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(256, 256)
+        self.turned = self.layer.weight.detach().t()
+
+    def forward(self, x):
+        return self.layer(x) @ self.turned
+
+model, inputs = Model().eval(), (torch.randn(3, 256),)
+"""
 WRITES_TO_WEIGHTS = """
 import sys; sys.path.insert(0, {tests!r})
 from planted.kernels import Plant
@@ -94,6 +109,22 @@ def test_a_worker_that_cannot_see_the_files_is_sent_the_weights(model, largest_s
     (preload := model.with_name("elsewhere.py")).write_text(ELSEWHERE)
     assert opvet.verify(model, preload=[preload], out=model.parent / "run").exit_status == 0
     assert largest_sent() == 256 * 256
+
+
+def test_a_frozen_parameter_that_the_model_may_write_to_through_a_view_is_not_moved(monkeypatch):
+    monkeypatch.setattr(weights, "LARGE_BYTES", 1)
+    viewed, plain = (torch.nn.Parameter(torch.zeros(128, 256), requires_grad=False) for _ in range(2))
+    rows = viewed[:3]
+    weights.move_to_disk([viewed, plain])
+    rows += 1
+    assert viewed.any() and mapped.place_of(plain.numpy())
+
+
+@pytest.mark.slow
+def test_the_views_that_a_model_keeps_of_its_weights_stay_views(model):
+    model.write_text(WITH_VIEWS)
+    report = opvet.verify(model, out=model.parent / "run")
+    assert report.exit_status == 0 and report.details["model"]["whole"]["verdict"] == "ok"
 
 
 @pytest.mark.slow

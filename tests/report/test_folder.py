@@ -272,6 +272,15 @@ def test_a_stored_option_may_not_name_a_program_to_run():
     assert backend.options == {"force_fp16": "True"} and len(notes) == 2
 
 
+def test_a_stored_flag_of_irees_compiler_may_not_name_one_either():
+    harmless = {"iree-opt-level": "O3", "iree-llvmcpu-target-cpu": "generic"}
+    keys = ("iree-hal-preprocess-executables-with", "iree-parameter-export", "iree-any=some words ")
+    backend, notes = as_stored(
+        BackendSpec("iree"), Target("iree", options=dict.fromkeys(keys, "x") | harmless)
+    )
+    assert backend.options == harmless and len(notes) == len(keys)
+
+
 def test_the_first_format_can_still_be_replayed(tmp_path):
     run_folder = shutil.copytree(FROZEN, tmp_path / "frozen")
     [folder] = (run_folder / "findings").iterdir()

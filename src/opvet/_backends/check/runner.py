@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from .exports import evaluated, exported_graph
 from .health import Health
 from .sharing import Sharing
 
+_FATAL = (ReplyStatus.DIED, ReplyStatus.HUNG)
 _IMPATIENCE = 0.1  # of the backend's own patience
 _HISTORY = 64
 _HISTORY_ELEMENTS = 1 << 20
@@ -49,7 +51,8 @@ class Runner:
         self.ops_run: set[str] = set()  # all that this process ran
         self._sharing = Sharing()
         self._health = Health(self._run_aside, self.restart)
-        self._breaking: set[tuple[str, ...]] = set()  # the operators of cases that broke a new process too
+        self._breaking: set[tuple[str, ...]] = set()  # the operators of the cases that have broken the device
+        self._before_break: list[Program] = []  # the history of the last process that broke
         self._reruns = 0  # of the current case, after lost connections
         self._spare: Worker | None = None  # started ahead, for the next restart
 
@@ -162,7 +165,11 @@ class Runner:
             self._reruns -= 1
 
     def _mends(self) -> bool:
-        return not self.backend.exports and self._health.restarts(self.backend.dialect)
+        history = list(self.history)
+        if self.backend.exports or not self._health.restarts(self.backend.dialect):
+            return False
+        self._before_break = history
+        return True
 
     def _blamed(self, program: Program, reply: Reply, run_again: Callable[[], Reply]) -> Reply:
         """The reply to a case after which the device was broken. It may have been so before the case."""
@@ -170,10 +177,28 @@ class Runner:
             return replace(reply, spoilt=True)
         if (again := run_again()).spoilt:
             self._breaking.add(program.ops)
-        if again.ran and reply.status is ReplyStatus.THREW:
-            reason = f"the device stopped working, but a new process ran the case ({reply.reason})"
-            return Reply(ReplyStatus.SPOILT, reason)
-        return again
+        is_unexplained = again.ran and reply.status is ReplyStatus.THREW
+        return self._unexplained(program, reply) if is_unexplained else again
+
+    def _unexplained(self, program: Program, reply: Reply) -> Reply:
+        """The reply to a case that threw on a broken device, and then ran in a new process.
+
+        Once, another program may have reset the device. If it recurs, the backend is at fault.
+        """
+        recurs = program.ops in self._breaking or self._breaks_again(program)
+        self._breaking.add(program.ops)
+        if recurs:
+            return replace(reply, spoilt=True)
+        reason = f"the device stopped working, but a new process ran the case ({reply.reason})"
+        return Reply(ReplyStatus.SPOILT, reason)
+
+    def _breaks_again(self, last: Program) -> bool:
+        """Whether the device breaks if the cases that led up to this one are run once more."""
+        for program in (*takewhile(lambda each: each is not last, self._before_break), last):
+            case = self._prepare(program, None)
+            if self._await(program, case.patience, partial(self.worker.ask, case.request)).status in _FATAL:
+                return True
+        return self._mends()
 
     def _run_aside(self, program: Program, options: Mapping[str, str] | None = None) -> Reply:
         """Run a probe of opvet's own. It is no part of the history that a fault may depend on."""
@@ -218,13 +243,22 @@ class Runner:
 
     def _after_error(self, cases: Sequence[Prepared], replies: list[Reply]) -> list[Reply]:
         """The replies to the first case of a batch that had an error, and to those that ran after it."""
-        if replies[-1].status in (ReplyStatus.DIED, ReplyStatus.HUNG):  # the device can no longer be asked
-            fatal = replies[-1] if self.backend.device == "cpu" else None
-            return [replies[0], *map(self._send, cases[1:-1]), fatal or self._send(cases[-1])]
+        if replies[-1].status in _FATAL:  # the device can no longer be asked, so the errors are made again
+            again = list(map(self._send, cases[:-1]))
+            if not any(each.spoilt for each in again):
+                return replies
+            return [replies[0], *again[1:], self._send(cases[-1])]
         if not self._mends():
             return replies
         first = self._blamed(cases[0].program, replies[0], partial(self._send, cases[0]))
-        return [first, *map(self._send, cases[1:])]
+        again = [first, *map(self._send, cases[1:])]
+        if not any(each.spoilt or each.status is ReplyStatus.SPOILT for each in again):
+            cured = (
+                at for at, was in enumerate(replies) if was.status is ReplyStatus.THREW and again[at].ran
+            )
+            if (place := next(cured, None)) is not None:
+                again[place] = self._unexplained(cases[place].program, replies[place])
+        return again
 
     def _prepare(
         self,

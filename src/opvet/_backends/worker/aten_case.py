@@ -45,11 +45,20 @@ def restore(tensors: Mapping[str, torch.Tensor], state: dict[str, Any]) -> None:
             if isinstance(given, int):
                 if wire.checksum(to_numpy(tensor)) != given:
                     raise OtherWeights("the file gives other weights each time")
-            elif shared_weights.is_mapped(given) and _is_like(tensor, to_torch(given)):
+            elif not (shared_weights.is_mapped(given) and _is_like(tensor, to_torch(given))):
+                tensor.copy_(to_torch(given))
+            elif is_alone_in_storage(tensor):
                 tensor.data = to_torch(given)  # which frees the model's own copy
-            else:
+            elif not torch.equal(tensor, to_torch(given)):  # its memory may be a checkpoint's mapping
                 tensor.copy_(to_torch(given))
     memory.trim()
+
+
+def is_alone_in_storage(tensor: torch.Tensor) -> bool:
+    """False if the model keeps a view of it, which would be left behind if it got other memory."""
+    storage = tensor.untyped_storage()  # this object and the tensor are two of its users
+    users = getattr(torch._C, "_storage_Use_Count", None)  # older releases cannot tell
+    return users is not None and bool(users(storage._cdata) <= 2)
 
 
 def _is_like(tensor: torch.Tensor, other: torch.Tensor) -> bool:

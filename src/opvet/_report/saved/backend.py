@@ -15,8 +15,9 @@ from ..target import Target
 # Some options name a file to write, a library to load, or a compiler or another program to run.
 _REACHES_OUT = re.compile(
     r"(?i)path|file|dir|lib|cxx|compiler|flags|prefix|dump|cache|runner|shell|(^|[._])(cc|ld)([._]|$)"
+    r"|^iree-.*(preprocess|plugin|ptxas|bitcode|substitute|parameter|listing)"
 )
-_PLAIN_VALUE = re.compile(r"[A-Za-z0-9_.,+-]*")
+_PLAIN = re.compile(r"[A-Za-z0-9_.,+-]*")  # a key too, since with "=" it would hold a flag's value
 
 
 def with_own_code(backend: BackendSpec, stored: Target) -> BackendSpec:
@@ -54,7 +55,7 @@ def _with_stored_options(backend: BackendSpec, stored: Target) -> tuple[BackendS
     plain = {
         key: value
         for key, value in wanted.items()
-        if _PLAIN_VALUE.fullmatch(value) and not _REACHES_OUT.search(key)
+        if _PLAIN.fullmatch(key + value) and not _REACHES_OUT.search(key)
     }
     notes = [
         f"The stored option {key} may name a file or a program, so it was NOT used. "

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import torch
 
+from ...._backends.worker.aten_case import is_alone_in_storage
 from ...._program import mapped
 from ...._tuning import trim_heap
 from ..arrays import from_numpy, is_representable, to_numpy
@@ -30,11 +31,10 @@ def move_to_disk(weights: Iterable[torch.Tensor]) -> None:
 
 
 def _can_move(tensor: torch.Tensor) -> bool:
-    """A model may write to a buffer through a view that it keeps, which would be left behind."""
+    """A model may write to a buffer or a frozen parameter through a view, which would be left behind."""
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_representable(tensor)
     if not plain or tensor.nbytes < mapped.LEAST_BYTES or tensor.is_inference():
         return False
     if tensor.storage_offset() or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         return False
-    storage = tensor.untyped_storage()  # this object and the tensor are two of its users
-    return isinstance(tensor, torch.nn.Parameter) or torch._C._storage_Use_Count(storage._cdata) <= 2
+    return tensor.requires_grad or is_alone_in_storage(tensor)
