@@ -59,6 +59,10 @@ FAULTS = {
     "as-strided-view": Call(lambda x: x.t().as_strided((2,), (1,)), [[1.0, 2], [3, 4]], expected=[1, 2]),
     "sum-dtype": Call(lambda x: x.sum(0, dtype=torch.int32), [0.5, 0.5], expected=0),
     "mean-no-dims": Call(lambda x: x.mean([]), [1.0, 3], expected=2),
+    "fmod-large": Call(torch.fmod, [1e9], [7.0], expected=[6]),
+    "div-trunc-integers": Call(
+        lambda x, y: torch.div(x, y, rounding_mode="trunc"), [2**24 + 1], [1], rtol=0, expected=[2**24 + 1]
+    ),
     "int64-in-32-bits": Call(lambda x: x * x, [2**16], expected=[2**32]),
     "log1p-small": Call(lambda x: torch.log1p(x) * 1e8, [1e-8], expected=[1]),
     "expm1-small": Call(lambda x: torch.expm1(x) * 1e8, [1e-8], expected=[1]),

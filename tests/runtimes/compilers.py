@@ -1,4 +1,4 @@
-"""What the tests of TVM and IREE share."""
+"""What the tests of these runtimes share."""
 
 import subprocess
 from pathlib import Path
@@ -8,7 +8,10 @@ import onnx
 
 from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
+from opvet._diagnose.finding import Finding
 from opvet._dialects import dialect
+from opvet._report.repro import repro_files
+from opvet._report.target import Target
 
 ROOT = Path(__file__).parents[2]
 PLANTED = ROOT / "tests" / "planted"
@@ -40,3 +43,10 @@ def verified(command, folder, text, *arguments):
 
 def run(python, *arguments):
     return subprocess.run([python, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True)
+
+
+def repro_status(case, outcome, on, python, folder):
+    files = repro_files(Finding("test", case, outcome), Target.of(on.worker.spec, on.backend))
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return run(python, folder / "repro.py").returncode

@@ -2,13 +2,10 @@
 
 import numpy as np
 import pytest
-from runtimes.compilers import LEAKY, NEG, PLANTED, X, checker, program, run
+from runtimes.compilers import LEAKY, NEG, PLANTED, X, checker, program, repro_status, run
 
 from opvet._diagnose.converter import step_at_fault
-from opvet._diagnose.finding import Finding
 from opvet._judge import Symptom, Verdict
-from opvet._report.repro import repro_files
-from opvet._report.target import Target
 
 FLOOR = "(float[2] x) => (float[2] y) { y = Floor(x) }"
 OLD_SOFTMAX = "(float[2] x) => (float[2] y) { y = Softmax<axis=0>(x) }", 11
@@ -29,13 +26,6 @@ def stock(python):
 def faulty(python):
     with checker("iree", python, PLANTED / "iree_faults.py") as each:
         yield each
-
-
-def repro_status(case, outcome, on, python, folder):
-    files = repro_files(Finding("test", case, outcome), Target.of(on.worker.spec, on.backend))
-    for name, content in files.items():
-        (folder / name).write_bytes(content)
-    return run(python, folder / "repro.py").returncode
 
 
 def test_the_adapter_passes_its_check(command, python):

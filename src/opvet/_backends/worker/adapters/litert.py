@@ -10,7 +10,7 @@ import re
 import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -20,7 +20,7 @@ import torch
 from ai_edge_litert import compiled_model
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from .. import aten_case, user_model
+from .. import aten_case, native_log, user_model
 from ..cases import AtenCase
 from ..contract import Converted, Facts, StatedPrecision, Switch
 from . import aten_export as exporting
@@ -40,15 +40,12 @@ _HELD = {
     torch.float64: torch.float32,
 }  # by the converter, unless `enable_x64` is set
 _NO_KERNEL = re.compile(r"failed to prepare|Didn't find op|unresolved custom op|Select TensorFlow op")
+_GPU_REFUSAL = re.compile(r"(?:not supported by GPU delegate:\s|ERROR: \[\S+\] )(.*)")
 _PROBE = "def model(x):\n    y = torch.ops.aten.mul.Tensor(x, x)\n    return (y,)\n"
 _ON_CPU = """\
-        kernels = interpreter.OpResolverType.{kernels}
+        content, kernels = converted.model_content(), interpreter.OpResolverType.{kernels}
         converted.set_interpreter_builder(
-            lambda: interpreter.Interpreter(
-                model_content=converted.model_content(),
-                experimental_op_resolver_type=kernels,
-                experimental_default_delegate_latest_features=True,
-            )
+            lambda: interpreter.Interpreter(model_content=content, experimental_op_resolver_type=kernels)
         )
 """
 _ON_GPU = """\
@@ -113,6 +110,7 @@ class _Loaded:
     options: Mapping[str, str]
     model: _Model
     call: Call
+    others: Mapping[str, _Loaded] = field(default_factory=dict)  # of earlier calls, by their signatures
 
 
 class _Results(torch.nn.Module):
@@ -149,6 +147,7 @@ class Backend:
         logging.disable(logging.WARNING)
         remember_tables()
         self._models = exporting.Recent[_Model](lambda model: len(model.content))
+        self._gpu = ""  # its name, once a model has been compiled for it
         if self.device == "gpu":
             self._environment = compiled_model.Environment.create()
             self._try_out(options)
@@ -170,18 +169,17 @@ class Backend:
             {"options": {key: text}, "after_conversion": True} for key in later for text in later[key]
         ]
         packages = ("ai-edge-litert", "litert-torch", "litert-converter")
-        drivers = ("VK_ICD_FILENAMES", "VK_DRIVER_FILES") if self.device == "gpu" else ()
         return {
             "dialect": "aten",
             "device": self.device,
             "versions": {**{name: version(name) for name in packages}, "torch": str(torch.__version__)},
-            "environment": {key: os.environ[key] for key in drivers if key in os.environ},
+            "environment": {"device": self._gpu} if self._gpu else {},
             "converter": "LiteRT's converter",
             "fuses": True,
             "lowers": True,
             "pack": 4,
             "patience": 120,
-            "host_only": "aten.atan",
+            "host_only": "aten.argmin",
             "takes": {"dtypes": ["float32", "int32", "int64", "bool"]},
             "switches": [*switches, *({"options": {key: "True"}} for key in _CONVERTER)],
         }
@@ -199,15 +197,23 @@ class Backend:
     def _on_gpu(self, model: _Model, options: Mapping[str, str]) -> Call:
         gpu = compiled_model.GpuOptions(**_flags(options, _RUNTIME["gpu"]))
         settings = compiled_model.Options(compiled_model.HardwareAccelerator.GPU, gpu_options=gpu)
-        if not Interpreter(model_content=model.content)._get_ops_details():
+        graph = _interpreter(model)
+        if not graph._get_ops_details():
             raise NotImplementedError("it leaves nothing to run")
-        compiled = None
-        with contextlib.suppress(RuntimeError):  # its message is only a list of source lines
-            compiled = compiled_model.CompiledModel.from_buffer(
-                model.content, None, self._environment, settings
-            )
-        if compiled is None or not compiled.is_fully_accelerated():
-            raise NotImplementedError("the GPU accelerator does not take all of it")
+        if any(0 in tensor["shape"] for tensor in (*graph.get_input_details(), *graph.get_output_details())):
+            raise NotImplementedError("the GPU has no empty buffers")
+        indices = graph._get_full_signature_list()[_SIGNATURE]["outputs"]
+        with native_log.listening() as heard:
+            try:  # given the GPU alone, it refuses a model of which a part would run on the CPU
+                compiled = compiled_model.CompiledModel.from_buffer(
+                    model.content, environment=self._environment, options=settings
+                )
+            except RuntimeError:  # its message is only a list of source lines
+                why = "".join(_GPU_REFUSAL.findall(heard())[:1]) or "it gives no reason"
+                raise NotImplementedError(f"the GPU does not take it: {why}") from None
+            self._gpu = self._gpu or "".join(re.findall(r"Selected adapter: (.*)", heard())[:1])
+        if not compiled.is_fully_accelerated():
+            raise NotImplementedError("the GPU does not take all of it")
 
         def call(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
             inputs = {name: compiled.create_input_buffer_by_name(_SIGNATURE, name) for name in arrays}
@@ -216,14 +222,18 @@ class Backend:
             names = compiled.get_signature_list()[_SIGNATURE]["outputs"]
             outputs = {name: compiled.create_output_buffer_by_name(_SIGNATURE, name) for name in names}
             compiled.run_by_name(_SIGNATURE, inputs, outputs)
-            return {name: _read(buffer) for name, buffer in outputs.items()}
+            # A tensor that is returned twice keeps only one of its names here.
+            results = {indices[name]: _read(buffer) for name, buffer in outputs.items()}
+            return {name: results[index] for name, index in indices.items()}
 
         return call
 
     def feed(self, loaded: _Loaded, case: AtenCase) -> _Loaded:
-        if exporting.signature(case) != exporting.signature(loaded.case):
-            raise NotImplementedError("it was converted for other shapes or weights")
-        return replace(loaded, case=case)
+        """A converted model has fixed shapes, so other shapes get one of their own."""
+        case = {**case, "state": {**loaded.case.get("state", {}), **case.get("state", {})}}
+        known = {**loaded.others, _signature(loaded.case): loaded}
+        same = known.get(_signature(case)) or self.load(case, loaded.options)
+        return replace(same, case=case, others={key: replace(each, others={}) for key, each in known.items()})
 
     def run(self, loaded: _Loaded) -> list[np.ndarray]:
         model, held = loaded.model, _held(loaded.options)
@@ -258,7 +268,7 @@ class Backend:
         }
 
     def kernel(self, loaded: _Loaded) -> dict[str, str]:
-        operators = Interpreter(model_content=loaded.model.content)._get_ops_details()
+        operators = _interpreter(loaded.model)._get_ops_details()
         lines = (f"{each['outputs']} = {each['op_name']} {each['inputs']}\n" for each in operators)
         return {"converted.txt": "".join(lines)}
 
@@ -274,7 +284,7 @@ class Backend:
         if self.device == "gpu":
             imports.append("from ai_edge_litert import compiled_model")
             runtime = _ON_GPU.format(settings=_flags(options, _RUNTIME["gpu"]))
-        elif "kernels" in options:
+        elif options.get("kernels", "xnnpack") != "xnnpack":
             imports.append("from ai_edge_litert import interpreter")
             runtime = _ON_CPU.format(kernels=_KERNELS[options["kernels"]])
         flags = "".join(f", {key}={value}" for key, value in _flags(options, _CONVERTER).items())
@@ -288,6 +298,12 @@ class Backend:
 
 def _flags(options: Mapping[str, str], known: Mapping[str, Any]) -> dict[str, bool]:
     return {key: options[key] == "True" for key in known if key in options}
+
+
+def _signature(case: AtenCase) -> str:
+    """It is equal for calls that one converted model serves. Each gets its inputs contiguous."""
+    plain: Any = [{key: x for key, x in entry.items() if key != "strides"} for entry in case["inputs"]]
+    return exporting.signature({**case, "inputs": plain})
 
 
 def _held(options: Mapping[str, str]) -> dict[torch.dtype, torch.dtype]:
@@ -307,7 +323,8 @@ def _convert(case: AtenCase, flags: Mapping[str, bool]) -> _Model:
     tensors, dtypes = exporting.tensors_of(case), list[torch.dtype]()
     if any(tensor.dtype == torch.bfloat16 for tensor in tensors):
         raise NotImplementedError("LiteRT's Python API takes no bfloat16")
-    inner, fed = exporting.module_of(case, tensors)
+    # Restoring a file's weights uses them up, and a later call with other shapes needs them again.
+    inner, fed = exporting.module_of({**case, "state": {**case.get("state", {})}}, tensors)
     module, arguments = _Results(inner, case, fed, dtypes), tuple(tensors[place] for place in fed)
     try:
         with torch.no_grad(), contextlib.nullcontext() if "file" in case else patching_few_operators():
@@ -334,12 +351,17 @@ def _refusal(error: Exception, case: AtenCase) -> Exception:
     return exporting.Declined(dict.fromkeys(nodes if "source" in case and nodes else [-1], reason))
 
 
-def _on_cpu(model: _Model, kernels: str) -> Call:
-    interpreter = Interpreter(
+def _interpreter(model: _Model, kernels: str = "xnnpack") -> Any:
+    return Interpreter(
         model_content=model.content,
         experimental_op_resolver_type=OpResolverType[_KERNELS[kernels]],
-        experimental_default_delegate_latest_features=True,  # as `litert_torch` runs what it has converted
+        # `litert_torch` runs its models with this. It brings in XNNPACK, whatever the resolver.
+        experimental_default_delegate_latest_features=kernels == "xnnpack",
     )
+
+
+def _on_cpu(model: _Model, kernels: str) -> Call:
+    interpreter = _interpreter(model, kernels)
     interpreter.allocate_tensors()
     runner = interpreter.get_signature_runner(_SIGNATURE)
     return lambda arrays: runner(**arrays)

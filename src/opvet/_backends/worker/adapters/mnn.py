@@ -193,6 +193,8 @@ class Backend:
                 expr.convert(each, expr.NCHW) if each.data_format == expr.NC4HW4 else each for each in results
             ]
             values = self.reread(loaded)
+        if len(values) > 1 and (misfits := self.left_out(loaded)):  # in a pack, it is not known whose it is
+            raise NotImplementedError(misfits[0][1])
         if self.device != "cpu":
             self._prove_placement(loaded, operands)
         return values
@@ -204,6 +206,14 @@ class Backend:
             with np.errstate(over="ignore"):
                 values.append(array.astype(dtype) if array.dtype == _HELD[dtype] else array)
         return values
+
+    def left_out(self, loaded: _Loaded) -> list[tuple[int, str]]:
+        """A case cannot pass if it is the conversion to the declared type that puts a result in range."""
+        for result, dtype in zip(loaded.results, loaded.dtypes):
+            held = result.read() if _HELD[dtype] == "int32" and result.size else np.empty(0)
+            if held.dtype == np.int32 and (beyond := held[held.astype(dtype) != held]).size:
+                return [(0, f"MNN holds {dtype} as int32, and gives {beyond[0]} for one")]
+        return []
 
     def _operand(self, array: np.ndarray) -> Any:
         expr, held = self.mnn.expr, _as_held(array)
