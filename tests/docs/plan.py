@@ -72,6 +72,7 @@ PLAN = {
     },
     "docs/benchmarks.md": {"benchmarks": BENCHMARK},
     "docs/compilers.md": {"": Skip("needs TVM or IREE; scripts/runtimes tests them")},
+    "docs/mobile.md": {"": Skip("needs LiteRT or MNN; scripts/runtimes tests them")},
     "docs/export.md": {
         "mean_pool": Skip("README.md has it too"),
         "sweep": Skip("exporting takes many seconds; tests/commands/test_export.py sweeps an exporter"),
