@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import memory, shared_weights, wire
+from . import memory, shared_weights, user_model, wire
 from .cases import AtenInput
 from .messages import OtherWeights
 
@@ -47,18 +47,11 @@ def restore(tensors: Mapping[str, torch.Tensor], state: dict[str, Any]) -> None:
                     raise OtherWeights("the file gives other weights each time")
             elif not (shared_weights.is_mapped(given) and _is_like(tensor, to_torch(given))):
                 tensor.copy_(to_torch(given))
-            elif is_alone_in_storage(tensor):
+            elif user_model.is_alone_in_storage(tensor):
                 tensor.data = to_torch(given)  # which frees the model's own copy
             elif not torch.equal(tensor, to_torch(given)):  # its memory may be a checkpoint's mapping
                 tensor.copy_(to_torch(given))
     memory.trim()
-
-
-def is_alone_in_storage(tensor: torch.Tensor) -> bool:
-    """False if the model keeps a view of it, which would be left behind if it got other memory."""
-    storage = tensor.untyped_storage()  # this object and the tensor are two of its users
-    users = getattr(torch._C, "_storage_Use_Count", None)  # older releases cannot tell
-    return users is not None and bool(users(storage._cdata) <= 2)
 
 
 def _is_like(tensor: torch.Tensor, other: torch.Tensor) -> bool:

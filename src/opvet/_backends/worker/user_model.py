@@ -179,6 +179,13 @@ def state_of(model: Any) -> dict[str, torch.Tensor]:
     return _plain({**dict(model.named_parameters()), **dict(model.named_buffers())})
 
 
+def is_alone_in_storage(tensor: torch.Tensor) -> bool:
+    """False if the model keeps a view of a weight, which new memory would leave behind."""
+    storage = tensor.untyped_storage()  # this object and the tensor are two of its users
+    users = getattr(torch._C, "_storage_Use_Count", None)  # older releases cannot tell
+    return users is not None and bool(users(storage._cdata) <= 2)
+
+
 def _plain(tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """With each wrapper, such as a quantised weight, replaced by the tensors that it holds."""
     found: dict[str, torch.Tensor] = {}

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import torch
 
-from ...._backends.worker.aten_case import is_alone_in_storage
+from ...._backends.worker.user_model import is_alone_in_storage
 from ...._program import mapped
 from ...._tuning import trim_heap
 from ..arrays import from_numpy, is_representable, to_numpy
