@@ -57,6 +57,7 @@ PLAN = {
         "sweep": GPU,
         "found": GUARD,
     },
+    "docs/ssh.md": {"": Skip("needs another machine; tests/ssh starts one")},
     "CONTRIBUTING.md": {"": Skip("CI runs it, and these tests with it")},
     "examples/README.md": {
         "torch:mps": GPU,

@@ -1,8 +1,10 @@
 """Bisecting over releases that the test makes, so that it needs no index."""
 
 import itertools
+import math
 import os
 import shutil
+import sys
 import zipfile
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from opvet._backends import BackendSpec
 from opvet._commands.bisect import bisect
 from opvet._diagnose.finding import Releases
 from opvet._fleet.bisection import faulty_range
+from opvet._fleet.environments import Environments
 from opvet._report.saved import load_saved
 from opvet._session.session import Settings
 
@@ -103,6 +106,43 @@ def test_the_range_is_named_past_skipped_releases_and_stored(run):
     assert bisected(run, within="==1.2").exit_status == 1
     silent = bisected(run, within="==1.2", preloads=())
     assert (silent.exit_status, silent.findings) == (3, ())
+
+
+@pytest.mark.slow
+def test_a_release_that_pip_does_not_offer_may_be_an_end_of_the_range(run, monkeypatch):
+    marks = {"1.1": 'data-yanked=""', "1.9": 'data-requires-python="&lt;3"'}
+    wheels = {release: f"../../wheels/plug_in-{release}-py3-none-any.whl" for release in PLUG_IN}
+    wheels |= {"1.0.5": "plug_in-1.0.5%2Bcpu-cp27-cp27m-win32.whl", "1.0.1rc1": "plug-in-1.0.1rc1.tar.gz"}
+    links = "".join(f'<a href="{file}" {marks.get(release, "")}>a</a>' for release, file in wheels.items())
+    (page := run.with_name("index") / "plug-in").mkdir(parents=True)
+    (page / "index.html").write_text(f"<!DOCTYPE html><html><body>{links}</body></html>")
+    for name in ("PIP_NO_INDEX", "PIP_FIND_LINKS", "PIP_EXTRA_INDEX_URL"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PIP_INDEX_URL", page.parent.as_uri())
+    report = bisected(run)
+    assert load_saved(run).findings[0].releases == Releases("plug-in", "1.2", "1.2", "1.0.5", "1.10")
+    assert "or in a skipped release from 1.0.5; fixed in 1.10, or in a skipped release" in report.summary[0]
+    tried = report.details["bisected"][0]["tried"]
+    assert [row["release"] for row in tried if "does not offer" in row["reason"]] == ["1.0.5", "1.1", "1.9"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["environment", "file"])
+def test_pips_settings_for_other_installations_do_not_get_in_the_way(run, monkeypatch, tmp_path, place):
+    (tmp_path / "pins").write_text("plug-in==1.0\n")
+    (tmp_path / "wheels" / "plug_in-2.0rc1-py3-none-any.whl").touch()
+    settings = {"quiet": 3, "pre": 1, "user": 1, "constraint": tmp_path / "pins", "require-hashes": 1}
+    settings |= {"target": tmp_path / "elsewhere", "prefix": tmp_path / "elsewhere"}
+    if place == "file":
+        (tmp_path / "pip.conf").write_text("[global]\n" + "".join(f"{k}={v}\n" for k, v in settings.items()))
+        settings = {"config-file": tmp_path / "pip.conf"}
+    for name, value in settings.items():
+        monkeypatch.setenv(f"PIP_{name.upper().replace('-', '_')}", str(value))
+    environments = Environments(sys.executable, lambda: math.inf)
+    assert environments.releases("plug-in") == (list(map(Version, PLUG_IN)), [])
+    python = Path(environments.interpreter("plug-in==1.2"))
+    assert [file.read_text() for file in python.parents[1].rglob("plug_in.py")] == [FAULTY]
+    assert not (tmp_path / "elsewhere").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A sweep on a Ray cluster that the test starts on loopback."""
 
 import contextlib
+import json
 import os
 import pickle
 import secrets
@@ -57,6 +58,49 @@ def test_a_cluster_that_loses_a_node_midway_gives_the_whole_run(whole, tmp_path)
     assert "with 2 workers; 1 lost" in (out / "report.json").read_text()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it kills a process group")
+@pytest.mark.slow
+def test_under_uv_nothing_is_uploaded_and_a_lost_head_leaves_an_incomplete_report(tmp_path):
+    stalled, out = tmp_path / "stalled", tmp_path / "out"
+    shared = os.environ | ENVIRONMENT | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    shared["RAY_gcs_rpc_server_reconnect_timeout_s"] = "5"
+    (tmp_path / "uv").symlink_to("/bin/sh")  # Ray looks for a parent whose command begins with `uv run`
+    (tmp_path / "run").write_text('"$@"\nexit $?\n')
+    command = [tmp_path / "uv", "run", sys.executable, *COMMAND, "--out", out, "--ray"]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        node(folder, shared | {"STALL": f"1:{stalled}"}) as (head, address),
+        subprocess.Popen([*command, address], env=shared, cwd=tmp_path) as sweep,
+    ):
+        while not stalled.exists():
+            assert sweep.poll() is None
+            time.sleep(0.05)
+        assert not list(Path(folder).rglob("_ray_pkg_*"))
+        os.killpg(head.pid, signal.SIGKILL)
+        assert sweep.wait() == 3
+    report = json.loads((out / "report.json").read_text())
+    assert (report["state"], report["incomplete"], report["findings"]) == ("backend lost", True, [])
+
+
+def test_a_resource_that_names_a_kind_of_gpu_reserves_a_gpu_too():
+    nodes = {"a": {"GPU": 2, "rocm": 4}, "b": {"GPU": 1}, "c": {"rocm": 2}}
+    found = slots(BackendSpec.parse("onnxruntime:rocm"), nodes, 2)
+    assert "".join(slot.node for slot in found) == "aaaacc"
+    assert found[0].options() == {"num_cpus": 0, "num_gpus": 0.5, "resources": {"rocm": 0.5}}
+    assert found[-1].options() == {"num_cpus": 0, "resources": {"rocm": 0.5}}
+
+
+@pytest.mark.slow
+def test_ray_accepts_the_share_of_each_accelerator_that_it_knows():
+    from ray._private.accelerators import get_all_accelerator_managers
+
+    for manager in get_all_accelerator_managers():
+        name = manager.get_resource_name()
+        found = slots(BackendSpec.parse(f"torch:{name}"), {"a": {name: 2}}, 3)
+        assert manager.validate_resource_request_quantity(found[0].amount)[0], name
+        assert len(found) == (6 if manager.validate_resource_request_quantity(0.5)[0] else 2), name
+
+
 @pytest.mark.parametrize(
     ("backend", "jobs", "nodes", "options"),
     [
@@ -64,7 +108,7 @@ def test_a_cluster_that_loses_a_node_midway_gives_the_whole_run(whole, tmp_path)
         ("torch:cuda", 1, "aac", {"num_cpus": 0, "num_gpus": 1}),
         ("onnxruntime:TensorrtExecutionProvider", 2, "aaaacc", {"num_cpus": 0, "num_gpus": 0.5}),
         ("openvino:NPU", 1, "b", {"num_cpus": 0, "resources": {"NPU": 1}}),
-        ("torch:mps", 1, "c", {"num_cpus": 0, "resources": {"mps": 1}}),
+        ("torch:mps", 1, "c", {"num_cpus": 0, "num_gpus": 1, "resources": {"mps": 1}}),
     ],
 )
 def test_work_is_placed_where_the_device_is(backend, jobs, nodes, options):

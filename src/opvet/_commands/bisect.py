@@ -97,7 +97,11 @@ class _Bisecting:
         self._environments = Environments(session.settings.backend.python, lambda: session.deadline)
         self._unusable: dict[Version, _Trial] = {}  # whatever the finding
         session.progress(f"listing the releases of {package}")
-        self._releases = self._environments.releases(package)
+        self._releases, hidden = self._environments.releases(package)
+        unwanted = set(self._releases) - set(wanted.filter(self._releases))
+        self._untriable = dict.fromkeys(unwanted, "it is not within --releases") | dict.fromkeys(
+            hidden, "pip does not offer it: it is yanked, or is for another Python or system"
+        )
         if not any(wanted.filter(self._releases)):
             offered = f"{self._releases[0]} to {self._releases[-1]}" if self._releases else "none"
             raise UsageError(f"No release of {package} is within --releases {wanted}; pip offers {offered}.")
@@ -117,7 +121,11 @@ class _Bisecting:
         found = None
         try:
             with contextlib.suppress(_NotThere):
-                found = faulty_range(package, list(self._wanted.filter(self._releases)), hint, trial)
+                wanted = list(self._wanted.filter(self._releases))
+                found = faulty_range(package, wanted, hint, trial, self._untriable)
+            for release, why in self._untriable.items():
+                if found and _may_be_an_end(release, found):
+                    trials[release] = _Trial(None, why)
         finally:
             self._report(finding, found, trials)
         return found
@@ -215,6 +223,13 @@ def _release_of(package: str, target: Target) -> Version | None:
             if canonicalize_name(name) == package:
                 return Version(Version(release).public)
     return None
+
+
+def _may_be_an_end(release: Version, found: Releases) -> bool:
+    """Whether a release that was not tried may be the one that brought the fault, or its fix."""
+    brought = found.since and Version(found.since) <= release < Version(found.first_faulty)
+    fixed = found.fixed_in and Version(found.last_faulty) < release < Version(found.fixed_in)
+    return bool(brought or fixed)
 
 
 def _described(found: Releases, trials: dict[Version, _Trial]) -> str:

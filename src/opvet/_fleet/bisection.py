@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import takewhile
 
@@ -18,16 +18,23 @@ _MOST_BLIND = 6  # if so many first trials cannot tell, the set-up is taken to b
 
 
 def faulty_range(
-    package: str, releases: Sequence[Version], hint: Version | None, trial: Trial
+    package: str,
+    releases: Sequence[Version],
+    hint: Version | None,
+    trial: Trial,
+    untriable: Iterable[Version] = (),
 ) -> Releases | None:
-    """The faulty releases, or None. `releases` are sorted, and those near `hint` are tried first."""
+    """The faulty releases, or None. `releases` are sorted, and those near `hint` are tried first.
+
+    `untriable` are the other releases that exist. The fault may have come with one of them.
+    """
     trial = cache(trial)
     start = _any_faulty(releases, hint, trial)
     if start is None:
         return None
     last, fixed = _edge(releases[start:], trial)
     first, before = _edge(releases[start::-1], trial)
-    since = str(releases[releases.index(before) + 1]) if before else None
+    since = str(min(each for each in (*releases, *untriable) if each > before)) if before else None
     return Releases(package, str(first), str(last), since, str(fixed) if fixed else None)
 
 

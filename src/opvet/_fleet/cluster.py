@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
-import signal
-import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from .._backends import BackendSpec, Description
-from .._custom import pack_operators
 from .._errors import UsageError, first_line
 from .._report.text import releases
 from .._version import __version__
@@ -24,7 +19,6 @@ from .placement import Slot, slots
 from .pool import GRACE_SECONDS, MOST_LOSSES, CheckerPool
 from .remote_checker import RemoteCall, RemoteChecker, packed
 
-_CONNECT_SECONDS = 10.0
 _VACANT_SECONDS = 300.0  # without any remote checker, before the run gives up: enough to boot a node
 
 
@@ -43,55 +37,6 @@ class _Member:
     usable: bool = False
 
 
-@contextlib.contextmanager
-def connected(address: str) -> Iterator[Any]:
-    """Join a running cluster, and give the module `ray`. Raises UsageError."""
-    try:
-        import ray
-    except ImportError as error:
-        raise UsageError(
-            "--ray needs Ray, which is not installed. In opvet's source, run: pip install '.[ray]'"
-        ) from error
-    if ray.is_initialized():  # by the program that calls us, which will want it afterwards
-        yield ray
-        return
-    _require_listening(address)
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except Exception as error:
-        raise UsageError(
-            f"Cannot join the Ray cluster at {address}: {first_line(error).rstrip('.')}. Run opvet on one of "
-            "its nodes, with the same Ray and Python, or give a ray:// address."
-        ) from error
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)  # Ray's own would end the run without its report
-    try:
-        yield ray
-    finally:
-        ray.shutdown()
-
-
-def _require_listening(address: str) -> None:
-    """Refuse a bad address at once. Ray would try for minutes, or start its own cluster for "local"."""
-    if address == "auto":
-        return
-    try:
-        parts = urlsplit(address if address.startswith("ray://") else f"//{address}")
-        host, port = parts.hostname, parts.port
-    except ValueError:
-        host = port = None
-    if not (host and port):
-        raise UsageError(f"--ray {address} is no cluster's address. Give HOST:PORT, ray://HOST:PORT or auto.")
-    try:
-        socket.create_connection((host, port), _CONNECT_SECONDS).close()
-    except (OSError, UnicodeError) as error:
-        raise UsageError(
-            f"Nothing answers at {address}: {first_line(error)}. Check it, and start Ray there."
-        ) from error
-
-
 class Cluster(CheckerPool):
     """Remote checkers on the nodes that have the backend's device. Any thread may use it."""
 
@@ -102,17 +47,18 @@ class Cluster(CheckerPool):
         ray: Any,
         spec: BackendSpec,
         jobs: int,
+        operators: bytes,
         deadline: Callable[[], float],
         note: Callable[[str], None],
     ) -> None:
-        """`note` adds a sentence to the run's report."""
+        """`operators` come from `pack_operators`. `note` adds a sentence to the run's report."""
         super().__init__(spec, deadline)
         self.lost = 0  # remote checkers
         self._ray, self._note = ray, note
         self._lock = threading.Lock()
         self._refusal = ""
         self._files = {name: Path(name).read_bytes() for name in spec.preloads if os.path.isabs(name)}
-        self._operators = pack_operators()
+        self._operators = operators
         self._actor_class = ray.remote(RemoteChecker)
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         self._members = [self._launch(slot) for slot in slots(spec, nodes, jobs)]

@@ -10,10 +10,12 @@ import re
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import unquote
 
 import filelock
 from packaging.version import InvalidVersion, Version
@@ -23,6 +25,22 @@ from .._errors import OutOfTime, UsageError
 
 _READY = "opvet-ready"
 _SOURCES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS", "PIP_CONFIG_FILE")
+# The user's settings say where packages come from. These override those that say what is installed, or where.
+_OVERRIDES = {
+    f"PIP_{name}": "0"
+    for name in [
+        "DRY_RUN",
+        "JSON",
+        "NO_DEPS",
+        "PRE",
+        "QUIET",
+        "REQUIRE_HASHES",
+        "REQUIRE_VENV",
+        "REQUIRE_VIRTUALENV",
+        "USER",
+    ]
+} | {"PIP_CONSTRAINT": os.devnull, "PIP_REQUIREMENT": os.devnull}
+_UNSET = ("PYTHONPATH", "PIP_PYTHON", "PIP_ROOT")
 _OLDEST_PIP = Version("22.3")  # which can install into another interpreter
 _SITES = (
     "import json, site, sys, sysconfig; user = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE); "
@@ -41,20 +59,27 @@ class Environments:
         self.folder = cache_root().absolute() / "releases"
         self._python, self._deadline = python, deadline
 
-    def releases(self, package: str) -> list[Version]:
-        """The final releases that pip offers for the interpreter, oldest first. Raises UsageError."""
-        try:
-            said = self._run(*self._pip, "index", "versions", package)
-        except NotInstalled as error:
-            raise UsageError(
-                f"pip lists no release of {package} for {self._python} ({error}). Check the name, and that "
-                f"`pip index versions {package}` works; PIP_INDEX_URL and PIP_FIND_LINKS name other sources."
-            ) from error
-        found = set()
-        for text in "".join(re.findall("Available versions: (.*)", said)[:1]).split(","):
-            with contextlib.suppress(InvalidVersion):
-                found.add(Version(Version(text).public))
-        return sorted(found)
+    def releases(self, package: str) -> tuple[list[Version], list[Version]]:
+        """The final releases that pip offers for the interpreter, and the others that its sources have.
+
+        Both come oldest first. Raises UsageError.
+        """
+        # Only the log names the files that pip leaves out, and no setting makes the log quiet.
+        with tempfile.TemporaryDirectory() as folder:
+            log = Path(folder, "log")
+            try:
+                self._run(*self._pip, "index", "versions", package, "--log", str(log))
+            except NotInstalled as error:
+                raise UsageError(
+                    f"pip lists no release of {package} for {self._python} ({error}). Check the name, and "
+                    f"that `pip index versions {package}` works; PIP_INDEX_URL and PIP_FIND_LINKS name other "
+                    "sources."
+                ) from error
+            said = unquote(log.read_text(encoding="utf-8", errors="replace"))
+        offered = _final("".join(re.findall("Available versions: (.*)", said)[:1]).split(","))
+        name = "[-_.]+".join(map(re.escape, package.split("-")))
+        files = re.findall(rf"(?i)/{name}-(\d[^-/\s]*?)(?:-[^/\s]+\.whl|\.tar\.gz|\.zip)\b", said)
+        return sorted(offered), sorted(_final(files) - offered)
 
     def interpreter(self, requirement: str, beneath: str | None = None) -> str:
         """The path of an interpreter that has this requirement and its dependencies. Raises NotInstalled.
@@ -69,7 +94,8 @@ class Environments:
                 self._run(self._python, "-I", "-m", "venv", "--without-pip", str(folder))
                 # Building a runtime from source would take hours, and would not give what users have.
                 wheels = ("--only-binary", ":all:", "--no-compile", "--no-input", "--quiet")
-                self._run(*self._pip, "--python", python, "install", *wheels, requirement)
+                place = ("--target=", "--prefix", str(folder))  # whatever pip's settings say
+                self._run(*self._pip, "--python", python, "install", *place, *wheels, requirement)
                 own = Path(json.loads(self._run(python, "-I", "-c", _SITES))[1])
                 lines = [f"import site; site.addsitedir({site!a})\n" for site in sites]
                 (own / "zz_opvet_beneath.pth").write_text("".join(lines), encoding="ascii")
@@ -141,7 +167,7 @@ class Environments:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             cwd=cwd,
-            env={key: value for key, value in os.environ.items() if key != "PYTHONPATH"},
+            env={key: value for key, value in os.environ.items() if key not in _UNSET} | _OVERRIDES,
             errors="replace",
             start_new_session=True,
         ) as process:
@@ -159,6 +185,14 @@ class Environments:
             telling = [line for line in errors if not line.startswith(("Ignored", "Could not find"))]
             raise NotInstalled((telling or errors or lines[-1:])[0][:200])
         return said
+
+
+def _final(texts: Iterable[str]) -> set[Version]:
+    found = set()
+    for text in texts:
+        with contextlib.suppress(InvalidVersion):
+            found.add(Version(Version(text).public))
+    return {release for release in found if not release.is_prerelease}
 
 
 def _python_in(folder: Path) -> str:

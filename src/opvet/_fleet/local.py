@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pickle
 import queue
-import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from typing import IO, Any
+from typing import Any
 
 from .._backends import BackendSpec, Description
 from .._custom import pack_operators
 from .._errors import UsageError
-from .._tuning import own_process
+from .child import Child, pipe_to_parent, relay, write
 from .pool import GRACE_SECONDS, MOST_LOSSES, CheckerPool
 from .remote_checker import RemoteChecker
 
@@ -28,7 +26,7 @@ class Processes(CheckerPool):
     def __init__(self, spec: BackendSpec, jobs: int, deadline: Callable[[], float]) -> None:
         super().__init__(spec, deadline)
         self.size = jobs
-        self._children = [_Child(spec) for _ in range(jobs)]
+        self._children = [_launch(spec) for _ in range(jobs)]
 
     def describe(self) -> Description:
         """Wait for the first process. Raises UsageError if the backend cannot start."""
@@ -41,9 +39,9 @@ class Processes(CheckerPool):
         for child in self._children:
             child.dismiss()
         for child in self._children:
-            child.close()
+            child.close(GRACE_SECONDS)
 
-    def _ready(self, number: int, after_loss: bool) -> _Child:
+    def _ready(self, number: int, after_loss: bool) -> Child:
         child = self._children[number]
         if not child.started:
             said = self._awaited(child)
@@ -54,14 +52,14 @@ class Processes(CheckerPool):
             child.started, self.description = True, said
         return child
 
-    def _ask(self, checker: _Child, request: bytes) -> bytes | None:
+    def _ask(self, checker: Child, request: bytes) -> bytes | None:
         checker.send(request)
         if (answer := self._awaited(checker)) is None:
-            checker.close()
-            self._children[self._children.index(checker)] = _Child(self.spec)
+            checker.close(GRACE_SECONDS)
+            self._children[self._children.index(checker)] = _launch(self.spec)
         return answer
 
-    def _awaited(self, child: _Child) -> Any:
+    def _awaited(self, child: Child) -> Any:
         """The child's next message, or None if it has ended."""
         while True:
             with contextlib.suppress(queue.Empty):
@@ -69,53 +67,17 @@ class Processes(CheckerPool):
             self._require_time()
 
 
-class _Child:
-    def __init__(self, spec: BackendSpec) -> None:
-        greeting = spec, pack_operators()
-        self.started = False
-        self.answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._process = subprocess.Popen(
-            own_process(serve),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is the parent's to handle
-        )
-        threading.Thread(target=self._listen, daemon=True).start()
-        self.send(greeting)
-
-    def send(self, message: object) -> None:
-        assert self._process.stdin
-        with contextlib.suppress(OSError):  # its end shows when the answer is read
-            _write(self._process.stdin, message)
-
-    def dismiss(self) -> None:
-        assert self._process.stdin
-        with contextlib.suppress(OSError):
-            self._process.stdin.close()
-
-    def close(self) -> None:
-        self.dismiss()
-        try:
-            self._process.wait(GRACE_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._process.kill()  # the backend's process then ends by itself
-            self._process.wait()
-
-    def _listen(self) -> None:
-        assert self._process.stdout
-        with self._process.stdout as answers:
-            _relay(answers, self.answers)
-        self.answers.put(None)
+def _launch(spec: BackendSpec) -> Child:
+    return Child(serve, (spec, pack_operators()))
 
 
 def serve() -> None:
     """Be a remote checker until standard input is closed, as it also is if the parent is killed."""
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
+    answers = pipe_to_parent()
     checker, requests = RemoteChecker(), queue.SimpleQueue[Any]()
 
     def listen() -> None:
-        _relay(sys.stdin.buffer, requests)
+        relay(sys.stdin.buffer, requests)
         try:
             checker.kill()
         finally:
@@ -123,18 +85,7 @@ def serve() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     with contextlib.suppress(BrokenPipeError):
-        _write(answers, checker.start(*requests.get()))
+        write(answers, checker.start(*requests.get()))
         while True:
-            _write(answers, checker.answer(requests.get()))
+            write(answers, checker.answer(requests.get()))
     os._exit(0)
-
-
-def _write(pipe: IO[bytes], message: object) -> None:
-    pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)
-    pipe.flush()
-
-
-def _relay(pipe: IO[bytes], messages: queue.SimpleQueue[Any]) -> None:
-    with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
-        while True:
-            messages.put(pickle.load(pipe))

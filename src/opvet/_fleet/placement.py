@@ -17,6 +17,7 @@ _DEVICES = {
     "GPU": "gpu cuda nv tensorrt nvtensorrtrtx hip rocm amd migraphx xpu mps metal cl vulkan webgpu dml",
     "TPU": "xla",
 }
+_INDIVISIBLE = ("FURIOSA", "HPU", "MBLT", "RBLN", "TPU", "TTNPU", "neuron_cores")  # Ray refuses a fraction
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Slot:
     node: str
     resource: str
     amount: float
+    takes_gpu: bool = False  # as much of a GPU too, since only that makes Ray choose one for the worker
 
     def options(self) -> dict[str, Any]:
         """The options of its Ray actor. On a device it claims no core, since none may be free."""
@@ -33,16 +35,16 @@ class Slot:
             return {"num_cpus": self.amount}
         if self.resource == "GPU":
             return {"num_cpus": 0, "num_gpus": self.amount}
-        return {"num_cpus": 0, "resources": {self.resource: self.amount}}
+        gpu = {"num_gpus": self.amount} if self.takes_gpu else {}
+        return {"num_cpus": 0, **gpu, "resources": {self.resource: self.amount}}
 
 
 def slots(spec: BackendSpec, nodes: Mapping[str, Mapping[str, float]], jobs: int) -> list[Slot]:
     """`jobs` slots on each device, or for the CPU on each node. `nodes` gives each node's resources."""
     device = re.split(r"[:.]", spec.device)[0].lower().removesuffix("executionprovider")
     offered = {name for resources in nodes.values() for name, amount in resources.items() if amount >= 1}
-    resource = _resource(
-        device or ("gpu" if spec.name == "migraphx" and "GPU" in offered else "cpu"), offered
-    )
+    device = device or ("gpu" if spec.name == "migraphx" and "GPU" in offered else "cpu")
+    resource = _resource(device, offered)
     if resource not in offered:
         known = (
             ", ".join(sorted(name for name in offered if not re.match("node:|.*memory$", name))) or "nothing"
@@ -56,8 +58,14 @@ def slots(spec: BackendSpec, nodes: Mapping[str, Mapping[str, float]], jobs: int
         units = int(resources.get(resource, 0))
         if resource == "CPU":
             found += [Slot(node, resource, 1)] * min(units, jobs)
-        else:  # Ray counts in steps of 1/10,000
-            found += [Slot(node, resource, math.floor(10_000 / jobs) / 10_000)] * (units * jobs)
+            continue
+        gpus = int(resources.get("GPU", 0))
+        is_gpu = device in _DEVICES["GPU"].split()
+        if is_gpu:  # on a node where Ray knows of no GPU, every worker would use the first
+            units = min(units, gpus or 1)
+        each = 1 if resource in _INDIVISIBLE else jobs
+        share = math.floor(10_000 / each) / 10_000  # Ray counts in these steps
+        found += [Slot(node, resource, share, is_gpu and gpus > 0)] * (units * each)
     return found
 
 

@@ -13,7 +13,8 @@ from typing import Any, cast
 from ..._backends import BackendSpec, Description, Worker
 from ..._backends.check import Checker, OutOfTime, import_reference
 from ..._diagnose.finding import Finding
-from ..._fleet.cluster import Cluster, Vacant, connected
+from ..._fleet.cluster import Cluster, Vacant
+from ..._fleet.driver import Driver, joined
 from ..._fleet.local import Processes
 from ..._fleet.remote_checker import RemoteCall, Unanswered
 from ..._judge import Outcome, Verdict
@@ -42,25 +43,24 @@ def _on_this_machine(session: Session) -> contextlib.closing[Processes]:
 
 
 @contextlib.contextmanager
-def _on_cluster(session: Session, address: str) -> Iterator[Cluster]:
+def _on_cluster(session: Session, address: str) -> Iterator[Cluster | Driver]:
     settings = session.settings
     settings.backend.require_local("--ray", "Start Ray on that machine, or leave out --ray.")
-    with connected(address) as ray:
-        cluster = Cluster(ray, settings.backend, settings.jobs, lambda: session.deadline, session.note)
-        try:
-            session.progress("waiting for the cluster")
-            yield cluster
-        finally:
-            lost = f"; {cluster.lost} lost, whose work was done again" if cluster.lost else ""
-            session.summary.append(f"on a Ray cluster, with {counted(cluster.size, 'worker')}{lost}")
-            cluster.close()
+    session.progress("waiting for the cluster")
+    cluster = joined(address, settings.backend, settings.jobs, lambda: session.deadline, session.note)
+    try:
+        yield cluster
+    finally:
+        lost = f"; {cluster.lost} lost, whose work was done again" if cluster.lost else ""
+        session.summary.append(f"on a Ray cluster, with {counted(cluster.size, 'worker')}{lost}")
+        cluster.close()
 
 
 @dataclass(frozen=True)
 class _RemoteWorker:
     """What a session asks of a worker. Waiting ends with the run's deadline, so there is nothing to kill."""
 
-    pool: Cluster | Processes
+    pool: Cluster | Driver | Processes
     cuts: int = 0
     loss: str = ""
 
@@ -82,7 +82,7 @@ class _RemoteWorker:
 
 
 class _RemoteChecker(Checker):
-    def __init__(self, session: Session, pool: Cluster | Processes, number: int) -> None:
+    def __init__(self, session: Session, pool: Cluster | Driver | Processes, number: int) -> None:
         super().__init__(cast(Worker, _RemoteWorker(pool)), session.deadline)
         self.session, self._pool, self._number = session, pool, number
         self._fresh = False
