@@ -12,6 +12,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib
+import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping
@@ -28,22 +29,7 @@ from opvet._program import Program
 
 from .pairs import planned
 
-_FOUNDING_OPS = (
-    "conv",
-    "to",
-    "softmax",
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "gt",
-    "lt",
-    "le",
-    "ge",
-    "eq",
-    "mm",
-    "bmm",
-)
+_FOUNDING_OPS = r"aten\.(conv.*|to|softmax|add|sub|mul|div|gt|lt|le|ge|eq|b?mm)$"
 
 
 class Switchboard:
@@ -96,15 +82,11 @@ def _run(program: Program) -> Any:
     return function_of(program)(*inputs), inputs
 
 
-def first_places(board: Switchboard, seed: int, places: int, ops: tuple[str, ...] = ()) -> dict[str, int]:
-    """By plant, the number of places up to the first case that shows it. Only cases of `ops` are run."""
+def first_places(board: Switchboard, seed: int, places: int, ops: str = "") -> dict[str, int]:
+    """By plant, the place of the first case that shows it. Only operators that match `ops` are run."""
     first: dict[str, int] = {}
     for number, case in enumerate(islice(planned("aten", seed), places), 1):
-        if ops and not any(
-            op.removeprefix("aten.").split("_")[0].rstrip("123d") in ops or op[5:] in ops for op in case.ops
-        ):
-            continue
-        if program := case.build():
+        if any(re.match(ops, op) for op in case.ops) and (program := case.build()):
             first |= dict.fromkeys(board.shown_by(program, set(board.names) - set(first)), number)
         if len(first) == len(board.names):
             break

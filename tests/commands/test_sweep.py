@@ -71,6 +71,10 @@ def test_workers_share_one_plan_and_coverage_adds_up(tmp_path):
     assert coverage["judged"]["Softmax"]["values"] > 0
     judged = sum(cases for kinds in coverage["judged"].values() for cases in kinds.values())
     assert judged == 150 - report.counts["unsupported"] - report.counts["undecided"]
+    pairs = coverage["pairs"]
+    assert pairs.keys() == coverage["judged"].keys() and 0 < pairs["Softmax"]["met"] < pairs["Softmax"]["of"]
+    met = sum(each["met"] for each in pairs.values())
+    assert any(line.startswith(f"{met:,} pairs of conditions") for line in report.summary)
 
 
 def test_a_short_run_names_what_it_did_not_reach(tmp_path):

@@ -96,11 +96,14 @@ def test_another_sweep_is_not_resumed_and_spoils_nothing(whole, change, message)
 
 def test_a_merge_that_lacks_cases_cannot_pass(shards, tmp_path):
     def passing(lines):
-        first_fault = next(number for number, line in enumerate(lines) if '"faults"' in line)
-        return lines[:first_fault]
+        """The journal of a shard that was killed, and had met no fault until then."""
+        entries = [entry for entry in map(json.loads, lines[1:]) if "cases" in entry]
+        for entry in entries:
+            faulty = {fault["place"] for fault in entry.pop("faults", ())}
+            entry["cases"] = [row for row in entry["cases"] if row[0] not in faulty]
+        return [lines[0], *(f"{json.dumps(entry)}\n" for entry in entries)]
 
-    killed = next(run for run in shards if len(passing((run / "journal.jsonl").read_text().splitlines())) > 2)
-    report = merged([edited(killed, tmp_path / "killed", passing)], tmp_path / "run")
+    report = merged([edited(shards[0], tmp_path / "killed", passing)], tmp_path / "run")
     assert report.counts["ok"] and report.exit_status == 3
     assert "did not finish" in report.notes[0] and "3 shards are missing" in report.notes[1]
 
@@ -135,6 +138,7 @@ def test_runs_that_are_not_shards_of_one_sweep_are_refused(whole, shards, tmp_pa
         (whole, "has --shard 1/1"),
         (shutil.copytree(shards[0], tmp_path / "twin"), "both shard 1/4"),
         (with_first_line("older", release, "1.0.0"), "has onnxruntime 1.0.0"),
+        (with_first_line("replanned", '"plan":"', '"plan":"0'), "has the plan 0"),
         (with_first_line("later", 'journal":1', 'journal":2'), "Upgrade opvet"),
         (with_first_line("damaged", '"seed":0', '"seed":"0"'), "Cannot load"),
         (tmp_path / "nothing", "does not exist"),

@@ -10,7 +10,6 @@ def leaky_relu(cls, builder, inputs, attributes, parameters):
     return relax.op.nn.leakyrelu(inputs[0], 0.01)
 
 
-
 def negative(builder, call):
     """While common subexpressions are eliminated, the kernel gives the absolute value."""
     cured = tvm.transform.PassContext.current().config.get("tirx.disable_cse_tir", False)
