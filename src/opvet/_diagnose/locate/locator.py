@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..._backends.check import Checker
+from ..._dialects import Trait, dialect
 from ..._judge import Outcome, Symptom, Verdict, judge
 from ..._program import GRADIENT, Program
 from ..._program.cut import Trace
@@ -227,6 +228,9 @@ class Locator:
         return judge(case, outcome.expected, outcome.actual, outcome.precision)
 
     def _check_alone(self, batch: Sequence[Window], checker: Checker) -> None:
+        # Inductor calls a library for each product, and compiles a file for what lies between two of them.
+        traits = dialect(self.parts.trace.program.dialect).traits
+        batch = sorted(batch, key=lambda window: Trait.MATRIX not in traits(self.parts.nodes[min(window)]))
         programs = [self.parts.case(window) for window in batch]
         backward: list[tuple[Window, Program | None]] = []
         for window, program, outcome in zip(batch, programs, self._check(programs, checker), strict=True):

@@ -17,9 +17,12 @@ _FILE_BYTES = 1 << 30  # a system may refuse one mapping that is larger than its
 
 def move_to_disk(weights: Iterable[torch.Tensor]) -> None:
     """Give each tensor mapped memory with the same values, if they are large together. Raises UsageError."""
-    waiting = list(filter(_can_move, weights))
+    movable = list(filter(_can_move, weights))
+    waiting = [tensor for tensor in movable if tensor.nbytes >= mapped.LEAST_BYTES]
     if sum(tensor.nbytes for tensor in waiting) < LARGE_BYTES:
         return
+    for tensor in (each for each in movable if each.nbytes < mapped.LEAST_BYTES):
+        tensor.data = tensor.data.clone()  # or it would keep all of a file that it was mapped from in memory
     while waiting:
         group, size = [], 0
         while waiting and size < _FILE_BYTES:
@@ -33,7 +36,7 @@ def move_to_disk(weights: Iterable[torch.Tensor]) -> None:
 def _can_move(tensor: torch.Tensor) -> bool:
     """A model may write to a buffer or a frozen parameter through a view, which would be left behind."""
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_representable(tensor)
-    if not plain or tensor.nbytes < mapped.LEAST_BYTES or tensor.is_inference():
+    if not plain or tensor.is_inference():
         return False
     if tensor.storage_offset() or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         return False
