@@ -22,7 +22,7 @@ from .controls import settled
 from .failures import after_error
 from .packs import check_pack
 from .repeats import Repeats, repeats_results
-from .replies import judge_reply
+from .replies import as_placed, judge_reply
 from .runner import Prepared, Runner, case_hints
 from .subnormals import Subnormals
 from .witness import Witness
@@ -193,7 +193,7 @@ class Checker(Runner):
             return Outcome(Verdict.UNDECIDED, f"{reply.reason}, but a giant case may only be slow")
         if not reply.ran:
             return self._judge(tile, tiling.expected, reply)
-        return replace(judge_giant(tiling, extent, small, reply.results), seconds=reply.seconds)
+        return as_placed(judge_giant(tiling, extent, small, reply.results), reply)
 
     def _expected(self, programs: Sequence[Program]) -> dict[int, Evaluation | Exception]:
         """The reference's answer, by place, for each Program that can share a run with others."""

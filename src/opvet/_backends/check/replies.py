@@ -55,7 +55,12 @@ def judge_reply(
     if reply.overwrote and outcome.verdict is not Verdict.WRONG:
         reason, symptom = "a result of an earlier call has changed", Symptom.RESULT_CHANGED
         outcome = Outcome(Verdict.WRONG, reason, symptom, expected=expected, actual=outcome.actual)
-    if reply.left_out and not outcome.verdict.faulty:  # a part ran on the host, so it is no pass
+    return as_placed(outcome, reply)
+
+
+def as_placed(outcome: Outcome, reply: Reply) -> Outcome:
+    """The outcome with the reply's time. If a part of the case ran on the host, it may fail but not pass."""
+    if reply.left_out and not outcome.verdict.faulty:
         outcome = Outcome(Verdict.UNSUPPORTED, _one_line(reply.left_out[0][1]), expected=outcome.expected)
     return outcome.changed(seconds=reply.seconds)
 
