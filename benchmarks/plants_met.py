@@ -12,6 +12,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib
+import multiprocessing
 import re
 import sys
 import warnings
@@ -25,7 +26,7 @@ import torch
 
 from opvet._backends.worker.aten_case import place
 from opvet._dialects.aten.source import encode_input, function_of
-from opvet._program import Program
+from opvet._program import Program, Tensor
 
 from .pairs import planned
 
@@ -74,23 +75,40 @@ def _run(program: Program) -> Any:
     for earlier in program.earlier:
         with contextlib.suppress(Exception):
             _run(earlier)
-    entries = [
-        encode_input(name, tensor, requires_grad=tensor.requires_grad, written=False)
-        for name, tensor in program.inputs.items()
-    ]
-    inputs = [placed.tensor for placed in place(entries, torch.device("cpu"), 0x55)]
+    inputs = [_placed(name, tensor) for name, tensor in program.inputs.items()]
     return function_of(program)(*inputs), inputs
 
 
+def _placed(name: str, tensor: Tensor) -> torch.Tensor:
+    entry = encode_input(name, tensor, requires_grad=False, written=False)
+    if tensor.dtype == "bfloat16":  # which PyTorch does not take from NumPy
+        entry["values"] = tensor.values.view("int16")
+    placed = place([entry], torch.device("cpu"), 0x55)[0].tensor
+    return placed.view(getattr(torch, tensor.dtype)).requires_grad_(tensor.requires_grad)
+
+
 def first_places(board: Switchboard, seed: int, places: int, ops: str = "") -> dict[str, int]:
-    """By plant, the place of the first case that shows it. Only operators that match `ops` are run."""
-    first: dict[str, int] = {}
-    for number, case in enumerate(islice(planned("aten", seed), places), 1):
-        if any(re.match(ops, op) for op in case.ops) and (program := case.build()):
-            first |= dict.fromkeys(board.shown_by(program, set(board.names) - set(first)), number)
-        if len(first) == len(board.names):
-            break
-    return first
+    """By plant, the place of the first case that shows it. Only operators that match `ops` are run.
+
+    The cases run in a fork, which starts again after any that ends it: stock kernels can crash too.
+    """
+    numbered = enumerate(islice(planned("aten", seed), places), 1)
+    cases = {number: case for number, case in numbered if any(re.match(ops, op) for op in case.ops)}
+    context = multiprocessing.get_context("fork")
+    first, reached = context.Array("i", len(board.names)), context.Value("i", 0)
+
+    def run() -> None:
+        for number in (number for number in cases if number > reached.value):
+            reached.value = number
+            left = {name for name, at in zip(board.names, first, strict=True) if not at}
+            for name in board.shown_by(program, left) if left and (program := cases[number].build()) else ():
+                first[board.names.index(name)] = number
+
+    while reached.value < max(cases):
+        process = context.Process(target=run)
+        process.start()
+        process.join()
+    return {name: at for at, name in sorted(zip(first, board.names, strict=True)) if at}
 
 
 def _founding(arguments: argparse.Namespace) -> bool:
@@ -130,6 +148,7 @@ def main() -> int:
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    importlib.import_module("torch.fx.experimental.symbolic_shapes")  # or each fork would, for its backward
     return 0 if {"founding": _founding, "faults": _faults}[arguments.plants](arguments) else 1
 
 

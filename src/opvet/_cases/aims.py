@@ -194,6 +194,13 @@ def _on_each_role(extents: Sequence[int]) -> Aims:
     return aims
 
 
+def _past_the_grid(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
+    """Each role once past 2^16, which also meets every lower limit on it, and on any product with it."""
+    aims = list(_on_each_role(LONG_LIMITS[:1])(form, dtypes, rng))
+    opened = form.weight >= MUCH_USED  # its opening cases may have had the first role
+    return iter(aims[opened:] + aims[:opened])
+
+
 def _tiled(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
     """Several large extents at once. Blocked kernels are used only for those."""
     names = list(form.roles)
@@ -232,12 +239,13 @@ def _free_attributes(form: Form) -> int:
 
 
 STRATEGIES = {
-    "attributes": Strategy(CaseKind.ATTRIBUTE, _attributes, 0.025, _free_attributes),
-    "values": Strategy(CaseKind.VALUES, _values, 0.09),
-    "dtypes": Strategy(CaseKind.DTYPE, _dtypes, 0.018, lambda form: len(form.dtypes) - 1),
+    "attributes": Strategy(CaseKind.ATTRIBUTE, _attributes, 0.02, _free_attributes),
+    "values": Strategy(CaseKind.VALUES, _values, 0.08),
+    "dtypes": Strategy(CaseKind.DTYPE, _dtypes, 0.015, lambda form: len(form.dtypes) - 1),
     "remainders": Strategy(CaseKind.REMAINDER, _on_each_role(REMAINDERS), 0.08),
     "short limits": Strategy(CaseKind.EXTENT, _on_each_role(SHORT_LIMITS), 0.05),
-    "long limits": Strategy(CaseKind.EXTENT, _on_each_role(LONG_LIMITS), 0.18),
+    "past 2^16": Strategy(CaseKind.EXTENT, _past_the_grid, 0.8, passes=1),
+    "long limits": Strategy(CaseKind.EXTENT, _on_each_role(LONG_LIMITS[1:]), 0.08),
     "products": Strategy(CaseKind.EXTENT, _products, 0.1),
     "tiled": Strategy(CaseKind.REMAINDER, _tiled, 0.05),
     "values in tiles": Strategy(CaseKind.VALUES, _values_in_tiles, 0.04),

@@ -36,8 +36,8 @@ _MOST_MISSES = 4  # cases in a row without the kernel that their design is for
 _OPENING_SHARE = 3
 _MOST_OPENING_COST = 12
 _MOST_PAIRED_WORK = 600_000  # a larger case would cost as much as a dozen that meet more pairs
-_PAIRED_SHARE = 1.7  # of the root of a form's weight: an operator that is used less is also tested less
-_VARIATION_SHARE = 0.015  # of a form's weight, for a variation of weight 1
+_PAIRED_SHARE = 1.5  # of a form's weight, beside the shares of the strategies
+_VARIATION_SHARE = 0.01  # of a form's weight, for a variation of weight 1
 _SATURATION = 100  # cases of one form, after which the next is worth half as much
 
 
@@ -118,6 +118,7 @@ def _streams(subject: _SelectedForm) -> Iterator[tuple[float, Iterator[_PricedCa
     """All the streams of one form, each with its weight."""
     form = subject.form
     taken = count()
+    weight = math.sqrt(form.weight)  # an operator that is used less has also been tested less by others
 
     def staler(priced: _PricedCase) -> _PricedCase:
         return _PricedCase(priced.case, priced.cost, 1 + next(taken) / _SATURATION)
@@ -128,11 +129,11 @@ def _streams(subject: _SelectedForm) -> Iterator[tuple[float, Iterator[_PricedCa
 
     for name, strategy in STRATEGIES.items():
         if share := strategy.share(form) * subject.family.shares.get(name, 1):
-            yield form.weight * share, saturating(_aimed_stream(subject, name, strategy))
+            yield weight * share, saturating(_aimed_stream(subject, name, strategy))
     for variation in subject.variations:
         share = _VARIATION_SHARE * variation.weight
-        yield form.weight * share, saturating(_varied_stream(subject, variation))
-    paired = _PAIRED_SHARE * math.sqrt(form.weight)
+        yield weight * share, saturating(_varied_stream(subject, variation))
+    paired = _PAIRED_SHARE * weight
     yield paired, saturating(_paired_stream(subject, None))
     for kernel in factors.kernels(form.dialect):
         if kernel.kind not in subject.family.without:

@@ -35,7 +35,7 @@ SIZES: Mapping[str, float] = {
 """The classes of an extent, each with its chance. A larger one also meets faults of the kind "N or more"."""
 
 LONG = ("thousands", "past 2^16")
-_EXTRA_CHANCE = 0.12  # for a variation of weight 1
+_EXTRA_CHANCE = 0.16  # for a variation of weight 1
 _MOST_VIEWS = 3
 _RESULT_LAYOUTS = dict.fromkeys(layouts.KINDS, 1.0)
 

@@ -120,7 +120,7 @@ FAMILY = Family(
         _form("aten.layer_norm", _layer, _ROWS, _LAYER, 12),
         _form("aten.native_layer_norm", _layer, _ROWS, _LAYER, 1),
         _form("aten.rms_norm", _layer, _ROWS, _LAYER, 4),
-        _form("aten.group_norm", _group, _MAPS, _GROUPS, 6),
+        _form("aten.group_norm", _group, _MAPS, _GROUPS | _BATCH_RANKS, 6),
         _form("aten.batch_norm", _by_channel, _MAPS, _IMAGE | _BATCH_RANKS | {"training": (False, True)}, 8),
         _form("aten.instance_norm", _by_channel, _MAPS, _IMAGE, 3),
         _form("LayerNormalization", _layer, _ROWS, _ONNX_LAYER | {"results": (1, 3)}, 6),

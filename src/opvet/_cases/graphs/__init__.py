@@ -20,6 +20,7 @@ NAMES = ("graph", "graphs", "fusion")
 
 # What goes wrong in a graph depends on its structure far more than on its extents.
 _SHARES = {
+    "past 2^16": 0,
     "long limits": 0,
     "products": 0,
     "empty": 0,

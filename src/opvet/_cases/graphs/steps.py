@@ -85,7 +85,11 @@ def _invert(x: GraphValue) -> GraphValue:
 
 
 def _clip(x: GraphValue) -> GraphValue:
-    return x.clip(*x.draft.rng.choice(((0, 6), (-1, 1), (None, -1), (1, None), (-3, -1), (1, 2), (0, None))))
+    rng = x.draft.rng
+    low, high = rng.choice(((0, 6), (-1, 1), (None, -1), (1, None), (-3, -1), (1, 2), (0, None)))
+    if x.draft.aten and None not in (low, high) and rng.getrandbits(1):  # as ReLU6 arrives
+        return x.then("aten.hardtanh", self=x.ref, min_val=low, max_val=high)
+    return x.clip(low, high)
 
 
 def _leaky(x: GraphValue) -> GraphValue:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import random
 from dataclasses import replace
+from functools import cache
 
 from ..._dialects.features import FEATURES
+from ..._dialects.vocabulary import vocabulary
 from ..._program import Arg, Blob, Node, Program, Ref, edits, roles
 from ..._program.graph import refs_in
 from ..._program.sequence import same_graph
@@ -92,6 +94,14 @@ def _as_of(node: Node, opset: int, program: Program) -> Node | None:
     return None if schema.deprecated else replace(node, args=args)
 
 
+@cache
+def _numeric_defaults(dialect: str, op: str) -> dict[str, Arg]:
+    """The numbers that a call of a standard operator may leave out."""
+    words = vocabulary(dialect)
+    arguments = words.arguments(op) if op in words.standard_operators() else {}
+    return {key: arg for key, arg in arguments.items() if type(arg) in (int, float)}
+
+
 def _with_another_attribute(program: Program, rng: random.Random) -> Program | None:
     def nudged(arg: Arg) -> Arg:
         if isinstance(arg, tuple) and arg:
@@ -103,11 +113,12 @@ def _with_another_attribute(program: Program, rng: random.Random) -> Program | N
         return arg / 2 + 0.125 if isinstance(arg, float) else arg
 
     node = program.nodes[0]
-    keys = [key for key, arg in node.args.items() if key not in _PROMISES and nudged(arg) != arg]
+    args = {**_numeric_defaults(program.dialect, node.op), **node.args}
+    keys = [key for key, arg in args.items() if key not in _PROMISES and nudged(arg) != arg]
     if not keys or preconditions.is_rigid(program) or roles.index_inputs(program):
         return None
     key = rng.choice(keys)
-    return edits.with_argument(program, 0, key, nudged(node.args[key]))
+    return edits.with_argument(program, 0, key, nudged(args[key]))
 
 
 def _after(program: Program, earlier: Program | None) -> Program | None:
@@ -147,5 +158,5 @@ def after_a_near_twin(program: Program, rng: random.Random) -> Program | None:
     """Run a call first that differs in one thing. That shows a cache whose key leaves it out."""
     changes = [_with_another_attribute, along_another_axis, operands.in_another_dtype, with_a_remainder]
     changes += [operands.in_another_layout] * FEATURES[program.dialect].has_strides
-    order = [_with_another_attribute] * rng.getrandbits(1) + rng.sample(changes, len(changes))
+    order = [_with_another_attribute] * (rng.random() < 0.7) + rng.sample(changes, len(changes))
     return next(filter(None, (_after(program, change(program, rng)) for change in order)), None)

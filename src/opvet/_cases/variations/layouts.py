@@ -23,7 +23,7 @@ def possible(shape: tuple[int, ...]) -> Mapping[str, float]:
 def _possible(long: tuple[bool, ...]) -> dict[str, float]:
     chances = {
         CONTIGUOUS: 1,
-        "transposed": len(long) > 1 and long[-1] and long[-2],
+        "transposed": 1.5 * (len(long) > 1 and long[-1] and long[-2]),
         "channels-last": 1.5 * (len(long) in (4, 5) and long[1] and any(long[2:])),
         "permuted": 0.5 * (len(long) > 2 and sum(long) > 1),
         "stepped": any(long),
