@@ -149,9 +149,8 @@ def _module(name: str, roots: Sequence[Belonging]) -> list[Belonging]:
 @cache
 def _is_compiled(package: Path) -> bool:
     """Such a package is built for this machine. It may be the very runtime that the other one has too."""
-    return any(
-        file.name.endswith((".pyd", ".so")) and file.name.count(".") > 1 for file in package.rglob("*")
-    )
+    is_package = (package / "__init__.py").exists()
+    return is_package and any(file.suffix in (".pyd", ".so") for file in package.rglob("*"))
 
 
 def _pretrained(folder: Belonging) -> Iterator[Belonging]:

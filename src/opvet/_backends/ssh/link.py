@@ -22,6 +22,7 @@ from ..worker.keeper import BEAT, TICK, Kind, frame
 from .command import ssh_command
 
 SILENCE = 30.0  # seconds without a sign of life, after which each side gives the connection up
+SSH_ERROR = 255  # its exit status for an error of its own
 _BACKLOG = 256  # frames that may wait to be sent
 _FAREWELL = 10.0  # seconds for the keeper to clean up
 _WORKER = Path(keeper.__file__).parent
@@ -36,7 +37,7 @@ class Cut(Exception):
 
     def __init__(self, reason: str, status: int | None = None) -> None:
         super().__init__(reason)
-        self.status = status  # of ssh: 255 for an error of its own, or else that of the remote command
+        self.status = status  # of ssh: SSH_ERROR, or else that of the remote command
 
 
 class Link:
@@ -109,7 +110,8 @@ class Link:
                 return  # its last frames are still to be read
             status = self._ssh.status(2)
             self._ssh.kill()
-            said = " ".join(self._ssh.said()[-2:]).rstrip(".")
+            lines = 1 if status == SSH_ERROR else 2  # a banner may come first, and cmd.exe complains in two
+            said = " ".join(self._ssh.said()[-lines:]).rstrip(".")
             raise Cut(said or "the connection was closed", status)
 
     def _write(self) -> None:

@@ -17,7 +17,7 @@ from ..worker import keeper, wire
 from ..worker.child import GARBLED
 from ..worker.keeper import TICK, Kind
 from ..worker.messages import BatchRequest, Reply, ReplyStatus, RunRequest, StartRequest
-from .link import Cut, Link
+from .link import SSH_ERROR, Cut, Link
 from .mirror import Mirror
 from .pipes import Input, Output
 
@@ -25,7 +25,6 @@ ABSENCE = 60.0  # seconds for which a host that has answered before is tried aga
 MOST_CUTS = 5  # during one request, which may itself be what brings the host down
 _FIRST_TRIES = 3
 _DOUBT = 5.0  # seconds of silence after which a run that ends has not merely used up its time
-_SSH_ERROR = 255
 _BUSY = re.compile(r"Connection (closed|reset)|_exchange_identification")  # see MaxStartups in sshd_config
 _REFUSED = re.compile(r"Permission denied|Host key verification failed|Too many authentication")
 _CONNECTED: weakref.WeakSet[SshChannel] = weakref.WeakSet()
@@ -183,7 +182,7 @@ class SshChannel:
         return HostLost(self.loss)
 
     def _unreachable(self, cut: Cut) -> Unreachable:
-        if cut.status in (None, _SSH_ERROR):
+        if cut.status in (None, SSH_ERROR):
             return Unreachable(
                 f"Cannot connect to {self.host}: {cut}. `ssh {self.host}` must log in without asking "
                 "anything: accept the host's key once, and give your own key to ssh-agent with `ssh-add`."
