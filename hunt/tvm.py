@@ -132,6 +132,10 @@ FAULTS = {
         "(float[2] x) => (float[1] y) { y = ReduceLogSumExp(x) }", x=[inf, 1], expected=[inf]
     ),
     "max-minus-infinity": Graph("(float[1] x) => (float[1] y) { y = Max(x, x) }", x=-inf, expected=[-inf]),
+    "maxpool-nan": Graph(
+        "(float[1,1,3] x) => (float[1,1,1] y) { y = MaxPool<kernel_shape=[3]>(x) }",
+        x=[5, nan, 1], expected=[[[nan]]],
+    ),
     "times-constant-zero": Graph(
         "(float[1] x) => (float[1] y) <float zero = {0}> { y = Mul(x, zero) }", x=inf, expected=[nan]
     ),

@@ -96,9 +96,12 @@ class Noise:
             return error
         error = max(error, self.working_error(dtype) * (1 + math.sqrt(terms) / _ROUNDINGS))
         if staged or self.loose or (Trait.MATRIX in traits and self.precision.rounds_partial_sums):
-            error = max(
-                error, unit(held) * (2 if self.loose and Trait.SUMS in traits and held == dtype else 1)
-            )
+            roundings = 1.0
+            if self.loose and Trait.SUMS in traits and held == dtype:
+                # Each step of a running sum rounds all that came before, which grows with the count.
+                running = self.precision.sums_in_half and is_half(held)
+                roundings = max(2, math.sqrt(terms) / 2) if running else 2
+            error = max(error, unit(held) * roundings)
         return error
 
     def result_error(self, dtype: str, traits: Trait, terms: int) -> float:

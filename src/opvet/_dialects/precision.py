@@ -24,6 +24,7 @@ class Precision:
     flushed: tuple[str, ...] = ()  # the dtypes whose subnormals a probe has seen all its arithmetic flush
     adds_in_place: bool = False  # a scatter rounds after each term, as atomic additions do
     rounds_partial_sums: bool = False  # of a half-precision product, to the half type
+    sums_in_half: bool = False  # a running sum of halves is itself a half, which is imprecise but not wrong
     coarse_trigonometry: bool = False  # as shading languages allow
 
     def of(self, dtype: str, traits: Trait) -> str:

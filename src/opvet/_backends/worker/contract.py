@@ -73,6 +73,7 @@ class StatedPrecision(TypedDict, total=False):
     flushes_subnormals: bool
     adds_in_place: bool
     rounds_partial_sums: bool
+    sums_in_half: bool
     coarse_trigonometry: bool
 
 

@@ -165,6 +165,7 @@ class Backend:
             "matrix": {"float32": narrow} if narrow else {},
             "flushes_subnormals": True,  # its CPU drivers set the processor to, around each kernel
             "rounds_partial_sums": True,
+            "sums_in_half": True,
             "coarse_trigonometry": self.name in ("vulkan", "metal"),
         }
 

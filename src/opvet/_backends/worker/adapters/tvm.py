@@ -131,10 +131,12 @@ class Backend:
         return []
 
     def precision(self, loaded: _Loaded) -> StatedPrecision:
-        # A sum of halves is kept in half, unless the operator asks for a wider result.
-        gpu = self.name != "cpu"
-        shader = self.name in ("metal", "vulkan")
-        return {"rounds_partial_sums": True, "flushes_subnormals": gpu, "coarse_trigonometry": shader}
+        return {
+            "rounds_partial_sums": True,
+            "sums_in_half": True,
+            "flushes_subnormals": self.name != "cpu",
+            "coarse_trigonometry": self.name in ("metal", "vulkan"),
+        }
 
     def kernel(self, loaded: _Loaded) -> dict[str, str]:
         files = {"imported.txt": loaded.imported.script()}
