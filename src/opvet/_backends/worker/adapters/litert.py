@@ -35,12 +35,11 @@ _RUNTIME = {
     "cpu": {"kernels": tuple(_KERNELS)},
     "gpu": {"enforce_f32": _FLAG, "infinite_float_capping": _FLAG},
 }
-_HELD = {
-    torch.int64: torch.int32,
-    torch.float64: torch.float32,
-}  # by the converter, unless `enable_x64` is set
+# The converter narrows these, unless `enable_x64` is set.
+_HELD = {torch.int64: torch.int32, torch.float64: torch.float32}
 _NO_KERNEL = re.compile(r"failed to prepare|Didn't find op|unresolved custom op|Select TensorFlow op")
 _GPU_REFUSAL = re.compile(r"(?:not supported by GPU delegate:\s|ERROR: \[\S+\] )(.*)")
+_TRAIL = re.compile(r"Failed to run converter passes: \S+ error: |\S+ note: .*|While executing.*", re.DOTALL)
 _PROBE = "def model(x):\n    y = torch.ops.aten.mul.Tensor(x, x)\n    return (y,)\n"
 _ON_CPU = """\
         content, kernels = converted.model_content(), interpreter.OpResolverType.{kernels}
@@ -313,9 +312,7 @@ def _held(options: Mapping[str, str]) -> dict[torch.dtype, torch.dtype]:
 def _as_held(tensor: torch.Tensor, held: Mapping[torch.dtype, torch.dtype]) -> np.ndarray:
     narrow = tensor.to(held.get(tensor.dtype, tensor.dtype)).contiguous()
     if not (tensor.is_floating_point() or torch.equal(narrow, tensor)):
-        raise NotImplementedError(
-            "int64 is taken as int32 without enable_x64=True, and an input does not fit"
-        )
+        raise NotImplementedError("without enable_x64=True it takes int32, and an int64 input does not fit")
     return narrow.numpy()
 
 
@@ -341,13 +338,7 @@ def _refusal(error: Exception, case: AtenCase) -> Exception:
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_name == "run_node" and (node := frame.f_locals.get("n")) is not None:
             nodes = {exporting.origin(node)}
-    gist = re.sub(
-        r"Failed to run converter passes: \S+ error: |\S+ note: .*|While executing.*",
-        "",
-        str(error),
-        flags=re.DOTALL,
-    )
-    reason = f"it does not convert: {gist[:600] or type(error).__name__}"
+    reason = f"it does not convert: {_TRAIL.sub('', str(error))[:600] or type(error).__name__}"
     return exporting.Declined(dict.fromkeys(nodes if "source" in case and nodes else [-1], reason))
 
 
