@@ -9,6 +9,7 @@ from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
 from opvet._diagnose.finding_set import FindingSet
 from opvet._diagnose.gradients import differentiated
+from opvet._diagnose.grouping import also_in
 from opvet._program import Layout, Node, Program, Recipe, Ref, Tensor
 
 FAULTS = """
@@ -51,7 +52,11 @@ def long_axis(c):
     values, indices = c.run()
     return values + 1, indices
 
-for fault in (tail, strides, nan, repeats, scattered, square, erratic, long_axis):
+@plant("minimum")
+def inner(c):
+    return c.run() - 1
+
+for fault in (tail, strides, nan, repeats, scattered, square, erratic, long_axis, inner):
     fault.install()
 """
 
@@ -107,6 +112,7 @@ def test_a_trigger_holds_the_true_conditions_and_no_others(checker, trigger):
     assert str(only_finding(checker, CASES[trigger]).trigger) == trigger
 
 
+@pytest.mark.slow
 def test_no_trigger_lists_the_extents_that_happened_to_pass(checker):
     trigger = only_finding(checker, call("triu", self=user(4, 12))).trigger
     assert "not in" not in str(trigger)
@@ -124,3 +130,14 @@ def test_a_backward_fault_is_told_by_its_forward_call(checker):
 def test_a_fault_that_only_shrinking_meets_is_no_finding_of_the_model(checker):
     layer = call("conv2d", input=user(1, 8, 9, 9), weight=user(8, 1, 3, 3), padding=(1, 2), groups=8)
     assert "padding is unequal per axis" in str(only_finding(checker, layer).trigger)
+
+
+@pytest.mark.slow
+def test_a_composite_is_reported_as_the_kernel_that_fails_inside_it(checker):
+    rows = user(2, 2)
+    composite = call("triplet_margin_loss", anchor=rows, positive=user(1, 2), negative=rows, swap=True)
+    finding_set = FindingSet()
+    finding_set.add(composite, checker.check(composite))
+    diagnose_next(finding_set, checker, 600)
+    (finding,) = finding_set.findings
+    assert (finding.program.ops, also_in([finding])) == (("aten.minimum",), ("aten.triplet_margin_loss",))

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._dialects import Tag, dialect, try_evaluate
+from .._dialects import Tag, dialect, has_tag, try_evaluate
 from .._errors import OutOfTime
 from .._judge import Mismatch, Outcome, Verdict
 from .._program import Layout, Program, Symbol, dtypes, edits, roles
@@ -30,6 +30,8 @@ def shown_cause(program: Program, outcome: Outcome) -> str:
     off = outcome.mismatch
     if off is None or not off.bad.any() or program.elements > _MOST_ELEMENTS or program.earlier:
         return ""
+    if has_tag(program, Tag.USERS_KERNEL):  # it shares no code with other operators
+        return ""
     try:
         with np.errstate(all="ignore"):
             if off.expected.dtype.kind in "iub":
@@ -42,7 +44,7 @@ def shown_cause(program: Program, outcome: Outcome) -> str:
 def cured_cause(cached: CachedChecker, program: Program) -> str:
     """The cause whose cure makes this case pass on the backend, or ""."""
     strided = [name for name in out_inputs(program) if set(layout_kinds(program.inputs[name])) - {"offset"}]
-    if not strided:
+    if not strided or has_tag(program, Tag.USERS_KERNEL):
         return ""
     plain = {
         name: replace(each := program.inputs[name], data=each.values, layout=Layout()) for name in strided

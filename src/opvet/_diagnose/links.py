@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from .._dialects import Tag
+from .._dialects import Tag, has_tag
 from .._judge import Symptom, Verdict
 from .._program import GRADIENT, Program, roles
 from .._program.facts import KINDS, OF_LAYOUT, plain
@@ -49,7 +49,11 @@ def shared_evidence(first: Finding, second: Finding) -> str:
         return "the same nodes of the model"
     if (first.cause and second.cause) or bool(first.program.earlier) != bool(second.program.earlier):
         return ""
-    if not (first.trigger and second.trigger and _patterns_agree(first, second)):
+    if not _patterns_agree(first, second):
+        return ""
+    if first.switch and first.switch == second.switch and share_a_core(first.program, second.program):
+        return "the same setting cures the same operators"
+    if not (first.trigger and second.trigger):
         return ""
     return next(filter(None, (rule(first, second) for rule in _RULES)), "")
 
@@ -93,8 +97,6 @@ def _same_step(first: Finding, second: Finding) -> str:
 def _same_graph(first: Finding, second: Finding) -> str:
     if not share_a_core(first.program, second.program) or first.switch != second.switch:
         return ""
-    if first.switch:
-        return "the same setting cures the same operators"
     named = has_pattern(first) and first.pattern == second.pattern
     return "the same operators fail together" if named or core(first.program) == core(second.program) else ""
 
@@ -105,6 +107,8 @@ def _same_conditions(first: Finding, second: Finding) -> str:
     Many unrelated kernels mishandle a NaN or a stride, so such a condition counts only within one kind.
     """
     if len(first.program.nodes) > 1 or len(second.program.nodes) > 1 or first.switch != second.switch:
+        return ""
+    if has_tag(first.program, Tag.USERS_KERNEL):  # each has source code of its own
         return ""
     conditions = _conditions(first)
     if not conditions or conditions != _conditions(second) or _pattern(first) != _pattern(second):

@@ -24,6 +24,7 @@ from .explain import explain
 from .finding import Finding, Topic
 from .giant import explain_giant
 from .identity import identify, sole_operator
+from .links import core
 from .matching import leaves
 from .recurrence import Recurrence, failure, failure_rate, fewer_earlier, fresh_failure, recur
 from .search import Search
@@ -147,10 +148,13 @@ class Diagnosis:
             cached.until = started + _EXPLAINING * seconds
             if self._search is None:
                 return
+            early = bool(self._finding.nodes and core(self._search.best))
+            if early:  # the like graphs of a model wait for it, so it must not be left out for lack of time
+                self._find_switch()
             with contextlib.suppress(StageOver):
                 self._find_cause(self._search)
                 self._explain(self._search)
-            self._describe()
+            self._describe(early)
 
     def note(self, text: str, topic: Topic | None = None) -> None:
         """Add a note to the finding."""
@@ -221,7 +225,7 @@ class Diagnosis:
     def _find_cause(self, search: Search) -> None:
         """Run the experiments by which findings of other operators are told to be the same fault."""
         cached, program = self._cached, search.best
-        self._learn(cause=shown_cause(program, search.outcome))
+        self._learn(cause=shown_cause(program, search.outcome) or self._finding.cause)
         if program.earlier:
             return
         self._learn(cause=cured_cause(cached, program) or self._finding.cause)
@@ -234,7 +238,19 @@ class Diagnosis:
         )
         self._learn(trigger=found.trigger, neighbour=found.neighbour, notes=self._finding.notes + found.notes)
 
-    def _describe(self) -> None:
+    def _find_switch(self) -> None:
+        finding, checker = self.finding, self._cached.checker
+        if finding.rate < 1 or finding.program.earlier:  # one passing run would prove nothing
+            return
+        switch, offered = switches.find_switch(finding.program, checker), checker.backend.switches
+        self._learn(switch=switch)
+        if len(finding.program.nodes) > 1 and switches.one_pass(switch, offered):
+            named = " ".join(f"{key}={value}" for key, value in switch.items())
+            self._learn(cause=finding.cause or f"the pass that {named} turns off")
+        if meaning := switches.explanation(switch, offered):
+            self.note(f"{switches.CURED_BY}{meaning}.", Topic.SWITCH)
+
+    def _describe(self, has_switch: bool) -> None:
         finding, checker = self.finding, self._cached.checker
         program, search = finding.program, self._search
         self._learn(
@@ -243,12 +259,8 @@ class Diagnosis:
         self._learn(cause=patterns.CAUSES.get(self._finding.pattern, finding.cause))
         if finding.rate == 1 and not program.earlier:  # otherwise one passing run proves nothing
             self._learn(control=control.float32_control(program, checker))
-            self._learn(switch=switches.find_switch(program, checker))
-            if len(program.nodes) > 1 and switches.one_pass(self._finding.switch, checker.backend.switches):
-                named = " ".join(f"{key}={value}" for key, value in self._finding.switch.items())
-                self._learn(cause=finding.cause or f"the pass that {named} turns off")
-            if meaning := switches.explanation(self.finding.switch, checker.backend.switches):
-                self.note(f"{switches.CURED_BY}{meaning}.", Topic.SWITCH)
+            if not has_switch:
+                self._find_switch()
             if checker.backend.converter:
                 step = converter.step_at_fault(program, finding.outcome, self._finding.switch, checker)
                 self.note(step, Topic.CONVERTER)

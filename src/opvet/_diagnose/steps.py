@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .._dialects import Tag
+from .._dialects import Tag, has_tag
 from .._judge import Outcome
 from .._program import GRADIENT, Node, Program
 from .._program.operators import operator_of
@@ -31,7 +31,9 @@ def computes(node: Node) -> bool:
 def failing_step(cached: CachedChecker, program: Program, outcome: Outcome) -> Step | None:
     """The first kernel of a one-operator case that fails alone with the same verdict."""
     forward = [node for node in program.nodes if node.op != GRADIENT]
-    lowered = leaves(program) if len(forward) == 1 and not cached.checker.backend.fuses else None
+    backend = cached.checker.backend
+    opaque = backend.fuses or backend.lowers or has_tag(program, Tag.USERS_KERNEL)
+    lowered = leaves(program) if len(forward) == 1 and not opaque else None
     if lowered is None or len(lowered.nodes) > _MOST_STEPS:
         return None
     trace = tracer(lowered)()
