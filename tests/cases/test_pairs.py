@@ -93,7 +93,7 @@ def test_an_operator_of_low_weight_soon_meets_its_pairs():
 def test_an_operator_that_has_only_a_sample_soon_meets_its_pairs_and_can_be_built_elsewhere():
     program = record(lambda x: x.renorm(2, 0, 1.0), [torch.ones(3, 4)]).program
     sample = BorrowedSample("aten.renorm", "float32", ("float16", "float64"), lambda: program)
-    assert_kernels_meet_layouts_and_dtypes(built(rounds.cases(Selection("aten"), [[sample]], "test"), 80))
+    assert_kernels_meet_layouts_and_dtypes(built(rounds.cases(Selection("aten"), [[sample]], "test"), 130))
     for case in islice(SOURCE.cases(Selection("aten", ops=frozenset({"aten.tril"}))), 20):
         here, there = case.build(), pickle.loads(pickle.dumps(case.build))()
         assert (here and store.to_text(here)) == (there and store.to_text(there))

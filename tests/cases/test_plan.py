@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import re
 import subprocess
 import sys
 import weakref
@@ -126,12 +127,14 @@ def test_a_selection_without_cases_ends():
 
 @cache
 def products():
-    return programs(2500, ops={"aten.bmm"})
+    return programs(400, ops={"aten.bmm"})
 
 
 def test_each_role_meets_each_limit_beside_extents_that_are_tiny_but_not_all_one():
     seen, others = defaultdict(set), []
-    for _, program in products():
+    cases = islice(SOURCE.cases(Selection("aten", ops=frozenset({"aten.bmm"}))), 7000)
+    # Building a backward case evaluates it, and the cases that aim at one extent are enough here.
+    for program in (case.build() for case in cases if re.fullmatch(r"\w+=\d+", case.label)):
         a, b = (program.inputs[name].shape for name in "ab")
         extents = dict(zip(("batch", "m", "k", "n"), (*a, b[-1]), strict=True))
         for role, extent in extents.items():

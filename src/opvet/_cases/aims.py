@@ -241,7 +241,7 @@ def _free_attributes(form: Form) -> int:
 STRATEGIES = {
     "attributes": Strategy(CaseKind.ATTRIBUTE, _attributes, 0.02, _free_attributes),
     "values": Strategy(CaseKind.VALUES, _values, 0.08),
-    "dtypes": Strategy(CaseKind.DTYPE, _dtypes, 0.015, lambda form: len(form.dtypes) - 1),
+    "dtypes": Strategy(CaseKind.DTYPE, _dtypes, 0.022, lambda form: len(form.dtypes) - 1),
     "remainders": Strategy(CaseKind.REMAINDER, _on_each_role(REMAINDERS), 0.08),
     "short limits": Strategy(CaseKind.EXTENT, _on_each_role(SHORT_LIMITS), 0.05),
     "past 2^16": Strategy(CaseKind.EXTENT, _past_the_grid, 0.8, passes=1),
@@ -251,5 +251,5 @@ STRATEGIES = {
     "values in tiles": Strategy(CaseKind.VALUES, _values_in_tiles, 0.04),
     "narrow sums": Strategy(CaseKind.DTYPE, _narrow_sums, 0.06, lambda form: form.data.sums, passes=2),
     "plain": Strategy(CaseKind.PLAIN, _plain, 0.03),
-    "empty": Strategy(CaseKind.EMPTY, _on_each_role((0,)), 0.02, passes=6),
+    "empty": Strategy(CaseKind.EMPTY, _on_each_role((0,)), 0.07, passes=2),
 }

@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import TypeVar
 
 from .._dialects import FEATURES
-from .._program import Program
+from .._program import Program, dtypes
 from .case import CaseKind, Change
 from .design import Design
 from .variations import Variation, layouts, preconditions, variations
@@ -37,6 +37,7 @@ SIZES: Mapping[str, float] = {
 LONG = ("thousands", "past 2^16")
 _EXTRA_CHANCE = 0.16  # for a variation of weight 1
 _MOST_VIEWS = 3
+_ALL_CONTIGUOUS = 0.25  # the share of cases without any view; one is enough to leave a fast path
 _RESULT_LAYOUTS = dict.fromkeys(layouts.KINDS, 1.0)
 
 
@@ -87,14 +88,23 @@ def changed(program: Program, steps: Sequence[tuple[Change, bool]], seed: int) -
     return program
 
 
+def choose_dtype(design: Design, chances: Mapping[str, float], usual: float) -> str:
+    """Choose a dtype. Its kind is a condition too, so each attribute soon meets an integer and a half."""
+    dtype = design.choose("dtype", chances, usual)
+    kind = "half" if dtype.endswith("float16") else "float" if dtypes.is_float(dtype) else "integer"
+    design.choose("kind of dtype", {kind: 1}, 1)
+    return dtype
+
+
 def layout_changes(design: Design, program: Program, kernel: Variation | None) -> list[tuple[str, Change]]:
     """Choose how the first operands, and an `out=` or an incoming gradient, lie in memory."""
     if not FEATURES[program.dialect].has_strides:
         return []
-    kinds = {}
+    kinds, plain = {}, design.rng.random() < _ALL_CONTIGUOUS
     operands = [(name, tensor) for name, tensor in program.inputs.items() if tensor.size > 1]
     for place, (name, tensor) in enumerate(operands[:_MOST_VIEWS]):
-        kind = design.choose(("layout", place), layouts.possible(tensor.shape), 0.5 if place else 0.25)
+        usual = 1 if plain else 0.45 if place else 0.1
+        kind = design.choose(("layout", place), layouts.possible(tensor.shape), usual)
         if kind != layouts.CONTIGUOUS:
             kinds[name] = kind
     changes = [(f"{name} {kind}", partial(layouts.laid_out, name, kind)) for name, kind in kinds.items()]

@@ -10,11 +10,12 @@ from .aims import Aim, classes_for
 from .case import CaseKind
 from .design import Design
 from .draft import EVERY_OPERAND
-from .factors import HIDING, LONG, SIZES, by_rank, extent_of
+from .factors import HIDING, LONG, SIZES, by_rank, choose_dtype, extent_of
 from .form import Form
 
 _SECOND_EXTENTS = {"small": 1, "one": 0.4, "a tile and a part": 0.6, "whole tiles": 0.6}
 _MOST_OF_SECOND = 40
+_SAME_DTYPE = 0.65  # with operands of two dtypes, the kernel of the first may not run at all
 _DENSER = 1.8  # than `Form.off_default`, since an attribute that is free may still get its default
 
 
@@ -26,7 +27,7 @@ class PairedAims:
     ) -> None:
         """Without `long`, no extent is in the thousands."""
         self._form, self._design = form, design
-        backward = kernel is CaseKind.BACKWARD
+        self._backward = backward = kernel is CaseKind.BACKWARD
         self.dtypes = by_rank(dtype for dtype in types if dtypes.is_float(dtype) or not backward)
         # A backward case replaces the values by distinct ones of the same range.
         self._ordinary = 0.75 if backward else 0.3
@@ -43,14 +44,20 @@ class PairedAims:
 
     def next(self) -> Aim:
         form, design, rng = self._form, self._design, self._design.rng
-        dtype = design.choose("dtype", self.dtypes, 0.15)
+        dtype = choose_dtype(design, self.dtypes, 0.15)
         settings = form.defaults
         usual = 1 - rng.choice(form.off_default) * _DENSER
         for name, places in self._attributes.items():
             least = 0.35 - 0.6 / len(places)  # or among many values, the default would be rare
+            least = _SAME_DTYPE if name == "other_dtype" else least
             settings[name] = form.attributes[name][design.choose(name, places, max(usual, least))]
         settings |= self._extents()
         value_class = design.choose("values", self._classes[dtype], self._ordinary)
+        if not (value_class or form.data.sums or self._backward) and rng.random() < 0.8:
+            # These hold ordinary values too, so they show all that those would.
+            mixed = ("all widths", *(name for name in form.data.first if name == "every kind"))
+            if richer := next((name for name in mixed if name in self._classes[dtype]), ""):
+                return Aim(settings, dtype, richer)
         operand = rng.randrange(0 if form.data.sums else EVERY_OPERAND, form.operands)
         return Aim(settings, dtype, value_class, operand)
 

@@ -119,7 +119,7 @@ class PairedSamples:
         design, subjects = Design(self._rng), list(self._subjects)
         chances = self._floats if kernel and kernel.kind is CaseKind.BACKWARD else self._dtypes
         while subjects and chances:
-            dtype = design.choose("dtype", chances, 0.3)
+            dtype = factors.choose_dtype(design, chances, 0.3)
             fitting = [each for each in subjects if dtype in each.dtypes]
             if not fitting:
                 chances = {name: chance for name, chance in chances.items() if name != dtype}

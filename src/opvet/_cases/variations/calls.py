@@ -16,6 +16,7 @@ from .extents import MOST_ELEMENTS, with_a_remainder
 from .outline import outline_of
 
 _OLDEST_OPSET = 7  # that runtimes still promise to run
+_MOST_TWINS = 3
 _KEEPS_AXES = ("keepdim", "keepdims")
 # These attributes state a fact about the operands, so changing one would make the call invalid.
 _PROMISES = frozenset({"assume_unique", "unsafe", "hermitian", "include_last_offset", "sorted"})
@@ -102,7 +103,9 @@ def _numeric_defaults(dialect: str, op: str) -> dict[str, Arg]:
     return {key: arg for key, arg in arguments.items() if type(arg) in (int, float)}
 
 
-def _with_another_attribute(program: Program, rng: random.Random) -> Program | None:
+def _with_other_attributes(program: Program, rng: random.Random) -> list[Program]:
+    """A few calls, each with one attribute changed."""
+
     def nudged(arg: Arg) -> Arg:
         if isinstance(arg, tuple) and arg:
             return (*arg[:-1], nudged(arg[-1]))
@@ -116,9 +119,9 @@ def _with_another_attribute(program: Program, rng: random.Random) -> Program | N
     args = {**_numeric_defaults(program.dialect, node.op), **node.args}
     keys = [key for key, arg in args.items() if key not in _PROMISES and nudged(arg) != arg]
     if not keys or preconditions.is_rigid(program) or roles.index_inputs(program):
-        return None
-    key = rng.choice(keys)
-    return edits.with_argument(program, 0, key, nudged(args[key]))
+        return []
+    chosen = rng.sample(keys, min(len(keys), _MOST_TWINS))
+    return [edits.with_argument(program, 0, key, nudged(args[key])) for key in chosen]
 
 
 def _after(program: Program, earlier: Program | None) -> Program | None:
@@ -155,8 +158,11 @@ def _constants(program: Program) -> dict[str, tuple[int, ...]]:
 
 
 def after_a_near_twin(program: Program, rng: random.Random) -> Program | None:
-    """Run a call first that differs in one thing. That shows a cache whose key leaves it out."""
-    changes = [_with_another_attribute, along_another_axis, operands.in_another_dtype, with_a_remainder]
+    """Run calls first that each differ in one thing. That shows a cache whose key leaves it out."""
+    twins = _with_other_attributes(program, rng) if rng.random() < 0.7 else []
+    if valid := tuple(twin for twin in twins if _after(program, twin)):
+        return replace(program, earlier=valid)
+    changes = [along_another_axis, operands.in_another_dtype, with_a_remainder]
     changes += [operands.in_another_layout] * FEATURES[program.dialect].has_strides
-    order = [_with_another_attribute] * (rng.random() < 0.7) + rng.sample(changes, len(changes))
-    return next(filter(None, (_after(program, change(program, rng)) for change in order)), None)
+    rng.shuffle(changes)
+    return next(filter(None, (_after(program, change(program, rng)) for change in changes)), None)
