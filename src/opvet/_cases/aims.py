@@ -100,6 +100,8 @@ def opening_aims(form: Form, dtypes: Sequence[str], rng: random.Random) -> list[
         opening.append(
             (0, Aim({**form.defaults, **single, "kernel": window, role: rng.randint(5, 11)}, dtype))
         )
+    for other in form.attributes.get("other_dtype", ())[1:2]:  # promotion has kernels of its own
+        opening.append((1, Aim({**form.defaults, "other_dtype": other}, dtype)))
     if form.roles[role].most >= LONG_LIMITS[0]:
         opening.append((2, Aim({**form.defaults, role: LONG_LIMITS[0]}, dtype)))
     return opening
