@@ -136,6 +136,11 @@ FAULTS = {
         "(float[1,1,3] x) => (float[1,1,1] y) { y = MaxPool<kernel_shape=[3]>(x) }",
         x=[5, nan, 1], expected=[[[nan]]],
     ),
+    "group-norm-large-mean": Graph(
+        """(float[1,1,2] x, float[1] s, float[1] b) => (float[1,1,2] y) {
+            y = GroupNormalization<num_groups=1>(x, s, b) }""",
+        x=[10000, 10002], s=1, b=0, opset=21, expected=[[[-1, 1]]],
+    ),
     "times-constant-zero": Graph(
         "(float[1] x) => (float[1] y) <float zero = {0}> { y = Mul(x, zero) }", x=inf, expected=[nan]
     ),
