@@ -317,5 +317,6 @@ def _gist(error: Exception) -> str:
 
 def _signed_as(result: np.ndarray, declared: np.dtype | None) -> np.ndarray:
     """IREE's integers have no sign, and all come as signed ones."""
-    unsigned = declared is not None and declared.kind == "u" and result.dtype == f"i{declared.itemsize}"
-    return result.view(declared) if unsigned else result
+    if declared is not None and declared.kind == "u" and result.dtype == f"i{declared.itemsize}":
+        return result.view(declared)
+    return result
