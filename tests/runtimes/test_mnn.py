@@ -45,6 +45,12 @@ def test_a_planted_fault_is_found_and_reproduced_and_no_step_is_blamed(stock, fa
     assert repro_status(case, outcome, stock, python, tmp_path) == 0
 
 
+def test_the_repro_of_a_case_whose_values_lie_in_a_file(stock, python, tmp_path):
+    case = program("(float[500] x) => (float[500] y) { y = Round(x) }", x=np.arange(500, dtype="f") / 2)
+    assert repro_status(case, stock.check(case), stock, python, tmp_path) == 1
+    assert (tmp_path / "data.npz").exists()
+
+
 def test_a_fault_of_a_later_call_is_found(stock, faulty):
     first, second = (program(FIVE, x=np.full(5, value, np.float32)) for value in (1, 2))
     case = replace(second, earlier=(first,), same_model=True)
@@ -60,10 +66,11 @@ def test_a_fault_of_a_later_call_is_found(stock, faulty):
     ],
     ids=["ignored", "death"],
 )
-def test_a_fault_of_the_converter_is_put_down_to_it(stock, text, verdict, note):
+def test_a_fault_of_the_converter_is_put_down_to_it(stock, python, tmp_path, text, verdict, note):
     case = program(f"(float[2] x) => {text}", x=np.ones(2, np.float32))
     outcome = stock.check(case)
     said = step_at_fault(case, outcome, {}, stock)
+    assert repro_status(case, outcome, stock, python, tmp_path) == 1
     assert (
         outcome.verdict is verdict and said.startswith("The fault lies in MNN's converter") and note in said
     )

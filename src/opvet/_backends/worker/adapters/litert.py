@@ -31,7 +31,7 @@ _SIGNATURE = "serving_default"
 _KERNELS = {"xnnpack": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
 _FLAG = ("False", "True")
 _CONVERTER = {"enable_x64": _FLAG, "lightweight_conversion": _FLAG}
-_RUNTIME = {
+_RUNTIME: Mapping[str, Mapping[str, Sequence[str]]] = {
     "cpu": {"kernels": tuple(_KERNELS)},
     "gpu": {"enforce_f32": _FLAG, "infinite_float_capping": _FLAG},
 }
@@ -167,6 +167,7 @@ class Backend:
         switches: list[Switch] = [
             {"options": {key: text}, "after_conversion": True} for key in later for text in later[key]
         ]
+        switches += [{"options": {key: "True"}} for key in _CONVERTER]
         packages = ("ai-edge-litert", "litert-torch", "litert-converter")
         return {
             "dialect": "aten",
@@ -180,7 +181,7 @@ class Backend:
             "patience": 120,
             "host_only": "aten.argmin",
             "takes": {"dtypes": ["float32", "int32", "int64", "bool"]},
-            "switches": [*switches, *({"options": {key: "True"}} for key in _CONVERTER)],
+            "switches": switches,
         }
 
     def load(self, case: AtenCase, options: Mapping[str, str]) -> _Loaded:

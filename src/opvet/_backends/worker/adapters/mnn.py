@@ -53,15 +53,17 @@ folder = tempfile.TemporaryDirectory()
 converted = os.path.join(folder.name, "model.mnn")
 flags = ["-f", "ONNX", "--modelFile", os.path.abspath(model), "--MNNModel", converted{flags}]
 converter = [sys.executable, "-c", "{convert}", *flags]
-subprocess.run(converter, cwd=folder.name, stdout=sys.stderr, check=True)
+died = subprocess.run(converter, cwd=folder.name, stdout=sys.stderr).returncode
 manager = MNN.nn.create_runtime_manager(({config!r},))
-{hints}module = MNN.nn.load_module_from_file(converted, [], [], runtime_manager=manager)
+{hints}module = None if died else MNN.nn.load_module_from_file(converted, [], [], runtime_manager=manager)
 types = dict(float32=MNN.expr.float, int32=MNN.expr.int, int8=MNN.expr.int8, uint8=MNN.expr.uint8)
-operands = []
-for x in (inputs[name] for name in module.get_info()["inputNames"]):
+arrays, operands = dict(inputs), []
+if died:
+    raise RuntimeError("MNN's converter died")
+for x in (arrays[name] for name in module.get_info()["inputNames"]):
     x = x if x.dtype.name in types else x.astype("float32" if x.dtype.kind == "f" else "int32")
-    data = x.tobytes() if x.dtype == np.int8 else x
-    operands.append(MNN.expr.const(data, list(x.shape), MNN.expr.NCHW, types[x.dtype.name]))
+    raw = x.tobytes() if x.dtype == np.int8 else x
+    operands.append(MNN.expr.const(raw, list(x.shape), MNN.expr.NCHW, types[x.dtype.name]))
 results = module.forward(operands)
 if not results:
     raise RuntimeError("MNN gave no results")
