@@ -114,6 +114,14 @@ def test_the_other_extents_shrink_to_let_one_pass_65536():
     assert operand(grown, "self").shape[1] == operand(grown, "mat2").shape[0] == 65_537
 
 
+def test_a_long_window_gets_no_twin_whose_other_dilation_would_square_its_work():
+    def twins(taps):
+        program = call(lambda x, w: F.conv1d(x, w, dilation=3), (1, 1, 3 * taps), (1, 1, taps))
+        return calls.after_a_near_twin(program, random.Random(1))
+
+    assert twins(5).earlier and twins(65_537) is None
+
+
 def test_boundaries_stay_sorted():
     program = call(torch.bucketize, (3, 4), torch.linspace(-1, 1, 5))
     changed = planned(program)

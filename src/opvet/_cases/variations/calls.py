@@ -17,6 +17,7 @@ from .outline import outline_of
 
 _OLDEST_OPSET = 7  # that runtimes still promise to run
 _MOST_TWINS = 3
+_MOST_TWIN_ELEMENTS = 1 << 14  # another stride or dilation can square the work of a call
 _KEEPS_AXES = ("keepdim", "keepdims")
 # These attributes state a fact about the operands, so changing one would make the call invalid.
 _PROMISES = frozenset({"assume_unique", "unsafe", "hermitian", "include_last_offset", "sorted"})
@@ -159,6 +160,8 @@ def _constants(program: Program) -> dict[str, tuple[int, ...]]:
 
 def after_a_near_twin(program: Program, rng: random.Random) -> Program | None:
     """Run calls first that each differ in one thing. That shows a cache whose key leaves it out."""
+    if program.elements > _MOST_TWIN_ELEMENTS:
+        return None
     twins = _with_other_attributes(program, rng) if rng.random() < 0.7 else []
     if valid := tuple(twin for twin in twins if _after(program, twin)):
         return replace(program, earlier=valid)
