@@ -52,8 +52,8 @@ class Links:
             own = evidence.get(finding.id, {})
             if finding.cause in by_cause:
                 own = {by_cause[finding.cause]: "the same cause"}
-            other = next((placed[name] for name in placed if name in own), None)
-            lead, why = (other.part_of or other.id, own[other.id]) if other else ("", "")
+            linked = next((placed[name] for name in placed if name in own), None)
+            lead, why = (linked.part_of or linked.id, own[linked.id]) if linked else ("", "")
             placed[finding.id] = replace(finding, part_of=lead, link=why)
             if finding.cause:
                 by_cause.setdefault(finding.cause, finding.id)

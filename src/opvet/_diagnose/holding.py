@@ -76,9 +76,9 @@ class Walk:
         for _ in range(count if starts else 0):
             start = self._chance.choice([*starts, *starts[-1:] * len(starts)])
             # Extents change most often, since a small case passes by luck most easily.
-            if sample := self._next(start.program, misses_it_alone, grows=self._chance.random() < 0.5):
-                yield sample
-                starts.append(sample)
+            if step := self._next(start.program, misses_it_alone, grows=self._chance.random() < 0.5):
+                yield step
+                starts.append(step)
 
     def _on_random_values(self) -> Iterator[Program]:
         """The largest failing case on random values. On a few whole numbers, many faults do not show."""

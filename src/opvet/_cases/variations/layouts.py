@@ -36,7 +36,7 @@ def _possible(long: tuple[bool, ...]) -> dict[str, float]:
 
 def laid_out(name: str | None, kind: str, program: Program, rng: random.Random) -> Program | None:
     """Give an input a layout of this kind. No name means the last input: an `out=`, or a gradient."""
-    name = name or next(reversed(program.inputs))
+    name = name or list(program.inputs)[-1]
     tensor = program.inputs.get(name)
     if tensor is None or kind not in possible(tensor.shape) or has_tag(program, Tag.ADDRESSES_STORAGE):
         return None
