@@ -59,3 +59,9 @@ def test_the_mean_beside_a_variance_is_infinite_or_nan_in_any_order(values):
     for mean in (torch.inf, 0.0, 1.0):
         with pytest.raises(AssertionError):
             check(mean)
+
+
+@pytest.mark.parametrize(("reduction", "loss"), [("none", [1000, 0]), ("mean", 500), ("sum", 1000)])
+def test_the_soft_margin_loss_of_a_large_margin_is_finite(reduction, loss):
+    x, y = torch.tensor([-1000.0, 1000]), torch.ones(2)
+    assert reference(lambda x, y: F.soft_margin_loss(x, y, reduction=reduction), x, y).tolist() == loss

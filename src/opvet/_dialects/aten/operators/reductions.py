@@ -103,6 +103,16 @@ def _labels_exist(args: Args) -> None:
     require(((labels >= 0) & (labels < args["log_probs"].shape[-1])).all(), "a label is out of range")
 
 
+def _soft_margin(declared: AtenSignature, args: Args) -> torch.Tensor:
+    """The kernel's exponential overflows even in float64, where the loss is the margin itself."""
+    result: torch.Tensor = declared.overload(**args)
+    if not result.isinf().any():
+        return result
+    losses = -torch.nn.functional.logsigmoid(args["self"] * args["target"])
+    reduced: torch.Tensor = (losses, losses.mean(), losses.sum())[args.get("reduction", 1)]
+    return result.copy_(reduced) if "out" in args else reduced
+
+
 def _has_a_batch(args: Args) -> None:
     if not args["self"].numel() and args.get("reduction", 1):
         raise NoReference("the CPU's kernel leaves the loss of an empty batch uninitialised")
@@ -112,8 +122,9 @@ declare("binary_cross_entropy", restricted=("self", "target", "weight"))
 declare("binary_cross_entropy_with_logits", restricted=("target", "weight"))
 declare("cross_entropy_loss", Trait.APPROXIMATED, restricted=("target", "weight"))
 declare("nll_loss nll_loss_nd nll_loss2d", restricted=("weight",))
+declare("soft_margin_loss", restricted=("target",), meaning=_soft_margin)
 declare(
-    "kl_div poisson_nll_loss soft_margin_loss margin_ranking_loss hinge_embedding_loss cosine_embedding_loss",
+    "kl_div poisson_nll_loss margin_ranking_loss hinge_embedding_loss cosine_embedding_loss",
     restricted=("target",),
 )
 declare("ctc_loss _ctc_loss", tags=Tag.RIGID, check=_labels_exist)
