@@ -3,13 +3,15 @@
     python -m benchmarks.throughput [--cases 12000] [--seed 0]
 
 opvet's side is the default plan's small cases, planned, built, run in the worker and judged, with every check
-on; the CPU time of both processes counts. Neither side's imports or first calls do: each is warmed up on a
-quarter as many cases first.
+on; the CPU time of all its processes counts. So does planning the large cases between them, but not building
+those, since a sweep would go on to check them. Neither side's imports or first calls count: each is warmed up
+on a quarter as many cases first.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import itertools
 import math
 import os
@@ -17,7 +19,8 @@ import sys
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from importlib import import_module
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
@@ -27,51 +30,68 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
+from opvet._cases.case import SweepCase
 from opvet._cases.plan import SweepRequest, plan
 from opvet._dialects.isolation import isolating
 from opvet._program import Program
 from opvet._tuning import collecting_rarely, tune_process
 
-from .cost import descendants, measure
+from .cost import cpu_so_far, descendants, measure
 
 SMALL = 4096  # elements, of all inputs together
 
 
-def cpu_of_children() -> float:
-    """Of the processes that this one started and that still run."""
-    return sum(sum(process.cpu_times()[:2]) for process in descendants())
+def cpu_by_process(children: Iterable[int]) -> Counter[int]:
+    """Nanoseconds of this process and of these others. psutil counts in ticks, which outlast a case."""
+    spent = Counter({os.getpid(): time.process_time_ns()})
+    for pid in children:
+        with contextlib.suppress(OSError):  # it has ended
+            spent[pid] = time.clock_gettime_ns(~pid << 3 | 2)  # `clock_getcpuclockid`
+    return spent
+
+
+class SmallCases:
+    """Builds a plan's cases, and keeps apart the time that goes to building the large ones."""
+
+    def __init__(self, cases: Iterator[SweepCase]) -> None:
+        self.cases, self.large, self.seconds_on_large = cases, 0, 0.0
+
+    def take(self, count: int) -> list[Program]:
+        children = [process.pid for process in descendants()]
+        small: list[Program] = []
+        while len(small) < count:
+            case, before = next(self.cases), cpu_by_process(children)
+            if (program := case.build()) and program.elements > SMALL:
+                self.large += 1
+                self.seconds_on_large += (cpu_by_process(children) - before).total() / 1e9
+            elif program:
+                small.append(program)
+        return small
 
 
 def opvet_side(count: int, seed: int) -> str:
     tune_process()
+    import_module("torch._dynamo")  # as OpInfo's module does; some of PyTorch's kernels would, in mid-run
     with (
         collecting_rarely(),
         isolating(lambda: math.inf),
         Checker(Worker(BackendSpec.parse("torch:cpu"))) as checker,
     ):
-        built = (case.build() for case in plan(SweepRequest(cases=count), checker.backend, seed).cases())
-        sizes: Counter[bool] = Counter()
+        cases = plan(SweepRequest(cases=count), checker.backend, seed).cases()
 
-        def small() -> Iterator[Program]:
-            for program in filter(None, built):
-                sizes[program.elements <= SMALL] += 1
-                if program.elements <= SMALL:
-                    yield program
-
-        def check(programs: Iterator[Program], wanted: int) -> int:
+        def check(source: SmallCases, wanted: int) -> int:
             done = 0
             while done < wanted:
-                done += sum(map(bool, checker.check_all(list(itertools.islice(programs, checker.batch)))))
+                done += sum(map(bool, checker.check_all(source.take(checker.batch))))
             return done
 
-        programs = small()
-        check(programs, count // 4)
-        own, workers = time.process_time(), cpu_of_children()
-        done = check(programs, count)
-        own, workers = time.process_time() - own, cpu_of_children() - workers
-    share = sizes[True] / sizes.total()
-    spent = f"{own:.1f} s in opvet, {workers:.1f} s in the worker"
-    return f"{done / (own + workers):,.0f} ({spent}; {share:.0%} of the plan is small)"
+        check(SmallCases(cases), count // 4)
+        own, others = time.process_time(), cpu_so_far()
+        done = check(source := SmallCases(cases), count)
+        own, others = time.process_time() - own, cpu_so_far() - others
+    spent = f"{own:.1f} s in opvet, {others:.1f} s in the reference's fork and the worker"
+    left_out = f"less {source.seconds_on_large:.1f} s for building {source.large:,} large cases"
+    return f"{done / (own + others - source.seconds_on_large):,.0f} ({spent}, {left_out})"
 
 
 def opinfo_side(count: int) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -60,6 +60,14 @@ class Evaluation:
     narrowest: str = "float64"  # the float type with the fewest digits that any node rounds to
     node_terms: Mapping[str, int] = field(default_factory=dict)  # as `terms`, by `Node.key`
     inlined: Program | None = None  # what was run for a user's kernel, and is to be judged in its place
+
+
+class Outline(NamedTuple):
+    """An `Evaluation` without its values, which are slow to send back from the reference's fork."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    dtypes: Mapping[str, str]
+    terms: int
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from .._errors import InvalidProgram, NoReference, OutOfTime, first_line
 from .._program import Program
 from .._tuning import trim_heap_if_due
 from . import forks, survivors
-from .contract import Evaluation
+from .contract import Evaluation, Outline
 from .forks import Channel, Fork, ForkDied, ForkStuck
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -342,7 +342,8 @@ def _answer(channel: Channel, program: Program, call: Callable[[], object]) -> N
 def _is_only_values(result: object) -> bool:
     results = result if isinstance(result, list) else [result]
     return all(
-        isinstance(one, Exception) or (isinstance(one, Evaluation) and not one.inlined) for one in results
+        isinstance(one, Exception | Outline | None) or (isinstance(one, Evaluation) and not one.inlined)
+        for one in results
     )
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from . import dtypes
 
@@ -21,6 +22,15 @@ class Recipe:
 
     def build(self, shape: tuple[int, ...], dtype: str) -> np.ndarray:
         return dtypes.convert(np.asarray(KINDS[self.kind](self, shape, dtype)), dtype)
+
+
+def _cycled(values: np.ndarray, size: int) -> np.ndarray:
+    """As `np.resize`, which joins its copies one by one, and is slow if they are short."""
+    return values[np.arange(size) % values.size] if values.size else np.zeros(size, values.dtype)
+
+
+def _either_sign(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return 2 * random.integers(0, 2, shape) - 1
 
 
 def _integers(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -68,7 +78,7 @@ def _spread(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     """Both signs, with magnitudes from `low` to `high`, as many in each decade."""
     random = np.random.default_rng(recipe.seed)
     magnitudes = np.exp(random.uniform(math.log(recipe.low), math.log(recipe.high), shape))
-    return magnitudes if dtype.startswith("uint") else magnitudes * random.choice((-1, 1), shape)
+    return magnitudes if dtype.startswith("uint") else magnitudes * _either_sign(random, shape)
 
 
 def _halves(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -95,7 +105,7 @@ def _ramp(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
 def _permutation(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     """Indices from `low` to `high` inclusive, none repeated until all were used."""
     order = np.random.default_rng(recipe.seed).permutation(int(recipe.high - recipe.low) + 1)
-    return np.resize(order + int(recipe.low), shape)
+    return _cycled(order + int(recipe.low), math.prod(shape)).reshape(shape)
 
 
 def _latin(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -116,16 +126,17 @@ def _among_ordinary(recipe: Recipe, shape: tuple[int, ...], dtype: str, special:
     values = np.array(_normal(recipe, shape, dtype), special.dtype).reshape(-1)
     random = np.random.default_rng([recipe.seed, 1])
     places = random.permutation(values.size)[: math.ceil(values.size * recipe.high)]
-    values[places] = np.resize(random.permutation(special), places.size)
+    values[places] = _cycled(random.permutation(special), places.size)
     return values.reshape(shape)
 
 
-def _with(*special: float) -> Callable[[Recipe, tuple[int, ...], str], np.ndarray]:
-    def build(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-        wide = np.complex128 if dtype.startswith("complex") else np.float64
-        return _among_ordinary(recipe, shape, dtype, np.array(special, wide))
+def _among_floats(special: ArrayLike, recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    wide = np.complex128 if dtype.startswith("complex") else np.float64
+    return _among_ordinary(recipe, shape, dtype, np.asarray(special, wide))
 
-    return build
+
+def _with(*special: float) -> Callable[[Recipe, tuple[int, ...], str], np.ndarray]:
+    return partial(_among_floats, special)
 
 
 _LANDMARKS = (0.0, 1e-3, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 6.0, 12.0, 25.0, 100.0)
@@ -146,24 +157,25 @@ def _magnitudes(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarra
         wide = _spread(
             Recipe("spread", recipe.seed, form.smallest_normal**0.3, form.largest / 4), (size,), dtype
         )
-        return _with(*wide[:4096])(recipe, shape, dtype)
+        return _among_floats(wide[:4096], recipe, shape, dtype)
     # Half of these have nothing in their low bits, so that cutting off the high ones leaves 0.
     least, most = dtypes.integer_range(dtype)
     random = np.random.default_rng([recipe.seed, 2])
     count, kind = min(size, 4096), np.uint64 if dtype == "uint64" else np.int64
     powers = np.left_shift(kind(1), random.integers(0, most.bit_length(), count).astype(kind))
     wide = powers + random.integers(0, powers, dtype=kind) * random.integers(0, 2, count).astype(kind)
-    return _among_ordinary(recipe, shape, dtype, wide * random.choice((-1, 1), count) if least else wide)
+    return _among_ordinary(recipe, shape, dtype, wide * _either_sign(random, (count,)) if least else wide)
 
 
 def _every_kind(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     """Non-finite numbers, zeros, landmarks and every magnitude, side by side."""
     kinds = ("non-finite", "assorted", "magnitudes")
-    each = [
+    first, second, third = [
         KINDS[kind](Recipe(kind, recipe.seed + place, 0, 0.8), shape, dtype)
         for place, kind in enumerate(kinds)
     ]
-    return np.choose(np.random.default_rng([recipe.seed, 3]).integers(0, len(kinds), shape), each)
+    chosen = np.random.default_rng([recipe.seed, 3]).integers(0, len(kinds), shape)
+    return np.where(chosen == 0, first, np.where(chosen == 1, second, third))
 
 
 def _subnormal(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -176,7 +188,7 @@ def _extremes(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     if dtypes.is_float(dtype):
         form = dtypes.float_format(dtype)
         ends = (form.largest, -form.largest, form.smallest_normal, -form.smallest_normal)
-        return _with(*ends)(recipe, shape, dtype)
+        return _among_floats(ends, recipe, shape, dtype)
     least, most = dtypes.integer_range(dtype)
     wide = np.uint64 if dtype == "uint64" else np.int64
     special = np.array([least, least + 1, most // 2 + 1, most - 1, most], wide)

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from ..._dialects import Tag, Trait, dialect, has_tag
+from ..._dialects.contract import Outline
 from ..._program import Program, edits, resize
 from . import preconditions
-from .outline import Outline, outline_of
+from .outline import outline_of
 
 MOST_ELEMENTS = 1 << 19  # of the inputs, and of the results
 _MOST_PRODUCTS = 1 << 25

@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from ..._dialects import try_evaluate
+from ..._dialects.contract import Outline
 from ..._dialects.isolation import isolated
 from ..._errors import NoReference
 from ..._program import Program
 from . import preconditions
-
-
-class Outline(NamedTuple):
-    """An `Evaluation` without its values, which are slow to send back from the reference's fork."""
-
-    shapes: Mapping[str, tuple[int, ...]]
-    dtypes: Mapping[str, str]
-    terms: int
-
 
 _OUTLINES: WeakKeyDictionary[Program, Outline | None] = WeakKeyDictionary()
 

@@ -46,7 +46,7 @@ def from_numpy(values: np.ndarray) -> torch.Tensor:
     if values.dtype.isbuiltin != 2:  # 2: bfloat16 and the like
         return torch.from_numpy(values)
     bits = torch.from_numpy(values.view(np.uint8 if values.itemsize == 1 else np.int16))
-    return bits.view(torch_dtype(values.dtype.name))
+    return bits.view(torch_dtype(dtypes.name_of(values.dtype)))
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
