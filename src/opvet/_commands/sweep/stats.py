@@ -135,12 +135,9 @@ class SweepStats:
         for note in notes:
             session.note(note)
         coverage = session.details["coverage"] = self._coverage.as_json(planned)
-        met, every = (sum(pairs[key] for pairs in coverage["pairs"].values()) for key in ("met", "of"))
-        if every:
-            session.summary.append(
-                f"{counted(met, 'pair')} of conditions, such as a dtype with a size: "
-                f"{met * 100 // every}% of the pairs among the conditions that each operator met"
-            )
+        # No share is given: one case meets all pairs of its own conditions, so short runs would look whole.
+        if met := sum(pairs["met"] for pairs in coverage["pairs"].values()):
+            session.summary.append(f"{counted(met, 'pair')} of conditions, such as a dtype with a size")
         missed, refused = coverage["not_reached"], coverage["never_judged"]
         total = counted(len(missed) + len(refused) + len(coverage["judged"]), "operator")
         for ops, why in (
