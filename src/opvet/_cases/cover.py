@@ -145,7 +145,7 @@ def _paired_stream(subject: _SelectedForm, kernel: Variation | None) -> Iterator
     form, family = subject.form, subject.family
     rng = subject.rng(f"pairs of {kernel and kernel.label}")
     design = Design(rng)
-    aims = PairedAims(form, subject.dtypes, design, kernel and kernel.kind, family.long_extents)
+    aims = PairedAims(form, subject.dtypes, design, kernel.kind if kernel else None, family.long_extents)
     misses = 0
     while aims.dtypes and misses < _MOST_MISSES:
         aim = aims.next()
@@ -157,7 +157,8 @@ def _paired_stream(subject: _SelectedForm, kernel: Variation | None) -> Iterator
         misses = misses + 1 if kernel and not factors.has_kernel(kernel, program) else 0
         if misses or work > _MOST_PAIRED_WORK:
             continue
-        steps = [*([(kernel, True)] if kernel else []), *((change, False) for _, change in changes)]
+        steps: list[tuple[Change, bool]] = [(kernel, True)] if kernel else []
+        steps += [(change, False) for _, change in changes]
         unusual = {key: value for key, value in aim.settings.items() if value != _default(form, key)}
         words = (form.name, Aim(unusual, "", point.value_class), kernel and kernel.label)
         label = " ".join(map(str, filter(None, (*words, *(word for word, _ in changes))))).strip()
@@ -227,7 +228,7 @@ def _priced(
     if work > _MOST_WORK:
         return None
     steps = [(variation, True)] if variation else []
-    label = " ".join(filter(None, (form.name, str(aim), variation and variation.label)))
+    label = " ".join(filter(None, (form.name, str(aim), variation.label if variation else "")))
     build = partial(_build, program, steps, point.seed)
     case = SweepCase(program.ops, point.dtype, subject.family.kind or kind, build, label)
     return _PricedCase(case, 1 + work / FEATURES[form.dialect].case_cost)
