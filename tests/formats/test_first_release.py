@@ -113,19 +113,20 @@ def test_the_stored_guards_cure_the_model(command):
 
 
 @pytest.mark.parametrize("lines", [4, 8, None], ids=["before a diagnosis", "midway", "finished"])
-def test_a_sweep_of_another_plan_is_not_resumed_but_kept_and_opened(command, lines):
+def test_resume_carries_on_a_sweep_that_was_killed(command, lines):
     journal = Path("killed/journal.jsonl")
     journal.parent.mkdir()
     journal.write_text("".join(Path("onnx/journal.jsonl").read_text().splitlines(keepends=True)[:lines]))
     as_if_made_here(journal)
-    before = journal.read_text()
-    status, _, error = command(*SWEEP, *ORT, "--resume", "--out", "killed")
-    assert status == 2 and "opvet merge killed" in " ".join(error.split())
-    assert journal.read_text() == before
-    status, _, _ = command("merge", "killed", "--out", "opened")
-    assert status == 1 and findings("opened")
+    command("merge", "killed", "--out", "opened")
+    for _ in range(2):  # the second time, nothing is left to check
+        status, out, _ = command(*SWEEP, *ORT, "--resume", "--out", "killed")
+        assert status == 1 and "Another opvet began this sweep" in " ".join(out.split())
+        counts = report("killed")["counts"]
+        assert sum(counts.values()) == sum(COUNTS.values())
+        assert all(counts[verdict] >= cases for verdict, cases in report("opened")["counts"].items())
     if lines is None:
-        assert (findings("opened"), report("opened")["counts"]) == (FINDINGS["onnx"], COUNTS)
+        assert (findings("killed"), counts) == (FINDINGS["onnx"], COUNTS)
 
 
 def test_a_bare_resume_prints_the_stored_command_instead_of_running_its_preload(command):

@@ -33,7 +33,7 @@ class SweepConfig:
     generator: Mapping[str, str]  # the releases that decide the plan: opvet's, and PyTorch's or onnx's
     digests: Mapping[str, str]  # of the model and the preloads, by path: paths differ between machines
     backend: Target
-    plan: str = ""  # its `fingerprint`; the first release wrote none
+    plan: str = ""  # its `fingerprint`; it may be missing
 
     @staticmethod
     def of(

@@ -19,12 +19,14 @@ from .._judge import Outcome, Verdict
 from .._judge.outcome import Doubt
 from .._program import Program, store
 from .._program.store import typed
+from .._report.atomic import replace_file
 from .codec import decoded, encoded
 from .config import SweepConfig
 
 FORMAT = 1
 JOURNAL_FILE = "journal.jsonl"
 _OPENING = b'{"opvet journal":'
+_OUT_OF_PLAN = 1 << 40  # taken from the places of an earlier plan, which makes them negative
 _SYNC_SECONDS = 10.0  # what a power cut may cost; a killed process loses nothing
 
 
@@ -84,6 +86,11 @@ class Contents:
     numbered: list[CaseResult] = field(default_factory=list)  # each distinct result, in the file's order
     size: int = 0  # in bytes, without an unfinished last line
 
+    @property
+    def carried_over(self) -> int:
+        """How many of its cases an earlier plan made."""
+        return sum(bool(result.verdict) for place, result in self.results.items() if place < 0)
+
 
 def read(folder: Path) -> Contents | None:
     """Read a run's journal. None if there is none, or it has no whole line. Raises UsageError."""
@@ -104,6 +111,22 @@ def read(folder: Path) -> Contents | None:
                 _read_line(typed(json.loads(line), dict), contents)
                 contents.size += len(line)
         return contents
+
+
+def carry_over(folder: Path, earlier: Contents, config: SweepConfig) -> Contents:
+    """Rewrite a journal for another plan. Its cases and diagnoses stay, but hold no place in the new one."""
+    path = folder / JOURNAL_FILE
+    with store.reading(path):
+        lines = [json.loads(line) for line in path.read_bytes()[: earlier.size].splitlines()[1:]]
+        for line in lines:
+            for row in line.get("cases", ()):
+                row[0] -= _OUT_OF_PLAN
+            for event in (*line.get("faults", ()), *filter(None, [line.get("diagnosed")])):
+                event["place"] -= _OUT_OF_PLAN
+        replace_file(path, b"".join(map(_line, [_head(config), *lines])))
+    rewritten = read(folder)
+    assert rewritten
+    return rewritten
 
 
 def program_of(fault: Fault) -> Program:
@@ -152,9 +175,13 @@ class Journal:
         if os.path.lexists(self._path):
             _require_ours(self._path)
 
+    def follow(self, rewritten: Contents) -> None:
+        """Append to what `carry_over` made of the earlier journal."""
+        self._kept = rewritten.size
+
     def begin(self, config: SweepConfig) -> None:
         if not self._kept:
-            self._unwritten.append(_line({"opvet journal": FORMAT, "terms": encoded(config)}))
+            self._unwritten.append(_line(_head(config)))
 
     def add_cases(
         self,
@@ -235,6 +262,10 @@ class Journal:
         if time.monotonic() > self._synced + _SYNC_SECONDS:
             os.fsync(self._file.fileno())
             self._synced = time.monotonic()
+
+
+def _head(config: SweepConfig) -> dict[str, Any]:
+    return {"opvet journal": FORMAT, "terms": encoded(config)}
 
 
 def _line(document: dict[str, Any]) -> bytes:

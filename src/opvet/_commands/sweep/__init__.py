@@ -25,7 +25,7 @@ from ..._diagnose.pipeline import Diagnosis
 from ..._diagnose.queue import DiagnosisQueue
 from ..._errors import NoCases, UsageError
 from ..._fleet.config import SweepConfig
-from ..._fleet.journal import Contents, Ending, Fault, Journal
+from ..._fleet.journal import Contents, Ending, Fault, Journal, carry_over
 from ..._judge import Outcome, Symptom, Verdict
 from ..._program import Program
 from ..._report.record import Report
@@ -93,10 +93,15 @@ def sweep(request: SweepRequest, settings: Settings, distribution: Distribution 
         config = SweepConfig.of(request, settings.seed, shard, settings.seconds, target, backend.dialect)
         if earlier:
             resume.require_same(earlier.config, config, session.folder)
+            if (earlier.config.plan, earlier.config.generator) != (config.plan, config.generator):
+                journal.follow(earlier := carry_over(session.folder, earlier, config))
+            if earlier.carried_over:
+                session.note("Another opvet began this sweep, and chose its first cases.")
         elif distribution.resume:
             session.note(f"{session.folder} held no sweep to resume, so this one began at the start.")
         journal.begin(config)
-        _Sweep(session, planned, config, journal, alone).run(earlier)
+        shards = ShardQueue(planned, shard, resume.cases_left(config, earlier))
+        _Sweep(session, planned, config, shards, journal, alone).run(earlier)
     return session.report
 
 
@@ -142,7 +147,13 @@ class _Sweep:
     """
 
     def __init__(
-        self, session: Session, planned: SweepPlan, config: SweepConfig, journal: Journal, local: bool
+        self,
+        session: Session,
+        planned: SweepPlan,
+        config: SweepConfig,
+        shards: ShardQueue,
+        journal: Journal,
+        local: bool,
     ) -> None:
         self._session = session
         self._plan = planned
@@ -150,7 +161,7 @@ class _Sweep:
         self._shard = config.shard
         self._counted = config.cases is not None
         self._total = int(sum(config.shard.quotas(config.cases))) if self._counted else None
-        self._shards = ShardQueue(planned, config.shard, config.cases)
+        self._shards = shards
         self._stats = SweepStats(session, journal)
         self._queue = DiagnosisQueue(
             session,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from bisect import bisect_left
 from dataclasses import replace
 from pathlib import Path
 
@@ -62,9 +63,8 @@ def continued(
 
 
 def require_same(stored: SweepConfig, config: SweepConfig, folder: Path) -> None:
-    """Raise UsageError unless this command asks for the same sweep as the stored one."""
-    if stored.plan != config.plan:
-        raise other_plan(folder)
+    """Raise UsageError unless this command asks for the same sweep as the stored one, by whatever plan."""
+    stored = replace(stored, plan=config.plan, generator=config.generator)
     shards = (f"--shard {stored.shard}", f"--shard {config.shard}") if stored.shard != config.shard else None
     first, second = (
         f"--ssh {each.backend.ssh}" if each.backend.ssh else "no --ssh" for each in (stored, config)
@@ -84,3 +84,11 @@ def other_plan(folder: Path) -> UsageError:
         "Resume it with the one that began it, or name another --out for a new sweep. "
         f"For a report on what it has checked so far: {shlex.join(['opvet', 'merge', str(folder)])}"
     )
+
+
+def cases_left(config: SweepConfig, earlier: Contents | None) -> int | None:
+    """The `--cases` that the plan is to give, where an earlier plan gave some already."""
+    if config.cases is None or not earlier or not (done := earlier.carried_over):
+        return config.cases
+    wanted = sum(config.shard.quotas(config.cases)) - done
+    return bisect_left(range(config.cases), wanted, key=lambda cases: sum(config.shard.quotas(cases)))
