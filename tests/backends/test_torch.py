@@ -38,7 +38,8 @@ def healthy(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def faulty(tmp_path_factory):
-    preload = planted.preload(tmp_path_factory.mktemp("faulty"), *FAULTS, "matmul_out_dtype_unwritten")
+    others = "matmul_out_dtype_unwritten", "index_add_in_pairs"
+    preload = planted.preload(tmp_path_factory.mktemp("faulty"), *FAULTS, *others)
     with start("torch:cpu", preload) as checker:
         yield checker
 
@@ -59,6 +60,13 @@ def test_a_result_that_is_never_written_holds_the_poison(faulty):
     outcome = faulty.check(program)
     assert outcome.verdict is Verdict.WRONG
     assert np.isnan(outcome.mismatch.actual).mean() > 0.9
+
+
+@pytest.mark.parametrize("dtype, symptom", [(torch.float16, None), (torch.bfloat16, Symptom.STRAY_WRITE)])
+def test_a_scatter_may_add_zero_beside_a_half_and_nothing_else(dtype, symptom, faulty):
+    operands = [torch.ones(4, dtype=dtype)[::2], torch.tensor([0]), torch.ones(1, dtype=dtype)]
+    outcome = faulty.check(record(lambda x, index, source: x.index_add_(0, index, source), operands).program)
+    assert (outcome.verdict, outcome.symptom) == (Verdict.WRONG if symptom else Verdict.OK, symptom)
 
 
 def test_a_missing_kernel_is_unsupported(healthy):

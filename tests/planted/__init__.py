@@ -26,6 +26,7 @@ PyTorch on the CPU, awkward kinds:
     leaky_relu_stale_slope       uses the slope of the process's first call of that shape and dtype
     neg_changes_input            the input is negated too
     exp_out_stray_write          with out=: writes one element past its end
+    index_add_in_pairs           in place: adds 0 beside a strided float16, as CUDA does; 1 beside a bfloat16
     tanh_backward_unsquared      the gradient is 1 - y, not 1 - y**2; forward is right
     relu_prints                  no fault: prints to standard output, on import and on each call
     declines_everything          NotImplementedError from all but views, copies and factories

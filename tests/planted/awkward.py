@@ -58,6 +58,16 @@ def exp_out_stray_write(c: Call) -> torch.Tensor:
     return out
 
 
+@plant("index_add_", when=lambda c: c.x.dtype in (torch.float16, torch.bfloat16) and c.x.ndim == 1)
+def index_add_in_pairs(c: Call) -> torch.Tensor:
+    result = c.run()
+    if (c.x.storage_offset() + 2) * 2 <= c.x.untyped_storage().nbytes() and c.x.stride(0) > 1:
+        neighbour = c.x.data.as_strided((1,), (1,), c.x.storage_offset() + 1)
+        neighbour += c.x.dtype == torch.bfloat16
+        neighbour.view(torch.int16).masked_fill_(neighbour.isnan(), 0x7FFF)
+    return result
+
+
 @plant("tanh_backward")
 def tanh_backward_unsquared(c: Call) -> torch.Tensor:
     return c.grad_output * (1 - c.output)

@@ -150,6 +150,9 @@ class Dialect(Protocol):
     def traits(self, node: Node) -> Trait:
         """How this call may round: what its entry declares, and what follows from its arguments."""
 
+    def incidental(self, node: Node) -> Sequence[str]:
+        """The values whose form the device chooses: those saved for backward, and those not asked for."""
+
     def family(self, name: str) -> Sequence[str]:
         """The operators whose entries have this `family`."""
 

@@ -272,11 +272,14 @@ def _strays(result: _Result) -> np.ndarray:
 
 
 def _lost(result: _Result) -> np.ndarray:
-    """Where the backend has no number, and noise left the reference without one too."""
+    """Where the backend has no number, and noise left the reference without one too. Or the reverse."""
     spread = result.allowances.runs.usual.get(result.name)
     if spread is None or not result.is_float:
         return np.zeros((), bool)
-    return np.asarray((spread.lost | np.isinf(result.allowance())) & ~np.isfinite(result.actual))
+    lost = (spread.lost | np.isinf(result.allowance())) & ~np.isfinite(result.actual)
+    if len(result.allowances.inexact) > 1:  # a value on the way may be rounded into a function's domain
+        lost |= np.isnan(result.expected.data) & np.isinf(spread.largest)
+    return np.asarray(lost)
 
 
 def _agreement(result: _Result, other: np.ndarray | None) -> np.ndarray:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._dialects import Evaluation, Precision, Trait, Value, dialect
+from .._dialects import Evaluation, Precision, Value, dialect
 from .._program import Program, dtypes
 from .allowance import Allowances
 from .outcome import Doubt, Outcome, Symptom, Verdict, undecided
@@ -86,11 +86,10 @@ def _compared(
 
 
 def _in_the_reference_form(program: Program, expected: Evaluation, actual: Results) -> Results:
-    """What is saved for backward may be wider. If it has a shape of its own, it is not compared."""
-    traits = dialect(program.dialect).traits
-    saved = [name for node in program.nodes for name in node.outputs[1:] if Trait.SAVES in traits(node)]
+    """An incidental result may be wider. If it has a shape of its own, it is not compared."""
+    incidental = [name for node in program.nodes for name in dialect(program.dialect).incidental(node)]
     reformed = dict(actual)
-    for name in expected.values.keys() & saved:
+    for name in expected.values.keys() & incidental:
         value, got = expected.values[name], actual[name]
         reformed[name] = dtypes.convert(got if got.shape == value.data.shape else value.data, value.dtype)
     return reformed

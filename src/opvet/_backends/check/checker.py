@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._dialects import Evaluation, dialect, isolation
+from ..._dialects import Evaluation, Trait, dialect, isolation
+from ..._dialects.precision import is_half
 from ..._errors import InvalidProgram, OutOfTime, UsageError
 from ..._judge import Outcome, Symptom, Verdict
 from ..._judge.giant import Tiling, judge_giant
@@ -28,6 +29,7 @@ from .subnormals import Subnormals
 from .witness import Witness
 
 _BATCH = 32
+_FINITE_POISON = 0x41  # an ordinary number in every float type
 _GIANT_ELEMENTS_A_SECOND = {"cpu": 1e7, "device": 4e8}
 _ENDINGS = (OutOfTime, UsageError)  # these end the whole run, not one case
 
@@ -255,10 +257,25 @@ class Checker(Runner):
         def second_opinion() -> Mapping[str, np.ndarray] | None:
             return self._witness.ask(program, expected, min(60, self._time_left()))
 
+        if _may_have_added_zero(program, reply):
+            again = self._run(program, expected, {"options": dict(options or {}), "poison": _FINITE_POISON})
+            reply = replace(reply, damage=again.damage) if again.ran else reply
         review = partial(
             self.subnormals.allowed_for, program, {**self._own_options(program), **(options or {})}
         )
         return judge_reply(program, expected, reply, second_opinion, None if self.backend.exports else review)
+
+
+def _may_have_added_zero(program: Program, reply: Reply) -> bool:
+    """Whether a stray write may be the 0 that an atomic addition of halves adds beside its target.
+
+    That leaves every number equal to what it was, but changes the bits of a NaN, such as the usual poison.
+    """
+    if not reply.damage or Symptom(reply.damage[0]) is not Symptom.STRAY_WRITE:
+        return False
+    beside, traits = program.inputs.get(reply.damage[1]), dialect(program.dialect).traits
+    scatters = any(Trait.SCATTERED in traits(node) for node in program.nodes)
+    return scatters and beside is not None and is_half(beside.dtype)
 
 
 def _runs_alone(program: Program) -> bool:

@@ -10,7 +10,7 @@ from .open_results import open_elements
 from .operators.convolution import by_rank
 from .opinions import second_opinion, stock
 from .patches import with_patches
-from .registry import family, operator, traits
+from .registry import family, incidental, operator, traits
 from .schema import copy_node, defaults, gives_views, qualified_name, without_argument, written
 from .simulation import simulate
 from .source import encode_calls
@@ -36,6 +36,7 @@ __all__ = [
     "family",
     "gives_views",
     "has_half_quantised_product",
+    "incidental",
     "inner_calls",
     "leaves",
     "open_elements",

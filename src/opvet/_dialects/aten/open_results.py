@@ -235,7 +235,7 @@ class _Scrambling(_Watching):
         masks: dict[int, torch.Tensor] = {}
         undefined = registry.operator(call.node).undefined
         own = undefined(call) if undefined else {}
-        for found in (own, indeterminate_forms(call), _overflowing(call, args, results[0].dtype)):
+        for found in (own, indeterminate_forms(call), _out_of_range(call, args, results[0].dtype)):
             for place, mask in found.items():
                 masks[place] = mask | masks.get(place, False)
         return masks
@@ -254,6 +254,9 @@ class _Scrambling(_Watching):
         indices = call.results[1] if call.results[1].dim() == rows.dim() else call.results[1].unsqueeze(dim)
         selected, unordered = rows.gather(dim, indices), call.arg("sorted") is False
         rivals = (occurrences(rows, selected, dim) > 0) & (unordered | (occurrences(rows, rows, dim) > 1))
+        if others := registry.operator(call.node).rivals:
+            rivals = others(rows, dim)
+            rivals &= rivals.sum(dim, keepdim=True) > 1
         source.register_hook(lambda gradient: gradient.masked_fill(rivals, torch.nan))
 
     def _another(self, value: torch.Tensor) -> torch.Tensor:
@@ -265,22 +268,30 @@ class _Scrambling(_Watching):
         return torch.where(value.isnan() | value.isinf(), 3.0 * self._direction, torch.nan).to(value.dtype)
 
 
-def _overflowing(call: AtenCall, args: Mapping[str, Any], dtype: torch.dtype) -> Mapping[int, torch.Tensor]:
-    """Where an integer operand is too large for the half type that some kernels first convert it to."""
+def _out_of_range(call: AtenCall, args: Mapping[str, Any], dtype: torch.dtype) -> Mapping[int, torch.Tensor]:
+    """Where an operand does not fit the result's type, which some kernels first convert it to."""
     if (
-        dtype != torch.float16
+        dtype not in (torch.float16, torch.bfloat16, torch.float32)
         or not signature(call.node).pointwise
         or Trait.EXACT in registry.traits(call.node)
     ):
         return {}
-    halves = {
-        key: value.to(dtype).double()
-        for key, value in args.items()
-        if isinstance(value, torch.Tensor) and not is_float(value.dtype) and value.to(dtype).isinf().any()
-    }
-    if not halves:
+    lost = {key: _lost_in(dtype, value) for key, value in args.items() if isinstance(value, torch.Tensor)}
+    converted = {key: args[key].to(dtype).double() for key in lost if lost[key].any()}
+    if not converted:
         return {}
-    mask, actual = sum(each.isinf() for each in halves.values()) > 0, call.actual[0]
+    mask, actual = sum(lost[key] for key in converted) > 0, call.actual[0]
     if actual is not None:
-        mask = mask & torch.isclose(actual, call.again(**halves)[0], 2.0**-9, 0, equal_nan=True)
+        other = call.again(**converted)[0].to(dtype).double()
+        mask = mask & torch.isclose(actual, other, 2 * torch.finfo(dtype).eps, 0, equal_nan=True)
     return {0: torch.as_tensor(mask)}
+
+
+def _lost_in(dtype: torch.dtype, operand: torch.Tensor) -> torch.Tensor:
+    """Mask what overflows or underflows. Integers, and floats without axes, do not widen a result's type."""
+    if not is_float(operand.dtype):
+        return operand.to(dtype).isinf()
+    if operand.dim() or operand.is_complex() or operand.dtype == dtype:
+        return torch.zeros((), dtype=torch.bool)
+    held, exact = operand.to(dtype).double(), operand.double()
+    return (held != exact) & (held.isinf() | (held.abs() < torch.finfo(dtype).smallest_normal))

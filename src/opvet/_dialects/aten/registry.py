@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from math import prod
@@ -19,6 +19,7 @@ import torch
 from ... import _custom
 from ..._errors import InvalidProgram
 from ..._program import GRADIENT, Node, Symbol
+from ..._program.graph import refs_in
 from ..._program.operators import Operator, Tag
 from ..contract import Trait
 from .arrays import tensors_in
@@ -67,6 +68,8 @@ class AtenOperator(Operator):
     terms: Callable[[Args], int | None] | None = None  # the longest sum behind one element
     # A shape for a normalisation's input in which it takes one mean for each index of the middle axis.
     statistics: Callable[[Args], tuple[int, int, int] | None] | None = None
+    cancels: Callable[[Args], torch.Tensor] | None = None  # the size of terms that cancel in its first result
+    saves_logarithm: bool = False  # backward takes the exponential of its result, as that was stored
     keeps_whole: bool = False  # correctly rounded, so that sums and products of 0 and 1 are exact
     attention: bool = False  # a fused kernel rounds the weights of the values
     interpolates: bool = False  # it rounds the coordinates that it reads at
@@ -80,6 +83,11 @@ class AtenOperator(Operator):
     ieee: bool = False  # IEEE 754 settles its result for infinities
     needs_finite: bool = False  # its result is undefined unless its operands are finite
     ties: bool = False  # it selects along an axis, and any of several equal values may get the gradient
+    # Masks the values along an axis that it may select, if they need not equal the one that it did.
+    rivals: Callable[[torch.Tensor, int], torch.Tensor] | None = None
+    on_request: Mapping[int, str] = field(
+        default_factory=dict
+    )  # the flag that asks for a result, by its place
     open_factors: bool = False  # its results are one of several factorisations
     settled_at_kink: bool = False  # its gradient at a kink is documented
 
@@ -217,6 +225,16 @@ def _traits(op: str, variant: str) -> Trait:
     )
     one_kernel = own.fused or own.traits & (Trait.SUMS | Trait.SCATTERED | Trait.POINTWISE)
     return found if one_kernel or (Trait.POINTWISE in found and operands == 1) else found | Trait.STAGED
+
+
+def incidental(node: Node) -> list[str]:
+    """See `Dialect.incidental`."""
+    flags = operator(node).on_request
+    names = [name for at, name in enumerate(node.outputs) if at in flags and not node.args.get(flags[at])]
+    if Trait.SAVES in traits(node):
+        outs = [arg.name for arg in lookup(node.op, node.variant).overload._schema.arguments if arg.is_out]
+        names += [*node.outputs[1:], *(ref.name for key in outs[1:] for ref in refs_in(node.args.get(key)))]
+    return names
 
 
 def tests_for_zero(node: Node) -> bool:

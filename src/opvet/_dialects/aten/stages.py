@@ -14,6 +14,7 @@ from ..._errors import InvalidProgram
 from ..._program import GRADIENT, Node, dtypes
 from ..contract import Trait
 from ..noise import Noise
+from ..precision import is_half
 from . import registry
 from .arrays import flatten, is_float, tensors_in, to_numpy, torch_dtype
 from .kernels import each_tensor
@@ -188,6 +189,13 @@ class Stages(Mode):
             values = plus(values, noise.by_norm(to_numpy(values), 1, self.stored_error))
         elif not place and (shape := registry.statistics_of(call, call.args)):
             values = values + self._error_of_mean(call.args, shape)
+        elif not place and (cancels := registry.entry(name).cancels):
+            sizes = cancels(call.args).nan_to_num(0, 0, 0).reshape(values.shape)
+            values = values + (scaled(noise, sizes, noise.working_error(dtype)) - sizes)
+        elif name == "cumsum" and noise.precision.rounds_partial_sums and is_half(dtype) and values.dim():
+            # The rounding of a partial sum stays in all the later ones, so it does not average out.
+            row = values.narrow(call.args["dim"], 0, 1)
+            values = values * scaled(noise, torch.ones_like(row), self.stored_error)
         if values.is_complex():  # each part is only as sure as the whole
             values = plus(values, 1j * noise.by_norm(to_numpy(values), 0, noise.working_error(dtype)))
         if noise.loose and Trait.POINTWISE not in traits:
@@ -201,6 +209,11 @@ class Stages(Mode):
             return values
         stores = self._saves or self._backward or Trait.STAGED in registry.traits(self._node) or noise.loose
         error = noise.result_error(dtype, traits, terms) if stores else noise.working_error(dtype)
+        if self._saves and noise.seed % 2 and registry.operator(self._node).saves_logarithm:
+            # Rows that are alike round alike, so every other run gives all of them one error.
+            values, error = values * noise.factors((), error).item(), noise.working_error(dtype)
+        elif self._backward and noise.seed % 2 and name == "sub" and _is_one(call.args["other"]):
+            error = 0.0  # only its true rounding shows whether a power's exponent − 1 becomes a whole number
         # A result after the first may be a flag for backward.
         values = scaled(
             noise, values, error, place > 0 or (self.keeps_ones and registry.entry(name).keeps_whole)
@@ -291,6 +304,10 @@ def _largest_nearby(image: torch.Tensor) -> torch.Tensor:
         return sizes
     pooled: torch.Tensor = getattr(torch, f"max_pool{image.dim() - 2}d")(sizes, 3, 1, 1)
     return pooled
+
+
+def _is_one(arg: Any) -> bool:
+    return isinstance(arg, (int, float)) and arg == 1
 
 
 def _has_nan(result: Any) -> bool:

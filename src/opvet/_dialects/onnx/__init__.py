@@ -36,6 +36,7 @@ __all__ = [
     "from_proto",
     "gives_views",
     "has_half_quantised_product",
+    "incidental",
     "inner_calls",
     "input_names",
     "leaves",
@@ -64,6 +65,11 @@ def written(node: Node) -> tuple[str, ...]:
 def gives_views(node: Node) -> bool:
     """No result shares memory with an operand."""
     return False
+
+
+def incidental(node: Node) -> list[str]:
+    """Every result has one form."""
+    return []
 
 
 def wrong_alias(program: Program, overlaps: Mapping[str, Collection[str]]) -> None:

@@ -93,6 +93,25 @@ declare("layer_norm", fused=True, statistics=_by_layer)
 declare("native_layer_norm", Trait.SAVES, fused=True, statistics=_by_layer)
 
 
+def _scaled_gradient(args: Args) -> torch.Tensor:
+    """The gradient times the weight and 1/σ. Its mean is taken from it, and each is rounded on its own."""
+    gradient, weight = args["grad_out"], args.get("weight")
+    if "normalized_shape" in args:
+        return torch.as_tensor(gradient * args["rstd"] * (1 if weight is None else weight))
+    if "group" in args:
+        scale = args["rstd"].reshape(args["N"], -1).repeat_interleave(args["C"] // args["group"], 1)
+    else:
+        scale = args["save_invstd"] if args["train"] else gradient.new_zeros(1)
+    scale = scale if weight is None else scale * weight
+    return torch.as_tensor(gradient * scale.reshape(*scale.shape, *[1] * (gradient.dim() - 2)))
+
+
+declare(
+    "native_group_norm_backward native_layer_norm_backward native_batch_norm_backward",
+    cancels=_scaled_gradient,
+)
+
+
 def _default_epsilon(args: dict[str, Any], result: torch.dtype | None) -> None:
     """The default depends on the input's dtype."""
     if args.get("eps") is None:

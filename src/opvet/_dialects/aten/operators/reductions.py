@@ -21,7 +21,8 @@ declare("nansum cumsum trace", Trait.SUMS, Tag.WRAPS)
 declare("mean", Trait.SUMS)
 declare("prod cumprod diff", tags=Tag.WRAPS)
 declare("var std", fused=True)
-declare("logsumexp", Trait.APPROXIMATED)
+declare("logsumexp", Trait.APPROXIMATED, saves_logarithm=True)
+declare("logcumsumexp", saves_logarithm=True)
 declare("segment_reduce", tags=Tag.RIGID)
 
 

@@ -59,18 +59,43 @@ declare(
 )
 
 
+def _lost(call: AtenCall) -> torch.Tensor:
+    """Mask the elements that the CPU's transform carries a NaN or an infinity to."""
+    lost = call.again(lambda operand: torch.where(operand.isfinite(), operand, torch.nan))[0]
+    return torch.as_tensor(lost.isnan() | ~call.results[0].isfinite())
+
+
+def _within_transforms(call: AtenCall, reach: torch.Tensor) -> torch.Tensor:
+    """One part of a complex number may be lost, and not the other."""
+    return spread_within(
+        call, reach, lambda actual, skipped: ~call.results[0].isfinite() & ~actual.isfinite()
+    )
+
+
 def _transform_spread(call: AtenCall, mixes: bool = True) -> torch.Tensor:
     """A NaN may reach the whole transform: the CPU's may skip a factor of 0 that another multiplies by."""
     result = call.results[0]
-    lost = call.again(lambda operand: torch.where(operand.isfinite(), operand, torch.nan))[0]
-    reach = torch.as_tensor(lost.isnan() | ~result.isfinite())
+    reach = _lost(call)
     if mixes:
         axes = call.arg("dim")
         if axes is None:
             axes = tuple(range(-len(call.args.get("s") or result.shape), 0))
         reach = reach.any(axes, keepdim=True).expand_as(result)
-    # One part of a complex number may be lost, and not the other.
-    return spread_within(call, reach, lambda actual, skipped: ~result.isfinite() & ~actual.isfinite())
+    return _within_transforms(call, reach)
+
+
+def _frames_spread(call: AtenCall) -> torch.Tensor:
+    """Each frame of a short-time transform is a transform of its own."""
+    result = call.results[0]
+    reach = _lost(call).any(-2 if result.is_complex() else (-3, -1), keepdim=True).expand_as(result)
+    return _within_transforms(call, reach)
+
+
+def _overlaps_spread(call: AtenCall) -> torch.Tensor:
+    """The inverse adds up frames, so a NaN may reach every sample that its frame overlaps."""
+    frames = call.args["self"]
+    lost = call.again(self=torch.where(frames.isfinite().all(-2, keepdim=True), frames, torch.nan))[0]
+    return _within_transforms(call, ~lost.isfinite())
 
 
 def _integers_in_float64(args: dict[str, Any], result: torch.dtype | None) -> None:
@@ -80,5 +105,8 @@ def _integers_in_float64(args: dict[str, Any], result: torch.dtype | None) -> No
 
 
 declare("fft_*", prepare=_integers_in_float64, spread=_transform_spread)
+declare("_fft_c2c _fft_c2r _fft_r2c", spread=_transform_spread)
+declare("stft", spread=_frames_spread)
+declare("istft", spread=_overlaps_spread)
 declare("fft_fftshift fft_ifftshift", spread=partial(_transform_spread, mixes=False))
 declare("hann_window hamming_window blackman_window bartlett_window", Trait.APPROXIMATED)

@@ -9,17 +9,28 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...._errors import NoReference
 from ...._program.operators import Tag
 from ... import choices
 from ...choices import Picker, take
 from ...contract import Trait
 from ..arrays import from_numpy
 from ..calls import AtenCall, Tensors, as_array, occurrences
-from ..registry import declare
+from ..registry import Args, declare
 
 declare("amax amin", Trait.EXACT, settled_at_kink=True)  # equal values share the gradient evenly
-declare("max min aminmax argmax argmin msort _unique2 unique_dim unique_consecutive", Trait.EXACT)
+declare("max min aminmax argmax argmin msort", Trait.EXACT)
 declare("any all nonzero argwhere count_nonzero", Trait.EXACT, Tag.TESTS_ZERO)
+
+
+def _slices_have_an_order(args: Args) -> None:
+    if args["self"].isnan().any():
+        raise NoReference("the CPU's kernel cannot sort slices that hold NaN, and leaves repeats among them")
+
+
+_unique = partial(declare, traits=Trait.EXACT, on_request={1: "return_inverse", 2: "return_counts"})
+_unique("_unique _unique2 unique_consecutive unique_dim_consecutive")
+_unique("unique_dim", check=_slices_have_an_order)
 
 
 def _break_ties(pick: Callable[..., np.ndarray], call: AtenCall, picker: Picker) -> Tensors:
@@ -83,12 +94,18 @@ def _any_equal(call: AtenCall, picker: Picker, rows: Any, indices: Any, named: A
     return _one_index(picker, choices.same(rows, take(rows, indices)), indices, named)
 
 
+def _most_frequent(rows: torch.Tensor, dim: int) -> torch.Tensor:
+    """Mask the values that occur most often. A row's NaNs may count as one value, or each as its own."""
+    together = occurrences(rows, rows, dim)
+    apart = together.masked_fill(rows.isnan(), 1)
+    return (together == together.amax(dim, keepdim=True)) | (apart == apart.amax(dim, keepdim=True))
+
+
 def _any_mode(call: AtenCall, picker: Picker, rows: Any, indices: Any, named: Any, shown: Any) -> np.ndarray:
     """The mode may be any of the values that occur most often."""
-    counts = as_array(occurrences(from_numpy(rows), from_numpy(rows), -1))
-    allowed = choices.same(rows, take(rows, indices)) | (counts == take(counts, indices))
-    if shown is not None and (allowed & (rows == shown)).any(-1).all():
-        allowed &= rows == shown
+    allowed = choices.same(rows, take(rows, indices)) | as_array(_most_frequent(from_numpy(rows), -1))
+    if shown is not None and (allowed & choices.same(rows, shown)).any(-1).all():
+        allowed &= choices.same(rows, shown)
         indices = allowed.argmax(-1)[..., None]
     return _one_index(picker, allowed, indices, named)
 
@@ -96,4 +113,11 @@ def _any_mode(call: AtenCall, picker: Picker, rows: Any, indices: Any, named: An
 declare("sort argsort topk", Trait.EXACT, ties=True, choices=partial(_break_ties, _in_order))
 declare("cummax cummin", Trait.EXACT, ties=True, choices=partial(_break_ties, _running))
 declare("kthvalue median nanmedian", Trait.EXACT, ties=True, choices=partial(_break_ties, _any_equal))
-declare("mode", Trait.EXACT, ties=True, choices=partial(_break_ties, _any_mode))
+declare(
+    "mode",
+    Trait.EXACT,
+    ties=True,
+    rivals=_most_frequent,
+    choices=partial(_break_ties, _any_mode),
+    settled_at_kink=True,  # nudging equal values apart would change which is the most frequent
+)
