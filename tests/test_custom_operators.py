@@ -107,6 +107,7 @@ def test_a_faulty_pytorch_kernel_is_located_shrunk_and_replayed():
     assert (status, report_in("bare")["counts"]["unsupported"]) == (3, 1), said
 
 
+@pytest.mark.slow
 def test_a_pytorch_operator_reaches_the_processes_of_a_sweep():
     given = ("--operators", "operators.py", "--preload", "mylib.py", "--ops", "mylib.scale", "--out", "run")
     status, said = run("sweep", "--like", "model.py", *given, "--cases", "2", "--jobs", "2")

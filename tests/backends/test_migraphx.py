@@ -86,6 +86,7 @@ def test_unequal_padding_is_found_with_its_switch_its_gpu_and_a_program_for_the_
     assert cured.exit_status == 0 and cured.environment["MIGRAPHX_DISABLE_MLIR"] == "1"
 
 
+@pytest.mark.slow
 def test_the_walk_through_reaches_its_switch_and_says_that_the_fault_is_planted(tmp_path):
     script = Path(__file__).parents[2] / "examples" / "convolution_with_unequal_padding.py"
     done = subprocess.run([sys.executable, script, "--out", tmp_path], capture_output=True, text=True)

@@ -202,10 +202,10 @@ def test_pytorch_calls_that_are_no_nodes_are_accounted_for():
 
 @pytest.mark.parametrize("cut", [OutOfTime, KeyboardInterrupt])
 def test_a_whole_that_is_wrong_fails_the_run_however_it_ends(cut, ending, monkeypatch):
-    def cut_short(_):
+    def cut_short(*_):
         raise cut
 
-    monkeypatch.setattr(Locator, "check_windows", cut_short)
+    monkeypatch.setattr(Locator, "check_cones", cut_short)
     status, _, report = ending(
         "verify", model("a = Exp(x) y = Sin(a)"), *plant("if is_file: results[0] += 1")
     )

@@ -144,6 +144,7 @@ class Block(torch.nn.Module):
         return self.conv(image).view(image.shape[0], -1)
 
 
+@pytest.mark.slow
 def test_an_exported_model_is_repaired_with_its_signature_and_dynamic_axis(tmp_path):
     source, target = tmp_path / "model.pt2", tmp_path / "fixed.pt2"
     batch = ({0: torch.export.Dim("batch", max=64)},)

@@ -23,6 +23,7 @@ def wrong(report):
     return [finding for finding in report.findings if finding.verdict in ("wrong", "crash")]
 
 
+@pytest.mark.slow
 def test_two_faults_of_one_operator_give_one_finding_each(tmp_path):
     def triggers(*names):
         faults = planted.preload(tmp_path, *names)
@@ -72,7 +73,8 @@ def test_workers_share_one_plan_and_coverage_adds_up(tmp_path):
     judged = sum(cases for kinds in coverage["judged"].values() for cases in kinds.values())
     assert judged == 150 - report.counts["unsupported"] - report.counts["undecided"]
     pairs = coverage["pairs"]
-    assert pairs.keys() == coverage["judged"].keys() and 0 < pairs["Softmax"]["met"] < pairs["Softmax"]["of"]
+    assert pairs.keys() - {"Graph"} == coverage["judged"].keys()  # the short graphs are counted together
+    assert 0 < pairs["Softmax"]["met"] < pairs["Softmax"]["of"]
     met = sum(each["met"] for each in pairs.values())
     assert any(line.startswith(f"{met:,} pairs of conditions") for line in report.summary)
 

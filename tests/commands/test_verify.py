@@ -102,6 +102,7 @@ def test_a_fusion_in_many_layers_is_one_finding_even_if_the_output_masks_it(tmp_
     assert not opvet.verify(model, out=tmp_path / "b").findings
 
 
+@pytest.mark.slow
 def test_six_faults_one_behind_the_other_are_six_findings(tmp_path):
     preload = planted.preload(tmp_path, *planted.SIX_FAULTS)
     report = opvet.verify(

@@ -51,6 +51,7 @@ def test_in_a_model_each_such_node_keeps_its_own_case(faulty):
     assert len(groups(findings)) == 1
 
 
+@pytest.mark.slow
 def test_saturating_pairs_are_named_and_are_one_fault_in_any_operator(faulty):
     product = one("MatMulInteger", 18, np.full((3, 6), 200, np.uint8), np.full((6, 2), 100, np.int8))
     (finding,) = diagnose(faulty, [product])

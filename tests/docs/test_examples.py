@@ -73,15 +73,14 @@ def test_what_does_not_run_is_parsed(files, command, monkeypatch):
 
     monkeypatch.setattr(options.Shared, "run_with_terminal", stop)  # the arguments are read by now
     monkeypatch.setattr(backends, "_check", stop)
+    monkeypatch.setattr("opvet._commands.backends.listing.survey", stop)
     for page in PAGES:
         for example in (one for one in examples(page) if isinstance(fate(page, one), Skip)):
             if example.language == "python":
                 compile(example.text, page, "exec")
             elif example.text.startswith("opvet ") and "myruntime" not in example.text:
-                words = words_of(example.text)[1:]
-                if words != ["backends"]:
-                    status, *said = command(*words)
-                    assert status == 99, f"{page}: {example.text}\n{said}"
+                status, *said = command(*words_of(example.text)[1:])
+                assert status == 99, f"{page}: {example.text}\n{said}"
 
 
 def test_the_plan_lists_only_what_the_pages_hold():

@@ -82,6 +82,7 @@ def test_repair_applies_an_onnx_remedy_that_was_added_to_one_file(tmp_path, foll
     assert section["whole"]["verdict"] == "ok"
 
 
+@pytest.mark.slow
 def test_a_guard_gets_a_pytorch_remedy_that_was_added_to_one_file_and_exported(tmp_path, follow):
     (tmp_path / "fault.py").write_text(FAULTY_CUMSUM)
     said = follow(["@ranked", "from ._routes import"], "-c", SEARCH_AND_GUARD)

@@ -2,7 +2,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_each_plant_of_the_benchmark_changes_its_witness():
     root = Path(__file__).parents[2]
     run = subprocess.run(

@@ -34,6 +34,7 @@ def watch(folder, *arguments):
     return done, json.loads(report.read_text()) if report.exists() else None
 
 
+@pytest.mark.slow
 def test_a_backward_fault_in_a_training_loop_becomes_a_shrunk_finding(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(f"{TRAINING}\ntrain()\nimport sys; print(__name__, sys.argv[1:])\n")
