@@ -14,4 +14,5 @@ def run(fault):
 FAULTS = {
     "floor-divide-infinity": Call(lambda x, y: x // y, [1.0], [-torch.inf], expected=[-1]),
     "cast-dropped": Call(lambda x: x.half().float() - x, [2049.0], expected=[-1]),
+    "softshrink-nan": Call(torch.nn.functional.softshrink, [torch.nan], expected=[torch.nan]),
 }
