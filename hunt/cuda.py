@@ -81,16 +81,6 @@ FAULTS = {
         lambda x: F.channel_shuffle(x, 1), torch.tensor([[ROWS]]).mT, throws="view size",
         expected=[[[[1, 3], [2, 4]]]],
     ),
-    "instance-norm-gradient-channels-last": Call(
-        lambda x, g: torch.autograd.grad(
-            F.instance_norm(x.requires_grad_(), eps=1.0), x, g.permute(0, 3, 1, 2)
-        )[0].flatten(),
-        torch.ones(1, 2, 2, 1), [[[[1.0, 0]], [[1, 0]]]], expected=[0] * 4,
-    ),
-    "adaptive-avg-pool-wide": Call(
-        lambda x: aten._adaptive_avg_pool2d(x, [1, 65537])[0, 0, 0, -2:], torch.ones(1, 1, 1, 65537),
-        kills=True, expected=[1, 1],
-    ),
     "pdist-nan": Call(lambda x: F.pdist(x, torch.inf), [[1.0], [torch.nan]], expected=[torch.nan]),
     "index-add-half": Call(
         lambda x, at, terms: x.index_add(0, at, terms), half([0.0]), [0] * 4096, torch.ones(4096).half(),

@@ -122,6 +122,13 @@ FAULTS = {
     "cov-zeroes-input": Call(
         lambda x, counts: x + 0 * torch.cov(x, fweights=counts).sum(), [[1.0], [2]], [7], expected=[[1], [2]]
     ),
+    "instance-norm-gradient-channels-last": Call(
+        lambda x, g: torch.autograd.grad(
+            F.instance_norm(x.requires_grad_(), eps=1.0), x, g.permute(0, 3, 1, 2)
+        )[0].flatten(),
+        torch.ones(1, 2, 2, 1), [[[[1.0, 0]], [[1, 0]]]], expected=[0] * 4,
+    ),
+    "cosh-overflow": Call(lambda x: x.cosh()[0], [89.0] * 16, expected=2.2448e38),
     "cosine-similarity-half": Call(
         F.cosine_similarity, torch.ones(1, 1).half(), torch.zeros(1, 1).half(), expected=[0]
     ),

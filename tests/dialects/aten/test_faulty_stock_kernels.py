@@ -65,3 +65,19 @@ def test_the_mean_beside_a_variance_is_infinite_or_nan_in_any_order(values):
 def test_the_soft_margin_loss_of_a_large_margin_is_finite(reduction, loss):
     x, y = torch.tensor([-1000.0, 1000]), torch.ones(2)
     assert reference(lambda x, y: F.soft_margin_loss(x, y, reduction=reduction), x, y).tolist() == loss
+
+
+def test_a_gradient_reaches_a_backward_kernel_contiguous():
+    """The CPU's misreads this one, which is the same throughout each channel and so cancels."""
+
+    def gradient(x, weights):
+        y = F.instance_norm(x.requires_grad_(), eps=1.0).permute(0, 2, 3, 1)
+        return torch.autograd.grad(y, x, weights)[0]
+
+    assert not reference(gradient, torch.ones(1, 2, 2, 1), torch.tensor([[[[1.0, 0]], [[1, 0]]]])).any()
+
+
+@pytest.mark.parametrize("sinh", [torch.sinh, torch.sinh_, lambda x: torch._foreach_sinh([x])[0]])
+def test_a_hyperbolic_sine_is_finite_as_far_as_its_dtype_holds_it(sinh):
+    x = torch.tensor([-710.0, 711] * 8, dtype=torch.float64)
+    assert reference(lambda x: sinh(x) / 1e308, x)[:2].tolist() == [pytest.approx(-1.1169974), torch.inf]

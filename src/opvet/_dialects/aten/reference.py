@@ -59,7 +59,11 @@ class Reference(Interpreter):
     def step(self, node: Node, args: dict[str, Any]) -> list[Any]:
         if node.op == GRADIENT:
             self._terms[node.key] = max(1, *(output.numel() for output in args["outputs"]))
-        return super().step(node, args)
+        results = super().step(node, args)
+        for result in tensors_in(results) if self.backward else ():
+            if result.grad_fn:
+                result.register_hook(_row_major)
+        return results
 
     def call(self, node: Node, args: dict[str, Any]) -> list[Any]:
         declared, own = signature(node), registry.operator(node)
@@ -218,3 +222,10 @@ def _refuse_overlap(node: Node, args: dict[str, Any], targets: Sequence[str]) ->
                 to_numpy(other), to_numpy(target)
             ):
                 raise NoReference(f"{node.op} writes to memory that it also reads, which PyTorch leaves open")
+
+
+def _row_major(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    """Backward kernels get contiguous gradients, as forward ones get their operands. Some misread others."""
+    if gradient is None or gradient.layout is not torch.strided:
+        return None
+    return gradient.contiguous().view(-1).view(gradient.shape)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
 
 from ...._program.operators import Tag
 from ...choices import Picker
 from ...contract import Trait
+from ..arrays import tensors_in
 from ..calls import AtenCall, Tensors
 from ..infinities import limits
 from ..preconditions import Unsafe
 from ..registry import Args, declare, exact_without
+from ..schema import AtenSignature
 
 declare("gt lt ge le", Trait.EXACT, Tag.COMPARISON, family="compare")
 declare("eq ne", Trait.EXACT, Tag.COMPARISON | Tag.TESTS_ZERO, family="compare")
@@ -129,3 +132,18 @@ _special(
 )
 declare("erfinv", terms=_series)
 declare("sinc", Trait.STAGED, Tag.SPECIAL_FUNCTION)
+
+
+def _hyperbolic(declared: AtenSignature, args: Args) -> Any:
+    """The CPU's vector kernels overflow with the exponential, while half of it is still finite."""
+    sizes = [None if each.is_complex() else each.detach().double().abs() for each in tensors_in(args["self"])]
+    returned = declared.overload(**args)
+    results = tensors_in(args.get("out", args["self"]) if returned is None else returned)
+    for size, result in zip(sizes, results, strict=True):
+        if size is not None and result.isinf().any():
+            root, values = (size / 2).exp(), result.data
+            values.copy_(torch.where(values.isinf(), values.sign() * root * (root / 2), values))
+    return returned
+
+
+declare("sinh cosh", meaning=_hyperbolic)
