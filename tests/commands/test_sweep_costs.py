@@ -3,6 +3,7 @@
 import gc
 import pickle
 import random
+import sys
 from collections import Counter
 from itertools import cycle, islice
 
@@ -18,9 +19,11 @@ from opvet._commands.sweep.dealer import Dealer
 from opvet._commands.sweep.other_values import other_values
 from opvet._commands.sweep.stats import SweepStats
 from opvet._diagnose.queue import DiagnosisQueue
+from opvet._dialects import dialect, isolation
+from opvet._errors import InvalidProgram, NoReference
 from opvet._fleet import journal
 from opvet._judge import Outcome
-from opvet._program import Program, Recipe, Tensor
+from opvet._program import Node, Program, Recipe, Ref, Tensor
 from opvet._report.caselog import text_of
 
 AN_HOUR = 3600  # the plan ends first
@@ -147,3 +150,16 @@ def test_a_timed_sweep_feeds_tinygrads_kernels_other_values_and_can_be_resumed(p
 
     counted = opvet.sweep(**options, cases=3, out=tmp_path / "counted")
     assert counted.counts["ok"] and min(journal.read(counted.folder).results) >= 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the reference has a process of its own only on Linux")
+def test_a_case_whose_result_would_fill_the_memory_is_no_case():
+    def outer(extent):
+        node = Node("aten.outer", {"self": Ref("x"), "vec2": Ref("x")}, ("y",), "")
+        return Program("aten", {"x": Tensor((extent,), "float32")}, (node,), ("y",))
+
+    evaluate = dialect("aten").evaluate
+    with isolation.in_room(1 << 28), isolation.isolating(lambda: float("inf")):
+        with pytest.raises((InvalidProgram, NoReference), match="memory"):
+            evaluate(outer(8192))
+        assert evaluate(outer(64)).values["y"].data.shape == (64, 64)

@@ -51,6 +51,7 @@ class _OfProcess:
         self.runs: list[Deadline] = []
         self.channel: Channel | None = None  # in a fork, to its parent
         self.probes = False  # whether `probe_node` is on
+        self.room: int | None = None  # see `in_room`
         self.unfit = False  # whether the call under way has met what a fork cannot do
 
 
@@ -87,6 +88,16 @@ def in_this_process() -> Iterator[None]:
         yield
     finally:
         forks.AVAILABLE = before
+
+
+@contextlib.contextmanager
+def in_room(room: int | None) -> Iterator[None]:
+    """Let each new fork take this many bytes at most. A call that wants more fails, and so is no case."""
+    before, _process.room = _process.room, room
+    try:
+        yield
+    finally:
+        _process.room = before
 
 
 def release() -> None:
@@ -321,6 +332,8 @@ def _is_large(program: Program) -> bool:
 
 def _serve(program: Program, probes: bool, channel: Channel) -> None:
     _process.channel, _process.probes = channel, probes
+    if _process.room:
+        forks.limit_memory(_process.room)
     while True:
         other, function, sent = channel.receive()
         program = other or program

@@ -23,6 +23,7 @@ from ..._cases.skipping import TriggerSkipper
 from ..._diagnose.budget import Pace, compiles_slowly
 from ..._diagnose.pipeline import Diagnosis
 from ..._diagnose.queue import DiagnosisQueue
+from ..._dialects.isolation import in_room
 from ..._errors import NoCases, UsageError
 from ..._fleet.config import SweepConfig
 from ..._fleet.journal import Contents, Ending, Fault, Journal, carry_over
@@ -42,6 +43,7 @@ from .remote_checkers import RemoteDiagnosis, prebuilt, remote_checkers
 from .stats import Checked, SweepStats
 
 _USUAL_START = 10.0  # seconds
+_ROOM = 2 << 30  # bytes for the reference; a small case may have a result that would fill the machine
 _SECONDS = 60.0
 _MOST_PACKED_ELEMENTS = 1 << 20
 _SECONDS_BETWEEN_SAVES = 60.0  # of the case log, which is in memory until then
@@ -76,7 +78,8 @@ def sweep(request: SweepRequest, settings: Settings, distribution: Distribution 
     settings = replace(settings, reads=models.files_of(request.like))
     alone = distribution.ray is None and settings.jobs == 1
     session = Session(settings, "sweep", local=alone, open_ended=True, interrupts=False)
-    with collecting_rarely(), session, contextlib.ExitStack() as stack:
+    room = None if request.like else _ROOM
+    with collecting_rarely(), in_room(room), session, contextlib.ExitStack() as stack:
         session.progress("starting")
         if request.cases is not None:
             session.shortfall = "the sweep ended before its first case"
