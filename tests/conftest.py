@@ -20,6 +20,12 @@ def private_state(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    """Opening a model puts its folder on the path, where a file could hide a package from a later test."""
+    monkeypatch.setattr(sys, "path", sys.path[:])
+
+
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Runs opvet in this process, and gives its exit status, output and error output."""

@@ -107,7 +107,7 @@ def test_a_faulty_delegate_is_located_reproduced_and_worked_round(tmp_path, xnnp
     program, kept = case(Model(), X, Y), []
     assert check_whole(xnnpack, program).verdict is Verdict.OK
 
-    def ask_what_to_keep(session, _):  # in place of the diagnosis, which would lower a hundred cases
+    def ask_what_to_keep(session, *_):  # in place of the diagnosis, which would lower a hundred cases
         request = dialect("aten").encode(program, None)
         kept.append(kept or operators_to_keep(session.checker, [case(torch.maximum, X, Y)], program, request))
 
