@@ -27,7 +27,8 @@ def python(*arguments):
 def test_a_sweep_finds_that_webgpu_keeps_the_sign_of_a_byte_and_attaches_the_shader(tmp_path):
     report = opvet.sweep(backend="tinygrad:webgpu", ops=["cast"], dtypes=["int8"], cases=40, out=tmp_path)
     (finding,) = (each for each in report.findings if "int8[1] = [-1], to=uint8" in each.case[0])
-    assert (finding.verdict, finding.expected, finding.actual) == ("wrong", "[255]", "[-1]")
+    assert (finding.verdict, finding.expected) == ("wrong", "[255]")
+    assert finding.actual in ("[-1]", "[4294967295]")  # all 32 bits are set, in whichever type follows
     assert "@compute" in (tmp_path / finding.folder / "kernel-source.wgsl").read_text()
     assert python(tmp_path / finding.repro).returncode == 1
     assert opvet.replay(tmp_path / finding.folder, backend="tinygrad:cl", out=tmp_path / "opencl").ok
