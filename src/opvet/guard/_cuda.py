@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 from . import remedies
 from ._guard import Guard
 from ._operator import OperatorHandle
 from ._strided_out import has_strided_target
+from .remedies._operands import HALVES
 
-_HALVES = (torch.float16, torch.bfloat16)
 _ATTENDED = ("query", "key", "value")
 _IGNORE_STRIDES_OF_OUT = (
     "avg_pool2d",
@@ -60,7 +58,7 @@ def _past_32_bits() -> Iterator[Guard]:
     yield _guard(
         "prod-past-2^30",
         "prod.dim_int",
-        lambda self: self.dtype in _HALVES and self.numel() > 2**30,
+        lambda self: self.dtype in HALVES and self.numel() > 2**30,
         remedies.widen,
         giant,
     )
@@ -87,4 +85,4 @@ def guards() -> Iterator[Guard]:
     yield _guard(
         "eigvals-input", "_linalg_eigvals", lambda self: self.stride(-2) == 1, remedies.copy_operands
     )
-    yield _guard("logcumsumexp-half", "_logcumsumexp", lambda self: self.dtype in _HALVES, remedies.widen)
+    yield _guard("logcumsumexp-half", "_logcumsumexp", lambda self: self.dtype in HALVES, remedies.widen)
