@@ -32,7 +32,7 @@ def _guard(name: str, op: str, when: Callable[..., Any], remedy: Any, source: st
         when=when,
         remedy=remedy,
         source=source or "opvet sweep -b torch:cuda",
-        confirmed_on="NVIDIA H100 or H200, PyTorch 2.11",
+        confirmed_on="NVIDIA H200, PyTorch 2.11",
     )
 
 
