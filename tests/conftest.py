@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from opvet import _custom
 from opvet._cli import main
 from opvet._tuning import tune_process
 
@@ -24,6 +25,13 @@ def private_state(tmp_path_factory):
 def own_import_path(monkeypatch):
     """Opening a model puts its folder on the path, where a file could hide a package from a later test."""
     monkeypatch.setattr(sys, "path", sys.path[:])
+
+
+@pytest.fixture(autouse=True)
+def own_operators(monkeypatch):
+    """What a test registers lasts as long as the process, and later reports would name its files."""
+    for name in ("TORCH", "ONNX", "FILES"):
+        monkeypatch.setattr(_custom, name, getattr(_custom, name).copy())
 
 
 @pytest.fixture

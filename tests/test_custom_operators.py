@@ -11,7 +11,6 @@ import pytest
 from docs.pages import examples
 
 import opvet
-from opvet import _custom
 from opvet._dialects import Tag, Trait, dialect, operator_of
 from opvet._dialects.onnx.kernels import registry
 from opvet._program import Node, Program, Ref, Tensor
@@ -46,10 +45,6 @@ def scaled_silu(x, alpha=1.0):
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_custom, "TORCH", {})
-    monkeypatch.setattr(_custom, "ONNX", {})
-    monkeypatch.setattr(_custom, "FILES", [])
-    monkeypatch.setattr(sys, "path", sys.path[:])
     onnx.save(onnx.parser.parse_model(GRAPH), "model.onnx")
     for name, text in {"operators.py": DOCUMENTED, "mylib.py": LIBRARY, "model.py": MODEL}.items():
         Path(name).write_text(text)
