@@ -89,13 +89,16 @@ def test_every_change_of_a_sample_gives_other_valid_calls(change):
     assert any(one is not program for program in ATEN_CALLS for one in valid(change, program, 6))
 
 
-@pytest.mark.parametrize("kind", layouts.KINDS)
+LAYOUTS = list(layouts.possible((2, 2, 2, 2)))
+
+
+@pytest.mark.parametrize("kind", LAYOUTS)
 def test_each_kind_of_layout_has_strides_of_its_own(kind):
     def placed(kind):
         ((_, x),) = layouts.laid_out(None, kind, ATEN_CALLS[1], random.Random(1)).inputs.items()
         return x.layout.strides(x.shape), x.layout.offset
 
-    assert [other for other in layouts.KINDS if placed(other) == placed(kind)] == [kind]
+    assert [other for other in LAYOUTS if placed(other) == placed(kind)] == [kind]
 
 
 def test_a_result_that_grows_faster_than_its_inputs_stays_small():

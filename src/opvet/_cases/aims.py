@@ -149,7 +149,7 @@ def _values(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[A
     each = range(form.operands)
     for operand in each if form.data.sums or form.operands == 1 else (EVERY_OPERAND, *each):
         for _, _, dtype, name in ranked:
-            yield Aim(dtype=dtype, value_class=name, operand=operand)
+            yield Aim({next(iter(form.roles)): rng.randint(17, 90)}, dtype, name, operand)
 
 
 def _values_in_tiles(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
@@ -242,16 +242,16 @@ def _free_attributes(form: Form) -> int:
 
 STRATEGIES = {
     "attributes": Strategy(CaseKind.ATTRIBUTE, _attributes, 0.02, _free_attributes),
-    "values": Strategy(CaseKind.VALUES, _values, 0.08),
-    "dtypes": Strategy(CaseKind.DTYPE, _dtypes, 0.022, lambda form: len(form.dtypes) - 1),
+    "values": Strategy(CaseKind.VALUES, _values, 0.12),
+    "dtypes": Strategy(CaseKind.DTYPE, _dtypes, 0.036, lambda form: len(form.dtypes) - 1),
     "remainders": Strategy(CaseKind.REMAINDER, _on_each_role(REMAINDERS), 0.08),
     "short limits": Strategy(CaseKind.EXTENT, _on_each_role(SHORT_LIMITS), 0.05),
-    "past 2^16": Strategy(CaseKind.EXTENT, _past_the_grid, 0.8, passes=1),
+    "past 2^16": Strategy(CaseKind.EXTENT, _past_the_grid, 1.6, passes=1),
     "long limits": Strategy(CaseKind.EXTENT, _on_each_role(LONG_LIMITS[1:]), 0.08),
     "products": Strategy(CaseKind.EXTENT, _products, 0.1),
     "tiled": Strategy(CaseKind.REMAINDER, _tiled, 0.05),
     "values in tiles": Strategy(CaseKind.VALUES, _values_in_tiles, 0.04),
-    "narrow sums": Strategy(CaseKind.DTYPE, _narrow_sums, 0.06, lambda form: form.data.sums, passes=2),
+    "narrow sums": Strategy(CaseKind.DTYPE, _narrow_sums, 0.2, lambda form: form.data.sums, passes=2),
     "plain": Strategy(CaseKind.PLAIN, _plain, 0.03),
-    "empty": Strategy(CaseKind.EMPTY, _on_each_role((0,)), 0.07, passes=2),
+    "empty": Strategy(CaseKind.EMPTY, _on_each_role((0,)), 0.14, passes=2),
 }

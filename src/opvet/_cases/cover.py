@@ -36,9 +36,12 @@ _MOST_MISSES = 4  # cases in a row without the kernel that their design is for
 _OPENING_SHARE = 3
 _MOST_OPENING_COST = 12
 _MOST_PAIRED_WORK = 600_000  # a larger case would cost as much as a dozen that meet more pairs
-_PAIRED_SHARE = 1.5  # of a form's weight, beside the shares of the strategies
-_VARIATION_SHARE = 0.01  # of a form's weight, for a variation of weight 1
-_SATURATION = 100  # cases of one form, after which the next is worth half as much
+_PAIRED_SHARE = 3.2  # of a form's weight, beside the shares of the strategies
+_BACKWARD_WORK = 3  # its forward pass runs once to build the case, and again in each run
+_VARIATION_SHARE = 0.02  # of a form's weight, for a variation of weight 1
+_USE = 0.65  # the power of a form's weight; an operator that is used less was also tested less by others
+_TWINS_AT = 2  # the case of each forward design that is sure to follow near-identical calls
+_SATURATION = 400  # cases of one form, after which the next is worth half as much
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,7 @@ def _streams(subject: _SelectedForm) -> Iterator[tuple[float, Iterator[_PricedCa
     """All the streams of one form, each with its weight."""
     form = subject.form
     taken = count()
-    weight = math.sqrt(form.weight)  # an operator that is used less has also been tested less by others
+    weight = form.weight**_USE
 
     def staler(priced: _PricedCase) -> _PricedCase:
         return _PricedCase(priced.case, priced.cost, 1 + next(taken) / _SATURATION)
@@ -137,7 +140,10 @@ def _streams(subject: _SelectedForm) -> Iterator[tuple[float, Iterator[_PricedCa
     yield paired, saturating(_paired_stream(subject, None))
     for kernel in factors.kernels(form.dialect):
         if kernel.kind not in subject.family.without:
-            yield paired * KERNELS[kernel.kind], saturating(_paired_stream(subject, kernel))
+            share = factors.share_of_kernel(
+                kernel, form.dialect, form.operator, subject.family.backward_kernels
+            )
+            yield paired * share, saturating(_paired_stream(subject, kernel))
 
 
 def _paired_stream(subject: _SelectedForm, kernel: Variation | None) -> Iterator[_PricedCase]:
@@ -147,12 +153,16 @@ def _paired_stream(subject: _SelectedForm, kernel: Variation | None) -> Iterator
     design = Design(rng)
     aims = PairedAims(form, subject.dtypes, design, kernel.kind if kernel else None, family.long_extents)
     misses = 0
-    while aims.dtypes and misses < _MOST_MISSES:
+    for done in count():
+        if not aims.dtypes or misses == _MOST_MISSES:
+            return
         aim = aims.next()
         point = draw(form, aim, subject.dtypes, rng, rich=False)
         work, program = _written(form, point)
-        views = factors.layout_changes(design, program, kernel)
-        changes = [*views, *factors.extra_changes(design, form.dialect, family.without)]
+        work *= _BACKWARD_WORK if kernel and kernel.kind is CaseKind.BACKWARD else 1
+        views = factors.layout_changes(design, program, kernel, family.usual_views)
+        twins = done == _TWINS_AT and not kernel
+        changes = [*views, *factors.extra_changes(design, form.dialect, family.without, twins)]
         aims.end_case(aim.value_class)
         misses = misses + 1 if kernel and not factors.has_kernel(kernel, program) else 0
         if misses or work > _MOST_PAIRED_WORK:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import TypeVar
 
 from .._dialects import FEATURES
+from .._dialects.vocabulary import vocabulary
 from .._program import Program, dtypes
 from .case import CaseKind, Change
 from .design import Design
-from .variations import Variation, layouts, preconditions, variations
+from .form import USUAL_VIEWS
+from .variations import Variation, calls, layouts, preconditions, variations
 
 Level = TypeVar("Level")
 
-KERNELS = {CaseKind.BACKWARD: 0.3, CaseKind.IN_PLACE: 0.17, CaseKind.OUT: 0.17}
+KERNELS = {CaseKind.BACKWARD: 0.12, CaseKind.IN_PLACE: 0.17, CaseKind.OUT: 0.17}
 """An operator's further kernels, each with its share beside the forward one. Each has a design of its own."""
 
 HIDING = frozenset(
@@ -24,12 +26,12 @@ HIDING = frozenset(
 """Value classes that make many results NaN or equal, so that a case with them shows little else."""
 
 SIZES: Mapping[str, float] = {
-    "small": 0.5,
+    "small": 0.3,
     "one": 0.3,
     "a tile and a part": 1,
     "whole tiles": 0.7,
     "hundreds": 1,
-    "thousands": 0.6,
+    "thousands": 0.8,
     "past 2^16": 0.07,
 }
 """The classes of an extent, each with its chance. A larger one also meets faults of the kind "N or more"."""
@@ -38,7 +40,9 @@ LONG = ("thousands", "past 2^16")
 _EXTRA_CHANCE = 0.16  # for a variation of weight 1
 _MOST_VIEWS = 3
 _ALL_CONTIGUOUS = 0.25  # the share of cases without any view; one is enough to leave a fast path
-_RESULT_LAYOUTS = dict.fromkeys(layouts.KINDS, 1.0)
+_AS_IN_MODELS = 0.27  # the share with only the usual views, for which backends have fast paths too
+_OWN_BACKWARD = 0.65  # the share of a backward kernel that is more than a formula of other operators
+_OTHER_CLASSES = 0.6  # the chances of all the value classes that an operator is not known to mishandle
 
 
 def extent_of(size: str, rng: random.Random) -> int:
@@ -49,8 +53,8 @@ def extent_of(size: str, rng: random.Random) -> int:
         return rng.choice((8, 16, 16, 32, 32, 64, 64, 128, 256, 512, 1024))
     whole = {
         "a tile and a part": (8, 16, 16, 32, 32, 48, 64, 64),
-        "hundreds": (128, 256, 256, 384, 512, 512),
-        "thousands": (1024, 2048, 4096, 4096, 4096, 8192),
+        "hundreds": (128, 256, 256, 512, 512, 768),
+        "thousands": (1024, 2048, 4096, 4096, 4096, 4096, 8192, 8192),
         "past 2^16": (65536,),
     }[size]
     tile = rng.choice(whole)
@@ -61,6 +65,18 @@ def extent_of(size: str, rng: random.Random) -> int:
 def by_rank(levels: Iterable[Level], least: float = 0.3) -> dict[Level, float]:
     """Chances for levels that are listed likeliest first."""
     return {level: max(1 - 0.1 * rank, least) for rank, level in enumerate(levels)}
+
+
+def class_chances(names: Sequence[str], likely: Collection[str]) -> dict[str, float]:
+    """Chances for ordinary values and for value classes. The `likely` ones meet many other conditions."""
+    rare = _OTHER_CLASSES / max(sum(name not in likely for name in names), 1)
+    return {"": 1, **{name: 1 if name in likely else rare for name in names}}
+
+
+def share_of_kernel(kernel: Variation, dialect: str, op: str, own_backward: bool = False) -> float:
+    """The share of one of an operator's further `kernels`, beside 1 for its forward one."""
+    own_backward = own_backward or f"{op}_backward" in vocabulary(dialect).standard_operators()
+    return _OWN_BACKWARD if own_backward and kernel.kind is CaseKind.BACKWARD else KERNELS[kernel.kind]
 
 
 @cache
@@ -96,30 +112,48 @@ def choose_dtype(design: Design, chances: Mapping[str, float], usual: float) -> 
     return dtype
 
 
-def layout_changes(design: Design, program: Program, kernel: Variation | None) -> list[tuple[str, Change]]:
+def layout_changes(
+    design: Design, program: Program, kernel: Variation | None, usual_views: Sequence[str] = USUAL_VIEWS
+) -> list[tuple[str, Change]]:
     """Choose how the first operands, and an `out=` or an incoming gradient, lie in memory."""
     if not FEATURES[program.dialect].has_strides:
         return []
-    kinds, plain = {}, design.rng.random() < _ALL_CONTIGUOUS
+    roll = design.rng.random()
+    plain, as_in_models = roll < _ALL_CONTIGUOUS, roll > 1 - _AS_IN_MODELS
+
+    def choose(factor: Hashable, shape: tuple[int, ...], contiguous: float) -> str:
+        chances = layouts.possible(shape)
+        if as_in_models and (view := next((kind for kind in usual_views if kind in chances), None)):
+            return design.choose(
+                factor, {layouts.CONTIGUOUS if design.rng.random() < contiguous else view: 1}
+            )
+        return design.choose(factor, chances, contiguous)
+
+    changes: list[tuple[str, Change]] = []
     operands = [(name, tensor) for name, tensor in program.inputs.items() if tensor.size > 1]
     for place, (name, tensor) in enumerate(operands[:_MOST_VIEWS]):
-        usual = 1 if plain else 0.45 if place else 0.1
-        kind = design.choose(("layout", place), layouts.possible(tensor.shape), usual)
+        kind = choose(("layout", place), tensor.shape, 1 if plain else 0.45 if place else 0.1)
         if kind != layouts.CONTIGUOUS:
-            kinds[name] = kind
-    changes = [(f"{name} {kind}", partial(layouts.laid_out, name, kind)) for name, kind in kinds.items()]
+            changes.append((f"{name} {kind}", partial(layouts.laid_out, name, kind)))
     if kernel and kernel.kind is not CaseKind.IN_PLACE:
-        usual = 0.5 if kernel.kind is CaseKind.BACKWARD else 0.1
-        kind = design.choose("layout of the result", _RESULT_LAYOUTS, usual)
+        # The result's shape is not known yet, and is mostly like that of the largest operand.
+        shape = max((tensor.shape for _, tensor in operands), key=len, default=(2, 2))
+        kind = choose("layout of the result", shape, 0.35 if kernel.kind is CaseKind.BACKWARD else 0.1)
         changes.append((f"result {kind}", partial(layouts.laid_out, None, kind)))
-    return list(changes)
+    return changes
 
 
 def extra_changes(
-    design: Design, dialect: str, without: frozenset[CaseKind] = frozenset()
+    design: Design, dialect: str, without: frozenset[CaseKind] = frozenset(), twins: bool = False
 ) -> list[tuple[str, Change]]:
-    """Choose an older opset, constant operands, dynamic shapes or earlier calls, each now and then."""
-    chosen = (design.choose(kind, chances) for kind, chances in _extras(dialect, without))
+    """Choose an older opset, constant operands, dynamic shapes or earlier calls, each now and then.
+
+    With `twins`, near-identical calls come first in any case.
+    """
+    chosen = []
+    for kind, chances in _extras(dialect, without):
+        sure = [each for each in chances if each and each.change is calls.after_a_near_twin] if twins else []
+        chosen.append(design.choose(kind, dict.fromkeys(sure, 1.0) if sure else chances))
     return [(variation.label, variation) for variation in chosen if variation]
 
 

@@ -18,6 +18,7 @@ FLOATS = ("float32", "float16", "bfloat16", "float64")
 INTEGERS = ("int64", "int32", "uint8", "int8", "int16")
 NUMBERS = ("float32", "int64", "float16", "int32", "bfloat16", "uint8", "float64", "int8", "int16")
 EVERY_DTYPE = (*NUMBERS, "bool")
+USUAL_VIEWS = ("channels-last", "transposed")
 
 ORDINARY = Recipe("normal")
 SIGNS = Recipe("signs")
@@ -43,6 +44,10 @@ class Role:
 BATCH = Role((2, 3), least=0)
 
 
+class Seldom(tuple[Any, ...]):
+    """The values of an attribute that mostly keeps its default, as any other leaves the usual kernel."""
+
+
 @dataclass(frozen=True)
 class Data:
     """The values for which an operator's result is specified, and worth checking."""
@@ -56,13 +61,18 @@ class Data:
 
 MOVED = Data(avoid=MAGNITUDES | {"halves", "tiny", "all positive", "constant", "huge"})
 MAPPED = Data((ASSORTED, ORDINARY), first=("every kind", "all widths"))
-SELECTED = Data(first=("all negative", "ties", "nan"))
+SELECTED = Data(first=("all negative", "ties", "nan", "mostly -inf", "all widths"))
 SUMMED = Data(
     (SIGNS, ORDINARY), OVERFLOWING - {"past 2^24", "past 2^53"} | {"subnormal"}, ("past 2^24",), sums=True
 )
 # A transform (FFT, Winograd) or a tap of weight 0 may spread one NaN over its neighbours.
 FILTERED = Data((SIGNS, ORDINARY), OVERFLOWING | NON_FINITE | {"subnormal"}, sums=True)
 NORMALISED = Data(avoid=FILTERED.avoid, first=("large mean", "tiny"), sums=True)
+
+
+def with_large_squares(data: Data) -> Data:
+    """For an operator whose result is in range even if the squares of its elements are not."""
+    return replace(data, avoid=data.avoid - {"large squares"}, first=(*data.first, "large squares"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +113,10 @@ class Family:
     shares: Mapping[str, float] = field(default_factory=dict)  # factors on the shares of `aims.STRATEGIES`
     without: frozenset[CaseKind] = frozenset()  # the kinds of variation that its cases never get
     long_extents: bool = True  # whether its covering design has extents in the thousands
+    usual_views: Sequence[str] = (
+        USUAL_VIEWS  # the layouts in which models hand it operands; the first that fits
+    )
+    backward_kernels: bool = False  # its gradients have kernels of their own, whatever their names
 
     def forms_in(self, dialect: str) -> list[Form]:
         """The forms that state this dialect, or whose operator it defines. Each has its `dialect` set."""

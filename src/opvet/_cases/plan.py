@@ -95,5 +95,5 @@ def plan(
     sources.append(
         (FEATURES[dialect].sample_share, borrowed.installed(dialect, deadline, patient, described))
     )
-    sources.append((3.5 if backend.fuses or around else 0.5, graphs.source(around)))
+    sources.append((3.5 if backend.fuses or around else 0.55, graphs.source(around)))
     return SweepPlan(selection, sources, notes, fit, portable)

@@ -13,13 +13,18 @@ from .form import MAGNITUDES, Form, Role
 
 Choice = TypeVar("Choice")
 
-_ROOM = 6000  # for the product of all roles, unless the aim needs more
+_ROOM = 6000  # for the product of two roles, unless the aim needs more
 _FEW = 512  # terms that can be large without their sum leaving the range of a narrow type
 
 
 def early(rng: random.Random, choices: Sequence[Choice]) -> Choice:
     """A random choice that favours the first items."""
     return choices[int(rng.random() ** 1.6 * len(choices))]
+
+
+def room_of(form: Form) -> int:
+    """The product of all roles up to which a case costs little more than a tiny one."""
+    return _ROOM << max(len(form.roles) - 2, 0)  # with many roles, no tensor has them all
 
 
 def draw(form: Form, aim: Aim, dtypes: Sequence[str], rng: random.Random, rich: bool) -> Point:
@@ -45,9 +50,9 @@ def draw(form: Form, aim: Aim, dtypes: Sequence[str], rng: random.Random, rich: 
         value_class = early(rng, classes)
         operand = rng.randrange(0 if form.data.sums else EVERY_OPERAND, form.operands)
     size = math.prod(extents.values())
-    if form.data.sums and size > _FEW and _would_overflow(form, value_class, dtype):
+    if size > _FEW and needs_few_terms(form, value_class, dtype):
         value_class = ""
-    usual = form.data.usual[0] if size > _ROOM or rng.random() < 0.4 else rng.choice(form.data.usual)
+    usual = form.data.usual[0] if size > room_of(form) or rng.random() < 0.4 else rng.choice(form.data.usual)
     return Point(
         {**settings, **aim.settings, **extents},
         dtype,
@@ -59,7 +64,10 @@ def draw(form: Form, aim: Aim, dtypes: Sequence[str], rng: random.Random, rich: 
     )
 
 
-def _would_overflow(form: Form, value_class: str, dtype: str) -> bool:
+def needs_few_terms(form: Form, value_class: str, dtype: str) -> bool:
+    """Whether a long sum of these values would leave the dtype's range."""
+    if not form.data.sums:
+        return False
     if value_class.startswith("past"):
         return dtype != "int64" or value_class == "past 2^53"
     return dtype == "float16" and value_class in MAGNITUDES and not form.data.averages
@@ -84,7 +92,7 @@ def _extents(form: Form, fixed: dict[str, int], rng: random.Random) -> dict[str,
         for name, role in form.roles.items()
         if name not in fixed
     }
-    room = max(_ROOM // max(math.prod(fixed.values()), 1), 2)
+    room = max(room_of(form) // max(math.prod(fixed.values()), 1), 2)
     if math.prod(free.values()) > room:
         names = rng.sample(list(free), len(free))
         for most in (3, 2, 1):

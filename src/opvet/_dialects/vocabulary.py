@@ -16,6 +16,9 @@ class Vocabulary(Protocol):
     def standard_operators(self) -> Collection[str]:
         """The names of the operators that the installed PyTorch or onnx defines."""
 
+    def has_own_kernel(self, op: str) -> bool:
+        """Whether backends write a kernel for the operator, and do not get it by calls of others."""
+
     def arguments(self, op: str) -> Mapping[str, Arg]:
         """The arguments of all overloads or versions of an operator, each with its default.
 

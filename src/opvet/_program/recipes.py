@@ -238,7 +238,8 @@ def value_classes(dtype: str) -> Mapping[str, Recipe]:
 
 
 OVERFLOWING = frozenset(
-    {"huge", "extremes", "all magnitudes", "every kind", "all widths", "past 2^24", "past 2^31", "past 2^53"}
+    {"huge", "extremes", "all magnitudes", "every kind", "large squares"}
+    | {"all widths", "past 2^24", "past 2^31", "past 2^53"}
 )
 """Value classes for operators that move, compare or map elements, not for those that sum them."""
 
@@ -270,6 +271,8 @@ def _float_classes(dtype: str) -> dict[str, Recipe]:
         "mostly -inf": Recipe("masked", 0, 0, 0.9),
         "mostly +inf": Recipe("overflowed", 0, 0, 0.9),
         "every kind": Recipe("every kind"),
+        # Activations of real models reach these, and float16 cannot hold their squares.
+        **({"large squares": Recipe("spread", 0, 200, 900)} if dtype == "float16" else {}),
     }
 
 

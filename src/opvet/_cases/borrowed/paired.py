@@ -11,7 +11,7 @@ from ..._program import Program, dtypes, roles
 from .. import factors
 from ..case import CaseKind, Change, Selection, SweepCase
 from ..design import Design
-from ..factors import HIDING, KERNELS, LONG, SIZES, by_rank
+from ..factors import HIDING, LONG, SIZES, by_rank
 from ..schedule import interleave
 from ..variations import Variation, calls, extents, operands, preconditions
 from .sample import BorrowedSample, features
@@ -23,7 +23,7 @@ _RESHAPED: dict[str, tuple[Change, CaseKind]] = {
     "a large product": (extents.product_past_a_limit, CaseKind.EXTENT),
     "a higher rank": (extents.of_higher_rank, CaseKind.EXTENT),
 }
-_SIZES = {**SIZES, "thousands": 0.4, "empty": 0.04, "a large product": 0.04, "a higher rank": 0.06}
+_SIZES = {**SIZES, "thousands": 0.6, "empty": 0.04, "a large product": 0.04, "a higher rank": 0.06}
 _OFTEN = {False: 1.0, True: 0.4}
 _MOST_AXES = 8
 _MOST_COMPARED = 3  # samples that compete for one case
@@ -111,7 +111,11 @@ class PairedSamples:
     def cases(self) -> Iterator[SweepCase]:
         """They end only if no sample can be read."""
         others = (
-            (KERNELS[kernel.kind], self._of_kernel(kernel)) for kernel in factors.kernels(self._dialect)
+            (
+                factors.share_of_kernel(kernel, self._dialect, self._subjects[0].sample.op),
+                self._of_kernel(kernel),
+            )
+            for kernel in factors.kernels(self._dialect)
         )
         return interleave(((1, self._of_kernel(None)), *others))
 
@@ -146,7 +150,7 @@ class PairedSamples:
             extent = factors.extent_of(size, rng)
             before.append((f"{slot}.shape[{axis}]={extent}", partial(_resized, slot, axis, extent)))
         options = [each for each in subject.options.items() if design.choose(each[0], _OFTEN)]
-        ordinary = 0.75 if kernel and kernel.kind is CaseKind.BACKWARD else 0.35
+        ordinary = 0.75 if kernel and kernel.kind is CaseKind.BACKWARD else 0.5
         values = design.choose("values", subject.classes(dtype), ordinary)
         after = [(values, partial(operands.with_unusual_values, value_class=values))] * bool(values) + options
         views = factors.layout_changes(design, program, kernel)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
 from ..._program import Recipe, Ref
 from ..draft import Draft
-from ..form import BATCH, FILTERED, MAGNITUDES, ORDINARY, Data, Family, Form, Role
+from ..form import BATCH, FILTERED, MAGNITUDES, ORDINARY, Data, Family, Form, Role, Seldom
 
 _ROLES = {
     "keys": Role((2, 12)),
@@ -13,13 +17,18 @@ _ROLES = {
     "heads": Role((1, 3)),
     "batch": BATCH,
 }
-_ATTRIBUTES = {
-    "mask": (None, "causal", "bool", "float", "bool by key", "float by head", "float by key", "masked"),
+# Each of these has kernels of its own, and so is a form with its share of the operator's weight.
+_MASKS: tuple[tuple[str, tuple[str | None, ...], float], ...] = (
+    ("", (None,), 0.3),
+    ("causal", ("causal",), 0.3),
+    ("masked", ("bool", "float", "bool by key", "float by head", "float by key", "masked"), 0.4),
+)
+_ATTRIBUTES: dict[str, tuple[Any, ...]] = {
     "scale": (None, 1.0, 0.25, 2.0),
     "queries_per_key_head": (1, 2, 4),
     "aligned_heads": (False, True),  # fused kernels take only head sizes that are multiples of 8
-    "square": (False, True),
-    "wider_values": (0, 8, 3),
+    "square": Seldom((False, True)),
+    "wider_values": Seldom((0, 8, 3)),
 }
 # Scores that are large are ill-conditioned, and a query that may see no key has no specified result.
 _DATA = Data(avoid=FILTERED.avoid | MAGNITUDES, sums=True)
@@ -64,28 +73,12 @@ def _attention(draft: Draft) -> None:
         draft.call(Q=query, K=key, V=value, **masks, is_causal=int(causal), **draft.pick("scale", "softcap"))
 
 
-FAMILY = Family(
-    "attention",
-    (
-        Form(
-            "aten.scaled_dot_product_attention",
-            _attention,
-            _ROLES,
-            _ATTRIBUTES,
-            data=_DATA,
-            weight=16,
-            operands=3,
-        ),
-        Form(
-            "Attention",
-            _attention,
-            _ROLES,
-            _ATTRIBUTES | {"softcap": (None, 2.0)},
-            data=_DATA,
-            weight=3,
-            operands=3,
-            opset=23,
-        ),
-    ),
-    ("sdpa",),
-)
+def _forms() -> Iterator[Form]:
+    for name, masks, share in _MASKS:
+        attributes = {"mask": masks, **_ATTRIBUTES}
+        form = partial(Form, write=_attention, roles=_ROLES, data=_DATA, operands=3, name=name)
+        yield form("aten.scaled_dot_product_attention", attributes=attributes, weight=24 * share)
+        yield form("Attention", attributes=attributes | {"softcap": (None, 2.0)}, weight=3 * share, opset=23)
+
+
+FAMILY = Family("attention", tuple(_forms()), ("sdpa",), usual_views=("permuted",), backward_kernels=True)

@@ -9,11 +9,14 @@ ALONG = {"length": Role((2, 17)), "outer": BATCH, "inner": Role()}
 """The roles of an operator that works along one axis."""
 
 PLACES = {
-    "place": ("last of 2", "middle of 3", "last of 3", "first of 2", "second of 4", "only", "third of 4"),
+    "place": (
+        *("last of 2", "middle of 3", "last of 3", "first of 2"),
+        *("second of 4", "only", "third of 4", "fourth of 5"),
+    ),
     "negative_axis": (False, True),
 }
 
-ELEMENTS = {"length": Role((3, 19), least=0), "rows": Role((2, 7), least=0)}
+ELEMENTS = {"length": Role((3, 19), least=0), "rows": Role((3, 7), least=0)}
 """The roles of an operator that treats all elements alike."""
 
 RANKS = {"rank": (2, 1, 4, 3, 5, 0)}
@@ -39,6 +42,7 @@ def along(draft: Draft) -> tuple[tuple[int, ...], int]:
         "last of 3": ((outer, inner, length), 2),
         "second of 4": ((outer, length, 2, inner), 1),
         "third of 4": ((outer, 2, length, inner), 2),
+        "fourth of 5": ((2, 1, outer, length, inner), 3),
     }[place]
     return shape, axis - len(shape) if draft["negative_axis"] else axis
 
@@ -47,7 +51,7 @@ def elements(draft: Draft) -> tuple[int, ...]:
     """The shape of a form with ELEMENTS and RANKS."""
     length, rows = draft["length"], draft["rows"]
     rank = max(draft["rank"], 2 if "rows" in draft.point.aimed else len(draft.point.aimed))
-    return ((), (length,), (rows, length), (2, rows, length), (2, rows, 2, length), (2, 1, rows, 2, length))[
+    return ((), (length,), (rows, length), (3, rows, length), (2, rows, 2, length), (2, 1, rows, 2, length))[
         rank
     ]
 

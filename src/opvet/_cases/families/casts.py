@@ -38,8 +38,8 @@ def _forms() -> Iterator[Form]:
         sources = tuple(dtype for dtype in _DTYPES if dtype != target)
         attributes = {"to": (target,), "wide": (True, False), **RANKS}
         share = 1 if place < len(EVERY_DTYPE) else 0.3
-        for op, weight in (("aten.to.dtype", 1.5), ("aten.copy_", 0.3), ("Cast", 1)):
+        for op, weight in (("aten.to.dtype", 1.1), ("aten.copy_", 0.08), ("Cast", 1)):
             yield Form(op, _cast, ELEMENTS, attributes, sources, MAPPED, weight * share, name=f"to {target}")
 
 
-FAMILY = Family("cast", tuple(_forms()), ("casts",))
+FAMILY = Family("cast", tuple(_forms()), ("casts",), shares={"past 2^16": 0.1})

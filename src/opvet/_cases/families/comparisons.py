@@ -8,7 +8,7 @@ from ..._program import dtypes
 from ..draft import Draft
 from ..form import ASSORTED, EVERY_DTYPE, FLOATS, MAPPED, NUMBERS, SIGNS, TIES, Data, Family, Form
 from .axes import ELEMENTS, RANKS, elements
-from .elementwise import binary, unary
+from .elementwise import ALIKE, binary, unary
 from .operands import BROADCAST, MIXED, SCALAR, pair
 
 _COMPARED = Data((TIES, ASSORTED), first=("non-finite", "past 2^24", "all widths"))
@@ -46,8 +46,8 @@ def _variadic(draft: Draft) -> None:
 
 def _forms() -> Iterator[Form]:
     for name in ("eq", "gt", "lt", "ge", "le", "ne"):
-        yield Form(f"aten.{name}.Tensor", binary(), ELEMENTS, MIXED, EVERY_DTYPE, _COMPARED, 2, 2)
-        yield Form(f"aten.{name}.Scalar", binary(), ELEMENTS, SCALAR, NUMBERS, _COMPARED, 0.7)
+        yield Form(f"aten.{name}.Tensor", binary(), ELEMENTS, MIXED, EVERY_DTYPE, _COMPARED, 1.3, 2)
+        yield Form(f"aten.{name}.Scalar", binary(), ELEMENTS, SCALAR, NUMBERS, _COMPARED, 0.5)
     for name, weight in (("maximum", 2), ("minimum", 2), ("fmax", 0.4), ("fmin", 0.4)):
         yield Form(f"aten.{name}", binary(), ELEMENTS, MIXED, EVERY_DTYPE, _COMPARED, weight, 2)
     flags = ("bool", *NUMBERS)
@@ -73,4 +73,4 @@ def _forms() -> Iterator[Form]:
         yield Form(op, _variadic, ELEMENTS, counted, NUMBERS, _COMPARED, 1.5, 2)
 
 
-FAMILY = Family("comparison", tuple(_forms()), ("comparisons", "compare"))
+FAMILY = Family("comparison", tuple(_forms()), ("comparisons", "compare"), shares=ALIKE)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..draft import Draft
-from ..form import BATCH, FILTERED, Family, Form, Role, per_axis
+from ..form import BATCH, FILTERED, Family, Form, Role, Seldom, per_axis
 from .axes import at_least, spatial, spatial_roles
 
 
@@ -52,7 +52,8 @@ def geometry(draft: Draft, transposed: bool = False) -> Geometry:
     else:
         positions = math.prod(max(n - low, 0) + 1 for n, low in zip(extents, least, strict=True))
     unfolded = math.prod(kernel) * (outer if transposed else inner)
-    draft.work = draft["batch"] * groups * positions * (outer + unfolded // 8) + 400 * groups
+    draft.work = draft["batch"] * groups * positions * (outer + unfolded // 8)
+    draft.work += groups * (400 + 40 * draft["batch"])  # the reference loops over groups and images
     shape = (draft["batch"], inner * groups, *extents)
     return Geometry(shape, weight, outer * groups, groups, stride, dilation, before, after, output_padding)
 
@@ -131,7 +132,7 @@ def space(rank: int, grouping: str = "") -> tuple[dict[str, Role], dict[str, Any
 
 
 _LONG = ((11, 11), (16, 16), (1, 17), (33, 1))
-_ONNX_PADDING = {"more_after": (0, 1, -1, 2), "auto_pad": (None, "SAME_UPPER", "SAME_LOWER", "VALID")}
+_ONNX_PADDING = {"more_after": (0, 1, -1, 2), "auto_pad": Seldom((None, "SAME_UPPER", "SAME_LOWER", "VALID"))}
 
 
 def _forms() -> Iterator[Form]:
@@ -139,10 +140,10 @@ def _forms() -> Iterator[Form]:
         for grouping, weight in (("", 20), ("depthwise", 10), ("grouped", 6), ("pointwise", 5)):
             roles, shared = space(rank, grouping)
             transposed = {"output_padding": per_axis(rank, 0, 1, 2)}
-            unbatched = {"unbatched": (False, True)}
+            unbatched = {"unbatched": Seldom((False, True))}
             transpose = f"aten.conv_transpose{rank}d" + (".input" if rank > 1 else "")
             for op, write, own, part in (
-                (f"aten.conv{rank}d", _aten, unbatched | {"auto_pad": (None, "same")}, 1),
+                (f"aten.conv{rank}d", _aten, unbatched | {"auto_pad": Seldom((None, "same"))}, 1),
                 (transpose, _aten, unbatched | transposed, 0.4),
                 ("Conv", _onnx, _ONNX_PADDING, 0.6),
                 ("ConvTranspose", _onnx, _ONNX_PADDING | transposed, 0.3),
@@ -161,4 +162,4 @@ def _forms() -> Iterator[Form]:
                 )
 
 
-FAMILY = Family("convolution", tuple(_forms()), ("conv",))
+FAMILY = Family("convolution", tuple(_forms()), ("conv",), backward_kernels=True)

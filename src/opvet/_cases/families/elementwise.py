@@ -29,6 +29,9 @@ from .operands import BROADCAST, MIXED, SCALAR, pair
 
 Attributes = Mapping[str, Sequence[Any]]
 
+ALIKE = {"past 2^16": 0.4}
+"""Elementwise kernels share the code that walks their operands, so each needs fewer long cases."""
+
 _SHAPING = frozenset({*MIXED, *SCALAR, "opset"})  # attributes that shape the case, and are not passed on
 _SIGNED = tuple(dtype for dtype in NUMBERS if not dtype.startswith("u"))
 _ONNX_INTEGERS = (*INTEGERS, "uint32", "uint64", "uint16")
@@ -113,7 +116,7 @@ _FUNCTIONS: tuple[tuple[str, str, float, Sequence[str], Data], ...] = (
     ("relu", "Relu", 2, _SIGNED, MAPPED),
     ("sigmoid", "Sigmoid", 2, FLOATS, MAPPED),
     ("tanh", "Tanh", 2, FLOATS, MAPPED),
-    ("silu", "", 2, FLOATS, MAPPED),
+    ("silu", "", 3, FLOATS, MAPPED),
     ("exp", "Exp", 2, FLOATS, MAPPED),
     ("log", "Log", 1.5, FLOATS, _ABOVE_ZERO),
     ("sqrt", "Sqrt", 1.5, FLOATS, _ABOVE_ZERO),
@@ -157,7 +160,7 @@ _FUNCTIONS: tuple[tuple[str, str, float, Sequence[str], Data], ...] = (
 
 _ALPHAS = (None, 0.5, 2.0)
 _ACTIVATIONS: tuple[tuple[str, float, Attributes], ...] = (
-    ("aten.gelu", 3, {"approximate": (None, "tanh")}),
+    ("aten.gelu", 4, {"approximate": (None, "tanh")}),
     ("aten.leaky_relu", 1, {"negative_slope": (*_ALPHAS, -1.0)}),
     ("aten.elu", 1, {"alpha": _ALPHAS}),
     ("aten.celu", 0.4, {"alpha": _ALPHAS}),
@@ -213,7 +216,9 @@ def _binary_forms() -> Iterator[Form]:
     ):
         yield _form(f"aten.{name}.Tensor", write, weight, own | MIXED, types, data)
         scalar = f"aten.{name}.{'Scalar' if data is _MODERATE else 'Tensor'}"
-        yield replace(_form(scalar, write, weight / 3, own | SCALAR, types, data), name="scalar")
+        # A factor that float16 cannot hold, as a loss scale is, must not be rounded to the tensor's dtype.
+        wide = {"scalar": (*SCALAR["scalar"], 2.0**17)} if name in ("mul", "div") else {}
+        yield replace(_form(scalar, write, weight / 3, own | SCALAR | wide, types, data), name="scalar")
     yield _form("aten.div.Tensor_mode", binary(_DIVISOR), 2, rounding | MIXED, data=_MODERATE)
     yield _form("aten.floor_divide", binary(_DIVISOR), 1, MIXED, data=_MODERATE)
     yield _form("aten.pow.Tensor_Tensor", _power, 1.5, whole | BROADCAST, data=_PRODUCTS)
@@ -244,4 +249,4 @@ def _binary_forms() -> Iterator[Form]:
         yield _form(op, _ternary(), 0.7, BROADCAST, FLOATS, SUMMED)
 
 
-FAMILY = Family("elementwise", (*_unary_forms(), *_binary_forms()), ("pointwise", "activation"))
+FAMILY = Family("elementwise", (*_unary_forms(), *_binary_forms()), ("pointwise", "activation"), shares=ALIKE)

@@ -103,6 +103,45 @@ def _put_slices(draft: Draft) -> None:
         draft.call(self=x, dim=axis, index=index, source=source, **draft.pick("alpha"))
 
 
+def _by_two_axes(draft: Draft) -> None:
+    """Index two axes at once. If another lies between them, the indexed ones move to the front."""
+    count, rows, columns, width = draft["indices"], draft["rows"], draft["columns"], draft["width"]
+    first = _indices(draft, (count, 1) if draft["crossed"] else (count,), rows)
+    second = _indices(draft, (2,) if draft["crossed"] else (count,), columns)
+    picked = (count, 2) if draft["crossed"] else (count,)
+    shape, indices, result = {
+        "leading": ((rows, columns, width), (first, second), (*picked, width)),
+        "trailing": ((width, rows, columns), (None, first, second), (width, *picked)),
+        "apart": ((rows, width, columns), (first, None, second), (*picked, width)),
+    }[draft["axes"]]
+    x = draft.operand("x", shape)
+    if draft.op == "aten.index_put":
+        draft.call(self=x, indices=indices, values=draft.operand("source", result), accumulate=True)
+    else:
+        draft.call(self=x, indices=indices)
+
+
+def _bags(draft: Draft) -> None:
+    count, mode, closed = draft["indices"], draft["mode"], draft["include_last_offset"]
+    table = draft.operand("table", (draft["rows"], draft["width"]))
+    index = _indices(draft, (count,), draft["rows"])
+    starts = sorted(draft.rng.choices(range(count + 1), k=draft["bags"] - 1))  # equal ones leave a bag empty
+    offsets = draft.literal("offsets", [0, *starts, *[count] * closed], draft["index_dtype"])
+    weights = draft.given("weights", (count,), TIES) if draft["weighted"] and mode == "sum" else None
+    draft.call_many(
+        4,
+        weight=table,
+        indices=index,
+        offsets=offsets,
+        scale_grad_by_freq=False,
+        mode=("sum", "mean", "max").index(mode),
+        sparse=False,
+        per_sample_weights=weights,
+        include_last_offset=closed,
+        padding_idx=draft["padding_idx"],
+    )
+
+
 def _embedding(draft: Draft) -> None:
     table, count = draft.operand("table", (draft["rows"], draft["width"])), draft["indices"]
     index = _indices(draft, (2, count) if draft["batched"] else (count,), draft["rows"])
@@ -174,6 +213,16 @@ _REDUCTIONS = {"reduce": ("sum", "amax", "amin", "prod"), "include_self": (True,
 _ONNX_INDICES = _NEGATIVE | _NARROW
 _ONNX_REDUCTIONS = ("add", "max", "mul", "min")
 _EMBEDDING = {"batched": (False, True), "padding_idx": (None, 0), "scale_grad_by_freq": (None, True)}
+_TWO_AXES = {"axes": ("leading", "trailing", "apart"), "crossed": (False, True), **_NEGATIVE}
+_GRID = {"indices": Role((2, 9)), "width": Role(), "rows": Role(), "columns": Role()}
+_BAG_ROLES = {**_TABLE, "indices": Role((4, 17)), "bags": Role((2, 4), most=4097)}
+_BAGS = {
+    "mode": ("sum", "mean", "max"),
+    "weighted": (False, True),
+    "padding_idx": (None, 0),
+    "include_last_offset": (False, True),
+    **_NARROW,
+}
 _MASKS = RANKS | {"by_column": (False, True)}
 _FILLS = _MASKS | {"value": (2.5, float("-inf"), 0)}
 _ONE_HOT = {"axis": (None, 0, 1, -2), "values": ((0, 1), (2, 5)), **_NEGATIVE}
@@ -194,7 +243,10 @@ FAMILY = Family(
         _form("aten.index_put", _put_slices, 3, _NEGATIVE | {"accumulate": (False, True)}, sums=True),
         _form("aten.index_copy", _put_slices, 1, {}),
         _form("aten.index_fill.int_Scalar", _put_slices, 0.7, _NEGATIVE),
-        Form("aten.embedding", _embedding, _TABLE, _NARROW | _EMBEDDING, weight=4),
+        Form("aten.embedding", _embedding, _TABLE, _NARROW | _EMBEDDING, weight=6),
+        Form("aten.embedding_bag.padding_idx", _bags, _BAG_ROLES, _BAGS, data=_ACCUMULATED, weight=1.5),
+        Form("aten.index.Tensor", _by_two_axes, _GRID, _TWO_AXES, EVERY_DTYPE, name="two axes"),
+        Form("aten.index_put", _by_two_axes, _GRID, _TWO_AXES, NUMBERS, _ACCUMULATED, name="two axes"),
         Form("aten.masked_fill.Scalar", _masked, ELEMENTS, _FILLS, EVERY_DTYPE, weight=2.5),
         Form("aten.masked_select", _masked, ELEMENTS, _MASKS, EVERY_DTYPE),
         Form("aten.nonzero", _nonzero, ELEMENTS, RANKS, EVERY_DTYPE, _ZEROS),

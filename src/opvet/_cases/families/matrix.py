@@ -168,4 +168,5 @@ FAMILY = Family(
         _form("Einsum", _einsum, _BATCHED, 3, {"equation": _EQUATIONS}),
     ),
     ("matmul",),
+    usual_views=("transposed",),
 )

@@ -9,6 +9,7 @@ from ..._program import Symbol
 from ..draft import Draft
 from ..form import EVERY_DTYPE, Family, Form, Role
 from .axes import ALONG, ELEMENTS, INT64_MAX, PLACES, RANKS, along, elements, with_extent
+from .operands import MIXED
 
 _SLICES = {
     "start": (1, 0, -3, -INT64_MAX, INT64_MAX, -1),
@@ -32,7 +33,11 @@ def _join(draft: Draft) -> None:
     extents = (shape[axis], *draft["others"])
     if draft.op == "aten.stack":
         extents = (shape[axis],) * len(extents)
-    parts = tuple(draft.operand("x", with_extent(shape, axis, extent)) for extent in extents)
+    types = [draft.dtype] * (len(extents) - 1) + [draft.get("other_dtype") or draft.dtype]
+    parts = tuple(
+        draft.operand("x", with_extent(shape, axis, extent), dtype)
+        for extent, dtype in zip(extents, types, strict=True)
+    )
     draft.call(**{"tensors": parts, "dim": axis} if draft.aten else {"inputs": parts, "axis": axis})
 
 
@@ -164,7 +169,7 @@ _RANGES = {"start": (0, -5, 7), "step": (1, 0.5, -1.5, 3), "short": (False, True
 FAMILY = Family(
     "movement",
     (
-        _form("aten.cat", _join, 5, _PARTS),
+        _form("aten.cat", _join, 7, _PARTS | {"other_dtype": MIXED["other_dtype"]}),
         _form("aten.stack", _join, 1, _PARTS),
         _form("aten.split_with_sizes_copy", _split, 0.5, _PARTS),
         _form("aten.slice_copy.Tensor", _slice, 1, _SLICES | {"step": (1, 2, 3)}),

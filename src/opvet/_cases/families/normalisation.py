@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..._program import Ref
+from ..._program import Recipe, Ref
 from ..draft import Draft
-from ..form import BATCH, FLOATS, NORMALISED, POSITIVE, Family, Form, Role
+from ..form import BATCH, FLOATS, NORMALISED, POSITIVE, Family, Form, Role, Seldom, with_large_squares
 from .axes import ALONG, PLACES, along
 
 _EPSILON = {"epsilon": (1e-5, 0.5, 1e-2, 1e-12)}
@@ -19,14 +19,20 @@ _IMAGE = {"rank": (4, 3, 5), **_EPSILON, **_AFFINE}
 _GROUPS = _IMAGE | {"groups": (2, 1, 3, 8)}
 
 
+def _parameter(draft: Draft, name: str, shape: tuple[int, ...], recipe: Recipe | None = None) -> Ref:
+    """Under autocast, the parameters stay in float32 beside an input in half precision."""
+    wide = draft.get("autocast") and draft.dtype.endswith("float16")
+    return draft.parameter(name, shape, recipe, "float32" if wide else "")
+
+
 def _affine(draft: Draft, shape: tuple[int, ...]) -> tuple[Ref | None, Ref | None]:
     """ONNX always has a scale, and only LayerNormalization may lack a shift."""
     affine = draft["affine"]
     scaled = affine in ("both", "scale") or not draft.aten
     shifted = affine in ("both", "shift") or not (draft.aten or draft.op == "LayerNormalization")
     return (
-        draft.parameter("scale", shape) if scaled else None,
-        draft.parameter("shift", shape) if shifted else None,
+        _parameter(draft, "scale", shape) if scaled else None,
+        _parameter(draft, "shift", shape) if shifted else None,
     )
 
 
@@ -76,8 +82,8 @@ def _by_channel(draft: Draft) -> None:
     x, channels = _image(draft)
     scale, shift = _affine(draft, (channels,))
     own = draft.get("training", "nstance" in draft.op)
-    mean = None if own else draft.parameter("mean", (channels,))
-    variance = None if own else draft.parameter("variance", (channels,), POSITIVE)
+    mean = None if own else _parameter(draft, "mean", (channels,))
+    variance = None if own else _parameter(draft, "variance", (channels,), POSITIVE)
     if draft.aten:
         statistics = {"running_mean": mean, "running_var": variance}
         mode = {"training" if "batch" in draft.op else "use_input_stats": own, "momentum": 0.1}
@@ -107,11 +113,13 @@ def _form(
     weight: float,
     opset: int = 19,
 ) -> Form:
-    return Form(op, write, roles, attributes, FLOATS, NORMALISED, weight, opset=opset)
+    data = with_large_squares(NORMALISED) if "epsilon" in attributes else NORMALISED
+    return Form(op, write, roles, attributes, FLOATS, data, weight, opset=opset)
 
 
 _ONNX_LAYER = _LAYER | {"negative_axis": (True, False)}
 _BATCH_RANKS = {"rank": (4, 2, 3, 5)}
+_BATCH_MODES = {"training": (False, True), "autocast": Seldom((False, True))}
 _LRN = {"size": (3, 5, 1, 7), "alpha": (0.5, None, 2.0), "beta": (None, 0.5, 1.0), "bias": (None, 2.0)}
 
 FAMILY = Family(
@@ -121,7 +129,7 @@ FAMILY = Family(
         _form("aten.native_layer_norm", _layer, _ROWS, _LAYER, 1),
         _form("aten.rms_norm", _layer, _ROWS, _LAYER, 4),
         _form("aten.group_norm", _group, _MAPS, _GROUPS | _BATCH_RANKS, 6),
-        _form("aten.batch_norm", _by_channel, _MAPS, _IMAGE | _BATCH_RANKS | {"training": (False, True)}, 8),
+        _form("aten.batch_norm", _by_channel, _MAPS, _IMAGE | _BATCH_RANKS | _BATCH_MODES, 10),
         _form("aten.instance_norm", _by_channel, _MAPS, _IMAGE, 3),
         _form("LayerNormalization", _layer, _ROWS, _ONNX_LAYER | {"results": (1, 3)}, 6),
         _form("RMSNormalization", _layer, _ROWS, _ONNX_LAYER, 1.5, opset=23),
@@ -133,4 +141,5 @@ FAMILY = Family(
         _form("MeanVarianceNormalization", _by_attributes, _MAPS, {"axes": (None, (2, 3), (1, 2, 3))}, 0.7),
     ),
     ("normalization", "norm"),
+    backward_kernels=True,
 )

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from ..._program import Arg, Recipe, Ref, dtypes
 from ..draft import Draft
+from ..form import Seldom
 from .axes import RANKS, elements
 
 _BROADCASTS = ("none", "row", "scalar", "column", "left scalar", "crossed", "left row", "higher one", "same")
 BROADCAST = {"broadcast": _BROADCASTS, **RANKS}
 MIXED = BROADCAST | {
-    "other_dtype": (None, "int64", "float32", "float16", "int32", "bool", "float64", "uint8", "bfloat16")
+    "other_dtype": Seldom(
+        (None, "int64", "float32", "float16", "int32", "bool", "float64", "uint8", "bfloat16")
+    )
 }
 """For ATen only: ONNX does not promote operands of different dtypes."""
 

@@ -56,4 +56,4 @@ def _forms() -> Iterator[Form]:
             yield Form("Pad", _pad, roles, onnx, EVERY_DTYPE, weight=weight * share * 0.6, name=name)
 
 
-FAMILY = Family("padding", tuple(_forms()), ("pad",))
+FAMILY = Family("padding", tuple(_forms()), ("pad",), backward_kernels=True)

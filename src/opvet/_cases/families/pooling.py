@@ -9,10 +9,10 @@ from typing import Any
 
 from ..._program import Ref
 from ..draft import Draft
-from ..form import BATCH, FILTERED, FLOATS, NORMALISED, SELECTED, Family, Form, Role, per_axis
+from ..form import BATCH, FILTERED, FLOATS, NORMALISED, SELECTED, Family, Form, Role, Seldom, per_axis
 from .axes import at_least, spatial, spatial_roles
 
-_MAXIMUM = replace(SELECTED, first=("all negative", "ties", "masked", "nan"))
+_MAXIMUM = replace(SELECTED, first=("all negative", "ties", "masked", "nan", "mostly -inf"))
 
 
 def _image(draft: Draft, extents: tuple[int, ...]) -> Ref:
@@ -90,7 +90,7 @@ def _forms() -> Iterator[Form]:
         }
         dilated = window | {"dilation": per_axis(rank, 1, 2, 3)}
         counted = {"count_include_pad": (False, True)}
-        divided = {"divisor_override": (None, 2)} if rank > 1 else {}
+        divided = {"divisor_override": Seldom((None, 2))} if rank > 1 else {}
         padded = dilated | {"more_after": (0, 1, -1), "auto_pad": (None, "SAME_UPPER", "SAME_LOWER", "VALID")}
         sizes = {"output_size": per_axis(rank, 1, 3, 2, 0, 7, 13)}  # 0 keeps the extent
         indices = {"indices": (None, "row-major", "column-major")}
@@ -117,4 +117,4 @@ def _unpooling() -> Iterator[Form]:
         yield Form(op, _unpool, roles, {"kernel": per_axis(2, 2, 3)}, weight=0.6)
 
 
-FAMILY = Family("pooling", (*_forms(), *_unpooling()), ("pool",))
+FAMILY = Family("pooling", (*_forms(), *_unpooling()), ("pool",), backward_kernels=True)

@@ -8,7 +8,7 @@ from typing import Any
 from ..._program import Recipe, Ref, dtypes
 from ..._program.recipes import OVERFLOWING
 from ..draft import Draft
-from ..form import NON_FINITE, Data, Family, Form, Role
+from ..form import FILTERED, FLOATS, NON_FINITE, Data, Family, Form, Role
 from . import convolution
 from .axes import ALONG, PLACES, along, with_extent
 
@@ -125,6 +125,16 @@ def _matmul(draft: Draft) -> None:
         _product(draft, (*draft["batch"], m, k), (*draft["batch"] * batched, k, n), n)
 
 
+def _weight_only(draft: Draft) -> None:
+    """Floats by int8 weights with a scale for each row. Kernels read whole vectors along `k`, unchecked."""
+    m, k, n = draft["m"], -(-draft["k"] // 32) * 32, draft["n"]
+    x, weights = (
+        draft.operand("x", (m, k)),
+        draft.given("w", (n, k), Recipe("integers", 0, -128, 127), "int8"),
+    )
+    draft.call(self=x, mat2=weights, scales=draft.given("scales", (n,), Recipe("mask", 0, 2**-7, 2**-6)))
+
+
 def _conv(draft: Draft) -> None:
     call = convolution.geometry(draft)
     _product(draft, call.input, call.weight, call.out_channels, **convolution.onnx_attributes(draft, call))
@@ -150,6 +160,7 @@ FAMILY = Family(
         Form("aten.fake_quantize_per_tensor_affine", _fake, ALONG, _FAKE, ("float32",), _STEPS),
         Form("aten.fake_quantize_per_channel_affine", _fake, ALONG, _FAKE, ("float32",), _STEPS),
         Form("aten._int_mm", _matmul, _PRODUCT, {}, ("int8",), _CODES, 1.5, 2),
+        Form("aten._weight_int8pack_mm", _weight_only, _PRODUCT, {}, FLOATS[:3], FILTERED),
         Form("QuantizeLinear", _quantize, ALONG, _QUANTIZE, ("float32", "float16"), _SATURATED, 3),
         Form(
             "DequantizeLinear",

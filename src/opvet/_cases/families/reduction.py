@@ -27,6 +27,8 @@ from ..form import (
     Family,
     Form,
     Role,
+    Seldom,
+    with_large_squares,
 )
 from .axes import ALONG, PLACES, along
 from .softmax import SCORES
@@ -39,7 +41,7 @@ _WIDE = ("float32", "int64", "float16", "int32", "bfloat16", "float64")
 _RANKED = replace(SELECTED, usual=(ORDINARY, TIES))
 _FLAGS = Data((Recipe("zeros", 0, 0, 0.9), Recipe("zeros", 0, 0, 0.02)), MAGNITUDES)
 _SQUARED = replace(SUMMED, first=("all negative", "past 2^24"))
-_NORM = replace(_SQUARED, averages=True)
+_NORM = with_large_squares(replace(_SQUARED, averages=True))
 _MEAN = replace(SUMMED, averages=True)
 # A long product stays in range only if its factors are ±1.
 _MULTIPLIED = Data((SIGNS,), OVERFLOWING | MAGNITUDES | {"tiny", "subnormal"})
@@ -126,11 +128,13 @@ def _onnx_cumsum(draft: Draft) -> None:
 
 
 def _aten_forms() -> Iterator[Form]:
-    widened: dict[str, Any] = {"result": (None, "float32", "float64")}
+    widened: dict[str, Any] = {"result": Seldom((None, "float32", "float64"))}
     corrected = _AXES | {"correction": (None, 0, 2)}
-    norms = _AXES | {"ord": (None, 1, math.inf, 0, -math.inf)}
+    norms = _AXES | {"ord": (None, 2, 1, math.inf, 0, -math.inf)}
     long = ALONG | {"length": Role((4, 17), least=3)}
-    summed = replace(SUMMED, first=("all positive",))  # no cancellation, so a narrow accumulator shows
+    summed = replace(
+        SUMMED, first=("all positive", *SUMMED.first, "past 2^53")
+    )  # no cancellation, so a narrow accumulator shows
     mean, spread = replace(summed, averages=True), replace(NORMALISED, averages=True)
     yield Form("aten.sum.dim_IntList", _over_axes(), _MAY_BE_EMPTY, _AXES | widened, EVERY_DTYPE, summed, 10)
     yield Form("aten.mean.dim", _over_axes(), ALONG, _AXES | widened, FLOATS, mean, 6)

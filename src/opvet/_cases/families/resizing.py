@@ -141,4 +141,4 @@ def _forms() -> Iterator[Form]:
     yield Form("DepthToSpace", _shuffle, _roles(2), blocks | {"mode": (None, "CRD")}, EVERY_DTYPE)
 
 
-FAMILY = Family("resizing", tuple(_forms()), ("resize", "upsample", "interpolate"))
+FAMILY = Family("resizing", tuple(_forms()), ("resize", "upsample", "interpolate"), backward_kernels=True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from ..._program import Symbol
 from ..._program.recipes import OVERFLOWING
 from ..draft import Draft
-from ..form import BATCH, NON_FINITE, POSITIVE, Data, Family, Form, Role
+from ..form import BATCH, NON_FINITE, POSITIVE, Data, Family, Form, Role, Seldom
 from .axes import ALONG, PLACES, along
 
 # Kernels subtract the largest score first; these classes show when they get that step wrong.
-SCORES = Data(avoid=OVERFLOWING | {"subnormal"}, first=("far below zero", "large", "masked"))
+SCORES = Data(avoid=OVERFLOWING | {"subnormal"}, first=("far below zero", "large", "masked", "mostly -inf"))
 _LOSS_DATA = Data(avoid=SCORES.avoid | NON_FINITE, first=("large",), sums=True)
 _LOSS_ROLES = {"classes": Role((3, 12)), "batch": Role(BATCH.usual), "inner": Role()}
 _LOSS = {
@@ -53,7 +53,7 @@ def _loss(draft: Draft) -> None:
         draft.call(input=scores, target=target, **weights, reduction=reduction, **options)
 
 
-_ATEN = PLACES | {"result": (None, "float32")}
+_ATEN = PLACES | {"result": Seldom((None, "float32"))}
 _ONNX = PLACES | {"opset": (19, 11)}
 _SMOOTHED = _LOSS | {"label_smoothing": (None, 0.25)}
 
@@ -70,4 +70,5 @@ FAMILY = Family(
         Form("SoftmaxCrossEntropyLoss", _loss, _LOSS_ROLES, _LOSS, data=_LOSS_DATA, weight=0.7),
         Form("NegativeLogLikelihoodLoss", _loss, _LOSS_ROLES, _LOSS, data=_LOSS_DATA, weight=0.7),
     ),
+    backward_kernels=True,
 )

@@ -98,6 +98,14 @@ def _leaky(x: GraphValue) -> GraphValue:
     )
 
 
+def _gated(x: GraphValue) -> GraphValue:
+    """GELU or SiLU, which products take as their epilogue. The chains' opsets have to spell them out."""
+    kind = x.draft.rng.choice(("none", "tanh", "silu"))
+    if x.draft.aten:
+        return x.map("Silu") if kind == "silu" else x.map("Gelu", approximate=kind)
+    return x * x.map("Sigmoid") if kind == "silu" else x * ((x / math.sqrt(2)).map("Erf") + 1) * 0.5
+
+
 def _cast(x: GraphValue) -> GraphValue:
     return x.cast(x.draft.rng.choice(("float32", "int32", "float16", "bool", "int64", "float64")))
 
@@ -297,6 +305,7 @@ STEPS = (
     ChainStep("Relu", "activation", _mapping("Relu"), 2.5),
     ChainStep("Clip", "activation", _clip, 2, "numbers"),
     *(ChainStep(op, "activation", partial(_arithmetic, op), 0.8, "numbers") for op in ("Max", "Min")),
+    ChainStep("gated", "activation", _gated, 2.5),
     ChainStep("LeakyRelu", "activation", _leaky, 0.7),
     *(ChainStep(op, "activation", _mapping(op), 0.5) for op in ("Sigmoid", "Tanh", "HardSigmoid", "Floor")),
     ChainStep("quantise", "activation", layers.through_codes, 1.5),

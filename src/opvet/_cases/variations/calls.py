@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from dataclasses import replace
 from functools import cache
+from itertools import islice
 
 from ..._dialects.features import FEATURES
 from ..._dialects.vocabulary import vocabulary
@@ -18,6 +19,7 @@ from .outline import outline_of
 _OLDEST_OPSET = 7  # that runtimes still promise to run
 _MOST_TWINS = 3
 _MOST_TWIN_ELEMENTS = 1 << 14  # another stride or dilation can square the work of a call
+_LIKE_DTYPES = {"float32": "float16", "float16": "float32", "bfloat16": "float16", "float64": "float32"}
 _KEEPS_AXES = ("keepdim", "keepdims")
 # These attributes state a fact about the operands, so changing one would make the call invalid.
 _PROMISES = frozenset({"assume_unique", "unsafe", "hermitian", "include_last_offset", "sorted"})
@@ -105,7 +107,7 @@ def _numeric_defaults(dialect: str, op: str) -> dict[str, Arg]:
 
 
 def _with_other_attributes(program: Program, rng: random.Random) -> list[Program]:
-    """A few calls, each with one attribute changed."""
+    """A few calls, each with one attribute changed, after one with all those changed."""
 
     def nudged(arg: Arg) -> Arg:
         if isinstance(arg, tuple) and arg:
@@ -122,7 +124,12 @@ def _with_other_attributes(program: Program, rng: random.Random) -> list[Program
     if not keys or preconditions.is_rigid(program) or roles.index_inputs(program):
         return []
     chosen = rng.sample(keys, min(len(keys), _MOST_TWINS))
-    return [edits.with_argument(program, 0, key, nudged(args[key])) for key in chosen]
+    twins = [edits.with_argument(program, 0, key, nudged(args[key])) for key in chosen]
+    if len(chosen) == 1:
+        return twins
+    # A cache keeps the first call that has its key. If the key lacks two attributes, that must change both.
+    changed = replace(node, args={**node.args, **{key: nudged(args[key]) for key in chosen}})
+    return [replace(program, nodes=(changed, *program.nodes[1:])), *twins]
 
 
 def _after(program: Program, earlier: Program | None) -> Program | None:
@@ -165,7 +172,17 @@ def after_a_near_twin(program: Program, rng: random.Random) -> Program | None:
     twins = _with_other_attributes(program, rng) if rng.random() < 0.7 else []
     if valid := tuple(twin for twin in twins if _after(program, twin)):
         return replace(program, earlier=valid)
-    changes = [along_another_axis, operands.in_another_dtype, with_a_remainder]
+    changes = [along_another_axis, _in_a_like_dtype, with_a_remainder]
     changes += [operands.in_another_layout] * FEATURES[program.dialect].has_strides
     rng.shuffle(changes)
-    return next(filter(None, (_after(program, change(program, rng)) for change in changes)), None)
+    others = (twin for change in changes if (twin := change(program, rng)) and _after(program, twin))
+    valid = tuple(islice(others, _MOST_TWINS))
+    return replace(program, earlier=valid) if valid else None
+
+
+def _in_a_like_dtype(program: Program, rng: random.Random) -> Program | None:
+    """Floats in another floating type, which nearly every operator takes; other operands in any type."""
+    name = operands.main_input(program)
+    if name and (dtype := program.inputs[name].dtype) in _LIKE_DTYPES:
+        return operands.in_dtype(program, _LIKE_DTYPES[dtype], rng)
+    return operands.in_another_dtype(program, rng)

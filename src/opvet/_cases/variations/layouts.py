@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 
 from ..._dialects import Tag, has_tag
@@ -11,7 +12,8 @@ from ..._program import Layout, Program, Tensor, edits
 from . import preconditions
 
 CONTIGUOUS = "contiguous"
-KINDS = (CONTIGUOUS, "transposed", "channels-last", "permuted", "stepped", "sliced", "offset", "broadcast")
+_ALSO_OFFSET = 0.25  # of the views in another order, as a part of a larger tensor is
+_HEADS_INSIDE = (0, 2, 1, 3)  # as attention gets its operands from a projection
 
 
 def possible(shape: tuple[int, ...]) -> Mapping[str, float]:
@@ -25,11 +27,11 @@ def _possible(long: tuple[bool, ...]) -> dict[str, float]:
         CONTIGUOUS: 1,
         "transposed": 1.5 * (len(long) > 1 and long[-1] and long[-2]),
         "channels-last": 1.5 * (len(long) in (4, 5) and long[1] and any(long[2:])),
-        "permuted": 0.5 * (len(long) > 2 and sum(long) > 1),
-        "stepped": any(long),
-        "sliced": 0.7 * (sum(long) > 1),
-        "offset": 0.8,
-        "broadcast": 0.6 * any(long),
+        "permuted": 0.4 * (len(long) > 2 and sum(long) > 1),
+        "stepped": 0.8 * any(long),
+        "sliced": 0.5 * (sum(long) > 1),
+        "offset": 0.6,
+        "broadcast": 0.5 * any(long),
     }
     return {kind: float(chance) for kind, chance in chances.items() if chance}
 
@@ -44,7 +46,10 @@ def laid_out(name: str | None, kind: str, program: Program, rng: random.Random) 
         name not in preconditions.free_inputs(program) or preconditions.written_inputs(program)
     ):
         return None
-    return edits.with_fields(program, [name], layout=_layout(kind, tensor.shape, rng))
+    layout = _layout(kind, tensor.shape, rng)
+    if layout.order and rng.random() < _ALSO_OFFSET:
+        layout = replace(layout, offset=_layout("offset", tensor.shape, rng).offset)
+    return edits.with_fields(program, [name], layout=layout)
 
 
 def any_layout(tensor: Tensor, rng: random.Random, overlapping: bool) -> Layout:
@@ -64,6 +69,8 @@ def _layout(kind: str, shape: tuple[int, ...], rng: random.Random) -> Layout:
     if kind == "channels-last":
         return Layout.channels_last(rank)
     if kind == "permuted":
+        if rank == len(_HEADS_INSIDE) and rng.random() < 0.7 and {1, 2} <= set(long):
+            return Layout(_HEADS_INSIDE)
         order = rng.sample(range(rank), rank)
         in_order = [axis for axis in order if axis in long] == long
         return Layout(tuple(order[::-1] if in_order else order))

@@ -23,6 +23,17 @@ def standard_operators() -> frozenset[str]:
 
 
 @cache
+def _with_kernels() -> frozenset[str]:
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
+    return frozenset(name.partition(".")[0].replace("::", ".") for name in names)
+
+
+def has_own_kernel(op: str) -> bool:
+    """The CPU speaks for all devices, so that the answer is the same on every machine."""
+    return op in _with_kernels() or op not in standard_operators()
+
+
+@cache
 def arguments(op: str) -> dict[str, Arg]:
     if op == GRADIENT:
         return dict.fromkeys(GRADIENT_ARGUMENTS)

@@ -46,6 +46,11 @@ def operand_dtypes(node: Node, key: str, opsets: Mapping[str, int]) -> set[str]:
     return {dtype for formal in formals for dtype in formal.types}
 
 
+def has_own_kernel(op: str) -> bool:
+    """Runtimes have kernels even for the operators that ONNX defines by a function."""
+    return True
+
+
 def require_harmless(node: Node) -> None:
     """A runtime loads every subgraph, so those that the reference never enters are checked too."""
     _check_operator(node.op)
