@@ -113,11 +113,11 @@ def test_between_checks_diagnosis_keeps_to_its_share_until_the_end_is_near():
     budget.charge(True, 4.5)
     assert not budget.is_due(16, serious=1)
     assert not budget.is_due(30, serious=1)
-    assert budget.is_due(36, serious=1)
-    assert not budget.is_due(36, serious=0)
+    assert budget.is_due(42, serious=1)
+    assert not budget.is_due(42, serious=0)
     budget.charge(True, 40)
     assert not budget.is_due(70, serious=50)
-    assert budget.is_due(85, serious=50)
+    assert budget.is_due(88, serious=50)
 
 
 def test_the_notes_of_a_finding_that_the_first_release_stored_get_their_topics():

@@ -109,6 +109,11 @@ class BackendSpec:
         return f"{self.name}:{self.device}" if self.device else self.name
 
     @property
+    def is_host(self) -> bool:
+        """Whether it runs PyTorch's CPU kernels, as opvet's own process does."""
+        return str(self) in ("torch", "torch:cpu")
+
+    @property
     def interpreter(self) -> str:
         """Its Python, as words for an error message."""
         return f"{self.python} on {self.ssh}" if self.ssh else self.python

@@ -16,8 +16,9 @@ _DEFAULT_SECONDS, _COMPILER_SECONDS = 90.0, 240.0  # for all cases together, if 
 _COMPILER_PATIENCE = 60.0  # a backend that may take this long for a case compiles each one
 _LEAST_SECONDS, _MOST_SECONDS = 3.0, 30.0  # for one case of a sweep
 _REPEATABLE_SECONDS = 300.0  # long enough that a busy machine gives the same finding
-_SERIOUS_SHARE, _MINOR_SHARE = 0.35, 0.05  # of a sweep's time so far
-_CLOSING_SHARE = 0.2  # the most that is kept, at the end of a sweep, for the serious cases that still wait
+_SERIOUS_SHARE, _MINOR_SHARE = 0.3, 0.05  # of a sweep's time so far
+_TRIAGE_SHARE = 0.1  # of that time too; it pays, since it saves diagnoses
+_CLOSING_SHARE = 0.15  # the most that is kept, at the end of a sweep, for the serious cases that still wait
 _BURST_SECONDS = 8.0  # past its share, once begun: findings of unrelated operators share one restart
 
 
@@ -43,6 +44,7 @@ class Budget:
         self._minor_seconds = max(_LEAST_SECONDS, checked_for / 10)
         self._factor = 3 if slow else 1
         self._spent = {True: 0.0, False: 0.0}  # on serious cases, and on minor ones
+        self._on_triage = 0.0
         self._serious_done = 0
         self._bursting = False
 
@@ -60,6 +62,14 @@ class Budget:
         """Count the time that one diagnosis took."""
         self._spent[serious] += seconds
         self._serious_done += serious
+
+    def charge_triage(self, seconds: float) -> None:
+        self._on_triage += seconds
+
+    def has_time_for_triage(self, now: float) -> bool:
+        """Triage keeps to its share, but near the end it comes before all else."""
+        closing = self._deadline - now < _CLOSING_SHARE * (self._deadline - self._started)
+        return closing or self._on_triage <= _TRIAGE_SHARE * (now - self._started)
 
     def is_due(self, now: float, serious: int) -> bool:
         """Whether a waiting case comes before the next new one, when this many serious ones wait."""

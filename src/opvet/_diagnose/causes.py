@@ -10,7 +10,7 @@ import numpy as np
 from .._dialects import Tag, dialect, has_tag, try_evaluate
 from .._errors import OutOfTime
 from .._judge import Mismatch, Outcome, Verdict
-from .._program import Layout, Program, Symbol, dtypes, edits, roles
+from .._program import Layout, Program, Symbol, Tensor, dtypes, edits, roles
 from .._program.facts import layout_kinds
 from .._program.operators import operator_of
 from .cached_checker import CachedChecker
@@ -20,6 +20,8 @@ THROUGH_FLOAT = "integers pass through {}, and lose their low digits"
 SINGLE_DIGITS = "float64 results have only the digits of float32"
 CAST_DROPPED = "a cast to a narrower float is dropped"
 STRIDED_OUT = "an out= tensor that is not contiguous is mishandled"
+PERMUTED_OUT = "an out= tensor whose axes lie in another order is mishandled"
+UPDATES_A_COPY = "an in-place call leaves a tensor that is not contiguous unchanged"
 
 _MOST_ELEMENTS = 1 << 18
 _SPARE_DIGITS = 4  # that a few roundings in a row may cost
@@ -41,16 +43,40 @@ def shown_cause(program: Program, outcome: Outcome) -> str:
         return ""
 
 
-def cured_cause(cached: CachedChecker, program: Program) -> str:
+def cured_cause(cached: CachedChecker, program: Program, outcome: Outcome) -> str:
     """The cause whose cure makes this case pass on the backend, or ""."""
-    strided = [name for name in out_inputs(program) if set(layout_kinds(program.inputs[name])) - {"offset"}]
-    if not strided or has_tag(program, Tag.USERS_KERNEL):
+
+    def passes(names: list[str], layout: Callable[[Tensor], Layout]) -> bool:
+        inputs = {name: program.inputs[name] for name in names}
+        laid = {name: replace(each, data=each.values, layout=layout(each)) for name, each in inputs.items()}
+        found = cached.outcome(edits.with_inputs(program, laid))
+        return found is not None and found.verdict is Verdict.OK
+
+    if has_tag(program, Tag.USERS_KERNEL) or outcome.verdict is Verdict.CRASH:
         return ""
-    plain = {
-        name: replace(each := program.inputs[name], data=each.values, layout=Layout()) for name in strided
-    }
-    outcome = cached.outcome(edits.with_inputs(program, plain))
-    return STRIDED_OUT if outcome and outcome.verdict is Verdict.OK else ""
+    outs = out_inputs(program)
+    written = outs or _untouched_targets(program, outcome)
+    strided = [name for name in written if set(layout_kinds(program.inputs[name])) - {"offset"}]
+    if not (strided and passes(strided, lambda _: Layout())):
+        return ""
+    if not outs:
+        return UPDATES_A_COPY
+    # A kernel that is right with gaps does read the strides, so its fault is another.
+    gapped = passes(strided, lambda each: Layout(gaps=(0,) * (len(each.shape) - 1) + (1,)))
+    return PERMUTED_OUT if gapped else STRIDED_OUT
+
+
+def _untouched_targets(program: Program, outcome: Outcome) -> list[str]:
+    """The inputs that an in-place call should have changed, if the wrong result is their old values."""
+    if (off := outcome.mismatch) is None:
+        return []
+    return [
+        name
+        for node in program.nodes
+        for slot, name in roles.slots(node)
+        if name in program.inputs and slot in dialect(program.dialect).written(node)
+        if np.array_equal(dtypes.widen(program.inputs[name].values), off.actual, equal_nan=True)
+    ]
 
 
 def out_inputs(program: Program) -> list[str]:

@@ -76,6 +76,19 @@ class Origin:
 
 
 @dataclass(frozen=True, eq=False)
+class Part:
+    """The part of a faulty case that fails alone: a few of its nodes, or a kernel inside one."""
+
+    program: Program
+    outcome: Outcome  # without its arrays
+    cure: str = ""  # the kind of change that makes it pass, if one is known
+
+    @staticmethod
+    def of(program: Program, outcome: Outcome, cure: str = "") -> Part:
+        return Part(program, replace(outcome, mismatch=None, expected=None, actual={}), cure)
+
+
+@dataclass(frozen=True, eq=False)
 class Finding:
     """One fault: its smallest failing case, and all that diagnosis has learnt about it."""
 
@@ -105,6 +118,7 @@ class Finding:
     origin: Origin | None = None  # if the fault shows against a source model
     cause: str = ""  # one that shows in many operators, if an experiment has told it
     step: Program | None = None  # the kernel's call that fails inside `program`; stored only in journals
+    part: Part | None = None  # of the case first seen; stored only in journals
     met_in: tuple[str, ...] = ()  # the operators of other cases that met it
     part_of: str = ""  # if it is a variant: the id of the finding that stands for the same fault
     link: str = ""  # and the evidence for that

@@ -4,31 +4,25 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from .._backends.check import Checker
-from .._judge import Outcome, Symptom, Verdict
+from .._dialects import Tag, has_tag
+from .._judge import Outcome, Verdict
 from .._program import Program
 from .._program.trigger import Trigger
 from .causes import shown_cause
-from .finding import Finding, Topic
+from .finding import Finding, Part, Topic
 from .grouping import Links
 from .identity import accounts_for, apart_from, identify, merged, sole_operator, unlike
 from .links import share_a_core
 from .matching import meets, spoils, widened
+from .triage import is_quick
+from .waiting import WaitingCase, by_id, most_urgent, next_for_triage, site
 
-_TRIES_WITHIN_LOOSE = 3  # diagnoses of an operator, before a loose trigger takes in its further cases
-
-
-@dataclass(frozen=True, eq=False)
-class WaitingCase:
-    """A faulty case that has not been diagnosed yet."""
-
-    seen: Finding  # not shrunk; its id is shared by the waiting cases of the same operators and symptom
-    history: Sequence[Program]
-    again: bool = False  # shrinking it has led to another fault once already
+_TRIES_WITHIN_LOOSE = 3  # diagnoses of a site, before a loose trigger takes in its further cases
 
 
 class FindingSet:
@@ -41,7 +35,7 @@ class FindingSet:
         self._on_host = on_host  # the backend runs the same CPU kernels as this process
         self.avoided: Sequence[Trigger] = ()  # of known failures, which shrinking must stay clear of
         self.too_wide: set[str] = set()  # ids of the findings for whose triggers no case may be skipped
-        self._on_change = on_change
+        self.on_change = on_change
         self._lock = threading.RLock()
         self._diagnosed: dict[str, Finding] = {}
         self._links = Links(on_host)
@@ -49,7 +43,7 @@ class FindingSet:
         self._active: list[WaitingCase] = []
         self._amended: dict[str, dict[str, Any]] = {}  # fields for findings that still wait
         self._renamed: dict[str, str] = {}
-        self._attempts: dict[str, int] = {}
+        self._turns: Counter[Hashable] = Counter()  # diagnoses, by `site`
         self._of_model = False  # the cases are parts of a user's model
 
     def add(
@@ -66,12 +60,12 @@ class FindingSet:
             also_seen=unlike([program]),
             cause=shown_cause(program, outcome),
         )
-        case = WaitingCase(seen, tuple(history))
+        case = WaitingCase(seen, tuple(history), triaged=not is_quick(seen))
         with self._lock:
             self._of_model |= bool(nodes)
             if not self._join(case, through_leaves=not nodes):
                 self._waiting.append(case)
-        self._on_change()
+        self.on_change()
 
     def covering(self, program: Program) -> Finding | None:
         """The finding whose trigger a Program meets, so that a sweep may skip the Program.
@@ -98,22 +92,24 @@ class FindingSet:
     def findings(self) -> list[Finding]:
         """All findings and their variants. `grouping.groups` puts those of one fault together.
 
-        Cases that still wait give one unshrunk finding for each operator and symptom.
+        Cases that still wait give one unshrunk finding for each operator, symptom and failing part.
         Those that fail as a diagnosed finding does, at the same nodes of a model, count as its cases.
         For a model, a fault is left out if shrinking came upon it and no node of the model meets it.
         """
         with self._lock:
             found = {name: each for name, each in self._diagnosed.items() if each.cases or not self._of_model}
-            groups: dict[str, list[Finding]] = {}
+            rest = []
             for case in (*self._active, *self._waiting):
                 if name := next((name for name in found if _at_its_nodes(case.seen, found[name])), None):
                     found[name] = replace(found[name], cases=found[name].cases + case.seen.cases)
                 else:
-                    groups.setdefault(case.seen.id, []).append(case.seen)
-            for name, group in groups.items():
+                    rest.append(case)
+            for name, group in by_id(rest).items():
                 group += [found[name]] if name in found else []
                 found[name] = replace(
                     min(group, key=lambda seen: seen.program.elements),
+                    id=name,
+                    part=next((seen.part for seen in group if seen.part), None),
                     cases=sum(seen.cases for seen in group),
                     nodes=tuple(dict.fromkeys(node for seen in group for node in seen.nodes)),
                     cause=group[0].cause if len({seen.cause for seen in group}) == 1 else "",
@@ -126,6 +122,13 @@ class FindingSet:
         """The cases that wait for diagnosis."""
         with self._lock:
             return [case.seen.program for case in self._waiting]
+
+    def retriage(self, program: Program, part: Part, cause: str) -> None:
+        """Use the triage of an earlier run, if this case waits."""
+        with self._lock:
+            if case := next((case for case in self._waiting if case.seen.program is program), None):
+                self._waiting.remove(case)
+                self._wait_again(case, part, cause)
 
     def refile(self, program: Program, finding: Finding) -> None:
         """Use the diagnosis of an earlier run for a case that waits."""
@@ -143,7 +146,7 @@ class FindingSet:
                 self._diagnosed[id] = replace(self._diagnosed[id], **fields)
             else:
                 self._amended.setdefault(id, {}).update(fields)
-        self._on_change()
+        self.on_change()
 
     def settle_doubts(self, checker: Checker) -> bool:
         """Run the checks that decide whether pending cases need a diagnosis. False if none needs such checks.
@@ -152,28 +155,41 @@ class FindingSet:
         """
         return False
 
-    def take(self) -> WaitingCase | None:
-        """Take out the most urgent case for diagnosis. `file` must follow.
-
-        That is the smallest case of the operators that most cases wait for, since its trigger settles most.
-        Operators that have had turns count for less. So do exceptions, which a user sees without opvet,
-        and cases whose cause is reported already.
-        """
-
-        def turn(case: WaitingCase) -> tuple[object, ...]:
-            seen = case.seen
-            size = len(seen.program.nodes), seen.program.elements
-            urgency = crowd[seen.id] ** 0.5 / (1 + self._attempts.get(seen.id, 0))
-            urgency /= 4 if seen.outcome.symptom is Symptom.THREW or seen.cause in causes else 1
-            return seen.id in busy, seen.verdict is Verdict.IMPRECISE, -urgency, size
-
+    @property
+    def awaits_triage(self) -> bool:
         with self._lock:
-            busy = {case.seen.id for case in self._active}
-            causes = {finding.cause for finding in self._diagnosed.values()} - {""}
-            crowd = Counter(case.seen.id for case in self._waiting)
-            if case := min(self._waiting, key=turn, default=None):
+            return not all(case.triaged for case in self._waiting)
+
+    def take_for_triage(self) -> WaitingCase | None:
+        """Take out a case that has had no triage. `put_back` must follow."""
+        with self._lock:
+            if case := next_for_triage(self._waiting):
+                self._waiting.remove(case)
+                self._active.append(case)
+            return case
+
+    def put_back(self, case: WaitingCase, triaged: Finding) -> None:
+        """The case joins the finding that accounts for its failing part, or else waits for its diagnosis."""
+        with self._lock:
+            self._active.remove(case)
+            self._wait_again(case, triaged.part, triaged.cause)
+        self.on_change()
+
+    def take(self) -> WaitingCase | None:
+        """Take out the most urgent case for diagnosis. `file` must follow."""
+        with self._lock:
+            if case := most_urgent(self._waiting, self._active, self._diagnosed.values(), self._turns):
                 self._begin(case)
             return case
+
+    def is_shared(self, case: WaitingCase) -> bool:
+        """Whether the failing part of this case fails in other operators too, so that it is the finding."""
+        seen = case.seen
+        if seen.part is None or has_tag(seen.part.program, Tag.BACKWARD):  # such a kernel cannot be varied
+            return False
+        with self._lock:
+            others = [*(each.seen for each in self._waiting), *self._diagnosed.values()]
+        return any(each.program.ops != seen.program.ops and site(each) == site(seen) for each in others)
 
     def to_avoid(self, case: WaitingCase) -> list[Trigger]:
         """The triggers of other faults, which the shrinking of this case must stay clear of."""
@@ -196,7 +212,7 @@ class FindingSet:
     def file(self, case: WaitingCase, finding: Finding) -> None:
         """Add the diagnosis of a case that was taken."""
         self._merge(case, finding)
-        self._on_change()
+        self.on_change()
 
     def _waits(self, id: str) -> bool:
         return any(case.seen.id == id for case in (*self._waiting, *self._active))
@@ -204,19 +220,28 @@ class FindingSet:
     def _begin(self, case: WaitingCase) -> None:
         self._waiting.remove(case)
         self._active.append(case)
-        self._attempts[case.seen.id] = self._attempts.get(case.seen.id, 0) + 1
+        self._turns[site(case.seen)] += 1
 
-    def _join(self, case: WaitingCase, through_leaves: bool) -> bool:
-        """Count a case for the finding that accounts for it, if there is one."""
-        seen = case.seen
-        tried = self._attempts.get(seen.id, 0) >= _TRIES_WITHIN_LOOSE
-        for name, finding in self._diagnosed.items():
-            whole = tried or Topic.BRIEF in finding.topics
-            trigger = finding.trigger if whole or not finding.trigger else finding.trigger.firm
-            alike = meets(trigger, seen.program, through_leaves) and accounts_for(finding, seen.outcome)
+    def _wait_again(self, case: WaitingCase, part: Part | None, cause: str) -> None:
+        case = replace(case, seen=replace(case.seen, part=part, cause=cause), triaged=True)
+        if not self._join(case, through_leaves=True):
+            self._waiting.append(case)
+
+    def _join(self, case: WaitingCase, through_leaves: bool, among: Collection[str] | None = None) -> bool:
+        """Count a case for the finding that accounts for it, if there is one `among` these ids."""
+        seen, part = case.seen, case.seen.part
+        tried = self._turns[site(seen)] >= _TRIES_WITHIN_LOOSE
+        for name in self._diagnosed if among is None else among:
+            finding = self._diagnosed[name]
             if seen.cause and finding.cause and seen.cause != finding.cause:
                 continue
-            if alike or (through_leaves and spoils(finding, seen.program, self._on_host)):
+            whole = tried or Topic.BRIEF in finding.topics
+            trigger = finding.trigger if whole or not finding.trigger else finding.trigger.firm
+            alike = any(
+                accounts_for(finding, each.outcome) and meets(trigger, each.program, through_leaves)
+                for each in ((part, seen) if part else (seen,))
+            )
+            if alike or (through_leaves and not part and spoils(finding, seen.program, self._on_host)):
                 nodes = tuple(dict.fromkeys((*finding.nodes, *seen.nodes)))
                 self._diagnosed[name] = replace(
                     finding,
@@ -232,11 +257,8 @@ class FindingSet:
         seen = case.seen
         with self._lock:
             self._active.remove(case)
-            if (
-                finding.trigger
-                and not finding.program.earlier
-                and not meets(finding.trigger, seen.program, True)
-            ):
+            covered = (meets(finding.trigger, each, True) for each in _forms(seen, finding))
+            if finding.trigger and not finding.program.earlier and not any(covered):
                 finding = self._split(case, finding)
             else:
                 finding = replace(finding, **self._amended.get(seen.id, {}))
@@ -251,7 +273,12 @@ class FindingSet:
             self._diagnosed[finding.id] = finding
             self._renamed.update(dict.fromkeys({seen.id, *names} - {finding.id}, finding.id))
             self._renamed.pop(finding.id, None)
-            self._waiting = [other for other in self._waiting if not self._join(other, through_leaves=True)]
+            # The other findings have been asked before, but a loose one may take in this site from now on.
+            self._waiting = [
+                other
+                for other in self._waiting
+                if not self._join(other, True, None if site(other.seen) == site(seen) else [finding.id])
+            ]
 
     def _same_as(self, finding: Finding) -> Finding | None:
         for other in self._diagnosed.values():
@@ -272,11 +299,17 @@ class FindingSet:
         if not case.again:
             self._waiting.append(replace(case, again=True))
             return replace(finding, cases=0, nodes=())
-        if finding.trigger and (wider := widened(finding.trigger, case.seen.program)):
-            return replace(finding, trigger=wider)
+        for program in _forms(case.seen, finding):
+            if finding.trigger and (wider := widened(finding.trigger, program)):
+                return replace(finding, trigger=wider)
         return finding.with_note(
             "The case first seen lies outside this trigger, so the fault reaches further than it says."
         )
+
+
+def _forms(seen: Finding, finding: Finding) -> list[Program]:
+    """The case first seen and, if that is known, the part of it that fails alone."""
+    return [seen.program, finding.part.program] if finding.part else [seen.program]
 
 
 def _at_its_nodes(seen: Finding, finding: Finding) -> bool:

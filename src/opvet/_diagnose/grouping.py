@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 
 from .._judge import Verdict
 from .._program import GRADIENT
+from . import waiting
 from .finding import Finding, Topic
 from .harm import oddities
 from .links import follows_from, has_pattern, shared_evidence
@@ -48,8 +49,12 @@ class Links:
             evidence.setdefault(one, {}).setdefault(other, why)
         placed: dict[str, Finding] = {}
         by_cause: dict[str, str] = {}
+        by_triage: dict[Hashable, str] = {}  # a trigger tells more, so only findings without one count
         for finding in sorted(findings, key=lambda each: _standing(each, each.id in explained)):
             own = evidence.get(finding.id, {})
+            triaged = None if finding.trigger else waiting.evidence(finding)
+            if triaged and by_triage.setdefault(triaged, finding.id) != finding.id:
+                own = {by_triage[triaged]: "the same step fails alone", **own}
             if finding.cause in by_cause:
                 own = {by_cause[finding.cause]: "the same cause"}
             linked = next((placed[name] for name in placed if name in own), None)

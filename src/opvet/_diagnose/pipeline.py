@@ -11,17 +11,16 @@ from typing import Any, Protocol
 from .._backends.check import Checker
 from .._dialects import isolation
 from .._errors import OutOfTime, UsageError, first_line
-from .._judge import Symptom, Verdict
-from .._program import Program
+from .._judge import Symptom
+from .._program import GRADIENT, Program
 from .._program.giant import is_giant
 from .._program.trigger import Trigger
 from . import control, converter, patterns, switches
 from .budget import time_limit
 from .cached_checker import CachedChecker, StageOver
 from .causes import cured_cause, shown_cause
-from .copies import copies
 from .explain import explain
-from .finding import Finding, Topic
+from .finding import Finding, Part, Topic
 from .giant import explain_giant
 from .identity import identify, sole_operator
 from .links import core
@@ -32,6 +31,7 @@ from .shrink import shrink, shrink_briefly
 from .signature import FailureSignature
 from .spellings import by_rank
 from .steps import failing_step
+from .triage import failing_copy, triage
 
 _SHRINKING, _EXPLAINING = 0.55, 0.85  # the share of the time by which each must end
 _BRIEF_SECONDS = 4.0
@@ -53,20 +53,16 @@ def _with_explicit_padding(cached: CachedChecker, found: Recurrence) -> Recurren
     return found
 
 
-def _as_a_copy(cached: CachedChecker, found: Recurrence) -> Recurrence:
-    """If a plain copy of an operand is wrong already, that copy is the fault, and not the operator."""
-    for program in copies(found.program) if found.outcome.verdict is Verdict.WRONG else ():
-        if outcome := failure(cached, program, FailureSignature(Verdict.WRONG, Symptom.VALUES)):
-            return replace(found, program=program, outcome=outcome)
-    return found
-
-
-def _as_a_step(cached: CachedChecker, found: Recurrence) -> Recurrence:
-    """If one of a composite's kernels fails alone, that kernel is the fault, whichever operator calls it."""
+def _where_it_lies(cached: CachedChecker, found: Recurrence) -> Recurrence | None:
+    """A copy of an operand, or one of a composite's kernels, that is at fault in place of the operator."""
+    if copy := failing_copy(cached, found.program, found.outcome):
+        return Recurrence(*copy, found.rate)
     step = failing_step(cached, found.program, found.outcome)
-    if step is None or not step.is_one_of_several:
-        return found
-    return replace(found, program=by_rank(step.program), outcome=step.outcome)
+    if step is None or not step.is_one_of_several or GRADIENT in found.program.ops:
+        return None
+    if step.program.earlier:  # only a new process tells whether it needs that call
+        return recur(cached, by_rank(step.program), step.outcome, ())
+    return Recurrence(by_rank(step.program), step.outcome, found.rate)
 
 
 class DiagnosisLike(Protocol):
@@ -105,7 +101,11 @@ class Diagnosis:
         one_fault: bool = False,
         steady: bool = False,
         cures: Sequence[Mapping[str, str]] = (),
+        by_part: bool = False,
+        triage_only: bool = False,
     ) -> None:
+        self._by_part = by_part  # begin with `seen.part`, which fails in other operators too
+        self._triage_only = triage_only  # only look for that part
         self._cures = cures  # of other findings; if one cures this case too, its diagnosis is kept short
         self._one_fault = one_fault  # the trigger is to cover the case first seen, whatever the evidence
         self._finding = seen
@@ -128,6 +128,12 @@ class Diagnosis:
 
     def _run(self, seconds: float) -> None:
         cached, started = self._cached, time.monotonic()
+        if self._triage_only:
+            cached.until = started + _SHRINKING * seconds
+            with contextlib.suppress(StageOver):
+                part, cause = triage(cached, self._finding, self._history)
+                self._learn(part=part, cause=self._finding.cause or cause)
+            return
         if name := cached.checker.backend.converter:
             self.note(converter.unknown_step(name), Topic.CONVERTER)
         if is_giant(self._finding.program):
@@ -178,19 +184,25 @@ class Diagnosis:
     def _shrink(self) -> bool:
         """False if the fault cannot be made to show again."""
         cached, seen = self._cached, self._finding
-        found = recur(cached, seen.program, seen.outcome, self._history)
+        part = seen.part if self._by_part else None
+        moved = part and recur(cached, part.program, part.outcome, ())
+        found = moved or recur(cached, seen.program, seen.outcome, self._history)
         if found is None:
             self.note(NOT_AGAIN, Topic.NOT_AGAIN)
             return False
         self._learn(program=found.program, outcome=found.outcome, rate=found.rate)
+        if not found.program.earlier:
+            cached.expect_rate(found.rate)
+            found = _with_explicit_padding(cached, found)
+            # In a model, each faulty node needs a remedy of its own.
+            if not (moved or seen.nodes or self._one_fault) and (moved := _where_it_lies(cached, found)):
+                found = moved
+                self._learn(part=seen.part or Part.of(found.program, found.outcome))
+        if moved:
+            self._learn(program=found.program, outcome=found.outcome, met_in=sole_operator(seen.program))
         if found.program.earlier:
             self._shrink_with_earlier(found)
             return True
-        cached.expect_rate(found.rate)
-        found = _with_explicit_padding(cached, found)
-        if not (seen.nodes or self._one_fault):  # in a model, each faulty node needs a remedy of its own
-            found = _as_a_step(cached, _as_a_copy(cached, found))
-            self._learn(met_in=sole_operator(seen.program))
         search = self._search = Search(cached, found.program, found.outcome, self._known)
         shrink(search)
         rate = failure_rate(cached, search.best, FailureSignature.of(search.outcome))
@@ -228,9 +240,9 @@ class Diagnosis:
         self._learn(cause=shown_cause(program, search.outcome) or self._finding.cause)
         if program.earlier:
             return
-        self._learn(cause=cured_cause(cached, program) or self._finding.cause)
+        self._learn(cause=cured_cause(cached, program, search.outcome) or self._finding.cause)
         if step := failing_step(cached, program, search.outcome):
-            self._learn(step=None if program.private else step.program)
+            self._learn(step=None if program.private else replace(step.program, earlier=()))
 
     def _explain(self, search: Search) -> None:
         found = explain(

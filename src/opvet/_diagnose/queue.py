@@ -53,6 +53,7 @@ class DiagnosisResult:
     finding: Finding
     nearby: tuple[str, ...]  # `nearby_triggers` when it began; only at `Pace.REPEATABLE`
     cut_short: bool  # by the end of the run
+    triage_only: bool = False
 
 
 class DiagnosisQueue:
@@ -71,15 +72,18 @@ class DiagnosisQueue:
         frontier: Callable[[], float] | None = None,
         diagnosis: Callable[..., DiagnosisLike] = Diagnosis,
         on_result: Callable[[DiagnosisResult], None] = lambda _: None,
+        triages: bool = False,
     ) -> None:
         """`share` is the part of the time left after the checks that diagnosis may use.
 
         `frontier` gives the place in a plan before which all cases have been checked. With it, cases are
         diagnosed one at a time in the plan's order, so findings do not depend on who checked which case.
         `diagnosis` takes the arguments of `Diagnosis`, and may do the work in another process.
+        If it `triages`, `diagnose_if_due` gives each new case a few quick experiments first.
         """
         self._run, self._findings, self._pace, self._share = run, run.finding_set, pace, share
         self._frontier, self._diagnosis, self._on_result = frontier, diagnosis, on_result
+        self._triages = triages
         self._budgets: dict[Checker, Budget] = {}
         self._early: list[tuple[int, Program, Outcome, Sequence[Program]]] = []  # a heap, by place
         self._done = 0
@@ -115,6 +119,13 @@ class DiagnosisQueue:
         """Diagnose one case if its turn has come, and say whether it had. `idle`: no new cases are left."""
         budget = self._budget(checker)
         if self._frontier is None:
+            if (
+                self._triages
+                and self._findings.awaits_triage
+                and budget.has_time_for_triage(time.monotonic())
+            ):
+                self._triage_next(checker)
+                return True
             serious = self._findings.pending_serious
             due = self._findings.pending and (idle or budget.is_due(time.monotonic(), serious))
             return bool(due) and self.diagnose_next(checker)
@@ -159,6 +170,7 @@ class DiagnosisQueue:
             return
         nearby = nearby_triggers(findings, case.seen.program) if steady else ()
         options = {"one_fault": case.again, "steady": steady, "cures": findings.cures_to_try(case)}
+        options["by_part"] = findings.is_shared(case)
         diagnosis = self._diagnosis(case.seen, case.history, findings.to_avoid(case), checker, **options)
         cut_short = True
         try:
@@ -175,6 +187,22 @@ class DiagnosisQueue:
         """Report the cases whose turn never came, as they were met."""
         while self._admit(math.inf):
             pass
+
+    def _triage_next(self, checker: Checker) -> None:
+        budget, began = self._budget(checker), time.monotonic()
+        if began >= checker.deadline:
+            raise OutOfTime
+        if (case := self._findings.take_for_triage()) is None:  # another thread took it
+            return
+        diagnosis = self._diagnosis(case.seen, case.history, (), checker, triage_only=True)
+        try:
+            run_for(diagnosis, checker, budget.seconds_for(began, False, 1))
+        finally:
+            self._findings.put_back(case, diagnosis.finding)
+            budget.charge_triage(time.monotonic() - began)
+        if diagnosis.finding.part:
+            with self._run.reporting():
+                self._on_result(DiagnosisResult(case.seen, diagnosis.finding, (), False, triage_only=True))
 
     def _admit(self, frontier: float) -> bool:
         """Move the plan's first faulty case to the FindingSet, if all before it have been checked."""

@@ -186,6 +186,12 @@ class Dialect(Protocol):
     def leaves(self, program: Program) -> Program | None:
         """The Program in the operators that have kernels. None if the dialect has no such lower level."""
 
+    def kernel_calls(self, program: Program, on_host: bool) -> list[Program]:
+        """The calls of kernels that a Program makes, each as a Program. `on_host`: see `inner_calls`.
+
+        If it is one such call itself, they are those that its kernel makes.
+        """
+
     def inner_calls(self, program: Program, ops: Collection[str], on_host: bool) -> list[Program]:
         """The calls of `ops` that are made inside the Program's kernels, each as a Program.
 

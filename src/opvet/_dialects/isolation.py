@@ -107,6 +107,17 @@ def release() -> None:
         server.fork.end()
 
 
+@contextlib.contextmanager
+def in_a_spare_fork() -> Iterator[None]:
+    """For calls that may spoil memory. This thread's own fork is kept, with all that it has imported."""
+    kept, _thread.server = _thread.server, None
+    try:
+        yield
+    finally:
+        release()
+        _thread.server = kept
+
+
 def in_fork() -> bool:
     """Whether this process is one of the forks."""
     return _process.channel is not None

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from .._cases.case import CaseKind
-from .._diagnose.finding import Finding
+from .._diagnose.finding import Finding, Part
 from .._errors import UsageError, first_line
 from .._judge import Outcome, Verdict
 from .._judge.outcome import Doubt
@@ -63,6 +63,15 @@ class Diagnosed:
     cut_short: bool = False  # by the end of the run
 
 
+@dataclass(frozen=True, eq=False)
+class Triaged:
+    """What the triage of one case gave."""
+
+    place: int
+    part: Part
+    cause: str = ""
+
+
 @dataclass(frozen=True)
 class Ending:
     """How a run ended. It is the journal's last line, unless the run is resumed."""
@@ -81,6 +90,7 @@ class Contents:
     results: dict[int, CaseResult] = field(default_factory=dict)  # by place
     conditions: list[tuple[str, ...]] = field(default_factory=list)  # of each case that met a new pair
     events: list[Fault | Diagnosed] = field(default_factory=list)
+    triaged: dict[int, Triaged] = field(default_factory=dict)  # by place
     loosened: dict[str, str] = field(default_factory=dict)  # a note for each trigger that proved too wide
     ending: Ending | None = None  # None if the run was killed, or still goes on
     numbered: list[CaseResult] = field(default_factory=list)  # each distinct result, in the file's order
@@ -121,7 +131,7 @@ def carry_over(folder: Path, earlier: Contents, config: SweepConfig) -> Contents
         for line in lines:
             for row in line.get("cases", ()):
                 row[0] -= _OUT_OF_PLAN
-            for event in (*line.get("faults", ()), *filter(None, [line.get("diagnosed")])):
+            for event in (*line.get("faults", ()), *filter(None, map(line.get, ("diagnosed", "triaged")))):
                 event["place"] -= _OUT_OF_PLAN
         replace_file(path, b"".join(map(_line, [_head(config), *lines])))
     rewritten = read(folder)
@@ -142,6 +152,9 @@ def _read_line(line: dict[str, Any], contents: Contents) -> None:
     contents.events += [decoded(entry, Fault) for entry in line.get("faults", ())]
     if "diagnosed" in line:
         contents.events.append(decoded(line["diagnosed"], Diagnosed))
+    if "triaged" in line:
+        triaged = decoded(line["triaged"], Triaged)
+        contents.triaged[triaged.place] = triaged
     contents.loosened |= decoded(line.get("loosened", {}), dict[str, str])
     contents.ending = decoded(line["ending"], Ending) if "ending" in line else None
 
@@ -207,6 +220,10 @@ class Journal:
     def add_diagnosed(self, diagnosed: Diagnosed) -> None:
         with self._writing() as line:
             line["diagnosed"] = encoded(diagnosed)
+
+    def add_triaged(self, triaged: Triaged) -> None:
+        with self._writing() as line:
+            line["triaged"] = encoded(triaged)
 
     def add_loosened(self, finding: str, note: str) -> None:
         with self._writing() as line:

@@ -123,7 +123,7 @@ class KnownFindingSet(FindingSet):
                 self._unsettled.append((suspect, case))
         else:
             return self._add_as_new(case)
-        return self._on_change()
+        return self.on_change()
 
     @property
     def pending(self) -> int:
@@ -162,7 +162,7 @@ class KnownFindingSet(FindingSet):
                 with self._lock:
                     self._unsettled.append(doubt)
                 raise
-        self._on_change()
+        self.on_change()
         return True
 
     @property
@@ -175,7 +175,7 @@ class KnownFindingSet(FindingSet):
         for state, finding in self._known_findings(super().findings):
             if finding.id == id:
                 state.amended.update(fields)
-                return self._on_change()
+                return self.on_change()
         return super().amend(id, **fields)
 
     def is_known(self, finding: Finding, adopted: bool) -> bool:

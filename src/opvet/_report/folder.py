@@ -239,7 +239,7 @@ def _with_variants(lead: FindingRecord, variants: Sequence[FindingRecord]) -> Fi
 
 
 def _essence(finding: Finding) -> tuple[object, ...]:
-    passing = ("cases", "nodes", "reaches_output", "first_seen", "also_seen", "step", "link")
+    passing = ("cases", "nodes", "reaches_output", "first_seen", "also_seen", "step", "part", "link")
     return tuple(value for key, value in vars(finding).items() if key not in passing)
 
 

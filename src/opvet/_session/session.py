@@ -71,7 +71,7 @@ class Session:
         self.started, self.deadline = settings.started, settings.deadline
         self.checkers: list[Checker] = []
         self.target: Target | None = None  # if no worker of this session describes it
-        self._on_host = str(settings.backend) in ("torch", "torch:cpu")
+        self._on_host = settings.backend.is_host
         self._known = self._known_finding_set()
         self.finding_set = self._known or FindingSet(self._findings_changed, on_host=self._on_host)
         self.caselog = CaseLog()

@@ -39,6 +39,7 @@ from .canary import Canary
 from .dealer import Dealer, Placed
 from .journal_replay import JournalReplay
 from .other_values import other_values
+from .paced import Paced
 from .remote_checkers import RemoteDiagnosis, prebuilt, remote_checkers
 from .stats import Checked, SweepStats
 
@@ -172,7 +173,11 @@ class _Sweep:
             frontier=self._frontier if self._counted else None,
             diagnosis=Diagnosis if local else RemoteDiagnosis,
             on_result=self._stats.enter_diagnosis,
+            triages=not self._counted,  # a counted sweep diagnoses every case in full
         )
+        self._writing = Paced(session.finding_set.on_change)
+        if not self._counted:  # there a diagnosis may take minutes, for which no finding should wait
+            session.finding_set.on_change = self._writing
         self._backoff = Backoff()
         self._skipping = TriggerSkipper(session.finding_set)
         self._lock = threading.Lock()
@@ -264,6 +269,8 @@ class _Sweep:
         ahead: deque[Placed] = deque()  # taken from the plan for this checker
         while not self._failed:
             trim_heap_if_due()
+            with self._session.reporting():
+                self._writing.catch_up()
             diagnosed = True
             with self._session.errors.contained(Activity.DIAGNOSING):
                 diagnosed = self._queue.diagnose_if_due(checker, idle=spent)

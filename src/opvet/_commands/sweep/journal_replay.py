@@ -26,6 +26,7 @@ class JournalReplay:
         self._finding_set = finding_set
         self._outcomes: dict[int, Outcome] = {}
         self._diagnoses: list[Diagnosed] = []
+        self._triaged = {place: own for each in journals.values() for place, own in each.triaged.items()}
         self._loosened = {name: note for each in journals.values() for name, note in each.loosened.items()}
         for folder, contents in journals.items():
             with store.reading(folder / JOURNAL_FILE):
@@ -57,6 +58,8 @@ class JournalReplay:
         if isinstance(event, Fault):
             self._outcomes[event.place] = event.outcome
             self._finding_set.add(program, event.outcome)
+            if triaged := self._triaged.get(event.place):
+                self._finding_set.retriage(program, triaged.part, triaged.cause)
         elif self.waits(event.place):
             self._refile(program, event)
 

@@ -15,7 +15,7 @@ from ..._cases.case import SweepCase
 from ..._cases.conditions import conditions_of
 from ..._cases.coverage import SweepCoverage
 from ..._diagnose.queue import DiagnosisResult
-from ..._fleet.journal import CaseResult, Diagnosed, Fault, Journal
+from ..._fleet.journal import CaseResult, Diagnosed, Fault, Journal, Triaged
 from ..._judge import Outcome
 from ..._judge.outcome import Doubt
 from ..._program import Program, Recipe, store
@@ -99,11 +99,18 @@ class SweepStats:
                 fault = self._fault(0, seen.program, seen.outcome)
                 place = -1 - zlib.crc32(fault.case.encode())
                 self._journal.add_cases((), [replace(fault, place=place)])
+        part = finding.part
+        if part and (part.program.private or _has_many_literals(part.program)):
+            part = replace(part, program=anonymous(part.program))
+        if part and result.triage_only:
+            self._journal.add_triaged(Triaged(place, part, finding.cause))
+            return
         first, mismatch = finding.first_seen, finding.first_mismatch
         shown = first and mismatch and mismatch.bad.size <= _MOST_KEPT and not first.private
         kept = replace(
             finding,
             first_seen=None,
+            part=part,
             first_mismatch=mismatch if shown else None,
             also_seen=tuple(anonymous(case) for case in finding.also_seen if case is not first),
         )

@@ -4,7 +4,7 @@ from ..._program import Program, edits
 from ..isolation import isolated
 from .aliases import wrong_alias
 from .flushing import evaluate_flushing
-from .inside import inner_calls, leaves
+from .inside import inner_calls, kernel_calls, leaves
 from .opaque import encode, evaluate
 from .open_results import open_elements
 from .operators.convolution import by_rank
@@ -19,6 +19,7 @@ from .tracing import trace
 evaluate = isolated(evaluate)
 evaluate_flushing = isolated(evaluate_flushing)
 inner_calls = isolated(inner_calls)
+kernel_calls = isolated(kernel_calls)
 leaves = isolated(leaves)
 open_elements = isolated(open_elements)
 second_opinion = isolated(second_opinion)
@@ -38,6 +39,7 @@ __all__ = [
     "has_half_quantised_product",
     "incidental",
     "inner_calls",
+    "kernel_calls",
     "leaves",
     "open_elements",
     "operator",

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..._errors import NoReference
-from ..._program import Program
+from ..._program import Program, edits
 from .arrays import lay_out
 from .interpreter import differentiated
 from .mode import Mode
@@ -19,6 +21,7 @@ from .record import record
 from .source import function_of
 
 _MOST_CALLS = 64
+_MOST_ELEMENTS = 1 << 24  # of all the recorded calls together
 
 
 def leaves(program: Program) -> Program | None:
@@ -44,12 +47,26 @@ def inner_calls(program: Program, ops: Collection[str], on_host: bool) -> list[P
 
     Unless `on_host`, only the kernels that all devices share are looked into.
     """
-    mode = _Inside(ops, on_host)
+    return _recorded(program, _Inside(on_host, lambda op, depth: depth > 0 and op in ops))
+
+
+def kernel_calls(program: Program, on_host: bool) -> list[Program]:
+    """See `Dialect.kernel_calls`."""
+    program = replace(program, earlier=())
+    outer = _recorded(program, _Inside(on_host, lambda op, depth: depth == 0, deepest=0))
+    forms = [[(node.op, node.variant) for node in each.nodes] for each in (program, *outer)]
+    if forms[1:] != forms[:1]:
+        return outer
+    return _recorded(program, _Inside(on_host, lambda op, depth: depth == 1, deepest=1))
+
+
+def _recorded(program: Program, mode: _Inside) -> list[Program]:
     try:
         function = function_of(program)
         gradients = differentiated(program)
         inputs = [
-            lay_out(each).clone().requires_grad_(name in gradients) for name, each in program.inputs.items()
+            (lay_out(each).clone() if each.layout.plain else lay_out(each)).requires_grad_(name in gradients)
+            for name, each in program.inputs.items()
         ]
         with mode:
             function(*inputs)
@@ -68,10 +85,12 @@ def _kernel_to_open(name: str, on_host: bool) -> Any:
 
 
 class _Inside(Mode):
-    def __init__(self, ops: Collection[str], on_host: bool) -> None:
+    """Records the calls that are `wanted`, by their operator and by how many kernels lie round them."""
+
+    def __init__(self, on_host: bool, wanted: Callable[[str, int], bool], deepest: float = math.inf) -> None:
         super().__init__()
         self.calls: list[Program] = []
-        self._ops, self._on_host = ops, on_host
+        self._on_host, self._wanted, self._deepest = on_host, wanted, deepest
         self._depth = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -79,9 +98,10 @@ class _Inside(Mode):
         names = (declared.name for declared in func._schema.arguments)
         if endangers_onednn(func._opname, dict(zip(names, args, strict=False))):
             raise NoReference("it is not safe to run here")
-        if self._depth and f"{func.namespace}.{func._opname}" in self._ops and len(self.calls) < _MOST_CALLS:
-            self.calls.append(record(func, args, kwargs, leaves=True).program)
-        key = _kernel_to_open(func.name(), self._on_host)
+        is_view = func.is_view or torch.Tag.inplace_view in func.tags
+        if self._wanted(f"{func.namespace}.{func._opname}", self._depth) and not is_view:
+            self._record(func, args, kwargs)
+        key = _kernel_to_open(func.name(), self._on_host) if self._depth < self._deepest else None
         # A Python number reaches a kernel as a tensor only by way of the dispatcher.
         numbers = any(
             str(declared.type) == "Tensor" and not isinstance(arg, torch.Tensor)
@@ -95,3 +115,11 @@ class _Inside(Mode):
                 return func._op_dk(key, *args, **kwargs)
         finally:
             self._depth -= 1
+
+    def _record(self, func: Any, args: Any, kwargs: Any) -> None:
+        if len(self.calls) < _MOST_CALLS and sum(call.elements for call in self.calls) < _MOST_ELEMENTS:
+            call = record(func, args, kwargs, leaves=True).program
+            # A later call may write to these operands.
+            kept = {name: replace(each, data=np.array(each.values)) for name, each in call.inputs.items()}
+            if len(call.nodes) == 1:
+                self.calls.append(edits.with_inputs(call, kept))

@@ -39,6 +39,7 @@ __all__ = [
     "incidental",
     "inner_calls",
     "input_names",
+    "kernel_calls",
     "leaves",
     "open_elements",
     "operator",
@@ -88,6 +89,11 @@ def by_rank(program: Program) -> Program:
 
 def leaves(program: Program) -> None:
     """A runtime is given the Program's own nodes."""
+
+
+def kernel_calls(program: Program, on_host: bool) -> list[Program]:
+    """Which kernels a runtime picks cannot be seen."""
+    return []
 
 
 def inner_calls(program: Program, ops: Collection[str], on_host: bool) -> list[Program]:

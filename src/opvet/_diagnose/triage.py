@@ -1,0 +1,75 @@
+"""A few quick experiments that tell where a faulty case fails, long before its turn for a diagnosis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .._judge import Outcome, Symptom, Verdict
+from .._program import Program, Recipe
+from .._program.giant import is_giant
+from .budget import compiles_slowly
+from .cached_checker import CachedChecker
+from .causes import cured_cause, shown_cause
+from .control import float32_verdict
+from .copies import copies
+from .finding import Finding, Part
+from .matching import tidy
+from .passes import nodes
+from .recurrence import failure
+from .search import Search
+from .signature import FailureSignature
+from .spellings import by_rank
+from .steps import MOST_ELEMENTS, failing_step
+from .survey import filled
+
+_ORDINARY = Recipe("uniform", 1, 1, 7)
+
+
+def is_quick(seen: Finding) -> bool:
+    """Whether a case can be run again at little cost: it is of a usual size, and ends no process."""
+    fatal = seen.outcome.symptom in (Symptom.DIED, Symptom.HUNG)
+    program = seen.program
+    return not (fatal or program.same_model or is_giant(program) or program.elements > MOST_ELEMENTS)
+
+
+def triage(cached: CachedChecker, seen: Finding, history: Sequence[Program]) -> tuple[Part, str]:
+    """The smallest part of a case that fails alone, and its `Finding.cause` if one is told."""
+    program, outcome, backend = seen.program, seen.outcome, cached.checker.backend
+    slow = backend.lowers or compiles_slowly(backend)
+    again = outcome if slow else cached.checker.check(program, partly=True, known=outcome)
+    if not again.verdict.faulty:
+        related = tuple(each for each in history if each is not program and each.ops == program.ops)
+        earlier = program.earlier or tuple(replace(each, earlier=()) for each in related[-1:])
+        return Part.of(replace(program, earlier=earlier), outcome, "another run"), ""
+    search = Search(cached, program, again)
+    nodes.keep_wrong_output(search)
+    nodes.cut_nodes(search)
+    program, outcome = failing_copy(cached, search.best, search.outcome) or (search.best, search.outcome)
+    if step := failing_step(cached, program, outcome):
+        program, outcome = step.program, step.outcome
+    cause = cured_cause(cached, program, outcome) or shown_cause(program, outcome)
+    return Part.of(by_rank(program), outcome, "" if slow else _cure(cached, program)), cause
+
+
+def failing_copy(cached: CachedChecker, program: Program, outcome: Outcome) -> tuple[Program, Outcome] | None:
+    """If a plain copy of an operand is wrong already, that copy is the fault, and not the operator."""
+    for copy in copies(program) if outcome.verdict is Verdict.WRONG else ():
+        if found := failure(cached, copy, FailureSignature(Verdict.WRONG, Symptom.VALUES)):
+            return copy, found
+    return None
+
+
+def _cure(cached: CachedChecker, program: Program) -> str:
+    """The first kind of change that makes a case pass, or "". It tells most faults of one kernel apart."""
+
+    def passes(changed: Program) -> bool:
+        return (outcome := cached.outcome(changed)) is not None and outcome.verdict is Verdict.OK
+
+    if not all(each.layout.plain for each in program.inputs.values()) and passes(tidy(program)):
+        return "layout"
+    if float32_verdict(program, cached.checker) is Verdict.OK:
+        return "dtype"
+    if passes(filled(program, _ORDINARY)):
+        return "values"
+    return ""
