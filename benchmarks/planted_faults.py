@@ -176,7 +176,9 @@ def _opinfo_calls() -> Iterator[Callable[[], Any]]:
                 continue
             backward = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
             with contextlib.suppress(Exception):  # some samples need a library that is not installed
-                for sample in op.sample_inputs("cpu", dtype, requires_grad=backward):
+                torch.manual_seed(0)
+                # `sample_inputs` would also search the stack for a running test, which takes far longer.
+                for sample in op.sample_inputs_func(op, "cpu", dtype, backward):
                     for form in (sample, sample.noncontiguous()):
                         for differentiate in (False, True)[: 1 + backward]:
                             yield lambda op=op, form=form, grad=differentiate: call(op, form, grad)

@@ -4,22 +4,21 @@
 
 opvet's side is the default plan's small cases, planned, built, run in the worker and judged, with every check
 on; the CPU time of all its processes counts. So does planning the large cases between them, but not building
-those, since a sweep would go on to check them. Neither side's imports or first calls count: each is warmed up
-on a quarter as many cases first.
+those, since a sweep would go on to check them. OpInfo's large samples are made, but not run. Each side is
+warmed up on a quarter as many cases first, and its imports do not count.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import itertools
 import math
 import os
 import sys
 import time
 import warnings
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import import_module
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -30,43 +29,43 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
+from opvet._cases.building import built_in_fork
 from opvet._cases.case import SweepCase
 from opvet._cases.plan import SweepRequest, plan
 from opvet._dialects.isolation import isolating
 from opvet._program import Program
 from opvet._tuning import collecting_rarely, tune_process
 
-from .cost import cpu_so_far, descendants, measure
+from .cost import cpu_so_far, measure
 
 SMALL = 4096  # elements, of all inputs together
 
 
-def cpu_by_process(children: Iterable[int]) -> Counter[int]:
-    """Nanoseconds of this process and of these others. psutil counts in ticks, which outlast a case."""
-    spent = Counter({os.getpid(): time.process_time_ns()})
-    for pid in children:
-        with contextlib.suppress(OSError):  # it has ended
-            spent[pid] = time.clock_gettime_ns(~pid << 3 | 2)  # `clock_getcpuclockid`
-    return spent
+def if_small(build: Callable[[], Program | None]) -> Program | float | None:
+    """The case, or if it is large, the CPU seconds that building it took in this process."""
+    started, program = time.process_time(), build()
+    return time.process_time() - started if program and program.elements > SMALL else program
 
 
 class SmallCases:
-    """Builds a plan's cases, and keeps apart the time that goes to building the large ones."""
+    """Builds a plan's cases as a sweep does, and keeps apart the time that goes to the large ones."""
 
     def __init__(self, cases: Iterator[SweepCase]) -> None:
         self.cases, self.large, self.seconds_on_large = cases, 0, 0.0
+        self.small: list[Program] = []
 
     def take(self, count: int) -> list[Program]:
-        children = [process.pid for process in descendants()]
-        small: list[Program] = []
-        while len(small) < count:
-            case, before = next(self.cases), cpu_by_process(children)
-            if (program := case.build()) and program.elements > SMALL:
-                self.large += 1
-                self.seconds_on_large += (cpu_by_process(children) - before).total() / 1e9
-            elif program:
-                small.append(program)
-        return small
+        while len(self.small) < count:
+            builds = [partial(if_small, case.build) for case in itertools.islice(self.cases, count)]
+            ready = built_in_fork(builds)
+            for index, build in enumerate(builds):
+                if isinstance(built := ready[index] if index in ready else build(), float):
+                    self.large += 1
+                    self.seconds_on_large += built
+                elif built:
+                    self.small.append(built)
+        taken, self.small = self.small[:count], self.small[count:]
+        return taken
 
 
 def opvet_side(count: int, seed: int) -> str:
@@ -95,14 +94,18 @@ def opvet_side(count: int, seed: int) -> str:
 
 
 def opinfo_side(count: int) -> str:
-    """Each float32 sample against the same call in float64."""
+    """Each small float32 sample against the same call in float64."""
     from torch.testing._internal.common_methods_invocations import op_db
 
     def compared() -> Iterator[bool]:
         for entry in itertools.cycle(entry for entry in op_db if torch.float32 in entry.dtypes):
             try:
-                for sample in itertools.islice(entry.sample_inputs("cpu", torch.float32, set_seed=False), 20):
+                # `sample_inputs` would also search the stack for a running test, which takes far longer.
+                samples = entry.sample_inputs_func(entry, "cpu", torch.float32, False)
+                for sample in itertools.islice(samples, 20):
                     call = (sample.input, *sample.args), sample.kwargs
+                    if sum(each.numel() for each in tree_leaves(call) if torch.is_tensor(each)) > SMALL:
+                        continue
                     wide = tree_map_only(
                         torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, call
                     )

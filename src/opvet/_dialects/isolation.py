@@ -37,6 +37,7 @@ _AFTER_DEADLINE = 5.0  # seconds for a call that starts after the run's deadline
 _MOST_SENT = 1 << 25  # elements; a new fork gets a larger Program sooner, and shares its memory
 _UNFIT = re.compile(r"initialization error|forked subprocess|fork-based")
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
+_NOTHING = Program("", {}, (), ())
 
 
 class _OfThread(threading.local):
@@ -154,6 +155,18 @@ def each(function: Callable[[Program], _T], programs: Sequence[Program]) -> list
         with contextlib.suppress(_NoFork, ForkDied):
             return _call(_each, programs[0], (programs[1:], _Named.of(function)), {}, until)
     return _each(programs[0], programs[1:], function) if programs else []
+
+
+def tried_in_fork(call: Callable[[], _T]) -> _T | None:
+    """Make a pickled call in the fork, where `isolated` ones cost no round trip. None if the fork cannot."""
+    if until := forks.AVAILABLE and _until():
+        with contextlib.suppress(_NoFork, ForkDied):
+            return _call(_make, _NOTHING, ([call],), {}, until)  # in a list, or it would be called back
+    return None
+
+
+def _make(_: Program, calls: Sequence[Callable[[], _T]]) -> _T:
+    return calls[0]()
 
 
 def probe_node(call: Callable[[], object]) -> None:
@@ -357,7 +370,9 @@ def _answer(channel: Channel, program: Program, call: Callable[[], object]) -> N
     _process.unfit = False
     try:
         result = call()
-        shared = None if _is_only_values(result) else program  # looking for its parts is slow
+        shared = (
+            None if _is_only_values(result) or not program.nodes else program
+        )  # looking for parts is slow
         channel.send((_Kind.UNFIT, None) if _process.unfit else (_Kind.RETURN, result), shared)
     except Exception as error:
         channel.send((_Kind.UNFIT if _process.unfit else _Kind.RAISE, _portable(error)))

@@ -18,6 +18,7 @@ from typing import Any
 
 from .._backends import BackendSpec, Description, Worker
 from .._backends.check import Checker, OutOfTime, import_reference
+from .._cases.building import built_in_fork
 from .._custom import unpack_operators
 from .._diagnose.finding import Finding
 from .._diagnose.pipeline import Diagnosis
@@ -129,9 +130,10 @@ class RemoteChecker:
         """Build a sweep's cases, each with its text for the case log. One that fails is left out."""
         built: dict[int, tuple[Program | None, str]] = {}
         with isolation.within(lambda: self._checker.deadline):
+            ready = built_in_fork(builds)
             for index, build in enumerate(builds):
                 with contextlib.suppress(Exception):  # the sweep builds it again, and reports the error
-                    program = build()
+                    program = ready[index] if index in ready else build()
                     built[index] = (program, text_of(program)) if program else (None, "")
         return built
 

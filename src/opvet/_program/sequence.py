@@ -27,7 +27,8 @@ def calls_of(program: Program) -> list[Program]:
     def aligned(call: Program) -> Program:
         own = {name: call.inputs[name] for name in fixed}
         inputs = {n: x if x.constant == fixed[n] else replace(x, constant=fixed[n]) for n, x in own.items()}
-        return replace(call, inputs=inputs, options=program.options)
+        is_same = list(inputs.items()) == list(call.inputs.items()) and call.options == program.options
+        return call if is_same else replace(call, inputs=inputs, options=program.options)
 
     return list(map(aligned, calls))
 

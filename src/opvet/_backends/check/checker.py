@@ -29,6 +29,7 @@ from .subnormals import Subnormals
 from .witness import Witness
 
 _BATCH = 32
+_MOST_AHEAD = 1 << 16  # elements of a call whose reference is computed before its turn
 _FINITE_POISON = 0x41  # an ordinary number in every float type
 _GIANT_ELEMENTS_A_SECOND = {"cpu": 1e7, "device": 4e8}
 _ENDINGS = (OutOfTime, UsageError)  # these end the whole run, not one case
@@ -108,6 +109,8 @@ class Checker(Runner):
                 raise
             except Exception:  # it shows again below, for the one case that causes it
                 pass
+            finally:
+                self._ahead = {}
         fatal: set[object] = set()
         for index, program in enumerate(programs):
             if index not in outcomes and fatal and graph_of(program) in fatal:
@@ -178,7 +181,7 @@ class Checker(Runner):
     def _repeats(self, program: Program) -> Repeats:
         if self._last is None or self._last.program is not program:
             self._last = None  # free its arrays before the next are made
-            self._last = Repeats(program, dialect(program.dialect).evaluate(program))
+            self._last = Repeats(program, self._evaluated(program))
         return self._last
 
     def _check_giant(self, program: Program, tiling: Tiling, options: Mapping[str, str]) -> Outcome:
@@ -199,13 +202,22 @@ class Checker(Runner):
 
     def _expected(self, programs: Sequence[Program]) -> dict[int, Evaluation | Exception]:
         """The reference's answer, by place, for each Program that can share a run with others."""
-        self._time_left()
         plain = {at: each for at, each in enumerate(programs) if not _runs_alone(each)}
-        for program in plain.values():
+        return dict(zip(plain, self._answers(list(plain.values())), strict=True))
+
+    def _answers(self, programs: Sequence[Program]) -> list[Evaluation | Exception]:
+        self._time_left()
+        for program in programs:
             for tensor in program.inputs.values():
                 tensor.values  # noqa: B018  (built once, for the reference and the worker)
-        evaluate = dialect(self.backend.dialect).evaluate
-        return dict(zip(plain, isolation.each(evaluate, list(plain.values())), strict=True))
+        return isolation.each(dialect(self.backend.dialect).evaluate, programs)
+
+    def _evaluate_ahead(self, programs: Sequence[Program]) -> None:
+        """One round trip to the reference serves all calls of the small Programs that have earlier ones."""
+        calls = [call for each in programs if each.earlier for call in (*each.earlier, each)]
+        calls = [call for call in calls if call.elements <= _MOST_AHEAD and not giant.is_giant(call)]
+        answers = zip(calls, self._answers(calls), strict=True)
+        self._ahead = {call: answer for call, answer in answers if isinstance(answer, Evaluation)}
 
     def _check_in_packs(self, programs: Sequence[Program], outcomes: dict[int, Outcome | None]) -> None:
         groups: dict[object, list[tuple[int, Evaluation]]] = {}
@@ -235,6 +247,7 @@ class Checker(Runner):
             waiting.clear()
 
         answers = self._expected(programs)
+        self._evaluate_ahead(programs)
         for place, program in enumerate(programs):
             expected = answers.get(place)
             if isinstance(expected, Evaluation):

@@ -55,6 +55,7 @@ class Runner:
         self._before_break: list[Program] = []  # the history of the last process that broke
         self._reruns = 0  # of the current case, after lost connections
         self._spare: Worker | None = None  # started ahead, for the next restart
+        self._ahead: Mapping[Program, Evaluation] = {}  # the reference's results, computed with a batch's
 
     def close(self) -> None:
         for worker in (self.worker, self._spare):
@@ -140,13 +141,16 @@ class Runner:
             return self._run_calls(calls, expected, settings)
         is_used, cuts = bool(self.ops_run), self.worker.cuts
         for earlier in program.earlier:
-            self._run(earlier, dialect(earlier.dialect).evaluate(earlier), settings)
+            self._run(earlier, self._evaluated(earlier), settings)
         reply = self._send(self._prepare(program, expected, settings, case), longer)
         if self.worker.cuts > cuts and (program.earlier or (reply.status is ReplyStatus.HUNG and not case)):
             return self._after_cut(lambda: self._run(program, expected, settings, case, longer))
         if reply.spoilt and is_used and not (case and case.get("reuse")):
             return self._blamed(program, reply, lambda: self._run(program, expected, settings, case, longer))
         return reply
+
+    def _evaluated(self, program: Program) -> Evaluation:
+        return self._ahead.get(program) or dialect(program.dialect).evaluate(program)
 
     def _send(self, case: Prepared, longer: float = 0) -> Reply:
         """Run one case. If an error leaves the device broken, the next gets a new process."""
@@ -208,7 +212,7 @@ class Runner:
     def _run_calls(self, calls: Sequence[Program], last: Evaluation, settings: RunSettings | None) -> Reply:
         """Make these calls on one loaded model, and give the reply to the last."""
         own = dialect(calls[0].dialect)
-        expected = [*map(own.evaluate, calls[:-1]), last]
+        expected = [*map(self._evaluated, calls[:-1]), last]
         for place, case in enumerate(own.encode_calls(calls, expected)):
             more = place + 1 < len(calls)
             reply = self._run(

@@ -5,6 +5,7 @@ The device only copies and makes views. All comparing is done here, on the host.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -132,7 +133,7 @@ class Placed:
             self.tensor = self._block
         else:
             if self._strides is None:
-                self._strides = [int(np.prod(values.shape[axis + 1 :])) for axis in range(values.ndim)]
+                self._strides = [math.prod(values.shape[axis + 1 :]) for axis in range(values.ndim)]
             span = 1 + sum(max(extent - 1, 0) * stride for extent, stride in zip(values.shape, self._strides))
             filler = poison & 1 if values.dtype == np.bool_ else poison
             size = (self._offset + span + _BAND) * values.itemsize

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from ... import _models as models
 from ..._backends import Description, Worker
@@ -304,11 +305,12 @@ class _Sweep:
         return batch
 
     def _next(self, checker: Checker, count: int) -> list[Placed]:
-        """The plan's next case, or up to `count` of them if the checker's process is to build them."""
+        """The plan's next case, or up to `count` of them if another process is to build them."""
         with self._lock:
-            if self._dealer is None:
+            if not self._plan.portable:
                 return [found] if (found := self._draw()) else []
-            dealt = self._dealer.deal(checker, count)
+            drawn = islice(iter(self._draw, None), count)
+            dealt = self._dealer.deal(checker, count) if self._dealer else list(drawn)
         return prebuilt(checker, dealt) if dealt else []
 
     def _draw(self) -> Placed | None:

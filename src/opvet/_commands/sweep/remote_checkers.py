@@ -6,12 +6,12 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, cast
 
 from ..._backends import BackendSpec, Description, Worker
 from ..._backends.check import Checker, OutOfTime, import_reference
+from ..._cases.building import already_built, built_in_fork
 from ..._diagnose.finding import Finding
 from ..._fleet.cluster import Cluster, Vacant
 from ..._fleet.driver import Driver, joined
@@ -129,20 +129,19 @@ class _RemoteChecker(Checker):
 
 
 def prebuilt(checker: Checker, cases: Sequence[Placed]) -> list[Placed]:
-    """The same cases, built in a remote checker's process, so that their own `build` costs nothing here."""
-    assert isinstance(checker, _RemoteChecker)
+    """The same cases, built in a remote checker's process or else in the reference's fork."""
     ready = list(cases)
+    if not isinstance(checker, _RemoteChecker):
+        for index, program in built_in_fork([case.build for _, case in cases]).items():
+            ready[index] = cases[index][0], already_built(cases[index][1], program)
+        return ready
     with contextlib.suppress(Unanswered):
         for index, (program, text) in checker.call("build", [case.build for _, case in cases]).items():
             place, case = cases[index]
-            ready[index] = place, replace(case, build=partial(_given, program))
+            ready[index] = place, already_built(case, program)
             if program:
                 checker.session.caselog.texts[program] = text
     return ready
-
-
-def _given(program: Program | None) -> Program | None:
-    return program
 
 
 class RemoteDiagnosis:

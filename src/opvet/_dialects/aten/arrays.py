@@ -68,9 +68,12 @@ def lay_out(tensor: Tensor) -> torch.Tensor:
     span = 1 + sum(max(extent - 1, 0) * stride for extent, stride in zip(tensor.shape, strides, strict=True))
     # Room for a stock kernel that ignores the strides, so that it reads nothing of opvet's own.
     storage = torch.zeros(layout.offset + max(span, tensor.size), dtype=values.dtype)
-    first = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)
     view = storage.as_strided(tensor.shape, strides, layout.offset)
-    view[first] = values[first]
+    if layout.broadcast:
+        first = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)
+        view[first] = values[first]
+    else:
+        view.copy_(values)
     return view.detach()
 
 

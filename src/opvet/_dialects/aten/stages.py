@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 from collections.abc import Mapping
 from functools import cache
@@ -121,7 +122,9 @@ class Stages(Mode):
         return number * self._noise.factors((), self.stored_error).item()
 
     def _operand(self, call: Node, key: str, traits: Trait, terms: int) -> Any:
-        noise, dtype, name, arg = self._noise, self._dtype, registry.stem(call.op), call.args[key]
+        if not isinstance(arg := call.args[key], float) and next(tensors_in(arg), None) is None:
+            return arg
+        noise, dtype, name = self._noise, self._dtype, registry.stem(call.op)
         is_number = isinstance(arg, float) or (
             torch.is_tensor(arg) and not arg.dim() and arg.is_floating_point()
         )
@@ -311,4 +314,4 @@ def _is_one(arg: Any) -> bool:
 
 
 def _has_nan(result: Any) -> bool:
-    return isinstance(result, torch.Tensor) and is_float(result.dtype) and bool(result.sum().isnan())
+    return isinstance(result, torch.Tensor) and is_float(result.dtype) and cmath.isnan(result.sum().item())
