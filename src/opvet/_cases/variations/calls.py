@@ -133,9 +133,15 @@ def _with_other_attributes(program: Program, rng: random.Random) -> list[Program
 
 
 def _after(program: Program, earlier: Program | None) -> Program | None:
-    if earlier is None or program.earlier or program.elements > MOST_ELEMENTS or not outline_of(earlier):
+    if earlier is None or program.earlier or program.elements > MOST_ELEMENTS:
         return None
-    return replace(program, earlier=(earlier,))
+    # With other values in its free inputs, a call is as valid as the case itself, which is checked later.
+    is_valid = preconditions.divides_safely if _form(earlier) == _form(program) else outline_of
+    return replace(program, earlier=(earlier,)) if is_valid(earlier) else None
+
+
+def _form(program: Program) -> object:
+    return program.nodes, [(each.shape, each.dtype, each.layout) for each in program.inputs.values()]
 
 
 def repeated(program: Program, rng: random.Random) -> Program | None:
