@@ -140,3 +140,40 @@ def test_the_first_giant_cases_have_backward_passes_inner_axes_and_rare_operator
     assert sum("leading" not in case.label for case in cases) > 80
     assert sum(case.ops[0] not in described for case in cases) > 50
     assert {"aten.layer_norm", "aten.cummax", "aten.upsample_nearest1d"} <= {case.ops[0] for case in cases}
+
+
+def test_a_long_search_has_its_extremes_in_the_last_tile():
+    long = [each.inputs["x"] for each in of_operator("ArgMax", 40) if max(each.inputs["x"].shape) > 2**16]
+    places = [np.abs(x.values).argmax(int(np.argmax(x.shape))).min() for x in long if x.dtype == "float32"]
+    assert max(places) >= 2**16 - 1
+
+
+def test_attention_soon_gets_its_operands_as_a_model_gives_them():
+    programs = of_operator("aten.scaled_dot_product_attention", 60, "aten")
+    as_in_models = [each for each in programs if each.inputs["q"].layout.order == (0, 2, 1, 3)]
+    assert len(as_in_models) > 1
+    assert sum(each.nodes[0].args["is_causal"] for each in programs) > 5
+
+
+def test_many_products_have_several_extents_past_a_tile():
+    shapes = [{*each.inputs["a"].shape, *each.inputs["b"].shape} for each in of_operator("Gemm", 60)]
+    assert sum(sum(extent > 16 for extent in shape) > 1 for shape in shapes) > 6
+
+
+def test_a_normalisation_in_half_precision_has_squares_that_leave_the_range():
+    inputs = [each.inputs["x"] for each in of_operator("LayerNormalization", 60)]
+    assert any(x.dtype == "float16" and x.size and np.abs(x.values).max() > 256 for x in inputs)
+
+
+def test_a_kernel_gets_more_cases_than_a_formula_of_other_operators():
+    programs = [record(call, [torch.ones(3, 4)]).program for call in (torch.fliplr, torch.logit)]
+    samples = [BorrowedSample(each.ops[0], "float32", (), lambda each=each: each) for each in programs]
+    ops = [case.ops[0] for case in islice(rounds.cases(Selection("aten"), [samples], "test"), 60)]
+    assert ops.count("aten.logit") > 2 * ops.count("aten.fliplr") > 0
+
+
+def test_a_number_that_the_samples_leave_alone_is_changed():
+    program = record(torch.ops.aten.huber_loss, [torch.ones(3), torch.zeros(3)]).program
+    sample = BorrowedSample("aten.huber_loss", "float32", (), lambda: program)
+    calls = built(rounds.cases(Selection("aten"), [[sample]], "test"), 30)
+    assert len({each.nodes[0].args.get("delta", 1.0) for each in calls}) > 1

@@ -189,9 +189,10 @@ def _on_each_role(extents: Sequence[int]) -> Aims:
     """Aims that give each of these extents to each role in turn."""
 
     def aims(form: Form, dtypes: Sequence[str], rng: random.Random) -> Iterator[Aim]:
+        values = "growing" if "growing" in form.data.first else ""  # the last elements must matter
         for extent, (name, role) in product(extents, form.roles.items()):
             if role.least <= extent <= role.most:
-                yield Aim({name: extent})
+                yield Aim({name: extent}, value_class=values)
 
     return aims
 

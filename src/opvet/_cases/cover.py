@@ -28,7 +28,7 @@ from .form import Family, Form
 from .paired import PairedAims
 from .points import draw
 from .schedule import interleave
-from .variations import Variation, variations
+from .variations import Variation, calls, variations
 
 _MOST_WORK = 1 << 25
 _ATTEMPTS = 5
@@ -40,7 +40,8 @@ _PAIRED_SHARE = 3.2  # of a form's weight, beside the shares of the strategies
 _BACKWARD_WORK = 3  # its forward pass runs once to build the case, and again in each run
 _VARIATION_SHARE = 0.02  # of a form's weight, for a variation of weight 1
 _USE = 0.65  # the power of a form's weight; an operator that is used less was also tested less by others
-_TWINS_AT = 2  # the case of each forward design that is sure to follow near-identical calls
+# By their numbers, the cases of each forward design that are sure to follow earlier calls.
+_AFTER_OTHERS = {2: calls.after_a_near_twin, 5: calls.repeated}
 _SATURATION = 400  # cases of one form, after which the next is worth half as much
 
 
@@ -161,8 +162,8 @@ def _paired_stream(subject: _SelectedForm, kernel: Variation | None) -> Iterator
         work, program = _written(form, point)
         work *= _BACKWARD_WORK if kernel and kernel.kind is CaseKind.BACKWARD else 1
         views = factors.layout_changes(design, program, kernel, family.usual_views)
-        twins = done == _TWINS_AT and not kernel
-        changes = [*views, *factors.extra_changes(design, form.dialect, family.without, twins)]
+        sure = None if kernel else _AFTER_OTHERS.get(done)
+        changes = [*views, *factors.extra_changes(design, form.dialect, family.without, sure)]
         aims.end_case(aim.value_class)
         misses = misses + 1 if kernel and not factors.has_kernel(kernel, program) else 0
         if misses or work > _MOST_PAIRED_WORK:

@@ -13,7 +13,7 @@ from .._program import Program, dtypes
 from .case import CaseKind, Change
 from .design import Design
 from .form import USUAL_VIEWS
-from .variations import Variation, calls, layouts, preconditions, variations
+from .variations import Variation, layouts, preconditions, variations
 
 Level = TypeVar("Level")
 
@@ -144,16 +144,16 @@ def layout_changes(
 
 
 def extra_changes(
-    design: Design, dialect: str, without: frozenset[CaseKind] = frozenset(), twins: bool = False
+    design: Design, dialect: str, without: frozenset[CaseKind] = frozenset(), sure: Change | None = None
 ) -> list[tuple[str, Change]]:
     """Choose an older opset, constant operands, dynamic shapes or earlier calls, each now and then.
 
-    With `twins`, near-identical calls come first in any case.
+    The change `sure` is chosen in any case.
     """
     chosen = []
     for kind, chances in _extras(dialect, without):
-        sure = [each for each in chances if each and each.change is calls.after_a_near_twin] if twins else []
-        chosen.append(design.choose(kind, dict.fromkeys(sure, 1.0) if sure else chances))
+        forced = {each: 1.0 for each in chances if each and each.change is sure} if sure else None
+        chosen.append(design.choose(kind, forced or chances))
     return [(variation.label, variation) for variation in chosen if variation]
 
 

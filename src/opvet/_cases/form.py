@@ -59,11 +59,14 @@ class Data:
     averages: bool = False  # the result is in range even if the plain sum is not
 
 
-MOVED = Data(avoid=MAGNITUDES | {"halves", "tiny", "all positive", "constant", "huge"})
+MOVED = Data(avoid=MAGNITUDES | {"halves", "tiny", "all positive", "constant", "huge", "growing"})
 MAPPED = Data((ASSORTED, ORDINARY), first=("every kind", "all widths"))
-SELECTED = Data(first=("all negative", "ties", "nan", "mostly -inf", "all widths"))
+SELECTED = Data(first=("all negative", "nan", "growing", "ties", "mostly -inf", "all widths"))
 SUMMED = Data(
-    (SIGNS, ORDINARY), OVERFLOWING - {"past 2^24", "past 2^53"} | {"subnormal"}, ("past 2^24",), sums=True
+    (SIGNS, ORDINARY),
+    OVERFLOWING - {"past 2^24", "past 2^53"} | {"subnormal"},
+    ("past 2^24", "past 2^53"),
+    sums=True,
 )
 # A transform (FFT, Winograd) or a tap of weight 0 may spread one NaN over its neighbours.
 FILTERED = Data((SIGNS, ORDINARY), OVERFLOWING | NON_FINITE | {"subnormal"}, sums=True)

@@ -22,7 +22,7 @@ _LATER_ROLE = 0.8
 _LEAST_FILLED = 9
 _FEW = {size: SIZES[size] for size in ("small", "one", "a tile and a part")}
 _SELDOM = 0.72  # the chance that such an attribute keeps its default outright
-_DOUBLE = 0.3  # the chance of float64, which few models use
+_LESS_USED = {"float64": 0.3, "int32": 0.45, "uint8": 0.3, "int8": 0.25, "int16": 0.2}  # dtypes' chances
 _DENSER = 1.8  # than `Form.off_default`, since an attribute that is free may still get its default
 
 
@@ -36,8 +36,7 @@ class PairedAims:
         self._form, self._design, self._long = form, design, long
         self._backward = backward = kernel is CaseKind.BACKWARD
         self.dtypes = by_rank(dtype for dtype in types if dtypes.is_float(dtype) or not backward)
-        if "float64" in list(self.dtypes)[1:]:
-            self.dtypes["float64"] = _DOUBLE
+        self.dtypes |= {dtype: _LESS_USED[dtype] for dtype in list(self.dtypes)[1:] if dtype in _LESS_USED}
         # A backward case replaces the values by distinct ones of the same range.
         self._ordinary = 0.85 if backward else 0.6 if kernel else 0.35
         self._classes = {

@@ -97,6 +97,12 @@ def _distinct(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     return recipe.low + (recipe.high - recipe.low) * (ranks + random.uniform(0.15, 0.35)) / max(size, 1)
 
 
+def _growing(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Ordinary data in the order of its magnitude, so that each axis has both extremes near its end."""
+    values = np.asarray(_normal(recipe, shape, dtype)).reshape(-1)
+    return values[np.argsort(np.abs(values), kind="stable")].reshape(shape)
+
+
 def _ramp(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     """From `low` upwards, in steps of `high`."""
     return (recipe.low + recipe.high * np.arange(math.prod(shape))).reshape(shape)
@@ -205,6 +211,7 @@ KINDS: dict[str, Callable[[Recipe, tuple[int, ...], str], np.ndarray]] = {
     "spread": _spread,
     "halves": _halves,
     "distinct": _distinct,
+    "growing": _growing,
     "ramp": _ramp,
     "permutation": _permutation,
     "latin": _latin,
@@ -271,6 +278,8 @@ def _float_classes(dtype: str) -> dict[str, Recipe]:
         "mostly -inf": Recipe("masked", 0, 0, 0.9),
         "mostly +inf": Recipe("overflowed", 0, 0, 0.9),
         "every kind": Recipe("every kind"),
+        # A search for an extreme that skips the last tile is right on nearly all other data.
+        "growing": Recipe("growing"),
         # Activations of real models reach these, and float16 cannot hold their squares.
         **({"large squares": Recipe("spread", 0, 200, 900)} if dtype == "float16" else {}),
     }

@@ -308,6 +308,17 @@ def test_only_a_cubic_s_weight_may_turn_an_infinity_round(mode, faulty):
     assert verdict_of(sample, operands, -sample(*operands)).faulty == faulty
 
 
+@pytest.mark.parametrize("factor, faulty", [(1, False), (1.001, True)])
+def test_a_cubic_s_weight_near_zero_cancels_in_the_gradient_too(factor, faulty):
+    def gradient(x, grid, incoming):
+        return torch.autograd.grad(F.grid_sample(x, grid, "bicubic", align_corners=True), x, incoming)
+
+    random = torch.Generator().manual_seed(0)
+    grid = torch.rand(400, 2, 1, 2, generator=random) * 2 - 1
+    operands = [torch.ones(400, 1, 2, 32, requires_grad=True), grid, torch.ones(400, 1, 2, 1)]
+    assert verdict_of(gradient, operands, gradient(*operands)[0] * factor).faulty == faulty
+
+
 @pytest.mark.parametrize("batch", [(), (1,)])
 def test_a_filter_of_one_tap_may_go_through_an_fft(batch):
     x, weight = torch.full((*batch, 1, 1, 1), -1.4), torch.ones(1, 1, 1, 1)

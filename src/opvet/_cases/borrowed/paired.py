@@ -13,7 +13,7 @@ from ..case import CaseKind, Change, Selection, SweepCase
 from ..design import Design
 from ..factors import HIDING, LONG, SIZES, by_rank
 from ..schedule import interleave
-from ..variations import Variation, calls, extents, operands, preconditions
+from ..variations import Variation, calls, extents, numbers, operands, preconditions
 from .sample import BorrowedSample, features
 
 _LIKELY_DTYPES = {"float32": 1, "float16": 1, "bfloat16": 0.8, "int64": 0.8, "int32": 0.6, "uint8": 0.6}
@@ -83,6 +83,7 @@ class _Subject:
             calls.along_another_axis: calls.along_another_axis(program, random.Random(0)) is not None,
             operands.with_a_broadcast_operand: several and preconditions.maps_elements(program),
             operands.with_mixed_dtypes: mixes,
+            numbers.with_another_number: bool(numbers.real_attributes(program)),
         }
         return {change.__name__.replace("_", " "): change for change, may in possible.items() if may}
 

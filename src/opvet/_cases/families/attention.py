@@ -14,7 +14,7 @@ _ROLES = {
     "keys": Role((2, 12)),
     "queries": Role((2, 9)),
     "head_size": Role((4, 8), most=2049),
-    "heads": Role((1, 3)),
+    "heads": Role((2, 3)),
     "batch": BATCH,
 }
 # Each of these has kernels of its own, and so is a form with its share of the operator's weight.

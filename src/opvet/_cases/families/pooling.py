@@ -12,7 +12,7 @@ from ..draft import Draft
 from ..form import BATCH, FILTERED, FLOATS, NORMALISED, SELECTED, Family, Form, Role, Seldom, per_axis
 from .axes import at_least, spatial, spatial_roles
 
-_MAXIMUM = replace(SELECTED, first=("all negative", "ties", "masked", "nan", "mostly -inf"))
+_MAXIMUM = replace(SELECTED, first=("all negative", "nan", "ties", "masked", "mostly -inf"))
 
 
 def _image(draft: Draft, extents: tuple[int, ...]) -> Ref:

@@ -40,7 +40,7 @@ _WIDE = ("float32", "int64", "float16", "int32", "bfloat16", "float64")
 
 _RANKED = replace(SELECTED, usual=(ORDINARY, TIES))
 _FLAGS = Data((Recipe("zeros", 0, 0, 0.9), Recipe("zeros", 0, 0, 0.02)), MAGNITUDES)
-_SQUARED = replace(SUMMED, first=("all negative", "past 2^24"))
+_SQUARED = replace(SUMMED, first=("all negative", *SUMMED.first))
 _NORM = with_large_squares(replace(_SQUARED, averages=True))
 _MEAN = replace(SUMMED, averages=True)
 # A long product stays in range only if its factors are ±1.
@@ -133,7 +133,7 @@ def _aten_forms() -> Iterator[Form]:
     norms = _AXES | {"ord": (None, 2, 1, math.inf, 0, -math.inf)}
     long = ALONG | {"length": Role((4, 17), least=3)}
     summed = replace(
-        SUMMED, first=("all positive", *SUMMED.first, "past 2^53")
+        SUMMED, first=("all positive", *SUMMED.first)
     )  # no cancellation, so a narrow accumulator shows
     mean, spread = replace(summed, averages=True), replace(NORMALISED, averages=True)
     yield Form("aten.sum.dim_IntList", _over_axes(), _MAY_BE_EMPTY, _AXES | widened, EVERY_DTYPE, summed, 10)

@@ -14,7 +14,9 @@ from ..infinities import lost_images, spread_within
 from ..registry import Args, declare
 from ..schema import AtenSignature
 
-_BICUBIC = 2  # a sampler's `interpolation_mode`
+_NEAREST, _BICUBIC = 1, 2  # a sampler's `interpolation_mode`
+_BORDER = 1  # its `padding_mode`
+_CUBIC_TERM = 3  # the constant term in the weight of an outer tap
 
 
 def _interpolation_spread(call: AtenCall, cubic: bool = False) -> torch.Tensor:
@@ -53,10 +55,30 @@ _cubic("upsample_bicubic2d")
 _cubic("_upsample_bicubic2d_aa _upsample_lanczos2d_aa", meaning=_antialiased)
 declare("*upsample_*_backward", Trait.SCATTERED)
 declare(
-    "*upsample_*linear*_backward *upsample_bicubic*_backward grid_sampler_?d_backward",
+    "*upsample_*linear*_backward *upsample_bicubic*_backward grid_sampler_3d_backward",
     Trait.SCATTERED,
     interpolates=True,
 )
+
+
+def _cubic_terms(args: Args) -> torch.Tensor:
+    """What cancels in an image's gradient: a cubic weight near 0 is a polynomial whose terms are not."""
+    image = args["input"]
+    if args["interpolation_mode"] != _BICUBIC or not image.numel():
+        return torch.zeros_like(image)
+    nearest = torch.ops.aten.grid_sampler_2d_backward(
+        args["grad_output"].abs(),
+        image,
+        args["grid"],
+        _NEAREST,
+        args["padding_mode"] or _BORDER,
+        args["align_corners"],
+        (True, False),
+    )[0]
+    return _CUBIC_TERM * torch.nn.functional.max_pool2d(nearest, 5, 1, 2)
+
+
+declare("grid_sampler_2d_backward", Trait.SCATTERED, interpolates=True, cancels=_cubic_terms)
 
 
 def _lost(call: AtenCall) -> torch.Tensor:
