@@ -106,6 +106,16 @@ def test_a_finding_is_not_fixed_while_a_variant_fails(run, tmp_path):
     assert whole.ok and [change.status for change in diff(run.folder, whole.folder).changes] == ["fixed"]
 
 
+def test_a_further_variant_is_new_only_where_the_first_run_passed(run, tmp_path):
+    product = saved(tmp_path, "(int64[3] a) => (int64[3] y) <int64 one = {1}> { y = Mul(a, one) }")
+    preload = faults(tmp_path, "Mul")
+    unmet = opvet.verify(product, {"a": OPERANDS["a"] ** OPERANDS["b"]}, preload=preload, out=tmp_path / "a")
+    passed = opvet.verify(run.folder.parent / "model.onnx", OPERANDS, preload=preload, out=tmp_path / "b")
+    assert [each.ops for first in (unmet, passed) for each in first.findings] == [("Mul",)] * 2
+    assert [change.status for change in diff(unmet.folder, run.folder).changes] == ["persisting"]
+    assert [change.status for change in diff(passed.folder, run.folder).changes] == ["new"]
+
+
 @pytest.mark.slow
 def test_the_layers_of_one_faulty_fusion_are_one_finding(tmp_path):
     text = """(float[4,4,8] q, float[4,8,4] k, float[4,4,4] bias)

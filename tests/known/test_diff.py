@@ -63,7 +63,7 @@ def test_a_fault_that_grows_past_its_trigger_is_new(model, faulty):
     def run(least):
         Path(f"from{least}.py").write_text(
             f"import runpy\nrunpy.run_path({str(faulty)!r})['FAULTS']['Neg'] = "
-            f"lambda outputs, inputs: [outputs[0] + (outputs[0].size >= {least})]\n"
+            f"lambda outputs, inputs: [outputs[0] + (outputs[0].size >= {least}), *outputs[1:]]\n"
         )
         return opvet.sweep(ops="Neg", dtypes="float32", cases=40, preload=f"from{least}.py")
 

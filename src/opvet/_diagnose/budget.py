@@ -67,8 +67,8 @@ class Budget:
         self._on_triage += seconds
 
     def has_time_for_triage(self, now: float) -> bool:
-        """Triage keeps to its share, but near the end it comes before all else."""
-        closing = self._deadline - now < _CLOSING_SHARE * (self._deadline - self._started)
+        """Triage keeps to its share, but comes before all else near the end, and if there is no end."""
+        closing = self._deadline - now <= _CLOSING_SHARE * (self._deadline - self._started)
         return closing or self._on_triage <= _TRIAGE_SHARE * (now - self._started)
 
     def is_due(self, now: float, serious: int) -> bool:

@@ -23,18 +23,18 @@ def float32_control(program: Program, checker: Checker) -> str:
     """A sentence on the verdict that `program` gets with its numbers in float32."""
     if not _number_types(program) - {"float32"}:
         return "the case is in float32 already" if _number_types(program) else "the case holds no numbers"
-    verdict = float32_verdict(program, checker)
-    return _SAYS[verdict] if verdict else "the case has no float32 form"
+    found = checked_in_float32(program, checker)
+    return _SAYS[found[1]] if found else "the case has no float32 form"
 
 
-def float32_verdict(program: Program, checker: Checker) -> Verdict | None:
-    """None if the case is in float32 already, or has no such form."""
+def checked_in_float32(program: Program, checker: Checker) -> tuple[Program, Verdict] | None:
+    """The case in float32, and its verdict. None if the case is in float32 already, or has no such form."""
     others = _number_types(program) - {"float32"}
     # Integers beside floats may have to stay as they are: a length, a zero point.
     floats = set(filter(dtypes.is_float, others))
     for chosen in filter(None, (floats, others - floats and others)):
         try:
-            return checker.check(_in_float32(program, chosen)).verdict
+            return (form := _in_float32(program, chosen)), checker.check(form).verdict
         except InvalidProgram:
             continue
     return None

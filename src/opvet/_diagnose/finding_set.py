@@ -17,11 +17,12 @@ from .causes import shown_cause
 from .finding import Finding, Part, Topic
 from .grouping import Links
 from .identity import accounts_for, apart_from, identify, merged, sole_operator, unlike
-from .links import share_a_core
+from .links import lent_trigger, share_a_core
 from .matching import meets, spoils, widened
 from .triage import is_quick
-from .waiting import WaitingCase, by_id, most_urgent, next_for_triage, site
+from .waiting import WaitingCase, by_id, like, most_urgent, next_for_triage, site
 
+_MOST_LIKE = 3
 _TRIES_WITHIN_LOOSE = 3  # diagnoses of a site, before a loose trigger takes in its further cases
 
 
@@ -189,7 +190,17 @@ class FindingSet:
             return False
         with self._lock:
             others = [*(each.seen for each in self._waiting), *self._diagnosed.values()]
+            if any(lent_trigger(each, seen.part.program) for each in like(seen, self._diagnosed.values())):
+                return True
         return any(each.program.ops != seen.program.ops and site(each) == site(seen) for each in others)
+
+    def like(self, case: WaitingCase) -> list[Finding]:
+        """A few findings in other operators whose fault this case may share, without their other cases."""
+        with self._lock:
+            found = like(case.seen, self._diagnosed.values())[:_MOST_LIKE]
+        return [
+            replace(each, first_seen=None, first_mismatch=None, also_seen=(), part=None) for each in found
+        ]
 
     def to_avoid(self, case: WaitingCase) -> list[Trigger]:
         """The triggers of other faults, which the shrinking of this case must stay clear of."""

@@ -11,6 +11,7 @@ from . import waiting
 from .finding import Finding, Topic
 from .harm import oddities
 from .links import follows_from, has_pattern, shared_evidence
+from .spellings import by_rank
 
 Pair = tuple[str, str]
 
@@ -55,6 +56,8 @@ class Links:
             triaged = None if finding.trigger else waiting.evidence(finding)
             if triaged and by_triage.setdefault(triaged, finding.id) != finding.id:
                 own = {by_triage[triaged]: "the same step fails alone", **own}
+            if triaged and (wide := next((x for x in placed.values() if _lies_within(finding, x)), None)):
+                own = {wide.id: "the same step fails alone, and it meets the trigger", **own}
             if finding.cause in by_cause:
                 own = {by_cause[finding.cause]: "the same cause"}
             linked = next((placed[name] for name in placed if name in own), None)
@@ -63,6 +66,14 @@ class Links:
             if finding.cause:
                 by_cause.setdefault(finding.cause, finding.id)
         return [placed[finding.id] for finding in findings]
+
+
+def _lies_within(case: Finding, wide: Finding) -> bool:
+    """Whether a case fails as a finding's did in triage, and meets its trigger, even if that is loose."""
+    trigger = wide.trigger
+    if not (case.part and trigger and trigger.conditions) or waiting.evidence(case) != waiting.evidence(wide):
+        return False
+    return trigger.matches(case.program) or trigger.matches(by_rank(case.part.program))
 
 
 def _standing(finding: Finding, explained: bool) -> tuple[object, ...]:

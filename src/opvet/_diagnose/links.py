@@ -10,6 +10,7 @@ from .._judge import Symptom, Verdict
 from .._program import GRADIENT, Program, roles
 from .._program.facts import KINDS, OF_LAYOUT, plain
 from .._program.operators import operator_of
+from .._program.trigger import Trigger
 from .finding import Finding
 from .identity import accounts_for, telling
 from .matching import leaves, meets, spoils
@@ -64,6 +65,18 @@ def same_fault(first: Finding, second: Finding) -> bool:
     return first.id == second.id or bool(linked)
 
 
+def lent_trigger(finding: Finding, program: Program) -> Trigger | None:
+    """A finding's conditions for another operator, if a call of that meets them and may share the fault."""
+    trigger, own = finding.trigger, finding.program
+    if not (trigger and trigger.conditions) or trigger.loose or trigger.earlier or own.ops == program.ops:
+        return None
+    if len(own.nodes) != 1 or len(program.nodes) != 1:
+        return None
+    lent = Trigger.of(program, trigger.conditions)
+    may_share = _is_particular(trigger) or (_are_of_one_kind(own, program) and has_pattern(finding))
+    return lent if may_share and lent.matches(program) else None
+
+
 def core(program: Program) -> frozenset[str]:
     """The operators that a graph computes with. Empty unless it has several such nodes."""
     ops = [node.op for node in program.nodes if computes(node) and node.op != GRADIENT]
@@ -113,14 +126,20 @@ def _same_conditions(first: Finding, second: Finding) -> str:
     conditions = _conditions(first)
     if not conditions or conditions != _conditions(second) or _pattern(first) != _pattern(second):
         return ""
-    tags = operator_of(first.program.nodes[0]).tags & operator_of(second.program.nodes[0]).tags
+    related = _are_of_one_kind(first.program, second.program) and has_pattern(first)
     assert first.trigger
-    particular = any(
+    return "the same trigger and pattern" if _is_particular(first.trigger) or related else ""
+
+
+def _is_particular(trigger: Trigger) -> bool:
+    return any(
         each.modulus or each.fact.kind.startswith("mixed") or (type(each.value) is int and each.value > 4)
-        for each in first.trigger.conditions
+        for each in trigger.conditions
     )
-    related = bool(tags & _KINDS_OF_KERNEL) and has_pattern(first)
-    return "the same trigger and pattern" if particular or related else ""
+
+
+def _are_of_one_kind(first: Program, second: Program) -> bool:
+    return bool(operator_of(first.nodes[0]).tags & operator_of(second.nodes[0]).tags & _KINDS_OF_KERNEL)
 
 
 _RULES: tuple[Callable[[Finding, Finding], str], ...] = (_same_step, _same_graph, _same_conditions)

@@ -23,13 +23,13 @@ from .explain import explain
 from .finding import Finding, Part, Topic
 from .giant import explain_giant
 from .identity import identify, sole_operator
-from .links import core
+from .links import core, lent_trigger
 from .matching import leaves
 from .recurrence import Recurrence, failure, failure_rate, fewer_earlier, fresh_failure, recur
 from .search import Search
 from .shrink import shrink, shrink_briefly
 from .signature import FailureSignature
-from .spellings import by_rank
+from .spellings import by_rank, respelt
 from .steps import failing_step
 from .triage import failing_copy, triage
 
@@ -102,9 +102,11 @@ class Diagnosis:
         steady: bool = False,
         cures: Sequence[Mapping[str, str]] = (),
         by_part: bool = False,
+        like: Sequence[Finding] = (),
         triage_only: bool = False,
     ) -> None:
         self._by_part = by_part  # begin with `seen.part`, which fails in other operators too
+        self._like = like  # findings in other operators, whose smallest cases are tried on this one
         self._triage_only = triage_only  # only look for that part
         self._cures = cures  # of other findings; if one cures this case too, its diagnosis is kept short
         self._one_fault = one_fault  # the trigger is to cover the case first seen, whatever the evidence
@@ -159,7 +161,8 @@ class Diagnosis:
                 self._find_switch()
             with contextlib.suppress(StageOver):
                 self._find_cause(self._search)
-                self._explain(self._search)
+                if self._finding.trigger is None or self._search.best.earlier:
+                    self._explain(self._search)
             self._describe(early)
 
     def note(self, text: str, topic: Topic | None = None) -> None:
@@ -185,7 +188,7 @@ class Diagnosis:
         """False if the fault cannot be made to show again."""
         cached, seen = self._cached, self._finding
         part = seen.part if self._by_part else None
-        moved = part and recur(cached, part.program, part.outcome, ())
+        moved = part and recur(cached, by_rank(part.program), part.outcome, ())
         found = moved or recur(cached, seen.program, seen.outcome, self._history)
         if found is None:
             self.note(NOT_AGAIN, Topic.NOT_AGAIN)
@@ -203,6 +206,8 @@ class Diagnosis:
         if found.program.earlier:
             self._shrink_with_earlier(found)
             return True
+        if found.rate == 1 and any(self._shares_fault_of(each, found) for each in self._like):
+            return True
         search = self._search = Search(cached, found.program, found.outcome, self._known)
         shrink(search)
         rate = failure_rate(cached, search.best, FailureSignature.of(search.outcome))
@@ -211,6 +216,23 @@ class Diagnosis:
             cached.expect_rate(rate)
             shrink(search)
         self._learn(shrunk=True, rate=1.0 if cached.fresh else rate or found.rate)
+        return True
+
+    def _shares_fault_of(self, other: Finding, found: Recurrence) -> bool:
+        """Take over a finding's conditions, if its smallest case is this operator's smallest too."""
+        if (trigger := lent_trigger(other, found.program)) is None:
+            return False
+        program = next(respelt(other.program, found.program.nodes[0].op))
+        outcome = self._cached.outcome(program) if trigger.matches(program) else None
+        if outcome is None or not FailureSignature.of(found.outcome).resembles(FailureSignature.of(outcome)):
+            return False
+        search = Search(self._cached, program, outcome, self._known)
+        shrink(search)
+        if search.best.elements < program.elements or not trigger.matches(search.best):
+            return False
+        self._search, search.first = search, found.program
+        self._learn(trigger=trigger, shrunk=True)
+        self.note(f"Its conditions are those of {other.id}, whose smallest case is its own too.")
         return True
 
     def _shrink_with_earlier(self, found: Recurrence) -> None:

@@ -170,7 +170,7 @@ class DiagnosisQueue:
             return
         nearby = nearby_triggers(findings, case.seen.program) if steady else ()
         options = {"one_fault": case.again, "steady": steady, "cures": findings.cures_to_try(case)}
-        options["by_part"] = findings.is_shared(case)
+        options |= {"by_part": findings.is_shared(case), "like": findings.like(case)}
         diagnosis = self._diagnosis(case.seen, case.history, findings.to_avoid(case), checker, **options)
         cut_short = True
         try:
@@ -196,7 +196,7 @@ class DiagnosisQueue:
             return
         diagnosis = self._diagnosis(case.seen, case.history, (), checker, triage_only=True)
         try:
-            run_for(diagnosis, checker, budget.seconds_for(began, False, 1))
+            run_for(diagnosis, checker, budget.seconds_for(began, True, 1))
         finally:
             self._findings.put_back(case, diagnosis.finding)
             budget.charge_triage(time.monotonic() - began)

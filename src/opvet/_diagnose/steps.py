@@ -46,7 +46,7 @@ def failing_step(cached: CachedChecker, program: Program, outcome: Outcome) -> S
         if found is None:
             break
         several |= sum(computes(call.nodes[0]) for call in calls) > computes(found[0].nodes[0])
-        several |= step is not None  # one kernel calls another
+        several |= step is not None or computes(forward[0]) > computes(found[0].nodes[0])
         program, outcome = found
         step = Step(program, outcome, several)
     return step

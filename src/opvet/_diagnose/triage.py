@@ -11,7 +11,7 @@ from .._program.giant import is_giant
 from .budget import compiles_slowly
 from .cached_checker import CachedChecker
 from .causes import cured_cause, shown_cause
-from .control import float32_verdict
+from .control import checked_in_float32
 from .copies import copies
 from .finding import Finding, Part
 from .matching import tidy
@@ -19,7 +19,6 @@ from .passes import nodes
 from .recurrence import failure
 from .search import Search
 from .signature import FailureSignature
-from .spellings import by_rank
 from .steps import MOST_ELEMENTS, failing_step
 from .survey import filled
 
@@ -49,7 +48,7 @@ def triage(cached: CachedChecker, seen: Finding, history: Sequence[Program]) -> 
     if step := failing_step(cached, program, outcome):
         program, outcome = step.program, step.outcome
     cause = cured_cause(cached, program, outcome) or shown_cause(program, outcome)
-    return Part.of(by_rank(program), outcome, "" if slow else _cure(cached, program)), cause
+    return Part.of(program, outcome, "" if slow else _cure(cached, program)), cause
 
 
 def failing_copy(cached: CachedChecker, program: Program, outcome: Outcome) -> tuple[Program, Outcome] | None:
@@ -68,8 +67,8 @@ def _cure(cached: CachedChecker, program: Program) -> str:
 
     if not all(each.layout.plain for each in program.inputs.values()) and passes(tidy(program)):
         return "layout"
-    if float32_verdict(program, cached.checker) is Verdict.OK:
+    single, verdict = checked_in_float32(program, cached.checker) or (program, None)
+    if verdict is Verdict.OK:
         return "dtype"
-    if passes(filled(program, _ORDINARY)):
-        return "values"
-    return ""
+    # In a narrow type, ordinary values often hide a fault by luck, or hold the ties that it needs.
+    return "values" if passes(filled(single if verdict and verdict.faulty else program, _ORDINARY)) else ""

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from .._judge import Symptom, Verdict
 from .._program import Program
 from .finding import Finding
+from .identity import accounts_for
+from .links import lent_trigger
 from .signature import FailureSignature
 from .spellings import kernel_of
 
@@ -29,12 +31,29 @@ def site(finding: Finding) -> Hashable:
     if (part := finding.part) is None:
         return finding.id
     signature = FailureSignature.of(part.outcome)
-    return tuple(map(kernel_of, part.program.ops)), signature.verdict, signature.symptom, signature.message
+    return part.program.ops, signature.verdict, signature.symptom, signature.message
+
+
+def _kin(finding: Finding) -> Hashable:
+    """Equal for the cases that one trigger may take in: it can name all operators of a family."""
+    return (*map(kernel_of, finding.part.program.ops), finding.verdict) if finding.part else finding.id
 
 
 def evidence(finding: Finding) -> Hashable | None:
     """All that triage has learnt of a case. Cases for which it is equal count as one fault."""
     return finding.part and (site(finding), finding.part.cure)
+
+
+def like(seen: Finding, diagnosed: Iterable[Finding]) -> list[Finding]:
+    """The findings in other operators whose fault a case may share, as triage found the same cure for it."""
+    if (part := seen.part) is None:
+        return []
+    return [
+        each
+        for each in diagnosed
+        if each.part and each.part.cure == part.cure and accounts_for(each, part.outcome)
+        if lent_trigger(each, part.program) or lent_trigger(each, seen.program)
+    ]
 
 
 def by_id(cases: Iterable[WaitingCase]) -> dict[str, list[Finding]]:
@@ -69,21 +88,25 @@ def most_urgent(
     """The smallest case of the site that most cases wait at, since its trigger settles most.
 
     A site that the report lists more than once comes before all others: only a diagnosis tells whether it
-    has one fault or several. Sites that have had `turns` count for less. So do exceptions, which a user
-    sees without opvet, and cases whose cause is reported already.
+    has one fault or several. So does a case that is `like` a finding. Sites that have had `turns` count
+    for less. So do exceptions, which a user sees without opvet, and cases whose cause is reported already.
     """
     sites = {case: site(case.seen) for case in cases}
-    crowd, busy = Counter(sites.values()), {site(case.seen) for case in active}
+    crowd, busy = Counter(_kin(case.seen) for case in cases), {_kin(case.seen) for case in active}
     causes = {finding.cause for finding in diagnosed} - {""}
     listed = Counter(at for at, _ in {(sites[case], evidence(case.seen)) for case in cases})
     listed.update({site(finding) for finding in diagnosed if finding.part})
 
     def turn(case: WaitingCase) -> tuple[object, ...]:
         seen, at = case.seen, sites[case]
-        urgency = listed[at] ** 3 * crowd[at] ** 0.5 / (1 + turns.get(at, 0))
+        urgency = (
+            (listed[at] + bool(like(seen, diagnosed))) ** 3
+            * crowd[_kin(seen)] ** 0.5
+            / (1 + turns.get(at, 0))
+        )
         urgency /= 4 if seen.outcome.symptom is Symptom.THREW or seen.cause in causes else 1
         indirect = seen.part is not None and seen.part.program.ops != seen.program.ops
         size = indirect, len(seen.program.nodes), seen.program.elements
-        return at in busy, seen.verdict is Verdict.IMPRECISE, -urgency, size
+        return _kin(seen) in busy, seen.verdict is Verdict.IMPRECISE, -urgency, size
 
     return min(cases, key=turn, default=None)

@@ -1,10 +1,13 @@
 """The ATen dialect: PyTorch's operators, above device dispatch. The package is a `Dialect`."""
 
-from ..._program import Program, edits
+from importlib import import_module
+
+from ..._program import GRADIENT, Program, edits
 from ..isolation import isolated
+from . import inside
 from .aliases import wrong_alias
 from .flushing import evaluate_flushing
-from .inside import inner_calls, kernel_calls, leaves
+from .inside import inner_calls, leaves
 from .opaque import encode, evaluate
 from .open_results import open_elements
 from .operators.convolution import by_rank
@@ -19,7 +22,6 @@ from .tracing import trace
 evaluate = isolated(evaluate)
 evaluate_flushing = isolated(evaluate_flushing)
 inner_calls = isolated(inner_calls)
-kernel_calls = isolated(kernel_calls)
 leaves = isolated(leaves)
 open_elements = isolated(open_elements)
 second_opinion = isolated(second_opinion)
@@ -55,6 +57,12 @@ __all__ = [
     "written",
     "wrong_alias",
 ]
+
+
+def kernel_calls(program: Program, on_host: bool) -> list[Program]:
+    if GRADIENT in program.ops:  # autograd would import this in each new fork, which takes a second
+        import_module("torch.fx.experimental.symbolic_shapes")
+    return isolated(inside.kernel_calls)(program, on_host)
 
 
 def retyped(program: Program, old: str, new: str) -> Program:

@@ -20,6 +20,7 @@ from .operators.convolution import endangers_onednn
 from .record import record
 from .source import function_of
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _MOST_CALLS = 64
 _MOST_ELEMENTS = 1 << 24  # of all the recorded calls together
 
@@ -98,6 +99,9 @@ class _Inside(Mode):
         names = (declared.name for declared in func._schema.arguments)
         if endangers_onednn(func._opname, dict(zip(names, args, strict=False))):
             raise NoReference("it is not safe to run here")
+        if func.is_view and self._depth and func.has_kernel_for_dispatch_key(_COMPOSITE):
+            with self:  # `to` and `contiguous` count as views, but may copy
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
         is_view = func.is_view or torch.Tag.inplace_view in func.tags
         if self._wanted(f"{func.namespace}.{func._opname}", self._depth) and not is_view:
             self._record(func, args, kwargs)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..._diagnose.finding import Finding
 from ..._diagnose.links import same_fault
 from ..._diagnose.matching import meets
 from ..._judge import Verdict
@@ -97,6 +98,11 @@ def _changes(before: ComparedRun, after: ComparedRun) -> list[Change]:
         changes.append(Change(status, now, tuple(filter(None, details))))
         matched.update(() if grown else earlier)
         successors |= {was.part_of: now.part_of for was in earlier if not grown}
+    for place, change in enumerate(changes):
+        if kin := _known_fault(change.finding, successors, before, after):
+            details = (f"it is a further case of {kin.part_of} of the first run",)
+            changes[place] = Change(Fate.PERSISTING, change.finding, details)
+            successors.setdefault(kin.part_of, change.finding.part_of)
     faults: dict[tuple[ComparedRun, str], list[Change]] = {}
     for change in changes:
         faults.setdefault((after, change.finding.part_of), []).append(change)
@@ -109,6 +115,22 @@ def _changes(before: ComparedRun, after: ComparedRun) -> list[Change]:
             key = (after, successors[was.part_of]) if was.part_of in successors else (before, was.part_of)
             faults.setdefault(key, []).append(Change(status, was, (why,)))
     return list(map(_as_one, faults.values()))
+
+
+def _known_fault(
+    now: Listed, successors: Mapping[str, str], before: ComparedRun, after: ComparedRun
+) -> Listed | None:
+    """The first run's finding of which an unmatched one is a variant. A fault that has spread is new."""
+    second = now.stored
+    if second is None or second.origin or any(_is_same(was, now) for was in before.listed):
+        return None
+    for was in before.listed:
+        first = was.stored
+        if first is None or first.origin or not _are_comparable(first, second):
+            continue
+        if successors.get(was.part_of) == now.part_of or (first.cause and first.cause == second.cause):
+            return None if evidence.has_regressed(second, before, after) else was
+    return None
 
 
 def _as_one(changes: list[Change]) -> Change:
@@ -126,17 +148,19 @@ def _is_same(was: Listed, now: Listed) -> bool:
         return (was.id, was.trigger) == (now.id, now.trigger)
     if first.origin or second.origin:
         return first.id == second.id
-    if (first.program.dialect, first.stage) != (
-        second.program.dialect,
-        second.stage,
-    ) or not evidence.shows_as(first.outcome, second.outcome):
+    if not _are_comparable(first, second):
         return False
     narrower, wider = meets(first.trigger, second.program, True), meets(second.trigger, first.program, True)
     if (narrower and wider) or not (first.trigger or second.trigger):
-        return narrower or first.id == second.id
+        return narrower or evidence.are_met_alike(first, second)
     if narrower or wider:
         return same_fault(first, second)
     return first.program.ops == second.program.ops and not set(first.nodes).isdisjoint(second.nodes)
+
+
+def _are_comparable(first: Finding, second: Finding) -> bool:
+    same_stage = (first.program.dialect, first.stage) == (second.program.dialect, second.stage)
+    return same_stage and evidence.shows_as(first.outcome, second.outcome)
 
 
 def _contrast(was: Listed, now: Listed) -> list[str]:

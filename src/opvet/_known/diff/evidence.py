@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ..._diagnose.finding import Finding, Stage, Topic, attempts_for, with_topics
+from ..._diagnose.identity import identify
 from ..._diagnose.matching import meets
 from ..._judge import Outcome, Verdict
 from ..._program import Program
@@ -123,12 +124,33 @@ def spread(finding: Finding, before: ComparedRun, after: ComparedRun) -> str:
     if finding.rate == 1 and any(case.text in strays for case in before.cases):
         return "cases that passed before now fail, outside the earlier trigger"
     if finding.trigger is None:
-        undiagnosed = any(each.id == finding.id for each in before.findings)
+        undiagnosed = any(are_met_alike(each, finding) for each in before.findings)
         return "it holds cases outside every earlier trigger" if strays and not undiagnosed else ""
     outside = strays or not any(meets(trigger, finding.program, True) for trigger in old)
     if outside and old and beyond(before, faulty=False) and not beyond(after, faulty=False):
         return "it reaches beyond the earlier trigger, to where the first run passed"
     return ""
+
+
+def are_met_alike(first: Finding, second: Finding) -> bool:
+    """Whether two findings without a trigger have the same operators and symptom. Their ids may differ."""
+    if first.trigger or second.trigger or first.stage is not Stage.RUNTIME:
+        return first.id == second.id
+    return first.id == second.id or len({identify(x.program, x.outcome, None) for x in (first, second)}) == 1
+
+
+def has_regressed(finding: Finding, before: ComparedRun, after: ComparedRun) -> bool:
+    """Whether the first run passed where a finding of the second fails."""
+    region = _region(finding)
+    inside = [case for case in _calling(before, region) if _may_be_inside(region, case.program)]
+    passed = {
+        case.text for case in inside if case.outcome.verdict is Verdict.OK and not is_empty(case.program)
+    }
+    failing = (case.text for case in _calling(after, region) if case.outcome.verdict.faulty)
+    if not passed.isdisjoint((text_of(finding.program), *failing)):
+        return True
+    # Without a trigger, the region is the whole operator, whose other cases say nothing.
+    return bool(finding.trigger and passed) and not any(_fails_like(finding, case) for case in inside)
 
 
 def was_tried(finding: Finding, run: ComparedRun) -> bool:

@@ -1,0 +1,159 @@
+"""A timed sweep may end before most diagnoses begin. Its report must still list each fault once."""
+
+import contextlib
+import math
+import time
+from types import SimpleNamespace
+
+import planted
+import pytest
+from diagnosing import diagnose_next
+
+from opvet._backends import BackendSpec, Worker
+from opvet._backends.check import Checker
+from opvet._commands.sweep.paced import Paced
+from opvet._diagnose.budget import Budget, Pace
+from opvet._diagnose.finding_set import FindingSet
+from opvet._diagnose.gradients import differentiated
+from opvet._diagnose.grouping import also_in, groups
+from opvet._diagnose.queue import DiagnosisQueue
+from opvet._program import Layout, Node, Program, Recipe, Ref, Symbol, Tensor
+
+FAULTS = """
+import torch
+from planted.kernels import Plant
+
+def last_is_seven(c):
+    result = c.run()
+    result[(-1,) * result.ndim] = 7
+    return result
+
+def updates_a_copy(c):
+    c.run(x=c.x.contiguous())
+    return c.x
+
+for plant in (
+    Plant(("flip",), lambda c: c.x.dtype == torch.float32 and c.x.numel() > 8, last_is_seven),
+    Plant(("flip",), lambda c: c.x.dtype == torch.int16, last_is_seven),
+    Plant(("_to_copy",), lambda c: (c.x.dtype, c.dtype) == (torch.half, torch.float32), last_is_seven),
+    Plant(("sin", "erf"), lambda c: c.x.numel() > 20, last_is_seven),
+    Plant(("atan",), lambda c: c.x.numel() > 10, last_is_seven),
+    Plant(("exp2_", "frac_"), lambda c: not c.x.is_contiguous(), updates_a_copy),
+):
+    plant.install()
+"""
+
+
+@pytest.fixture(scope="module")
+def checker(tmp_path_factory):
+    preload = tmp_path_factory.mktemp("plants") / "faults.py"
+    preload.write_text(planted.source() + FAULTS)
+    with Checker(Worker(BackendSpec.parse("torch:cpu", preloads=[preload]))) as made:
+        yield made
+
+
+def drawn(*shape, dtype="float32", layout=Layout()):  # noqa: B008
+    return Tensor(shape, dtype, Recipe("normal", sum(shape)), layout)
+
+
+def call(op, variant="", **args):
+    inputs = {key: arg for key, arg in args.items() if isinstance(arg, Tensor)}
+    node = Node(
+        f"aten.{op}", {key: Ref(key) if key in inputs else x for key, x in args.items()}, ("y",), variant
+    )
+    return Program("aten", inputs, (node,), ("y",))
+
+
+FLIPS = [call("fliplr", self=drawn(3, 5)), call("rot90", self=drawn(4, 4)), call("flipud", self=drawn(6, 2))]
+SHORT_FLIP = call("fliplr", self=drawn(2, 3, dtype="int16"))
+CASTS = [
+    call("to", "dtype", self=drawn(5, dtype="float16"), dtype=Symbol("dtype", "float32")),
+    call("mul", "Tensor", self=drawn(5, dtype="float16"), other=drawn(5)),
+]
+IN_PLACE = [call(op, self=drawn(3, 4, layout=Layout(order=(1, 0)))) for op in ("exp2_", "frac_")]
+
+
+def triaged(checker, programs, finding_set=None):
+    finding_set = finding_set or FindingSet(on_host=True)
+    run = SimpleNamespace(
+        finding_set=finding_set, reporting=contextlib.nullcontext, started=time.monotonic(), deadline=math.inf
+    )
+    queue = DiagnosisQueue(run, Pace.BETWEEN_CHECKS, triages=True)
+    for program in programs:
+        outcome = checker.check(program)
+        assert outcome.verdict.faulty
+        queue.add(program, outcome)
+    while finding_set.awaits_triage:
+        assert queue.diagnose_if_due(checker, idle=False)
+    checker.ops_run.clear()  # these plants keep no state, so a diagnosis needs no new process
+    return finding_set
+
+
+def operators(finding_set):
+    """For each fault, the operators of its finding and variants."""
+    return sorted(
+        sorted(each.program.ops[0].removeprefix("aten.") for each in group)
+        for group in groups(finding_set.findings)
+    )
+
+
+def test_undiagnosed_cases_are_one_finding_for_each_fault(checker):
+    finding_set = triaged(checker, [*FLIPS, SHORT_FLIP, *CASTS, *IN_PLACE])
+    assert operators(finding_set) == [
+        ["exp2_", "frac_"],
+        ["fliplr"],  # the same operator and kernel as below, but another cure
+        ["fliplr", "flipud", "rot90"],
+        ["mul", "to"],
+    ]
+
+
+@pytest.mark.slow
+def test_the_cases_pass_without_the_plants():
+    with Checker(Worker(BackendSpec.parse("torch:cpu"))) as stock:
+        assert not any(stock.check(each).verdict.faulty for each in (*FLIPS, SHORT_FLIP, *CASTS, *IN_PLACE))
+
+
+@pytest.mark.slow
+def test_one_diagnosis_of_a_shared_kernel_settles_its_composites_and_gradients(checker):
+    finding_set = triaged(checker, [*FLIPS, differentiated(call("cumsum", self=drawn(3, 5), dim=1))])
+    diagnose_next(finding_set, checker, 600)
+    (finding,) = finding_set.findings
+    assert (finding.program.ops, finding.cases, finding_set.pending) == (("aten.flip",), 4, 0)
+    assert also_in([finding]) == ("aten.cumsum", "aten.fliplr", "aten.flipud", "aten.rot90")
+
+
+@pytest.mark.slow
+def test_an_operator_takes_over_conditions_only_if_its_smallest_case_is_the_same(checker):
+    finding_set = triaged(checker, [call("sin", self=drawn(50))])
+    diagnose_next(finding_set, checker, 600)
+    triaged(checker, [call("erf", self=drawn(60)), call("atan", self=drawn(60))], finding_set)
+    while finding_set.pending:
+        diagnose_next(finding_set, checker, 600)
+    assert operators(finding_set) == [["atan"], ["erf", "sin"]]
+    erf, atan = (next(x for x in finding_set.findings if x.id.startswith(op)) for op in ("erf", "atan"))
+    assert ">= 21" in str(erf.trigger) and "Its conditions are those of sin" in erf.notes[0]
+    assert ">= 11" in str(atan.trigger)
+
+
+def test_triage_keeps_to_its_share_until_the_end_is_near():
+    budget = Budget(Pace.BETWEEN_CHECKS, 0, 100)
+    budget.charge_triage(9)
+    assert [budget.has_time_for_triage(now) for now in (50, 86)] == [False, True]
+
+
+def test_a_write_that_is_put_off_is_made_up_for(monkeypatch):
+    clock, writes = [0.0], []
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+
+    def write():
+        writes.append(clock[0])
+        clock[0] += 2
+
+    paced = Paced(write)
+    paced()
+    paced()
+    clock[0] = 100
+    paced.catch_up()
+    clock[0] = 1000
+    paced.catch_up()
+    assert writes == [0, 100]
