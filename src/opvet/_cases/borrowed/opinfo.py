@@ -73,7 +73,8 @@ def _recorded(entry: Any, dtype: torch.dtype) -> Iterator[Program]:
         {"num_input_tensors": [3], "allow_higher_dtype_scalars": False} if "_foreach_" in entry.name else {}
     )
     try:
-        samples = list(entry.sample_inputs("cpu", dtype, set_seed=False, **extra))
+        # `sample_inputs` would also search the stack for a running test, which takes far longer.
+        samples = list(entry.sample_inputs_func(entry, "cpu", dtype, False, **extra))
     except Exception:  # it needs a GPU, or a package that opvet does without
         return
     for sample in (
