@@ -143,6 +143,11 @@ def _sweep(
         print(
             f"{sum(not culprits for culprits, _ in blamed)} of {len(blamed)} findings come from no one plant"
         )
+        led = {name for culprits, _ in blamed for name in culprits}
+        variants = (each for _, finding in blamed for each in finding.get("variants", ()) if each["repro"])
+        causes = (_culprits(run / each["repro"], names, logs) for each in variants)
+        hidden = {name for culprits in causes if led.isdisjoint(culprits) for name in culprits}
+        print(f"{len(hidden)} plants show only in a variant of another finding, and count as missed")
         first = {name: arguments.time for name in names if found[name]}
         for repro, seconds in sightings.items():
             for name in first.keys() & _culprits(repro, names, logs):
@@ -251,8 +256,9 @@ def _faults(arguments: argparse.Namespace) -> bool:
         peer = "-" if arguments.alone else len(by_opinfo.keys() & names)
         listed = "" if kind == "all" else ", ".join(missed)
         print(f"{kind:18}{len(names):8}{len(names) - len(missed):7}{peer:>8}  {listed}")
-    print(f"{sum(map(len, found.values()))} findings for them")
-    return sum(map(bool, found.values())) >= _TARGET * len(found)
+    findings, faults = sum(map(len, found.values())), sum(map(bool, found.values()))
+    print(f"{findings} findings for them: {findings / max(faults, 1):.2f} for each found fault")
+    return faults >= _TARGET * len(found)
 
 
 def _held_out(arguments: argparse.Namespace) -> bool:

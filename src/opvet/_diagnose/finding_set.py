@@ -248,9 +248,12 @@ class FindingSet:
                 continue
             whole = tried or Topic.BRIEF in finding.topics
             trigger = finding.trigger if whole or not finding.trigger else finding.trigger.firm
+            # A graph may meet one trigger and fail of another fault, which its failing part tells.
+            whole_counts = sole_operator(seen.program) or site(finding) == site(seen)
+            forms: list[Part | Finding] = [seen] if part is None else [part, seen] if whole_counts else [part]
             alike = any(
                 accounts_for(finding, each.outcome) and meets(trigger, each.program, through_leaves)
-                for each in ((part, seen) if part else (seen,))
+                for each in forms
             )
             if alike or (through_leaves and not part and spoils(finding, seen.program, self._on_host)):
                 nodes = tuple(dict.fromkeys((*finding.nodes, *seen.nodes)))

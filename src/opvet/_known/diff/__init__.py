@@ -100,8 +100,8 @@ def _changes(before: ComparedRun, after: ComparedRun) -> list[Change]:
         successors |= {was.part_of: now.part_of for was in earlier if not grown}
     for place, change in enumerate(changes):
         if kin := _known_fault(change.finding, successors, before, after):
-            details = (f"it is a further case of {kin.part_of} of the first run",)
-            changes[place] = Change(Fate.PERSISTING, change.finding, details)
+            why = f"it is a further case of {kin.part_of} of the first run"
+            changes[place] = Change(Fate.PERSISTING, change.finding, (why,))
             successors.setdefault(kin.part_of, change.finding.part_of)
     faults: dict[tuple[ComparedRun, str], list[Change]] = {}
     for change in changes:
