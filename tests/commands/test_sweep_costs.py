@@ -3,6 +3,7 @@
 import gc
 import pickle
 import random
+import subprocess
 import sys
 from collections import Counter
 from itertools import cycle, islice
@@ -19,7 +20,7 @@ from opvet._commands.sweep.dealer import Dealer
 from opvet._commands.sweep.other_values import other_values
 from opvet._commands.sweep.stats import SweepStats
 from opvet._diagnose.queue import DiagnosisQueue
-from opvet._dialects import dialect, isolation
+from opvet._dialects import dialect, isolation, room
 from opvet._errors import InvalidProgram, NoReference
 from opvet._fleet import journal
 from opvet._judge import Outcome
@@ -84,6 +85,19 @@ def test_cases_that_wait_for_diagnosis_keep_no_values_of_those_before_them(censu
     report = opvet.sweep(**options, cases=300, out=tmp_path / "run")
     growth = counts[1] - counts[0]
     assert report.counts["wrong"] > 20 and growth["cases"] > 150 and growth["values"] < 40
+
+
+def test_a_large_case_waits_without_its_results_and_is_diagnosed_all_the_same(monkeypatch, tmp_path):
+    (tmp_path / "faulty.py").write_text(FAULTY)
+    monkeypatch.setattr("opvet._commands.sweep._MOST_WAITING", 0)
+    options = {"backend": "onnxruntime", "ops": "Neg", "dtypes": "float32", "preload": tmp_path / "faulty.py"}
+    diagnosed = opvet.sweep(**options, cases=20, out=tmp_path / "diagnosed")
+    assert diagnosed.findings and all(each.trigger for each in diagnosed.findings)
+
+    monkeypatch.setattr(DiagnosisQueue, "diagnose_if_due", lambda *args, **kwargs: False)
+    waiting = opvet.sweep(**options, cases=20, out=tmp_path / "waiting")
+    repro = waiting.folder / waiting.findings[0].repro
+    assert subprocess.run([sys.executable, repro], capture_output=True).returncode == 1
 
 
 @pytest.mark.slow
@@ -159,7 +173,9 @@ def test_a_case_whose_result_would_fill_the_memory_is_no_case():
         return Program("aten", {"x": Tensor((extent,), "float32")}, (node,), ("y",))
 
     evaluate = dialect("aten").evaluate
-    with isolation.in_room(1 << 28), isolation.isolating(lambda: float("inf")):
+    with room.in_room(1 << 28), isolation.isolating(lambda: float("inf")):
         with pytest.raises((InvalidProgram, NoReference), match="memory"):
             evaluate(outer(8192))
         assert evaluate(outer(64)).values["y"].data.shape == (64, 64)
+        too_large_to_judge, small = isolation.each(evaluate, [outer(2500), outer(64)])
+        assert "6,250,000 results" in str(too_large_to_judge) and small.values["y"].data.size == 4096

@@ -23,7 +23,7 @@ from .growth import foreseen
 _SLOW_SECONDS = 0.1
 _SMALL_ELEMENTS = 1 << 12
 _KEPT_ELEMENTS = 1 << 17
-_MOST_RESULTS = 1 << 26  # elements of one result, unless the case first seen has more
+_MOST_RESULTS = 1 << 24  # elements of one result, unless the case first seen has more
 _MISS = 0.001  # the chance allowed that a flaky case passes every try
 _MOST_TRIES = 60
 

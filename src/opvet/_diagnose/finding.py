@@ -85,7 +85,7 @@ class Part:
 
     @staticmethod
     def of(program: Program, outcome: Outcome, cure: str = "") -> Part:
-        return Part(program, replace(outcome, mismatch=None, expected=None, actual={}), cure)
+        return Part(program, outcome.without_arrays(), cure)
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,6 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import IO, Any, NoReturn, TypeGuard
 
 import numpy as np
@@ -239,13 +238,3 @@ def _run_in_fork(main: Callable[[Channel], object], channel: Channel, parent: in
             thread.join()
     finally:
         os._exit(0)
-
-
-def limit_memory(room: int) -> None:
-    """Have allocations fail once this process has grown by `room` bytes. Linux would grant them."""
-    import resource
-
-    used = 1024 * int(Path("/proc/self/status").read_text().partition("VmData:")[2].split()[0])
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    if soft == resource.RLIM_INFINITY or used + room < soft:
-        resource.setrlimit(resource.RLIMIT_DATA, (used + room, hard))

@@ -24,7 +24,7 @@ import numpy as np
 from .._errors import InvalidProgram, NoReference, OutOfTime, first_line
 from .._program import Program
 from .._tuning import trim_heap_if_due
-from . import forks, survivors
+from . import forks, room, survivors
 from .contract import Evaluation, Outline
 from .forks import Channel, Fork, ForkDied, ForkStuck
 
@@ -52,7 +52,6 @@ class _OfProcess:
         self.runs: list[Deadline] = []
         self.channel: Channel | None = None  # in a fork, to its parent
         self.probes = False  # whether `probe_node` is on
-        self.room: int | None = None  # see `in_room`
         self.unfit = False  # whether the call under way has met what a fork cannot do
 
 
@@ -89,16 +88,6 @@ def in_this_process() -> Iterator[None]:
         yield
     finally:
         forks.AVAILABLE = before
-
-
-@contextlib.contextmanager
-def in_room(room: int | None) -> Iterator[None]:
-    """Let each new fork take this many bytes at most. A call that wants more fails, and so is no case."""
-    before, _process.room = _process.room, room
-    try:
-        yield
-    finally:
-        _process.room = before
 
 
 def release() -> None:
@@ -263,7 +252,7 @@ def _each(first: Program, rest: Sequence[Program], function: Callable[[Program],
     results: list[_T | Exception] = []
     for program in (first, *rest):
         try:
-            results.append(function(program))
+            results.append(room.fitting(function(program)))
         except OutOfTime:
             raise
         except Exception as error:
@@ -356,8 +345,7 @@ def _is_large(program: Program) -> bool:
 
 def _serve(program: Program, probes: bool, channel: Channel) -> None:
     _process.channel, _process.probes = channel, probes
-    if _process.room:
-        forks.limit_memory(_process.room)
+    room.limit_memory()
     while True:
         other, function, sent = channel.receive()
         program = other or program
@@ -369,10 +357,9 @@ def _serve(program: Program, probes: bool, channel: Channel) -> None:
 def _answer(channel: Channel, program: Program, call: Callable[[], object]) -> None:
     _process.unfit = False
     try:
-        result = call()
-        shared = (
-            None if _is_only_values(result) or not program.nodes else program
-        )  # looking for parts is slow
+        result = room.fitting(call())
+        # Looking for a Program's parts in the result is slow.
+        shared = None if _is_only_values(result) or not program.nodes else program
         channel.send((_Kind.UNFIT, None) if _process.unfit else (_Kind.RETURN, result), shared)
     except Exception as error:
         channel.send((_Kind.UNFIT if _process.unfit else _Kind.RAISE, _portable(error)))

@@ -24,7 +24,7 @@ from ..._cases.skipping import TriggerSkipper
 from ..._diagnose.budget import Pace, compiles_slowly
 from ..._diagnose.pipeline import Diagnosis
 from ..._diagnose.queue import DiagnosisQueue
-from ..._dialects.isolation import in_room
+from ..._dialects.room import in_room
 from ..._errors import NoCases, UsageError
 from ..._fleet.config import SweepConfig
 from ..._fleet.journal import Contents, Ending, Fault, Journal, carry_over
@@ -45,7 +45,8 @@ from .remote_checkers import RemoteDiagnosis, prebuilt, remote_checkers
 from .stats import Checked, SweepStats
 
 _USUAL_START = 10.0  # seconds
-_ROOM = 2 << 30  # bytes for the reference; a small case may have a result that would fill the machine
+_ROOM = 2 << 30  # bytes for the reference and the judge
+_MOST_WAITING = 1 << 20  # elements of results that a faulty case keeps; its diagnosis runs it again
 _SECONDS = 60.0
 _MOST_PACKED_ELEMENTS = 1 << 20
 _SECONDS_BETWEEN_SAVES = 60.0  # of the case log, which is in memory until then
@@ -368,7 +369,8 @@ class _Sweep:
         for place, _, program, _, outcome in checked:
             if outcome and outcome.verdict.faulty:
                 self._hangs |= self._counted and outcome.symptom is Symptom.HUNG
-                self._queue.add(program, outcome, history=tuple(history), place=place)
+                kept = outcome if outcome.elements <= _MOST_WAITING else outcome.without_arrays()
+                self._queue.add(program, kept, history=tuple(history), place=place)
             if outcome and outcome.expected and checker.backend.pack == 1:  # it ran before the next one
                 history.extend(
                     one for one in (*program.earlier, program) if one.elements <= _MOST_PACKED_ELEMENTS

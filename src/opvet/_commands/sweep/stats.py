@@ -161,19 +161,12 @@ class SweepStats:
     def _fault(self, place: int, program: Program, outcome: Outcome) -> Fault:
         """The journal's entry. Only the smallest case of a kind keeps its results, for the report."""
         if program.private or _has_many_literals(program):
-            return Fault(place, store.to_text(anonymous(program), True), _without_arrays(outcome), False)
+            return Fault(place, store.to_text(anonymous(program), True), outcome.without_arrays(), False)
         key, size = (program.ops, outcome.verdict, outcome.symptom), program.elements
-        results = (
-            sum(value.data.size for value in outcome.expected.values.values()) if outcome.expected else 0
-        )
-        if size + results <= _MOST_KEPT and size < self._smallest.get(key, _MOST_KEPT):
+        if size + outcome.elements <= _MOST_KEPT and size < self._smallest.get(key, _MOST_KEPT):
             self._smallest[key] = size
             return Fault(place, store.to_text(program), outcome)
-        return Fault(place, store.to_text(program, recipes_alone=True), _without_arrays(outcome))
-
-
-def _without_arrays(outcome: Outcome) -> Outcome:
-    return replace(outcome, mismatch=None, expected=None, actual={})
+        return Fault(place, store.to_text(program, recipes_alone=True), outcome.without_arrays())
 
 
 def _has_many_literals(program: Program) -> bool:

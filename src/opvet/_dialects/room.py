@@ -1,0 +1,47 @@
+"""A limit on the reference's memory, since a small case may have a result that would fill the machine."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from .._errors import InvalidProgram
+from .contract import Evaluation
+
+_T = TypeVar("_T")
+_BYTES_AN_ELEMENT = 48  # that judging a result takes
+
+_room: int | None = None
+
+
+@contextlib.contextmanager
+def in_room(room: int | None) -> Iterator[None]:
+    """Let each new fork take this many bytes at most. A call that wants more fails, and so is no case."""
+    global _room
+    before, _room = _room, room
+    try:
+        yield
+    finally:
+        _room = before
+
+
+def limit_memory() -> None:
+    """In a fork: have allocations fail once it has outgrown its room. Linux would grant them."""
+    import resource
+
+    if _room:
+        used = 1024 * int(Path("/proc/self/status").read_text().partition("VmData:")[2].split()[0])
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        if soft == resource.RLIM_INFINITY or used + _room < soft:
+            resource.setrlimit(resource.RLIMIT_DATA, (used + _room, hard))
+
+
+def fitting(result: _T) -> _T:
+    """What a call of the reference gave. Raises InvalidProgram if judging that would take more room."""
+    if _room and isinstance(result, Evaluation):
+        elements = sum(value.data.size for value in result.values.values())
+        if elements * _BYTES_AN_ELEMENT > _room:
+            raise InvalidProgram(f"its {elements:,} results would take too much memory")
+    return result
