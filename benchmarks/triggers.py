@@ -7,7 +7,11 @@ Each fault is planted alone, and diagnosed from its witness call. The fresh case
 that operator, which the diagnosis never sees: as many inside the trigger as outside, where the plan has them.
 They have the witness's form: forward or backward, with `out=` or without, empty or not. The truth is what
 the planted kernel does. Those that fail are then filed too, and the findings are counted.
-The exit status is 1 if a target is missed.
+
+There are two figures. The first takes each case on its own values. But values can hide a fault: an `argmax`
+that wraps is right if the maximum comes early. So for the second, a case that passes, inside or outside, is
+run on two more draws of values. It counts as failing if one fails that keeps it on its side of the trigger.
+The exit status is 1 if the second figure, or the number of findings, misses its target.
 """
 
 from __future__ import annotations
@@ -19,7 +23,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -86,10 +90,11 @@ class _Bench:
             return None if stock.verdict.faulty else outcome
         return outcome if outcome and outcome.verdict is Verdict.OK else None
 
-    def is_masked(self, program: Program, name: str) -> bool:
-        """Whether a case that passes fails on other values."""
-        others = (self.planted_outcome(filled(program, Recipe("normal", seed)), name) for seed in (1, 2))
-        return any(outcome and outcome.verdict.faulty for outcome in others)
+    def is_masked(self, program: Program, name: str, inside: Callable[[Program], bool]) -> bool:
+        """Whether a case that passes fails on other values that leave it on its side of the trigger."""
+        others = (filled(program, Recipe("normal", seed)) for seed in (1, 2))
+        outcomes = (self.planted_outcome(other, name) for other in others if inside(other) == inside(program))
+        return any(outcome and outcome.verdict.faulty for outcome in outcomes)
 
     def drain(self, found: FindingSet) -> None:
         run = SimpleNamespace(finding_set=found, reporting=contextlib.nullcontext)
@@ -122,14 +127,19 @@ def _measure(bench: _Bench, entry: planted.Entry, arguments: argparse.Namespace)
     seconds, triggers = time.process_time() - started, [each.trigger for each in found.findings]
     ops = frozenset(witness.ops) - {GRADIENT}
     counts, misses = Counter(), []
+
+    def is_inside(program: Program) -> bool:
+        return any(meets(trigger, program, through_leaves=True) for trigger in triggers)
+
     for program in _fresh(witness, ops, arguments.seed):
-        inside = any(meets(trigger, program, through_leaves=True) for trigger in triggers)
+        inside = is_inside(program)
         if ops.isdisjoint(program.ops) or counts[inside, True] + counts[inside, False] >= _EACH_SIDE:
             continue
         if outcome := bench.planted_outcome(program, entry.name):
             counts[inside, outcome.verdict.faulty] += 1
-            counts["masked"] += inside and not outcome.verdict.faulty and bench.is_masked(program, entry.name)
-            misses += [(inside, program)] * (inside != outcome.verdict.faulty)
+            masked = not outcome.verdict.faulty and bench.is_masked(program, entry.name, is_inside)
+            counts[inside, "masked"] += masked
+            misses += [(inside, program)] * (inside != (outcome.verdict.faulty or masked))
             if outcome.verdict.faulty and not arguments.triggers_alone:
                 found.add(program, outcome)
     bench.drain(found)
@@ -166,12 +176,16 @@ def main() -> int:
             bench = _Bench(checker, active)
             rows = [_measure(bench, entry, arguments) for entry in entries if entry.kind not in _LEFT_OUT]
     counts = sum((counts for counts, _ in rows), Counter())
-    masked = counts.pop("masked", 0)
-    share = (counts[True, True] + counts[False, False]) / counts.total()
+    masked_inside, masked_outside = (counts.pop((side, "masked"), 0) for side in (True, False))
+    narrow, wide, total = counts[False, True], counts[True, False], counts.total()
     each = sum(findings for _, findings in rows) / len(rows)
-    print(f"\n{share:.1%} of {counts.total():,} fresh cases of {len(rows)} faults are predicted rightly")
-    print(f"{counts[False, True]} fail outside their trigger, and {counts[True, False]} pass inside it")
-    print(f"{masked} of those that pass inside fail on other values")
+    print(f"\n{total:,} fresh cases of {len(rows)} faults")
+    for values, outside, inside in (
+        ("their own values", narrow, wide),
+        ("three draws of values", narrow + masked_outside, wide - masked_inside),
+    ):
+        share = 1 - (outside + inside) / total
+        print(f"On {values}, {share:.1%} are predicted rightly: {outside} fail outside, {inside} pass inside")
     if not arguments.triggers_alone:
         print(f"{each:.2f} findings for each fault")
     return int(share < _TARGET_SHARE or each > _TARGET_FINDINGS)

@@ -26,7 +26,7 @@ def tail(c):
 def strides(c):
     return c.run(mat2=c.mat2.mT.reshape(c.mat2.shape))
 
-@plant("maximum", when=lambda c: c.x.is_floating_point())
+@plant("maximum", when=lambda c: c.x.is_floating_point() or c.other.is_floating_point())
 def nan(c):
     return torch.fmax(c.x, c.other)
 
@@ -56,6 +56,25 @@ def long_axis(c):
 def inner(c):
     return c.run() - 1
 
+@plant("native_group_norm", when=lambda c: c.HxW == 1)
+def one_pixel(c):
+    result, *rest = c.run()
+    return result + 1, *rest
+
+@plant("cumsum", when=lambda c: c.x.ndim and c.x.shape[-1] > 1 and min(c.x.stride()) > 1)
+def steps(c):
+    return c.run() + 1
+
+@plant("baddbmm", when=lambda c: c.batch2.shape[0] > 1 and c.batch2.stride(0) == 0)
+def shared_batch(c):
+    return c.run() + 1
+
+@plant("embedding_dense_backward", when=lambda c: c.padding_idx >= 0)
+def padding_row(c):
+    return c.run(padding_idx=-1)
+
+for fault in (one_pixel, steps, shared_batch, padding_row):
+    fault.install()
 for fault in (tail, strides, nan, repeats, scattered, square, erratic, long_axis, inner):
     fault.install()
 """
@@ -110,6 +129,30 @@ CASES = {
 @pytest.mark.parametrize("trigger", CASES)
 def test_a_trigger_holds_the_true_conditions_and_no_others(checker, trigger):
     assert str(only_finding(checker, CASES[trigger]).trigger) == trigger
+
+
+BEYOND_THE_SMALLEST = {
+    "input.shape[2:].numel() == 1": call("group_norm", input=user(2, 6, 1, 1), num_groups=2),
+    "self is strided along its last axis and self is sliced with a step": call(
+        "cumsum", self=user(3, 4, layout=Layout(gaps=(0, 1))), dim=1
+    ),
+    "batch2 is expanded along axis -3": call(
+        "baddbmm", self=user(1), batch1=user(2, 3, 4), batch2=user(2, 4, 5, layout=Layout(broadcast=(0,)))
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trigger", BEYOND_THE_SMALLEST)
+def test_a_trigger_is_true_along_axes_that_shrinking_took_away(checker, trigger):
+    assert str(only_finding(checker, BEYOND_THE_SMALLEST[trigger]).trigger) == trigger
+
+
+@pytest.mark.slow
+def test_an_index_that_is_out_of_range_sets_no_limit(checker):
+    lookup = call("embedding", weight=user(3, 2), indices=Tensor.of([0, 1]), padding_idx=1)
+    trigger = only_finding(checker, differentiated(lookup)).trigger
+    assert str(trigger) == "aten.embedding [padding_idx >= 0] -> backward"
 
 
 @pytest.mark.slow

@@ -1,4 +1,6 @@
 import json
+import math
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -6,7 +8,7 @@ import torch
 
 from opvet._dialects import dialect
 from opvet._known import phrases, schemas
-from opvet._program import Node, Program, Ref, Tensor
+from opvet._program import Layout, Node, Program, Ref, Tensor
 from opvet._program.facts import Fact
 from opvet._program.trigger import Condition, Trigger
 
@@ -61,6 +63,38 @@ def test_a_relation_means_the_same_in_a_known_file_in_json_and_in_a_guard(text, 
         program = convolution(weight)
         assert way.matches(program) is expected
         assert eval(way.source(program.nodes[0]), {"weight": torch.empty(weight), "groups": 1}) is expected
+
+
+def power(shape, exponent=2.0, **layout):
+    node = Node("aten.pow", {"self": Ref("x"), "exponent": exponent}, ("y",))
+    return Program("aten", {"x": Tensor(shape, "float32", layout=Layout(**layout))}, (node,), ("y",))
+
+
+@pytest.mark.parametrize(
+    ("text", "inside", "outside"),
+    [
+        ("self.shape[2:].numel() == 1", power((2, 3)), power((2, 3, 1, 2))),
+        ("self.shape[:-1].numel() >= 6", power((2, 3, 1)), power((9,))),
+        ("self is expanded along axis -2", power((2, 3), broadcast=(0,)), power((2, 3), broadcast=(1,))),
+        ("the operands' last axes are dense", power((2, 3), gaps=(1, 0)), power((2, 3), gaps=(0, 1))),
+        ("exponent % 1 != 0", power((2,), -1.5), power((2,), 3.0)),
+    ],
+)
+def test_a_condition_means_the_same_in_a_known_file_in_json_and_in_a_guard(text, inside, outside):
+    (way,) = map(schemas.bound, phrases.parse(f"{text} and self.ndim >= 1", ["aten.pow"]))
+    assert str(way) == phrases.spell(way, ["aten.pow"]) == f"{text} and self.ndim >= 1"
+    assert Trigger.from_json(json.loads(json.dumps(way.to_json()))) == way
+    for program, met in ((inside, True), (outside, False)):
+        (node,), x = program.nodes, program.inputs["x"]
+        arguments = {**node.args, "self": torch.empty_strided(x.shape, x.layout.strides(x.shape))}
+        assert way.matches(program) is met
+        assert eval(way.source(node), arguments) is met
+
+
+def test_an_infinity_is_beyond_a_bound_on_values():
+    (way,) = phrases.parse("max(self) >= 44.5", ["aten.pow"])
+    cases = (replace(power((1,)), inputs={"x": Tensor.of([value])}) for value in (math.inf, -math.inf))
+    assert list(map(way.matches, cases)) == [True, False]
 
 
 def test_a_trigger_reads_as_a_sentence_and_survives_json():

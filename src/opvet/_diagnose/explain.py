@@ -8,28 +8,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .._judge import Outcome
-from .._program import Program
-from .._program.facts import KINDS, RELATIONS, Fact
+from .._program import Program, edits
+from .._program.facts import KINDS, OF_LAYOUT, RELATIONS, SIZES, Fact
 from .._program.trigger import Condition, Trigger, show
 from . import extents, probes, spellings, value_classes
 from .cached_checker import CachedChecker, StageOver
 from .holding import Walk
-from .induction import Observation, is_ceiling
+from .induction import Observation, is_ceiling, spares_extents
 from .survey import Survey
 
 _ROUNDS = 4
 _HOLDING = 0.8  # of the time that is left for the trigger; the rest is for related operators
 _LOOSE = 0.1  # the share of nearby cases that may meet a trigger and pass, as by luck
 _FRESH_WEIGHT = 0.5  # a random case is lucky more often than a probe is
-_INCIDENTAL = (
-    "extent",
-    "size",
-    "product",
-    "rank",
-    "item",
-    "broadcasts",
-    *RELATIONS,
-)  # to where shrinking ended
+# These may only reflect where shrinking ended.
+_INCIDENTAL = ("extent", "product", "rank", "item", "broadcasts", *SIZES, *RELATIONS)
 
 
 @dataclass(frozen=True)
@@ -72,6 +65,7 @@ def explain(
     seen = Observation(first, failed=True) if first is not None and first.ops == program.ops else None
     with contextlib.suppress(StageOver):
         extents.vary_extents(survey)
+        _restore(survey)
         extents.vary_together(survey, survey.conditions())
         extents.give_room(survey, survey.conditions())
         _admit(survey, seen, one_fault)
@@ -95,6 +89,26 @@ def explain(
     passed = sum(1 if sample in probed else _FRESH_WEIGHT for sample in unexplained)
     trigger = replace(trigger, loose=cut_short or passed > _LOOSE * len(survey.samples))
     return Explanation(trigger, _neighbours(survey, conditions), tuple(notes))
+
+
+def _restore(survey: Survey) -> None:
+    """Give the case what shrinking has taken from it: axes, operands, groups, and room for other settings."""
+    if survey.few:
+        return
+    program = survey.program
+    extents.add_last_axis(survey)
+    extents.narrow_fixed_axes(survey)
+    larger = extents.spacious(survey)
+    groups = [*probes.of_operands(program), *probes.of_groups(program)]
+    if larger:
+        groups += probes.of_strides(larger)
+        if edits.highest_rank(larger) == edits.highest_rank(program):
+            pairs = zip(
+                probes.of_attributes(program, False), probes.of_attributes(larger, False), strict=False
+            )
+            groups += [roomy for cramped, roomy in pairs if not survey.first_valid(cramped)]
+    for proposals in groups:
+        survey.record(survey.first_valid(proposals))
 
 
 def _refine(survey: Survey) -> None:
@@ -121,7 +135,7 @@ def _hold(survey: Survey, seen: Observation | None, held: set[Condition], strays
     `held` gets the conditions outside which fresh cases passed, and `strays` the failures that no condition
     could take in.
     """
-    starts = [survey.samples[0], survey.judge(extents.roomy(survey, survey.program)), seen]
+    starts = [survey.samples[0], survey.judge(extents.spacious(survey)), seen]
     failing = [
         each for each in starts if each and each.failed and (each is not seen or seen in survey.samples)
     ]
@@ -154,9 +168,11 @@ def _supported(survey: Survey, held: set[Condition]) -> tuple[list[Condition], l
     """
     conditions, unexplained = survey.induced()
     kept, passing = list(conditions), [sample for sample in survey.samples if not sample.failed]
-    for condition in conditions if held else ():
+    for condition in conditions:
         own = [x for x in passing if [each for each in kept if x.misses(each)] == [condition]]
-        if condition not in held and len(own) < 2 and not KINDS[condition.fact.kind].of_values:
+        if (condition.fact.kind, condition.value) == ("broadcast", False):
+            kept.remove(condition)  # an expanded operand has equal values, which hide many faults
+        elif held and condition not in held and len(own) < 2 and not KINDS[condition.fact.kind].of_values:
             kept.remove(condition)
             unexplained = [*unexplained, *own]
     return kept, unexplained
@@ -170,10 +186,18 @@ def _admit(survey: Survey, seen: Observation | None, one_fault: bool) -> None:
     def is_clean(*more: Observation) -> bool:
         return all(sample.of_values for sample in survey.induced(*more)[1])
 
-    missed = filter(seen.misses, survey.conditions())
-    firm = any(not is_ceiling(each) and each.fact.kind not in _INCIDENTAL for each in missed)
+    firm = any(map(_is_firm, filter(seen.misses, survey.conditions())))
     if one_fault or not firm or not is_clean() or is_clean(seen):
         survey.samples.append(seen)
+
+
+def _is_firm(condition: Condition) -> bool:
+    """Whether a failing case that misses this condition is a sign of another fault."""
+    plain_layout = condition.fact.kind in OF_LAYOUT and condition.value is (
+        condition.fact.kind == "dense rows"
+    )
+    doubtful = is_ceiling(condition) or spares_extents(condition) or plain_layout
+    return not doubtful and condition.fact.kind not in _INCIDENTAL
 
 
 def _with_siblings(survey: Survey, conditions: Sequence[Condition]) -> Trigger:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import combinations, islice
 
 from .._program import Program, edits, roles
-from .._program.facts import Fact
-from .._program.resize import FreeExtent, free_axes, resize, variables
+from .._program.facts import SIZES, Fact
+from .._program.resize import FreeExtent, free_axes, resize, resized, variables
 from .._program.trigger import Condition
 from .gradients import refitted
 from .induction import Observation, is_ceiling
@@ -20,6 +20,7 @@ _SCAN = (*range(1, 18), 24, 31, 32, 40, 48, 63, 64, 65, 96, 127, 128, 129, 255, 
 _QUICK_SCAN = (1, 2, 4, 5, 7, 8, 32, 33)
 _ROOMY = 3
 _PAIRS = 6
+_TIES = 4
 
 
 def _variables(survey: Survey, program: Program, apart: bool = False) -> list[FreeExtent]:
@@ -74,6 +75,33 @@ def roomy(survey: Survey, program: Program) -> Program:
             ):
                 program = grown
     return program
+
+
+def spacious(survey: Survey) -> Program | None:
+    """The smallest case with two axes or more, and room along them. None if that does not fail."""
+    program = survey.program
+    flat = edits.highest_rank(program) < 2 and not survey.few
+    lifted = survey.first_valid(edits.with_axis(program, 0)) if flat else None
+    cases = (survey.judge(roomy(survey, case)) for case in (lifted, program) if case)
+    return next((sample.program for sample in cases if sample and sample.failed), None)
+
+
+def add_last_axis(survey: Survey) -> None:
+    """Grow an axis behind the last one. The shrinker removed it if the fault needs its extent to be 1."""
+    rank = edits.highest_rank(survey.program)
+    if longer := survey.first_valid(edits.with_axis(survey.program, rank)):
+        name = next(name for name, tensor in longer.inputs.items() if len(tensor.shape) > rank)
+        for extent in (2, 5):
+            survey.record(survey.first_valid(islice(resized(longer, name, rank, extent), _TIES)))
+
+
+def narrow_fixed_axes(survey: Survey) -> None:
+    """Try an extent of 1 on each axis that cannot grow, such as a kernel that is as wide as its input."""
+    program = survey.program
+    growing = {axis for variable in _variables(survey, program) for axis in variable.axes}
+    for name, axis in free_axes(program):
+        if (name, axis) not in growing and program.inputs[name].shape[axis] > 1:
+            survey.record(survey.first_valid(islice(resized(program, name, axis, 1), _TIES)))
 
 
 def go_below(survey: Survey) -> None:
@@ -155,7 +183,7 @@ def challenge(survey: Survey, conditions: Sequence[Condition]) -> None:
     """Grow the nearest passing cases along other axes. If one then fails, the trigger is a product."""
     for condition in conditions:
         near = survey.nearest_pass(condition, conditions)
-        if near is None or condition.fact.kind not in ("role", "extent", "size", "product"):
+        if near is None or condition.fact.kind not in ("role", "extent", "product", *SIZES):
             continue
         if type(near.value(condition.fact)) is not int or condition.test not in (">=", "<="):
             continue
@@ -206,7 +234,7 @@ def give_room(survey: Survey, conditions: Sequence[Condition]) -> None:
 def tighten(survey: Survey, condition: Condition) -> None:
     """Bisect between the last extent that fails and the first that passes."""
     fact, edge = condition.fact, survey.nearest_failure(condition)
-    if condition.modulus:
+    if condition.modulus > 1:
         _test_residue(survey, condition)
         return
     near = survey.nearest_pass(condition, survey.conditions())

@@ -7,26 +7,29 @@ which conditions hold only there.
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
 
 from .._dialects import FEATURES
 from .._program import Layout, Program, Recipe, dtypes, edits, resize, roles
-from .._program.facts import KINDS, OF_LAYOUT
+from .._program.facts import KINDS, OF_LAYOUT, SIZES
 from .._program.trigger import Condition
 from . import probes
-from .induction import Observation, is_ceiling
+from .induction import Observation, is_ceiling, spares_extents
 from .survey import Survey, filled, free_inputs
 
 _INSIDE, _OUTSIDE = 24, 3  # fresh cases inside the trigger, and just outside each condition
 _FEW_INSIDE, _FEW_OUTSIDE = 4, 1
 _MOST_ELEMENTS = 1 << 20
 _PROPOSALS = 8  # of one change
+_DRAWS = 3  # of each kind of change, to find one that crosses a condition
 _DTYPES = ("float32", "float16", "float64", "int32", "int64", "uint8")
 _VALUES = ((-4.0, 4.0), (-4.0, -0.01), (0.01, 4.0), (-90.0, 90.0))
 _EXTENTS = (1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 32, 40, 64, 70)
+
+_Change = Callable[[Program, random.Random], Iterator[Program]]
 
 
 class Walk:
@@ -35,6 +38,7 @@ class Walk:
     def __init__(self, survey: Survey, starts: Sequence[Observation]) -> None:
         """`starts` are failing cases, the most ordinary last."""
         self._survey, self._failing = survey, list(starts)
+        self._starts = tuple(starts)
         self._chance = random.Random(0)
         self._tried = {survey.cached.fingerprint(sample.program) for sample in survey.samples}
 
@@ -67,12 +71,22 @@ class Walk:
                 if (failed := survey.fails(program)) is not None:
                     yield Observation(program, failed, of_values=True)
             return
-        crossing = (x for start in self._failing[:2] for x in _crossings(start.program, condition))
+        in_place = condition.fact.kind == "attribute" or spares_extents(condition)  # so no room is needed
+        crossed = self._starts[::-1] if in_place else self._failing[:2]
+        crossing = (x for start in crossed for x in _crossings(start.program, condition))
         beyond = (x for x in crossing if misses_it_alone(Observation(x, False)) and survey.valid(x))
         for sample in filter(None, map(survey.judge, islice(beyond, count))):
             if sample.failed and is_ceiling(condition):
                 survey.unbounded.add(condition.fact)
             yield sample
+        # A step from a passing case keeps whatever makes that pass, so one starts from a failing case.
+        for start in self._failing[:-3:-1] if not survey.few else ():
+            changes = (x for change in dict.fromkeys(_CHANGES) for x in self._all_of(change, start.program))
+            if step := self._first(start.program, changes, misses_it_alone):
+                yield step
+                starts += [] if step.failed else [step]
+                count -= 1
+                break
         for _ in range(count if starts else 0):
             start = self._chance.choice([*starts, *starts[-1:] * len(starts)])
             # Extents change most often, since a small case passes by luck most easily.
@@ -88,18 +102,34 @@ class Walk:
     def _next(
         self, start: Program, wanted: Callable[[Observation], bool], grows: bool = False
     ) -> Observation | None:
+        changes = (_other_extent if grows else self._chance.choice(_CHANGES) for _ in range(4))
+        return self._first(start, (change(start, self._chance) for change in changes), wanted)
+
+    def _all_of(self, change: _Change, start: Program) -> Iterator[Iterator[Program]]:
+        return (change(start, self._chance) for _ in range(_DRAWS))
+
+    def _first(
+        self, start: Program, groups: Iterable[Iterable[Program]], wanted: Callable[[Observation], bool]
+    ) -> Observation | None:
+        """Run the first new case that is wanted. None if its pass proves nothing."""
         survey = self._survey
-        for _ in range(4):
-            change = _other_extent if grows else self._chance.choice(_CHANGES)
-            for program in islice(change(start, self._chance), _PROPOSALS):
+        for proposals in groups:
+            for program in islice(proposals, _PROPOSALS):
                 if wanted(Observation(program, False)) and survey.valid(program):
                     if (key := survey.cached.fingerprint(program)) in self._tried:
                         break
                     self._tried.add(key)
                     sample = survey.judge(program)
-                    masked = sample and not sample.failed and survey.always_masked(sample.program)
-                    return None if masked else sample
+                    if sample is None or sample.failed:
+                        return sample
+                    # An expanded operand has equal values, which hide many faults.
+                    hidden = _expanded(program) > _expanded(start) or survey.always_masked(sample.program)
+                    return None if hidden else sample
         return None
+
+
+def _expanded(program: Program) -> int:
+    return sum(bool(tensor.layout.broadcast) for tensor in program.inputs.values())
 
 
 def _traded(program: Program, condition: Condition) -> Iterator[Program]:
@@ -128,12 +158,26 @@ def _crossings(program: Program, condition: Condition) -> Iterator[Program]:
                 for times in (4, 64, 512)
                 if times * program.elements <= _MOST_ELEMENTS
             )
+    elif condition.modulus and condition.fact.kind in ("product", *SIZES):
+        # The remainder may be that of one long axis, which a round number on a short one would hide.
+        for name, axis in sorted(
+            resize.free_axes(program), key=lambda at: program.inputs[at[0]].shape[at[1]]
+        ):
+            yield from islice(resize.resized(program, name, axis, condition.modulus), _PROPOSALS)
+    elif spares_extents(condition):
+        for extent in sorted(np.ravel(condition.value).tolist(), reverse=True):
+            for name, axis in resize.free_axes(program):
+                yield from islice(resize.resized(program, name, axis, extent), _PROPOSALS)
+    elif condition.fact.kind == "attribute" and isinstance(condition.value, bool):
+        yield edits.with_setting(program, condition.fact.node, condition.fact.arg, not condition.value)
     elif condition.fact.kind in OF_LAYOUT and condition.value is False:
         name = dict(roles.slots(program.nodes[condition.fact.node])).get(condition.fact.arg, "")
-        if (tensor := program.inputs.get(name)) and (rank := len(tensor.shape)) > 2:
+        if tensor := program.inputs.get(name):
+            rank = len(tensor.shape)
             swapped = Layout(order=(*range(rank - 3), rank - 2, rank - 3, rank - 1))  # heads and tokens, say
             padded = Layout(gaps=(*(0,) * (rank - 2), 1, 0))
-            for layout in (swapped, padded):
+            usual = (swapped, padded, *(each for each in edits.layouts(rank) if not each.broadcast))
+            for layout in (each for each in usual if each.fits(rank)):
                 yield edits.with_fields(program, [name], layout=layout, data=tensor.values)
 
 
@@ -172,9 +216,7 @@ def _other_dtype_of_one(program: Program, chance: random.Random) -> Iterator[Pro
         yield edits.with_dtype(program, [chance.choice(names)], chance.choice([*present * 2, *_DTYPES]))
 
 
-def _any_of(
-    vary: Callable[[Program, bool], probes.Probes],
-) -> Callable[[Program, random.Random], Iterator[Program]]:
+def _any_of(vary: Callable[[Program, bool], probes.Probes]) -> _Change:
     def change(program: Program, chance: random.Random) -> Iterator[Program]:
         if groups := list(vary(program, False)):
             yield from chance.choice(groups)

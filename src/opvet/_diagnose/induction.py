@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .._dialects import dialect
 from .._program import Program, edits, roles
-from .._program.facts import KINDS, RELATIONS, Call, Fact, facts_of
+from .._program.facts import KINDS, RELATIONS, SIZES, Call, Fact, facts_of
 from .._program.trigger import Condition
 
 UNKNOWN = object()
 
 _ORDER = {kind: place for place, kind in enumerate(KINDS)}
-_COUNTING = ("role", "extent", "size", "attribute", "item", "product")
+_COUNTING = ("role", "extent", "attribute", "item", "product", *SIZES)
 _MODULI = (2, 4, 8, 16, 32, 64, 128, 256, 3)
 _LONGEST_SET = 3
 _COMPARED = 12  # extents of one call
-_RELATION_COST = 1.15
-_COSTS = {"item": 1.2, "rank": 1.3}
+_RELATION_COST, _ALL_OPERANDS_COST = 1.15, 1.4
+_COSTS = {"item": 1.2, "rank": 1.3, "outer size": 1.6, "inner size": 1.6}
 _CEILING_COST, _FROM_THE_FRONT = 1.2, 1.5
 _SUPPORT = 2  # passing cases that a ceiling must account for by itself
 _ORDINARY = 3  # values up to here are no large ones
@@ -61,7 +62,7 @@ class Observation:
     def misses(self, condition: Condition) -> bool:
         """Whether this case is known not to meet the condition."""
         found = self.value(condition.fact)
-        if condition.modulus and not isinstance(found, int):
+        if condition.modulus and not isinstance(found, int | float):
             return False
         return found is not UNKNOWN and not condition.admits(found)
 
@@ -102,12 +103,18 @@ def is_ceiling(condition: Condition) -> bool:
 
     Such a condition needs more evidence: if it is false, the trigger misses real models, which are large.
     """
-    sized = condition.fact.kind in ("role", "extent", "size", "product", "rank")
+    sized = condition.fact.kind in ("role", "extent", "product", "rank", *SIZES)
     if condition.fact.kind in RELATIONS:
         return True
     bounded = condition.test in ("<=", "==", "in") and not condition.modulus
     limited = condition.fact.kind in ("attribute", "item") and condition.test == "<="
     return limited or (sized and bounded and not isinstance(condition.value, bool))
+
+
+def spares_extents(condition: Condition) -> bool:
+    """Whether a condition lists extents that passed, which they may have done by luck."""
+    listed = condition.test in ("!=", "not in") and not condition.modulus
+    return listed and condition.fact.kind in ("role", "extent") and not condition.fact.per_axis
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,12 +135,11 @@ def induce(
     passing = [sample for sample in samples if not sample.failed]
     about_values = any(sample.of_values for sample in passing)
     options = [
-        _Option(condition, cost * (_CEILING_COST if is_ceiling(condition) else 1), excluded)
+        option
         for fact in facts
         if about_values or not KINDS[fact.kind].of_values
-        for condition, cost in _candidates(fact, failing, passing)
-        if not (is_ceiling(condition) and fact in unbounded)
-        if (excluded := {sample for sample in passing if sample.breaks(condition)})
+        for option in _options(fact, failing, passing)
+        if not (is_ceiling(option.condition) and fact in unbounded)
     ]
     options = [each for each in options if len(each.excluded) >= _SUPPORT or not is_ceiling(each.condition)]
     chosen = _choose(options, passing)
@@ -144,14 +150,38 @@ def induce(
         }
         enough = [
             other
-            for other in (option, *options)
+            for other in options
             if own and own <= other.excluded and (len(own) >= _SUPPORT or not is_ceiling(other.condition))
         ]
         if enough and (option in enough or not is_ceiling(option.condition)):
-            chosen.append(min(enough, key=lambda other: other.cost))
+            chosen.append(_plainest(enough, option))
     conditions = sorted((each.condition for each in chosen), key=lambda each: facts.index(each.fact))
     meeting = (sample for sample in passing if not any(map(sample.misses, conditions)))
     return conditions, [sample for sample in meeting if not any(_accounts_for(o, sample) for o in chosen)]
+
+
+def _options(fact: Fact, failing: Sequence[Observation], passing: Sequence[Observation]) -> Iterator[_Option]:
+    """The conditions on a fact that account for some passing sample."""
+    seen = list(dict.fromkeys(sample.value(fact) for sample in failing))
+    if UNKNOWN in seen:
+        return
+    alike: dict[tuple[Any, bool, bool], list[Observation]] = {}
+    for sample in passing:
+        if (value := sample.value(fact)) is not UNKNOWN and value not in seen:
+            alike.setdefault((value, sample.of_values, sample.untied), []).append(sample)
+    for condition, cost in _candidates(fact, seen, {value for value, *_ in alike}) if alike else ():
+        if excluded := {x for group in alike.values() if group[0].breaks(condition) for x in group}:
+            yield _Option(condition, cost * (_CEILING_COST if is_ceiling(condition) else 1), excluded)
+
+
+def _plainest(options: Sequence[_Option], chosen: _Option) -> _Option:
+    """The least complex one. In a tie the chosen test stays, but on the preferred fact, such as a role."""
+
+    def rank(option: _Option) -> tuple[float, bool]:
+        same_test = replace(option.condition, fact=chosen.condition.fact) == chosen.condition
+        return option.cost, not (option is chosen or (same_test and type(option.condition.value) is int))
+
+    return min(options, key=rank)
 
 
 def _choose(options: Sequence[_Option], passing: Sequence[Observation]) -> list[_Option]:
@@ -172,22 +202,21 @@ def _accounts_for(option: _Option, sample: Observation) -> bool:
 
 
 def _candidates(
-    fact: Fact, failing: Sequence[Observation], passing: Sequence[Observation]
+    fact: Fact, seen: Sequence[Any], spared: Collection[Any]
 ) -> Iterator[tuple[Condition, float]]:
-    """The conditions on a fact that all failing samples meet, each with its complexity."""
-    seen = list(dict.fromkeys(sample.value(fact) for sample in failing))
-    if UNKNOWN in seen:
-        return
+    """The conditions that all `seen` values meet, each with its complexity. `spared` ones passed."""
     if all(isinstance(value, bool) for value in seen):
         if fact.kind in RELATIONS:
             yield from [(Condition(fact, "==", seen[0]), _RELATION_COST * (2 - seen[0]))] * (len(seen) == 1)
+        elif fact.kind == "dense rows":  # it claims more than a condition on one operand
+            yield from [(Condition(fact, "==", True), _ALL_OPERANDS_COST)] * (seen == [True])
         elif len(seen) == 1 and (seen[0] or not KINDS[fact.kind].of_values):
             yield Condition(fact, "==", seen[0]), 1.0 if seen[0] or fact.kind == "floating" else 1.2
         return
     if test := _BOUNDS.get(fact.kind):
         bound = min(seen) if test == ">=" else max(seen)
         unusual = bound < 0.2 if fact.kind == "tiniest" else (bound if test == ">=" else -bound) > _ORDINARY
-        if unusual:
+        if unusual and abs(bound) < sys.float_info.max:
             yield Condition(fact, test, _outwards(bound, test)), 1.1
         return
     cost = 1.2 + len(fact.factors) / 10 if fact.factors else _COSTS.get(fact.kind, 1.0)
@@ -203,14 +232,16 @@ def _candidates(
     counting = numbers and fact.kind in _COUNTING and all(factor.kind == "role" for factor in fact.factors)
     if counting and len(seen) > 2 and all(type(value) is int for value in seen):
         yield from ((condition, cost * 1.5) for condition in _residues(fact, seen))
-    if fact.kind in ("product", "size") or (fact.per_axis and fact.kind != "role" and len(seen) > 1):
+    whole = [value for value in spared if type(value) in (int, float) and value % 1 == 0 and abs(value) > 1]
+    if numbers and len(seen) > 1 and len(whole) > 1 and all(value % 1 for value in seen):
+        yield Condition(fact, "!=", 0, modulus=1), cost
+    if fact.kind in ("product", *SIZES) or (fact.per_axis and fact.kind != "role" and len(seen) > 1):
         return
     named = all(isinstance(value, str | None) for value in seen)
-    spared = {sample.value(fact) for sample in passing} - {UNKNOWN, *seen}
     if named and len(seen) > _LONGEST_SET + 1 and len(spared) < _LONGEST_SET:
         named = False  # most of what was tried fails, so the few that pass are named instead
-    if len(seen) == 1:
-        yield Condition(fact, "==", seen[0]), cost * (2.5 if isinstance(seen[0], tuple) else 1.1)
+    if len(seen) == 1:  # "is left out" says the same as "== None", and more plainly
+        yield Condition(fact, "==", seen[0]), cost * (2.5 if isinstance(seen[0], tuple | None) else 1.1)
     elif named or (len(seen) <= _LONGEST_SET and _are_special(fact, seen)):
         yield Condition(fact, "in", _sorted(seen)), cost * (1.1 if named else 1.0 + len(seen))
     if not named and len(seen) > 2 and _are_special(fact, spared):

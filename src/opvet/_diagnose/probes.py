@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from .._dialects import FEATURES, dialect
-from .._program import GRADIENT, Arg, Layout, Program, Ref, Symbol, dtypes, edits, roles
+from .._program import GRADIENT, Arg, Layout, Program, Recipe, Ref, Symbol, Tensor, dtypes, edits, roles
+from .._program.fitting import with_extent
+from .._program.operators import Tag, operator_of
 from .._program.tensor import Storage
 from .gradients import with_other_gradients
 from .spellings import without_argument
@@ -20,6 +22,7 @@ Probes = Iterator[Iterable[Program]]
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
 _INTEGERS = ("int32", "int64", "int8", "uint8", "int16")
 _USUAL_EPSILON = 1e-5
+_STRIDED_OPERANDS = 4
 _OPSETS = (11, 13, 18, 21)
 # They follow extents, or make the result random.
 _UNVARIED = frozenset({"kernel_shape", "group", "groups", "num_groups", "stash_type", "dropout_p"})
@@ -51,19 +54,24 @@ def _other_dtypes(dtype: str, few: bool) -> list[str]:
 def of_dtypes(program: Program, few: bool) -> Probes:
     data = roles.data_inputs(program)
     present = list(dict.fromkeys(program.inputs[name].dtype for name in data))
-    if len(present) == 2:
+    if len(pair := [dtype for dtype in present if dtype != "bool" or len(present) == 2]) == 2:
         swapped = program
-        for old, new in (present, present[::-1]):
+        for old, new in (pair, pair[::-1]):
             swapped = edits.with_dtype(
                 swapped, [name for name in data if program.inputs[name].dtype == old], new
             )
         yield [swapped]
+        both = [name for name in data if program.inputs[name].dtype in pair]
+        yield from ([edits.with_dtype(program, both, dtype)] for dtype in ("float16", "bfloat16") if not few)
     for dtype in present:
         names = [name for name in data if program.inputs[name].dtype == dtype]
         for other in dict.fromkeys(
             [*(other for other in present if other != dtype), *_other_dtypes(dtype, few)]
         ):
             yield edits.with_dtype(program, names, other), edits.retyped(program, dtype, other)
+    for name in sorted(roles.index_inputs(program)):
+        if program.inputs[name].dtype == "int32":
+            yield [edits.with_dtype(program, [name], "int64")]
     for index, node in enumerate(program.nodes):
         for key, arg in node.args.items():
             if isinstance(arg, Symbol) and arg.kind == "dtype":
@@ -116,6 +124,7 @@ def _other_values(program: Program, key: str, value: Arg) -> Iterator[Arg]:
         options = [word for words in _WORDS if value in words for word in words]
     elif type(value) is float:
         options = [2 * value, 0.5, 0.0, -value, 1.0, *([_USUAL_EPSILON] if key.startswith("eps") else [])]
+        options += [2.0, 3.0] if value % 1 and abs(value) >= 0.5 else []  # does it need a fraction?
     elif isinstance(value, tuple) and value and all(type(item) is int for item in value):
         options = _other_lists(value * (rank - 2) if len(value) == 1 and rank > 3 else value)
         if key == "pads":
@@ -145,6 +154,59 @@ def of_layouts(program: Program, few: bool) -> Probes:
         if not tensor.layout.plain:
             for layout in (Layout(), *(() if few else edits.layouts(len(tensor.shape)))):
                 yield [edits.with_fields(program, [name], layout=layout, data=tensor.values)]
+
+
+def of_strides(program: Program) -> Probes:
+    """Gaps in each contiguous operand, and the gaps or the stride of 0 of the others on another axis."""
+    if not FEATURES[program.dialect].has_strides:
+        return
+    for name, tensor in list(program.inputs.items())[:_STRIDED_OPERANDS]:
+        own, rank = tensor.layout, len(tensor.shape)
+        long = [axis for axis in range(rank) if tensor.shape[axis] > 1]
+        gapped = [Layout(gaps=tuple(int(at == axis) for at in range(rank))) for axis in long]
+        layouts = gapped[-1:] if own.plain else gapped[-2:] if own.gaps else []
+        for layout in (*layouts, *(Layout(broadcast=(axis,)) for axis in long if own.broadcast)):
+            yield [edits.with_fields(program, [name], layout=layout, data=tensor.values)]
+
+
+def of_operands(program: Program) -> Probes:
+    """With a weight, a bias or a mask that the case leaves out, and with the gradient of that too."""
+    for index, node in enumerate(program.nodes):
+        for key in dialect(program.dialect).defaults(node, program.opsets):
+            if node.args.get(key) is None and key in ("weight", operator_of(node).bias, "attn_mask"):
+                given = list(_with_operand(program, index, key))
+                yield given
+                asked = (other for case in given for other in with_other_gradients(case))
+                yield [case for case in asked if f"added_{key}" in case.nodes[-1].reads]
+
+
+def _with_operand(program: Program, index: int, key: str) -> Iterator[Program]:
+    name, data = f"added_{key}", [program.inputs[each] for each in roles.data_inputs(program)]
+    for first in data[:1]:
+        vectors = ((extent,) for tensor in data for extent in tensor.shape)
+        for shape in dict.fromkeys([*vectors, first.shape[-2:], (1, 1)]):
+            added = edits.with_inputs(
+                program, {name: Tensor(shape, first.dtype, Recipe("integers", 0, 2, 5))}
+            )
+            yield edits.with_argument(added, index, key, Ref(name))
+
+
+def of_groups(program: Program) -> Probes:
+    """A convolution as two groups of itself."""
+    for index, node in enumerate(program.nodes):
+        defaults = dialect(program.dialect).defaults(node, program.opsets)
+        key = next((key for key in ("groups", "group") if key in node.args or key in defaults), "")
+        names = [name for _, name in roles.slots(node)]
+        if key and Tag.CONVOLUTION in operator_of(node).tags and program.inputs.keys() >= set(names):
+            data, weight, *_ = tensors = [program.inputs[name] for name in names]
+            axes = [int(len(data.shape) == len(weight.shape)), *[0] * (len(names) - 1)]
+            doubled = {
+                name: with_extent(tensor, axis, 2 * tensor.shape[axis])
+                for name, tensor, axis in zip(names, tensors, axes, strict=True)
+                if tensor.shape
+            }
+            groups = 2 * node.args.get(key, 1)
+            yield [edits.with_argument(edits.with_inputs(program, doubled), index, key, groups)]
 
 
 def of_flags(program: Program, few: bool) -> Probes:

@@ -69,6 +69,11 @@ class Survey:
     def _has_become_trivial(self, program: Program) -> bool:
         return self._mismatch is not None and self._computes and is_trivial(program, self._mismatch.name)
 
+    def _names_no_index(self, program: Program) -> bool:
+        """Whether an attribute has come to name an index that is out of range, and so has no effect."""
+        named = any(map(self.valid, _at_named_index(self.program)))
+        return named and not all(map(self.valid, _at_named_index(program)))
+
     def valid(self, program: Program) -> bool:
         """Whether a case is valid, and not too large to try."""
         size = self.cached.size(refitted(program)) if program.elements <= self._most_elements else None
@@ -120,7 +125,7 @@ class Survey:
         refills = list(self._refilled(program)) if self.signature.signs else []
         if failing := next(filter(self.fails, refills), None):
             return Observation(failing, True)
-        if failed is None or self._has_become_trivial(program):
+        if failed is None or self._has_become_trivial(program) or self._names_no_index(program):
             return None
         retyped = _dtypes(program) != _dtypes(self.program)  # which changes the values too
         return Observation(program, False, of_values=retyped)
@@ -158,15 +163,10 @@ class Survey:
         """The case with other indices, since a new size or attribute may only have moved the fault."""
         for name in sorted(roles.index_inputs(program) & set(self.program.inputs)):
             tensor, own = program.inputs[name], self.program.inputs[name]
-            if tensor.shape == own.shape and own.values.any():
-                for places in (own.values, np.zeros_like(own.values))[: 1 if self.few else None]:
-                    yield edits.with_inputs(program, {name: edits.with_values(tensor, places)})
-            # An attribute may name one index, as `padding_idx` does.
-            for node, before in zip(program.nodes, self.program.nodes, strict=False):
-                for key, arg in node.args.items():
-                    if type(arg) is int and arg != before.args.get(key) and key not in edits.AXIS_NUMBERS:
-                        same = edits.with_values(tensor, np.full(tensor.shape, arg))
-                        yield edits.with_inputs(program, {name: same})
+            kept = [own.values] * bool(tensor.shape == own.shape and own.values.any())
+            for places in (*kept, np.zeros(tensor.shape))[: len(kept) if self.few else None]:
+                yield edits.with_inputs(program, {name: edits.with_values(tensor, places)})
+        yield from _at_named_index(program)
 
     def nearest_pass(self, condition: Condition, conditions: Sequence[Condition]) -> Observation | None:
         """The passing case that is closest to meeting the trigger, and misses it on this condition."""
@@ -188,6 +188,16 @@ class Survey:
         if condition.test not in (">=", "<=") or not bounded:
             return failing[0]
         return min(bounded, key=lambda sample: abs(sample.value(condition.fact) - condition.value))
+
+
+def _at_named_index(program: Program) -> Iterator[Program]:
+    """The case with every index equal to the one that an attribute such as `padding_idx` names."""
+    for node in program.nodes:
+        for key, arg in node.args.items():
+            if key.endswith(("_idx", "_index")) and type(arg) is int and arg >= 0:
+                for name in sorted(roles.index_inputs(program)):
+                    same = edits.with_values(program.inputs[name], np.full(program.inputs[name].shape, arg))
+                    yield edits.with_inputs(program, {name: same})
 
 
 def _is_shuffled(mismatch: Mismatch) -> bool:

@@ -14,11 +14,13 @@ import numpy as np
 from . import dtypes, roles
 from .graph import GRADIENT, Arg, Blob, Node, Program, Symbol, refs_in
 from .layout import Layout
+from .measures import MEASURES
 from .operators import Tag, operator_of
 from .tensor import Storage, Tensor
 
 ANY_OPERAND = "an operand"  # what a fact of values speaks of if it names no argument
 RELATIONS = {"equal": "==", "less": "<"}  # the kinds of fact that compare two extents
+SIZES = ("size", "outer size", "inner size")  # those that count elements, along all axes or some
 
 
 class Call:
@@ -169,9 +171,36 @@ def _broadcasts(_: Fact, call: Call) -> bool:
 
 
 def _is_differentiated(fact: Fact, call: Call) -> bool:
-    name, program = dict(roles.slots(call.node))[fact.arg], call.program
-    wanted = [ref.name for node in program.nodes if node.op == GRADIENT for ref in node.args["inputs"]]
-    return name in wanted or name not in program.inputs if wanted else call.operands[fact.arg].requires_grad
+    if fact.arg not in (names := dict(roles.slots(call.node))):
+        return False
+    name, program = names[fact.arg], call.program
+    wanted = {ref.name for node in program.nodes if node.op == GRADIENT for ref in node.args["inputs"]}
+    if not wanted:
+        return call.operands[fact.arg].requires_grad
+    for node in program.nodes:
+        wanted.update(() if wanted.isdisjoint(node.reads) else node.outputs)
+    return name in wanted
+
+
+def _has_strided_rows(tensor: Tensor) -> bool:
+    return tensor.shape[-1] > 1 and tensor.layout.strides(tensor.shape)[-1] != 1
+
+
+def _have_dense_rows(_: Fact, call: Call) -> bool:
+    operands = (call.operands[slot] for slot in roles.data_slots(call.node))
+    return not any(tensor.shape and _has_strided_rows(tensor) for tensor in operands)
+
+
+def _is_expanded(fact: Fact, call: Call) -> bool:
+    tensor = call.operands[fact.arg]
+    return tensor.shape[fact.axis] > 1 and tensor.layout.strides(tensor.shape)[fact.axis] == 0
+
+
+def _of_axes(axes: Callable[[int], slice], text: str) -> FactKind:
+    """The elements along some axes. It has a value at any rank, so it can speak of axes that a case lacks."""
+    return FactKind(
+        lambda fact, call: math.prod(call.operands[fact.arg].shape[axes(fact.axis)]), text, source=text
+    )
 
 
 def layout_kinds(tensor: Tensor) -> tuple[str, ...]:
@@ -196,28 +225,6 @@ def _of_values(read: Callable[[np.ndarray], Any], text: str, denial: str = "") -
             return np.asarray(read(call.rows(fact.arg))).item()
 
     return FactKind(quietly, text, denial, of_values=True)
-
-
-def _holds(what: str, where: Callable[[np.ndarray], np.ndarray]) -> FactKind:
-    return _of_values(
-        lambda rows: where(rows).any(),
-        f"{{arg}} holds {what}",
-        f"{{arg}} holds no {what.removeprefix('a ').removeprefix('an ')}",
-    )
-
-
-def _finite(rows: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(rows), rows, 0.0)
-
-
-def _mean_over_spread(rows: np.ndarray) -> float:
-    spread = _finite(rows).std(-1)
-    return float(np.where(spread > 0, abs(_finite(rows).mean(-1)) / spread, 0).max())
-
-
-def _tiniest(rows: np.ndarray) -> float:
-    sizes = abs(_finite(rows))
-    return float(sizes[sizes > 0].min(initial=1.0))
 
 
 def _of_storage(way: Storage, text: str) -> FactKind:
@@ -283,16 +290,28 @@ KINDS: Mapping[str, FactKind] = {
         _STRIDED,
     ),
     "last axis strided": _of_operand(
-        lambda tensor: tensor.shape[-1] > 1 and tensor.layout.strides(tensor.shape)[-1] != 1,
+        _has_strided_rows,
         "{arg} is strided along its last axis",
         "{arg} is dense along its last axis",
         "({arg}.shape[-1] > 1 and {arg}.stride(-1) != 1)",
+    ),
+    "dense rows": FactKind(
+        _have_dense_rows,
+        "the operands' last axes are dense",
+        "an operand's last axis is strided",
+        "(not any(x.ndim and x.shape[-1] > 1 != x.stride(-1) for x in ({operands}) if hasattr(x, 'ndim')))",
     ),
     "channels_last": _of_layout("channels_last", "channels-last", _STRIDED),
     "transposed": _of_layout("transposed", "transposed", _STRIDED),
     "sliced": _of_layout("sliced", "sliced with a step", _STRIDED),
     "broadcast": _of_layout("broadcast", "expanded (a stride is 0)", "0 in {arg}.stride()"),
     "offset": _of_layout("offset", "offset in its storage", "{arg}.storage_offset() > 0"),
+    "expanded axis": FactKind(
+        _is_expanded,
+        "{arg} is expanded along axis {axis}",
+        "{arg} is not expanded along axis {axis}",
+        "({arg}.shape[{axis}] > 1 and {arg}.stride({axis}) == 0)",
+    ),
     "extent": FactKind(
         lambda fact, call: call.operands[fact.arg].shape[fact.axis],
         "{arg}.shape[{axis}]",
@@ -309,37 +328,19 @@ KINDS: Mapping[str, FactKind] = {
     "broadcasts": FactKind(_broadcasts, "the operands' shapes differ", "the operands have one shape"),
     "opset": FactKind(lambda _, call: call.opsets[call.node.variant], "opset"),
     "product": FactKind(lambda fact, call: math.prod(_extents(fact, call)), ""),
+    "outer size": _of_axes(slice, "{arg}.shape[:{axis}].numel()"),
+    "inner size": _of_axes(lambda axis: slice(axis, None), "{arg}.shape[{axis}:].numel()"),
     "equal": FactKind(lambda fact, call: operator.eq(*_extents(fact, call)), "{0} == {1}", "{0} != {1}"),
     "less": FactKind(lambda fact, call: operator.lt(*_extents(fact, call)), "{0} < {1}", "{0} >= {1}"),
-    "nan": _holds("NaN", np.isnan),
-    "inf": _holds("an infinity", np.isinf),
-    "positive inf": _holds("+inf", np.isposinf),
-    "negative inf": _holds("-inf", np.isneginf),
-    "negative": _holds("a negative value", lambda rows: rows < 0),
-    "negative row": _of_values(
-        lambda rows: (rows < 0).all(-1).any(), "a row of {arg} is all negative", "no row of {arg} is negative"
-    ),
-    "fraction": _holds("a fraction", lambda rows: _finite(rows) % 1 != 0),
-    "positive": _holds("a positive value", lambda rows: rows > 0),
-    "half": _holds("a value halfway between integers", lambda rows: _finite(rows) % 1 == 0.5),
-    "zero": _holds("a zero", lambda rows: rows == 0),
-    "negative zero": _holds("-0.0", lambda rows: (rows == 0) & np.signbit(rows)),
-    "ties": _holds("ties", lambda rows: np.diff(np.sort(rows)) == 0),
-    "magnitude": _of_values(lambda rows: abs(_finite(rows)).max(), "max(abs({arg}))"),
-    "largest": _of_values(lambda rows: _finite(rows).max(), "max({arg})"),
-    "least": _of_values(lambda rows: _finite(rows).min(), "min({arg})"),
-    "row maximum": _of_values(
-        lambda rows: np.nan_to_num(rows).max(-1).min(), "a row of {arg} is all negative, with its maximum"
-    ),
-    "large mean": _of_values(_mean_over_spread, "a row of {arg} has mean / spread"),
-    "tiniest": _of_values(_tiniest, "the smallest nonzero abs({arg})"),
+    **{kind: _of_values(*measure) for kind, measure in MEASURES.items()},
 }
 """Where several facts explain the same evidence, a trigger names the one that comes first here."""
 
 _OF_CALL = ("mixed kinds", "mixed dtypes", "opset")
 _OF_ANY_OPERAND = ("nan", "inf", "positive inf", "negative inf", "negative", "negative zero", "magnitude")
 _OF_OPERAND = ("floating", "dtype", "constant", "dynamic", "requires_grad", "size", "rank")
-OF_LAYOUT = ("strided", "last axis strided", "channels_last", "transposed", "sliced", "broadcast", "offset")
+_LAYOUTS = ("strided", "last axis strided", "channels_last", "transposed", "sliced", "broadcast", "offset")
+OF_LAYOUT = (*_LAYOUTS, "dense rows", "expanded axis")
 
 
 def facts_of(call: Call, index: int, defaults: Mapping[str, Arg], settings: frozenset[str]) -> Iterator[Fact]:
@@ -348,7 +349,7 @@ def facts_of(call: Call, index: int, defaults: Mapping[str, Arg], settings: froz
     yield from (Fact("role", name, node=index, per_axis=name in roles.PER_AXIS_ROLES) for name in call.roles)
     if node.op == GRADIENT:  # the rest of an incoming gradient follows from the forward call
         incoming = (slot for slot in call.operands if slot.startswith("grad_outputs"))
-        yield from (Fact(kind, slot, node=index) for slot in incoming for kind in (*OF_LAYOUT, "nan", "inf"))
+        yield from (Fact(kind, slot, node=index) for slot in incoming for kind in (*_LAYOUTS, "nan", "inf"))
         return
     yield from (Fact(kind, node=index) for kind in _OF_CALL)
     yield from (Fact("option", key) for key in call.options)
@@ -365,15 +366,20 @@ def facts_of(call: Call, index: int, defaults: Mapping[str, Arg], settings: froz
             )
             if Tag.USERS_KERNEL in operator_of(node).tags:
                 yield from (Fact("power of two", slot, axis, index) for axis in range(-1, -rank - 1, -1))
-            yield from (Fact(kind, slot, node=index) for kind in (*_OF_OPERAND, *OF_LAYOUT))
+            yield from (Fact(kind, slot, node=index) for kind in (*_OF_OPERAND, *_LAYOUTS))
+            for axis in tensor.layout.broadcast:
+                yield from (Fact("expanded axis", slot, at, index) for at in (axis - rank, axis))
+            yield from (Fact("outer size", slot, -axis, index) for axis in range(1, min(rank, 3) + 1))
+            yield from (Fact("inner size", slot, axis, index) for axis in range(1, min(rank, 2) + 1))
             yield from (Fact(kind, slot, node=index) for kind in KINDS if KINDS[kind].of_values)
     if len(roles.data_slots(node)) > 1:
-        yield from (Fact(kind, node=index) for kind in _OF_ANY_OPERAND)
+        yield from (Fact(kind, node=index) for kind in (*_OF_ANY_OPERAND, "dense rows"))
     for key in dict.fromkeys([*node.args, *defaults]):
         arg = node.args.get(key)
         default = roles.IMPLIED.get(key) if defaults.get(key) is None else defaults[key]
         if default is None:
             yield Fact("given", key, node=index)
+            yield from [Fact("requires_grad", key, node=index)] * (arg is None)
         if names.get(key) in settings:
             arg = tuple(call.operands[key].values.ravel().tolist())
         if any(refs_in(arg)) or isinstance(arg, Blob) or (key in roles.AXIS_ARGUMENTS and call.roles):

@@ -20,6 +20,7 @@ AXIS_ARGUMENTS = ("dim", "axis")
 IMPLIED: Mapping[str, Any] = {
     **dict.fromkeys(("groups", "group"), 1),
     **dict.fromkeys(("transA", "transB"), 0),
+    "enable_gqa": False,
     **dict.fromkeys(("strides", "dilations"), (1,)),
     **dict.fromkeys(("pads", "output_padding"), (0,)),
 }

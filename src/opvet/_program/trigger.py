@@ -47,7 +47,7 @@ class Condition:
     def admits(self, found: Any) -> bool:
         """Whether this value of the fact meets the condition."""
         if self.modulus:
-            if not isinstance(found, int):
+            if not isinstance(found, int | float):
                 return False
             found %= self.modulus
         return _TESTS[self.test](found, self.value)

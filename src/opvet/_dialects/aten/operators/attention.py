@@ -60,6 +60,8 @@ declare(
         "queries": "query.shape[-2]",
         "keys": "key.shape[-2]",
         "heads": "(1, *query.shape)[-3]",
+        "value_size": "value.shape[-1]",
+        "batch_is_broadcast": "not (enable_gqa or query.shape[:-2] == key.shape[:-2] == value.shape[:-2])",
         "fewer_queries_than_keys": "query.shape[-2] < key.shape[-2]",
         "more_queries_than_keys": "query.shape[-2] > key.shape[-2]",
     },
