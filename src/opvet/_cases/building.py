@@ -40,7 +40,13 @@ def _built(builds: Sequence[Callable[[], _T]]) -> dict[int, _T]:
     for index, build in enumerate(builds):
         with contextlib.suppress(Exception):
             results[index] = result = build()
-            for program in (result, *result.earlier) if isinstance(result, Program) else ():
-                for tensor in program.inputs.values():
-                    tensor.forget_values()  # a batch of large cases would take much memory
+            if isinstance(result, Program):
+                _forget_values(result)
     return results
+
+
+def _forget_values(program: Program) -> None:
+    """With their values, a batch of large cases would take much memory."""
+    for call in (program, *program.earlier):
+        for tensor in call.inputs.values():
+            tensor.forget_values()
