@@ -150,9 +150,11 @@ def extra_changes(
 
     The change `sure` is chosen in any case.
     """
-    chosen = []
+    chosen: list[Variation | None] = []
     for kind, chances in _extras(dialect, without):
-        forced = {each: 1.0 for each in chances if each and each.change is sure} if sure else None
+        forced: dict[Variation | None, float] = {
+            each: 1.0 for each in chances if each and each.change is sure
+        }
         chosen.append(design.choose(kind, forced or chances))
     return [(variation.label, variation) for variation in chosen if variation]
 
