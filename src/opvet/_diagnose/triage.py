@@ -47,8 +47,9 @@ def triage(cached: CachedChecker, seen: Finding, history: Sequence[Program]) -> 
     program, outcome = failing_copy(cached, search.best, search.outcome) or (search.best, search.outcome)
     if step := failing_step(cached, program, outcome):
         program, outcome = step.program, step.outcome
-    cause = cured_cause(cached, program, outcome) or shown_cause(program, outcome)
-    return Part.of(program, outcome, "" if slow else _cure(cached, program)), cause
+    if cause := cured_cause(cached, program, outcome):
+        return Part.of(program, outcome, cause), cause
+    return Part.of(program, outcome, "" if slow else _cure(cached, program)), shown_cause(program, outcome)
 
 
 def failing_copy(cached: CachedChecker, program: Program, outcome: Outcome) -> tuple[Program, Outcome] | None:
