@@ -137,8 +137,9 @@ def test_an_operator_takes_over_conditions_only_if_its_smallest_case_is_the_same
 
 def test_triage_keeps_to_its_share_until_the_end_is_near():
     budget = Budget(Pace.BETWEEN_CHECKS, 0, 100)
-    budget.charge_triage(9)
-    assert [budget.has_time_for_triage(now) for now in (50, 86)] == [False, True]
+    budget.charge_triage(15)
+    assert [budget.has_time_for_triage(now, pressing=True) for now in (50, 86)] == [False, True]
+    assert not budget.has_time_for_triage(86, pressing=False)
 
 
 def test_a_write_that_is_put_off_is_made_up_for(monkeypatch):

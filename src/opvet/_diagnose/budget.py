@@ -17,7 +17,7 @@ _COMPILER_PATIENCE = 60.0  # a backend that may take this long for a case compil
 _LEAST_SECONDS, _MOST_SECONDS = 3.0, 30.0  # for one case of a sweep
 _REPEATABLE_SECONDS = 300.0  # long enough that a busy machine gives the same finding
 _SERIOUS_SHARE, _MINOR_SHARE = 0.3, 0.05  # of a sweep's time so far
-_TRIAGE_SHARE = 0.1  # of that time too; it pays, since it saves diagnoses
+_TRIAGE_SHARE = 0.08  # of that time too; it pays, since it saves diagnoses
 _CLOSING_SHARE = 0.15  # the most that is kept, at the end of a sweep, for the serious cases that still wait
 _BURST_SECONDS = 8.0  # past its share, once begun: findings of unrelated operators share one restart
 
@@ -66,10 +66,12 @@ class Budget:
     def charge_triage(self, seconds: float) -> None:
         self._on_triage += seconds
 
-    def has_time_for_triage(self, now: float) -> bool:
-        """Triage keeps to its share, but comes before all else near the end, and if there is no end."""
+    def has_time_for_triage(self, now: float, pressing: bool) -> bool:
+        """Triage that is `pressing`, as it may save a finding, gets twice the share, and all near the end."""
         closing = self._deadline - now <= _CLOSING_SHARE * (self._deadline - self._started)
-        return closing or self._on_triage <= _TRIAGE_SHARE * (now - self._started)
+        if self._deadline == math.inf or (pressing and closing):
+            return True
+        return self._on_triage <= _TRIAGE_SHARE * (1 + pressing) * (now - self._started)
 
     def is_due(self, now: float, serious: int) -> bool:
         """Whether a waiting case comes before the next new one, when this many serious ones wait."""

@@ -45,6 +45,7 @@ class FindingSet:
         self._amended: dict[str, dict[str, Any]] = {}  # fields for findings that still wait
         self._renamed: dict[str, str] = {}
         self._turns: Counter[Hashable] = Counter()  # diagnoses, by `site`
+        self._sites: dict[str, Hashable] = {}  # of the last case of each id that had triage
         self._of_model = False  # the cases are parts of a user's model
 
     def add(
@@ -161,6 +162,13 @@ class FindingSet:
         with self._lock:
             return not all(case.triaged for case in self._waiting)
 
+    @property
+    def lists_untriaged(self) -> bool:
+        """Whether a serious finding of the report consists of cases that have had no triage."""
+        with self._lock:
+            serious = [case for case in self._waiting if case.seen.verdict is not Verdict.IMPRECISE]
+        return bool({case.seen.id for case in serious} - {case.seen.id for case in serious if case.triaged})
+
     def take_for_triage(self) -> WaitingCase | None:
         """Take out a case that has had no triage. `put_back` must follow."""
         with self._lock:
@@ -235,13 +243,17 @@ class FindingSet:
 
     def _wait_again(self, case: WaitingCase, part: Part | None, cause: str) -> None:
         case = replace(case, seen=replace(case.seen, part=part, cause=cause), triaged=True)
+        self._sites[case.seen.id] = site(case.seen)
         if not self._join(case, through_leaves=True):
             self._waiting.append(case)
+
+    def _likely_site(self, seen: Finding) -> Hashable:
+        return site(seen) if seen.part else self._sites.get(seen.id, seen.id)
 
     def _join(self, case: WaitingCase, through_leaves: bool, among: Collection[str] | None = None) -> bool:
         """Count a case for the finding that accounts for it, if there is one `among` these ids."""
         seen, part = case.seen, case.seen.part
-        tried = self._turns[site(seen)] >= _TRIES_WITHIN_LOOSE
+        tried = self._turns[self._likely_site(seen)] >= _TRIES_WITHIN_LOOSE
         for name in self._diagnosed if among is None else among:
             finding = self._diagnosed[name]
             if seen.cause and finding.cause and seen.cause != finding.cause:
@@ -291,7 +303,9 @@ class FindingSet:
             self._waiting = [
                 other
                 for other in self._waiting
-                if not self._join(other, True, None if site(other.seen) == site(seen) else [finding.id])
+                if not self._join(
+                    other, True, None if self._likely_site(other.seen) == site(seen) else [finding.id]
+                )
             ]
 
     def _same_as(self, finding: Finding) -> Finding | None:

@@ -119,10 +119,9 @@ class DiagnosisQueue:
         """Diagnose one case if its turn has come, and say whether it had. `idle`: no new cases are left."""
         budget = self._budget(checker)
         if self._frontier is None:
-            if (
-                self._triages
-                and self._findings.awaits_triage
-                and budget.has_time_for_triage(time.monotonic())
+            waits = self._triages and self._findings.awaits_triage
+            if waits and (
+                idle or budget.has_time_for_triage(time.monotonic(), self._findings.lists_untriaged)
             ):
                 self._triage_next(checker)
                 return True

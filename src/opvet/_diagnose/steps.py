@@ -63,8 +63,9 @@ def _failing(
         planned = tuple(each for each in before if each.ops == call.ops)
         for form in (call, replace(call, earlier=planned))[: 1 + bool(planned)]:
             if (found := cached.outcome(form)) and found.verdict in (verdict, Verdict.WRONG):
-                # This process has just run the earlier calls, so it cannot tell whether the fault needs them.
-                twins = tuple(each for each in (*planned, *calls[:index]) if _kind(each) == _kind(call))
+                # This process has just run the other calls, so it cannot tell whether the fault needs them.
+                others = (*calls[index + 1 :], *planned, *calls[:index])
+                twins = tuple(each for each in others if _kind(each) == _kind(call))
                 yield replace(call, earlier=form.earlier or twins[-1:]), found
 
 
