@@ -10,6 +10,7 @@ from dataclasses import replace
 from .._dialects import FEATURES, short_name
 from .._judge import Outcome, Symptom, Verdict
 from .._program import GRADIENT, Program
+from .._program.facts import SIZES
 from .._program.trigger import Condition, Trigger
 from .finding import Finding
 from .matching import TRACED_NODES, meets
@@ -48,7 +49,7 @@ def telling(conditions: Sequence[Condition]) -> Sequence[Condition]:
         second_element = (condition.test, condition.value) == (">=", 2)
         kind = condition.fact.kind
         return kind in ("rank", "item", "requires_grad") or (
-            second_element and kind in ("extent", "size", "product")
+            second_element and kind in ("extent", "product", *SIZES)
         )
 
     return [condition for condition in conditions if not incidental(condition)] or conditions
