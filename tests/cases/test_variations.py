@@ -189,3 +189,9 @@ def test_no_integer_is_divided_by_zero():
     changed = [factors.changed(program, steps, seed) for seed in range(30)]
     assert all(one.inputs["b"].values.all() for one in changed)
     assert any(one.inputs["b"] is not program.inputs["b"] for one in changed)
+
+
+def test_the_earlier_calls_of_a_long_filter_keep_its_extents():
+    program = record(torch.conv1d, [torch.ones(1, 1, 4099), torch.ones(1, 1, 4097)]).program
+    earlier = [each for seed in range(8) for each in calls.repeated(program, random.Random(seed)).earlier]
+    assert {each.elements for each in earlier} == {program.elements}

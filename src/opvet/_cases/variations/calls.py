@@ -19,6 +19,7 @@ from .outline import outline_of
 _OLDEST_OPSET = 7  # that runtimes still promise to run
 _MOST_TWINS = 3
 _MOST_TWIN_ELEMENTS = 1 << 14  # another stride or dilation can square the work of a call
+_MOST_RESIZED_ELEMENTS = 1 << 11
 _LIKE_DTYPES = {"float32": "float16", "float16": "float32", "bfloat16": "float16", "float64": "float32"}
 _KEEPS_AXES = ("keepdim", "keepdims")
 # These attributes state a fact about the operands, so changing one would make the call invalid.
@@ -156,7 +157,7 @@ def _on_the_same_model(program: Program, rng: random.Random) -> Program | None:
     """Call one loaded model a few times, with other values or extents. That shows state that it keeps."""
     earlier: list[Program] = []
     for _ in range(rng.choice((1, 2, 2))):
-        other = (rng.random() < 0.5 and with_a_remainder(program, rng)) or program
+        other = (rng.random() < 0.5 and _resized(program, rng)) or program
         if not same_graph(other, program) or _constants(other) != _constants(program):
             other = program
         other = operands.with_fresh_values(other, rng) or other
@@ -178,12 +179,17 @@ def after_a_near_twin(program: Program, rng: random.Random) -> Program | None:
     twins = _with_other_attributes(program, rng) if rng.random() < 0.7 else []
     if valid := tuple(twin for twin in twins if _after(program, twin)):
         return replace(program, earlier=valid)
-    changes = [along_another_axis, _in_a_like_dtype, with_a_remainder]
+    changes = [along_another_axis, _in_a_like_dtype, _resized]
     changes += [operands.in_another_layout] * FEATURES[program.dialect].has_strides
     rng.shuffle(changes)
     others = (twin for change in changes if (twin := change(program, rng)) and _after(program, twin))
     valid = tuple(islice(others, _MOST_TWINS))
     return replace(program, earlier=valid) if valid else None
+
+
+def _resized(program: Program, rng: random.Random) -> Program | None:
+    """Only a small call. Finding how an axis grows doubles it, which beside a long filter is slow."""
+    return with_a_remainder(program, rng) if program.elements <= _MOST_RESIZED_ELEMENTS else None
 
 
 def _in_a_like_dtype(program: Program, rng: random.Random) -> Program | None:
