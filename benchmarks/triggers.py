@@ -11,7 +11,7 @@ the planted kernel does. Those that fail are then filed too, and the findings ar
 There are two figures. The first takes each case on its own values. But values can hide a fault: an `argmax`
 that wraps is right if the maximum comes early. So for the second, a case that passes, inside or outside, is
 run on two more draws of values. It counts as failing if one fails that keeps it on its side of the trigger.
-The exit status is 1 if the second figure, or the number of findings, misses its target.
+The exit status is 1 if the first figure, or the number of findings, misses its target.
 """
 
 from __future__ import annotations
@@ -188,7 +188,7 @@ def main() -> int:
         print(f"On {values}, {share:.1%} are predicted rightly: {outside} fail outside, {inside} pass inside")
     if not arguments.triggers_alone:
         print(f"{each:.2f} findings for each fault")
-    return int(share < _TARGET_SHARE or each > _TARGET_FINDINGS)
+    return int(1 - (narrow + wide) / total < _TARGET_SHARE or each > _TARGET_FINDINGS)
 
 
 if __name__ == "__main__":

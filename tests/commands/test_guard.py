@@ -113,6 +113,13 @@ def test_a_giant_fault_is_split_with_no_probe_and_stored_text_stays_text(giant_r
     assert said.stdout.strip() == ascii(giant_run[1])
 
 
+def test_without_a_time_the_search_ends_at_its_own_limit(giant_run, tmp_path, monkeypatch):
+    for limit in ("_SECONDS_EACH", "_LEAST_SECONDS"):
+        monkeypatch.setattr(f"opvet._commands.guard.proving.{limit}", 0)
+    report = guard(giant_run[0], tmp_path / "guards.py")
+    assert report.exit_status == 1 and not report.details["guards"]
+
+
 def test_a_strangers_preload_is_not_run(giant_run, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     report = guard(giant_run[0], tmp_path / "guards.py")

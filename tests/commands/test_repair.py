@@ -93,6 +93,12 @@ def test_only_the_faulty_node_is_rewritten_and_the_result_is_right(tmp_path, fau
     assert not agrees_on_the_faulty_backend(source, source, fault)
 
 
+def test_without_a_time_the_search_ends_at_its_own_limit_and_claims_nothing(tmp_path, fault, monkeypatch):
+    monkeypatch.setattr("opvet._commands.repair.rounds._SEARCH_SECONDS", 1e-6)
+    report = run_repair(save(tmp_path / "net.onnx"), tmp_path / "fixed.onnx", fault)
+    assert report.exit_status == 1 and not report.details["repair"]["rewrites"]
+
+
 def test_sparse_packed_and_linked_weights_and_an_output_of_maps_survive_a_rewrite(tmp_path):
     graph = """g (float[1, 2] x) => (float[1, 2] y, seq(map(int64, float)) z) {
         w = Cast<to = 1>(packed)  s = Add(sparse, w)  t = Mul(x, s)  y = Relu(t)

@@ -87,6 +87,12 @@ def test_cases_that_wait_for_diagnosis_keep_no_values_of_those_before_them(censu
     assert report.counts["wrong"] > 20 and growth["cases"] > 150 and growth["values"] < 40
 
 
+def test_an_endless_plan_ends_at_the_default_time(monkeypatch, tmp_path):
+    monkeypatch.setattr("opvet._commands.sweep._SECONDS", 0.5)
+    report = opvet.sweep(backend="onnxruntime", ops="Neg", out=tmp_path)
+    assert report.state == "out of time" and not report.findings
+
+
 def test_a_large_case_waits_without_its_results_and_is_diagnosed_all_the_same(monkeypatch, tmp_path):
     (tmp_path / "faulty.py").write_text(FAULTY)
     monkeypatch.setattr("opvet._commands.sweep._MOST_WAITING", 0)

@@ -108,6 +108,13 @@ def test_the_range_is_named_past_skipped_releases_and_stored(run):
     assert (silent.exit_status, silent.findings) == (3, ())
 
 
+def test_without_a_time_it_ends_at_its_own_limit_and_claims_no_range(run, monkeypatch):
+    monkeypatch.setattr("opvet._commands.bisect._SECONDS_EACH", 0.001)
+    report = bisected(run)
+    assert (report.exit_status, report.state) == (3, "out of time")
+    assert load_saved(run).findings[0].releases is None
+
+
 @pytest.mark.slow
 def test_a_release_that_pip_does_not_offer_may_be_an_end_of_the_range(run, monkeypatch):
     marks = {"1.1": 'data-yanked=""', "1.9": 'data-requires-python="&lt;3"'}

@@ -3,11 +3,30 @@
 import os
 
 import pytest
+from runtimes.compilers import PLANTED, checker
 
 
 @pytest.fixture(scope="session")
-def runtime_python():
-    """Gives the interpreter for a backend's `--python`. If that lacks the runtime, the test fails."""
-    if not (python := os.environ.get("OPVET_RUNTIMES")):
+def python():
+    """The interpreter for a backend's `--python`. If that lacks the runtime, the test fails."""
+    if not (found := os.environ.get("OPVET_RUNTIMES")):
         pytest.skip("scripts/runtimes installs TVM, IREE, LiteRT and MNN, and runs these tests")
-    return lambda backend: python
+    return found
+
+
+@pytest.fixture(scope="module")
+def backend(request):
+    """The one that the test's file is named after."""
+    return request.path.stem.removeprefix("test_")
+
+
+@pytest.fixture(scope="module")
+def stock(backend, python):
+    with checker(backend, python) as each:
+        yield each
+
+
+@pytest.fixture(scope="module")
+def faulty(backend, python):
+    with checker(backend, python, PLANTED / f"{backend}_faults.py") as each:
+        yield each

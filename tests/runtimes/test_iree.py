@@ -2,30 +2,13 @@
 
 import numpy as np
 import pytest
-from runtimes.compilers import LEAKY, NEG, PLANTED, X, checker, program, repro_status, run
+from runtimes.compilers import LEAKY, NEG, X, program, repro_status, run
 
 from opvet._diagnose.converter import step_at_fault
 from opvet._judge import Symptom, Verdict
 
 FLOOR = "(float[2] x) => (float[2] y) { y = Floor(x) }"
 OLD_SOFTMAX = "(float[2] x) => (float[2] y) { y = Softmax<axis=0>(x) }", 11
-
-
-@pytest.fixture(scope="module")
-def python(runtime_python):
-    return runtime_python("iree")
-
-
-@pytest.fixture(scope="module")
-def stock(python):
-    with checker("iree", python) as each:
-        yield each
-
-
-@pytest.fixture(scope="module")
-def faulty(python):
-    with checker("iree", python, PLANTED / "iree_faults.py") as each:
-        yield each
 
 
 def test_the_adapter_passes_its_check(command, python):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from runtimes.compilers import PLANTED, checker, repro_status
+from runtimes.compilers import checker, repro_status
 
 from opvet._diagnose.converter import step_at_fault
 from opvet._dialects.aten.record import record
@@ -17,23 +17,6 @@ X = torch.tensor([-2.0, 3])
 
 def program(function, *operands):
     return record(function, operands or [X]).program
-
-
-@pytest.fixture(scope="module")
-def python(runtime_python):
-    return runtime_python("litert")
-
-
-@pytest.fixture(scope="module")
-def stock(python):
-    with checker("litert", python) as each:
-        yield each
-
-
-@pytest.fixture(scope="module")
-def faulty(python):
-    with checker("litert", python, PLANTED / "litert_faults.py") as each:
-        yield each
 
 
 def test_the_adapter_passes_its_check(command, python):

@@ -14,23 +14,6 @@ from opvet._judge import Verdict
 SEVEN, FIVE = (f"(float[{size}] x) => (float[{size}] y) {{ y = Neg(x) }}" for size in (7, 5))
 
 
-@pytest.fixture(scope="module")
-def python(runtime_python):
-    return runtime_python("mnn")
-
-
-@pytest.fixture(scope="module")
-def stock(python):
-    with checker("mnn", python) as each:
-        yield each
-
-
-@pytest.fixture(scope="module")
-def faulty(python):
-    with checker("mnn", python, PLANTED / "mnn_faults.py") as each:
-        yield each
-
-
 def test_the_adapter_passes_its_check(command, python):
     status, output, _ = command("backends", "--check", "mnn", "--python", python)
     assert status == 0 and "warning" not in output, output

@@ -12,17 +12,6 @@ from opvet._judge import Verdict
 FAULTS = PLANTED / "tvm_faults.py"
 
 
-@pytest.fixture(scope="module")
-def python(runtime_python):
-    return runtime_python("tvm")
-
-
-@pytest.fixture(scope="module")
-def stock(python):
-    with checker("tvm", python) as each:
-        yield each
-
-
 def test_the_adapter_passes_its_check(command, python):
     status, output, _ = command("backends", "--check", "tvm", "--python", python)
     assert status == 0 and "warning" not in output, output
