@@ -193,3 +193,24 @@ def test_a_gelu_whose_formula_cancels_is_near_and_one_without_its_tail_is_wrong(
     x = (normal(64, 64, dtype=dtype),)
     assert verdict(F.gelu, x, lambda x: x * 0.5 * (1 + (x * 0.5**0.5).erf())) is Verdict.IMPRECISE
     fails_alone(F.gelu, x, lambda x: F.gelu(x) * (x > -3))
+
+
+def test_the_correlation_of_a_constant_is_zero_over_zero_and_shows_nothing():
+    assert not verdict(torch.corrcoef, (torch.full((3,), 3.4),), lambda x: torch.tensor(1.0)).faulty
+    holed = (torch.tensor([1, 2, torch.nan]),)
+    assert verdict(torch.corrcoef, holed, lambda x: torch.tensor(1.0)) is Verdict.WRONG
+
+
+def test_the_numbers_that_a_nan_spares_in_a_transform_may_still_round():
+    inputs = (torch.tensor([-1.77, 1, -1.27, torch.nan, -0.7701687]),)
+    assert not verdict(torch.fft.irfftn, inputs, torch.fft.irfftn).faulty
+    assert verdict(torch.fft.irfftn, inputs, lambda x: torch.fft.irfftn(x) + 1e-3) is Verdict.WRONG
+
+
+def test_the_gradient_of_a_half_log_softmax_inherits_the_error_of_its_stored_sum():
+    def gradient(x, incoming):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(x.log_softmax(1), x, incoming)[0]
+
+    inputs = (normal(2049, 2, seed=1) * 2).bfloat16(), normal(2049, 2, dtype=torch.bfloat16)
+    fails_alone(gradient, inputs, lambda *args: gradient(*args) * 1.03)

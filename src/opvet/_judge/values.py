@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._dialects import Value, dialect
+from .._dialects import Trait, Value, dialect
 from .._dialects.conventions import broken_convention
 from .._program import dtypes
 from . import nearness, together
@@ -277,7 +277,9 @@ def _lost(result: _Result) -> np.ndarray:
     if spread is None or not result.is_float:
         return np.zeros((), bool)
     lost = (spread.lost | np.isinf(result.allowance())) & ~np.isfinite(result.actual)
-    if len(result.allowances.inexact) > 1:  # a value on the way may be rounded into a function's domain
+    steps = result.allowances.inexact
+    composite = any(Trait.STAGED in traits and Trait.POINTWISE not in traits for traits in steps)
+    if composite or len(steps) > 1:  # a value on the way may be rounded into a function's domain
         lost |= np.isnan(result.expected.data) & np.isinf(spread.largest)
     return np.asarray(lost)
 

@@ -215,6 +215,9 @@ class Stages(Mode):
         if self._saves and noise.seed % 2 and registry.operator(self._node).saves_logarithm:
             # Rows that are alike round alike, so every other run gives all of them one error.
             values, error = values * noise.factors((), error).item(), noise.working_error(dtype)
+        elif self._saves and Trait.APPROXIMATED | Trait.NORMALISES in traits:
+            # It holds the logarithm of a stored sum near 1, whose error is absolute.
+            values = plus(values, noise.factors(tuple(values.shape), self.stored_error) - 1)
         elif self._backward and noise.seed % 2 and name == "sub" and _is_one(call.args["other"]):
             error = 0.0  # only its true rounding shows whether a power's exponent − 1 becomes a whole number
         # A result after the first may be a flag for backward.

@@ -17,6 +17,7 @@ from ..schema import AtenSignature
 _NEAREST, _BICUBIC = 1, 2  # a sampler's `interpolation_mode`
 _BORDER = 1  # its `padding_mode`
 _CUBIC_TERM = 3  # the constant term in the weight of an outer tap
+_ROUNDING = 2.0**-20  # of a transform in float32, beside its largest operand
 
 
 def _interpolation_spread(call: AtenCall, cubic: bool = False) -> torch.Tensor:
@@ -88,10 +89,19 @@ def _lost(call: AtenCall) -> torch.Tensor:
 
 
 def _within_transforms(call: AtenCall, reach: torch.Tensor) -> torch.Tensor:
-    """One part of a complex number may be lost, and not the other."""
-    return spread_within(
-        call, reach, lambda actual, skipped: ~call.results[0].isfinite() & ~actual.isfinite()
+    """One part of a complex number may be lost, and not the other.
+
+    Noise carries the NaN to the numbers beside it, and so does not show how far rounding moves those.
+    """
+    result = call.results[0]
+    rounding = _ROUNDING * max(
+        each.abs().nan_to_num(0, 0).max().item() for each in call.floats if each.numel()
     )
+
+    def admits(actual: torch.Tensor, skipped: torch.Tensor) -> torch.Tensor:
+        return (~result.isfinite() & ~actual.isfinite()) | ((actual - result).abs() <= rounding)
+
+    return spread_within(call, reach, admits)
 
 
 def _transform_spread(call: AtenCall, mixes: bool = True) -> torch.Tensor:
