@@ -39,6 +39,7 @@ from opvet._tuning import collecting_rarely, tune_process
 from .cost import cpu_so_far, measure
 
 SMALL = 4096  # elements, of all inputs together
+_SIDES = ("opvet", "OpInfo", "bare OpInfo")
 
 
 def if_small(build: Callable[[], Program | None]) -> Program | float | None:
@@ -93,15 +94,18 @@ def opvet_side(count: int, seed: int) -> str:
     return f"{done / (own + others - source.seconds_on_large):,.0f} ({spent}, {left_out})"
 
 
-def opinfo_side(count: int) -> str:
-    """Each small float32 sample against the same call in float64."""
+def opinfo_side(count: int, bare: bool) -> str:
+    """Each small float32 sample against the same call in float64.
+
+    PyTorch's tests call `sample_inputs`, which also searches the stack for a running test. `bare` skips that.
+    """
     from torch.testing._internal.common_methods_invocations import op_db
 
     def compared() -> Iterator[bool]:
         for entry in itertools.cycle(entry for entry in op_db if torch.float32 in entry.dtypes):
             try:
-                # `sample_inputs` would also search the stack for a running test, which takes far longer.
-                samples = entry.sample_inputs_func(entry, "cpu", torch.float32, False)
+                draw = partial(entry.sample_inputs_func, entry) if bare else entry.sample_inputs
+                samples = draw("cpu", torch.float32, False)
                 for sample in itertools.islice(samples, 20):
                     call = (sample.input, *sample.args), sample.kwargs
                     if sum(each.numel() for each in tree_leaves(call) if torch.is_tensor(each)) > SMALL:
@@ -131,15 +135,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", type=int, default=12_000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--side", choices=["opvet", "OpInfo"], help="measure only this one, in this process")
+    parser.add_argument("--side", choices=_SIDES, help="measure only this one, in this process")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     if arguments.side == "opvet":
         print(opvet_side(arguments.cases, arguments.seed))
     elif arguments.side:
-        print(opinfo_side(arguments.cases))
+        print(opinfo_side(arguments.cases, bare=arguments.side == "bare OpInfo"))
     else:
-        for side in ("opvet", "OpInfo"):
+        for side in _SIDES:
             cost = measure([sys.executable, "-m", __spec__.name, *sys.argv[1:], "--side", side])
             said = cost.output if cost.status else cost.output.splitlines()[-1]
-            print(f"{side:7}{cost.peak / 1e9:.2f} GB, cases a CPU second: {said}")
+            print(f"{side:12}{cost.peak / 1e9:.2f} GB, cases a CPU second: {said}")
