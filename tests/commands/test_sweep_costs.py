@@ -93,17 +93,17 @@ def test_an_endless_plan_ends_at_the_default_time(monkeypatch, tmp_path):
     assert report.state == "out of time" and not report.findings
 
 
-def test_a_large_case_waits_without_its_results_and_is_diagnosed_all_the_same(monkeypatch, tmp_path):
+def test_a_large_case_waits_on_disk_and_still_gets_a_diagnosis_or_a_repro(monkeypatch, tmp_path):
     (tmp_path / "faulty.py").write_text(FAULTY)
-    monkeypatch.setattr("opvet._commands.sweep._MOST_WAITING", 0)
+    monkeypatch.setattr("opvet._commands.sweep.on_disk._MOST_IN_MEMORY", 0)
     options = {"backend": "onnxruntime", "ops": "Neg", "dtypes": "float32", "preload": tmp_path / "faulty.py"}
     diagnosed = opvet.sweep(**options, cases=20, out=tmp_path / "diagnosed")
     assert diagnosed.findings and all(each.trigger for each in diagnosed.findings)
 
     monkeypatch.setattr(DiagnosisQueue, "diagnose_if_due", lambda *args, **kwargs: False)
     waiting = opvet.sweep(**options, cases=20, out=tmp_path / "waiting")
-    repro = waiting.folder / waiting.findings[0].repro
-    assert subprocess.run([sys.executable, repro], capture_output=True).returncode == 1
+    done = subprocess.run([sys.executable, waiting.folder / waiting.findings[0].repro], capture_output=True)
+    assert done.returncode == 1 and not done.stderr and waiting.findings[0].repro.endswith("repro.py")
 
 
 @pytest.mark.slow

@@ -107,6 +107,12 @@ def test_undiagnosed_cases_are_one_finding_for_each_fault(checker):
     ]
 
 
+def test_a_case_that_had_no_triage_is_not_shown_with_the_evidence_of_another(checker):
+    finding_set = triaged(checker, FLIPS)
+    finding_set.add(SHORT_FLIP, checker.check(SHORT_FLIP))
+    assert all(each.part and each.program is not SHORT_FLIP for each in finding_set.findings)
+
+
 @pytest.mark.slow
 def test_the_cases_pass_without_the_plants():
     with Checker(Worker(BackendSpec.parse("torch:cpu"))) as stock:

@@ -114,6 +114,19 @@ def test_a_further_variant_is_new_only_where_the_first_run_passed(run, tmp_path)
     assert [each.ops for first in (unmet, passed) for each in first.findings] == [("Mul",)] * 2
     assert [change.status for change in diff(unmet.folder, run.folder).changes] == ["persisting"]
     assert [change.status for change in diff(passed.folder, run.folder).changes] == ["new"]
+    (unmet.folder / "cases.jsonl.gz").unlink()
+    assert [change.status for change in diff(unmet.folder, run.folder).changes] == ["new"]
+
+
+def test_the_same_cause_in_another_operator_is_new_if_the_first_is_fixed(tmp_path):
+    texts = {op: f"(int64[3] a, int64[3] b) => (int64[3] y) {{ y = {op}(a, b) }}" for op in ("Mul", "Pow")}
+    inputs = {"Mul": {"a": OPERANDS["a"] ** OPERANDS["b"], "b": OPERANDS["b"] ** 0}, "Pow": OPERANDS}
+    first, second = (
+        opvet.verify(saved(tmp_path, text), inputs[op], preload=faults(tmp_path, op), out=tmp_path / op)
+        for op, text in texts.items()
+    )
+    assert first.findings[0].cause == second.findings[0].cause != ""
+    assert diff(first.folder, second.folder).exit_status == 1
 
 
 @pytest.mark.slow

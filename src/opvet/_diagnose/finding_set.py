@@ -107,11 +107,13 @@ class FindingSet:
                 else:
                     rest.append(case)
             for name, group in by_id(rest).items():
-                group += [found[name]] if name in found else []
+                earlier = [found[name]] if name in found else []
+                # What triage found out about one case says nothing of another.
+                placed = [*(seen for seen in group if seen.part), *earlier]
+                group += earlier
                 found[name] = replace(
-                    min(group, key=lambda seen: seen.program.elements),
+                    min(placed or group, key=lambda seen: seen.program.elements),
                     id=name,
-                    part=next((seen.part for seen in group if seen.part), None),
                     cases=sum(seen.cases for seen in group),
                     nodes=tuple(dict.fromkeys(node for seen in group for node in seen.nodes)),
                     cause=group[0].cause if len({seen.cause for seen in group}) == 1 else "",
@@ -181,7 +183,8 @@ class FindingSet:
         """The case joins the finding that accounts for its failing part, or else waits for its diagnosis."""
         with self._lock:
             self._active.remove(case)
-            self._wait_again(case, triaged.part, triaged.cause)
+            noted = replace(case, seen=replace(case.seen, notes=triaged.notes))
+            self._wait_again(noted, triaged.part, triaged.cause)
         self.on_change()
 
     def take(self) -> WaitingCase | None:

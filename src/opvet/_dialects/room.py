@@ -27,6 +27,11 @@ def in_room(room: int | None) -> Iterator[None]:
         _room = before
 
 
+def given() -> int | None:
+    """The room that is in force, for another process to take over."""
+    return _room
+
+
 def limit_memory() -> None:
     """In a fork: have allocations fail once it has outgrown its room. Linux would grant them."""
     import resource

@@ -24,6 +24,7 @@ from .._diagnose.finding import Finding
 from .._diagnose.pipeline import Diagnosis
 from .._dialects import Evaluation, isolation
 from .._dialects.forks import BUILT_IN_DTYPES
+from .._dialects.room import in_room
 from .._errors import InvalidProgram, UsageError, first_line
 from .._judge import Outcome, Symptom
 from .._program import Program
@@ -45,6 +46,7 @@ class RemoteCall:
     seconds: float = math.inf
     patience: float | None = None
     fresh: bool = False  # in a new backend process
+    room: int | None = None  # see `in_room`
 
 
 def packed(message: object) -> bytes:
@@ -118,7 +120,7 @@ class RemoteChecker:
         try:
             if call.fresh:
                 checker.restart()
-            with collecting_rarely():
+            with collecting_rarely(), in_room(call.room):
                 return packed(getattr(self, call.method)(*call.arguments))
         except Exception as error:
             return packed(_portable(error))

@@ -39,6 +39,7 @@ from . import resume
 from .canary import Canary
 from .dealer import Dealer, Placed
 from .journal_replay import JournalReplay
+from .on_disk import lightened
 from .other_values import other_values
 from .paced import Paced
 from .remote_checkers import RemoteDiagnosis, prebuilt, remote_checkers
@@ -46,7 +47,6 @@ from .stats import Checked, SweepStats
 
 _USUAL_START = 10.0  # seconds
 _ROOM = 2 << 30  # bytes for the reference and the judge
-_MOST_WAITING = 1 << 20  # elements of results that a faulty case keeps; its diagnosis runs it again
 _SECONDS = 60.0
 _MOST_PACKED_ELEMENTS = 1 << 20
 _SECONDS_BETWEEN_SAVES = 60.0  # of the case log, which is in memory until then
@@ -369,8 +369,7 @@ class _Sweep:
         for place, _, program, _, outcome in checked:
             if outcome and outcome.verdict.faulty:
                 self._hangs |= self._counted and outcome.symptom is Symptom.HUNG
-                kept = outcome if outcome.elements <= _MOST_WAITING else outcome.without_arrays()
-                self._queue.add(program, kept, history=tuple(history), place=place)
+                self._queue.add(program, lightened(outcome), history=tuple(history), place=place)
             if outcome and outcome.expected and checker.backend.pack == 1:  # it ran before the next one
                 history.extend(
                     one for one in (*program.earlier, program) if one.elements <= _MOST_PACKED_ELEMENTS

@@ -13,6 +13,7 @@ from ..._backends import BackendSpec, Description, Worker
 from ..._backends.check import Checker, OutOfTime, import_reference
 from ..._cases.building import already_built, built_in_fork
 from ..._diagnose.finding import Finding
+from ..._dialects import room
 from ..._fleet.cluster import Cluster, Vacant
 from ..._fleet.driver import Driver, joined
 from ..._fleet.local import Processes
@@ -119,7 +120,8 @@ class _RemoteChecker(Checker):
         fresh, self._fresh = self._fresh, False
         try:
             return self._pool.call(
-                self._number, lambda seconds: RemoteCall(method, arguments, seconds, self.patience, fresh)
+                self._number,
+                lambda seconds: RemoteCall(method, arguments, seconds, self.patience, fresh, room.given()),
             )
         except Vacant:
             self.session.incomplete = True

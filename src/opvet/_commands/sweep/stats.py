@@ -101,9 +101,10 @@ class SweepStats:
                 self._journal.add_cases((), [replace(fault, place=place)])
         part = finding.part
         if part and (part.program.private or _has_many_literals(part.program)):
-            part = replace(part, program=anonymous(part.program))
-        if part and result.triage_only:
-            self._journal.add_triaged(Triaged(place, part, finding.cause))
+            part = None  # its values would be lost, and triggers are matched against them
+        if result.triage_only:
+            if part:
+                self._journal.add_triaged(Triaged(place, part, finding.cause))
             return
         first, mismatch = finding.first_seen, finding.first_mismatch
         shown = first and mismatch and mismatch.bad.size <= _MOST_KEPT and not first.private

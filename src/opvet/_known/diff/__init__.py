@@ -102,7 +102,6 @@ def _changes(before: ComparedRun, after: ComparedRun) -> list[Change]:
         if kin := _known_fault(change.finding, successors, before, after):
             why = f"it is a further case of {kin.part_of} of the first run"
             changes[place] = Change(Fate.PERSISTING, change.finding, (why,))
-            successors.setdefault(kin.part_of, change.finding.part_of)
     faults: dict[tuple[ComparedRun, str], list[Change]] = {}
     for change in changes:
         faults.setdefault((after, change.finding.part_of), []).append(change)
@@ -120,7 +119,7 @@ def _changes(before: ComparedRun, after: ComparedRun) -> list[Change]:
 def _known_fault(
     now: Listed, successors: Mapping[str, str], before: ComparedRun, after: ComparedRun
 ) -> Listed | None:
-    """The first run's finding of which an unmatched one is a variant. A fault that has spread is new."""
+    """The persisting finding of which an unmatched one is a variant. A fault that has spread is new."""
     second = now.stored
     if second is None or second.origin or any(_is_same(was, now) for was in before.listed):
         return None
@@ -128,7 +127,7 @@ def _known_fault(
         first = was.stored
         if first is None or first.origin or not _are_comparable(first, second):
             continue
-        if successors.get(was.part_of) == now.part_of or (first.cause and first.cause == second.cause):
+        if successors.get(was.part_of) == now.part_of:
             return None if evidence.has_regressed(second, before, after) else was
     return None
 

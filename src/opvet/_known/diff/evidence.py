@@ -140,7 +140,9 @@ def are_met_alike(first: Finding, second: Finding) -> bool:
 
 
 def has_regressed(finding: Finding, before: ComparedRun, after: ComparedRun) -> bool:
-    """Whether the first run passed where a finding of the second fails."""
+    """Whether the first run passed, or for want of a log may have, where a finding of the second fails."""
+    if not before.cases:
+        return True
     region = _region(finding)
     inside = [case for case in _calling(before, region) if _may_be_inside(region, case.program)]
     passed = {
@@ -149,8 +151,7 @@ def has_regressed(finding: Finding, before: ComparedRun, after: ComparedRun) -> 
     failing = (case.text for case in _calling(after, region) if case.outcome.verdict.faulty)
     if not passed.isdisjoint((text_of(finding.program), *failing)):
         return True
-    # Without a trigger, the region is the whole operator, whose other cases say nothing.
-    return bool(finding.trigger and passed) and not any(_fails_like(finding, case) for case in inside)
+    return bool(passed) and not any(_fails_like(finding, case) for case in inside)
 
 
 def was_tried(finding: Finding, run: ComparedRun) -> bool:
