@@ -135,6 +135,7 @@ def test_the_cpu_fallback_is_off_before_a_preload_loads_pytorch(tmp_path, monkey
         worker.describe()
 
 
+@pytest.mark.slow
 def test_a_sweep_finds_the_product_that_is_never_written(tmp_path):
     report = opvet.sweep(backend="torch:musa", preload=MUSA, ops=["aten.mm"], cases=80, out=tmp_path)
     (finding,) = report.findings

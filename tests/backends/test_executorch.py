@@ -56,6 +56,7 @@ def xnnpack():
         yield checker
 
 
+@pytest.mark.slow
 @installed
 def test_only_what_the_delegate_ran_passes_and_a_pack_goes_on_without_the_rest(xnnpack):
     weight = torch.ones(3, 6)

@@ -51,6 +51,7 @@ def gradient_of(function):
     return lambda x: torch.autograd.grad(function(x).sum(), x)
 
 
+@pytest.mark.slow
 def test_more_cases_than_the_recompile_limit_are_all_compiled(checker):
     for size in range(2, 8):
         x = torch.linspace(0, 1, size)
@@ -68,6 +69,7 @@ def test_a_backward_case_with_an_operator_that_ran_eagerly_does_not_pass(checker
     assert (outcome.verdict, outcome.reason) == (Verdict.UNSUPPORTED, "Dynamo ran a part of it eagerly")
 
 
+@pytest.mark.slow
 def test_a_recurrent_layer_runs_eagerly_and_the_calls_round_it_are_compiled(checker):
     layer, x = torch.nn.LSTM(3, 4).requires_grad_(False), torch.ones(500, 1, 3)
     assert checker.check(record(lambda x: layer(x)[0].exp(), [x]).program).verdict is Verdict.OK

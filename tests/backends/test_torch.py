@@ -102,6 +102,7 @@ def test_what_cannot_start_says_why(backend, options, cause):
         checker.worker.describe()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 def test_inductor_compiles_what_it_checks(tmp_path):
     preload = tmp_path / "lowering.py"

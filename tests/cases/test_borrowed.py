@@ -106,6 +106,7 @@ def test_a_model_gives_each_distinct_call_once_and_a_small_one_like_it():
     assert not any(tensor.private for tensor in products[1].inputs.values())
 
 
+@pytest.mark.slow
 def test_like_finds_a_fault_beside_the_calls_that_a_model_makes(tmp_path):
     model = tmp_path / "model.py"
     model.write_text(

@@ -135,7 +135,7 @@ def products():
 
 def test_each_role_meets_each_limit_beside_extents_that_are_tiny_but_not_all_one():
     seen, others = defaultdict(set), []
-    cases = islice(SOURCE.cases(Selection("aten", ops=frozenset({"aten.bmm"}))), 7000)
+    cases = islice(SOURCE.cases(Selection("aten", ops=frozenset({"aten.bmm"}))), 8000)
     # Building a backward case evaluates it, and the cases that aim at one extent are enough here.
     for program in (case.build() for case in cases if re.fullmatch(r"\w+=\d+", case.label)):
         a, b = (program.inputs[name].shape for name in "ab")

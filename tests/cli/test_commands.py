@@ -102,6 +102,7 @@ def test_a_fault_exits_1_and_its_node_is_named_as_text(command):
     assert all(label in out for label in ("Trigger", "Expected", "Got", "Checked"))
 
 
+@pytest.mark.slow
 def test_imprecise_fails_only_under_strict(command):
     arguments = ("verify", model_of("Sin"), "--preload", FAULTY, "--out", "run")
     assert command(*arguments)[0] == 0

@@ -3,6 +3,7 @@
 import json
 import signal
 import time
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -257,6 +258,7 @@ def test_a_finding_that_cannot_be_judged_here_does_not_replay_as_fixed(ending):
 SWEEP = ("sweep", "--ops", "Add,Mul", "--dtypes", "float32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cut", ["time", "signal"])
 def test_a_counted_sweep_that_is_cut_short_does_not_pass(cut, ending, command, monkeypatch):
     stock = Checker.check_all
@@ -290,7 +292,7 @@ def test_a_sweep_goes_on_past_refusals_and_cases_that_cannot_be_made(ending, mon
 
     def some_fail(case, ops, dtype, kind, build, label=""):
         made.append(None)
-        stock(case, ops, dtype, kind, (lambda: np.ones(1)[1]) if len(made) % 7 == 0 else build, label)
+        stock(case, ops, dtype, kind, partial(np.take, [1], 1) if len(made) % 7 == 0 else build, label)
 
     monkeypatch.setattr(SweepCase, "__init__", some_fail)
     refusing = plant("if b'Mul' in model: raise NotImplementedError")

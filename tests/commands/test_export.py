@@ -279,6 +279,7 @@ def test_repair_exports_the_part_again_or_says_what_to_change(tmp_path, command,
         assert y.tolist() == [[[0.25] * 4] * 3]
 
 
+@pytest.mark.slow
 def test_a_finding_is_replayed_compared_and_known(tmp_path, command):
     source = parsed(tmp_path / "source.onnx", "y = Softmax<axis=1>(x)")
     model = parsed(tmp_path / "model.onnx", "y = Softmax<axis=0>(x)")

@@ -110,6 +110,7 @@ def verdicts(report):
     return {each["file"].removesuffix(".py"): each["verdict"] for each in report.details["kernels"]}
 
 
+@pytest.mark.slow
 def test_a_folder_gives_a_verdict_on_each_kernel(tmp_path, no_diagnosis):
     broken = {"no_reference": "kernel = torch.tanh", "raises": f"kernel = lambda x: 1 / 0\n{TANH}"}
     broken["random"] = "kernel = reference = torch.rand_like\ninputs = torch.ones(3)"

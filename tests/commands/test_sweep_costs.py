@@ -78,6 +78,7 @@ def test_a_sweep_keeps_nothing_of_the_cases_that_pass(census, tmp_path):
     assert report.counts["ok"] == 900 and max((late - early).values(), default=0) < 60
 
 
+@pytest.mark.slow
 def test_cases_that_wait_for_diagnosis_keep_no_values_of_those_before_them(census, tmp_path):
     (tmp_path / "faulty.py").write_text(FAULTY)
     counts = census(40, 260)
@@ -93,6 +94,7 @@ def test_an_endless_plan_ends_at_the_default_time(monkeypatch, tmp_path):
     assert report.state == "out of time" and not report.findings
 
 
+@pytest.mark.slow
 def test_a_large_case_waits_on_disk_and_still_gets_a_diagnosis_or_a_repro(monkeypatch, tmp_path):
     (tmp_path / "faulty.py").write_text(FAULTY)
     monkeypatch.setattr("opvet._commands.sweep.on_disk._MOST_IN_MEMORY", 0)

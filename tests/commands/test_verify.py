@@ -115,6 +115,7 @@ def test_six_faults_one_behind_the_other_are_six_findings(tmp_path):
     assert healthy.details["model"]["nodes_judged"] == healthy.details["model"]["nodes"]
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_exported_is_verified_forward_and_backward(tmp_path):
     model = written(tmp_path / "awkward.py", AWKWARD)
     healthy = opvet.verify(model, backend="torch:cpu", out=tmp_path / "a")

@@ -163,6 +163,7 @@ def test_no_trigger_lists_the_extents_that_happened_to_pass(checker):
     assert all(trigger.matches(call("triu", self=user(5, extent))) for extent in failing)
 
 
+@pytest.mark.slow
 def test_a_backward_fault_is_told_by_its_forward_call(checker):
     volume = user(1, 3, 4, 4, 4, layout=Layout.channels_last(5))
     forward = call("adaptive_max_pool3d", ("y", "places"), self=volume, output_size=(2, 2, 2))

@@ -89,6 +89,7 @@ def test_a_threshold_is_found_to_the_element(torch_cpu):
     assert "aten.conv3d" not in finding.trigger.operators
 
 
+@pytest.mark.slow
 def test_a_case_with_two_faults_of_one_operator_gives_both(torch_cpu):
     def depthwise(kernel, padding):
         operands = {"input": user(1, 24, 14, 14), "weight": user(24, 1, kernel, kernel), "bias": user(24)}

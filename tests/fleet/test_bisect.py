@@ -89,6 +89,7 @@ def bisected(run, package="plug_in", within="", preloads=("plug_in",)):
     return bisect(load_saved(run), package, within, settings)
 
 
+@pytest.mark.slow
 def test_the_range_is_named_past_skipped_releases_and_stored(run):
     report = bisected(run)
     assert report.exit_status == 0

@@ -48,6 +48,7 @@ def test_the_sweep_finds_both_faults_and_nothing_without_them(whole, tmp_path):
     assert opvet.sweep(**SWEEP | {"preload": ()}, out=tmp_path).ok
 
 
+@pytest.mark.slow
 def test_four_shards_merged_are_the_whole_run(whole, shards, tmp_path):
     merged(shards[::-1], tmp_path)
     assert essence(tmp_path) == essence(whole)

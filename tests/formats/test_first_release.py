@@ -100,6 +100,7 @@ def test_known_failures_excuse_a_new_sweep_and_leave_their_file_as_it_is(command
     assert Path("known.toml").read_bytes() == (HERE / "frozen/known.toml").read_bytes()
 
 
+@pytest.mark.slow
 def test_guard_replaces_the_stored_guards_with_the_same_remedy(command):
     status, out, _ = command("guard", "aten", *TORCH, "-o", "guards.py", "--out", "proof")
     assert status == 0 and "conv2d-ebe3a0" in out

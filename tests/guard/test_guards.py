@@ -417,6 +417,7 @@ assert not {"onnx", "onnxruntime", "ml_dtypes", "rich", "typer"} & set(sys.modul
     )
 
 
+@pytest.mark.slow
 def test_on_a_vendors_device_the_catalogue_applies_and_the_cpu_is_the_last_resort():
     script = """
 import sys, torch

@@ -71,6 +71,7 @@ def test_a_long_mean_that_is_low_is_found_and_not_called_repaired(command):
     assert [finding["verdict"] for finding in findings()] == ["wrong"]
 
 
+@pytest.mark.slow
 def test_a_control_shows_that_a_near_error_is_no_rounding(command):
     """The last term is too small to matter here, and is dropped whatever its size."""
     x = uniform(4, 64)
@@ -86,6 +87,7 @@ def test_a_control_shows_that_a_near_error_is_no_rounding(command):
     assert {finding["verdict"] for finding in findings()} == {"imprecise"}
 
 
+@pytest.mark.slow
 def test_a_control_shows_that_an_epsilon_is_ignored(command):
     """Beside a variance near 1, leaving it out changes only the sixth digit."""
     text = """(float[4, 3, 8] x) => (float[4, 3, 8] y) <float[3] s = {1, 2, 3}, float[3] b = {0, 0, 0}> {

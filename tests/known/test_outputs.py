@@ -105,6 +105,7 @@ def test_a_hostile_entry_stays_text(model, faulty, command):
     assert len(list(Path("run/findings").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_a_hostile_module_name_stays_text_in_the_repro_and_the_guards(tmp_path, command):
     module = torch.nn.Sequential()
     module.add_module(HOSTILE, Promoting())

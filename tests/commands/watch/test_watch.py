@@ -49,6 +49,7 @@ def test_a_backward_fault_in_a_training_loop_becomes_a_shrunk_finding(tmp_path):
     assert python(tmp_path / "run" / finding["repro"]).returncode == 1
 
 
+@pytest.mark.slow
 def test_sound_kernels_raise_no_alarm_and_results_and_random_state_are_the_same(tmp_path):
     done, report = watch(tmp_path, LAYERS)
     assert done.returncode == 0, done.stdout + done.stderr
