@@ -11,7 +11,10 @@ from opvet._backends.check import Checker
 from opvet._dialects.aten.record import record
 from opvet._judge import Verdict
 
-pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler"),
+]
 
 # The real Dynamo, which treats a function without source as PyTorch 2.11 does. Its compiler is a quick
 # one that turns sines into cosines, so a wrong result shows that a case was compiled.
@@ -51,7 +54,6 @@ def gradient_of(function):
     return lambda x: torch.autograd.grad(function(x).sum(), x)
 
 
-@pytest.mark.slow
 def test_more_cases_than_the_recompile_limit_are_all_compiled(checker):
     for size in range(2, 8):
         x = torch.linspace(0, 1, size)
@@ -69,7 +71,6 @@ def test_a_backward_case_with_an_operator_that_ran_eagerly_does_not_pass(checker
     assert (outcome.verdict, outcome.reason) == (Verdict.UNSUPPORTED, "Dynamo ran a part of it eagerly")
 
 
-@pytest.mark.slow
 def test_a_recurrent_layer_runs_eagerly_and_the_calls_round_it_are_compiled(checker):
     layer, x = torch.nn.LSTM(3, 4).requires_grad_(False), torch.ones(500, 1, 3)
     assert checker.check(record(lambda x: layer(x)[0].exp(), [x]).program).verdict is Verdict.OK
@@ -84,7 +85,6 @@ def test_a_file_that_is_one_recurrent_layer_is_run_as_its_user_would(checker, tm
     assert checker.check(model.program, original=model.original).verdict is Verdict.OK
 
 
-@pytest.mark.slow
 def test_the_builds_that_a_stopped_worker_left_unfinished_are_removed(tmp_path):
     from opvet._backends.worker.adapters import inductor_cache
 

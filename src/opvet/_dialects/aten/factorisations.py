@@ -235,9 +235,12 @@ class Factorisation:
             result if actual is None else actual.to(result.dtype)
             for result, actual in zip(call.results, call.actual, strict=True)
         ]
-        error = self.error(call.args, factors, shown[0] if hidden else None)
+        alone = shown[0] if hidden else None
+        error = self.error(call.args, factors, alone)
         sure, most = _rooms(matrix, call)
         holds = error <= most
+        if not holds.all():  # balancing a badly scaled matrix costs LAPACK's own eigenvectors some digits
+            holds |= error <= (4 * self.error(call.args, call.results, alone)).clamp(max=_SINGLE)
         picker.tolerated |= bool((holds & (error > sure)).any())
         return {
             place: torch.where(_by_matrix(holds, factors[place]), factors[place], call.results[place])
