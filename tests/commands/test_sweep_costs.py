@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from itertools import cycle, islice
 
+import numpy as np
 import pytest
 
 import opvet
@@ -17,13 +18,14 @@ from opvet._cases.case import CaseKind, Selection, SweepCase, no_case
 from opvet._cases.families import FAMILIES
 from opvet._cases.plan import SweepRequest, plan
 from opvet._commands.sweep.dealer import Dealer
+from opvet._commands.sweep.on_disk import Spool
 from opvet._commands.sweep.other_values import other_values
 from opvet._commands.sweep.stats import SweepStats
 from opvet._diagnose.queue import DiagnosisQueue
 from opvet._dialects import dialect, isolation, room
 from opvet._errors import InvalidProgram, NoReference
 from opvet._fleet import journal
-from opvet._judge import Outcome
+from opvet._judge import Outcome, Verdict
 from opvet._program import Node, Program, Recipe, Ref, Tensor
 from opvet._report.caselog import text_of
 
@@ -88,6 +90,16 @@ def test_cases_that_wait_for_diagnosis_keep_no_values_of_those_before_them(censu
     assert report.counts["wrong"] > 20 and growth["cases"] > 150 and growth["values"] < 40
 
 
+def test_results_on_disk_keep_their_values_across_files_and_paging(monkeypatch):
+    monkeypatch.setattr("opvet._commands.sweep.on_disk._FILE_BYTES", 100_000)
+    spool, rng = Spool(), np.random.default_rng(0)
+    arrays = {str(rows): rng.random((rows, 7), np.float32).T for rows in (1001, 1003, 9000, 2001)}
+    moved = spool.moved(Outcome(Verdict.WRONG, actual=arrays)).actual
+    spool.page_out()
+    del spool
+    assert all(not moved[name].flags.owndata and (moved[name] == arrays[name]).all() for name in arrays)
+
+
 def test_an_endless_plan_ends_at_the_default_time(monkeypatch, tmp_path):
     monkeypatch.setattr("opvet._commands.sweep._SECONDS", 0.5)
     report = opvet.sweep(backend="onnxruntime", ops="Neg", out=tmp_path)
@@ -97,7 +109,7 @@ def test_an_endless_plan_ends_at_the_default_time(monkeypatch, tmp_path):
 @pytest.mark.slow
 def test_a_large_case_waits_on_disk_and_still_gets_a_diagnosis_or_a_repro(monkeypatch, tmp_path):
     (tmp_path / "faulty.py").write_text(FAULTY)
-    monkeypatch.setattr("opvet._commands.sweep.on_disk._MOST_IN_MEMORY", 0)
+    monkeypatch.setattr("opvet._commands.sweep.on_disk._LEAST_BYTES", 1)
     options = {"backend": "onnxruntime", "ops": "Neg", "dtypes": "float32", "preload": tmp_path / "faulty.py"}
     diagnosed = opvet.sweep(**options, cases=20, out=tmp_path / "diagnosed")
     assert diagnosed.findings and all(each.trigger for each in diagnosed.findings)

@@ -41,12 +41,12 @@ def _built(builds: Sequence[Callable[[], _T]]) -> dict[int, _T]:
         with contextlib.suppress(Exception):
             results[index] = result = build()
             if isinstance(result, Program):
-                _forget_values(result)
+                forget_values(result)
     return results
 
 
-def _forget_values(program: Program) -> None:
-    """With their values, a batch of large cases would take much memory."""
+def forget_values(program: Program) -> None:
+    """Free those that recipes have made. Many large cases would take much memory with them."""
     for call in (program, *program.earlier):
         for tensor in call.inputs.values():
             tensor.forget_values()

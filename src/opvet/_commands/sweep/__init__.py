@@ -16,6 +16,7 @@ from ... import _models as models
 from ..._backends import Description, Worker
 from ..._backends.check import Checker, Lost, OutOfTime, import_reference
 from ..._cases.backoff import Backoff
+from ..._cases.building import forget_values
 from ..._cases.case import CaseKind, SweepCase
 from ..._cases.names import dtypes_named
 from ..._cases.plan import SweepPlan, SweepRequest, plan
@@ -39,7 +40,7 @@ from . import resume
 from .canary import Canary
 from .dealer import Dealer, Placed
 from .journal_replay import JournalReplay
-from .on_disk import lightened
+from .on_disk import Spool
 from .other_values import other_values
 from .paced import Paced
 from .remote_checkers import RemoteDiagnosis, prebuilt, remote_checkers
@@ -180,7 +181,7 @@ class _Sweep:
         self._writing = Paced(session.finding_set.on_change)
         if not self._counted:  # there a diagnosis may take minutes, for which no finding should wait
             session.finding_set.on_change = self._writing
-        self._backoff = Backoff()
+        self._backoff, self._spool = Backoff(), Spool()
         self._skipping = TriggerSkipper(session.finding_set)
         self._lock = threading.Lock()
         self._hangs = self._failed = False
@@ -345,6 +346,9 @@ class _Sweep:
         if time.monotonic() > self._saved + _SECONDS_BETWEEN_SAVES:
             self._saved = time.monotonic()
             self._session.caselog.save(self._folder)
+            self._spool.page_out()
+            for program in self._session.finding_set.waiting:  # triage and the report have read them
+                forget_values(program)
 
     def _check_other_values(self, checker: Checker, checked: list[Checked]) -> None:
         for place, case, program, _, outcome in checked:
@@ -369,7 +373,7 @@ class _Sweep:
         for place, _, program, _, outcome in checked:
             if outcome and outcome.verdict.faulty:
                 self._hangs |= self._counted and outcome.symptom is Symptom.HUNG
-                self._queue.add(program, lightened(outcome), history=tuple(history), place=place)
+                self._queue.add(program, self._spool.moved(outcome), history=tuple(history), place=place)
             if outcome and outcome.expected and checker.backend.pack == 1:  # it ran before the next one
                 history.extend(
                     one for one in (*program.earlier, program) if one.elements <= _MOST_PACKED_ELEMENTS
@@ -385,7 +389,5 @@ class _Sweep:
                         if loosened := self._skipping.note(program, outcome):
                             self._journal.add_loosened(*loosened)
         for program in programs:  # it stays in the history of the next faulty cases, which may wait for long
-            for one in (program, *program.earlier):
-                for tensor in one.inputs.values():
-                    tensor.forget_values()
+            forget_values(program)
         return checked

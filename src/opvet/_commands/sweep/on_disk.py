@@ -1,33 +1,80 @@
-"""Keeps the results of a large faulty case out of memory, since it may wait until the sweep ends."""
+"""Keeps the results of a sweep's faulty cases out of memory, since they may wait until the sweep ends."""
 
 from __future__ import annotations
 
-import contextlib
+import mmap
 import tempfile
+import threading
+import weakref
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from ..._judge import Outcome
 
-_MOST_IN_MEMORY = 1 << 20  # elements
+_LEAST_BYTES = 1 << 14  # of an array that is worth moving
+_FILE_BYTES = 1 << 26  # arrays share files, since each mapping holds a file descriptor
+_ALIGNMENT = 64
 
 
-def lightened(outcome: Outcome) -> Outcome:
-    """If it is large, it keeps only what its repro needs, in a file. A diagnosis runs the case again."""
-    if outcome.elements <= _MOST_IN_MEMORY:
-        return outcome
-    if mismatch := outcome.mismatch:
-        arrays = ("expected", "actual", "allowance", "bad")
-        with contextlib.suppress(OSError):  # no room on the disk
-            mismatch = replace(mismatch, **{name: _mapped(getattr(mismatch, name)) for name in arrays})  # type: ignore[arg-type]
-    return outcome.without_arrays().changed(mismatch=mismatch)
+class Spool:
+    """Moves arrays to temporary files. Each file goes with the last array in it. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+        self._last: _File | None = None
+
+    def moved(self, outcome: Outcome) -> Outcome:
+        """An equal outcome whose larger arrays are on disk, if that has room."""
+        move = partial(self._moved, {})
+        off, expected = outcome.mismatch, outcome.expected
+        try:
+            if off:
+                off = replace(off, expected=move(off.expected), actual=move(off.actual))
+                off = replace(off, allowance=move(off.allowance), bad=move(off.bad))
+            if expected:
+                values = {name: replace(each, data=move(each.data)) for name, each in expected.values.items()}
+                expected = replace(expected, values=values)
+            actual = {name: move(array) for name, array in outcome.actual.items()}
+        except OSError:
+            return outcome
+        return outcome.changed(mismatch=off, expected=expected, actual=actual)
+
+    def page_out(self) -> None:
+        """Give up the pages that were read, as for a report."""
+        with self._lock:
+            for mapping in self._mappings if hasattr(mmap, "MADV_DONTNEED") else ():
+                mapping.madvise(mmap.MADV_DONTNEED)
+
+    def _moved(self, done: dict[int, tuple[np.ndarray, np.ndarray]], array: np.ndarray) -> np.ndarray:
+        if array.nbytes < _LEAST_BYTES or array.dtype.hasobject:
+            return array
+        if id(array) not in done:
+            with self._lock:
+                if self._last is None or not self._last.has_room(array):
+                    self._last = _File(max(_FILE_BYTES, array.nbytes))
+                    self._mappings.add(self._last.mapping)
+                done[id(array)] = array, self._last.appended(array)
+        return done[id(array)][1]
 
 
-def _mapped(array: np.ndarray) -> np.ndarray:
-    if array.dtype.hasobject or not array.ndim:
-        return array
-    with tempfile.TemporaryFile() as file:
-        array.tofile(file)
-        file.flush()
-        return np.asarray(np.memmap(file, array.dtype, "c", shape=array.shape))
+class _File:
+    def __init__(self, size: int) -> None:
+        self._file = tempfile.TemporaryFile(prefix="opvet-results-")  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._file.truncate(size)
+        self.mapping = mmap.mmap(self._file.fileno(), size)
+        self._end = 0
+
+    def has_room(self, array: np.ndarray) -> bool:
+        return self._end + array.nbytes <= len(self.mapping)
+
+    def appended(self, array: np.ndarray) -> np.ndarray:
+        """It is not written through the mapping, where a full disk would be a signal and not an error."""
+        offset = self._file.seek(self._end)
+        self._file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        self._file.flush()
+        self._end += array.nbytes + -array.nbytes % _ALIGNMENT
+        return np.ndarray(array.shape, array.dtype, self.mapping, offset)
