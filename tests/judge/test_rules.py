@@ -214,3 +214,19 @@ def test_the_gradient_of_a_half_log_softmax_inherits_the_error_of_its_stored_sum
 
     inputs = (normal(2049, 2, seed=1) * 2).bfloat16(), normal(2049, 2, dtype=torch.bfloat16)
     fails_alone(gradient, inputs, lambda *args: gradient(*args) * 1.03)
+
+
+def test_a_chebyshev_polynomial_near_its_root_has_an_absolute_error():
+    def seventh(x):
+        return torch.special.chebyshev_polynomial_t(x, 7)
+
+    fails_alone(seventh, (torch.linspace(-1e-3, 1e-3, 400),), lambda x: seventh(x) + 1e-4)
+
+
+def test_a_rounded_coordinate_gives_a_neighbour_a_little_of_the_gradient():
+    def gradient(x, incoming):
+        x = x.detach().requires_grad_()
+        result = F.interpolate(x, (3, 95), mode="bilinear", align_corners=True)
+        return torch.autograd.grad(result, x, incoming)[0]
+
+    fails_alone(gradient, (normal(3, 1, 7, 191), normal(3, 1, 3, 95)), lambda *args: gradient(*args) + 1e-3)

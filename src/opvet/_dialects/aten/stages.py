@@ -195,6 +195,10 @@ class Stages(Mode):
         elif not place and (cancels := registry.entry(name).cancels):
             sizes = cancels(call.args).nan_to_num(0, 0, 0).reshape(values.shape)
             values = values + (scaled(noise, sizes, noise.working_error(dtype)) - sizes)
+        elif registry.entry(name).interpolates and "input_size" in call.args:
+            # A rounded coordinate also gives a neighbour a little of the gradient.
+            near, extent = _largest_nearby(values), max(values.shape[2:])
+            values = values + (scaled(noise, near, noise.working_error(dtype) * extent / 2) - near)
         elif name == "cumsum" and noise.precision.rounds_partial_sums and is_half(dtype) and values.dim():
             # The rounding of a partial sum stays in all the later ones, so it does not average out.
             row = values.narrow(call.args["dim"], 0, 1)
