@@ -29,6 +29,7 @@ from opvet._cases.plan import SweepRequest, plan
 from opvet._dialects.aten.arrays import from_numpy
 from opvet._judge import Outcome, Verdict, judge
 from opvet._program import Program, dtypes
+from opvet._report.listing import listing
 
 from . import planted
 
@@ -98,6 +99,9 @@ def main(count: int, seed: int) -> None:
                 if place and not _differs(outcome, outcomes[0]):
                     continue
                 totals[truth] += 1
+                if truth == "right" and outcome.verdict is Verdict.WRONG:
+                    where = ("stock", "allowed")[place]
+                    print(f"opvet accuses, {where}: {'; '.join(listing(program))}: {outcome.reason}")
                 for name, accuses in JUDGES.items():
                     started = time.process_time()
                     accused[name, truth] += accuses(program, outcome)
