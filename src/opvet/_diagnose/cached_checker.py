@@ -173,4 +173,4 @@ class CachedChecker:
 def _size(program: Program, expected: Evaluation | None) -> int | None:
     if expected is None:
         return None
-    return program.elements + sum(value.data.size for value in expected.values.values())
+    return program.elements + expected.elements

@@ -61,6 +61,11 @@ class Evaluation:
     node_terms: Mapping[str, int] = field(default_factory=dict)  # as `terms`, by `Node.key`
     inlined: Program | None = None  # what was run for a user's kernel, and is to be judged in its place
 
+    @property
+    def elements(self) -> int:
+        """Of all its values."""
+        return sum(value.data.size for value in self.values.values())
+
 
 class Outline(NamedTuple):
     """An `Evaluation` without its values, which are slow to send back from the reference's fork."""

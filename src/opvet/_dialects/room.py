@@ -45,8 +45,6 @@ def limit_memory() -> None:
 
 def fitting(result: _T) -> _T:
     """What a call of the reference gave. Raises InvalidProgram if judging that would take more room."""
-    if _room and isinstance(result, Evaluation):
-        elements = sum(value.data.size for value in result.values.values())
-        if elements * _BYTES_AN_ELEMENT > _room:
-            raise InvalidProgram(f"its {elements:,} results would take too much memory")
+    if _room and isinstance(result, Evaluation) and result.elements * _BYTES_AN_ELEMENT > _room:
+        raise InvalidProgram(f"its {result.elements:,} results would take too much memory")
     return result

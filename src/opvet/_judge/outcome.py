@@ -116,11 +116,6 @@ class Outcome:
     alias: Alias | None = None  # for Symptom.ALIASING
     computed_wider: bool = False  # it passed only as float32 computes it; `expected` then has those values
 
-    @property
-    def elements(self) -> int:
-        """Of all the results that it holds from the reference."""
-        return sum(value.data.size for value in self.expected.values.values()) if self.expected else 0
-
     def without_arrays(self) -> Outcome:
         return self.changed(mismatch=None, expected=None, actual={})
 

@@ -26,7 +26,7 @@ class Runs:
 
     @cached_property
     def most(self) -> int:
-        size = self._program.elements + sum(value.data.size for value in self._expected.values.values())
+        size = self._program.elements + self._expected.elements
         return _MOST if size < _DEAR else _MOST // 2
 
     def one_more(self) -> None:

@@ -124,4 +124,4 @@ def _first_valid(
 def is_valid(program: Program, most: float = math.inf) -> bool:
     """Whether the reference runs it, and its results are not far above `most` elements."""
     results = try_evaluate(program)
-    return results is not None and sum(value.data.size for value in results.values.values()) <= 8 * most
+    return results is not None and results.elements <= 8 * most

@@ -164,7 +164,8 @@ class SweepStats:
         if program.private or _has_many_literals(program):
             return Fault(place, store.to_text(anonymous(program), True), outcome.without_arrays(), False)
         key, size = (program.ops, outcome.verdict, outcome.symptom), program.elements
-        if size + outcome.elements <= _MOST_KEPT and size < self._smallest.get(key, _MOST_KEPT):
+        results = outcome.expected.elements if outcome.expected else 0
+        if size + results <= _MOST_KEPT and size < self._smallest.get(key, _MOST_KEPT):
             self._smallest[key] = size
             return Fault(place, store.to_text(program), outcome)
         return Fault(place, store.to_text(program, recipes_alone=True), outcome.without_arrays())
