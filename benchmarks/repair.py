@@ -41,7 +41,7 @@ def score(worker: Worker, model: onnx.ModelProto, inputs: dict, is_right) -> tup
     with (
         tempfile.TemporaryDirectory() as folder,
         # Sessions borrow the worker, and leave it running.
-        mock.patch.object(session, "Worker", lambda _: worker),
+        mock.patch.object(session, "Worker", lambda *_: worker),
         mock.patch.object(session.Session, "_cancel"),
         mock.patch.object(Checker, "close", close),
     ):

@@ -8,8 +8,9 @@ import planted
 import pytest
 import torch
 
-from opvet._backends import BackendSpec, Worker
+from opvet._backends import BackendSpec, ReplyStatus, Worker
 from opvet._backends.check import Checker, OutOfTime
+from opvet._dialects import dialect
 from opvet._dialects.aten.record import record
 from opvet._errors import UsageError
 from opvet._judge import Symptom, Verdict
@@ -121,3 +122,12 @@ def test_inductor_compiles_what_it_checks(tmp_path):
         assert "cos" in "".join(checker.kernel(sine).values())
     with start("inductor:cpu") as checker:
         assert checker.check(sine).verdict is Verdict.OK
+
+
+def test_none_in_place_of_a_tensor_is_the_backends_fault(healthy):
+    """CUDA's attention has done this. A kernel written in Python cannot, so the case's source stands in."""
+    program = record(torch.abs, [torch.ones(2)]).program
+    case = dialect("aten").encode(program, None)
+    assert healthy.ask(program, case).ran
+    reply = healthy.ask(program, {**case, "source": "def model(x):\n    return [None]"})
+    assert (reply.status, "None in place of a tensor" in reply.reason) == (ReplyStatus.THREW, True)

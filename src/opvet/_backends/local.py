@@ -6,17 +6,19 @@ import contextlib
 import os
 import threading
 import time
+from functools import partial
 
 from .._errors import UsageError
 from .._program import dtypes
 from .channel import Died, Hung, Request
+from .forked import ForkServer
 from .worker import wire
 from .worker.child import MAIN, VARIABLES, Child
 from .worker.messages import Reply, StartRequest
 
 
 class LocalChannel:
-    """A `Channel` to a child of this process."""
+    """A `Channel` to a child of this process. Later ones are forks, if the first says that those will do."""
 
     cuts, loss = 0, ""
 
@@ -25,19 +27,44 @@ class LocalChannel:
         self._python = python
         self._deadline = float("inf")
         self._overran = False
+        self._forks: bool | None = None  # until a process has started
+        self._server: ForkServer | None = None
+        self._unsent: StartRequest | None = None  # the greeting of a fork that is yet to be made
+
+    @property
+    def starts_quickly(self) -> bool:
+        return bool(self._forks)
 
     def start(self, greeting: StartRequest) -> None:
+        command, environment = [self._python, MAIN], {**VARIABLES, **os.environ}
         try:
-            self.child = Child([self._python, MAIN], {**VARIABLES, **os.environ})
+            if self._forks:
+                self._server = self._server or ForkServer(command, environment, greeting)
+                self._unsent = greeting
+            else:
+                self._greet(Child.running(command, environment), greeting)
         except OSError as error:
             raise UsageError(f"Cannot run {self._python}: {error.strerror}. Check --python.") from error
-        self._overran = False
-        threading.Thread(target=self._watch, args=(self.child,), daemon=True).start()
-        with contextlib.suppress(OSError):  # an early death shows when the answer is read
-            wire.send(self.child.stdin, greeting)
 
     def started(self, seconds: float) -> Reply:
-        return self.exchange(None, seconds, is_first=True)
+        greeting, self._unsent = self._unsent, None
+        if greeting and self._server:
+            try:
+                self._greet(Child(partial(self._server.fork, seconds)), greeting)
+            except OSError:
+                self._forks = False
+                self.close()
+                self.start(greeting)
+        reply = self.exchange(None, seconds, is_first=True)
+        if self._forks is None:
+            self._forks = bool(reply.description.get("forks"))
+        return reply
+
+    def _greet(self, child: Child, greeting: StartRequest) -> None:
+        self.child, self._overran = child, False
+        threading.Thread(target=self._watch, args=(child,), daemon=True).start()
+        with contextlib.suppress(OSError):  # an early death shows when the answer is read
+            wire.send(child.stdin, greeting)
 
     def exchange(self, request: Request | None, seconds: float, is_first: bool = False) -> Reply:
         child = self.child
@@ -63,7 +90,11 @@ class LocalChannel:
         if child:
             child.close()
 
-    close = end
+    def close(self) -> None:
+        self.end()
+        server, self._server = self._server, None
+        if server:
+            server.close()
 
     def _watch(self, child: Child) -> None:
         while self.child is child and not child.has_ended():

@@ -64,6 +64,11 @@ class Worker:
         return self.channel.cuts
 
     @property
+    def starts_quickly(self) -> bool:
+        """Whether its next process will be a fork of one that has imported the runtime."""
+        return isinstance(self.channel, LocalChannel) and self.channel.starts_quickly
+
+    @property
     def loss(self) -> str:
         """Why the machine that it runs on was given up, or ""."""
         return self.channel.loss

@@ -87,13 +87,17 @@ class Runner:
             except UsageError as error:
                 raise Lost(f"{self.worker.spec} did not start again. {error}") from error
             self.worker, self._spare = self._spare, self.worker
-        elif (backend := self.worker.description) and backend.device == "cpu" and not self.worker.spec.ssh:
-            # More restarts are likely to follow. Only our CPU is sure to have room for a second process.
+        elif self._needs_a_spare():
             self._spare = Worker(self.worker.spec)
         for worker in (self.worker, self._spare):
             if worker:
                 worker.start()
         self._forget()
+
+    def _needs_a_spare(self) -> bool:
+        """More restarts are likely to follow. Only our CPU is sure to have room for a second process."""
+        worker, backend = self.worker, self.worker.description
+        return bool(backend and backend.device == "cpu" and not (worker.spec.ssh or worker.starts_quickly))
 
     def shares(self, values: np.ndarray) -> bool:
         """Whether the worker maps this array from disk, so that it need not be sent."""

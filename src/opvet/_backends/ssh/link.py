@@ -48,7 +48,7 @@ class Link:
 
     def __init__(self, host: str, python: str, check: Callable[[], None]) -> None:
         try:
-            self._ssh = Child(ssh_command(host, python), dict(os.environ))
+            self._ssh = Child.running(ssh_command(host, python), dict(os.environ))
         except OSError as error:
             raise UsageError(f"--ssh cannot run ssh: {error.strerror}. Install OpenSSH's client.") from error
         self.silence = 0.0  # seconds that have been spent waiting since the last sign of life

@@ -7,7 +7,8 @@ import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, Protocol
 
 from .reaper import OWN_GROUP, Reaper
 
@@ -17,34 +18,54 @@ VARIABLES = {
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0",  # small blocks from that cache escape the poison
 }
 MAIN = os.path.join(os.path.dirname(os.path.abspath(__file__)), "__main__.py")
+BUFFER = 1 << 16  # bytes, for each pipe
 GARBLED = "the process sent a garbled reply"
 _FROM_OUTSIDE = (1, 9, 15)  # SIGHUP, SIGKILL and SIGTERM; Windows has no names for the first two
+
+
+class Process(Protocol):
+    """The part of `subprocess.Popen` that is used here."""
+
+    pid: int
+
+    @property
+    def stdin(self) -> IO[bytes] | None: ...
+    @property
+    def stdout(self) -> IO[bytes] | None: ...
+    def poll(self) -> int | None: ...
+    def wait(self, timeout: float | None = None) -> int: ...
+    def kill(self) -> None: ...
 
 
 class Child:
     """It ends with its parent, and so does whatever it starts. Raises OSError if it cannot be launched."""
 
-    def __init__(
-        self, command: Sequence[str], environment: Mapping[str, str], folder: str | None = None
-    ) -> None:
+    def __init__(self, launch: Callable[[IO[bytes]], Process]) -> None:
+        """`launch` starts it in a group of its own, with this file for its error output."""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         try:
-            self.process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._log,
-                bufsize=1 << 16,
-                env=environment,
-                cwd=folder,
-                **OWN_GROUP,  # Ctrl-C is opvet's to handle
-            )
+            self.process = launch(self._log)
         except OSError:
             self._log.close()
             raise
         assert self.process.stdin and self.process.stdout
         self.stdin, self.stdout = self.process.stdin, self.process.stdout
         self._reaper = Reaper(self.process.pid)
+
+    @staticmethod
+    def running(command: Sequence[str], environment: Mapping[str, str], folder: str | None = None) -> Child:
+        return Child(
+            lambda log: subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                bufsize=BUFFER,
+                env=environment,
+                cwd=folder,
+                **OWN_GROUP,  # Ctrl-C is opvet's to handle
+            )
+        )
 
     def has_ended(self) -> bool:
         """If so, its own children are ended too, since one that was forked holds the pipes open."""

@@ -177,7 +177,7 @@ class Keeper:
         # A worker that is killed cannot remove its temporary files, so they must lie in our folder.
         own = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), scratch)
         environment = {**module.VARIABLES, "OPVET_CACHE": scratch, **os.environ, **own}
-        self._child = module.Child([sys.executable, module.MAIN], environment, directory)
+        self._child = module.Child.running([sys.executable, module.MAIN], environment, directory)
         self._inputs = queue.SimpleQueue()
         _in_background(self._feed, self._child, self._inputs)
         _in_background(self._relay, self._child, number)

@@ -19,7 +19,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from . import memory, shared_weights, wire
+from . import fork_server, memory, shared_weights, wire
 from .adapters import prepare
 from .contract import Converted, StatedPrecision
 from .held import Held
@@ -103,9 +103,14 @@ class Server:
 
     def start(self, request: StartRequest) -> Reply:
         gc.disable()  # imports make little garbage: see `benchmarks/tuning.py`
-        source, self.options = request["adapter"], request["options"]
-        if step := prepare.STEPS.get(source):
+        self.options = request["options"]
+        if step := prepare.STEPS.get(request["adapter"]):
             step(request["device"], self.options)
+        with fork_server.watching_import(request) as watch:
+            return self._started(request, watch)
+
+    def _started(self, request: StartRequest, watch: fork_server.ImportWatch) -> Reply:
+        source = request["adapter"]
         for preload in request["preloads"]:
             try:
                 import_preload(preload)
@@ -119,6 +124,7 @@ class Server:
             if facts.get("dialect") == "aten" and "torch" in sys.modules:
                 facts["script"] = {**facts["script"], "patched": _patched_functions()}
             facts["reuses"] = hasattr(self.adapter, "feed")
+            facts["forks"] = watch.is_plain
         except ModuleNotFoundError as error:
             return Reply(ReplyStatus.NOT_INSTALLED, str(error))
         except Exception as error:

@@ -188,6 +188,8 @@ class Backend:
             )
             torch_devices.synchronise(self.device)
         results = [everything[place] for place in case["results"]]
+        if any(result is None for result in results):  # how Python shows a tensor that was never defined
+            raise RuntimeError("it returned None in place of a tensor")
         if any(result.device.type != self.device.type for result in results):
             raise NotImplementedError(f"a result was computed elsewhere than on {self.name}")
         return results
