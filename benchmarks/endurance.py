@@ -1,6 +1,8 @@
 """The memory of a long sweep, of all its processes together, over time.
 
 python -m benchmarks.endurance [--minutes 30] [--backend torch:cpu] [--seed 0] [--out FOLDER]
+
+Each figure is the median over the thirtieth of the run that ends there.
 """
 
 from __future__ import annotations
@@ -23,21 +25,22 @@ parser.add_argument("--seed", default="0")
 parser.add_argument("--out", type=Path, help="keep the run's folder here")
 arguments = parser.parse_args()
 seconds = 60 * arguments.minutes
-periods: list[list[int]] = [[] for _ in range(_PERIODS)]
+looks: list[tuple[float, int]] = []  # seconds gone, and bytes
 
 with tempfile.TemporaryDirectory() as scratch:
     out = arguments.out or Path(scratch, "run")
     command = [sys.executable, "-m", "opvet", "sweep", "-b", arguments.backend, "--time", f"{seconds:g}"]
     cost = measure(
         [*command, "--seed", arguments.seed, "--out", out],
-        on_look=lambda gone, size: periods[min(int(_PERIODS * gone / seconds), _PERIODS - 1)].append(size),
+        on_look=lambda gone, size: looks.append((gone, size)),
     )
     if cost.status not in (0, 1):
         sys.exit(f"{cost.output}\nThe sweep ended with status {cost.status}.")
     cases = sum(json.loads((out / "report.json").read_text())["counts"].values())
 
 print(f"{cases:,} cases, {cost}")
-for number, sizes in enumerate(periods, 1):
-    until = number * arguments.minutes / _PERIODS
-    median, peak = statistics.median(sizes) / 1e9, max(sizes) / 1e9
-    print(f"to minute {until:4g}: median {median:.2f} GB, peak {peak:.2f} GB")
+period = seconds / _PERIODS
+for until in (period * number for number in range(1, _PERIODS + 1)):
+    median = statistics.median(size for gone, size in looks if until - period / 5 <= gone < until)
+    peak = max(size for gone, size in looks if until - period <= gone < until)
+    print(f"minute {until / 60:4g}: {median / 1e9:.2f} GB, and {peak / 1e9:.2f} at most since the last")
