@@ -14,6 +14,7 @@ from .contract import Trait
 from .precision import Precision, is_half
 
 APPROXIMATION_FLOOR = 16 * 2.0**-24
+SATURATED = 8.0  # the operand from which a sigmoid or an error function is constant
 _ROUNDINGS = 3  # that a kernel makes in its working type, in a polynomial or on the way to a quotient
 _TRANSFORM = 16  # how much more Winograd's larger tiles make
 _POOL = 131_071  # a prime, so that no row length lines up with it
@@ -149,6 +150,12 @@ class Noise:
             return None
         step = 2 * form.roundoff * form.smallest_normal
         return np.where(tiny, np.sign(values) * np.fmax(self._draw(values.shape, step, 0.0), 0), 0)
+
+    def subnormal(self, factors: np.ndarray, dtype: str) -> np.ndarray:
+        """What to scale by, for the digits that subnormal factors lose. A visible loss gets no room."""
+        form, sizes = dtypes.float_format(dtype), finite_size(factors)
+        lost = np.fmin(form.roundoff * form.smallest_normal / np.fmax(sizes, 1e-300) / 2, 1 / 192)
+        return np.asarray(1 + self._sign * self.gain * np.where(sizes < form.smallest_normal, lost, 0))
 
     def offsets(self, values: np.ndarray, traits: Trait) -> np.ndarray | None:
         """What to add to a result that is approximated. Such errors lean one way, and do not average out."""

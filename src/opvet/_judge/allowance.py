@@ -10,7 +10,7 @@ from operator import or_
 import numpy as np
 
 from .._dialects import Evaluation, Precision, Trait, dialect
-from .._dialects.noise import APPROXIMATION_FLOOR
+from .._dialects.noise import APPROXIMATION_FLOOR, SATURATED
 from .._dialects.precision import is_half
 from .._program import Program, dtypes
 from .distance import finite_size
@@ -20,7 +20,6 @@ from .sums import Sums
 DEVIATIONS = 4  # of the noise, which is itself larger than real rounding errors
 _TINY = 2.0**-126  # below it, the steps of a function's kernel underflow
 _SINGLE = 2.0**-24  # the unit roundoff of an accumulator
-_SATURATED = 8.0
 _SHADER_TRIGONOMETRY = 2.0**-11
 _EXACT_DATA_SLACK = 0.25  # admits FFT and Winograd kernels, and no dropped term
 
@@ -196,7 +195,7 @@ class Allowances:
         operand = next(iter(self.program.inputs.values()), None)
         if len(self.inexact) > 1 or operand is None or operand.shape != self.expected.values[name].data.shape:
             return 1.0
-        return np.clip(finite_size(dtypes.widen(operand.values)), 1, _SATURATED)
+        return np.clip(finite_size(dtypes.widen(operand.values)), 1, SATURATED)
 
     def _of_whole_numbers(self, name: str, size: np.ndarray, spacing: np.ndarray, held: str) -> np.ndarray:
         """Every partial sum is exact in any order, unless it is stored in a type too narrow for it."""

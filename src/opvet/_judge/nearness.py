@@ -35,7 +35,9 @@ def limit(allowances: Allowances, name: str, error: np.ndarray) -> np.ndarray:
         cancels = _is_a_function(allowances) and Trait.APPROXIMATED in allowances.any
         if cancels:  # as 1 + erf(x) does, if erf is stored
             roundoff = dtypes.float_format(allowances.precision.of(value.dtype, allowances.any)).roundoff
-            deviation = deviation + roundoff / 4 * allowances.gate(name)
+            # Only the negative tail of x·Φ(x) multiplies that error by x.
+            gate = np.where((value.data.real <= 0) & (size < 0.5), allowances.gate(name), 1)
+            deviation = deviation + roundoff / 4 * gate
         lost = 1.5 * DEVIATIONS * _share_shown(allowances, name, error, deviation) * deviation
         if _is_a_function(allowances) and not cancels and Trait.STAGED not in allowances.any:
             lost = np.fmin(lost, size / 8)  # a function of exact operands has no sum in which to cancel
@@ -80,6 +82,9 @@ def _share_shown(allowances: Allowances, name: str, error: np.ndarray, deviation
         return 1.0
     spacing, deviation = dtypes.ulp(finite_size(sample(value.data)), held), sample(deviation)
     telling = (deviation > 2 * spacing) & np.isfinite(deviation)
+    if Trait.NORMALISES in traits:  # a channel whose values are all alike is exact however a kernel rounds
+        rounded = telling & (dtypes.widen(dtypes.convert(sample(value.data), held)) != sample(value.data))
+        telling = rounded if rounded.any() else telling
     if telling.sum() < _FEW:
         return 1.0
     beyond = np.fmax(sample(error) - spacing / 2, 0)[telling] / deviation[telling]

@@ -10,6 +10,7 @@ from .._dialects import Trait
 from .._program import dtypes
 from .allowance import Allowances
 from .distance import finite_size, sample
+from .nearness import VISIBLE
 from .outcome import Bias
 
 _FEW = 32  # unlike values, below which an average says no more than the elements do
@@ -69,6 +70,8 @@ def bias(allowances: Allowances, name: str, actual: np.ndarray, room: np.ndarray
         explained = max(explained, 4 * (abs(float(np.mean(leanings))) - float(np.std(leanings))))
     # What chance adds. Equal values have equal errors, and so do not add to the evidence.
     scatter = math.sqrt(np.mean(np.abs((error - scale * expected) / allowance)[usable] ** 2))
-    chance = max(1, 5 * scatter) * math.sqrt(usable.sum() / len(np.unique(expected[usable])) / total)
-    explained = math.hypot(explained, chance)
+    unlike = len(np.unique(expected[usable]))
+    explained = math.hypot(explained, max(1, 5 * scatter) * math.sqrt(usable.sum() / unlike / total))
+    if unlike == 1 and allowances.in_half:  # any error of one value is a scale, and so shows no bias
+        explained = max(explained, VISIBLE)
     return Bias(scale, explained) if abs(scale) > explained else None

@@ -136,7 +136,7 @@ def judge_values(actual: Mapping[str, np.ndarray], allowances: Allowances, opini
     if not fails_without(left_open.unknown):
         return undecided(Doubt.OPEN, "the specification leaves the differing elements open")
     off = _worst([result.beyond_allowance() for result in failing])
-    if not fails_without({result.name: _lost(result) for result in failing}):
+    if not fails_without({result.name: _lost(result) | _overflowed(result) for result in failing}):
         reason = "rounding on the way can give NaN or infinity here"
         return undecided(Doubt.ROUNDING, reason, mismatch=off, unsettled=True)
     moved = out_of_range(program, allowances.expected, allowances.precision, actual)
@@ -282,6 +282,15 @@ def _lost(result: _Result) -> np.ndarray:
     if composite or len(steps) > 1:  # a value on the way may be rounded into a function's domain
         lost |= np.isnan(result.expected.data) & np.isinf(spread.largest)
     return np.asarray(lost)
+
+
+def _overflowed(result: _Result) -> np.ndarray:
+    """NaN for a sum that is too large for its dtype. Its stored parts may overflow with both signs."""
+    in_parts = any(Trait.STAGED | Trait.SUMS in traits for traits in result.allowances.inexact)
+    if not in_parts or not result.is_float:
+        return np.zeros((), bool)
+    largest = dtypes.float_format(result.expected.dtype).largest
+    return np.asarray((finite_size(result.expected.data) > largest) & np.isnan(result.actual))
 
 
 def _agreement(result: _Result, other: np.ndarray | None) -> np.ndarray:

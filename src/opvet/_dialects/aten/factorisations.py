@@ -19,6 +19,8 @@ Pairs = Iterator[tuple[torch.Tensor, ...]]
 _SLACK = 64  # on n·u·‖A‖, the backward error of a stable method, whose constant no library states
 _SINGLE = 2.0**-24  # no factorisation is computed in less
 _VISIBLE = 2.0**-10
+_BALANCING_STEPS = 32
+_WORST_CONDITION = 256  # times the usual room, for an eigenvalue that is all but defective
 
 
 def _rooms(matrix: torch.Tensor, call: AtenCall) -> tuple[float, float]:
@@ -91,18 +93,47 @@ def _singular_vectors(matrix: torch.Tensor, values: torch.Tensor, columns: torch
     yield _orthonormal(columns)
 
 
+def _balancing(matrix: torch.Tensor) -> torch.Tensor:
+    """The column d for which each row of diag(d)⁻¹·A·diag(d) is about as long as its column."""
+    sizes = matrix.abs() / matrix.abs().amax((-2, -1), keepdim=True).clamp(min=1e-300)
+    scales = torch.ones_like(sizes[..., :1])
+    for _ in range(_BALANCING_STEPS):
+        balanced = sizes * scales.mT / scales
+        rows, columns = (each.norm(dim=-1, keepdim=True) for each in (balanced, balanced.mT))
+        scales = scales * torch.where(rows * columns > 0, rows / columns, 1) ** 0.25
+    return scales
+
+
+def _residuals(matrix: torch.Tensor, values: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """The share by which each eigenvector misses the matrix, as it is or more or less balanced.
+
+    LAPACK balances a badly scaled matrix first, and is stable only for what it then has.
+    """
+    missed = (matrix.to(columns.dtype) @ columns - columns * values.unsqueeze(-2)).abs()
+
+    def share(scales: torch.Tensor) -> torch.Tensor:
+        norm = (matrix.abs() * scales.mT / scales).amax((-2, -1)).unsqueeze(-1)
+        return (missed / scales).amax(-2) / (norm * (columns / scales).norm(dim=-2)).clamp(min=1e-300)
+
+    scales = _balancing(matrix)
+    return torch.stack([share(scales**power) for power in (0, 0.5, 1)]).amin(0)
+
+
 def _eigenpairs(
     matrix: torch.Tensor, args: Mapping[str, Any], values: torch.Tensor, *vectors: torch.Tensor
 ) -> Pairs:
-    wanted = torch.linalg.eigvals(matrix)
-    gaps = (values.unsqueeze(-1) - wanted.unsqueeze(-2)).abs()
-    yield values, wanted.gather(-1, gaps.argmin(-1)), matrix
-    yield values.gather(-1, gaps.argmin(-2)).to(wanted.dtype), wanted, matrix
+    wanted, basis = torch.linalg.eig(matrix)
+    # An eigenvalue moves by its condition number times the error. The slack covers the usual ones.
+    condition = torch.linalg.inv_ex(basis).inverse.abs().square().sum(-1).sqrt().nan_to_num(torch.inf)
+    excess = (condition / (8 * matrix.shape[-1])).clamp(1, _WORST_CONDITION)
+    gaps = (values.unsqueeze(-1) - wanted.unsqueeze(-2)).abs() / excess.unsqueeze(-2)
+    for axis in (-1, -2):  # each value is one of the matrix's, and none of those is left out
+        yield gaps.amin(axis), torch.zeros_like(excess), matrix
     for columns in vectors:
         if columns.numel():
             lengths = torch.linalg.vector_norm(columns, dim=-2)
-            yield columns * values.unsqueeze(-2), matrix.to(columns.dtype) @ columns, matrix
             yield lengths, torch.ones_like(lengths)
+            yield _residuals(matrix, values, columns), torch.zeros_like(lengths), torch.ones_like(lengths)
 
 
 def _hermitian(
@@ -149,6 +180,17 @@ def _packed_lu(
         at = (info.long() - 1).clamp(0, zeros.shape[-1] - 1).unsqueeze(-1)
         right = torch.where(info == 0, ~zeros.any(-1), zeros.gather(-1, at).squeeze(-1) & (info > 0))
         yield right.double(), torch.ones(right.shape, dtype=torch.float64)
+
+
+def _error_by_element(
+    matrix: torch.Tensor, roundoff: float, p: torch.Tensor, low: torch.Tensor, up: torch.Tensor
+) -> torch.Tensor:
+    """Elimination errs by a share of each element's own terms, so a large one lends the others no room."""
+    low = p @ low if p.numel() else low
+    # A multiplier may underflow, and does so soon in float16.
+    tiny = 2.0**-14 if roundoff == torch.finfo(torch.float16).eps / 2 else 2.0**-100
+    floor = tiny * matrix.abs().amax((-2, -1), keepdim=True).clamp(min=1)
+    return ((low @ up - matrix).abs() / (low.abs() @ up.abs() + floor)).amax((-2, -1))
 
 
 def _ldl(
@@ -214,6 +256,7 @@ class Factorisation:
     vary: Callable[..., list[torch.Tensor]] | None = None  # gives other factors of the same matrix
     # By a factor's place, the products that check it when the other factors are no outputs.
     alone: Mapping[int, Callable[..., Pairs]] = field(default_factory=dict)
+    triangles: Callable[..., Sequence[torch.Tensor]] | None = None  # gives P, L and U of an elimination
 
     def choose(self, call: AtenCall, picker: Picker) -> Tensors:
         """Allow any factors that multiply out to the matrix."""
@@ -239,8 +282,8 @@ class Factorisation:
         error = self.error(call.args, factors, alone)
         sure, most = _rooms(matrix, call)
         holds = error <= most
-        if not holds.all():  # balancing a badly scaled matrix costs LAPACK's own eigenvectors some digits
-            holds |= error <= (4 * self.error(call.args, call.results, alone)).clamp(max=_SINGLE)
+        if self.triangles and call.alone and holds.any():
+            holds &= _error_by_element(matrix, call.roundoff, *self.triangles(*factors)) <= most
         picker.tolerated |= bool((holds & (error > sure)).any())
         return {
             place: torch.where(_by_matrix(holds, factors[place]), factors[place], call.results[place])
@@ -302,6 +345,6 @@ EIGENPAIRS = Factorisation(_eigenpairs, vary=_vary_order)
 HERMITIAN = Factorisation(_hermitian, (0,), _vary_signs)
 POLAR = Factorisation(_polar)
 SQUARE_ROOT = Factorisation(_square_root)
-PLU = Factorisation(_plu)
-PACKED_LU = Factorisation(_packed_lu)
+PLU = Factorisation(_plu, triangles=lambda *factors: factors)
+PACKED_LU = Factorisation(_packed_lu, triangles=lambda packed, pivots, *_: torch.lu_unpack(packed, pivots))
 LDL = Factorisation(_ldl)

@@ -68,6 +68,12 @@ def promote(node: Node, args: dict[str, Any], result: torch.dtype | None) -> Non
             args[key] = torch.tensor(value, dtype=torch.float64).to(result).item()
 
 
+def integers_in_float64(args: dict[str, Any], result: torch.dtype | None) -> None:
+    """A `prepare` for an operator that would compute on integers in PyTorch's default dtype."""
+    if "self" in args and result and is_float(result) and not is_float(args["self"].dtype):
+        args["self"] = args["self"].double()
+
+
 def widen_dtypes(declared: AtenSignature, args: dict[str, Any], result: torch.dtype | None) -> None:
     """Replace each float dtype among the arguments by float64."""
     for key, value in args.items():

@@ -65,6 +65,8 @@ class _Noisy(Reference):
             if isinstance(arg, Ref) and arg.name in self._rounded and key not in targets
             if args[key].dtype in _HALVES and (widens or Trait.EXACT not in traits)
         }
+        if Trait.EXACT not in traits and _narrows(args.get("self"), args.get("dtype")):
+            self._unrounded_operands["self"] = dtype_name(args["dtype"])  # the call casts it first
         name = next((dtype_name(kind) for kind in held if kind and is_float(kind)), None)
         if name is None or not self._noise.stored_error(name, traits):
             return super().compute(node, args, targets, dtype)
@@ -118,8 +120,11 @@ class _Noisy(Reference):
             return super().kernel(node, args)
         if registry.operator(node).attention:  # a fused kernel stores the weights of the values
             args = {**args, "value": self._moved(args["value"], self._stages.stored_error)}
+        scale = self._stages.error_of_factor(args)
         with self._stages:
             results = flatten(super().kernel(node, args))
+        if scale is not None:
+            results[0] = results[0] * scale if results[0].requires_grad else results[0].mul_(scale)
         if self.backward and registry.operator(node).attention:
             stored = results[0].detach()
             error = scaled(self._noise, stored, self._stages.stored_error) - stored
@@ -152,6 +157,16 @@ def _scales_exactly(node: Node, args: dict[str, Any]) -> bool:
     other = args["other"]
     return not isinstance(other, list) and is_power_of_two(
         to_numpy(other) if torch.is_tensor(other) else other
+    )
+
+
+def _narrows(operand: object, dtype: object) -> bool:
+    if not (isinstance(operand, torch.Tensor) and isinstance(dtype, torch.dtype)):
+        return False
+    return (
+        is_float(operand.dtype)
+        and is_float(dtype)
+        and torch.finfo(dtype).eps > torch.finfo(operand.dtype).eps
     )
 
 

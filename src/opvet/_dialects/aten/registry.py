@@ -6,7 +6,7 @@ An operator needs an entry only for what its schema and its CPU kernel do not te
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -75,6 +75,10 @@ class AtenOperator(Operator):
     interpolates: bool = False  # it rounds the coordinates that it reads at
     factorises: bool = False  # its error grows with the order of its matrix
     by_norm: bool = False  # its backward error is small beside the whole matrix, and not beside each element
+    by_element: bool = False  # though it factorises, each element errs only by a share of its own terms
+    counts: Collection[str] = ()  # float operands that it reads as whole numbers, and does not compute on
+    # A factor that it stores in its dtype, and that scales its result or its gradient.
+    stored_factor: Callable[[Args], torch.Tensor] | None = None
 
     # What PyTorch's documentation leaves open.
     choices: Callable[[AtenCall, Picker], Tensors] | None = None  # gives other results that are allowed

@@ -14,7 +14,7 @@ import torch
 from ..._errors import InvalidProgram
 from ..._program import GRADIENT, Node, dtypes
 from ..contract import Trait
-from ..noise import Noise
+from ..noise import SATURATED, Noise
 from ..precision import is_half
 from . import registry
 from .arrays import flatten, is_float, tensors_in, to_numpy, torch_dtype
@@ -74,6 +74,13 @@ class Stages(Mode):
                 return func._op_dk(key, *args, **kwargs)
         return self._kernel(func, call, traits, len(args))
 
+    def error_of_factor(self, args: Mapping[str, Any]) -> torch.Tensor | None:
+        """What to scale the node's result by, because a factor that it stores is subnormal."""
+        factor = registry.operator(self._node).stored_factor
+        if factor is None or not self._noise.loose or not is_half(self._dtype):
+            return None
+        return torch.from_numpy(self._noise.subnormal(to_numpy(factor(args)), self._dtype))
+
     def _kernel(self, func: Any, call: Node, traits: Trait, positional: int) -> Any:
         def run(named: Mapping[str, Any]) -> Any:
             values = list(named.values())
@@ -125,6 +132,8 @@ class Stages(Mode):
         if not isinstance(arg := call.args[key], float) and next(tensors_in(arg), None) is None:
             return arg
         noise, dtype, name = self._noise, self._dtype, registry.stem(call.op)
+        if key in registry.entry(name).counts:
+            return arg
         is_number = isinstance(arg, float) or (
             torch.is_tensor(arg) and not arg.dim() and arg.is_floating_point()
         )
@@ -183,7 +192,7 @@ class Stages(Mode):
         operands = list(tensors_in(list(call.args.values())))
         if values.dim() > (axes := _transformed_axes(call, traits)) > 0:
             values = plus(values, noise.by_norm(to_numpy(values), axes, noise.transform_error(dtype, traits)))
-        elif operands and registry.entry(name).factorises:
+        elif operands and registry.entry(name).factorises and not registry.entry(name).by_element:
             axes, order = values.dim() - max(operands[0].dim() - 2, 0), max(2, *operands[0].shape[-2:], 0)
             values = plus(
                 values, noise.by_norm(to_numpy(values), min(axes, 2), noise.working_error(dtype) * order / 2)
@@ -208,9 +217,8 @@ class Stages(Mode):
         if noise.loose and Trait.POINTWISE not in traits:
             arrays = [to_numpy(operand) for operand in operands if is_float(operand.dtype)]
             values = values * noise.chained(arrays, dtype, terms)
-        values = (
-            plus(values, noise.offsets(to_numpy(values), traits)) if Trait.APPROXIMATED in traits else values
-        )
+        if (offsets := noise.offsets(to_numpy(values), traits)) is not None:
+            values = values + torch.from_numpy(np.asarray(offsets)) * _gain_of_offset(call)
         inner = call.op != self._node.op and Trait.EXACT not in traits
         if not (inner or self._saves):
             return values
@@ -262,8 +270,11 @@ class Stages(Mode):
         error = self.stored_error if count > 1 else self._noise.working_error(self._dtype)
         variance = x.var((0, 2), correction=0, keepdim=True) + args.get("eps", 1e-5)
         change = (scaled(self._noise, x, error) - x) * torch.where(variance > 0, variance.rsqrt(), 0)
-        change = change.reshape(args["input"].shape).nan_to_num(0, 0, 0)
-        return change if weight is None or not weight.numel() else change * weight.abs().max()
+        change = change.reshape(args["input"].shape)
+        if weight is not None and weight.numel():
+            by_channel = "normalized_shape" not in args
+            change = change * (weight.reshape(-1, *[1] * (change.dim() - 2)) if by_channel else weight)
+        return change.nan_to_num(0, 0, 0)
 
 
 @cache
@@ -301,6 +312,15 @@ def _has_numbers_for_tensors(func: Any, args: Any) -> bool:
     return any(
         str(declared.type) == "Tensor" and not isinstance(arg, torch.Tensor) for declared, arg in pairs
     )
+
+
+def _gain_of_offset(call: Node) -> torch.Tensor | float:
+    """An activation's slope has the absolute error, which grows with the operand. The gradient scales it."""
+    incoming, operand = call.args.get("grad_output"), call.args.get("self")
+    if incoming is None:
+        return 1.0
+    gain = incoming.abs() * (1 if operand is None else operand.abs().clamp(1, SATURATED))
+    return torch.as_tensor(gain).nan_to_num(0, 0)
 
 
 def _transformed_axes(call: Node, traits: Trait) -> int:

@@ -121,10 +121,12 @@ def _modest_degree(args: Args) -> None:
 
 
 _special = partial(declare, tags=Tag.SPECIAL_FUNCTION, terms=_series)
-_special("special_* digamma polygamma lgamma igamma igammac i0")
-_special("special_*_polynomial_*", check=_modest_degree)
+_special("special_* digamma polygamma lgamma i0")
+_special("igamma igammac special_gammainc special_gammaincc special_zeta", Trait.POINTWISE)
+_polynomial = partial(_special, check=_modest_degree, counts=("n",))
+_polynomial("special_*_polynomial_*", Trait.POINTWISE)
 # Beyond the first degrees it is cos(n·acos x), whose error is absolute.
-_special("special_*chebyshev_polynomial_*", Trait.APPROXIMATED, check=_modest_degree)
+_polynomial("special_*chebyshev_polynomial_*", Trait.POINTWISE | Trait.APPROXIMATED)
 _special("special_expit special_erf special_erfc special_ndtr special_logsumexp", Trait.APPROXIMATED)
 _special("special_entr", Trait.STAGED)
 _special("mvlgamma", Trait.STAGED, restricted=("self",))

@@ -80,6 +80,8 @@ _factorisation("linalg_eig linalg_eigvals", factorisations.EIGENPAIRS, by_norm=T
 _factorisation("linalg_eigh _linalg_eigh", factorisations.HERMITIAN, by_norm=True)
 _factorisation("linalg_polar", factorisations.POLAR, tags=Tag.NONE)
 _factorisation("linalg_matrix_sqrth", factorisations.SQUARE_ROOT, tags=Tag.NONE, check=_positive_definite)
-_factorisation("linalg_lu", factorisations.PLU)
-_factorisation("linalg_lu_factor linalg_lu_factor_ex _lu_with_info", factorisations.PACKED_LU)
+_factorisation("linalg_lu", factorisations.PLU, by_element=True)
+_factorisation(
+    "linalg_lu_factor linalg_lu_factor_ex _lu_with_info", factorisations.PACKED_LU, by_element=True
+)
 _factorisation("linalg_ldl_factor linalg_ldl_factor_ex", factorisations.LDL)

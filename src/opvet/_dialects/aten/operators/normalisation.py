@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...._errors import NoReference
 from ...._program.operators import Tag
 from ... import named_extents
 from ...contract import Trait
@@ -56,6 +57,13 @@ def _batch_traits(args: Args, traits: Trait) -> Trait:
     return traits & ~(Trait.STAGED | Trait.NORMALISES) if args.get("training") is False else traits
 
 
+def _has_a_variance(args: Args) -> None:
+    source = args["input"]
+    updates = args.get("training") and args.get("running_var") is not None
+    if updates and source.dim() > 1 and 0 < source.numel() == source.shape[1]:
+        raise NoReference("PyTorch leaves the running variance of one value for each channel undefined")
+
+
 def _one_for_each_channel(args: Args) -> None:
     source = args["input"]
     require(source.dim() > 1, "the input has no channels")
@@ -71,12 +79,15 @@ def _one_for_each_channel(args: Args) -> None:
         require(all(args.get(key) is not None for key in ("running_mean", "running_var")), "no statistics")
     else:
         require(source.numel() or "cudnn_enabled" in args, "there is nothing to take statistics of")
+        _has_a_variance(args)
 
 
 _IMAGE = named_extents.image("input")
 _batch = partial(declare, refine=_batch_traits, statistics=_by_channel)
 _inner_batch = partial(_batch, traits=Trait.SAVES, check=_one_for_each_channel)
-_batch("batch_norm", Trait.SAVES | Trait.NORMALISES, terms=_channel_terms, roles=_IMAGE)
+_batch(
+    "batch_norm", Trait.SAVES | Trait.NORMALISES, terms=_channel_terms, roles=_IMAGE, check=_has_a_variance
+)
 _batch("cudnn_batch_norm miopen_batch_norm quantized_batch_norm", Trait.NORMALISES)
 _batch("_native_batch_norm_legit_functional _batch_norm_with_update_functional", Trait.SAVES)
 _inner_batch("native_batch_norm", traits=Trait.SAVES | Trait.NORMALISES, terms=_channel_terms)

@@ -12,6 +12,7 @@ from ...._program.operators import Tag
 from ...choices import Picker
 from ...contract import Trait
 from ..calls import AtenCall, Tensors
+from ..kernels import integers_in_float64
 from ..preconditions import require
 from ..registry import Args, declare
 from ..schema import AtenSignature
@@ -19,11 +20,20 @@ from ..schema import AtenSignature
 declare("sum", Trait.SUMS, Tag.WRAPS, ieee=True)
 declare("nansum cumsum trace", Trait.SUMS, Tag.WRAPS)
 declare("mean", Trait.SUMS)
-declare("prod cumprod diff", tags=Tag.WRAPS)
+declare("cumprod diff", tags=Tag.WRAPS)
 declare("var std", fused=True)
-declare("logsumexp", Trait.APPROXIMATED, saves_logarithm=True)
+declare("logsumexp", Trait.APPROXIMATED, saves_logarithm=True, prepare=integers_in_float64)
 declare("logcumsumexp", saves_logarithm=True)
 declare("segment_reduce", tags=Tag.RIGID)
+
+
+def _product(args: Args) -> torch.Tensor:
+    """The gradient is the stored product, divided by each element."""
+    source: torch.Tensor = args["self"].detach()
+    return source.prod(args["dim"], args.get("keepdim", False)) if "dim" in args else source.prod()
+
+
+declare("prod", tags=Tag.WRAPS, stored_factor=_product)
 
 
 def _with_summed_mean(declared: AtenSignature, args: Args) -> tuple[torch.Tensor, torch.Tensor]:
@@ -42,7 +52,12 @@ def _running_mean(call: AtenCall, picker: Picker) -> Tensors:
 
 declare("var_mean std_mean", fused=True, meaning=_with_summed_mean, choices=_running_mean)
 # Given one observation and its frequency, the kernel fills its operand with zeros.
-declare("cov", stock=lambda declared, args: declared.overload(**{**args, "self": args["self"].clone()}))
+declare(
+    "cov",
+    stock=lambda declared, args: declared.overload(**{**args, "self": args["self"].clone()}),
+    prepare=integers_in_float64,
+)
+declare("corrcoef", prepare=integers_in_float64)
 
 
 def _powers_out_of_range(key: str, call: AtenCall) -> Tensors:
@@ -66,16 +81,33 @@ declare("linalg_vector_norm", undefined=partial(_powers_out_of_range, "ord"))
 declare("linalg_norm", undefined=partial(_powers_out_of_range, "ord"), needs_finite=True)
 
 
-def _bins_finer_than_the_dtype(call: AtenCall) -> Tensors:
-    """A bin's number is computed in the operand's dtype, in three rounded steps."""
+def _rescaling(args: Args) -> torch.Tensor:
+    """The factor for each slice along `dim`, which is the one axis that is not summed."""
+    source = args["self"].detach()
+    others = [axis for axis in range(source.dim()) if axis != args["dim"] % source.dim()]
+    return torch.as_tensor(args["maxnorm"] / torch.linalg.vector_norm(source, args["p"], others, True))
+
+
+declare(
+    "renorm",
+    stored_factor=_rescaling,
+    terms=lambda args: args["self"].numel() // max(args["self"].shape[args["dim"]], 1),
+)
+
+
+def _bins_in_doubt(call: AtenCall) -> Tensors:
+    """A bin's number is computed in the operand's dtype, in three rounded steps, which may cross an edge."""
     if not call.args["self"].is_floating_point() or not call.args["self"].numel():
         return {}
     source, bins, low, high = (call.arg(key) for key in ("self", "bins", "min", "max"))
     if low == high:
         low, high = source.min(), source.max()
     places = ((source - low) * bins / (high - low)).flatten()
-    places = places[(places * 3 * call.roundoff > 0.5) & (places <= bins)]
+    places = places[(places >= 0) & (places <= bins)]
     first, last = ((places * (1 + sign * 3 * call.roundoff)).long().clamp(max=bins - 1) for sign in (-1, 1))
+    # A value on an edge belongs to the bin that starts there, unless bins are finer than the dtype.
+    moves = (first != last) & ((places % 1 != 0) | (places * 3 * call.roundoff > 0.5))
+    first, last = first[moves], last[moves]
     reached = first.bincount(minlength=bins + 1) - (last + 1).bincount(minlength=bins + 1)
     loose, actual = reached.cumsum(0)[:-1], call.actual[0]
     if actual is None:
@@ -95,7 +127,7 @@ def _counts_whole_numbers(args: Args, traits: Trait) -> Trait:
     return Trait.EXACT if counts else traits
 
 
-declare("histc", refine=_counts_whole_numbers, restricted=("self",), undefined=_bins_finer_than_the_dtype)
+declare("histc", refine=_counts_whole_numbers, restricted=("self",), undefined=_bins_in_doubt)
 declare("histogram histogramdd", restricted=("self", "weight"))
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from ...contract import Trait
-from ..arrays import is_float
 from ..calls import AtenCall
 from ..infinities import lost_images, spread_within
+from ..kernels import integers_in_float64
 from ..registry import Args, declare
 from ..schema import AtenSignature
 
@@ -130,13 +130,7 @@ def _overlaps_spread(call: AtenCall) -> torch.Tensor:
     return _within_transforms(call, ~lost.isfinite())
 
 
-def _integers_in_float64(args: dict[str, Any], result: torch.dtype | None) -> None:
-    """PyTorch would transform integers in its default dtype."""
-    if "self" in args and result and is_float(result) and not is_float(args["self"].dtype):
-        args["self"] = args["self"].double()
-
-
-declare("fft_*", prepare=_integers_in_float64, spread=_transform_spread)
+declare("fft_*", prepare=integers_in_float64, spread=_transform_spread)
 declare("_fft_c2c _fft_c2r _fft_r2c", spread=_transform_spread)
 declare("stft", spread=_frames_spread)
 declare("istft", spread=_overlaps_spread)
