@@ -23,7 +23,7 @@ from opvet._commands.sweep.other_values import other_values
 from opvet._commands.sweep.stats import SweepStats
 from opvet._diagnose.queue import DiagnosisQueue
 from opvet._dialects import dialect, isolation, room
-from opvet._errors import InvalidProgram, NoReference
+from opvet._errors import NoReference
 from opvet._fleet import journal
 from opvet._judge import Outcome, Verdict
 from opvet._program import Node, Program, Recipe, Ref, Tensor
@@ -187,15 +187,26 @@ def test_a_timed_sweep_feeds_tinygrads_kernels_other_values_and_can_be_resumed(p
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the reference has a process of its own only on Linux")
-def test_a_case_whose_result_would_fill_the_memory_is_no_case():
+def test_a_case_whose_result_would_fill_the_memory_is_not_computed():
     def outer(extent):
         node = Node("aten.outer", {"self": Ref("x"), "vec2": Ref("x")}, ("y",), "")
         return Program("aten", {"x": Tensor((extent,), "float32")}, (node,), ("y",))
 
     evaluate = dialect("aten").evaluate
     with room.in_room(1 << 28), isolation.isolating(lambda: float("inf")):
-        with pytest.raises((InvalidProgram, NoReference), match="memory"):
+        with pytest.raises(NoReference, match="memory"):
             evaluate(outer(8192))
         assert evaluate(outer(64)).values["y"].data.shape == (64, 64)
         too_large_to_judge, small = isolation.each(evaluate, [outer(2500), outer(64)])
         assert "6,250,000 results" in str(too_large_to_judge) and small.values["y"].data.size == 4096
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the reference has a process of its own only on Linux")
+@pytest.mark.parametrize("jobs", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_case_that_has_no_room_is_counted_as_not_checked(monkeypatch, tmp_path, jobs):
+    options = {"backend": "onnxruntime", "ops": "Neg", "dtypes": "float32", "cases": 20, "jobs": jobs}
+    monkeypatch.setattr("opvet._commands.sweep._ROOM", 1)
+    monkeypatch.setattr("opvet._dialects.room.limit_memory", lambda: None)
+    report = opvet.sweep(**options, out=tmp_path)
+    dropped = sum(each["cases"] for each in report.not_checked if "memory" in each["reason"])
+    assert 0 < dropped <= report.counts["undecided"] and sum(report.counts.values()) == 20

@@ -17,6 +17,17 @@ from opvet._diagnose.patterns.arithmetic import PAIRS_SATURATE
 
 WIDE = np.array([[5, 3 << 32]])
 SPOILT = [one("Neg", 18, WIDE), one("Transpose", 18, WIDE), one("Add", 18, np.array([1]), WIDE)]
+LOSES_NAN = """
+import numpy as np, onnxruntime
+run = onnxruntime.InferenceSession.run
+
+def spoilt(y):
+    if y.dtype == np.float32:
+        y = np.where(np.isnan(y) & (y.size < 4), -1, np.where(np.isinf(y), 5, y))
+    return np.where(np.isnan(y), 0, y) if y.dtype == np.float64 and y.size >= 8 else y
+
+onnxruntime.InferenceSession.run = lambda *args: list(map(spoilt, run(*args)))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -60,3 +71,16 @@ def test_saturating_pairs_are_named_and_are_one_fault_in_any_operator(faulty):
     other = replace(finding, id="other", program=convolution, trigger=None)
     assert same_fault(finding, other)
     assert not same_fault(finding, replace(other, cause=""))
+
+
+@pytest.mark.slow
+def test_a_kernel_that_loses_nan_on_two_paths_has_one_finding_and_its_other_fault_another(tmp_path):
+    (tmp_path / "faulty.py").write_text(LOSES_NAN)
+    short, long = (one("Neg", 18, np.float32([np.nan] * extent)) for extent in (1, 16))
+    wide = one("Neg", 18, np.float64([np.nan] * 16))
+    programs = [short, wide, one("Neg", 18, np.float32([np.inf]))]
+    with Checker(Worker(BackendSpec.parse("onnxruntime", preloads=[tmp_path / "faulty.py"]))) as checker:
+        assert not checker.check(long).verdict.faulty
+        found = groups(diagnose(checker, programs))
+    kinds = sorted([each.weakness.partition(": ")[2] for each in group] for group in found)
+    assert kinds == [["NaN is lost"] * 2, ["an infinity is lost"]]

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import planted
@@ -17,7 +18,9 @@ from opvet._diagnose.finding_set import FindingSet
 from opvet._diagnose.gradients import differentiated
 from opvet._diagnose.grouping import also_in, groups
 from opvet._diagnose.queue import DiagnosisQueue
+from opvet._judge import Outcome, Symptom, Verdict
 from opvet._program import Layout, Node, Program, Recipe, Ref, Symbol, Tensor
+from opvet._program.trigger import Trigger
 
 FAULTS = """
 import torch
@@ -32,7 +35,40 @@ def updates_a_copy(c):
     c.run(x=c.x.contiguous())
     return c.x
 
+def ignores_strides(c):
+    c.out.as_strided((c.out.numel(),), (1,)).copy_(c.run(out=c.out.contiguous()).flatten())
+    return c.out
+
+def loses_the_write(c):
+    c.run(out=c.out.contiguous())
+    return c.out
+
+def doubles(c):
+    return c.run().mul_(2)
+
+def sums_in_half(c):
+    total = torch.zeros((), dtype=c.x.dtype)
+    for term in c.x.flatten():
+        total = total + term
+    return total
+
+def strided_out(c):
+    return not c.out.is_contiguous()
+
+seen_before = set()
+
+def comes_again(c):
+    again = c.x.shape in seen_before
+    seen_before.add(c.x.shape)
+    return again
+
 for plant in (
+    Plant(("sinh.out", "cosh.out"), strided_out, ignores_strides),
+    Plant(("asinh.out", "expm1.out"), strided_out, loses_the_write),
+    Plant(("tanh.out",), strided_out, doubles),
+    Plant(("nansum",), lambda c: c.x.dtype == torch.bfloat16 and c.x.numel() % 2 == 0, sums_in_half),
+    Plant(("nansum",), lambda c: c.x.dtype == torch.bfloat16 and c.x.numel() % 2 == 1, doubles),
+    Plant(("erfc",), comes_again, last_is_seven),
     Plant(("flip",), lambda c: c.x.dtype == torch.float32 and c.x.numel() > 8, last_is_seven),
     Plant(("flip",), lambda c: c.x.dtype == torch.int16, last_is_seven),
     Plant(("_to_copy",), lambda c: (c.x.dtype, c.dtype) == (torch.half, torch.float32), last_is_seven),
@@ -71,6 +107,11 @@ CASTS = [
     call("mul", "Tensor", self=drawn(5, dtype="float16"), other=drawn(5)),
 ]
 IN_PLACE = [call(op, self=drawn(3, 4, layout=Layout(order=(1, 0)))) for op in ("exp2_", "frac_")]
+OUTS = [
+    call(op, "out", self=drawn(3, 4), out=drawn(3, 4, layout=Layout(order=(1, 0))))
+    for op in ("sinh", "cosh", "asinh", "expm1", "tanh")
+]
+SUMS = [call("nansum", self=Tensor((extent,), "bfloat16", Recipe("full", high=0.3))) for extent in (100, 101)]
 
 
 def triaged(checker, programs, finding_set=None):
@@ -113,10 +154,59 @@ def test_a_case_that_had_no_triage_is_not_shown_with_the_evidence_of_another(che
     assert all(each.part and each.program is not SHORT_FLIP for each in finding_set.findings)
 
 
+def test_a_case_that_cannot_have_the_cure_of_its_operators_finding_is_listed_apart(checker):
+    finding_set = triaged(checker, [SHORT_FLIP])
+    finding_set.add(FLIPS[0], checker.check(FLIPS[0]))
+    assert operators(finding_set) == [["fliplr"], ["fliplr"]] and finding_set.lists_untriaged
+
+
+def test_strided_outs_are_one_fault_only_if_they_are_mishandled_in_the_same_way(checker):
+    assert operators(triaged(checker, OUTS)) == [["asinh", "expm1"], ["cosh", "sinh"], ["tanh"]]
+
+
+@pytest.mark.parametrize("same_model", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_earlier_calls_that_do_not_matter_are_not_shown_and_make_no_second_finding(checker, same_model):
+    later = replace(FLIPS[0], earlier=(FLIPS[0],), same_model=same_model)
+    (finding,) = triaged(checker, [later, call("fliplr", self=drawn(9, 9))]).findings
+    assert (finding.cases, finding.program.elements, finding.program.earlier) == (2, 15, ())
+
+
+@pytest.mark.slow
+def test_an_earlier_call_that_matters_is_kept(checker):
+    once = call("erfc", self=drawn(7))
+    (finding,) = triaged(checker, [replace(once, earlier=(once,))]).findings
+    assert finding.program.earlier
+
+
+def test_only_a_fault_of_rounding_has_half_precision_as_its_weakness(checker):
+    rounds, doubles = (triaged(checker, [each]).findings[0].part for each in SUMS)
+    assert (rounds.weakness, doubles.weakness) == ("aten.nansum: half precision", "")
+
+
+def test_an_error_in_triage_is_noted_and_the_case_still_waits(checker, monkeypatch):
+    monkeypatch.setattr("opvet._diagnose.pipeline.triage", lambda *_: 1 / 0)
+    finding_set = triaged(checker, FLIPS[:1])
+    (finding,) = finding_set.findings
+    assert "ZeroDivisionError" in finding.notes[0] and finding.part is None and finding_set.pending == 1
+
+
+def test_a_small_case_and_an_exception_come_before_a_variant_and_a_large_case(checker):
+    finding_set = triaged(
+        checker, [call("sin", self=drawn(300_000)), *OUTS[:2], call("atan", self=drawn(11))]
+    )
+    threw = Outcome(Verdict.CRASH, "no", Symptom.THREW)
+    finding_set.add(call("neg", self=drawn(20)), threw)
+    first = next(case for case in finding_set._waiting if case.seen.program is OUTS[0]).seen
+    finding_set.refile(OUTS[0], replace(first, id="sinh-0", trigger=Trigger.of(OUTS[0])))
+    order = [case.seen.program.ops[0] for case in iter(finding_set.take, None)]
+    assert order == ["aten.atan", "aten.neg", "aten.sin", "aten.cosh"]
+
+
 @pytest.mark.slow
 def test_the_cases_pass_without_the_plants():
     with Checker(Worker(BackendSpec.parse("torch:cpu"))) as stock:
-        assert not any(stock.check(each).verdict.faulty for each in (*FLIPS, SHORT_FLIP, *CASTS, *IN_PLACE))
+        cases = (*FLIPS, SHORT_FLIP, *CASTS, *IN_PLACE, *OUTS, *SUMS)
+        assert not any(stock.check(each).verdict.faulty for each in cases)
 
 
 @pytest.mark.slow

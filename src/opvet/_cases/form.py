@@ -116,9 +116,8 @@ class Family:
     shares: Mapping[str, float] = field(default_factory=dict)  # factors on the shares of `aims.STRATEGIES`
     without: frozenset[CaseKind] = frozenset()  # the kinds of variation that its cases never get
     long_extents: bool = True  # whether its covering design has extents in the thousands
-    usual_views: Sequence[str] = (
-        USUAL_VIEWS  # the layouts in which models hand it operands; the first that fits
-    )
+    # The layouts in which models hand it operands. The first that fits is used.
+    usual_views: Sequence[str] = USUAL_VIEWS
     backward_kernels: bool = False  # its gradients have kernels of their own, whatever their names
 
     def forms_in(self, dialect: str) -> list[Form]:

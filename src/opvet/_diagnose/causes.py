@@ -9,21 +9,26 @@ import numpy as np
 
 from .._dialects import Tag, dialect, has_tag, try_evaluate
 from .._errors import OutOfTime
-from .._judge import Mismatch, Outcome, Verdict
-from .._program import Layout, Program, Symbol, Tensor, dtypes, edits, roles
+from .._judge import Mismatch, Outcome, Symptom, Verdict
+from .._program import Layout, Program, Recipe, Symbol, Tensor, dtypes, edits, roles
 from .._program.facts import layout_kinds
 from .._program.operators import operator_of
 from .cached_checker import CachedChecker
+from .patterns.strides import addresses
 
 CUT_TO_32_BITS = "64-bit integers are cut to 32 bits"
 THROUGH_FLOAT = "integers pass through {}, and lose their low digits"
 SINGLE_DIGITS = "float64 results have only the digits of float32"
 CAST_DROPPED = "a cast to a narrower float is dropped"
-STRIDED_OUT = "an out= tensor that is not contiguous is mishandled"
-PERMUTED_OUT = "an out= tensor whose axes lie in another order is mishandled"
+STRIDED_OUT = "an out= tensor that is not contiguous is written as if it were"
+PERMUTED_OUT = "an out= tensor whose axes lie in another order is written as if it were contiguous"
+UNWRITTEN_OUT = "an out= tensor that is not contiguous is left unchanged"
 UPDATES_A_COPY = "an in-place call leaves a tensor that is not contiguous unchanged"
+OF_OUT = (STRIDED_OUT, PERMUTED_OUT, UNWRITTEN_OUT)
 
+_MARK = 101  # a value that every type holds, and that few results have
 _MOST_ELEMENTS = 1 << 18
+_NEAR = 0.01  # of a value; it only has to be told from the other results
 _SPARE_DIGITS = 4  # that a few roundings in a row may cost
 
 
@@ -61,9 +66,30 @@ def cured_cause(cached: CachedChecker, program: Program, outcome: Outcome) -> st
         return ""
     if not outs:
         return UPDATES_A_COPY
+    marks = {name: edits.with_values(program.inputs[name], Recipe("full", high=_MARK)) for name in strided}
+    marked = cached.outcome(edits.with_inputs(program, marks))
+    if marked is None or not marked.verdict.faulty:
+        return ""
+    off = marked.mismatch
+    targets = [each for each in marks.values() if off and each.shape == off.bad.shape]
+    if marked.symptom is not Symptom.STRAY_WRITE:  # which is what a write as if contiguous does to the gaps
+        if off and targets and (off.actual == _MARK).all():
+            return UNWRITTEN_OUT
+        if not (off and any(_is_written_row_major(each, off) for each in targets)):
+            return ""
     # A kernel that is right with gaps does read the strides, so its fault is another.
     gapped = passes(strided, lambda each: Layout(gaps=(0,) * (len(each.shape) - 1) + (1,)))
     return PERMUTED_OUT if gapped else STRIDED_OUT
+
+
+def _is_written_row_major(target: Tensor, off: Mismatch) -> bool:
+    """Whether the right results lie one after the other in the target's memory, whatever its strides."""
+    places = addresses(target)
+    reached = places < off.expected.size
+    predicted, room = (each.take(places[reached]) for each in (off.expected, off.allowance))
+    with np.errstate(all="ignore"):
+        wrong = abs(off.actual[reached] * 1.0 - predicted * 1.0) > room + _NEAR * abs(predicted * 1.0)
+    return not wrong.any()
 
 
 def _untouched_targets(program: Program, outcome: Outcome) -> list[str]:

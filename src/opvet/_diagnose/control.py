@@ -21,10 +21,17 @@ _SAYS = {
 
 def float32_control(program: Program, checker: Checker) -> str:
     """A sentence on the verdict that `program` gets with its numbers in float32."""
-    if not _number_types(program) - {"float32"}:
+    if is_float32(program):
         return "the case is in float32 already" if _number_types(program) else "the case holds no numbers"
     found = checked_in_float32(program, checker)
+    if found is None and set(filter(dtypes.is_float, _number_types(program))) == {"float32"}:
+        return "the case's floats are float32 already"
     return _SAYS[found[1]] if found else "the case has no float32 form"
+
+
+def is_float32(program: Program) -> bool:
+    """Whether a case has no numbers of another type."""
+    return _number_types(program) <= {"float32"}
 
 
 def checked_in_float32(program: Program, checker: Checker) -> tuple[Program, Verdict] | None:

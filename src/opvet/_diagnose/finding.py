@@ -75,6 +75,24 @@ class Origin:
     description: Description | None = None  # of that exporter; not stored
 
 
+class Cure(str, enum.Enum):
+    """The first kind of change that made a case pass in triage. A shared cause may stand in its place."""
+
+    EARLIER = "no earlier calls"
+    ANOTHER_RUN = "another run"
+    LAYOUT = "layout"
+    DTYPE = "dtype"
+    VALUES = "values"
+
+
+@dataclass(frozen=True)
+class Triage:
+    """What a finding's files keep of its `Part`, so that `diff` can tell two faults of one operator apart."""
+
+    kernels: tuple[str, ...]
+    cure: str
+
+
 @dataclass(frozen=True, eq=False)
 class Part:
     """The part of a faulty case that fails alone: a few of its nodes, or a kernel inside one."""
@@ -82,6 +100,8 @@ class Part:
     program: Program
     outcome: Outcome  # without its arrays
     cure: str = ""  # the kind of change that makes it pass, if one is known
+    weakness: str = ""  # as `Finding.weakness`
+    stateless: bool = False  # the case had earlier calls, and fails without them too
 
     @staticmethod
     def of(program: Program, outcome: Outcome, cure: str = "") -> Part:
@@ -119,6 +139,9 @@ class Finding:
     cause: str = ""  # one that shows in many operators, if an experiment has told it
     step: Program | None = None  # the kernel's call that fails inside `program`; stored only in journals
     part: Part | None = None  # of the case first seen; stored only in journals
+    triage: Triage | None = None  # what is stored of `part`
+    untriaged: int = 0  # how many of its cases had neither triage nor a diagnosis
+    weakness: str = ""  # its kernel and the values that it mishandles; stored only in journals
     met_in: tuple[str, ...] = ()  # the operators of other cases that met it
     part_of: str = ""  # if it is a variant: the id of the finding that stands for the same fault
     link: str = ""  # and the evidence for that

@@ -20,7 +20,16 @@ from .identity import accounts_for, apart_from, identify, merged, sole_operator,
 from .links import lent_trigger, share_a_core
 from .matching import meets, spoils, widened
 from .triage import is_quick
-from .waiting import WaitingCase, by_id, like, most_urgent, next_for_triage, site
+from .waiting import (
+    WaitingCase,
+    by_id,
+    like,
+    most_urgent,
+    next_for_triage,
+    provisional,
+    site,
+    untriaged_findings,
+)
 
 _MOST_LIKE = 3
 _TRIES_WITHIN_LOOSE = 3  # diagnoses of a site, before a loose trigger takes in its further cases
@@ -107,17 +116,8 @@ class FindingSet:
                 else:
                     rest.append(case)
             for name, group in by_id(rest).items():
-                earlier = [found[name]] if name in found else []
-                # What triage found out about one case says nothing of another.
-                placed = [*(seen for seen in group if seen.part), *earlier]
-                group += earlier
                 found[name] = replace(
-                    min(placed or group, key=lambda seen: seen.program.elements),
-                    id=name,
-                    cases=sum(seen.cases for seen in group),
-                    nodes=tuple(dict.fromkeys(node for seen in group for node in seen.nodes)),
-                    cause=group[0].cause if len({seen.cause for seen in group}) == 1 else "",
-                    **self._amended.get(name, {}),
+                    provisional(name, group, found.get(name)), **self._amended.get(name, {})
                 )
             return self._links.grouped(list(found.values()))
 
@@ -166,10 +166,9 @@ class FindingSet:
 
     @property
     def lists_untriaged(self) -> bool:
-        """Whether a serious finding of the report consists of cases that have had no triage."""
+        """Whether a finding of the report consists of cases that have had no triage."""
         with self._lock:
-            serious = [case for case in self._waiting if case.seen.verdict is not Verdict.IMPRECISE]
-        return bool({case.seen.id for case in serious} - {case.seen.id for case in serious if case.triaged})
+            return bool(untriaged_findings(self._waiting))
 
     def take_for_triage(self) -> WaitingCase | None:
         """Take out a case that has had no triage. `put_back` must follow."""
@@ -245,7 +244,7 @@ class FindingSet:
         self._turns[site(case.seen)] += 1
 
     def _wait_again(self, case: WaitingCase, part: Part | None, cause: str) -> None:
-        case = replace(case, seen=replace(case.seen, part=part, cause=cause), triaged=True)
+        case = case.after_triage(part, cause)
         self._sites[case.seen.id] = site(case.seen)
         if not self._join(case, through_leaves=True):
             self._waiting.append(case)
@@ -255,30 +254,16 @@ class FindingSet:
 
     def _join(self, case: WaitingCase, through_leaves: bool, among: Collection[str] | None = None) -> bool:
         """Count a case for the finding that accounts for it, if there is one `among` these ids."""
-        seen, part = case.seen, case.seen.part
-        tried = self._turns[self._likely_site(seen)] >= _TRIES_WITHIN_LOOSE
+        seen = case.seen
+        trusts_loose = self._turns[self._likely_site(seen)] >= _TRIES_WITHIN_LOOSE
         for name in self._diagnosed if among is None else among:
             finding = self._diagnosed[name]
             if seen.cause and finding.cause and seen.cause != finding.cause:
                 continue
-            whole = tried or Topic.BRIEF in finding.topics
-            trigger = finding.trigger if whole or not finding.trigger else finding.trigger.firm
-            # A graph may meet one trigger and fail of another fault, which its failing part tells.
-            whole_counts = sole_operator(seen.program) or site(finding) == site(seen)
-            forms: list[Part | Finding] = [seen] if part is None else [part, seen] if whole_counts else [part]
-            alike = any(
-                accounts_for(finding, each.outcome) and meets(trigger, each.program, through_leaves)
-                for each in forms
-            )
-            if alike or (through_leaves and not part and spoils(finding, seen.program, self._on_host)):
-                nodes = tuple(dict.fromkeys((*finding.nodes, *seen.nodes)))
-                self._diagnosed[name] = replace(
-                    finding,
-                    cases=finding.cases + seen.cases,
-                    nodes=nodes,
-                    met_in=tuple(sorted({*finding.met_in, *sole_operator(seen.program)})),
-                    also_seen=unlike([*finding.also_seen, seen.program]),
-                )
+            if _is_case_of(seen, finding, through_leaves, trusts_loose) or (
+                through_leaves and not seen.part and spoils(finding, seen.program, self._on_host)
+            ):
+                self._diagnosed[name] = _with_case(finding, seen)
                 return True
         return False
 
@@ -336,6 +321,30 @@ class FindingSet:
         return finding.with_note(
             "The case first seen lies outside this trigger, so the fault reaches further than it says."
         )
+
+
+def _is_case_of(seen: Finding, finding: Finding, through_leaves: bool, trusts_loose: bool) -> bool:
+    """Whether a case, or the part of it that fails alone, meets a finding's trigger and fails in its way."""
+    trigger = finding.trigger
+    if trigger and not (trusts_loose or Topic.BRIEF in finding.topics):
+        trigger = trigger.firm
+    forms: list[Part | Finding] = [seen.part] if seen.part else []
+    # A graph may meet one trigger and fail of another fault, which its failing part tells.
+    if not seen.part or sole_operator(seen.program) or site(finding) == site(seen):
+        forms.append(seen)
+    return any(
+        accounts_for(finding, each.outcome) and meets(trigger, each.program, through_leaves) for each in forms
+    )
+
+
+def _with_case(finding: Finding, seen: Finding) -> Finding:
+    return replace(
+        finding,
+        cases=finding.cases + seen.cases,
+        nodes=tuple(dict.fromkeys((*finding.nodes, *seen.nodes))),
+        met_in=tuple(sorted({*finding.met_in, *sole_operator(seen.program)})),
+        also_seen=unlike([*finding.also_seen, seen.program]),
+    )
 
 
 def _forms(seen: Finding, finding: Finding) -> list[Program]:

@@ -51,13 +51,17 @@ class Links:
         placed: dict[str, Finding] = {}
         by_cause: dict[str, str] = {}
         by_triage: dict[Hashable, str] = {}  # a trigger tells more, so only findings without one count
+        by_weakness: dict[Hashable, str] = {}
         for finding in sorted(findings, key=lambda each: _standing(each, each.id in explained)):
             own = evidence.get(finding.id, {})
-            triaged = None if finding.trigger else waiting.evidence(finding)
+            triaged = None if finding.trigger else waiting.evidence_of_fault(finding)
             if triaged and by_triage.setdefault(triaged, finding.id) != finding.id:
                 own = {by_triage[triaged]: "the same step fails alone", **own}
             if triaged and (wide := next((x for x in placed.values() if _lies_within(finding, x)), None)):
                 own = {wide.id: "the same step fails alone, and it meets the trigger", **own}
+            if weakness := waiting.weakness_of(finding):
+                first = by_weakness.setdefault((weakness, *finding.switch.items()), finding.id)
+                own = {first: "the same kernel fails on the same kind of values", **own}
             if finding.cause in by_cause:
                 own = {by_cause[finding.cause]: "the same cause"}
             linked = next((placed[name] for name in placed if name in own), None)

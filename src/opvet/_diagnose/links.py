@@ -150,7 +150,8 @@ def _pattern(finding: Finding) -> str | None:
     text = finding.pattern.lower().rstrip(".")
     if text.startswith(UNKNOWN) or not text:
         return None
-    return re.sub(r"`(self|input|x|other|data)`|\b(b?float|u?int)\d+\b|[\d,.-]+", "#", text)
+    text = re.sub(r"(?<=strides of )`\w+`|`(self|input|x|other|data)`", "#", text)
+    return re.sub(r"\b(b?float|u?int)\d+\b|[\d,.-]+", "#", text)
 
 
 def _patterns_agree(first: Finding, second: Finding) -> bool:

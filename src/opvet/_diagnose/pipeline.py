@@ -32,6 +32,7 @@ from .signature import FailureSignature
 from .spellings import by_rank, respelt
 from .steps import failing_step
 from .triage import failing_copy, triage
+from .weakness import weakness
 
 _SHRINKING, _EXPLAINING = 0.55, 0.85  # the share of the time by which each must end
 _BRIEF_SECONDS = 4.0
@@ -265,6 +266,7 @@ class Diagnosis:
         self._learn(cause=cured_cause(cached, program, search.outcome) or self._finding.cause)
         if step := failing_step(cached, program, search.outcome):
             self._learn(step=None if program.private else replace(step.program, earlier=()))
+        self._learn(weakness=weakness(cached, program, search.outcome, step.program if step else program))
 
     def _explain(self, search: Search) -> None:
         found = explain(

@@ -42,7 +42,7 @@ def recur(
     cached: CachedChecker, program: Program, seen: Outcome, history: Sequence[Program]
 ) -> Recurrence | None:
     """The case in a form that fails in a new process, as a repro must. None if none was found."""
-    signature, alone = FailureSignature.of(seen), replace(program, earlier=(), same_model=False)
+    signature, alone = FailureSignature.of(seen), program.without_earlier()
     runs = _SLOW_RUNS if seen.seconds > 0.1 or cached.checker.backend.pack > 1 else _RUNS
     # Alone it must pass. After that it may always fail, if the backend keeps what it has compiled.
     fails = (failure(cached, alone, signature) is not None for _ in range(runs))
@@ -60,7 +60,7 @@ def recur(
         if len(failures) == runs and (outcome := fresh_failure(cached, repeated, signature)):
             return Recurrence(repeated, outcome)
         return Recurrence(alone, failures[0], len(failures) / (runs + 1))
-    others = [replace(other, earlier=(), same_model=False) for other in history if other is not program]
+    others = [other.without_earlier() for other in history if other is not program]
     related = [other for other in others if not set(other.ops).isdisjoint(program.ops)]
     twins = [other for other in related if _are_twins(other, program)]
     for earlier in dict.fromkeys(map(tuple, (program.earlier, twins, related, others))):

@@ -5,15 +5,19 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .._judge import Symptom, Verdict
 from .._program import Program
-from .finding import Finding
-from .identity import accounts_for
+from .causes import OF_OUT, UPDATES_A_COPY, out_inputs
+from .control import is_float32
+from .finding import Cure, Finding, Part, Triage
+from .identity import accounts_for, identify
 from .links import lent_trigger
 from .signature import FailureSignature
 from .spellings import kernel_of
+
+_SMALL = 1 << 16  # elements up to which the size of a case adds little to the time of its diagnosis
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +28,21 @@ class WaitingCase:
     history: Sequence[Program]
     again: bool = False  # shrinking it has led to another fault once already
     triaged: bool = False
+    alone: Program | None = None  # the case without its earlier calls, if triage saw that fail
+
+    @property
+    def listed(self) -> Finding:
+        """As the report shows it."""
+        return replace(self.seen, program=self.alone) if self.alone else self.seen
+
+    def after_triage(self, part: Part | None, cause: str) -> WaitingCase:
+        """`part` is None if triage was cut short."""
+        triage = part and Triage(part.program.ops, part.cure)
+        seen, alone = replace(self.seen, part=part, triage=triage, cause=cause), None
+        if part and part.stateless:
+            alone = seen.program.without_earlier()
+            seen = replace(seen, id=identify(alone, seen.outcome, None))
+        return replace(self, seen=seen, triaged=True, alone=alone)
 
 
 def site(finding: Finding) -> Hashable:
@@ -44,6 +63,14 @@ def evidence(finding: Finding) -> Hashable | None:
     return finding.part and (site(finding), finding.part.cure)
 
 
+def evidence_of_fault(finding: Finding) -> Hashable | None:
+    """As `evidence`, but equal for `wrong` and `imprecise`, as one fault gives both."""
+    part = finding.part
+    if part and part.outcome.symptom is Symptom.VALUES:
+        return part.program.ops, part.cure
+    return evidence(finding)
+
+
 def like(seen: Finding, diagnosed: Iterable[Finding]) -> list[Finding]:
     """The findings in other operators whose fault a case may share, as triage found the same cure for it."""
     if (part := seen.part) is None:
@@ -56,24 +83,68 @@ def like(seen: Finding, diagnosed: Iterable[Finding]) -> list[Finding]:
     ]
 
 
-def by_id(cases: Iterable[WaitingCase]) -> dict[str, list[Finding]]:
-    """The cases of each provisional finding. Those of one operator are kept apart if triage tells them so."""
-    groups: dict[str, list[Finding]] = {}
-    first: dict[str, Hashable] = {}
-    for seen in (case.seen for case in cases):
-        name, own = seen.id, evidence(seen)
-        if own and first.setdefault(name, own) != own:
-            digest = hashlib.sha256(repr((name, own)).encode()).hexdigest()
-            name = f"{name.rpartition('-')[0]}-{digest[:6]}"
-        groups.setdefault(name, []).append(seen)
+def weakness_of(finding: Finding) -> str:
+    """What its diagnosis found or, if it has had none, its triage."""
+    return finding.weakness or (finding.part.weakness if finding.part and not finding.trigger else "")
+
+
+def may_have_cure(program: Program, cure: str) -> bool:
+    """False if this kind of change would leave a case as it is, so that its fault is another."""
+    if cure in (Cure.LAYOUT, UPDATES_A_COPY, *OF_OUT):
+        names = out_inputs(program) if cure in OF_OUT else program.inputs
+        return not all(program.inputs[name].layout.plain for name in names)
+    if cure == Cure.EARLIER:
+        return bool(program.earlier)
+    return cure != Cure.DTYPE or not is_float32(program)
+
+
+def by_id(cases: Iterable[WaitingCase]) -> dict[str, list[WaitingCase]]:
+    """The cases of each provisional finding. Those of one operator are kept apart if triage tells them so.
+
+    A case without triage counts for the first of its operator whose cure could be its own too.
+    """
+    groups: dict[str, list[WaitingCase]] = {}
+    names: dict[str, dict[Hashable, str]] = {}  # by the cases' own id, and then by evidence
+    for case in sorted(cases, key=lambda case: case.seen.part is None):
+        seen, known = case.seen, names.setdefault(case.seen.id, {})
+        own = evidence(seen)
+        if own is None:
+            firsts = (groups[name][0].seen for name in known.values())
+            alike = (each for each in firsts if each.part and may_have_cure(seen.program, each.part.cure))
+            own = next(map(evidence, alike), None)
+        if own not in known:
+            digest = hashlib.sha256(repr((seen.id, own)).encode()).hexdigest()
+            known[own] = f"{seen.id.rpartition('-')[0]}-{digest[:6]}" if known else seen.id
+        groups.setdefault(known[own], []).append(case)
     return groups
 
 
+def provisional(name: str, cases: Sequence[WaitingCase], diagnosed: Finding | None) -> Finding:
+    """One finding for a group of `by_id`, and for one of that id whose diagnosis found no trigger."""
+    group = [*(case.listed for case in cases), *filter(None, [diagnosed])]
+    # What triage found out about one case says nothing of another.
+    placed = [each for each in group if each.part or each is diagnosed]
+    shown = min(placed or group, key=lambda each: each.program.elements)
+    return replace(
+        shown,
+        id=name,
+        cases=sum(each.cases for each in group),
+        nodes=tuple(dict.fromkeys(node for each in group for node in each.nodes)),
+        cause=shown.cause if all(each.cause == shown.cause for each in placed or group) else "",
+        untriaged=len(group) - len(placed),
+    )
+
+
+def untriaged_findings(cases: Iterable[WaitingCase]) -> list[WaitingCase]:
+    """A case of each provisional finding that has had no triage at all."""
+    return [group[0] for group in by_id(cases).values() if not any(case.triaged for case in group)]
+
+
 def next_for_triage(cases: Sequence[WaitingCase]) -> WaitingCase | None:
-    """A serious case before a minor one, and one of each operator before a second of any."""
+    """A case of each finding before a second of any, and among those a serious one before a minor one."""
     done = Counter(case.seen.id for case in cases if case.triaged)
     return min(
-        (case for case in cases if not case.triaged),
+        untriaged_findings(cases) or (case for case in cases if not case.triaged),
         key=lambda case: (case.seen.verdict is Verdict.IMPRECISE, done[case.seen.id]),
         default=None,
     )
@@ -89,24 +160,21 @@ def most_urgent(
 
     A site that the report lists more than once comes before all others: only a diagnosis tells whether it
     has one fault or several. So does a case that is `like` a finding. Sites that have had `turns` count
-    for less. So do exceptions, which a user sees without opvet, and cases whose cause is reported already.
+    for less, and so do large cases. Last come those that are variants of a finding with a trigger already.
     """
     sites = {case: site(case.seen) for case in cases}
     crowd, busy = Counter(_kin(case.seen) for case in cases), {_kin(case.seen) for case in active}
-    causes = {finding.cause for finding in diagnosed} - {""}
+    explained = {key for each in diagnosed if each.trigger for key in (each.cause, each.weakness)} - {""}
     listed = Counter(at for at, _ in {(sites[case], evidence(case.seen)) for case in cases})
     listed.update({site(finding) for finding in diagnosed if finding.part})
 
     def turn(case: WaitingCase) -> tuple[object, ...]:
         seen, at = case.seen, sites[case]
-        urgency = (
-            (listed[at] + bool(like(seen, diagnosed))) ** 3
-            * crowd[_kin(seen)] ** 0.5
-            / (1 + turns.get(at, 0))
-        )
-        urgency /= 4 if seen.outcome.symptom is Symptom.THREW or seen.cause in causes else 1
+        gain = (listed[at] + bool(like(seen, diagnosed))) ** 3 * crowd[_kin(seen)] ** 0.5
+        cost = (1 + turns.get(at, 0)) ** 2 * (1 + seen.program.elements // _SMALL) ** 0.5
+        is_variant = not explained.isdisjoint((seen.cause, weakness_of(seen)))
         indirect = seen.part is not None and seen.part.program.ops != seen.program.ops
         size = indirect, len(seen.program.nodes), seen.program.elements
-        return _kin(seen) in busy, seen.verdict is Verdict.IMPRECISE, -urgency, size
+        return _kin(seen) in busy, seen.verdict is Verdict.IMPRECISE, is_variant, -gain / cost, size
 
     return min(cases, key=turn, default=None)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from .._errors import InvalidProgram
+from .._errors import NoReference
 from .contract import Evaluation
 
 _T = TypeVar("_T")
@@ -18,7 +18,7 @@ _room: int | None = None
 
 @contextlib.contextmanager
 def in_room(room: int | None) -> Iterator[None]:
-    """Let each new fork take this many bytes at most. A call that wants more fails, and so is no case."""
+    """Let each new fork take this many bytes at most. A case that wants more is left undecided."""
     global _room
     before, _room = _room, room
     try:
@@ -44,7 +44,7 @@ def limit_memory() -> None:
 
 
 def fitting(result: _T) -> _T:
-    """What a call of the reference gave. Raises InvalidProgram if judging that would take more room."""
+    """What a call of the reference gave. Raises NoReference if judging that would take more room."""
     if _room and isinstance(result, Evaluation) and result.elements * _BYTES_AN_ELEMENT > _room:
-        raise InvalidProgram(f"its {result.elements:,} results would take too much memory")
+        raise NoReference(f"its {result.elements:,} results would take too much memory")
     return result

@@ -138,6 +138,10 @@ class Program:
         own = any(tensor.private for tensor in self.inputs.values())
         return own or any(program.private for program in self.earlier)
 
+    def without_earlier(self) -> Program:
+        """Its last call alone."""
+        return replace(self, earlier=(), same_model=False)
+
     def renamed(self, rename: Callable[[str], str]) -> Program:
         return replace(
             self,

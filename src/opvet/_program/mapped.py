@@ -20,7 +20,7 @@ import numpy as np
 from .._errors import UsageError
 
 LEAST_BYTES = 1 << 16  # of an array that is worth mapping
-_ALIGNMENT = 4096
+ALIGNMENT = 4096
 _ON_DISK = "/var/tmp"  # unlike /tmp, which many systems keep in memory
 
 _files: weakref.WeakValueDictionary[int, MappedFile] = weakref.WeakValueDictionary()
@@ -57,24 +57,40 @@ def of_file(path: Path) -> np.ndarray:
 
 def copied_to_disk(arrays: Iterable[np.ndarray]) -> list[np.ndarray]:
     """Copies of these arrays in one temporary file. Raises UsageError if there is no room for it."""
-    usable = "TMPDIR" not in os.environ and os.access(_ON_DISK, os.W_OK)
-    folder = _ON_DISK if usable else tempfile.gettempdir()
-    # On Linux the file has no name, and so it goes even if the process is killed.
-    create: Any = tempfile.TemporaryFile if sys.platform == "linux" else tempfile.NamedTemporaryFile
-    places = []
     try:
-        file = create(prefix="opvet-weights-", dir=folder)
-        for array in arrays:
-            places.append((file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR), array))
-            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        file.flush()
+        file = scratch_file("weights")
+        places = [(append(file, array), array) for array in arrays]
         mapping = _map(file, file)
     except OSError as error:
         raise UsageError(
-            f"A large model's weights are kept on disk while it is checked, and {folder} cannot take them: "
-            f"{error.strerror}. Make room for as much as the weights take, or set TMPDIR to another folder."
+            f"A large model's weights are kept on disk while it is checked, and {_folder()} cannot take "
+            f"them: {error.strerror}. Make room for as much as the weights take, or set TMPDIR to another "
+            "folder."
         ) from None
     return [mapping.array(offset, array) for offset, array in places]
+
+
+def scratch_file(purpose: str) -> IO[bytes]:
+    """A temporary file on disk, which goes when it is closed. Raises OSError."""
+    # On Linux the file has no name, and so it goes even if the process is killed.
+    create: Any = tempfile.TemporaryFile if sys.platform == "linux" else tempfile.NamedTemporaryFile
+    file: IO[bytes] = create(prefix=f"opvet-{purpose}-", dir=_folder())
+    return file
+
+
+def append(file: IO[bytes], array: np.ndarray) -> int:
+    """Write an array at the next aligned offset, and give that. Raises OSError.
+
+    Through a mapping, a full disk would be a signal and not an error.
+    """
+    offset = file.seek(-file.tell() % ALIGNMENT, os.SEEK_CUR)
+    file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    file.flush()
+    return offset
+
+
+def _folder() -> str:
+    return _ON_DISK if "TMPDIR" not in os.environ and os.access(_ON_DISK, os.W_OK) else tempfile.gettempdir()
 
 
 def _map(file: IO[bytes], scratch: IO[bytes] | None) -> MappedFile:
@@ -109,7 +125,8 @@ def found_again(
     return np.ndarray(shape, dtype, _files[number], offset, strides)
 
 
-def page_out() -> None:
+def page_out(mappings: Iterable[mmap.mmap] | None = None) -> None:
     """Give up the pages that this process has read. It gets them back from the disk cache, or the disk."""
-    for mapping in files() if hasattr(mmap, "MADV_DONTNEED") else ():
-        mapping.madvise(mmap.MADV_DONTNEED)
+    if hasattr(mmap, "MADV_DONTNEED"):
+        for mapping in files() if mappings is None else mappings:
+            mapping.madvise(mmap.MADV_DONTNEED)

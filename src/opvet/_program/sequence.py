@@ -18,7 +18,7 @@ def calls_of(program: Program) -> list[Program]:
     """
     if not (program.same_model and program.earlier and all(same_graph(c, program) for c in program.earlier)):
         return []
-    calls = [*program.earlier, replace(program, earlier=(), same_model=False)]
+    calls = [*program.earlier, program.without_earlier()]
     fixed = {
         name: tensor.constant and all(same_values(call.inputs[name], tensor) for call in program.earlier)
         for name, tensor in program.inputs.items()

@@ -11,7 +11,7 @@ from pathlib import PurePath
 
 from .._backends.ssh.command import repro_command
 from .record import FindingRecord, Report, RunState
-from .text import flags
+from .text import counted, flags
 
 _KEEP_WIDE = "compute the nodes that are named, and those that read their results, in float32."
 
@@ -130,8 +130,11 @@ def _completing(report: Report) -> list[Advice]:
         and "merged" not in report.details
         and report.state not in (RunState.FINISHED, RunState.FAILED)
     ):
-        if report.incomplete or coverage["not_reached"]:
-            return [Advice("To carry on from here:", f"opvet sweep --resume --out {_quoted(report.folder)}")]
+        bare = sum(not (each.trigger or each.known) for each in report.findings)
+        if report.incomplete or coverage["not_reached"] or bare:
+            lacks = f"The run ended before {counted(bare, 'finding')} had a trigger. " if bare else ""
+            command = f"opvet sweep --resume --out {_quoted(report.folder)}"
+            return [Advice(f"{lacks}To carry on from here:", command)]
     elif report.incomplete and report.state == RunState.OUT_OF_TIME:
         longer = ["--time", str(max(60 * math.ceil(report.seconds / 15), 60))]
         if model:

@@ -44,6 +44,8 @@ def answer(report: Report) -> str:
         return f"{subject}, but only because the backend computes wider than {avoided[0]['dtype']}."
     if model and not report._exemptions:
         return f"{subject}, for the inputs that were used."
+    if "coverage" in report.details and report._exemptions:
+        return f"{subject} in all that was checked, but {report._exemptions}."
     return f"{subject} in all that was checked."
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from packaging.version import Version
 
 from .._backends.registry import EXPORTER, BackendSpec
-from .._diagnose.finding import Finding, Origin, Releases, Stage, with_topics
+from .._diagnose.finding import Finding, Origin, Releases, Stage, Triage, with_topics
 from .._dialects import FEATURES, Precision
 from .._errors import UsageError
 from .._judge import Outcome, Symptom, Verdict
@@ -67,6 +67,8 @@ def save_facts(finding: Finding, target: Target, folder: Path, others: Iterable[
         "notes": finding.notes,
         "topics": finding.topics,
         "cause": finding.cause,
+        "triage": finding.triage and asdict(finding.triage),
+        "untriaged": finding.untriaged,
         "met_in": finding.met_in,
         "part_of": finding.part_of,
         "link": finding.link,
@@ -132,6 +134,8 @@ def load_finding(folder: Path) -> tuple[Finding, Target]:
             notes=all_typed(document["notes"], str),
             topics=_texts(document.get("topics", {})),
             cause=typed(document.get("cause", ""), str),
+            triage=_triage(document.get("triage")),
+            untriaged=typed(document.get("untriaged", 0), int),
             met_in=all_typed(document.get("met_in", []), str),
             part_of=typed(document.get("part_of", ""), str),
             link=typed(document.get("link", ""), str),
@@ -180,6 +184,10 @@ def _origin(stored: Mapping[str, Any] | None, folder: Path) -> Origin | None:
     named = stored["exporter"]
     exporter = named and BackendSpec(EXPORTER, typed(named["name"], str), options=_texts(named["options"]))
     return Origin(program, all_typed(stored["lines"], str), typed(stored["trigger"], str), exporter)
+
+
+def _triage(stored: Mapping[str, Any] | None) -> Triage | None:
+    return None if stored is None else Triage(all_typed(stored["kernels"], str), typed(stored["cure"], str))
 
 
 def _releases(stored: Mapping[str, Any] | None) -> Releases | None:

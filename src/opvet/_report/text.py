@@ -6,6 +6,8 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
+_FIRST_WORD, _LAST_WORD = r"^\S{0,24} ", r" \S{0,24}$"  # a longer one is cut, so that little is lost
+
 
 def printable(text: str) -> str:
     """One line, with control characters and escape codes spelt out."""
@@ -52,7 +54,10 @@ def first_few(names: Sequence[str], most: int) -> str:
 
 def abridged(message: str, width: int = 160) -> str:
     """Both ends of a long message, since some runtimes start with the cause and others end with it."""
-    return message if len(message) <= width else f"{message[: width // 2]} ... {message[-width // 2 :]}"
+    if len(message) <= width:
+        return message
+    start, end = message[: width // 2 + 1], message[-width // 2 - 1 :]
+    return f"{re.sub(_LAST_WORD, '', start)} ... {re.sub(_FIRST_WORD, '', end)}"
 
 
 def without_details(message: str) -> str:

@@ -132,9 +132,8 @@ def _aten_forms() -> Iterator[Form]:
     corrected = _AXES | {"correction": (None, 0, 2)}
     norms = _AXES | {"ord": (None, 2, 1, math.inf, 0, -math.inf)}
     long = ALONG | {"length": Role((4, 17), least=3)}
-    summed = replace(
-        SUMMED, first=("all positive", *SUMMED.first)
-    )  # no cancellation, so a narrow accumulator shows
+    # Positive terms do not cancel, so a narrow accumulator shows.
+    summed = replace(SUMMED, first=("all positive", *SUMMED.first))
     mean, spread = replace(summed, averages=True), replace(NORMALISED, averages=True)
     yield Form("aten.sum.dim_IntList", _over_axes(), _MAY_BE_EMPTY, _AXES | widened, EVERY_DTYPE, summed, 10)
     yield Form("aten.mean.dim", _over_axes(), ALONG, _AXES | widened, FLOATS, mean, 6)

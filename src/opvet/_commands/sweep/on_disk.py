@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import mmap
-import tempfile
 import threading
 import weakref
 from dataclasses import replace
@@ -12,10 +11,10 @@ from functools import partial
 import numpy as np
 
 from ..._judge import Outcome
+from ..._program import mapped
 
 _LEAST_BYTES = 1 << 14  # of an array that is worth moving
 _FILE_BYTES = 1 << 26  # arrays share files, since each mapping holds a file descriptor
-_ALIGNMENT = 64
 
 
 class Spool:
@@ -45,8 +44,7 @@ class Spool:
     def page_out(self) -> None:
         """Give up the pages that were read, as for a report."""
         with self._lock:
-            for mapping in self._mappings if hasattr(mmap, "MADV_DONTNEED") else ():
-                mapping.madvise(mmap.MADV_DONTNEED)
+            mapped.page_out(self._mappings)
 
     def _moved(self, done: dict[int, tuple[np.ndarray, np.ndarray]], array: np.ndarray) -> np.ndarray:
         if array.nbytes < _LEAST_BYTES or array.dtype.hasobject:
@@ -62,19 +60,13 @@ class Spool:
 
 class _File:
     def __init__(self, size: int) -> None:
-        self._file = tempfile.TemporaryFile(prefix="opvet-results-")  # noqa: SIM115
+        self._file = mapped.scratch_file("results")
         weakref.finalize(self, self._file.close)
         self._file.truncate(size)
         self.mapping = mmap.mmap(self._file.fileno(), size)
-        self._end = 0
 
     def has_room(self, array: np.ndarray) -> bool:
-        return self._end + array.nbytes <= len(self.mapping)
+        return self._file.tell() + mapped.ALIGNMENT + array.nbytes <= len(self.mapping)
 
     def appended(self, array: np.ndarray) -> np.ndarray:
-        """It is not written through the mapping, where a full disk would be a signal and not an error."""
-        offset = self._file.seek(self._end)
-        self._file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        self._file.flush()
-        self._end += array.nbytes + -array.nbytes % _ALIGNMENT
-        return np.ndarray(array.shape, array.dtype, self.mapping, offset)
+        return np.ndarray(array.shape, array.dtype, self.mapping, mapped.append(self._file, array))

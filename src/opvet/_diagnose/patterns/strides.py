@@ -28,7 +28,7 @@ def strides_ignored(evidence: Evidence) -> str | None:
     return None
 
 
-def _addresses(tensor: Tensor) -> np.ndarray:
+def addresses(tensor: Tensor) -> np.ndarray:
     """Where each element lies, counted from the first."""
     places = np.indices(tensor.shape, sparse=True)
     strides = tensor.layout.strides(tensor.shape)
@@ -37,10 +37,10 @@ def _addresses(tensor: Tensor) -> np.ndarray:
 
 def _memory(values: np.ndarray, tensor: Tensor, byte: int) -> np.ndarray:
     """What a kernel reads if it ignores the layout of `tensor`. The gaps hold this byte."""
-    addresses = _addresses(tensor)
-    size = max(addresses.max(initial=0) + 1, values.size)
+    places = addresses(tensor)
+    size = max(places.max(initial=0) + 1, values.size)
     memory = np.full(size * values.itemsize, byte, np.uint8).view(values.dtype)
-    memory[addresses] = values
+    memory[places] = values
     return memory[: values.size].reshape(values.shape)
 
 
@@ -67,5 +67,5 @@ def _result_mislaid(name: str, strided_write: bool, sample: Sample) -> Predictio
         return np.ma.masked_array(
             _memory(expected, tensor, 0), _memory(np.zeros(tensor.shape), tensor, 1) > 0
         )
-    addresses = _addresses(tensor)
-    return np.ma.masked_array(expected.take(addresses, mode="clip"), addresses >= expected.size)
+    places = addresses(tensor)
+    return np.ma.masked_array(expected.take(places, mode="clip"), places >= expected.size)

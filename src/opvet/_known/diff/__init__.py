@@ -18,6 +18,7 @@ from ..._report.text import counted
 from . import evidence, runs
 from .evidence import Fate
 from .runs import ComparedRun, Listed
+from .undiagnosed import are_met_alike
 
 _WORST_FIRST = (Fate.NEW, Fate.PERSISTING, Fate.UNCHECKED, Fate.FIXED)
 
@@ -88,7 +89,7 @@ def _changes(before: ComparedRun, after: ComparedRun) -> list[Change]:
     matched: set[Listed] = set()
     successors: dict[str, str] = {}  # for a finding of the first run, the one that it persists as
     for now in after.listed:
-        earlier = [was for was in before.listed if _is_same(was, now)]
+        earlier = [was for was in before.listed if _is_same(was, now, before, after)]
         tested = now.stored if now.stored and now.stored.origin is None else None  # by cases on the backend
         grown = evidence.spread(tested, before, after) if earlier and tested else ""
         details = [grown, *(line for was in earlier for line in _contrast(was, now))]
@@ -121,7 +122,7 @@ def _known_fault(
 ) -> Listed | None:
     """The persisting finding of which an unmatched one is a variant. A fault that has spread is new."""
     second = now.stored
-    if second is None or second.origin or any(_is_same(was, now) for was in before.listed):
+    if second is None or second.origin or any(_is_same(was, now, before, after) for was in before.listed):
         return None
     for was in before.listed:
         first = was.stored
@@ -140,7 +141,7 @@ def _as_one(changes: list[Change]) -> Change:
     return replace(first, details=(*first.details, *details))
 
 
-def _is_same(was: Listed, now: Listed) -> bool:
+def _is_same(was: Listed, now: Listed, before: ComparedRun, after: ComparedRun) -> bool:
     """Findings are matched by operator and trigger. An id lacks thresholds, and depends on shrinking."""
     first, second = was.stored, now.stored
     if first is None or second is None:
@@ -151,7 +152,7 @@ def _is_same(was: Listed, now: Listed) -> bool:
         return False
     narrower, wider = meets(first.trigger, second.program, True), meets(second.trigger, first.program, True)
     if (narrower and wider) or not (first.trigger or second.trigger):
-        return narrower or evidence.are_met_alike(first, second)
+        return narrower or are_met_alike(first, second, before, after)
     if narrower or wider:
         return same_fault(first, second)
     return first.program.ops == second.program.ops and not set(first.nodes).isdisjoint(second.nodes)

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ..._diagnose.finding import Finding, Stage, Topic, attempts_for, with_topics
-from ..._diagnose.identity import identify
 from ..._diagnose.matching import meets
 from ..._judge import Outcome, Verdict
 from ..._program import Program
@@ -17,6 +16,7 @@ from ..._report.caselog import Logged, text_of
 from ..._report.text import counted
 from ..reach import is_empty
 from .runs import ComparedRun
+from .undiagnosed import are_met_alike
 
 _MOST_ELEMENTS = 1 << 24  # of a logged case whose values are built
 
@@ -124,19 +124,12 @@ def spread(finding: Finding, before: ComparedRun, after: ComparedRun) -> str:
     if finding.rate == 1 and any(case.text in strays for case in before.cases):
         return "cases that passed before now fail, outside the earlier trigger"
     if finding.trigger is None:
-        undiagnosed = any(are_met_alike(each, finding) for each in before.findings)
+        undiagnosed = any(are_met_alike(each, finding, before, after) for each in before.findings)
         return "it holds cases outside every earlier trigger" if strays and not undiagnosed else ""
     outside = strays or not any(meets(trigger, finding.program, True) for trigger in old)
     if outside and old and beyond(before, faulty=False) and not beyond(after, faulty=False):
         return "it reaches beyond the earlier trigger, to where the first run passed"
     return ""
-
-
-def are_met_alike(first: Finding, second: Finding) -> bool:
-    """Whether two findings without a trigger have the same operators and symptom. Their ids may differ."""
-    if first.trigger or second.trigger or first.stage is not Stage.RUNTIME:
-        return first.id == second.id
-    return first.id == second.id or len({identify(x.program, x.outcome, None) for x in (first, second)}) == 1
 
 
 def has_regressed(finding: Finding, before: ComparedRun, after: ComparedRun) -> bool:
