@@ -14,9 +14,11 @@ from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
 from opvet._commands.sweep.paced import Paced
 from opvet._diagnose.budget import Budget, Pace
+from opvet._diagnose.finding import Finding
 from opvet._diagnose.finding_set import FindingSet
 from opvet._diagnose.gradients import differentiated
 from opvet._diagnose.grouping import also_in, groups
+from opvet._diagnose.links import same_fault
 from opvet._diagnose.queue import DiagnosisQueue
 from opvet._judge import Outcome, Symptom, Verdict
 from opvet._program import Layout, Node, Program, Recipe, Ref, Symbol, Tensor
@@ -162,6 +164,17 @@ def test_a_case_that_cannot_have_the_cure_of_its_operators_finding_is_listed_apa
 
 def test_strided_outs_are_one_fault_only_if_they_are_mishandled_in_the_same_way(checker):
     assert operators(triaged(checker, OUTS)) == [["asinh", "expm1"], ["cosh", "sinh"], ["tanh"]]
+
+
+def test_other_ways_to_spoil_a_strided_out_are_one_fault_if_their_pattern_is_the_same():
+    def diagnosed(program, pattern):
+        wrong = Outcome(Verdict.WRONG, symptom=Symptom.VALUES)
+        return Finding(program.ops[0], program, wrong, Trigger.of(program), pattern=pattern, shrunk=True)
+
+    first = diagnosed(OUTS[0], "only the first row is right")
+    assert same_fault(first, diagnosed(OUTS[1], first.pattern))
+    assert not same_fault(first, diagnosed(OUTS[1], "every wrong element is NaN"))
+    assert not same_fault(first, diagnosed(call("cosh", self=drawn(3, 4)), first.pattern))
 
 
 @pytest.mark.parametrize("same_model", [True, pytest.param(False, marks=pytest.mark.slow)])

@@ -38,11 +38,17 @@ def statuses(first, second):
     return sorted(str(change.status) for change in diff(first.folder, second.folder).changes)
 
 
-def test_a_second_fault_of_an_operator_is_new_and_is_no_known_failure(sweep):
-    first = sweep(["int32"], "int32", write_known="known.toml")
-    second = sweep(["int32", "float32"], "float32", known="known.toml")
-    assert [each.trigger for each in first.findings] == [""] and second.exit_status == 1
-    assert "new" in statuses(first, second) and diff(first.folder, second.folder).exit_status == 1
+def test_a_second_fault_of_an_operator_is_new(sweep):
+    first, second = sweep(["int32"], "int32"), sweep(["int32", "float32"], "float32")
+    assert [each.trigger for run in (first, second) for each in run.findings] == ["", ""]
+    assert statuses(first, second) == ["new", "unchecked"]
+
+
+@pytest.mark.slow
+def test_a_second_fault_of_an_operator_is_no_known_failure(sweep):
+    sweep(["int32"], "int32", write_known="known.toml")
+    assert sweep(["int32"], "int32", known="known.toml").exit_status == 0
+    assert sweep(["int32", "float32"], "float32", known="known.toml").exit_status == 1
 
 
 @pytest.mark.slow

@@ -115,6 +115,11 @@ def out_inputs(program: Program) -> list[str]:
     ]
 
 
+def has_strided_out(program: Program) -> bool:
+    """Whether a call writes to an out= tensor that is not laid out plainly."""
+    return not all(program.inputs[name].layout.plain for name in out_inputs(program))
+
+
 def _of_integers(program: Program, off: Mismatch) -> str:
     expected, actual = off.expected[off.bad], off.actual[off.bad]
     whole = [each.values for each in program.inputs.values() if dtypes.is_integer(each.dtype) and each.size]

@@ -11,6 +11,7 @@ from .._program import GRADIENT, Program, roles
 from .._program.facts import KINDS, OF_LAYOUT, plain
 from .._program.operators import operator_of
 from .._program.trigger import Trigger
+from .causes import has_strided_out
 from .finding import Finding
 from .identity import accounts_for, telling
 from .matching import leaves, meets, spoils
@@ -131,6 +132,13 @@ def _same_conditions(first: Finding, second: Finding) -> str:
     return "the same trigger and pattern" if _is_particular(first.trigger) or related else ""
 
 
+def _same_on_strided_out(first: Finding, second: Finding) -> str:
+    """Both need an out= tensor that is not contiguous, and spoil it in a way that has no cause of its own."""
+    strided = all(each.shrunk and has_strided_out(each.program) for each in (first, second))
+    alike = has_pattern(first) and _pattern(first) == _pattern(second)
+    return "the same pattern in a strided out=" if strided and alike else ""
+
+
 def _is_particular(trigger: Trigger) -> bool:
     return any(
         each.modulus or each.fact.kind.startswith("mixed") or (type(each.value) is int and each.value > 4)
@@ -142,7 +150,12 @@ def _are_of_one_kind(first: Program, second: Program) -> bool:
     return bool(operator_of(first.nodes[0]).tags & operator_of(second.nodes[0]).tags & _KINDS_OF_KERNEL)
 
 
-_RULES: tuple[Callable[[Finding, Finding], str], ...] = (_same_step, _same_graph, _same_conditions)
+_RULES: tuple[Callable[[Finding, Finding], str], ...] = (
+    _same_step,
+    _same_graph,
+    _same_conditions,
+    _same_on_strided_out,
+)
 
 
 def _pattern(finding: Finding) -> str | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from .._judge import Symptom, Verdict
 from .._program import Program
-from .causes import OF_OUT, UPDATES_A_COPY, out_inputs
+from .causes import OF_OUT, UPDATES_A_COPY, has_strided_out
 from .control import is_float32
 from .finding import Cure, Finding, Part, Triage
 from .identity import accounts_for, identify
@@ -90,9 +90,10 @@ def weakness_of(finding: Finding) -> str:
 
 def may_have_cure(program: Program, cure: str) -> bool:
     """False if this kind of change would leave a case as it is, so that its fault is another."""
-    if cure in (Cure.LAYOUT, UPDATES_A_COPY, *OF_OUT):
-        names = out_inputs(program) if cure in OF_OUT else program.inputs
-        return not all(program.inputs[name].layout.plain for name in names)
+    if cure in OF_OUT:
+        return has_strided_out(program)
+    if cure in (Cure.LAYOUT, UPDATES_A_COPY):
+        return not all(tensor.layout.plain for tensor in program.inputs.values())
     if cure == Cure.EARLIER:
         return bool(program.earlier)
     return cure != Cure.DTYPE or not is_float32(program)
