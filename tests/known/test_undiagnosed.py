@@ -1,5 +1,6 @@
 """`diff` and known failures, on timed sweeps that ended before any diagnosis."""
 
+import json
 from itertools import islice
 from pathlib import Path
 
@@ -42,6 +43,10 @@ def test_a_second_fault_of_an_operator_is_new(sweep):
     first, second = sweep(["int32"], "int32"), sweep(["int32", "float32"], "float32")
     assert [each.trigger for run in (first, second) for each in run.findings] == ["", ""]
     assert statuses(first, second) == ["new", "unchecked"]
+
+    stored = first.folder / first.findings[0].folder / "finding.json"
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"untriaged": 5}))
+    assert statuses(first, second) == ["new", "unchecked"]  # none of those five was in float32
 
 
 @pytest.mark.slow

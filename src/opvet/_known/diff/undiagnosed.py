@@ -30,9 +30,16 @@ def are_met_alike(first: Finding, second: Finding, before: ComparedRun, after: C
     if text_of(second.program.without_earlier()) in failed:
         return True
     failed.pop(text_of(first.program.without_earlier()), None)
-    cure = second.triage.cure if second.triage else Cure.EARLIER
-    unsorted = first.triage is None or first.untriaged > 0
-    return unsorted and any(may_have_cure(case, cure) for case in failed.values())
+    has_untriaged = first.triage is None or first.untriaged > 0
+    return has_untriaged and any(_may_be_case_of(case, second) for case in failed.values())
+
+
+def _may_be_case_of(case: Program, finding: Finding) -> bool:
+    """Whether a case has the dtypes of a finding's, and could have its cure."""
+    ours, theirs = ({tensor.dtype for tensor in each.inputs.values()} for each in (case, finding.program))
+    if finding.triage is None:
+        return ours == theirs and bool(case.earlier and finding.program.earlier)
+    return ours == theirs and may_have_cure(case, finding.triage.cure)
 
 
 def _are_told_apart(first: Finding, second: Finding, after: ComparedRun) -> bool:
