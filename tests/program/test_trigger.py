@@ -77,6 +77,8 @@ def power(shape, exponent=2.0, **layout):
         ("self.shape[:-1].numel() >= 6", power((2, 3, 1)), power((9,))),
         ("self is expanded along axis -2", power((2, 3), broadcast=(0,)), power((2, 3), broadcast=(1,))),
         ("the operands' last axes are dense", power((2, 3), gaps=(1, 0)), power((2, 3), gaps=(0, 1))),
+        ("self has other strides than a new tensor", power((1, 3), order=(1, 0)), power((2, 3), offset=1)),
+        ("self has its axes in another order", power((2, 3), order=(1, 0)), power((1, 3), order=(1, 0))),
         ("exponent % 1 != 0", power((2,), -1.5), power((2,), 3.0)),
     ],
 )

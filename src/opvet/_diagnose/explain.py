@@ -9,17 +9,20 @@ from typing import Any
 
 from .._judge import Outcome
 from .._program import Program, edits
-from .._program.facts import KINDS, OF_LAYOUT, RELATIONS, SIZES, Fact
+from .._program.facts import KINDS, OF_LAYOUT, RELATIONS, SIZES, VIEWS, Fact
+from .._program.measures import SPECIAL
 from .._program.trigger import Condition, Trigger, show
 from . import extents, probes, spellings, value_classes
 from .cached_checker import CachedChecker, StageOver
 from .holding import Walk
-from .induction import Observation, is_ceiling, spares_extents
+from .induction import is_ceiling, spares_extents
+from .observation import Observation
 from .survey import Survey
 
 _ROUNDS = 4
 _HOLDING = 0.8  # of the time that is left for the trigger; the rest is for related operators
 _LOOSE = 0.1  # the share of nearby cases that may meet a trigger and pass, as by luck
+_LONGEST_LIST = 2  # of values that a first guess leaves out
 _FRESH_WEIGHT = 0.5  # a random case is lucky more often than a probe is
 # These may only reflect where shrinking ended.
 _INCIDENTAL = ("extent", "product", "rank", "item", "broadcasts", *SIZES, *RELATIONS)
@@ -29,7 +32,7 @@ _INCIDENTAL = ("extent", "product", "rank", "item", "broadcasts", *SIZES, *RELAT
 class Explanation:
     """A trigger, with a sentence on the nearest case that passes."""
 
-    trigger: Trigger | None  # None if time ran out before every kind of condition was tried
+    trigger: Trigger | None  # None if time ran out before any condition was found
     neighbour: str = ""
     notes: tuple[str, ...] = ()
 
@@ -53,6 +56,7 @@ def explain(
         where = " of the same loaded model" if program.same_model else ""
         return Explanation(Trigger.of(program), f"it fails after the earlier {calls}{where}; alone it passes")
     survey = Survey(cached, program, outcome, known)
+    seen = Observation(first, failed=True) if first is not None and first.ops == program.ops else None
     try:
         extents.go_below(survey)
         for vary in probes.SETTINGS:
@@ -60,9 +64,9 @@ def explain(
                 survey.record(survey.first_valid(proposals))
         value_classes.vary_values(survey)
     except StageOver:
-        return Explanation(None, _neighbours(survey, survey.conditions()))
+        _admit(survey, seen, one_fault)
+        return _first_guess(survey)
     notes = ["Time ran out while the trigger was tested, so it may be too narrow or too wide."]
-    seen = Observation(first, failed=True) if first is not None and first.ops == program.ops else None
     with contextlib.suppress(StageOver):
         extents.vary_extents(survey)
         _restore(survey)
@@ -91,6 +95,38 @@ def explain(
     return Explanation(trigger, _neighbours(survey, conditions), tuple(notes))
 
 
+def _first_guess(survey: Survey) -> Explanation:
+    """A loose trigger from the first few probes. It leaves out little more than what was seen to pass."""
+    conditions = survey.conditions()
+    widest = [wider for each in conditions if (wider := _widest(survey, each, conditions))]
+    trigger = replace(Trigger.of(survey.program, widest), loose=True) if widest else None
+    note = "Time ran out before every kind of condition was tried, so the trigger is a first guess."
+    return Explanation(trigger, _neighbours(survey, conditions), (note,) if trigger else ())
+
+
+def _widest(survey: Survey, condition: Condition, conditions: Sequence[Condition]) -> Condition | None:
+    """A condition that takes in the values that were not tried. None if it is too doubtful for that."""
+    fact, near = condition.fact, survey.nearest_pass(condition, conditions)
+    if near is None or is_ceiling(condition) or _denies_a_view(condition):
+        return None
+    if KINDS[fact.kind].of_values:
+        return condition if fact.kind in SPECIAL else None
+    if condition.test == ">=":
+        return replace(condition, value=near.value(fact) + 1) if type(near.value(fact)) is int else None
+    if condition.test not in ("==", "in") or condition.modulus or isinstance(condition.value, bool):
+        return condition
+    passing = (each for each in survey.samples if not each.failed and each.breaks(condition))
+    spared = tuple(dict.fromkeys(each.value(fact) for each in passing))
+    if len(spared) > _LONGEST_LIST:  # so most values have been tried
+        return condition
+    return Condition(fact, "not in", spared) if len(spared) > 1 else Condition(fact, "!=", *spared)
+
+
+def _denies_a_view(condition: Condition) -> bool:
+    """Such a condition tells only which probes passed. One tensor can be transposed, sliced and offset."""
+    return condition.fact.kind in VIEWS and condition.value is False
+
+
 def _restore(survey: Survey) -> None:
     """Give the case what shrinking has taken from it: axes, operands, groups, and room for other settings."""
     if survey.few:
@@ -99,7 +135,7 @@ def _restore(survey: Survey) -> None:
     extents.add_last_axis(survey)
     extents.narrow_fixed_axes(survey)
     larger = extents.spacious(survey)
-    groups = [*probes.of_operands(program), *probes.of_groups(program)]
+    groups = [*probes.of_operands(program), *probes.of_groups(program), *probes.of_one_dtype(program)]
     if larger:
         groups += probes.of_strides(larger)
         if edits.highest_rank(larger) == edits.highest_rank(program):
@@ -168,11 +204,19 @@ def _supported(survey: Survey, held: set[Condition]) -> tuple[list[Condition], l
     """
     conditions, unexplained = survey.induced()
     kept, passing = list(conditions), [sample for sample in survey.samples if not sample.failed]
+    on_values = {each for each in (*conditions, *held) if KINDS[each.fact.kind].of_values}
+    # If one operand can make up for another, a product or a quotient matters, and no bound on either is true.
+    bounded = {each.fact for each in held & on_values if each.test != "=="}
+    traded = len({(fact.node, fact.arg) for fact in bounded}) > 1 and bounded - {x.fact for x in conditions}
     for condition in conditions:
         own = [x for x in passing if [each for each in kept if x.misses(each)] == [condition]]
-        if (condition.fact.kind, condition.value) == ("broadcast", False):
-            kept.remove(condition)  # an expanded operand has equal values, which hide many faults
-        elif held and condition not in held and len(own) < 2 and not KINDS[condition.fact.kind].of_values:
+        # One on values that was not held has taken the place of another, which gave way.
+        doubtful = bool(held & on_values) if condition in on_values else bool(held) and len(own) < 2
+        if _denies_a_view(condition):
+            kept.remove(condition)
+        elif (doubtful and condition not in held and condition.fact.kind not in SPECIAL) or (
+            traded and condition in on_values and condition.test != "=="
+        ):
             kept.remove(condition)
             unexplained = [*unexplained, *own]
     return kept, unexplained

@@ -11,7 +11,8 @@ from .._program.facts import SIZES, Fact
 from .._program.resize import FreeExtent, free_axes, resize, resized, variables
 from .._program.trigger import Condition
 from .gradients import refitted
-from .induction import Observation, is_ceiling
+from .induction import is_ceiling
+from .observation import Observation
 from .survey import Survey
 
 _GLANCE = (2, 3, 4, 8, 33, 256)
@@ -19,6 +20,7 @@ _QUICK_GLANCE = (3, 16)
 _SCAN = (*range(1, 18), 24, 31, 32, 40, 48, 63, 64, 65, 96, 127, 128, 129, 255, 257)
 _QUICK_SCAN = (1, 2, 4, 5, 7, 8, 32, 33)
 _ROOMY = 3
+_CROWD = 1024  # elements, among which rare values turn up
 _PAIRS = 6
 _TIES = 4
 
@@ -84,6 +86,18 @@ def spacious(survey: Survey) -> Program | None:
     lifted = survey.first_valid(edits.with_axis(program, 0)) if flat else None
     cases = (survey.judge(roomy(survey, case)) for case in (lifted, program) if case)
     return next((sample.program for sample in cases if sample and sample.failed), None)
+
+
+def crowded(survey: Survey, conditions: Sequence[Condition]) -> Program:
+    """The smallest case on some hundred elements, if it then still meets these conditions and fails."""
+    program = survey.program
+    free = [variable for variable in _variables(survey, program) if not variable.numbers]
+    times = round((_CROWD / max(program.elements, 1)) ** (1 / max(len(free), 1)))
+    for variable in free if times > 1 else ():
+        grown = resize(program, variable, times * variable.extent)
+        if not any(map(Observation(grown, True).misses, conditions)) and survey.fails(grown):
+            program = grown
+    return refitted(program)
 
 
 def add_last_axis(survey: Survey) -> None:

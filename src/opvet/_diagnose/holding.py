@@ -8,25 +8,26 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
 from .._dialects import FEATURES
-from .._program import Layout, Program, Recipe, dtypes, edits, resize, roles
-from .._program.facts import KINDS, OF_LAYOUT, SIZES
+from .._program import Layout, Program, Recipe, edits, resize, roles
+from .._program.facts import KINDS, OF_LAYOUT, SIZES, VIEWS
 from .._program.trigger import Condition
-from . import probes
-from .induction import Observation, is_ceiling, spares_extents
-from .survey import Survey, filled, free_inputs
+from . import extents, probes, value_classes
+from .induction import is_ceiling, spares_extents
+from .observation import Observation
+from .survey import Survey, filled
 
 _INSIDE, _OUTSIDE = 24, 3  # fresh cases inside the trigger, and just outside each condition
 _FEW_INSIDE, _FEW_OUTSIDE = 4, 1
+_DRAWN, _FEW_DRAWN = 14, 3  # cases outside a condition on values
 _MOST_ELEMENTS = 1 << 20
 _PROPOSALS = 8  # of one change
 _DRAWS = 3  # of each kind of change, to find one that crosses a condition
 _DTYPES = ("float32", "float16", "float64", "int32", "int64", "uint8")
-_VALUES = ((-4.0, 4.0), (-4.0, -0.01), (0.01, 4.0), (-90.0, 90.0))
 _EXTENTS = (1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 32, 40, 64, 70)
 
 _Change = Callable[[Program, random.Random], Iterator[Program]]
@@ -63,15 +64,14 @@ class Walk:
         starts = [sample for sample in survey.samples if not sample.failed and misses_it_alone(sample)]
         count = _FEW_OUTSIDE if survey.few else _OUTSIDE
         if KINDS[condition.fact.kind].of_values:
-            traded = _traded(survey.program, condition) if len(conditions) > 1 else ()
-            cases = (
-                x for x in (*traded, *self._on_random_values()) if misses_it_alone(Observation(x, False))
-            )
-            for program in islice(cases, 2 * count):
-                if (failed := survey.fails(program)) is not None:
-                    yield Observation(program, failed, of_values=True)
+            yield from self._on_other_values(condition, others)
             return
-        in_place = condition.fact.kind == "attribute" or spares_extents(condition)  # so no room is needed
+        if condition.test == ">=" and starts:  # larger terms may do what more of them did, as in an overflow
+            shortest = min(starts, key=lambda sample: sample.program.elements).program
+            if failing := next(filter(survey.fails, value_classes.beyond(shortest, others)), None):
+                yield Observation(failing, True)
+        # These changes need no room to grow, so they start from the most ordinary case.
+        in_place = condition.fact.kind in ("attribute", *VIEWS) or spares_extents(condition)
         crossed = self._starts[::-1] if in_place else self._failing[:2]
         crossing = (x for start in crossed for x in _crossings(start.program, condition))
         beyond = (x for x in crossing if misses_it_alone(Observation(x, False)) and survey.valid(x))
@@ -94,10 +94,32 @@ class Walk:
                 yield step
                 starts.append(step)
 
-    def _on_random_values(self) -> Iterator[Program]:
-        """The largest failing case on random values. On a few whole numbers, many faults do not show."""
-        largest = max(self._failing, key=lambda sample: sample.program.elements).program
-        return (filled(largest, Recipe("uniform", seed, *span)) for seed, span in enumerate(_VALUES))
+    def _on_other_values(self, condition: Condition, others: Sequence[Condition]) -> Iterator[Observation]:
+        """Cases whose values miss a condition, up to the first that fails."""
+        survey = self._survey
+        settings = [each for each in others if not KINDS[each.fact.kind].of_values]
+        on_values = [each for each in others if each not in settings]
+        varied = [each.program for each in (self._starts[-1], *self._failing[::-1])]
+        programs = chain(
+            islice(value_classes.with_broken_rows(condition, varied), _DRAWN // 2),
+            value_classes.against(condition, on_values, survey.program, extents.crowded(survey, settings)),
+            (filled(program, Recipe("normal", 4)) for program in varied[:2]),
+        )
+        cases = (Observation(program, False) for program in programs)
+        wanted = (x.program for x in cases if x.misses(condition) and not any(map(x.misses, settings)))
+        for program in islice(
+            filter(self._is_new, filter(survey.valid, wanted)), _FEW_DRAWN if survey.few else _DRAWN
+        ):
+            if (failed := survey.fails(program)) is not None:
+                yield Observation(program, failed, of_values=True)
+            if failed:
+                return
+
+    def _is_new(self, program: Program) -> bool:
+        """True once for each case."""
+        count = len(self._tried)
+        self._tried.add(self._survey.cached.fingerprint(program))
+        return len(self._tried) > count
 
     def _next(
         self, start: Program, wanted: Callable[[Observation], bool], grows: bool = False
@@ -116,9 +138,8 @@ class Walk:
         for proposals in groups:
             for program in islice(proposals, _PROPOSALS):
                 if wanted(Observation(program, False)) and survey.valid(program):
-                    if (key := survey.cached.fingerprint(program)) in self._tried:
+                    if not self._is_new(program):
                         break
-                    self._tried.add(key)
                     sample = survey.judge(program)
                     if sample is None or sample.failed:
                         return sample
@@ -130,19 +151,6 @@ class Walk:
 
 def _expanded(program: Program) -> int:
     return sum(bool(tensor.layout.broadcast) for tensor in program.inputs.values())
-
-
-def _traded(program: Program, condition: Condition) -> Iterator[Program]:
-    """With a bounded operand made small and the others larger, in case only the result's size matters."""
-    name = dict(roles.slots(program.nodes[condition.fact.node])).get(condition.fact.arg, "")
-    others = [each for each in free_inputs(program) if each != name]
-    numeric = all(program.inputs[each].dtype not in ("string", "bool") for each in others)
-    if condition.test == ">=" and name in program.inputs and others and numeric:
-        small = {name: edits.with_values(program.inputs[name], Recipe("full", 0, 0, 3))}
-        for times in (2, 30, 3000):
-            values = {each: dtypes.widen(program.inputs[each].values) * float(times) + 1 for each in others}
-            larger = {each: edits.with_values(program.inputs[each], values[each]) for each in others}
-            yield edits.with_inputs(program, {**small, **larger})
 
 
 def _crossings(program: Program, condition: Condition) -> Iterator[Program]:
@@ -170,7 +178,7 @@ def _crossings(program: Program, condition: Condition) -> Iterator[Program]:
                 yield from islice(resize.resized(program, name, axis, extent), _PROPOSALS)
     elif condition.fact.kind == "attribute" and isinstance(condition.value, bool):
         yield edits.with_setting(program, condition.fact.node, condition.fact.arg, not condition.value)
-    elif condition.fact.kind in OF_LAYOUT and condition.value is False:
+    elif condition.fact.kind in OF_LAYOUT:
         name = dict(roles.slots(program.nodes[condition.fact.node])).get(condition.fact.arg, "")
         if tensor := program.inputs.get(name):
             rank = len(tensor.shape)

@@ -9,93 +9,23 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._dialects import dialect
-from .._program import Program, edits, roles
-from .._program.facts import KINDS, RELATIONS, SIZES, Call, Fact, facts_of
+from .._program import edits
+from .._program.facts import KINDS, RELATIONS, SIZES, VIEWS, Fact
 from .._program.trigger import Condition
+from .observation import UNKNOWN, Observation, is_outside
 
-UNKNOWN = object()
-
-_ORDER = {kind: place for place, kind in enumerate(KINDS)}
 _COUNTING = ("role", "extent", "attribute", "item", "product", *SIZES)
 _MODULI = (2, 4, 8, 16, 32, 64, 128, 256, 3)
 _LONGEST_SET = 3
-_COMPARED = 12  # extents of one call
 _RELATION_COST, _ALL_OPERANDS_COST = 1.15, 1.4
 _COSTS = {"item": 1.2, "rank": 1.3, "outer size": 1.6, "inner size": 1.6}
 _CEILING_COST, _FROM_THE_FRONT = 1.2, 1.5
+_LAST_RESORT_COST, _NO_VIEW_COST = 1.05, 1.3
 _SUPPORT = 2  # passing cases that a ceiling must account for by itself
 _ORDINARY = 3  # values up to here are no large ones
 _BOUNDS = {"magnitude": ">=", "largest": ">=", "large mean": ">="} | dict.fromkeys(
     ("least", "row maximum", "tiniest"), "<="
 )
-
-
-class Observation:
-    """A case that was run, and whether it failed. All observations of one fault have the same nodes."""
-
-    def __init__(self, program: Program, failed: bool, of_values: bool = False) -> None:
-        self.program = program
-        self.failed = failed
-        self.of_values = of_values  # it differs from a failing case in its values alone
-        self.untied = False  # it passes only while an extent differs from that of another operand
-        self.calls = [Call(node, program.inputs, program) for node in program.nodes]
-        self._values: dict[Fact, Any] = {}
-
-    def value(self, fact: Fact) -> Any:
-        """The value of a fact in this case, or UNKNOWN."""
-        if fact not in self._values:
-            try:
-                self._values[fact] = fact.read(self.calls[fact.node])
-            except LookupError:
-                self._values[fact] = UNKNOWN
-        return self._values[fact]
-
-    def breaks(self, condition: Condition) -> bool:
-        """Whether the condition is a reason why this case would pass."""
-        if KINDS[condition.fact.kind].of_values and not self.of_values:
-            return False
-        if self.untied and (condition.fact.kind in RELATIONS or not isinstance(condition.value, bool)):
-            return False
-        return self.misses(condition)
-
-    def misses(self, condition: Condition) -> bool:
-        """Whether this case is known not to meet the condition."""
-        found = self.value(condition.fact)
-        if condition.modulus and not isinstance(found, int | float):
-            return False
-        return found is not UNKNOWN and not condition.admits(found)
-
-
-def all_facts(sample: Observation) -> list[Fact]:
-    """Every fact that a trigger for this case could name, the preferred ones first."""
-    program = sample.program
-    settings = roles.setting_inputs(program)
-    found: list[Fact] = []
-    for index, call in enumerate(sample.calls):
-        defaults = dialect(program.dialect).defaults(call.node, program.opsets)
-        facts = list(dict.fromkeys(facts_of(call, index, defaults, settings)))
-        named = [fact for fact in facts if fact.kind == "role" and type(sample.value(fact)) is int]
-        factors = named or [fact for fact in facts if fact.kind == "extent" and fact.axis < 0][:8]
-        for count in (2, 3):
-            facts += [
-                Fact("product", node=index, factors=part) for part in itertools.combinations(factors, count)
-            ]
-        found += [*facts, *_relations(facts, named, index)]
-    return sorted(found, key=lambda fact: _ORDER[fact.kind])
-
-
-def _relations(facts: Sequence[Fact], named: Sequence[Fact], index: int) -> Iterator[Fact]:
-    """Comparisons of two roles, of two axes of one operand, and of one axis of two operands."""
-    extents = [fact for fact in facts if fact.kind == "extent" and fact.axis < 0][:_COMPARED]
-    pairs = [
-        (one, other)
-        for one, other in itertools.combinations(extents, 2)
-        if one.arg == other.arg or (one.axis == other.axis and len(named) < 2)
-    ]
-    for pair in (*itertools.combinations(named, 2), *pairs):
-        yield Fact("equal", node=index, factors=pair)
-        yield from (Fact("less", node=index, factors=sides) for sides in (pair, pair[::-1]))
 
 
 def is_ceiling(condition: Condition) -> bool:
@@ -124,26 +54,95 @@ class _Option:
     excluded: set[Observation]  # the passing samples that it accounts for
 
 
-def induce(
-    facts: Sequence[Fact], samples: Sequence[Observation], unbounded: Collection[Fact] = ()
-) -> tuple[list[Condition], list[Observation]]:
-    """Conditions that every failing sample meets, and the passing samples that meet them all too.
+class _Column:
+    """The values that one fact has in the samples, and the conditions on it that they suggest."""
 
-    No ceiling is put on the facts in `unbounded`.
-    """
-    failing = [sample for sample in samples if sample.failed]
-    passing = [sample for sample in samples if not sample.failed]
-    about_values = any(sample.of_values for sample in passing)
-    options = [
-        option
-        for fact in facts
-        if about_values or not KINDS[fact.kind].of_values
-        for option in _options(fact, failing, passing)
-        if not (is_ceiling(option.condition) and fact in unbounded)
-    ]
-    options = [each for each in options if len(each.excluded) >= _SUPPORT or not is_ceiling(each.condition)]
-    chosen = _choose(options, passing)
-    for option in reversed(list(chosen)):  # later choices can make an earlier one idle, or a plainer one do
+    def __init__(self, fact: Fact) -> None:
+        self.fact = fact
+        self.is_open = True  # the failing samples still leave room for a condition
+        self._of_values = KINDS[fact.kind].of_values
+        self._seen: dict[Any, None] = {}  # in failing samples, in their order
+        self._passing: dict[tuple[Any, bool, bool], list[Observation]] = {}
+        self._found: list[tuple[Condition, float, list[list[Observation]]]] | None = None
+
+    def add(self, sample: Observation) -> None:
+        if self._of_values and not (sample.failed or sample.of_values):
+            return
+        value = sample.read(self.fact)
+        if sample.failed and value not in self._seen:
+            self._seen[value], self._found = None, None
+            settled = self._of_values or isinstance(value, bool)  # more failures bring no new kind of test
+            self.is_open = value is not UNKNOWN and (
+                not settled or self.fact.kind in ("attribute", "item") or any(self._candidates(()))
+            )
+        elif not sample.failed and value is not UNKNOWN:
+            if (key := (value, sample.of_values, sample.untied)) not in self._passing:
+                self._passing[key], self._found = [], None
+            self._passing[key].append(sample)
+
+    def options(self) -> Iterator[_Option]:
+        """The conditions that account for some passing sample."""
+        if self._found is None:
+            self._found = list(self._find())
+        return (_Option(each, cost, set(itertools.chain(*groups))) for each, cost, groups in self._found)
+
+    def _candidates(self, spared: Collection[Any]) -> Iterator[tuple[Condition, float]]:
+        return _candidates(self.fact, list(self._seen), spared)
+
+    def _find(self) -> Iterator[tuple[Condition, float, list[list[Observation]]]]:
+        alike = [(value, group) for (value, *_), group in self._passing.items() if value not in self._seen]
+        for condition, cost in self._candidates({value for value, _ in alike}) if alike else ():
+            outside = (group for value, group in alike if is_outside(value, condition))
+            if groups := [group for group in outside if group[0].bears_on(condition)]:
+                yield condition, cost * (_CEILING_COST if is_ceiling(condition) else 1), groups
+
+
+class Induction:
+    """Finds conditions for a list of samples. The list mostly grows at its end, so earlier work is kept."""
+
+    def __init__(self, facts: Sequence[Fact]) -> None:
+        self._places = {fact: place for place, fact in reversed(list(enumerate(facts)))}
+        self._facts = facts
+        self._taken: list[tuple[Observation, bool]] = []
+        self._columns = list(map(_Column, facts))
+
+    def induce(
+        self, samples: Sequence[Observation], unbounded: Collection[Fact] = ()
+    ) -> tuple[list[Condition], list[Observation]]:
+        """Conditions that every failing sample meets, and the passing samples that meet them all too.
+
+        No ceiling is put on the facts in `unbounded`.
+        """
+        self._take(samples)
+        passing = [sample for sample in samples if not sample.failed]
+        options = [
+            option
+            for column in self._columns
+            for option in column.options()
+            if not is_ceiling(option.condition)
+            or (len(option.excluded) >= _SUPPORT and column.fact not in unbounded)
+        ]
+        chosen = _simplified(_choose(options, passing), options)
+        conditions = sorted((each.condition for each in chosen), key=lambda each: self._places[each.fact])
+        meeting = (sample for sample in passing if not any(map(sample.misses, conditions)))
+        return conditions, [sample for sample in meeting if not any(_accounts_for(o, sample) for o in chosen)]
+
+    def _take(self, samples: Sequence[Observation]) -> None:
+        wanted = [(sample, sample.untied) for sample in samples]
+        if wanted[: len(self._taken)] != self._taken:
+            self._taken, self._columns = [], list(map(_Column, self._facts))
+        # Failing samples come first, as they close most columns.
+        for sample in sorted(samples[len(self._taken) :], key=lambda sample: not sample.failed):
+            for column in self._columns:
+                column.add(sample)
+            if sample.failed:
+                self._columns = [column for column in self._columns if column.is_open]
+        self._taken = wanted
+
+
+def _simplified(chosen: list[_Option], options: Sequence[_Option]) -> list[_Option]:
+    """Later choices can make an earlier one idle, or a plainer one do."""
+    for option in reversed(list(chosen)):
         chosen.remove(option)
         own = {
             sample for sample in option.excluded if not any(_accounts_for(other, sample) for other in chosen)
@@ -155,23 +154,7 @@ def induce(
         ]
         if enough and (option in enough or not is_ceiling(option.condition)):
             chosen.append(_plainest(enough, option))
-    conditions = sorted((each.condition for each in chosen), key=lambda each: facts.index(each.fact))
-    meeting = (sample for sample in passing if not any(map(sample.misses, conditions)))
-    return conditions, [sample for sample in meeting if not any(_accounts_for(o, sample) for o in chosen)]
-
-
-def _options(fact: Fact, failing: Sequence[Observation], passing: Sequence[Observation]) -> Iterator[_Option]:
-    """The conditions on a fact that account for some passing sample."""
-    seen = list(dict.fromkeys(sample.value(fact) for sample in failing))
-    if UNKNOWN in seen:
-        return
-    alike: dict[tuple[Any, bool, bool], list[Observation]] = {}
-    for sample in passing:
-        if (value := sample.value(fact)) is not UNKNOWN and value not in seen:
-            alike.setdefault((value, sample.of_values, sample.untied), []).append(sample)
-    for condition, cost in _candidates(fact, seen, {value for value, *_ in alike}) if alike else ():
-        if excluded := {x for group in alike.values() if group[0].breaks(condition) for x in group}:
-            yield _Option(condition, cost * (_CEILING_COST if is_ceiling(condition) else 1), excluded)
+    return chosen
 
 
 def _plainest(options: Sequence[_Option], chosen: _Option) -> _Option:
@@ -210,6 +193,10 @@ def _candidates(
             yield from [(Condition(fact, "==", seen[0]), _RELATION_COST * (2 - seen[0]))] * (len(seen) == 1)
         elif fact.kind == "dense rows":  # it claims more than a condition on one operand
             yield from [(Condition(fact, "==", True), _ALL_OPERANDS_COST)] * (seen == [True])
+        elif fact.kind == "unusual strides":  # a last resort: guards meet it far more often than "strided"
+            yield from [(Condition(fact, "==", True), _LAST_RESORT_COST)] * (seen == [True])
+        elif fact.kind in VIEWS and seen == [False]:
+            yield Condition(fact, "==", False), _NO_VIEW_COST
         elif len(seen) == 1 and (seen[0] or not KINDS[fact.kind].of_values):
             yield Condition(fact, "==", seen[0]), 1.0 if seen[0] or fact.kind == "floating" else 1.2
         return
@@ -243,7 +230,7 @@ def _candidates(
     if len(seen) == 1:  # "is left out" says the same as "== None", and more plainly
         yield Condition(fact, "==", seen[0]), cost * (2.5 if isinstance(seen[0], tuple | None) else 1.1)
     elif named or (len(seen) <= _LONGEST_SET and _are_special(fact, seen)):
-        yield Condition(fact, "in", _sorted(seen)), cost * (1.1 if named else 1.0 + len(seen))
+        yield Condition(fact, "in", _sorted(seen)), cost * (1.12 if named else 1.0 + len(seen))
     if not named and len(seen) > 2 and _are_special(fact, spared):
         if len(spared) == 1:
             yield Condition(fact, "!=", *spared), cost * 1.6

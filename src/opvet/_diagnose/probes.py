@@ -79,6 +79,14 @@ def of_dtypes(program: Program, few: bool) -> Probes:
                     yield [edits.with_argument(program, index, key, Symbol("dtype", other))]
 
 
+def of_one_dtype(program: Program) -> Probes:
+    """Among operands of one dtype, each alone as a float in place of an integer, or the reverse."""
+    data = roles.data_inputs(program)
+    if len(data) == 2 and len(present := {program.inputs[name].dtype for name in data}) == 1:
+        other = "int64" if dtypes.is_float(*present) else "float32"
+        yield from ([edits.with_dtype(program, [name], other)] for name in data)
+
+
 def of_attributes(program: Program, few: bool) -> Probes:
     for index, node in enumerate(program.nodes):
         if node.op == GRADIENT:
@@ -152,7 +160,8 @@ def _other_lists(items: tuple[int, ...]) -> list[tuple[int, ...]]:
 def of_layouts(program: Program, few: bool) -> Probes:
     for name, tensor in program.inputs.items():
         if not tensor.layout.plain:
-            for layout in (Layout(), *(() if few else edits.layouts(len(tensor.shape)))):
+            others = (*edits.layouts(len(tensor.shape)), replace(tensor.layout, offset=1))
+            for layout in (Layout(), *(() if few else others)):
                 yield [edits.with_fields(program, [name], layout=layout, data=tensor.values)]
 
 

@@ -10,18 +10,21 @@ import numpy as np
 
 from .._dialects import dialect
 from .._judge import Mismatch, Outcome, Verdict
-from .._program import Program, Recipe, edits, roles
+from .._program import Program, Recipe, dtypes, edits, roles
 from .._program.facts import Fact
 from .._program.resize import FreeExtent
 from .._program.trigger import Condition, Trigger
 from .cached_checker import CachedChecker
 from .gradients import refitted
-from .induction import Observation, all_facts, induce
+from .induction import Induction
+from .observation import Observation, all_facts
 from .signature import FailureSignature
 from .trivial import is_trivial
 
 _LUCKY_SIZE = 256  # elements, below which a case may well pass by luck twice
 _ROOM = 1 << 15  # elements that a probe may have, however small the smallest case is
+_SINGLE_RANGE = ("float32", "bfloat16")
+_EXTREME = 1e18  # its square is about the largest float32
 _GROWTH = 4.5  # or so many times the smallest case's
 
 
@@ -36,7 +39,7 @@ class Survey:
         self.signature = FailureSignature.of(outcome)
         self._mismatch = outcome.mismatch
         self.samples = [Observation(program, failed=True)]
-        self.facts = all_facts(self.samples[0])
+        self._induction = Induction(all_facts(self.samples[0]))
         self.unbounded: set[Fact] = set()  # a ceiling on these has given way
         self.tested: set[Condition] = set()  # whose bounds have been bisected
         self.variables: dict[object, list[FreeExtent]] = {}  # of the cases for which they were found
@@ -59,7 +62,7 @@ class Survey:
         samples = [*self.samples, *more]
         key = [(sample, sample.untied) for sample in samples], set(self.unbounded)
         if self._induced is None or self._induced[0] != key:
-            self._induced = key, induce(self.facts, samples, self.unbounded)
+            self._induced = key, self._induction.induce(samples, self.unbounded)
         return self._induced[1]
 
     @cached_property
@@ -122,6 +125,12 @@ class Survey:
         failed = self.fails(program)
         if failed:
             return Observation(program, True)
+        if moved := self._at_own_limits(program):
+            program, failed = moved, self.fails(moved)
+            if failed:
+                return Observation(program, True)
+            if failed is not None and _overflows(program):  # the reference has no wider type than float64
+                return None
         refills = list(self._refilled(program)) if self.signature.signs else []
         if failing := next(filter(self.fails, refills), None):
             return Observation(failing, True)
@@ -158,6 +167,23 @@ class Survey:
         }
         if tiled:
             yield edits.with_inputs(program, tiled)
+
+    def _at_own_limits(self, program: Program) -> Program | None:
+        """A case in another float type, with the values near the ends of float32's range moved to its own."""
+        single, moved = dtypes.float_format("float32"), {}
+        for name in free_inputs(program):
+            tensor, own = program.inputs[name], self.program.inputs.get(name)
+            if own and own.dtype in _SINGLE_RANGE and tensor.dtype in ("float16", "float64"):
+                form, values = dtypes.float_format(tensor.dtype), dtypes.widen(own.values).copy()
+                large, tiny = abs(values) > _EXTREME, abs(values) < 1 / _EXTREME
+                if (
+                    own.shape == tensor.shape
+                    and np.nan_to_num(values[large | tiny], posinf=0, neginf=0).any()
+                ):
+                    values[large] = values[large] / single.largest * form.largest
+                    values[tiny] = values[tiny] / single.smallest_normal * form.smallest_normal
+                    moved[name] = edits.with_values(tensor, values)
+        return edits.with_inputs(program, moved) if moved else None
 
     def _reindexed(self, program: Program) -> Iterator[Program]:
         """The case with other indices, since a new size or attribute may only have moved the fault."""
@@ -198,6 +224,11 @@ def _at_named_index(program: Program) -> Iterator[Program]:
                 for name in sorted(roles.index_inputs(program)):
                     same = edits.with_values(program.inputs[name], np.full(program.inputs[name].shape, arg))
                     yield edits.with_inputs(program, {name: same})
+
+
+def _overflows(program: Program) -> bool:
+    results = dialect(program.dialect).evaluate(program).values.values()
+    return any(each.data.dtype.kind == "f" and not np.isfinite(each.data).all() for each in results)
 
 
 def _is_shuffled(mismatch: Mismatch) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial, reduce
+from itertools import starmap, zip_longest
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from .._program import Program, Recipe, Tensor, dtypes, edits, roles
 from .._program.resize import resize, variables
 from .._program.trigger import Condition
 from .extents import roomy
-from .induction import Observation
+from .observation import Observation
 from .survey import Survey, filled, free_inputs
 
 _SEEDS = 6
@@ -33,6 +35,10 @@ _ORDINARY: Sequence[tuple[Recipe, float]] = (
     (Recipe("integers", 0, -7, -1), 0.25),
 )
 """Whole numbers and quarters of either sign. They are few, so that equal values meet too."""
+
+_SPANS = ((-4.0, 4.0), (-4.0, -0.01), (0.01, 4.0), (-90.0, 90.0))
+_FACTORS = (2.0, 1 / 30, 30.0, 3000.0, 1 / 3000)
+_DECADES = ((1e-3, 1e3), (1e-4, 1.0), (1.0, 1e4))
 
 
 def _changed(program: Program, name: str, change: Callable[[np.ndarray], np.ndarray]) -> Program:
@@ -192,6 +198,88 @@ def tighten_values(survey: Survey, condition: Condition) -> None:
     if whole and fact.kind != "large mean":  # and the power of two itself, where a sign bit begins
         edge = survey.nearest_failure(condition)
         _record(survey, _changed(edge.program, name, _one_less))
+
+
+def against(
+    condition: Condition, others: Sequence[Condition], smallest: Program, larger: Program
+) -> Iterator[Program]:
+    """Values on which a fault may show although they miss a condition. `others` are on values too.
+
+    Often only the size of a product or a quotient matters, so the other operands make up for the one that
+    is held back. And on a few whole numbers many faults do not show, so most draws are for the larger case.
+    """
+    kind, named = condition.fact.kind, _named(smallest, [condition])
+    drawn = [filled(larger, Recipe("uniform", seed, *span)) for seed, span in enumerate(_SPANS)]
+    if kind not in _WITHOUT and (condition.test == "==" or len(_real(smallest)) < 2):
+        yield from drawn
+        return
+    if edge := {"negative": np.min, "positive": np.max}.get(kind):  # a shift keeps the order of the values
+        yield reduce(lambda case, name: _changed(case, name, lambda x: x - edge(x)), named, smallest)
+    # An operand that no condition names may be a label, which other values would spoil.
+    varied = _named(smallest, [condition, *others]) if others else _real(smallest)
+
+    scaled = (_scaled(smallest, varied, factor) for factor in _FACTORS)
+
+    def spread(seed: int, span: tuple[float, float]) -> Program:
+        new = filled(larger, Recipe("spread", seed, *span)).inputs
+        return edits.with_inputs(larger, {name: new[name] for name in varied if name in new})
+
+    for group in zip_longest(scaled, starmap(spread, enumerate(_DECADES)), drawn):
+        for program in filter(None, group):
+            for name in filter(named.__contains__, _real(program)):
+                if kind in _WITHOUT:
+                    program = _changed(program, name, _WITHOUT[kind])
+                else:
+                    ordinary = edits.with_values(program.inputs[name], Recipe("spread", 7, 1.0, 3.0))
+                    program = edits.with_inputs(program, {name: ordinary})
+            yield program
+
+
+def with_broken_rows(condition: Condition, cases: Sequence[Program]) -> Iterator[Program]:
+    """Failing cases with a 1 at the end of each row. A fault in a window needs no whole negative row."""
+
+    def broken(values: np.ndarray, axis: int) -> np.ndarray:
+        values = values.copy()
+        np.moveaxis(values, axis % values.ndim, 0)[-1:] = 1
+        return values
+
+    for program in cases if condition.fact.kind in ("negative row", "row maximum") else ():
+        axis = roles.axis_of(program.nodes[condition.fact.node])
+        for name in _named(program, [condition]):
+            if long := [at for at, extent in enumerate(program.inputs[name].shape) if extent > 1]:
+                yield _changed(program, name, partial(broken, axis=long[-1] if axis is None else axis))
+
+
+def beyond(program: Program, conditions: Sequence[Condition]) -> Iterator[Program]:
+    """The case with far larger values in the operands that these conditions need to be large."""
+    large = [each for each in conditions if each.fact.kind in ("magnitude", "largest", "least")]
+    names = [
+        name
+        for name in _named(program, large)
+        if dtypes.is_float(program.inputs[name].dtype) and (abs(program.inputs[name].values) > 1).any()
+    ]
+    return (_scaled(program, names, factor) for factor in (4.0, 100.0) if names)
+
+
+def _scaled(program: Program, names: Sequence[str], factor: float) -> Program:
+    for name in names:
+        program = _changed(program, name, lambda values: values * factor)
+    return program
+
+
+def _named(program: Program, conditions: Sequence[Condition]) -> list[str]:
+    """The inputs of real numbers that these conditions speak of."""
+    names = {
+        name
+        for each in conditions
+        for slot, name in roles.slots(program.nodes[each.fact.node])
+        if each.fact.arg in (slot, "")
+    }
+    return [name for name in _real(program) if name in names]
+
+
+def _real(program: Program) -> list[str]:
+    return [name for name in _numbers(program) if not program.inputs[name].dtype.startswith("complex")]
 
 
 def _one_less(values: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -15,12 +15,12 @@ from . import dtypes, roles
 from .graph import GRADIENT, Arg, Blob, Node, Program, Symbol, refs_in
 from .layout import Layout
 from .measures import MEASURES
-from .operators import Tag, operator_of
 from .tensor import Storage, Tensor
 
 ANY_OPERAND = "an operand"  # what a fact of values speaks of if it names no argument
 RELATIONS = {"equal": "==", "less": "<"}  # the kinds of fact that compare two extents
 SIZES = ("size", "outer size", "inner size")  # those that count elements, along all axes or some
+_KEPT_ELEMENTS = 1 << 12  # of an operand whose values a Call keeps
 
 
 class Call:
@@ -30,6 +30,8 @@ class Call:
         self.node = node
         self.program, self.opsets, self.options = program, program.opsets, program.options
         self.operands = {slot: tensors[name] for slot, name in roles.slots(node) if name in tensors}
+        self._rows: dict[str, np.ndarray] = {}
+        self._role_values: dict[str, Any] = {}
 
     @cached_property
     def arguments(self) -> Mapping[str, Any]:
@@ -44,11 +46,22 @@ class Call:
     def roles(self) -> Mapping[str, str]:
         return roles.roles_of(self.node)
 
+    def role(self, name: str) -> Any:
+        if name not in self._role_values:
+            self._role_values[name] = plain(roles.evaluate_role(self.roles[name], self.arguments))
+        return self._role_values[name]
+
     def rows(self, slot: str) -> np.ndarray:
         """An operand's real values in float64, with the axis that the call works along last.
 
         Without a slot, the values of all data operands as one row.
         """
+        rows = self._rows[slot] if slot in self._rows else self._read_rows(slot)
+        if rows.size <= _KEPT_ELEMENTS:
+            self._rows[slot] = rows
+        return rows
+
+    def _read_rows(self, slot: str) -> np.ndarray:
         if not slot and (data := roles.data_slots(self.node)):
             return np.concatenate([self.rows(each).ravel() for each in data])
         values = self.operands[slot].values
@@ -151,10 +164,6 @@ def _asymmetric(fact: Fact, call: Call) -> bool:
     return isinstance(value, tuple) and value[: len(value) // 2] != value[len(value) // 2 :]
 
 
-def _role(fact: Fact, call: Call) -> Any:
-    return plain(roles.evaluate_role(call.roles[fact.arg], call.arguments))
-
-
 def _extents(fact: Fact, call: Call) -> list[int]:
     factors = [factor.read(call) for factor in fact.factors]
     if not all(isinstance(factor, int) for factor in factors):
@@ -184,6 +193,11 @@ def _is_differentiated(fact: Fact, call: Call) -> bool:
 
 def _has_strided_rows(tensor: Tensor) -> bool:
     return tensor.shape[-1] > 1 and tensor.layout.strides(tensor.shape)[-1] != 1
+
+
+def _has_unusual_strides(tensor: Tensor) -> bool:
+    """Also on axes of extent 1. PyTorch calls such a tensor contiguous, but a kernel may read the stride."""
+    return tensor.layout.strides(tensor.shape) != Layout().strides(tensor.shape)
 
 
 def _have_dense_rows(_: Fact, call: Call) -> bool:
@@ -235,7 +249,7 @@ def _of_storage(way: Storage, text: str) -> FactKind:
     )
 
 
-_STORED = {
+STORED = {
     "typed fields": _of_storage(Storage.TYPED_FIELDS, "stored in typed fields such as int32_data"),
     "number attribute": _of_storage(Storage.NUMBER_ATTRIBUTE, "stored in an attribute such as value_floats"),
     "constant node": _of_storage(Storage.CONSTANT_NODE, "stored in a Constant node"),
@@ -246,7 +260,7 @@ _STRIDED = "not {arg}.is_contiguous()"
 
 KINDS: Mapping[str, FactKind] = {
     "option": FactKind(lambda fact, call: call.options.get(fact.arg, "default"), "{arg}"),
-    "role": FactKind(_role, "{arg}", "not {arg}"),
+    "role": FactKind(lambda fact, call: call.role(fact.arg), "{arg}", "not {arg}"),
     "mixed kinds": FactKind(
         lambda _, call: len(set(map(dtypes.is_float, _operand_dtypes(call) - {"bool"}))) > 1,
         "mixed dtypes (an integer and a float operand)",
@@ -277,7 +291,7 @@ KINDS: Mapping[str, FactKind] = {
         "({arg}.is_floating_point() or {arg}.is_complex())",
     ),
     "dtype": _of_operand(lambda tensor: tensor.dtype, "{arg}.dtype", source="{arg}.dtype"),
-    **_STORED,
+    **STORED,
     "constant": _of_operand(lambda tensor: tensor.constant, "{arg} is a constant", "{arg} is no constant"),
     "dynamic": _of_operand(
         lambda tensor: bool(tensor.dynamic), "{arg} has a dynamic shape", "{arg} has a static shape"
@@ -288,6 +302,12 @@ KINDS: Mapping[str, FactKind] = {
         "{arg} is not contiguous",
         "{arg} is contiguous",
         _STRIDED,
+    ),
+    "unusual strides": _of_operand(
+        _has_unusual_strides,
+        "{arg} has other strides than a new tensor",
+        "{arg} has the strides of a new tensor",
+        "any({arg}.stride(i) != {arg}.shape[i + 1 :].numel() for i in range({arg}.ndim))",
     ),
     "last axis strided": _of_operand(
         _has_strided_rows,
@@ -303,6 +323,12 @@ KINDS: Mapping[str, FactKind] = {
     ),
     "channels_last": _of_layout("channels_last", "channels-last", _STRIDED),
     "transposed": _of_layout("transposed", "transposed", _STRIDED),
+    "permuted": _of_operand(
+        lambda tensor: not {"transposed", "channels_last"}.isdisjoint(layout_kinds(tensor)),
+        "{arg} has its axes in another order",
+        "{arg} has its axes in order",
+        _STRIDED,
+    ),
     "sliced": _of_layout("sliced", "sliced with a step", _STRIDED),
     "broadcast": _of_layout("broadcast", "expanded (a stride is 0)", "0 in {arg}.stride()"),
     "offset": _of_layout("offset", "offset in its storage", "{arg}.storage_offset() > 0"),
@@ -336,59 +362,6 @@ KINDS: Mapping[str, FactKind] = {
 }
 """Where several facts explain the same evidence, a trigger names the one that comes first here."""
 
-_OF_CALL = ("mixed kinds", "mixed dtypes", "opset")
-_OF_ANY_OPERAND = ("nan", "inf", "positive inf", "negative inf", "negative", "negative zero", "magnitude")
-_OF_OPERAND = ("floating", "dtype", "constant", "dynamic", "requires_grad", "size", "rank")
-_LAYOUTS = ("strided", "last axis strided", "channels_last", "transposed", "sliced", "broadcast", "offset")
-OF_LAYOUT = (*_LAYOUTS, "dense rows", "expanded axis")
-
-
-def facts_of(call: Call, index: int, defaults: Mapping[str, Arg], settings: frozenset[str]) -> Iterator[Fact]:
-    """Every fact of a trigger's node `index`. `settings` names the inputs that act as attributes."""
-    node = call.node
-    yield from (Fact("role", name, node=index, per_axis=name in roles.PER_AXIS_ROLES) for name in call.roles)
-    if node.op == GRADIENT:  # the rest of an incoming gradient follows from the forward call
-        incoming = (slot for slot in call.operands if slot.startswith("grad_outputs"))
-        yield from (Fact(kind, slot, node=index) for slot in incoming for kind in (*_LAYOUTS, "nan", "inf"))
-        return
-    yield from (Fact(kind, node=index) for kind in _OF_CALL)
-    yield from (Fact("option", key) for key in call.options)
-    if not roles.has_named_extents(node):  # whose operands differ in shape as a matter of course
-        yield Fact("broadcasts", node=index)
-    names = dict(roles.slots(node))
-    for slot, tensor in call.operands.items():
-        yield from (Fact(kind, slot, node=index) for kind in _STORED if tensor.storage)
-        yield Fact("constant", slot, node=index)
-        if names[slot] not in settings:
-            rank = len(tensor.shape)
-            yield from (
-                Fact("extent", slot, axis, index) for axis in (*range(-1, -rank - 1, -1), *range(rank))
-            )
-            if Tag.USERS_KERNEL in operator_of(node).tags:
-                yield from (Fact("power of two", slot, axis, index) for axis in range(-1, -rank - 1, -1))
-            yield from (Fact(kind, slot, node=index) for kind in (*_OF_OPERAND, *_LAYOUTS))
-            for axis in tensor.layout.broadcast:
-                yield from (Fact("expanded axis", slot, at, index) for at in (axis - rank, axis))
-            yield from (Fact("outer size", slot, -axis, index) for axis in range(1, min(rank, 3) + 1))
-            yield from (Fact("inner size", slot, axis, index) for axis in range(1, min(rank, 2) + 1))
-            yield from (Fact(kind, slot, node=index) for kind in KINDS if KINDS[kind].of_values)
-    if len(roles.data_slots(node)) > 1:
-        yield from (Fact(kind, node=index) for kind in (*_OF_ANY_OPERAND, "dense rows"))
-    for key in dict.fromkeys([*node.args, *defaults]):
-        arg = node.args.get(key)
-        default = roles.IMPLIED.get(key) if defaults.get(key) is None else defaults[key]
-        if default is None:
-            yield Fact("given", key, node=index)
-            yield from [Fact("requires_grad", key, node=index)] * (arg is None)
-        if names.get(key) in settings:
-            arg = tuple(call.operands[key].values.ravel().tolist())
-        if any(refs_in(arg)) or isinstance(arg, Blob) or (key in roles.AXIS_ARGUMENTS and call.roles):
-            continue
-        listed = isinstance(default if arg is None else arg, tuple)
-        yield Fact("attribute", key, node=index, default=plain(default), per_axis=listed)
-        if listed and names.get(key) not in settings:
-            for kind in ("unequal", "asymmetric") if key == "pads" else ("unequal",):
-                yield Fact(kind, key, node=index, default=plain(default))
-            yield from (
-                Fact("item", key, -1 - i, index, default=plain(default)) for i in range(len(arg or ()))
-            )
+VIEWS = ("channels_last", "transposed", "permuted", "sliced", "broadcast", "offset")
+LAYOUTS = ("strided", "unusual strides", "last axis strided", *VIEWS)
+OF_LAYOUT = (*LAYOUTS, "dense rows", "expanded axis")

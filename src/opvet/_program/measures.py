@@ -62,3 +62,6 @@ MEASURES: Mapping[str, Measure] = {
     "tiniest": Measure(_tiniest, "the smallest nonzero abs({arg})"),
 }
 """An infinity reads as the largest float, so it is beyond every bound."""
+
+SPECIAL = ("nan", "inf", "positive inf", "negative inf", "negative zero")
+"""A case does not hold these by chance, as it may hold a fraction or a large number."""

@@ -33,7 +33,10 @@ from .rewriting import call_of
 _SECONDS = 120.0  # for one kernel's trigger
 _OUTSIDE = 16  # random cases beyond a trigger, after those that change one setting
 _MOST_GAPS = 3  # failing calls outside its trigger that are added for a kernel in one round
-_KNOWN_NAMES = {"torch": torch, **{item.__name__: item for item in (any, hasattr, len, max, set, tuple)}}
+_KNOWN_NAMES = {
+    "torch": torch,
+    **{item.__name__: item for item in (any, hasattr, len, max, range, set, tuple)},
+}
 
 Meets = Callable[[Program], bool]
 
