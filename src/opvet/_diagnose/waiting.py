@@ -37,7 +37,7 @@ class WaitingCase:
 
     def after_triage(self, part: Part | None, cause: str) -> WaitingCase:
         """`part` is None if triage was cut short."""
-        triage = part and Triage(part.program.ops, part.cure)
+        triage = Triage(part.program.ops, part.cure) if part else None
         seen, alone = replace(self.seen, part=part, triage=triage, cause=cause), None
         if part and part.stateless:
             alone = seen.program.without_earlier()
