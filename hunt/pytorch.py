@@ -132,4 +132,10 @@ FAULTS = {
     "cosine-similarity-half": Call(
         F.cosine_similarity, torch.ones(1, 1).half(), torch.zeros(1, 1).half(), expected=[0]
     ),
+    "batch-norm-gradient-half-count": Call(
+        lambda x: torch.autograd.grad(
+            F.batch_norm(x.requires_grad_(), None, None, training=True), x, (x / 4).repeat(1, 2)[:, :1]
+        )[0][0].round(decimals=2),
+        torch.tensor([[1.0], [-1]]).repeat(33_000, 1).half(), expected=[0],
+    ),
 }  # fmt: skip

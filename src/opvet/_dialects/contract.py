@@ -41,6 +41,7 @@ class Trait(enum.Flag):
     BASIC = enum.auto()  # adds, subtracts or multiplies two tensors, and rounds once
     BOUNDS = enum.auto()  # exact, but may be done by arithmetic: a clamp as the difference of two relus
     WHOLE = enum.auto()  # rounds what it computes to a whole number: floor division
+    FOLDS = enum.auto()  # makes one factor for a channel, in several steps whose errors its elements share
 
 
 @dataclass(frozen=True, eq=False)

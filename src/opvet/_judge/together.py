@@ -68,6 +68,8 @@ def bias(allowances: Allowances, name: str, actual: np.ndarray, room: np.ndarray
     if loose := allowances.runs.loose.get(name):  # what leans there does so one way and the other in turn
         leanings = [scale_of(run) * (-1) ** turn for turn, run in enumerate(loose.changes)]
         explained = max(explained, 4 * (abs(float(np.mean(leanings))) - float(np.std(leanings))))
+        if Trait.FOLDS in allowances.any:  # with few channels, the errors of their factors do not average out
+            explained = max(explained, 4 * math.sqrt(np.mean(np.square(leanings))))
     # What chance adds. Equal values have equal errors, and so do not add to the evidence.
     scatter = math.sqrt(np.mean(np.abs((error - scale * expected) / allowance)[usable] ** 2))
     unlike = len(np.unique(expected[usable]))

@@ -54,7 +54,8 @@ def _channel_terms(args: Args) -> int | None:
 
 def _batch_traits(args: Args, traits: Trait) -> Trait:
     """With stored statistics it is one product and one sum, in float32."""
-    return traits & ~(Trait.STAGED | Trait.NORMALISES) if args.get("training") is False else traits
+    stored = args.get("training") is False
+    return traits & ~(Trait.STAGED | Trait.NORMALISES) | Trait.FOLDS if stored else traits
 
 
 def _has_a_variance(args: Args) -> None:
