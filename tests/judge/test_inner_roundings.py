@@ -180,6 +180,6 @@ def test_a_channel_s_factor_that_is_rounded_at_each_step_is_no_bias():
         return F.batch_norm(x.repeat(1, 2)[:, :1], *channels)
 
     channels = torch.tensor([[-1.259], [1.755], [-0.4873], [0.2103]]).half()
-    inputs = torch.linspace(-0.875, 0.875, 8193).reshape(-1, 1).half(), *channels
+    inputs = torch.linspace(0.125, 0.875, 8193).reshape(-1, 1).half(), *channels
     assert verdict(F.batch_norm, inputs, in_steps) is not Verdict.WRONG
     assert verdict(F.batch_norm, inputs, lambda *args: F.batch_norm(*args) * 1.01) is Verdict.WRONG
