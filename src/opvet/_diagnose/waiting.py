@@ -64,10 +64,10 @@ def evidence(finding: Finding) -> Hashable | None:
 
 
 def evidence_of_fault(finding: Finding) -> Hashable | None:
-    """As `evidence`, but equal for `wrong` and `imprecise`, as one fault gives both."""
+    """As `evidence`, but equal where one fault gives both: `wrong` and `imprecise`, or two signs of state."""
     part = finding.part
     if part and part.outcome.symptom is Symptom.VALUES:
-        return part.program.ops, part.cure
+        return part.program.ops, Cure.EARLIER.value if part.cure == Cure.ANOTHER_RUN else part.cure
     return evidence(finding)
 
 

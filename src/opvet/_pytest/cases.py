@@ -71,9 +71,8 @@ class OpvetCase:
             pytest.fail(_failure(report), pytrace=False)
         if entry := self._entry(report):
             return self._expect(entry, report)
-        fixed = any(
-            each["status"] == EntryStatus.FIXED for each in report.known
-        )  # each has a test of its own
+        # Each has a test of its own.
+        fixed = any(each["status"] == EntryStatus.FIXED for each in report.known)
         # An operator may have fewer cases than a test asks for, and a finding that is declined is skipped.
         excused = report.state == "finished" and not report.errors
         if (report.incomplete and not excused) or (report.exit_status == 1 and not fixed):

@@ -184,9 +184,8 @@ class LaterCalls:
         self.entries.append(entry := Entry(label, False, extents or {}))
         began, size = time.monotonic(), self._fixed + self._moving * growth
         small = (always and self._weights <= _HEAVY) or self._weights + self._moving * growth <= _SMALL
-        calls = (
-            1 if self._served.calls or not self._live else 2
-        )  # the model is loaded and called once before it
+        # The model is loaded and called once before it.
+        calls = 1 if self._served.calls or not self._live else 2
         if self._stopped or (not small and began + calls * self._pace * size > self._until):
             return None
         call = outcome = None

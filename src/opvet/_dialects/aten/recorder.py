@@ -47,9 +47,8 @@ class Recording:
     places: tuple[int, ...]  # of the Program's outputs among the tensors that the function returned
     left_out: tuple[LeftOut, ...]
     names: Mapping[int, str]  # of the Program's inputs, by the `_cdata` of the tensor that each was made of
-    writes: Sequence[
-        tuple[torch.Tensor, np.ndarray]
-    ]  # each tensor that was written to, and what it then held
+    # Each tensor that was written to, and what it then held.
+    writes: Sequence[tuple[torch.Tensor, np.ndarray]]
     changed: frozenset[str]  # the inputs whose memory was written to
     stand_ins: frozenset[str] = frozenset()  # the constants that hold the results of those calls
     lines: Mapping[str, str] = field(default_factory=dict)  # of the source code, by `Node.key`

@@ -60,11 +60,8 @@ def _eagerly(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 @contextlib.contextmanager
 def _compiling() -> Iterator[None]:
-    names = (
-        "TorchDynamoException",
-        "ShortenTraceback",
-        "FailOnRecompileLimitHit",
-    )  # older releases lack some
+    # Older releases lack some.
+    names = ("TorchDynamoException", "ShortenTraceback", "FailOnRecompileLimitHit")
     errors = tuple(filter(None, map(vars(torch._dynamo.exc).get, names)))
     try:
         yield
