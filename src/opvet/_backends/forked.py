@@ -32,7 +32,7 @@ class ForkServer:
             self._control.send(json.dumps(greeting).encode())
             self._process = subprocess.Popen(
                 [*command, "--fork-server"],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 env=environment,

@@ -235,3 +235,18 @@ def test_openvino_s_minimum_passes_only_if_it_is_nan_or_the_least_number():
     assert outcome.verdict is (Verdict.OK if got == 1 or np.isnan(got) else Verdict.WRONG), (
         openvino.__version__
     )
+
+
+@pytest.mark.parametrize(
+    "body", ["y = Softplus(x)", "t = Gather(x, i) y = Softplus(t)", "t = Add(x, z) y = Softplus(t)"]
+)
+def test_softplus_of_a_negative_number_may_be_an_ulp_of_it_off_behind_any_node(body):
+    """These are OpenVINO's results."""
+    operands = {"x": f32([-18.04, -10.3, -5, 0]), "i": [0, 1, 2, 3, 0], "z": f32([[0]])}
+    program = graph(
+        body, **{name: values for name, values in operands.items() if f"{name})" in body or name == "x"}
+    )
+    size = result(program).size
+    assert verdict(program, [-1.9073486e-06, 3.4332275e-05, 6.7152977e-03, 0.6931472, 0][:size]) == "ok"
+    assert verdict(program, [0, 0, 6.7152977e-03, 0.6931472, 0][:size]) != "ok"
+    assert verdict(program, [0, 3.4e-05, 0, 0.6931472, 0][:size]) == "wrong"

@@ -11,6 +11,7 @@ import numpy as np
 from ...._program import dtypes
 from ...._program.operators import Tag
 from ...contract import Trait
+from ...noise import SATURATED
 from .choices import allow_for_nan, tolerate
 from .registry import OnnxCall, broadcasts_to, claim, kernel, require, shaped
 
@@ -57,7 +58,7 @@ def gate(call: OnnxCall, x: np.ndarray, function: Callable[[np.ndarray], Any]) -
     return result
 
 
-_SMOOTH: dict[str, Callable[[np.ndarray], Any]] = {"Tanh": np.tanh, "Sigmoid": sigmoid, "Softplus": softplus}
+_SMOOTH: dict[str, Callable[[np.ndarray], Any]] = {"Tanh": np.tanh, "Sigmoid": sigmoid}
 _GATED: dict[str, Callable[[OnnxCall, np.ndarray], Any]] = {
     "Gelu": _gelu,
     "Swish": _swish,
@@ -66,9 +67,16 @@ _GATED: dict[str, Callable[[OnnxCall, np.ndarray], Any]] = {
 
 
 @kernel("Tanh Sigmoid", Trait.APPROXIMATED, elementwise=True)
-@kernel("Softplus", Trait.APPROXIMATED, elementwise=True, unstable_body=True)
 def smooth(call: OnnxCall, x: np.ndarray) -> Any:
     return _SMOOTH[call.node.op](x)
+
+
+@kernel("Softplus", Trait.APPROXIMATED, elementwise=True, unstable_body=True)
+def smooth_ramp(call: OnnxCall, x: np.ndarray) -> Any:
+    """OpenVINO's formula cancels for a negative operand, and leaves about an ulp of that."""
+    result, noise = softplus(x), call.host.noise
+    offsets = noise.offsets(result, call.traits) if noise and call.dtype != "float64" else None
+    return result if offsets is None else result + offsets * np.clip(-x / 6, 0, SATURATED - 1)
 
 
 @kernel("Gelu Swish", Trait.APPROXIMATED, elementwise=True)
