@@ -152,7 +152,7 @@ def test_a_trigger_is_true_along_axes_that_shrinking_took_away(checker, trigger)
 def test_an_index_that_is_out_of_range_sets_no_limit(checker):
     lookup = call("embedding", weight=user(3, 2), indices=Tensor.of([0, 1]), padding_idx=1)
     trigger = only_finding(checker, differentiated(lookup)).trigger
-    assert str(trigger) == "aten.embedding [padding_idx >= 0] -> backward"
+    assert str(trigger) == "aten.embedding [padding_idx is among the indices] -> backward"
 
 
 @pytest.mark.slow

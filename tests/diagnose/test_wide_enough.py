@@ -46,9 +46,18 @@ def starts_at_zero(c):
 def long_half(c):
     return c.run() + 1000
 
+@plant("leaky_relu", when=lambda c: c.negative_slope > 1)
+def steep(c):
+    return c.run() + 1
+
+@plant("cumprod", when=lambda c: c.x.ndim and c.x.shape[c.dim] > 1 and c.x.stride(c.dim) != 1)
+def axis_stride(c):
+    return c.run() * 0
+
 for fault in (row_length_from_stride, permuted, product_overflows, overflows_at_its_limit, starts_at_zero):
     fault.install()
-long_half.install()
+for fault in (long_half, steep, axis_stride):
+    fault.install()
 """
 
 
@@ -121,6 +130,20 @@ def test_a_negative_window_is_not_taken_for_a_negative_row(checker):
     assert "negative" in str(trigger_of(checker, pool([[-1]], (1, 1)), mixed, first=first))
 
 
+@pytest.mark.slow
+def test_a_bound_on_a_float_attribute_lies_next_to_the_value_that_passes(checker):
+    trigger_of(checker, *(call("leaky_relu", self=ones(1), negative_slope=slope) for slope in (2.0, 1.01)))
+
+
+@pytest.mark.slow
+def test_a_stride_along_the_axis_is_not_taken_for_an_outer_axis(checker):
+    smallest, last = (
+        call("cumprod", self=ones(2, 2), dim=0),
+        call("cumprod", self=ones(3, 4, order=(1, 0)), dim=1),
+    )
+    assert str(trigger_of(checker, smallest, last)) == "self is strided along the axis of the call"
+
+
 def test_a_trigger_that_is_cut_short_early_is_loose_and_leaves_out_only_what_passed(checker):
     class Hurried(CachedChecker):
         def once(self, program):
@@ -133,8 +156,8 @@ def test_a_trigger_that_is_cut_short_early_is_loose_and_leaves_out_only_what_pas
 
     smallest = rows(301, "float16")
     found = explain(Hurried(checker, steady=True), smallest, checker.check(smallest))
-    assert str(found.trigger) == "axis_length >= 301 and self.dtype != float32"
-    assert found.trigger.loose
+    assert str(found.trigger) == "self.dtype != float32"
+    assert found.trigger.loose and found.is_guess
     assert "first guess" in found.notes[0]
     assert checker.check(rows(400, "bfloat16")).verdict.faulty
     assert not checker.check(rows(400, "float32")).verdict.faulty

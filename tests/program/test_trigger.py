@@ -93,6 +93,14 @@ def test_a_condition_means_the_same_in_a_known_file_in_json_and_in_a_guard(text,
         assert eval(way.source(node), arguments) is met
 
 
+def test_a_guard_tests_the_stride_along_the_axis_of_each_call():
+    (way,) = phrases.parse("self is strided along the axis of the call", ["aten.cumsum"])
+    for dim, met in ((0, True), (-1, False)):
+        node = Node("aten.cumsum", {"self": Ref("x"), "dim": dim}, ("y",))
+        assert way.matches(replace(power((2, 3)), nodes=(node,))) is met
+        assert eval(way.source(node), {"self": torch.empty(2, 3), "dim": dim}) is met
+
+
 def test_an_infinity_is_beyond_a_bound_on_values():
     (way,) = phrases.parse("max(self) >= 44.5", ["aten.pow"])
     cases = (replace(power((1,)), inputs={"x": Tensor.of([value])}) for value in (math.inf, -math.inf))

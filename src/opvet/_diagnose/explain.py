@@ -35,6 +35,7 @@ class Explanation:
     trigger: Trigger | None  # None if time ran out before any condition was found
     neighbour: str = ""
     notes: tuple[str, ...] = ()
+    is_guess: bool = False  # time ran out before every kind of condition was tried
 
 
 def explain(
@@ -82,9 +83,10 @@ def explain(
     with contextlib.suppress(StageOver), cached.share_of_stage(_HOLDING):
         _hold(survey, seen, held, strays)
     conditions, unexplained = _supported(survey, held)
-    trigger = Trigger.of(program, conditions)
+    widened = [_up_to_a_pass(survey, each, conditions) for each in conditions]
+    trigger = Trigger.of(program, widened)
     with contextlib.suppress(StageOver):
-        trigger = _with_siblings(survey, conditions)
+        trigger = _with_siblings(survey, widened)
     if unexplained:
         tried = len(survey.samples)
         notes.append(f"{len(unexplained)} of {tried} nearby cases meet the trigger and pass all the same.")
@@ -101,18 +103,18 @@ def _first_guess(survey: Survey) -> Explanation:
     widest = [wider for each in conditions if (wider := _widest(survey, each, conditions))]
     trigger = replace(Trigger.of(survey.program, widest), loose=True) if widest else None
     note = "Time ran out before every kind of condition was tried, so the trigger is a first guess."
-    return Explanation(trigger, _neighbours(survey, conditions), (note,) if trigger else ())
+    return Explanation(trigger, _neighbours(survey, conditions), (note,) if trigger else (), True)
 
 
 def _widest(survey: Survey, condition: Condition, conditions: Sequence[Condition]) -> Condition | None:
     """A condition that takes in the values that were not tried. None if it is too doubtful for that."""
     fact, near = condition.fact, survey.nearest_pass(condition, conditions)
-    if near is None or is_ceiling(condition) or _denies_a_view(condition):
+    if near is None or is_ceiling(condition) or _denies_a_view(condition) or _counts_elements(condition):
         return None
     if KINDS[fact.kind].of_values:
         return condition if fact.kind in SPECIAL else None
     if condition.test == ">=":
-        return replace(condition, value=near.value(fact) + 1) if type(near.value(fact)) is int else None
+        return _up_to_a_pass(survey, condition, conditions)
     if condition.test not in ("==", "in") or condition.modulus or isinstance(condition.value, bool):
         return condition
     passing = (each for each in survey.samples if not each.failed and each.breaks(condition))
@@ -120,6 +122,25 @@ def _widest(survey: Survey, condition: Condition, conditions: Sequence[Condition
     if len(spared) > _LONGEST_LIST:  # so most values have been tried
         return condition
     return Condition(fact, "not in", spared) if len(spared) > 1 else Condition(fact, "!=", *spared)
+
+
+def _up_to_a_pass(survey: Survey, condition: Condition, conditions: Sequence[Condition]) -> Condition:
+    """A lower bound just past the nearest case that passes, unless bisection has found its place."""
+    if condition.test != ">=" or KINDS[condition.fact.kind].of_values:
+        return condition
+    near = survey.nearest_pass(condition, conditions)
+    passing = near and near.value(condition.fact)
+    if type(passing) is float:
+        return replace(
+            condition, value=min(float(f"{passing + (abs(passing) or 0.001) / 1000:.4g}"), condition.value)
+        )
+    if type(passing) is int and type(condition.value) is int and condition not in survey.tested:
+        return replace(condition, value=passing + 1)
+    return condition
+
+
+def _counts_elements(condition: Condition) -> bool:
+    return condition.fact.kind in ("role", "extent", "product", *SIZES) and type(condition.value) is not bool
 
 
 def _denies_a_view(condition: Condition) -> bool:
@@ -208,15 +229,21 @@ def _supported(survey: Survey, held: set[Condition]) -> tuple[list[Condition], l
     # If one operand can make up for another, a product or a quotient matters, and no bound on either is true.
     bounded = {each.fact for each in held & on_values if each.test != "=="}
     traded = len({(fact.node, fact.arg) for fact in bounded}) > 1 and bounded - {x.fact for x in conditions}
+
+    def is_doubtful(condition: Condition, own: Sequence[Observation]) -> bool:
+        if condition not in on_values:
+            return bool(held) and condition not in held and len(own) < 2
+        if condition.test != "==" and (traded or not (held or condition in survey.tested)):
+            return True
+        # If others on values were held, this one has taken the place of one that gave way.
+        return bool(held & on_values) and condition not in held and condition.fact.kind not in SPECIAL
+
     for condition in conditions:
         own = [x for x in passing if [each for each in kept if x.misses(each)] == [condition]]
-        # One on values that was not held has taken the place of another, which gave way.
-        doubtful = bool(held & on_values) if condition in on_values else bool(held) and len(own) < 2
-        if _denies_a_view(condition):
+        not_empty = _counts_elements(condition) and (condition.test, condition.value) == (">=", 1)
+        if _denies_a_view(condition) or not_empty:
             kept.remove(condition)
-        elif (doubtful and condition not in held and condition.fact.kind not in SPECIAL) or (
-            traded and condition in on_values and condition.test != "=="
-        ):
+        elif is_doubtful(condition, own):
             kept.remove(condition)
             unexplained = [*unexplained, *own]
     return kept, unexplained

@@ -252,7 +252,11 @@ def tighten(survey: Survey, condition: Condition) -> None:
         _test_residue(survey, condition)
         return
     near = survey.nearest_pass(condition, survey.conditions())
-    if near is None or condition.test not in (">=", "<=") or type(near.value(fact)) is not int:
+    if near is None or condition.test not in (">=", "<="):
+        return
+    if fact.kind == "attribute" and {type(each.value(fact)) for each in (edge, near)} == {float}:
+        _tighten_fraction(survey, fact, edge, near.value(fact))
+    if type(near.value(fact)) is not int:
         return
     if type(edge.value(fact)) is not int or abs(edge.value(fact) - near.value(fact)) < 2:
         return
@@ -263,6 +267,19 @@ def tighten(survey: Survey, condition: Condition) -> None:
             middle = (failing + passing) // 2
             sample = survey.record(resize(edge.program, variable, middle))
             failing, passing = (middle, passing) if sample and sample.failed else (failing, middle)
+
+
+def _tighten_fraction(survey: Survey, fact: Fact, edge: Observation, passing: float) -> None:
+    """Bisect a float attribute. The first try is close to the value that passes, which is often the limit."""
+    failing = edge.value(fact)
+    for share in (0.001, *[0.5] * (2 if survey.few else 5)):
+        middle = float(f"{passing + share * (failing - passing):.4g}")
+        if middle in (passing, failing):
+            return
+        sample = survey.record(edits.with_setting(edge.program, fact.node, fact.arg, middle))
+        if sample and sample.failed and share < 0.5:
+            return
+        failing, passing = (middle, passing) if sample and sample.failed else (failing, middle)
 
 
 def _mover(survey: Survey, sample: Observation, fact: Fact) -> FreeExtent | None:

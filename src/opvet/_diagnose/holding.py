@@ -23,7 +23,7 @@ from .survey import Survey, filled
 
 _INSIDE, _OUTSIDE = 24, 3  # fresh cases inside the trigger, and just outside each condition
 _FEW_INSIDE, _FEW_OUTSIDE = 4, 1
-_DRAWN, _FEW_DRAWN = 14, 3  # cases outside a condition on values
+_DRAWN, _FEW_DRAWN = 14, 4  # cases outside a condition on values
 _MOST_ELEMENTS = 1 << 20
 _PROPOSALS = 8  # of one change
 _DRAWS = 3  # of each kind of change, to find one that crosses a condition

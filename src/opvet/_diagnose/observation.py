@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .._dialects import dialect
+from .._dialects import FEATURES, dialect
 from .._program import GRADIENT, Arg, Program, roles
 from .._program.facts import KINDS, LAYOUTS, RELATIONS, STORED, Call, Fact, plain
 from .._program.graph import Blob, refs_in
+from .._program.measures import MEASURES
 from .._program.operators import Tag, operator_of
 from .._program.trigger import Condition
 
@@ -117,6 +118,9 @@ def _facts_of(
     if not roles.has_named_extents(node):  # whose operands differ in shape as a matter of course
         yield Fact("broadcasts", node=index)
     names = dict(roles.slots(node))
+    yield from (Fact("named index", key, node=index) for key in roles.named_indices(node))
+    if FEATURES[call.program.dialect].has_strides:
+        yield from (Fact("axis strided", slot, node=index) for slot in list(names)[:1])
     for slot, tensor in call.operands.items():
         yield from (Fact(kind, slot, node=index) for kind in STORED if tensor.storage)
         yield Fact("constant", slot, node=index)
@@ -132,7 +136,7 @@ def _facts_of(
                 yield from (Fact("expanded axis", slot, at, index) for at in (axis - rank, axis))
             yield from (Fact("outer size", slot, -axis, index) for axis in range(1, min(rank, 3) + 1))
             yield from (Fact("inner size", slot, axis, index) for axis in range(1, min(rank, 2) + 1))
-            yield from (Fact(kind, slot, node=index) for kind in KINDS if KINDS[kind].of_values)
+            yield from (Fact(kind, slot, node=index) for kind in MEASURES)
     if len(roles.data_slots(node)) > 1:
         yield from (Fact(kind, node=index) for kind in (*_OF_ANY_OPERAND, "dense rows"))
     for key in dict.fromkeys([*node.args, *defaults]):

@@ -219,11 +219,10 @@ class Survey:
 def _at_named_index(program: Program) -> Iterator[Program]:
     """The case with every index equal to the one that an attribute such as `padding_idx` names."""
     for node in program.nodes:
-        for key, arg in node.args.items():
-            if key.endswith(("_idx", "_index")) and type(arg) is int and arg >= 0:
-                for name in sorted(roles.index_inputs(program)):
-                    same = edits.with_values(program.inputs[name], np.full(program.inputs[name].shape, arg))
-                    yield edits.with_inputs(program, {name: same})
+        for index in roles.named_indices(node).values():
+            for name in sorted(roles.index_inputs(program)):
+                same = edits.with_values(program.inputs[name], np.full(program.inputs[name].shape, index))
+                yield edits.with_inputs(program, {name: same})
 
 
 def _overflows(program: Program) -> bool:

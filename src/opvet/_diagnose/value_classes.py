@@ -13,12 +13,13 @@ import numpy as np
 from .._program import Program, Recipe, Tensor, dtypes, edits, roles
 from .._program.resize import resize, variables
 from .._program.trigger import Condition
-from .extents import roomy
+from .extents import crowded, roomy
 from .observation import Observation
 from .survey import Survey, filled, free_inputs
 
 _SEEDS = 6
 _STEPS = 9
+_MARGIN = 1.25  # more than the bisection of a bound leaves open
 
 _WITHOUT: Mapping[str, Callable[[np.ndarray], np.ndarray]] = {
     "negative": np.abs,
@@ -100,6 +101,7 @@ def vary_values(survey: Survey) -> None:
         if (program.inputs[name].values < 0).any():
             _record(survey, _changed(program, name, lambda places: np.where(places < 0, -1 - places, places)))
         _part_indices(survey, name)
+        _avoid_named_indices(survey, name)
     if spared:
         for changed in _mirrored(program):
             if survey.fails(changed):
@@ -117,6 +119,14 @@ def _part_indices(survey: Survey, name: str) -> None:
         apart = _changed(larger, name, lambda values: np.arange(values.size))
         if not survey.fails(filled(apart, Recipe("integers", 1, 1, 9))):
             _record(survey, apart)
+
+
+def _avoid_named_indices(survey: Survey, name: str) -> None:
+    """Try indices on either side of the one that an attribute such as `padding_idx` names, but not that."""
+    for index in (each for node in survey.program.nodes for each in roles.named_indices(node).values()):
+        larger = filled(crowded(survey, ()), Recipe("normal", 1))
+        for other in range(abs(index - 1), index + 2, 2):
+            _record(survey, _changed(larger, name, lambda at: np.where(at == index, other, at)))  # noqa: B023
 
 
 def _mirrored(program: Program) -> Iterator[Program]:
@@ -210,6 +220,9 @@ def against(
     """
     kind, named = condition.fact.kind, _named(smallest, [condition])
     drawn = [filled(larger, Recipe("uniform", seed, *span)) for seed, span in enumerate(_SPANS)]
+    is_bound = condition.test in (">=", "<=") and kind != "large mean"
+    if is_bound:  # a loss of digits shows on some values only, so the bisection may have stopped too soon
+        yield _just_outside(condition, larger)
     if kind not in _WITHOUT and (condition.test == "==" or len(_real(smallest)) < 2):
         yield from drawn
         return
@@ -218,7 +231,8 @@ def against(
     # An operand that no condition names may be a label, which other values would spoil.
     varied = _named(smallest, [condition, *others]) if others else _real(smallest)
 
-    scaled = (_scaled(smallest, varied, factor) for factor in _FACTORS)
+    making_up = [2.0 * abs(condition.value), 0.5 / abs(condition.value)] if is_bound else []
+    scaled = (_scaled(smallest, varied, factor) for factor in (*making_up, *_FACTORS))
 
     def spread(seed: int, span: tuple[float, float]) -> Program:
         new = filled(larger, Recipe("spread", seed, *span)).inputs
@@ -233,6 +247,16 @@ def against(
                     ordinary = edits.with_values(program.inputs[name], Recipe("spread", 7, 1.0, 3.0))
                     program = edits.with_inputs(program, {name: ordinary})
             yield program
+
+
+def _just_outside(condition: Condition, program: Program) -> Program:
+    bound = abs(condition.value)
+    near, far = (bound * _MARGIN**power for power in ((1, 10) if bound < 1 else (-1, -10)))
+    recipe = Recipe("spread", 5, min(near, far), max(near, far))
+    names = _named(program, [condition])
+    return edits.with_inputs(
+        program, {name: edits.with_values(program.inputs[name], recipe) for name in names}
+    )
 
 
 def with_broken_rows(condition: Condition, cases: Sequence[Program]) -> Iterator[Program]:

@@ -107,7 +107,10 @@ class Fact:
             sign = RELATIONS.get(self.kind, "*")
             return None if None in parts else f" {sign} ".join(f"({part})" for part in parts)
         operands = "".join(f"{slot}, " for slot in roles.data_slots(node))
-        return KINDS[self.kind].source.format(arg=self.arg, axis=self.axis, operands=operands) or None
+        if self.kind == "axis strided" and roles.axis_of(node) is None:
+            return None
+        names = {"arg": self.arg, "axis": self.axis, "dim": roles.axis_source(node), "operands": operands}
+        return KINDS[self.kind].source.format(**names) or None
 
 
 @dataclass(frozen=True)
@@ -191,8 +194,20 @@ def _is_differentiated(fact: Fact, call: Call) -> bool:
     return name in wanted
 
 
-def _has_strided_rows(tensor: Tensor) -> bool:
-    return tensor.shape[-1] > 1 and tensor.layout.strides(tensor.shape)[-1] != 1
+def _has_strided_rows(tensor: Tensor, axis: int = -1) -> bool:
+    return tensor.shape[axis] > 1 and tensor.layout.strides(tensor.shape)[axis] != 1
+
+
+def _has_strided_axis(fact: Fact, call: Call) -> bool:
+    if (axis := roles.axis_of(call.node)) is None:
+        raise LookupError(fact)
+    return _has_strided_rows(call.operands[fact.arg], axis)
+
+
+def _is_among_indices(fact: Fact, call: Call) -> bool:
+    index, data = roles.named_indices(call.node).get(fact.arg), roles.data_slots(call.node)
+    others = (call.operands[slot] for slot, _ in roles.slots(call.node) if slot not in data)
+    return index is not None and any(index in each.values for each in others)
 
 
 def _has_unusual_strides(tensor: Tensor) -> bool:
@@ -315,6 +330,12 @@ KINDS: Mapping[str, FactKind] = {
         "{arg} is dense along its last axis",
         "({arg}.shape[-1] > 1 and {arg}.stride(-1) != 1)",
     ),
+    "axis strided": FactKind(
+        _has_strided_axis,
+        "{arg} is strided along the axis of the call",
+        "{arg} is dense along the axis of the call",
+        "({arg}.shape[{dim}] > 1 and {arg}.stride({dim}) != 1)",
+    ),
     "dense rows": FactKind(
         _have_dense_rows,
         "the operands' last axes are dense",
@@ -358,10 +379,13 @@ KINDS: Mapping[str, FactKind] = {
     "inner size": _of_axes(lambda axis: slice(axis, None), "{arg}.shape[{axis}:].numel()"),
     "equal": FactKind(lambda fact, call: operator.eq(*_extents(fact, call)), "{0} == {1}", "{0} != {1}"),
     "less": FactKind(lambda fact, call: operator.lt(*_extents(fact, call)), "{0} < {1}", "{0} >= {1}"),
+    "named index": FactKind(
+        _is_among_indices, "{arg} is among the indices", "{arg} is not among the indices", "{arg} >= 0", True
+    ),
     **{kind: _of_values(*measure) for kind, measure in MEASURES.items()},
 }
 """Where several facts explain the same evidence, a trigger names the one that comes first here."""
 
 VIEWS = ("channels_last", "transposed", "permuted", "sliced", "broadcast", "offset")
 LAYOUTS = ("strided", "unusual strides", "last axis strided", *VIEWS)
-OF_LAYOUT = (*LAYOUTS, "dense rows", "expanded axis")
+OF_LAYOUT = (*LAYOUTS, "axis strided", "dense rows", "expanded axis")

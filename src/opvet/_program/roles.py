@@ -65,12 +65,17 @@ def axis_of(node: Node) -> int | None:
     return operator_of(node).default_axis
 
 
+def axis_source(node: Node) -> str:
+    """The expression for `axis_of`."""
+    key = next((key for key in AXIS_ARGUMENTS if key in node.args), str(axis_of(node)))
+    return f"{key}[0]" if isinstance(node.args.get(key), tuple) else key
+
+
 def _axis_roles(node: Node) -> dict[str, str]:
     data = next(slots(node), ("", ""))[0]
     if not data or axis_of(node) is None:
         return {}
-    key = next((key for key in AXIS_ARGUMENTS if key in node.args), str(axis_of(node)))
-    axis = f"{key}[0]" if isinstance(node.args.get(key), tuple) else key
+    axis = axis_source(node)
     rank = f"max(len({data}.shape), 1)"
     return {
         "axis_length": f"(*{data}.shape, 1)[{axis} % {rank}]",
@@ -104,6 +109,12 @@ def index_inputs(program: Program) -> frozenset[str]:
         and program.inputs[name].dtype in ("int32", "int64")
         and slot.partition("[")[0] in operator_of(node).indices
     )
+
+
+def named_indices(node: Node) -> dict[str, int]:
+    """The attributes that single out one index, as `padding_idx` does."""
+    named = {key: arg for key, arg in node.args.items() if key.endswith(("_idx", "_index"))}
+    return {key: arg for key, arg in named.items() if type(arg) is int and arg >= 0}
 
 
 def setting_inputs(program: Program) -> frozenset[str]:

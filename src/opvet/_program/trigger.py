@@ -71,7 +71,7 @@ class Condition:
         if subject is None:
             return None
         if isinstance(self.value, bool):
-            inexact = self.fact.kind in ("channels_last", "transposed", "permuted", "sliced")
+            inexact = self.fact.kind in ("channels_last", "transposed", "permuted", "sliced", "named index")
             return subject if self.value else None if inexact else f"not ({subject})"
         if self.fact.per_axis:
             return self._list_source(subject)

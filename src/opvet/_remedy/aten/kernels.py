@@ -232,7 +232,8 @@ class KernelSearch:
         if kernel and kernel.covers(search.best):
             trigger = kernel.trigger
         else:
-            trigger = explain(cached, search.best, search.outcome, call, known).trigger or Trigger.of(call)
+            told = explain(cached, search.best, search.outcome, call, known)
+            trigger = told.trigger if told.trigger and not told.is_guess else Trigger.of(call)
         return _widened(FaultyKernel(finding, trigger, search.best, search.outcome, [call]))
 
     def _borrowed(self, finding: Finding, call: Program) -> Iterator[Trigger]:
@@ -241,7 +242,8 @@ class KernelSearch:
         kin = {op, op.removesuffix("_")}
         if call_of(call)[0].pointwise:
             kin.update(spellings.siblings(op.removesuffix("_")))
-        for trigger in filter(None, [finding.trigger, *(kernel.trigger for kernel in self.of(finding))]):
+        firm = finding.trigger and finding.trigger.firm  # a loose one may be a guess, and too narrow
+        for trigger in filter(None, [firm, *(kernel.trigger for kernel in self.of(finding))]):
             ways = [way for way in trigger.ways if len(way.ops) == 1 and kin & set(way.ops[0])]
             if ways:
                 first, *others = (replace(way, ops=((op,),)) for way in ways)
