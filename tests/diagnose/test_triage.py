@@ -212,7 +212,7 @@ def test_a_small_case_and_an_exception_come_before_a_variant_and_a_large_case(ch
     first = next(case for case in finding_set._waiting if case.seen.program is OUTS[0]).seen
     finding_set.refile(OUTS[0], replace(first, id="sinh-0", trigger=Trigger.of(OUTS[0])))
     order = [case.seen.program.ops[0] for case in iter(finding_set.take, None)]
-    assert order == ["aten.atan", "aten.neg", "aten.sin", "aten.cosh"]
+    assert order == ["aten.neg", "aten.atan", "aten.sin", "aten.cosh"]
 
 
 @pytest.mark.slow

@@ -172,7 +172,8 @@ def most_urgent(
     def turn(case: WaitingCase) -> tuple[object, ...]:
         seen, at = case.seen, sites[case]
         gain = (listed[at] + bool(like(seen, diagnosed))) ** 3 * crowd[_kin(seen)] ** 0.5
-        cost = (1 + turns.get(at, 0)) ** 2 * (1 + seen.program.elements // _SMALL) ** 0.5
+        cost = (1 + turns.get(at, 0)) * (1 + seen.program.elements // _SMALL) ** 0.5
+        cost /= 2 if seen.outcome.symptom is Symptom.THREW else 1  # there are no wrong values to study
         is_variant = not explained.isdisjoint((seen.cause, weakness_of(seen)))
         indirect = seen.part is not None and seen.part.program.ops != seen.program.ops
         size = indirect, len(seen.program.nodes), seen.program.elements
