@@ -1,5 +1,6 @@
 """After its first process, PyTorch's worker is a fork. It must be as good as a new process."""
 
+import contextlib
 import os
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 
 from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
+from opvet._backends.forked import ForkServer
 from opvet._commands.backends.conformance.samples import difference
 from opvet._judge import Symptom, Verdict
 
@@ -51,6 +53,7 @@ def test_a_fork_forgets_dies_and_hangs_as_a_new_process_does(tmp_path):
         return checker.check(difference("aten"))
 
     with started(tmp_path) as checker:
+        assert checker.backend and checker.worker.starts_quickly
         for _ in range(2):
             assert [outcome().verdict, outcome().verdict] == [Verdict.OK, Verdict.WRONG]
             checker.restart()
@@ -60,7 +63,8 @@ def test_a_fork_forgets_dies_and_hangs_as_a_new_process_does(tmp_path):
         assert outcome("while True: pass").symptom is Symptom.HUNG
         checker.patience = None
         assert outcome().verdict is Verdict.OK
-        assert outcome("os.kill(os.getppid(), 9); import time; time.sleep(60)").retryable
+        kills_the_server = f"assert os.getppid() != {os.getpid()}; os.kill(os.getppid(), 9)"
+        assert outcome(f"{kills_the_server}; import time; time.sleep(60)").retryable
         assert outcome().verdict is Verdict.OK
     parents, draws, _ = starts(tmp_path)
     first, *forks, last = map(int, parents)
@@ -79,3 +83,12 @@ def test_what_a_preload_sets_up_before_the_import_holds_after_a_restart(tmp_path
         assert checker.check(difference("aten")).verdict is Verdict.OK
     parents, _, threads = starts(tmp_path)
     assert set(parents) == {str(os.getpid())} and threads == ("1", "1")
+
+
+def test_a_fork_that_dies_before_it_gives_its_id_is_no_process(tmp_path):
+    says_only_the_status = (
+        "import socket; s = socket.socket(fileno=0); s.recv(999); s.recv(1); s.send(b'status 1')"
+    )
+    server = ForkServer([sys.executable, "-c", says_only_the_status], os.environ, {})
+    with contextlib.closing(server), open(tmp_path / "log", "wb") as log, pytest.raises(ChildProcessError):
+        server.fork(60, log)

@@ -3,6 +3,7 @@ import math
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -99,6 +100,20 @@ def test_a_guard_tests_the_stride_along_the_axis_of_each_call():
         node = Node("aten.cumsum", {"self": Ref("x"), "dim": dim}, ("y",))
         assert way.matches(replace(power((2, 3)), nodes=(node,))) is met
         assert eval(way.source(node), {"self": torch.empty(2, 3), "dim": dim}) is met
+    (way,) = phrases.parse("self is strided along the axis of the call", ["aten.sum"])
+    source = way.source(Node("aten.sum", {"self": Ref("x"), "dim": (0,)}, ("y",)))
+    met = [eval(source, {"self": torch.empty(2, 3), "dim": dim}) for dim in ([1, 0], None, [], [1])]
+    assert met == [True, True, True, False]
+
+
+def test_the_usual_ignore_index_counts_as_among_the_indices():
+    (way,) = phrases.parse("ignore_index is among the indices", ["aten.cross_entropy_loss"])
+    args = {"self": Ref("x"), "target": Ref("t"), "ignore_index": -100}
+    node = Node("aten.cross_entropy_loss", args, ("y",))
+    for target, met in (([-100, 2], True), ([0, 2], False)):
+        inputs = {"x": Tensor.of(np.ones((2, 3))), "t": Tensor.of(target)}
+        assert way.matches(replace(power((2, 3)), inputs=inputs, nodes=(node,))) is met
+    assert way.source(node) == "True"
 
 
 def test_an_infinity_is_beyond_a_bound_on_values():

@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from typing import IO
 
 from .worker.child import BUFFER
-from .worker.fork_server import MOST_BYTES
+from .worker.fork_server import BORN, ENDED, MOST_BYTES
 from .worker.messages import StartRequest
 from .worker.reaper import OWN_GROUP
 
@@ -50,13 +50,18 @@ class ForkServer:
             finally:
                 os.close(their_input)
                 os.close(their_output)
-            if not (_has_message(self._control, seconds) and (pid := self._control.recv(MOST_BYTES))):
-                raise ChildProcessError("the fork server does not answer")
+            answer = self._control.recv(MOST_BYTES) if _has_message(self._control, seconds) else b""
+            if not answer.startswith(BORN):
+                raise ChildProcessError("the fork server made no fork")
             on_failure.pop_all()
-        return Fork(int(pid), stdin, stdout, self._control)
+        return Fork(int(answer.removeprefix(BORN)), stdin, stdout, self._control)
+
+    def kill(self) -> None:
+        """End it, which also ends a wait in `fork`. Any thread may call this."""
+        self._process.kill()
 
     def close(self) -> None:
-        self._process.kill()
+        self.kill()
         self._process.wait()
         self._control.close()
 
@@ -66,7 +71,8 @@ class Fork:
 
     def __init__(self, pid: int, stdin: IO[bytes], stdout: IO[bytes], control: socket.socket) -> None:
         self.pid, self.stdin, self.stdout = pid, stdin, stdout
-        self._control, self._lock = control, threading.Lock()
+        self._control = control
+        self._lock = threading.RLock()  # a signal's handler may call `kill` in the middle of `poll`
         self._status: int | None = None
 
     def poll(self) -> int | None:
@@ -75,7 +81,7 @@ class Fork:
                 # Without its server no status will come, so it counts as killed, and `Child` sees to that.
                 self._status = -signal.SIGKILL
                 with contextlib.suppress(ConnectionError, ValueError):
-                    self._status = int(self._control.recv(MOST_BYTES))
+                    self._status = int(self._control.recv(MOST_BYTES).removeprefix(ENDED))
             return self._status
 
     def wait(self, timeout: float | None = None) -> int:

@@ -30,6 +30,7 @@ class LocalChannel:
         self._forks: bool | None = None  # until a process has started
         self._server: ForkServer | None = None
         self._unsent: StartRequest | None = None  # the greeting of a fork that is yet to be made
+        self._killed = False  # while it was yet to be made
 
     @property
     def starts_quickly(self) -> bool:
@@ -40,25 +41,32 @@ class LocalChannel:
         try:
             if self._forks:
                 self._server = self._server or ForkServer(command, environment, greeting)
-                self._unsent = greeting
+                self._unsent, self._killed = greeting, False
             else:
                 self._greet(Child.running(command, environment), greeting)
         except OSError as error:
             raise UsageError(f"Cannot run {self._python}: {error.strerror}. Check --python.") from error
 
     def started(self, seconds: float) -> Reply:
-        greeting, self._unsent = self._unsent, None
-        if greeting and self._server:
-            try:
-                self._greet(Child(partial(self._server.fork, seconds)), greeting)
-            except OSError:
-                self._forks = False
-                self.close()
-                self.start(greeting)
+        if self._unsent and self._server:
+            self._fork(self._server, self._unsent, seconds)
         reply = self.exchange(None, seconds, is_first=True)
         if self._forks is None:
             self._forks = bool(reply.description.get("forks"))
         return reply
+
+    def _fork(self, server: ForkServer, greeting: StartRequest, seconds: float) -> None:
+        """If the server gives none, this process and all later ones start in the usual way."""
+        try:
+            self._greet(Child(partial(server.fork, seconds)), greeting)
+        except OSError:
+            killed, self._forks = self._killed, False
+            self.close()
+            if killed:
+                raise Died("the process was ended", killed=True) from None
+            self.start(greeting)
+        finally:
+            self._unsent = None
 
     def _greet(self, child: Child, greeting: StartRequest) -> None:
         self.child, self._overran = child, False
@@ -82,15 +90,20 @@ class LocalChannel:
             self._deadline = float("inf")
 
     def kill(self) -> None:
+        if self._unsent and (server := self._server):
+            self._killed = True
+            server.kill()
         if child := self.child:
             child.kill()
 
     def end(self) -> None:
+        self._unsent = None
         child, self.child = self.child, None
         if child:
             child.close()
 
     def close(self) -> None:
+        self.kill()
         self.end()
         server, self._server = self._server, None
         if server:

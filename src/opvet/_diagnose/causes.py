@@ -87,9 +87,10 @@ def _is_written_row_major(target: Tensor, off: Mismatch) -> bool:
     places = addresses(target)
     reached = places < off.expected.size
     predicted, room = (each.take(places[reached]) for each in (off.expected, off.allowance))
+    actual, predicted = off.actual[reached] * 1.0, predicted * 1.0
     with np.errstate(all="ignore"):
-        wrong = abs(off.actual[reached] * 1.0 - predicted * 1.0) > room + _NEAR * abs(predicted * 1.0)
-    return not wrong.any()
+        wrong = abs(actual - predicted) > room + _NEAR * abs(predicted)
+    return not (wrong | (np.isnan(actual) != np.isnan(predicted))).any()
 
 
 def _untouched_targets(program: Program, outcome: Outcome) -> list[str]:

@@ -125,7 +125,7 @@ def _avoid_named_indices(survey: Survey, name: str) -> None:
     """Try indices on either side of the one that an attribute such as `padding_idx` names, but not that."""
     for index in (each for node in survey.program.nodes for each in roles.named_indices(node).values()):
         larger = filled(crowded(survey, ()), Recipe("normal", 1))
-        for other in range(abs(index - 1), index + 2, 2):
+        for other in range(abs(index - 1), index + 2, 2) if index >= 0 else [0]:
             _record(survey, _changed(larger, name, lambda at: np.where(at == index, other, at)))  # noqa: B023
 
 

@@ -109,7 +109,10 @@ class Fact:
         operands = "".join(f"{slot}, " for slot in roles.data_slots(node))
         if self.kind == "axis strided" and roles.axis_of(node) is None:
             return None
-        names = {"arg": self.arg, "axis": self.axis, "dim": roles.axis_source(node), "operands": operands}
+        if self.kind == "named index" and not self.arg.endswith("_idx"):  # any `ignore_index` may be met
+            return None
+        axes = roles.axes_source(node, self.arg)
+        names = {"arg": self.arg, "axis": self.axis, "axes": axes, "operands": operands}
         return KINDS[self.kind].source.format(**names) or None
 
 
@@ -334,7 +337,7 @@ KINDS: Mapping[str, FactKind] = {
         _has_strided_axis,
         "{arg} is strided along the axis of the call",
         "{arg} is dense along the axis of the call",
-        "({arg}.shape[{dim}] > 1 and {arg}.stride({dim}) != 1)",
+        "any({arg}.shape[i] > 1 and {arg}.stride(i) != 1 for i in {axes})",
     ),
     "dense rows": FactKind(
         _have_dense_rows,

@@ -71,6 +71,16 @@ def axis_source(node: Node) -> str:
     return f"{key}[0]" if isinstance(node.args.get(key), tuple) else key
 
 
+def axes_source(node: Node, operand: str) -> str:
+    """The expression for the axes that a call like this one works along. It may name several, or none."""
+    key = next((key for key in AXIS_ARGUMENTS if key in node.args), None)
+    if key is None:
+        return f"[{axis_of(node)}]"
+    if isinstance(node.args[key], tuple):
+        return f"({key} or range({operand}.ndim))"
+    return f"(range({operand}.ndim) if {key} is None else [{key}])"
+
+
 def _axis_roles(node: Node) -> dict[str, str]:
     data = next(slots(node), ("", ""))[0]
     if not data or axis_of(node) is None:
@@ -112,9 +122,9 @@ def index_inputs(program: Program) -> frozenset[str]:
 
 
 def named_indices(node: Node) -> dict[str, int]:
-    """The attributes that single out one index, as `padding_idx` does."""
-    named = {key: arg for key, arg in node.args.items() if key.endswith(("_idx", "_index"))}
-    return {key: arg for key, arg in named.items() if type(arg) is int and arg >= 0}
+    """The attributes that single out one index. A negative `padding_idx` names none; `ignore_index` does."""
+    numbers = ((key, arg) for key, arg in node.args.items() if type(arg) is int)
+    return {key: arg for key, arg in numbers if key.endswith("_index") or (key.endswith("_idx") and arg >= 0)}
 
 
 def setting_inputs(program: Program) -> frozenset[str]:

@@ -34,6 +34,9 @@ _TESTS: Mapping[str, Callable[[Any, Any], bool]] = {
     "not in": lambda found, wanted: found not in wanted,
 }
 
+# The source of these facts is true for more calls than they are, so its denial would leave some out.
+_INEXACT = ("channels_last", "transposed", "permuted", "sliced", "named index", "axis strided")
+
 
 @dataclass(frozen=True)
 class Condition:
@@ -71,8 +74,7 @@ class Condition:
         if subject is None:
             return None
         if isinstance(self.value, bool):
-            inexact = self.fact.kind in ("channels_last", "transposed", "permuted", "sliced", "named index")
-            return subject if self.value else None if inexact else f"not ({subject})"
+            return subject if self.value else None if self.fact.kind in _INEXACT else f"not ({subject})"
         if self.fact.per_axis:
             return self._list_source(subject)
         subject = f"({subject}) % {self.modulus}" if self.modulus else subject

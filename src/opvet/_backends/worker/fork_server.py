@@ -22,6 +22,10 @@ from .adapters import prepare
 from .messages import StartRequest
 
 MOST_BYTES = 1 << 16  # of a message
+BORN, ENDED = (
+    b"pid ",
+    b"status ",
+)  # the first words of its two answers; a fork may die before it sends its own
 
 
 class ImportWatch:
@@ -74,8 +78,6 @@ def serve(control: socket.socket) -> None:
     torch = importlib.import_module("torch")
     with contextlib.suppress(ImportError):  # the first backward pass would import it, and SymPy
         importlib.import_module("torch.fx.experimental.symbolic_shapes")
-    if request["preloads"] and torch.__version__.endswith("+cpu"):  # in other builds it may open a device
-        importlib.import_module("torch._dynamo")  # as the first call under a preload's dispatch mode would
     if _threads_and_files() != held:  # a plug-in of PyTorch's has started something that a fork would lack
         os._exit(0)
     gc.freeze()
@@ -85,7 +87,7 @@ def serve(control: socket.socket) -> None:
             return
         for stream in streams:
             os.close(stream)
-        control.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        control.send(ENDED + b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     os._exit(0)
 
 
@@ -95,7 +97,7 @@ def _threads_and_files() -> tuple[int, int]:
 
 def _become_worker(control: socket.socket, streams: list[int], torch: Any) -> None:
     os.setsid()
-    control.send(b"%d" % os.getpid())
+    control.send(BORN + b"%d" % os.getpid())
     control.close()
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
