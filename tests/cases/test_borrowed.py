@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import itertools
 import math
 import time
@@ -7,12 +9,16 @@ import pytest
 import torch
 
 import opvet
+from opvet._backends import BackendSpec
 from opvet._cases import borrowed
 from opvet._cases.borrowed import cache, like, rounds
 from opvet._cases.borrowed.sample import BorrowedSample
 from opvet._cases.case import CaseKind, Selection
+from opvet._commands.guard import guard
 from opvet._dialects.aten.record import record
 from opvet._program import store
+from opvet._report.saved import load_saved
+from opvet._session.session import Settings
 
 
 def everything(one):
@@ -116,3 +122,15 @@ def test_like_finds_a_fault_beside_the_calls_that_a_model_makes(tmp_path):
     report = opvet.sweep(like=model, ops="aten.gt", cases=20, preload=preload, out=tmp_path / "run")
     assert set(report.checked_ops) <= {"aten.gt", "aten.gt_"}
     assert {finding.verdict for finding in report.findings} == {"wrong"}
+
+
+@pytest.mark.slow
+def test_a_sweep_that_only_waited_for_samples_says_so_and_gives_no_guards(collecting, tmp_path, monkeypatch):
+    collecting.write_text("import time; time.sleep(60)")
+    monkeypatch.setattr(borrowed, "_cache_of", functools.cache(cache.SampleCache))
+    with contextlib.closing(borrowed._cache_of("onnx")):
+        report = opvet.sweep(backend="onnxruntime", ops=["Det"], time=8, out=tmp_path / "run")
+    assert report.exit_status == 3 and "samples were collected" in " ".join(report.notes)
+    settings = Settings(BackendSpec("torch"), out=tmp_path / "guarding")
+    assert guard(load_saved(report.folder), tmp_path / "guards.py", settings).exit_status == 3
+    assert not (tmp_path / "guards.py").exists()

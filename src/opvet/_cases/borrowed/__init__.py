@@ -17,6 +17,8 @@ from .sample import BorrowedSample
 
 __all__ = ["STANDARD", "installed", "of_model", "samples"]
 
+_LATE = "The time ran out while operator samples were collected, once for this release. Give it more --time."
+
 _cache_of = functools.cache(SampleCache)
 
 
@@ -31,6 +33,7 @@ def _awaited(cached: SampleCache, deadline: float) -> Iterator[list[BorrowedSamp
         if part is not None:
             yield part
         elif time.monotonic() > deadline:
+            cached.problems.append(_LATE)
             raise OutOfTime
         else:
             time.sleep(0.05)
@@ -48,6 +51,7 @@ def installed(dialect: str, deadline: float, patient: bool, described: Collectio
     sources go first, and the same cases come later. The `described` operators have families too.
     """
     cached = _cache_of(dialect)
+    cached.problems[:] = [each for each in cached.problems if each != _LATE]  # that was an earlier sweep's
 
     def cases(selection: Selection) -> Iterator[SweepCase]:
         parts = _awaited(cached, deadline) if patient else cached.parts()

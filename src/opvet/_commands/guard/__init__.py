@@ -64,6 +64,9 @@ def guard(saved: Saved, output: Path, settings: Settings) -> Report:
         if saved.findings and not tasks:
             words = f"None of the faults shows here, so nothing was proved and {output} was not written"
             session.ruling = 3, words
+        elif saved.unanswered:
+            words = f"{saved.folder} has no finding, but that run left too much unchecked to pass"
+            session.ruling = 3, f"{words}, so {output} was not written"
         else:
             _deliver(GuardProver(session, eager, tasks), saved.findings, output)
     return session.report

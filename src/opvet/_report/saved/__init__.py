@@ -24,6 +24,7 @@ class Saved:
     findings: tuple[Finding, ...]
     target: Target  # the backend that they were found on
     folders: tuple[Path, ...] = ()  # of each finding
+    unanswered: bool = False  # the run has no finding, and did not pass either
 
     @property
     def files(self) -> list[Path]:
@@ -48,9 +49,8 @@ def load_saved(path: Path) -> Saved:
     if loaded:  # a finding knows more of its backend than the report does
         return Saved(folder, findings, loaded[0][1], tuple(folders))
     with store.reading(folder / REPORT_FILE):
-        return Saved(
-            folder, findings, read_target(store.read_document(folder / REPORT_FILE, FORMAT)["backend"])
-        )
+        report = store.read_document(folder / REPORT_FILE, FORMAT)
+        return Saved(folder, findings, read_target(report["backend"]), unanswered=report["exit_status"] == 3)
 
 
 def require_dialect(saved: Saved, checker: Checker) -> None:
