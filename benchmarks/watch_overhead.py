@@ -126,6 +126,8 @@ def main():
     parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.measure:
+        # Run by its path, it would have transformers take `benchmarks/kernels` for the package of that name.
+        sys.path[:] = [each for each in sys.path if Path(each) != Path(__file__).resolve().parent]
         return measure(args)
     with tempfile.TemporaryDirectory() as folder:
         runs = []

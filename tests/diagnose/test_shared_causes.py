@@ -10,10 +10,13 @@ from dialects.onnx.graphs import one
 
 from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
+from opvet._diagnose.causes import CUT_TO_32_BITS, shown_cause
 from opvet._diagnose.finding_set import FindingSet
 from opvet._diagnose.grouping import also_in, groups
 from opvet._diagnose.links import same_fault
 from opvet._diagnose.patterns.arithmetic import PAIRS_SATURATE
+from opvet._dialects import Precision, dialect
+from opvet._judge import judge
 
 WIDE = np.array([[5, 3 << 32]])
 SPOILT = [one("Neg", 18, WIDE), one("Transpose", 18, WIDE), one("Add", 18, np.array([1]), WIDE)]
@@ -84,3 +87,20 @@ def test_a_kernel_that_loses_nan_on_two_paths_has_one_finding_and_its_other_faul
         found = groups(diagnose(checker, programs))
     kinds = sorted([each.weakness.partition(": ")[2] for each in group] for group in found)
     assert kinds == [["NaN is lost"] * 2, ["an infinity is lost"]]
+
+
+@pytest.mark.parametrize(
+    ("op", "got", "is_cut"),
+    [
+        ("Identity", [2**31 - 1, -(2**31), 7], True),
+        ("Neg", [1 - 2**31, -(2**31), -7], True),
+        ("Relu", [-(2**31), 0, 7], True),
+        ("Identity", [0, 0, 7], False),
+        ("Identity", [2**31 - 1, -(2**31), 8], False),
+    ],
+)
+def test_integers_that_saturate_at_32_bits_are_cut_too(op, got, is_cut):
+    """The first three are the results of OpenVINO 2025.1."""
+    program = one(op, 18, np.int64([10**10, -(10**10), 7]))
+    outcome = judge(program, dialect("onnx").evaluate(program), {"y": np.int64(got)}, Precision())
+    assert (shown_cause(program, outcome) == CUT_TO_32_BITS) is is_cut

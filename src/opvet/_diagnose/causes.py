@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -135,10 +136,9 @@ def _of_integers(program: Program, off: Mismatch) -> str:
         predicted = _result(edits.with_inputs(program, changed), off)
         return predicted is not None and np.array_equal(predicted[off.bad], actual)
 
-    if largest >= 2**31 and any(each.dtype.itemsize == 8 for each in (*whole, np.empty(0, off.dtype))):
-        cut = off.dtype != "bool" and np.array_equal(expected.astype(np.int32).astype(actual.dtype), actual)
-        if cut or read_as(lambda values: values.astype(np.int32).astype(values.dtype)):
-            return CUT_TO_32_BITS
+    is_wide = any(each.dtype.itemsize == 8 for each in (*whole, np.empty(0, off.dtype)))
+    if largest >= 2**31 and is_wide and _is_held_in_32_bits(program, off):
+        return CUT_TO_32_BITS
     for narrow in ("float64", "float32"):
         digits = dtypes.float_format(narrow).digits
         if largest >= 2**digits:
@@ -147,6 +147,39 @@ def _of_integers(program: Program, off: Mismatch) -> str:
             if held or read_as(lambda values: values.astype(narrow).astype(values.dtype)):  # noqa: B023
                 return THROUGH_FLOAT.format(narrow)
     return ""
+
+
+def _is_held_in_32_bits(program: Program, off: Mismatch) -> bool:
+    """Whether operands and results that wrap round, or saturate, at 32 bits give the wrong values."""
+
+    def wrapped(values: np.ndarray) -> np.ndarray:
+        return values.astype(np.int32).astype(values.dtype)
+
+    def saturated(values: np.ndarray) -> np.ndarray:
+        return np.asarray(np.clip(values, max(-(2**31), np.iinfo(values.dtype).min), 2**31 - 1))
+
+    def in_float32(values: np.ndarray) -> np.ndarray:  # as OpenVINO then computes many operators
+        return saturated(values).astype(np.float32).astype(values.dtype)
+
+    def predictions() -> Iterator[np.ndarray | None]:
+        yield off.expected
+        wide = {name: each for name, each in program.inputs.items() if each.dtype in ("int64", "uint64")}
+        # A runtime converts constants when it loads a model, and not always as it does inputs.
+        has_constants = any(each.constant for each in wide.values())
+        for of_inputs, of_constants in itertools.product((wrapped, saturated, in_float32), repeat=2):
+            if has_constants or of_inputs is of_constants:
+                changed = {
+                    name: edits.with_values(each, (of_constants if each.constant else of_inputs)(each.values))
+                    for name, each in wide.items()
+                }
+                yield _result(edits.with_inputs(program, changed), off)
+
+    actual = off.actual[off.bad]
+    for predicted in (each[off.bad] for each in predictions() if each is not None):
+        narrowed = (wrapped(predicted), saturated(predicted)) if off.dtype in ("int64", "uint64") else ()
+        if any(np.array_equal(each, actual) for each in (predicted, *narrowed)):
+            return True
+    return False
 
 
 def _of_floats(program: Program, off: Mismatch) -> str:
