@@ -95,5 +95,7 @@ def plan(
     sources.append(
         (FEATURES[dialect].sample_share, borrowed.installed(dialect, deadline, patient, described))
     )
-    sources.append((3.5 if backend.fuses or around else 0.55, graphs.source(around)))
+    # Where each kernel is generated anew, a graph costs several cases, and few operators would be reached.
+    fused = 1.2 if backend.keeps_kernels and not around else 3.5
+    sources.append((fused if backend.fuses or around else 0.55, graphs.source(around)))
     return SweepPlan(selection, sources, notes, fit, portable)
