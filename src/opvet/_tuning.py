@@ -1,6 +1,6 @@
 """Settings of the whole process, for speed and for a quiet terminal.
 
-`benchmarks/tuning.py` measures those that are for speed. Each must save a tenth of some command's CPU time.
+`benchmarks/tuning.py` measures those that are for speed. Each should save a tenth of some command's time.
 """
 
 from __future__ import annotations
