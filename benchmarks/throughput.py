@@ -6,6 +6,9 @@ opvet's side is the default plan's small cases, planned, built, run in the worke
 on; the CPU time of all its processes counts. So does planning the large cases between them, but not building
 those, since a sweep would go on to check them. OpInfo's large samples are made, but not run. Each side is
 warmed up on a quarter as many cases first, and its imports do not count.
+
+A timed sweep follows each case that passes with its equivalents. The side "plan alone" leaves those out, as a
+sweep with --cases does.
 """
 
 from __future__ import annotations
@@ -31,6 +34,7 @@ from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
 from opvet._cases.building import built_in_fork
 from opvet._cases.case import SweepCase
+from opvet._cases.equivalents import check_with_equivalents
 from opvet._cases.plan import SweepRequest, plan
 from opvet._dialects.isolation import isolating
 from opvet._program import Program
@@ -39,7 +43,7 @@ from opvet._tuning import collecting_rarely, tune_process
 from .cost import cpu_so_far, measure
 
 SMALL = 4096  # elements, of all inputs together
-_SIDES = ("opvet", "OpInfo", "bare OpInfo")
+_SIDES = ("opvet", "plan alone", "OpInfo", "bare OpInfo")
 
 
 def if_small(build: Callable[[], Program | None]) -> Program | float | None:
@@ -69,7 +73,7 @@ class SmallCases:
         return taken
 
 
-def opvet_side(count: int, seed: int) -> str:
+def opvet_side(count: int, seed: int, equivalents: bool) -> str:
     tune_process()
     import_module("torch._dynamo")  # as OpInfo's module does; some of PyTorch's kernels would, in mid-run
     with (
@@ -80,16 +84,20 @@ def opvet_side(count: int, seed: int) -> str:
         cases = plan(SweepRequest(cases=count), checker.backend, seed).cases()
 
         def check(source: SmallCases, wanted: int) -> int:
-            done = 0
-            while done < wanted:
-                done += sum(map(bool, checker.check_all(source.take(checker.batch))))
-            return done
+            planned = further = 0
+            while planned < wanted:
+                programs = source.take(checker.batch)
+                seeds = [f"{seed}/{planned + at}" * equivalents for at in range(len(programs))]
+                for outcome, others in check_with_equivalents(checker, programs, seeds):
+                    planned += bool(outcome)
+                    further += sum(bool(each.outcome) for each in others)
+            return planned + further
 
         check(SmallCases(cases), count // 4)
         own, others = time.process_time(), cpu_so_far()
         done = check(source := SmallCases(cases), count)
         own, others = time.process_time() - own, cpu_so_far() - others
-    spent = f"{own:.1f} s in opvet, {others:.1f} s in the reference's fork and the worker"
+    spent = f"{done:,} cases; {own:.1f} s in opvet, {others:.1f} s in the reference's fork and the worker"
     left_out = f"less {source.seconds_on_large:.1f} s for building {source.large:,} large cases"
     return f"{done / (own + others - source.seconds_on_large):,.0f} ({spent}, {left_out})"
 
@@ -138,8 +146,8 @@ if __name__ == "__main__":
     parser.add_argument("--side", choices=_SIDES, help="measure only this one, in this process")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    if arguments.side == "opvet":
-        print(opvet_side(arguments.cases, arguments.seed))
+    if arguments.side in _SIDES[:2]:
+        print(opvet_side(arguments.cases, arguments.seed, equivalents=arguments.side == "opvet"))
     elif arguments.side:
         print(opinfo_side(arguments.cases, bare=arguments.side == "bare OpInfo"))
     else:

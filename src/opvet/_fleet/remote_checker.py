@@ -18,7 +18,8 @@ from typing import Any
 
 from .._backends import BackendSpec, Description, Worker
 from .._backends.check import Checker, OutOfTime, import_reference
-from .._cases.building import built_in_fork
+from .._cases.building import built_in_fork, forget_values
+from .._cases.equivalents import Followed, check_with_equivalents
 from .._custom import unpack_operators
 from .._diagnose.finding import Finding
 from .._diagnose.pipeline import Diagnosis
@@ -142,13 +143,18 @@ class RemoteChecker:
     def check(self, program: Program, options: Mapping[str, Any]) -> Outcome:
         return self._checker.check(program, **options)
 
-    def check_all(self, programs: Sequence[Program]) -> list[Outcome | None]:
+    def check_with_equivalents(self, programs: Sequence[Program], seeds: Sequence[str]) -> list[Followed]:
         trim_heap_if_due()
-        size, outcomes = self._checker.batch, []
-        for first in range(0, len(programs), size):
-            outcomes += self._checker.check_all(programs[first : first + size])
-        pairs = zip(programs, outcomes, strict=True)
-        return [outcome and self._settled(program, outcome) for program, outcome in pairs]
+        size, found = self._checker.batch, []
+        for at in range(0, len(programs), size):
+            found += check_with_equivalents(self._checker, programs[at : at + size], seeds[at : at + size])
+        checked = []
+        for program, (outcome, others) in zip(programs, found, strict=True):
+            others = [each._replace(outcome=self._settled(each.program, each.outcome)) for each in others]
+            checked.append((self._settled(program, outcome), others))
+            for other in others:
+                forget_values(other.program)
+        return checked
 
     def diagnose(
         self, arguments: tuple[Any, ...], options: Mapping[str, Any], seconds: float
@@ -161,11 +167,13 @@ class RemoteChecker:
             return diagnosis.finding, _portable(error)
         return diagnosis.finding, None
 
-    def _settled(self, program: Program, outcome: Outcome) -> Outcome:
+    def _settled(self, program: Program, outcome: Outcome | None) -> Outcome | None:
         """The outcome to send back, which holds arrays only if it is faulty.
 
         A killed backend is asked again: a node that shuts down may end it before this process.
         """
+        if outcome is None:
+            return None
         if outcome.symptom is Symptom.DIED and outcome.retryable:
             time.sleep(1)
             outcome = self._checker.check(program)

@@ -76,6 +76,12 @@ class Tensor:
             return self
         return replace(self, shape=self.repeat.shape(self.shape, self.repeat.period), repeat=None)
 
+    def in_layout(self, layout: Layout) -> Tensor:
+        """The same values, which are not built again. Neither layout may be a broadcast."""
+        other = object.__new__(Tensor)
+        vars(other).update(vars(self), layout=layout)
+        return other
+
     def forget_values(self) -> None:
         """Free the values that a recipe has made. They are made again if they are asked for."""
         vars(self).pop("values", None)

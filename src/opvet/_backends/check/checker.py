@@ -22,7 +22,7 @@ from ..worker.messages import RunSettings
 from .controls import settled
 from .failures import after_error
 from .packs import check_pack
-from .repeats import Repeats, repeats_results
+from .repeats import Repeats, passes_as, repeats_results
 from .replies import as_placed, judge_reply
 from .runner import Prepared, Runner, case_hints
 from .subnormals import Subnormals
@@ -123,6 +123,37 @@ class Checker(Runner):
                 except InvalidProgram:
                     outcomes[index] = None
         return [outcomes[index] for index in range(len(programs))]
+
+    def check_against(self, cases: Sequence[tuple[Program, Outcome]]) -> list[Outcome | None]:
+        """As `check_all`, for Programs that must each give the results of an outcome that is `ok`.
+
+        One that gives those very bits passes. Any other gets a reference and a verdict of its own.
+        """
+        with self._isolated():
+            replies = self._run_batch([self._prepare(program, known.expected) for program, known in cases])
+            outcomes: list[Outcome | None] = [
+                known.changed(seconds=reply.seconds) if passes_as(known, program, reply) else None
+                for (program, known), reply in zip(cases, replies, strict=True)
+            ]
+            others = [place for place, outcome in enumerate(outcomes) if outcome is None]
+            for place, expected in zip(others, self._answers([cases[at][0] for at in others]), strict=True):
+                outcomes[place] = self._own_outcome(*cases[place], expected, replies[place])
+        return outcomes
+
+    def _own_outcome(
+        self, program: Program, known: Outcome, expected: Evaluation | Exception, reply: Reply
+    ) -> Outcome | None:
+        """The verdict on a reply that was asked for the results which `known` has."""
+        if isinstance(expected, Exception):
+            return None if isinstance(expected, InvalidProgram) else after_error(expected)
+        if list(expected.values) == list(known.actual):
+            try:
+                return settled(program, self._judge(program, expected, reply), partial(self._control, {}))
+            except _ENDINGS:
+                raise
+            except Exception:  # it shows again below
+                pass
+        return self.check_all([program])[0]
 
     def expect(self, program: Program, expected: Evaluation) -> None:
         """Take the reference's results for the Program that is checked next, which saves computing them."""

@@ -6,11 +6,12 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..._dialects import Evaluation
+from ..._dialects import Evaluation, dialect
 from ..._judge import Outcome
 from ..._program import Program
 from ..._program.sequence import same_bits
 from .. import Reply
+from .replies import overlaps_of
 
 _KEPT = 3  # with the fault, without it, and one more
 
@@ -37,6 +38,14 @@ def repeats_results(known: Outcome, reply: Reply) -> bool:
     """Whether a reply has the very results of an earlier outcome, and nothing else to report."""
     clean = reply.ran and not (reply.damage or reply.overwrote) and len(reply.results) == len(known.actual)
     return clean and all(map(same_bits, reply.results, known.actual.values()))
+
+
+def passes_as(known: Outcome, program: Program, reply: Reply) -> bool:
+    """Whether a reply to another Program has the results of an outcome, in memory where they may be."""
+    if reply.left_out or not (known.expected and repeats_results(known, reply)):
+        return False
+    overlaps = overlaps_of(reply, known.expected)
+    return not (overlaps and dialect(program.dialect).wrong_alias(program, overlaps))
 
 
 def _alike(first: Reply, second: Reply) -> bool:

@@ -13,6 +13,7 @@ import torch
 from ..._dialects import Trait
 from ..._dialects.aten.schema import lookup
 from ..._dialects.aten.vocabulary import standard_operators
+from ..._dialects.contract import Outline
 from ..._program import GRADIENT, Node, Program, Recipe, Ref, Tensor, dtypes, edits
 from ..case import CaseKind
 from . import preconditions
@@ -81,14 +82,14 @@ def in_place(program: Program, rng: random.Random) -> Program | None:
     return replace(program, nodes=(*program.nodes[:-1], changed), outputs=outputs)
 
 
-def into_out(program: Program, rng: random.Random) -> Program | None:
-    """The `out=` form of the call. Most of its targets are views."""
+def into_out(program: Program, rng: random.Random, results: Outline | None = None) -> Program | None:
+    """The `out=` form of the call. Most of its targets are views. `results` spares asking the reference."""
     node = _last_call(program)
     found = node and _sibling(node.op, node.variant, node.op.removeprefix("aten."), len(node.outputs))
     if not node or not found or not found[1] or not set(node.outputs) <= set(program.outputs):
         return None
     variant, keys = found
-    results = outline_of(program)
+    results = results or outline_of(program)
     if results is None or any(kind != "Tensor" for kind in lookup(node.op, variant).returns):
         return None
     args = {key: arg for key, arg in node.args.items() if key in lookup(node.op, variant).names}

@@ -46,9 +46,9 @@ def laid_out(name: str | None, kind: str, program: Program, rng: random.Random) 
         name not in preconditions.free_inputs(program) or preconditions.written_inputs(program)
     ):
         return None
-    layout = _layout(kind, tensor.shape, rng)
+    layout = layout_of(kind, tensor.shape, rng)
     if layout.order and rng.random() < _ALSO_OFFSET:
-        layout = replace(layout, offset=_layout("offset", tensor.shape, rng).offset)
+        layout = replace(layout, offset=layout_of("offset", tensor.shape, rng).offset)
     return edits.with_fields(program, [name], layout=layout)
 
 
@@ -59,10 +59,11 @@ def any_layout(tensor: Tensor, rng: random.Random, overlapping: bool) -> Layout:
         for kind, chance in possible(tensor.shape).items()
         if kind != CONTIGUOUS and (overlapping or kind != "broadcast")
     }
-    return _layout(rng.choices(list(chances), list(chances.values()))[0], tensor.shape, rng)
+    return layout_of(rng.choices(list(chances), list(chances.values()))[0], tensor.shape, rng)
 
 
-def _layout(kind: str, shape: tuple[int, ...], rng: random.Random) -> Layout:
+def layout_of(kind: str, shape: tuple[int, ...], rng: random.Random) -> Layout:
+    """A random layout of a kind that is `possible`."""
     rank, long = len(shape), [axis for axis, extent in enumerate(shape) if extent > 1]
     if kind == "transposed":
         return Layout.transposed(rank)

@@ -39,9 +39,9 @@ from ..._tuning import collecting_rarely, trim_heap_if_due
 from . import resume
 from .canary import Canary
 from .dealer import Dealer, Placed
+from .further_cases import FurtherCases, Taken, other_values
 from .journal_replay import JournalReplay
 from .on_disk import Spool
-from .other_values import other_values
 from .paced import Paced
 from .remote_checkers import RemoteDiagnosis, prebuilt, remote_checkers
 from .stats import Checked, SweepStats
@@ -49,10 +49,9 @@ from .stats import Checked, SweepStats
 _USUAL_START = 10.0  # seconds
 _ROOM = 2 << 30  # bytes for the reference and the judge
 _SECONDS = 60.0
+_REPLAYED = 64
 _MOST_PACKED_ELEMENTS = 1 << 20
 _SECONDS_BETWEEN_SAVES = 60.0  # of the case log, which is in memory until then
-
-_Taken = tuple[int, SweepCase, Program, bool]  # the first fields of `Checked`
 
 
 @dataclass(frozen=True)
@@ -147,6 +146,12 @@ def _built(shards: ShardQueue) -> Iterator[tuple[SweepCase, Program]]:
             yield case, program
 
 
+def _worth_replaying(history: list[Program], program: Program) -> tuple[Program, ...]:
+    """The last calls before a faulty case, and the earlier ones of its operator."""
+    own = (call for call in history[:-_REPLAYED] if call.ops[0].rstrip("_") == program.ops[0].rstrip("_"))
+    return (*own, *history[-_REPLAYED:])
+
+
 class _Sweep:
     """Each worker has a thread, which takes cases from the one plan.
 
@@ -182,6 +187,7 @@ class _Sweep:
         if not self._counted:  # there a diagnosis may take minutes, for which no finding should wait
             session.finding_set.on_change = self._writing
         self._backoff, self._spool = Backoff(), Spool()
+        self._further = FurtherCases(None if self._counted else session.settings.seed)
         self._skipping = TriggerSkipper(session.finding_set)
         self._lock = threading.Lock()
         self._hangs = self._failed = False
@@ -286,16 +292,16 @@ class _Sweep:
             else:
                 spent = True
 
-    def _take(self, checker: Checker, ahead: deque[Placed]) -> list[_Taken]:
+    def _take(self, checker: Checker, ahead: deque[Placed]) -> list[Taken]:
         """The next cases worth checking; none once the plan is spent."""
-        batch: list[_Taken] = []
+        batch: list[Taken] = []
         count, elements = checker.batch, 0
         while len(batch) < count and elements < _MOST_PACKED_ELEMENTS:
             ahead += () if ahead else self._next(checker, count)
             if not ahead:
                 break
             place, case = ahead.popleft()
-            taken: _Taken | str = "that opvet failed to make"
+            taken: Taken | str = "that opvet failed to make"
             with self._lock:
                 with self._session.errors.contained(Activity.MAKING):
                     taken = self._worth_checking(place, case)
@@ -326,14 +332,14 @@ class _Sweep:
         self._shards.settle(place, valid=False, ran=False)
         self._stats.pass_over(place, reason)
 
-    def _worth_checking(self, place: int, case: SweepCase) -> _Taken | str:
+    def _worth_checking(self, place: int, case: SweepCase) -> Taken | str:
         """The case to check, or else the reason for skipping it, which is "" if there is no such case."""
         if (planned := case.build()) is None:
             return ""
         program = planned if self._counted else self._skipping.instead(planned)
         return (place, case, program, program is not planned) if program else "within a finding's trigger"
 
-    def _check(self, checker: Checker, batch: list[_Taken]) -> None:
+    def _check(self, checker: Checker, batch: list[Taken]) -> None:
         if self._hangs and (hanging := [taken for taken in batch if self._will_hang(taken[2])]):
             batch = [taken for taken in batch if taken not in hanging]
             with checker.impatient(True):
@@ -363,24 +369,24 @@ class _Sweep:
         finding = self._session.finding_set.covering(program)
         return finding is not None and finding.outcome.symptom is Symptom.HUNG
 
-    def _check_together(self, checker: Checker, batch: list[_Taken]) -> list[Checked]:
-        history = checker.history.copy()
-        programs = [program for _, _, program, _ in batch]
-        outcomes = checker.check_all(programs)
-        self._canaries[checker].note(programs, outcomes)
-        checked = [Checked(*taken, outcome) for taken, outcome in zip(batch, outcomes, strict=True)]
+    def _check_together(self, checker: Checker, batch: list[Taken]) -> list[Checked]:
+        history = list(checker.history)
+        checked = self._further.check(checker, batch)
+        programs = [each.program for each in checked]
+        self._canaries[checker].note(programs, [each.outcome for each in checked])
         self._stats.enter(checked)
         for place, _, program, _, outcome in checked:
             if outcome and outcome.verdict.faulty:
                 self._hangs |= self._counted and outcome.symptom is Symptom.HUNG
-                self._queue.add(program, self._spool.moved(outcome), history=tuple(history), place=place)
+                before = _worth_replaying(history, program)
+                self._queue.add(program, self._spool.moved(outcome), history=before, place=place)
             if outcome and outcome.expected and checker.backend.pack == 1:  # it ran before the next one
                 history.extend(
                     one for one in (*program.earlier, program) if one.elements <= _MOST_PACKED_ELEMENTS
                 )
         with self._lock:
             for place, case, program, _, outcome in checked:
-                if place < 0:  # see `other_values`
+                if place < 0:  # see `further_cases`
                     continue
                 self._shards.settle(place, valid=outcome is not None, ran=True)
                 if outcome and not self._counted:

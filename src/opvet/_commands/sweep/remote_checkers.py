@@ -12,6 +12,7 @@ from typing import Any, cast
 from ..._backends import BackendSpec, Description, Worker
 from ..._backends.check import Checker, OutOfTime, import_reference
 from ..._cases.building import already_built, built_in_fork
+from ..._cases.equivalents import Followed, check_with_equivalents
 from ..._diagnose.finding import Finding
 from ..._dialects import room
 from ..._fleet.cluster import Cluster, Vacant
@@ -106,15 +107,18 @@ class _RemoteChecker(Checker):
         return outcome
 
     def check_all(self, programs: Sequence[Program]) -> list[Outcome | None]:
+        return [outcome for outcome, _ in self.check_with_equivalents(programs, [""] * len(programs))]
+
+    def check_with_equivalents(self, programs: Sequence[Program], seeds: Sequence[str]) -> list[Followed]:
         started = time.monotonic()
         try:
-            outcomes: list[Outcome | None] = self.call("check_all", programs)
+            found: list[Followed] = self.call("check_with_equivalents", programs, seeds)
         except Unanswered as error:
-            return [Outcome(Verdict.UNDECIDED, str(error))] * len(programs)
+            return [(Outcome(Verdict.UNDECIDED, str(error)), [])] * len(programs)
         fits = len(programs) * _BATCH_SECONDS / max(time.monotonic() - started, 1e-3)
         self._fits = max(min(int(fits), 4 * self._fits, _MOST_BATCH), self._fits // 2, 1)
-        self.history.extend(program for program, outcome in zip(programs, outcomes, strict=True) if outcome)
-        return outcomes
+        self.history.extend(program for program, (outcome, _) in zip(programs, found, strict=True) if outcome)
+        return found
 
     def call(self, method: str, *arguments: Any) -> Any:
         fresh, self._fresh = self._fresh, False
@@ -144,6 +148,13 @@ def prebuilt(checker: Checker, cases: Sequence[Placed]) -> list[Placed]:
             if program:
                 checker.session.caselog.texts[program] = text
     return ready
+
+
+def checked_anywhere(checker: Checker, programs: Sequence[Program], seeds: Sequence[str]) -> list[Followed]:
+    """`check_with_equivalents`, in the process that has the results."""
+    if isinstance(checker, _RemoteChecker):
+        return checker.check_with_equivalents(programs, seeds)
+    return check_with_equivalents(checker, programs, seeds)
 
 
 class RemoteDiagnosis:
