@@ -254,5 +254,5 @@ STRATEGIES = {
     "values in tiles": Strategy(CaseKind.VALUES, _values_in_tiles, 0.04),
     "narrow sums": Strategy(CaseKind.DTYPE, _narrow_sums, 0.2, lambda form: form.data.sums, passes=2),
     "plain": Strategy(CaseKind.PLAIN, _plain, 0.03),
-    "empty": Strategy(CaseKind.EMPTY, _on_each_role((0,)), 0.14, passes=2),
+    "empty": Strategy(CaseKind.EMPTY, _on_each_role((0,)), 0.14, passes=6),
 }

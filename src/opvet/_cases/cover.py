@@ -41,7 +41,7 @@ _BACKWARD_WORK = 3  # its forward pass runs once to build the case, and again in
 _VARIATION_SHARE = 0.02  # of a form's weight, for a variation of weight 1
 _USE = 0.65  # the power of a form's weight; an operator that is used less was also tested less by others
 # By their numbers, the cases of each forward design that are sure to follow earlier calls.
-_AFTER_OTHERS = {2: calls.after_a_near_twin, 5: calls.repeated}
+_AFTER_OTHERS = {**dict.fromkeys((2, 7, 12), calls.after_a_near_twin), 5: calls.repeated}
 _SATURATION = 400  # cases of one form, after which the next is worth half as much
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ from .._program import Arg, Node, Program, Recipe, Ref, Tensor, dtypes
 from .._program.recipes import value_classes
 
 EVERY_OPERAND = -1
+_FAR = 1 << 15  # an index past this no longer fits 16 bits
 
 
 def split_op(op: str) -> tuple[str, str]:
@@ -110,6 +112,8 @@ class Draft:
         """Add an input of indices into an axis of this extent. `negative` ones count from its end."""
         low = -extent if negative else 0
         high = -1 if negative and unique else extent - 1
+        if extent > _FAR and not negative and self.point.seed % 3:  # few random ones would reach the end
+            low = max(extent - max(math.prod(shape) * unique, 3), 0)
         recipe = Recipe("permutation" if unique else "integers", 0, low, max(high, low))
         return self.given(name, shape, recipe, self.get("index_dtype", "int64"))
 

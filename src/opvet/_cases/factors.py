@@ -39,6 +39,7 @@ SIZES: Mapping[str, float] = {
 LONG = ("thousands", "past 2^16")
 _EXTRA_CHANCE = 0.16  # for a variation of weight 1
 _MOST_VIEWS = 3
+_RESULT = "layout of the result"
 _ALL_CONTIGUOUS = 0.25  # the share of cases without any view; one is enough to leave a fast path
 _AS_IN_MODELS = 0.27  # the share with only the usual views, for which backends have fast paths too
 _OWN_BACKWARD = 0.65  # the share of a backward kernel that is more than a formula of other operators
@@ -119,10 +120,13 @@ def layout_changes(
     if not FEATURES[program.dialect].has_strides:
         return []
     roll = design.rng.random()
+    is_backward = kernel is not None and kernel.kind is CaseKind.BACKWARD
     plain, as_in_models = roll < _ALL_CONTIGUOUS, roll > 1 - _AS_IN_MODELS
 
     def choose(factor: Hashable, shape: tuple[int, ...], contiguous: float) -> str:
         chances = layouts.possible(shape)
+        if factor == _RESULT and is_backward and "broadcast" in chances:  # no equivalent call has this layout
+            chances = {**chances, "broadcast": 2}
         if as_in_models and (view := next((kind for kind in usual_views if kind in chances), None)):
             return design.choose(
                 factor, {layouts.CONTIGUOUS if design.rng.random() < contiguous else view: 1}
@@ -138,7 +142,7 @@ def layout_changes(
     if kernel and kernel.kind is not CaseKind.IN_PLACE:
         # The result's shape is not known yet, and is mostly like that of the largest operand.
         shape = max((tensor.shape for _, tensor in operands), key=len, default=(2, 2))
-        kind = choose("layout of the result", shape, 0.35 if kernel.kind is CaseKind.BACKWARD else 0.1)
+        kind = choose(_RESULT, shape, 0.35 if is_backward else 0.1)
         changes.append((f"result {kind}", partial(layouts.laid_out, None, kind)))
     return changes
 

@@ -163,7 +163,8 @@ def _pattern(finding: Finding) -> str | None:
     text = finding.pattern.lower().rstrip(".")
     if text.startswith(UNKNOWN) or not text:
         return None
-    text = re.sub(r"(?<=strides of )`\w+`|`(self|input|x|other|data)`", "#", text)
+    text = text.partition(" are ignored: ")[0] if text.startswith("the strides of") else text
+    text = re.sub(r"(?<=strides of )`[^`]+`|`(self|input|x|other|data)`", "#", text)
     return re.sub(r"\b(b?float|u?int)\d+\b|[\d,.-]+", "#", text)
 
 

@@ -15,6 +15,7 @@ from . import dtypes, roles
 from .graph import GRADIENT, Arg, Blob, Node, Program, Symbol, refs_in
 from .layout import Layout
 from .measures import MEASURES
+from .operators import operator_of
 from .tensor import Storage, Tensor
 
 ANY_OPERAND = "an operand"  # what a fact of values speaks of if it names no argument
@@ -142,7 +143,7 @@ def plain(arg: Arg) -> Any:
 def _argument(fact: Fact, call: Call) -> Any:
     if fact.arg in call.operands:
         tensor = call.operands[fact.arg]
-        if tensor.size > 64:
+        if tensor.size > 64 or fact.arg not in operator_of(call.node).settings:
             raise LookupError(fact.arg)
         return tuple(tensor.values.ravel().tolist())
     arg = call.node.args.get(fact.arg)

@@ -39,6 +39,13 @@ def _clamp(draft: Draft) -> None:
     draft.call(input=x, **bounds)
 
 
+def _clamp_by_tensors(draft: Draft) -> None:
+    x, bound = pair(draft)
+    other = draft.given("c", elements(draft)[-1:], TIES)
+    bounds = {"both": (other, bound), "lower": (bound, None), "upper": (None, bound)}[draft["sides"]]
+    draft.call(self=x, min=bounds[0], max=bounds[1])
+
+
 def _variadic(draft: Draft) -> None:
     operands = (*pair(draft), draft.operand("c", elements(draft)[-1:]))
     draft.call(data_0=operands[: draft["count"]])
@@ -65,6 +72,10 @@ def _forms() -> Iterator[Form]:
     yield Form("aten.where.self", _where, ELEMENTS, MIXED | masks, EVERY_DTYPE, weight=4, operands=2)
     yield Form("Where", _where, ELEMENTS, BROADCAST | masks, EVERY_DTYPE, weight=2.5, operands=2)
     yield Form("aten.clamp", _clamp, ELEMENTS, _BOUNDS, NUMBERS, MAPPED, 3)
+    sides = MIXED | {"sides": ("both", "lower", "upper")}
+    yield Form("aten.clamp.Tensor", _clamp_by_tensors, ELEMENTS, sides, NUMBERS, _COMPARED, 0.7, 2)
+    for name in ("min", "max"):
+        yield Form(f"aten.clamp_{name}", binary(second=name), ELEMENTS, SCALAR, NUMBERS, MAPPED, 0.5)
     yield Form("Clip", _clamp, ELEMENTS, _BOUNDS, NUMBERS, MAPPED, 2.5)
     for op in ("Equal", "Greater", "Less", "GreaterOrEqual", "LessOrEqual"):
         yield Form(op, binary(), ELEMENTS, BROADCAST, NUMBERS, _COMPARED, 1.2, 2)

@@ -24,7 +24,7 @@ from ..form import (
     Family,
     Form,
 )
-from .axes import ELEMENTS, RANKS, elements
+from .axes import ALONG, ELEMENTS, PLACES, RANKS, along, elements, with_extent
 from .operands import BROADCAST, MIXED, SCALAR, pair
 
 Attributes = Mapping[str, Sequence[Any]]
@@ -101,6 +101,11 @@ def _prelu(draft: Draft) -> None:
         draft.call(X=x, slope=draft.parameter("slope", slope, ORDINARY))
 
 
+def _glu(draft: Draft) -> None:
+    shape, axis = along(draft)
+    draft.call(self=draft.operand("x", with_extent(shape, axis, 2 * shape[axis])), dim=axis)
+
+
 def _ternary(*names: str) -> Callable[[Draft], None]:
     def write(draft: Draft) -> None:
         a, b = pair(draft)
@@ -166,6 +171,7 @@ _ACTIVATIONS: tuple[tuple[str, float, Attributes], ...] = (
     ("aten.celu", 0.4, {"alpha": _ALPHAS}),
     ("aten.softplus", 1, {"beta": _ALPHAS, "threshold": (None, 1.25)}),
     ("aten.hardtanh", 1, {"min_val": (None, 0.0, -3.0), "max_val": (None, 6.0)}),
+    ("aten.threshold", 0.4, {"threshold": (0.0, 0.5, -1.0), "value": (0.0, 7.0)}),
     ("aten.softshrink", 0.3, {"lambd": _ALPHAS}),
     ("aten.nan_to_num", 0.4, {"nan": (None, 2.0), "posinf": (None, 9.0)}),
     ("Gelu", 1.5, {"approximate": (None, "tanh"), "opset": (20,)}),
@@ -186,6 +192,7 @@ def _unary_forms() -> Iterator[Form]:
     for op, weight, attributes in _ACTIVATIONS:
         types = FLOATS[:1] if op == "Celu" else FLOATS  # its schema has no other
         yield Form(op, unary, ELEMENTS, {**attributes, **RANKS}, types, MAPPED, weight)
+    yield Form("aten.glu", _glu, ALONG, PLACES, FLOATS, _PRODUCTS, 0.7)
     slopes = {"shared": (False, True), "between": ((3,), (), (2, 2))}
     yield Form("aten.prelu", _prelu, ELEMENTS, slopes, FLOATS, MAPPED)
     yield Form("PRelu", _prelu, ELEMENTS, slopes | {"by_column": (False, True)}, FLOATS, MAPPED, 1.5)
@@ -235,6 +242,9 @@ def _binary_forms() -> Iterator[Form]:
     valued = {"value": (None, 0.5, -2)} | BROADCAST
     for name in ("addcmul", "addcdiv"):
         yield _form(f"aten.{name}", _ternary("self", "tensor1", "tensor2"), 1, valued, FLOATS, _PRODUCTS)
+    weights = {"weight": (0.25, 0.75, -0.5, 1.5)} | BROADCAST
+    yield _form("aten.lerp.Scalar", binary(second="end"), 0.7, weights, FLOATS, _PRODUCTS)
+    yield _form("aten.rsub.Scalar", binary(), 0.5, alpha | SCALAR)
     yield _form("aten.lerp.Tensor", _ternary("self", "end", "weight"), 1, BROADCAST, FLOATS, _PRODUCTS)
 
     for op, weight in (("Add", 3), ("Mul", 3), ("Sub", 2)):

@@ -20,6 +20,7 @@ from ..form import (
     Family,
     Form,
     Role,
+    Seldom,
 )
 from .axes import ALONG, ELEMENTS, PLACES, RANKS, along, elements, with_extent
 
@@ -94,7 +95,8 @@ def _put_slices(draft: Draft) -> None:
     adds = draft.get("accumulate", draft.op == "aten.index_add")
     count = _count(draft, unique=not adds)
     x, source = draft.operand("x", shape), draft.operand("source", with_extent(shape, axis, count))
-    index = _indices(draft, (count,), shape[axis], unique=not adds)
+    single = draft.get("index_rank") == 0 and "indices" not in draft.point.aimed
+    index = _indices(draft, () if single else (count,), shape[axis], unique=not adds)
     if draft.op == "aten.index_put":
         draft.call(self=x, indices=(*[None] * (axis % len(shape)), index), values=source, accumulate=adds)
     elif draft.op == "aten.index_fill.int_Scalar":
@@ -184,6 +186,18 @@ def _masked(draft: Draft) -> None:
     draft.call(self=x, mask=mask, **{"value": value} if "fill" in draft.op else {})
 
 
+def _masked_scatter(draft: Draft) -> None:
+    shape = elements(draft)
+    mask = draft.given("mask", shape[-1:] if draft["by_column"] else shape, SIGNS, "bool")
+    draft.call(self=draft.operand("x", shape), mask=mask, source=draft.operand("source", shape))
+
+
+def _bincount(draft: Draft) -> None:
+    count = draft["indices"]
+    weights = {"weights": draft.operand("weights", (count,))} if draft["weighted"] else {}
+    draft.call(self=_indices(draft, (count,), draft["bins"]), **weights, **draft.pick("minlength"))
+
+
 def _compress(draft: Draft) -> None:
     shape, axis = along(draft)
     x = draft.operand("x", shape)
@@ -209,7 +223,8 @@ def _form(
 
 _PARTIAL = {"partial": (False, True)}
 _INDEX_RANKS = {"index_rank": (1, 2, 0)}
-_REDUCTIONS = {"reduce": ("sum", "amax", "amin", "prod"), "include_self": (True, False)}
+_SINGLE = {"index_rank": Seldom((1, 0))}
+_REDUCTIONS = {"reduce": ("sum", "amax", "amin", "prod", "mean"), "include_self": (True, False)}
 _ONNX_INDICES = _NEGATIVE | _NARROW
 _ONNX_REDUCTIONS = ("add", "max", "mul", "min")
 _EMBEDDING = {"batched": (False, True), "padding_idx": (None, 0), "scale_grad_by_freq": (None, True)}
@@ -223,6 +238,8 @@ _BAGS = {
     "include_last_offset": (False, True),
     **_NARROW,
 }
+_BINS = {"indices": Role((4, 17)), "bins": Role((2, 9))}
+_COUNTS = {"weighted": (False, True), "minlength": (None, 12), **_NARROW}
 _MASKS = RANKS | {"by_column": (False, True)}
 _FILLS = _MASKS | {"value": (2.5, float("-inf"), 0)}
 _ONE_HOT = {"axis": (None, 0, 1, -2), "values": ((0, 1), (2, 5)), **_NEGATIVE}
@@ -232,7 +249,7 @@ _SCATTER_ND = {"reduce": (None, *_ONNX_REDUCTIONS), **_NEGATIVE}
 FAMILY = Family(
     "indexing",
     (
-        _form("aten.index_select", _select, 4, _NARROW),
+        _form("aten.index_select", _select, 4, _NARROW | _SINGLE),
         _form("aten.index.Tensor", _select, 4, _NEGATIVE | _NARROW | _INDEX_RANKS),
         _form("aten.gather", _gather, 4, _PARTIAL),
         _form("aten.scatter.src", _scatter, 2.5, _PARTIAL),
@@ -242,13 +259,15 @@ FAMILY = Family(
         _form("aten.index_add", _put_slices, 2.5, _NARROW | {"alpha": (None, 2)}, sums=True),
         _form("aten.index_put", _put_slices, 3, _NEGATIVE | {"accumulate": (False, True)}, sums=True),
         _form("aten.index_copy", _put_slices, 1, {}),
-        _form("aten.index_fill.int_Scalar", _put_slices, 0.7, _NEGATIVE),
+        _form("aten.index_fill.int_Scalar", _put_slices, 0.7, _NEGATIVE | _SINGLE),
         Form("aten.embedding", _embedding, _TABLE, _NARROW | _EMBEDDING, weight=6),
         Form("aten.embedding_bag.padding_idx", _bags, _BAG_ROLES, _BAGS, data=_ACCUMULATED, weight=1.5),
         Form("aten.index.Tensor", _by_two_axes, _GRID, _TWO_AXES, EVERY_DTYPE, name="two axes"),
         Form("aten.index_put", _by_two_axes, _GRID, _TWO_AXES, NUMBERS, _ACCUMULATED, name="two axes"),
         Form("aten.masked_fill.Scalar", _masked, ELEMENTS, _FILLS, EVERY_DTYPE, weight=2.5),
         Form("aten.masked_select", _masked, ELEMENTS, _MASKS, EVERY_DTYPE),
+        Form("aten.masked_scatter", _masked_scatter, ELEMENTS, _MASKS, EVERY_DTYPE, weight=0.5),
+        Form("aten.bincount", _bincount, _BINS, _COUNTS, ("float32", "float64"), _ACCUMULATED, 0.5),
         Form("aten.nonzero", _nonzero, ELEMENTS, RANKS, EVERY_DTYPE, _ZEROS),
         _form("Gather", _select, 5, _ONNX_INDICES | _INDEX_RANKS),
         _form("GatherElements", _gather, 2, _ONNX_INDICES | _PARTIAL),

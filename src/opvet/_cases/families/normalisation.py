@@ -8,7 +8,7 @@ from typing import Any
 from ..._program import Recipe, Ref
 from ..draft import Draft
 from ..form import BATCH, FLOATS, NORMALISED, POSITIVE, Family, Form, Role, Seldom, with_large_squares
-from .axes import ALONG, PLACES, along
+from .axes import ALONG, PLACES, along, with_extent
 
 _EPSILON = {"epsilon": (1e-5, 0.5, 1e-2, 1e-12)}
 _AFFINE = {"affine": ("both", "none", "scale", "shift")}
@@ -96,6 +96,15 @@ def _by_channel(draft: Draft) -> None:
         draft.call(X=x, scale=scale, B=shift, input_mean=mean, input_var=variance, epsilon=draft["epsilon"])
 
 
+def _weight_norm(draft: Draft) -> None:
+    shape, axis = along(draft)
+    axis %= len(shape)
+    if len(shape) == 1:
+        shape = (*shape, 3)
+    gain = draft.parameter("g", with_extent((1,) * len(shape), axis, shape[axis]), POSITIVE)
+    draft.call(v=draft.operand("v", shape), g=gain, dim=axis)
+
+
 def _lp(draft: Draft) -> None:
     shape, axis = along(draft)
     draft.call(input=draft.operand("x", shape), axis=axis, p=draft["p"])
@@ -120,6 +129,8 @@ def _form(
 _ONNX_LAYER = _LAYER | {"negative_axis": (True, False)}
 _BATCH_RANKS = {"rank": (4, 2, 3, 5)}
 _BATCH_MODES = {"training": (False, True), "autocast": Seldom((False, True))}
+_NOT_EMPTY = ALONG | {"outer": Role((2, 3), least=2), "inner": Role(least=2)}
+_FIRST_AXIS = PLACES | {"place": ("first of 2", "last of 2", "last of 3", "middle of 3")}
 _LRN = {"size": (3, 5, 1, 7), "alpha": (0.5, None, 2.0), "beta": (None, 0.5, 1.0), "bias": (None, 2.0)}
 
 FAMILY = Family(
@@ -131,6 +142,7 @@ FAMILY = Family(
         _form("aten.group_norm", _group, _MAPS, _GROUPS | _BATCH_RANKS, 6),
         _form("aten.batch_norm", _by_channel, _MAPS, _IMAGE | _BATCH_RANKS | _BATCH_MODES, 10),
         _form("aten.instance_norm", _by_channel, _MAPS, _IMAGE, 3),
+        _form("aten._weight_norm", _weight_norm, _NOT_EMPTY, _FIRST_AXIS, 0.5),
         _form("LayerNormalization", _layer, _ROWS, _ONNX_LAYER | {"results": (1, 3)}, 6),
         _form("RMSNormalization", _layer, _ROWS, _ONNX_LAYER, 1.5, opset=23),
         _form("GroupNormalization", _group, _MAPS, _GROUPS, 2, opset=21),

@@ -38,10 +38,14 @@ _AXES = _ONE_AXIS | {"axes": ("one", "all", "with first", "with last")}
 _MAY_BE_EMPTY = ALONG | {"length": Role(ALONG["length"].usual, least=0)}
 _WIDE = ("float32", "int64", "float16", "int32", "bfloat16", "float64")
 
+_PROMOTED = ("uint8", "int8", "int16")  # PyTorch multiplies these in int64
+_FEW_FACTORS = 17
+
 _RANKED = replace(SELECTED, usual=(ORDINARY, TIES))
 _FLAGS = Data((Recipe("zeros", 0, 0, 0.9), Recipe("zeros", 0, 0, 0.02)), MAGNITUDES)
 _SQUARED = replace(SUMMED, first=("all negative", *SUMMED.first))
 _NORM = with_large_squares(replace(_SQUARED, averages=True))
+_ANY_WIDTH = Data(first=("extremes", "all widths"))
 _MEAN = replace(SUMMED, averages=True)
 # A long product stays in range only if its factors are ±1.
 _MULTIPLIED = Data((SIGNS,), OVERFLOWING | MAGNITUDES | {"tiny", "subnormal"})
@@ -55,6 +59,8 @@ def _operand(draft: Draft, shape: tuple[int, ...], axes: Sequence[int] | None = 
     if "prod" not in draft.op.lower():
         return draft.operand("x", shape)
     factors = max(math.prod(shape if axes is None else (shape[axis] for axis in axes)), 1)
+    if draft.aten and draft.dtype in _PROMOTED and factors <= _FEW_FACTORS:
+        return draft.given("x", shape, Recipe("integers", 0, 2, 9))  # the product leaves the operand's type
     if dtypes.is_integer(draft.dtype):
         # The product comes near the type's limit, where a kernel that multiplies floats loses digits.
         most = 2 ** ((dtypes.integer_range(draft.dtype)[1].bit_length() - 1) // factors) - 1
@@ -129,6 +135,7 @@ def _onnx_cumsum(draft: Draft) -> None:
 
 def _aten_forms() -> Iterator[Form]:
     widened: dict[str, Any] = {"result": Seldom((None, "float32", "float64"))}
+    narrow = ("int32", *_PROMOTED)
     corrected = _AXES | {"correction": (None, 0, 2)}
     norms = _AXES | {"ord": (None, 2, 1, math.inf, 0, -math.inf)}
     long = ALONG | {"length": Role((4, 17), least=3)}
@@ -136,11 +143,16 @@ def _aten_forms() -> Iterator[Form]:
     summed = replace(SUMMED, first=("all positive", *SUMMED.first))
     mean, spread = replace(summed, averages=True), replace(NORMALISED, averages=True)
     yield Form("aten.sum.dim_IntList", _over_axes(), _MAY_BE_EMPTY, _AXES | widened, EVERY_DTYPE, summed, 10)
+    # PyTorch adds these up in int64, so any of their values are in range.
+    yield Form("aten.sum.dim_IntList", _over_axes(), ALONG, _AXES, narrow, _ANY_WIDTH, 0.5, name="widening")
+    yield Form("aten.cumsum", _over_axis(), ALONG, PLACES, narrow, _ANY_WIDTH, 0.4, name="widening")
     yield Form("aten.mean.dim", _over_axes(), ALONG, _AXES | widened, FLOATS, mean, 6)
     yield Form("aten.nansum", _over_axes(), ALONG, _AXES, FLOATS, replace(SUMMED, first=("nan",)), 0.5)
     yield Form("aten.logsumexp", _over_axes(), ALONG, _AXES, FLOATS, SCORES, 2)
     yield Form("aten.linalg_vector_norm", _over_axes(), ALONG, norms, FLOATS, _NORM, 2)
-    yield Form("aten.prod.dim_int", _over_axis(), _MAY_BE_EMPTY, _ONE_AXIS, NUMBERS, _MULTIPLIED, 1.5)
+    yield Form(
+        "aten.prod.dim_int", _over_axis(), _MAY_BE_EMPTY, _ONE_AXIS | widened, NUMBERS, _MULTIPLIED, 1.5
+    )
     for name, results, weight in (("var", 1, 3), ("std", 1, 2), ("var_mean", 2, 1)):
         yield Form(f"aten.{name}.correction", _over_axes(results), long, corrected, FLOATS, spread, weight)
     for name in ("max", "min"):
@@ -157,7 +169,7 @@ def _aten_forms() -> Iterator[Form]:
     yield Form("aten.mean", _whole, ALONG, PLACES, FLOATS, mean)
     yield Form("aten.count_nonzero", _over_axis(), ALONG, PLACES, EVERY_DTYPE, _FLAGS, 0.5)
     yield Form("aten.cumsum", _over_axis(), _MAY_BE_EMPTY, PLACES | widened, EVERY_DTYPE, SUMMED, 6)
-    yield Form("aten.cumprod", _over_axis(), ALONG, PLACES, NUMBERS, _MULTIPLIED, 1.5)
+    yield Form("aten.cumprod", _over_axis(), ALONG, PLACES | widened, NUMBERS, _MULTIPLIED, 1.5)
     yield Form("aten.logcumsumexp", _over_axis(), ALONG, PLACES, FLOATS, SCORES, 0.7)
 
 

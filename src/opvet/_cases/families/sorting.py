@@ -12,6 +12,7 @@ from .axes import ALONG, PLACES, along
 
 _RANKED = replace(SELECTED, usual=(DISTINCT, TIES))
 _UNIQUE = Data((TIES, Recipe("integers", 0, -100, 100)), NON_FINITE | {"zeros"})
+_MEMBERS = replace(_UNIQUE, first=("past 2^24", "past 2^53"))
 _RANKS = {"rank": (2, 1, 5, "all", "half", 17)}
 
 
@@ -45,9 +46,18 @@ def _median(draft: Draft) -> None:
 
 def _search(draft: Draft) -> None:
     length = draft["length"]
-    edges = draft.given("edges", (length,), Recipe("ramp", 0, -(length // 2), 1))
-    values = draft.operand("x", (draft["values"],), usual=Recipe("integers", 0, -length, length))
-    draft.call(sorted_sequence=edges, self=values, **draft.pick("right", "out_int32"))
+    batch = (2,) if draft.get("batched") else ()
+    edges = draft.given("edges", (*batch, length), Recipe("ramp", 0, -(length // 2), 1))
+    usual = Recipe("integers", 0, -length, length * (1 + len(batch)))
+    values = draft.operand("x", (*batch, draft["values"]), usual=usual)
+    key = "boundaries" if "bucketize" in draft.op else "sorted_sequence"
+    draft.call(**{key: edges}, self=values, **draft.pick("right", "out_int32"))
+
+
+def _isin(draft: Draft) -> None:
+    elements, tested = draft.operand("x", (draft["values"],)), draft.operand("tested", (draft["length"],))
+    draft.work = draft["values"] * draft["length"] // 16
+    draft.call(elements=elements, test_elements=tested, **draft.pick("invert"))
 
 
 def _unique(draft: Draft) -> None:
@@ -61,6 +71,8 @@ def _unique(draft: Draft) -> None:
 _ORDER = PLACES | {"descending": (False, True)}
 _TOP = PLACES | _RANKS | {"largest": (True, False)}
 _LENGTH = {"length": ALONG["length"]}
+_SOUGHT = _LENGTH | {"values": Role((4, 17))}
+_BATCHED = {"batched": (False, True)}
 _SEARCH = {"right": (None, True), "out_int32": (None, True)}
 _SEARCHED = ("float32", "int64", "int32", "float64")
 
@@ -74,14 +86,9 @@ FAMILY = Family(
         Form("aten.topk", _top, ALONG, _TOP, NUMBERS, _RANKED, 4),
         Form("aten.kthvalue", _top, ALONG, PLACES | _RANKS, NUMBERS, _RANKED, 0.7),
         Form("aten.median.dim", _median, ALONG, PLACES, NUMBERS, _RANKED),
-        Form(
-            "aten.searchsorted.Tensor",
-            _search,
-            _LENGTH | {"values": Role((4, 17))},
-            _SEARCH,
-            _SEARCHED,
-            _UNIQUE,
-        ),
+        Form("aten.searchsorted.Tensor", _search, _SOUGHT, _SEARCH | _BATCHED, _SEARCHED, _UNIQUE),
+        Form("aten.bucketize.Tensor", _search, _SOUGHT, _SEARCH, _SEARCHED, _UNIQUE, 0.4),
+        Form("aten.isin.Tensor_Tensor", _isin, _SOUGHT, {"invert": (False, True)}, NUMBERS, _MEMBERS, 0.5, 2),
         Form("aten._unique2", _unique, _LENGTH, {}, NUMBERS, _UNIQUE, 0.7),
         Form("TopK", _top, ALONG, _TOP, NUMBERS, _RANKED, 3),
         Form("Unique", _unique, _LENGTH, {"sorted": (1, 0)}, NUMBERS, _UNIQUE, 0.5),

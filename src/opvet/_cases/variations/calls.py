@@ -17,10 +17,12 @@ from .extents import MOST_ELEMENTS, with_a_remainder
 from .outline import outline_of
 
 _OLDEST_OPSET = 7  # that runtimes still promise to run
-_MOST_TWINS = 3
+_MOST_TWINS = 4
 _MOST_TWIN_ELEMENTS = 1 << 14  # another stride or dilation can square the work of a call
 _MOST_RESIZED_ELEMENTS = 1 << 11
 _LIKE_DTYPES = {"float32": "float16", "float16": "float32", "bfloat16": "float16", "float64": "float32"}
+# Numbers whose default is None, each with a value that it often has.
+_LEFT_OPEN: dict[str, Arg] = {"correction": 1, "scale": 0.5, "divisor_override": 1, "eps": 1e-5, "value": 0}
 _KEEPS_AXES = ("keepdim", "keepdims")
 # These attributes state a fact about the operands, so changing one would make the call invalid.
 _PROMISES = frozenset({"assume_unique", "unsafe", "hermitian", "include_last_offset", "sorted"})
@@ -104,7 +106,8 @@ def _numeric_defaults(dialect: str, op: str) -> dict[str, Arg]:
     """The numbers that a call of a standard operator may leave out."""
     words = vocabulary(dialect)
     arguments = words.arguments(op) if op in words.standard_operators() else {}
-    return {key: arg for key, arg in arguments.items() if type(arg) in (int, float)}
+    numbers = {key: arg for key, arg in arguments.items() if type(arg) in (int, float)}
+    return numbers | {key: _LEFT_OPEN[key] for key in _LEFT_OPEN if arguments.get(key, 0) is None}
 
 
 def _with_other_attributes(program: Program, rng: random.Random) -> list[Program]:
@@ -112,6 +115,8 @@ def _with_other_attributes(program: Program, rng: random.Random) -> list[Program
 
     def nudged(arg: Arg) -> Arg:
         if isinstance(arg, tuple) and arg:
+            if rng.getrandbits(1) and arg != (swapped := (*arg[:-2], *arg[:-3:-1])):
+                return swapped  # which often keeps the result's shape, and so a key that holds only shapes
             return (*arg[:-1], nudged(arg[-1]))
         if isinstance(arg, bool):
             return not arg
@@ -120,7 +125,8 @@ def _with_other_attributes(program: Program, rng: random.Random) -> list[Program
         return arg / 2 + 0.125 if isinstance(arg, float) else arg
 
     node = program.nodes[0]
-    args = {**_numeric_defaults(program.dialect, node.op), **node.args}
+    given = {key: arg for key, arg in node.args.items() if arg is not None}
+    args = {**_numeric_defaults(program.dialect, node.op), **given}
     keys = [key for key, arg in args.items() if key not in _PROMISES and nudged(arg) != arg]
     if not keys or preconditions.is_rigid(program) or roles.index_inputs(program):
         return []

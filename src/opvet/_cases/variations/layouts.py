@@ -13,6 +13,7 @@ from . import preconditions
 
 CONTIGUOUS = "contiguous"
 _ALSO_OFFSET = 0.25  # of the views in another order, as a part of a larger tensor is
+_WHOLLY_BROADCAST = 0.25  # of the broadcast gradients, as that of a sum is
 _HEADS_INSIDE = (0, 2, 1, 3)  # as attention gets its operands from a projection
 
 
@@ -38,7 +39,7 @@ def _possible(long: tuple[bool, ...]) -> dict[str, float]:
 
 def laid_out(name: str | None, kind: str, program: Program, rng: random.Random) -> Program | None:
     """Give an input a layout of this kind. No name means the last input: an `out=`, or a gradient."""
-    name = name or list(program.inputs)[-1]
+    is_result, name = name is None, name or list(program.inputs)[-1]
     tensor = program.inputs.get(name)
     if tensor is None or kind not in possible(tensor.shape) or has_tag(program, Tag.ADDRESSES_STORAGE):
         return None
@@ -47,6 +48,8 @@ def laid_out(name: str | None, kind: str, program: Program, rng: random.Random) 
     ):
         return None
     layout = layout_of(kind, tensor.shape, rng)
+    if is_result and layout.broadcast and rng.random() < _WHOLLY_BROADCAST:
+        layout = Layout(broadcast=tuple(axis for axis, extent in enumerate(tensor.shape) if extent > 1))
     if layout.order and rng.random() < _ALSO_OFFSET:
         layout = replace(layout, offset=layout_of("offset", tensor.shape, rng).offset)
     return edits.with_fields(program, [name], layout=layout)

@@ -67,6 +67,8 @@ class Stages(Mode):
         if call.op == "aten.fill_" and self._staged and isinstance(args[1], float):
             return func(args[0], self._number(args[1]))
         selects = isinstance(order := named.get("ord", named.get("p")), float) and math.isinf(order)
+        if selects and "grad" in named:  # the selection must stay as it is, but the gradients are added up
+            return func(self._operand(call, "grad", traits, self._terms), *args[1:], **kwargs)
         if func.is_view or selects or (Trait.EXACT in traits and not self._exact) or _is_bookkeeping(func):
             return func(*args, **kwargs)
         if (key := _decomposed_by(func)) and not _has_numbers_for_tensors(func, args):
@@ -232,6 +234,9 @@ class Stages(Mode):
             values = plus(values, noise.factors(tuple(values.shape), self.stored_error) - 1)
         elif self._backward and noise.seed % 2 and name == "sub" and _is_one(call.args["other"]):
             error = 0.0  # only its true rounding shows whether a power's exponent − 1 becomes a whole number
+        elif self._backward and operands and not any(step for each in operands for step in each.stride()):
+            # A gradient that is one number, as that of a mean, rounds alike in every place.
+            values, error = values * noise.factors((), error).item(), 0.0
         # A result after the first may be a flag for backward.
         values = scaled(
             noise, values, error, place > 0 or (self.keeps_ones and registry.entry(name).keeps_whole)

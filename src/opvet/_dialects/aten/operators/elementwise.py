@@ -102,7 +102,17 @@ declare("sin cos", Trait.CIRCULAR, ieee=True)
 declare("asin acos atan arcsin arccos arctan arctan2", Trait.CIRCULAR)
 declare("atan2", Trait.CIRCULAR | Trait.POINTWISE)
 
-declare("tanh sigmoid erf gelu silu glu", Trait.APPROXIMATED)
+
+def _gated(declared: AtenSignature, args: Args) -> torch.Tensor:
+    """In two steps, since backward kernels take the gate's slope from the sigmoid as it was stored."""
+    if not args["self"].requires_grad:
+        return declared.overload(**args)  # type: ignore[no-any-return]
+    values, gate = args["self"].chunk(2, args.get("dim", -1))
+    return values * gate.sigmoid()  # type: ignore[no-any-return]
+
+
+declare("glu", Trait.APPROXIMATED, meaning=_gated)
+declare("tanh sigmoid erf gelu silu", Trait.APPROXIMATED)
 declare("erfc log_sigmoid", Trait.POINTWISE)  # these exist to keep the digits of results near 0
 declare("tanh_backward sigmoid_backward gelu_backward silu_backward mish_backward", Trait.APPROXIMATED)
 declare("mish softplus", Trait.APPROXIMATED | Trait.STAGED)
