@@ -32,6 +32,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opvet._backends import BackendSpec, Worker
 from opvet._backends.check import Checker
+from opvet._cases import borrowed
 from opvet._cases.building import built_in_fork
 from opvet._cases.case import SweepCase
 from opvet._cases.equivalents import check_with_equivalents
@@ -81,7 +82,8 @@ def opvet_side(count: int, seed: int, equivalents: bool) -> str:
         isolating(lambda: math.inf),
         Checker(Worker(BackendSpec.parse("torch:cpu"))) as checker,
     ):
-        cases = plan(SweepRequest(cases=count), checker.backend, seed).cases()
+        list(borrowed.samples("aten", math.inf))  # a timed sweep's plan would not wait for them
+        cases = plan(SweepRequest(cases=None if equivalents else count), checker.backend, seed).cases()
 
         def check(source: SmallCases, wanted: int) -> int:
             planned = further = 0

@@ -18,8 +18,8 @@ from opvet._cases.case import CaseKind, Selection, SweepCase, no_case
 from opvet._cases.families import FAMILIES
 from opvet._cases.plan import SweepRequest, plan
 from opvet._commands.sweep.dealer import Dealer
-from opvet._commands.sweep.on_disk import Spool
 from opvet._commands.sweep.further_cases import other_values
+from opvet._commands.sweep.on_disk import Spool
 from opvet._commands.sweep.stats import SweepStats
 from opvet._diagnose.queue import DiagnosisQueue
 from opvet._dialects import dialect, isolation, room

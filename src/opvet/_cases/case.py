@@ -61,6 +61,7 @@ class Selection:
     seed: int = 0
     ops: frozenset[str] | None = None  # as in `Node.op`; None for all
     dtypes: frozenset[str] | None = None
+    equivalents: bool = False  # whether the sweep follows each case with its `equivalents`
 
     def wants_op(self, *ops: str) -> bool:
         """Whether any of these operators was asked for."""

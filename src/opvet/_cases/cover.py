@@ -142,7 +142,7 @@ def _streams(subject: _SelectedForm) -> Iterator[tuple[float, Iterator[_PricedCa
     for kernel in factors.kernels(form.dialect):
         if kernel.kind not in subject.family.without:
             share = factors.share_of_kernel(
-                kernel, form.dialect, form.operator, subject.family.backward_kernels
+                kernel, subject.selection, form.operator, subject.family.backward_kernels
             )
             yield paired * share, saturating(_paired_stream(subject, kernel))
 

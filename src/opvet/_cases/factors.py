@@ -10,7 +10,7 @@ from typing import TypeVar
 from .._dialects import FEATURES
 from .._dialects.vocabulary import vocabulary
 from .._program import Program, dtypes
-from .case import CaseKind, Change
+from .case import CaseKind, Change, Selection
 from .design import Design
 from .form import USUAL_VIEWS
 from .variations import Variation, layouts, preconditions, variations
@@ -43,6 +43,7 @@ _RESULT = "layout of the result"
 _ALL_CONTIGUOUS = 0.25  # the share of cases without any view; one is enough to leave a fast path
 _AS_IN_MODELS = 0.27  # the share with only the usual views, for which backends have fast paths too
 _OWN_BACKWARD = 0.65  # the share of a backward kernel that is more than a formula of other operators
+_BESIDE_EQUIVALENTS = 0.04  # the share of an in-place or `out=` kernel, if those meet it on small cases
 _OTHER_CLASSES = 0.6  # the chances of all the value classes that an operator is not known to mishandle
 
 
@@ -74,10 +75,12 @@ def class_chances(names: Sequence[str], likely: Collection[str]) -> dict[str, fl
     return {"": 1, **{name: 1 if name in likely else rare for name in names}}
 
 
-def share_of_kernel(kernel: Variation, dialect: str, op: str, own_backward: bool = False) -> float:
+def share_of_kernel(kernel: Variation, selection: Selection, op: str, own_backward: bool = False) -> float:
     """The share of one of an operator's further `kernels`, beside 1 for its forward one."""
-    own_backward = own_backward or f"{op}_backward" in vocabulary(dialect).standard_operators()
-    return _OWN_BACKWARD if own_backward and kernel.kind is CaseKind.BACKWARD else KERNELS[kernel.kind]
+    if kernel.kind is not CaseKind.BACKWARD:
+        return _BESIDE_EQUIVALENTS if selection.equivalents else KERNELS[kernel.kind]
+    own_backward = own_backward or f"{op}_backward" in vocabulary(selection.dialect).standard_operators()
+    return _OWN_BACKWARD if own_backward else KERNELS[kernel.kind]
 
 
 @cache

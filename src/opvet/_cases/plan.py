@@ -15,6 +15,7 @@ from .._errors import UsageError
 from .._program import Program, recipes
 from . import borrowed, cover, giant, graphs
 from .case import CaseSource, Selection, SweepCase
+from .equivalents import has_equivalents
 from .families import FAMILIES
 from .names import dtypes_named, operators_named
 from .schedule import interleave
@@ -75,7 +76,8 @@ def plan(
     ops, foreign = operators_named(names, dialect, [*(source for _, source in sources), borrowed.STANDARD])
     if model:
         ops = frozenset(op for op in model.ops if ops is None or op in ops)
-    selection = Selection(dialect, seed, ops, dtypes_named(request.dtypes))
+    equivalents = request.cases is None and not request.giant and has_equivalents(backend)
+    selection = Selection(dialect, seed, ops, dtypes_named(request.dtypes), equivalents)
     note = f"Left out, as this backend runs {FEATURES[dialect].framework} operators: {', '.join(foreign)}."
     notes = (note,) if foreign else ()
     if request.giant:

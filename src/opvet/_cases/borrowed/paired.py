@@ -98,7 +98,7 @@ class PairedSamples:
     """Gives the cases of one operator, in turn for each of its kernels."""
 
     def __init__(self, selection: Selection, samples: Sequence[BorrowedSample], rng: random.Random) -> None:
-        self._dialect, self._rng = selection.dialect, rng
+        self._selection, self._rng = selection, rng
         self._subjects = [_Subject(sample) for sample in samples]
         named = [
             *(each.dtype for each in samples),
@@ -113,10 +113,10 @@ class PairedSamples:
         """They end only if no sample can be read."""
         others = (
             (
-                factors.share_of_kernel(kernel, self._dialect, self._subjects[0].sample.op),
+                factors.share_of_kernel(kernel, self._selection, self._subjects[0].sample.op),
                 self._of_kernel(kernel),
             )
-            for kernel in factors.kernels(self._dialect)
+            for kernel in factors.kernels(self._selection.dialect)
         )
         return interleave(((1, self._of_kernel(None)), *others))
 

@@ -187,7 +187,7 @@ class _Sweep:
         if not self._counted:  # there a diagnosis may take minutes, for which no finding should wait
             session.finding_set.on_change = self._writing
         self._backoff, self._spool = Backoff(), Spool()
-        self._further = FurtherCases(None if self._counted else session.settings.seed)
+        self._further = FurtherCases(planned.selection)
         self._skipping = TriggerSkipper(session.finding_set)
         self._lock = threading.Lock()
         self._hangs = self._failed = False

@@ -10,8 +10,8 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from ..._backends.check import Checker
-from ..._cases.case import SweepCase, no_case
-from ..._cases.equivalents import MOST_EQUIVALENTS, Rests, has_equivalents
+from ..._cases.case import Selection, SweepCase, no_case
+from ..._cases.equivalents import MOST_EQUIVALENTS, Rests
 from ..._cases.variations.deployed import with_other_values
 from ..._program import Program
 from .remote_checkers import checked_anywhere
@@ -24,17 +24,17 @@ Taken = tuple[int, SweepCase, Program, bool]  # the first fields of `Checked`
 
 
 class FurtherCases:
-    """Checks a sweep's cases with their equivalents. Without a seed there are none. Any thread may use it."""
+    """Checks a sweep's cases with their equivalents, if it has those. Any thread may use it."""
 
-    def __init__(self, seed: int | None) -> None:
-        self._seed, self._rests, self._lock = seed, Rests(), threading.Lock()
+    def __init__(self, selection: Selection) -> None:
+        self._selection, self._rests, self._lock = selection, Rests(), threading.Lock()
 
     def check(self, checker: Checker, batch: Sequence[Taken]) -> list[Checked]:
         """The cases and then their equivalents, in the order in which they ran."""
-        wanted = self._seed is not None and has_equivalents(checker.backend)
+        wanted, seed = self._selection.equivalents, self._selection.seed
         with self._lock:
             seeds = [
-                f"{self._seed}/{place}" if wanted and not self._rests.is_resting(program) else ""
+                f"{seed}/{place}" if wanted and not self._rests.is_resting(program) else ""
                 for place, _, program, _ in batch
             ]
         found = checked_anywhere(checker, [program for _, _, program, _ in batch], seeds)
