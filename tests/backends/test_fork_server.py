@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import threading
 
 import pytest
 
@@ -92,3 +93,10 @@ def test_a_fork_that_dies_before_it_gives_its_id_is_no_process(tmp_path):
     server = ForkServer([sys.executable, "-c", says_only_the_status], os.environ, {})
     with contextlib.closing(server), open(tmp_path / "log", "wb") as log, pytest.raises(ChildProcessError):
         server.fork(60, log)
+
+
+def test_killing_the_server_ends_the_wait_for_a_fork(tmp_path):
+    server = ForkServer([sys.executable, "-c", "import time; time.sleep(3600)"], os.environ, {})
+    with contextlib.closing(server), open(tmp_path / "log", "wb") as log, pytest.raises(OSError):
+        threading.Timer(0.2, server.kill).start()
+        server.fork(3600, log)

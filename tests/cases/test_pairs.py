@@ -177,3 +177,13 @@ def test_a_number_that_the_samples_leave_alone_is_changed():
     sample = BorrowedSample("aten.huber_loss", "float32", (), lambda: program)
     calls = built(rounds.cases(Selection("aten"), [[sample]], "test"), 30)
     assert len({each.nodes[0].args.get("delta", 1.0) for each in calls}) > 1
+
+
+def test_indices_into_a_long_axis_reach_its_end():
+    def reaches(program):
+        return (
+            program.inputs["table"].shape[0] > 2**16
+            and program.inputs["index"].values.max(initial=0) >= 2**16
+        )
+
+    assert any(map(reaches, of_operator("aten.embedding", 150, "aten")))

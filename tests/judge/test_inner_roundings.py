@@ -183,3 +183,31 @@ def test_a_channel_s_factor_that_is_rounded_at_each_step_is_no_bias():
     inputs = torch.linspace(0.125, 0.875, 8193).reshape(-1, 1).half(), *channels
     assert verdict(F.batch_norm, inputs, in_steps) is not Verdict.WRONG
     assert verdict(F.batch_norm, inputs, lambda *args: F.batch_norm(*args) * 1.01) is Verdict.WRONG
+
+
+def test_a_gate_s_slope_may_come_from_its_stored_sigmoid():
+    gradient = gradient_of(F.glu)
+    inputs = torch.tensor([1, 1, 5.6, 0.5]).half(), torch.ones(2).half()
+    assert verdict(gradient, inputs, gradient) is Verdict.OK
+    assert verdict(gradient, inputs, lambda *args: gradient(*args) * 1.05) is Verdict.WRONG
+
+
+def test_the_gradient_of_a_largest_distance_is_a_sum():
+    def gradient(x, others, incoming):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(torch.cdist(x, others, torch.inf), x, incoming)[0]
+
+    inputs = normal(2, 31, 1), normal(2, 268, 1), normal(2, 31, 268)
+    assert verdict(gradient, inputs, gradient) is Verdict.OK
+    assert verdict(gradient, inputs, lambda *args: gradient(*args) * 1.01) is Verdict.WRONG
+
+
+def test_the_gradient_of_a_mean_rounds_alike_in_every_place():
+    def gradient(target, x, incoming):
+        target = target.detach().requires_grad_()
+        return torch.autograd.grad(torch.kl_div(x, target, 1), target, incoming)[0]
+
+    # Divided by the count, this gradient lies midway between two subnormal numbers.
+    inputs = torch.linspace(0.02, 0.98, 5817).half(), normal(5817).half(), torch.tensor(0.03485).half()
+    assert verdict(gradient, inputs, gradient) is not Verdict.WRONG
+    assert verdict(gradient, inputs, lambda *args: gradient(*args) * 1.1) is Verdict.WRONG

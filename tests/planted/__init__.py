@@ -27,6 +27,9 @@ PyTorch on the CPU, awkward kinds:
     neg_changes_input            the input is negated too
     exp_out_stray_write          with out=: writes one element past its end
     index_add_in_pairs           in place: adds 0 beside a strided float16, as CUDA does; 1 beside a bfloat16
+    floor_in_place_on_a_copy     in place, on a tensor that is not contiguous: it stays as it was
+    ceil_out_offset_lost         with out=: writes from the start of the storage
+    abs_returns_its_input        of a tensor that is not contiguous and has no negative value: that tensor
     tanh_backward_unsquared      the gradient is 1 - y, not 1 - y**2; forward is right
     relu_prints                  no fault: prints to standard output, on import and on each call
     declines_everything          NotImplementedError from all but views, copies and factories

@@ -68,6 +68,22 @@ def index_add_in_pairs(c: Call) -> torch.Tensor:
     return result
 
 
+@plant("floor_", when=lambda c: not c.x.is_contiguous())
+def floor_in_place_on_a_copy(c: Call) -> torch.Tensor:
+    return c.x
+
+
+@plant("ceil.out", when=lambda c: c.out.storage_offset() and c.out.shape == c.x.shape)
+def ceil_out_offset_lost(c: Call) -> torch.Tensor:
+    c.run(out=c.out.as_strided(c.out.shape, c.out.stride(), 0))
+    return c.out
+
+
+@plant("abs", when=lambda c: not c.x.is_contiguous() and (c.x >= 0).all())
+def abs_returns_its_input(c: Call) -> torch.Tensor:
+    return c.x.detach()
+
+
 @plant("tanh_backward")
 def tanh_backward_unsquared(c: Call) -> torch.Tensor:
     return c.grad_output * (1 - c.output)

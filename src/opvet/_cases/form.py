@@ -118,6 +118,7 @@ class Family:
     long_extents: bool = True  # whether its covering design has extents in the thousands
     # The layouts in which models hand it operands. The first that fits is used.
     usual_views: Sequence[str] = USUAL_VIEWS
+    giant: bool = True  # whether `--giant` has cases of it
     backward_kernels: bool = False  # its gradients have kernels of their own, whatever their names
 
     def forms_in(self, dialect: str) -> list[Form]:

@@ -40,7 +40,7 @@ _MUCH_USED = 1.8
 _ALIKE = Tag.ELEMENTWISE | Tag.CAST | Tag.COMPARISON
 _COPYING = Tag.MOVES | Tag.RANDOM_IN_TRAINING | Tag.READS_SHAPE  # most of these end in a copy or a fill
 _ALIKE_SHARE = 0.45
-_BACKWARD_SHARE = 0.55  # of the forward kernel's
+_BACKWARD_SHARE = 0.6  # of the forward kernel's
 _FURTHER_FORM_SHARE = 0.7  # for each form of an operator but the first
 _BORROWED_SHARE = 0.5  # beside 1 for the families; many borrowed calls cannot be repeated, and give no case
 _BEFORE_BORROWED = 40  # cases, during which the samples can be collected
@@ -59,14 +59,14 @@ class _GiantOperator:
 
 
 def source(deadline: float) -> CaseSource:
-    families = cover.source("families", FAMILIES)
+    families = cover.source("families", [family for family in FAMILIES if family.giant])
     return CaseSource("giant", partial(_cases, deadline), families.operators)
 
 
 def _cases(deadline: float, selection: Selection) -> Iterator[SweepCase]:
     streams = []
     described: set[str] = set()
-    for family in FAMILIES:
+    for family in (family for family in FAMILIES if family.giant):
         forms = sorted(family.forms_in(selection.dialect), key=lambda form: -form.weight)
         described.update(form.operator for form in forms)
         streams += _streams(_of_forms(forms), selection, family.name)

@@ -113,4 +113,5 @@ FAMILY = Family(
     ),
     ("optimizers", "optimiser", "optimizer"),
     without=frozenset({CaseKind.BACKWARD}),
+    giant=False,
 )

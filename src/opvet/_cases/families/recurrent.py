@@ -57,5 +57,6 @@ FAMILY = Family(
     ),
     ("rnn",),
     long_extents=False,
+    giant=False,
     backward_kernels=True,
 )
