@@ -187,3 +187,16 @@ def test_indices_into_a_long_axis_reach_its_end():
         )
 
     assert any(map(reaches, of_operator("aten.embedding", 150, "aten")))
+
+
+def test_the_lists_of_a_fused_step_lie_alike():
+    programs = of_operator("aten._fused_adamw_", 120, "aten")
+    for program in programs:
+        lists = (
+            arg
+            for key, arg in program.nodes[0].args.items()
+            if isinstance(arg, tuple) and key != "state_steps"
+        )
+        for refs in zip(*filter(None, lists), strict=True):
+            assert len({program.inputs[ref.name].layout for ref in refs}) == 1
+    assert any(tensor.layout.order for program in programs for tensor in program.inputs.values())

@@ -211,3 +211,20 @@ def test_the_gradient_of_a_mean_rounds_alike_in_every_place():
     inputs = torch.linspace(0.02, 0.98, 5817).half(), normal(5817).half(), torch.tensor(0.03485).half()
     assert verdict(gradient, inputs, gradient) is not Verdict.WRONG
     assert verdict(gradient, inputs, lambda *args: gradient(*args) * 1.1) is Verdict.WRONG
+
+
+def test_a_gradient_through_eigenvalues_is_open_only_if_it_depends_on_their_order():
+    by_order = gradient_of(torch.linalg.eigvals)
+    inputs = normal(1, 5, 5), normal(1, 5).to(torch.complex64)
+    assert verdict(by_order, inputs, lambda x, incoming: by_order(x, incoming.flip(-1))) is not Verdict.WRONG
+    of_all = gradient_of(lambda x: torch.linalg.eigvals(x).abs().sum())
+    only_the_fault_is_wrong(of_all, (normal(1, 5, 5), torch.ones(())), lambda *args: of_all(*args) * 1.1)
+
+
+def test_a_quotient_is_stored_before_it_is_truncated():
+    def truncated(x, divisors):
+        return torch.div(x, divisors, rounding_mode="trunc")
+
+    inputs = torch.tensor([-10.0]), torch.cat([torch.ones(4413), torch.tensor([-0.001])])
+    assert verdict(truncated, inputs, truncated) is Verdict.OK
+    assert verdict(truncated, inputs, lambda *args: truncated(*args) + (args[1] < 0)) is Verdict.WRONG

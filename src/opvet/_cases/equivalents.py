@@ -85,7 +85,7 @@ def equivalents(
 def _is_free_of_layout(program: Program) -> bool:
     """Whether it is one call whose results follow from its operands' values alone."""
     calls = [node for node in program.nodes if node.op != GRADIENT]
-    if len(calls) > 1 or has_tag(program, Tag.ADDRESSES_STORAGE) or not program.inputs:
+    if len(calls) > 1 or has_tag(program, Tag.ADDRESSES_STORAGE | Tag.LIE_ALIKE) or not program.inputs:
         return False
     if dialect(program.dialect).gives_views(calls[0]) and not preconditions.written_inputs(program):
         return False

@@ -48,6 +48,7 @@ class Tag(enum.Flag):
     STEPS_OVERFLOW = enum.auto()  # is elementwise, but a step may overflow where the result does not
     RIGID = enum.auto()  # its kernels do not check their operands, so a valid call must not be varied
     ADDRESSES_STORAGE = enum.auto()  # its result depends on how an operand lies in memory
+    LIE_ALIKE = enum.auto()  # it takes its lists as flat memory, so their tensors must have the same strides
     CONDITIONED = enum.auto()  # is accurate only for a well-conditioned matrix
     USERS_KERNEL = enum.auto()  # is checked by `opvet kernel`, and may pad its blocks to a power of two
 

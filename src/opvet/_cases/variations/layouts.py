@@ -52,6 +52,9 @@ def laid_out(name: str | None, kind: str, program: Program, rng: random.Random) 
         layout = Layout(broadcast=tuple(axis for axis, extent in enumerate(tensor.shape) if extent > 1))
     if layout.order and rng.random() < _ALSO_OFFSET:
         layout = replace(layout, offset=layout_of("offset", tensor.shape, rng).offset)
+    if has_tag(program, Tag.LIE_ALIKE):
+        alike = [key for key, other in program.inputs.items() if other.shape == tensor.shape]
+        return None if layout.gaps else edits.with_fields(program, alike, layout=layout)
     return edits.with_fields(program, [name], layout=layout)
 
 

@@ -139,7 +139,7 @@ def with_fresh_values(program: Program, rng: random.Random) -> Program | None:
 def in_another_layout(program: Program, rng: random.Random) -> Program | None:
     """One operand as a view, or several."""
     names = [name for name, tensor in program.inputs.items() if tensor.size]
-    if not names or has_tag(program, Tag.ADDRESSES_STORAGE):
+    if not names or has_tag(program, Tag.ADDRESSES_STORAGE | Tag.LIE_ALIKE):
         return None
     views = [name for name in names if program.inputs[name].size > 1] or names
     free = () if preconditions.written_inputs(program) else preconditions.free_inputs(program)

@@ -273,6 +273,11 @@ class Factorisation:
             size = matrix.abs().amax((-2, -1), keepdim=True).nan_to_num(0, 0).clamp(min=1e-150)
             error = torch.from_numpy(random.uniform(-1, 1, matrix.shape)) * size * 4 * call.roundoff
             nearby = call.again(**{key: matrix + error})
+            if self.vary is _vary_order and len(nearby) == 1 and call.results[0].requires_grad:
+                # Backward has eigenvectors that no result shows, and those keep their order.
+                order = torch.from_numpy(random.permutation(matrix.shape[-1]))
+                call.results[0].register_hook(lambda gradient: gradient[..., order.argsort()])
+                return {0: nearby[0][..., order]}
             return dict(enumerate(self.vary(random, *nearby) if self.vary else nearby))
         factors = [
             result if actual is None else actual.to(result.dtype)

@@ -74,10 +74,23 @@ def _magnitudes_fit(args: Args) -> None:
             raise Unsafe("the least integer has no magnitude of its own type")
 
 
+def _stored_quotient(call: AtenCall, picker: Picker) -> Tensors:
+    """A quotient just short of a whole number reaches it when it is stored, and is truncated after that."""
+    if call.arg("rounding_mode") != "trunc" or not call.results[0].is_floating_point():
+        return limits(call, picker)
+    quotient = torch.true_divide(call.args["self"], call.args["other"])
+    stored = [dtype for dtype in _STORED if torch.finfo(dtype).eps / 2 in (call.roundoff, 2.0**-24)]
+    others = (quotient.to(dtype).to(quotient.dtype).trunc() for dtype in stored if call.roundoff >= 2.0**-24)
+    return {0: call.one_of(picker, 0, *others)}
+
+
+_STORED = (torch.float32, torch.float16, torch.bfloat16)
 _QUOTIENT = Trait.POINTWISE | Trait.DIVIDES
 _division = partial(declare, tags=Tag.DIVISION, check=_quotient_fits, refine=_division_traits)
-_division("div", _QUOTIENT, tags=Tag.DIVISION | Tag.SCALES, family="arithmetic", ieee=True)
-_division("divide", _QUOTIENT)
+_division(
+    "div", _QUOTIENT, tags=Tag.DIVISION | Tag.SCALES, family="arithmetic", ieee=True, choices=_stored_quotient
+)
+_division("divide", _QUOTIENT, choices=_stored_quotient)
 _division("floor_divide", Trait.POINTWISE | Trait.WHOLE)
 _division("fmod", Trait.POINTWISE, ieee=True)
 _division("remainder", Trait.POINTWISE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...._program.operators import Tag
 from ..preconditions import require
 from ..registry import Args, declare
 
@@ -18,4 +19,4 @@ def _lists_match(args: Args) -> None:
             require(found == wanted, f"{key} must have one tensor of the right shape for each parameter")
 
 
-declare("_fused_adam _fused_adamw _fused_sgd _fused_adagrad", check=_lists_match)
+declare("_fused_adam _fused_adamw _fused_sgd _fused_adagrad", tags=Tag.LIE_ALIKE, check=_lists_match)
