@@ -9,7 +9,7 @@ import pytest
 
 import opvet
 from opvet._backends import BackendSpec, Description, Worker
-from opvet._backends.check import Checker
+from opvet._backends.check import Checker, is_own_failure
 from opvet._cases import cover, shards
 from opvet._cases.case import CaseKind, Selection
 from opvet._cases.equivalents import Equivalent, Rests, check_with_equivalents, equivalents, has_equivalents
@@ -120,6 +120,25 @@ def test_an_operator_whose_equivalents_keep_failing_rests_longer_but_is_tried_ag
             rests.note(program, [Equivalent(CaseKind.OUT, program, Outcome(Verdict.WRONG))])
     assert np.diff(tried).tolist() == [3, 5, 9, 17, 17, 17, 17]
     assert not rests.is_resting(call("aten.neg"))
+    rests.note(program, [Equivalent(CaseKind.OUT, program, Outcome(Verdict.CRASH, symptom=Symptom.HUNG))])
+    assert all(rests.is_resting(program) for _ in range(100))
+
+
+def test_the_end_of_the_time_or_an_error_among_them_loses_no_outcome_of_the_cases(tmp_path, monkeypatch):
+    with checker_with(tmp_path) as checker:
+        check_all = checker.check_all
+
+        def then_ends(programs):
+            outcomes, checker.deadline = check_all(programs), 0
+            return outcomes
+
+        with monkeypatch.context() as patch:
+            patch.setattr("opvet._cases.equivalents._laid_out_anew", None)
+            ((outcome, (failed,)),) = check_with_equivalents(checker, [call("aten.abs")], ["0"])
+        assert outcome.verdict is Verdict.OK and is_own_failure(failed.outcome)
+        monkeypatch.setattr(checker, "check_all", then_ends)
+        ((outcome, others),) = check_with_equivalents(checker, [call("aten.abs")], ["0"])
+    assert outcome.verdict is Verdict.OK and not others
 
 
 @pytest.mark.slow

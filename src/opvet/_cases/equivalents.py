@@ -6,13 +6,14 @@ The plan lacks them, and only a timed sweep has them.
 
 from __future__ import annotations
 
+import math
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .._backends import Description
-from .._backends.check import Checker
+from .._backends.check import Checker, Lost, OutOfTime, after_error
 from .._dialects import FEATURES, Evaluation, Tag, dialect, has_tag
 from .._dialects.contract import Outline
 from .._judge import Outcome, Symptom, Verdict
@@ -25,7 +26,6 @@ _MOST_ELEMENTS = 1 << 16  # of its inputs and results together
 _FEW_ELEMENTS = 1 << 12  # a larger case gets half as many
 _USUAL_VIEWS = ("channels-last", "transposed")
 _MOST_LEFT_OUT = 16  # cases in a row
-_FATAL = 3  # a death or a hang counts as so many faults, since it costs a new process
 
 
 class Equivalent(NamedTuple):
@@ -49,15 +49,20 @@ def check_with_equivalents(
     checker: Checker, programs: Sequence[Program], seeds: Sequence[str]
 ) -> list[Followed]:
     """Check the cases, and then the equivalents of those that have passed and have a seed."""
-    outcomes = checker.check_all(programs)
-    calls = [
-        (at, *call)
-        for at, (program, outcome, seed) in enumerate(zip(programs, outcomes, seeds, strict=True))
-        if seed and outcome
-        for call in equivalents(program, outcome, random.Random(seed))
-    ]
-    checked: list[Followed] = [(outcome, []) for outcome in outcomes]
-    found = checker.check_against([(program, known) for _, _, program, known in calls]) if calls else []
+    checked: list[Followed] = [(outcome, []) for outcome in checker.check_all(programs)]
+    calls: list[tuple[int, CaseKind, Program, Outcome]] = []
+    for at, (program, (outcome, own), seed) in enumerate(zip(programs, checked, seeds, strict=True)):
+        try:
+            if seed and outcome:
+                calls += [(at, *call) for call in equivalents(program, outcome, random.Random(seed))]
+        except Exception as error:
+            own.append(Equivalent(CaseKind.LAYOUT, program, after_error(error)))
+    try:
+        found = checker.check_against([(program, known) for _, _, program, known in calls]) if calls else []
+    except Lost:
+        raise
+    except OutOfTime:  # what the cases themselves have shown is still to be reported
+        return checked
     for (at, kind, program, _), outcome in zip(calls, found, strict=True):
         checked[at][1].append(Equivalent(kind, program, outcome))
     return checked
@@ -150,12 +155,13 @@ def _laid_out_anew(program: Program, rng: random.Random) -> Program:
 class Rests:
     """Leaves out the equivalents of more and more cases of an operator, as long as they keep failing.
 
-    One fault would otherwise fill the queue with its cases.
+    One fault would otherwise fill the queue with its cases. After a death or a hang, which cost far more,
+    the operator gets none.
     """
 
     def __init__(self) -> None:
         self._faults: Counter[tuple[str, ...]] = Counter()
-        self._left: Counter[tuple[str, ...]] = Counter()
+        self._left: defaultdict[tuple[str, ...], float] = defaultdict(float)
 
     def is_resting(self, program: Program) -> bool:
         """Ask once for each case."""
@@ -167,6 +173,7 @@ class Rests:
         """Count what became of a case's equivalents."""
         faulty = [each.outcome for each in found if each.outcome and each.outcome.verdict.faulty]
         if faulty:
+            self._faults[program.ops] += 1
             fatal = any(outcome.symptom in (Symptom.DIED, Symptom.HUNG) for outcome in faulty)
-            self._faults[program.ops] += _FATAL if fatal else 1
-            self._left[program.ops] = min(2 ** self._faults[program.ops], _MOST_LEFT_OUT)
+            rest = math.inf if fatal else min(2 ** self._faults[program.ops], _MOST_LEFT_OUT)
+            self._left[program.ops] = max(self._left[program.ops], rest)

@@ -2,7 +2,7 @@
 
 from ..._errors import Lost, OutOfTime
 from .checker import Checker
-from .failures import is_own_failure
+from .failures import after_error, is_own_failure
 from .head_start import import_reference
 
-__all__ = ["Checker", "Lost", "OutOfTime", "import_reference", "is_own_failure"]
+__all__ = ["Checker", "Lost", "OutOfTime", "after_error", "import_reference", "is_own_failure"]

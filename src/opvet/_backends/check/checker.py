@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -103,12 +103,8 @@ class Checker(Runner):
         if len(programs) > 1:
             together = self._check_in_batch if self.backend.pack == 1 else self._check_in_packs
             try:
-                with self._isolated():
+                with self._isolated(), _left_to_single_checks():
                     together(programs, outcomes)
-            except _ENDINGS:
-                raise
-            except Exception:  # it shows again below, for the one case that causes it
-                pass
             finally:
                 self._ahead = {}
         fatal: set[object] = set()
@@ -129,31 +125,22 @@ class Checker(Runner):
 
         One that gives those very bits passes. Any other gets a reference and a verdict of its own.
         """
-        with self._isolated():
+        outcomes: dict[int, Outcome | None] = {}
+        with self._isolated(), _left_to_single_checks():
             replies = self._run_batch([self._prepare(program, known.expected) for program, known in cases])
-            outcomes: list[Outcome | None] = [
-                known.changed(seconds=reply.seconds) if passes_as(known, program, reply) else None
-                for (program, known), reply in zip(cases, replies, strict=True)
-            ]
-            others = [place for place, outcome in enumerate(outcomes) if outcome is None]
+            for place, ((program, known), reply) in enumerate(zip(cases, replies, strict=True)):
+                if passes_as(known, program, reply):
+                    outcomes[place] = known.changed(seconds=reply.seconds)
+            others = [place for place in range(len(cases)) if place not in outcomes]
             for place, expected in zip(others, self._answers([cases[at][0] for at in others]), strict=True):
-                outcomes[place] = self._own_outcome(*cases[place], expected, replies[place])
-        return outcomes
-
-    def _own_outcome(
-        self, program: Program, known: Outcome, expected: Evaluation | Exception, reply: Reply
-    ) -> Outcome | None:
-        """The verdict on a reply that was asked for the results which `known` has."""
-        if isinstance(expected, Exception):
-            return None if isinstance(expected, InvalidProgram) else after_error(expected)
-        if list(expected.values) == list(known.actual):
-            try:
-                return settled(program, self._judge(program, expected, reply), partial(self._control, {}))
-            except _ENDINGS:
-                raise
-            except Exception:  # it shows again below
-                pass
-        return self.check_all([program])[0]
+                program, known = cases[place]
+                if isinstance(expected, Evaluation) and list(expected.values) == list(known.actual):
+                    outcome = self._judge(program, expected, replies[place])
+                    outcomes[place] = settled(program, outcome, partial(self._control, {}))
+        return [
+            outcomes[place] if place in outcomes else self.check_all([program])[0]
+            for place, (program, _) in enumerate(cases)
+        ]
 
     def expect(self, program: Program, expected: Evaluation) -> None:
         """Take the reference's results for the Program that is checked next, which saves computing them."""
@@ -308,6 +295,17 @@ class Checker(Runner):
             self.subnormals.allowed_for, program, {**self._own_options(program), **(options or {})}
         )
         return judge_reply(program, expected, reply, second_opinion, None if self.backend.exports else review)
+
+
+@contextlib.contextmanager
+def _left_to_single_checks() -> Iterator[None]:
+    """End a block of many cases at an error. It shows again when the case that causes it is checked alone."""
+    try:
+        yield
+    except _ENDINGS:
+        raise
+    except Exception:
+        pass
 
 
 def _may_have_added_zero(program: Program, reply: Reply) -> bool:
