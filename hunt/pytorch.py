@@ -32,6 +32,13 @@ def indices(*shape):
     return torch.zeros(*shape, 2, 2, dtype=torch.int64)
 
 
+def stepped(param, grad):
+    """The parameter after a step of `SGD(lr=1, fused=True)`."""
+    flags = dict.fromkeys(("nesterov", "maximize", "is_first_step"), False)
+    torch._fused_sgd_([param], [grad], [], weight_decay=0, momentum=0, lr=1, dampening=0, **flags)
+    return param
+
+
 FAULTS = {
     "gelu-out": Call(lambda x: F.gelu(x, out=strided()), ROWS, expected=[[0.8413, 1.954], [2.996, 4]]),
     "avg-pool3d-out": Call(lambda x: F.avg_pool3d(x, 1, out=strided(1, 1)), [[ROWS]], expected=[[ROWS]]),
@@ -137,5 +144,9 @@ FAULTS = {
             F.batch_norm(x.requires_grad_(), None, None, training=True), x, (x / 4).repeat(1, 2)[:, :1]
         )[0][0].round(decimals=2),
         torch.tensor([[1.0], [-1]]).repeat(33_000, 1).half(), expected=[0],
+    ),
+    "fused-sgd-half": Call(stepped, torch.ones(32).half(), torch.ones(32).half(), expected=[0] * 32),
+    "fused-step-strides": Call(
+        lambda param, grad: stepped(param, grad.T), torch.zeros(2, 2), ROWS, expected=[[-1, -3], [-2, -4]]
     ),
 }  # fmt: skip

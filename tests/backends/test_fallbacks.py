@@ -141,3 +141,20 @@ def test_native_output_is_read_from_a_pipe_too():
         os.dup2(before, 2)
         for number in (read, write, before):
             os.close(number)
+
+
+@pytest.mark.parametrize(
+    ("message", "verdict"),
+    [
+        ("rnn: hx is not contiguous", "unsupported"),
+        ("Expected X.is_contiguous(memory_format) to be true, but got false.", "unsupported"),
+        ("view size is not compatible with input tensor's size and stride", "crash"),
+    ],
+)
+def test_a_kernel_that_asks_for_a_contiguous_operand_declines(message, verdict, tmp_path):
+    (tmp_path / "throws.py").write_text(
+        f"import torch\ndef throw(*_, **__): raise RuntimeError({message!r})\n"
+        "library = torch.library.Library('aten', 'IMPL')\nlibrary.impl('sub.Tensor', throw, 'CPU')\n"
+    )
+    with Checker(Worker(BackendSpec.parse("torch:cpu", preloads=[tmp_path / "throws.py"]))) as checker:
+        assert checker.check(difference("aten")).verdict == verdict

@@ -26,7 +26,7 @@ _BROKEN = re.compile(
 _LACKING = re.compile(
     r"not (yet |currently )?(implemented|supported|available)|unsupported|n[o']t support|only support"
     r"|could not run|NOT_SUPPORTED|no available kernel|no viable backend|unable to find an engine"
-    r"|(be|expected) (\S+ )?contiguous|expected \S+is_contiguous|not have support"
+    r"|(be|expected) (\S+ )?contiguous|expected \S+is_contiguous|is not contiguous|not have support"
     r"|fallback is disabled|The parameter is incorrect"  # torch_npu's switch, and DirectML's E_INVALIDARG
     r"|\b(Declaration|Schema): \w+::"  # the operator of this release takes other arguments
     r"|create function state object",  # how MPS says that it has no Metal kernel for these dtypes

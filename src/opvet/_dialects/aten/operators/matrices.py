@@ -12,8 +12,10 @@ from ...._program.operators import Tag
 from ... import named_extents
 from ...choices import Picker
 from ...contract import Trait
+from ..arrays import tensors_in
 from ..calls import AtenCall, Tensors
 from ..kernels import each_tensor
+from ..preconditions import require
 from ..registry import Args, declare
 from ..schema import AtenSignature
 
@@ -75,7 +77,29 @@ declare("addbmm", _PRODUCT | Trait.STAGED, Tag.WRAPS, bias="self", choices=_unre
 declare("einsum tensordot bilinear", _PRODUCT | Trait.STAGED)
 declare("linalg_multi_dot", _PRODUCT | Trait.STAGED, needs_finite=True)
 
-declare(
-    "lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell",
-    Trait.MATRIX | Trait.APPROXIMATED,
-)
+
+def _layers_fit(gates: int, args: Args) -> None:
+    """What `torch.nn.RNNBase` makes sure of. The CPU would broadcast, where cuDNN refuses or misreads."""
+    if "input" not in args:  # a packed sequence
+        return
+    x, states = args["input"], list(tensors_in(args["hx"]))
+    require(states and all(each.dim() == 3 for each in (x, *states)), "the input and states have three axes")
+    directions, outputs, hidden = 1 + args["bidirectional"], states[0].shape[2], states[-1].shape[2]
+    leading = args["num_layers"] * directions, x.shape[0 if args["batch_first"] else 1]
+    require(all(state.shape[:2] == leading for state in states), "a state has another batch or other layers")
+    rows, wanted = gates * hidden, []
+    for layer in range(args["num_layers"]):
+        own = [(rows, outputs * directions if layer else x.shape[2]), (rows, outputs)]
+        wanted += [
+            *own,
+            *[(rows,)] * 2 * args["has_biases"],
+            *[(outputs, hidden)] * (outputs != hidden),
+        ] * directions
+    require([each.shape for each in args["params"]] == wanted, "the weights do not fit the input and states")
+
+
+_RECURRENT = Trait.MATRIX | Trait.APPROXIMATED
+declare("lstm", _RECURRENT, check=partial(_layers_fit, 4))
+declare("gru", _RECURRENT, check=partial(_layers_fit, 3))
+declare("rnn_tanh rnn_relu", _RECURRENT, check=partial(_layers_fit, 1))
+declare("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", _RECURRENT)
