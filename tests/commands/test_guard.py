@@ -13,10 +13,15 @@ import torch
 from diagnosing import diagnose_next
 
 import opvet
-from opvet._backends import BackendSpec
+from opvet._backends import BackendSpec, Worker
+from opvet._backends.check import Checker
 from opvet._commands import guard as guarding
 from opvet._commands.repair import repair
+from opvet._diagnose.finding import Finding
 from opvet._program import Node, Program, Ref, Tensor, giant
+from opvet._program.facts import Fact
+from opvet._program.trigger import Condition, Trigger
+from opvet._remedy.aten.kernels import KernelSearch, kernel_calls
 from opvet._report.saved import load_saved
 from opvet._report.saved.backend import with_own_code
 from opvet._session.session import Session, Settings
@@ -166,3 +171,29 @@ def test_an_exported_model_is_repaired_with_its_signature_and_dynamic_axis(tmp_p
     repaired, image = torch.export.load(target, extra_files=files), torch.randn(7, 2, 5, 5)
     assert (str(repaired.graph_signature), files) == (str(exported.graph_signature), {"card.txt": "kept"})
     torch.testing.assert_close(repaired.module()(image), exported.module()(image))
+
+
+def test_a_loose_trigger_is_searched_for_again_and_not_taken_over(tmp_path):
+    shapes = {"x": (1, 1, 4, 4), "w": (1, 1, 3, 3)}
+    args = {"input": Ref("x"), "weight": Ref("w"), "padding": (1, 0)}
+    case = Program(
+        "aten",
+        {name: Tensor(shape, "float32") for name, shape in shapes.items()},
+        (Node("aten.conv2d", args, ("y",)),),
+        ("y",),
+    )
+    (call,) = kernel_calls(case)
+    only_this_size = Trigger.of(call, [Condition(Fact("size", "input"), "==", 16)])
+    spec = BackendSpec.parse("torch:cpu", preloads=[planted.preload(tmp_path, "conv_unequal_padding")])
+    with Checker(Worker(spec)) as checker:
+
+        def guarded_when(loose):
+            search = KernelSearch(checker)
+            search.follow(
+                Finding("conv", case, checker.check(case), trigger=replace(only_this_size, loose=loose)), case
+            )
+            return search.kernels[0].when
+
+        assert "numel() == 16" in guarded_when(loose=False)
+        searched = guarded_when(loose=True)
+    assert "padding" in searched and "numel() == 16" not in searched
