@@ -22,7 +22,8 @@ from opvet._diagnose.links import same_fault
 from opvet._diagnose.queue import DiagnosisQueue
 from opvet._judge import Outcome, Symptom, Verdict
 from opvet._program import Layout, Node, Program, Recipe, Ref, Symbol, Tensor
-from opvet._program.trigger import Trigger
+from opvet._program.facts import Fact
+from opvet._program.trigger import Condition, Trigger
 
 FAULTS = """
 import torch
@@ -76,6 +77,8 @@ for plant in (
     Plant(("_to_copy",), lambda c: (c.x.dtype, c.dtype) == (torch.half, torch.float32), last_is_seven),
     Plant(("sin", "erf"), lambda c: c.x.numel() > 20, last_is_seven),
     Plant(("atan",), lambda c: c.x.numel() > 10, last_is_seven),
+    Plant(("acos", "acos_"), lambda c: c.x.numel() > 10 or c.x.dtype == torch.float64, last_is_seven),
+    Plant(("native_layer_norm",), lambda c: c.x.shape[-1] > 10, lambda c: (c.run()[0] * 2, *c.run()[1:])),
     Plant(("exp2_", "frac_"), lambda c: not c.x.is_contiguous(), updates_a_copy),
 ):
     plant.install()
@@ -148,6 +151,34 @@ def test_undiagnosed_cases_are_one_finding_for_each_fault(checker):
         ["fliplr", "flipud", "rot90"],
         ["mul", "to"],
     ]
+
+
+def test_a_kernel_that_is_called_by_another_name_is_the_same_fault(checker):
+    def normalised(op, results):
+        program = call(op, input=drawn(2, 12), normalized_shape=(12,), weight=None, bias=None, eps=0.1)
+        outputs = ("y", "mean", "scale")[:results]
+        return replace(program, nodes=(replace(program.nodes[0], outputs=outputs),), outputs=outputs)
+
+    plain, in_place = (call(op, self=drawn(12)) for op in ("acos", "acos_"))
+    assert operators(triaged(checker, [plain, in_place])) == [["acos", "acos_"]]
+
+    finding_set = triaged(checker, [normalised("layer_norm", 1), call("atan", self=drawn(12))])
+    while finding_set.pending:
+        diagnose_next(finding_set, checker, 60)
+    triaged(checker, [normalised("native_layer_norm", 3)], finding_set)
+    assert len(groups(finding_set.findings)) == 2
+
+
+def test_a_case_in_place_joins_a_diagnosed_finding_only_if_it_meets_the_conditions(checker):
+    finding_set = triaged(checker, [call("acos", self=drawn(12))])
+    diagnose_next(finding_set, checker, 60)
+    (finding,) = finding_set.findings
+    longer = Trigger.of(finding.program, [Condition(Fact("size", "self"), ">=", 11)])
+    finding_set.amend(finding.id, trigger=longer)
+    triaged(checker, [call("acos_", self=drawn(2, dtype="float64"))], finding_set)
+    assert operators(finding_set) == [["acos"], ["acos_"]]
+    triaged(checker, [call("acos_", self=drawn(15, dtype="float16"))], finding_set)
+    assert ["acos", "acos_"] in operators(finding_set)
 
 
 def test_a_case_that_had_no_triage_is_not_shown_with_the_evidence_of_another(checker):

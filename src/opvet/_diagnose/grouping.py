@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from .._judge import Verdict
 from .._program import GRADIENT
+from .._program.trigger import Trigger
 from . import waiting
 from .finding import Finding, Topic
 from .harm import oddities
@@ -73,11 +74,21 @@ class Links:
 
 
 def _lies_within(case: Finding, wide: Finding) -> bool:
-    """Whether a case fails as a finding's did in triage, and meets its trigger, even if that is loose."""
+    """Whether a case fails in the kernel that a finding's did in triage, and meets its conditions.
+
+    The case may call that kernel by another name: in place, or without the composite round it.
+    For a loose trigger, it must have the same cure too.
+    """
     trigger = wide.trigger
-    if not (case.part and trigger and trigger.conditions) or waiting.evidence(case) != waiting.evidence(wide):
+    if not (case.part and trigger) or waiting.site(case) != waiting.site(wide):
         return False
-    return trigger.matches(case.program) or trigger.matches(by_rank(case.part.program))
+    if trigger.loose and (not trigger.conditions or waiting.evidence(case) != waiting.evidence(wide)):
+        return False
+    programs = case.program, by_rank(case.part.program)
+    if any(map(trigger.matches, programs)):
+        return True
+    alike = (each for each in programs if len(each.nodes) == len(trigger.ops) and not trigger.earlier)
+    return any(Trigger.of(each, trigger.conditions).matches(each) for each in alike)
 
 
 def _standing(finding: Finding, explained: bool) -> tuple[object, ...]:

@@ -50,7 +50,12 @@ def site(finding: Finding) -> Hashable:
     if (part := finding.part) is None:
         return finding.id
     signature = FailureSignature.of(part.outcome)
-    return part.program.ops, signature.verdict, signature.symptom, signature.message
+    return _kernels(part), signature.verdict, signature.symptom, signature.message
+
+
+def _kernels(part: Part) -> tuple[str, ...]:
+    """An operator in place counts as the plain one."""
+    return tuple(op.rstrip("_") for op in part.program.ops)
 
 
 def _kin(finding: Finding) -> Hashable:
@@ -67,7 +72,7 @@ def evidence_of_fault(finding: Finding) -> Hashable | None:
     """As `evidence`, but equal where one fault gives both: `wrong` and `imprecise`, or two signs of state."""
     part = finding.part
     if part and part.outcome.symptom is Symptom.VALUES:
-        return part.program.ops, Cure.EARLIER.value if part.cure == Cure.ANOTHER_RUN else part.cure
+        return _kernels(part), Cure.EARLIER.value if part.cure == Cure.ANOTHER_RUN else part.cure
     return evidence(finding)
 
 
@@ -108,16 +113,21 @@ def by_id(cases: Iterable[WaitingCase]) -> dict[str, list[WaitingCase]]:
     names: dict[str, dict[Hashable, str]] = {}  # by the cases' own id, and then by evidence
     for case in sorted(cases, key=lambda case: case.seen.part is None):
         seen, known = case.seen, names.setdefault(case.seen.id, {})
-        own = evidence(seen)
+        own = _listed_by(seen)
         if own is None:
             firsts = (groups[name][0].seen for name in known.values())
             alike = (each for each in firsts if each.part and may_have_cure(seen.program, each.part.cure))
-            own = next(map(evidence, alike), None)
+            own = next(map(_listed_by, alike), None)
         if own not in known:
             digest = hashlib.sha256(repr((seen.id, own)).encode()).hexdigest()
             known[own] = f"{seen.id.rpartition('-')[0]}-{digest[:6]}" if known else seen.id
         groups.setdefault(known[own], []).append(case)
     return groups
+
+
+def _listed_by(finding: Finding) -> Hashable | None:
+    """The plain and the in-place form of a kernel each keep a case, and a repro."""
+    return finding.part and (finding.part.program.ops, evidence(finding))
 
 
 def provisional(name: str, cases: Sequence[WaitingCase], diagnosed: Finding | None) -> Finding:
