@@ -195,7 +195,7 @@ def test_a_case_whose_result_would_fill_the_memory_is_not_computed():
     evaluate = dialect("aten").evaluate
     with room.in_room(1 << 28), isolation.isolating(lambda: float("inf")):
         with pytest.raises(NoReference, match="memory"):
-            evaluate(outer(8192))
+            evaluate(outer(16384))
         assert evaluate(outer(64)).values["y"].data.shape == (64, 64)
         too_large_to_judge, small = isolation.each(evaluate, [outer(2500), outer(64)])
         assert "6,250,000 results" in str(too_large_to_judge) and small.values["y"].data.size == 4096
@@ -210,3 +210,25 @@ def test_a_case_that_has_no_room_is_counted_as_not_checked(monkeypatch, tmp_path
     report = opvet.sweep(**options, out=tmp_path)
     dropped = sum(each["cases"] for each in report.not_checked if "memory" in each["reason"])
     assert 0 < dropped <= report.counts["undecided"] and sum(report.counts.values()) == 20
+
+
+GREEDY = """
+import torch
+library = torch.library.Library("aten", "IMPL")
+
+def neg(x):
+    torch.empty(5 << 30, dtype=torch.uint8)
+    return x * -1
+
+library.impl("neg", neg, "CPU")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="memory is limited only on Linux")
+def test_a_kernel_that_wants_gigabytes_of_scratch_space_is_refused_them(tmp_path):
+    (greedy := tmp_path / "greedy.py").write_text(GREEDY)
+    options = {"backend": "torch:cpu", "ops": "aten.neg", "dtypes": "float32", "cases": 6}
+    report = opvet.sweep(**options, preload=greedy, out=tmp_path / "greedy")
+    assert report.counts["unsupported"] and not report.findings
+    assert any("memory" in each["reason"] for each in report.not_checked)
+    assert not opvet.sweep(**options, out=tmp_path / "stock").counts["unsupported"]

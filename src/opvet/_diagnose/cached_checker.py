@@ -23,7 +23,7 @@ from .growth import foreseen
 _SLOW_SECONDS = 0.1
 _SMALL_ELEMENTS = 1 << 12
 _KEPT_ELEMENTS = 1 << 17
-_MOST_RESULTS = 1 << 24  # elements of one result, unless the case first seen has more
+_MOST_ELEMENTS = 1 << 24  # of one input or result, unless the case first seen has more
 _MISS = 0.001  # the chance allowed that a flaky case passes every try
 _MOST_TRIES = 60
 
@@ -49,7 +49,8 @@ class CachedChecker:
         self._sizes: dict[Hashable, int | None] = {}
         self._digests: WeakKeyDictionary[Tensor, Hashable] = WeakKeyDictionary()
         self._fatal = False
-        self._room = _MOST_RESULTS
+        self._room = _MOST_ELEMENTS
+        self._input_room = math.inf  # until the size of the case first seen is known
 
     @property
     def slow(self) -> bool:
@@ -70,8 +71,9 @@ class CachedChecker:
             self._outcomes.clear()
 
     def make_room(self, program: Program, outcome: Outcome) -> None:
-        """Raise the limit on the size of results, so that cases as large as this checked one can be tried."""
-        self._room = max(self._room, 2 * (_size(program, outcome.expected) or foreseen(program)))
+        """Set the limit on the size of tensors, so that cases as large as this checked one can be tried."""
+        size = _size(program, outcome.expected) or program.elements + foreseen(program)
+        self._room = self._input_room = max(self._room, 2 * size)
 
     def restart(self) -> None:
         """Have the next case run in a new backend process."""
@@ -140,9 +142,13 @@ class CachedChecker:
 
     def _ruled_out(self, key: Hashable, program: Program) -> bool:
         """Whether it is invalid or too large. Moving an axis can square the size of a result."""
-        if key not in self._sizes and foreseen(program) > self._room:
+        if key not in self._sizes and self._is_too_large(program):
             self._sizes[key] = None
         return self._sizes.get(key, 0) is None
+
+    def _is_too_large(self, program: Program) -> bool:
+        held = (tensor.size for tensor in program.inputs.values() if not tensor.repeat)
+        return max(held, default=0) > self._input_room or foreseen(program) > self._room
 
     def valid(self, program: Program) -> bool:
         """Whether the reference accepts a Program, and it is small enough to try."""
