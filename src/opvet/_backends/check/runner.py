@@ -287,15 +287,9 @@ class Runner:
         patience += (program.elements + sum(sizes)) / _ELEMENTS_A_SECOND
         options = {**self._own_options(program), **settings.get("options", {})}
         request: RunRequest = {"do": "run", "case": case, **settings, "options": options}
-        if (given := room.given()) and self._can_be_limited(case):
+        if given := room.given():
             request["room"] = _SCRATCH_SHARE * given
         return Prepared(program, request, patience)
-
-    def _can_be_limited(self, case: Mapping[str, Any]) -> bool:
-        """Only eager PyTorch on the CPU. Drivers and compilers reserve memory that they never touch."""
-        backend = self.backend
-        is_eager = backend.dialect == "aten" and not (backend.fuses or backend.lowers or backend.exports)
-        return is_eager and backend.device == "cpu" and "giant" not in case
 
     def _own_options(self, program: Program) -> dict[str, str]:
         """Those that the backend offers. A stored Program may come from a stranger, or another backend."""

@@ -156,7 +156,7 @@ class Server:
         loaded = held.loaded
         memory.poison(poison, case["sizes"])
         try:
-            with host_memory.within(request.get("room")):
+            with host_memory.within(request.get("room") if self._optional("can_limit", loaded) else None):
                 results, seconds = self._timed(loaded)
         except Exception as error:
             return self._after_error(error, loaded, want_kernel)
