@@ -244,3 +244,14 @@ def test_noise_on_a_large_matrix_takes_no_memory_and_differs_along_both_axes():
     factors = Noise(0, 1, Precision()).factors((50_000, 2048), 2.0**-24)
     assert not factors.flags.c_contiguous
     assert len(set(factors[7])) > 2000 and len(set(factors[:, 7])) > 49_000
+
+
+@pytest.mark.parametrize("scale", [torch._foreach_mul, torch._foreach_div])
+@pytest.mark.parametrize("by", [0.75, 2, [0.75, -2]])
+def test_a_list_that_is_scaled_wrongly_is_wrong(scale, by):
+    def scaled(x, y):
+        return scale([x, y], by)
+
+    inputs = [normal(5), normal(2, 3)]
+    assert verdict(scaled, inputs, scaled) is Verdict.OK
+    assert verdict(scaled, inputs, lambda x, y: scaled(x, 1.01 * y)) is Verdict.WRONG

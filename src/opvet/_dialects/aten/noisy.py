@@ -154,10 +154,10 @@ class _Noisy(Reference):
 def _scales_exactly(node: Node, args: dict[str, Any]) -> bool:
     if Tag.SCALES not in registry.operator(node).tags or args.get("rounding_mode"):
         return False
-    other = args["other"]
-    return not isinstance(other, list) and is_power_of_two(
-        to_numpy(other) if torch.is_tensor(other) else other
-    )
+    other = args.get("other", args.get("scalar"))  # an operator on lists has the second, or `scalars`
+    if other is None or isinstance(other, list):
+        return False
+    return is_power_of_two(to_numpy(other) if torch.is_tensor(other) else other)
 
 
 def _narrows(operand: object, dtype: object) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
@@ -45,24 +46,52 @@ def _exponent_unknown(call: AtenCall) -> Tensors:
     return {0: (norm * call.roundoff >= 1).expand_as(call.results[0])}
 
 
+def _roundoff(call: AtenCall) -> float:
+    return min(call.roundoff, 2.0**-24)  # no kernel works in half precision
+
+
+def _inverse_unknown(call: AtenCall) -> Tensors:
+    """Elimination errs by u·‖|A⁻¹||A|‖. Once that reaches 1, no digit is sure."""
+    matrix, inverse = call.args.get("A", call.args.get("self")), call.results[0]
+    if not inverse.numel():
+        return {}
+    if "tensorinv" in call.node.op:
+        order = math.isqrt(inverse.numel())
+        matrix, inverse = matrix.reshape(order, order), inverse.reshape(order, order)
+    condition = (inverse.abs() @ matrix.abs()).sum(-1, keepdim=True).amax(-2, keepdim=True)
+    return {0: (condition * _roundoff(call) >= 1).expand_as(inverse).reshape(call.results[0].shape)}
+
+
+def _keeps_noise(call: AtenCall) -> Tensors:
+    """With its default `rcond`, `pinverse` inverts singular values that are only rounding errors."""
+    if not call.results[0].numel() or call.arg("rcond") >= _roundoff(call):
+        return {}
+    values = torch.linalg.svdvals(call.args["self"].detach())
+    lost = values[..., -1] < _roundoff(call) * values[..., 0]
+    return {0: lost[..., None, None].expand_as(call.results[0])}
+
+
 declare("linalg_* _linalg_* _spsolve", needs_finite=True)
 declare("linalg_matrix_rank", tags=Tag.CONDITIONED, needs_finite=True)
 declare("orgqr", tags=Tag.RIGID, needs_finite=True)
 _solver(
     """
     det logdet slogdet linalg_det linalg_slogdet _linalg_det _linalg_slogdet linalg_cond linalg_matrix_norm
-    inverse linalg_inv* cholesky linalg_cholesky* triangular_solve linalg_solve* _linalg_solve_ex
+    cholesky linalg_cholesky* triangular_solve linalg_solve* _linalg_solve_ex
     """
 )
 _solver("nuclear_norm matrix_exp_backward", needs_finite=False)
-_solver("pinverse linalg_pinv linalg_lstsq linalg_svdvals linalg_eigvalsh _linalg_eigvals", by_norm=True)
+_solver("inverse linalg_inv*", undefined=_inverse_unknown)
+_solver("pinverse", by_norm=True, undefined=_keeps_noise)
+_solver("linalg_pinv linalg_lstsq linalg_svdvals linalg_eigvalsh _linalg_eigvals", by_norm=True)
 _solver("linalg_matrix_exp", fused=False, undefined=_exponent_unknown)
 _solver("linalg_matrix_power", Trait.MATRIX, fused=False)
 _solver("matrix_exp", fused=False, undefined=_exponent_unknown, needs_finite=False)
 _solver("matrix_power", Trait.MATRIX, fused=False, needs_finite=False)
 
 # These take the factors of an earlier factorisation, or a tensor that must be invertible.
-_solver("ormqr linalg_householder_product linalg_tensorinv linalg_tensorsolve", tags=Tag.RIGID)
+_solver("ormqr linalg_householder_product linalg_tensorsolve", tags=Tag.RIGID)
+_solver("linalg_tensorinv", tags=Tag.RIGID, undefined=_inverse_unknown)
 _from_factors = partial(_solver, tags=Tag.CONDITIONED | Tag.RIGID)
 _from_factors("cholesky_inverse cholesky_solve _cholesky_solve_helper lu_solve linalg_lu_solve lu_unpack")
 _from_factors("linalg_ldl_solve", check=_pivots_exist)
