@@ -210,25 +210,3 @@ def test_a_case_that_has_no_room_is_counted_as_not_checked(monkeypatch, tmp_path
     report = opvet.sweep(**options, out=tmp_path)
     dropped = sum(each["cases"] for each in report.not_checked if "memory" in each["reason"])
     assert 0 < dropped <= report.counts["undecided"] and sum(report.counts.values()) == 20
-
-
-GREEDY = """
-import torch
-library = torch.library.Library("aten", "IMPL")
-
-def neg(x):
-    torch.empty(5 << 30, dtype=torch.uint8)
-    return x * -1
-
-library.impl("neg", neg, "CPU")
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="memory is limited only on Linux")
-def test_a_kernel_that_wants_gigabytes_of_scratch_space_is_refused_them(tmp_path):
-    (greedy := tmp_path / "greedy.py").write_text(GREEDY)
-    options = {"backend": "torch:cpu", "ops": "aten.neg", "dtypes": "float32", "cases": 6}
-    report = opvet.sweep(**options, preload=greedy, out=tmp_path / "greedy")
-    assert report.counts["unsupported"] and not report.findings
-    assert any("memory" in each["reason"] for each in report.not_checked)
-    assert not opvet.sweep(**options, out=tmp_path / "stock").counts["unsupported"]

@@ -1,11 +1,14 @@
 """A diagnosis tries no case whose result would take the machine's memory."""
 
+import tracemalloc
+
+import numpy as np
 import pytest
 
 from opvet._diagnose.cached_checker import CachedChecker
 from opvet._diagnose.growth import foreseen
 from opvet._judge import Outcome, Verdict
-from opvet._program import Node, Program, Ref, Tensor
+from opvet._program import Node, Program, Ref, Tensor, resize
 
 
 def correlation(*shape):
@@ -30,3 +33,18 @@ def test_a_probe_whose_input_is_far_larger_than_the_case_first_seen_is_not_tried
     lab.make_room(correlation(2, 8), Outcome(Verdict.WRONG, ""))
     assert lab.valid(correlation(2, 1 << 16))
     assert not lab.valid(correlation(2, 1 << 31))
+
+
+def test_a_proposal_that_grows_many_axes_at_once_is_refused_without_being_built():
+    given = Tensor((3,) * 5, "float16", np.ones((3,) * 5, np.float16))
+    program = Program("aten", {"x": given}, (Node("aten.neg", {"self": Ref("x")}, ("y",)),), ("y",))
+    lab = CachedChecker(checker=None)
+    lab.make_room(program, Outcome(Verdict.WRONG, ""))
+    tracemalloc.start()
+    try:
+        proposals = {each.inputs["x"].shape: each for each in resize.resized(program, "x", 0, 40)}
+        assert not lab.valid(proposals[(40,) * 5])
+        assert tracemalloc.get_traced_memory()[1] < 1 << 24
+    finally:
+        tracemalloc.stop()
+    assert (proposals[40, 3, 3, 3, 3].inputs["x"].values == 1).all()

@@ -6,6 +6,7 @@ This module knows no operator. It proposes several ways to tie extents, and the 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,7 @@ from .recipes import Recipe
 from .tensor import Tensor
 
 _MOST_TIES = 120
+_MOST_TILED = 1 << 25  # elements
 _NO_EXTENTS = AXIS_NUMBERS | {"alpha", "beta"}
 _COUNTS = frozenset({"groups", "group", "num_groups", "num_heads"})
 
@@ -42,12 +44,20 @@ class FreeExtent:
 
 
 def resize(program: Program, variable: FreeExtent, extent: int, start: int = 0) -> Program:
-    """`variable` at another extent. Literal values are cropped from `start` on, or tiled."""
+    """`variable` at another extent. Literal values are cropped from `start` on, or tiled.
+
+    A tie of several axes can make a tensor enormous. That one gets a Recipe, so the proposal costs no memory.
+    """
 
     def follow(old: int) -> int:
         return old * extent // variable.extent if variable.extent else extent
 
     inputs = dict(program.inputs)
+    for name in {name for name, _ in variable.axes}:
+        tensor = inputs[name]
+        size = math.prod(follow(n) if (name, at) in variable.axes else n for at, n in enumerate(tensor.shape))
+        if size > max(_MOST_TILED, 4 * tensor.size) and not isinstance(tensor.data, Recipe):
+            inputs[name] = replace(tensor, data=Recipe())
     for name, axis in variable.axes:
         old = inputs[name].shape[axis]
         inputs[name] = with_extent(inputs[name], axis, follow(old), start * old // max(variable.extent, 1))

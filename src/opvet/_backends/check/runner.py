@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._dialects import Evaluation, dialect, isolation, room
+from ..._dialects import Evaluation, dialect, isolation
 from ..._errors import HostLost, InvalidProgram, Lost, NoReference, OutOfTime, UsageError
 from ..._program import Program, dtypes
 from ..._program.sequence import calls_of
@@ -28,7 +28,6 @@ _FATAL = (ReplyStatus.DIED, ReplyStatus.HUNG)
 _IMPATIENCE = 0.1  # of the backend's own patience
 _HISTORY = 64
 _HISTORY_ELEMENTS = 1 << 20
-_SCRATCH_SHARE = 2  # a backend's room, over the reference's
 _ELEMENTS_A_SECOND = 1e6  # what a large case adds to the backend's patience
 
 
@@ -286,10 +285,7 @@ class Runner:
         patience = (self.patience or self.backend.patience) * (1 + len(program.nodes) / 20)
         patience += (program.elements + sum(sizes)) / _ELEMENTS_A_SECOND
         options = {**self._own_options(program), **settings.get("options", {})}
-        request: RunRequest = {"do": "run", "case": case, **settings, "options": options}
-        if given := room.given():
-            request["room"] = _SCRATCH_SHARE * given
-        return Prepared(program, request, patience)
+        return Prepared(program, {"do": "run", "case": case, **settings, "options": options}, patience)
 
     def _own_options(self, program: Program) -> dict[str, str]:
         """Those that the backend offers. A stored Program may come from a stranger, or another backend."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from . import device_memory, host_memory, tiles
+from . import device_memory, tiles
 from .aten_case import to_numpy, to_torch
 from .cases import AtenCase, GiantResult
 
@@ -38,7 +38,7 @@ def run(
     free, needed = device_memory.free_bytes(device), given + made + min(_SCRATCH, given + made)
     if needed > free:
         raise MemoryError(f"it needs {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB are free")
-    with host_memory.within(free if device.type == "cpu" else None):
+    with device_memory.within(device, free):
         tensors = list(small)
         for place, axis in repeating.items():
             tensors[place] = _built(small[place].detach(), axis, extent, device)

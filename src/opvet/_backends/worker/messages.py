@@ -32,7 +32,6 @@ class RunSettings(TypedDict, total=False):
     poison: int  # the byte that free memory holds
     want_kernel: bool  # whether to send back the generated source
     repeats: int  # how many more times to run it; the reply then has the time of the fastest run
-    room: int  # bytes of the host's memory that the run may take, if the adapter `can_limit` it
 
 
 class RunRequest(RunSettings):

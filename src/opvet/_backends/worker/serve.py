@@ -19,7 +19,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from . import fork_server, host_memory, memory, shared_weights, wire
+from . import fork_server, memory, shared_weights, wire
 from .adapters import prepare
 from .contract import Converted, StatedPrecision
 from .held import Held
@@ -156,8 +156,7 @@ class Server:
         loaded = held.loaded
         memory.poison(poison, case["sizes"])
         try:
-            with host_memory.within(request.get("room") if self._optional("can_limit", loaded) else None):
-                results, seconds = self._timed(loaded)
+            results, seconds = self._timed(loaded)
         except Exception as error:
             return self._after_error(error, loaded, want_kernel)
         finally:

@@ -227,10 +227,6 @@ class Backend:
         overrun = loaded.kernel.damage(loaded.case) if loaded.kernel and loaded.inputs else None
         return overrun or next(filter(None, (placed.damage() for placed in loaded.inputs)), None)
 
-    def can_limit(self, loaded: Loaded) -> bool:
-        """Whether its memory can be limited. Drivers and compilers reserve much that they never touch."""
-        return self.calls_kernels and self.device.type == "cpu" and "giant" not in loaded.case
-
     def overlaps(self, loaded: Loaded) -> Sequence[tuple[int | str, Sequence[int]]]:
         return loaded.overlaps
 
