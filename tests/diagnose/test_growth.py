@@ -7,6 +7,8 @@ import pytest
 
 from opvet._diagnose.cached_checker import CachedChecker
 from opvet._diagnose.growth import foreseen
+from opvet._diagnose.holding import Walk
+from opvet._diagnose.survey import Survey
 from opvet._judge import Outcome, Verdict
 from opvet._program import Node, Program, Ref, Tensor, resize
 
@@ -48,3 +50,11 @@ def test_a_proposal_that_grows_many_axes_at_once_is_refused_without_being_built(
     finally:
         tracemalloc.stop()
     assert (proposals[40, 3, 3, 3, 3].inputs["x"].values == 1).all()
+
+
+def test_a_walk_reads_no_fact_of_a_case_that_is_too_large_to_try():
+    survey = Survey(CachedChecker(checker=None), correlation(2, 8), Outcome(Verdict.WRONG, ""))
+    read = []
+    proposals = [correlation(2, 1 << 31), correlation(2, 9)]
+    assert Walk(survey, survey.samples)._first(survey.program, [proposals], read.append) is None
+    assert [each.program for each in read] == proposals[1:]

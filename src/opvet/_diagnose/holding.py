@@ -73,7 +73,7 @@ class Walk:
         # These changes need no room to grow, so they start from the most ordinary case.
         in_place = condition.fact.kind in ("attribute", *VIEWS) or spares_extents(condition)
         crossed = self._starts[::-1] if in_place else self._failing[:2]
-        crossing = (x for start in crossed for x in _crossings(start.program, condition))
+        crossing = (x for start in crossed for x in _crossings(start.program, condition) if survey.fits(x))
         beyond = (x for x in crossing if misses_it_alone(Observation(x, False)) and survey.valid(x))
         for sample in filter(None, map(survey.judge, islice(beyond, count))):
             if sample.failed and is_ceiling(condition):
@@ -105,7 +105,7 @@ class Walk:
             value_classes.against(condition, on_values, survey.program, extents.crowded(survey, settings)),
             (filled(program, Recipe("normal", 4)) for program in varied[:2]),
         )
-        cases = (Observation(program, False) for program in programs)
+        cases = (Observation(program, False) for program in programs if survey.fits(program))
         wanted = (x.program for x in cases if x.misses(condition) and not any(map(x.misses, settings)))
         for program in islice(
             filter(self._is_new, filter(survey.valid, wanted)), _FEW_DRAWN if survey.few else _DRAWN
@@ -137,7 +137,7 @@ class Walk:
         survey = self._survey
         for proposals in groups:
             for program in islice(proposals, _PROPOSALS):
-                if wanted(Observation(program, False)) and survey.valid(program):
+                if survey.fits(program) and wanted(Observation(program, False)) and survey.valid(program):
                     if not self._is_new(program):
                         break
                     sample = survey.judge(program)

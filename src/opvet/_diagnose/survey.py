@@ -77,9 +77,13 @@ class Survey:
         named = any(map(self.valid, _at_named_index(self.program)))
         return named and not all(map(self.valid, _at_named_index(program)))
 
+    def fits(self, program: Program) -> bool:
+        """Whether its inputs are small enough. Ask this before reading a fact, which may build values."""
+        return program.elements <= self._most_elements
+
     def valid(self, program: Program) -> bool:
         """Whether a case is valid, and not too large to try."""
-        size = self.cached.size(refitted(program)) if program.elements <= self._most_elements else None
+        size = self.cached.size(refitted(program)) if self.fits(program) else None
         return size is not None and size <= self._most_elements
 
     def first_valid(self, proposals: Iterable[Program]) -> Program | None:
